@@ -1,0 +1,15 @@
+"""What qatkit raises and warns with."""
+
+
+class QuantizationError(ValueError):
+    """qatkit refused a call. The message names the site or argument and says what to do."""
+
+
+class QuantizationWarning(UserWarning):
+    """The call went through, but its result may not be what the user expects."""
+
+
+def first_line(error: BaseException) -> str:
+    """Describe another library's exception in one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -1,0 +1,8 @@
+"""Tensors in, tensors out. Kernels trust their callers with the meaning of arguments, and check only their sizes."""
+
+from qatkit.kernels.dispatch import fused_kernels
+from qatkit.kernels.functional import fake_quantize, gradients, min_max, observe
+from qatkit.kernels.grid import Gradients, Grid
+from qatkit.kernels.reference import round_by, widen
+
+__all__ = ["Gradients", "Grid", "fake_quantize", "fused_kernels", "gradients", "min_max", "observe", "round_by", "widen"]

@@ -1,0 +1,153 @@
+"""The reference's functions on the fused loops. Every size that a loop trusts is worked out and checked here."""
+
+import math
+import platform
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from llvmlite import binding
+from torch import Tensor
+
+from qatkit.kernels import reference
+from qatkit.kernels.cpu import job, loops
+from qatkit.kernels.cpu.lanes import WIDTH
+from qatkit.kernels.grid import Gradients, Grid, Quantized
+from qatkit.kernels.layout import Layout, dense, with_strides
+
+DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
+if platform.machine().lower() in ("x86_64", "amd64") and not binding.get_host_cpu_features().get("f16c"):
+    del DTYPES[torch.float16]  # Without the instructions LLVM calls a library that Numba does not link.
+
+
+class BitMask(NamedTuple):
+    """One bit per element, each row padded to whole words, and what it takes to walk them again."""
+
+    bits: Tensor
+    layout: Layout
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def _empty(size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(size, dtype=dtype, device="cpu")
+
+
+def _tables(grid: Grid, layout: Layout) -> tuple[Tensor, Tensor | None, tuple[float, float, float, float]]:
+    """Return the grid as the loops read it: a table in kernel order, the zero points, and four numbers."""
+    clip = grid.clip or (-math.inf, math.inf)
+    if grid.is_affine:
+        zero = grid.zero_point
+        if zero is not None and zero.shape != grid.scale.shape:
+            zero = zero.expand_as(grid.scale) if zero.numel() > 1 else zero.reshape(()).expand_as(grid.scale)
+        numbers = float(grid.qmin), float(grid.qmax), *clip
+        return layout.arrange(grid.scale), None if zero is None else layout.arrange(zero), numbers
+    lo, hi = reference.code_limits(grid)
+    low, high = grid.bounds if grid.inside == "bounds" and grid.bounds else (lo, hi)
+    optional = ((grid.shift, 0.0), (grid.gain, 1.0), (grid.step, grid.scale))
+    fields = (grid.scale, lo, hi, *(default if value is None else value for value, default in optional), low, high)
+    table = torch.empty(8, *(layout.groups[axis] for axis in layout.order), dtype=torch.float32, device="cpu")
+    for row, field in zip(table, fields, strict=True):
+        if isinstance(field, Tensor):
+            row.copy_(field.detach().expand(layout.groups).permute(layout.order))
+        else:
+            row.fill_(field)
+    return table, None, (0.0, 0.0, *clip)
+
+
+def _words(layout: Layout) -> int:
+    return layout.rows * -(-layout.length // WIDTH)
+
+
+def _partials(layout: Layout, cut: job.Tiling) -> Tensor:
+    return _empty(3 * (layout.outer * cut.tiles * layout.length if layout.across else cut.items))
+
+
+def _check_seen(seen: Tensor) -> None:
+    if seen.shape != (3,) or seen.dtype != torch.float32 or not seen.is_cpu or not seen.is_contiguous():
+        raise ValueError("statistics must be three contiguous float32 values on the CPU")
+
+
+def quantize(
+    x: Tensor, grid: Grid, *, inplace: bool = False, mask: bool = False, codes: bool = False, seen: Tensor | None = None
+) -> Quantized:
+    source, layout = dense(x, grid.scale.shape)
+    if seen is not None and layout.channels > 1:
+        observe(source if grid.clip is None else source.clamp(*grid.clip), seen)
+        seen = None
+    cut = job.tiling(layout)
+    table, zero, numbers = _tables(grid, layout)
+    y = source if inplace or source is not x else torch.empty_like(source)
+    bits = _empty(_words(layout), torch.int16) if mask else None
+    indices = torch.empty_like(source, dtype=torch.uint8) if codes else None
+    partial = then = None
+    if seen is not None:
+        _check_seen(seen)
+        partial, then = _partials(layout, cut), loops.combine(True, True)
+    loop = loops.quantize(
+        DTYPES[x.dtype], layout.across, grid.is_affine, grid.rounding, grid.inside, bool(grid.clip), seen is not None
+    )
+    job.run(loop, cut, x.numel(), (source, None, y, bits, indices, table, zero, partial, seen), numbers, then)
+    packed = None if bits is None else BitMask(bits, layout, y.shape, y.stride())
+    if inplace and source is not x:
+        y = x.copy_(y)
+    elif inplace:
+        torch.autograd.graph.increment_version(x)
+    return Quantized(y, packed, indices)
+
+
+def dequantize(codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
+    if codes.dtype != torch.uint8:
+        raise ValueError(f"codes must be uint8, not {codes.dtype}")
+    codes, layout = dense(codes, grid.scale.shape)
+    table, zero, numbers = _tables(grid, layout)
+    y = torch.empty_like(codes, dtype=dtype)
+    loop = loops.dequantize(DTYPES[dtype], layout.across, grid.is_affine)
+    job.run(loop, job.tiling(layout), y.numel(), (None, None, y, None, codes, table, zero, None, None), numbers)
+    return y
+
+
+def masked(g: Tensor, mask: BitMask) -> Tensor:
+    bits = mask.bits.contiguous()
+    if bits.dtype != torch.int16 or bits.numel() != _words(mask.layout) or not bits.is_cpu:
+        raise ValueError("the gradient mask was changed between forward and backward")
+    source = with_strides(g, mask.shape, mask.strides)
+    y = torch.empty_like(g) if source is g else source
+    spans = (None, source, y, bits, None, None, None, None, None)
+    job.run(loops.masked(DTYPES[g.dtype]), job.tiling(mask.layout), g.numel(), spans)
+    return y
+
+
+def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
+    x, layout = dense(x, grid.scale.shape)
+    source = with_strides(g if g.dtype == x.dtype else g.to(x.dtype), x.shape, x.stride())
+    cut = job.tiling(layout)
+    table, zero, numbers = _tables(grid, layout)
+    y = torch.empty_like(x) if source is g else source
+    sums = _empty(3 * layout.outer * layout.channels)
+    loop = loops.gradients(DTYPES[x.dtype], layout.across, grid.is_affine, grid.rounding, grid.inside, bool(grid.clip))
+    spans = (x, source, y, None, None, table, zero, _partials(layout, cut), sums)
+    job.run(loop, cut, x.numel(), spans, numbers, loops.combine(False, False))
+    return Gradients(y, *(layout.restore(part).sum_to_size(grid.scale.shape) for part in sums.view(3, -1)))
+
+
+def _statistics(x: Tensor, layout: Layout, results: Tensor, accumulate: bool) -> None:
+    cut = job.tiling(layout)
+    spans = (x, None, None, None, None, None, None, _partials(layout, cut), results)
+    job.run(loops.statistics(DTYPES[x.dtype], layout.across), cut, x.numel(), spans, then=loops.combine(True, accumulate))
+
+
+def min_max(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    shape = tuple(shape)
+    x, layout = dense(x, shape)
+    groups = layout.outer * layout.channels
+    if groups != math.prod(shape):
+        return reference.min_max(x, shape)
+    results = _empty(3 * groups)
+    _statistics(x, layout, results, accumulate=False)
+    return layout.restore(results[:groups]).reshape(shape), layout.restore(results[groups : 2 * groups]).reshape(shape)
+
+
+def observe(x: Tensor, seen: Tensor) -> None:
+    _check_seen(seen)
+    _statistics(*dense(x, ()), seen, accumulate=True)

@@ -1,0 +1,254 @@
+"""A vector of 16 floats as a Numba type, with the operators that the loops need.
+
+LLVM's auto-vectorizer gives up on bit masks, on min/max that skip NaN and on sums that keep their order. Explicit
+vectors get all three, lower to whatever SIMD the CPU has, and give the same bits on every CPU.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+WIDTH = 16
+_FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
+_BITS = ir.VectorType(ir.IntType(1), WIDTH)
+_INTS = ir.VectorType(ir.IntType(32), WIDTH)
+_SHORTS = ir.VectorType(ir.IntType(16), WIDTH)
+_HALVES = ir.VectorType(ir.HalfType(), WIDTH)
+_BYTES = ir.VectorType(ir.IntType(8), WIDTH)
+
+# NumPy has no bfloat16 and Numba no float16 on the CPU, so the two travel as uint16 and int16.
+_STORED = {types.float32: _FLOATS, types.uint16: _SHORTS, types.int16: _SHORTS, types.uint8: _BYTES}
+
+
+class _Vector(types.Type):
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name)
+
+
+Lanes = _Vector("qatkit.Lanes")
+Flags = _Vector("qatkit.Flags")
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: _Vector) -> None:
+        super().__init__(manager, vector, _FLOATS if vector == Lanes else _BITS)
+
+
+def _constant(vector: ir.VectorType, value: float) -> ir.Constant:
+    return ir.Constant(vector, [value] * WIDTH)
+
+
+def _broadcast(builder: Any, scalar: Any) -> Any:
+    vector = ir.VectorType(scalar.type, WIDTH)
+    first = builder.insert_element(ir.Constant(vector, None), scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.Constant(_INTS, None))
+
+
+def _llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), args)
+
+
+def _primitive(result: Any, emit: Callable[..., Any]) -> Any:
+    """Make a Numba function of ``emit(builder, *values)``, which takes one to three values."""
+
+    def typed(*arg_types: Any) -> Any:
+        return result(*arg_types), lambda context, builder, signature, args: emit(builder, *args)
+
+    by_count = (lambda _, a: typed(a), lambda _, a, b: typed(a, b), lambda _, a, b, c: typed(a, b, c))
+    return intrinsic(by_count[emit.__code__.co_argcount - 2])
+
+
+def _operator(symbol: Any, operand: Any, result: Any, emit: Callable[..., Any]) -> None:
+    function = _primitive(result, emit)
+
+    @overload(symbol, jit_options={"forceinline": True})
+    def _(a: Any, b: Any) -> Any:
+        if a == operand and b == operand:
+
+            def apply(a: Any, b: Any) -> Any:
+                return function(a, b)
+
+            return apply
+        return None
+
+
+_operator(operator.add, Lanes, Lanes, lambda builder, a, b: builder.fadd(a, b))
+_operator(operator.sub, Lanes, Lanes, lambda builder, a, b: builder.fsub(a, b))
+_operator(operator.mul, Lanes, Lanes, lambda builder, a, b: builder.fmul(a, b))
+_operator(operator.truediv, Lanes, Lanes, lambda builder, a, b: builder.fdiv(a, b))
+_operator(operator.lt, Lanes, Flags, lambda builder, a, b: builder.fcmp_ordered("<", a, b))
+_operator(operator.gt, Lanes, Flags, lambda builder, a, b: builder.fcmp_ordered(">", a, b))
+_operator(operator.le, Lanes, Flags, lambda builder, a, b: builder.fcmp_ordered("<=", a, b))
+_operator(operator.ge, Lanes, Flags, lambda builder, a, b: builder.fcmp_ordered(">=", a, b))
+_operator(operator.and_, Flags, Flags, lambda builder, a, b: builder.and_(a, b))
+
+
+def _splat(builder: Any, value: Any) -> Any:
+    return _broadcast(builder, value if value.type == ir.FloatType() else builder.fptrunc(value, ir.FloatType()))
+
+
+def _reduce(combine: Callable[..., Any]) -> Any:
+    """Make a function that folds the lanes pairwise, in a fixed order."""
+
+    def emit(builder: Any, v: Any) -> Any:
+        for half in (8, 4, 2, 1):
+            partner = ir.Constant(_INTS, [(lane + half) % WIDTH for lane in range(WIDTH)])
+            v = combine(builder, v, builder.shuffle_vector(v, v, partner))
+        return builder.extract_element(v, ir.IntType(32)(0))
+
+    return _primitive(types.float32, emit)
+
+
+def _lesser(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+def _greater(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _leading_power(builder: Any, v: Any) -> Any:
+    return builder.bitcast(builder.and_(builder.bitcast(v, _INTS), _constant(_INTS, 0x7F800000)), _FLOATS)
+
+
+def _first(builder: Any, count: Any) -> Any:
+    counts = _broadcast(builder, builder.trunc(count, ir.IntType(32)))
+    return builder.icmp_signed("<", ir.Constant(_INTS, list(range(WIDTH))), counts)
+
+
+def _unpack(builder: Any, word: Any) -> Any:
+    bits = ir.Constant(_INTS, [1 << lane for lane in range(WIDTH)])
+    return builder.icmp_unsigned("==", builder.and_(_broadcast(builder, builder.zext(word, ir.IntType(32))), bits), bits)
+
+
+splat = _primitive(Lanes, _splat)
+first = _primitive(Flags, _first)
+where = _primitive(Lanes, lambda builder, flags, a, b: builder.select(flags, a, b))
+# Both give their second argument when either is NaN, as the x86 instructions do.
+lesser = _primitive(Lanes, _lesser)
+greater = _primitive(Lanes, _greater)
+is_nan = _primitive(Flags, lambda builder, v: builder.fcmp_unordered("uno", v, v))
+rint = _primitive(Lanes, lambda builder, v: _llvm(builder, "rint.v16f32", _FLOATS, v))
+floor = _primitive(Lanes, lambda builder, v: _llvm(builder, "floor.v16f32", _FLOATS, v))
+trunc = _primitive(Lanes, lambda builder, v: _llvm(builder, "trunc.v16f32", _FLOATS, v))
+copysign = _primitive(Lanes, lambda builder, a, b: _llvm(builder, "copysign.v16f32", _FLOATS, a, b))
+leading_power = _primitive(Lanes, _leading_power)
+pack = _primitive(types.uint16, lambda builder, flags: builder.bitcast(flags, ir.IntType(16)))
+unpack = _primitive(Flags, _unpack)
+total = _reduce(lambda builder, a, b: builder.fadd(a, b))
+least = _reduce(_lesser)
+greatest = _reduce(_greater)
+
+
+def _to_floats(builder: Any, raw: Any, dtype: Any) -> Any:
+    if dtype == types.uint16:
+        return builder.bitcast(builder.shl(builder.zext(raw, _INTS), _constant(_INTS, 16)), _FLOATS)
+    if dtype == types.int16:
+        return builder.fpext(builder.bitcast(raw, _HALVES), _FLOATS)
+    return builder.uitofp(raw, _FLOATS) if dtype == types.uint8 else raw
+
+
+def _from_floats(builder: Any, v: Any, dtype: Any) -> Any:
+    if dtype == types.uint16:
+        # Ties to even. Every NaN that gets here is quiet and came from bfloat16 or from arithmetic, so its low bits
+        # are zero and the carry can't turn it into a number.
+        bits = builder.bitcast(v, _INTS)
+        odd = builder.and_(builder.lshr(bits, _constant(_INTS, 16)), _constant(_INTS, 1))
+        rounded = builder.add(bits, builder.add(odd, _constant(_INTS, 0x7FFF)))
+        return builder.trunc(builder.lshr(rounded, _constant(_INTS, 16)), _SHORTS)
+    if dtype == types.int16:
+        return builder.bitcast(builder.fptrunc(v, _HALVES), _SHORTS)
+    if dtype == types.uint8:
+        return builder.trunc(builder.fptosi(_greater(builder, v, _constant(_FLOATS, 0.0)), _INTS), _BYTES)
+    return v
+
+
+def _access(context: Any, builder: Any, array_type: Any, array: Any, start: Any, count: Any) -> tuple[Any, Any, str]:
+    """Return the address of ``array[start]``, whether the vector is full, and the name suffix of a masked access."""
+    fields = context.make_array(array_type)(context, builder, array)
+    if context.enable_boundscheck:
+        for index in (start, builder.add(start, builder.sub(count, count.type(1)))):
+            cgutils.do_boundscheck(context, builder, index, fields.nitems)
+    vector = _STORED[array_type.dtype]
+    address = builder.bitcast(builder.gep(fields.data, [start]), vector.as_pointer())
+    return address, builder.icmp_signed("==", count, count.type(WIDTH)), f"v16{vector.element.intrinsic_name}.p0"
+
+
+@intrinsic
+def load(_: Any, array: Any, start: Any, count: Any) -> Any:
+    """Read ``count`` elements from ``start`` as floats. The other lanes are zero and their memory is not touched."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, full, suffix = _access(context, builder, array, *args)
+        vector = _STORED[array.dtype]
+        raw = cgutils.alloca_once(builder, vector)
+        with builder.if_else(full, likely=True) as (whole, part):
+            with whole:
+                builder.store(builder.load(address, align=1, typ=vector), raw)
+            with part:
+                rest = ir.IntType(32)(1), _first(builder, args[2]), ir.Constant(vector, None)
+                builder.store(_llvm(builder, f"masked.load.{suffix}", vector, address, *rest), raw)
+        return _to_floats(builder, builder.load(raw), array.dtype)
+
+    return Lanes(array, types.int64, types.int64), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, start: Any, count: Any, values: Any) -> Any:
+    """Write the first ``count`` lanes from ``start``, in the array's type."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, full, suffix = _access(context, builder, array, *args[:3])
+        raw = _from_floats(builder, args[3], array.dtype)
+        with builder.if_else(full, likely=True) as (whole, part):
+            with whole:
+                builder.store(raw, address, align=1)
+            with part:
+                flags = _first(builder, args[2])
+                _llvm(builder, f"masked.store.{suffix}", ir.VoidType(), raw, address, ir.IntType(32)(1), flags)
+        return context.get_dummy_value()
+
+    return types.void(array, types.int64, types.int64, Lanes), emit
+
+
+@intrinsic
+def view(_: Any, address: Any, size: Any, dtype: Any) -> Any:
+    """Return ``size`` elements at an integer address as an array that owns nothing."""
+    array_type = types.Array(dtype.instance_type, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array = context.make_array(array_type)(context, builder)
+        itemsize = ir.IntType(64)(array_type.dtype.bitwidth // 8)
+        data = builder.inttoptr(args[0], array.data.type)
+        context.populate_array(array, data=data, shape=[args[1]], strides=[itemsize], itemsize=itemsize, meminfo=None)
+        return array._getvalue()
+
+    return array_type(types.int64, types.int64, dtype), emit
+
+
+@intrinsic
+def record(_: Any, pointer: Any, dtype: Any) -> Any:
+    """Return the memory at ``pointer`` as a record of a structured ``dtype``."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(dtype.dtype))
+
+    return dtype.dtype(pointer, dtype), emit
+
+
+@intrinsic
+def next_ticket(_: Any, counter: Any) -> Any:
+    """Atomically add one to the 64-bit integer at ``counter`` and return its old value."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(args[0], ir.IntType(64).as_pointer())
+        return builder.atomic_rmw("add", address, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), emit

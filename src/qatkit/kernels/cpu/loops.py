@@ -1,0 +1,392 @@
+"""The fused loops. Each is a C function that threads call with the address of one shared job.
+
+A job is cut into items of a fixed size, and each item writes its own partial results. Sums therefore do not depend on
+the number of threads. The loops check no bounds: ``backend`` derives every size from the tensors themselves.
+"""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import numba
+import numpy as np
+from numba import types
+
+from qatkit.kernels.cpu import lanes
+from qatkit.kernels.cpu.job import CHUNK, JOB
+from qatkit.kernels.cpu.lanes import (
+    WIDTH,
+    copysign,
+    first,
+    floor,
+    greater,
+    greatest,
+    is_nan,
+    leading_power,
+    least,
+    lesser,
+    load,
+    next_ticket,
+    pack,
+    record,
+    rint,
+    splat,
+    store,
+    total,
+    trunc,
+    unpack,
+    view,
+    where,
+)
+from qatkit.kernels.grid import Inside, Rounding
+
+EVEN, UP, AWAY, E4M3 = range(4)
+CODE, UNROUNDED, BOUNDS, ALL = range(4)
+_STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.int16}
+# Without reference counts: the arrays are views of memory that the caller owns.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+class Levels(NamedTuple):
+    """The fields of a ``Grid`` for 16 neighbouring elements, in the order of the table that ``backend`` stacks."""
+
+    scale: Any
+    lo: Any
+    hi: Any
+    shift: Any
+    gain: Any
+    step: Any
+    low: Any
+    high: Any
+
+
+@_inline
+def _locate(job: Any, item: int, across: bool) -> tuple[int, int, int, int, int, int]:
+    """Return an item's rows, its columns, its first group and the place of its partial results."""
+    slab = item // job.chunks
+    start = (item - slab * job.chunks) * CHUNK
+    stop = min(start + CHUNK, job.length)
+    if across:
+        outer = slab // job.tiles
+        top = outer * job.repeats + (slab - outer * job.tiles) * job.tile
+        return top, min(top + job.tile, (outer + 1) * job.repeats), start, stop, outer * job.length, slab * job.length
+    group = slab if job.repeats == 1 else slab // (job.repeats * job.channels) * job.channels + slab % job.channels
+    return slab, slab + 1, start, stop, group, item
+
+
+@_inline
+def _parameter(table: Any, index: int, count: int, across: bool) -> Any:
+    return load(table, index, count) if across else splat(table[index])
+
+
+@_inline
+def _levels(job: Any, group: int, count: int, across: bool, affine: bool) -> Levels:
+    table = view(job.table, job.table_size, np.float32)
+    scale = _parameter(table, group, count, across)
+    if affine:
+        lo, hi = splat(job.qmin), splat(job.qmax)
+        if job.zero_size:
+            zero = _parameter(view(job.zero, job.zero_size, np.float32), group, count, across)
+            lo, hi = lo - zero, hi - zero
+        return Levels(scale, lo, hi, scale, scale, scale, lo, hi)
+    groups = table.size // 8
+    return Levels(
+        scale,
+        _parameter(table, group + groups, count, across),
+        _parameter(table, group + 2 * groups, count, across),
+        _parameter(table, group + 3 * groups, count, across),
+        _parameter(table, group + 4 * groups, count, across),
+        _parameter(table, group + 5 * groups, count, across),
+        _parameter(table, group + 6 * groups, count, across),
+        _parameter(table, group + 7 * groups, count, across),
+    )
+
+
+@_inline
+def _round(v: Any, rounding: int) -> Any:
+    if rounding == EVEN:
+        return rint(v)
+    if rounding == UP:
+        return floor(v + splat(0.5))
+    if rounding == AWAY:
+        # The float just under one half: adding 0.5 itself would carry 0.49999997 up to 1.
+        return trunc(v + copysign(splat(0.49999997), v))
+    quantum = lesser(greater(leading_power(v), splat(2.0**-6)), splat(2.0**9)) * splat(0.125)
+    return rint(v / quantum) * quantum
+
+
+@_inline
+def _evaluate(x: Any, at: Levels, ends: Any, affine: bool, rounding: int, rule: int, clip: bool) -> Any:
+    """Return c, v, q, the value that the gradient rule tests, and which elements are inside and pass a gradient."""
+    c = lesser(ends[1], greater(ends[0], x)) if clip else x
+    v = c / at.scale if affine else (c - at.shift) / at.scale * at.gain
+    rounded = _round(v, rounding)
+    q = lesser(at.hi, greater(at.lo, rounded))
+    tested = rounded if rule == CODE else v if rule == UNROUNDED else c
+    inside = first(WIDTH) if rule == ALL else (tested >= at.low) & (tested <= at.high)
+    passes = inside & (x > ends[0]) & (x < ends[1]) if clip else inside
+    return c, v, q, tested, inside, passes
+
+
+@_inline
+def _values(q: Any, at: Levels, affine: bool) -> Any:
+    return q * at.scale if affine else q * at.step + at.shift
+
+
+@_inline
+def _fold(x: Any, count: int, low: Any, high: Any, others: Any) -> Any:
+    """Fold the finite lanes into a running minimum and maximum, and count the others."""
+    finite = x + (x - x)  # NaN for infinities too
+    others = others + where(is_nan(finite), splat(1.0), splat(0.0))
+    if count != WIDTH:
+        finite = where(first(count), finite, splat(np.nan))
+    return lesser(finite, low), greater(finite, high), others
+
+
+@functools.cache
+def _fingerprint() -> str:
+    # Numba's disk cache notices changes to this file only, and not whether bounds are checked.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(lanes.__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest() + str(numba.config.BOUNDSCHECK)
+
+
+def _compile(loop: Any) -> Any:
+    signature = types.void(types.voidptr)
+    try:
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(loop)
+    except (RuntimeError, OSError):  # No folder to cache in, or a full one.
+        return numba.cfunc(signature, **_OPTIONS)(loop)
+
+
+@_inline
+def _share(address: Any, job: Any) -> tuple[int, int]:
+    """Claim the next share of the items. It is empty once all are taken."""
+    ticket = min(next_ticket(address), job.shares)
+    return job.items * ticket // job.shares, min(job.items * (ticket + 1) // job.shares, job.items)
+
+
+def _rules(rounding: Rounding, inside: Inside) -> tuple[int, int]:
+    return get_args(Rounding).index(rounding), get_args(Inside).index(inside)
+
+
+@functools.cache
+def quantize(
+    dtype: str, across: bool, affine: bool, ties: Rounding, inside: Inside, clip: bool, observes: bool
+) -> Any:
+    """x → y, with the mask and the codes where the job has room for them, and each item's statistics."""
+    storage, (rounding, rule), version = _STORAGE[dtype], _rules(ties, inside), _fingerprint()
+
+    def loop(address: Any) -> None:
+        _ = version
+        job = record(address, JOB)
+        x, y = view(job.x, job.x_size, storage), view(job.y, job.y_size, storage)
+        mask = view(job.mask, job.mask_size, np.uint16)
+        codes, partial = view(job.codes, job.codes_size, np.uint8), view(job.partial, job.partial_size, np.float32)
+        ends, length, items = (splat(job.floor), splat(job.ceiling)), job.length, job.items
+        words = (length + WIDTH - 1) // WIDTH
+        begin, end = _share(address, job)
+        while begin < end:
+            for item in range(begin, end):
+                top, bottom, start, stop, group, _slot = _locate(job, item, across)
+                fixed = _levels(job, group, 1, False, affine)
+                low, high, others = splat(np.inf), splat(-np.inf), splat(0.0)
+                for row in range(top, bottom):
+                    base, word = row * length, row * words + start // WIDTH
+
+                    def vector(i: int, n: int, word: int, low: Any, high: Any, others: Any) -> Any:
+                        at = _levels(job, group + i, n, True, affine) if across else fixed  # noqa: B023
+                        i += base  # noqa: B023
+                        c, _v, q, _t, _in, passes = _evaluate(load(x, i, n), at, ends, affine, rounding, rule, clip)
+                        store(y, i, n, _values(q, at, affine))
+                        if mask.size:
+                            mask[np.uint64(word)] = pack(passes)
+                        if codes.size:
+                            store(codes, i, n, q - at.lo)
+                        return _fold(c, n, low, high, others) if observes else (low, high, others)
+
+                    i = start
+                    while i + WIDTH <= stop:
+                        low, high, others = vector(i, WIDTH, word, low, high, others)
+                        i, word = i + WIDTH, word + 1
+                    if i < stop:
+                        low, high, others = vector(i, stop - i, word, low, high, others)
+                if observes:
+                    partial[item], partial[items + item] = least(low), greatest(high)
+                    partial[2 * items + item] = total(others)
+            begin, end = _share(address, job)
+
+    return _compile(loop)
+
+
+@functools.cache
+def gradients(dtype: str, across: bool, affine: bool, ties: Rounding, inside: Inside, clip: bool) -> Any:
+    """x and g → the gradient of x in y, and each item's three sums."""
+    storage, (rounding, rule), version = _STORAGE[dtype], _rules(ties, inside), _fingerprint()
+
+    def loop(address: Any) -> None:
+        _ = version
+        job = record(address, JOB)
+        x, y = view(job.x, job.x_size, storage), view(job.y, job.y_size, storage)
+        incoming, partial = view(job.g, job.g_size, storage), view(job.partial, job.partial_size, np.float32)
+        ends, length, third = (splat(job.floor), splat(job.ceiling)), job.length, partial.size // 3
+        zero, one = splat(0.0), splat(1.0)
+        begin, end = _share(address, job)
+        while begin < end:
+            for item in range(begin, end):
+                top, bottom, start, stop, group, slot = _locate(job, item, across)
+                fixed = _levels(job, group, 1, False, affine)
+                sums = (zero, zero, zero)
+                for row in range(top, bottom):
+
+                    def vector(i: int, n: int, sums: Any) -> Any:
+                        at = _levels(job, group + i, n, True, affine) if across else fixed  # noqa: B023
+                        here, j = row * length + i, slot + i  # noqa: B023
+                        if across:
+                            sums = (zero, zero, zero)
+                            if row != top:  # noqa: B023
+                                sums = load(partial, j, n), load(partial, third + j, n), load(partial, 2 * third + j, n)
+                        g = load(incoming, here, n)
+                        terms = _evaluate(load(x, here, n), at, ends, affine, rounding, rule, clip)
+                        _c, v, q, tested, within, passes = terms
+                        store(y, here, n, g * where(passes, one, zero))
+                        residual, below, above = sums
+                        residual = residual + where(first(n), g * where(within, q - v, q), zero)
+                        if rule != ALL:
+                            below = below + g * where(tested < at.low, one, zero)
+                            above = above + g * where(tested > at.high, one, zero)
+                        if across:
+                            store(partial, j, n, residual)
+                            store(partial, third + j, n, below)
+                            store(partial, 2 * third + j, n, above)
+                        return residual, below, above
+
+                    i = start
+                    while i + WIDTH <= stop:
+                        sums = vector(i, WIDTH, sums)
+                        i += WIDTH
+                    if i < stop:
+                        sums = vector(i, stop - i, sums)
+                if not across:
+                    partial[slot], partial[third + slot] = total(sums[0]), total(sums[1])
+                    partial[2 * third + slot] = total(sums[2])
+            begin, end = _share(address, job)
+
+    return _compile(loop)
+
+
+@functools.cache
+def statistics(dtype: str, across: bool) -> Any:
+    """x → each item's least and greatest finite value, and its count of other values."""
+    storage, version = _STORAGE[dtype], _fingerprint()
+
+    def loop(address: Any) -> None:
+        _ = version
+        job = record(address, JOB)
+        x, partial = view(job.x, job.x_size, storage), view(job.partial, job.partial_size, np.float32)
+        length, third, empty = job.length, partial.size // 3, (splat(np.inf), splat(-np.inf), splat(0.0))
+        begin, end = _share(address, job)
+        while begin < end:
+            for item in range(begin, end):
+                top, bottom, start, stop, _group, slot = _locate(job, item, across)
+                low, high, others = empty
+                for row in range(top, bottom):
+                    for i in range(start, stop, WIDTH):
+                        n, j = min(stop - i, WIDTH), slot + i
+                        if across:
+                            low, high, others = empty
+                            if row != top:
+                                low, high = load(partial, j, n), load(partial, third + j, n)
+                                others = load(partial, 2 * third + j, n)
+                        low, high, others = _fold(load(x, row * length + i, n), n, low, high, others)
+                        if across:
+                            store(partial, j, n, low)
+                            store(partial, third + j, n, high)
+                            store(partial, 2 * third + j, n, others)
+                if not across:
+                    partial[slot], partial[third + slot] = least(low), greatest(high)
+                    partial[2 * third + slot] = total(others)
+            begin, end = _share(address, job)
+
+    return _compile(loop)
+
+
+@functools.cache
+def masked(dtype: str) -> Any:
+    """g and a bit mask → their product in y."""
+    storage, version = _STORAGE[dtype], _fingerprint()
+
+    def loop(address: Any) -> None:
+        _ = version
+        job = record(address, JOB)
+        g, y = view(job.g, job.g_size, storage), view(job.y, job.y_size, storage)
+        mask = view(job.mask, job.mask_size, np.uint16)
+        length, zero, one = job.length, splat(0.0), splat(1.0)
+        words = (length + WIDTH - 1) // WIDTH
+        begin, end = _share(address, job)
+        while begin < end:
+            for item in range(begin, end):
+                top, bottom, start, stop, _group, _slot = _locate(job, item, job.tile > 1)
+                for row in range(top, bottom):
+                    word = np.uint64(row * words + start // WIDTH)
+                    for i in range(row * length + start, row * length + stop, WIDTH):
+                        n = min(row * length + stop - i, WIDTH)
+                        store(y, i, n, load(g, i, n) * where(unpack(mask[word]), one, zero))
+                        word += np.uint64(1)
+            begin, end = _share(address, job)
+
+    return _compile(loop)
+
+
+@functools.cache
+def dequantize(dtype: str, across: bool, affine: bool) -> Any:
+    """codes → y."""
+    storage, version = _STORAGE[dtype], _fingerprint()
+
+    def loop(address: Any) -> None:
+        _ = version
+        job = record(address, JOB)
+        codes, y = view(job.codes, job.codes_size, np.uint8), view(job.y, job.y_size, storage)
+        length = job.length
+        begin, end = _share(address, job)
+        while begin < end:
+            for item in range(begin, end):
+                top, bottom, start, stop, group, _slot = _locate(job, item, across)
+                fixed = _levels(job, group, 1, False, affine)
+                for row in range(top, bottom):
+                    for i in range(start, stop, WIDTH):
+                        n, here = min(stop - i, WIDTH), row * length + i
+                        at = _levels(job, group + i, n, True, affine) if across else fixed
+                        store(y, here, n, _values(load(codes, here, n) + at.lo, at, affine))
+            begin, end = _share(address, job)
+
+    return _compile(loop)
+
+
+@functools.cache
+def combine(extremes: bool, accumulate: bool) -> Any:
+    """The items' partial results → three per group: three sums, or a minimum, a maximum and a sum. One thread."""
+    version = _fingerprint()
+
+    def loop(address: Any) -> None:
+        _ = version
+        job = record(address, JOB)
+        partial, results = view(job.partial, job.partial_size, np.float32), view(job.results, job.results_size, np.float32)
+        third, groups, channels = partial.size // 3, results.size // 3, job.channels
+        repeats, chunks = (job.tiles, 1) if job.tile > 1 else (job.repeats, job.chunks)
+        for outer in range(groups // channels):
+            for channel in range(channels):
+                group = outer * channels + channel
+                a, b, c = (np.inf, -np.inf, 0.0) if extremes else (0.0, 0.0, 0.0)
+                if accumulate:
+                    a, b, c = results[group], results[groups + group], results[2 * groups + group]
+                for repeat in range(repeats):
+                    start = ((outer * repeats + repeat) * channels + channel) * chunks
+                    for slot in range(start, start + chunks):
+                        a = min(a, partial[slot]) if extremes else a + partial[slot]
+                        b = max(b, partial[third + slot]) if extremes else b + partial[third + slot]
+                        c += partial[2 * third + slot]
+                results[group], results[groups + group], results[2 * groups + group] = a, b, c
+
+    return _compile(loop)

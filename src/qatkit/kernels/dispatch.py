@@ -1,0 +1,68 @@
+"""Which backend runs a tensor."""
+
+import contextlib
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qatkit.errors import QuantizationWarning, first_line
+from qatkit.kernels import reference
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_fused = os.environ.get("QATKIT_KERNELS", "fused") != "reference"
+
+
+@contextlib.contextmanager
+def fused_kernels(enabled: bool) -> Iterator[None]:
+    """Allow or forbid the fused kernels, in the whole process. ``QATKIT_KERNELS=reference`` forbids them at start."""
+    global _fused
+    before, _fused = _fused, enabled
+    try:
+        yield
+    finally:
+        _fused = before
+
+
+@functools.cache
+def _load(device: str) -> Any:
+    try:
+        return importlib.import_module(f"qatkit.kernels.{device}.backend")
+    except ImportError as error:
+        message = f"the fused {device} kernels are unavailable ({first_line(error)}); using the slower reference"
+        warnings.warn(message, QuantizationWarning, stacklevel=2)
+        return None
+
+
+def has_memory(x: Tensor) -> bool:
+    """Whether ``x`` is an ordinary tensor whose elements are the bytes at its address."""
+    return (
+        type(x) in _PLAIN
+        and x.layout == torch.strided
+        and not x.is_nested
+        and not x.is_neg()
+        and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+        and not torch._is_functional_tensor(x)
+        and (x.data_ptr() != 0 or x.numel() == 0)
+    )
+
+
+def backend_for(x: Tensor, *others: Tensor | None, dtype: torch.dtype | None = None) -> Any:
+    """Return the module whose kernels take ``x`` along with ``others``, for values of ``dtype`` (default: x's)."""
+    if not (_fused and x.is_cpu and has_memory(x) and x.numel()):
+        return reference
+    for other in others:
+        if other is not None and not (other.is_cpu and has_memory(other)):
+            return reference
+    backend = _load("cpu")
+    return backend if backend is not None and (dtype or x.dtype) in backend.DTYPES else reference
+
+
+def is_traced() -> bool:
+    """Whether something is recording operators, and would miss a kernel that is called directly."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()

@@ -1,0 +1,101 @@
+"""The kernels as the rest of qatkit calls them: on the right backend, visible to tracers, and differentiable."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qatkit.kernels import library, reference
+from qatkit.kernels.dispatch import backend_for, is_traced
+from qatkit.kernels.grid import Gradients, Grid
+
+
+def fake_quantize(x: Tensor, grid: Grid, *, inplace: bool = False, seen: Tensor | None = None) -> Tensor:
+    """Put ``x`` on ``grid``, with gradients for x and, if they ask for one, the scale, zero point and shift.
+
+    The scale's gradient is ``Gradients.residual``, which is its derivative for grids without ``gain`` and ``step``.
+    ``seen`` is updated as by ``observe``.
+    """
+    if is_traced():
+        if seen is not None:
+            observe(x if grid.clip is None else x.clamp(*grid.clip), seen)
+        y = torch.ops.qatkit.fake_quantize(x.clone() if inplace else x, *library.flatten(grid))
+        return x.copy_(y) if inplace else y
+    if torch.is_grad_enabled():
+        scale, zero, shift = grid.scale, grid.zero_point, grid.shift
+        if scale.requires_grad or (zero is not None and zero.requires_grad) or (shift is not None and shift.requires_grad):
+            y = _Learned.apply(x.clone() if inplace else x, scale, zero, shift, grid, seen)
+            return x.copy_(y) if inplace else y
+        if x.requires_grad:
+            return _Fixed.apply(x, grid, inplace, seen)
+    return backend_for(x, *grid.tensors()).quantize(x, grid, inplace=inplace, seen=seen).values
+
+
+class _Fixed(torch.autograd.Function):
+    """Only x has a gradient, so backward needs one bit per element and not x itself."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None) -> Tensor:
+        needs_mask = grid.inside != "all" or grid.clip is not None
+        backend = backend_for(x, *grid.tensors())
+        y, mask, _ = backend.quantize(x, grid, inplace=inplace, mask=needs_mask, seen=seen)
+        if inplace:
+            ctx.mark_dirty(x)
+        ctx.backend = backend if needs_mask else None
+        if needs_mask:
+            ctx.walk = None if backend is reference else (type(mask), mask[1:])
+            ctx.save_for_backward(mask if backend is reference else mask[0])
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if ctx.backend is None:
+            return g, None, None, None
+        (mask,) = ctx.saved_tensors
+        if ctx.walk is None:
+            return reference.masked(g, mask), None, None, None
+        mask = ctx.walk[0](mask, *ctx.walk[1])
+        if torch.is_grad_enabled() or backend_for(g) is not ctx.backend:
+            # For a second derivative, or a batch of gradients, the product has to be PyTorch's.
+            ones = torch.ones(g.shape, dtype=g.dtype, device=g.device)
+            return g * ctx.backend.masked(ones, mask), None, None, None
+        return ctx.backend.masked(g, mask), None, None, None
+
+
+class _Learned(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, scale: Tensor, zero: Tensor | None, shift: Tensor | None, grid: Grid, seen: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(x, scale, zero, shift)
+        ctx.grid = grid
+        return backend_for(x, *grid.tensors()).quantize(x, grid, seen=seen).values
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, scale, zero, shift = ctx.saved_tensors
+        grid = ctx.grid._replace(scale=scale, zero_point=zero, shift=shift)
+        dx, *sums = reference.gradients(g, x, grid) if torch.is_grad_enabled() else gradients(g, x, grid)
+        results = (dx, *library.parameter_gradients(grid, *sums))
+        return *(r if need else None for r, need in zip(results, ctx.needs_input_grad, strict=False)), None, None
+
+
+def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
+    """Run the backward kernel by itself."""
+    with torch.no_grad():
+        if is_traced():
+            return Gradients(*torch.ops.qatkit.fake_quantize_backward(g, x, *library.flatten(grid)))
+        return backend_for(x, g, *grid.tensors()).gradients(g, x, grid)
+
+
+def min_max(x: Tensor, shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+    """Return the least and greatest finite value of each group, in ``shape``; (inf, -inf) where there is none."""
+    if is_traced():
+        return torch.ops.qatkit.min_max(x.detach(), list(shape))
+    return backend_for(x).min_max(x.detach(), shape)
+
+
+def observe(x: Tensor, seen: Tensor) -> None:
+    """Fold ``x`` into ``seen``: the least finite value, the greatest, and a count of the other values."""
+    (reference if is_traced() else backend_for(x, seen)).observe(x.detach(), seen)

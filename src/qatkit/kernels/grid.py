@@ -1,0 +1,90 @@
+"""The one description of a quantization grid that every kernel takes."""
+
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+Rounding = Literal["even", "up", "away", "e4m3"]
+Inside = Literal["code", "unrounded", "bounds", "all"]
+
+
+class Grid(NamedTuple):
+    """Where the levels lie, how ties fall and which elements pass a gradient::
+
+        c = clamp(x, *clip)
+        v = (c - shift) / scale * gain
+        q = clamp(round(v), qmin - zero_point, qmax - zero_point)
+        y = q * step + shift
+
+    With the optional fields left out this is ONNX's QuantizeLinear followed by DequantizeLinear. Granularity is a
+    shape: every tensor here has the shape of ``scale``, or one element, and broadcasts to ``x``.
+
+    Attributes:
+        rounding: ties go to the ``even`` integer, ``up`` toward +inf or ``away`` from zero; ``e4m3`` rounds to the
+            nearest FP8 value in place of an integer.
+        inside: an element is inside if its rounded ``code`` needs no clamping, if the ``unrounded`` v needs none, if
+            c lies within ``bounds``, or always (``all``). Only elements inside pass a gradient to x.
+        clip: a fused ReLU or ReLU6. As in PyTorch, an element on either end passes no gradient.
+        step: the distance between levels of y, where it is not ``scale``. A step of 1 yields the codes.
+    """
+
+    scale: Tensor
+    zero_point: Tensor | None
+    qmin: float | Tensor
+    qmax: float | Tensor
+    rounding: Rounding = "even"
+    inside: Inside = "code"
+    clip: tuple[float, float] | None = None
+    shift: Tensor | None = None
+    gain: Tensor | None = None
+    step: Tensor | None = None
+    bounds: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def is_affine(self) -> bool:
+        """Whether a scale, a zero point and two numbers describe the levels."""
+        return (
+            self.shift is None
+            and self.gain is None
+            and self.step is None
+            and self.bounds is None
+            and not isinstance(self.qmin, Tensor)
+            and not isinstance(self.qmax, Tensor)
+        )
+
+    def tensors(self) -> list[Tensor]:
+        fields = (*self[:4], self.shift, self.gain, self.step, *(self.bounds or ()))
+        return [field for field in fields if isinstance(field, Tensor)]
+
+    def map(self, function: Any) -> "Grid":
+        """Return the grid with ``function`` applied to each of its tensors."""
+        scale, zero_point, qmin, qmax, shift, gain, step = (
+            function(field) if isinstance(field, Tensor) else field
+            for field in (*self[:4], self.shift, self.gain, self.step)
+        )
+        bounds = self.bounds and (function(self.bounds[0]), function(self.bounds[1]))
+        return Grid(scale, zero_point, qmin, qmax, self.rounding, self.inside, self.clip, shift, gain, step, bounds)
+
+
+class Quantized(NamedTuple):
+    """The outputs of one forward pass. ``mask`` and ``codes`` are for the backend that wrote them to read."""
+
+    values: Tensor
+    mask: Any = None
+    codes: Tensor | None = None
+
+
+class Gradients(NamedTuple):
+    """The outputs of one backward pass. The sums run over the elements that share a scale, and have its shape.
+
+    Attributes:
+        input: g where the element is inside, else 0.
+        residual: Σ g·(q − v) over the elements inside, plus Σ g·q over the others.
+        below: Σ g over the elements under the grid.
+        above: Σ g over the elements over it.
+    """
+
+    input: Tensor
+    residual: Tensor
+    below: Tensor
+    above: Tensor

@@ -1,0 +1,32 @@
+"""Progress bars on standard error, drawn only for a person who is watching."""
+
+from collections.abc import Iterable, Iterator, Sized
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def track(items: Iterable[T], description: str) -> Iterator[T]:
+    """Yield ``items`` under a bar that shows the count and the time left."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    try:
+        total = len(items) if isinstance(items, Sized) else None
+    except TypeError:  # A DataLoader over a stream has a __len__ that raises.
+        total = None
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not (console.is_terminal or console.is_jupyter),
+    ) as bar:
+        task = bar.add_task(description, total=total)
+        for item in items:
+            yield item
+            bar.advance(task)
