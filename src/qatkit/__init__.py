@@ -1,0 +1,31 @@
+"""Quantization-aware training for PyTorch: your model stays your model, and what you trained is what runs."""
+
+from qatkit.deploy.exporting import export
+from qatkit.deploy.result import ExportResult, VerificationError
+from qatkit.errors import QuantizationError, QuantizationWarning
+from qatkit.graph.engine import disabled, quantizers
+from qatkit.passes.pipeline import prepare
+from qatkit.passes.recipe import Recipe, Rule
+from qatkit.quantizers.format import Format
+from qatkit.quantizers.primitive import fake_quantize
+from qatkit.quantizers.quantizer import Quantizer
+from qatkit.tuning.calibration import calibrate
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ExportResult",
+    "Format",
+    "QuantizationError",
+    "QuantizationWarning",
+    "Quantizer",
+    "Recipe",
+    "Rule",
+    "VerificationError",
+    "calibrate",
+    "disabled",
+    "export",
+    "fake_quantize",
+    "prepare",
+    "quantizers",
+]

@@ -5,4 +5,14 @@ from qatkit.kernels.functional import fake_quantize, gradients, min_max, observe
 from qatkit.kernels.grid import Gradients, Grid
 from qatkit.kernels.reference import round_by, widen
 
-__all__ = ["Gradients", "Grid", "fake_quantize", "fused_kernels", "gradients", "min_max", "observe", "round_by", "widen"]
+__all__ = [
+    "Gradients",
+    "Grid",
+    "fake_quantize",
+    "fused_kernels",
+    "gradients",
+    "min_max",
+    "observe",
+    "round_by",
+    "widen",
+]

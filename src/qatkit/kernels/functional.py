@@ -24,7 +24,11 @@ def fake_quantize(x: Tensor, grid: Grid, *, inplace: bool = False, seen: Tensor 
         return x.copy_(y) if inplace else y
     if torch.is_grad_enabled():
         scale, zero, shift = grid.scale, grid.zero_point, grid.shift
-        if scale.requires_grad or (zero is not None and zero.requires_grad) or (shift is not None and shift.requires_grad):
+        if (
+            scale.requires_grad
+            or (zero is not None and zero.requires_grad)
+            or (shift is not None and shift.requires_grad)
+        ):
             y = _Learned.apply(x.clone() if inplace else x, scale, zero, shift, grid, seen)
             return x.copy_(y) if inplace else y
         if x.requires_grad:

@@ -134,7 +134,9 @@ def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
 def _statistics(x: Tensor, layout: Layout, results: Tensor, accumulate: bool) -> None:
     cut = job.tiling(layout)
     spans = (x, None, None, None, None, None, None, _partials(layout, cut), results)
-    job.run(loops.statistics(DTYPES[x.dtype], layout.across), cut, x.numel(), spans, then=loops.combine(True, accumulate))
+    job.run(
+        loops.statistics(DTYPES[x.dtype], layout.across), cut, x.numel(), spans, then=loops.combine(True, accumulate)
+    )
 
 
 def min_max(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:

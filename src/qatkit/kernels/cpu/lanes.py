@@ -125,7 +125,9 @@ def _first(builder: Any, count: Any) -> Any:
 
 def _unpack(builder: Any, word: Any) -> Any:
     bits = ir.Constant(_INTS, [1 << lane for lane in range(WIDTH)])
-    return builder.icmp_unsigned("==", builder.and_(_broadcast(builder, builder.zext(word, ir.IntType(32))), bits), bits)
+    return builder.icmp_unsigned(
+        "==", builder.and_(_broadcast(builder, builder.zext(word, ir.IntType(32))), bits), bits
+    )
 
 
 splat = _primitive(Lanes, _splat)

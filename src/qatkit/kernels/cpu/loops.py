@@ -172,9 +172,7 @@ def _rules(rounding: Rounding, inside: Inside) -> tuple[int, int]:
 
 
 @functools.cache
-def quantize(
-    dtype: str, across: bool, affine: bool, ties: Rounding, inside: Inside, clip: bool, observes: bool
-) -> Any:
+def quantize(dtype: str, across: bool, affine: bool, ties: Rounding, inside: Inside, clip: bool, observes: bool) -> Any:
     """x → y, with the mask and the codes where the job has room for them, and each item's statistics."""
     storage, (rounding, rule), version = _STORAGE[dtype], _rules(ties, inside), _fingerprint()
 
@@ -372,7 +370,10 @@ def combine(extremes: bool, accumulate: bool) -> Any:
     def loop(address: Any) -> None:
         _ = version
         job = record(address, JOB)
-        partial, results = view(job.partial, job.partial_size, np.float32), view(job.results, job.results_size, np.float32)
+        partial, results = (
+            view(job.partial, job.partial_size, np.float32),
+            view(job.results, job.results_size, np.float32),
+        )
         third, groups, channels = partial.size // 3, results.size // 3, job.channels
         repeats, chunks = (job.tiles, 1) if job.tile > 1 else (job.repeats, job.chunks)
         for outer in range(groups // channels):

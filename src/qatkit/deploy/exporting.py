@@ -1,0 +1,216 @@
+"""``export``: write the ONNX file, run it, and only then put it in place."""
+
+import copy
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from qatkit.deploy import files, signature
+from qatkit.deploy.rehearsal import Rehearsal, Script
+from qatkit.deploy.result import ExportResult, VerificationError
+from qatkit.errors import QuantizationError, first_line
+from qatkit.graph.calls import ROLES, tensors_in
+from qatkit.graph.engine import Engine, engine_of
+from qatkit.graph.inputs import Inputs, as_inputs, evaluating
+from qatkit.graph.record import keeping_buffers
+from qatkit.passes.targets import target_named
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+EXTERNAL_DATA_FROM = 2**31 - 2**26
+"""Protobuf holds 2 GiB at most. From this many bytes of weights on they go into ``<file>.data``."""
+
+
+def export(
+    model: nn.Module,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    dynamic_shapes: Any = None,
+    verify: bool = True,
+) -> ExportResult:
+    """Write a prepared model as an ONNX file with integer weights and Q/DQ nodes. The model is left as it was.
+
+    Inputs are named after ``forward``'s arguments, and outputs keep their order.
+
+    Args:
+        example_inputs: as for ``prepare``. Real data makes the verification mean more.
+        dynamic_shapes: as for ``torch.export.export``. By default batch and sequence axes are dynamic.
+        verify: run the file and compare it with the model, layer by layer.
+
+    Raises:
+        VerificationError: if the file disagrees with the model. Nothing is written then.
+    """
+    # The ONNX packages take a second to import, which training does not need.
+    from qatkit.deploy import lowering, verification
+
+    path = files.destination(path)
+    model = deployable(model)
+    engine = engine_of(model)
+    example = as_inputs(example_inputs).map(
+        lambda t: t.detach().to("cpu", torch.float32 if t.is_floating_point() else None)
+    )
+    inputs = signature.input_names(model, example)
+    with evaluating(model), keeping_buffers(model), files.scratch_beside(path) as scratch:
+        script, result = rehearse(model, engine, example)
+        expected = dict(zip(signature.output_names(result, inputs), tensors_in(result), strict=True))
+        proto = _traced(model, engine, example, dynamic_shapes, script, inputs, list(expected))
+        lowered = lowering.lower(proto, script, target_named(engine.plan.target))
+        written = _save(proto, scratch / "file" / path.name)
+        outcome = ExportResult(
+            path=path,
+            size=sum(file.stat().st_size for file in written),
+            float_size=float_size(model),
+            inputs={name: _shape(value) for name, value in zip(inputs, proto.graph.inputs, strict=True)},
+            outputs=tuple(expected),
+            float_layers=engine.plan.floats | script.floats,
+        )
+        if verify:
+            verdict = verification.verify(written[-1], model, engine, example, inputs, expected, script, lowered.taps)
+            integer, floats = _kernels(written[-1], scratch, script, lowered.weights)
+            outcome = dataclasses.replace(
+                outcome,
+                float_layers=outcome.float_layers | floats,
+                integer_layers=integer,
+                verified=verdict.mismatch is None,
+                snr=verdict.snr,
+                agreement=verdict.agreement,
+                first_mismatch=verdict.mismatch,
+            )
+            if not outcome.verified:
+                raise VerificationError(
+                    f"the exported file disagrees with the model, so {path} was not written: {verdict.mismatch} "
+                    f"{verdict.detail}. Skip that layer in prepare, or pass verify=False to inspect the file",
+                    outcome,
+                )
+        for file in written:
+            files.publish(file, path.with_name(file.name))
+    return outcome
+
+
+def deployable(model: nn.Module) -> nn.Module:
+    """Return the model without its DDP or compile wrapper, in float32 on the CPU: a copy, unless it is there already."""
+    engine_of(model)
+    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or "_orig_mod" in model._modules:
+        model = next(model.children())
+    tensors = (*model.parameters(), *model.buffers())
+    if all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors):
+        return model
+    return copy.deepcopy(model).to("cpu", torch.float32)
+
+
+def rehearse(model: nn.Module, engine: Engine, example: Inputs) -> tuple[Script, Any]:
+    script = Script()
+    try:
+        with engine.running(lambda e, _: Rehearsal(e, script)):
+            return script, example.copied().call(model)
+    except QuantizationError:
+        raise
+    except Exception as error:
+        raise QuantizationError(f"the model rejected example_inputs ({first_line(error)})") from error
+
+
+def float_size(model: nn.Module) -> int:
+    ours = {id(tensor) for tensor in (*engine_of(model).parameters(), *engine_of(model).buffers())}
+    tensors = (*model.parameters(), *model.buffers())
+    return sum(4 * t.numel() for t in tensors if t.is_floating_point() and id(t) not in ours)
+
+
+def _traced(
+    model: nn.Module,
+    engine: Engine,
+    example: Inputs,
+    dynamic_shapes: Any,
+    script: Script,
+    inputs: list[str],
+    outputs: list[str],
+) -> "ir.Model":
+    from qatkit.deploy import tracing
+
+    if dynamic_shapes is None:
+        axes = [signature.default_axes(tensor) for tensor in example.tensors()]
+    else:
+        axes = signature.requested_axes(model, example, dynamic_shapes)
+    for grown in signature.roomier(example, axes):
+        try:
+            attempt = tracing.trace(model, engine, grown, axes, script)
+        except QuantizationError:
+            continue
+        if _accepts(attempt, example):
+            program = attempt
+            break
+    else:
+        program = tracing.trace(model, engine, example, axes, script)
+    proto = tracing.to_onnx(program, inputs, outputs)
+    _name_axes(proto, axes)
+    return proto
+
+
+def _accepts(program: Any, example: Inputs) -> bool:
+    """Whether a program that was traced on other sizes takes the example's."""
+    names = program.graph_signature.user_inputs
+    traced = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder" and node.name in names]
+    sizes = [
+        pair
+        for fake, real in zip(traced, example.tensors(), strict=True)
+        for pair in zip(fake.shape, real.shape, strict=True)
+    ]
+    return all(str(symbol) == str(size) or not str(symbol).isdigit() for symbol, size in sizes)
+
+
+def _name_axes(proto: "ir.Model", axes: list[signature.Axes]) -> None:
+    """Replace the tracer's symbols, such as s77, by the user's names or by "batch" and "sequence"."""
+    names: dict[str, str] = {}
+    for value, requested in zip(proto.graph.inputs, axes, strict=True):
+        for axis, size in enumerate(_shape(value)):
+            if isinstance(size, str) and size.isidentifier() and size not in names:
+                name = getattr(requested.get(axis), "__name__", "sequence" if axis else "batch")
+                names[size] = f"{value.name}_{name}_{axis}" if name in names.values() else name
+    for value in (*proto.graph.inputs, *(output for node in proto.graph for output in node.outputs)):
+        if value.shape is not None:
+            value.shape = type(value.shape)(
+                [names.get(size) if isinstance(size, str) else size for size in _shape(value)]
+            )
+
+
+def _shape(value: "ir.Value") -> tuple[int | str, ...]:
+    return tuple(size if isinstance(size, int) else str(size) for size in value.shape or ())
+
+
+def _save(proto: "ir.Model", path: Path) -> list[Path]:
+    """Write the model and return its files, the model's own last."""
+    import onnx_ir as ir
+
+    path.parent.mkdir()
+    weights = sum(
+        value.const_value.nbytes for value in proto.graph.initializers.values() if value.const_value is not None
+    )
+    data = f"{path.name}.data" if weights >= EXTERNAL_DATA_FROM else None
+    ir.save(proto, path, format="protobuf", external_data=data)
+    return [path] if data is None else [path.with_name(data), path]
+
+
+def _kernels(
+    path: Path, scratch: Path, script: Script, weights: dict[int, str]
+) -> tuple[tuple[str, ...], dict[str, str]]:
+    """Return the layers that the runtime runs on integer kernels, and the others with the reason."""
+    from qatkit.deploy import runtimes
+
+    dequantized = runtimes.dequantized_weights(runtimes.optimized_graph(path, scratch))
+    integer, floats = {}, {}
+    for use, name in weights.items():
+        site = script.layers[use].site
+        if site.kind == "embedding" or not any(found.startswith(name) for found in dequantized):
+            integer[site.name] = None
+        elif site.kind in ROLES and not site.inputs:
+            floats[site.name] = "its weights are stored as integers, but its input is not quantized"
+        else:
+            floats[site.name] = (
+                f"its weights are stored as integers, but ONNX Runtime has no integer kernel for this {site.kind}"
+            )
+    return tuple(integer), floats

@@ -1,0 +1,124 @@
+"""The file's inputs and outputs: their names, their order and which axes are dynamic."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from qatkit.errors import QuantizationError
+from qatkit.graph.frames import positional_names
+from qatkit.graph.inputs import Inputs
+
+Axes = dict[int, Any]
+
+
+def _named(value: Any, name: str | None, fallback: str) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors in ``value``. Those in a mapping take their key as their name."""
+    if isinstance(value, Tensor):
+        yield name or fallback, value
+        return
+    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    elif isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _named(item, str(key), fallback)
+    elif isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            yield from _named(item, f"{name or fallback}_{index}", fallback)
+
+
+def _distinct(names: list[str], taken: list[str]) -> list[str]:
+    result: list[str] = []
+    for name in names:
+        while name in result or name in taken:
+            name += "_"
+        result.append(name)
+    return result
+
+
+def _arguments(model: nn.Module, example: Inputs) -> dict[str, Any]:
+    names = positional_names(model.forward)
+    return {names[i] if i < len(names) else f"input_{i}": arg for i, arg in enumerate(example.args)} | example.kwargs
+
+
+def input_names(model: nn.Module, example: Inputs) -> list[str]:
+    found = [name for key, value in _arguments(model, example).items() for name, _ in _named(value, key, key)]
+    if len(found) != len(example.tensors()):
+        raise QuantizationError("example_inputs hold tensors inside objects; pass them in tuples, lists or dicts")
+    return _distinct(found, [])
+
+
+def output_names(result: Any, inputs: list[str]) -> list[str]:
+    names = _distinct([name for name, _ in _named(result, None, "output")], inputs)
+    if not names:
+        raise QuantizationError("the model returns no tensor, so there is nothing to export")
+    return names
+
+
+def with_tensors(example: Inputs, tensors: Any) -> Inputs:
+    """Return ``example`` with its tensors replaced, in order."""
+    supply = iter(tensors)
+    return example.map(lambda _: next(supply))
+
+
+def default_axes(tensor: Tensor) -> Axes:
+    """Offer the axes that can be a batch or a sequence. Tracing fixes those that the model's weights decide."""
+    count = 1 if tensor.dim() > 3 and tensor.is_floating_point() else tensor.dim()
+    return dict.fromkeys(range(count), torch.export.Dim.AUTO)
+
+
+def requested_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> list[Axes]:
+    """Return the axes of each input tensor from a specification in torch.export's form."""
+    arguments = _arguments(model, example)
+    if isinstance(dynamic_shapes, tuple | list) and len(dynamic_shapes) <= len(arguments):
+        dynamic_shapes = dict(zip(arguments, dynamic_shapes, strict=False))
+    if not isinstance(dynamic_shapes, Mapping) or not set(dynamic_shapes) <= set(arguments):
+        raise QuantizationError(
+            f"dynamic_shapes must be a tuple, or a dict with keys from {list(arguments)}, not {dynamic_shapes!r}"
+        )
+
+    def walk(value: Any, spec: Any) -> Iterator[Axes]:
+        if isinstance(value, Tensor):
+            pairs = spec.items() if isinstance(spec, Mapping) else enumerate(spec or ())
+            yield {
+                axis: torch.export.Dim(dim) if isinstance(dim, str) else dim for axis, dim in pairs if dim is not None
+            }
+        elif spec is None:
+            yield from ({} for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor))
+        elif isinstance(value, Mapping):
+            for key, item in value.items():
+                yield from walk(item, spec.get(key))
+        else:
+            for item, part in zip(value, spec, strict=True):
+                yield from walk(item, part)
+
+    try:
+        return [axes for name, value in arguments.items() for axes in walk(value, dynamic_shapes.get(name))]
+    except (TypeError, ValueError, AttributeError, AssertionError) as error:
+        raise QuantizationError(f"dynamic_shapes does not have the structure of example_inputs ({error})") from error
+
+
+def roomier(example: Inputs, axes: list[Axes]) -> Iterator[Inputs]:
+    """Yield copies of ``example`` with dynamic axes of length 1 doubled, since tracing takes a 1 for a constant.
+
+    Not every 1 is a batch or a sequence, so the copies grow fewer and fewer axes.
+    """
+    tensors, tried = example.tensors(), [[tensor.shape for tensor in example.tensors()]]
+    for allowed in ((0, 1, 2), (0, 1), (0,), (1,)):
+        grown = [
+            tensor.repeat(
+                [
+                    2 if size == 1 and axis in dynamic and axis in allowed else 1
+                    for axis, size in enumerate(tensor.shape)
+                ]
+            )
+            for tensor, dynamic in zip(tensors, axes, strict=True)
+        ]
+        if [tensor.shape for tensor in grown] not in tried:
+            tried.append([tensor.shape for tensor in grown])
+            yield with_tensors(example, grown)

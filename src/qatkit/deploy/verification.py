@@ -1,0 +1,126 @@
+"""Prove that a file computes what the model does.
+
+One code that lands on the other side of a tie changes everything after it, so comparing outputs alone can't tell
+rounding from a fault. The model is therefore run with each activation replaced by the runtime's own: every layer then
+has the same input on both sides, and must agree within one step.
+"""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from qatkit.deploy import runtimes
+from qatkit.deploy.lowering import Tap
+from qatkit.deploy.rehearsal import Script
+from qatkit.deploy.tracing import Cursor
+from qatkit.graph.calls import tensors_in
+from qatkit.graph.engine import Engine
+from qatkit.graph.inputs import Inputs
+from qatkit.graph.simulation import Clip, OnGrid, Simulation, Write
+
+_LEAST_SNR = 40.0  # For outputs from equal codes. Float rounding stays above 80 dB; one 8-bit step is near 35.
+_MOST_FLIPPED = 0.25  # Rounding flips a few codes in a thousand. Many more, all by one step, is a wrong offset.
+
+
+class Verdict(NamedTuple):
+    snr: float
+    agreement: float | None
+    mismatch: str | None
+    detail: str = ""
+
+
+def snr(expected: list[Tensor], found: list[Tensor]) -> float:
+    """Return the signal-to-noise ratio in dB of the worst of ``found``. Equal infinities and NaNs are no noise."""
+    worst = math.inf
+    for want, got in zip(expected, found, strict=True):
+        if want.shape != got.shape:
+            return -math.inf
+        want, got = want.double(), got.double()
+        same = (want == got) | (want.isnan() & got.isnan())
+        noise = torch.where(same, 0.0, want - got).square().sum().item()
+        # A mask's -1e38 in an output must not drown the errors beside it.
+        signal = torch.where(same & ~(want.abs() < 1e30), 0.0, want).square().sum().item()
+        if noise != 0:
+            worst = min(worst, 10 * math.log10(signal / noise) if 0 < signal / noise < math.inf else -math.inf)
+    return worst
+
+
+class _Comparison(Simulation):
+    def __init__(self, engine: Engine, cursor: Cursor, codes: dict[int, Tensor], faults: list[tuple[str, str]]) -> None:
+        super().__init__(engine, training=False)
+        self.cursor, self.codes, self.faults = cursor, codes, faults
+
+    def report_unknown(self, name: str) -> None:
+        pass
+
+    def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
+        values, grid = super().activation(name, x, clip, write)
+        theirs = None if grid is None else self.codes.get(self.cursor.next_activation(name))
+        if grid is None or theirs is None or not values.numel():
+            return OnGrid(values, grid)
+        if theirs.shape != values.shape:
+            self.faults.append(
+                (name, f"has shape {list(theirs.shape)} in the file and {list(values.shape)} in the model")
+            )
+            return OnGrid(values, grid)
+        steps = (torch.round(values / grid.scale) - theirs).abs().nan_to_num(math.inf)
+        flipped = int(steps.count_nonzero())
+        if steps.max() > 1 or flipped > max(_MOST_FLIPPED * steps.numel(), 16):
+            self.faults.append(
+                (name, f"differs in {flipped} of {steps.numel()} codes, by up to {steps.max():.0f} steps")
+            )
+        # Through .data, so that the ops that share this tensor still find it quantized.
+        values.data.copy_(theirs * grid.scale)
+        return OnGrid(values, grid)
+
+
+def _with_taps(path: Path, taps: dict[int, Tap]) -> Path:
+    """Write, beside the file and its external data, a copy that also returns the codes of its activations."""
+    model = onnx.load(path, load_external_data=False)
+    for name, dtype in {tap.value: tap.dtype for tap in taps.values()}.items():
+        model.graph.output.append(onnx.helper.make_tensor_value_info(name, dtype, None))
+    copy = path.with_name(f"tapped.{path.name}")
+    copy.write_bytes(model.SerializeToString())
+    return copy
+
+
+def verify(
+    path: Path,
+    model: nn.Module,
+    engine: Engine,
+    example: Inputs,
+    names: list[str],
+    expected: dict[str, Tensor],
+    script: Script,
+    taps: dict[int, Tap],
+) -> Verdict:
+    """Compare the file at ``path``, whose inputs have ``names``, with the model's ``expected`` outputs on ``example``."""
+    feeds = {name: tensor.numpy() for name, tensor in zip(names, example.copied().tensors(), strict=True)}
+    plain = runtimes.run(path, feeds)
+    tapped = runtimes.run(_with_taps(path, taps), feeds) if taps else plain
+    wanted = list(expected.values())
+    shipped, probed = ([torch.from_numpy(np.asarray(run[name])) for name in expected] for run in (plain, tapped))
+    codes = {use: torch.from_numpy(tapped[tap.value].astype(np.float32)) - tap.zero_point for use, tap in taps.items()}
+    cursor, faults = Cursor(script), list[tuple[str, str]]()
+    with engine.running(lambda e, _: _Comparison(e, cursor, codes, faults)):
+        forced = list(tensors_in(example.copied().call(model)))
+    for name, ours, theirs in zip(expected, forced, probed, strict=True):
+        if (ratio := snr([ours], [theirs])) < _LEAST_SNR:
+            faults.append((name, f"is only {ratio:.1f} dB from the model's, given the same codes before it"))
+    overall = snr(wanted, shipped)
+    # Returning the codes can keep the runtime from an optimization, so the file as it ships has to be as good.
+    if overall < min(snr(wanted, probed) - 10, 20):
+        faults.append(
+            (next(iter(expected)), f"is only {overall:.1f} dB from the model's once the runtime optimizes it")
+        )
+    first, ours = shipped[0], wanted[0]
+    agreement = None
+    if ours.is_floating_point() and ours.shape == first.shape and ours.dim() and ours.numel():
+        axis = 1 if ours.dim() > 3 else -1
+        agreement = (ours.argmax(axis) == first.argmax(axis)).float().mean().item()
+    return Verdict(overall, agreement, *(faults[0] if faults else (None, "")))

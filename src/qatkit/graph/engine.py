@@ -1,0 +1,220 @@
+"""The one module that ``prepare`` adds to a model: the plan, the quantizers and the step count."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatkit.errors import QuantizationError
+from qatkit.graph.clock import StepClock
+from qatkit.graph.frames import Interceptor, lookup, unwrap, wrap
+from qatkit.graph.inputs import device_of
+from qatkit.graph.plan import Plan
+from qatkit.graph.simulation import Simulation
+from qatkit.quantizers.advance import advance
+from qatkit.quantizers.format import Format, Role
+from qatkit.quantizers.quantizer import KeepsPrecision, Quantizer
+
+ATTRIBUTE = "qatkit"
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+Runner = Callable[["Engine", bool], Interceptor]
+
+
+class Engine(KeepsPrecision):
+    """Runs a plan on ``root``.
+
+    Its ``state_dict`` holds the plan as JSON bytes under ``plan``, the number of finished steps under ``steps``, and
+    each quantizer under its name, with "/" for ".".
+
+    Attributes:
+        runner: makes the interceptor for each outermost call; None runs the float model.
+        unplanned: the weighted ops that have run without a site.
+    """
+
+    root: nn.Module
+
+    def __init__(self, root: nn.Module, plan: Plan) -> None:
+        super().__init__()
+        self.__dict__["root"] = root  # Not a child: it is our parent.
+        self.plan, self.steps = plan, 0
+        self.quantizers: dict[str, Quantizer] = {}
+        self.runner: Runner | None = Simulation
+        self.clock = StepClock(self._advance)
+        self.unplanned: set[str] = set()
+        self._prefix: str | None = None
+        self._build()
+
+    def forward(self, x: Any, *_: Any, **__: Any) -> Any:
+        """Pass the input on, for models that call all their children in turn."""
+        return x
+
+    def __repr__(self) -> str:
+        return f"Engine({len(self.quantizers)} quantizers for {self.plan.target})"
+
+    def add_quantizer(
+        self, name: str, format: Format, role: Role, axis: int | None = None, size: tuple[int, ...] = ()
+    ) -> str:
+        """Add a quantizer to the plan, or replace the one of that name, and return the name."""
+        self.plan.quantizers[name] = {
+            "format": dataclasses.asdict(format),
+            "role": role,
+            "axis": axis,
+            "size": list(size),
+        }
+        self._make(name)
+        return name
+
+    def keep(self, names: list[str]) -> None:
+        """Drop all quantizers but these, and put them in this order."""
+        self.plan.quantizers = {name: self.plan.quantizers[name] for name in names}
+        self.quantizers = {name: self.quantizers[name] for name in names}
+        self._modules.clear()
+        self._modules.update({_key(name): quantizer for name, quantizer in self.quantizers.items()})
+
+    def _make(self, name: str) -> None:
+        spec = self.plan.quantizers[name]
+        quantizer = Quantizer(name=name, **{**spec, "format": Format(**spec["format"])})
+        self._modules[_key(name)] = self.quantizers[name] = quantizer.to(device_of(self.root)).train(self.training)
+
+    def _build(self) -> None:
+        self.quantizers.clear()
+        self._modules.clear()
+        for name in self.plan.quantizers:
+            self._make(name)
+
+    def activations(self) -> list[Quantizer]:
+        return [quantizer for quantizer in self.quantizers.values() if quantizer._role == "activation"]
+
+    def intercept(self, module: nn.Module) -> Interceptor | None:
+        return None if self.runner is None else self.runner(self, module.training)
+
+    @contextlib.contextmanager
+    def running(self, runner: Runner | None) -> Iterator[None]:
+        before, self.runner = self.runner, runner
+        try:
+            yield
+        finally:
+            self.runner = before
+
+    def _advance(self) -> None:
+        advance(self.activations())
+        self.steps += 1
+
+    def reset(self) -> None:
+        """Forget the ranges."""
+        self.clock.forget()
+        for quantizer in self.quantizers.values():
+            quantizer._reset()
+
+    def _host(self) -> nn.Module:
+        """Return the root, or the first module in it that is no container: one would count us among its layers."""
+        return next(module for module in self.root.modules() if not isinstance(module, _CONTAINERS))
+
+    def attach(self) -> None:
+        host = self._host()
+        if host._modules.get(ATTRIBUTE) is not self:
+            wrap(self.root, self)
+            host.add_module(ATTRIBUTE, self.train(self.root.training))
+            self.root.register_load_state_dict_post_hook(self._after_load)
+
+    def detach(self) -> None:
+        """Leave the float model as it was before ``attach``."""
+        unwrap(self.root, self)
+        self._host()._modules.pop(ATTRIBUTE, None)
+        hooks = self.root._load_state_dict_post_hooks
+        for key in [key for key, hook in hooks.items() if getattr(hook, "__self__", None) is self]:
+            del hooks[key]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "plan"] = torch.frombuffer(
+            bytearray(self.plan.to_json().encode()), dtype=torch.uint8
+        ).clone()
+        destination[prefix + "steps"] = torch.tensor(self.steps)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        missing_keys = args[2]
+        self._prefix = None if any(key.startswith(prefix) for key in state_dict) else prefix
+        stored, steps = state_dict.pop(prefix + "plan", None), state_dict.pop(prefix + "steps", None)
+        if stored is not None:
+            self._adopt(plan_from_tensor(stored))
+        if steps is not None:
+            self.steps = int(steps)
+            self.clock.forget()
+        missing_keys += [prefix + name for name, found in (("plan", stored), ("steps", steps)) if found is None]
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _adopt(self, plan: Plan) -> None:
+        """Take over a checkpoint's plan, which an earlier release may have placed otherwise."""
+        check_same_request(self.plan, plan)
+        # An optimizer may hold the parameters of the quantizers that stay.
+        kept = {n: q for n, q in self.quantizers.items() if plan.quantizers.get(n) == self.plan.quantizers[n]}
+        self.plan = plan
+        self._build()
+        for name, quantizer in kept.items():
+            self._modules[_key(name)] = self.quantizers[name] = quantizer
+
+    def _after_load(self, module: nn.Module, incompatible: Any) -> None:
+        """Accept a float checkpoint. Its weights are new, so the ranges that we hold no longer fit."""
+        prefix, self._prefix = self._prefix, None
+        if prefix is not None:
+            incompatible.missing_keys[:] = [key for key in incompatible.missing_keys if not key.startswith(prefix)]
+            if not incompatible.missing_keys:
+                self.reset()
+
+
+def _key(name: str) -> str:
+    return name.replace(".", "/")
+
+
+def plan_from_tensor(stored: Tensor) -> Plan:
+    return Plan.from_json(stored.to("cpu", torch.uint8).numpy().tobytes().decode(errors="replace"))
+
+
+def check_same_request(ours: Plan, theirs: Plan) -> None:
+    for key, value in ours.request.items():
+        if theirs.request.get(key, value) != value:
+            raise QuantizationError(
+                f"the checkpoint was prepared with {key}={theirs.request[key]!r}, and this model with {value!r}; "
+                "prepare the model the same way, or load only the float weights"
+            )
+
+
+def find_engine(model: nn.Module) -> Engine | None:
+    if not isinstance(model, nn.Module):
+        raise QuantizationError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    return next((module for module in model.modules() if isinstance(module, Engine)), None)
+
+
+def engine_of(model: nn.Module) -> Engine:
+    engine = find_engine(model)
+    if engine is None:
+        raise QuantizationError("this model is not prepared; call qatkit.prepare(model, example_inputs) first")
+    return engine
+
+
+def quantizers(model: nn.Module) -> dict[str, Quantizer]:
+    """Return the quantizers of a prepared model by site name, in the order in which they run."""
+    engine = engine_of(model)
+    folded = {name for site in engine.plan.sites() if site.fold for name in site.weights}
+    stored = dict(engine.root.named_parameters())
+    for name, quantizer in engine.quantizers.items():
+        # Bring up to date the scales that follow a parameter, unless they also depend on a batch norm.
+        follows_parameter = quantizer._role == "weight" and name in stored and stored[name].shape == quantizer._size
+        if follows_parameter and (quantizer._groups.axis is not None or name not in folded):
+            quantizer._grid(lookup(engine.root, name).detach())
+    return dict(engine.quantizers)
+
+
+@contextlib.contextmanager
+def disabled(model: nn.Module) -> Iterator[nn.Module]:
+    """Run the float model, bit for bit, inside the ``with`` block. No range moves."""
+    engine_of(model)
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, Engine):
+                stack.enter_context(module.running(None))
+        yield model

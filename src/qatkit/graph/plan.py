@@ -1,0 +1,116 @@
+"""The plan: which calls get which quantizers. It is plain data, stored as JSON in every ``state_dict``."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from qatkit.errors import QuantizationError
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Fold:
+    """The batch norm that is folded into a weighted op: its module, and the paths of its tensors."""
+
+    module: str
+    mean: str
+    variance: str
+    gamma: str | None
+    beta: str | None
+    eps: float
+
+
+@dataclass
+class Site:
+    """One call of an op, and the names of the quantizers on it.
+
+    Attributes:
+        inputs: by the index of the operand among the call's tensors.
+        weights: one for each weight that the op takes; None leaves that one in float.
+        axis: the axis of the weight that counts output channels.
+        integer_bias: whether the bias is rounded to int32 at input scale × weight scale.
+        result: for an op with an integer output, the quantizer that the output reaches after batch norm and ReLU.
+        folded: whether this is a batch norm that the deployed model does not run.
+    """
+
+    name: str
+    kind: str
+    inputs: dict[int, str] = field(default_factory=dict)
+    weights: list[str | None] = field(default_factory=list)
+    output: str | None = None
+    axis: int = 0
+    integer_bias: bool = False
+    fold: Fold | None = None
+    result: str | None = None
+    folded: bool = False
+
+
+@dataclass
+class Scope:
+    """One call of one module.
+
+    Attributes:
+        reads: the weights that its own ops use: an attribute's name, or "/" and a path from the root.
+        sites: by op kind, then by key (see ``frames``).
+        calls: the names of the scopes of the modules that it calls, by key.
+    """
+
+    reads: list[str] = field(default_factory=list)
+    sites: dict[str, dict[str, Site]] = field(default_factory=dict)
+    calls: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Plan:
+    """Everything that ``prepare`` decided.
+
+    Attributes:
+        request: what the user asked for, to tell a checkpoint of another set-up from one with older placement.
+        scopes: by name: the module's path, with "@n" after it from its second call on.
+        quantizers: the arguments that rebuild each quantizer, by name.
+        floats: each weighted op that stays in float, with the reason.
+        example: how batches are passed: the number of positional arguments, or the keywords.
+    """
+
+    request: dict[str, Any] = field(default_factory=dict)
+    target: str = "onnxruntime"
+    quant_delay: int = 0
+    freeze_bn: int | None = None
+    scopes: dict[str, Scope] = field(default_factory=dict)
+    quantizers: dict[str, dict[str, Any]] = field(default_factory=dict)
+    floats: dict[str, str] = field(default_factory=dict)
+    example: dict[str, Any] = field(default_factory=dict)
+
+    def sites(self) -> Iterator[Site]:
+        for scope in self.scopes.values():
+            for by_key in scope.sites.values():
+                yield from by_key.values()
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, separators=(",", ":"))
+
+    @staticmethod
+    def from_json(text: str) -> "Plan":
+        try:
+            data = json.loads(text)
+            version = data.pop("version")
+            if version <= FORMAT_VERSION:
+                return Plan(**{**data, "scopes": {name: _scope(scope) for name, scope in data["scopes"].items()}})
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise QuantizationError(f"the stored quantization plan is damaged ({error!r})") from error
+        raise QuantizationError(
+            f"the checkpoint has format version {version}, and this qatkit reads up to {FORMAT_VERSION}; upgrade qatkit"
+        )
+
+
+def _scope(data: dict[str, Any]) -> Scope:
+    sites = {kind: {key: _site(site) for key, site in by_key.items()} for kind, by_key in data["sites"].items()}
+    return Scope(**{**data, "sites": sites})
+
+
+def _site(data: dict[str, Any]) -> Site:
+    inputs = {int(index): name for index, name in data["inputs"].items()}
+    return Site(**{**data, "inputs": inputs, "fold": data["fold"] and Fold(**data["fold"])})

@@ -1,0 +1,81 @@
+"""``prepare``: a list of passes."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from qatkit.errors import QuantizationError, QuantizationWarning
+from qatkit.graph.graph import Graph, capture
+from qatkit.passes import placement
+from qatkit.passes.policy import Policy
+from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, check_patterns, matches
+from qatkit.passes.targets import target_named
+
+Model = TypeVar("Model", bound=nn.Module)
+
+PASSES = (
+    placement.QuantizeWeightedOps,
+    placement.FoldBatchNorm,
+    placement.QuantizeConvolutionOutputs,
+    placement.QuantizeResiduals,
+    placement.HoistQuantizers,
+)
+
+
+def prepare(
+    model: Model,
+    example_inputs: Any,
+    recipe: str | Recipe = "int8",
+    *,
+    target: str = "onnxruntime",
+    skip: Iterable[str] | str = (),
+    rules: Iterable[Rule] = (),
+) -> Model:
+    """Make ``model`` simulate quantization, in place, and return it.
+
+    Its class, parameters, batch-norm statistics, mode and the random state stay as they were. Call this before making
+    the optimizer, and before wrapping the model in DDP or FSDP.
+
+    Args:
+        example_inputs: a tensor, a tuple of positional arguments or a mapping of keyword arguments. Only the path
+            that they take through the model matters, not their values.
+        recipe: a recipe's name, or a ``Recipe``.
+        target: the runtime that the model is for.
+        skip: glob patterns of the paths of modules to leave in float.
+        rules: other formats for some modules. The last rule that matches wins, and ``skip`` wins over all.
+    """
+    chosen, runtime, rules = as_recipe(recipe), target_named(target), as_rules(rules)
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    skipped = [Rule(pattern, weight=None, activation=None) for pattern in patterns]
+    policy = Policy(chosen, runtime, (*rules, *skipped))
+    graph = capture(model, example_inputs)
+    check_patterns(policy.rules, [path for path, _ in model.named_modules(remove_duplicate=False)])
+    for kind in PASSES:
+        kind(policy=policy).apply(graph)
+    plan = graph._engine.plan
+    if not plan.quantizers:
+        raise QuantizationError(
+            "there is nothing to quantize: the example ran no convolution, linear, embedding or recurrent layer that "
+            "the recipe, skip and rules leave in"
+        )
+    plan.target, plan.quant_delay, plan.freeze_bn = runtime.name, chosen.quant_delay, chosen.freeze_bn
+    plan.request = {"recipe": as_data(recipe), "target": target, "skip": patterns, "rules": as_data(rules)}
+    _warn_of_surprises(graph, skipped)
+    graph.module()
+    return model
+
+
+def _warn_of_surprises(graph: Graph, skipped: list[Rule]) -> None:
+    """Name the layers that stay in float although the user did not ask for that."""
+    left = {
+        name: reason
+        for name, reason in graph._unquantizable().items()
+        if not any(matches(rule.pattern, name.partition(":")[0]) for rule in skipped)
+    }
+    if left:
+        shown = "; ".join(f"{name} ({reason})" for name, reason in list(left.items())[:5])
+        more = f"; and {len(left) - 5} more" if len(left) > 5 else ""
+        message = f"these stay in float: {shown}{more}. List them in skip to accept that"
+        warnings.warn(message, QuantizationWarning, stacklevel=3)

@@ -1,0 +1,32 @@
+"""The formats that a recipe, its rules and a target give to each recorded op."""
+
+from collections.abc import Sequence
+
+from qatkit.graph.dataflow import Node
+from qatkit.passes.recipe import Recipe, Rule, matches
+from qatkit.passes.targets import Target
+from qatkit.quantizers.format import Format, Role
+
+
+class Policy:
+    """Answers the placement passes' one question: which format, if any, does this op's weight or input get?"""
+
+    def __init__(self, recipe: Recipe, target: Target, rules: Sequence[Rule] = ()) -> None:
+        self.recipe, self.target, self.rules = recipe, target, (*recipe.rules, *rules)
+        self._answers: dict[Node, dict[Role, Format | None]] = {}
+
+    def format(self, node: Node, role: Role) -> Format | None:
+        if node not in self._answers:
+            weight, activation = self.recipe.weight, self.recipe.activation
+            for rule in self.rules:
+                if any(matches(rule.pattern, path) for path in _paths(node)):
+                    weight = weight if rule.weight is ... else rule.weight
+                    activation = activation if rule.activation is ... else rule.activation
+            self._answers[node] = self.target.formats(weight if node.weights else None, activation, node.name)
+        return self._answers[node][role]
+
+
+def _paths(node: Node) -> list[str]:
+    """Return the paths that a pattern can name an op by: its module's, and its weight's if that lies inside."""
+    inside = f"{node.module}." if node.module else ""
+    return [node.module, *(weight.path for weight in node.weights if weight.path and weight.path.startswith(inside))]

@@ -1,0 +1,113 @@
+"""Recipes and rules: which format each layer gets."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from fnmatch import fnmatchcase
+from types import EllipsisType
+from typing import Any
+
+from qatkit.errors import QuantizationError
+from qatkit.quantizers.format import Format, Role, check_choice, check_integer, resolve
+
+ROLES: tuple[Role, Role] = ("weight", "activation")
+
+
+def _check_formats(owner: "Rule | Recipe", *also: Any) -> None:
+    for role in ROLES:
+        value = getattr(owner, role)
+        if isinstance(value, Format):
+            resolve(value, role)
+        elif value is not None and not any(value is allowed for allowed in also):
+            raise QuantizationError(
+                f"{type(owner).__name__}: {role} must be a Format, or None for float, not {value!r}"
+            )
+
+
+def as_rules(rules: Any) -> tuple["Rule", ...]:
+    found = tuple(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else (rules,)
+    for rule in found:
+        if not isinstance(rule, Rule):
+            raise QuantizationError(f"rules must hold qatkit.Rule objects, not {rule!r}")
+    return found
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Other formats for the modules whose path matches a glob pattern, and for everything inside them.
+
+    Attributes:
+        weight: the format of their weights. None means float; left out, it stays as it was.
+        activation: likewise for their inputs.
+    """
+
+    pattern: str
+    _: KW_ONLY
+    weight: Format | EllipsisType | None = ...
+    activation: Format | EllipsisType | None = ...
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pattern, str):
+            raise QuantizationError(f"a pattern must be a string such as 'layer1.*', not {self.pattern!r}")
+        _check_formats(self, ...)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The formats of a whole model. The defaults are the ``"int8"`` recipe.
+
+    Attributes:
+        weight: the format of weights, or None for float.
+        activation: the format of activations, or None for float.
+        rules: exceptions. The last one that matches wins.
+        quant_delay: how many training steps run in float, gathering ranges, before quantization starts.
+        freeze_bn: after how many training steps batch norms switch to their running statistics. None means never.
+    """
+
+    weight: Format | None = Format()
+    activation: Format | None = Format()
+    rules: Sequence[Rule] = ()
+    quant_delay: int = 0
+    freeze_bn: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_formats(self)
+        object.__setattr__(self, "rules", as_rules(self.rules))
+        check_integer("Recipe", "quant_delay", self.quant_delay, 0)
+        if self.freeze_bn is not None:
+            check_integer("Recipe", "freeze_bn", self.freeze_bn, 0)
+
+
+RECIPES = {"int8": Recipe()}
+
+
+def as_recipe(recipe: Any) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    check_choice("prepare", "recipe", recipe, RECIPES)
+    return RECIPES[recipe]
+
+
+def as_data(value: Any) -> Any:
+    """Return formats, rules and recipes as JSON data, without the fields that are at their defaults."""
+    if dataclasses.is_dataclass(value):
+        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {field.name: as_data(given) for field, given in fields if given != field.default}
+    return [as_data(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def matches(pattern: str, path: str) -> bool:
+    """Whether ``pattern`` names ``path`` or a module that contains it."""
+    parts = path.split(".")
+    return any(fnmatchcase(".".join(parts[:length]), pattern) for length in range(1, len(parts) + 1))
+
+
+def check_patterns(rules: Iterable[Rule], paths: list[str]) -> None:
+    for rule in rules:
+        if not any(fnmatchcase(path, rule.pattern) for path in paths):
+            closest = difflib.get_close_matches(rule.pattern, paths, n=1, cutoff=0)
+            raise QuantizationError(
+                f"the pattern {rule.pattern!r} matches no module; the closest path is {closest[0]!r} "
+                "(model.named_modules() lists them all)"
+            )

@@ -1,0 +1,1 @@
+"""Formats, range rules and the Quantizer module."""

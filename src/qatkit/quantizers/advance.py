@@ -1,0 +1,60 @@
+"""Move the ranges of many quantizers one step on, after one collective."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qatkit.collectives import max_over_ranks
+from qatkit.quantizers.format import Format
+from qatkit.quantizers.quantizer import UNSEEN, Quantizer, empty_statistics
+from qatkit.quantizers.ranges import RANGE_RULES, with_zero
+
+
+def reduce_statistics(seen: Tensor) -> Tensor:
+    """Combine ``[N, 3]`` statistics over all ranks. The count of non-finite values is that of the worst rank."""
+    flipped = max_over_ranks(torch.cat([-seen[:, :1], seen[:, 1:]], dim=1))
+    return torch.cat([-flipped[:, :1], flipped[:, 1:]], dim=1)
+
+
+@torch.no_grad()
+def advance(quantizers: Sequence[Quantizer]) -> None:
+    """Fold the statistics gathered since the last call into the ranges of these activation quantizers.
+
+    Every quantizer takes part, whether this rank ran it or not, so the collective never depends on local data. Nothing
+    here reads a value back from the device.
+    """
+    if not quantizers:
+        return
+    pending = [quantizer._statistics() for quantizer in quantizers]
+    seen = reduce_statistics(torch.stack(pending))
+    torch._foreach_copy_(pending, [empty_statistics(seen.device)] * len(pending))
+    alike: dict[tuple[Format, bool], list[int]] = defaultdict(list)
+    for index, quantizer in enumerate(quantizers):
+        alike[quantizer.format, quantizer.frozen].append(index)
+    for indices in alike.values():
+        rows = seen if len(alike) == 1 else torch.stack([seen[index] for index in indices])
+        _advance_alike([quantizers[index] for index in indices], rows)
+
+
+def _advance_alike(quantizers: list[Quantizer], seen: Tensor) -> None:
+    sample = quantizers[0]
+    old = torch.stack([quantizer._range for quantizer in quantizers])
+    updates, nonfinite = torch.stack([quantizer._counts for quantizer in quantizers]).unbind(1)
+    has_data, first = seen[:, 0] <= seen[:, 1], updates <= 0
+    batch = torch.stack(with_zero(seen[:, 0], seen[:, 1]), dim=1)
+    update = None if sample.frozen else RANGE_RULES[sample._rule_name].update
+    moved = old if update is None else update(sample.format, old, batch)
+    ranges = torch.where(has_data[:, None], torch.where(first[:, None], batch, moved), old)
+    updates = torch.where(has_data, updates.clamp_min(0) + 1, updates)
+    scale, zero = sample._fit(ranges[:, 0], ranges[:, 1])
+    state = {
+        "_range": ranges,
+        "_step": torch.where(updates == UNSEEN, 1.0, scale),
+        "_counts": torch.stack([updates, nonfinite + seen[:, 2].long()], dim=1),
+    }
+    if zero is not None:
+        state["_zero"] = zero.int()
+    for name, values in state.items():
+        torch._foreach_copy_([getattr(quantizer, name) for quantizer in quantizers], values.unbind())

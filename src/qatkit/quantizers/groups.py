@@ -1,0 +1,67 @@
+"""Granularity as a shape: views of a tensor and of its scales that broadcast against each other."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qatkit import kernels
+from qatkit.kernels import Grid
+
+
+class Groups(NamedTuple):
+    """Which elements share a scale: all of them, each slice along ``axis``, or each ``block`` along ``axis``.
+
+    Scales are stored as ONNX stores them: a scalar, a vector, or the tensor's shape with ``axis`` counting blocks.
+    """
+
+    axis: int | None = None
+    block: int | None = None
+
+    def shape(self, size: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the shape of the scales of a tensor of ``size``."""
+        if self.axis is None:
+            return ()
+        if self.block is None:
+            return (size[self.axis],)
+        return (*size[: self.axis], -(-size[self.axis] // self.block), *size[self.axis + 1 :])
+
+    def spread(self, scales: Tensor, size: tuple[int, ...]) -> Tensor:
+        """Return ``scales`` in a shape that broadcasts to ``size``."""
+        if self.axis is None:
+            return scales
+        if self.block is None:
+            return scales.reshape(-1, *[1] * (len(size) - self.axis - 1))
+        return scales.repeat_interleave(self.block, self.axis).narrow(self.axis, 0, size[self.axis])
+
+    def min_max(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the least and greatest finite value of each group."""
+        if self.axis is None:
+            return kernels.min_max(x)
+        shape = self.shape(x.shape)
+        if self.block is None:
+            low, high = kernels.min_max(x, (*shape, *[1] * (x.dim() - self.axis - 1)))
+        else:
+            # Repeating the last element fills a short last block without changing its extremes.
+            missing = -x.shape[self.axis] % self.block
+            if missing:
+                x = torch.cat([x, *[x.narrow(self.axis, -1, 1)] * missing], self.axis)
+            blocks = x.unflatten(self.axis, (shape[self.axis], self.block))
+            low, high = kernels.min_max(blocks, (*shape[: self.axis + 1], 1, *shape[self.axis + 1 :]))
+        return low.reshape(shape), high.reshape(shape)
+
+    def fake_quantize(self, x: Tensor, grid: Grid) -> Tensor:
+        """Put ``x`` on a grid whose tensors have the stored shape."""
+        axis, block = self
+        if axis is None:
+            return kernels.fake_quantize(x, grid)
+        if block is None or x.shape[axis] % block:
+            return kernels.fake_quantize(x, grid.map(lambda scales: self.spread(scales, x.shape)))
+        blocks = x.unflatten(axis, (x.shape[axis] // block, block))
+        return kernels.fake_quantize(blocks, grid.map(lambda scales: scales.unsqueeze(axis + 1))).flatten(
+            axis, axis + 1
+        )
+
+    def codes(self, x: Tensor, grid: Grid) -> Tensor:
+        """Return the codes of ``x`` with the zero point taken off, as floats."""
+        return self.fake_quantize(kernels.widen(x.detach()), grid._replace(step=torch.ones_like(grid.scale))).detach()

@@ -1,0 +1,185 @@
+"""The module that holds one tensor's range and puts the tensor on its grid."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from qatkit import kernels
+from qatkit.errors import QuantizationError
+from qatkit.kernels import Grid
+from qatkit.kernels.dispatch import is_traced
+from qatkit.quantizers.format import Format, Role, code_range
+from qatkit.quantizers.groups import Groups
+from qatkit.quantizers.ranges import RANGE_RULES, fit_grid, with_zero
+
+UNSEEN = -1
+_LOG_LIMIT = 12.0  # How far, as a logarithm, a learned step can move from its calibrated value.
+
+
+class KeepsPrecision(nn.Module):
+    """A module whose state moves between devices with its model, but keeps its types under ``model.to(dtype)``."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def move(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+        return super()._apply(move, recurse)
+
+
+class Quantizer(KeepsPrecision):
+    """The range and the grid of one weight or activation. ``qatkit.quantizers(model)`` lists a model's.
+
+    Calling it puts a tensor on the current grid and changes nothing.
+
+    Attributes:
+        name: the site's readable name.
+        format: the format, with every default filled in.
+        qmin: the least code.
+        qmax: the greatest code.
+        enabled: set it to False to leave the tensor in float.
+        frozen: set it to True to keep training from moving the range.
+    """
+
+    _range: Tensor
+    _step: Tensor
+    _zero: Tensor
+    _counts: (
+        Tensor  # Updates so far (UNSEEN; 0 while the range is only this rank's first batch), and non-finite values.
+    )
+
+    def __init__(
+        self, *, name: str, format: Format, role: Role, axis: int | None = None, size: tuple[int, ...] = ()
+    ) -> None:
+        super().__init__()
+        self.name, self.format, self.enabled, self.frozen = name, format, True, False
+        self.qmin, self.qmax = code_range(format, role)
+        self._role, self._size, self._groups = role, tuple(size), Groups(axis, format.block_size)
+        self._rule_name = format.range or ""
+        learns = RANGE_RULES[self._rule_name].learns
+        self._follows = role == "weight" and not learns
+        self._ready = self._follows
+        self._seen: Tensor | None = None
+        self._latest: tuple[Tensor, Tensor | None] | None = None
+        shape = self._groups.shape(self._size)
+        if not self._follows:
+            self.register_buffer("_range", torch.zeros(*shape, 2, dtype=torch.float32))
+            self.register_buffer("_step", torch.ones(shape, dtype=torch.float32))
+            self.register_buffer("_zero", torch.zeros(shape, dtype=torch.int32))
+            self.register_buffer("_counts", torch.tensor([UNSEEN, 0]))
+        # Learned values are offsets from the calibrated grid, the step's in the log domain: it can't change sign, and
+        # weight decay pulls it toward calibration, not toward zero. FSDP2 refuses scalar parameters.
+        self._log_step = nn.Parameter(torch.zeros(shape or (1,), dtype=torch.float32)) if learns else None
+
+    @property
+    def scale(self) -> Tensor:
+        """The distance between two levels: a scalar, one per channel, or one per block in ONNX's layout."""
+        return self._current()[0].detach().clone()
+
+    @property
+    def zero_point(self) -> Tensor:
+        """The code of zero, as int32 in the shape of ``scale``."""
+        scale, zero = self._current()
+        return torch.zeros_like(scale, dtype=torch.int32) if zero is None else zero.detach().to(torch.int32, copy=True)
+
+    @property
+    def nonfinite(self) -> int:
+        """How many NaNs and infinities were kept out of the range since calibration began."""
+        return 0 if self._follows else int(self._counts[1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._groups.fake_quantize(x, self._grid(x)) if self.enabled else x
+
+    def extra_repr(self) -> str:
+        format = self.format
+        return f"{self.name}: {format.bits} bits per {format.granularity}, range={format.range!r}"
+
+    def _current(self) -> tuple[Tensor, Tensor | None]:
+        if not self._follows:
+            if not self._has_range():
+                return self._step, None if self.format.symmetric else self._zero
+            return self._stored_grid()[:2]
+        return self._latest or (torch.ones(self._groups.shape(self._size)), None)
+
+    def _has_range(self) -> bool:
+        # The flag spares a GPU the wait for the counter. Buffers can be filled behind our back, as in an EMA copy.
+        if not self._ready:
+            self._ready = bool(self._counts[0] != UNSEEN)
+        return self._ready
+
+    def _grid(self, x: Tensor, *, may_start: bool = False) -> Grid:
+        """Return the grid for ``x``. A weight, or with ``may_start`` an activation, sets a range that is still unset."""
+        if self._follows:
+            grid = self._own_grid(x)
+            if not is_traced():
+                self._latest = grid.scale, grid.zero_point
+            return grid
+        if not self._has_range():
+            if not may_start and self._role != "weight":
+                raise QuantizationError(
+                    f"{self.name} has no range yet; call qatkit.calibrate(model, batches) or train on a batch first"
+                )
+            self._start(*self._groups.min_max(x), updates=int(self._role == "weight"))
+        return self._stored_grid()
+
+    def _own_grid(self, x: Tensor) -> Grid:
+        """Return the grid that covers ``x``. Nothing is clipped, so every element passes its gradient."""
+        return Grid(*self._fit(*self._groups.min_max(x)), self.qmin, self.qmax, inside="all")
+
+    def _quantize_rows(self, rows: Tensor) -> Tensor:
+        """Quantize some rows of a table whose scales follow its rows."""
+        return self._groups.fake_quantize(rows, self._own_grid(rows))
+
+    def _stored_grid(self) -> Grid:
+        scale, zero = self._step, None if self.format.symmetric else self._zero.float()
+        if self._log_step is not None:
+            offset = self._log_step.detach() if self.frozen else self._log_step
+            scale = scale * offset.float().reshape(scale.shape).nan_to_num().clamp(-_LOG_LIMIT, _LOG_LIMIT).exp()
+        return Grid(scale, zero, self.qmin, self.qmax)
+
+    def _fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
+        return fit_grid(low, high, self.qmin, self.qmax, bool(self.format.symmetric))
+
+    @torch.no_grad()
+    def _start(self, low: Tensor, high: Tensor, *, updates: int = 1) -> None:
+        """Take a range as the first one. Learned offsets are left as they are: a graph may hold them."""
+        low, high = with_zero(low, high)
+        scale, zero = self._fit(low, high)
+        self._range.copy_(torch.stack([low, high], dim=-1))
+        self._step.copy_(scale)
+        if zero is not None:
+            self._zero.copy_(zero)
+        self._counts[0] = updates
+        self._ready = True
+
+    @torch.no_grad()
+    def _reset(self) -> None:
+        """Forget everything that data and training have set."""
+        self._seen = None
+        if not self._follows:
+            self._ready = False
+            self._counts.copy_(torch.tensor([UNSEEN, 0]))
+            for parameter in self.parameters():
+                parameter.zero_()
+
+    def _statistics(self) -> Tensor:
+        """Return this step's statistics. They stay out of the buffers, which DDP overwrites with rank 0's."""
+        if self._seen is None or self._seen.device != self._step.device:
+            self._seen = empty_statistics(self._step.device)
+        return self._seen
+
+    def _observe(self, x: Tensor) -> None:
+        kernels.observe(x, self._statistics())
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if any(key.startswith(args[1]) for key in args[0]):
+            self._ready, self._seen = self._follows, None
+
+
+def empty_statistics(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor([math.inf, -math.inf, 0.0], dtype=torch.float32, device=device)

@@ -1,0 +1,1 @@
+"""Everything that sets ranges or weights from data."""

@@ -1,0 +1,78 @@
+"""``calibrate``: ranges from data."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatkit import kernels
+from qatkit.errors import QuantizationError
+from qatkit.graph.calls import Call
+from qatkit.graph.engine import Engine, engine_of
+from qatkit.graph.inputs import check_batches, evaluating
+from qatkit.graph.plan import Site
+from qatkit.graph.record import keeping_buffers
+from qatkit.graph.simulation import Clip, OnGrid, Simulation, Write, clamp
+from qatkit.kernels import Grid
+from qatkit.progress import track
+from qatkit.quantizers.advance import reduce_statistics
+from qatkit.quantizers.format import check_choice
+from qatkit.quantizers.quantizer import empty_statistics
+from qatkit.tuning.batches import inputs_of, run_batch
+
+METHODS = ("minmax",)
+
+
+class _Observation(Simulation):
+    """Runs the float model, and shows each activation that has a quantizer to its statistics."""
+
+    def __init__(self, engine: Engine, seen: dict[str, Tensor]) -> None:
+        super().__init__(engine, training=False)
+        self.seen = seen
+
+    def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
+        x = clamp(x, clip, write)
+        if name in self.seen and not self.is_known(name, x):
+            kernels.observe(x, self.seen[name])
+        return OnGrid(x, None)
+
+    def is_known(self, name: str, x: Tensor) -> bool:
+        """Whether this run has shown ``x`` to this quantizer already; afterwards it has."""
+        if x.is_inference():
+            return False
+        known = self.known.get(id(x))
+        self._remember(x, (name,), None, Grid(x.new_empty(0), None, 0, 0))
+        return known is not None and known.conditions == (name, x._version)
+
+    def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
+        return call.run()
+
+
+def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = "minmax") -> None:
+    """Set the ranges of a prepared model afresh, from the float model's activations on ``batches``.
+
+    Weights, batch-norm statistics and the train/eval mode are left as they were. If anything fails, so are the ranges.
+
+    Args:
+        batches: any iterable. From each batch this takes as many leading items, or the same keys, as the example had.
+        method: ``"minmax"`` covers every finite value.
+    """
+    engine = engine_of(model)
+    check_choice("calibrate", "method", method, METHODS)
+    activations = engine.activations()
+    seen = {quantizer.name: empty_statistics(quantizer._step.device) for quantizer in activations}
+    count = 0
+    with evaluating(engine.root), keeping_buffers(engine.root), engine.running(lambda e, _: _Observation(e, seen)):
+        for count, inputs in enumerate(inputs_of(engine, track(check_batches(batches), "Calibrating")), 1):
+            run_batch(engine.root, inputs.copied(), count - 1)
+    rows = reduce_statistics(torch.stack(list(seen.values()))) if seen else torch.empty(0, 3)
+    found = (rows[:, 0] <= rows[:, 1]).tolist()
+    if not (any(found) if seen else count):
+        cause = "they held no finite value" if count else "there were none (a generator can be read only once)"
+        raise QuantizationError(f"calibration needs batches of real inputs, but {cause}")
+    engine.reset()
+    for quantizer, row, has_data in zip(activations, rows, found, strict=True):
+        if has_data:
+            quantizer._start(row[0], row[1])
+        quantizer._counts[1] = row[2]
