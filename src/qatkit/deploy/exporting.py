@@ -94,7 +94,7 @@ def export(
 
 
 def deployable(model: nn.Module) -> nn.Module:
-    """Return the model without its DDP or compile wrapper, in float32 on the CPU: a copy, unless it is there already."""
+    """Return the model without its DDP or compile wrapper, in float32 on the CPU, copied if need be."""
     engine_of(model)
     while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or "_orig_mod" in model._modules:
         model = next(model.children())
@@ -170,7 +170,8 @@ def _name_axes(proto: "ir.Model", axes: list[signature.Axes]) -> None:
         for axis, size in enumerate(_shape(value)):
             if isinstance(size, str) and size.isidentifier() and size not in names:
                 name = getattr(requested.get(axis), "__name__", "sequence" if axis else "batch")
-                names[size] = f"{value.name}_{name}_{axis}" if name in names.values() else name
+                taken = list(names.values())
+                names[size] = signature.distinct([f"{value.name}_{name}" if name in taken else name], taken)[0]
     for value in (*proto.graph.inputs, *(output for node in proto.graph for output in node.outputs)):
         if value.shape is not None:
             value.shape = type(value.shape)(
@@ -202,7 +203,8 @@ def _kernels(
     from qatkit.deploy import runtimes
 
     dequantized = runtimes.dequantized_weights(runtimes.optimized_graph(path, scratch))
-    integer, floats = {}, {}
+    integer: dict[str, None] = {}
+    floats = {}
     for use, name in weights.items():
         site = script.layers[use].site
         if site.kind == "embedding" or not any(found.startswith(name) for found in dequantized):

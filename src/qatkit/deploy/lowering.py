@@ -16,6 +16,11 @@ from qatkit.passes.targets import Target
 
 _SAFE_WEIGHT = 64  # 2 × 255 × 64 still fits the 16-bit sum of a pair of products.
 
+# Ops that ONNX Runtime merges into a layer, or moves a QuantizeLinear across.
+_SEEN_THROUGH = frozenset({
+    "Relu", "Clip", "BatchNormalization", "Add", "Mul", "Reshape", "Transpose", "MaxPool", "Squeeze", "Unsqueeze", "Slice",
+})  # fmt: skip
+
 
 class Tap(NamedTuple):
     """Where the file holds the codes of an activation, and the code of zero there."""
@@ -61,10 +66,12 @@ class _Writer:
     def constant(self, name: str, data: Tensor | np.ndarray) -> ir.Value:
         """Return an initializer; equal ones, such as tied weights, are stored once."""
         array = np.asarray(data.numpy() if isinstance(data, Tensor) else data, order="C")
-        key = (array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8)).digest())
+        key = (array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest())
         if key not in self.constants:
             tensor = ir.tensor(array, name=self.fresh(name))
-            value = ir.Value(name=tensor.name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+            value = ir.Value(
+                name=tensor.name, shape=ir.Shape(array.shape), type=ir.TensorType(tensor.dtype), const_value=tensor
+            )
             self.graph.register_initializer(value)
             self.constants[key] = value
         return self.constants[key]
@@ -188,11 +195,34 @@ def _activation_codes(use: Activation) -> tuple[Any, int, int, int]:
     return dtype, zero + shift, low + shift, high + shift
 
 
+def _producer(node: ir.Node, index: int) -> ir.Node | None:
+    value = node.inputs[index]
+    return None if value is None else value.producer()
+
+
+def _follows_float_layer(node: ir.Node) -> bool:
+    source = _producer(node, 0)
+    while source is not None and source.op_type in _SEEN_THROUGH:
+        source = _producer(source, 0)
+    if source is None or source.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        return False
+    if source.op_type == "MatMul":
+        return _producer(source, 1) is None
+    constants = (_producer(source, index) for index in range(1, len(source.inputs)))
+    return any(constant is None or constant.op_type != "DequantizeLinear" for constant in constants)
+
+
 def lower(model: ir.Model, script: Script, target: Target) -> Lowered:
     writer = _Writer(model, script, target)
     for node in list(model.graph):
         if node.domain == DOMAIN:
             writer.lower(node)
+    for node in list(model.graph):
+        if node.op_type == "QuantizeLinear" and _follows_float_layer(node):
+            # ONNX Runtime quantizes a float weight or bias that it finds between Q/DQ nodes. A sum of one term
+            # hides the layer from it.
+            writer.place = node
+            node.replace_input_with(0, writer.emit("Sum", "kept_float", node.inputs[0]))  # type: ignore[arg-type]
     model.graph.opset_imports.pop(DOMAIN, None)
     onnx_passes.RemoveUnusedNodesPass()(model)
     # The exporter's notes hold stack traces with the paths of the user's machine, and outweigh a small model.

@@ -32,7 +32,7 @@ def _named(value: Any, name: str | None, fallback: str) -> Iterator[tuple[str, T
             yield from _named(item, f"{name or fallback}_{index}", fallback)
 
 
-def _distinct(names: list[str], taken: list[str]) -> list[str]:
+def distinct(names: list[str], taken: list[str]) -> list[str]:
     result: list[str] = []
     for name in names:
         while name in result or name in taken:
@@ -50,11 +50,11 @@ def input_names(model: nn.Module, example: Inputs) -> list[str]:
     found = [name for key, value in _arguments(model, example).items() for name, _ in _named(value, key, key)]
     if len(found) != len(example.tensors()):
         raise QuantizationError("example_inputs hold tensors inside objects; pass them in tuples, lists or dicts")
-    return _distinct(found, [])
+    return distinct(found, [])
 
 
 def output_names(result: Any, inputs: list[str]) -> list[str]:
-    names = _distinct([name for name, _ in _named(result, None, "output")], inputs)
+    names = distinct([name for name, _ in _named(result, None, "output")], inputs)
     if not names:
         raise QuantizationError("the model returns no tensor, so there is nothing to export")
     return names

@@ -112,7 +112,7 @@ class _Tracing(Simulation):
             # Blocked weights reach an integer kernel only as the right operand of a plain MatMul.
             y = x @ marker("Weight", (), (inputs, outputs), use=index, transposed=int(site.axis == 0))
         else:
-            # Gemm, unlike MatMul, has an integer kernel that takes the bias, and reads a tied embedding as it is stored.
+            # Gemm, unlike MatMul, has an integer kernel that takes the bias, and reads a tied embedding as stored.
             rows = x if x.dim() == 2 else x.reshape(-1, inputs)
             if input_grid is not None and rows is not x:
                 rows = marker("Activation", (rows,), rows.shape, use=self.cursor.activations - 1, reshaped=1)

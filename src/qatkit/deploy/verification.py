@@ -99,7 +99,7 @@ def verify(
     script: Script,
     taps: dict[int, Tap],
 ) -> Verdict:
-    """Compare the file at ``path``, whose inputs have ``names``, with the model's ``expected`` outputs on ``example``."""
+    """Compare the file, whose inputs have ``names``, with the model's ``expected`` outputs on ``example``."""
     feeds = {name: tensor.numpy() for name, tensor in zip(names, example.copied().tensors(), strict=True)}
     plain = runtimes.run(path, feeds)
     tapped = runtimes.run(_with_taps(path, taps), feeds) if taps else plain

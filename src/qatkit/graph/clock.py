@@ -34,7 +34,7 @@ class StepClock:
     def __init__(self, advance: Callable[[], None]) -> None:
         self.advance = advance
         self.waiting: weakref.WeakSet[_Ticket] = weakref.WeakSet()
-        self.gathered = self.differentiated = False
+        self.forget()
 
     def __reduce__(self) -> Any:
         return StepClock, (self.advance,)
@@ -42,7 +42,7 @@ class StepClock:
     def forward_began(self) -> None:
         # A graph that was kept, or dropped without a backward, must not hold the ranges still for ever. Whether one
         # was dropped depends on the garbage collector, on which ranks need not agree.
-        if self.differentiated or not (self.waiting or is_distributed()):
+        if self.differentiated or not (self.waiting or self.checkpointed or is_distributed()):
             self._tick()
 
     def forward_ended(self, result: Any) -> None:
@@ -53,7 +53,9 @@ class StepClock:
             self.waiting.add(ticket)
             for node in nodes:
                 node.register_prehook(ticket)
-        elif not self.waiting and not in_function_forward():
+        elif in_function_forward():
+            self.checkpointed = True  # The whole forward is inside a reentrant checkpoint, and has no graph yet.
+        elif not self.waiting and not self.checkpointed:
             self._tick()
 
     def backward_began(self) -> None:
@@ -70,5 +72,5 @@ class StepClock:
             self.advance()
 
     def forget(self) -> None:
-        self.gathered = self.differentiated = False
+        self.gathered = self.differentiated = self.checkpointed = False
         self.waiting.clear()

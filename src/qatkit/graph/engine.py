@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qatkit.errors import QuantizationError
 from qatkit.graph.clock import StepClock
-from qatkit.graph.frames import Interceptor, lookup, unwrap, wrap
+from qatkit.graph.frames import Interceptor, lookup, wrap
 from qatkit.graph.inputs import device_of
 from qatkit.graph.plan import Plan
 from qatkit.graph.simulation import Simulation
@@ -110,24 +110,25 @@ class Engine(KeepsPrecision):
         for quantizer in self.quantizers.values():
             quantizer._reset()
 
-    def _host(self) -> nn.Module:
+    def _host(self) -> tuple[str, nn.Module]:
         """Return the root, or the first module in it that is no container: one would count us among its layers."""
-        return next(module for module in self.root.modules() if not isinstance(module, _CONTAINERS))
+        return next(entry for entry in self.root.named_modules() if not isinstance(entry[1], _CONTAINERS))
 
     def attach(self) -> None:
-        host = self._host()
+        host = self._host()[1]
         if host._modules.get(ATTRIBUTE) is not self:
             wrap(self.root, self)
             host.add_module(ATTRIBUTE, self.train(self.root.training))
+            self.root._register_load_state_dict_pre_hook(self._before_load)
             self.root.register_load_state_dict_post_hook(self._after_load)
 
-    def detach(self) -> None:
-        """Leave the float model as it was before ``attach``."""
-        unwrap(self.root, self)
-        self._host()._modules.pop(ATTRIBUTE, None)
-        hooks = self.root._load_state_dict_post_hooks
-        for key in [key for key, hook in hooks.items() if getattr(hook, "__self__", None) is self]:
-            del hooks[key]
+    def _before_load(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+        """Take over a checkpoint's plan, or refuse it, before any weight is overwritten."""
+        path = self._host()[0]
+        prefix += f"{path}.{ATTRIBUTE}." if path else f"{ATTRIBUTE}."
+        self._prefix = None if any(key.startswith(prefix) for key in state_dict) else prefix
+        if prefix + "plan" in state_dict:
+            self._adopt(plan_from_tensor(state_dict[prefix + "plan"]))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[prefix + "plan"] = torch.frombuffer(
@@ -137,10 +138,7 @@ class Engine(KeepsPrecision):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         missing_keys = args[2]
-        self._prefix = None if any(key.startswith(prefix) for key in state_dict) else prefix
         stored, steps = state_dict.pop(prefix + "plan", None), state_dict.pop(prefix + "steps", None)
-        if stored is not None:
-            self._adopt(plan_from_tensor(stored))
         if steps is not None:
             self.steps = int(steps)
             self.clock.forget()
@@ -148,7 +146,7 @@ class Engine(KeepsPrecision):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _adopt(self, plan: Plan) -> None:
-        """Take over a checkpoint's plan, which an earlier release may have placed otherwise."""
+        """Run ``plan`` from now on. An earlier release may have placed its quantizers otherwise."""
         check_same_request(self.plan, plan)
         # An optimizer may hold the parameters of the quantizers that stay.
         kept = {n: q for n, q in self.quantizers.items() if plan.quantizers.get(n) == self.plan.quantizers[n]}

@@ -1,9 +1,9 @@
 """Following a model's forward: which module is running, and which of its recorded calls an op is.
 
-Each module's ``forward`` is wrapped, and the outermost one turns on a ``TorchFunctionMode``. Within one call of a module
-every tensor carries a label that says where it came from: an argument, a weight or a child module. An op is known by
-its key: the labels of its operands (of its weight alone, for a weighted op), and a count among the ops of its kind with
-the same labels. So an op that runs only in training or under some flag has a key of its own, and shifts no other.
+Each module's ``forward`` is wrapped, and the outermost one turns on a ``TorchFunctionMode``. Within one call of a
+module every tensor carries a label that says where it came from: an argument, a weight or a child module. An op is
+known by its key: the labels of its operands (of its weight alone, for a weighted op), and a count among the ops of its
+kind with the same labels. So an op that runs only in training or under some flag shifts no other op's key.
 """
 
 import inspect

@@ -8,6 +8,7 @@ from torch import nn
 from qatkit.errors import QuantizationError
 from qatkit.graph.dataflow import Node
 from qatkit.graph.engine import Engine, find_engine
+from qatkit.graph.frames import ScopedForward
 from qatkit.graph.inputs import as_inputs
 from qatkit.graph.plan import Plan, Site
 from qatkit.graph.record import record
@@ -72,14 +73,14 @@ class Graph:
 
 def capture(model: nn.Module, example_inputs: Any) -> Graph:
     """Record one run of ``model`` in eval mode. The model is unchanged until ``graph.module()`` is called."""
-    if find_engine(model) is not None:
+    if find_engine(model) is not None or any(isinstance(part.forward, ScopedForward) for part in model.modules()):
         raise QuantizationError("this model is prepared already; to try other settings, prepare a fresh float model")
     for path, module in model.named_modules():
         if isinstance(
             module, torch.jit.ScriptModule | nn.parallel.DistributedDataParallel | nn.DataParallel
         ) or hasattr(module, "_orig_mod"):
             raise QuantizationError(
-                f"{path or 'the model'} is a {type(module).__name__}; prepare the plain model first, then wrap or compile it"
+                f"{path or 'the model'} is a {type(module).__name__}; prepare the plain model, then wrap it"
             )
     if any(nn.parameter.is_lazy(parameter) or parameter.is_meta for parameter in model.parameters()):
         raise QuantizationError("the model has parameters without values (lazy or on the meta device); fill them first")

@@ -58,12 +58,8 @@ class Grid(NamedTuple):
 
     def map(self, function: Any) -> "Grid":
         """Return the grid with ``function`` applied to each of its tensors."""
-        scale, zero_point, qmin, qmax, shift, gain, step = (
-            function(field) if isinstance(field, Tensor) else field
-            for field in (*self[:4], self.shift, self.gain, self.step)
-        )
-        bounds = self.bounds and (function(self.bounds[0]), function(self.bounds[1]))
-        return Grid(scale, zero_point, qmin, qmax, self.rounding, self.inside, self.clip, shift, gain, step, bounds)
+        changed = {name: function(field) for name, field in self._asdict().items() if isinstance(field, Tensor)}
+        return self._replace(**changed, bounds=self.bounds and (function(self.bounds[0]), function(self.bounds[1])))
 
 
 class Quantized(NamedTuple):

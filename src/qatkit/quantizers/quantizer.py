@@ -111,7 +111,7 @@ class Quantizer(KeepsPrecision):
         return self._ready
 
     def _grid(self, x: Tensor, *, may_start: bool = False) -> Grid:
-        """Return the grid for ``x``. A weight, or with ``may_start`` an activation, sets a range that is still unset."""
+        """Return the grid for ``x``. A weight, or with ``may_start`` an activation, sets an unset range."""
         if self._follows:
             grid = self._own_grid(x)
             if not is_traced():

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from qatkit import kernels
+
+settings.register_profile(
+    "qatkit", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("qatkit")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # The workers fill the cores already.
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["fused", "reference"])
+def backend(request):
+    """Run a test once on the fused kernels and once on the reference."""
+    with kernels.fused_kernels(request.param == "fused"):
+        yield request.param
+
+
+@pytest.fixture
+def threads():
+    """Return a function that sets the number of threads for the rest of the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

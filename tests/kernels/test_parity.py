@@ -1,0 +1,160 @@
+"""The fused kernels against the reference that defines them."""
+
+import math
+import multiprocessing
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from qatkit import kernels
+from qatkit.kernels import Grid, library, reference
+from qatkit.kernels.cpu import backend as cpu
+from qatkit.kernels.cpu import job
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+SPECIAL = [math.inf, -math.inf, math.nan, 3e38, -3e38, 1e-42, 0.0, -0.0]
+
+
+def assert_equal(found, expected):
+    assert_close(found, expected, rtol=0, atol=0, equal_nan=True, check_stride=False)
+
+
+@st.composite
+def cases(draw, dtype=torch.float32, special=True):
+    """A tensor of any layout, half of it on exact ties, with scales of any broadcastable shape."""
+    torch.manual_seed(draw(st.integers(0, 2**16)))
+    shape = draw(st.lists(st.sampled_from([1, 2, 3, 16, 17, 40]), max_size=4).filter(lambda s: math.prod(s) < 70_000))
+    groups = [size if draw(st.booleans()) else 1 for size in shape]
+    scale = 2.0 ** torch.randint(-4, 1, groups) if draw(st.booleans()) else torch.rand(groups) * 0.2 + 0.01
+    x = torch.where(torch.rand(shape) < 0.5, (torch.randint(-20, 20, shape) + 0.5) * scale, torch.randn(shape))
+    if special and draw(st.booleans()):
+        x = torch.where(torch.rand(shape) < 0.1, torch.tensor(SPECIAL)[torch.randint(len(SPECIAL), shape)], x)
+    x = x.to(dtype)
+    layout = draw(st.sampled_from(["contiguous", "permuted", "gaps", "expanded", "overlapping"]))
+    if layout == "permuted":
+        order = draw(st.permutations(range(len(shape))))
+        x = x.permute(order).contiguous().permute([order.index(axis) for axis in range(len(shape))])
+    elif layout == "gaps":
+        x = torch.stack([x, x], -1)[..., 1]
+    elif layout == "expanded" and shape:
+        x = x[:1].expand(shape)
+    elif layout == "overlapping":
+        x = x.as_strided(shape, [1] * len(shape))
+    zero = torch.randint(-3, 4, groups).float() if draw(st.booleans()) else None
+    return x, Grid(scale, zero, -8, 7)
+
+
+def check_parity(x, grid):
+    g = torch.randn(x.shape).to(x.dtype)
+    ours, theirs = (backend.quantize(x, grid, mask=True) for backend in (cpu, reference))
+    assert_equal(ours.values, theirs.values)
+    assert_equal(cpu.masked(g, ours.mask), reference.masked(g, theirs.mask))
+    ours, theirs = cpu.gradients(g, x, grid), reference.gradients(g, x, grid)
+    assert_equal(ours.input, theirs.input)
+    for found, expected in zip(ours[1:], theirs[1:], strict=True):
+        assert_close(found, expected, rtol=1e-4, atol=2e-3, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@given(data=st.data())
+def test_forward_and_backward_equal_the_reference(dtype, data):
+    check_parity(*data.draw(cases(dtype)))
+
+
+@pytest.mark.parametrize(("rounding", "inside"), [("up", "bounds"), ("away", "unrounded"), ("even", "all")])
+@given(case=cases(special=False))
+def test_other_tie_and_gradient_rules_equal_the_reference(rounding, inside, case):
+    x, grid = case
+    scale = grid.scale
+    general = {"shift": scale * 2, "gain": torch.tensor(2.0), "step": scale / 2, "bounds": (-3 * scale, 4 * scale)}
+    check_parity(x, grid._replace(rounding=rounding, inside=inside, **general))
+
+
+@given(case=cases())
+def test_an_absorbed_relu_equals_relu_then_quantize(case):
+    x, grid = case
+    check_parity(x, grid._replace(clip=(0.0, 0.75)))
+    x = x.nan_to_num().clone().requires_grad_()
+    fused = kernels.fake_quantize(x, grid._replace(clip=(0.0, 0.75)))
+    apart = kernels.fake_quantize(torch.nn.functional.hardtanh(x, 0.0, 0.75), grid)
+    assert_equal(fused, apart)
+    assert_equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (fused, apart)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@given(data=st.data())
+def test_statistics_equal_the_reference(dtype, data):
+    x, grid = data.draw(cases(dtype))
+    assert_equal(cpu.min_max(x, grid.scale.shape), reference.min_max(x, grid.scale.shape))
+    expected, alone, fused = (torch.tensor([-0.5, 0.25, 2.0]) for _ in range(3))
+    reference.observe(x, expected)
+    cpu.observe(x, alone)
+    cpu.quantize(x, grid, seen=fused)
+    assert_equal(alone, expected)
+    assert_equal(fused, expected)
+
+
+@given(case=cases(special=False))
+def test_codes_give_back_the_values(case):
+    x, grid = case
+    for backend in (cpu, reference):
+        result = backend.quantize(x, grid, codes=True)
+        assert_equal(backend.dequantize(result.codes, grid, x.dtype), result.values)
+
+
+@pytest.mark.parametrize("groups", [(), (24, 1, 1), (5, 24, 1, 1)])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_results_do_not_depend_on_the_thread_count(threads, groups, memory_format):
+    x, g = (torch.randn(5, 24, 67, 61).contiguous(memory_format=memory_format) for _ in range(2))
+    grid = Grid(torch.rand(groups) * 0.1 + 0.1, None, -8, 7)
+    results = []
+    for count in (1, 2, 5):
+        threads(count)
+        results.append((cpu.quantize(x, grid).values, *cpu.gradients(g, x, grid), *cpu.min_max(x, groups)))
+    assert_equal(results[1], results[0])
+    assert_equal(results[2], results[0])
+    assert_equal(results[0][0], reference.quantize(x, grid).values)
+    assert_close(results[0][2], reference.gradients(g, x, grid).residual, rtol=1e-4, atol=1e-2)
+
+
+def test_python_threads_serve_where_openmp_is_missing(threads, monkeypatch):
+    threads(3)
+    monkeypatch.setattr(job, "_team", lambda: job._python_threads)
+    x, grid = torch.randn(300_000), Grid(torch.tensor(0.1), None, -8, 7)
+    assert_equal(cpu.quantize(x, grid).values, reference.quantize(x, grid).values)
+
+
+def _quantize_in_child(x, grid, expected):
+    raise SystemExit(int((cpu.quantize(x, grid).values.numpy() != expected.numpy()).any()))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_kernels_run_in_a_forked_child(threads):
+    threads(2)
+    x, grid = torch.randn(300_000), Grid(torch.tensor(0.1), None, -8, 7)
+    child = multiprocessing.get_context("fork").Process(
+        target=_quantize_in_child, args=(x, grid, cpu.quantize(x, grid).values), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_sizes_that_do_not_fit_never_reach_a_loop():
+    x, grid = torch.randn(4, 6), Grid(torch.ones(6), None, -8, 7)
+    with pytest.raises(ValueError, match="do not broadcast"):
+        cpu.quantize(x, grid._replace(scale=torch.ones(5)))
+    with pytest.raises(ValueError, match="does not fit"):
+        cpu.gradients(torch.randn(4, 5), x, grid)
+    with pytest.raises(ValueError, match="statistics must be"):
+        cpu.observe(x, torch.zeros(2))
+
+
+def test_the_registered_operators_pass_pytorchs_checks():
+    x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last).requires_grad_()
+    grid = Grid(torch.full((3, 1, 1), 0.2, requires_grad=True), torch.ones(3, 1, 1, requires_grad=True), -8, 7)
+    for operator, args in (("fake_quantize", (x, *library.flatten(grid))), ("min_max", (x.detach(), [3, 1, 1]))):
+        assert set(torch.library.opcheck(getattr(torch.ops.qatkit, operator).default, args).values()) == {"SUCCESS"}
