@@ -1,0 +1,5 @@
+"""The ``qatkit`` command."""
+
+from qatkit.cli.app import main
+
+__all__ = ["main"]
