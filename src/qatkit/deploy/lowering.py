@@ -18,7 +18,8 @@ _SAFE_WEIGHT = 64  # 2 × 255 × 64 still fits the 16-bit sum of a pair of produ
 
 # Ops that ONNX Runtime merges into a layer, or moves a QuantizeLinear across.
 _SEEN_THROUGH = frozenset({
-    "Relu", "Clip", "BatchNormalization", "Add", "Mul", "Reshape", "Transpose", "MaxPool", "Squeeze", "Unsqueeze", "Slice",
+    "Relu", "Clip", "BatchNormalization", "Add", "Mul", "Reshape", "Transpose", "MaxPool", "Slice",
+    "Squeeze", "Unsqueeze",
 })  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from qatkit.kernels import reference
 from qatkit.kernels.cpu import job, loops
 from qatkit.kernels.cpu.lanes import WIDTH
+from qatkit.kernels.cpu.memory import empty_like
 from qatkit.kernels.grid import Gradients, Grid, Quantized
 from qatkit.kernels.layout import Layout, dense, with_strides
 
@@ -21,7 +22,7 @@ if platform.machine().lower() in ("x86_64", "amd64") and not binding.get_host_cp
 
 
 class BitMask(NamedTuple):
-    """One bit per element, each row padded to whole words, and what it takes to walk them again."""
+    """One bit per element, each row padded to whole bytes, and what it takes to walk them again."""
 
     bits: Tensor
     layout: Layout
@@ -77,9 +78,9 @@ def quantize(
         seen = None
     cut = job.tiling(layout)
     table, zero, numbers = _tables(grid, layout)
-    y = source if inplace or source is not x else torch.empty_like(source)
-    bits = _empty(_words(layout), torch.int16) if mask else None
-    indices = torch.empty_like(source, dtype=torch.uint8) if codes else None
+    y = source if inplace or source is not x else empty_like(source)
+    bits = _empty(_words(layout), torch.uint8) if mask else None
+    indices = empty_like(source, dtype=torch.uint8) if codes else None
     partial = then = None
     if seen is not None:
         _check_seen(seen)
@@ -101,7 +102,7 @@ def dequantize(codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
         raise ValueError(f"codes must be uint8, not {codes.dtype}")
     codes, layout = dense(codes, grid.scale.shape)
     table, zero, numbers = _tables(grid, layout)
-    y = torch.empty_like(codes, dtype=dtype)
+    y = empty_like(codes, dtype=dtype)
     loop = loops.dequantize(DTYPES[dtype], layout.across, grid.is_affine)
     job.run(loop, job.tiling(layout), y.numel(), (None, None, y, None, codes, table, zero, None, None), numbers)
     return y
@@ -109,10 +110,10 @@ def dequantize(codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
 
 def masked(g: Tensor, mask: BitMask) -> Tensor:
     bits = mask.bits.contiguous()
-    if bits.dtype != torch.int16 or bits.numel() != _words(mask.layout) or not bits.is_cpu:
+    if bits.dtype != torch.uint8 or bits.numel() != _words(mask.layout) or not bits.is_cpu:
         raise ValueError("the gradient mask was changed between forward and backward")
     source = with_strides(g, mask.shape, mask.strides)
-    y = torch.empty_like(g) if source is g else source
+    y = empty_like(g) if source is g else source
     spans = (None, source, y, bits, None, None, None, None, None)
     job.run(loops.masked(DTYPES[g.dtype]), job.tiling(mask.layout), g.numel(), spans)
     return y
@@ -123,7 +124,7 @@ def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
     source = with_strides(g if g.dtype == x.dtype else g.to(x.dtype), x.shape, x.stride())
     cut = job.tiling(layout)
     table, zero, numbers = _tables(grid, layout)
-    y = torch.empty_like(x) if source is g else source
+    y = empty_like(x) if source is g else source
     sums = _empty(3 * layout.outer * layout.channels)
     loop = loops.gradients(DTYPES[x.dtype], layout.across, grid.is_affine, grid.rounding, grid.inside, bool(grid.clip))
     spans = (x, source, y, None, None, table, zero, _partials(layout, cut), sums)

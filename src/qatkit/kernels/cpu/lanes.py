@@ -1,4 +1,4 @@
-"""A vector of 16 floats as a Numba type, with the operators that the loops need.
+"""A vector of 8 floats as a Numba type, with the operators that the loops need.
 
 LLVM's auto-vectorizer gives up on bit masks, on min/max that skip NaN and on sums that keep their order. Explicit
 vectors get all three, lower to whatever SIMD the CPU has, and give the same bits on every CPU.
@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-WIDTH = 16
+WIDTH = 8
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 _BITS = ir.VectorType(ir.IntType(1), WIDTH)
 _INTS = ir.VectorType(ir.IntType(32), WIDTH)
@@ -87,6 +87,7 @@ _operator(operator.lt, Lanes, Flags, lambda builder, a, b: builder.fcmp_ordered(
 _operator(operator.gt, Lanes, Flags, lambda builder, a, b: builder.fcmp_ordered(">", a, b))
 _operator(operator.le, Lanes, Flags, lambda builder, a, b: builder.fcmp_ordered("<=", a, b))
 _operator(operator.ge, Lanes, Flags, lambda builder, a, b: builder.fcmp_ordered(">=", a, b))
+_operator(operator.eq, Lanes, Flags, lambda builder, a, b: builder.fcmp_ordered("==", a, b))
 _operator(operator.and_, Flags, Flags, lambda builder, a, b: builder.and_(a, b))
 
 
@@ -98,7 +99,7 @@ def _reduce(combine: Callable[..., Any]) -> Any:
     """Make a function that folds the lanes pairwise, in a fixed order."""
 
     def emit(builder: Any, v: Any) -> Any:
-        for half in (8, 4, 2, 1):
+        for half in (4, 2, 1):
             partner = ir.Constant(_INTS, [(lane + half) % WIDTH for lane in range(WIDTH)])
             v = combine(builder, v, builder.shuffle_vector(v, v, partner))
         return builder.extract_element(v, ir.IntType(32)(0))
@@ -137,12 +138,12 @@ where = _primitive(Lanes, lambda builder, flags, a, b: builder.select(flags, a, 
 lesser = _primitive(Lanes, _lesser)
 greater = _primitive(Lanes, _greater)
 is_nan = _primitive(Flags, lambda builder, v: builder.fcmp_unordered("uno", v, v))
-rint = _primitive(Lanes, lambda builder, v: _llvm(builder, "rint.v16f32", _FLOATS, v))
-floor = _primitive(Lanes, lambda builder, v: _llvm(builder, "floor.v16f32", _FLOATS, v))
-trunc = _primitive(Lanes, lambda builder, v: _llvm(builder, "trunc.v16f32", _FLOATS, v))
-copysign = _primitive(Lanes, lambda builder, a, b: _llvm(builder, "copysign.v16f32", _FLOATS, a, b))
+rint = _primitive(Lanes, lambda builder, v: _llvm(builder, "rint.v8f32", _FLOATS, v))
+floor = _primitive(Lanes, lambda builder, v: _llvm(builder, "floor.v8f32", _FLOATS, v))
+trunc = _primitive(Lanes, lambda builder, v: _llvm(builder, "trunc.v8f32", _FLOATS, v))
+copysign = _primitive(Lanes, lambda builder, a, b: _llvm(builder, "copysign.v8f32", _FLOATS, a, b))
 leading_power = _primitive(Lanes, _leading_power)
-pack = _primitive(types.uint16, lambda builder, flags: builder.bitcast(flags, ir.IntType(16)))
+pack = _primitive(types.uint8, lambda builder, flags: builder.bitcast(flags, ir.IntType(WIDTH)))
 unpack = _primitive(Flags, _unpack)
 total = _reduce(lambda builder, a, b: builder.fadd(a, b))
 least = _reduce(_lesser)
@@ -180,7 +181,7 @@ def _access(context: Any, builder: Any, array_type: Any, array: Any, start: Any,
             cgutils.do_boundscheck(context, builder, index, fields.nitems)
     vector = _STORED[array_type.dtype]
     address = builder.bitcast(builder.gep(fields.data, [start]), vector.as_pointer())
-    return address, builder.icmp_signed("==", count, count.type(WIDTH)), f"v16{vector.element.intrinsic_name}.p0"
+    return address, builder.icmp_signed("==", count, count.type(WIDTH)), f"v8{vector.element.intrinsic_name}.p0"
 
 
 @intrinsic

@@ -50,7 +50,7 @@ _inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wr
 
 
 class Levels(NamedTuple):
-    """The fields of a ``Grid`` for 16 neighbouring elements, in the order of the table that ``backend`` stacks."""
+    """The fields of a ``Grid`` for 8 neighbouring elements, in the order of the table that ``backend`` stacks."""
 
     scale: Any
     lo: Any
@@ -125,7 +125,7 @@ def _evaluate(x: Any, at: Levels, ends: Any, affine: bool, rounding: int, rule: 
     rounded = _round(v, rounding)
     q = lesser(at.hi, greater(at.lo, rounded))
     tested = rounded if rule == CODE else v if rule == UNROUNDED else c
-    inside = first(WIDTH) if rule == ALL else (tested >= at.low) & (tested <= at.high)
+    inside = first(WIDTH) if rule == ALL else q == rounded if rule == CODE else (tested >= at.low) & (tested <= at.high)
     passes = inside & (x > ends[0]) & (x < ends[1]) if clip else inside
     return c, v, q, tested, inside, passes
 
@@ -180,7 +180,7 @@ def quantize(dtype: str, across: bool, affine: bool, ties: Rounding, inside: Ins
         _ = version
         job = record(address, JOB)
         x, y = view(job.x, job.x_size, storage), view(job.y, job.y_size, storage)
-        mask = view(job.mask, job.mask_size, np.uint16)
+        mask = view(job.mask, job.mask_size, np.uint8)
         codes, partial = view(job.codes, job.codes_size, np.uint8), view(job.partial, job.partial_size, np.float32)
         ends, length, items = (splat(job.floor), splat(job.ceiling)), job.length, job.items
         words = (length + WIDTH - 1) // WIDTH
@@ -319,7 +319,7 @@ def masked(dtype: str) -> Any:
         _ = version
         job = record(address, JOB)
         g, y = view(job.g, job.g_size, storage), view(job.y, job.y_size, storage)
-        mask = view(job.mask, job.mask_size, np.uint16)
+        mask = view(job.mask, job.mask_size, np.uint8)
         length, zero, one = job.length, splat(0.0), splat(1.0)
         words = (length + WIDTH - 1) // WIDTH
         begin, end = _share(address, job)
