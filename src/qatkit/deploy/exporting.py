@@ -1,8 +1,10 @@
 """``export``: write the ONNX file, run it, and only then put it in place."""
 
+import contextlib
 import copy
 import dataclasses
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +12,15 @@ import torch
 from torch import nn
 
 from qatkit.deploy import files, signature
-from qatkit.deploy.rehearsal import Rehearsal, Script
+from qatkit.deploy.rehearsal import Rehearsal
 from qatkit.deploy.result import ExportResult, VerificationError
+from qatkit.deploy.script import Script
 from qatkit.errors import QuantizationError, first_line
 from qatkit.graph.calls import ROLES, tensors_in
-from qatkit.graph.engine import Engine, engine_of
+from qatkit.graph.engine import Engine, find_engine
+from qatkit.graph.frames import unwrap, wrap
 from qatkit.graph.inputs import Inputs, as_inputs, evaluating
+from qatkit.graph.plan import Plan
 from qatkit.graph.record import keeping_buffers
 from qatkit.passes.targets import target_named
 
@@ -34,9 +39,9 @@ def export(
     dynamic_shapes: Any = None,
     verify: bool = True,
 ) -> ExportResult:
-    """Write a prepared model as an ONNX file with integer weights and Q/DQ nodes. The model is left as it was.
+    """Write a prepared model, or one of hand-placed layers, as an ONNX file with Q/DQ nodes.
 
-    Inputs are named after ``forward``'s arguments, and outputs keep their order.
+    The model is left as it was. Inputs are named after ``forward``'s arguments, and outputs keep their order.
 
     Args:
         example_inputs: as for ``prepare``. Real data makes the verification mean more.
@@ -51,13 +56,16 @@ def export(
 
     path = files.destination(path)
     model = deployable(model)
-    engine = engine_of(model)
     example = as_inputs(example_inputs).map(
         lambda t: t.detach().to("cpu", torch.float32 if t.is_floating_point() else None)
     )
     inputs = signature.input_names(model, example)
-    with evaluating(model), keeping_buffers(model), files.scratch_beside(path) as scratch:
+    with _engine_for(model) as engine, evaluating(model), keeping_buffers(model), files.scratch_beside(path) as scratch:
         script, result = rehearse(model, engine, example)
+        if not engine.plan.scopes and not script.placed:
+            raise QuantizationError(
+                "this model is not prepared and has no hand-placed quantizer; call qatkit.prepare(model, example_inputs) first"
+            )
         expected = dict(zip(signature.output_names(result, inputs), tensors_in(result), strict=True))
         proto = _traced(model, engine, example, dynamic_shapes, script, inputs, list(expected))
         lowered = lowering.lower(proto, script, target_named(engine.plan.target))
@@ -95,13 +103,28 @@ def export(
 
 def deployable(model: nn.Module) -> nn.Module:
     """Return the model without its DDP or compile wrapper, in float32 on the CPU, copied if need be."""
-    engine_of(model)
+    find_engine(model)
     while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or "_orig_mod" in model._modules:
         model = next(model.children())
     tensors = (*model.parameters(), *model.buffers())
     if all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors):
         return model
     return copy.deepcopy(model).to("cpu", torch.float32)
+
+
+@contextlib.contextmanager
+def _engine_for(model: nn.Module) -> Iterator[Engine]:
+    """Yield the model's engine or, for a model of hand-placed layers, one with an empty plan."""
+    engine = find_engine(model)
+    if engine is not None:
+        yield engine
+        return
+    engine = Engine(model, Plan())
+    try:
+        wrap(model, engine)
+        yield engine
+    finally:
+        unwrap(model, engine)
 
 
 def rehearse(model: nn.Module, engine: Engine, example: Inputs) -> tuple[Script, Any]:
@@ -116,7 +139,8 @@ def rehearse(model: nn.Module, engine: Engine, example: Inputs) -> tuple[Script,
 
 
 def float_size(model: nn.Module) -> int:
-    ours = {id(tensor) for tensor in (*engine_of(model).parameters(), *engine_of(model).buffers())}
+    engine = find_engine(model)
+    ours = set() if engine is None else {id(tensor) for tensor in (*engine.parameters(), *engine.buffers())}
     tensors = (*model.parameters(), *model.buffers())
     return sum(4 * t.numel() for t in tensors if t.is_floating_point() and id(t) not in ours)
 

@@ -75,7 +75,7 @@ def freeze_layer(
     affine = None if site.fold is None else folding.affine_of(engine.root, site.fold)
     if affine is None:
         frozen = freeze_weight(quantizer, weight)
-    elif quantizer._groups.axis is None:
+    elif not quantizer._commutes_with_fold:
         frozen = freeze_weight(quantizer, weight * folding.per_channel(affine.gain, weight, site.axis))
     else:
         frozen = _fold_into_scales(freeze_weight(quantizer, weight), affine.gain)

@@ -10,7 +10,7 @@ from onnx_ir.passes import common as onnx_passes
 from torch import Tensor
 
 from qatkit.deploy.freezing import FrozenWeight
-from qatkit.deploy.rehearsal import Activation, Script
+from qatkit.deploy.script import Activation, Script
 from qatkit.deploy.tracing import DOMAIN
 from qatkit.passes.targets import Target
 
@@ -24,11 +24,11 @@ _SEEN_THROUGH = frozenset({
 
 
 class Tap(NamedTuple):
-    """Where the file holds the codes of an activation, and the code of zero there."""
+    """Where the file holds the codes of an activation, and the code of zero there; None if it holds the values."""
 
     value: str
     dtype: int
-    zero_point: int
+    zero_point: int | None
 
 
 class Lowered(NamedTuple):
@@ -87,6 +87,8 @@ class _Writer:
         self.place, use = node, node.attributes["use"].as_int()
         if node.op_type == "Activation":
             result = self.activation(use, node.inputs[0], bool(node.attributes["reshaped"].as_int()))
+        elif node.op_type == "Tap":
+            result = self.emit("Identity", self.script.activations[use].name, node.inputs[0])  # type: ignore[arg-type]
         elif node.op_type == "Lookup":
             result = self.lookup(use, node.inputs[0])
         elif node.op_type == "Bias":
@@ -98,6 +100,8 @@ class _Writer:
             result.type, result.shape = marked.type, marked.shape
         if marked.is_graph_output():
             result.name, marked.name = marked.name, self.fresh("marker")
+        if node.op_type == "Tap":
+            self.lowered.taps[use] = Tap(result.name or "", int(ir.DataType.FLOAT), None)
         marked.replace_all_uses_with(result, replace_graph_outputs=True)
         self.graph.remove(node, safe=True)
 

@@ -1,67 +1,82 @@
-"""An eager run that writes down every constant the file needs.
+"""An eager run that writes the script: every constant that the file needs."""
 
-torch.export traces with tensors that have no values. So the example is run first, and the trace then meets the same
-activations and layers in the same order and takes their numbers from here. Verification follows that order too.
-"""
-
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from qatkit import kernels
+from qatkit.deploy import placed
 from qatkit.deploy.freezing import FrozenLayer, freeze_layer, freeze_weight
-from qatkit.graph.calls import ROLES, Call
+from qatkit.deploy.script import Activation, Layer, Script, ScriptedRun
+from qatkit.graph.calls import ROLES, WEIGHTED, Call, kind_of, tensors_in
 from qatkit.graph.engine import Engine
+from qatkit.graph.frames import ScopedForward
 from qatkit.graph.plan import Site
-from qatkit.graph.simulation import Clip, OnGrid, Simulation, Write
+from qatkit.graph.simulation import Clip, OnGrid, Write
 from qatkit.kernels import Grid
 
-
-class Activation(NamedTuple):
-    """One use of an activation quantizer, with the ReLU that it absorbed."""
-
-    name: str
-    grid: Grid
-    clip: Clip
+_CONSTANT, _WEIGHT, _ACTIVATION = range(3)
 
 
-class Layer(NamedTuple):
-    """One use of a quantized weight.
-
-    Attributes:
-        own_bias: whether the op's bias is in ``frozen``; otherwise the op computes it as the float model does.
-    """
-
-    site: Site
-    frozen: FrozenLayer
-    own_bias: bool = False
-
-
-@dataclass
-class Script:
-    """What one run of the example met, in order."""
-
-    activations: list[Activation] = field(default_factory=list)
-    layers: list[Layer] = field(default_factory=list)
-    floats: dict[str, str] = field(default_factory=dict)
-
-
-class Rehearsal(Simulation):
+class Rehearsal(ScriptedRun):
     """Computes what the model computes in eval, and fills a script on the way."""
 
     def __init__(self, engine: Engine, script: Script) -> None:
-        super().__init__(engine, training=False)
+        super().__init__(engine)
         self.script = script
+        self.origins = WeakIdKeyDictionary()
+
+    def origin(self, value: Any) -> int:
+        """Return what the tensors in ``value`` depend on. Only a hand-placed quantizer has no site to say so."""
+        found = (self.origins.get(t, _WEIGHT if isinstance(t, nn.Parameter) else _CONSTANT) for t in tensors_in(value))
+        return max(found, default=_CONSTANT)
+
+    def note(self, value: Any, origin: int) -> None:
+        for tensor in tensors_in(value):
+            self.origins[tensor] = origin
+
+    def run_outermost(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.note((args, kwargs), _ACTIVATION)
+        return super().run_outermost(forward, args, kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kind = kind_of(func)
+        is_layer = kind in WEIGHTED and kind != "matmul"
+        origin = _ACTIVATION if is_layer else self.origin(args[:1] if kind in ("to", "type_as") else (args, kwargs))
+        result = super().__torch_function__(func, types, args, kwargs)
+        self.note(args[0] if kind == "setitem" else result, origin)
+        return result
 
     def report_unknown(self, name: str) -> None:
-        self.script.floats[name] = "the example given to prepare never reached it"
+        planned = bool(self.engine.plan.scopes)
+        self.script.floats[name] = "the example given to prepare never reached it" if planned else "it has no quantizer"
+
+    def placed(self, x: Tensor, grid: Grid) -> Tensor:
+        name = f"{self.place}:fake_quantize#{len(self.script.placed)}"
+        fixed = self.origin(grid) != _ACTIVATION
+        frozen = placed.as_frozen(name, x, grid) if fixed and self.origin(x) == _WEIGHT else None
+        self.script.placed.append((name, frozen is not None))
+        if frozen is not None:
+            self.script.layers.append(Layer(Site(name, "layer"), FrozenLayer(frozen)))
+        else:
+            static = placed.as_static(grid) if fixed else None
+            self._add(name, static or grid, None, static is not None)
+        return kernels.fake_quantize(x, grid)
 
     def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
         result = super().activation(name, x, clip, write)
+        self.note(result.values, _ACTIVATION)
         if result.grid is not None:
-            self.script.activations.append(Activation(name, result.grid.map(lambda t: t.detach().clone()), clip))
+            self._add(name, result.grid, clip, not self.engine.quantizers[name]._follows)
         return result
+
+    def _add(self, name: str, grid: Grid, clip: Clip, static: bool) -> None:
+        use = Activation(name, grid.map(lambda tensor: tensor.detach().clone()), clip)
+        if not static:
+            use = use._replace(form="computed" if placed.has_quantize_linear(grid) else "float")
+        self.script.activations.append(use)
 
     def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
         if site.kind in ROLES and self.engine.quantizers[site.weights[0] or ""].enabled:

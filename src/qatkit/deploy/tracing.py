@@ -12,15 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qatkit.deploy import signature
-from qatkit.deploy.rehearsal import Script
+from qatkit import kernels
+from qatkit.deploy import placed, signature
+from qatkit.deploy.script import Cursor, Script, ScriptedRun
 from qatkit.errors import QuantizationError, first_line
 from qatkit.graph.calls import ROLES, Call, tensors_in
 from qatkit.graph.engine import Engine
 from qatkit.graph.inputs import Inputs
 from qatkit.graph.plan import Site
-from qatkit.graph.simulation import Clip, OnGrid, Simulation, Write, clamp
-from qatkit.kernels import Grid
+from qatkit.graph.simulation import Clip, OnGrid, Write, clamp
+from qatkit.kernels import Grid, reference
 
 OPSET = 21
 DOMAIN = "qatkit"
@@ -32,52 +33,52 @@ def marker(kind: str, inputs: tuple[Tensor, ...], shape: Any, **attributes: int)
     )
 
 
-class Cursor:
-    """How far a run has got in the script."""
-
-    def __init__(self, script: Script) -> None:
-        self.script, self.activations, self.layers = script, 0, 0
-
-    def next_activation(self, name: str) -> int:
-        self._expect(name, [use.name for use in self.script.activations[self.activations : self.activations + 1]])
-        self.activations += 1
-        return self.activations - 1
-
-    def next_layer(self, site: Site) -> int:
-        self._expect(site.name, [use.site.name for use in self.script.layers[self.layers : self.layers + 1]])
-        self.layers += 1
-        return self.layers - 1
-
-    def finish(self) -> None:
-        left = [use.name for use in self.script.activations[self.activations :]]
-        left += [use.site.name for use in self.script.layers[self.layers :]]
-        if left:
-            self._expect("the end", left)
-
-    @staticmethod
-    def _expect(found: str, expected: list[str]) -> None:
-        if [found] != expected[:1]:
-            raise QuantizationError(
-                f"the model takes different paths on the same input: it reached {found} in place of "
-                f"{expected[0] if expected else 'the end'}; make its forward deterministic in eval mode"
-            )
-
-
-class _Tracing(Simulation):
+class _Tracing(ScriptedRun):
     def __init__(self, engine: Engine, cursor: Cursor) -> None:
-        super().__init__(engine, training=False)
+        super().__init__(engine)
         self.cursor = cursor
         self.folded: list[Tensor] = []
+        self.placed_weights: list[Tensor] = []
 
-    def report_unknown(self, name: str) -> None:
-        pass
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is kernels.min_max:
+            return placed.trace_min_max(*args)
+        if func is F.linear and any(args[1] is weight for weight in self.placed_weights if len(args) > 1):
+            # Only a Gemm on a matrix, and without a float bias, has an integer kernel.
+            call = Call(func, "linear", args, kwargs or {})
+            y, bias = F.linear(args[0].reshape(-1, args[0].shape[-1]), args[1]), call.get(ROLES["linear"].bias)
+            y = y.reshape(*args[0].shape[:-1], -1)
+            return y if bias is None else y + bias
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def placed(self, x: Tensor, grid: Grid) -> Tensor:
+        name, is_weight = self.cursor.next_placed()
+        if not is_weight:
+            return self.mark(self.cursor.next_activation(name), x, grid)
+        index = self.cursor.next_layer(name)
+        if not all(isinstance(size, int) for size in x.shape):  # A slice of a table, as long as the sequence.
+            return reference.quantize(x, grid).values
+        self.placed_weights.append(marker("Weight", (), x.shape, use=index, transposed=0))
+        return self.placed_weights[-1]
+
+    def mark(self, index: int, x: Tensor, grid: Grid) -> Tensor:
+        use = self.cursor.script.activations[index]
+        if use.form == "static":
+            return marker("Activation", (x,), x.shape, use=index, reshaped=0)
+        y = placed.trace_quantize_linear(x, grid) if use.form == "computed" else reference.quantize(x, grid).values
+        return marker("Tap", (y,), x.shape, use=index)
 
     def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
-        if not self.engine.quantizers[name].enabled:
+        quantizer = self.engine.quantizers[name]
+        if not quantizer.enabled:
             return OnGrid(clamp(x, clip, write), None)
         index = self.cursor.next_activation(name)
-        y = marker("Activation", (x,), x.shape, use=index, reshaped=0)
-        return OnGrid(x.copy_(y) if write == "must" else y, self.cursor.script.activations[index].grid)
+        grid = self.cursor.script.activations[index].grid
+        if quantizer._follows:
+            with self.outside_sites():
+                grid = quantizer._grid(x)
+        y = self.mark(index, x, grid)
+        return OnGrid(x.copy_(y) if write == "must" else y, grid)
 
     def compute(self, site: Site, call: Call, grids: dict[int, Grid | None]) -> Any:
         if site.folded and any(call.args[0] is result for result in self.folded):
@@ -90,12 +91,12 @@ class _Tracing(Simulation):
     def recurrent_weight(self, site: Site, name: str, weight: Tensor) -> Tensor:
         if not self.engine.quantizers[name].enabled:
             return weight
-        return marker("Weight", (), weight.shape, use=self.cursor.next_layer(site), transposed=0)
+        return marker("Weight", (), weight.shape, use=self.cursor.next_layer(site.name), transposed=0)
 
     def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
         if site.kind not in ROLES or not self.engine.quantizers[site.weights[0] or ""].enabled:
             return super().weighted(site, call, input_grid)
-        roles, index = ROLES[site.kind], self.cursor.next_layer(site)
+        roles, index = ROLES[site.kind], self.cursor.next_layer(site.name)
         _, frozen, own_bias = self.cursor.script.layers[index]
         x, shape, bias = call.get(roles.input), frozen.weight.codes.shape, call.get(roles.bias)
         if site.kind == "embedding":
@@ -114,7 +115,11 @@ class _Tracing(Simulation):
         else:
             # Gemm, unlike MatMul, has an integer kernel that takes the bias, and reads a tied embedding as stored.
             rows = x if x.dim() == 2 else x.reshape(-1, inputs)
-            if input_grid is not None and rows is not x:
+            if (
+                input_grid is not None
+                and rows is not x
+                and self.cursor.script.activations[self.cursor.activations - 1].form == "static"
+            ):
                 rows = marker("Activation", (rows,), rows.shape, use=self.cursor.activations - 1, reshaped=1)
             weight = marker("Weight", (), (outputs, inputs), use=index, transposed=site.axis)
             y, bias = (F.linear(rows, weight, bias), None) if own_bias else (F.linear(rows, weight), bias)

@@ -14,14 +14,16 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from qatkit.deploy import runtimes
+from qatkit import kernels
+from qatkit.deploy import placed, runtimes
 from qatkit.deploy.lowering import Tap
-from qatkit.deploy.rehearsal import Script
-from qatkit.deploy.tracing import Cursor
+from qatkit.deploy.script import Cursor, Script, ScriptedRun
 from qatkit.graph.calls import tensors_in
 from qatkit.graph.engine import Engine
 from qatkit.graph.inputs import Inputs
-from qatkit.graph.simulation import Clip, OnGrid, Simulation, Write
+from qatkit.graph.simulation import Clip, OnGrid, Write
+from qatkit.kernels import Grid
+from qatkit.quantizers.ranges import SMALLEST_SCALE
 
 _LEAST_SNR = 40.0  # For outputs from equal codes. Float rounding stays above 80 dB; one 8-bit step is near 35.
 _MOST_FLIPPED = 0.25  # Rounding flips a few codes in a thousand. Many more, all by one step, is a wrong offset.
@@ -50,39 +52,52 @@ def snr(expected: list[Tensor], found: list[Tensor]) -> float:
     return worst
 
 
-class _Comparison(Simulation):
-    def __init__(self, engine: Engine, cursor: Cursor, codes: dict[int, Tensor], faults: list[tuple[str, str]]) -> None:
-        super().__init__(engine, training=False)
-        self.cursor, self.codes, self.faults = cursor, codes, faults
+class _Comparison(ScriptedRun):
+    """``theirs`` holds, by use, the runtime's codes less the zero point, or its values if not static."""
 
-    def report_unknown(self, name: str) -> None:
-        pass
+    def __init__(
+        self, engine: Engine, cursor: Cursor, theirs: dict[int, Tensor], faults: list[tuple[str, str]]
+    ) -> None:
+        super().__init__(engine)
+        self.cursor, self.theirs, self.faults = cursor, theirs, faults
+
+    def placed(self, x: Tensor, grid: Grid) -> Tensor:
+        name, is_weight = self.cursor.next_placed()
+        values = kernels.fake_quantize(x, grid)
+        if not is_weight:
+            self.compare(name, values, grid)
+        return values
 
     def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
-        values, grid = super().activation(name, x, clip, write)
-        theirs = None if grid is None else self.codes.get(self.cursor.next_activation(name))
-        if grid is None or theirs is None or not values.numel():
-            return OnGrid(values, grid)
+        result = super().activation(name, x, clip, write)
+        if result.grid is not None:
+            self.compare(name, result.values, result.grid)
+        return result
+
+    def compare(self, name: str, values: Tensor, grid: Grid) -> None:
+        """Note a fault if the runtime's values are not ours within a step, then take them for ours."""
+        index = self.cursor.next_activation(name)
+        theirs, step = self.theirs.get(index), placed.output_step(grid).abs().clamp_min(SMALLEST_SCALE)
+        if theirs is None or not values.numel():
+            return
         if theirs.shape != values.shape:
-            self.faults.append(
-                (name, f"has shape {list(theirs.shape)} in the file and {list(values.shape)} in the model")
-            )
-            return OnGrid(values, grid)
-        steps = (torch.round(values / grid.scale) - theirs).abs().nan_to_num(math.inf)
-        flipped = int(steps.count_nonzero())
-        if steps.max() > 1 or flipped > max(_MOST_FLIPPED * steps.numel(), 16):
-            self.faults.append(
-                (name, f"differs in {flipped} of {steps.numel()} codes, by up to {steps.max():.0f} steps")
-            )
+            self.faults.append((name, f"has shape {list(theirs.shape)} in the file, not {list(values.shape)}"))
+            return
+        if self.cursor.script.activations[index].form == "static":
+            theirs = theirs * step.reshape(())
+        steps = torch.round((values - theirs) / step).abs().nan_to_num(math.inf)
+        flipped, total = int(steps.count_nonzero()), steps.numel()
+        if steps.max() > 1 or flipped > max(_MOST_FLIPPED * total, 16):
+            self.faults.append((name, f"differs in {flipped} of {total} codes, by up to {steps.max():.0f} steps"))
         # Through .data, so that the ops that share this tensor still find it quantized.
-        values.data.copy_(theirs * grid.scale)
-        return OnGrid(values, grid)
+        values.data.copy_(theirs)
 
 
 def _with_taps(path: Path, taps: dict[int, Tap]) -> Path:
     """Write, beside the file and its external data, a copy that also returns the codes of its activations."""
     model = onnx.load(path, load_external_data=False)
-    for name, dtype in {tap.value: tap.dtype for tap in taps.values()}.items():
+    outputs = {output.name for output in model.graph.output}
+    for name, dtype in {tap.value: tap.dtype for tap in taps.values() if tap.value not in outputs}.items():
         model.graph.output.append(onnx.helper.make_tensor_value_info(name, dtype, None))
     copy = path.with_name(f"tapped.{path.name}")
     copy.write_bytes(model.SerializeToString())
@@ -105,7 +120,9 @@ def verify(
     tapped = runtimes.run(_with_taps(path, taps), feeds) if taps else plain
     wanted = list(expected.values())
     shipped, probed = ([torch.from_numpy(np.asarray(run[name])) for name in expected] for run in (plain, tapped))
-    codes = {use: torch.from_numpy(tapped[tap.value].astype(np.float32)) - tap.zero_point for use, tap in taps.items()}
+    codes = {
+        use: torch.from_numpy(tapped[tap.value].astype(np.float32)) - (tap.zero_point or 0) for use, tap in taps.items()
+    }
     cursor, faults = Cursor(script), list[tuple[str, str]]()
     with engine.running(lambda e, _: _Comparison(e, cursor, codes, faults)):
         forced = list(tensors_in(example.copied().call(model)))

@@ -87,7 +87,8 @@ class Engine(KeepsPrecision):
             self._make(name)
 
     def activations(self) -> list[Quantizer]:
-        return [quantizer for quantizer in self.quantizers.values() if quantizer._role == "activation"]
+        """Return the quantizers whose ranges come from data and are kept."""
+        return [q for q in self.quantizers.values() if q._role == "activation" and not q._follows]
 
     def intercept(self, module: nn.Module) -> Interceptor | None:
         return None if self.runner is None else self.runner(self, module.training)
@@ -202,7 +203,7 @@ def quantizers(model: nn.Module) -> dict[str, Quantizer]:
     for name, quantizer in engine.quantizers.items():
         # Bring up to date the scales that follow a parameter, unless they also depend on a batch norm.
         follows_parameter = quantizer._role == "weight" and name in stored and stored[name].shape == quantizer._size
-        if follows_parameter and (quantizer._groups.axis is not None or name not in folded):
+        if follows_parameter and (quantizer._commutes_with_fold or name not in folded):
             quantizer._grid(lookup(engine.root, name).detach())
     return dict(engine.quantizers)
 

@@ -6,9 +6,10 @@ known by its key: the labels of its operands (of its weight alone, for a weighte
 kind with the same labels. So an op that runs only in training or under some flag shifts no other op's key.
 """
 
+import contextlib
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -93,6 +94,16 @@ class Interceptor(TorchFunctionMode):
 
     def run_op(self, frame: Frame, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+    @contextlib.contextmanager
+    def outside_sites(self) -> Iterator[None]:
+        """From within a site, let this mode see the calls of code that is no part of the recorded model."""
+        frame, self.frame = self.frame, None
+        try:
+            with self:
+                yield
+        finally:
+            self.frame = frame
 
     def run_outermost(self, forward: "ScopedForward", args: Any, kwargs: dict[str, Any]) -> Any:
         with self:

@@ -60,14 +60,13 @@ class Simulation(Execution):
         elif self.training:
             clock.forward_began()
             self.delayed = self.engine.steps < self.engine.plan.quant_delay
-        result = super().run_outermost(forward, args, kwargs)
+        try:
+            result = super().run_outermost(forward, args, kwargs)
+        finally:
+            self.known.clear()
         if self.training and not self.rerun:
             clock.forward_ended(result)
         return result
-
-    def __exit__(self, *details: Any) -> None:
-        super().__exit__(*details)
-        self.known.clear()
 
     def run_site(self, site: Site, call: Call) -> Any:
         in_place = call.is_in_place()
@@ -145,7 +144,7 @@ class Simulation(Execution):
         first = clip is not None and not quantizer._has_range()
         grid = quantizer._grid(clamp(x.detach(), clip, "never") if first else x, may_start=self.training)
         inplace = write == "must" or (write == "may" and not x._is_view() and not grid.scale.requires_grad)
-        seen = quantizer._statistics() if observes else None
+        seen = quantizer._statistics() if observes and not quantizer._follows else None
         return OnGrid(kernels.fake_quantize(x, grid._replace(clip=clip), inplace=inplace, seen=seen), grid)
 
     def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
@@ -162,17 +161,16 @@ class Simulation(Execution):
             return quantizer._quantize_rows(rows.reshape(-1, rows.shape[-1])).view(rows.shape)
         weight, bias = call.get(roles.weight), call.get(roles.bias)
         rounds_bias = site.integer_bias and input_grid is not None and self._bias_is_deployed(site)
-        whole = quantizer._groups.axis is None and quantizer._follows
+        whole = not quantizer._commutes_with_fold
         affine = folding.affine_of(self.root, site.fold) if site.fold and (whole or rounds_bias) else None
         gain = None if affine is None else folding.without_zeros(affine.gain)
         if whole and affine is not None and gain is not None:
-            # One scale for all channels depends on the fold. Scales per channel are only multiplied by it.
             folded = weight * folding.per_channel(gain, weight, site.axis)
             grid = quantizer._grid(folded.detach() * folding.per_channel(affine.gain != 0, weight, site.axis))
-            weight = (kernels.fake_quantize(folded, grid) / folding.per_channel(gain, weight, site.axis)).to(
+            weight = (quantizer._groups.fake_quantize(folded, grid) / folding.per_channel(gain, weight, site.axis)).to(
                 weight.dtype
             )
-            step = grid.scale
+            step = grid.scale.detach()
         else:
             grid = quantizer._grid(weight)
             weight = quantizer._groups.fake_quantize(weight, grid)

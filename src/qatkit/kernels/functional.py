@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from qatkit.kernels import library, reference
 from qatkit.kernels.dispatch import backend_for, is_traced
@@ -17,6 +18,8 @@ def fake_quantize(x: Tensor, grid: Grid, *, inplace: bool = False, seen: Tensor 
     The scale's gradient is ``Gradients.residual``, which is its derivative for grids without ``gain`` and ``step``.
     ``seen`` is updated as by ``observe``.
     """
+    if has_torch_function_unary(x):  # One call to a TorchFunctionMode, which is how export finds hand-placed layers.
+        return handle_torch_function(fake_quantize, (x,), x, grid, inplace=inplace, seen=seen)
     if is_traced():
         if seen is not None:
             observe(x if grid.clip is None else x.clamp(*grid.clip), seen)
@@ -95,6 +98,8 @@ def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
 
 def min_max(x: Tensor, shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
     """Return the least and greatest finite value of each group, in ``shape``; (inf, -inf) where there is none."""
+    if has_torch_function_unary(x):
+        return handle_torch_function(min_max, (x,), x, shape)
     if is_traced():
         return torch.ops.qatkit.min_max(x.detach(), list(shape))
     return backend_for(x).min_max(x.detach(), shape)

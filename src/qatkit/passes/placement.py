@@ -32,6 +32,10 @@ def format_of(graph: Graph, name: str) -> Format:
     return graph._engine.quantizers[name].format
 
 
+def is_dynamic(graph: Graph, name: str) -> bool:
+    return graph._engine.quantizers[name]._follows
+
+
 def quantize_input(graph: Graph, node: Node, index: int, format: Format) -> None:
     """Quantize one operand of ``node``. Ops that take the same tensor in the same format share a quantizer."""
     shared = [name for name in flow.input_quantizers(node.inputs[index]) if format_of(graph, name) == format]
@@ -43,6 +47,7 @@ def quantize_output(graph: Graph, node: Node, fallback: Format) -> str:
     """Quantize the result of ``node`` at its source, in place of the quantizers that its users have for it."""
     users = list(flow.uses(node.outputs[0]))
     taken = [(user, index) for user, index in filter(None, users) if index in user.site.inputs]
+    taken = [(user, index) for user, index in taken if not is_dynamic(graph, user.site.inputs[index])]
     formats = [format_of(graph, user.site.inputs[index]) for user, index in taken]
     format = max(formats, key=lambda f: f.bits, default=fallback)
     if len(taken) < len(users) or not users:
@@ -56,10 +61,11 @@ def quantize_output(graph: Graph, node: Node, fallback: Format) -> str:
 
 
 def is_integer_layer(graph: Graph, node: Node) -> bool:
-    """Whether ``node`` multiplies integer codes by integer codes, with one scale for each sum."""
+    """Whether ``node`` multiplies integer codes by integer codes, with one fixed scale for each sum."""
     if node.kind not in ROLES or node.data not in node.site.inputs or not any(node.site.weights):
         return False
-    return format_of(graph, node.site.weights[0] or "").granularity != "block"
+    blocked = format_of(graph, node.site.weights[0] or "").granularity == "block"
+    return not blocked and not is_dynamic(graph, node.site.inputs[node.data])
 
 
 class QuantizeWeightedOps(PlacementPass):
@@ -150,9 +156,9 @@ class QuantizeResiduals(PlacementPass):
         ]
         if format is None or not any(sources) or not all(value.is_float_activation for value in node.inputs):
             return
-        if all(name is not None and format_of(graph, name).bits >= 8 for name in names):
+        if all(name and format_of(graph, name).bits >= 8 and not is_dynamic(graph, name) for name in names):
             node.site.inputs = {index: name or "" for index, name in enumerate(names)}
-            node.site.result = quantize_output(graph, _fused_end(node), format)
+            node.site.result = quantize_output(graph, _fused_end(node), format_of(graph, names[0] or ""))
 
 
 class HoistQuantizers(PlacementPass):
@@ -172,5 +178,5 @@ class HoistQuantizers(PlacementPass):
         users = list(flow.uses(node.outputs[0], through_selections=False))
         names = [user and user[0].site.inputs.get(user[1]) for user in users]
         formats = {format_of(graph, name) for name in names if name}
-        if all(names) and len(formats) == 1:
+        if all(name and not is_dynamic(graph, name) for name in names) and len(formats) == 1:
             quantize_output(graph, node, formats.pop())

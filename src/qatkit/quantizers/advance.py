@@ -9,7 +9,7 @@ from torch import Tensor
 from qatkit.collectives import max_over_ranks
 from qatkit.quantizers.format import Format
 from qatkit.quantizers.quantizer import UNSEEN, Quantizer, empty_statistics
-from qatkit.quantizers.ranges import RANGE_RULES, with_zero
+from qatkit.quantizers.ranges import with_zero
 
 
 def reduce_statistics(seen: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def advance(quantizers: Sequence[Quantizer]) -> None:
     if not quantizers:
         return
     pending = [quantizer._statistics() for quantizer in quantizers]
-    seen = reduce_statistics(torch.stack(pending))
+    seen = reduce_statistics(torch.stack([_local(q, row) for q, row in zip(quantizers, pending, strict=True)]))
     torch._foreach_copy_(pending, [empty_statistics(seen.device)] * len(pending))
     alike: dict[tuple[Format, bool], list[int]] = defaultdict(list)
     for index, quantizer in enumerate(quantizers):
@@ -38,15 +38,28 @@ def advance(quantizers: Sequence[Quantizer]) -> None:
         _advance_alike([quantizers[index] for index in indices], rows)
 
 
+def _local(quantizer: Quantizer, seen: Tensor) -> Tensor:
+    """Return what this rank puts forward: the extremes, or the range that it found if the rule searches for one."""
+    if not quantizer._rule.search:
+        return seen
+    return torch.where(quantizer._counts[0] == UNSEEN, seen, torch.cat([quantizer._range, seen[2:]]))
+
+
 def _advance_alike(quantizers: list[Quantizer], seen: Tensor) -> None:
     sample = quantizers[0]
     old = torch.stack([quantizer._range for quantizer in quantizers])
     updates, nonfinite = torch.stack([quantizer._counts for quantizer in quantizers]).unbind(1)
     has_data, first = seen[:, 0] <= seen[:, 1], updates <= 0
     batch = torch.stack(with_zero(seen[:, 0], seen[:, 1]), dim=1)
-    update = None if sample.frozen else RANGE_RULES[sample._rule_name].update
-    moved = old if update is None else update(sample.format, old, batch)
-    ranges = torch.where(has_data[:, None], torch.where(first[:, None], batch, moved), old)
+    fresh = sample._rule.remember(sample.format, batch)
+    memory = fresh if sample._memory is None else torch.stack([q._memory for q in quantizers])  # type: ignore[misc]
+    update = None if sample.frozen else sample._rule.update
+    moved, remembered = (old, memory) if update is None else update(sample.format, old, batch, memory)
+
+    def choose(kept: Tensor, started: Tensor, continued: Tensor) -> Tensor:
+        return torch.where(has_data[:, None], torch.where(first[:, None], started, continued), kept)
+
+    ranges = choose(old, batch, moved)
     updates = torch.where(has_data, updates.clamp_min(0) + 1, updates)
     scale, zero = sample._fit(ranges[:, 0], ranges[:, 1])
     state = {
@@ -56,5 +69,7 @@ def _advance_alike(quantizers: list[Quantizer], seen: Tensor) -> None:
     }
     if zero is not None:
         state["_zero"] = zero.int()
+    if sample._memory is not None:
+        state["_memory"] = choose(memory, fresh, remembered)
     for name, values in state.items():
         torch._foreach_copy_([getattr(quantizer, name) for quantizer in quantizers], values.unbind())

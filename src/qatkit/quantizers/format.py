@@ -36,6 +36,7 @@ class Format:
         range: the name of the rule that sets the range: ``"minmax"`` by default for weights, ``"moving_minmax"`` for
             activations.
         decay: the weight of the past in the moving rules.
+        window: how many steps ``"window_abs_max"`` looks back.
     """
 
     bits: int = 8
@@ -44,9 +45,11 @@ class Format:
     symmetric: bool | None = None
     range: str | None = None
     decay: float = 0.99
+    window: int = 100
 
     def __post_init__(self) -> None:
         check_integer("Format", "bits", self.bits, 2, 16)
+        check_integer("Format", "window", self.window, 1)
         if self.granularity is not None:
             check_choice("Format", "granularity", self.granularity, get_args(Granularity))
         if self.block_size is not None or self.granularity == "block":
@@ -73,6 +76,8 @@ def resolve(format: Format, role: Role, *, symmetric_activations: bool = False) 
     symmetric = next(choice for choice in choices if choice is not None)
     if not weight and granularity != "tensor":
         raise QuantizationError(f"activations can't have a scale per {granularity}; use granularity='tensor'")
+    if weight and RANGE_RULES[rule].search:
+        raise QuantizationError(f"range={rule!r} searches calibration data, so it is for activations only")
     return dataclasses.replace(format, granularity=granularity, symmetric=symmetric, range=rule)
 
 
@@ -82,4 +87,5 @@ def code_range(format: Format, role: Role) -> tuple[int, int]:
         return 0, 2**format.bits - 1
     top = 2 ** (format.bits - 1) - 1
     # 8-bit weights leave out -128, so that a negative batch-norm gamma can be folded by flipping their signs.
-    return -top if role == "weight" and format.bits >= 8 else -top - 1, top
+    narrow = role == "weight" and format.bits >= 8 and not RANGE_RULES[format.range or ""].full_range
+    return -top if narrow else -top - 1, top

@@ -13,10 +13,11 @@ from qatkit.kernels import Grid
 from qatkit.kernels.dispatch import is_traced
 from qatkit.quantizers.format import Format, Role, code_range
 from qatkit.quantizers.groups import Groups
-from qatkit.quantizers.ranges import RANGE_RULES, fit_grid, with_zero
+from qatkit.quantizers.histogram import Histogram
+from qatkit.quantizers.ranges import RANGE_RULES, Fitted, RangeRule, bounded, fit_grid, with_zero
+from qatkit.quantizers.search import SEARCHES
 
 UNSEEN = -1
-_LOG_LIMIT = 12.0  # How far, as a logarithm, a learned step can move from its calibrated value.
 
 
 class KeepsPrecision(nn.Module):
@@ -47,6 +48,7 @@ class Quantizer(KeepsPrecision):
     _range: Tensor
     _step: Tensor
     _zero: Tensor
+    _memory: Tensor | None
     _counts: (
         Tensor  # Updates so far (UNSEEN; 0 while the range is only this rank's first batch), and non-finite values.
     )
@@ -58,21 +60,29 @@ class Quantizer(KeepsPrecision):
         self.name, self.format, self.enabled, self.frozen = name, format, True, False
         self.qmin, self.qmax = code_range(format, role)
         self._role, self._size, self._groups = role, tuple(size), Groups(axis, format.block_size)
-        self._rule_name = format.range or ""
-        learns = RANGE_RULES[self._rule_name].learns
-        self._follows = role == "weight" and not learns
+        rule, shape = self._rule, self._groups.shape(self._size)
+        self._follows = rule.dynamic or (role == "weight" and not rule.learn)
         self._ready = self._follows
         self._seen: Tensor | None = None
         self._latest: tuple[Tensor, Tensor | None] | None = None
-        shape = self._groups.shape(self._size)
         if not self._follows:
             self.register_buffer("_range", torch.zeros(*shape, 2, dtype=torch.float32))
             self.register_buffer("_step", torch.ones(shape, dtype=torch.float32))
             self.register_buffer("_zero", torch.zeros(shape, dtype=torch.int32))
             self.register_buffer("_counts", torch.tensor([UNSEEN, 0]))
-        # Learned values are offsets from the calibrated grid, the step's in the log domain: it can't change sign, and
-        # weight decay pulls it toward calibration, not toward zero. FSDP2 refuses scalar parameters.
-        self._log_step = nn.Parameter(torch.zeros(shape or (1,), dtype=torch.float32)) if learns else None
+            memory = rule.remember(format, torch.zeros(1, 2, dtype=torch.float32))[0]
+            self.register_buffer("_memory", memory if memory.numel() else None)
+        # Never a scalar, which FSDP2 refuses.
+        self._learned = nn.Parameter(torch.zeros(*shape, rule.learned, dtype=torch.float32)) if rule.learn else None
+
+    @property
+    def _rule(self) -> RangeRule:
+        return RANGE_RULES[self.format.range or ""]
+
+    @property
+    def _commutes_with_fold(self) -> bool:
+        """Whether a gain per channel, of either sign, can go into a weight's scales after it is quantized."""
+        return self._groups.axis is not None and not self._rule.full_range
 
     @property
     def scale(self) -> Tensor:
@@ -122,7 +132,7 @@ class Quantizer(KeepsPrecision):
                 raise QuantizationError(
                     f"{self.name} has no range yet; call qatkit.calibrate(model, batches) or train on a batch first"
                 )
-            self._start(*self._groups.min_max(x), updates=int(self._role == "weight"))
+            self._start_from(x)
         return self._stored_grid()
 
     def _own_grid(self, x: Tensor) -> Grid:
@@ -134,14 +144,23 @@ class Quantizer(KeepsPrecision):
         return self._groups.fake_quantize(rows, self._own_grid(rows))
 
     def _stored_grid(self) -> Grid:
-        scale, zero = self._step, None if self.format.symmetric else self._zero.float()
-        if self._log_step is not None:
-            offset = self._log_step.detach() if self.frozen else self._log_step
-            scale = scale * offset.float().reshape(scale.shape).nan_to_num().clamp(-_LOG_LIMIT, _LOG_LIMIT).exp()
-        return Grid(scale, zero, self.qmin, self.qmax)
+        rule, scale, zero = self._rule, self._step, None if self.format.symmetric else self._zero.float()
+        if rule.learn and self._learned is not None:
+            offsets = bounded(self._learned.detach() if self.frozen else self._learned)
+            # Copies, since a graph keeps them while the buffers can change.
+            scale, zero = rule.learn(Fitted(self._range.clone(), scale.clone(), zero, self.qmin, self.qmax), offsets)
+        return Grid(scale, zero, self.qmin, self.qmax, inside=rule.inside)
 
     def _fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.format.symmetric and self._rule.full_range:
+            low = low * (self.qmax / -self.qmin)
         return fit_grid(low, high, self.qmin, self.qmax, bool(self.format.symmetric))
+
+    def _start_from(self, x: Tensor) -> None:
+        low, high = self._groups.min_max(x)
+        if self._rule.search:
+            low, high = SEARCHES[self._rule.search](Histogram().add(x), self._fit, self.qmin, self.qmax)
+        self._start(low, high, updates=int(self._role == "weight"))
 
     @torch.no_grad()
     def _start(self, low: Tensor, high: Tensor, *, updates: int = 1) -> None:
@@ -152,6 +171,8 @@ class Quantizer(KeepsPrecision):
         self._step.copy_(scale)
         if zero is not None:
             self._zero.copy_(zero)
+        if self._memory is not None:
+            self._memory.copy_(self._rule.remember(self.format, self._range[None])[0])
         self._counts[0] = updates
         self._ready = True
 
@@ -172,7 +193,10 @@ class Quantizer(KeepsPrecision):
         return self._seen
 
     def _observe(self, x: Tensor) -> None:
-        kernels.observe(x, self._statistics())
+        if not self._follows:
+            if not self._has_range():
+                self._start_from(x)
+            kernels.observe(x, self._statistics())
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)

@@ -18,23 +18,27 @@ from qatkit.kernels import Grid
 from qatkit.progress import track
 from qatkit.quantizers.advance import reduce_statistics
 from qatkit.quantizers.format import check_choice
+from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.quantizer import empty_statistics
+from qatkit.quantizers.search import SEARCHES
 from qatkit.tuning.batches import inputs_of, run_batch
 
-METHODS = ("minmax",)
+METHODS = ("minmax", *SEARCHES)
 
 
 class _Observation(Simulation):
     """Runs the float model, and shows each activation that has a quantizer to its statistics."""
 
-    def __init__(self, engine: Engine, seen: dict[str, Tensor]) -> None:
+    def __init__(self, engine: Engine, seen: dict[str, Tensor], histograms: dict[str, Histogram]) -> None:
         super().__init__(engine, training=False)
-        self.seen = seen
+        self.seen, self.histograms = seen, histograms
 
     def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
         x = clamp(x, clip, write)
         if name in self.seen and not self.is_known(name, x):
             kernels.observe(x, self.seen[name])
+            if name in self.histograms:
+                self.histograms[name].add(x)
         return OnGrid(x, None)
 
     def is_known(self, name: str, x: Tensor) -> bool:
@@ -56,14 +60,20 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = "minmax
 
     Args:
         batches: any iterable. From each batch this takes as many leading items, or the same keys, as the example had.
-        method: ``"minmax"`` covers every finite value.
+        method: ``"minmax"`` covers every finite value; ``"ifmr"`` searches near there for the least squared error.
     """
     engine = engine_of(model)
     check_choice("calibrate", "method", method, METHODS)
     activations = engine.activations()
     seen = {quantizer.name: empty_statistics(quantizer._step.device) for quantizer in activations}
+    searches = {q.name: SEARCHES[name] for q in activations if (name := q._rule.search or method) in SEARCHES}
+    histograms = {name: Histogram() for name in searches}
     count = 0
-    with evaluating(engine.root), keeping_buffers(engine.root), engine.running(lambda e, _: _Observation(e, seen)):
+    with (
+        evaluating(engine.root),
+        keeping_buffers(engine.root),
+        engine.running(lambda e, _: _Observation(e, seen, histograms)),
+    ):
         for count, inputs in enumerate(inputs_of(engine, track(check_batches(batches), "Calibrating")), 1):
             run_batch(engine.root, inputs.copied(), count - 1)
     rows = reduce_statistics(torch.stack(list(seen.values()))) if seen else torch.empty(0, 3)
@@ -73,6 +83,9 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = "minmax
         raise QuantizationError(f"calibration needs batches of real inputs, but {cause}")
     engine.reset()
     for quantizer, row, has_data in zip(activations, rows, found, strict=True):
-        if has_data:
+        if has_data and quantizer.name in searches:
+            histogram = histograms[quantizer.name].over_ranks(row)
+            quantizer._start(*searches[quantizer.name](histogram, quantizer._fit, quantizer.qmin, quantizer.qmax))
+        elif has_data:
             quantizer._start(row[0], row[1])
         quantizer._counts[1] = row[2]
