@@ -1,0 +1,1 @@
+"""The named operators: thin, validated fronts of the kernels."""
