@@ -1,5 +1,10 @@
-"""The one collective that ranges need."""
+"""The collectives that ranges and tensor-parallel layers need."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -15,3 +20,69 @@ def max_over_ranks(values: Tensor, group: "dist.ProcessGroup | None" = None) -> 
     values = values.detach().clone()
     dist.all_reduce(values, op=dist.ReduceOp.MAX, group=group)
     return values
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The ranks that share a tensor, each holding an equal part. With one rank every method returns its argument.
+
+    ``copy``, ``sum``, ``split`` and ``gather`` are differentiable, for a loss that is the same on every rank.
+    """
+
+    group: "dist.ProcessGroup | None" = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # A process group can't be copied, and the copy of a model talks to the same ranks.
+
+    @property
+    def size(self) -> int:
+        return dist.get_world_size(self.group) if is_distributed() else 1
+
+    def max(self, values: Tensor) -> Tensor:
+        return max_over_ranks(values, self.group) if self.size > 1 else values
+
+    def copy(self, x: Tensor) -> Tensor:
+        """Hand a tensor that all ranks hold to work that each does a part of: the gradients add up."""
+        return self._exchange(x, torch.clone, self._all_reduce)
+
+    def sum(self, x: Tensor) -> Tensor:
+        return self._exchange(x, self._all_reduce, torch.clone)
+
+    def split(self, x: Tensor) -> Tensor:
+        """Keep this rank's slice of the last axis."""
+        return self._exchange(x, self._own_slice, self._all_gather)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Join the ranks' slices along the last axis."""
+        return self._exchange(x, self._all_gather, self._own_slice)
+
+    def _exchange(self, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
+        return _Exchange.apply(x, there, back) if self.size > 1 else x
+
+    def _all_reduce(self, x: Tensor) -> Tensor:
+        total = x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=self.group)
+        return total
+
+    def _all_gather(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        parts = [torch.empty_like(x) for _ in range(self.size)]
+        dist.all_gather(parts, x, group=self.group)
+        return torch.cat(parts, -1)
+
+    def _own_slice(self, x: Tensor) -> Tensor:
+        width = x.shape[-1] // self.size
+        return x.narrow(-1, dist.get_rank(self.group) * width, width).clone(memory_format=torch.contiguous_format)
+
+
+class _Exchange(torch.autograd.Function):
+    """A linear map between ranks, whose backward is its adjoint."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.adjoint = back, there
+        return there(x)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return _Exchange.apply(g, *ctx.adjoint), None, None
