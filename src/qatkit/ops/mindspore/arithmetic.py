@@ -1,0 +1,51 @@
+"""Small tensor helpers that keep precision and autograd the same in every operator."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qatkit import kernels
+from qatkit.kernels import Gradients, Grid, reference
+
+EPSILON = 2.0**-23
+"""The least step that ULQ, ARQ and IFMR accept."""
+
+
+def spread(x: Tensor, shape: Sequence[int], *vectors: Tensor) -> list[Tensor]:
+    """Return ``vectors`` in ``shape`` and in the type that the arithmetic on ``x`` runs in."""
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    return [vector.to(dtype).reshape(shape) for vector in vectors]
+
+
+def total(x: Tensor, groups: Sequence[int]) -> Tensor:
+    """Return the sum of each group, in the shape ``groups`` and in at least float32."""
+    return kernels.widen(x).sum_to_size(groups)
+
+
+def like(values: Tensor, vector: Tensor) -> Tensor:
+    """Undo ``spread``: return ``values`` in the shape and type of ``vector``."""
+    return values.reshape(vector.shape).to(vector.dtype)
+
+
+def divide(x: Tensor, number: float) -> Tensor:
+    """Return ``x / number``. On a GPU, PyTorch would multiply by a plain number's reciprocal, which moves ties."""
+    return x / x.new_full((), number)
+
+
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def with_zero_gradients(y: Tensor, *inputs: Tensor) -> Tensor:
+    """Return ``y``, tied to ``inputs`` so that they get zeros for a gradient. DDP waits for every parameter's."""
+    for tensor in inputs:
+        if needs_gradient(tensor):
+            # An empty sum is zero whatever the tensor holds, which a product with zero is not.
+            y = y + tensor.reshape(-1)[:0].sum().to(y.dtype)
+    return y
+
+
+def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
+    """Run the backward kernel; for a second derivative, the one that autograd can see through."""
+    return (reference.gradients if needs_gradient(g) else kernels.gradients)(g.to(x.dtype), x, grid)
