@@ -13,7 +13,7 @@ from qatkit.cli.timing import median_seconds
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=30)
     args = parser.parse_args()
     report.show_setup("numba")
     torch.manual_seed(0)

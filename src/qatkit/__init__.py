@@ -1,5 +1,6 @@
 """Quantization-aware training for PyTorch: your model stays your model, and what you trained is what runs."""
 
+from qatkit import nn, ops
 from qatkit.deploy.exporting import export
 from qatkit.deploy.result import ExportResult, VerificationError
 from qatkit.errors import QuantizationError, QuantizationWarning
@@ -26,6 +27,8 @@ __all__ = [
     "disabled",
     "export",
     "fake_quantize",
+    "nn",
+    "ops",
     "prepare",
     "quantizers",
 ]

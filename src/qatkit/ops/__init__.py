@@ -40,6 +40,21 @@ from qatkit.ops.mindspore import (
     QuantDtype,
     WtsARQ,
 )
+from qatkit.ops.paddle import (
+    dequantize_linear,
+    fake_channel_wise_dequantize_max_abs,
+    fake_channel_wise_quantize_abs_max,
+    fake_channel_wise_quantize_dequantize_abs_max,
+    fake_dequantize_max_abs,
+    fake_quantize_abs_max,
+    fake_quantize_dequantize_abs_max,
+    fake_quantize_dequantize_moving_average_abs_max,
+    fake_quantize_moving_average_abs_max,
+    fake_quantize_range_abs_max,
+    moving_average_abs_max_scale,
+    quantize_linear,
+    straight_through_estimator_grad,
+)
 
 __all__ = [
     "IFMR",
@@ -80,4 +95,17 @@ __all__ = [
     "MinMaxUpdatePerLayer",
     "QuantDtype",
     "WtsARQ",
+    "dequantize_linear",
+    "fake_channel_wise_dequantize_max_abs",
+    "fake_channel_wise_quantize_abs_max",
+    "fake_channel_wise_quantize_dequantize_abs_max",
+    "fake_dequantize_max_abs",
+    "fake_quantize_abs_max",
+    "fake_quantize_dequantize_abs_max",
+    "fake_quantize_dequantize_moving_average_abs_max",
+    "fake_quantize_moving_average_abs_max",
+    "fake_quantize_range_abs_max",
+    "moving_average_abs_max_scale",
+    "quantize_linear",
+    "straight_through_estimator_grad",
 ]

@@ -5,6 +5,7 @@ import platform
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from llvmlite import binding
 from torch import Tensor
@@ -47,13 +48,11 @@ def _tables(grid: Grid, layout: Layout) -> tuple[Tensor, Tensor | None, tuple[fl
     low, high = grid.bounds if grid.inside == "bounds" and grid.bounds else (lo, hi)
     optional = ((grid.shift, 0.0), (grid.gain, 1.0), (grid.step, grid.scale))
     fields = (grid.scale, lo, hi, *(default if value is None else value for value, default in optional), low, high)
-    table = torch.empty(8, *(layout.groups[axis] for axis in layout.order), dtype=torch.float32, device="cpu")
-    for row, field in zip(table, fields, strict=True):
-        if isinstance(field, Tensor):
-            row.copy_(field.detach().expand(layout.groups).permute(layout.order))
-        else:
-            row.fill_(field)
-    return table, None, (0.0, 0.0, *clip)
+    table = np.empty((len(fields), *layout.groups), np.float32)  # NumPy fills small arrays several times faster.
+    for index, field in enumerate(fields):
+        table[index] = reference.widen(field).numpy(force=True) if isinstance(field, Tensor) else field
+    ordered = np.ascontiguousarray(table.transpose(0, *(axis + 1 for axis in layout.order)))
+    return torch.from_numpy(ordered), None, (0.0, 0.0, *clip)
 
 
 def _words(layout: Layout) -> int:

@@ -82,16 +82,22 @@ def _parameter(table: Any, index: int, count: int, across: bool) -> Any:
 
 
 @_inline
-def _levels(job: Any, group: int, count: int, across: bool, affine: bool) -> Levels:
-    table = view(job.table, job.table_size, np.float32)
+def _tables(job: Any) -> Any:
+    """Read the grid's place once: for all LLVM knows, each store in a loop could change the job."""
+    return view(job.table, job.table_size, np.float32), view(job.zero, job.zero_size, np.float32), job.qmin, job.qmax
+
+
+@_inline
+def _levels(tables: Any, group: int, count: int, across: bool, affine: bool) -> Levels:
+    table, zeros, qmin, qmax = tables
     scale = _parameter(table, group, count, across)
     if affine:
-        lo, hi = splat(job.qmin), splat(job.qmax)
-        if job.zero_size:
-            zero = _parameter(view(job.zero, job.zero_size, np.float32), group, count, across)
+        lo, hi = splat(qmin), splat(qmax)
+        if zeros.size:
+            zero = _parameter(zeros, group, count, across)
             lo, hi = lo - zero, hi - zero
         return Levels(scale, lo, hi, scale, scale, scale, lo, hi)
-    groups = table.size // 8
+    groups = table.size >> 3
     return Levels(
         scale,
         _parameter(table, group + groups, count, across),
@@ -184,17 +190,18 @@ def quantize(dtype: str, across: bool, affine: bool, ties: Rounding, inside: Ins
         codes, partial = view(job.codes, job.codes_size, np.uint8), view(job.partial, job.partial_size, np.float32)
         ends, length, items = (splat(job.floor), splat(job.ceiling)), job.length, job.items
         words = (length + WIDTH - 1) // WIDTH
+        tables = _tables(job)
         begin, end = _share(address, job)
         while begin < end:
             for item in range(begin, end):
                 top, bottom, start, stop, group, _slot = _locate(job, item, across)
-                fixed = _levels(job, group, 1, False, affine)
+                fixed = _levels(tables, group, 1, False, affine)
                 low, high, others = splat(np.inf), splat(-np.inf), splat(0.0)
                 for row in range(top, bottom):
                     base, word = row * length, row * words + start // WIDTH
 
                     def vector(i: int, n: int, word: int, low: Any, high: Any, others: Any) -> Any:
-                        at = _levels(job, group + i, n, True, affine) if across else fixed  # noqa: B023
+                        at = _levels(tables, group + i, n, True, affine) if across else fixed  # noqa: B023
                         i += base  # noqa: B023
                         c, _v, q, _t, _in, passes = _evaluate(load(x, i, n), at, ends, affine, rounding, rule, clip)
                         store(y, i, n, _values(q, at, affine))
@@ -230,16 +237,17 @@ def gradients(dtype: str, across: bool, affine: bool, ties: Rounding, inside: In
         incoming, partial = view(job.g, job.g_size, storage), view(job.partial, job.partial_size, np.float32)
         ends, length, third = (splat(job.floor), splat(job.ceiling)), job.length, partial.size // 3
         zero, one = splat(0.0), splat(1.0)
+        tables = _tables(job)
         begin, end = _share(address, job)
         while begin < end:
             for item in range(begin, end):
                 top, bottom, start, stop, group, slot = _locate(job, item, across)
-                fixed = _levels(job, group, 1, False, affine)
+                fixed = _levels(tables, group, 1, False, affine)
                 sums = (zero, zero, zero)
                 for row in range(top, bottom):
 
                     def vector(i: int, n: int, sums: Any) -> Any:
-                        at = _levels(job, group + i, n, True, affine) if across else fixed  # noqa: B023
+                        at = _levels(tables, group + i, n, True, affine) if across else fixed  # noqa: B023
                         here, j = row * length + i, slot + i  # noqa: B023
                         if across:
                             sums = (zero, zero, zero)
@@ -327,11 +335,12 @@ def masked(dtype: str) -> Any:
             for item in range(begin, end):
                 top, bottom, start, stop, _group, _slot = _locate(job, item, job.tile > 1)
                 for row in range(top, bottom):
-                    word = np.uint64(row * words + start // WIDTH)
-                    for i in range(row * length + start, row * length + stop, WIDTH):
-                        n = min(row * length + stop - i, WIDTH)
-                        store(y, i, n, load(g, i, n) * where(unpack(mask[word]), one, zero))
-                        word += np.uint64(1)
+                    word, i, last = np.uint64(row * words + start // WIDTH), row * length + start, row * length + stop
+                    while i + WIDTH <= last:
+                        store(y, i, WIDTH, load(g, i, WIDTH) * where(unpack(mask[word]), one, zero))
+                        i, word = i + WIDTH, word + np.uint64(1)
+                    if i < last:
+                        store(y, i, last - i, load(g, i, last - i) * where(unpack(mask[word]), one, zero))
             begin, end = _share(address, job)
 
     return _compile(loop)
@@ -347,15 +356,16 @@ def dequantize(dtype: str, across: bool, affine: bool) -> Any:
         job = record(address, JOB)
         codes, y = view(job.codes, job.codes_size, np.uint8), view(job.y, job.y_size, storage)
         length = job.length
+        tables = _tables(job)
         begin, end = _share(address, job)
         while begin < end:
             for item in range(begin, end):
                 top, bottom, start, stop, group, _slot = _locate(job, item, across)
-                fixed = _levels(job, group, 1, False, affine)
+                fixed = _levels(tables, group, 1, False, affine)
                 for row in range(top, bottom):
                     for i in range(start, stop, WIDTH):
                         n, here = min(stop - i, WIDTH), row * length + i
-                        at = _levels(job, group + i, n, True, affine) if across else fixed
+                        at = _levels(tables, group + i, n, True, affine) if across else fixed
                         store(y, here, n, _values(load(codes, here, n) + at.lo, at, affine))
             begin, end = _share(address, job)
 
