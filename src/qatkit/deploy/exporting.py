@@ -64,7 +64,7 @@ def export(
         script, result = rehearse(model, engine, example)
         if not engine.plan.scopes and not script.placed:
             raise QuantizationError(
-                "this model is not prepared and has no hand-placed quantizer; call qatkit.prepare(model, example_inputs) first"
+                "this model is not prepared and has no hand-placed quantizer; call qatkit.prepare first"
             )
         expected = dict(zip(signature.output_names(result, inputs), tensors_in(result), strict=True))
         proto = _traced(model, engine, example, dynamic_shapes, script, inputs, list(expected))
@@ -171,7 +171,7 @@ def _traced(
     else:
         program = tracing.trace(model, engine, example, axes, script)
     proto = tracing.to_onnx(program, inputs, outputs)
-    _name_axes(proto, axes)
+    _name_axes(proto, axes, example)
     return proto
 
 
@@ -187,20 +187,25 @@ def _accepts(program: Any, example: Inputs) -> bool:
     return all(str(symbol) == str(size) or not str(symbol).isdigit() for symbol, size in sizes)
 
 
-def _name_axes(proto: "ir.Model", axes: list[signature.Axes]) -> None:
-    """Replace the tracer's symbols, such as s77, by the user's names or by "batch" and "sequence"."""
+def _name_axes(proto: "ir.Model", axes: list[signature.Axes], example: Inputs) -> None:
+    """Replace the tracer's symbols, such as s77, by the user's names or by "batch" and "sequence".
+
+    A runtime may assume that axes of one name are equal, so only a mask shares those of the input before it.
+    """
     names: dict[str, str] = {}
-    for value, requested in zip(proto.graph.inputs, axes, strict=True):
+    inputs, shapes = list(proto.graph.inputs), [tensor.shape for tensor in example.tensors()]
+    for index, value in enumerate(inputs):
+        is_mask = index > 0 and "mask" in (value.name or "") and shapes[index] == shapes[index - 1]
         for axis, size in enumerate(_shape(value)):
             if isinstance(size, str) and size.isidentifier() and size not in names:
-                name = getattr(requested.get(axis), "__name__", "sequence" if axis else "batch")
-                taken = list(names.values())
-                names[size] = signature.distinct([f"{value.name}_{name}" if name in taken else name], taken)[0]
-    for value in (*proto.graph.inputs, *(output for node in proto.graph for output in node.outputs)):
+                taken, given = list(names.values()), getattr(axes[index].get(axis), "__name__", None)
+                shared = names.get(str(_shape(inputs[index - 1])[axis])) if is_mask else None
+                name = "sequence" if axis else "batch"
+                name = signature.distinct([f"{value.name}_{name}" if name in taken else name], taken)[0]
+                names[size] = given or shared or name
+    for value in (*inputs, *(output for node in proto.graph for output in node.outputs)):
         if value.shape is not None:
-            value.shape = type(value.shape)(
-                [names.get(size) if isinstance(size, str) else size for size in _shape(value)]
-            )
+            value.shape = type(value.shape)([names.get(n) if isinstance(n, str) else n for n in _shape(value)])
 
 
 def _shape(value: "ir.Value") -> tuple[int | str, ...]:

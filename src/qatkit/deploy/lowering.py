@@ -9,9 +9,9 @@ import torch
 from onnx_ir.passes import common as onnx_passes
 from torch import Tensor
 
-from qatkit.deploy.freezing import FrozenWeight
 from qatkit.deploy.script import Activation, Script
 from qatkit.deploy.tracing import DOMAIN
+from qatkit.passes.freezing import FrozenWeight
 from qatkit.passes.targets import Target
 
 _SAFE_WEIGHT = 64  # 2 × 255 × 64 still fits the 16-bit sum of a pair of products.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
-from qatkit.deploy.freezing import FrozenWeight
 from qatkit.kernels import Grid, reference
+from qatkit.passes.freezing import FrozenWeight
 from qatkit.quantizers.groups import Groups
 from qatkit.quantizers.ranges import SMALLEST_SCALE
 

@@ -8,7 +8,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from qatkit import kernels
 from qatkit.deploy import placed
-from qatkit.deploy.freezing import FrozenLayer, freeze_layer, freeze_weight
 from qatkit.deploy.script import Activation, Layer, Script, ScriptedRun
 from qatkit.graph.calls import ROLES, WEIGHTED, Call, kind_of, tensors_in
 from qatkit.graph.engine import Engine
@@ -16,6 +15,7 @@ from qatkit.graph.frames import ScopedForward
 from qatkit.graph.plan import Site
 from qatkit.graph.simulation import Clip, OnGrid, Write
 from qatkit.kernels import Grid
+from qatkit.passes.freezing import FrozenLayer, freeze_layer, freeze_weight
 
 _CONSTANT, _WEIGHT, _ACTIVATION = range(3)
 

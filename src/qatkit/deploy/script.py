@@ -10,12 +10,12 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from qatkit import kernels
-from qatkit.deploy.freezing import FrozenLayer
 from qatkit.errors import QuantizationError
 from qatkit.graph.engine import Engine
 from qatkit.graph.plan import Site
 from qatkit.graph.simulation import Clip, Simulation
 from qatkit.kernels import Grid
+from qatkit.passes.freezing import FrozenLayer
 
 
 class Activation(NamedTuple):

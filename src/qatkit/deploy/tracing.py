@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from qatkit import kernels
 from qatkit.deploy import placed, signature
+from qatkit.deploy.rewrites import REWRITES
 from qatkit.deploy.script import Cursor, Script, ScriptedRun
 from qatkit.errors import QuantizationError, first_line
 from qatkit.graph.calls import ROLES, Call, tensors_in
 from qatkit.graph.engine import Engine
+from qatkit.graph.frames import Frame
 from qatkit.graph.inputs import Inputs
 from qatkit.graph.plan import Site
 from qatkit.graph.simulation import Clip, OnGrid, Write, clamp
@@ -50,6 +52,9 @@ class _Tracing(ScriptedRun):
             y = y.reshape(*args[0].shape[:-1], -1)
             return y if bias is None else y + bias
         return super().__torch_function__(func, types, args, kwargs)
+
+    def run_op(self, frame: Frame, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        return super().run_op(frame, REWRITES.get(func, func), kind, args, kwargs)
 
     def placed(self, x: Tensor, grid: Grid) -> Tensor:
         name, is_weight = self.cursor.next_placed()

@@ -13,10 +13,15 @@ class Target:
     Attributes:
         saturates: whether its uint8 × int8 kernels add pairs of products in 16 bits, as on x86 without VNNI. Weights
             beyond ±64 are then stored as uint8, whose kernels are exact.
+        integer_outputs: whether convolutions and sums need quantized outputs to run as integers. If not, only the
+            inputs of weighted ops and the skip branch of a residual are quantized.
+        integer_bias: whether a bias is stored, and so trained, as int32 at input scale × weight scale.
     """
 
     name: str
     saturates: bool = True
+    integer_outputs: bool = True
+    integer_bias: bool = True
 
     def formats(self, weight: Format | None, activation: Format | None, site: str) -> dict[Role, Format | None]:
         """Return a layer's formats with their defaults filled in, or raise if this runtime can't run them."""

@@ -21,6 +21,8 @@ DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "
 if platform.machine().lower() in ("x86_64", "amd64") and not binding.get_host_cpu_features().get("f16c"):
     del DTYPES[torch.float16]  # Without the instructions LLVM calls a library that Numba does not link.
 
+_UNCACHED = 8 << 20
+
 
 class BitMask(NamedTuple):
     """One bit per element, each row padded to whole bytes, and what it takes to walk them again."""
@@ -59,6 +61,11 @@ def _words(layout: Layout) -> int:
     return layout.rows * -(-layout.length // WIDTH)
 
 
+def _streams(y: Tensor, source: Tensor, layout: Layout) -> bool:
+    """Whether to write ``y`` past the caches: it is too large to stay in them, and made of whole aligned vectors."""
+    return y.nbytes >= _UNCACHED and y is not source and layout.length % WIDTH == 0 and y.data_ptr() % 32 == 0
+
+
 def _partials(layout: Layout, cut: job.Tiling) -> Tensor:
     return _empty(3 * (layout.outer * cut.tiles * layout.length if layout.across else cut.items))
 
@@ -85,7 +92,14 @@ def quantize(
         _check_seen(seen)
         partial, then = _partials(layout, cut), loops.combine(True, True)
     loop = loops.quantize(
-        DTYPES[x.dtype], layout.across, grid.is_affine, grid.rounding, grid.inside, bool(grid.clip), seen is not None
+        DTYPES[x.dtype],
+        layout.across,
+        grid.is_affine,
+        grid.rounding,
+        grid.inside,
+        bool(grid.clip),
+        seen is not None,
+        _streams(y, source, layout),
     )
     job.run(loop, cut, x.numel(), (source, None, y, bits, indices, table, zero, partial, seen), numbers, then)
     packed = None if bits is None else BitMask(bits, layout, y.shape, y.stride())
@@ -114,7 +128,7 @@ def masked(g: Tensor, mask: BitMask) -> Tensor:
     source = with_strides(g, mask.shape, mask.strides)
     y = empty_like(g) if source is g else source
     spans = (None, source, y, bits, None, None, None, None, None)
-    job.run(loops.masked(DTYPES[g.dtype]), job.tiling(mask.layout), g.numel(), spans)
+    job.run(loops.masked(DTYPES[g.dtype], _streams(y, source, mask.layout)), job.tiling(mask.layout), g.numel(), spans)
     return y
 
 
@@ -125,7 +139,15 @@ def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
     table, zero, numbers = _tables(grid, layout)
     y = empty_like(x) if source is g else source
     sums = _empty(3 * layout.outer * layout.channels)
-    loop = loops.gradients(DTYPES[x.dtype], layout.across, grid.is_affine, grid.rounding, grid.inside, bool(grid.clip))
+    loop = loops.gradients(
+        DTYPES[x.dtype],
+        layout.across,
+        grid.is_affine,
+        grid.rounding,
+        grid.inside,
+        bool(grid.clip),
+        _streams(y, source, layout),
+    )
     spans = (x, source, y, None, None, table, zero, _partials(layout, cut), sums)
     job.run(loop, cut, x.numel(), spans, numbers, loops.combine(False, False))
     return Gradients(y, *(layout.restore(part).sum_to_size(grid.scale.shape) for part in sums.view(3, -1)))

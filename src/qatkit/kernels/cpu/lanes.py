@@ -222,6 +222,19 @@ def store(_: Any, array: Any, start: Any, count: Any, values: Any) -> Any:
 
 
 @intrinsic
+def stream(_: Any, array: Any, start: Any, values: Any) -> Any:
+    """Write a full, aligned vector past the caches, which spares reading the memory that it overwrites."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _access(context, builder, array, args[0], args[1], args[1].type(WIDTH))[0]
+        written = builder.store(_from_floats(builder, args[2], array.dtype), address, align=array.dtype.bitwidth)
+        written.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        return context.get_dummy_value()
+
+    return types.void(array, types.int64, Lanes), emit
+
+
+@intrinsic
 def view(_: Any, address: Any, size: Any, dtype: Any) -> Any:
     """Return ``size`` elements at an integer address as an array that owns nothing."""
     array_type = types.Array(dtype.instance_type, 1, "C")

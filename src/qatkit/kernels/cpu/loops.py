@@ -33,6 +33,7 @@ from qatkit.kernels.cpu.lanes import (
     rint,
     splat,
     store,
+    stream,
     total,
     trunc,
     unpack,
@@ -111,6 +112,14 @@ def _levels(tables: Any, group: int, count: int, across: bool, affine: bool) -> 
 
 
 @_inline
+def _write(y: Any, start: int, count: int, values: Any, streams: bool) -> None:
+    if streams:
+        stream(y, start, values)
+    else:
+        store(y, start, count, values)
+
+
+@_inline
 def _round(v: Any, rounding: int) -> Any:
     if rounding == EVEN:
         return rint(v)
@@ -178,7 +187,9 @@ def _rules(rounding: Rounding, inside: Inside) -> tuple[int, int]:
 
 
 @functools.cache
-def quantize(dtype: str, across: bool, affine: bool, ties: Rounding, inside: Inside, clip: bool, observes: bool) -> Any:
+def quantize(
+    dtype: str, across: bool, affine: bool, ties: Rounding, inside: Inside, clip: bool, observes: bool, streams: bool
+) -> Any:
     """x → y, with the mask and the codes where the job has room for them, and each item's statistics."""
     storage, (rounding, rule), version = _STORAGE[dtype], _rules(ties, inside), _fingerprint()
 
@@ -204,7 +215,7 @@ def quantize(dtype: str, across: bool, affine: bool, ties: Rounding, inside: Ins
                         at = _levels(tables, group + i, n, True, affine) if across else fixed  # noqa: B023
                         i += base  # noqa: B023
                         c, _v, q, _t, _in, passes = _evaluate(load(x, i, n), at, ends, affine, rounding, rule, clip)
-                        store(y, i, n, _values(q, at, affine))
+                        _write(y, i, n, _values(q, at, affine), streams)
                         if mask.size:
                             mask[np.uint64(word)] = pack(passes)
                         if codes.size:
@@ -226,7 +237,7 @@ def quantize(dtype: str, across: bool, affine: bool, ties: Rounding, inside: Ins
 
 
 @functools.cache
-def gradients(dtype: str, across: bool, affine: bool, ties: Rounding, inside: Inside, clip: bool) -> Any:
+def gradients(dtype: str, across: bool, affine: bool, ties: Rounding, inside: Inside, clip: bool, streams: bool) -> Any:
     """x and g → the gradient of x in y, and each item's three sums."""
     storage, (rounding, rule), version = _STORAGE[dtype], _rules(ties, inside), _fingerprint()
 
@@ -256,7 +267,7 @@ def gradients(dtype: str, across: bool, affine: bool, ties: Rounding, inside: In
                         g = load(incoming, here, n)
                         terms = _evaluate(load(x, here, n), at, ends, affine, rounding, rule, clip)
                         _c, v, q, tested, within, passes = terms
-                        store(y, here, n, g * where(passes, one, zero))
+                        _write(y, here, n, g * where(passes, one, zero), streams)
                         residual, below, above = sums
                         residual = residual + where(first(n), g * where(within, q - v, q), zero)
                         if rule != ALL:
@@ -319,7 +330,7 @@ def statistics(dtype: str, across: bool) -> Any:
 
 
 @functools.cache
-def masked(dtype: str) -> Any:
+def masked(dtype: str, streams: bool) -> Any:
     """g and a bit mask → their product in y."""
     storage, version = _STORAGE[dtype], _fingerprint()
 
@@ -337,7 +348,7 @@ def masked(dtype: str) -> Any:
                 for row in range(top, bottom):
                     word, i, last = np.uint64(row * words + start // WIDTH), row * length + start, row * length + stop
                     while i + WIDTH <= last:
-                        store(y, i, WIDTH, load(g, i, WIDTH) * where(unpack(mask[word]), one, zero))
+                        _write(y, i, WIDTH, load(g, i, WIDTH) * where(unpack(mask[word]), one, zero), streams)
                         i, word = i + WIDTH, word + np.uint64(1)
                     if i < last:
                         store(y, i, last - i, load(g, i, last - i) * where(unpack(mask[word]), one, zero))
