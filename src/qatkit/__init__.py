@@ -1,10 +1,12 @@
 """Quantization-aware training for PyTorch: your model stays your model, and what you trained is what runs."""
 
-from qatkit import nn, ops
+from qatkit import nn, ops, passes
+from qatkit.deploy.converting import convert
 from qatkit.deploy.exporting import export
 from qatkit.deploy.result import ExportResult, VerificationError
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.graph.engine import disabled, quantizers
+from qatkit.graph.graph import capture
 from qatkit.passes.pipeline import prepare
 from qatkit.passes.recipe import Recipe, Rule
 from qatkit.quantizers.format import Format
@@ -24,11 +26,14 @@ __all__ = [
     "Rule",
     "VerificationError",
     "calibrate",
+    "capture",
+    "convert",
     "disabled",
     "export",
     "fake_quantize",
     "nn",
     "ops",
+    "passes",
     "prepare",
     "quantizers",
 ]

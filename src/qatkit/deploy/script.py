@@ -16,6 +16,7 @@ from qatkit.graph.plan import Site
 from qatkit.graph.simulation import Clip, Simulation
 from qatkit.kernels import Grid
 from qatkit.passes.freezing import FrozenLayer
+from qatkit.quantizers.quantizer import Quantizer
 
 
 class Activation(NamedTuple):
@@ -99,15 +100,25 @@ class ScriptedRun(Simulation):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine, training=False)
+        self.calling = ""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is kernels.fake_quantize:
             return self.placed(*args)
         return super().__torch_function__(func, types, args, kwargs)
 
+    def _shared_opaque(self, name: str, x: Tensor, overwritten: bool) -> Tensor:
+        # Every use is a call, as it is in the trace, where results are not remembered.
+        self.known.pop(id(x), None)
+        return super()._shared_opaque(name, x, overwritten)
+
+    def opaque(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        self.calling = quantizer.name
+        return super().opaque(quantizer, x)
+
     @property
     def place(self) -> str:
-        return "" if self.frame is None else self.frame.path
+        return self.calling if self.frame is None else self.frame.path
 
     def placed(self, x: Tensor, grid: Grid) -> Tensor:
         raise NotImplementedError

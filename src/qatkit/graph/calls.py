@@ -53,6 +53,11 @@ ROLES = {
 WEIGHTED = frozenset(ROLES) | RECURRENT | CELLS
 
 
+def output_axis(kind: str) -> int:
+    """Return the axis of a weighted op's weight that counts output channels."""
+    return int(kind in ("conv_transpose", "matmul", "addmm"))
+
+
 def kind_of(func: Any) -> str:
     """Return one name for all the spellings of an op: ``torch.add``, ``+`` and ``add_`` are all ``"add"``."""
     name = getattr(func, "__name__", "")

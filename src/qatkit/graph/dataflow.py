@@ -19,6 +19,7 @@ class Value:
             parameters and buffers alone; a ``constant`` from neither.
         path: where the parameter or buffer is that this value is, or is computed from.
         escapes: whether the model returns it.
+        depth: the most weighted ops on any path from the inputs to it.
     """
 
     name: str
@@ -29,10 +30,16 @@ class Value:
     producer: "Node | None" = field(default=None, repr=False)
     consumers: list["Node"] = field(default_factory=list, repr=False)
     escapes: bool = False
+    depth: int = 0
 
     @property
     def is_float_activation(self) -> bool:
         return self.origin == "activation" and self.dtype.is_floating_point
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether a hand-placed quantizer made it."""
+        return self.producer is not None and self.producer.kind == "fake_quantize"
 
     @property
     def only_consumer(self) -> "Node | None":
@@ -50,6 +57,7 @@ class Node:
         weights: the operands that are weights, in the places where this kind of op takes them.
         data: the index in ``inputs`` of what a weighted op multiplies its weight by.
         options: the few other arguments that passes ask about.
+        attributes: what passes have noted about it.
     """
 
     site: Site
@@ -59,9 +67,11 @@ class Node:
     inputs: list[Value]
     outputs: list[Value] = field(default_factory=list)
     weights: list[Value] = field(default_factory=list)
+    position: int = 0
     data: int = 0
     bias: Value | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:

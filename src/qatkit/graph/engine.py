@@ -68,6 +68,13 @@ class Engine(KeepsPrecision):
         self._make(name)
         return name
 
+    def add_opaque(self, quantizer: Quantizer) -> str:
+        """Add a quantizer that holds code, which the plan can name but not rebuild."""
+        name = quantizer.name
+        self.plan.quantizers[name] = {"opaque": True}
+        self._modules[_key(name)] = self.quantizers[name] = quantizer.to(device_of(self.root)).train(self.root.training)
+        return name
+
     def keep(self, names: list[str]) -> None:
         """Drop all quantizers but these, and put them in this order."""
         self.plan.quantizers = {name: self.plan.quantizers[name] for name in names}
@@ -81,10 +88,10 @@ class Engine(KeepsPrecision):
         self._modules[_key(name)] = self.quantizers[name] = quantizer.to(device_of(self.root)).train(self.training)
 
     def _build(self) -> None:
-        self.quantizers.clear()
-        self._modules.clear()
-        for name in self.plan.quantizers:
+        """Make the plan's quantizers that are not there yet."""
+        for name in self.plan.quantizers.keys() - self.quantizers.keys():
             self._make(name)
+        self.keep(list(self.plan.quantizers))
 
     def activations(self) -> list[Quantizer]:
         """Return the quantizers whose ranges come from data and are kept."""
@@ -151,10 +158,11 @@ class Engine(KeepsPrecision):
         check_same_request(self.plan, plan)
         # An optimizer may hold the parameters of the quantizers that stay.
         kept = {n: q for n, q in self.quantizers.items() if plan.quantizers.get(n) == self.plan.quantizers[n]}
-        self.plan = plan
+        for name, spec in plan.quantizers.items():
+            if "opaque" in spec and name not in kept:
+                raise QuantizationError(f"the checkpoint has {name} from a pass; apply the same passes before loading")
+        self.plan, self.quantizers = plan, kept
         self._build()
-        for name, quantizer in kept.items():
-            self._modules[_key(name)] = self.quantizers[name] = quantizer
 
     def _after_load(self, module: nn.Module, incompatible: Any) -> None:
         """Accept a float checkpoint. Its weights are new, so the ranges that we hold no longer fit."""
@@ -203,7 +211,7 @@ def quantizers(model: nn.Module) -> dict[str, Quantizer]:
     for name, quantizer in engine.quantizers.items():
         # Bring up to date the scales that follow a parameter, unless they also depend on a batch norm.
         follows_parameter = quantizer._role == "weight" and name in stored and stored[name].shape == quantizer._size
-        if follows_parameter and (quantizer._commutes_with_fold or name not in folded):
+        if follows_parameter and not quantizer._opaque and (quantizer._commutes_with_fold or name not in folded):
             quantizer._grid(lookup(engine.root, name).detach())
     return dict(engine.quantizers)
 

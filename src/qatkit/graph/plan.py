@@ -30,6 +30,7 @@ class Site:
     Attributes:
         inputs: by the index of the operand among the call's tensors.
         weights: one for each weight that the op takes; None leaves that one in float.
+        observers: on each of the op's results, by its index among them, after ``output``.
         axis: the axis of the weight that counts output channels.
         integer_bias: whether the bias is rounded to int32 at input scale × weight scale.
         result: for an op with an integer output, the quantizer that the output reaches after batch norm and ReLU.
@@ -41,11 +42,16 @@ class Site:
     inputs: dict[int, str] = field(default_factory=dict)
     weights: list[str | None] = field(default_factory=list)
     output: str | None = None
+    observers: dict[int, str] = field(default_factory=dict)
     axis: int = 0
     integer_bias: bool = False
     fold: Fold | None = None
     result: str | None = None
     folded: bool = False
+
+    def quantizers(self) -> list[str]:
+        names = (*self.inputs.values(), *self.weights, self.output, *self.observers.values())
+        return [name for name in names if name]
 
 
 @dataclass
@@ -112,5 +118,5 @@ def _scope(data: dict[str, Any]) -> Scope:
 
 
 def _site(data: dict[str, Any]) -> Site:
-    inputs = {int(index): name for index, name in data["inputs"].items()}
-    return Site(**{**data, "inputs": inputs, "fold": data["fold"] and Fold(**data["fold"])})
+    indexed = {key: {int(index): name for index, name in data[key].items()} for key in ("inputs", "observers")}
+    return Site(**{**data, **indexed, "fold": data["fold"] and Fold(**data["fold"])})

@@ -15,7 +15,9 @@ from qatkit.graph.dataflow import Node, Origin, Value
 from qatkit.graph.frames import Frame, Interceptor, ScopedForward, unwrap, wrap
 from qatkit.graph.inputs import Inputs, evaluating
 from qatkit.graph.plan import Scope, Site
+from qatkit.nn.absmax import AbsMaxQuantizer
 
+_MASKED = -9984.0  # -1e4, as bfloat16 rounds it.
 _READS_VALUES = frozenset({"item", "bool", "float", "int", "tolist", "numpy", "array", "equal", "allclose"})
 # These take only a type or a shape from their tensors, or from all but the first.
 _READS_NOTHING = frozenset({"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full"})
@@ -48,7 +50,22 @@ class Recording(Interceptor):
     def run_module(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.frame is not None:
             self._label_weights(self.frame, operands_of(args, kwargs))
-        return super().run_module(forward, args, kwargs)
+        if not isinstance(forward.module, AbsMaxQuantizer):
+            return super().run_module(forward, args, kwargs)
+        # The layer's own arithmetic is no place for a pass, so it becomes one node.
+        parent, self.frame = self.frame, None
+        try:
+            x = operands_of(args, kwargs)[0]
+            source, y = self.value(x), forward.original(*args, **kwargs).view_as(x)
+            kind = "observer" if forward.module.observe_only else "fake_quantize"
+            node = Node(Site(f"{forward.path}:{kind}#{self.uses[forward.path]}", kind), forward.path, "", "", [source])
+            self.uses[forward.path] += 1
+            self._add(node, [source], [y])
+        finally:
+            self.frame = parent
+        if parent is not None:
+            parent.mark(y, parent.label(x))
+        return y
 
     def value(self, tensor: Tensor) -> Value:
         if tensor not in self.values:
@@ -86,15 +103,17 @@ class Recording(Interceptor):
         node = Node(Site(f"{frame.name}:{kind}#{index}", kind), frame.path, frame.name or "", key, inputs)
         self._describe(node, call, operands, weights)
         read = [] if kind in _READS_NOTHING else inputs[:1] if kind in _READS_FIRST else inputs
-        for value in read:
-            value.consumers.append(node)
-        self._add_outputs(node, read, results)
-        if call.is_in_place() and results and results[0]._base is not None and node.outputs[0].origin == "activation":
+        self._add(node, read, results)
+        written = call.is_in_place() and node.outputs and node.outputs[0].origin == "activation"
+        if written and results[0]._base is not None:
             self.value(results[0]._base).origin = "activation"
-        self.nodes.append(node)
         return result
 
-    def _add_outputs(self, node: Node, read: list[Value], results: list[Tensor]) -> None:
+    def _add(self, node: Node, read: list[Value], results: list[Tensor]) -> None:
+        node.position = len(self.nodes)
+        self.nodes.append(node)
+        for value in read:
+            value.consumers.append(node)
         origin: Origin = "constant"
         path = next((value.path for value in read if value.path and len(value.shape) > 1), None)
         if node.weights or any(value.origin == "activation" for value in read):
@@ -105,7 +124,7 @@ class Recording(Interceptor):
             if id(tensor) in self.stored:  # A cast that changed nothing.
                 continue
             value = self.start(tensor, node.name if len(results) == 1 else f"{node.name}.{index}", origin, path)
-            value.producer = node
+            value.producer, value.depth = node, max((v.depth for v in read), default=0) + bool(node.weights)
             node.outputs.append(value)
 
     def _describe(self, node: Node, call: Call, operands: list[Tensor], weights: list[Value]) -> None:
@@ -121,6 +140,8 @@ class Recording(Interceptor):
         if all(w.origin != "activation" and w.dtype.is_floating_point and len(w.shape) > 1 for w in weights):
             node.weights = weights
         node.options["clip"] = call.clip()
+        if kind in ("add", "masked_fill", "where"):
+            node.options["masks"] = any(_is_mask(value) for value in (*call.args, *call.kwargs.values()))
         if kind == "conv_transpose":
             node.options["groups"] = call.option(6, "groups", 1)
         elif kind in ("add", "addmm"):
@@ -136,6 +157,13 @@ class Recording(Interceptor):
             if all(tensor is None or id(tensor) in self.stored for tensor in tensors):
                 node.options["tensors"] = [None if tensor is None else self.stored[id(tensor)] for tensor in tensors]
                 node.options["eps"] = call.option(7, "eps", 1e-5)
+
+
+def _is_mask(value: Any) -> bool:
+    """Whether an argument could be an additive attention mask: all zero or hugely negative."""
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and bool(((value == 0) | (value <= _MASKED)).all())
+    return isinstance(value, int | float) and value <= _MASKED
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from qatkit import kernels
 from qatkit.graph import folding, recompute
@@ -41,7 +42,7 @@ class _Known(NamedTuple):
     conditions: tuple[Any, ...]
     values: Tensor | None
     version: int
-    grid: Grid
+    grid: Grid | None
 
 
 class Simulation(Execution):
@@ -75,35 +76,80 @@ class Simulation(Execution):
         def quantize_input(index: int, x: Tensor) -> Tensor:
             if index not in site.inputs:
                 return x
-            x, grids[index] = self.activation(
-                site.inputs[index], x, write="must" if in_place and not index else "never"
-            )
+            name, overwritten = site.inputs[index], in_place and not index
+            if self.engine.quantizers[name]._opaque:
+                return self._shared_opaque(name, x, overwritten)
+            x, grids[index] = self.activation(name, x, write="must" if overwritten else "never")
             return x
 
         if site.inputs:
             call.map_operands(quantize_input)
         if site.output is None:
-            return self.compute(site, call, grids)
-        clip = call.clip()
+            result = self.compute(site, call, grids)
+        else:
+            result = self._with_output(site, site.output, call, grids)
+        return self._observed(site, result, in_place) if site.observers else result
+
+    def _with_output(self, site: Site, name: str, call: Call, grids: dict[int, Grid | None]) -> Tensor:
+        in_place, clip = call.is_in_place(), call.clip()
         if clip is not None:
-            return self.activation(site.output, call.operands()[0], clip, "must" if in_place else "never").values
+            return self.activation(name, call.operands()[0], clip, "must" if in_place else "never").values
         if call.kind in _UNSAVED_RESULT:
-            return self.activation(
-                site.output, self.compute(site, call, grids), None, "must" if in_place else "may"
-            ).values
+            return self.activation(name, self.compute(site, call, grids), None, "must" if in_place else "may").values
         if not in_place:
-            return self.activation(site.output, self.compute(site, call, grids)).values
+            return self.activation(name, self.compute(site, call, grids)).values
         target = call.operands()[0]
         call.map_operands(lambda index, x: x if index else x.clone())
-        return target.copy_(self.activation(site.output, self.compute(site, call, grids)).values)
+        return target.copy_(self.activation(name, self.compute(site, call, grids)).values)
+
+    def _observed(self, site: Site, result: Any, in_place: bool) -> Any:
+        leaves, structure = pytree.tree_flatten(result)
+        places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        for index, name in site.observers.items():
+            if index < len(places):
+                x = leaves[places[index]]
+                y = self.opaque(self.engine.quantizers[name], x)
+                if in_place and y is not x:
+                    # Through .data in training: the op may have saved its result, and the gradient is the identity.
+                    (x.data if x.requires_grad else x).copy_(y.detach())
+                else:
+                    leaves[places[index]] = y
+        return pytree.tree_unflatten(leaves, structure)
+
+    def opaque(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        """Call a quantizer that is a layer of its own, with its own updates."""
+        with self.outside_sites():
+            return quantizer(x)
+
+    def _shared_opaque(self, name: str, x: Tensor, overwritten: bool) -> Tensor:
+        """Call it once for all the ops that take ``x``, so that its state moves once."""
+        conditions, known = self._conditions(name, x), self.known.get(id(x))
+        if conditions and known and known.conditions == (*conditions, x._version) and known.values is not None:
+            y = known.values
+        else:
+            y = self.opaque(self.engine.quantizers[name], x.clone() if overwritten else x)
+            if conditions and y is not x:
+                self._remember(x, conditions, y, None)
+        return x.copy_(y) if overwritten else y
 
     def compute(self, site: Site, call: Call, grids: dict[int, Grid | None]) -> Any:
         """Run the op on inputs that are quantized already."""
+        if any(site.weights) and self.engine.quantizers[site.weights[0] or ""]._opaque:
+            return self.weighted_opaque(site, call)
         if any(site.weights):
             return self.weighted(site, call, next(iter(grids.values()), None))
         if site.kind == "batch_norm" and self.batch_norm_is_frozen():
             call.set(Argument(5, ("training",)), False)
         return call.run()
+
+    def weighted_opaque(self, site: Site, call: Call) -> Any:
+        quantizers, weight = self.engine.quantizers, ROLES[site.kind].weight
+        quantizer: Any = quantizers[site.weights[0] or ""]
+        if quantizer._multiplies_codes and type(self) is Simulation:
+            return quantizer._run_on_codes(site, call, quantizers[next(iter(site.inputs.values()))])
+        call.set(weight, self.opaque(quantizer, call.get(weight)))
+        with self.outside_sites():
+            return call.run()
 
     def batch_norm_is_frozen(self) -> bool:
         after = self.engine.plan.freeze_bn
@@ -112,10 +158,8 @@ class Simulation(Execution):
     def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
         """Clamp ``x`` to ``clip`` and quantize it. ``write`` says whether the result goes into x's own memory."""
         quantizer = self.engine.quantizers[name]
-        conditions = None
-        if quantizer.enabled and not self.delayed and not torch.compiler.is_compiling() and not x.is_inference():
-            # A checkpoint's rerun knows nothing of what happened outside it, and has to save the same tensors.
-            conditions = (name, torch.is_grad_enabled(), recompute.saved_tensor_hooks())
+        conditions = self._conditions(name, x) if quantizer.enabled and not self.delayed else None
+        if conditions is not None:
             known = self.known.get(id(x)) if clip is None else None
             if known and known.conditions == (*conditions, x._version):
                 if known.values is None:
@@ -129,7 +173,14 @@ class Simulation(Execution):
                 self._remember(x, conditions, result.values, result.grid)
         return result
 
-    def _remember(self, x: Tensor, conditions: tuple[Any, ...], values: Tensor | None, grid: Grid) -> None:
+    def _conditions(self, name: str, x: Tensor) -> tuple[Any, ...] | None:
+        """Return what must be the same for a result to be used again, or None if that can't be told."""
+        if torch.compiler.is_compiling() or x.is_inference():
+            return None
+        # A checkpoint's rerun knows nothing of what happened outside it, and has to save the same tensors.
+        return name, torch.is_grad_enabled(), recompute.saved_tensor_hooks()
+
+    def _remember(self, x: Tensor, conditions: tuple[Any, ...], values: Tensor | None, grid: Grid | None) -> None:
         key, known = id(x), self.known
         watcher = weakref.ref(x, lambda _: known.pop(key, None))
         known[key] = _Known(watcher, (*conditions, x._version), values, 0 if values is None else values._version, grid)

@@ -59,3 +59,58 @@ def uses(value: Value, *, through_selections: bool = True) -> Iterator[tuple[Nod
 def input_quantizers(value: Value) -> list[str]:
     """Return the quantizers that ops put on ``value`` as their operand."""
     return [name for node in value.consumers for index, name in node.site.inputs.items() if node.inputs[index] is value]
+
+
+def input_name(node: Node, index: int) -> str:
+    return f"{node.name}.input" + (str(index) if not node.weights and len(node.inputs) > 1 else "")
+
+
+def weight_name(node: Node, weight: Value) -> str:
+    """Return the parameter's path, or a name after the op for a weight that is computed."""
+    if weight.producer is None and weight.path:
+        return weight.path
+    return f"{node.name}.weight" + (str(node.weights.index(weight)) if len(node.weights) > 1 else "")
+
+
+def convolution_behind(value: Value) -> Node | None:
+    """Return the convolution that makes ``value``, with nothing but batch norm and dropout between."""
+    node = value.producer
+    while node is not None and node.kind in ("batch_norm", "dropout"):
+        node = node.inputs[0].producer
+    return node if node is not None and node.kind == "conv" else None
+
+
+def shortcut(add: Node) -> int:
+    """Return which operand of a residual sum is its shortcut: the one used first, or else with fewer layers behind."""
+    return min((1, 0), key=lambda index: (add.inputs[index].consumers[0].position, add.inputs[index].depth))
+
+
+def applies_mask(node: Node) -> bool:
+    """Whether the op puts an attention mask on scores that go on to a softmax."""
+    return bool(node.options.get("masks")) and any(_reaches_softmax(value) for value in node.outputs)
+
+
+def _reaches_softmax(value: Value, within: int = 6) -> bool:
+    return within > 0 and any(
+        "softmax" in node.kind or (_carries_mask(node) and any(_reaches_softmax(v, within - 1) for v in node.outputs))
+        for node in value.consumers
+    )
+
+
+def _carries_mask(node: Node) -> bool:
+    return node.kind in ("add", "sub", "to", "float", "type_as", "max", "maximum", "masked_fill") or keeps_grid(node)
+
+
+def masked_values(nodes: list[Node]) -> set[Value]:
+    """Return the tensors that hold a mask's huge values: masks, what they are made of, and masked scores."""
+    found: set[Value] = set()
+    for node in nodes:
+        if applies_mask(node) or (_carries_mask(node) and found.intersection(node.inputs)):
+            found.update(node.outputs)
+    pending = [value for node in nodes if applies_mask(node) for value in node.inputs if not value.depth]
+    while pending:
+        value = pending.pop()
+        if value not in found:
+            found.add(value)
+            pending += value.producer.inputs if value.producer else []
+    return found

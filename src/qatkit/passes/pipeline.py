@@ -1,5 +1,6 @@
 """``prepare``: a list of passes."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -8,20 +9,13 @@ from torch import nn
 
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.graph.graph import Graph, capture
-from qatkit.passes import placement
-from qatkit.passes.policy import Policy
-from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, check_patterns, matches
+from qatkit.passes.fusion import FoldBatchNormPass, HoistQuantizersPass, QuantizeConvolutionOutputsPass
+from qatkit.passes.inputs import AddQuantDequantForResidual
+from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, matches
 from qatkit.passes.targets import target_named
+from qatkit.passes.transform import QuantizationTransformPassV2
 
 Model = TypeVar("Model", bound=nn.Module)
-
-PASSES = (
-    placement.QuantizeWeightedOps,
-    placement.FoldBatchNorm,
-    placement.QuantizeConvolutionOutputs,
-    placement.QuantizeResiduals,
-    placement.HoistQuantizers,
-)
 
 
 def prepare(
@@ -46,21 +40,26 @@ def prepare(
         skip: glob patterns of the paths of modules to leave in float.
         rules: other formats for some modules. The last rule that matches wins, and ``skip`` wins over all.
     """
-    chosen, runtime, rules = as_recipe(recipe), target_named(target), as_rules(rules)
+    chosen, rules = as_recipe(recipe), as_rules(rules)
+    target_named(target)
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     skipped = [Rule(pattern, weight=None, activation=None) for pattern in patterns]
-    policy = Policy(chosen, runtime, (*rules, *skipped))
+    whole = dataclasses.replace(chosen, rules=(*chosen.rules, *rules, *skipped))
     graph = capture(model, example_inputs)
-    check_patterns(policy.rules, [path for path, _ in model.named_modules(remove_duplicate=False)])
-    for kind in PASSES:
-        kind(policy=policy).apply(graph)
+    for step in (
+        QuantizationTransformPassV2(recipe=whole, target=target, skip_pattern=()),
+        FoldBatchNormPass(),
+        QuantizeConvolutionOutputsPass(),
+        AddQuantDequantForResidual(recipe=whole, skip_pattern=()),
+        HoistQuantizersPass(),
+    ):
+        step.apply(graph)
     plan = graph._engine.plan
     if not plan.quantizers:
         raise QuantizationError(
             "there is nothing to quantize: the example ran no convolution, linear, embedding or recurrent layer that "
             "the recipe, skip and rules leave in"
         )
-    plan.target, plan.quant_delay, plan.freeze_bn = runtime.name, chosen.quant_delay, chosen.freeze_bn
     plan.request = {"recipe": as_data(recipe), "target": target, "skip": patterns, "rules": as_data(rules)}
     _warn_of_surprises(graph, skipped)
     graph.module()

@@ -45,6 +45,7 @@ class Quantizer(KeepsPrecision):
         frozen: set it to True to keep training from moving the range.
     """
 
+    _opaque = False  # Whether a subclass does its work in ``forward`` alone, and has no ``_grid``.
     _range: Tensor
     _step: Tensor
     _zero: Tensor
@@ -80,6 +81,11 @@ class Quantizer(KeepsPrecision):
         return RANGE_RULES[self.format.range or ""]
 
     @property
+    def _calibrates(self) -> bool:
+        """Whether ``calibrate`` sets this quantizer's range from data."""
+        return self._role == "activation" and not self._follows
+
+    @property
     def _commutes_with_fold(self) -> bool:
         """Whether a gain per channel, of either sign, can go into a weight's scales after it is quantized."""
         return self._groups.axis is not None and not self._rule.full_range
@@ -106,6 +112,13 @@ class Quantizer(KeepsPrecision):
     def extra_repr(self) -> str:
         format = self.format
         return f"{self.name}: {format.bits} bits per {format.granularity}, range={format.range!r}"
+
+    def _around(self, text: str) -> str:
+        """Return how a printed graph shows this quantizer on the tensor ``text``."""
+        return f"{'int' if self.format.symmetric else 'uint'}{self.format.bits}({text})"
+
+    def _preprocessed(self, x: Tensor) -> Tensor:
+        return x
 
     def _current(self) -> tuple[Tensor, Tensor | None]:
         if not self._follows:
@@ -175,6 +188,10 @@ class Quantizer(KeepsPrecision):
             self._memory.copy_(self._rule.remember(self.format, self._range[None])[0])
         self._counts[0] = updates
         self._ready = True
+
+    def _count_nonfinite(self, count: Tensor) -> None:
+        if not self._follows:
+            self._counts[1] = count
 
     @torch.no_grad()
     def _reset(self) -> None:

@@ -10,7 +10,7 @@ from qatkit import kernels
 from qatkit.errors import QuantizationError
 from qatkit.graph.calls import Call
 from qatkit.graph.engine import Engine, engine_of
-from qatkit.graph.inputs import check_batches, evaluating
+from qatkit.graph.inputs import check_batches, device_of, evaluating
 from qatkit.graph.plan import Site
 from qatkit.graph.record import keeping_buffers
 from qatkit.graph.simulation import Clip, OnGrid, Simulation, Write, clamp
@@ -19,7 +19,7 @@ from qatkit.progress import track
 from qatkit.quantizers.advance import reduce_statistics
 from qatkit.quantizers.format import check_choice
 from qatkit.quantizers.histogram import Histogram
-from qatkit.quantizers.quantizer import empty_statistics
+from qatkit.quantizers.quantizer import Quantizer, empty_statistics
 from qatkit.quantizers.search import SEARCHES
 from qatkit.tuning.batches import inputs_of, run_batch
 
@@ -41,12 +41,15 @@ class _Observation(Simulation):
                 self.histograms[name].add(x)
         return OnGrid(x, None)
 
+    def opaque(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        return self.activation(quantizer.name, quantizer._preprocessed(x)).values
+
     def is_known(self, name: str, x: Tensor) -> bool:
         """Whether this run has shown ``x`` to this quantizer already; afterwards it has."""
         if x.is_inference():
             return False
         known = self.known.get(id(x))
-        self._remember(x, (name,), None, Grid(x.new_empty(0), None, 0, 0))
+        self._remember(x, (name,), None, None)
         return known is not None and known.conditions == (name, x._version)
 
     def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
@@ -64,8 +67,8 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = "minmax
     """
     engine = engine_of(model)
     check_choice("calibrate", "method", method, METHODS)
-    activations = engine.activations()
-    seen = {quantizer.name: empty_statistics(quantizer._step.device) for quantizer in activations}
+    activations = [quantizer for quantizer in engine.quantizers.values() if quantizer._calibrates]
+    seen = {quantizer.name: empty_statistics(device_of(engine.root)) for quantizer in activations}
     searches = {q.name: SEARCHES[name] for q in activations if (name := q._rule.search or method) in SEARCHES}
     histograms = {name: Histogram() for name in searches}
     count = 0
@@ -88,4 +91,4 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = "minmax
             quantizer._start(*searches[quantizer.name](histogram, quantizer._fit, quantizer.qmin, quantizer.qmax))
         elif has_data:
             quantizer._start(row[0], row[1])
-        quantizer._counts[1] = row[2]
+        quantizer._count_nonfinite(row[2])

@@ -1,0 +1,50 @@
+"""What all passes share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from qatkit.errors import QuantizationError
+from qatkit.graph.dataflow import Node
+from qatkit.graph.graph import Graph
+
+SKIP = ("skip_quant",)
+
+
+class Pass:
+    """Edits a graph in place. Arguments are checked when the pass is made, and the graph before it is changed."""
+
+    def apply(self, graph: Graph) -> Graph:
+        """Run the pass, and return the graph."""
+        if not isinstance(graph, Graph):
+            raise QuantizationError(
+                f"{self._name}: apply takes the result of qatkit.capture, not {type(graph).__name__}"
+            )
+        self._run(graph)
+        return graph._settle()
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def _run(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            self._visit(graph, node)
+
+    def _visit(self, graph: Graph, node: Node) -> None:
+        raise NotImplementedError
+
+
+def as_strings(owner: str, name: str, value: Any) -> tuple[str, ...]:
+    found = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(item, str) for item in found):
+        raise QuantizationError(f"{owner}: {name} must be a string or a list of strings, not {value!r}")
+    return found
+
+
+def is_skipped(node: Node, patterns: tuple[str, ...]) -> bool:
+    return any(pattern in node.module for pattern in patterns)
+
+
+def check_flag(owner: str, name: str, value: Any, *, optional: bool = False) -> None:
+    if not isinstance(value, bool) and not (optional and value is None):
+        raise QuantizationError(f"{owner}: {name} must be True or False{', or None' * optional}, not {value!r}")
