@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from qatkit.deploy import files, signature
+from qatkit import files
+from qatkit.deploy import signature
 from qatkit.deploy.rehearsal import Rehearsal
 from qatkit.deploy.result import ExportResult, VerificationError
 from qatkit.deploy.script import Script
 from qatkit.errors import QuantizationError, first_line
-from qatkit.graph.calls import ROLES, tensors_in
+from qatkit.graph.calls import tensors_in
 from qatkit.graph.engine import Engine, find_engine
 from qatkit.graph.frames import unwrap, wrap
 from qatkit.graph.inputs import Inputs, as_inputs, evaluating
@@ -46,13 +47,13 @@ def export(
     Args:
         example_inputs: as for ``prepare``. Real data makes the verification mean more.
         dynamic_shapes: as for ``torch.export.export``. By default batch and sequence axes are dynamic.
-        verify: run the file and compare it with the model, layer by layer.
+        verify: run the file in its target's runtime and compare it with the model, layer by layer.
 
     Raises:
         VerificationError: if the file disagrees with the model. Nothing is written then.
     """
     # The ONNX packages take a second to import, which training does not need.
-    from qatkit.deploy import lowering, verification
+    from qatkit.deploy import axes, lowering, runtimes, tensorrt_rules, verification
 
     path = files.destination(path)
     model = deployable(model)
@@ -61,26 +62,38 @@ def export(
     )
     inputs = signature.input_names(model, example)
     with _engine_for(model) as engine, evaluating(model), keeping_buffers(model), files.scratch_beside(path) as scratch:
+        target = target_named(engine.plan.target)
+        if verify:
+            runtimes.require(target)
         script, result = rehearse(model, engine, example)
         if not engine.plan.scopes and not script.placed:
             raise QuantizationError(
                 "this model is not prepared and has no hand-placed quantizer; call qatkit.prepare first"
             )
         expected = dict(zip(signature.output_names(result, inputs), tensors_in(result), strict=True))
-        proto = _traced(model, engine, example, dynamic_shapes, script, inputs, list(expected))
-        lowered = lowering.lower(proto, script, target_named(engine.plan.target))
+        proto = axes.traced(model, engine, example, dynamic_shapes, script, inputs, list(expected))
+        lowered = lowering.lower(proto, script, target)
         written = _save(proto, scratch / "file" / path.name)
         outcome = ExportResult(
             path=path,
+            target=target.name,
             size=sum(file.stat().st_size for file in written),
             float_size=float_size(model),
-            inputs={name: _shape(value) for name, value in zip(inputs, proto.graph.inputs, strict=True)},
+            inputs={name: axes.shape_of(value) for name, value in zip(inputs, proto.graph.inputs, strict=True)},
             outputs=tuple(expected),
             float_layers=engine.plan.floats | script.floats,
         )
+        if target.name == "tensorrt" and (broken := next(tensorrt_rules.violations(written[-1]), None)):
+            raise VerificationError(
+                f"the exported file breaks a rule of TensorRT, so {path} was not written: {' '.join(broken)}. "
+                "Skip that layer in prepare, or remove its hand-placed quantizer",
+                dataclasses.replace(outcome, first_mismatch=broken[0]),
+            )
         if verify:
-            verdict = verification.verify(written[-1], model, engine, example, inputs, expected, script, lowered.taps)
-            integer, floats = _kernels(written[-1], scratch, script, lowered.weights)
+            verdict = verification.verify(
+                written[-1], model, engine, example, inputs, expected, script, lowered.taps, target
+            )
+            integer, floats = runtimes.kernels(written[-1], scratch, script, lowered.weights, target)
             outcome = dataclasses.replace(
                 outcome,
                 float_layers=outcome.float_layers | floats,
@@ -145,73 +158,6 @@ def float_size(model: nn.Module) -> int:
     return sum(4 * t.numel() for t in tensors if t.is_floating_point() and id(t) not in ours)
 
 
-def _traced(
-    model: nn.Module,
-    engine: Engine,
-    example: Inputs,
-    dynamic_shapes: Any,
-    script: Script,
-    inputs: list[str],
-    outputs: list[str],
-) -> "ir.Model":
-    from qatkit.deploy import tracing
-
-    if dynamic_shapes is None:
-        axes = [signature.default_axes(tensor) for tensor in example.tensors()]
-    else:
-        axes = signature.requested_axes(model, example, dynamic_shapes)
-    for grown in signature.roomier(example, axes):
-        try:
-            attempt = tracing.trace(model, engine, grown, axes, script)
-        except QuantizationError:
-            continue
-        if _accepts(attempt, example):
-            program = attempt
-            break
-    else:
-        program = tracing.trace(model, engine, example, axes, script)
-    proto = tracing.to_onnx(program, inputs, outputs)
-    _name_axes(proto, axes, example)
-    return proto
-
-
-def _accepts(program: Any, example: Inputs) -> bool:
-    """Whether a program that was traced on other sizes takes the example's."""
-    names = program.graph_signature.user_inputs
-    traced = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder" and node.name in names]
-    sizes = [
-        pair
-        for fake, real in zip(traced, example.tensors(), strict=True)
-        for pair in zip(fake.shape, real.shape, strict=True)
-    ]
-    return all(str(symbol) == str(size) or not str(symbol).isdigit() for symbol, size in sizes)
-
-
-def _name_axes(proto: "ir.Model", axes: list[signature.Axes], example: Inputs) -> None:
-    """Replace the tracer's symbols, such as s77, by the user's names or by "batch" and "sequence".
-
-    A runtime may assume that axes of one name are equal, so only a mask shares those of the input before it.
-    """
-    names: dict[str, str] = {}
-    inputs, shapes = list(proto.graph.inputs), [tensor.shape for tensor in example.tensors()]
-    for index, value in enumerate(inputs):
-        is_mask = index > 0 and "mask" in (value.name or "") and shapes[index] == shapes[index - 1]
-        for axis, size in enumerate(_shape(value)):
-            if isinstance(size, str) and size.isidentifier() and size not in names:
-                taken, given = list(names.values()), getattr(axes[index].get(axis), "__name__", None)
-                shared = names.get(str(_shape(inputs[index - 1])[axis])) if is_mask else None
-                name = "sequence" if axis else "batch"
-                name = signature.distinct([f"{value.name}_{name}" if name in taken else name], taken)[0]
-                names[size] = given or shared or name
-    for value in (*inputs, *(output for node in proto.graph for output in node.outputs)):
-        if value.shape is not None:
-            value.shape = type(value.shape)([names.get(n) if isinstance(n, str) else n for n in _shape(value)])
-
-
-def _shape(value: "ir.Value") -> tuple[int | str, ...]:
-    return tuple(size if isinstance(size, int) else str(size) for size in value.shape or ())
-
-
 def _save(proto: "ir.Model", path: Path) -> list[Path]:
     """Write the model and return its files, the model's own last."""
     import onnx_ir as ir
@@ -223,25 +169,3 @@ def _save(proto: "ir.Model", path: Path) -> list[Path]:
     data = f"{path.name}.data" if weights >= EXTERNAL_DATA_FROM else None
     ir.save(proto, path, format="protobuf", external_data=data)
     return [path] if data is None else [path.with_name(data), path]
-
-
-def _kernels(
-    path: Path, scratch: Path, script: Script, weights: dict[int, str]
-) -> tuple[tuple[str, ...], dict[str, str]]:
-    """Return the layers that the runtime runs on integer kernels, and the others with the reason."""
-    from qatkit.deploy import runtimes
-
-    dequantized = runtimes.dequantized_weights(runtimes.optimized_graph(path, scratch))
-    integer: dict[str, None] = {}
-    floats = {}
-    for use, name in weights.items():
-        site = script.layers[use].site
-        if site.kind == "embedding" or not any(found.startswith(name) for found in dequantized):
-            integer[site.name] = None
-        elif site.kind in ROLES and not site.inputs:
-            floats[site.name] = "its weights are stored as integers, but its input is not quantized"
-        else:
-            floats[site.name] = (
-                f"its weights are stored as integers, but ONNX Runtime has no integer kernel for this {site.kind}"
-            )
-    return tuple(integer), floats

@@ -1,6 +1,7 @@
 """Replace the markers of a traced model by QuantizeLinear, DequantizeLinear and integer initializers."""
 
 import hashlib
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,11 +32,18 @@ class Tap(NamedTuple):
     zero_point: int | None
 
 
+class WeightNames(NamedTuple):
+    """The initializer that holds a weight's codes, and the value that holds it dequantized."""
+
+    codes: str
+    values: str
+
+
 class Lowered(NamedTuple):
-    """For each use in the script: the activation's codes, and the name of the layer's weight initializer."""
+    """For each use in the script: the activation's codes, and the layer's weight."""
 
     taps: dict[int, Tap]
-    weights: dict[int, str]
+    weights: dict[int, WeightNames]
 
 
 class _Codes(NamedTuple):
@@ -43,7 +51,7 @@ class _Codes(NamedTuple):
 
     codes: ir.Value
     scale: ir.Value
-    zero_point: ir.Value
+    zero_point: ir.Value | None
 
 
 class _Writer:
@@ -54,6 +62,7 @@ class _Writer:
         self.names |= {value.name for value in self.graph.inputs}
         self.constants: dict[Any, ir.Value] = {}
         self.quantized: dict[tuple[ir.Value, str, int, int], _Codes] = {}
+        self.unpacked: dict[ir.Value, ir.Value] = {}
         self.place: ir.Node
 
     def fresh(self, name: str) -> str:
@@ -77,8 +86,8 @@ class _Writer:
             self.constants[key] = value
         return self.constants[key]
 
-    def emit(self, op: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        node = ir.node(op, inputs, attributes)
+    def emit(self, op: str, name: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        node = ir.node(op, [value for value in inputs if value is not None], attributes)
         node.outputs[0].name = node.name = self.fresh(name)
         self.graph.insert_before(self.place, node)
         return node.outputs[0]
@@ -88,7 +97,7 @@ class _Writer:
         if node.op_type == "Activation":
             result = self.activation(use, node.inputs[0], bool(node.attributes["reshaped"].as_int()))
         elif node.op_type == "Tap":
-            result = self.emit("Identity", self.script.activations[use].name, node.inputs[0])  # type: ignore[arg-type]
+            result = self.emit("Identity", self.script.activations[use].name, node.inputs[0])
         elif node.op_type == "Lookup":
             result = self.lookup(use, node.inputs[0])
         elif node.op_type == "Bias":
@@ -100,31 +109,50 @@ class _Writer:
             result.type, result.shape = marked.type, marked.shape
         if marked.is_graph_output():
             result.name, marked.name = marked.name, self.fresh("marker")
-        if node.op_type == "Tap":
+        if node.op_type == "Activation" and self.target.runtime == "openvino":
+            # A second reader of the codes would keep OpenVINO from fusing Q/DQ, and so from its integer kernels.
+            tapped = not node.attributes["reshaped"].as_int()
+        else:
+            tapped = node.op_type == "Tap"
+        if tapped:
             self.lowered.taps[use] = Tap(result.name or "", int(ir.DataType.FLOAT), None)
         marked.replace_all_uses_with(result, replace_graph_outputs=True)
         self.graph.remove(node, safe=True)
 
     def activation(self, index: int, x: Any, reshaped: bool) -> ir.Value:
         use = self.script.activations[index]
-        dtype, zero, low, high = _activation_codes(use)
+        dtype, zero, low, high = _activation_codes(use, self.target.signed)
         key = (x, use.name, low, high)
         if key not in self.quantized:
             scale = self.constant(f"{use.name}.scale", use.grid.scale.float())
             zero_point = self.constant(f"{use.name}.zero_point", np.array(zero, dtype))
-            codes = self.emit("QuantizeLinear", f"{use.name}.codes", self.as_pooling(x), scale, zero_point)
-            if (low, high) != (np.iinfo(dtype).min, np.iinfo(dtype).max):
+            narrow = (low, high) != (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            # ONNX Runtime has no Clip for 16-bit codes.
+            on_codes = self.target.computes_on_codes and dtype == np.uint8
+            x = self.as_pooling(x)
+            if narrow and not on_codes and not reshaped:  # What was only reshaped is within the limits already.
+                x = self.clamped(use, x, low - zero, high - zero, unbounded=high == np.iinfo(dtype).max)
+            codes = self.emit("QuantizeLinear", f"{use.name}.codes", x, scale, zero_point)
+            if narrow and on_codes:
                 # On the codes, since a Clip before QuantizeLinear would keep the producer in float.
                 limits = (self.constant(f"{use.name}.limit", np.array(limit, dtype)) for limit in (low, high))
                 codes = self.emit("Clip", f"{use.name}.clipped", codes, *limits)
             self.quantized[key] = _Codes(codes, scale, zero_point)
+        result = self.emit("DequantizeLinear", f"{use.name}.values", *self.quantized[key])
         if not reshaped:
             element = int(ir.DataType.from_numpy(np.dtype(dtype)))
             self.lowered.taps[index] = Tap(self.quantized[key].codes.name or "", element, zero)
-        result = self.emit("DequantizeLinear", f"{use.name}.values", *self.quantized[key])
         # The ops that use this result ask for the same grid again, and get the same codes.
-        self.quantized[(result, use.name, *_activation_codes(use._replace(clip=None))[2:])] = self.quantized[key]
+        limits_again = _activation_codes(use._replace(clip=None), self.target.signed)[2:]
+        self.quantized[(result, use.name, *limits_again)] = self.quantized[key]
         return result
+
+    def clamped(self, use: Activation, x: ir.Value, low: int, high: int, *, unbounded: bool) -> ir.Value:
+        """Hold ``x`` between ``low`` and ``high`` steps, before it is quantized."""
+        if low == 0 and unbounded:
+            return self.emit("Relu", f"{use.name}.clipped", x)
+        limits = (self.constant(f"{use.name}.limit", use.grid.scale.float().reshape(()) * end) for end in (low, high))
+        return self.emit("Clip", f"{use.name}.clipped", x, *limits)
 
     def as_pooling(self, x: Any) -> ir.Value:
         """Write a mean over all spatial axes as GlobalAveragePool, which has an integer kernel."""
@@ -137,27 +165,45 @@ class _Writer:
         spatial = sorted(int(axis) % rank for axis in axes.numpy()) == list(range(2, rank))
         return self.emit("GlobalAveragePool", "pooled", mean.inputs[0]) if spatial else x
 
-    def stored(self, index: int, weight: FrozenWeight) -> _Codes:
+    def stored(self, weight: FrozenWeight, *, packed: bool) -> _Codes:
+        """Return a weight's initializers. Codes of 4 bits or fewer go two to a byte, and stay so if ``packed``."""
         codes, zero = weight.codes.numpy(), None if weight.zero_point is None else weight.zero_point.numpy()
         if weight.bits > 8:
             codes = codes.astype(np.int16 if zero is None else np.uint16)
         elif zero is None and self.target.saturates and max(int(codes.max()), -int(codes.min())) > _SAFE_WEIGHT:
             codes, zero = codes.view(np.uint8) ^ np.uint8(128), np.full(weight.scale.shape, 128)
-        zero = np.zeros(weight.scale.shape) if zero is None else zero
-        stored = _Codes(
-            self.constant(f"{weight.name}.codes", codes),
+        if zero is None and weight.groups.block is None:
+            zero = np.zeros(weight.scale.shape)
+        dtype, nibbles = codes.dtype, _nibble_type(weight)
+        if nibbles is not None and packed:
+            dtype = nibbles.numpy()
+        if nibbles is not None and not packed and self.target.unpacks:
+            # The integer kernels take bytes. The runtime folds this Cast when it loads the file.
+            small = self.constant(f"{weight.name}.codes", codes.astype(nibbles.numpy()))
+            if small not in self.unpacked:
+                wide = int(ir.DataType.from_numpy(dtype))
+                self.unpacked[small] = self.emit("Cast", f"{small.name}.unpacked", small, to=wide)
+            stored = self.unpacked[small]
+        else:
+            stored = self.constant(f"{weight.name}.codes", codes.astype(dtype, copy=False))
+        return _Codes(
+            stored,
             self.constant(f"{weight.name}.scale", weight.scale),
-            self.constant(f"{weight.name}.zero_point", zero.astype(codes.dtype)),
+            None
+            if zero is None
+            else self.constant(f"{weight.name}.zero_point", zero.astype(codes.dtype).astype(dtype)),
         )
-        self.lowered.weights[index] = stored.codes.name or ""
-        return stored
 
     def weight(self, index: int, transposed: bool) -> ir.Value:
         weight = self.script.layers[index].frozen.weight
         weight = weight.transposed() if transposed else weight
+        weight = weight if self.target.short_blocks else _in_whole_blocks(weight)
         layout = {"axis": weight.groups.axis, "block_size": weight.groups.block}
         attributes = {name: value for name, value in layout.items() if value is not None}
-        return self.emit("DequantizeLinear", f"{weight.name}.values", *self.stored(index, weight), **attributes)
+        stored = self.stored(weight, packed=weight.groups.block is not None)
+        result = self.emit("DequantizeLinear", f"{weight.name}.values", *stored, **attributes)
+        self.lowered.weights[index] = WeightNames(stored.codes.name or "", result.name or "")
+        return result
 
     def bias(self, index: int) -> ir.Value:
         site, (_, bias, scale), _ = self.script.layers[index]
@@ -172,22 +218,57 @@ class _Writer:
         """Gather the rows as integers and scale only those, since a runtime would dequantize the whole table."""
         weight = self.script.layers[index].frozen.weight
         name, (axis, block) = weight.name, weight.groups
+        if not self.target.computes_on_codes:
+            return self.emit("Gather", f"{name}.rows", self.weight(index, transposed=False), ids)
+        # A product needs blocks as [inputs, outputs], so a table that is tied to one is stored that way round.
+        turned = block is not None and any(
+            layer.site.kind == "linear" and layer.frozen.weight.name == name for layer in self.script.layers
+        )
         if axis is not None and block is None:
             weight = weight._replace(groups=weight.groups._replace(axis=1, block=weight.codes.shape[1]))
-        codes, scale, zero = self.stored(index, weight)
-        rows = self.emit("Gather", f"{name}.rows", codes, ids)
+        codes, scale, zero = self.stored(weight.transposed() if turned else weight, packed=False)
+        self.lowered.weights[index] = WeightNames(codes.name or "", "")
+
+        def gather(part: str, table: ir.Value | None) -> ir.Value | None:
+            if table is not None and turned:
+                table = self.emit("Transpose", f"{name}.table", table, perm=[1, 0])
+            return None if table is None else self.emit("Gather", f"{name}.{part}", table, ids)
+
+        rows = gather("rows", codes)
         if axis is None:
             return self.emit("DequantizeLinear", f"{name}.values", rows, scale, zero)
-        scale, zero = (self.emit("Gather", f"{name}.row_grid", table, ids) for table in (scale, zero))
+        grid = [gather("row_grid", table) for table in (scale, zero) if table is not None]
         if block is None:
             last = self.constant("last_axis", np.array([-1]))
-            scale, zero = (self.emit("Unsqueeze", f"{name}.row_grid", values, last) for values in (scale, zero))
-        return self.emit(
-            "DequantizeLinear", f"{name}.values", rows, scale, zero, axis=-1, block_size=weight.groups.block
-        )
+            grid = [self.emit("Unsqueeze", f"{name}.row_grid", values, last) for values in grid]
+        return self.emit("DequantizeLinear", f"{name}.values", rows, *grid, axis=-1, block_size=weight.groups.block)
 
 
-def _activation_codes(use: Activation) -> tuple[Any, int, int, int]:
+def _in_whole_blocks(weight: FrozenWeight) -> FrozenWeight:
+    """Return the same weight in blocks that divide its rows, with scales repeated where the blocks had to shrink."""
+    axis, block = weight.groups
+    if axis is None or block is None or weight.codes.shape[axis] % block == 0:
+        return weight
+    shorter = math.gcd(block, weight.codes.shape[axis])
+    count = weight.codes.shape[axis] // shorter
+
+    def repeated(table: Tensor) -> Tensor:
+        return table.repeat_interleave(block // shorter, axis).narrow(axis, 0, count)
+
+    zero = None if weight.zero_point is None else repeated(weight.zero_point)
+    return weight._replace(scale=repeated(weight.scale), zero_point=zero, groups=weight.groups._replace(block=shorter))
+
+
+def _nibble_type(weight: FrozenWeight) -> ir.DataType | None:
+    """Return the 4-bit type that holds a weight's codes, if one does: a negative gamma can turn -8 into 8."""
+    if weight.bits > 4:
+        return None
+    if weight.zero_point is not None:
+        return ir.DataType.UINT4
+    return ir.DataType.INT4 if int(weight.codes.max()) < 8 else None
+
+
+def _activation_codes(use: Activation, signed: bool) -> tuple[Any, int, int, int]:
     """Return the type that stores an activation, the code of zero, and the least and greatest code that it can take."""
     grid = use.grid
     low, high, zero = int(grid.qmin), int(grid.qmax), 0 if grid.zero_point is None else int(grid.zero_point)
@@ -195,6 +276,8 @@ def _activation_codes(use: Activation) -> tuple[Any, int, int, int]:
         # Rounding keeps order, so clamping before it is clamping to the codes of the ends after it.
         ends = torch.round(torch.tensor(use.clip) / grid.scale) + zero
         low, high = (int(end) for end in ends.clamp(low, high))
+    if signed and grid.qmin < 0 and grid.qmax < 128:
+        return np.int8, zero, low, high
     dtype = np.uint8 if grid.qmax - grid.qmin < 256 else np.uint16
     shift = np.iinfo(dtype).max // 2 + 1 if grid.qmin < 0 else 0
     return dtype, zero + shift, low + shift, high + shift
@@ -217,17 +300,39 @@ def _follows_float_layer(node: ir.Node) -> bool:
     return any(constant is None or constant.op_type != "DequantizeLinear" for constant in constants)
 
 
+def _is_blocked_product(node: ir.Node | None) -> bool:
+    weight = _producer(node, 1) if node is not None and node.op_type == "MatMul" else None
+    return weight is not None and weight.op_type == "DequantizeLinear" and "block_size" in weight.attributes
+
+
+def _needs_barrier(node: ir.Node) -> bool:
+    """Whether ONNX Runtime would merge ``node`` with what makes its first input, and be the worse for it."""
+    source = _producer(node, 0) if node.inputs else None
+    if node.op_type == "QuantizeLinear":
+        # It quantizes a float weight or bias that it finds between Q/DQ nodes.
+        return _follows_float_layer(node)
+    if node.op_type == "Add":
+        # It makes a Gemm of a product of matrices and its bias, and a FusedGemm never becomes MatMulNBits.
+        return _is_blocked_product(source) and len(node.outputs[0].shape or ()) == 2
+    # Nor does a product whose input comes straight from a DequantizeLinear.
+    return _is_blocked_product(node) and source is not None and source.op_type == "DequantizeLinear"
+
+
+def _add_barriers(writer: _Writer) -> None:
+    """Keep nodes apart with a sum of one term, which ONNX Runtime does not see through."""
+    for node in list(writer.graph):
+        if _needs_barrier(node):
+            writer.place = node
+            node.replace_input_with(0, writer.emit("Sum", "kept_apart", node.inputs[0]))
+
+
 def lower(model: ir.Model, script: Script, target: Target) -> Lowered:
     writer = _Writer(model, script, target)
     for node in list(model.graph):
         if node.domain == DOMAIN:
             writer.lower(node)
-    for node in list(model.graph):
-        if node.op_type == "QuantizeLinear" and _follows_float_layer(node):
-            # ONNX Runtime quantizes a float weight or bias that it finds between Q/DQ nodes. A sum of one term
-            # hides the layer from it.
-            writer.place = node
-            node.replace_input_with(0, writer.emit("Sum", "kept_float", node.inputs[0]))  # type: ignore[arg-type]
+    if target.runtime == "onnxruntime":
+        _add_barriers(writer)
     model.graph.opset_imports.pop(DOMAIN, None)
     onnx_passes.RemoveUnusedNodesPass()(model)
     # The exporter's notes hold stack traces with the paths of the user's machine, and outweigh a small model.

@@ -17,12 +17,14 @@ class ExportResult:
 
     Attributes:
         path: the file.
+        target: the runtime that it is for.
         size: its bytes, external data included.
         float_size: the bytes of the model's parameters and buffers as float32.
         inputs: each input's shape by name. A dynamic axis is a name.
         outputs: the names of the outputs, in order.
         float_layers: each weighted op that computes in float, with the reason.
-        integer_layers: the weighted ops that the runtime runs on integer kernels.
+        integer_layers: the weighted ops that the runtime runs on integer kernels. None for TensorRT, which is
+            not run.
         verified: whether the file was run and agrees with the model.
         snr: the signal-to-noise ratio in dB of the file's outputs against the model's on the example, end to end.
         agreement: the share of the example's predictions (the first output's argmax) on which the two agree.
@@ -30,6 +32,7 @@ class ExportResult:
     """
 
     path: Path
+    target: str = "onnxruntime"
     size: int
     float_size: int
     inputs: dict[str, tuple[int | str, ...]]
@@ -51,6 +54,9 @@ class ExportResult:
             f"  outputs   {', '.join(self.outputs)}",
             f"  verified  {self._verdict()}",
         ]
+        if self.target != "onnxruntime":
+            stand_in = self.target == "tensorrt" and self.snr is not None
+            lines.insert(1, f"  target    {self.target}" + " (not run; ONNX Runtime stood in for it)" * stand_in)
         if self.integer_layers is not None:
             lines.append(f"  layers    {len(self.integer_layers)} integer, {len(self.float_layers)} float")
         return "\n".join(lines + [f"  float     {name}: {reason}" for name, reason in self.float_layers.items()])

@@ -1,4 +1,4 @@
-"""Running a file in ONNX Runtime, and asking what it made of it."""
+"""Running a file in its target's runtime, and asking what the runtime made of it."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,12 @@ import onnx
 import onnxruntime
 import torch
 
+from qatkit.deploy import openvino_runtime
+from qatkit.deploy.lowering import WeightNames
+from qatkit.deploy.script import Script
 from qatkit.errors import QuantizationError, first_line
+from qatkit.graph.calls import ROLES
+from qatkit.passes.targets import Target
 
 
 def _session(path: Path, options: Any) -> Any:
@@ -17,10 +22,26 @@ def _session(path: Path, options: Any) -> Any:
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 
-def run(path: Path, feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Return a file's outputs by name, with the graph optimized as it is by default."""
+def require(target: Target) -> None:
+    """Raise if the runtime that verifies the target's files is not installed."""
+    if target.runtime == "openvino":
+        openvino_runtime.load()
+
+
+def run(path: Path, feeds: dict[str, np.ndarray], target: Target, *, exact: bool = False) -> dict[str, np.ndarray]:
+    """Return a file's outputs by name.
+
+    Runtimes round the float inputs of weight-only layers to int8 by default. ``exact`` turns that off.
+    """
+    if target.runtime == "openvino":
+        return openvino_runtime.run(path, feeds, exact=exact)
+    options = onnxruntime.SessionOptions()
+    if target.runtime == "reference":
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if exact:
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     try:
-        session = _session(path, onnxruntime.SessionOptions())
+        session = _session(path, options)
         results = session.run(None, {entry.name: feeds[entry.name] for entry in session.get_inputs()})
     except Exception as error:
         raise QuantizationError(f"ONNX Runtime could not run the exported model ({first_line(error)})") from error
@@ -40,3 +61,30 @@ def dequantized_weights(graph: onnx.GraphProto) -> set[str]:
     """Return the initializers that are turned back into floats whole, so that their layers run in float."""
     stored = {initializer.name for initializer in graph.initializer}
     return {node.input[0] for node in graph.node if node.op_type == "DequantizeLinear" and node.input[0] in stored}
+
+
+def kernels(
+    path: Path, scratch: Path, script: Script, weights: dict[int, WeightNames], target: Target
+) -> tuple[tuple[str, ...] | None, dict[str, str]]:
+    """Return the layers that run on integer kernels, None if the runtime can't be asked, and the others with why."""
+    if target.runtime == "reference":
+        return None, {}
+    if target.runtime == "openvino":
+        runtime, found = "OpenVINO", openvino_runtime.integer_weights(path, {w.values for w in weights.values()})
+        fused = {use for use, names in weights.items() if names.values in found}
+    else:
+        runtime, found = "ONNX Runtime", dequantized_weights(optimized_graph(path, scratch))
+        fused = {use for use, names in weights.items() if not any(name.startswith(names.codes) for name in found)}
+    integer: dict[str, None] = {}
+    floats = {}
+    for use in weights:
+        site = script.layers[use].site
+        if site.kind == "embedding" or use in fused:
+            integer[site.name] = None
+        elif site.kind in ROLES and not site.inputs:
+            floats[site.name] = "its weights are stored as integers, but its input is not quantized"
+        else:
+            floats[site.name] = (
+                f"its weights are stored as integers, but {runtime} has no integer kernel for this {site.kind}"
+            )
+    return tuple(integer), floats

@@ -23,6 +23,7 @@ from qatkit.graph.engine import Engine
 from qatkit.graph.inputs import Inputs
 from qatkit.graph.simulation import Clip, OnGrid, Write
 from qatkit.kernels import Grid
+from qatkit.passes.targets import Target
 from qatkit.quantizers.ranges import SMALLEST_SCALE
 
 _LEAST_SNR = 40.0  # For outputs from equal codes. Float rounding stays above 80 dB; one 8-bit step is near 35.
@@ -53,7 +54,7 @@ def snr(expected: list[Tensor], found: list[Tensor]) -> float:
 
 
 class _Comparison(ScriptedRun):
-    """``theirs`` holds, by use, the runtime's codes less the zero point, or its values if not static."""
+    """``theirs`` holds, by use, the runtime's values."""
 
     def __init__(
         self, engine: Engine, cursor: Cursor, theirs: dict[int, Tensor], faults: list[tuple[str, str]]
@@ -83,8 +84,6 @@ class _Comparison(ScriptedRun):
         if theirs.shape != values.shape:
             self.faults.append((name, f"has shape {list(theirs.shape)} in the file, not {list(values.shape)}"))
             return
-        if self.cursor.script.activations[index].form == "static":
-            theirs = theirs * step.reshape(())
         steps = torch.round((values - theirs) / step).abs().nan_to_num(math.inf)
         flipped, total = int(steps.count_nonzero()), steps.numel()
         if steps.max() > 1 or flipped > max(_MOST_FLIPPED * total, 16):
@@ -104,6 +103,11 @@ def _with_taps(path: Path, taps: dict[int, Tap]) -> Path:
     return copy
 
 
+def _values(tapped: np.ndarray, tap: Tap, grid: Grid) -> Tensor:
+    found = torch.from_numpy(np.array(tapped, np.float32))
+    return found if tap.zero_point is None else (found - tap.zero_point) * grid.scale.reshape(())
+
+
 def verify(
     path: Path,
     model: nn.Module,
@@ -113,18 +117,17 @@ def verify(
     expected: dict[str, Tensor],
     script: Script,
     taps: dict[int, Tap],
+    target: Target,
 ) -> Verdict:
     """Compare the file, whose inputs have ``names``, with the model's ``expected`` outputs on ``example``."""
     feeds = {name: tensor.numpy() for name, tensor in zip(names, example.copied().tensors(), strict=True)}
-    plain = runtimes.run(path, feeds)
-    tapped = runtimes.run(_with_taps(path, taps), feeds) if taps else plain
+    plain = runtimes.run(path, feeds, target)
+    tapped = runtimes.run(_with_taps(path, taps) if taps else path, feeds, target, exact=True)
     wanted = list(expected.values())
     shipped, probed = ([torch.from_numpy(np.asarray(run[name])) for name in expected] for run in (plain, tapped))
-    codes = {
-        use: torch.from_numpy(tapped[tap.value].astype(np.float32)) - (tap.zero_point or 0) for use, tap in taps.items()
-    }
+    values = {use: _values(tapped[tap.value], tap, script.activations[use].grid) for use, tap in taps.items()}
     cursor, faults = Cursor(script), list[tuple[str, str]]()
-    with engine.running(lambda e, _: _Comparison(e, cursor, codes, faults)):
+    with engine.running(lambda e, _: _Comparison(e, cursor, values, faults)):
         forced = list(tensors_in(example.copied().call(model)))
     for name, ours, theirs in zip(expected, forced, probed, strict=True):
         if (ratio := snr([ours], [theirs])) < _LEAST_SNR:

@@ -1,0 +1,106 @@
+"""Running a file in OpenVINO on the CPU, and asking what it made of it."""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from qatkit.errors import QuantizationError, first_line
+
+_CONVERTER = "openvino.tools.ovc"
+_PRODUCTS = frozenset(
+    {"Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul"}
+)
+_KERNELS = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul"})
+
+
+def load() -> Any:
+    """Import OpenVINO without its model converter, whose import reports usage over the network."""
+    hidden = "openvino" not in sys.modules and _CONVERTER not in sys.modules
+    if hidden:
+        sys.modules[_CONVERTER] = None  # type: ignore[assignment]
+    try:
+        openvino = importlib.import_module("openvino")
+    except ImportError as error:
+        raise QuantizationError(
+            "verifying a file for target='openvino' needs OpenVINO; run pip install 'qatkit[openvino]', or pass "
+            f"verify=False to write the file without running it ({first_line(error)})"
+        ) from error
+    finally:
+        if hidden:
+            del sys.modules[_CONVERTER]
+    if hidden:
+        vars(openvino).setdefault("__getattr__", _converter_on_demand)
+    return openvino
+
+
+def _converter_on_demand(name: str) -> Any:
+    """Keep ``openvino.convert_model`` working for a program that uses it after an export."""
+    if name != "convert_model":
+        raise AttributeError(f"module 'openvino' has no attribute {name!r}")
+    return importlib.import_module(_CONVERTER).convert_model
+
+
+def _compile(core: Any, model: Any, exact: bool) -> Any:
+    # Otherwise a CPU with bfloat16 computes the float layers in that.
+    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    return core.compile_model(model, "CPU", config | ({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} if exact else {}))
+
+
+def run(path: Path, feeds: dict[str, np.ndarray], *, exact: bool = False) -> dict[str, np.ndarray]:
+    """Return a file's outputs by name. ``exact`` keeps the inputs of weight-only layers from being rounded."""
+    core = load().Core()
+    try:
+        compiled = _compile(core, core.read_model(path), exact)
+        results = compiled({port: feeds[min(port.names & feeds.keys())] for port in compiled.inputs})
+    except Exception as error:
+        reason = " ".join(str(error).split())[:400]  # The first line holds only a place in OpenVINO's source.
+        raise QuantizationError(f"OpenVINO could not run the exported model ({reason})") from error
+    return {name: results[port] for port in compiled.outputs for name in port.names}
+
+
+def integer_weights(path: Path, weights: set[str]) -> set[str]:
+    """Return those of the dequantized ``weights``, by value name, that reach their kernels as integers."""
+    core = load().Core()
+    model = core.read_model(path)
+    kernels: dict[str, bool] = {}
+    for op in _compile(core, model, exact=False).get_runtime_model().get_ops():
+        info = op.get_rt_info()
+        if info["layerType"].astype(str) in _KERNELS:
+            names = map(_stem, info["originalLayersNames"].astype(str).split(","))
+            kernels |= dict.fromkeys(names, op.get_input_element_type(1).is_integral())
+    users = {name: _products(port) for op in model.get_ops() for port in op.outputs() for name in port.names & weights}
+    return {name for name, ops in users.items() if ops and all(_is_integer(op, kernels) for op in ops)}
+
+
+def _stem(name: str) -> str:
+    """Drop what OpenVINO appends to the name of a node that it splits."""
+    return name.partition("/")[0]
+
+
+def _users(port: Any) -> list[Any]:
+    return [entry.get_node() for entry in port.get_target_inputs()]
+
+
+def _products(port: Any) -> list[Any]:
+    """Return the ops that multiply by a weight, past those that only rearrange it."""
+    found = []
+    for user in _users(port):
+        if user.get_type_name() in _PRODUCTS:
+            found.append(user)
+        elif user.get_type_name() in ("Reshape", "Transpose"):
+            found += _products(user.output(0))
+    return found
+
+
+def _is_integer(op: Any, kernels: dict[str, bool]) -> bool:
+    """Find a product's kernel, which may bear only the name of a later op that was fused into it."""
+    while (name := _stem(op.get_friendly_name())) not in kernels:
+        users = _users(op.output(0)) if op.get_output_size() else []
+        if len(users) != 1 or users[0].get_type_name() in _PRODUCTS:
+            return False
+        op = users[0]
+    return kernels[name]

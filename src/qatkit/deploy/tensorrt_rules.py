@@ -1,0 +1,53 @@
+"""TensorRT's rules for explicit quantization, checked on a written file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from onnx import NodeProto, TensorProto, numpy_helper
+
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm")
+_READS_SHAPE = ("Shape", "Size")
+
+
+def violations(path: Path) -> Iterator[tuple[str, str]]:
+    """Yield the name of each node that breaks a rule, with what it does wrong."""
+    graph = onnx.load(path, load_external_data=False).graph
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    producers = {name: node for node in graph.node for name in node.output}
+    codes = {node.output[0] for node in graph.node if node.op_type == "QuantizeLinear"}
+    codes |= {node.input[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+
+    def source(node: NodeProto | None, index: int, *kinds: str) -> NodeProto | None:
+        found = producers.get(node.input[index]) if node is not None and index < len(node.input) else None
+        return found if found is not None and found.op_type in kinds else None
+
+    for node in graph.node:
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            yield from ((node.name, fault) for fault in _grid_faults(node, constants, path.parent))
+        elif node.op_type not in _READS_SHAPE and codes.intersection(node.input):
+            yield node.name, f"applies {node.op_type} to integer codes"
+        if node.op_type in _WEIGHTED and source(node, 2, "DequantizeLinear"):
+            yield node.name, "has a quantized bias"
+        if node.op_type in ("BatchNormalization", "Relu"):
+            before = source(source(node, 0, "DequantizeLinear"), 0, "QuantizeLinear")
+            # A tensor that a weighted op reads as well is quantized for that op's sake.
+            shared = sum(node.input[0] in other.input for other in graph.node) > 1
+            if not shared and source(before, 0, "Conv", "ConvTranspose", "BatchNormalization"):
+                yield node.name, "is cut off from its convolution by Q/DQ"
+
+
+def _grid_faults(node: NodeProto, constants: dict[str, TensorProto], folder: Path) -> Iterator[str]:
+    if not all(name in constants for name in node.input[1:]):
+        yield "has a scale or zero point that is no constant"
+        return
+    scale, *zero = (constants[name] for name in node.input[1:])
+    typed = zero or [constants[name] for name in node.input[:1] if name in constants]
+    blocked = any(attribute.name == "block_size" and attribute.i for attribute in node.attribute)
+    wanted = TensorProto.INT4 if blocked else TensorProto.INT8
+    if not typed or typed[0].data_type != wanted:
+        yield f"has codes that are not {TensorProto.DataType.Name(wanted).lower()}"
+    if zero and numpy_helper.to_array(zero[0], str(folder)).astype(int).any():
+        yield "has a zero point other than 0"
+    if not (numpy_helper.to_array(scale, str(folder)) > 0).all():
+        yield "has a scale that is not positive"

@@ -1,0 +1,183 @@
+import dataclasses
+import importlib.util
+import subprocess
+import sys
+
+import onnx
+import pytest
+import torch
+from onnx import TensorProto, numpy_helper
+from torch import nn
+
+import qatkit
+from qatkit import Format, QuantizationError, Recipe, VerificationError
+from qatkit.deploy import tensorrt_rules
+from qatkit.passes.targets import TARGETS
+from tests.support import ConvNet, calibrated, images, run_file, runtime_ops, snr
+
+needs_openvino = pytest.mark.skipif(importlib.util.find_spec("openvino") is None, reason="needs the openvino extra")
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mix, self.head = nn.Embedding(512, 128), nn.Linear(128, 128), nn.Linear(128, 512, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        return self.head(self.mix(self.embed(ids)).relu())
+
+
+def tokens(*shape):
+    return torch.randint(512, shape or (2, 9))
+
+
+def blocks(size, **options):
+    return Recipe(weight=Format(bits=4, block_size=size, **options), activation=None)
+
+
+def weights(path):
+    return [tensor for tensor in onnx.load(path).graph.initializer if ".codes" in tensor.name]
+
+
+def types(path):
+    return {tensor.data_type for tensor in weights(path)}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+@pytest.mark.parametrize("target", ["onnxruntime-7bit", pytest.param("openvino", marks=needs_openvino)])
+def test_seven_bit_weights_are_stored_signed_and_run_on_integer_kernels(path, target):
+    model = calibrated(ConvNet(), images(16), target=target)
+    result = qatkit.export(model, images(), path)
+    assert (result.verified, result.float_layers, len(result.integer_layers)) == (True, {}, 6)
+    assert result.target == target and target in str(result)
+    assert qatkit.quantizers(model)["head.weight"].format.bits == 7
+    assert types(path) == {TensorProto.INT8}
+    assert max(abs(numpy_helper.to_array(tensor).astype(int)).max() for tensor in weights(path)) <= 64
+
+
+@needs_openvino
+def test_openvino_names_the_layers_that_it_runs_in_float(path, monkeypatch):
+    # It has no integer kernel for the uint8 weights that suit ONNX Runtime.
+    unsigned = dataclasses.replace(TARGETS["openvino"], saturates=True, seven_bit_weights=False)
+    monkeypatch.setitem(TARGETS, "openvino", unsigned)
+    result = qatkit.export(calibrated(ConvNet(), images(), target="openvino"), images(), path)
+    assert "OpenVINO has no integer kernel" in result.float_layers["blocks.0.conv1:conv#0"]
+
+
+@needs_openvino
+def test_openvino_is_imported_without_its_telemetry():
+    code = (
+        "import sys; from qatkit.deploy import openvino_runtime; openvino_runtime.load().Core(); "
+        "assert not [name for name in sys.modules if name.startswith(('openvino_telemetry', 'openvino.tools.ovc'))]"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_without_openvino_export_says_what_to_install(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    x = torch.randn(3, 8)
+    model = calibrated(nn.Linear(8, 4), x, target="openvino")
+    with pytest.raises(QuantizationError, match=r"pip install 'qatkit\[openvino\]'"):
+        qatkit.export(model, x, path)
+    assert not list(path.parent.iterdir())
+    assert qatkit.export(model, x, path, verify=False).size == path.stat().st_size
+
+
+def test_tensorrt_gets_signed_codes_on_the_inputs_of_layers_and_on_skip_branches(path):
+    model = calibrated(ConvNet(), images(16), target="tensorrt", skip=["head"])
+    result = qatkit.export(model, images(), path)
+    assert result.verified and result.integer_layers is None and "not run" in str(result)
+    graph = onnx.load(path).graph
+    made_by = {node.output[0]: node.op_type for node in graph.node}
+    inputs = [(node.op_type, [made_by.get(name) for name in node.input]) for node in graph.node]
+    assert [found for op, found in inputs if op == "Conv"] == [["DequantizeLinear", "DequantizeLinear", None]] * 5
+    assert [found for op, found in inputs if op == "Add"] == [["Conv", "DequantizeLinear"]] * 2
+    assert {found[0] for op, found in inputs if op in ("Relu", "Clip")} == {"Conv", "Add"}
+    assert types(path) == {TensorProto.INT8} and "Sum" not in made_by.values()
+
+
+def test_tensorrt_dequantizes_a_table_before_it_gathers(path):
+    model = calibrated(Tied(), tokens(), blocks(64), target="tensorrt")
+    assert qatkit.export(model, tokens(), path).verified
+    assert types(path) == {TensorProto.INT4}
+
+
+def test_a_file_that_breaks_tensorrts_rules_is_not_written(path, monkeypatch):
+    model = calibrated(ConvNet(), images(), Recipe(activation=Format(bits=6)))
+    qatkit.export(model, images(), path, verify=False)
+    faults = {fault for _, fault in tensorrt_rules.violations(path)}
+    assert faults >= {
+        "has codes that are not int8",
+        "has a zero point other than 0",
+        "has a quantized bias",
+        "applies Clip to integer codes",
+    }
+    path.unlink()
+    monkeypatch.setitem(TARGETS, "tensorrt", dataclasses.replace(TARGETS["tensorrt"], saturates=True))
+    x = torch.randn(3, 8)
+    with pytest.raises(VerificationError, match=r"breaks a rule of TensorRT.*weight\.values has codes that are not"):
+        qatkit.export(calibrated(nn.Linear(8, 4), x, target="tensorrt"), x, path, verify=False)
+    assert not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe", "advice"),
+    [
+        ("onnxruntime", Recipe(weight=Format(symmetric=False)), "use symmetric=True"),
+        ("openvino", Recipe(activation=Format(bits=16)), "use bits=8"),
+        ("openvino", Recipe(activation=Format(bits=4)), "use bits=8"),
+        ("tensorrt", Recipe(weight=Format(bits=9)), "use bits from 2 to 8"),
+        ("tensorrt", Recipe(weight=Format(symmetric=False), activation=None), "use symmetric=True"),
+        ("tensorrt", Recipe(activation=Format(bits=4)), "use bits=8"),
+        ("tensorrt", Recipe(activation=Format(bits=16)), "use bits=8"),
+        ("tensorrt", Recipe(activation=Format(symmetric=False)), "use symmetric=True"),
+        ("tensorrt", Recipe(activation=Format(range="abs_max")), "use another range"),
+        ("tensorrt", Recipe(weight=Format(block_size=64), activation=None), "use bits from 2 to 4"),
+        ("tensorrt", Recipe(weight=Format(bits=4, block_size=64)), "activation=None"),
+        ("tensorrt", blocks(32), "use block_size=64 or 128"),
+    ],
+)
+def test_a_format_that_the_target_cannot_run_is_refused_at_prepare(target, recipe, advice):
+    model = nn.Sequential(nn.Linear(128, 4))
+    with pytest.raises(QuantizationError, match=f"0:linear#0: {target} .*{advice}"):
+        qatkit.prepare(model, torch.randn(2, 128), recipe, target=target)
+    qatkit.prepare(model, torch.randn(2, 128), target=target)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", pytest.param("openvino", marks=needs_openvino)])
+def test_four_bit_weights_are_packed_and_keep_their_integer_kernels(path, target):
+    model = calibrated(ConvNet(), images(), Recipe(weight=Format(bits=4)), target=target)
+    assert qatkit.export(model, images(), path).float_layers == {}
+    assert types(path) == {TensorProto.INT4}
+
+
+@needs_openvino
+def test_openvino_runs_blocks_that_do_not_divide_a_row(path):
+    result = qatkit.export(calibrated(Tied(), tokens(), blocks(48), target="openvino"), tokens(), path)
+    assert result.verified and result.float_layers == {}
+
+
+def test_a_blocked_product_of_matrices_with_a_bias_becomes_matmulnbits(path):
+    x = torch.randn(4, 64)
+    qatkit.export(calibrated(nn.Sequential(nn.Linear(64, 64), nn.ReLU()), x, blocks(32)), x, path)
+    assert runtime_ops(path)["MatMulNBits"] == 1
+
+
+def test_tied_weights_are_stored_once(path):
+    result = qatkit.export(calibrated(Tied(), tokens()), tokens(), path)
+    assert sorted(tuple(tensor.dims) for tensor in weights(path)) == [(128, 128), (512, 128)]
+    assert result.float_layers == {} and runtime_ops(path)["QGemm"] == 2
+
+
+@pytest.mark.parametrize(("symmetric", "dtype"), [(True, TensorProto.INT4), (False, TensorProto.UINT4)])
+def test_blocked_weights_become_matmulnbits_and_a_tied_table_is_stored_once(path, symmetric, dtype):
+    model, other = calibrated(Tied(), tokens(), blocks(32, symmetric=symmetric)).eval(), tokens(3, 5)
+    result = qatkit.export(model, tokens(), path)
+    assert result.float_layers == {} and runtime_ops(path)["MatMulNBits"] == 2
+    assert len(weights(path)) == 2 and types(path) == {dtype}
+    assert snr(model(other), run_file(path, ids=other)[0]) > 35  # MatMulNBits rounds its input to int8.
