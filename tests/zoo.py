@@ -201,6 +201,12 @@ def whisper(full):
     return hf.WhisperForConditionalGeneration(config), make
 
 
+def xlnet():
+    """Its attention multiplies weights with einsum, and it subtracts an integer mask from a float."""
+    config = hf.XLNetConfig(vocab_size=100, d_model=32, n_layer=1, n_head=2, d_inner=32)
+    return hf.XLNetModel(config), tokens(use_mems=False)
+
+
 class Siamese(nn.Module):
     """One tower called twice, with a dict in and a dict out."""
 

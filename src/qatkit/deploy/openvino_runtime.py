@@ -26,7 +26,7 @@ def load() -> Any:
         openvino = importlib.import_module("openvino")
     except ImportError as error:
         raise QuantizationError(
-            "verifying a file for target='openvino' needs OpenVINO; run pip install 'qatkit[openvino]', or pass "
+            "verifying a file for target='openvino' needs OpenVINO; run pip install openvino, or pass "
             f"verify=False to write the file without running it ({first_line(error)})"
         ) from error
     finally:

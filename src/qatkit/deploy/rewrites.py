@@ -1,4 +1,4 @@
-"""Stand-ins, during tracing, for the ops that torch.export can trace at one length only."""
+"""Stand-ins, during tracing, for the ops that torch.export traces at one length only, or that fail to translate."""
 
 from collections.abc import Callable
 from typing import Any
@@ -69,8 +69,14 @@ def _max_pool1d(
     return F.max_pool2d(input.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
 
 
+def _subtract_from(x: Tensor, other: Any) -> Tensor:
+    """The exporter can't promote the types of a float less an integer tensor."""
+    return -x.to(torch.result_type(x, other)) + other
+
+
 REWRITES: dict[Any, Callable[..., Any]] = {
     **{func: _recurrent(func) for func in _RECURRENT},
+    Tensor.__rsub__: _subtract_from,
     F.max_pool1d: _max_pool1d,
     torch.max_pool1d: _max_pool1d,
 }

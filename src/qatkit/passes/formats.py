@@ -66,8 +66,9 @@ class ReplaceFakeQuantDequantPass(Pass):
             quantizer._describe_rule()
         if rules:
             warnings.warn(
-                f"{len(set(rules))} quantizers now round ties to even and use the lowest code; {observers} of them were "
-                f"observers; {len(bypassed | dropped)} that followed an observer are bypassed, and their thresholds unused",
+                f"{len(set(rules))} quantizers now round ties to even and use the lowest code; {observers} of them "
+                f"were observers; {len(bypassed | dropped)} that followed an observer are bypassed, and their "
+                "thresholds unused",
                 QuantizationWarning,
                 stacklevel=3,
             )

@@ -33,7 +33,7 @@ class FoldBatchNormPass(Pass):
 
 
 class QuantizeConvolutionOutputsPass(Pass):
-    """``conv → [batch norm] → [ReLU] → quantize``, for targets whose convolutions are integer only if their outputs are.
+    """``conv → [batch norm] → [ReLU] → quantize``, for targets whose integer convolutions need integer outputs.
 
     Matrix products have integer kernels with float outputs, which are more accurate, so theirs stay in float.
     """

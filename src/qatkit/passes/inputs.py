@@ -77,7 +77,7 @@ class AddQuantDequantPassV2(Pass):
 
 
 class AddQuantDequantPass(AddQuantDequantPassV2):
-    """Its twin with ties away from zero. It leaves alone an op that has a weight among its inputs, such as a bias add."""
+    """Its twin with ties away from zero. It skips an op with a weight among its inputs, such as a bias add."""
 
     def _selects(self, node: Node) -> bool:
         inputs = [node.inputs[index] for index in op_types.data_inputs(node)]

@@ -1,4 +1,4 @@
-"""The passes that turn quantized weights into stored codes. They leave the user's model alone, and go on with a copy."""
+"""The passes that turn quantized weights into stored codes. They go on with a copy of the user's model."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -193,5 +193,5 @@ class ConvertToInt8Pass(Pass):
         if not frozen:
             raise QuantizationError(f"{self._name} found no frozen weight; apply QuantizationFreezePass first")
         for module in frozen:
-            codes = module.codes if module.weight_path is None else lookup(root, module.weight_path)
+            codes: Any = module.codes if module.weight_path is None else lookup(root, module.weight_path)
             _replace(root, codes, _as_integers(codes.detach().float(), module.bits))
