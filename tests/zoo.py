@@ -145,6 +145,8 @@ def gru(full):
 def transformer_encoder(full):
     width, depth = (512, 6) if full else (16, 2)
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True), depth)
+    for matrix in (parameter for parameter in model.parameters() if parameter.dim() > 1):
+        nn.init.xavier_uniform_(matrix)  # The layers start as copies of one, which a file would store once.
 
     def make(batch, length):
         padding = tokens()(batch, length)["attention_mask"] == 0

@@ -82,7 +82,7 @@ def test_without_openvino_export_says_what_to_install(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
     x = torch.randn(3, 8)
     model = calibrated(nn.Linear(8, 4), x, target="openvino")
-    with pytest.raises(QuantizationError, match=r"pip install 'qatkit\[openvino\]'"):
+    with pytest.raises(QuantizationError, match=r"pip install openvino"):
         qatkit.export(model, x, path)
     assert not list(path.parent.iterdir())
     assert qatkit.export(model, x, path, verify=False).size == path.stat().st_size
