@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/.installed
 	$(BIN)/qatkit demo
@@ -13,6 +13,11 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+gpu: .venv/.installed-dev
+	$(BIN)/pytest -q -m cuda
+	$(BIN)/python -m benchmarks.kernels --device cuda
+	$(BIN)/python -m benchmarks.training --device cuda
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -29,14 +29,27 @@ def fused_kernels(enabled: bool) -> Iterator[None]:
         _fused = before
 
 
+def _notify(device: str, reason: str) -> None:
+    message = f"the fused {device} kernels are unavailable ({reason}); using the slower reference"
+    warnings.warn(message, QuantizationWarning, stacklevel=3)
+
+
 @functools.cache
 def _load(device: str) -> Any:
     try:
         return importlib.import_module(f"qatkit.kernels.{device}.backend")
     except ImportError as error:
-        message = f"the fused {device} kernels are unavailable ({first_line(error)}); using the slower reference"
-        warnings.warn(message, QuantizationWarning, stacklevel=2)
+        _notify(device, first_line(error))
         return None
+
+
+@functools.cache
+def _load_for_gpu(index: int) -> Any:
+    backend = _load("gpu")
+    if backend is not None and (reason := backend.obstacle(index)):
+        _notify("gpu", reason)
+        return None
+    return backend
 
 
 def has_memory(x: Tensor) -> bool:
@@ -55,11 +68,22 @@ def has_memory(x: Tensor) -> bool:
 def backend_for(x: Tensor, *others: Tensor | None, dtype: torch.dtype | None = None) -> Any:
     """Return the module whose kernels take ``x`` along with ``others``, for values of ``dtype`` (default: x's)."""
     if not (_fused and x.is_cpu and has_memory(x) and x.numel()):
-        return reference
+        return _gpu_backend_for(x, others, dtype) if _fused and x.is_cuda else reference
     for other in others:
         if other is not None and not (other.is_cpu and has_memory(other)):
             return reference
     backend = _load("cpu")
+    return backend if backend is not None and (dtype or x.dtype) in backend.DTYPES else reference
+
+
+def _gpu_backend_for(x: Tensor, others: tuple[Tensor | None, ...], dtype: torch.dtype | None) -> Any:
+    if not (has_memory(x) and x.numel()):
+        return reference
+    index = x.get_device()
+    for other in others:
+        if other is not None and not (other.is_cuda and other.get_device() == index and has_memory(other)):
+            return reference
+    backend = _load_for_gpu(index)
     return backend if backend is not None and (dtype or x.dtype) in backend.DTYPES else reference
 
 

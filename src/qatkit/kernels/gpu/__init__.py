@@ -1,0 +1,1 @@
+"""Fused CUDA kernels, compiled by Triton on first use. Importing ``backend`` imports Triton."""

@@ -1,0 +1,147 @@
+"""The reference's arithmetic on a tile of float32, in operations that IEEE 754 defines to the bit."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_levels(
+    table: tl.tensor,
+    zeros: tl.tensor,
+    groups: tl.tensor,
+    qmin: tl.tensor,
+    qmax: tl.tensor,
+    group: tl.tensor,
+    exists: tl.tensor,
+    AFFINE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Return scale, lo, hi, shift, gain, step, low and high. The compiler drops the loads that go unused."""
+    at = table + group
+    scale = tl.load(at, mask=exists, other=1.0)
+    if AFFINE:
+        shift = tl.zeros_like(scale)
+        zero = shift
+        if zeros is not None:
+            zero = tl.load(zeros + group, mask=exists, other=0.0)
+        lo = qmin - zero
+        hi = qmax - zero
+        gain = shift + 1.0
+        step = scale
+        low = lo
+        high = hi
+    else:
+        stride = groups + tl.zeros_like(group)
+        lo = tl.load(at + stride, mask=exists, other=0.0)
+        hi = tl.load(at + 2 * stride, mask=exists, other=0.0)
+        shift = tl.load(at + 3 * stride, mask=exists, other=0.0)
+        gain = tl.load(at + 4 * stride, mask=exists, other=1.0)
+        step = tl.load(at + 5 * stride, mask=exists, other=1.0)
+        low = tl.load(at + 6 * stride, mask=exists, other=0.0)
+        high = tl.load(at + 7 * stride, mask=exists, other=0.0)
+    return scale, lo, hi, shift, gain, step, low, high
+
+
+@triton.jit
+def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    # Unlike minimum and maximum, selections keep NaN.
+    return tl.where(x < low, low, tl.where(x > high, high, x))
+
+
+@triton.jit
+def _with_sign(size: tl.tensor, v: tl.tensor) -> tl.tensor:
+    sign = v.to(tl.uint32, bitcast=True) >> 31 << 31
+    return (size.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _nearest_even(v: tl.tensor) -> tl.tensor:
+    # From 2^23 on every float32 is whole, so the sum itself rounds.
+    size = tl.abs(v)
+    return _with_sign(tl.where(size < 8388608.0, (size + 8388608.0) - 8388608.0, size), v)
+
+
+@triton.jit
+def _round(v: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
+    if ROUNDING == "even":
+        rounded = _nearest_even(v)
+    elif ROUNDING == "up":
+        rounded = tl.floor(v + 0.5)
+    elif ROUNDING == "away":
+        whole = tl.floor(tl.abs(v))
+        rounded = _with_sign(tl.where(tl.abs(v) - whole >= 0.5, whole + 1.0, whole), v)
+    else:
+        leading_power = (v.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        quantum = tl.minimum(tl.maximum(leading_power, 0.015625), 512.0) * 0.125
+        rounded = _nearest_even(tl.div_rn(v, quantum)) * quantum
+    return rounded
+
+
+@triton.jit
+def evaluate(
+    x: tl.tensor,
+    scale: tl.tensor,
+    lo: tl.tensor,
+    hi: tl.tensor,
+    shift: tl.tensor,
+    gain: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    floor: tl.tensor,
+    ceiling: tl.tensor,
+    AFFINE: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    INSIDE: tl.constexpr,
+    CLIP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Return c, v, q, and which elements are inside, below, above and pass a gradient."""
+    c = x
+    if CLIP:
+        c = _clamp(x, floor, ceiling)
+    v = c
+    if not AFFINE:
+        v = v - shift
+    v = tl.div_rn(v, tl.broadcast_to(scale, x.shape))  # Triton's "/" is an approximation.
+    if not AFFINE:
+        v = v * gain
+    rounded = _round(v, ROUNDING)
+    if INSIDE == "all":
+        inside = tl.full(x.shape, 1, tl.int1)
+        below = tl.full(x.shape, 0, tl.int1)
+        above = below
+    else:
+        if INSIDE == "code":
+            tested = rounded
+        elif INSIDE == "unrounded":
+            tested = v
+        else:
+            tested = c
+        inside = (tested >= low) & (tested <= high)
+        below = tested < low
+        above = tested > high
+    passes = inside
+    if CLIP:
+        passes = inside & (x > floor) & (x < ceiling)
+    return c, v, _clamp(rounded, lo, hi), inside, below, above, passes
+
+
+@triton.jit
+def level(q: tl.tensor, step: tl.tensor, shift: tl.tensor, AFFINE: tl.constexpr) -> tl.tensor:
+    y = q * step
+    if not AFFINE:
+        y = y + shift
+    return y
+
+
+@triton.jit
+def times(g: tl.tensor, flags: tl.tensor) -> tl.tensor:
+    # A product, not a selection: an overflowed gradient must stay visible to GradScaler.
+    return g * tl.where(flags, 1.0, 0.0)
+
+
+@triton.jit
+def extremes(x: tl.tensor, exists: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Return the least and greatest finite value along ``AXIS``, and the count of other values."""
+    finite = exists & (tl.abs(x) < float("inf"))
+    least = tl.min(tl.where(finite, x, float("inf")), AXIS)
+    greatest = tl.max(tl.where(finite, x, float("-inf")), AXIS)
+    return least, greatest, tl.sum(tl.where(exists ^ finite, 1.0, 0.0), AXIS)

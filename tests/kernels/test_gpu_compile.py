@@ -1,0 +1,84 @@
+"""Every kernel compiles for sm_90, with the arguments that the backend gives it. No GPU is needed."""
+
+import re
+
+import pytest
+import torch
+
+from qatkit.kernels import Grid
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.compiler import ASTSource  # noqa: E402
+
+from qatkit.kernels.gpu import backend as gpu  # noqa: E402
+from qatkit.kernels.gpu import programs  # noqa: E402
+
+POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.uint8: "*u8"}
+KERNELS = ("quantize", "dequantize", "masked", "gradients", "statistics", "accumulate")
+
+
+class Compiler:
+    """Stands in for a kernel, and compiles it with the specializations that a launch would make."""
+
+    def __init__(self, kernel):
+        self.kernel, self.ptx = kernel, None
+
+    def __getitem__(self, grid):
+        assert 0 < grid[0] < 2**31
+        return self.compile
+
+    def compile(self, *args, num_warps, enable_fp_fusion, **constants):
+        signature, aligned = dict.fromkeys(self.kernel.arg_names, "constexpr"), {}
+        for index, (parameter, value) in enumerate(zip(self.kernel.params, args, strict=False)):
+            name, special = parameter.name, not parameter.do_not_specialize
+            if value is None or (special and type(value) is int and value == 1):
+                constants[name] = value
+            elif isinstance(value, float):
+                signature[name] = "fp32"
+            else:
+                pointer = isinstance(value, torch.Tensor)
+                signature[name] = POINTERS[value.dtype] if pointer else "i32" if value < 2**31 else "i64"
+                if special and (pointer or value % 16 == 0):
+                    aligned[(index,)] = [["tt.divisibility", 16]]
+        source = ASTSource(self.kernel, signature, constants, aligned)
+        options = {"num_warps": num_warps, "enable_fp_fusion": enable_fp_fusion}
+        self.ptx = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options).asm["ptx"]
+
+
+@pytest.fixture
+def compilers(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    found = {name: Compiler(getattr(programs, name)) for name in KERNELS}
+    for name, compiler in found.items():
+        monkeypatch.setattr(programs, name, compiler)
+    return found
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+CASES = {
+    "2^33 elements": (meta(2**33), Grid(meta(), meta(), 0, 255, clip=(0.0, 6.0))),
+    "blocks": (meta(64, 8, 32, dtype=torch.bfloat16), Grid(meta(64, 8, 1), None, -448, 448, "e4m3", "all")),
+    "3x3": (meta(4, 96, 9, dtype=torch.float16), Grid(meta(96, 1), None, -8, 7, "away", "unrounded")),
+    "across": (meta(100, 96), Grid(meta(96), None, 0, 15, "up", "bounds", shift=meta(96), bounds=(meta(), meta()))),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_kernels_compile_to_exact_arithmetic(compilers, case):
+    x, grid = CASES[case]
+    result = gpu.quantize(x, grid, mask=True, codes=True, seen=meta(3))
+    gpu.dequantize(result.codes, grid, x.dtype)
+    gpu.masked(x, result.mask)
+    gpu.gradients(x, x, grid)
+    gpu.min_max(x, grid.scale.shape)
+    for name, compiler in compilers.items():
+        assert ".target sm_90" in compiler.ptx
+        assert not re.search(r"\b(fma\.|div\.full|div\.approx|rcp\.|atom\.|red\.)", compiler.ptx), name
+        assert ("div.rn." in compiler.ptx) == (name in ("quantize", "gradients"))
+    if x.numel() > 2**31:
+        assert "ld.global.v4" in compilers["quantize"].ptx
