@@ -38,7 +38,9 @@ def _torchao(workload: Workload) -> nn.Module:
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
     quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config(is_qat=True))
-    exported = torch.export.export(workload.model, (workload.inputs,)).module()
+    # After a non-strict export the quantizer fails to match ResNet's residual blocks.
+    strict = not isinstance(workload.model, TextClassifier)
+    exported = torch.export.export(workload.model, (workload.inputs,), strict=strict).module()
     return prepare_qat_pt2e(exported, quantizer).to(workload.inputs.device)
 
 
