@@ -158,3 +158,30 @@ def test_the_registered_operators_pass_pytorchs_checks():
     grid = Grid(torch.full((3, 1, 1), 0.2, requires_grad=True), torch.ones(3, 1, 1, requires_grad=True), -8, 7)
     for operator, args in (("fake_quantize", (x, *library.flatten(grid))), ("min_max", (x.detach(), [3, 1, 1]))):
         assert set(torch.library.opcheck(getattr(torch.ops.qatkit, operator).default, args).values()) == {"SUCCESS"}
+
+
+def test_memory_is_used_again_only_once_nothing_can_see_it():
+    x, grid = torch.randn(400_000), Grid(torch.tensor(0.1), None, -8, 7)
+    expected = reference.quantize(x, grid).values
+    keepers = [
+        (lambda y: y[1:], lambda kept: kept),
+        (lambda y: y.numpy(), lambda kept: torch.from_numpy(kept)[1:]),
+        (lambda y: y.untyped_storage(), lambda kept: torch.empty(0).set_(kept)[1:]),
+    ]
+    for keep, read in keepers:
+        kept = keep(cpu.quantize(x, grid).values)
+        address = cpu.quantize(-x, grid).values.data_ptr()
+        assert_equal(read(kept), expected[1:])
+        other = torch.empty_like(x)
+        assert cpu.quantize(-x, grid).values.data_ptr() == address != other.data_ptr()
+
+
+@pytest.mark.parametrize("aliased", [False, True])
+def test_a_learned_grid_in_place_equals_one_out_of_place(aliased):
+    source, scale = torch.randn(50, requires_grad=True), torch.tensor(0.1, requires_grad=True)
+    x, grid = source * 1, Grid(scale, None, -8, 7)
+    alias = x.detach() if aliased else x
+    expected = kernels.fake_quantize(source, grid)
+    assert kernels.fake_quantize(x, grid, inplace=True) is x
+    assert_equal(alias, expected)
+    assert_equal(*(torch.autograd.grad(y.square().sum(), (source, scale)) for y in (x, expected)))

@@ -3,9 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ALIASES = {
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), "conv"),
@@ -58,6 +60,13 @@ def output_axis(kind: str) -> int:
     return int(kind in ("conv_transpose", "matmul", "addmm"))
 
 
+def _constant(function: Function) -> Function:
+    """Do what ``torch.compiler.assume_constant_result`` does, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_constant
 def kind_of(func: Any) -> str:
     """Return one name for all the spellings of an op: ``torch.add``, ``+`` and ``add_`` are all ``"add"``."""
     name = getattr(func, "__name__", "")
@@ -65,6 +74,12 @@ def kind_of(func: Any) -> str:
         name = getattr(func.__self__, "__name__", "")
     name = name.strip("_")
     return _ALIASES.get(name, name)
+
+
+@_constant
+def _works_in_place(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -154,8 +169,7 @@ class Call:
 
     def is_in_place(self) -> bool:
         """Whether the op overwrites its first operand."""
-        name = getattr(self.func, "__name__", "")
-        if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
+        if _works_in_place(self.func):
             return True
         return bool(self.kwargs.get("inplace")) or (
             len(self.args) > 1 and self.kind in _TAKES_INPLACE and self.args[-1] is True

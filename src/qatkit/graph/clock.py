@@ -62,6 +62,14 @@ class StepClock:
         self.differentiated = self.gathered
         torch.autograd.Variable._execution_engine.queue_callback(self._backward_ended)
 
+    def compiled_forward(self) -> None:
+        """Note a compiled forward. It needs no ticket, as its graph keeps the grids that it used."""
+        self.gathered = True
+
+    def compiled_forward_alone(self) -> None:
+        self.gathered = True
+        self._tick()
+
     def _backward_ended(self) -> None:
         if not self.waiting:
             self._tick()

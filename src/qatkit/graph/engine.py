@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qatkit.errors import QuantizationError
+from qatkit.graph import compiled
 from qatkit.graph.clock import StepClock
 from qatkit.graph.frames import Interceptor, lookup, wrap
 from qatkit.graph.inputs import device_of
@@ -33,6 +34,8 @@ class Engine(KeepsPrecision):
     Attributes:
         runner: makes the interceptor for each outermost call; None runs the float model.
         unplanned: the weighted ops that have run without a site.
+        multiplied: the quantizers whose results a weighted op saves for backward.
+        produced: the quantizers that sit on an op's output.
     """
 
     root: nn.Module
@@ -40,13 +43,28 @@ class Engine(KeepsPrecision):
     def __init__(self, root: nn.Module, plan: Plan) -> None:
         super().__init__()
         self.__dict__["root"] = root  # Not a child: it is our parent.
-        self.plan, self.steps = plan, 0
+        self.plan, self.steps, self.number = plan, 0, compiled.register(self)
         self.quantizers: dict[str, Quantizer] = {}
         self.runner: Runner | None = Simulation
         self.clock = StepClock(self._advance)
         self.unplanned: set[str] = set()
         self._prefix: str | None = None
         self._build()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.number = compiled.register(self)
+
+    def refresh(self) -> None:
+        """Work out what a forward reads, after a change to the plan."""
+        self.multiplied = {name for site in self.plan.sites() if any(site.weights) for name in site.inputs.values()}
+        self.produced = {site.output for site in self.plan.sites() if site.output}
+        self._count(self.steps)
+
+    def _count(self, steps: int) -> None:
+        # A forward reads these two and not the count, on which torch.compile would guard.
+        self.steps, self.delaying = steps, steps < self.plan.quant_delay
+        self.batch_norm_frozen = self.plan.freeze_bn is not None and steps >= self.plan.freeze_bn
 
     def forward(self, x: Any, *_: Any, **__: Any) -> Any:
         """Pass the input on, for models that call all their children in turn."""
@@ -92,6 +110,7 @@ class Engine(KeepsPrecision):
         for name in self.plan.quantizers.keys() - self.quantizers.keys():
             self._make(name)
         self.keep(list(self.plan.quantizers))
+        self.refresh()
 
     def activations(self) -> list[Quantizer]:
         """Return the quantizers whose ranges come from data and are kept."""
@@ -110,7 +129,7 @@ class Engine(KeepsPrecision):
 
     def _advance(self) -> None:
         advance(self.activations())
-        self.steps += 1
+        self._count(self.steps + 1)
 
     def reset(self) -> None:
         """Forget the ranges."""
@@ -148,7 +167,7 @@ class Engine(KeepsPrecision):
         missing_keys = args[2]
         stored, steps = state_dict.pop(prefix + "plan", None), state_dict.pop(prefix + "steps", None)
         if steps is not None:
-            self.steps = int(steps)
+            self._count(int(steps))
             self.clock.forget()
         missing_keys += [prefix + name for name, found in (("plan", stored), ("steps", steps)) if found is None]
         super()._load_from_state_dict(state_dict, prefix, *args)

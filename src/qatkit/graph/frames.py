@@ -158,9 +158,10 @@ class ScopedForward:
         self.has_weights = next(module.parameters(), None) is not None
         self.names = positional_names(module.forward)
 
-    @property
-    def original(self) -> Callable[..., Any]:
-        return self.replaced or types.MethodType(type(self.module).forward, self.module)
+    def original(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for mode in reversed(_get_current_function_mode_stack()):
@@ -173,11 +174,10 @@ class ScopedForward:
 
     def __getattr__(self, name: str) -> Any:
         # Libraries read a forward's signature, name and code to learn what it accepts.
-        if name == "__wrapped__":
-            return self.original
-        if name in ("__name__", "__qualname__", "__code__", "__annotations__", "__globals__"):
-            return getattr(self.original, name)
-        raise AttributeError(name)
+        if name not in ("__wrapped__", "__name__", "__qualname__", "__code__", "__annotations__", "__globals__"):
+            raise AttributeError(name)
+        wrapped = self.replaced or types.MethodType(type(self.module).forward, self.module)
+        return wrapped if name == "__wrapped__" else getattr(wrapped, name)
 
 
 def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:

@@ -96,6 +96,7 @@ class Graph:
         left = [node for node in self.nodes if node.weights and not any(node.site.weights)]
         left = [node for node in left if not any(weight.is_quantized for weight in node.weights)]
         self._engine.plan.floats = {node.name: "left out by the recipe" for node in left} | self._unquantizable()
+        self._engine.refresh()
 
     def _settle(self) -> "Graph":
         """End a pass: keep the quantizers that a site uses, in the order in which they run, and update the plan."""

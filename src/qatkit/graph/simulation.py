@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
@@ -10,12 +11,14 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from qatkit import kernels
-from qatkit.graph import folding, recompute
+from qatkit.graph import compiled, folding, recompute
 from qatkit.graph.calls import ROLES, Argument, Call
 from qatkit.graph.execution import Execution
 from qatkit.graph.frames import ScopedForward, lookup
 from qatkit.graph.plan import Site
-from qatkit.kernels import Grid
+from qatkit.graph.saving import run_saving_codes
+from qatkit.graph.weights import simulate_bias, simulate_weight
+from qatkit.kernels import Codes, Grid
 from qatkit.quantizers.quantizer import Quantizer
 
 if TYPE_CHECKING:
@@ -33,6 +36,7 @@ class OnGrid(NamedTuple):
 
     values: Tensor
     grid: Grid | None
+    codes: Codes | None = None
 
 
 class _Known(NamedTuple):
@@ -43,6 +47,7 @@ class _Known(NamedTuple):
     values: Tensor | None
     version: int
     grid: Grid | None
+    codes: Codes | None
 
 
 class Simulation(Execution):
@@ -50,17 +55,24 @@ class Simulation(Execution):
 
     def __init__(self, engine: "Engine", training: bool) -> None:
         super().__init__(engine, training)
+        self.compiled = torch.compiler.is_dynamo_compiling()
         self.rerun = not torch.compiler.is_compiling() and recompute.in_backward()
-        self.delayed = training and engine.steps < engine.plan.quant_delay
+        self.trusts_producers = training  # Otherwise every input is quantized again, as the file does.
         self.known: dict[int, _Known] = {}
 
+    @property
+    def delayed(self) -> bool:
+        return self.training and self.engine.delaying
+
     def run_outermost(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.compiled:
+            result = super().run_outermost(forward, args, kwargs)
+            return compiled.ending_step(self.engine, result) if self.training else result
         clock = self.engine.clock
         if self.training and self.rerun:
             clock.backward_began()
         elif self.training:
             clock.forward_began()
-            self.delayed = self.engine.steps < self.engine.plan.quant_delay
         try:
             result = super().run_outermost(forward, args, kwargs)
         finally:
@@ -79,8 +91,12 @@ class Simulation(Execution):
             name, overwritten = site.inputs[index], in_place and not index
             if self.engine.quantizers[name]._opaque:
                 return self._shared_opaque(name, x, overwritten)
-            x, grids[index] = self.activation(name, x, write="must" if overwritten else "never")
-            return x
+            if name in self.engine.produced and self.trusts_producers:
+                grids[index] = self._grid_upstream(self.engine.quantizers[name], x)
+                return x
+            result = self.activation(name, x, write="must" if overwritten else "never")
+            grids[index] = result.grid
+            return result.values
 
         if site.inputs:
             call.map_operands(quantize_input)
@@ -89,6 +105,18 @@ class Simulation(Execution):
         else:
             result = self._with_output(site, site.output, call, grids)
         return self._observed(site, result, in_place) if site.observers else result
+
+    def _grid_upstream(self, quantizer: Quantizer, x: Tensor) -> Grid | None:
+        """Return the grid that an earlier site put ``x`` on. Dropout may have scaled it since, and must not be clipped."""
+        if not (self.training and quantizer.enabled) or self.delayed:
+            return None
+        if self.compiled:
+            return compiled.grid_of(self.engine, quantizer, x, True, observes=False)
+        known = self.known.get(id(x))
+        if known is not None and known.conditions[0] == quantizer.name:
+            return known.grid
+        with torch.no_grad():
+            return quantizer._grid(x, may_start=True)
 
     def _with_output(self, site: Site, name: str, call: Call, grids: dict[int, Grid | None]) -> Tensor:
         in_place, clip = call.is_in_place(), call.clip()
@@ -138,7 +166,7 @@ class Simulation(Execution):
             return self.weighted_opaque(site, call)
         if any(site.weights):
             return self.weighted(site, call, next(iter(grids.values()), None))
-        if site.kind == "batch_norm" and self.batch_norm_is_frozen():
+        if site.kind == "batch_norm" and self.engine.batch_norm_frozen:
             call.set(Argument(5, ("training",)), False)
         return call.run()
 
@@ -150,10 +178,6 @@ class Simulation(Execution):
         call.set(weight, self.opaque(quantizer, call.get(weight)))
         with self.outside_sites():
             return call.run()
-
-    def batch_norm_is_frozen(self) -> bool:
-        after = self.engine.plan.freeze_bn
-        return after is not None and self.engine.steps >= after
 
     def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
         """Clamp ``x`` to ``clip`` and quantize it. ``write`` says whether the result goes into x's own memory."""
@@ -168,7 +192,7 @@ class Simulation(Execution):
                     return OnGrid(known.values, known.grid)
         result = self.quantize(quantizer, x, clip, write)
         if conditions is not None and result.grid is not None and not result.values.is_inference():
-            self._remember(result.values, conditions, None, result.grid)
+            self._remember(result.values, conditions, None, result.grid, result.codes)
             if result.values is not x and clip is None:
                 self._remember(x, conditions, result.values, result.grid)
         return result
@@ -180,23 +204,45 @@ class Simulation(Execution):
         # A checkpoint's rerun knows nothing of what happened outside it, and has to save the same tensors.
         return name, torch.is_grad_enabled(), recompute.saved_tensor_hooks()
 
-    def _remember(self, x: Tensor, conditions: tuple[Any, ...], values: Tensor | None, grid: Grid | None) -> None:
+    def _remember(
+        self,
+        x: Tensor,
+        conditions: tuple[Any, ...],
+        values: Tensor | None,
+        grid: Grid | None,
+        codes: Codes | None = None,
+    ) -> None:
         key, known = id(x), self.known
         watcher = weakref.ref(x, lambda _: known.pop(key, None))
-        known[key] = _Known(watcher, (*conditions, x._version), values, 0 if values is None else values._version, grid)
+        version = 0 if values is None else values._version
+        known[key] = _Known(watcher, (*conditions, x._version), values, version, grid, codes)
 
     def quantize(self, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
+        if not quantizer.enabled:
+            return OnGrid(clamp(x, clip, write), None)
+        if self.compiled:
+            return self._quantize_compiled(quantizer, x, clip, write)
         observes = self.training and not self.rerun
-        if not quantizer.enabled or self.delayed:
+        if self.delayed:
             x = clamp(x, clip, write)
-            if observes and quantizer.enabled:
+            if observes:
                 quantizer._observe(x)
             return OnGrid(x, None)
         first = clip is not None and not quantizer._has_range()
         grid = quantizer._grid(clamp(x.detach(), clip, "never") if first else x, may_start=self.training)
         inplace = write == "must" or (write == "may" and not x._is_view() and not grid.scale.requires_grad)
         seen = quantizer._statistics() if observes and not quantizer._follows else None
-        return OnGrid(kernels.fake_quantize(x, grid._replace(clip=clip), inplace=inplace, seen=seen), grid)
+        codes = Codes() if torch.is_grad_enabled() and quantizer.name in self.engine.multiplied else None
+        y = kernels.fake_quantize(x, grid._replace(clip=clip), inplace=inplace, seen=seen, codes=codes)
+        return OnGrid(y, grid, codes)
+
+    def _quantize_compiled(self, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
+        grid = compiled.grid_of(self.engine, quantizer, x, self.training, clip)
+        if self.delayed:
+            # The result has to depend on the grid, or the compiler would drop the observation with it.
+            y = clamp(x, clip, "never") + (0 * grid.scale.detach()).to(x.dtype)
+            return OnGrid(x.copy_(y) if write == "must" else y, None)
+        return OnGrid(kernels.fake_quantize(x, grid._replace(clip=clip), inplace=write == "must"), grid)
 
     def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
         if self.delayed:
@@ -210,33 +256,27 @@ class Simulation(Execution):
             # Each row has scales of its own, so quantizing the rows that were looked up spares the rest of the table.
             rows = call.run()
             return quantizer._quantize_rows(rows.reshape(-1, rows.shape[-1])).view(rows.shape)
-        weight, bias = call.get(roles.weight), call.get(roles.bias)
         rounds_bias = site.integer_bias and input_grid is not None and self._bias_is_deployed(site)
-        whole = not quantizer._commutes_with_fold
-        affine = folding.affine_of(self.root, site.fold) if site.fold and (whole or rounds_bias) else None
-        gain = None if affine is None else folding.without_zeros(affine.gain)
-        if whole and affine is not None and gain is not None:
-            folded = weight * folding.per_channel(gain, weight, site.axis)
-            grid = quantizer._grid(folded.detach() * folding.per_channel(affine.gain != 0, weight, site.axis))
-            weight = (quantizer._groups.fake_quantize(folded, grid) / folding.per_channel(gain, weight, site.axis)).to(
-                weight.dtype
-            )
-            step = grid.scale.detach()
-        else:
-            grid = quantizer._grid(weight)
-            weight = quantizer._groups.fake_quantize(weight, grid)
-            step = grid.scale.detach() if affine is None else grid.scale.detach() * affine.gain.abs()
-        call.set(roles.weight, weight)
-        deployed = folding.folded_bias(bias, affine) if rounds_bias else None
-        if deployed is not None and input_grid is not None and roles.bias is not None:
-            error = folding.round_bias(deployed, step * input_grid.scale.detach()) - deployed
-            error = error if gain is None else error / gain
-            call.set(roles.bias, error.to(weight.dtype) if bias is None else bias + error.to(bias.dtype))
-        return call.run()
+        needs_fold = site.fold is not None and (rounds_bias or not quantizer._commutes_with_fold)
+        affine = folding.affine_of(self.root, site.fold) if site.fold and needs_fold else None
+        weight = simulate_weight(quantizer, partial(self._grid, quantizer), call.get(roles.weight), site.axis, affine)
+        call.set(roles.weight, weight.values)
+        if rounds_bias and input_grid is not None and roles.bias is not None:
+            step = weight.step * input_grid.scale.detach()
+            call.set(roles.bias, simulate_bias(call.get(roles.bias), step, affine, weight.values.dtype))
+        if self.compiled or not torch.is_grad_enabled():
+            return call.run()
+        x = call.get(roles.input)
+        known = self.known.get(id(x))
+        codes = known.codes if known and known.values is None and known.conditions[-1] == x._version else None
+        return run_saving_codes(call, [(x, codes), (weight.values, weight.codes)])
+
+    def _grid(self, quantizer: Quantizer, x: Tensor) -> Grid:
+        return compiled.grid_of(self.engine, quantizer, x, self.training) if self.compiled else quantizer._grid(x)
 
     def _bias_is_deployed(self, site: Site) -> bool:
         """Whether the op's bias is the deployed one, which it is not while a batch norm uses the batch's statistics."""
-        return site.fold is None or self.batch_norm_is_frozen() or not lookup(self.root, site.fold.module).training
+        return site.fold is None or self.engine.batch_norm_frozen or not lookup(self.root, site.fold.module).training
 
     def _recurrent(self, site: Site, call: Call) -> Any:
         pairs = [(weight, name) for weight, name in zip(call.weights(), site.weights, strict=True) if name]
@@ -251,7 +291,10 @@ class Simulation(Execution):
         return call.run()
 
     def recurrent_weight(self, site: Site, name: str, weight: Tensor) -> Tensor:
-        return self.engine.quantizers[name](weight)
+        quantizer = self.engine.quantizers[name]
+        if not quantizer.enabled:
+            return weight
+        return simulate_weight(quantizer, partial(self._grid, quantizer), weight, site.axis, None).values
 
 
 def clamp(x: Tensor, clip: Clip, write: Write) -> Tensor:

@@ -1,13 +1,16 @@
 """Tensors in, tensors out. Kernels trust their callers with the meaning of arguments, and check only their sizes."""
 
+from qatkit.kernels.codes import Codes
 from qatkit.kernels.dispatch import fused_kernels
-from qatkit.kernels.functional import fake_quantize, gradients, min_max, observe
+from qatkit.kernels.functional import checksum, fake_quantize, gradients, min_max, observe
 from qatkit.kernels.grid import Gradients, Grid
 from qatkit.kernels.reference import round_by, widen
 
 __all__ = [
+    "Codes",
     "Gradients",
     "Grid",
+    "checksum",
     "fake_quantize",
     "fused_kernels",
     "gradients",

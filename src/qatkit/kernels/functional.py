@@ -1,30 +1,35 @@
 """The kernels as the rest of qatkit calls them: on the right backend, visible to tracers, and differentiable."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from qatkit.kernels import library, reference
-from qatkit.kernels.dispatch import backend_for, is_traced
-from qatkit.kernels.grid import Gradients, Grid
+from qatkit.kernels.codes import Codes, fits_a_byte
+from qatkit.kernels.dispatch import backend_for, has_memory, is_traced
+from qatkit.kernels.grid import Gradients, Grid, Quantized
+from qatkit.kernels.layout import holders
 
 
-def fake_quantize(x: Tensor, grid: Grid, *, inplace: bool = False, seen: Tensor | None = None) -> Tensor:
+def fake_quantize(
+    x: Tensor, grid: Grid, *, inplace: bool = False, seen: Tensor | None = None, codes: Codes | None = None
+) -> Tensor:
     """Put ``x`` on ``grid``, with gradients for x and, if they ask for one, the scale, zero point and shift.
 
     The scale's gradient is ``Gradients.residual``, which is its derivative for grids without ``gain`` and ``step``.
-    ``seen`` is updated as by ``observe``.
+    ``seen`` is updated as by ``observe``, and ``codes`` filled, in the same pass.
     """
     if has_torch_function_unary(x):  # One call to a TorchFunctionMode, which is how export finds hand-placed layers.
-        return handle_torch_function(fake_quantize, (x,), x, grid, inplace=inplace, seen=seen)
+        return handle_torch_function(fake_quantize, (x,), x, grid, inplace=inplace, seen=seen, codes=codes)
     if is_traced():
         if seen is not None:
             observe(x if grid.clip is None else x.clamp(*grid.clip), seen)
         y = torch.ops.qatkit.fake_quantize(x.clone() if inplace else x, *library.flatten(grid))
         return x.copy_(y) if inplace else y
+    work = _Work(backend_for(x, *grid.tensors()), grid, inplace, seen, codes)
     if torch.is_grad_enabled():
         scale, zero, shift = grid.scale, grid.zero_point, grid.shift
         if (
@@ -32,22 +37,38 @@ def fake_quantize(x: Tensor, grid: Grid, *, inplace: bool = False, seen: Tensor 
             or (zero is not None and zero.requires_grad)
             or (shift is not None and shift.requires_grad)
         ):
-            y = _Learned.apply(x.clone() if inplace else x, scale, zero, shift, grid, seen)
-            return x.copy_(y) if inplace else y
+            return _Learned.apply(x, scale, zero, shift, work)
         if x.requires_grad:
-            return _Fixed.apply(x, grid, inplace, seen)
-    return backend_for(x, *grid.tensors()).quantize(x, grid, inplace=inplace, seen=seen).values
+            return _Fixed.apply(x, work)
+    return work.run(x).values
+
+
+class _Work(NamedTuple):
+    """One forward pass, less its input."""
+
+    backend: Any
+    grid: Grid
+    inplace: bool
+    seen: Tensor | None
+    codes: Codes | None
+
+    def run(self, x: Tensor, mask: bool = False) -> Quantized:
+        backend, grid, inplace, seen, codes = self
+        coded = codes is not None and fits_a_byte(grid) and has_memory(x)
+        result = backend.quantize(x, grid, inplace=inplace, mask=mask, codes=coded, seen=seen)
+        if codes is not None and coded and result.codes.stride() == result.values.stride():
+            codes.fill(result.codes, grid, x.dtype, backend)
+        return result
 
 
 class _Fixed(torch.autograd.Function):
     """Only x has a gradient, so backward needs one bit per element and not x itself."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None) -> Tensor:
-        needs_mask = grid.inside != "all" or grid.clip is not None
-        backend = backend_for(x, *grid.tensors())
-        y, mask, _ = backend.quantize(x, grid, inplace=inplace, mask=needs_mask, seen=seen)
-        if inplace:
+    def forward(ctx: Any, x: Tensor, work: _Work) -> Tensor:
+        backend, needs_mask = work.backend, work.grid.inside != "all" or work.grid.clip is not None
+        y, mask, _ = work.run(x, needs_mask)
+        if work.inplace:
             ctx.mark_dirty(x)
         ctx.backend = backend if needs_mask else None
         if needs_mask:
@@ -58,26 +79,33 @@ class _Fixed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if ctx.backend is None:
-            return g, None, None, None
+            return g, None
         (mask,) = ctx.saved_tensors
         if ctx.walk is None:
-            return reference.masked(g, mask), None, None, None
+            return reference.masked(g, mask), None
         mask = ctx.walk[0](mask, *ctx.walk[1])
         if torch.is_grad_enabled() or backend_for(g) is not ctx.backend:
             # For a second derivative, or a batch of gradients, the product has to be PyTorch's.
             ones = torch.ones(g.shape, dtype=g.dtype, device=g.device)
-            return g * ctx.backend.masked(ones, mask), None, None, None
-        return ctx.backend.masked(g, mask), None, None, None
+            return g * ctx.backend.masked(ones, mask), None
+        return ctx.backend.masked(g, mask), None
 
 
 class _Learned(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, scale: Tensor, zero: Tensor | None, shift: Tensor | None, grid: Grid, seen: Tensor | None
-    ) -> Tensor:
-        ctx.save_for_backward(x, scale, zero, shift)
-        ctx.grid = grid
-        return backend_for(x, *grid.tensors()).quantize(x, grid, seen=seen).values
+    def forward(ctx: Any, x: Tensor, scale: Tensor, zero: Tensor | None, shift: Tensor | None, work: _Work) -> Tensor:
+        ctx.grid = work.grid._replace(scale=scale.detach(), zero_point=None, shift=None)
+        if not work.inplace:
+            ctx.save_for_backward(x, scale, zero, shift)
+            return work.run(x).values
+        ctx.mark_dirty(x)
+        if not has_memory(x) or x._is_view() or holders(x.untyped_storage()) > 2:
+            ctx.save_for_backward(x.clone(), scale, zero, shift)
+            return work.run(x).values
+        # Nothing else sees x's memory, so backward keeps that and x moves into the result's, without a copy.
+        ctx.save_for_backward(x.data, scale, zero, shift)
+        x.data = work._replace(inplace=False).run(x).values
+        return x
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -85,7 +113,7 @@ class _Learned(torch.autograd.Function):
         grid = ctx.grid._replace(scale=scale, zero_point=zero, shift=shift)
         dx, *sums = reference.gradients(g, x, grid) if torch.is_grad_enabled() else gradients(g, x, grid)
         results = (dx, *library.parameter_gradients(grid, *sums))
-        return *(r if need else None for r, need in zip(results, ctx.needs_input_grad, strict=False)), None, None
+        return *(r if need else None for r, need in zip(results, ctx.needs_input_grad, strict=False)), None
 
 
 def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
@@ -108,3 +136,12 @@ def min_max(x: Tensor, shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
 def observe(x: Tensor, seen: Tensor) -> None:
     """Fold ``x`` into ``seen``: the least finite value, the greatest, and a count of the other values."""
     (reference if is_traced() else backend_for(x, seen)).observe(x.detach(), seen)
+
+
+def checksum(x: Tensor) -> bytes | None:
+    """Return bytes that change when ``x`` does; None where finding out would cost more than quantizing it again."""
+    if is_traced() or not x.is_cpu or backend_for(x) is reference:
+        return None
+    from qatkit.kernels.cpu import checksum as fused
+
+    return fused.checksum(x)

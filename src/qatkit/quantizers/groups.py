@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
-from qatkit.kernels import Grid
+from qatkit.kernels import Codes, Grid
 
 
 class Groups(NamedTuple):
@@ -50,17 +50,20 @@ class Groups(NamedTuple):
             low, high = kernels.min_max(blocks, (*shape[: self.axis + 1], 1, *shape[self.axis + 1 :]))
         return low.reshape(shape), high.reshape(shape)
 
-    def fake_quantize(self, x: Tensor, grid: Grid) -> Tensor:
+    def fake_quantize(self, x: Tensor, grid: Grid, codes: Codes | None = None) -> Tensor:
         """Put ``x`` on a grid whose tensors have the stored shape."""
         axis, block = self
         if axis is None:
-            return kernels.fake_quantize(x, grid)
-        if block is None or x.shape[axis] % block:
+            return kernels.fake_quantize(x, grid, codes=codes)
+        if block is None:
+            return kernels.fake_quantize(x, grid.map(lambda scales: self.spread(scales, x.shape)), codes=codes)
+        if x.shape[axis] % block:  # A scale per element, which would outweigh what codes save.
             return kernels.fake_quantize(x, grid.map(lambda scales: self.spread(scales, x.shape)))
-        blocks = x.unflatten(axis, (x.shape[axis] // block, block))
-        return kernels.fake_quantize(blocks, grid.map(lambda scales: scales.unsqueeze(axis + 1))).flatten(
-            axis, axis + 1
+        blocks, grid = (
+            x.unflatten(axis, (x.shape[axis] // block, block)),
+            grid.map(lambda scales: scales.unsqueeze(axis + 1)),
         )
+        return kernels.fake_quantize(blocks, grid, codes=codes).flatten(axis, axis + 1)
 
     def codes(self, x: Tensor, grid: Grid) -> Tensor:
         """Return the codes of ``x`` with the zero point taken off, as floats."""

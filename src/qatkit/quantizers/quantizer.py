@@ -65,6 +65,7 @@ class Quantizer(KeepsPrecision):
         self._follows = rule.dynamic or (role == "weight" and not rule.learn)
         self._ready = self._follows
         self._seen: Tensor | None = None
+        self._cached: Any = None  # The quantized weight, while it is evaluated and does not change.
         self._latest: tuple[Tensor, Tensor | None] | None = None
         if not self._follows:
             self.register_buffer("_range", torch.zeros(*shape, 2, dtype=torch.float32))
@@ -140,13 +141,16 @@ class Quantizer(KeepsPrecision):
             if not is_traced():
                 self._latest = grid.scale, grid.zero_point
             return grid
+        self._ensure_range(x, may_start=may_start)
+        return self._stored_grid()
+
+    def _ensure_range(self, x: Tensor, *, may_start: bool) -> None:
         if not self._has_range():
             if not may_start and self._role != "weight":
                 raise QuantizationError(
                     f"{self.name} has no range yet; call qatkit.calibrate(model, batches) or train on a batch first"
                 )
             self._start_from(x)
-        return self._stored_grid()
 
     def _own_grid(self, x: Tensor) -> Grid:
         """Return the grid that covers ``x``. Nothing is clipped, so every element passes its gradient."""
@@ -157,11 +161,15 @@ class Quantizer(KeepsPrecision):
         return self._groups.fake_quantize(rows, self._own_grid(rows))
 
     def _stored_grid(self) -> Grid:
-        rule, scale, zero = self._rule, self._step, None if self.format.symmetric else self._zero.float()
+        if self._learned is None:
+            return self._grid_from(self._range, self._step, self._zero)
+        return self._grid_from(self._range.clone(), self._step.clone(), self._zero)  # A graph keeps them.
+
+    def _grid_from(self, ranges: Tensor, scale: Tensor, stored_zero: Tensor) -> Grid:
+        rule, zero = self._rule, None if self.format.symmetric else stored_zero.float()
         if rule.learn and self._learned is not None:
             offsets = bounded(self._learned.detach() if self.frozen else self._learned)
-            # Copies, since a graph keeps them while the buffers can change.
-            scale, zero = rule.learn(Fitted(self._range.clone(), scale.clone(), zero, self.qmin, self.qmax), offsets)
+            scale, zero = rule.learn(Fitted(ranges, scale, zero, self.qmin, self.qmax), offsets)
         return Grid(scale, zero, self.qmin, self.qmax, inside=rule.inside)
 
     def _fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -186,7 +194,7 @@ class Quantizer(KeepsPrecision):
             self._zero.copy_(zero)
         if self._memory is not None:
             self._memory.copy_(self._rule.remember(self.format, self._range[None])[0])
-        self._counts[0] = updates
+        self._counts[0].fill_(updates)
         self._ready = True
 
     def _count_nonfinite(self, count: Tensor) -> None:
@@ -209,11 +217,14 @@ class Quantizer(KeepsPrecision):
             self._seen = empty_statistics(self._step.device)
         return self._seen
 
-    def _observe(self, x: Tensor) -> None:
+    def _observe(self, x: Tensor, clip: tuple[float, float] | None = None) -> None:
         if not self._follows:
-            if not self._has_range():
-                self._start_from(x)
+            x = x if clip is None else x.clamp(*clip)
+            self._ensure_range(x, may_start=True)
             kernels.observe(x, self._statistics())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_cached": None}
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
@@ -223,4 +234,7 @@ class Quantizer(KeepsPrecision):
 
 def empty_statistics(device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor([math.inf, -math.inf, 0.0], dtype=torch.float32, device=device)
+        seen = torch.zeros(3, dtype=torch.float32, device=device)  # Filled there: a copy from the host would wait.
+        seen[0].fill_(math.inf)
+        seen[1].fill_(-math.inf)
+        return seen

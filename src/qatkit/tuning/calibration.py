@@ -31,6 +31,7 @@ class _Observation(Simulation):
 
     def __init__(self, engine: Engine, seen: dict[str, Tensor], histograms: dict[str, Histogram]) -> None:
         super().__init__(engine, training=False)
+        self.trusts_producers = True
         self.seen, self.histograms = seen, histograms
 
     def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:

@@ -86,7 +86,7 @@ def quantize(
     table, zero, numbers = _tables(grid, layout)
     y = source if inplace or source is not x else empty_like(source)
     bits = _empty(_words(layout), torch.uint8) if mask else None
-    indices = empty_like(source, dtype=torch.uint8) if codes else None
+    indices = torch.empty_like(source, dtype=torch.uint8) if codes else None
     partial = then = None
     if seen is not None:
         _check_seen(seen)

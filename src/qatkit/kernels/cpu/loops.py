@@ -161,13 +161,13 @@ def _fold(x: Any, count: int, low: Any, high: Any, others: Any) -> Any:
 
 
 @functools.cache
-def _fingerprint() -> str:
+def fingerprint() -> str:
     # Numba's disk cache notices changes to this file only, and not whether bounds are checked.
     sources = b"".join(path.read_bytes() for path in sorted(Path(lanes.__file__).parent.glob("*.py")))
     return hashlib.sha256(sources).hexdigest() + str(numba.config.BOUNDSCHECK)
 
 
-def _compile(loop: Any) -> Any:
+def compile_loop(loop: Any) -> Any:
     signature = types.void(types.voidptr)
     try:
         return numba.cfunc(signature, cache=True, **_OPTIONS)(loop)
@@ -176,7 +176,7 @@ def _compile(loop: Any) -> Any:
 
 
 @_inline
-def _share(address: Any, job: Any) -> tuple[int, int]:
+def claim_share(address: Any, job: Any) -> tuple[int, int]:
     """Claim the next share of the items. It is empty once all are taken."""
     ticket = min(next_ticket(address), job.shares)
     return job.items * ticket // job.shares, min(job.items * (ticket + 1) // job.shares, job.items)
@@ -191,7 +191,7 @@ def quantize(
     dtype: str, across: bool, affine: bool, ties: Rounding, inside: Inside, clip: bool, observes: bool, streams: bool
 ) -> Any:
     """x → y, with the mask and the codes where the job has room for them, and each item's statistics."""
-    storage, (rounding, rule), version = _STORAGE[dtype], _rules(ties, inside), _fingerprint()
+    storage, (rounding, rule), version = _STORAGE[dtype], _rules(ties, inside), fingerprint()
 
     def loop(address: Any) -> None:
         _ = version
@@ -202,7 +202,7 @@ def quantize(
         ends, length, items = (splat(job.floor), splat(job.ceiling)), job.length, job.items
         words = (length + WIDTH - 1) // WIDTH
         tables = _tables(job)
-        begin, end = _share(address, job)
+        begin, end = claim_share(address, job)
         while begin < end:
             for item in range(begin, end):
                 top, bottom, start, stop, group, _slot = _locate(job, item, across)
@@ -231,15 +231,15 @@ def quantize(
                 if observes:
                     partial[item], partial[items + item] = least(low), greatest(high)
                     partial[2 * items + item] = total(others)
-            begin, end = _share(address, job)
+            begin, end = claim_share(address, job)
 
-    return _compile(loop)
+    return compile_loop(loop)
 
 
 @functools.cache
 def gradients(dtype: str, across: bool, affine: bool, ties: Rounding, inside: Inside, clip: bool, streams: bool) -> Any:
     """x and g → the gradient of x in y, and each item's three sums."""
-    storage, (rounding, rule), version = _STORAGE[dtype], _rules(ties, inside), _fingerprint()
+    storage, (rounding, rule), version = _STORAGE[dtype], _rules(ties, inside), fingerprint()
 
     def loop(address: Any) -> None:
         _ = version
@@ -249,7 +249,7 @@ def gradients(dtype: str, across: bool, affine: bool, ties: Rounding, inside: In
         ends, length, third = (splat(job.floor), splat(job.ceiling)), job.length, partial.size // 3
         zero, one = splat(0.0), splat(1.0)
         tables = _tables(job)
-        begin, end = _share(address, job)
+        begin, end = claim_share(address, job)
         while begin < end:
             for item in range(begin, end):
                 top, bottom, start, stop, group, slot = _locate(job, item, across)
@@ -288,22 +288,22 @@ def gradients(dtype: str, across: bool, affine: bool, ties: Rounding, inside: In
                 if not across:
                     partial[slot], partial[third + slot] = total(sums[0]), total(sums[1])
                     partial[2 * third + slot] = total(sums[2])
-            begin, end = _share(address, job)
+            begin, end = claim_share(address, job)
 
-    return _compile(loop)
+    return compile_loop(loop)
 
 
 @functools.cache
 def statistics(dtype: str, across: bool) -> Any:
     """x → each item's least and greatest finite value, and its count of other values."""
-    storage, version = _STORAGE[dtype], _fingerprint()
+    storage, version = _STORAGE[dtype], fingerprint()
 
     def loop(address: Any) -> None:
         _ = version
         job = record(address, JOB)
         x, partial = view(job.x, job.x_size, storage), view(job.partial, job.partial_size, np.float32)
         length, third, empty = job.length, partial.size // 3, (splat(np.inf), splat(-np.inf), splat(0.0))
-        begin, end = _share(address, job)
+        begin, end = claim_share(address, job)
         while begin < end:
             for item in range(begin, end):
                 top, bottom, start, stop, _group, slot = _locate(job, item, across)
@@ -324,15 +324,15 @@ def statistics(dtype: str, across: bool) -> Any:
                 if not across:
                     partial[slot], partial[third + slot] = least(low), greatest(high)
                     partial[2 * third + slot] = total(others)
-            begin, end = _share(address, job)
+            begin, end = claim_share(address, job)
 
-    return _compile(loop)
+    return compile_loop(loop)
 
 
 @functools.cache
 def masked(dtype: str, streams: bool) -> Any:
     """g and a bit mask → their product in y."""
-    storage, version = _STORAGE[dtype], _fingerprint()
+    storage, version = _STORAGE[dtype], fingerprint()
 
     def loop(address: Any) -> None:
         _ = version
@@ -341,7 +341,7 @@ def masked(dtype: str, streams: bool) -> Any:
         mask = view(job.mask, job.mask_size, np.uint8)
         length, zero, one = job.length, splat(0.0), splat(1.0)
         words = (length + WIDTH - 1) // WIDTH
-        begin, end = _share(address, job)
+        begin, end = claim_share(address, job)
         while begin < end:
             for item in range(begin, end):
                 top, bottom, start, stop, _group, _slot = _locate(job, item, job.tile > 1)
@@ -352,15 +352,15 @@ def masked(dtype: str, streams: bool) -> Any:
                         i, word = i + WIDTH, word + np.uint64(1)
                     if i < last:
                         store(y, i, last - i, load(g, i, last - i) * where(unpack(mask[word]), one, zero))
-            begin, end = _share(address, job)
+            begin, end = claim_share(address, job)
 
-    return _compile(loop)
+    return compile_loop(loop)
 
 
 @functools.cache
 def dequantize(dtype: str, across: bool, affine: bool) -> Any:
     """codes → y."""
-    storage, version = _STORAGE[dtype], _fingerprint()
+    storage, version = _STORAGE[dtype], fingerprint()
 
     def loop(address: Any) -> None:
         _ = version
@@ -368,7 +368,7 @@ def dequantize(dtype: str, across: bool, affine: bool) -> Any:
         codes, y = view(job.codes, job.codes_size, np.uint8), view(job.y, job.y_size, storage)
         length = job.length
         tables = _tables(job)
-        begin, end = _share(address, job)
+        begin, end = claim_share(address, job)
         while begin < end:
             for item in range(begin, end):
                 top, bottom, start, stop, group, _slot = _locate(job, item, across)
@@ -378,15 +378,15 @@ def dequantize(dtype: str, across: bool, affine: bool) -> Any:
                         n, here = min(stop - i, WIDTH), row * length + i
                         at = _levels(tables, group + i, n, True, affine) if across else fixed
                         store(y, here, n, _values(load(codes, here, n) + at.lo, at, affine))
-            begin, end = _share(address, job)
+            begin, end = claim_share(address, job)
 
-    return _compile(loop)
+    return compile_loop(loop)
 
 
 @functools.cache
 def combine(extremes: bool, accumulate: bool) -> Any:
     """The items' partial results → three per group: three sums, or a minimum, a maximum and a sum. One thread."""
-    version = _fingerprint()
+    version = fingerprint()
 
     def loop(address: Any) -> None:
         _ = version
@@ -411,4 +411,4 @@ def combine(extremes: bool, accumulate: bool) -> Any:
                         c += partial[2 * third + slot]
                 results[group], results[groups + group], results[2 * groups + group] = a, b, c
 
-    return _compile(loop)
+    return compile_loop(loop)
