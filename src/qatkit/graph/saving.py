@@ -1,7 +1,7 @@
 """Have an op save its quantized operands for backward as their codes, a quarter of the size.
 
-Only the innermost ``saved_tensors_hooks`` apply, so ours pass what they keep on to the hooks around them: checkpointing,
-offloading and the user's own see the codes.
+Only the innermost ``saved_tensors_hooks`` apply, so ours pass what they keep on to the hooks around them:
+checkpointing, offloading and the user's own see the codes.
 """
 
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ def run_saving_codes(call: Call, operands: list[tuple[Tensor, Codes | None]]) ->
         for values, codes in operands
         if codes is not None and codes.data is not None
     }
-    if not coded or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    if not coded or not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return call.run()
     keep, fetch = saved_tensor_hooks() or (None, None)
 

@@ -107,7 +107,7 @@ class Simulation(Execution):
         return self._observed(site, result, in_place) if site.observers else result
 
     def _grid_upstream(self, quantizer: Quantizer, x: Tensor) -> Grid | None:
-        """Return the grid that an earlier site put ``x`` on. Dropout may have scaled it since, and must not be clipped."""
+        """Return the grid that an earlier site put ``x`` on. Dropout may have scaled it since, so it stays as is."""
         if not (self.training and quantizer.enabled) or self.delayed:
             return None
         if self.compiled:

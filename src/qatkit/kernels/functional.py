@@ -24,7 +24,7 @@ def fake_quantize(
     """
     if has_torch_function_unary(x):  # One call to a TorchFunctionMode, which is how export finds hand-placed layers.
         return handle_torch_function(fake_quantize, (x,), x, grid, inplace=inplace, seen=seen, codes=codes)
-    if is_traced():
+    if is_traced() or torch._C._are_functorch_transforms_active():
         if seen is not None:
             observe(x if grid.clip is None else x.clamp(*grid.clip), seen)
         y = torch.ops.qatkit.fake_quantize(x.clone() if inplace else x, *library.flatten(grid))
@@ -37,9 +37,9 @@ def fake_quantize(
             or (zero is not None and zero.requires_grad)
             or (shift is not None and shift.requires_grad)
         ):
-            return _Learned.apply(x, scale, zero, shift, work)
+            return _apply_learned(x, scale, zero, shift, work)
         if x.requires_grad:
-            return _Fixed.apply(x, work)
+            return _apply_fixed(x, work)
     return work.run(x).values
 
 
@@ -114,6 +114,11 @@ class _Learned(torch.autograd.Function):
         dx, *sums = reference.gradients(g, x, grid) if torch.is_grad_enabled() else gradients(g, x, grid)
         results = (dx, *library.parameter_gradients(grid, *sums))
         return *(r if need else None for r, need in zip(results, ctx.needs_input_grad, strict=False)), None
+
+
+# Function.apply spends longer on functorch's bookkeeping than a small tensor's kernel takes.
+_apply_fixed = super(torch.autograd.Function, _Fixed).apply  # type: ignore[misc]
+_apply_learned = super(torch.autograd.Function, _Learned).apply  # type: ignore[misc]
 
 
 def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 Rounding = Literal["even", "up", "away", "e4m3"]
 Inside = Literal["code", "unrounded", "bounds", "all"]
+_NUMBERS = (int, float)
 
 
 class Grid(NamedTuple):
@@ -48,11 +49,13 @@ class Grid(NamedTuple):
             and self.gain is None
             and self.step is None
             and self.bounds is None
-            and not isinstance(self.qmin, Tensor)
-            and not isinstance(self.qmax, Tensor)
+            and isinstance(self.qmin, _NUMBERS)
+            and isinstance(self.qmax, _NUMBERS)
         )
 
     def tensors(self) -> list[Tensor]:
+        if self.is_affine:
+            return [self.scale] if self.zero_point is None else [self.scale, self.zero_point]
         fields = (*self[:4], self.shift, self.gain, self.step, *(self.bounds or ()))
         return [field for field in fields if isinstance(field, Tensor)]
 

@@ -51,7 +51,7 @@ def parameter_gradients(grid: Grid, residual: Tensor, below: Tensor, above: Tens
     outside = below + above
     return (
         residual,
-        None if grid.zero_point is None else _sum_like(-grid.scale * outside, grid.zero_point),
+        None if grid.zero_point is None else _sum_like((grid.scale * outside).neg_(), grid.zero_point),
         None if grid.shift is None else _sum_like(outside, grid.shift),
     )
 

@@ -12,6 +12,8 @@ from qatkit.quantizers.format import check_integer
 from qatkit.quantizers.groups import Groups
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = (torch.int32, torch.int64, torch.int8, torch.uint8)
+_WHOLE = Groups()
 
 
 def fake_quantize(
@@ -44,11 +46,14 @@ def fake_quantize(
     groups = _groups(x, axis, block_size)
     shape = groups.shape(x.shape)
     steps = _parameter("scale", scale, x, shape)
-    # Looking at the values would stall a GPU and break a trace.
-    if not is_traced() and steps.is_cpu and has_memory(steps) and steps.numel():
+    # Looking at values would stall a GPU and break a trace.
+    readable = not is_traced() and x.is_cpu and has_memory(steps)
+    if readable and steps.numel():
         least = steps.detach().min().item() if shape else steps.item()
         if not least > 0:
             raise QuantizationError(f"fake_quantize: scale must be positive, not {least}")
+    if readable and type(zero_point) is Tensor and zero_point.dtype in _INTEGERS and zero_point.shape in ((), (1,)):
+        zero_point = zero_point.item() if has_memory(zero_point) and zero_point.is_cpu else zero_point
     if isinstance(zero_point, int | float):
         return groups.fake_quantize(x, Grid(steps, None, qmin - zero_point, qmax - zero_point))
     return groups.fake_quantize(x, Grid(steps, _parameter("zero_point", zero_point, x, shape), qmin, qmax))
@@ -58,7 +63,7 @@ def _groups(x: Tensor, axis: int | None, block_size: int | None) -> Groups:
     if axis is None:
         if block_size is not None:
             raise QuantizationError("fake_quantize: block_size needs the axis that the blocks lie along")
-        return Groups()
+        return _WHOLE
     check_integer("fake_quantize", "axis", axis, -x.dim(), x.dim() - 1)
     if block_size is not None:
         check_integer("fake_quantize", "block_size", block_size, 1)
@@ -73,7 +78,7 @@ def _parameter(name: str, value: Any, x: Tensor, shape: tuple[int, ...]) -> Tens
         raise QuantizationError(f"fake_quantize: {name} must be a real tensor or a number, not {type(value).__name__}")
     if value.dtype != dtype or value.device != x.device:
         value = value.to(x.device, dtype)
-    if value.shape == shape:
+    if value.shape == shape or (not shape and value.shape == (1,) and x.dim()):
         return value
     if value.numel() == 1 and (name == "zero_point" or all(size == 1 for size in shape)):
         return value.reshape(()).expand(shape)

@@ -150,6 +150,8 @@ def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
     )
     spans = (x, source, y, None, None, table, zero, _partials(layout, cut), sums)
     job.run(loop, cut, x.numel(), spans, numbers, loops.combine(False, False))
+    if layout.as_is and sums.numel() == 3 * grid.scale.numel():
+        return Gradients(y, *sums.view(3, *grid.scale.shape).unbind())
     return Gradients(y, *(layout.restore(part).sum_to_size(grid.scale.shape) for part in sums.view(3, -1)))
 
 
