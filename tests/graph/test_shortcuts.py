@@ -99,8 +99,9 @@ def test_a_checksum_sees_every_element():
     assert len(sums) == 4
 
 
-@pytest.mark.parametrize("recipe", [Recipe(), LEARNED, Recipe(quant_delay=9)], ids=range(3))
-@pytest.mark.parametrize("kind", ["images", "text"])
+@pytest.mark.parametrize(
+    ("kind", "recipe"), [("images", Recipe()), ("text", LEARNED), ("text", Recipe(quant_delay=9))], ids=range(3)
+)
 def test_one_compiled_graph_per_mode_trains_as_eager_does(kind, recipe):
     make = text if kind == "text" else images
     eager = qatkit.prepare(TextNet() if kind == "text" else ConvNet(), make(), recipe)

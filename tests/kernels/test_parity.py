@@ -185,3 +185,24 @@ def test_a_learned_grid_in_place_equals_one_out_of_place(aliased):
     assert kernels.fake_quantize(x, grid, inplace=True) is x
     assert_equal(alias, expected)
     assert_equal(*(torch.autograd.grad(y.square().sum(), (source, scale)) for y in (x, expected)))
+
+
+@pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.parametrize("holder", ["nobody", "hook", "view", "numpy", "branch", "caller", "captured"])
+def test_a_gradient_is_overwritten_only_if_nothing_else_holds_it(holder, learned):
+    x, other = (torch.full((20_000,), 9.0, requires_grad=True) for _ in range(2))
+    branch = other * 1
+    y, held = kernels.fake_quantize(x * 1, Grid(torch.tensor(0.1, requires_grad=learned), None, -8, 7)), []
+    keep = {"hook": lambda g: g, "view": lambda g: g[:], "numpy": torch.Tensor.numpy}.get(holder, torch.Tensor.data_ptr)
+    y.register_hook(lambda g: held.append(keep(g)))
+    y.grad_fn.next_functions[0][0].register_prehook(lambda gs: held.append(gs[0].data_ptr()))
+    if holder == "caller":
+        y.backward(kept := torch.full_like(x, 2))
+    else:
+        dx, dy, dother = torch.autograd.grad(
+            ((y + branch if holder == "branch" else y) * 2).sum() + other.sum() * 0,
+            (x, y if holder == "captured" else x, other),
+        )
+        kept = {"branch": dother, "captured": dy}.get(holder, held[0])
+        assert not dx.any()
+    assert held[0] == held[1] if holder == "nobody" else (torch.as_tensor(kept) == 2).all()

@@ -12,6 +12,9 @@ from qatkit.kernels.codes import Codes, fits_a_byte
 from qatkit.kernels.dispatch import backend_for, has_memory, is_traced
 from qatkit.kernels.grid import Gradients, Grid, Quantized
 from qatkit.kernels.layout import holders
+from qatkit.kernels.ownership import is_sole_holder, references
+
+_WORTH_OVERWRITING = 1 << 14
 
 
 def fake_quantize(
@@ -80,6 +83,7 @@ class _Fixed(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if ctx.backend is None:
             return g, None
+        counts = references(g) if g.numel() >= _WORTH_OVERWRITING else None
         (mask,) = ctx.saved_tensors
         if ctx.walk is None:
             return reference.masked(g, mask), None
@@ -88,6 +92,8 @@ class _Fixed(torch.autograd.Function):
             # For a second derivative, or a batch of gradients, the product has to be PyTorch's.
             ones = torch.ones(g.shape, dtype=g.dtype, device=g.device)
             return g * ctx.backend.masked(ones, mask), None
+        if is_sole_holder(counts):
+            return ctx.backend.masked(g, mask, overwrite=True), None
         return ctx.backend.masked(g, mask), None
 
 
@@ -109,9 +115,12 @@ class _Learned(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        counts = references(g) if g.numel() >= _WORTH_OVERWRITING else None
         x, scale, zero, shift = ctx.saved_tensors
         grid = ctx.grid._replace(scale=scale, zero_point=zero, shift=shift)
-        dx, *sums = reference.gradients(g, x, grid) if torch.is_grad_enabled() else gradients(g, x, grid)
+        backend = reference if torch.is_grad_enabled() or is_traced() else backend_for(x, g, *grid.tensors())
+        options = {"overwrite": True} if backend is not reference and is_sole_holder(counts) else {}
+        dx, *sums = backend.gradients(g, x, grid, **options)
         results = (dx, *library.parameter_gradients(grid, *sums))
         return *(r if need else None for r, need in zip(results, ctx.needs_input_grad, strict=False)), None
 

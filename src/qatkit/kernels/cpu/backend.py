@@ -13,7 +13,7 @@ from torch import Tensor
 from qatkit.kernels import reference
 from qatkit.kernels.cpu import job, loops
 from qatkit.kernels.cpu.lanes import WIDTH
-from qatkit.kernels.cpu.memory import empty_like
+from qatkit.kernels.cpu.memory import empty_like, scratch_like
 from qatkit.kernels.grid import Gradients, Grid, Quantized
 from qatkit.kernels.layout import Layout, dense, with_strides
 
@@ -115,29 +115,29 @@ def dequantize(codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
         raise ValueError(f"codes must be uint8, not {codes.dtype}")
     codes, layout = dense(codes, grid.scale.shape)
     table, zero, numbers = _tables(grid, layout)
-    y = empty_like(codes, dtype=dtype)
+    y = scratch_like(codes, dtype)
     loop = loops.dequantize(DTYPES[dtype], layout.across, grid.is_affine)
     job.run(loop, job.tiling(layout), y.numel(), (None, None, y, None, codes, table, zero, None, None), numbers)
     return y
 
 
-def masked(g: Tensor, mask: BitMask) -> Tensor:
+def masked(g: Tensor, mask: BitMask, *, overwrite: bool = False) -> Tensor:
     bits = mask.bits.contiguous()
     if bits.dtype != torch.uint8 or bits.numel() != _words(mask.layout) or not bits.is_cpu:
         raise ValueError("the gradient mask was changed between forward and backward")
     source = with_strides(g, mask.shape, mask.strides)
-    y = empty_like(g) if source is g else source
+    y = empty_like(g) if source is g and not overwrite else source
     spans = (None, source, y, bits, None, None, None, None, None)
     job.run(loops.masked(DTYPES[g.dtype], _streams(y, source, mask.layout)), job.tiling(mask.layout), g.numel(), spans)
     return y
 
 
-def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
+def gradients(g: Tensor, x: Tensor, grid: Grid, *, overwrite: bool = False) -> Gradients:
     x, layout = dense(x, grid.scale.shape)
     source = with_strides(g if g.dtype == x.dtype else g.to(x.dtype), x.shape, x.stride())
     cut = job.tiling(layout)
     table, zero, numbers = _tables(grid, layout)
-    y = empty_like(x) if source is g else source
+    y = empty_like(x) if source is g and not overwrite else source
     sums = _empty(3 * layout.outer * layout.channels)
     loop = loops.gradients(
         DTYPES[x.dtype],

@@ -16,6 +16,7 @@ from torch import Tensor
 from qatkit.kernels.layout import holders
 
 _POOLED, _POOL_BYTES = 1 << 20, 64 << 20
+_SCRATCH_BYTES = 128 << 20
 _LARGE = 4 << 20
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)
 if _HUGE_PAGES is not None:
@@ -34,6 +35,7 @@ class _Block(NamedTuple):
 
 _UNSHARED = _Block(torch.empty(1, device="cpu").untyped_storage(), 0, 0).references()
 _pool: list[_Block] = []  # From the least recently used to the most.
+_scratch: list[_Block] = []
 _lock = threading.Lock()
 
 
@@ -55,6 +57,21 @@ def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         _pool.append(_Block(y.untyped_storage(), y.data_ptr(), size))
         while sum(block.size for block in _pool) > _POOL_BYTES:
             del _pool[0]
+        return y
+    finally:
+        _lock.release()
+
+
+def scratch_like(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Like ``empty_like``, for a result that one op reads and drops. All large ones share one block of memory."""
+    size = x.numel() * dtype.itemsize
+    if not _POOL_BYTES // 4 < size <= _SCRATCH_BYTES or not _lock.acquire(blocking=False):
+        return empty_like(x, dtype)
+    try:
+        if _scratch and _scratch[0].size >= size and _scratch[0].references() == _UNSHARED and _is_intact(_scratch[0]):
+            return x.new_empty(0, dtype=dtype).set_(_scratch[0].storage, 0, x.shape, x.stride())
+        y = _fresh(x, dtype, size)
+        _scratch[:] = [_Block(y.untyped_storage(), y.data_ptr(), size)]
         return y
     finally:
         _lock.release()
