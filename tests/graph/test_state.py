@@ -3,9 +3,11 @@
 import copy
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
@@ -104,6 +106,15 @@ def edit_plan(state, edit):
     return state | {"qatkit.plan": torch.tensor(list(json.dumps(plan).encode()), dtype=torch.uint8)}
 
 
+def test_a_version_1_state_dict_still_gives_its_results():
+    """The file is kept for good: never write it again."""
+    state = load_file(Path(__file__).with_name("state-v1.safetensors"))
+    x, expected = state.pop("test.input"), state.pop("test.output")
+    model = qatkit.prepare(ConvNet(), x, rules=[qatkit.Rule("blocks.1", activation=Format(range="learned"))]).eval()
+    model.load_state_dict(state)
+    assert snr(expected, model(x)) > 60
+
+
 def test_a_checkpoint_brings_its_own_placement():
     x = images()
     older = calibrated(ConvNet(), x, skip=["blocks.0"]).eval()
@@ -149,3 +160,19 @@ def test_scales_stay_float32_in_a_half_precision_model():
     model.to(torch.bfloat16)
     assert {scale.dtype for scale in scales(model).values()} == {torch.float32}
     assert snr(expected, model(x.bfloat16())) > 20
+
+
+def test_a_copy_made_while_disabled_is_quantized():
+    model, x = calibrated(ConvNet(), images()).eval(), images()
+    with qatkit.disabled(model):
+        other = copy.deepcopy(model)
+    assert torch.equal(other(x), model(x))
+
+
+def test_ranges_catch_up_with_training_even_without_a_backward():
+    with torch.inference_mode():
+        model = linear()
+    qatkit.calibrate(model, [torch.ones(1, 2)])
+    for _ in range(40):
+        held = model(torch.full((1, 2), 2.0))
+    assert held.requires_grad and qatkit.quantizers(model)[INPUT].scale * 255 > 1.8

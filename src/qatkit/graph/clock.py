@@ -40,9 +40,10 @@ class StepClock:
         return StepClock, (self.advance,)
 
     def forward_began(self) -> None:
-        # A graph that was kept, or dropped without a backward, must not hold the ranges still for ever. Whether one
-        # was dropped depends on the garbage collector, on which ranks need not agree.
-        if self.differentiated or not (self.waiting or self.checkpointed or is_distributed()):
+        # A graph that was kept, or dropped without a backward, must not hold the ranges still for ever: once graphs
+        # are being dropped, no backward is coming. That depends on the garbage collector, on which ranks may differ.
+        abandoned = not self.checkpointed and (not self.waiting or len(self.waiting) < self.issued)
+        if self.differentiated or (abandoned and not is_distributed()):
             self._tick()
 
     def forward_ended(self, result: Any) -> None:
@@ -51,6 +52,7 @@ class StepClock:
         if nodes:
             ticket = _Ticket(self)
             self.waiting.add(ticket)
+            self.issued += 1
             for node in nodes:
                 node.register_prehook(ticket)
         elif in_function_forward():
@@ -81,4 +83,5 @@ class StepClock:
 
     def forget(self) -> None:
         self.gathered = self.differentiated = self.checkpointed = False
+        self.issued = 0
         self.waiting.clear()

@@ -32,7 +32,7 @@ class Engine(KeepsPrecision):
     each quantizer under its name, with "/" for ".".
 
     Attributes:
-        runner: makes the interceptor for each outermost call; None runs the float model.
+        runner: makes the interceptor for each outermost call.
         unplanned: the weighted ops that have run without a site.
         multiplied: the quantizers whose results a weighted op saves for backward.
         produced: the quantizers that sit on an op's output.
@@ -45,11 +45,15 @@ class Engine(KeepsPrecision):
         self.__dict__["root"] = root  # Not a child: it is our parent.
         self.plan, self.steps, self.number = plan, 0, compiled.register(self)
         self.quantizers: dict[str, Quantizer] = {}
-        self.runner: Runner | None = Simulation
+        self.runner: Runner = Simulation
+        self._overrides: list[Runner | None] = []
         self.clock = StepClock(self._advance)
         self.unplanned: set[str] = set()
         self._prefix: str | None = None
         self._build()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_overrides": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -100,6 +104,7 @@ class Engine(KeepsPrecision):
         self._modules.clear()
         self._modules.update({_key(name): quantizer for name, quantizer in self.quantizers.items()})
 
+    @torch.inference_mode(False)
     def _make(self, name: str) -> None:
         spec = self.plan.quantizers[name]
         quantizer = Quantizer(name=name, **{**spec, "format": Format(**spec["format"])})
@@ -117,15 +122,17 @@ class Engine(KeepsPrecision):
         return [q for q in self.quantizers.values() if q._role == "activation" and not q._follows]
 
     def intercept(self, module: nn.Module) -> Interceptor | None:
-        return None if self.runner is None else self.runner(self, module.training)
+        runner = self._overrides[-1] if self._overrides else self.runner
+        return None if runner is None else runner(self, module.training)
 
     @contextlib.contextmanager
     def running(self, runner: Runner | None) -> Iterator[None]:
-        before, self.runner = self.runner, runner
+        """Use another runner for a while; None runs the float model. A copy made meanwhile does not inherit it."""
+        self._overrides.append(runner)
         try:
             yield
         finally:
-            self.runner = before
+            self._overrides.pop()
 
     def _advance(self) -> None:
         advance(self.activations())

@@ -22,7 +22,8 @@ def references(g: Tensor) -> tuple[int, ...] | None:
         return None
     storage = g.untyped_storage()
     # Memory that can't be resized belongs to someone else, such as a NumPy array.
-    return sys.getrefcount(g), g._use_count(), sys.getrefcount(storage), holders(storage), storage.resizable()
+    uses = g._use_count()  # type: ignore[attr-defined]
+    return sys.getrefcount(g), uses, sys.getrefcount(storage), holders(storage), storage.resizable()
 
 
 def is_sole_holder(counts: tuple[int, ...] | None) -> bool:

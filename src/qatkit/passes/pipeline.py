@@ -11,7 +11,7 @@ from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.graph.graph import Graph, capture
 from qatkit.passes.fusion import FoldBatchNormPass, HoistQuantizersPass, QuantizeConvolutionOutputsPass
 from qatkit.passes.inputs import AddQuantDequantForResidual
-from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, matches
+from qatkit.passes.recipe import RECIPES, Recipe, Rule, as_data, as_recipe, as_rules, matches
 from qatkit.passes.targets import target_named
 from qatkit.passes.transform import QuantizationTransformPassV2
 
@@ -60,7 +60,13 @@ def prepare(
             "there is nothing to quantize: the example ran no convolution, linear, embedding or recurrent layer that "
             "the recipe, skip and rules leave in"
         )
-    plan.request = {"recipe": as_data(recipe), "target": target, "skip": patterns, "rules": as_data(rules)}
+    name = next((name for name, known in RECIPES.items() if known == chosen), None)
+    plan.request = {
+        "recipe": recipe if isinstance(recipe, str) else name or as_data(recipe),
+        "target": target,
+        "skip": patterns,
+        "rules": as_data(rules),
+    }
     _warn_of_surprises(graph, skipped)
     graph.module()
     return model

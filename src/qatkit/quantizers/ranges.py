@@ -19,6 +19,7 @@ SMALLEST_SCALE = 2.0**-60
 """The scale of a tensor of zeros. The product of two such scales, which a bias uses, is still a normal float32."""
 
 _LARGEST_BOUND = 2.0**126  # Leaves room for the half step by which a grid can overhang its range.
+_START_WEIGHT = 4.0  # How many steps the first range counts for in a moving average.
 _LOG_LIMIT = 12.0  # How far, as a logarithm, a learned step can move from its calibrated value.
 
 
@@ -71,8 +72,11 @@ def _union(format: "Format", old: Tensor, new: Tensor, memory: Tensor) -> tuple[
     return torch.stack([torch.minimum(old[:, 0], new[:, 0]), torch.maximum(old[:, 1], new[:, 1])], dim=1), memory
 
 
-def _moving(format: "Format", old: Tensor, new: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-    return format.decay * old + (1 - format.decay) * new, memory
+def _moving(format: "Format", old: Tensor, new: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    # A plain mean until that would move more slowly than the decay. Calibration sees eval mode, and under dropout or
+    # fresh batch norms the ranges of training are others, which a decay of 0.99 would take hundreds of steps to reach.
+    weight = weight + 1
+    return torch.lerp(old, new, (1 / weight).clamp_min(1 - format.decay)), weight
 
 
 def _averaged(format: "Format", old: Tensor, new: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,7 +123,7 @@ def bounded(offsets: Tensor) -> Tensor:
 
 RANGE_RULES = {
     "minmax": RangeRule(_union),
-    "moving_minmax": RangeRule(_moving),
+    "moving_minmax": RangeRule(_moving, lambda format, first: torch.full_like(first[:, :1], _START_WEIGHT)),
     "abs_max": RangeRule(symmetric=True, dynamic=True),
     "moving_abs_max": RangeRule(_averaged, lambda format, first: torch.ones_like(first[:, :1]), symmetric=True),
     "window_abs_max": RangeRule(_windowed, _first_window, symmetric=True),
