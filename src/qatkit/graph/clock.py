@@ -34,6 +34,7 @@ class StepClock:
     def __init__(self, advance: Callable[[], None]) -> None:
         self.advance = advance
         self.waiting: weakref.WeakSet[_Ticket] = weakref.WeakSet()
+        self.issued = 0
         self.forget()
 
     def __reduce__(self) -> Any:
