@@ -121,3 +121,10 @@ def test_one_compiled_graph_per_mode_trains_as_eager_does(kind, recipe):
         for _ in range(2):
             assert_close(loss_of(compiled.eval(), batch), loss_of(eager.eval(), batch))
     assert counter.frame_count == 2
+
+
+def test_multihead_attention_compiles_with_its_projections_quantized():
+    x = torch.randn(5, 2, 8)
+    batch = {"query": x, "key": x + 1, "value": x - 1, "key_padding_mask": torch.arange(5).expand(2, 5) > 3}
+    model = calibrated(nn.MultiheadAttention(8, 2), batch).eval()
+    assert_close(torch.compile(model, fullgraph=True, backend="eager")(**batch), model(**batch))

@@ -20,10 +20,16 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from qatkit.graph.calls import WEIGHTED, Call, kind_of, operands_of, tensors_in
 from qatkit.graph.plan import Scope
 
+
+def _check_padding_mask(*args: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():  # Dynamo can't trace the check's messages.
+        F._check_key_padding_mask(*args)  # type: ignore[attr-defined]
+
+
 # The same code, less the check that would hand the whole call back to the mode, so that its projections are seen.
 _open_attention = types.FunctionType(
     F.multi_head_attention_forward.__code__,
-    {**vars(F), "has_torch_function": lambda _: False},
+    {**vars(F), "has_torch_function": lambda _: False, "_check_key_padding_mask": _check_padding_mask},
     argdefs=F.multi_head_attention_forward.__defaults__,
 )
 
