@@ -6,14 +6,14 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from qatkit.deploy.exporting import deployable
+from qatkit.deploy.exporting import deployable, deployable_inputs, run_example
 from qatkit.deploy.integer_engine import IntegerEngine
 from qatkit.deploy.integer_stripping import bake_parametrizations, drop
 from qatkit.deploy.integer_survey import Survey
 from qatkit.errors import QuantizationError, first_line
 from qatkit.graph.calls import tensors_in
 from qatkit.graph.engine import Engine, engine_of, find_engine
-from qatkit.graph.inputs import Inputs, as_inputs, evaluating
+from qatkit.graph.inputs import Inputs, evaluating
 from qatkit.graph.record import keeping_buffers
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,9 +31,7 @@ def convert(model: Model, example_inputs: Any) -> Model:
         example_inputs: as for ``prepare``. They must reach every quantized layer; their values don't matter.
     """
     _check(model)
-    example = as_inputs(example_inputs).map(
-        lambda t: t.detach().to("cpu", torch.float32 if t.is_floating_point() else None)
-    )
+    example = deployable_inputs(example_inputs)
     with torch.inference_mode(False):
         converted = _copy(model)
         engine = engine_of(converted)
@@ -63,7 +61,7 @@ def _check(model: nn.Module) -> None:
     if isinstance(engine, IntegerEngine):
         raise QuantizationError("this model is converted already; use it as it is, or convert the prepared model")
     for name, quantizer in engine.quantizers.items():
-        if getattr(quantizer, "_opaque", False):
+        if quantizer._opaque:
             raise QuantizationError(f"{name} was placed by a Paddle-style pass; {_USE_PASSES}")
 
 
@@ -82,13 +80,8 @@ def _copy(model: nn.Module) -> nn.Module:
 
 
 def _run(model: nn.Module, example: Inputs, failure: str) -> list[torch.Tensor]:
-    try:
-        with evaluating(model):
-            return list(tensors_in(example.copied().call(model)))
-    except QuantizationError:
-        raise
-    except Exception as error:
-        raise QuantizationError(f"{failure} ({first_line(error)})") from error
+    with evaluating(model):
+        return list(tensors_in(run_example(model, example, failure)))
 
 
 def _check_coverage(engine: Engine, survey: Survey) -> None:

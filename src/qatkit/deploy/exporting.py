@@ -57,9 +57,7 @@ def export(
 
     path = files.destination(path)
     model = deployable(model)
-    example = as_inputs(example_inputs).map(
-        lambda t: t.detach().to("cpu", torch.float32 if t.is_floating_point() else None)
-    )
+    example = deployable_inputs(example_inputs)
     inputs = signature.input_names(model, example)
     with _engine_for(model) as engine, evaluating(model), keeping_buffers(model), files.scratch_beside(path) as scratch:
         target = target_named(engine.plan.target)
@@ -125,6 +123,22 @@ def deployable(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model).to("cpu", torch.float32)
 
 
+def deployable_inputs(example_inputs: Any) -> Inputs:
+    """Return the example as a ``deployable`` model takes it."""
+    example = as_inputs(example_inputs)
+    return example.map(lambda t: t.detach().to("cpu", torch.float32 if t.is_floating_point() else None))
+
+
+def run_example(model: nn.Module, example: Inputs, failure: str = "the model rejected example_inputs") -> Any:
+    """Run a copy of ``example``, and report the model's own errors under ``failure``."""
+    try:
+        return example.copied().call(model)
+    except QuantizationError:
+        raise
+    except Exception as error:
+        raise QuantizationError(f"{failure} ({first_line(error)})") from error
+
+
 @contextlib.contextmanager
 def _engine_for(model: nn.Module) -> Iterator[Engine]:
     """Yield the model's engine or, for a model of hand-placed layers, one with an empty plan."""
@@ -142,13 +156,8 @@ def _engine_for(model: nn.Module) -> Iterator[Engine]:
 
 def rehearse(model: nn.Module, engine: Engine, example: Inputs) -> tuple[Script, Any]:
     script = Script()
-    try:
-        with engine.running(lambda e, _: Rehearsal(e, script)):
-            return script, example.copied().call(model)
-    except QuantizationError:
-        raise
-    except Exception as error:
-        raise QuantizationError(f"the model rejected example_inputs ({first_line(error)})") from error
+    with engine.running(lambda e, _: Rehearsal(e, script)):
+        return script, run_example(model, example)
 
 
 def float_size(model: nn.Module) -> int:
