@@ -1,5 +1,6 @@
 """The reference's functions on the fused loops. Every size that a loop trusts is worked out and checked here."""
 
+import functools
 import math
 import platform
 from collections.abc import Sequence
@@ -57,6 +58,7 @@ def _tables(grid: Grid, layout: Layout) -> tuple[Tensor, Tensor | None, tuple[fl
     return torch.from_numpy(ordered), None, (0.0, 0.0, *clip)
 
 
+@functools.lru_cache(maxsize=4096)
 def _words(layout: Layout) -> int:
     return layout.rows * -(-layout.length // WIDTH)
 
@@ -85,7 +87,7 @@ def quantize(
     cut = job.tiling(layout)
     table, zero, numbers = _tables(grid, layout)
     y = source if inplace or source is not x else empty_like(source)
-    bits = _empty(_words(layout), torch.uint8) if mask else None
+    bits = source.new_empty(_words(layout), dtype=torch.uint8) if mask else None
     indices = torch.empty_like(source, dtype=torch.uint8) if codes else None
     partial = then = None
     if seen is not None:

@@ -41,8 +41,6 @@ JOB = np.dtype(
 )
 _PACKING = struct.Struct(f"{2 + len(Tiling._fields) + 2 * len(_SPANS)}q4f")
 _Buffer = ctypes.c_int64 * (JOB.itemsize // 8)
-_NO_SPANS = (0, 0) * len(_SPANS)
-_PLACES = tuple(JOB.names.index(name) for name in _SPANS)  # type: ignore[union-attr]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -67,11 +65,11 @@ def run(
     ``spans`` holds x, g, y, mask, codes, table, zero, partial and results; ``numbers`` qmin, qmax and the clip.
     """
     threads = 1 if size < 2 * _GRAIN or _forked else min(torch.get_num_threads(), size // _GRAIN)
-    fields = [0, threads, *cut, *_NO_SPANS]
-    for place, tensor in zip(_PLACES, spans, strict=True):
-        if tensor is not None:
-            fields[place], fields[place + 1] = tensor.data_ptr(), tensor.numel()
-    job = _Buffer.from_buffer_copy(_PACKING.pack(*fields, *numbers))
+    fields: list[int] = []
+    for tensor in spans:
+        fields += (0, 0) if tensor is None else (tensor.data_ptr(), tensor.numel())
+    job = _Buffer()
+    _PACKING.pack_into(job, 0, 0, threads, *cut, *fields, *numbers)
     if threads == 1:
         loop.ctypes(job)
     else:

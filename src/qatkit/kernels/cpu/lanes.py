@@ -158,7 +158,9 @@ def _to_floats(builder: Any, raw: Any, dtype: Any) -> Any:
     return builder.uitofp(raw, _FLOATS) if dtype == types.uint8 else raw
 
 
-def _from_floats(builder: Any, v: Any, dtype: Any) -> Any:
+def _from_floats(builder: Any, v: Any, dtype: Any, exact: bool = False) -> Any:
+    if dtype == types.uint16 and exact:
+        return builder.trunc(builder.lshr(builder.bitcast(v, _INTS), _constant(_INTS, 16)), _SHORTS)
     if dtype == types.uint16:
         # Ties to even. Every NaN that gets here is quiet and came from bfloat16 or from arithmetic, so its low bits
         # are zero and the carry can't turn it into a number.
@@ -203,22 +205,29 @@ def load(_: Any, array: Any, start: Any, count: Any) -> Any:
     return Lanes(array, types.int64, types.int64), emit
 
 
-@intrinsic
-def store(_: Any, array: Any, start: Any, count: Any, values: Any) -> Any:
-    """Write the first ``count`` lanes from ``start``, in the array's type."""
+def _store(exact: bool) -> Any:
+    @intrinsic
+    def store(_: Any, array: Any, start: Any, count: Any, values: Any) -> Any:
+        """Write the first ``count`` lanes from ``start``, in the array's type."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, full, suffix = _access(context, builder, array, *args[:3])
-        raw = _from_floats(builder, args[3], array.dtype)
-        with builder.if_else(full, likely=True) as (whole, part):
-            with whole:
-                builder.store(raw, address, align=1)
-            with part:
-                flags = _first(builder, args[2])
-                _llvm(builder, f"masked.store.{suffix}", ir.VoidType(), raw, address, ir.IntType(32)(1), flags)
-        return context.get_dummy_value()
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            address, full, suffix = _access(context, builder, array, *args[:3])
+            raw = _from_floats(builder, args[3], array.dtype, exact)
+            with builder.if_else(full, likely=True) as (whole, part):
+                with whole:
+                    builder.store(raw, address, align=1)
+                with part:
+                    flags = _first(builder, args[2])
+                    _llvm(builder, f"masked.store.{suffix}", ir.VoidType(), raw, address, ir.IntType(32)(1), flags)
+            return context.get_dummy_value()
 
-    return types.void(array, types.int64, types.int64, Lanes), emit
+        return types.void(array, types.int64, types.int64, Lanes), emit
+
+    return store
+
+
+store = _store(exact=False)
+store_exact = _store(exact=True)  # For values that the array's type holds as they are, which need no rounding.
 
 
 @intrinsic

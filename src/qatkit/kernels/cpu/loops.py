@@ -33,6 +33,7 @@ from qatkit.kernels.cpu.lanes import (
     rint,
     splat,
     store,
+    store_exact,
     stream,
     total,
     trunc,
@@ -117,6 +118,16 @@ def _write(y: Any, start: int, count: int, values: Any, streams: bool) -> None:
         stream(y, start, values)
     else:
         store(y, start, count, values)
+
+
+@_inline
+def _write_gradient(y: Any, start: int, count: int, g: Any, passes: Any, streams: bool) -> None:
+    """Write g or zero. A product, so that an overflowed gradient stays visible."""
+    kept = g * where(passes, splat(1.0), splat(0.0))
+    if streams:
+        stream(y, start, kept)
+    else:
+        store_exact(y, start, count, kept)
 
 
 @_inline
@@ -267,7 +278,7 @@ def gradients(dtype: str, across: bool, affine: bool, ties: Rounding, inside: In
                         g = load(incoming, here, n)
                         terms = _evaluate(load(x, here, n), at, ends, affine, rounding, rule, clip)
                         _c, v, q, tested, within, passes = terms
-                        _write(y, here, n, g * where(passes, one, zero), streams)
+                        _write_gradient(y, here, n, g, passes, streams)
                         residual, below, above = sums
                         residual = residual + where(first(n), g * where(within, q - v, q), zero)
                         if rule != ALL:
@@ -339,7 +350,7 @@ def masked(dtype: str, streams: bool) -> Any:
         job = record(address, JOB)
         g, y = view(job.g, job.g_size, storage), view(job.y, job.y_size, storage)
         mask = view(job.mask, job.mask_size, np.uint8)
-        length, zero, one = job.length, splat(0.0), splat(1.0)
+        length = job.length
         words = (length + WIDTH - 1) // WIDTH
         begin, end = claim_share(address, job)
         while begin < end:
@@ -348,10 +359,10 @@ def masked(dtype: str, streams: bool) -> Any:
                 for row in range(top, bottom):
                     word, i, last = np.uint64(row * words + start // WIDTH), row * length + start, row * length + stop
                     while i + WIDTH <= last:
-                        _write(y, i, WIDTH, load(g, i, WIDTH) * where(unpack(mask[word]), one, zero), streams)
+                        _write_gradient(y, i, WIDTH, load(g, i, WIDTH), unpack(mask[word]), streams)
                         i, word = i + WIDTH, word + np.uint64(1)
                     if i < last:
-                        store(y, i, last - i, load(g, i, last - i) * where(unpack(mask[word]), one, zero))
+                        _write_gradient(y, i, last - i, load(g, i, last - i), unpack(mask[word]), False)
             begin, end = claim_share(address, job)
 
     return compile_loop(loop)
