@@ -85,6 +85,21 @@ def shortcut(add: Node) -> int:
     return min((1, 0), key=lambda index: (add.inputs[index].consumers[0].position, add.inputs[index].depth))
 
 
+def is_edge(layer: Node) -> bool:
+    """Whether no other layer comes before this one, or none after it."""
+    if not any(value.depth for value in layer.inputs):
+        return True
+    pending, seen = [layer], {layer}
+    while pending:
+        for user in (user for value in pending.pop().outputs for user in value.consumers):
+            if user.weights:
+                return False
+            if user not in seen:
+                seen.add(user)
+                pending.append(user)
+    return True
+
+
 def applies_mask(node: Node) -> bool:
     """Whether the op puts an attention mask on scores that go on to a softmax."""
     return bool(node.options.get("masks")) and any(_reaches_softmax(value) for value in node.outputs)

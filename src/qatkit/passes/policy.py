@@ -1,8 +1,10 @@
 """The formats that a recipe, its rules and a target give to each recorded op."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from qatkit.graph.dataflow import Node
+from qatkit.passes.flow import is_edge
 from qatkit.passes.recipe import Recipe, Rule, matches
 from qatkit.passes.targets import Target
 from qatkit.quantizers.format import Format, Role
@@ -18,12 +20,18 @@ class Policy:
     def format(self, node: Node, role: Role) -> Format | None:
         if node not in self._answers:
             weight, activation = self.recipe.weight, self.recipe.activation
+            if self.recipe.edge_bits and node.weights and is_edge(node):
+                weight, activation = (_widened(format, self.recipe.edge_bits) for format in (weight, activation))
             for rule in self.rules:
                 if any(matches(rule.pattern, path) for path in _paths(node)):
                     weight = weight if rule.weight is ... else rule.weight
                     activation = activation if rule.activation is ... else rule.activation
             self._answers[node] = self.target.formats(weight if node.weights else None, activation, node.name)
         return self._answers[node][role]
+
+
+def _widened(format: Format | None, bits: int) -> Format | None:
+    return format and dataclasses.replace(format, bits=max(format.bits, bits))
 
 
 def _paths(node: Node) -> list[str]:

@@ -60,6 +60,7 @@ class Recipe:
     Attributes:
         weight: the format of weights, or None for float.
         activation: the format of activations, or None for float.
+        edge_bits: the least width of the first and the last layer's weights and inputs. Rules win over it.
         rules: exceptions. The last one that matches wins.
         quant_delay: how many training steps run in float, gathering ranges, before quantization starts.
         freeze_bn: after how many training steps batch norms switch to their running statistics. None means never.
@@ -67,6 +68,7 @@ class Recipe:
 
     weight: Format | None = Format()
     activation: Format | None = Format()
+    edge_bits: int | None = None
     rules: Sequence[Rule] = ()
     quant_delay: int = 0
     freeze_bn: int | None = None
@@ -75,11 +77,19 @@ class Recipe:
         _check_formats(self)
         object.__setattr__(self, "rules", as_rules(self.rules))
         check_integer("Recipe", "quant_delay", self.quant_delay, 0)
+        if self.edge_bits is not None:
+            check_integer("Recipe", "edge_bits", self.edge_bits, 2, 16)
         if self.freeze_bn is not None:
             check_integer("Recipe", "freeze_bn", self.freeze_bn, 0)
 
 
-RECIPES = {"int8": Recipe()}
+_LEARNED_4 = Format(bits=4, range="learned")
+RECIPES = {
+    "int8": Recipe(),
+    "w4a8": Recipe(weight=_LEARNED_4),
+    "w4a4": Recipe(weight=_LEARNED_4, activation=_LEARNED_4, edge_bits=8),
+    "w4": Recipe(weight=Format(bits=4, block_size=32), activation=None),
+}
 
 
 def as_recipe(recipe: Any) -> Recipe:

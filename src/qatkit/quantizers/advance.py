@@ -40,7 +40,7 @@ def advance(quantizers: Sequence[Quantizer]) -> None:
 
 def _local(quantizer: Quantizer, seen: Tensor) -> Tensor:
     """Return what this rank puts forward: the extremes, or the range that it found if the rule searches for one."""
-    if not quantizer._rule.search:
+    if not quantizer._search:
         return seen
     return torch.where(quantizer._counts[0] == UNSEEN, seen, torch.cat([quantizer._range, seen[2:]]))
 

@@ -50,6 +50,16 @@ class Groups(NamedTuple):
             low, high = kernels.min_max(blocks, (*shape[: self.axis + 1], 1, *shape[self.axis + 1 :]))
         return low.reshape(shape), high.reshape(shape)
 
+    def sum(self, x: Tensor) -> Tensor:
+        """Return the sum of each group."""
+        axis, block = self
+        if axis is None:
+            return x.sum()
+        if block is None:
+            return x.movedim(axis, 0).reshape(x.shape[axis], -1).sum(1)
+        padded = torch.nn.functional.pad(x.movedim(axis, -1), (0, -x.shape[axis] % block))
+        return padded.unflatten(-1, (-1, block)).sum(-1).movedim(-1, axis)
+
     def fake_quantize(self, x: Tensor, grid: Grid, codes: Codes | None = None) -> Tensor:
         """Put ``x`` on a grid whose tensors have the stored shape."""
         axis, block = self

@@ -23,22 +23,25 @@ class Histogram:
 
     def __init__(self) -> None:
         self.counts = torch.zeros(BINS, dtype=torch.float64, device="cpu")
+        self.zeros = torch.zeros((), dtype=torch.float64, device="cpu")
         self.exponent, self.low, self.high = _LEAST_EXPONENT, math.inf, -math.inf
 
     def add(self, x: Tensor) -> Self:
         low, high = kernels.min_max(x)
         self._cover(low.item(), high.item())
         span = 2.0**self.exponent
-        self.counts += torch.histc(x.detach().float(), BINS, -span, span).cpu()
+        for part in x.detach().flatten().split(1 << 24):  # histc counts in float32.
+            self.counts += torch.histc(part.float(), BINS, -span, span).cpu()
+        self.zeros += x.numel() - x.count_nonzero().cpu()
         return self
 
     def over_ranks(self, extremes: Tensor) -> Self:
         """Add the other ranks' counts, given the least and greatest value of them all."""
         if is_distributed():
             self._cover(extremes[0].item(), extremes[1].item())
-            counts = self.counts.to(extremes.device)
+            counts = torch.cat([self.counts, self.zeros[None]]).to(extremes.device)
             dist.all_reduce(counts)
-            self.counts = counts.cpu()
+            self.counts, self.zeros = counts[:-1].cpu(), counts[-1].cpu()
         return self
 
     def _cover(self, low: float, high: float) -> None:
@@ -54,6 +57,13 @@ class Histogram:
     def centers(self) -> Tensor:
         width = 2.0 ** (self.exponent + 1) / BINS
         return ((torch.arange(BINS, device="cpu") + (0.5 - BINS / 2)) * width).float()
+
+    def points(self) -> tuple[Tensor, Tensor]:
+        """Return the centers of the filled bins and their counts, less the zeros, which every grid holds exactly."""
+        counts = self.counts.clone()
+        counts[BINS // 2] -= self.zeros
+        filled = counts > 0
+        return self.centers()[filled].clamp(self.low, self.high), counts[filled]
 
     def quantile(self, share: float) -> float:
         """Return the value under which ``share`` of the data lies, to the nearest bin."""

@@ -15,7 +15,7 @@ from qatkit.quantizers.format import Format, Role, code_range
 from qatkit.quantizers.groups import Groups
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.ranges import RANGE_RULES, Fitted, RangeRule, bounded, fit_grid, with_zero
-from qatkit.quantizers.search import SEARCHES
+from qatkit.quantizers.search import SEARCHES, shrunk
 
 UNSEEN = -1
 
@@ -80,6 +80,11 @@ class Quantizer(KeepsPrecision):
     @property
     def _rule(self) -> RangeRule:
         return RANGE_RULES[self.format.range or ""]
+
+    @property
+    def _search(self) -> str | None:
+        """The search that finds a first range. Learning is slow to undo a start at the extremes of a coarse grid."""
+        return self._rule.search or ("mse" if self._rule.learn and self.format.bits < 8 else None)
 
     @property
     def _calibrates(self) -> bool:
@@ -154,7 +159,7 @@ class Quantizer(KeepsPrecision):
 
     def _own_grid(self, x: Tensor) -> Grid:
         """Return the grid that covers ``x``. Nothing is clipped, so every element passes its gradient."""
-        return Grid(*self._fit(*self._groups.min_max(x)), self.qmin, self.qmax, inside="all")
+        return self._covering(*self._groups.min_max(x))._replace(inside="all")
 
     def _quantize_rows(self, rows: Tensor) -> Tensor:
         """Quantize some rows of a table whose scales follow its rows."""
@@ -177,10 +182,15 @@ class Quantizer(KeepsPrecision):
             low = low * (self.qmax / -self.qmin)
         return fit_grid(low, high, self.qmin, self.qmax, bool(self.format.symmetric))
 
+    def _covering(self, low: Tensor, high: Tensor) -> Grid:
+        return Grid(*self._fit(low, high), self.qmin, self.qmax)
+
     def _start_from(self, x: Tensor) -> None:
         low, high = self._groups.min_max(x)
-        if self._rule.search:
-            low, high = SEARCHES[self._rule.search](Histogram().add(x), self._fit, self.qmin, self.qmax)
+        if self._search and self._role == "weight":
+            low, high = shrunk(x.detach(), self._groups, low, high, self._covering)
+        elif self._search:
+            low, high = SEARCHES[self._search](Histogram().add(x), self._covering)
         self._start(low, high, updates=int(self._role == "weight"))
 
     @torch.no_grad()

@@ -89,7 +89,7 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = "minmax
     for quantizer, row, has_data in zip(activations, rows, found, strict=True):
         if has_data and quantizer.name in searches:
             histogram = histograms[quantizer.name].over_ranks(row)
-            quantizer._start(*searches[quantizer.name](histogram, quantizer._fit, quantizer.qmin, quantizer.qmax))
+            quantizer._start(*searches[quantizer.name](histogram, quantizer._covering))
         elif has_data:
             quantizer._start(row[0], row[1])
         quantizer._count_nonfinite(row[2])
