@@ -1,0 +1,99 @@
+"""What an exported file stores, in bytes: counted from a recording, or measured by writing it."""
+
+import math
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from qatkit.deploy.exporting import export
+from qatkit.graph.calls import output_axis
+from qatkit.graph.dataflow import Node, Value
+from qatkit.graph.frames import lookup
+from qatkit.passes.targets import Target
+from qatkit.quantizers.format import Format
+from qatkit.quantizers.groups import Groups
+from qatkit.quantizers.ranges import RANGE_RULES
+
+_FLOAT = 4
+
+
+class Written(NamedTuple):
+    """The bytes of a file, and those of them that are not the values of tensors."""
+
+    total: int
+    graph: int
+
+
+def written(model: nn.Module, example: Any) -> Written:
+    import onnx
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        total = export(model, example, path, verify=False).size
+        tensors = onnx.load(path, load_external_data=False).graph.initializer
+        return Written(total, path.stat().st_size - sum(len(tensor.raw_data) for tensor in tensors))
+
+
+def _batch_norm_after(node: Node) -> Node | None:
+    follower = node.outputs[0].only_consumer if node.kind in ("conv", "conv_transpose", "linear") else None
+    return follower if follower is not None and "tensors" in follower.options else None
+
+
+def layer_bytes(root: nn.Module, target: Target, layers: Iterable[tuple[Node, Format | None, Format | None]]) -> int:
+    """Count the weights, grids and biases of ops with these weight and activation formats. Tied ones count once."""
+    stored: dict[Any, int] = {}
+    for node, weight, activation in layers:
+        channels = node.weights[0].shape[output_axis(node.kind)]
+        if node.bias is not None or _batch_norm_after(node) or (weight and activation and node.kind == "conv"):
+            # An int32 bias has scales of its own, which differ with each call's input.
+            is_integer = weight and activation and target.integer_bias and weight.granularity != "block"
+            stored[node if is_integer else node.bias or node] = channels * _FLOAT * (2 if is_integer else 1)
+        for value in node.weights:
+            # The parts of a split weight have one path, and the same part may be computed more than once.
+            part = value.producer.outputs.index(value) if value.producer else 0
+            key = (value.path or value, value.shape, part, weight and (weight, output_axis(node.kind)))
+            stored[key] = _weight_bytes(root, target, node, value, weight)
+    return sum(stored.values())
+
+
+def _weight_bytes(root: nn.Module, target: Target, node: Node, value: Value, format: Format | None) -> int:
+    count = math.prod(value.shape)
+    if format is None:
+        return count * _FLOAT
+    blocked, axis = format.granularity == "block" and not node.kind.startswith("conv"), output_axis(node.kind)
+    groups = (
+        Groups(1 - axis, format.block_size) if blocked else Groups(None if format.granularity == "tensor" else axis)
+    )
+    packs = target.unpacks or (blocked and (node.kind != "embedding" or not target.computes_on_codes))
+    if format.bits <= 4 and packs and not _outgrows_nibbles(root, node, format):
+        width = 0.5
+    else:
+        width = 1 if format.bits <= 8 else 2
+    scales = math.prod(groups.shape(value.shape))
+    has_zero_points = not blocked or not format.symmetric or (target.saturates and format.bits == 8)
+    return math.ceil(count * width) + scales * _FLOAT + has_zero_points * math.ceil(scales * max(width, 1 - blocked))
+
+
+def _outgrows_nibbles(root: nn.Module, node: Node, format: Format) -> bool:
+    """Whether a negative gamma may turn the code -8 into 8. Only a range that clips the weights reaches -8."""
+    norm, rule = _batch_norm_after(node), RANGE_RULES[format.range or ""]
+    if norm is None or format.bits != 4 or not format.symmetric or format.granularity == "tensor" or not rule.learn:
+        return False
+    gamma = norm.options["tensors"][2]
+    return gamma is not None and bool((lookup(root, gamma) < 0).any())
+
+
+def leftover_bytes(nodes: list[Node]) -> int:
+    """Count the parameters and buffers that the model reads and ``layer_bytes`` leaves out."""
+    layers = [node for node in nodes if node.weights]
+    counted = {value.path for node in layers for value in (*node.weights, node.bias) if value is not None}
+    folded = {_batch_norm_after(node) for node in layers}
+    read = {value for node in nodes if node not in folded for value in node.inputs if value.producer is None}
+    return sum(
+        math.prod(value.shape) * (_FLOAT if value.dtype.is_floating_point else value.dtype.itemsize)
+        for value in read
+        if value.path and value.path not in counted
+    )
