@@ -13,6 +13,8 @@ from qatkit.quantizers.format import Format
 from qatkit.quantizers.primitive import fake_quantize
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.tuning.calibration import calibrate
+from qatkit.tuning.precision import choose_bits
+from qatkit.tuning.refinement import refine
 
 __version__ = "0.1.0"
 
@@ -27,6 +29,7 @@ __all__ = [
     "VerificationError",
     "calibrate",
     "capture",
+    "choose_bits",
     "convert",
     "disabled",
     "export",
@@ -36,4 +39,5 @@ __all__ = [
     "passes",
     "prepare",
     "quantizers",
+    "refine",
 ]

@@ -22,6 +22,24 @@ def max_over_ranks(values: Tensor, group: "dist.ProcessGroup | None" = None) -> 
     return values
 
 
+@torch.no_grad()
+def average_over_ranks(tensors: list[Tensor]) -> None:
+    """Replace each tensor by its mean over all ranks, in one collective."""
+    if is_distributed() and tensors:
+        flat = torch.cat([tensor.float().flatten() for tensor in tensors]) / dist.get_world_size()
+        dist.all_reduce(flat)
+        for tensor, mean in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(mean.view(tensor.shape))
+
+
+@torch.no_grad()
+def copy_from_first_rank(tensors: list[Tensor]) -> None:
+    for tensor in tensors if is_distributed() else ():
+        values = tensor.contiguous()
+        dist.broadcast(values, 0)
+        tensor.copy_(values)
+
+
 @dataclass(frozen=True)
 class Ranks:
     """The ranks that share a tensor, each holding an equal part. With one rank every method returns its argument.

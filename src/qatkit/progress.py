@@ -1,21 +1,20 @@
 """Progress bars on standard error, drawn only for a person who is watching."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def track(items: Iterable[T], description: str) -> Iterator[T]:
+def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """Yield ``items`` under a bar that shows the count and the time left."""
     from rich import progress
     from rich.console import Console
 
     console = Console(stderr=True)
-    try:
-        total = len(items) if isinstance(items, Sized) else None
-    except TypeError:  # A DataLoader over a stream has a __len__ that raises.
-        total = None
+    with contextlib.suppress(TypeError):  # A DataLoader over a stream has a __len__ that raises.
+        total = len(items) if isinstance(items, Sized) else total
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),

@@ -1,9 +1,25 @@
 """Weights as codes under a clipping threshold, and the correction that keeps their mean and spread."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 _TINY = 1e-8
+
+
+class Choice(NamedTuple):
+    """What there is to choose when a layer's weights are rounded. All are ``[groups, outputs, inputs]``.
+
+    Attributes:
+        position: the weights, in steps from zero.
+        lowest: the least code that each may get, with the zero point taken off.
+    """
+
+    position: Tensor
+    step: Tensor
+    lowest: Tensor
+    highest: Tensor
 
 
 def to_codes(weight: Tensor, threshold: Tensor, top: int, *, full_range: bool = False) -> Tensor:

@@ -3,12 +3,34 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from qatkit.errors import QuantizationError, first_line
+from qatkit.graph.calls import Call
 from qatkit.graph.engine import Engine
 from qatkit.graph.frames import positional_names
 from qatkit.graph.inputs import Inputs, device_of, from_batch
+from qatkit.graph.plan import Site
+from qatkit.graph.simulation import Clip, OnGrid, Simulation, Write, clamp
+from qatkit.kernels import Grid
+from qatkit.quantizers.quantizer import Quantizer
+
+
+class FloatRun(Simulation):
+    """Runs the float model through its sites, for subclasses to look at what passes."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine, training=False)
+        self.trusts_producers = True
+
+    def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
+        return OnGrid(clamp(x, clip, write), None)
+
+    def opaque(self, quantizer: Quantizer, x: Tensor) -> Tensor:
+        return self.activation(quantizer.name, quantizer._preprocessed(x)).values
+
+    def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
+        return call.run()
 
 
 def inputs_of(engine: Engine, batches: Iterable[Any]) -> Iterator[Inputs]:

@@ -8,30 +8,27 @@ from torch import Tensor, nn
 
 from qatkit import kernels
 from qatkit.errors import QuantizationError
-from qatkit.graph.calls import Call
 from qatkit.graph.engine import Engine, engine_of
-from qatkit.graph.inputs import check_batches, device_of, evaluating
-from qatkit.graph.plan import Site
+from qatkit.graph.inputs import Inputs, check_batches, device_of, evaluating
 from qatkit.graph.record import keeping_buffers
-from qatkit.graph.simulation import Clip, OnGrid, Simulation, Write, clamp
-from qatkit.kernels import Grid
+from qatkit.graph.simulation import Clip, OnGrid, Write, clamp
 from qatkit.progress import track
 from qatkit.quantizers.advance import reduce_statistics
 from qatkit.quantizers.format import check_choice
 from qatkit.quantizers.histogram import Histogram
-from qatkit.quantizers.quantizer import Quantizer, empty_statistics
+from qatkit.quantizers.quantizer import empty_statistics
 from qatkit.quantizers.search import SEARCHES
-from qatkit.tuning.batches import inputs_of, run_batch
+from qatkit.tuning.batches import FloatRun, inputs_of, run_batch
 
 METHODS = ("minmax", *SEARCHES)
+DEFAULT_METHOD = "mse"
 
 
-class _Observation(Simulation):
+class _Observation(FloatRun):
     """Runs the float model, and shows each activation that has a quantizer to its statistics."""
 
     def __init__(self, engine: Engine, seen: dict[str, Tensor], histograms: dict[str, Histogram]) -> None:
-        super().__init__(engine, training=False)
-        self.trusts_producers = True
+        super().__init__(engine)
         self.seen, self.histograms = seen, histograms
 
     def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
@@ -42,9 +39,6 @@ class _Observation(Simulation):
                 self.histograms[name].add(x)
         return OnGrid(x, None)
 
-    def opaque(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        return self.activation(quantizer.name, quantizer._preprocessed(x)).values
-
     def is_known(self, name: str, x: Tensor) -> bool:
         """Whether this run has shown ``x`` to this quantizer already; afterwards it has."""
         if x.is_inference():
@@ -53,21 +47,30 @@ class _Observation(Simulation):
         self._remember(x, (name,), None, None)
         return known is not None and known.conditions == (name, x._version)
 
-    def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
-        return call.run()
 
-
-def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = "minmax") -> None:
+def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = DEFAULT_METHOD) -> None:
     """Set the ranges of a prepared model afresh, from the float model's activations on ``batches``.
 
     Weights, batch-norm statistics and the train/eval mode are left as they were. If anything fails, so are the ranges.
 
     Args:
         batches: any iterable. From each batch this takes as many leading items, or the same keys, as the example had.
-        method: ``"minmax"`` covers every finite value; ``"ifmr"`` searches near there for the least squared error.
+        method: ``"mse"`` searches for the range with the least squared error, and ``"ifmr"`` does so near the
+            extremes. ``"minmax"`` covers every finite value, ``"percentile"`` all but one in ten thousand at each end,
+            and ``"kl"`` clips where the histogram changes least.
     """
     engine = engine_of(model)
     check_choice("calibrate", "method", method, METHODS)
+    set_ranges(engine, inputs_of(engine, track(check_batches(batches), "Calibrating")), method)
+
+
+def is_calibrated(engine: Engine) -> bool:
+    """Whether data has set the ranges. A branch that it never took may still have none."""
+    needing = [quantizer for quantizer in engine.activations() if not quantizer._opaque]
+    return not needing or any(quantizer._has_range() for quantizer in needing)
+
+
+def set_ranges(engine: Engine, batches: Iterable[Inputs], method: str = DEFAULT_METHOD) -> None:
     activations = [quantizer for quantizer in engine.quantizers.values() if quantizer._calibrates]
     seen = {quantizer.name: empty_statistics(device_of(engine.root)) for quantizer in activations}
     searches = {q.name: SEARCHES[name] for q in activations if (name := q._rule.search or method) in SEARCHES}
@@ -78,7 +81,7 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = "minmax
         keeping_buffers(engine.root),
         engine.running(lambda e, _: _Observation(e, seen, histograms)),
     ):
-        for count, inputs in enumerate(inputs_of(engine, track(check_batches(batches), "Calibrating")), 1):
+        for count, inputs in enumerate(batches, 1):
             run_batch(engine.root, inputs.copied(), count - 1)
     rows = reduce_statistics(torch.stack(list(seen.values()))) if seen else torch.empty(0, 3)
     found = (rows[:, 0] <= rows[:, 1]).tolist()

@@ -1,0 +1,52 @@
+"""Batch-norm statistics of the quantized model."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from qatkit.collectives import average_over_ranks
+from qatkit.graph.engine import Engine
+from qatkit.graph.inputs import Inputs
+from qatkit.tuning.batches import run_batch
+
+
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    return [module for module in model.modules() if isinstance(module, _BatchNorm) and module.running_mean is not None]
+
+
+@contextlib.contextmanager
+def batch_statistics(engine: Engine) -> Iterator[None]:
+    """Have the batch norms of a model in eval mode use each batch's statistics."""
+    norms, frozen = batch_norms(engine.root), engine.batch_norm_frozen
+    try:
+        engine.batch_norm_frozen = False
+        for norm in norms:
+            norm.training = True
+        yield
+    finally:
+        engine.batch_norm_frozen = frozen
+        for norm in norms:
+            norm.training = False
+
+
+@torch.no_grad()
+def reestimate(engine: Engine, model: nn.Module, batches: Iterable[Inputs]) -> None:
+    """Set the running statistics to their mean over ``batches``.
+
+    A weight that changes its code moves a channel's statistics by a jump, which a moving average trails.
+    """
+    norms = batch_norms(engine.root)
+    momenta = [norm.momentum for norm in norms]
+    try:
+        with batch_statistics(engine):
+            for index, inputs in enumerate(batches if norms else ()):
+                for norm in norms:
+                    norm.momentum = 1 / (index + 1)
+                run_batch(model, inputs.copied(), index)
+    finally:
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+    average_over_ranks([buffer for norm in norms for buffer in norm.buffers(False) if buffer.is_floating_point()])

@@ -1,0 +1,70 @@
+"""``refine``: the corrections that change weights without training."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from qatkit.collectives import copy_from_first_rank
+from qatkit.errors import QuantizationError
+from qatkit.graph.engine import Engine, engine_of
+from qatkit.graph.inputs import Inputs, check_batches, evaluating
+from qatkit.progress import track
+from qatkit.quantizers.adaround import learned_rounding
+from qatkit.quantizers.format import check_choice
+from qatkit.quantizers.gptq import compensated_rounding
+from qatkit.tuning.batches import inputs_of
+from qatkit.tuning.calibration import is_calibrated, set_ranges
+from qatkit.tuning.corrections import Rounder, corrections
+from qatkit.tuning.equalization import equalize
+from qatkit.tuning.layers import sampled_layers
+from qatkit.tuning.norms import reestimate
+from qatkit.tuning.snapshot import undone_on_failure
+
+ROUNDERS: dict[str, Rounder] = {"gptq": compensated_rounding, "adaround": learned_rounding}
+METHODS = ("equalization", *ROUNDERS, "bias", "batch_norm")
+MOST_BATCHES = 64
+
+
+def refine(model: nn.Module, batches: Iterable[Any], *, methods: Iterable[str] | str = ("gptq", "bias")) -> None:
+    """Change a prepared model's weights, in place and without training, so that quantization costs less.
+
+    A model without ranges is calibrated first. If anything fails, the model is left as it was.
+
+    Args:
+        batches: as for ``calibrate``. The first 64 are used.
+        methods: any of these, which run in this order. ``"equalization"`` rescales channels between layers, and
+            calibrates again. ``"gptq"`` and ``"adaround"`` choose how each weight rounds. ``"bias"`` removes the mean
+            error of each channel. ``"batch_norm"`` estimates the running statistics afresh, with quantization on.
+    """
+    engine = engine_of(model)
+    chosen = list(methods) if isinstance(methods, Iterable) and not isinstance(methods, str) else [methods]
+    for method in chosen:
+        check_choice("refine", "method", method, METHODS)
+    data = list(itertools.islice(inputs_of(engine, check_batches(batches)), MOST_BATCHES))
+    if not data:
+        raise QuantizationError("refine needs batches, but there were none (a generator can be read only once)")
+    with undone_on_failure(engine.root), evaluating(engine.root):
+        if "equalization" in chosen:
+            equalize(engine, data)
+        if "equalization" in chosen or not is_calibrated(engine):
+            set_ranges(engine, data)
+        rounders = [rounder for name, rounder in ROUNDERS.items() if name in chosen]
+        if rounders or "bias" in chosen:
+            correct_layers(engine, data, rounders, bias="bias" in chosen)
+        if "batch_norm" in chosen:
+            reestimate(engine, engine.root, data)
+
+
+def correct_layers(engine: Engine, data: list[Inputs], rounders: list[Rounder], *, bias: bool) -> None:
+    count, layers = sampled_layers(engine, data)
+    # Nothing is written until the end, so that every layer is held against the same float model.
+    changes = [
+        change
+        for layer in track(layers, "Refining", total=count)
+        for change in corrections(engine, layer, rounders, bias=bias)
+    ]
+    for tensor, values in changes:
+        tensor.copy_(values)
+    copy_from_first_rank([*engine.root.parameters(), *engine.root.buffers()])

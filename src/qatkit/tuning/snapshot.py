@@ -1,0 +1,38 @@
+"""A copy of everything that tuning changes in a model."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from qatkit.quantizers.quantizer import Quantizer
+
+
+class Snapshot:
+    """The values of a model's parameters and buffers. Restoring writes into the same tensors."""
+
+    def __init__(self, model: nn.Module, *, frozen_too: bool = True) -> None:
+        self.model = model
+        tensors = [*model.named_parameters(), *model.named_buffers()]
+        kept = [(n, t) for n, t in tensors if frozen_too or t.requires_grad or not isinstance(t, nn.Parameter)]
+        self.values = {name: tensor.detach().clone() for name, tensor in kept}
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
+            if name in self.values and tensor.shape == self.values[name].shape:
+                tensor.copy_(self.values[name])
+        for module in self.model.modules():
+            if isinstance(module, Quantizer):
+                module._ready = module._follows
+
+
+@contextlib.contextmanager
+def undone_on_failure(model: nn.Module) -> Iterator[Snapshot]:
+    before = Snapshot(model)
+    try:
+        yield before
+    except BaseException:
+        before.restore()
+        raise
