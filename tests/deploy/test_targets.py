@@ -112,7 +112,7 @@ def test_a_file_that_breaks_tensorrts_rules_is_not_written(path, monkeypatch):
     qatkit.export(model, images(), path, verify=False)
     faults = {fault for _, fault in tensorrt_rules.violations(path)}
     assert faults >= {
-        "has codes that are not int8",
+        "has codes that are not int8 or float8e4m3fn",
         "has a zero point other than 0",
         "has a quantized bias",
         "applies Clip to integer codes",

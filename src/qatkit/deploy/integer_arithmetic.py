@@ -9,14 +9,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qatkit.kernels import Grid
+from qatkit.kernels import Grid, reference
 
 Requantize = Callable[[Grid], Tensor]
 
 
 def codes_of(values: Tensor, grid: Grid) -> Tensor:
     """Return the codes of values that lie on ``grid``."""
-    return torch.round(values.double() / grid.scale.double())
+    return reference.round_by(values.double() / grid.scale.double(), grid.rounding)
 
 
 def values_of(codes: Tensor, grid: Grid, clip: tuple[float, float] | None) -> Tensor:

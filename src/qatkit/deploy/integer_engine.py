@@ -9,7 +9,7 @@ from qatkit.deploy.integer_run import IntegerRun
 from qatkit.deploy.integer_storage import IntegerBias, IntegerWeight
 from qatkit.deploy.integer_survey import Use
 from qatkit.errors import QuantizationError
-from qatkit.graph.engine import Engine
+from qatkit.graph.engine import RECIPE_KEYS, Engine
 from qatkit.graph.plan import Plan, Site
 from qatkit.passes.freezing import FrozenWeight
 
@@ -28,7 +28,8 @@ class IntegerEngine(Engine):
         assert isinstance(engine, IntegerEngine)
         engine.runner = IntegerRun
         # With another request, a prepared model and a converted one refuse each other's checkpoints.
-        engine.plan.request["recipe"] = {"converted": engine.plan.request.get("recipe")}
+        for key in RECIPE_KEYS:
+            engine.plan.request[key] = {"converted": engine.plan.request.get(key)}
         engine._store(uses)
 
     def _store(self, uses: list[Use]) -> None:

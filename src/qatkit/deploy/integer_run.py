@@ -74,7 +74,8 @@ class IntegerRun(Simulation):
 
     def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
         quantizer, offered = self.engine.quantizers[name], self.results.get(x)
-        if offered is not None and quantizer.enabled and not quantizer._follows and torch.equal(x, offered.values):
+        requantizes = quantizer.enabled and not quantizer._follows and quantizer.format.type == "int"
+        if offered is not None and requantizes and torch.equal(x, offered.values):
             grid = quantizer._grid(x)
             values = arithmetic.values_of(offered.requantize(grid), grid, clip)
             if write == "must":
@@ -83,7 +84,7 @@ class IntegerRun(Simulation):
             result = OnGrid(values, grid)
         else:
             result = super().activation(name, x, clip, write)
-        if result.grid is not None:
+        if result.grid is not None and not result.grid.scale.dim():
             self.grids[result.values] = result.grid
         return result
 
@@ -145,14 +146,17 @@ class IntegerRun(Simulation):
             sums = _product(call, arithmetic.codes_of(x, grid), weight.centered().double())
             if own is not None and own.values is not None and own.scale is not None:
                 sums, bias = sums + own.values.view(-1, *spatial), None
-            if weight.bits <= 8 and arithmetic.fits_a_byte(grid):
+            if weight.bits <= 8 and not weight.codes.is_floating_point() and arithmetic.fits_a_byte(grid):
                 sums = arithmetic.as_int32(sums)
-            step = (grid.scale * weight.scale).reshape(-1)
-            # The groups of a transposed convolution share their scales.
-            step = step.repeat(sums.shape[-1 - len(spatial)] // len(step)).view(-1, *spatial)
-            y = sums.float() * step
-            if bias is None and alpha == 1:
-                return self._offer(y, arithmetic.of_products(sums, step))
+            if grid.scale.dim():  # Per token.
+                y = sums.float() * grid.scale * weight.scale
+            else:
+                step = (grid.scale * weight.scale).reshape(-1)
+                # The groups of a transposed convolution share their scales.
+                step = step.repeat(sums.shape[-1 - len(spatial)] // len(step)).view(-1, *spatial)
+                y = sums.float() * step
+                if bias is None and alpha == 1:
+                    return self._offer(y, arithmetic.of_products(sums, step))
         y = y if alpha == 1 else y * alpha
         return y if bias is None else y + beta * (bias.view(-1, *spatial) if spatial else bias)
 

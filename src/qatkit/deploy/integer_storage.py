@@ -62,14 +62,14 @@ class IntegerWeight(KeepsPrecision):
         return f"{self.shape}, {self.bits} bits"
 
     def centered(self, rows: Tensor | None = None) -> Tensor:
-        """Return the codes less the zero point as int32: all of them, or some ``rows`` of a table."""
+        """Return the codes less the zero point, as int32 or for FP8 as floats: all, or some ``rows`` of a table."""
         codes = self.codes
         if rows is not None:
             codes = codes.view(torch.uint8).index_select(0, rows).view(codes.dtype)
         if self.bits < 8:
             codes = unpack(codes, self.bits, math.prod(self.shape[1:]), self.zero_point is None)
             codes = codes.unflatten(1, self.shape[1:])
-        codes = codes.int()
+        codes = codes.float() if codes.is_floating_point() else codes.int()
         if self.negated is not None:
             codes = torch.where(self._spread(self.negated, rows), -codes, codes)
         return codes if self.zero_point is None else codes - self._spread(self.zero_point, rows)

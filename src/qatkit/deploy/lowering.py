@@ -1,6 +1,5 @@
 """Replace the markers of a traced model by QuantizeLinear, DequantizeLinear and integer initializers."""
 
-import hashlib
 import math
 from typing import Any, NamedTuple
 
@@ -10,26 +9,16 @@ import torch
 from onnx_ir.passes import common as onnx_passes
 from torch import Tensor
 
-from qatkit.deploy.script import Activation, Script
+from qatkit.deploy.barriers import add_barriers
+from qatkit.deploy.builder import FP8, Builder
+from qatkit.deploy.dynamic import DynamicWriter, has_integer_product
+from qatkit.deploy.script import Activation, Script, Tap
 from qatkit.deploy.tracing import DOMAIN
 from qatkit.passes.freezing import FrozenWeight
 from qatkit.passes.targets import Target
 
 _SAFE_WEIGHT = 64  # 2 × 255 × 64 still fits the 16-bit sum of a pair of products.
-
-# Ops that ONNX Runtime merges into a layer, or moves a QuantizeLinear across.
-_SEEN_THROUGH = frozenset({
-    "Relu", "Clip", "BatchNormalization", "Add", "Mul", "Reshape", "Transpose", "MaxPool", "Slice",
-    "Squeeze", "Unsqueeze",
-})  # fmt: skip
-
-
-class Tap(NamedTuple):
-    """Where the file holds the codes of an activation, and the code of zero there; None if it holds the values."""
-
-    value: str
-    dtype: int
-    zero_point: int | None
+_SHORTEST_BLOCK = 8  # Below this, float32 scales outweigh their 4-bit codes.
 
 
 class WeightNames(NamedTuple):
@@ -54,48 +43,25 @@ class _Codes(NamedTuple):
     zero_point: ir.Value | None
 
 
-class _Writer:
+class _Writer(Builder):
     def __init__(self, model: ir.Model, script: Script, target: Target) -> None:
-        self.graph, self.script, self.target = model.graph, script, target
+        super().__init__(model.graph)
+        self.script, self.target, self.dynamic = script, target, DynamicWriter(self)
         self.lowered = Lowered({}, {})
-        self.names = {value.name for node in self.graph for value in node.outputs} | set(self.graph.initializers)
-        self.names |= {value.name for value in self.graph.inputs}
-        self.constants: dict[Any, ir.Value] = {}
-        self.quantized: dict[tuple[ir.Value, str, int, int], _Codes] = {}
+        self.quantized: dict[tuple[ir.Value, str, float, float], _Codes] = {}
         self.unpacked: dict[ir.Value, ir.Value] = {}
-        self.place: ir.Node
-
-    def fresh(self, name: str) -> str:
-        unique, count = name, 1
-        while unique in self.names:
-            count += 1
-            unique = f"{name}_{count}"
-        self.names.add(unique)
-        return unique
-
-    def constant(self, name: str, data: Tensor | np.ndarray) -> ir.Value:
-        """Return an initializer; equal ones, such as tied weights, are stored once."""
-        array = np.asarray(data.numpy() if isinstance(data, Tensor) else data, order="C")
-        key = (array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest())
-        if key not in self.constants:
-            tensor = ir.tensor(array, name=self.fresh(name))
-            value = ir.Value(
-                name=tensor.name, shape=ir.Shape(array.shape), type=ir.TensorType(tensor.dtype), const_value=tensor
-            )
-            self.graph.register_initializer(value)
-            self.constants[key] = value
-        return self.constants[key]
-
-    def emit(self, op: str, name: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        node = ir.node(op, [value for value in inputs if value is not None], attributes)
-        node.outputs[0].name = node.name = self.fresh(name)
-        self.graph.insert_before(self.place, node)
-        return node.outputs[0]
 
     def lower(self, node: ir.Node) -> None:
         self.place, use = node, node.attributes["use"].as_int()
-        if node.op_type == "Activation":
+        fp8 = node.op_type == "Activation" and self.script.activations[use].grid.rounding == "e4m3"
+        if fp8:
+            result = self.fp8_activation(self.script.activations[use], node.inputs[0])
+        elif node.op_type == "Activation":
             result = self.activation(use, node.inputs[0], bool(node.attributes["reshaped"].as_int()))
+        elif node.op_type == "Dynamic":
+            result, self.lowered.taps[use] = self.dynamic.values(self.script.activations[use], node.inputs[0])
+        elif node.op_type == "TokenProduct":
+            result = self.token_product(use, node.attributes["activation"].as_int(), node.inputs[0])
         elif node.op_type == "Tap":
             result = self.emit("Identity", self.script.activations[use].name, node.inputs[0])
         elif node.op_type == "Lookup":
@@ -109,8 +75,9 @@ class _Writer:
             result.type, result.shape = marked.type, marked.shape
         if marked.is_graph_output():
             result.name, marked.name = marked.name, self.fresh("marker")
-        if node.op_type == "Activation" and self.target.runtime == "openvino":
+        if node.op_type == "Activation" and (fp8 or self.target.runtime == "openvino"):
             # A second reader of the codes would keep OpenVINO from fusing Q/DQ, and so from its integer kernels.
+            # NumPy has no type in which a runtime could return FP8 codes.
             tapped = not node.attributes["reshaped"].as_int()
         else:
             tapped = node.op_type == "Tap"
@@ -147,6 +114,37 @@ class _Writer:
         self.quantized[(result, use.name, *limits_again)] = self.quantized[key]
         return result
 
+    def fp8_activation(self, use: Activation, x: Any) -> ir.Value:
+        key = (x, use.name, *(use.clip or (-math.inf, math.inf)))
+        if key not in self.quantized:
+            scale = self.constant(f"{use.name}.scale", use.grid.scale.float())
+            zero_point = self.constant(f"{use.name}.zero_point", np.zeros((), FP8.numpy()))
+            if use.clip == (0.0, math.inf):
+                x = self.emit("Relu", f"{use.name}.clipped", x)
+            elif use.clip is not None:
+                limits = (self.constant(f"{use.name}.limit", np.array(end, np.float32)) for end in use.clip)
+                x = self.emit("Clip", f"{use.name}.clipped", x, *limits)
+            codes = self.emit("QuantizeLinear", f"{use.name}.codes", x, scale, zero_point)
+            self.quantized[key] = _Codes(codes, scale, zero_point)
+        result = self.emit("DequantizeLinear", f"{use.name}.values", *self.quantized[key])
+        self.quantized[result, use.name, -math.inf, math.inf] = self.quantized[key]
+        return result
+
+    def token_product(self, index: int, activation: int, x: Any) -> ir.Value:
+        """Multiply ``x``, which has a scale per token, by a matrix: as integers where the runtime can."""
+        site, frozen, _ = self.script.layers[index]
+        use = self.script.activations[activation]
+        # Stored with a row for each output, as a tied embedding is. The runtime transposes it when it loads the file.
+        weight = frozen.weight.transposed() if site.axis else frozen.weight
+        if not (self.target.computes_on_codes and has_integer_product(use.grid, weight)):
+            matrix = self.weight(index, transposed=bool(site.axis))
+            return self.emit("MatMul", site.name, x, self.emit("Transpose", f"{weight.name}.columns", matrix))
+        codes, scale, zero = self.stored(weight, packed=False)
+        self.lowered.weights[index] = WeightNames(codes.name or "", "")
+        columns = self.emit("Transpose", f"{weight.name}.columns", codes)
+        result, self.lowered.taps[activation] = self.dynamic.product(x, weight, columns, scale, zero)
+        return result
+
     def clamped(self, use: Activation, x: ir.Value, low: int, high: int, *, unbounded: bool) -> ir.Value:
         """Hold ``x`` between ``low`` and ``high`` steps, before it is quantized."""
         if low == 0 and unbounded:
@@ -167,8 +165,11 @@ class _Writer:
 
     def stored(self, weight: FrozenWeight, *, packed: bool) -> _Codes:
         """Return a weight's initializers. Codes of 4 bits or fewer go two to a byte, and stay so if ``packed``."""
-        codes, zero = weight.codes.numpy(), None if weight.zero_point is None else weight.zero_point.numpy()
-        if weight.bits > 8:
+        codes = (weight.codes.view(torch.uint8) if weight.is_fp8 else weight.codes).numpy()
+        zero = None if weight.zero_point is None else weight.zero_point.numpy()
+        if weight.is_fp8:
+            codes, zero = codes.view(FP8.numpy()), np.zeros(weight.scale.shape)
+        elif weight.bits > 8:
             codes = codes.astype(np.int16 if zero is None else np.uint16)
         elif zero is None and self.target.saturates and max(int(codes.max()), -int(codes.min())) > _SAFE_WEIGHT:
             codes, zero = codes.view(np.uint8) ^ np.uint8(128), np.full(weight.scale.shape, 128)
@@ -197,12 +198,16 @@ class _Writer:
     def weight(self, index: int, transposed: bool) -> ir.Value:
         weight = self.script.layers[index].frozen.weight
         weight = weight.transposed() if transposed else weight
+        shape = weight.codes.shape
         weight = weight if self.target.short_blocks else _in_whole_blocks(weight)
         layout = {"axis": weight.groups.axis, "block_size": weight.groups.block}
         attributes = {name: value for name, value in layout.items() if value is not None}
         stored = self.stored(weight, packed=weight.groups.block is not None)
         result = self.emit("DequantizeLinear", f"{weight.name}.values", *stored, **attributes)
         self.lowered.weights[index] = WeightNames(stored.codes.name or "", result.name or "")
+        if weight.codes.shape != shape:
+            starts, ends = (self.constant(f"{weight.name}.corner", np.array(corner)) for corner in ((0, 0), shape))
+            result = self.emit("Slice", f"{weight.name}.unpadded", result, starts, ends)
         return result
 
     def bias(self, index: int) -> ir.Value:
@@ -218,7 +223,7 @@ class _Writer:
         """Gather the rows as integers and scale only those, since a runtime would dequantize the whole table."""
         weight = self.script.layers[index].frozen.weight
         name, (axis, block) = weight.name, weight.groups
-        if not self.target.computes_on_codes:
+        if not self.target.computes_on_codes or weight.is_fp8:  # Gather takes no FP8.
             return self.emit("Gather", f"{name}.rows", self.weight(index, transposed=False), ids)
         # A product needs blocks as [inputs, outputs], so a table that is tied to one is stored that way round.
         turned = block is not None and any(
@@ -245,11 +250,14 @@ class _Writer:
 
 
 def _in_whole_blocks(weight: FrozenWeight) -> FrozenWeight:
-    """Return the same weight in blocks that divide its rows, with scales repeated where the blocks had to shrink."""
+    """Return the weight in blocks that divide its rows: shorter ones with their scales repeated, or padded rows."""
     axis, block = weight.groups
     if axis is None or block is None or weight.codes.shape[axis] % block == 0:
         return weight
     shorter = math.gcd(block, weight.codes.shape[axis])
+    if shorter < _SHORTEST_BLOCK:
+        filler = weight.codes.narrow(axis, -1, 1)
+        return weight._replace(codes=torch.cat([weight.codes, *[filler] * (-weight.codes.shape[axis] % block)], axis))
     count = weight.codes.shape[axis] // shorter
 
     def repeated(table: Tensor) -> Tensor:
@@ -283,56 +291,13 @@ def _activation_codes(use: Activation, signed: bool) -> tuple[Any, int, int, int
     return dtype, zero + shift, low + shift, high + shift
 
 
-def _producer(node: ir.Node, index: int) -> ir.Node | None:
-    value = node.inputs[index]
-    return None if value is None else value.producer()
-
-
-def _follows_float_layer(node: ir.Node) -> bool:
-    source = _producer(node, 0)
-    while source is not None and source.op_type in _SEEN_THROUGH:
-        source = _producer(source, 0)
-    if source is None or source.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
-        return False
-    if source.op_type == "MatMul":
-        return _producer(source, 1) is None
-    constants = (_producer(source, index) for index in range(1, len(source.inputs)))
-    return any(constant is None or constant.op_type != "DequantizeLinear" for constant in constants)
-
-
-def _is_blocked_product(node: ir.Node | None) -> bool:
-    weight = _producer(node, 1) if node is not None and node.op_type == "MatMul" else None
-    return weight is not None and weight.op_type == "DequantizeLinear" and "block_size" in weight.attributes
-
-
-def _needs_barrier(node: ir.Node) -> bool:
-    """Whether ONNX Runtime would merge ``node`` with what makes its first input, and be the worse for it."""
-    source = _producer(node, 0) if node.inputs else None
-    if node.op_type == "QuantizeLinear":
-        # It quantizes a float weight or bias that it finds between Q/DQ nodes.
-        return _follows_float_layer(node)
-    if node.op_type == "Add":
-        # It makes a Gemm of a product of matrices and its bias, and a FusedGemm never becomes MatMulNBits.
-        return _is_blocked_product(source) and len(node.outputs[0].shape or ()) == 2
-    # Nor does a product whose input comes straight from a DequantizeLinear.
-    return _is_blocked_product(node) and source is not None and source.op_type == "DequantizeLinear"
-
-
-def _add_barriers(writer: _Writer) -> None:
-    """Keep nodes apart with a sum of one term, which ONNX Runtime does not see through."""
-    for node in list(writer.graph):
-        if _needs_barrier(node):
-            writer.place = node
-            node.replace_input_with(0, writer.emit("Sum", "kept_apart", node.inputs[0]))
-
-
 def lower(model: ir.Model, script: Script, target: Target) -> Lowered:
     writer = _Writer(model, script, target)
     for node in list(model.graph):
         if node.domain == DOMAIN:
             writer.lower(node)
     if target.runtime == "onnxruntime":
-        _add_barriers(writer)
+        add_barriers(writer)
     model.graph.opset_imports.pop(DOMAIN, None)
     onnx_passes.RemoveUnusedNodesPass()(model)
     # The exporter's notes hold stack traces with the paths of the user's machine, and outweigh a small model.

@@ -76,6 +76,10 @@ class Rehearsal(ScriptedRun):
         use = Activation(name, grid.map(lambda tensor: tensor.detach().clone()), clip)
         if not static:
             use = use._replace(form="computed" if placed.has_quantize_linear(grid) else "float")
+            if name in self.engine.quantizers and self.engine.quantizers[name].format.granularity == "token":
+                use = use._replace(form="token")
+            elif name in self.engine.quantizers and grid.rounding == "e4m3":
+                use = use._replace(form="tensor")
         self.script.activations.append(use)
 
     def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:

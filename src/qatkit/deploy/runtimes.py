@@ -79,7 +79,9 @@ def kernels(
     floats = {}
     for use in weights:
         site = script.layers[use].site
-        if site.kind == "embedding" or use in fused:
+        if script.layers[use].frozen.weight.is_fp8:
+            floats[site.name] = f"its weights are stored as FP8, which {runtime} computes in float on the CPU"
+        elif site.kind == "embedding" or use in fused:
             integer[site.name] = None
         elif site.kind in ROLES and not site.inputs:
             floats[site.name] = "its weights are stored as integers, but its input is not quantized"

@@ -23,13 +23,27 @@ class Activation(NamedTuple):
     """One use of an activation quantizer, with the ReLU that it absorbed.
 
     Attributes:
-        form: how the file holds it: Q/DQ with the constants of ``grid``, Q/DQ with a computed scale, or float ops.
+        form: how the file holds it: Q/DQ with the constants of ``grid``, Q/DQ with a computed scale, or float ops;
+            or, for FP8 and integers alike, with scales computed per ``"token"`` or for the whole ``"tensor"``.
     """
 
     name: str
     grid: Grid
     clip: Clip = None
-    form: Literal["static", "computed", "float"] = "static"
+    form: Literal["static", "computed", "float", "token", "tensor"] = "static"
+
+
+class Tap(NamedTuple):
+    """Where the file holds the codes of an activation, and the code of zero there; None if it holds the values.
+
+    Attributes:
+        scale: where it holds their scales, if it computes them.
+    """
+
+    value: str
+    dtype: int
+    zero_point: int | None
+    scale: str | None = None
 
 
 class Layer(NamedTuple):

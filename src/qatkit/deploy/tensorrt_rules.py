@@ -44,9 +44,9 @@ def _grid_faults(node: NodeProto, constants: dict[str, TensorProto], folder: Pat
     scale, *zero = (constants[name] for name in node.input[1:])
     typed = zero or [constants[name] for name in node.input[:1] if name in constants]
     blocked = any(attribute.name == "block_size" and attribute.i for attribute in node.attribute)
-    wanted = TensorProto.INT4 if blocked else TensorProto.INT8
-    if not typed or typed[0].data_type != wanted:
-        yield f"has codes that are not {TensorProto.DataType.Name(wanted).lower()}"
+    wanted = (TensorProto.INT4,) if blocked else (TensorProto.INT8, TensorProto.FLOAT8E4M3FN)
+    if not typed or typed[0].data_type not in wanted:
+        yield f"has codes that are not {' or '.join(TensorProto.DataType.Name(kind).lower() for kind in wanted)}"
     if zero and numpy_helper.to_array(zero[0], str(folder)).astype(int).any():
         yield "has a zero point other than 0"
     if not (numpy_helper.to_array(scale, str(folder)) > 0).all():

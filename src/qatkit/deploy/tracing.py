@@ -78,11 +78,14 @@ class _Tracing(ScriptedRun):
         if not quantizer.enabled:
             return OnGrid(clamp(x, clip, write), None)
         index = self.cursor.next_activation(name)
-        grid = self.cursor.script.activations[index].grid
-        if quantizer._follows:
-            with self.outside_sites():
-                grid = quantizer._grid(x)
-        y = self.mark(index, x, grid)
+        _, grid, _, form = self.cursor.script.activations[index]
+        if form in ("token", "tensor"):
+            y = marker("Dynamic", (x,), x.shape, use=index)
+        else:
+            if quantizer._follows:
+                with self.outside_sites():
+                    grid = quantizer._grid(x)
+            y = self.mark(index, x, grid)
         return OnGrid(x.copy_(y) if write == "must" else y, grid)
 
     def compute(self, site: Site, call: Call, grids: dict[int, Grid | None]) -> Any:
@@ -114,18 +117,18 @@ class _Tracing(ScriptedRun):
             return call.run()
         outputs, inputs = shape[site.axis], shape[1 - site.axis]
         torch._check(x.shape[-1] == inputs)
+        activation = self.cursor.activations - 1
+        form = None if input_grid is None else self.cursor.script.activations[activation].form
         if frozen.weight.groups.block is not None:
             # Blocked weights reach an integer kernel only as the right operand of a plain MatMul.
             y = x @ marker("Weight", (), (inputs, outputs), use=index, transposed=int(site.axis == 0))
+        elif form == "token":
+            y = marker("TokenProduct", (x,), (*x.shape[:-1], outputs), use=index, activation=activation)
         else:
             # Gemm, unlike MatMul, has an integer kernel that takes the bias, and reads a tied embedding as stored.
             rows = x if x.dim() == 2 else x.reshape(-1, inputs)
-            if (
-                input_grid is not None
-                and rows is not x
-                and self.cursor.script.activations[self.cursor.activations - 1].form == "static"
-            ):
-                rows = marker("Activation", (rows,), rows.shape, use=self.cursor.activations - 1, reshaped=1)
+            if form == "static" and rows is not x:
+                rows = marker("Activation", (rows,), rows.shape, use=activation, reshaped=1)
             weight = marker("Weight", (), (outputs, inputs), use=index, transposed=site.axis)
             y, bias = (F.linear(rows, weight, bias), None) if own_bias else (F.linear(rows, weight), bias)
             y = y if rows is x else y.reshape(*x.shape[:-1], outputs)

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from qatkit import kernels
 from qatkit.deploy import placed, runtimes
-from qatkit.deploy.lowering import Tap
-from qatkit.deploy.script import Cursor, Script, ScriptedRun
+from qatkit.deploy.script import Cursor, Script, ScriptedRun, Tap
 from qatkit.graph.calls import tensors_in
 from qatkit.graph.engine import Engine
 from qatkit.graph.inputs import Inputs
@@ -53,6 +52,12 @@ def snr(expected: list[Tensor], found: list[Tensor]) -> float:
     return worst
 
 
+def _e4m3_level(v: Tensor) -> Tensor:
+    """Return how many FP8 levels ``v`` is from zero. Each doubling from 2^-6 on holds eight, as does all below."""
+    exponent = torch.frexp(v.abs().clamp_min(2.0**-6)).exponent
+    return v.sign() * (8 * (exponent + 5) + v.abs() / torch.exp2(exponent - 4.0))
+
+
 class _Comparison(ScriptedRun):
     """``theirs`` holds, by use, the runtime's values."""
 
@@ -84,7 +89,9 @@ class _Comparison(ScriptedRun):
         if theirs.shape != values.shape:
             self.faults.append((name, f"has shape {list(theirs.shape)} in the file, not {list(values.shape)}"))
             return
-        steps = torch.round((values - theirs) / step).abs().nan_to_num(math.inf)
+        fp8 = grid.rounding == "e4m3"
+        steps = (_e4m3_level(values / step) - _e4m3_level(theirs / step)) if fp8 else (values - theirs) / step
+        steps = torch.round(steps).abs().nan_to_num(math.inf)
         flipped, total = int(steps.count_nonzero()), steps.numel()
         if steps.max() > 1 or flipped > max(_MOST_FLIPPED * total, 16):
             self.faults.append((name, f"differs in {flipped} of {total} codes, by up to {steps.max():.0f} steps"))
@@ -96,16 +103,21 @@ def _with_taps(path: Path, taps: dict[int, Tap]) -> Path:
     """Write, beside the file and its external data, a copy that also returns the codes of its activations."""
     model = onnx.load(path, load_external_data=False)
     outputs = {output.name for output in model.graph.output}
-    for name, dtype in {tap.value: tap.dtype for tap in taps.values() if tap.value not in outputs}.items():
-        model.graph.output.append(onnx.helper.make_tensor_value_info(name, dtype, None))
+    wanted = {tap.value: tap.dtype for tap in taps.values()}
+    wanted |= {tap.scale: onnx.TensorProto.FLOAT for tap in taps.values() if tap.scale}
+    for name, dtype in wanted.items():
+        if name not in outputs:
+            model.graph.output.append(onnx.helper.make_tensor_value_info(name, dtype, None))
     copy = path.with_name(f"tapped.{path.name}")
     copy.write_bytes(model.SerializeToString())
     return copy
 
 
-def _values(tapped: np.ndarray, tap: Tap, grid: Grid) -> Tensor:
-    found = torch.from_numpy(np.array(tapped, np.float32))
-    return found if tap.zero_point is None else (found - tap.zero_point) * grid.scale.reshape(())
+def _values(tapped: dict[str, np.ndarray], tap: Tap, grid: Grid) -> Tensor:
+    found = torch.from_numpy(np.array(tapped[tap.value], np.float32))
+    if tap.zero_point is None:
+        return found
+    return (found - tap.zero_point) * (torch.tensor(tapped[tap.scale]) if tap.scale else grid.scale.reshape(()))
 
 
 def verify(
@@ -125,7 +137,7 @@ def verify(
     tapped = runtimes.run(_with_taps(path, taps) if taps else path, feeds, target, exact=True)
     wanted = list(expected.values())
     shipped, probed = ([torch.from_numpy(np.asarray(run[name])) for name in expected] for run in (plain, tapped))
-    values = {use: _values(tapped[tap.value], tap, script.activations[use].grid) for use, tap in taps.items()}
+    values = {use: _values(tapped, tap, script.activations[use].grid) for use, tap in taps.items()}
     cursor, faults = Cursor(script), list[tuple[str, str]]()
     with engine.running(lambda e, _: _Comparison(e, cursor, values, faults)):
         forced = list(tensors_in(example.copied().call(model)))

@@ -21,6 +21,7 @@ from qatkit.quantizers.quantizer import KeepsPrecision, Quantizer
 
 ATTRIBUTE = "qatkit"
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+RECIPE_KEYS = ("recipe", "recipe_content")
 
 Runner = Callable[["Engine", bool], Interceptor]
 
@@ -81,8 +82,11 @@ class Engine(KeepsPrecision):
         self, name: str, format: Format, role: Role, axis: int | None = None, size: tuple[int, ...] = ()
     ) -> str:
         """Add a quantizer to the plan, or replace the one of that name, and return the name."""
+        fields = dataclasses.asdict(format)
+        if format.type == "int":
+            del fields["type"]  # Releases without the field can then read the plan.
         self.plan.quantizers[name] = {
-            "format": dataclasses.asdict(format),
+            "format": fields,
             "role": role,
             "axis": axis,
             "size": list(size),
@@ -106,8 +110,7 @@ class Engine(KeepsPrecision):
 
     @torch.inference_mode(False)
     def _make(self, name: str) -> None:
-        spec = self.plan.quantizers[name]
-        quantizer = Quantizer(name=name, **{**spec, "format": Format(**spec["format"])})
+        quantizer = Quantizer(name=name, **_arguments(self.plan.quantizers[name]))
         self._modules[_key(name)] = self.quantizers[name] = quantizer.to(device_of(self.root)).train(self.training)
 
     def _build(self) -> None:
@@ -183,7 +186,8 @@ class Engine(KeepsPrecision):
         """Run ``plan`` from now on. An earlier release may have placed its quantizers otherwise."""
         check_same_request(self.plan, plan)
         # An optimizer may hold the parameters of the quantizers that stay.
-        kept = {n: q for n, q in self.quantizers.items() if plan.quantizers.get(n) == self.plan.quantizers[n]}
+        theirs = {name: _arguments(spec) for name, spec in plan.quantizers.items()}
+        kept = {n: q for n, q in self.quantizers.items() if theirs.get(n) == _arguments(self.plan.quantizers[n])}
         for name, spec in plan.quantizers.items():
             if "opaque" in spec and name not in kept:
                 raise QuantizationError(f"the checkpoint has {name} from a pass; apply the same passes before loading")
@@ -203,13 +207,28 @@ def _key(name: str) -> str:
     return name.replace(".", "/")
 
 
+def _arguments(spec: dict[str, Any]) -> dict[str, Any]:
+    """Return a quantizer's stored arguments, with defaults for the format's fields that its writer did not have."""
+    if "format" not in spec:
+        return spec
+    try:
+        return {**spec, "format": Format(**spec["format"])}
+    except TypeError as error:
+        raise QuantizationError(
+            f"the checkpoint has a format that is unknown here; upgrade qatkit ({error})"
+        ) from error
+
+
 def plan_from_tensor(stored: Tensor) -> Plan:
     return Plan.from_json(stored.to("cpu", torch.uint8).numpy().tobytes().decode(errors="replace"))
 
 
 def check_same_request(ours: Plan, theirs: Plan) -> None:
+    # A recipe is the same by its name, whose meaning a release may improve, or by its content under any name.
+    mine, stored = ([plan.request[k] for k in RECIPE_KEYS if k in plan.request] for plan in (ours, theirs))
+    same_recipe = any(spelling in stored for spelling in mine)
     for key, value in ours.request.items():
-        if theirs.request.get(key, value) != value:
+        if theirs.request.get(key, value) != value and not (same_recipe and key in RECIPE_KEYS):
             raise QuantizationError(
                 f"the checkpoint was prepared with {key}={theirs.request[key]!r}, and this model with {value!r}; "
                 "prepare the model the same way, or load only the float weights"

@@ -28,6 +28,10 @@ class FrozenWeight(NamedTuple):
     groups: Groups
     bits: int
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.codes.dtype == torch.float8_e4m3fn
+
     def transposed(self) -> "FrozenWeight":
         axis, block = self.groups
         scale, zero = (t if t is None or t.dim() < 2 else t.t() for t in (self.scale, self.zero_point))
@@ -61,9 +65,8 @@ def freeze_weight(quantizer: Quantizer, weight: Tensor) -> FrozenWeight:
     if zero is not None:
         codes = codes + groups.spread(zero, weight.shape)
         zero = _narrow(zero, bits, signed=False)
-    return FrozenWeight(
-        quantizer.name, _narrow(codes, bits, zero is None), grid.scale.detach().float().clone(), zero, groups, bits
-    )
+    codes = codes.to(torch.float8_e4m3fn) if grid.rounding == "e4m3" else _narrow(codes, bits, zero is None)
+    return FrozenWeight(quantizer.name, codes, grid.scale.detach().float().clone(), zero, groups, bits)
 
 
 @torch.no_grad()
@@ -94,13 +97,14 @@ def _fold_into_scales(frozen: FrozenWeight, gain: Tensor) -> FrozenWeight:
     sign = frozen.groups.spread(gain.sign(), frozen.codes.shape).int()
     scale = (frozen.scale * gain.abs()).clamp_min(SMALLEST_SCALE)
     if frozen.zero_point is None:
-        return frozen._replace(codes=(frozen.codes * sign).to(frozen.codes.dtype), scale=scale)
+        return frozen._replace(codes=(frozen.codes.float() * sign).to(frozen.codes.dtype), scale=scale)
     zero = torch.where(gain < 0, 2**frozen.bits - 1 - frozen.zero_point.int(), frozen.zero_point.int())
-    codes = _centered(frozen) * sign + frozen.groups.spread(zero, frozen.codes.shape)
+    codes = centered_codes(frozen) * sign + frozen.groups.spread(zero, frozen.codes.shape)
     return frozen._replace(codes=codes.to(frozen.codes.dtype), scale=scale, zero_point=zero.to(frozen.codes.dtype))
 
 
-def _centered(frozen: FrozenWeight) -> Tensor:
+def centered_codes(frozen: FrozenWeight) -> Tensor:
+    """Return integer codes less their zero point, as int32."""
     zero = frozen.zero_point
     return frozen.codes.int() - (0 if zero is None else frozen.groups.spread(zero.int(), frozen.codes.shape))
 
@@ -110,6 +114,6 @@ def _make_room(frozen: FrozenWeight, least_scale: Tensor) -> FrozenWeight:
     scale = torch.maximum(frozen.scale, least_scale if frozen.scale.dim() else least_scale.max())
     if torch.equal(scale, frozen.scale):
         return frozen
-    centered = _centered(frozen)
+    centered = centered_codes(frozen)
     shrunk = torch.round(centered * frozen.groups.spread(frozen.scale / scale, centered.shape)).int()
     return frozen._replace(codes=(frozen.codes + (shrunk - centered)).to(frozen.codes.dtype), scale=scale)

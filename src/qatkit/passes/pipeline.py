@@ -1,6 +1,7 @@
 """``prepare``: a list of passes."""
 
 import dataclasses
+import os
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.graph.graph import Graph, capture
 from qatkit.passes.fusion import FoldBatchNormPass, HoistQuantizersPass, QuantizeConvolutionOutputsPass
 from qatkit.passes.inputs import AddQuantDequantForResidual
-from qatkit.passes.recipe import RECIPES, Recipe, Rule, as_data, as_recipe, as_rules, matches
+from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches
 from qatkit.passes.targets import target_named
 from qatkit.passes.transform import QuantizationTransformPassV2
 
@@ -21,7 +22,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def prepare(
     model: Model,
     example_inputs: Any,
-    recipe: str | Recipe = "int8",
+    recipe: str | os.PathLike[str] | Recipe = "int8",
     *,
     target: str = "onnxruntime",
     skip: Iterable[str] | str = (),
@@ -35,13 +36,12 @@ def prepare(
     Args:
         example_inputs: a tensor, a tuple of positional arguments or a mapping of keyword arguments. Only the path
             that they take through the model matters, not their values.
-        recipe: a recipe's name, or a ``Recipe``.
+        recipe: a recipe's name, a ``Recipe``, or the path of a ``.toml`` file.
         target: the runtime that the model is for.
         skip: glob patterns of the paths of modules to leave in float.
         rules: other formats for some modules. The last rule that matches wins, and ``skip`` wins over all.
     """
-    chosen, rules = as_recipe(recipe), as_rules(rules)
-    target_named(target)
+    chosen, rules = as_recipe(recipe, target_named(target)), as_rules(rules)
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     skipped = [Rule(pattern, weight=None, activation=None) for pattern in patterns]
     whole = dataclasses.replace(chosen, rules=(*chosen.rules, *rules, *skipped))
@@ -60,9 +60,10 @@ def prepare(
             "there is nothing to quantize: the example ran no convolution, linear, embedding or recurrent layer that "
             "the recipe, skip and rules leave in"
         )
-    name = next((name for name, known in RECIPES.items() if known == chosen), None)
+    content = as_data(chosen) or "int8"
     plan.request = {
-        "recipe": recipe if isinstance(recipe, str) else name or as_data(recipe),
+        "recipe": recipe if isinstance(recipe, str) and not is_file(recipe) else content,
+        "recipe_content": content,
         "target": target,
         "skip": patterns,
         "rules": as_data(rules),

@@ -30,6 +30,7 @@ def quantize_output(graph: Graph, node: Node, fallback: Format) -> str:
     users = list(flow.uses(node.outputs[0]))
     taken = [(user, index) for user, index in filter(None, users) if index in user.site.inputs]
     taken = [(user, index) for user, index in taken if not is_dynamic(graph, user.site.inputs[index])]
+    taken = [(user, index) for user, index in taken if format_of(graph, user.site.inputs[index]).type == fallback.type]
     formats = [format_of(graph, user.site.inputs[index]) for user, index in taken]
     format = max(formats, key=lambda f: f.bits, default=fallback)
     if len(taken) < len(users) or not users:
@@ -43,7 +44,15 @@ def quantize_output(graph: Graph, node: Node, fallback: Format) -> str:
 
 
 def is_integer_layer(graph: Graph, node: Node) -> bool:
-    """Whether ``node`` multiplies integer codes by integer codes, with one fixed scale for each sum."""
+    """Whether ``node`` is a static layer whose codes are all integers."""
+    if not is_static_layer(graph, node):
+        return False
+    names = node.site.weights[0] or "", node.site.inputs[node.data]
+    return all(format_of(graph, name).type == "int" for name in names)
+
+
+def is_static_layer(graph: Graph, node: Node) -> bool:
+    """Whether ``node`` multiplies codes by codes, with one fixed scale for each sum."""
     if node.kind not in ROLES or node.data not in node.site.inputs or not any(node.site.weights):
         return False
     blocked = format_of(graph, node.site.weights[0] or "").granularity == "block"
@@ -98,14 +107,14 @@ def quantize_sum(graph: Graph, node: Node, policy: Policy) -> None:
     ]
     usable = [bool(name) and format_of(graph, name).bits >= 8 and not is_dynamic(graph, name) for name in names]
     if policy.target.integer_outputs:
-        if any(sources) and all(usable):
+        if any(sources) and all(usable) and all(format_of(graph, name).type == "int" for name in names):
             node.site.inputs = dict(enumerate(names))
             node.site.result = quantize_output(graph, fused_end(node), format_of(graph, names[0]))
         return
     # The sum fuses into the convolution of the main branch, whose output stays in float.
     skip = flow.shortcut(node)
     main = flow.convolution_behind(node.inputs[1 - skip])
-    if main is not None and is_integer_layer(graph, main):
+    if main is not None and is_static_layer(graph, main):
         if usable[skip]:
             node.site.inputs[skip] = names[skip]
         else:

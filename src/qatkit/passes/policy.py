@@ -26,12 +26,18 @@ class Policy:
                 if any(matches(rule.pattern, path) for path in _paths(node)):
                     weight = weight if rule.weight is ... else rule.weight
                     activation = activation if rule.activation is ... else rule.activation
+            has_tokens = node.weights and not node.kind.startswith("conv")
+            if activation and activation.granularity == "token" and not has_tokens:
+                # A convolution sums over its last axis among others, so a scale per row would not factor out.
+                activation = dataclasses.replace(activation, granularity="tensor", range=None)
             self._answers[node] = self.target.formats(weight if node.weights else None, activation, node.name)
         return self._answers[node][role]
 
 
 def _widened(format: Format | None, bits: int) -> Format | None:
-    return format and dataclasses.replace(format, bits=max(format.bits, bits))
+    if format is None or format.type != "int":
+        return format
+    return dataclasses.replace(format, bits=max(format.bits, bits))
 
 
 def _paths(node: Node) -> list[str]:

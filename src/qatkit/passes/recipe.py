@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from fnmatch import fnmatchcase
@@ -9,6 +10,8 @@ from types import EllipsisType
 from typing import Any
 
 from qatkit.errors import QuantizationError
+from qatkit.passes import recipe_file, toml_data
+from qatkit.passes.targets import Target
 from qatkit.quantizers.format import Format, Role, check_choice, check_integer, resolve
 
 ROLES: tuple[Role, Role] = ("weight", "activation")
@@ -82,6 +85,28 @@ class Recipe:
         if self.freeze_bn is not None:
             check_integer("Recipe", "freeze_bn", self.freeze_bn, 0)
 
+    @staticmethod
+    def named(name: str) -> "Recipe":
+        """Return the recipe that ``prepare`` knows by ``name``, to read or to vary with ``dataclasses.replace``."""
+        check_choice("Recipe", "recipe", name, RECIPES)
+        return RECIPES[name]
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Recipe":
+        """Read a recipe from a TOML file."""
+        if not isinstance(path, str | os.PathLike):
+            raise QuantizationError(f"path must be a file name, not {type(path).__name__}")
+        try:
+            table = recipe_file.read(path)
+            base = cls.named(table.pop("base")) if "base" in table else None
+            return toml_data.decode(cls, table, base=base, also=("base", "version"))
+        except QuantizationError as error:
+            raise QuantizationError(f"{os.fspath(path)}: {error}") from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the recipe as a TOML file, atomically. The file spells out the formats and names no recipe."""
+        recipe_file.write(toml_data.encode(self), path)
+
 
 _LEARNED_4 = Format(bits=4, range="learned")
 RECIPES = {
@@ -89,14 +114,25 @@ RECIPES = {
     "w4a8": Recipe(weight=_LEARNED_4),
     "w4a4": Recipe(weight=_LEARNED_4, activation=_LEARNED_4, edge_bits=8),
     "w4": Recipe(weight=Format(bits=4, block_size=32), activation=None),
+    "fp8": Recipe(weight=Format(type="e4m3"), activation=Format(type="e4m3")),
 }
 
 
-def as_recipe(recipe: Any) -> Recipe:
+def is_file(recipe: Any) -> bool:
+    return isinstance(recipe, os.PathLike) or (isinstance(recipe, str) and recipe.lower().endswith(".toml"))
+
+
+def as_recipe(recipe: Any, target: Target | None = None) -> Recipe:
+    """Return a ``Recipe``, a file's, or a named one. Only a name leaves the details of its weights to ``target``."""
     if isinstance(recipe, Recipe):
         return recipe
+    if is_file(recipe):
+        return Recipe.load(recipe)
     check_choice("prepare", "recipe", recipe, RECIPES)
-    return RECIPES[recipe]
+    named = RECIPES[recipe]
+    if target is None or named.weight is None:
+        return named
+    return dataclasses.replace(named, weight=target.nearest_weight(named.weight))
 
 
 def as_data(value: Any) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qatkit.errors import QuantizationError
-from qatkit.quantizers.format import Format, Role, check_choice, resolve
+from qatkit.quantizers.format import Format, Role, check_choice, is_dynamic, resolve
 from qatkit.quantizers.ranges import RANGE_RULES
 
 
@@ -31,6 +31,7 @@ class Target:
         short_blocks: whether the last block of a row may be short. If not, the file holds smaller blocks that fit.
         blocks_with_activations: whether weights in blocks may meet quantized inputs.
         dynamic: whether an activation's scale may be computed at run time.
+        mixes_types: whether one layer may have both FP8 and integer operands.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Target:
     short_blocks: bool = True
     blocks_with_activations: bool = True
     dynamic: bool = True
+    mixes_types: bool = True
 
     def formats(self, weight: Format | None, activation: Format | None, site: str) -> dict[Role, Format | None]:
         """Return a layer's formats with their defaults filled in, or raise if this runtime can't run them."""
@@ -59,9 +61,18 @@ class Target:
         )
         if refusal:
             raise QuantizationError(f"{site}: {self.name} {refusal}")
-        if self.seven_bit_weights and weight and activation and weight.bits == 8:
+        if self.seven_bit_weights and weight and activation and weight.bits == 8 and weight.type == "int":
             weight = dataclasses.replace(weight, bits=7)
         return {"weight": weight, "activation": activation}
+
+    def nearest_weight(self, weight: Format) -> Format:
+        """Return a weight's format with the symmetry and the length of blocks that this runtime needs."""
+        if self.signed and not resolve(weight, "weight").symmetric:
+            rule = "learned" if RANGE_RULES[weight.range or "minmax"].symmetric is False else weight.range
+            weight = dataclasses.replace(weight, symmetric=True, range=rule)
+        if (size := weight.block_size) and self.block_sizes:
+            weight = dataclasses.replace(weight, block_size=min(self.block_sizes, key=lambda n: abs(n - size)))
+        return weight
 
     def _refuse_weight(self, weight: Format, activation: Format | None) -> str | None:
         alone = "activation=None to quantize the weights alone"
@@ -69,7 +80,10 @@ class Target:
             return f"can't run {weight.bits}-bit weights; use {_widths(self.weight_bits)}, or weight=None for float"
         if self.signed and not weight.symmetric:
             return f"needs weights with a zero point of 0; {_make_symmetric(weight)}"
-        if activation and not weight.symmetric and weight.granularity != "tensor":
+        if activation and activation.type != weight.type and not self.mixes_types:
+            return f"can't multiply {activation.type} inputs by {weight.type} weights; give both one type, or {alone}"
+        per_tensor = activation and activation.granularity == "tensor"
+        if per_tensor and not weight.symmetric and weight.granularity != "tensor":
             return (
                 f"has no integer kernel for weights with a zero point per {weight.granularity}; "
                 f"use symmetric=True, or {alone}"
@@ -91,7 +105,9 @@ class Target:
             return f"can't run {activation.bits}-bit activations; use {widths}, or activation=None for float"
         if self.signed and not activation.symmetric:
             return f"needs activations with a zero point of 0; {_make_symmetric(activation)}"
-        if not self.dynamic and RANGE_RULES[activation.range or ""].dynamic:
+        if not self.dynamic and activation.granularity == "token":
+            return "needs constant scales, and granularity='token' computes them at run time; use granularity='tensor'"
+        if not self.dynamic and is_dynamic(activation):
             return f"needs constant scales, and range={activation.range!r} computes them at run time; use another range"
         return None
 
@@ -134,6 +150,7 @@ TARGETS = {
             block_sizes=(64, 128),
             blocks_with_activations=False,
             dynamic=False,
+            mixes_types=False,
         ),
     )
 }

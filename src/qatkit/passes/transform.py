@@ -144,7 +144,7 @@ class QuantizationTransformPassV2(QuantizationTransformPass):
 
     def __init__(self, *, recipe: str | Recipe | None = None, target: str = "onnxruntime", **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._policy = None if recipe is None else Policy(as_recipe(recipe), target_named(target))
+        self._policy = None if recipe is None else Policy(as_recipe(recipe, target_named(target)), target_named(target))
         if recipe is not None and (extra := sorted(arguments.keys() - {"skip_pattern"})):
             raise QuantizationError(f"{self._name}: a recipe decides {extra[0]}; give one or the other")
 

@@ -78,3 +78,12 @@ class Groups(NamedTuple):
     def codes(self, x: Tensor, grid: Grid) -> Tensor:
         """Return the codes of ``x`` with the zero point taken off, as floats."""
         return self.fake_quantize(kernels.widen(x.detach()), grid._replace(step=torch.ones_like(grid.scale))).detach()
+
+
+class Tokens(Groups):
+    """A scale for each row along the last axis. Such scales are never stored, so they keep a shape that broadcasts."""
+
+    __slots__ = ()
+
+    def min_max(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return kernels.min_max(x, (*x.shape[:-1], 1))

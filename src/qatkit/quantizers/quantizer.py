@@ -11,8 +11,9 @@ from qatkit import kernels
 from qatkit.errors import QuantizationError
 from qatkit.kernels import Grid
 from qatkit.kernels.dispatch import is_traced
-from qatkit.quantizers.format import Format, Role, code_range
-from qatkit.quantizers.groups import Groups
+from qatkit.kernels.grid import Rounding
+from qatkit.quantizers.format import Format, Role, code_range, is_dynamic
+from qatkit.quantizers.groups import Groups, Tokens
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.ranges import RANGE_RULES, Fitted, RangeRule, bounded, fit_grid, with_zero
 from qatkit.quantizers.search import SEARCHES, shrunk
@@ -60,9 +61,10 @@ class Quantizer(KeepsPrecision):
         super().__init__()
         self.name, self.format, self.enabled, self.frozen = name, format, True, False
         self.qmin, self.qmax = code_range(format, role)
-        self._role, self._size, self._groups = role, tuple(size), Groups(axis, format.block_size)
+        self._role, self._size = role, tuple(size)
+        self._groups = Tokens() if format.granularity == "token" else Groups(axis, format.block_size)
         rule, shape = self._rule, self._groups.shape(self._size)
-        self._follows = rule.dynamic or (role == "weight" and not rule.learn)
+        self._follows = is_dynamic(format) or (role == "weight" and not rule.learn)
         self._ready = self._follows
         self._seen: Tensor | None = None
         self._cached: Any = None  # The quantized weight, while it is evaluated and does not change.
@@ -82,6 +84,10 @@ class Quantizer(KeepsPrecision):
         return RANGE_RULES[self.format.range or ""]
 
     @property
+    def _rounding(self) -> Rounding:
+        return "e4m3" if self.format.type == "e4m3" else "even"
+
+    @property
     def _search(self) -> str | None:
         """The search that finds a first range. Learning is slow to undo a start at the extremes of a coarse grid."""
         return self._rule.search or ("mse" if self._rule.learn and self.format.bits < 8 else None)
@@ -98,7 +104,10 @@ class Quantizer(KeepsPrecision):
 
     @property
     def scale(self) -> Tensor:
-        """The distance between two levels: a scalar, one per channel, or one per block in ONNX's layout."""
+        """The distance between two levels: a scalar, one per channel, or one per block in ONNX's layout.
+
+        Per token, it holds the scales of the last input, in that input's shape with a last axis of 1.
+        """
         return self._current()[0].detach().clone()
 
     @property
@@ -117,10 +126,13 @@ class Quantizer(KeepsPrecision):
 
     def extra_repr(self) -> str:
         format = self.format
-        return f"{self.name}: {format.bits} bits per {format.granularity}, range={format.range!r}"
+        width = f"{format.bits} bits" if format.type == "int" else format.type
+        return f"{self.name}: {width} per {format.granularity}, range={format.range!r}"
 
     def _around(self, text: str) -> str:
         """Return how a printed graph shows this quantizer on the tensor ``text``."""
+        if self.format.type != "int":
+            return f"{self.format.type}({text})"
         return f"{'int' if self.format.symmetric else 'uint'}{self.format.bits}({text})"
 
     def _preprocessed(self, x: Tensor) -> Tensor:
@@ -175,7 +187,7 @@ class Quantizer(KeepsPrecision):
         if rule.learn and self._learned is not None:
             offsets = bounded(self._learned.detach() if self.frozen else self._learned)
             scale, zero = rule.learn(Fitted(ranges, scale, zero, self.qmin, self.qmax), offsets)
-        return Grid(scale, zero, self.qmin, self.qmax, inside=rule.inside)
+        return Grid(scale, zero, self.qmin, self.qmax, self._rounding, rule.inside)
 
     def _fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.format.symmetric and self._rule.full_range:
@@ -183,7 +195,7 @@ class Quantizer(KeepsPrecision):
         return fit_grid(low, high, self.qmin, self.qmax, bool(self.format.symmetric))
 
     def _covering(self, low: Tensor, high: Tensor) -> Grid:
-        return Grid(*self._fit(low, high), self.qmin, self.qmax)
+        return Grid(*self._fit(low, high), self.qmin, self.qmax, self._rounding)
 
     def _start_from(self, x: Tensor) -> None:
         low, high = self._groups.min_max(x)

@@ -1,0 +1,48 @@
+"""Adding nodes and initializers to an ONNX graph."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from torch import Tensor
+
+FP8 = ir.DataType.FLOAT8E4M3FN
+
+
+class Builder:
+    """Puts new nodes before ``place``, under names that the graph does not have yet."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
+        self.names = {value.name for node in self.graph for value in node.outputs} | set(self.graph.initializers)
+        self.names |= {value.name for value in self.graph.inputs}
+        self.constants: dict[Any, ir.Value] = {}
+        self.place: ir.Node
+
+    def fresh(self, name: str) -> str:
+        unique, count = name, 1
+        while unique in self.names:
+            count += 1
+            unique = f"{name}_{count}"
+        self.names.add(unique)
+        return unique
+
+    def constant(self, name: str, data: Tensor | np.ndarray) -> ir.Value:
+        """Return an initializer; equal ones, such as tied weights, are stored once."""
+        array = np.asarray(data.numpy() if isinstance(data, Tensor) else data, order="C")
+        key = (array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest())
+        if key not in self.constants:
+            tensor = ir.tensor(array, name=self.fresh(name))
+            value = ir.Value(
+                name=tensor.name, shape=ir.Shape(array.shape), type=ir.TensorType(tensor.dtype), const_value=tensor
+            )
+            self.graph.register_initializer(value)
+            self.constants[key] = value
+        return self.constants[key]
+
+    def emit(self, op: str, name: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        node = ir.node(op, [value for value in inputs if value is not None], attributes)
+        node.outputs[0].name = node.name = self.fresh(name)
+        self.graph.insert_before(self.place, node)
+        return node.outputs[0]
