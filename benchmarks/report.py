@@ -1,6 +1,7 @@
 """The lines that the benchmarks print."""
 
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -13,12 +14,25 @@ from qatkit.cli.sessions import Batch, latencies
 from qatkit.deploy.result import format_bytes
 from qatkit.deploy.runtimes import optimized_graph
 
-INTEGER_OPS = {"QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "MatMulInteger", "ConvInteger"}
+INTEGER_OPS = {
+    "QLinearConv",
+    "QGemm",
+    "QLinearMatMul",
+    "MatMulIntegerToFloat",
+    "MatMulInteger",
+    "ConvInteger",
+    "MatMulNBits",
+}
 FLOAT_OPS = {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
+_START = time.monotonic()
 
 
 def show(label: str, value: object) -> None:
     print(f"{label:<38}{value}", flush=True)
+
+
+def show_elapsed() -> None:
+    show("whole run", f"{(time.monotonic() - _START) / 60:.1f} minutes")
 
 
 def show_setup(*packages: str) -> None:

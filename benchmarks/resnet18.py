@@ -1,55 +1,113 @@
-"""A calibrated ResNet-18 in ONNX Runtime, against its float export."""
+"""ResNet-18 at 8 and 4 bits in ONNX Runtime, against its float export and ONNX Runtime's own quantizer."""
 
 import argparse
+import copy
+import random
 import tempfile
 from pathlib import Path
 
 import timm
 import torch
+from onnxruntime import quantization
+from torch import Tensor, nn
 
 import qatkit
 from benchmarks import data, report
 from benchmarks.metrics import accuracy, closeness
 from qatkit.cli.baseline import export_float
 from qatkit.cli.sessions import predict
+from qatkit.tuning.calibration import METHODS
 
 
-def run(paths: list[Path], folder: Path) -> None:
-    report.show_setup("onnxruntime", "timm")
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    calibration, _ = data.photos(paths[::10], transform)
-    images, labels = data.photos(paths[1::2], transform)
-    report.show("photos", f"{len(calibration)} to calibrate, {len(images)} others to score")
-    example, batches = {"x": calibration[:4]}, [{"x": batch} for batch in images.split(10)]
-    files = {"float": folder / "float.onnx", "int8": folder / "int8.onnx"}
+class _Reader(quantization.CalibrationDataReader):
+    def __init__(self, batches: list[Tensor]) -> None:
+        self.feeds = ({"x": batch.numpy()} for batch in batches)
 
-    export_float(model, example, files["float"])
-    qatkit.prepare(model, example)
-    qatkit.calibrate(model, [{"x": batch} for batch in calibration.split(10)])
-    print(qatkit.export(model, example, files["int8"]))
+    def get_next(self) -> dict[str, object] | None:
+        return next(self.feeds, None)
 
-    report.show_kernels(files["int8"])
-    report.show_size(files)
-    with torch.no_grad():
-        simulated = torch.cat([model(**batch) for batch in batches])
-    floats, integers = predict(files["float"], batches), predict(files["int8"], batches)
-    report.show("top-1", f"float {accuracy(floats, labels):.1%}, int8 {accuracy(integers, labels):.1%}")
-    report.show("int8 file against the prepared model", closeness(integers, simulated))
-    report.show("int8 file against float", closeness(integers, floats))
-    for size, rounds in ((1, 30), (8, 10)):
-        report.show_speed(f"latency, batch {size}", files, {"x": images[:size]}, rounds=rounds)
+
+class Bench:
+    """The even classes calibrate and train; the odd ones are scored."""
+
+    def __init__(self, paths: list[Path], folder: Path) -> None:
+        self.model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+        config = timm.data.resolve_model_data_config(self.model)
+        transform = timm.data.create_transform(**config)
+        crop = timm.data.create_transform(**config, is_training=True, scale=(0.25, 1.0), color_jitter=0.2)
+        self.training = data.Augmented(paths[::2], crop, batch_size=16)
+        self.calibration = list(data.photos(paths[::10], transform)[0].split(10))
+        self.images, self.labels = data.photos(paths[1::2], transform)
+        self.example, self.batches = self.calibration[0][:4], [{"x": batch} for batch in self.images.split(10)]
+        self.files = {"float": folder / "float.onnx", "int8": folder / "quantized.onnx"}
+        export_float(self.model, {"x": self.example}, self.files["float"])
+        self.floats = predict(self.files["float"], self.batches)
+        report.show("float", f"top-1 {accuracy(self.floats, self.labels):.1%} of {len(self.labels)}")
+
+    def score(self, label: str, model: nn.Module | None = None) -> Tensor:
+        if model is not None:
+            qatkit.export(model, self.example, self.files["int8"])
+        logits = predict(self.files["int8"], self.batches)
+        size = self.files["int8"].stat().st_size / self.files["float"].stat().st_size
+        report.show(
+            label, f"top-1 {accuracy(logits, self.labels):.1%}, {closeness(logits, self.floats)}, size {size:.3f}"
+        )
+        return logits
+
+    def calibrated(self, recipe: str, **options: str) -> nn.Module:
+        model = qatkit.prepare(copy.deepcopy(self.model), self.example, recipe)
+        qatkit.calibrate(model, self.calibration, **options)
+        return model
+
+    def methods(self) -> None:
+        for method in METHODS:
+            self.score(f"int8, calibrated by {method}", self.calibrated("int8", method=method))
+
+    def int8(self) -> None:
+        unsigned = quantization.QuantType.QUInt8  # Signed weights saturate without VNNI.
+        quantization.quantize_static(
+            *self.files.values(),
+            _Reader(self.calibration),
+            per_channel=True,
+            activation_type=unsigned,
+            weight_type=unsigned,
+        )
+        self.score("int8, ONNX Runtime's quantizer")
+        model = self.calibrated("int8")
+        qatkit.refine(model, self.calibration)
+        logits = self.score("int8, refined", model)
+        with torch.no_grad():
+            report.show("file against the model", closeness(logits, torch.cat([model(**b) for b in self.batches])))
+        report.show_kernels(self.files["int8"])
+        for size, rounds in ((1, 30), (8, 10)):
+            report.show_speed(f"latency, batch {size}", self.files, {"x": self.images[:size]}, rounds=rounds)
+
+    def w4a8(self, steps: int) -> None:
+        model = self.calibrated("w4a8")
+        self.score("w4a8, calibrated", model)
+        qatkit.finetune(model.to(memory_format=torch.channels_last), self.training, steps=steps)
+        self.score(f"w4a8, fine-tuned for {steps} steps", model)
+        report.show_kernels(self.files["int8"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder of photos named <class index>_*.jpg")
+    parser.add_argument("--parts", nargs="+", choices=("methods", "int8", "w4a8"), default=("int8", "w4a8"))
+    parser.add_argument("--steps", type=int, default=400, help="of fine-tuning at 4 bits")
     args = parser.parse_args()
     paths = sorted(args.data.glob("*_*.jpg"))
     if len(paths) < 40:
         parser.error(f"{args.data} needs at least 40 photos named <class index>_*.jpg, and has {len(paths)}")
+    report.show_setup("onnxruntime", "timm")
+    random.seed(0)
+    torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        run(paths, Path(folder))
+        bench = Bench(paths, Path(folder))
+        parts = {"methods": bench.methods, "int8": bench.int8, "w4a8": lambda: bench.w4a8(args.steps)}
+        for part in args.parts:
+            parts[part]()
+    report.show_elapsed()
 
 
 if __name__ == "__main__":

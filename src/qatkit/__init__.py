@@ -13,6 +13,7 @@ from qatkit.quantizers.format import Format
 from qatkit.quantizers.primitive import fake_quantize
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.tuning.calibration import calibrate
+from qatkit.tuning.finetuning import finetune
 from qatkit.tuning.precision import choose_bits
 from qatkit.tuning.refinement import refine
 
@@ -34,6 +35,7 @@ __all__ = [
     "disabled",
     "export",
     "fake_quantize",
+    "finetune",
     "nn",
     "ops",
     "passes",

@@ -9,7 +9,7 @@ from torch import nn
 
 import qatkit
 from qatkit import passes
-from qatkit.quantizers import rounding
+from qatkit.quantizers import adaround, rounding, search
 
 FUNCTIONS = json.loads((Path(__file__).parents[1] / "vectors" / "paddle.json").read_text())["functions"]
 PIPELINES = {
@@ -65,3 +65,35 @@ def test_weight_formulas(case):
         else:
             found = rounding.to_codes(x, scale, top, full_range=attrs["onnx_format"])
         torch.testing.assert_close(found, tensors(call["outputs"])["out"], rtol=0, atol=case["atol"])
+
+
+@cases("adaround_init")
+def test_adaround_starts_unrounded(case):
+    (call,) = case["calls"]
+    given, expected = tensors(call["inputs"]), tensors(call["outputs"])
+    weight, axis = given["weight"], case["attrs"]["quant_axis"]
+    threshold = given["scale"].reshape(-1, *[1] * (weight.dim() - axis - 1))
+    alpha = adaround.first_alpha(rounding.to_codes(weight, threshold, 2 ** (case["attrs"]["weight_bits"] - 1) - 1))
+    torch.testing.assert_close({"alpha": alpha, "h": adaround.soft_step(alpha)}, expected, atol=case["atol"], rtol=0)
+
+
+@cases("adaround_loss")
+def test_adaround_losses(case):
+    for call in case["calls"]:
+        given, expected = tensors(call["inputs"]), tensors(call["outputs"])
+        h, when = adaround.soft_step(given["alpha"]), (int(given["iteration"]), case["attrs"]["num_iterations"])
+        found = {
+            "h": h,
+            "beta": torch.tensor([adaround.sharpness(*when)]),
+            "round_loss": adaround.round_loss(h, *when)[None],
+            "recon_loss": adaround.reconstruction_loss(given["output"] - given["reference"])[None],
+        }
+        torch.testing.assert_close(found, expected, atol=case["atol"], rtol=0)
+
+
+@cases("cal_kl_threshold")
+def test_kl_threshold(case):
+    (call,) = case["calls"]
+    given, levels = tensors(call["inputs"]), 2 ** (case["attrs"]["bits"] - 1) - 1
+    found = search.kl_threshold(given["hist"].numpy(), float(given["bin_width"]), levels)
+    assert found == pytest.approx(call["outputs"]["threshold"]["data"][0], abs=case["atol"])

@@ -46,7 +46,7 @@ class Engine(KeepsPrecision):
         self.__dict__["root"] = root  # Not a child: it is our parent.
         self.plan, self.steps, self.number = plan, 0, compiled.register(self)
         self.quantizers: dict[str, Quantizer] = {}
-        self.runner: Runner = Simulation
+        self.runner: Runner | None = Simulation
         self._overrides: list[Runner | None] = []
         self.clock = StepClock(self._advance)
         self.unplanned: set[str] = set()

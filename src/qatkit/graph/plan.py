@@ -85,6 +85,7 @@ class Plan:
     target: str = "onnxruntime"
     quant_delay: int = 0
     freeze_bn: int | None = None
+    dampening: float = 0.0
     scopes: dict[str, Scope] = field(default_factory=dict)
     quantizers: dict[str, dict[str, Any]] = field(default_factory=dict)
     floats: dict[str, str] = field(default_factory=dict)

@@ -17,7 +17,7 @@ from qatkit.graph.execution import Execution
 from qatkit.graph.frames import ScopedForward, lookup
 from qatkit.graph.plan import Site
 from qatkit.graph.saving import run_saving_codes
-from qatkit.graph.weights import simulate_bias, simulate_weight
+from qatkit.graph.weights import SimulatedWeight, simulate_bias, simulate_weight
 from qatkit.kernels import Codes, Grid
 from qatkit.quantizers.quantizer import Quantizer
 
@@ -259,7 +259,7 @@ class Simulation(Execution):
         rounds_bias = site.integer_bias and input_grid is not None and self._bias_is_deployed(site)
         needs_fold = site.fold is not None and (rounds_bias or not quantizer._commutes_with_fold)
         affine = folding.affine_of(self.root, site.fold) if site.fold and needs_fold else None
-        weight = simulate_weight(quantizer, partial(self._grid, quantizer), call.get(roles.weight), site.axis, affine)
+        weight = self._weight(quantizer, call.get(roles.weight), site, affine)
         call.set(roles.weight, weight.values)
         if rounds_bias and input_grid is not None and roles.bias is not None:
             step = weight.step * input_grid.scale.detach()
@@ -270,6 +270,12 @@ class Simulation(Execution):
         known = self.known.get(id(x))
         codes = known.codes if known and known.values is None and known.conditions[-1] == x._version else None
         return run_saving_codes(call, [(x, codes), (weight.values, weight.codes)])
+
+    def _weight(
+        self, quantizer: Quantizer, weight: Tensor, site: Site, affine: folding.Affine | None
+    ) -> SimulatedWeight:
+        grid_of = partial(self._grid, quantizer)
+        return simulate_weight(quantizer, grid_of, weight, site.axis, affine, self.engine.plan.dampening)
 
     def _grid(self, quantizer: Quantizer, x: Tensor) -> Grid:
         return compiled.grid_of(self.engine, quantizer, x, self.training) if self.compiled else quantizer._grid(x)
@@ -294,7 +300,7 @@ class Simulation(Execution):
         quantizer = self.engine.quantizers[name]
         if not quantizer.enabled:
             return weight
-        return simulate_weight(quantizer, partial(self._grid, quantizer), weight, site.axis, None).values
+        return self._weight(quantizer, weight, site, None).values
 
 
 def clamp(x: Tensor, clip: Clip, write: Write) -> Tensor:

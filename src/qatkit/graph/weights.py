@@ -10,6 +10,7 @@ from qatkit import kernels
 from qatkit.graph import folding
 from qatkit.graph.folding import Affine
 from qatkit.kernels import Codes, Grid
+from qatkit.quantizers.oscillation import dampened
 from qatkit.quantizers.quantizer import Quantizer
 
 
@@ -22,18 +23,26 @@ class SimulatedWeight(NamedTuple):
 
 
 def simulate_weight(
-    quantizer: Quantizer, grid_of: Callable[[Tensor], Grid], weight: Tensor, axis: int, affine: Affine | None
+    quantizer: Quantizer,
+    grid_of: Callable[[Tensor], Grid],
+    weight: Tensor,
+    axis: int,
+    affine: Affine | None,
+    dampening: float = 0.0,
 ) -> SimulatedWeight:
     """Quantize ``weight`` so that, after the batch norm ``affine``, the op computes what the folded one will."""
     if affine is not None and not quantizer._commutes_with_fold:
         gain = folding.per_channel(folding.without_zeros(affine.gain), weight, axis)
         folded = weight * gain
         grid = grid_of(folded.detach() * folding.per_channel(affine.gain != 0, weight, axis))
-        values = (quantizer._groups.fake_quantize(folded, grid) / gain).to(weight.dtype)
+        values = (quantizer._groups.fake_quantize(dampened(folded, quantizer, grid, axis, dampening), grid) / gain).to(
+            weight.dtype
+        )
         return SimulatedWeight(values, grid.scale.detach())
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         quantizer._cached = None
         grid, codes = grid_of(weight), None if torch.compiler.is_compiling() else Codes()
+        weight = dampened(weight, quantizer, grid, axis, dampening)
         result = SimulatedWeight(quantizer._groups.fake_quantize(weight, grid, codes), grid.scale.detach(), codes)
     else:
         result = _without_gradients(quantizer, grid_of, weight)

@@ -67,6 +67,8 @@ class Recipe:
         rules: exceptions. The last one that matches wins.
         quant_delay: how many training steps run in float, gathering ranges, before quantization starts.
         freeze_bn: after how many training steps batch norms switch to their running statistics. None means never.
+        dampening: how hard training pulls each weight of 4 bits or fewer to its level, which keeps it from oscillating
+            between two codes. It is relative to the weight's own gradient; try 0.1 to 0.3.
     """
 
     weight: Format | None = Format()
@@ -75,11 +77,18 @@ class Recipe:
     rules: Sequence[Rule] = ()
     quant_delay: int = 0
     freeze_bn: int | None = None
+    dampening: float = 0.0
 
     def __post_init__(self) -> None:
         _check_formats(self)
         object.__setattr__(self, "rules", as_rules(self.rules))
         check_integer("Recipe", "quant_delay", self.quant_delay, 0)
+        if (
+            isinstance(self.dampening, bool)
+            or not isinstance(self.dampening, int | float)
+            or not 0 <= self.dampening <= 10
+        ):
+            raise QuantizationError(f"Recipe: dampening must be a number from 0 to 10, not {self.dampening!r}")
         if self.edge_bits is not None:
             check_integer("Recipe", "edge_bits", self.edge_bits, 2, 16)
         if self.freeze_bn is not None:

@@ -157,6 +157,7 @@ class QuantizationTransformPassV2(QuantizationTransformPass):
                     self._policy.format(node, "weight")  # The target refuses now, before anything is placed.
             engine.plan.target = self._policy.target.name
             engine.plan.quant_delay, engine.plan.freeze_bn = recipe.quant_delay, recipe.freeze_bn
+            engine.plan.dampening = recipe.dampening
         super()._run(graph)
 
     def _selects(self, node: Node) -> bool:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from qatkit.quantizers.rounding import Choice
+from qatkit.quantizers.rounding import Choice, Rows
 
 ITERATIONS = 1000
 _RATE = 1e-3
@@ -40,17 +40,17 @@ def reconstruction_loss(difference: Tensor) -> Tensor:
     return difference.square().sum(-1).mean()
 
 
-def learned_rounding(choice: Choice, rows: Tensor) -> Tensor:
+def learned_rounding(choice: Choice, rows: Rows) -> Tensor:
     """Return the codes, each the one below its weight or the one above."""
     position = choice.position.clamp(choice.lowest, choice.highest)
     below, alpha = position.floor(), first_alpha(position).requires_grad_()
     optimizer, random = torch.optim.Adam([alpha], _RATE, fused=True), torch.Generator().manual_seed(0)
-    offset = below - choice.position
+    weights = choice.position * choice.step
     with torch.enable_grad():
         for iteration in range(ITERATIONS):
-            some = rows[:, torch.randint(rows.shape[1], (_ROWS,), generator=random).to(rows.device)]
+            some = torch.randint(rows.exact.shape[1], (_ROWS,), generator=random, device="cpu").to(below.device)
             h = soft_step(alpha)
-            difference = (some @ ((offset + h) * choice.step).mT).transpose(0, 1).flatten(1)
+            difference = rows.errors((below + h) * choice.step, weights, some).transpose(0, 1).flatten(1)
             optimizer.zero_grad()
             (reconstruction_loss(difference) + round_loss(h, iteration, ITERATIONS)).backward()
             optimizer.step()

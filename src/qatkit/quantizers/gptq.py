@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qatkit.quantizers.rounding import Choice
+from qatkit.quantizers.rounding import Choice, Rows
 
 _BLOCK = 128
 _DAMPING = 0.06
@@ -16,20 +16,32 @@ def _inverse_factor(gram: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(upper, identity.expand_as(gram), upper=True)
 
 
-def compensated_rounding(choice: Choice, rows: Tensor) -> Tensor:
+def _moments(rows: Rows, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return XᵀX and XᵀE, for the quantized rows X and the output errors E that they cause, in one unit."""
+    groups, _, inputs = rows.exact.shape
+    unit = torch.linalg.vector_norm(rows.quantized, torch.inf, (1, 2), keepdim=True).clamp_min(1e-30)
+    gram, pull = weights.new_zeros(groups, inputs, inputs), torch.zeros_like(weights.mT)
+    for ours, exact in zip(*(part.split(2048, 1) for part in rows), strict=True):
+        ours, noise = ours / unit, (exact - ours) / unit
+        gram.baddbmm_(ours.mT, ours)
+        pull += ours.mT @ (noise @ weights.mT) if weights.shape[1] < inputs else ours.mT @ noise @ weights.mT
+    return gram, pull
+
+
+def compensated_rounding(choice: Choice, rows: Rows) -> Tensor:
     """Return the codes. The inputs with the most energy go first, while the most weights are left to make up."""
-    inputs = rows.shape[2]
-    rows = rows / rows.abs().amax((1, 2), keepdim=True).clamp_min(1e-30)
-    order = rows.square().sum((0, 1)).argsort(descending=True)
-    rows = rows[:, :, order]
-    gram = rows.mT @ rows
+    count, inputs = rows.exact.shape[1:]
+    gram, pull = _moments(rows, choice.position * choice.step)
+    order = gram.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True)
+    gram = gram[:, order][:, :, order]
     energy = gram.diagonal(dim1=1, dim2=2)
     # The fewer rows there are for each input, the less their correlations say about other data.
-    shrinkage = _DAMPING * (1 + 4 * inputs / rows.shape[1])
+    shrinkage = _DAMPING * (1 + 4 * inputs / count)
     energy += shrinkage * energy.median(1, keepdim=True).values + 1e-3 * energy + 1e-6
     factor = _inverse_factor(gram)
     position, step, lowest, highest = (part.mT[:, order].contiguous() for part in choice)
-    weights, codes = position * step, position
+    # Start from the weights that best undo the errors which are in the inputs already.
+    weights, codes = position * step + factor.mT @ (factor @ pull[:, order]), position
     for start in range(0, inputs, _BLOCK):
         stop = min(start + _BLOCK, inputs)
         errors = torch.empty_like(weights[:, start:stop])

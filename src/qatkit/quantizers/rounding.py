@@ -22,6 +22,17 @@ class Choice(NamedTuple):
     highest: Tensor
 
 
+class Rows(NamedTuple):
+    """The same places of a layer's input, as ``[groups, n, inputs]``, with and without the errors before it."""
+
+    quantized: Tensor
+    exact: Tensor
+
+    def errors(self, values: Tensor, weights: Tensor, some: Tensor | slice) -> Tensor:
+        """Return how far ``some`` outputs are from the float model's, with ``values`` in place of its ``weights``."""
+        return self.quantized[:, some] @ values.mT - self.exact[:, some] @ weights.mT
+
+
 def to_codes(weight: Tensor, threshold: Tensor, top: int, *, full_range: bool = False) -> Tensor:
     """Return ``weight`` in steps of ``threshold / top``, which broadcasts to it.
 

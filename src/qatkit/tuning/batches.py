@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from qatkit.errors import QuantizationError, first_line
 from qatkit.graph.calls import Call
@@ -40,12 +40,17 @@ def inputs_of(engine: Engine, batches: Iterable[Any]) -> Iterator[Inputs]:
         yield from_batch(batch, engine.plan.example, names).map(lambda tensor: tensor.to(device))
 
 
-def run_batch(model: nn.Module, inputs: Inputs, index: int) -> Any:
+def rows_of(inputs: Inputs) -> int:
+    """Return the size of a batch."""
+    return next((len(tensor) for tensor in inputs.tensors() if tensor.dim()), 1)
+
+
+def run_batch(model: Any, inputs: Inputs, index: int, who: str = "model") -> Any:
     try:
         return inputs.call(model)
     except (QuantizationError, MemoryError):
         raise
     except Exception as error:
         raise QuantizationError(
-            f"the model rejected batch {index} ({first_line(error)}); give each batch the form of the example"
+            f"the {who} rejected batch {index} ({first_line(error)}); give each batch the form of the example"
         ) from error

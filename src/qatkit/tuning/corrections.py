@@ -1,7 +1,6 @@
-"""Better rounding and a corrected bias for one layer, as new values for the model's own tensors."""
+"""Better rounding and a corrected bias for one layer."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,51 +11,38 @@ from qatkit.graph.frames import lookup
 from qatkit.graph.weights import simulate_weight
 from qatkit.kernels import reference
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.quantizers.rounding import Choice
+from qatkit.quantizers.rounding import Choice, Rows
 from qatkit.tuning.layers import Layer
 
-Rounder = Callable[..., Tensor]
-"""Maps a ``Choice`` and the layer's ``rows`` to codes."""
+Rounder = Callable[[Choice, Rows], Tensor]
+_JUDGED_ROWS = 512
 
 
-def corrections(
-    engine: Engine, layer: Layer, rounders: Sequence[Rounder], *, bias: bool
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield tensors of the model, each with the values that it should get."""
-    site, rows = layer.site, layer.rows
-    quantizer = engine.quantizers[site.weights[0] or ""]
+def correct(engine: Engine, layer: Layer, rows: Rows, rounders: Sequence[Rounder], *, bias: bool) -> None:
+    """Give the layer the best of the roundings, its present one included, then take out the mean error."""
+    site, quantizer = layer.site, engine.quantizers[layer.name]
     affine = None if site.fold is None else folding.affine_of(engine.root, site.fold)
-    original = layer.as_matrices(layer.weight.detach().float())
+    original = layer.as_matrices(layer.weight.float()).clone()
 
-    def quantized(weight: Tensor) -> Tensor:
+    def values(weight: Tensor) -> Tensor:
         return layer.as_matrices(simulate_weight(quantizer, quantizer._grid, weight, site.axis, affine).values.float())
 
+    offset = layer.biases[0] if site.fold is None else lookup(engine.root, site.fold.mean)
     # The rows of a weight that several ops use are those of none of them.
-    bias = bias and len(layer.biases) == 1 and (site.fold is not None or layer.biases[site.name] is not None)
-    mean = rows.mean(1, keepdim=True)
-    varying = rows - mean if bias else rows  # An error that is the same for all rows is the bias's to correct.
-    candidates = [layer.weight.detach()]
-    if getattr(quantizer.format, "type", "int") == "int":
-        candidates += [_rounded(quantizer, layer, affine, partial(rounder, rows=varying)) for rounder in rounders]
-    weight = candidates[0]
-    if len(candidates) > 1:
-        some = varying[:, :: -(-rows.shape[1] // 1024)]
-        weight = min(candidates, key=lambda w: float((some @ (quantized(w) - original).mT).square().sum()))
-        yield layer.weight, weight
-    if not bias:
-        return
-    seen = rows
-    for entry in (engine.quantizers[name] for name in site.inputs.values()):
-        seen = rows if entry._follows or not entry._has_range() else entry(rows)
-    drift = (quantized(weight) @ seen.mean(1)[..., None] - original @ mean.mT).flatten()
-    if site.fold is not None:
-        running_mean = lookup(engine.root, site.fold.mean)
-        yield running_mean, running_mean + drift
-    elif (own := layer.biases[site.name]) is not None:
-        yield own, own - drift
+    bias = bias and offset is not None and len(layer.biases) == 1
+    means = Rows(*(part.mean(1, keepdim=True) for part in rows))
+    if rounders and quantizer.format.type == "int":
+        if bias:  # An error that is the same for all rows is the bias's to correct.
+            rows = Rows(*(part - mean for part, mean in zip(rows, means, strict=True)))
+        some = slice(None, None, -(-rows.exact.shape[1] // _JUDGED_ROWS))
+        candidates = [layer.weight, *(_rounded(quantizer, layer, affine, rounder, rows) for rounder in rounders)]
+        layer.weight.copy_(min(candidates, key=lambda w: float(rows.errors(values(w), original, some).square().sum())))
+    if bias and offset is not None:
+        drift = means.errors(values(layer.weight), original, slice(None)).flatten().nan_to_num(0, 0, 0)
+        offset.add_(drift.to(offset.dtype), alpha=-1 if site.fold is None else 1)
 
 
-def _rounded(quantizer: Quantizer, layer: Layer, affine: folding.Affine | None, rounder: Callable[[Choice], Tensor]) -> Tensor:
+def _rounded(quantizer: Quantizer, layer: Layer, affine: folding.Affine | None, rounder: Rounder, rows: Rows) -> Tensor:
     """Return the weight on the levels that ``rounder`` chooses."""
     groups, shape, gain = quantizer._groups, layer.weight.shape, layer.weight.new_ones((), dtype=torch.float32)
     if affine is not None and not quantizer._commutes_with_fold:
@@ -76,6 +62,6 @@ def _rounded(quantizer: Quantizer, layer: Layer, affine: folding.Affine | None, 
         fixed = ((weight == low) | (weight == high)) & ((weight != 0) | (low == high))
         least, most = (torch.where(fixed, weight, end) / grid.scale for end in (low, high))
         lowest, highest = least.round().clamp(lowest, highest), most.round().clamp(lowest, highest)
-    choice = Choice(*(layer.as_matrices(part) for part in (position, grid.scale / gain.abs(), lowest, highest)))
-    levels = layer.as_weight(rounder(choice)).clamp(least, most) * grid.scale / gain
+    choice = Choice(*(layer.as_matrices(part) for part in (position, grid.scale / gain, lowest, highest)))
+    levels = layer.as_weight(rounder(choice, rows)).clamp(least, most) * grid.scale / gain
     return torch.where(least == most, layer.weight.detach(), levels.to(layer.weight.dtype))

@@ -12,6 +12,7 @@ from qatkit.errors import QuantizationError
 from qatkit.graph.inputs import Inputs
 
 _MASKED = 1e4  # Magnitudes from here on in logits are masks, not scores.
+_TINY = 1e-20
 
 
 def _named(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -51,22 +52,25 @@ def distillation_loss(ours: Any, theirs: Any, inputs: Inputs) -> Tensor:
     for (name, output), (_, target) in zip(outputs, targets, strict=True):
         if isinstance(mask, Tensor) and output.dim() > 2 and mask.shape == output.shape[:2] and not mask.all():
             output, target = output[mask.bool()], target[mask.bool()]
-        output, target = output.float(), target.float()
-        limit = _MASKED if "logits" in name else 1e30
-        low, high = torch.aminmax(target)
-        if not -limit < low <= high < limit:
-            real = target.abs() < limit
-            output, target = (torch.where(real, side, -limit * ("logits" in name)) for side in (output, target))
-            power = torch.where(real, target, 0).square().mean()
-        else:
-            power = torch.linalg.vector_norm(target).square() / target.numel()
-        terms.append(F.mse_loss(output, target) / power.clamp_min(1e-20))
-        if "logits" in name and output.dim() > 1 and output.shape[-1] > 1:
-            terms.append(_divergence(output.flatten(0, -2), target.flatten(0, -2)))
+        terms.append(_distance(output.float(), target.float(), "logits" in name))
     return torch.stack(terms).sum()
 
 
-def _divergence(logits: Tensor, target: Tensor) -> Tensor:
-    logs = target.log_softmax(-1)
-    probabilities = logs.exp()
-    return F.cross_entropy(logits, probabilities) + torch.linalg.vecdot(probabilities, logs).mean()
+def _distance(output: Tensor, target: Tensor, is_logits: bool) -> Tensor:
+    low, high = torch.aminmax(target)
+    limit, real = _MASKED if is_logits else 1e30, None
+    if not -limit < low <= high < limit:
+        real = target.abs() < limit
+        output, target = torch.where(real, output, 0), torch.where(real, target, 0)
+    power = torch.linalg.vector_norm(target).square() / target.numel()
+    squared = F.mse_loss(output, target) / power.clamp_min(_TINY)
+    if not (output.dim() == 2 or (output.dim() > 2 and is_logits)) or output.shape[-1] == 1:
+        return squared
+    if real is not None:
+        output, target = torch.where(real, output, -_MASKED), torch.where(real, target, -_MASKED)
+    logs = target.flatten(0, -2).log_softmax(-1)
+    divergence = F.kl_div(output.flatten(0, -2).log_softmax(-1), logs, reduction="batchmean", log_target=True)
+    if is_logits:
+        return squared + divergence
+    # Rows that may be logits, embeddings or regressions. The geometric mean weighs both measures alike at any scale.
+    return (squared + _TINY).sqrt() * (squared + divergence.clamp_min(0) + _TINY).sqrt()

@@ -1,40 +1,40 @@
-"""A weighted op as a product of matrices, with a sample of the rows that it multiplies."""
+"""A weighted op as a product of matrices, and a sample of the rows that it multiplies."""
 
 import math
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from qatkit.graph.calls import ROLES, Call
-from qatkit.graph.engine import Engine
-from qatkit.graph.inputs import Inputs
 from qatkit.graph.plan import Site
-from qatkit.kernels import Grid
-from qatkit.tuning.batches import FloatRun, run_batch
 
 _LEAST_ROWS, _ROWS_PER_INPUT = 8192, 4
-_SAMPLE_BYTES = 1 << 30  # The most that one pass over the batches gathers, unless one layer needs more.
 
 
+@dataclass(eq=False)
 class Layer:
     """The uses of one weight parameter. Its matrices are ``[groups, outputs, inputs]``.
 
     Attributes:
-        biases: by the name of each site that uses the weight, the parameter that is its bias, if there is one.
-        rows: ``[groups, n, inputs]``, drawn evenly from all that the weight multiplied in the float model.
+        biases: for each use in one run, the parameter that is its bias, if there is one.
     """
 
-    def __init__(self, site: Site, weight: Tensor, groups: int) -> None:
-        self.site, self.weight, self.groups = site, weight, groups
-        self.biases: dict[str, Tensor | None] = {}
-        self.inputs = weight.numel() // weight.shape[site.axis]
-        self.capacity = max(_LEAST_ROWS, _ROWS_PER_INPUT * self.inputs)
-        self.rows = torch.empty(groups, 0, self.inputs, device=weight.device)
-        self._keys = torch.empty(0)
-        self._random = torch.Generator().manual_seed(0)
+    name: str
+    site: Site
+    weight: Tensor
+    groups: int
+    biases: list[Tensor | None] = field(default_factory=list)
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.numel() // self.weight.shape[self.site.axis]
+
+    @property
+    def most_rows(self) -> int:
+        return max(_LEAST_ROWS, _ROWS_PER_INPUT * self.inputs)
 
     def as_matrices(self, like_weight: Tensor) -> Tensor:
         whole = like_weight.expand(self.weight.shape)
@@ -43,17 +43,38 @@ class Layer:
     def as_weight(self, matrices: Tensor) -> Tensor:
         return matrices.reshape(self.weight.movedim(self.site.axis, 0).shape).movedim(0, self.site.axis)
 
-    def sample(self, call: Call) -> None:
-        """Give each row a random key and keep those with the least, which is a uniform sample of the stream."""
-        x = call.get(ROLES[call.kind].input)
-        windows = _windows(x, call) if call.kind == "conv" else x.reshape(-1, self.inputs)
-        places = windows.shape[: windows.dim() - (self.weight.dim() - 1)]
-        keys = torch.cat([self._keys, torch.rand(math.prod(places), generator=self._random)])
-        kept = keys.topk(min(self.capacity, len(keys)), largest=False, sorted=False).indices.sort().values
-        old, new = kept[kept < len(self._keys)], kept[kept >= len(self._keys)] - len(self._keys)
-        fresh = windows[torch.unravel_index(new.to(x.device), places)].reshape(len(new), self.groups, self.inputs)
-        fresh = fresh.float().nan_to_num(0, 0, 0).transpose(0, 1)
-        self.rows, self._keys = torch.cat([self.rows[:, old.to(x.device)], fresh], dim=1), keys[kept]
+
+class Sample:
+    """Rows drawn evenly from a stream of a layer's calls. Streams of the same shapes give the same places.
+
+    Each row gets a random key, and those with the least keys are kept.
+    """
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer, self.keys = layer, torch.empty(0, dtype=torch.float64, device="cpu")
+        self._rows = torch.empty(layer.most_rows, layer.groups, layer.inputs, device=layer.weight.device)
+        self._random = torch.Generator().manual_seed(0)
+
+    @property
+    def rows(self) -> Tensor:
+        """``[groups, n, inputs]``"""
+        return self._rows[: len(self.keys)].transpose(0, 1)
+
+    def add(self, call: Call) -> None:
+        layer, x, held = self.layer, call.get(ROLES[call.kind].input), len(self.keys)
+        windows = _windows(x, call) if call.kind == "conv" else x.reshape(-1, layer.inputs)
+        places = windows.shape[: windows.dim() - (layer.weight.dim() - 1)]
+        drawn = torch.rand(math.prod(places), generator=self._random, dtype=torch.float64, device="cpu")
+        keys = torch.cat([self.keys, drawn])
+        count, kept = min(layer.most_rows, len(keys)), torch.zeros_like(keys, dtype=torch.bool)
+        kept[keys.topk(count, largest=False, sorted=False).indices] = True
+        slots, new = (
+            (~kept[:count] | (torch.arange(count, device="cpu") >= held)).nonzero()[:, 0],
+            kept[held:].nonzero()[:, 0],
+        )
+        fresh = windows[torch.unravel_index(new.to(x.device), places)].reshape(len(new), layer.groups, layer.inputs)
+        self._rows[slots.to(x.device)] = fresh.float().nan_to_num(0, 0, 0)
+        self.keys = keys[:count].index_copy(0, slots, drawn[new])
 
 
 def _windows(x: Tensor, call: Call) -> Tensor:
@@ -75,49 +96,3 @@ def _windows(x: Tensor, call: Call) -> Tensor:
     for axis, (span, stride, dilation) in enumerate(zip(spans, strides, dilations, strict=True), 2):
         x = x.unfold(axis, span, stride)[..., ::dilation]
     return x.movedim(1, len(kernel) + 1)
-
-
-class _Sampling(FloatRun):
-    """Adds the layers that it meets to ``layers``, and samples those in ``wanted``."""
-
-    def __init__(self, engine: Engine, layers: dict[str, Layer], wanted: set[str]) -> None:
-        super().__init__(engine)
-        self.layers, self.wanted = layers, wanted
-
-    def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
-        name = site.weights[0] or ""
-        if site.kind in ("conv", "linear", "matmul", "addmm") and self.engine.quantizers[name].enabled:
-            weight, bias = call.get(ROLES[site.kind].weight), call.get(ROLES[site.kind].bias)
-            if isinstance(weight, nn.Parameter):
-                if name not in self.layers:
-                    self.layers[name] = Layer(site, weight, call.option(6, "groups", 1) if site.kind == "conv" else 1)
-                layer = self.layers[name]
-                plain = isinstance(bias, nn.Parameter) and bias.shape == (weight.shape[site.axis],)
-                layer.biases[site.name] = bias if plain and not {"alpha", "beta"} & call.kwargs.keys() else None
-                if name in self.wanted and site.axis == layer.site.axis:
-                    layer.sample(call)
-        return call.run()
-
-
-def sampled_layers(engine: Engine, batches: list[Inputs]) -> tuple[int, Iterator[Layer]]:
-    """Return how many layers there are, and them in turn. Each loses its rows when the next is asked for."""
-    layers: dict[str, Layer] = {}
-
-    def run(some: list[Inputs], wanted: list[str]) -> None:
-        with engine.running(lambda e, _: _Sampling(e, layers, set(wanted))):
-            for index, inputs in enumerate(some):
-                run_batch(engine.root, inputs.copied(), index)
-
-    def in_turn() -> Iterator[Layer]:
-        done: set[str] = set()
-        while pending := [name for name in layers if name not in done]:
-            sizes = torch.tensor([4 * layers[n].groups * layers[n].inputs * layers[n].capacity for n in pending])
-            wanted = pending[: max(1, int((sizes.cumsum(0) <= _SAMPLE_BYTES).sum()))]
-            run(batches, wanted)
-            done.update(wanted)
-            for layer in (layers[name] for name in wanted if layers[name].rows.numel()):
-                yield layer
-                layer.rows = layer.rows.new_empty(0)
-
-    run(batches[:1], [])
-    return len(layers), in_turn()

@@ -1,7 +1,7 @@
 """Batch-norm statistics of the quantized model."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from qatkit.collectives import average_over_ranks
 from qatkit.graph.engine import Engine
 from qatkit.graph.inputs import Inputs
-from qatkit.tuning.batches import run_batch
+from qatkit.tuning.batches import rows_of, run_batch
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
@@ -33,19 +33,21 @@ def batch_statistics(engine: Engine) -> Iterator[None]:
 
 
 @torch.no_grad()
-def reestimate(engine: Engine, model: nn.Module, batches: Iterable[Inputs]) -> None:
+def reestimate(engine: Engine, batches: list[Inputs]) -> None:
     """Set the running statistics to their mean over ``batches``.
 
     A weight that changes its code moves a channel's statistics by a jump, which a moving average trails.
     """
     norms = batch_norms(engine.root)
     momenta = [norm.momentum for norm in norms]
+    # A much shorter last batch would count as much as the others, and one of a single row has no variance.
+    usable = [inputs for inputs in batches if norms and 2 * rows_of(inputs) > rows_of(batches[0])]
     try:
         with batch_statistics(engine):
-            for index, inputs in enumerate(batches if norms else ()):
+            for index, inputs in enumerate(usable):
                 for norm in norms:
                     norm.momentum = 1 / (index + 1)
-                run_batch(model, inputs.copied(), index)
+                run_batch(engine.root, inputs.copied(), index)
     finally:
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum

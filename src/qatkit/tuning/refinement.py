@@ -1,5 +1,6 @@
 """``refine``: the corrections that change weights without training."""
 
+import copy
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -16,11 +17,12 @@ from qatkit.quantizers.format import check_choice
 from qatkit.quantizers.gptq import compensated_rounding
 from qatkit.tuning.batches import inputs_of
 from qatkit.tuning.calibration import is_calibrated, set_ranges
-from qatkit.tuning.corrections import Rounder, corrections
+from qatkit.tuning.corrections import Rounder, correct
 from qatkit.tuning.equalization import equalize
-from qatkit.tuning.layers import sampled_layers
+from qatkit.tuning.layers import Layer
 from qatkit.tuning.norms import reestimate
 from qatkit.tuning.snapshot import undone_on_failure
+from qatkit.tuning.stages import find_layers, with_rows
 
 ROUNDERS: dict[str, Rounder] = {"gptq": compensated_rounding, "adaround": learned_rounding}
 METHODS = ("equalization", *ROUNDERS, "bias", "batch_norm")
@@ -52,19 +54,16 @@ def refine(model: nn.Module, batches: Iterable[Any], *, methods: Iterable[str] |
             set_ranges(engine, data)
         rounders = [rounder for name, rounder in ROUNDERS.items() if name in chosen]
         if rounders or "bias" in chosen:
-            correct_layers(engine, data, rounders, bias="bias" in chosen)
+            original = engine_of(copy.deepcopy(engine.root))
+            correct_layers(engine, original, find_layers(engine, data), data, rounders, bias="bias" in chosen)
         if "batch_norm" in chosen:
-            reestimate(engine, engine.root, data)
+            reestimate(engine, data)
 
 
-def correct_layers(engine: Engine, data: list[Inputs], rounders: list[Rounder], *, bias: bool) -> None:
-    count, layers = sampled_layers(engine, data)
-    # Nothing is written until the end, so that every layer is held against the same float model.
-    changes = [
-        change
-        for layer in track(layers, "Refining", total=count)
-        for change in corrections(engine, layer, rounders, bias=bias)
-    ]
-    for tensor, values in changes:
-        tensor.copy_(values)
+def correct_layers(
+    engine: Engine, original: Engine, layers: list[Layer], data: list[Inputs], rounders: list[Rounder], *, bias: bool
+) -> None:
+    """Correct ``layers`` in turn, toward the float model of ``original``. All ranks end with the first one's result."""
+    for layer, rows in track(with_rows(engine, original, layers, data), "Refining", total=len(layers)):
+        correct(engine, layer, rows, rounders, bias=bias)
     copy_from_first_rank([*engine.root.parameters(), *engine.root.buffers()])

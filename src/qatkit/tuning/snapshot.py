@@ -12,11 +12,10 @@ from qatkit.quantizers.quantizer import Quantizer
 class Snapshot:
     """The values of a model's parameters and buffers. Restoring writes into the same tensors."""
 
-    def __init__(self, model: nn.Module, *, frozen_too: bool = True) -> None:
+    def __init__(self, model: nn.Module, *, parameters: bool = True) -> None:
         self.model = model
-        tensors = [*model.named_parameters(), *model.named_buffers()]
-        kept = [(n, t) for n, t in tensors if frozen_too or t.requires_grad or not isinstance(t, nn.Parameter)]
-        self.values = {name: tensor.detach().clone() for name, tensor in kept}
+        tensors = [*(model.named_parameters() if parameters else ()), *model.named_buffers()]
+        self.values = {name: tensor.detach().clone() for name, tensor in tensors}
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -1,0 +1,71 @@
+"""A user's batches as an endless stream to train on, with some held back."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from qatkit.errors import QuantizationError
+from qatkit.graph.engine import Engine
+from qatkit.graph.inputs import Inputs, check_batches, device_of
+from qatkit.tuning.batches import inputs_of
+
+_HEAD, _HELD_EVERY = 72, 9
+_KEPT_BYTES = 1 << 30
+
+
+class Batch(NamedTuple):
+    """The model's arguments, and the batch as it came, with its labels."""
+
+    inputs: Inputs
+    whole: Any
+
+
+class Feed:
+    """Holds back every ninth of the first 72 batches. A single batch has to serve for both training and judging.
+
+    Attributes:
+        sample: the other batches among those first ones.
+    """
+
+    def __init__(self, engine: Engine, batches: Iterable[Any], *, holds_back: bool) -> None:
+        self._engine, self._source = engine, check_batches(batches)
+        self._rest = iter(self._source)
+        self._once, self._bytes = self._rest is self._source, 0
+        head: list[Batch] = []
+        for batch in self._read(itertools.islice(self._rest, _HEAD)):
+            head.append(batch)
+            if not self._fits(batch) and len(head) > 1:
+                break
+        if not head:
+            raise QuantizationError("finetune needs batches, but there were none (a generator can be read only once)")
+        self._held_places = range(0, len(head) if holds_back and len(head) > 1 else 0, _HELD_EVERY)
+        self.sample = [batch for place, batch in enumerate(head) if place not in self._held_places]
+        self.held = [head[place] for place in self._held_places] or head[:1]
+
+    def _read(self, batches: Iterable[Any]) -> Iterator[Batch]:
+        device = device_of(self._engine.root)
+        for batch in batches:
+            whole = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
+            yield Batch(next(inputs_of(self._engine, [whole])), whole)
+
+    def _fits(self, batch: Batch) -> bool:
+        self._bytes += sum(tensor.nbytes for tensor in batch.inputs.tensors())
+        return self._bytes <= _KEPT_BYTES
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Go through the batches again and again. Of those that can be read only once, the first GB comes again."""
+        kept = list(self.sample)
+        yield from self.sample
+        for batch in self._read(self._rest):
+            if self._once and self._fits(batch):
+                kept.append(batch)
+            yield batch
+        while not self._once:
+            self._once = True  # Stays so if this pass is empty, as it is for an iterable that hides a generator.
+            for batch in self._read(b for place, b in enumerate(self._source) if place not in self._held_places):
+                self._once = False
+                yield batch
+        yield from itertools.cycle(kept)

@@ -1,0 +1,213 @@
+"""``finetune``: quantization-aware training without labels, by distillation."""
+
+import contextlib
+import copy
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from qatkit.collectives import average_over_ranks
+from qatkit.errors import QuantizationError
+from qatkit.graph.engine import engine_of
+from qatkit.graph.inputs import device_of, evaluating
+from qatkit.progress import track
+from qatkit.quantizers.format import check_integer
+from qatkit.quantizers.gptq import compensated_rounding
+from qatkit.tuning import norms
+from qatkit.tuning.batches import rows_of, run_batch
+from qatkit.tuning.calibration import is_calibrated, set_ranges
+from qatkit.tuning.distillation import distillation_loss
+from qatkit.tuning.feed import Batch, Feed
+from qatkit.tuning.optimizer import Optimizer
+from qatkit.tuning.refinement import correct_layers
+from qatkit.tuning.snapshot import Snapshot, undone_on_failure
+from qatkit.tuning.stages import find_layers
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_CHECKS = 4
+_FREEZE_AT = 0.9  # The share of the steps after which batch norms keep still, for the weights to settle against.
+_BATCH_NOISE = 1.25  # How much worse the loss may be on batch statistics for training to use them.
+
+
+def finetune(
+    model: Model,
+    batches: Iterable[Any],
+    *,
+    steps: int = 300,
+    teacher: Callable[..., Any] | None = None,
+    loss: Callable[..., Tensor] | None = None,
+    evaluate: Callable[[nn.Module], float] | None = None,
+) -> Model:
+    """Train a prepared model, in place, to give its teacher's outputs, and return it in the best state that it reached.
+
+    It calibrates the model if need be, makes ``refine``'s default corrections, and trains without dropout. The state
+    on entry competes too, so the model never gets worse. Ctrl-C leaves the best state so far; any other failure leaves
+    the model as it was.
+
+    Args:
+        batches: as for ``calibrate``, and read again as often as ``steps`` needs. Labels are not needed.
+        teacher: takes the model's arguments. By default a float copy of the model as it is now.
+        loss: ``loss(output, teacher_output)``, or with a third parameter for the whole batch, labels included.
+        evaluate: ``evaluate(model)`` gives a score, and higher is better. By default the loss on batches that are
+            held back decides.
+    """
+    Finetuning(model, batches, steps=steps, teacher=teacher, loss=loss, evaluate=evaluate).run()
+    return model
+
+
+class Finetuning:
+    """One run of ``finetune``."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Iterable[Any],
+        *,
+        steps: int,
+        teacher: Callable[..., Any] | None = None,
+        loss: Callable[..., Tensor] | None = None,
+        evaluate: Callable[[nn.Module], float] | None = None,
+    ) -> None:
+        self.engine = engine_of(model)
+        self.model = self.engine.root
+        check_integer("finetune", "steps", steps, 0)
+        for name, value in (("teacher", teacher), ("loss", loss), ("evaluate", evaluate)):
+            if value is not None and not callable(value):
+                raise QuantizationError(f"finetune: {name} must be callable or None, not {type(value).__name__}")
+        if isinstance(teacher, nn.Module) and set(teacher.parameters()) & {
+            p for p in model.parameters() if p.requires_grad
+        }:
+            raise QuantizationError("finetune: the teacher shares parameters with the model; pass a copy, or None")
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
+            raise QuantizationError("finetune: no parameter of the model requires a gradient")
+        self.steps, self.teacher, self.user_loss, self.evaluate = steps, teacher, loss, evaluate
+        self.loss_takes_batch = loss is not None and _required_arguments(loss) > 2
+        self.feed = Feed(self.engine, batches, holds_back=evaluate is None)
+        # The corrections and estimates that precede training should not outlast it.
+        self.sample = [batch.inputs for batch in self.feed.sample[: max(8, steps // 4)]]
+        self.best: Snapshot | None = None
+        self.best_score = -math.inf
+
+    def run(self) -> None:
+        interrupt = None
+        with undone_on_failure(self.model), self._undisturbed():
+            original = engine_of(copy.deepcopy(self.model))
+            original.runner = None
+            self.teacher = self.teacher or original.root
+            if not is_calibrated(self.engine):
+                set_ranges(self.engine, self.sample)
+            self._keep_if_best()
+            try:
+                if self.steps:
+                    layers = [layer for layer in find_layers(self.engine, self.sample) if layer.weight.requires_grad]
+                    correct_layers(self.engine, original, layers, self.sample, [compensated_rounding], bias=True)
+                    self._keep_if_best()
+                    self._restore_best()
+                    self._train()
+            except KeyboardInterrupt as error:
+                interrupt = error
+            self._restore_best()
+        if interrupt is not None:
+            raise interrupt
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """Work in eval mode, which is what gets deployed, and give back the modes, gradients and random state."""
+        gradients = {parameter: parameter.grad for parameter in self.model.parameters()}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            for module in (self.model, self.teacher):
+                if isinstance(module, nn.Module):
+                    stack.enter_context(evaluating(module))
+            if device_of(self.model).type == "cuda" and any(isinstance(m, nn.RNNBase) for m in self.model.modules()):
+                stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # It has no backward in eval mode.
+            try:
+                self.model.zero_grad()
+                yield
+            finally:
+                for parameter, gradient in gradients.items():
+                    parameter.grad = gradient
+
+    def _train(self) -> None:
+        optimizer, live_until = Optimizer(self.engine, self.steps), self._steps_on_batch_statistics()
+        checks = {math.ceil(self.steps * (index + 1) / _CHECKS) for index in range(_CHECKS)}
+        usual_rows = rows_of(self.sample[0])
+        for step, batch in track(enumerate(itertools.islice(self.feed, self.steps)), "Fine-tuning", self.steps):
+            live = step < live_until and 2 * rows_of(batch.inputs) > usual_rows
+            with norms.batch_statistics(self.engine) if live else contextlib.nullcontext(), torch.enable_grad():
+                loss = self._loss(batch, step)
+                if not loss.requires_grad:
+                    raise QuantizationError("finetune: the loss has no gradient; it must depend on the model's output")
+                optimizer.step(loss, step)
+            if step < live_until and step + 1 in (*checks, live_until):
+                norms.reestimate(self.engine, self.sample)
+            if step + 1 in checks:
+                self._keep_if_best()
+
+    def _steps_on_batch_statistics(self) -> int:
+        """Return for how long batch norms follow the batches: not at all if that adds much noise of its own."""
+        last = int(_FREEZE_AT * self.steps)
+        last = last if self.engine.plan.freeze_bn is None else min(last, self.engine.plan.freeze_bn)
+        if not last or not norms.batch_norms(self.model) or rows_of(self.sample[0]) < 2:
+            return 0
+        some = [batch for batch in self.feed.sample[:4] if rows_of(batch.inputs) > 1]
+        still, buffers = self._mean_loss(some), Snapshot(self.model, parameters=False)
+        with norms.batch_statistics(self.engine):
+            live = self._mean_loss(some)
+        buffers.restore()
+        return last if live <= still + (_BATCH_NOISE - 1) * abs(still) else 0
+
+    def _loss(self, batch: Batch, index: int) -> Tensor:
+        with torch.no_grad():
+            theirs = run_batch(self.teacher, batch.inputs.copied(), index, "teacher")
+        ours = run_batch(self.model, batch.inputs.copied(), index)
+        if self.user_loss is None:
+            return distillation_loss(ours, theirs, batch.inputs)
+        loss = self.user_loss(ours, theirs, *[batch.whole] * self.loss_takes_batch)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise QuantizationError(f"finetune: loss must return a tensor of one element, not {found}")
+        return loss.reshape(())
+
+    def _mean_loss(self, batches: list[Batch]) -> float:
+        return self._over_ranks(sum(float(self._loss(b, index)) for index, b in enumerate(batches)) / len(batches))
+
+    def _over_ranks(self, value: float) -> float:
+        shared = torch.tensor(value, dtype=torch.float64, device=device_of(self.model))
+        average_over_ranks([shared])
+        return float(shared)
+
+    def _score(self) -> float:
+        if self.evaluate is None:
+            return -self._mean_loss(self.feed.held)
+        try:
+            score = self.evaluate(self.model)
+        finally:
+            self.model.eval()
+        if not isinstance(score, Tensor | int | float) and not hasattr(score, "__float__"):
+            raise QuantizationError(f"finetune: evaluate must return a number, not {type(score).__name__}")
+        return self._over_ranks(float(score))
+
+    def _keep_if_best(self) -> None:
+        """Among equals the later state wins, as it is closer to the teacher."""
+        score = self._score()
+        if self.best is None or score >= self.best_score:
+            self.best, self.best_score = Snapshot(self.model), -math.inf if math.isnan(score) else score
+
+    def _restore_best(self) -> None:
+        if self.best is not None:
+            self.best.restore()
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    try:
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    except (TypeError, ValueError):
+        return 0
+    return sum(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)

@@ -1,0 +1,75 @@
+"""Adam with rates that follow from the grids, so that one schedule suits every model and width."""
+
+import math
+import statistics
+
+import torch
+from torch import Tensor
+
+from qatkit.collectives import average_over_ranks, is_distributed
+from qatkit.graph.engine import Engine
+from qatkit.quantizers.format import Format
+
+_MATRIX_RATE = 0.15  # In steps of a weight's grid, over the root of how many such weights add up in an output.
+_VECTOR_RATE = 0.003
+_WARM_UP = 0.05
+
+
+def _rms(tensor: Tensor) -> float:
+    return float(tensor.detach().float().square().mean().sqrt())
+
+
+def _coarseness(format: Format) -> float:
+    """Return a grid's step over the size of its values. A good grid spans about five times that size."""
+    return 5 / 2 ** (format.bits if format.type == "int" else 6)
+
+
+def _rates(engine: Engine) -> dict[Tensor, float]:
+    """Adam moves a value by about its rate, and what counts is how that compares with the rounding."""
+    stored = {name: p for name, p in engine.root.named_parameters() if p.requires_grad and p.numel()}
+    formats = [q.format for q in engine.quantizers.values() if q._role == "weight" or q.format.bits < 8]
+    typical = statistics.median(map(_coarseness, formats or [Format()]))
+    axes = {name: site.axis for site in engine.plan.sites() for name in site.weights}
+    grids = set(engine.parameters())
+
+    def rate(name: str, parameter: Tensor) -> float:
+        if parameter in grids:  # Logarithms of steps.
+            return _VECTOR_RATE * typical
+        if sum(size > 1 for size in parameter.shape) < 2 and name not in axes:
+            return _VECTOR_RATE * typical * max(_rms(parameter), 0.1)
+        step = (_coarseness(engine.quantizers[name].format) if name in axes else typical) * (_rms(parameter) or 0.01)
+        return _MATRIX_RATE * step / math.sqrt(parameter.numel() / parameter.shape[axes.get(name, 0)])
+
+    return {parameter: rate(name, parameter) for name, parameter in stored.items()}
+
+
+class Optimizer:
+    """Trains every parameter that asks for a gradient. Those of 16 bits get float32 twins, in which small steps add up."""
+
+    def __init__(self, engine: Engine, steps: int) -> None:
+        rates = _rates(engine)
+        self.parameters, self.rates, self.steps = list(rates), list(rates.values()), steps
+        self.twins = [p if p.element_size() > 2 else p.detach().float() for p in self.parameters]
+        fused = all(type(twin) in (Tensor, torch.nn.Parameter) and twin.is_floating_point() for twin in self.twins)
+        groups = [{"params": [twin]} for twin in self.twins]
+        self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=fused)
+
+    def step(self, loss: Tensor, step: int) -> None:
+        """Descend ``loss``, averaged over all ranks. The rates rise briefly, then fall in a straight line to zero."""
+        loss.backward()
+        if is_distributed():
+            for parameter in self.parameters:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        average_over_ranks(gradients)
+        share = min((step + 1) / (_WARM_UP * self.steps + 1), (self.steps - step) / ((1 - _WARM_UP) * self.steps + 1))
+        for group, rate in zip(self.adam.param_groups, self.rates, strict=True):
+            group["lr"] = rate * share
+        apart = [(p, twin) for p, twin in zip(self.parameters, self.twins, strict=True) if p is not twin]
+        for parameter, twin in apart:
+            twin.grad, parameter.grad = None if parameter.grad is None else parameter.grad.float(), None
+        if torch.nn.utils.get_total_norm(gradients).isfinite():
+            self.adam.step()
+        self.adam.zero_grad()
+        for parameter, twin in apart:
+            parameter.detach().copy_(twin)
