@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import itertools
 import random
 import tempfile
 from pathlib import Path
@@ -74,7 +75,7 @@ class Bench:
         )
         self.score("int8, ONNX Runtime's quantizer")
         model = self.calibrated("int8")
-        qatkit.refine(model, self.calibration)
+        qatkit.refine(model, itertools.islice(self.training, 16))
         logits = self.score("int8, refined", model)
         with torch.no_grad():
             report.show("file against the model", closeness(logits, torch.cat([model(**b) for b in self.batches])))
@@ -94,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder of photos named <class index>_*.jpg")
     parser.add_argument("--parts", nargs="+", choices=("methods", "int8", "w4a8"), default=("int8", "w4a8"))
-    parser.add_argument("--steps", type=int, default=400, help="of fine-tuning at 4 bits")
+    parser.add_argument("--steps", type=int, default=160, help="of fine-tuning at 4 bits")
     args = parser.parse_args()
     paths = sorted(args.data.glob("*_*.jpg"))
     if len(paths) < 40:

@@ -76,6 +76,8 @@ def test_zero_negative_and_tiny_gammas_fold_exactly(path, weight):
     calibrated(model, x, Recipe(weight=weight))
     result = qatkit.export(model, x, path)
     assert result.snr > 45 and not result.float_layers
+    stored = {tensor.data_type for tensor in onnx.load(path).graph.initializer if tensor.name.endswith("weight.codes")}
+    assert (stored == {onnx.TensorProto.INT4}) == (weight.bits == 4)
 
 
 @pytest.mark.parametrize(

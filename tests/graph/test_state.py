@@ -176,3 +176,17 @@ def test_ranges_catch_up_with_training_even_without_a_backward():
     for _ in range(40):
         held = model(torch.full((1, 2), 2.0))
     assert held.requires_grad and qatkit.quantizers(model)[INPUT].scale * 255 > 1.8
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_an_optimizer_made_before_prepare_is_noticed(early, recwarn):
+    model, x = torch.nn.Linear(8, 4), torch.randn(4, 8)
+    floats = list(model.parameters())
+    qatkit.prepare(model, x, "w4a8")
+    optimizer = torch.optim.SGD(floats if early else model.parameters(), 0.01)
+    for step in range(20):
+        model(x).square().mean().backward()
+        if step % 6 == 5:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert sum("no optimizer moves them" in str(warning.message) for warning in recwarn) == early

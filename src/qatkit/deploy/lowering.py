@@ -49,7 +49,7 @@ class _Writer(Builder):
         self.script, self.target, self.dynamic = script, target, DynamicWriter(self)
         self.lowered = Lowered({}, {})
         self.quantized: dict[tuple[ir.Value, str, float, float], _Codes] = {}
-        self.unpacked: dict[ir.Value, ir.Value] = {}
+        self.unpacked: dict[tuple[ir.Value, ir.Value | None], ir.Value] = {}
 
     def lower(self, node: ir.Node) -> None:
         self.place, use = node, node.attributes["use"].as_int()
@@ -179,12 +179,7 @@ class _Writer(Builder):
         if nibbles is not None and packed:
             dtype = nibbles.numpy()
         if nibbles is not None and not packed and self.target.unpacks:
-            # The integer kernels take bytes. The runtime folds this Cast when it loads the file.
-            small = self.constant(f"{weight.name}.codes", codes.astype(nibbles.numpy()))
-            if small not in self.unpacked:
-                wide = int(ir.DataType.from_numpy(dtype))
-                self.unpacked[small] = self.emit("Cast", f"{small.name}.unpacked", small, to=wide)
-            stored = self.unpacked[small]
+            stored = self.unpacking(weight, codes, nibbles)
         else:
             stored = self.constant(f"{weight.name}.codes", codes.astype(dtype, copy=False))
         return _Codes(
@@ -194,6 +189,25 @@ class _Writer(Builder):
             if zero is None
             else self.constant(f"{weight.name}.zero_point", zero.astype(codes.dtype).astype(dtype)),
         )
+
+    def unpacking(self, weight: FrozenWeight, codes: np.ndarray, nibbles: ir.DataType) -> ir.Value:
+        """Store nibbles and return the bytes that integer kernels take. The runtime folds these nodes on loading."""
+        wide, signs = int(ir.DataType.from_numpy(codes.dtype)), None
+        if nibbles == ir.DataType.INT4 and codes.max() > 7:
+            # A negative gamma has turned -8 into 8 in some channels, so those are stored negated.
+            others = tuple(axis for axis in range(codes.ndim) if axis != weight.groups.axis)
+            signs = np.where(codes.max(others, keepdims=True) > 7, -1, 1).astype(np.int32)
+        small = self.constant(
+            f"{weight.name}.codes", (codes if signs is None else codes * signs).astype(nibbles.numpy())
+        )
+        factors = None if signs is None else self.constant(f"{weight.name}.signs", signs)
+        if (small, factors) not in self.unpacked:
+            value = small
+            if factors is not None:
+                value = self.emit("Cast", f"{small.name}.widened", small, to=int(ir.DataType.INT32))
+                value = self.emit("Mul", f"{small.name}.signed", value, factors)
+            self.unpacked[small, factors] = self.emit("Cast", f"{small.name}.unpacked", value, to=wide)
+        return self.unpacked[small, factors]
 
     def weight(self, index: int, transposed: bool) -> ir.Value:
         weight = self.script.layers[index].frozen.weight
@@ -268,12 +282,10 @@ def _in_whole_blocks(weight: FrozenWeight) -> FrozenWeight:
 
 
 def _nibble_type(weight: FrozenWeight) -> ir.DataType | None:
-    """Return the 4-bit type that holds a weight's codes, if one does: a negative gamma can turn -8 into 8."""
+    """Return the 4-bit type that holds a weight's codes, if one does."""
     if weight.bits > 4:
         return None
-    if weight.zero_point is not None:
-        return ir.DataType.UINT4
-    return ir.DataType.INT4 if int(weight.codes.max()) < 8 else None
+    return ir.DataType.INT4 if weight.zero_point is None else ir.DataType.UINT4
 
 
 def _activation_codes(use: Activation, signed: bool) -> tuple[Any, int, int, int]:

@@ -15,6 +15,7 @@ from qatkit.graph.frames import Interceptor, lookup, wrap
 from qatkit.graph.inputs import device_of
 from qatkit.graph.plan import Plan
 from qatkit.graph.simulation import Simulation
+from qatkit.graph.watch import OptimizerWatch
 from qatkit.quantizers.advance import advance
 from qatkit.quantizers.format import Format, Role
 from qatkit.quantizers.quantizer import KeepsPrecision, Quantizer
@@ -46,9 +47,10 @@ class Engine(KeepsPrecision):
         self.__dict__["root"] = root  # Not a child: it is our parent.
         self.plan, self.steps, self.number = plan, 0, compiled.register(self)
         self.quantizers: dict[str, Quantizer] = {}
-        self.runner: Runner | None = Simulation
+        self.runner: Runner = Simulation
         self._overrides: list[Runner | None] = []
         self.clock = StepClock(self._advance)
+        self._watch = OptimizerWatch()
         self.unplanned: set[str] = set()
         self._prefix: str | None = None
         self._build()
@@ -57,7 +59,7 @@ class Engine(KeepsPrecision):
         return {**self.__dict__, "_overrides": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({**state, "_watch": OptimizerWatch()})
         self.number = compiled.register(self)
 
     def refresh(self) -> None:
@@ -139,6 +141,7 @@ class Engine(KeepsPrecision):
 
     def _advance(self) -> None:
         advance(self.activations())
+        self._watch.step(self.root, self.quantizers.values())
         self._count(self.steps + 1)
 
     def reset(self) -> None:

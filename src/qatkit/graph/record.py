@@ -16,6 +16,7 @@ from qatkit.graph.frames import Frame, Interceptor, ScopedForward, unwrap, wrap
 from qatkit.graph.inputs import Inputs, evaluating
 from qatkit.graph.plan import Scope, Site
 from qatkit.nn.absmax import AbsMaxQuantizer
+from qatkit.quantizers.quantizer import recheck_ranges
 
 _MASKED = -9984.0  # -1e4, as bfloat16 rounds it.
 _READS_VALUES = frozenset({"item", "bool", "float", "int", "tolist", "numpy", "array", "equal", "allclose"})
@@ -179,6 +180,7 @@ def keeping_buffers(model: nn.Module) -> Iterator[None]:
         for buffer, copy in copies:
             if buffer.shape == copy.shape and not buffer.is_meta and not torch.equal(buffer, copy):
                 buffer.copy_(copy)
+        recheck_ranges(model)
 
 
 def record(model: nn.Module, example: Inputs) -> Recording:

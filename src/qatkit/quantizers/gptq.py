@@ -17,21 +17,34 @@ def _inverse_factor(gram: Tensor) -> Tensor:
 
 
 def _moments(rows: Rows, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Return XᵀX and XᵀE, for the quantized rows X and the output errors E that they cause, in one unit."""
+    """Return XᵀX for the quantized rows X, and for each half of them XᵀE, with E the output errors that they cause."""
     groups, _, inputs = rows.exact.shape
     unit = torch.linalg.vector_norm(rows.quantized, torch.inf, (1, 2), keepdim=True).clamp_min(1e-30)
-    gram, pull = weights.new_zeros(groups, inputs, inputs), torch.zeros_like(weights.mT)
-    for ours, exact in zip(*(part.split(2048, 1) for part in rows), strict=True):
+    gram, pulls = weights.new_zeros(groups, inputs, inputs), weights.new_zeros(2, *weights.mT.shape)
+    for part, (ours, exact) in enumerate(zip(*(side.tensor_split(4, 1) for side in rows), strict=True)):
         ours, noise = ours / unit, (exact - ours) / unit
         gram.baddbmm_(ours.mT, ours)
-        pull += ours.mT @ (noise @ weights.mT) if weights.shape[1] < inputs else ours.mT @ noise @ weights.mT
-    return gram, pull
+        pulls[part // 2] += (
+            ours.mT @ (noise @ weights.mT) if weights.shape[1] < inputs else ours.mT @ noise @ weights.mT
+        )
+    return gram, pulls
+
+
+def _undoing(factor: Tensor, pulls: Tensor) -> Tensor:
+    """Return the change of weights that best undoes the errors which are in the inputs already.
+
+    Most of those errors are noise that a regression would merely memorize, so the change is shrunk to the share on
+    which the two halves of the data agree.
+    """
+    first, second = (factor @ pull for pull in pulls)
+    shared = 4 * (first * second).sum() / (first + second).square().sum().clamp_min(1e-30)
+    return factor.mT @ (first + second) * shared.clamp(0, 1)
 
 
 def compensated_rounding(choice: Choice, rows: Rows) -> Tensor:
     """Return the codes. The inputs with the most energy go first, while the most weights are left to make up."""
     count, inputs = rows.exact.shape[1:]
-    gram, pull = _moments(rows, choice.position * choice.step)
+    gram, pulls = _moments(rows, choice.position * choice.step)
     order = gram.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True)
     gram = gram[:, order][:, :, order]
     energy = gram.diagonal(dim1=1, dim2=2)
@@ -40,8 +53,7 @@ def compensated_rounding(choice: Choice, rows: Rows) -> Tensor:
     energy += shrinkage * energy.median(1, keepdim=True).values + 1e-3 * energy + 1e-6
     factor = _inverse_factor(gram)
     position, step, lowest, highest = (part.mT[:, order].contiguous() for part in choice)
-    # Start from the weights that best undo the errors which are in the inputs already.
-    weights, codes = position * step + factor.mT @ (factor @ pull[:, order]), position
+    weights, codes = position * step + _undoing(factor, pulls[:, :, order]), position
     for start in range(0, inputs, _BLOCK):
         stop = min(start + _BLOCK, inputs)
         errors = torch.empty_like(weights[:, start:stop])

@@ -254,6 +254,13 @@ class Quantizer(KeepsPrecision):
             self._ready, self._seen = self._follows, None
 
 
+def recheck_ranges(model: nn.Module) -> None:
+    """Have a model's quantizers look again whether they have a range, after their buffers were put back."""
+    for module in model.modules():
+        if isinstance(module, Quantizer):
+            module._ready = module._follows
+
+
 def empty_statistics(device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         seen = torch.zeros(3, dtype=torch.float32, device=device)  # Filled there: a copy from the host would wait.

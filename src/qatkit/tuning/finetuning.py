@@ -19,7 +19,7 @@ from qatkit.progress import track
 from qatkit.quantizers.format import check_integer
 from qatkit.quantizers.gptq import compensated_rounding
 from qatkit.tuning import norms
-from qatkit.tuning.batches import rows_of, run_batch
+from qatkit.tuning.batches import FloatRun, rows_of, run_batch
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.distillation import distillation_loss
 from qatkit.tuning.feed import Batch, Feed
@@ -98,7 +98,7 @@ class Finetuning:
         interrupt = None
         with undone_on_failure(self.model), self._undisturbed():
             original = engine_of(copy.deepcopy(self.model))
-            original.runner = None
+            original.runner = lambda engine, _: FloatRun(engine)
             self.teacher = self.teacher or original.root
             if not is_calibrated(self.engine):
                 set_ranges(self.engine, self.sample)

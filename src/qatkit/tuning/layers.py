@@ -53,12 +53,13 @@ class Sample:
     def __init__(self, layer: Layer) -> None:
         self.layer, self.keys = layer, torch.empty(0, dtype=torch.float64, device="cpu")
         self._rows = torch.empty(layer.most_rows, layer.groups, layer.inputs, device=layer.weight.device)
+        self._arrivals, self._arrived = torch.zeros(layer.most_rows, dtype=torch.int64, device="cpu"), 0
         self._random = torch.Generator().manual_seed(0)
 
     @property
     def rows(self) -> Tensor:
-        """``[groups, n, inputs]``"""
-        return self._rows[: len(self.keys)].transpose(0, 1)
+        """``[groups, n, inputs]``, in the order in which they came."""
+        return self._rows[self._arrivals[: len(self.keys)].argsort().to(self._rows.device)].transpose(0, 1)
 
     def add(self, call: Call) -> None:
         layer, x, held = self.layer, call.get(ROLES[call.kind].input), len(self.keys)
@@ -74,6 +75,8 @@ class Sample:
         )
         fresh = windows[torch.unravel_index(new.to(x.device), places)].reshape(len(new), layer.groups, layer.inputs)
         self._rows[slots.to(x.device)] = fresh.float().nan_to_num(0, 0, 0)
+        self._arrivals[slots] = self._arrived + new
+        self._arrived += len(drawn)
         self.keys = keys[:count].index_copy(0, slots, drawn[new])
 
 

@@ -44,7 +44,7 @@ def _rates(engine: Engine) -> dict[Tensor, float]:
 
 
 class Optimizer:
-    """Trains every parameter that asks for a gradient. Those of 16 bits get float32 twins, in which small steps add up."""
+    """Trains every parameter that asks for a gradient. 16-bit ones get float32 twins, in which steps add up."""
 
     def __init__(self, engine: Engine, steps: int) -> None:
         rates = _rates(engine)

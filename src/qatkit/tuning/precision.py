@@ -23,8 +23,7 @@ from qatkit.tuning.trials import Trials, quietly
 
 MAX_BATCHES = 8
 
-# The widest code that fits two bytes, a byte and a nibble; and 3 bits, where a batch norm makes 4 outgrow a nibble.
-_WIDTHS = (16, 8, 4, 3)
+_WIDTHS = (16, 8, 4)  # The widest codes that fit two bytes, a byte and a nibble.
 _WORST = 1e6  # Stands for an infinite error, which would make all sums equal.
 _SLACK = 256  # Bytes for the names and shapes by which the graph of another example differs.
 
@@ -96,7 +95,7 @@ class _Search:
             activation = self.policy.format(node, "activation") if activations else None
             formats = target.formats(self._weight(node, bits), activation, node.name)
             layers.append((node, formats["weight"], activation if node.kind != "embedding" else None))
-        return sizes.layer_bytes(self.trials.root, target, layers)
+        return sizes.layer_bytes(target, layers)
 
     def _options(self, nodes: list[Node], allows_float: bool) -> list[_Option]:
         """List the widths that the target runs and that are smaller in the file than every wider one."""

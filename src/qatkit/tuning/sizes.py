@@ -11,11 +11,9 @@ from torch import nn
 from qatkit.deploy.exporting import export
 from qatkit.graph.calls import output_axis
 from qatkit.graph.dataflow import Node, Value
-from qatkit.graph.frames import lookup
 from qatkit.passes.targets import Target
 from qatkit.quantizers.format import Format
 from qatkit.quantizers.groups import Groups
-from qatkit.quantizers.ranges import RANGE_RULES
 
 _FLOAT = 4
 
@@ -42,7 +40,7 @@ def _batch_norm_after(node: Node) -> Node | None:
     return follower if follower is not None and "tensors" in follower.options else None
 
 
-def layer_bytes(root: nn.Module, target: Target, layers: Iterable[tuple[Node, Format | None, Format | None]]) -> int:
+def layer_bytes(target: Target, layers: Iterable[tuple[Node, Format | None, Format | None]]) -> int:
     """Count the weights, grids and biases of ops with these weight and activation formats. Tied ones count once."""
     stored: dict[Any, int] = {}
     for node, weight, activation in layers:
@@ -55,11 +53,11 @@ def layer_bytes(root: nn.Module, target: Target, layers: Iterable[tuple[Node, Fo
             # The parts of a split weight have one path, and the same part may be computed more than once.
             part = value.producer.outputs.index(value) if value.producer else 0
             key = (value.path or value, value.shape, part, weight and (weight, output_axis(node.kind)))
-            stored[key] = _weight_bytes(root, target, node, value, weight)
+            stored[key] = _weight_bytes(target, node, value, weight)
     return sum(stored.values())
 
 
-def _weight_bytes(root: nn.Module, target: Target, node: Node, value: Value, format: Format | None) -> int:
+def _weight_bytes(target: Target, node: Node, value: Value, format: Format | None) -> int:
     count = math.prod(value.shape)
     if format is None:
         return count * _FLOAT
@@ -68,22 +66,13 @@ def _weight_bytes(root: nn.Module, target: Target, node: Node, value: Value, for
         Groups(1 - axis, format.block_size) if blocked else Groups(None if format.granularity == "tensor" else axis)
     )
     packs = target.unpacks or (blocked and (node.kind != "embedding" or not target.computes_on_codes))
-    if format.bits <= 4 and packs and not _outgrows_nibbles(root, node, format):
+    if format.bits <= 4 and packs:
         width = 0.5
     else:
         width = 1 if format.bits <= 8 else 2
     scales = math.prod(groups.shape(value.shape))
     has_zero_points = not blocked or not format.symmetric or (target.saturates and format.bits == 8)
     return math.ceil(count * width) + scales * _FLOAT + has_zero_points * math.ceil(scales * max(width, 1 - blocked))
-
-
-def _outgrows_nibbles(root: nn.Module, node: Node, format: Format) -> bool:
-    """Whether a negative gamma may turn the code -8 into 8. Only a range that clips the weights reaches -8."""
-    norm, rule = _batch_norm_after(node), RANGE_RULES[format.range or ""]
-    if norm is None or format.bits != 4 or not format.symmetric or format.granularity == "tensor" or not rule.learn:
-        return False
-    gamma = norm.options["tensors"][2]
-    return gamma is not None and bool((lookup(root, gamma) < 0).any())
 
 
 def leftover_bytes(nodes: list[Node]) -> int:

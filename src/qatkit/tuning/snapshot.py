@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from qatkit.quantizers.quantizer import Quantizer
+from qatkit.quantizers.quantizer import recheck_ranges
 
 
 class Snapshot:
@@ -22,9 +22,7 @@ class Snapshot:
         for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
             if name in self.values and tensor.shape == self.values[name].shape:
                 tensor.copy_(self.values[name])
-        for module in self.model.modules():
-            if isinstance(module, Quantizer):
-                module._ready = module._follows
+        recheck_ranges(self.model)
 
 
 @contextlib.contextmanager

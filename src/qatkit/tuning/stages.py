@@ -18,7 +18,7 @@ from qatkit.tuning.batches import FloatRun, run_batch
 from qatkit.tuning.layers import Layer, Sample
 
 _PRODUCTS = ("conv", "linear", "matmul", "addmm")
-_STAGES = 16  # Each runs the batches as far as its layers, so a limit keeps the time linear in the depth.
+_STAGES = 8  # Each runs the batches as far as its layers, so a limit keeps the time linear in the depth.
 _SAMPLE_BYTES = 1 << 30  # The most that one run of the batches gathers, unless one layer needs more.
 
 
