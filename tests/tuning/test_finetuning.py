@@ -171,7 +171,7 @@ def test_dampening_keeps_weights_from_oscillating():
         model, target = nn.Linear(64, 8, bias=False), nn.Linear(64, 8, bias=False).requires_grad_(False)
         recipe = dataclasses.replace(TWO_BITS, dampening=dampening)
         (quantizer,) = qatkit.quantizers(qatkit.prepare(model, torch.randn(1, 64), recipe)).values()
-        optimizer, codes = torch.optim.Adam([model.weight], 2e-3), []
+        optimizer, codes = torch.optim.Adam(model.parameters(), 2e-3), []
         for x in torch.randn(300, 32, 64):
             optimizer.zero_grad()
             (1000 * F.mse_loss(model(x), target(x))).backward()

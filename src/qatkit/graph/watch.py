@@ -21,7 +21,7 @@ class OptimizerWatch:
         self._steps += 1
         if self._settled or self._steps not in _LOOKS:
             return
-        before, self._versions = self._versions, {id(p): p._version for p in model.parameters()}
+        before, self._versions = self._versions, {id(p): p._version for p in model.parameters() if not p.is_inference()}
         moved = {key for key, version in self._versions.items() if before.get(key, version) != version}
         learned = [q._learned for q in quantizers if q._learned is not None and q._learned.grad is not None]
         self._settled = bool(moved)

@@ -66,10 +66,7 @@ def _weight_bytes(target: Target, node: Node, value: Value, format: Format | Non
         Groups(1 - axis, format.block_size) if blocked else Groups(None if format.granularity == "tensor" else axis)
     )
     packs = target.unpacks or (blocked and (node.kind != "embedding" or not target.computes_on_codes))
-    if format.bits <= 4 and packs:
-        width = 0.5
-    else:
-        width = 1 if format.bits <= 8 else 2
+    width = 0.5 if format.bits <= 4 and packs else math.ceil(format.bits / 8)
     scales = math.prod(groups.shape(value.shape))
     has_zero_points = not blocked or not format.symmetric or (target.saturates and format.bits == 8)
     return math.ceil(count * width) + scales * _FLOAT + has_zero_points * math.ceil(scales * max(width, 1 - blocked))
