@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu
+.PHONY: demo test test-bounds lint gpu
 
 demo: .venv/.installed
 	$(BIN)/qatkit demo
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -q -n 2
+
+# The CPU kernels check no bounds. This runs their property tests on a build that does.
+test-bounds: .venv/.installed-dev
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -q -n 2 tests/kernels/test_parity.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -95,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder of photos named <class index>_*.jpg")
     parser.add_argument("--parts", nargs="+", choices=("methods", "int8", "w4a8"), default=("int8", "w4a8"))
-    parser.add_argument("--steps", type=int, default=160, help="of fine-tuning at 4 bits")
+    parser.add_argument("--steps", type=int, default=200, help="of fine-tuning at 4 bits")
     args = parser.parse_args()
     paths = sorted(args.data.glob("*_*.jpg"))
     if len(paths) < 40:

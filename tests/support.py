@@ -1,7 +1,11 @@
 """Tiny models and checks that several test files share."""
 
 import copy
+import os
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import onnxruntime
 import torch
@@ -103,3 +107,11 @@ def run_file(path, **feeds):
 def runtime_ops(path):
     """Count the ops of the graph that ONNX Runtime makes of a file."""
     return Counter(node.op_type for node in runtimes.optimized_graph(path, path.parent).node)
+
+
+def torchrun(ranks, *arguments):
+    """Run from the repository's root, with gloo on the loopback interface."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, *launcher, *map(str, arguments)]
+    return subprocess.run(command, cwd=Path(__file__).parents[1], env=env, capture_output=True, text=True, timeout=500)

@@ -1,6 +1,7 @@
 """Quantization-aware training for PyTorch: your model stays your model, and what you trained is what runs."""
 
 from qatkit import nn, ops, passes
+from qatkit.deploy.checkpoints import load, save
 from qatkit.deploy.converting import convert
 from qatkit.deploy.exporting import export
 from qatkit.deploy.result import ExportResult, VerificationError
@@ -36,10 +37,12 @@ __all__ = [
     "export",
     "fake_quantize",
     "finetune",
+    "load",
     "nn",
     "ops",
     "passes",
     "prepare",
     "quantizers",
     "refine",
+    "save",
 ]

@@ -182,7 +182,7 @@ def test_ranges_catch_up_with_training_even_without_a_backward():
 def test_an_optimizer_made_before_prepare_is_noticed(early, recwarn):
     model, x = torch.nn.Linear(8, 4), torch.randn(4, 8)
     floats = list(model.parameters())
-    qatkit.prepare(model, x, "w4a8")
+    qatkit.prepare(model, x, Recipe(weight=Format(bits=4, range="learned")))
     optimizer = torch.optim.SGD(floats if early else model.parameters(), 0.01)
     for step in range(20):
         model(x).square().mean().backward()

@@ -48,7 +48,14 @@ def test_the_default_corrections_help_a_convolutional_network(weight):
     assert gain(model, smooth, Recipe(weight=weight, activation=None)) > 6
 
 
-@pytest.mark.parametrize("recipe", ["w4", "w4a8", Recipe(weight=Format(bits=3, block_size=12), activation=None)])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "w4",
+        Recipe(weight=Format(bits=4, range="learned")),
+        Recipe(weight=Format(bits=3, block_size=12), activation=None),
+    ],
+)
 def test_gptq_uses_the_correlation_of_inputs(recipe):
     assert gain(nn.Linear(32, 16), correlated, recipe, methods="gptq") > 5
 
@@ -62,7 +69,7 @@ def test_adaround_picks_a_neighbouring_level_and_lowers_the_error():
     assert ((quantizer(model.weight) - weight).abs() < quantizer.scale[:, None] * 1.001).all()
 
 
-@pytest.mark.parametrize("recipe", ["w4a8", "fp8"])
+@pytest.mark.parametrize("recipe", [Recipe(weight=Format(bits=4)), "fp8"])
 @pytest.mark.parametrize("with_norm", [False, True])
 def test_bias_correction_removes_the_mean_error_and_leaves_weights_alone(recipe, with_norm):
     model = nn.Sequential(nn.Linear(16, 8, bias=not with_norm), *[nn.BatchNorm1d(8)] * with_norm).eval()

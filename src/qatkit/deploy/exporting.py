@@ -24,6 +24,7 @@ from qatkit.graph.inputs import Inputs, as_inputs, evaluating
 from qatkit.graph.plan import Plan
 from qatkit.graph.record import keeping_buffers
 from qatkit.passes.targets import target_named
+from qatkit.sharding import gathered_copy, is_sharded
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -113,10 +114,12 @@ def export(
 
 
 def deployable(model: nn.Module) -> nn.Module:
-    """Return the model without its DDP or compile wrapper, in float32 on the CPU, copied if need be."""
+    """Return the model without its wrappers and sharding, in float32 on the CPU, copied if need be."""
     find_engine(model)
     while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or "_orig_mod" in model._modules:
         model = next(model.children())
+    if is_sharded(model):
+        return gathered_copy(model).to("cpu", torch.float32)
     tensors = (*model.parameters(), *model.buffers())
     if all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors):
         return model

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qatkit.errors import QuantizationError
 from qatkit.graph import compiled
+from qatkit.graph.adapters import merge_adapters
 from qatkit.graph.clock import StepClock
 from qatkit.graph.frames import Interceptor, lookup, wrap
 from qatkit.graph.inputs import device_of
@@ -19,6 +20,7 @@ from qatkit.graph.watch import OptimizerWatch
 from qatkit.quantizers.advance import advance
 from qatkit.quantizers.format import Format, Role
 from qatkit.quantizers.quantizer import KeepsPrecision, Quantizer
+from qatkit.sharding import reshard, whole
 
 ATTRIBUTE = "qatkit"
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -38,9 +40,12 @@ class Engine(KeepsPrecision):
         unplanned: the weighted ops that have run without a site.
         multiplied: the quantizers whose results a weighted op saves for backward.
         produced: the quantizers that sit on an op's output.
+        mesh: the device mesh of the tensor-parallel weights that have run, if any have.
     """
 
     root: nn.Module
+    mesh: Any = None
+    has_adapters = weights_started = False
 
     def __init__(self, root: nn.Module, plan: Plan) -> None:
         super().__init__()
@@ -56,7 +61,7 @@ class Engine(KeepsPrecision):
         self._build()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_overrides": []}
+        return {**self.__dict__, "_overrides": [], "mesh": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_watch": OptimizerWatch()})
@@ -146,7 +151,9 @@ class Engine(KeepsPrecision):
 
     def reset(self) -> None:
         """Forget the ranges."""
+        reshard(self.root)
         self.clock.forget()
+        self.weights_started = False
         for quantizer in self.quantizers.values():
             quantizer._reset()
 
@@ -154,9 +161,16 @@ class Engine(KeepsPrecision):
         """Return the root, or the first module in it that is no container: one would count us among its layers."""
         return next(entry for entry in self.root.named_modules() if not isinstance(entry[1], _CONTAINERS))
 
+    @property
+    def prefix(self) -> str:
+        """What our keys start with in the root's ``state_dict``."""
+        path = self._host()[0]
+        return f"{path}.{ATTRIBUTE}." if path else f"{ATTRIBUTE}."
+
     def attach(self) -> None:
         host = self._host()[1]
         if host._modules.get(ATTRIBUTE) is not self:
+            merge_adapters(self.root)
             wrap(self.root, self)
             host.add_module(ATTRIBUTE, self.train(self.root.training))
             self.root._register_load_state_dict_pre_hook(self._before_load)
@@ -164,8 +178,8 @@ class Engine(KeepsPrecision):
 
     def _before_load(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         """Take over a checkpoint's plan, or refuse it, before any weight is overwritten."""
-        path = self._host()[0]
-        prefix += f"{path}.{ATTRIBUTE}." if path else f"{ATTRIBUTE}."
+        prefix += self.prefix
+        self.weights_started = False
         self._prefix = None if any(key.startswith(prefix) for key in state_dict) else prefix
         if prefix + "plan" in state_dict:
             self._adopt(plan_from_tensor(state_dict[prefix + "plan"]))
@@ -254,13 +268,14 @@ def engine_of(model: nn.Module) -> Engine:
 def quantizers(model: nn.Module) -> dict[str, Quantizer]:
     """Return the quantizers of a prepared model by site name, in the order in which they run."""
     engine = engine_of(model)
+    reshard(engine.root)
     folded = {name for site in engine.plan.sites() if site.fold for name in site.weights}
     stored = dict(engine.root.named_parameters())
     for name, quantizer in engine.quantizers.items():
         # Bring up to date the scales that follow a parameter, unless they also depend on a batch norm.
         follows_parameter = quantizer._role == "weight" and name in stored and stored[name].shape == quantizer._size
         if follows_parameter and not quantizer._opaque and (quantizer._commutes_with_fold or name not in folded):
-            quantizer._grid(lookup(engine.root, name).detach())
+            quantizer._grid(whole(lookup(engine.root, name).detach()))
     return dict(engine.quantizers)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from qatkit.graph.frames import lookup
 from qatkit.graph.plan import Fold
+from qatkit.sharding import whole
 
 BIAS_LIMIT = 2.0**30
 """The largest code of a bias. It leaves half of an int32 accumulator for the products."""
@@ -23,9 +24,9 @@ class Affine(NamedTuple):
 def affine_of(root: nn.Module, fold: Fold) -> Affine:
     gain = torch.rsqrt(lookup(root, fold.variance).float() + fold.eps)
     if fold.gamma is not None:
-        gain = gain * lookup(root, fold.gamma).float()
+        gain = gain * whole(lookup(root, fold.gamma)).float()
     offset = -gain * lookup(root, fold.mean).float()
-    return Affine(gain, offset if fold.beta is None else offset + lookup(root, fold.beta).float())
+    return Affine(gain, offset if fold.beta is None else offset + whole(lookup(root, fold.beta)).float())
 
 
 def folded_bias(bias: Tensor | None, affine: Affine | None) -> Tensor | None:

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from qatkit.graph.calls import WEIGHTED, Call, kind_of, operands_of, tensors_in
 from qatkit.graph.plan import Scope
+from qatkit.sharding import is_spread
 
 
 def _check_padding_mask(*args: Any) -> None:
@@ -131,7 +132,10 @@ class Interceptor(TorchFunctionMode):
             self.frame = parent
         if parent is not None:
             # Dropout and its like return their input in eval and a new tensor in training; both keep its label.
-            parent.mark(result, forward.path if forward.has_weights else given)
+            label = forward.path if forward.has_weights else given
+            parent.mark(result, label)
+            if forward.module._forward_hooks and any(map(is_spread, tensors_in(result))):
+                _mark_after_hooks(forward.module, parent, label)
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -148,6 +152,16 @@ class Interceptor(TorchFunctionMode):
             operands = operands_of(args, kwargs)
             frame.mark(result, frame.first_label(operands[1:] + operands[:1] if kind in WEIGHTED else operands))
         return result
+
+
+def _mark_after_hooks(module: nn.Module, frame: Frame, label: str) -> None:
+    """Label what this call of ``module`` finally returns. Tensor parallelism's hooks rewrap it out of our sight."""
+
+    def mark(module: nn.Module, args: Any, result: Any) -> None:
+        handle.remove()
+        frame.mark(result, label)
+
+    handle = module.register_forward_hook(mark)
 
 
 class Owner(Protocol):

@@ -19,6 +19,7 @@ from qatkit.graph.inputs import Inputs, as_inputs
 from qatkit.graph.listing import describe
 from qatkit.graph.plan import Plan
 from qatkit.graph.record import record
+from qatkit.sharding import is_sharded
 
 _PRODUCTS = frozenset({
     "matmul", "rmatmul", "addmm", "baddbmm", "einsum", "tensordot", "bilinear", "convolution", "conv", "conv_transpose",
@@ -124,13 +125,13 @@ class Graph:
             if node.kind in _PRODUCTS and matrix and not node.weights and node.outputs[0].origin == "activation":
                 found[node.name] = f"there is no integer form of this {node.kind} with a weight"
         for path, shape in self._parameters.items():
-            if len(shape) > 1 and path not in reached:
+            if len(shape) > 1 and path not in reached and ".lora_" not in f".{path}":
                 found[path] = "the example never reached it"
         return found
 
 
-def capture(model: nn.Module, example_inputs: Any) -> Graph:
-    """Record one run of ``model`` in eval mode. The model is unchanged until ``graph.module()`` is called."""
+def check_plain(model: nn.Module) -> None:
+    """Raise unless ``model`` is a float model that a plan can be attached to."""
     if find_engine(model) is not None or any(isinstance(part.forward, ScopedForward) for part in model.modules()):
         raise QuantizationError("this model is prepared already; to try other settings, prepare a fresh float model")
     for path, module in model.named_modules():
@@ -142,6 +143,13 @@ def capture(model: nn.Module, example_inputs: Any) -> Graph:
             )
     if any(nn.parameter.is_lazy(parameter) or parameter.is_meta for parameter in model.parameters()):
         raise QuantizationError("the model has parameters without values (lazy or on the meta device); fill them first")
+    if is_sharded(model):
+        raise QuantizationError("the model is sharded; prepare the plain model, then shard it")
+
+
+def capture(model: nn.Module, example_inputs: Any) -> Graph:
+    """Record one run of ``model`` in eval mode. The model is unchanged until ``graph.module()`` is called."""
+    check_plain(model)
     example = as_inputs(example_inputs)
     recording = record(model, example)
     return Graph(model, example.copied(), recording.nodes, Plan(scopes=recording.scopes, example=example.describe()))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qatkit.errors import QuantizationError, first_line
+from qatkit.graph.adapters import merge_adapters
 from qatkit.graph.calls import ROLES, Call, operands_of, tensors_in
 from qatkit.graph.dataflow import Node, Origin, Value
 from qatkit.graph.frames import Frame, Interceptor, ScopedForward, unwrap, wrap
@@ -188,6 +189,7 @@ def record(model: nn.Module, example: Inputs) -> Recording:
     recording, example = Recording(model), example.copied()
     for index, tensor in enumerate(example.tensors()):
         recording.start(tensor, f"input{index}", "activation")
+    adapters = merge_adapters(model)
     try:
         wrap(model, recording)
         with evaluating(model), keeping_buffers(model):
@@ -199,6 +201,8 @@ def record(model: nn.Module, example: Inputs) -> Recording:
         ) from error
     finally:
         unwrap(model, recording)
+        for layer in adapters:
+            del layer.__dict__["forward"]
     for tensor in tensors_in(result):
         recording.value(tensor).escapes = True
     return recording

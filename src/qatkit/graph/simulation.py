@@ -11,15 +11,17 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from qatkit import kernels
-from qatkit.graph import compiled, folding, recompute
+from qatkit.graph import compiled, folding, parallel, recompute
 from qatkit.graph.calls import ROLES, Argument, Call
-from qatkit.graph.execution import Execution
 from qatkit.graph.frames import ScopedForward, lookup
 from qatkit.graph.plan import Site
 from qatkit.graph.saving import run_saving_codes
+from qatkit.graph.stepping import Stepping
 from qatkit.graph.weights import SimulatedWeight, simulate_bias, simulate_weight
 from qatkit.kernels import Codes, Grid
 from qatkit.quantizers.quantizer import Quantizer
+from qatkit.quantizers.shards import Spread, on_parts
+from qatkit.sharding import is_spread
 
 if TYPE_CHECKING:
     from qatkit.graph.engine import Engine
@@ -50,13 +52,11 @@ class _Known(NamedTuple):
     codes: Codes | None
 
 
-class Simulation(Execution):
+class Simulation(Stepping):
     """Fake-quantizes at every site. Subclasses change what happens to an ``activation`` or in a ``weighted`` op."""
 
     def __init__(self, engine: "Engine", training: bool) -> None:
         super().__init__(engine, training)
-        self.compiled = torch.compiler.is_dynamo_compiling()
-        self.rerun = not torch.compiler.is_compiling() and recompute.in_backward()
         self.trusts_producers = training  # Otherwise every input is quantized again, as the file does.
         self.known: dict[int, _Known] = {}
 
@@ -65,21 +65,10 @@ class Simulation(Execution):
         return self.training and self.engine.delaying
 
     def run_outermost(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.compiled:
-            result = super().run_outermost(forward, args, kwargs)
-            return compiled.ending_step(self.engine, result) if self.training else result
-        clock = self.engine.clock
-        if self.training and self.rerun:
-            clock.backward_began()
-        elif self.training:
-            clock.forward_began()
         try:
-            result = super().run_outermost(forward, args, kwargs)
+            return super().run_outermost(forward, args, kwargs)
         finally:
             self.known.clear()
-        if self.training and not self.rerun:
-            clock.forward_ended(result)
-        return result
 
     def run_site(self, site: Site, call: Call) -> Any:
         in_place = call.is_in_place()
@@ -233,7 +222,12 @@ class Simulation(Execution):
         inplace = write == "must" or (write == "may" and not x._is_view() and not grid.scale.requires_grad)
         seen = quantizer._statistics() if observes and not quantizer._follows else None
         codes = Codes() if torch.is_grad_enabled() and quantizer.name in self.engine.multiplied else None
-        y = kernels.fake_quantize(x, grid._replace(clip=clip), inplace=inplace, seen=seen, codes=codes)
+        if is_spread(x):
+            work = grid._replace(clip=clip)
+            y = on_parts(x, quantizer._groups, work, lambda _, part, own: kernels.fake_quantize(part, own, seen=seen))
+            return OnGrid(x.copy_(y) if write == "must" else y, grid)
+        work = grid if self.engine.mesh is None else parallel.averaged_over(self.engine.mesh, grid)
+        y = kernels.fake_quantize(x, work._replace(clip=clip), inplace=inplace, seen=seen, codes=codes)
         return OnGrid(y, grid, codes)
 
     def _quantize_compiled(self, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
@@ -252,14 +246,17 @@ class Simulation(Execution):
         roles, quantizer = ROLES[site.kind], self.engine.quantizers[site.weights[0] or ""]
         if not quantizer.enabled:
             return call.run()
-        if site.kind == "embedding" and quantizer._follows and quantizer._groups.axis is not None:
+        if is_spread(stored := call.get(roles.weight)):
+            self.engine.mesh = stored.device_mesh
+            quantizer._spread = quantizer._spread or Spread(stored.device_mesh)
+        elif site.kind == "embedding" and quantizer._follows and quantizer._groups.axis is not None:
             # Each row has scales of its own, so quantizing the rows that were looked up spares the rest of the table.
             rows = call.run()
             return quantizer._quantize_rows(rows.reshape(-1, rows.shape[-1])).view(rows.shape)
         rounds_bias = site.integer_bias and input_grid is not None and self._bias_is_deployed(site)
         needs_fold = site.fold is not None and (rounds_bias or not quantizer._commutes_with_fold)
         affine = folding.affine_of(self.root, site.fold) if site.fold and needs_fold else None
-        weight = self._weight(quantizer, call.get(roles.weight), site, affine)
+        weight = self._weight(quantizer, stored, site, affine)
         call.set(roles.weight, weight.values)
         if rounds_bias and input_grid is not None and roles.bias is not None:
             step = weight.step * input_grid.scale.detach()

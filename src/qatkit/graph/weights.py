@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
+from qatkit.collectives import is_distributed
 from qatkit.graph import folding
 from qatkit.graph.folding import Affine
 from qatkit.kernels import Codes, Grid
 from qatkit.quantizers.oscillation import dampened
 from qatkit.quantizers.quantizer import Quantizer
+from qatkit.sharding import beside
 
 
 class SimulatedWeight(NamedTuple):
@@ -35,15 +37,16 @@ def simulate_weight(
         gain = folding.per_channel(folding.without_zeros(affine.gain), weight, axis)
         folded = weight * gain
         grid = grid_of(folded.detach() * folding.per_channel(affine.gain != 0, weight, axis))
-        values = (quantizer._groups.fake_quantize(dampened(folded, quantizer, grid, axis, dampening), grid) / gain).to(
-            weight.dtype
-        )
+        values = (quantizer._quantize(dampened(folded, quantizer, grid, axis, dampening), grid) / gain).to(weight.dtype)
         return SimulatedWeight(values, grid.scale.detach())
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         quantizer._cached = None
         grid, codes = grid_of(weight), None if torch.compiler.is_compiling() else Codes()
         weight = dampened(weight, quantizer, grid, axis, dampening)
-        result = SimulatedWeight(quantizer._groups.fake_quantize(weight, grid, codes), grid.scale.detach(), codes)
+        result = SimulatedWeight(quantizer._quantize(weight, grid, codes), grid.scale.detach(), codes)
+    elif is_distributed():  # A cache would keep whole, on every rank, the weights that FSDP shards.
+        grid = grid_of(weight)
+        result = SimulatedWeight(quantizer._quantize(weight, grid), grid.scale.detach())
     else:
         result = _without_gradients(quantizer, grid_of, weight)
     return result if affine is None else result._replace(step=result.step * affine.gain.abs())
@@ -57,7 +60,7 @@ def _without_gradients(quantizer: Quantizer, grid_of: Callable[[Tensor], Grid], 
     if cached is not None and cached[0] == key:
         return cached[1]
     grid = grid or grid_of(weight)
-    result = SimulatedWeight(quantizer._groups.fake_quantize(weight, grid), grid.scale.detach())
+    result = SimulatedWeight(quantizer._quantize(weight, grid), grid.scale.detach())
     quantizer._cached = None if None in sums else (key, result)
     return result
 
@@ -67,6 +70,6 @@ def simulate_bias(bias: Tensor | None, step: Tensor, affine: Affine | None, dtyp
     deployed = folding.folded_bias(bias, affine)
     if deployed is None:
         return None
-    error = folding.round_bias(deployed, step) - deployed
+    error = folding.round_bias(deployed, beside(deployed, step)) - deployed
     error = error if affine is None else error / folding.without_zeros(affine.gain)
     return error.to(dtype) if bias is None else bias + error.to(bias.dtype)

@@ -120,7 +120,7 @@ class Recipe:
 _LEARNED_4 = Format(bits=4, range="learned")
 RECIPES = {
     "int8": Recipe(),
-    "w4a8": Recipe(weight=_LEARNED_4),
+    "w4a8": Recipe(weight=_LEARNED_4, edge_bits=8),
     "w4a4": Recipe(weight=_LEARNED_4, activation=_LEARNED_4, edge_bits=8),
     "w4": Recipe(weight=Format(bits=4, block_size=32), activation=None),
     "fp8": Recipe(weight=Format(type="e4m3"), activation=Format(type="e4m3")),

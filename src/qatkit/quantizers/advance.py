@@ -38,6 +38,21 @@ def advance(quantizers: Sequence[Quantizer]) -> None:
         _advance_alike([quantizers[index] for index in indices], rows)
 
 
+def statistics_of(quantizers: Sequence[Quantizer]) -> Tensor | None:
+    """Return a copy of what these activation quantizers have gathered in this step."""
+    return torch.stack([quantizer._statistics() for quantizer in quantizers]) if quantizers else None
+
+
+@torch.no_grad()
+def put_back_statistics(quantizers: Sequence[Quantizer], earlier: Tensor | None) -> None:
+    """Undo a forward that failed: what it gathered, and any first range that it set."""
+    for index, quantizer in enumerate(quantizers):
+        seen = quantizer._statistics()
+        seen.copy_(empty_statistics(seen.device) if earlier is None else earlier[index])
+        if not quantizer._opaque and quantizer._counts[0] == 0 and seen[0] > seen[1]:
+            quantizer._reset()
+
+
 def _local(quantizer: Quantizer, seen: Tensor) -> Tensor:
     """Return what this rank puts forward: the extremes, or the range that it found if the rule searches for one."""
     if not quantizer._search:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qatkit import kernels
 from qatkit.errors import QuantizationError
-from qatkit.kernels import Grid
+from qatkit.kernels import Codes, Grid
 from qatkit.kernels.dispatch import is_traced
 from qatkit.kernels.grid import Rounding
 from qatkit.quantizers.format import Format, Role, code_range, is_dynamic
@@ -17,6 +17,8 @@ from qatkit.quantizers.groups import Groups, Tokens
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.ranges import RANGE_RULES, Fitted, RangeRule, bounded, fit_grid, with_zero
 from qatkit.quantizers.search import SEARCHES, shrunk
+from qatkit.quantizers.shards import Spread, extremes, on_parts
+from qatkit.sharding import is_spread, own_part, whole
 
 UNSEEN = -1
 
@@ -47,6 +49,7 @@ class Quantizer(KeepsPrecision):
     """
 
     _opaque = False  # Whether a subclass does its work in ``forward`` alone, and has no ``_grid``.
+    _spread: Spread | None = None
     _range: Tensor
     _step: Tensor
     _zero: Tensor
@@ -122,7 +125,19 @@ class Quantizer(KeepsPrecision):
         return 0 if self._follows else int(self._counts[1])
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._groups.fake_quantize(x, self._grid(x)) if self.enabled else x
+        return self._quantize(x, self._grid(x)) if self.enabled else x
+
+    def _quantize(self, x: Tensor, grid: Grid, codes: Codes | None = None) -> Tensor:
+        if not is_spread(x):
+            return self._groups.fake_quantize(x, grid, codes)
+        return on_parts(x, self._groups, grid, Groups.fake_quantize)
+
+    def _extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not is_spread(x):
+            return self._groups.min_max(x)
+        if self._spread is not None and self._spread.weight is x and self._spread.extremes is not None:
+            return self._spread.extremes
+        return extremes([(x, self._groups)])[0]
 
     def extra_repr(self) -> str:
         format = self.format
@@ -171,7 +186,7 @@ class Quantizer(KeepsPrecision):
 
     def _own_grid(self, x: Tensor) -> Grid:
         """Return the grid that covers ``x``. Nothing is clipped, so every element passes its gradient."""
-        return self._covering(*self._groups.min_max(x))._replace(inside="all")
+        return self._covering(*self._extremes(x))._replace(inside="all")
 
     def _quantize_rows(self, rows: Tensor) -> Tensor:
         """Quantize some rows of a table whose scales follow its rows."""
@@ -185,7 +200,7 @@ class Quantizer(KeepsPrecision):
     def _grid_from(self, ranges: Tensor, scale: Tensor, stored_zero: Tensor) -> Grid:
         rule, zero = self._rule, None if self.format.symmetric else stored_zero.float()
         if rule.learn and self._learned is not None:
-            offsets = bounded(self._learned.detach() if self.frozen else self._learned)
+            offsets = bounded(_gathered(self._learned.detach() if self.frozen else self._learned))
             scale, zero = rule.learn(Fitted(ranges, scale, zero, self.qmin, self.qmax), offsets)
         return Grid(scale, zero, self.qmin, self.qmax, self._rounding, rule.inside)
 
@@ -198,12 +213,17 @@ class Quantizer(KeepsPrecision):
         return Grid(*self._fit(low, high), self.qmin, self.qmax, self._rounding)
 
     def _start_from(self, x: Tensor) -> None:
+        x = whole(x.detach())
         low, high = self._groups.min_max(x)
+        empty = self._role == "activation" and bool(low > high)
         if self._search and self._role == "weight":
-            low, high = shrunk(x.detach(), self._groups, low, high, self._covering)
+            low, high = shrunk(x, self._groups, low, high, self._covering)
         elif self._search:
             low, high = SEARCHES[self._search](Histogram().add(x), self._covering)
         self._start(low, high, updates=int(self._role == "weight"))
+        if empty:  # No finite value: this grid serves for now, and the next tensor starts the range again.
+            self._counts[0].fill_(UNSEEN)
+            self._ready = False
 
     @torch.no_grad()
     def _start(self, low: Tensor, high: Tensor, *, updates: int = 1) -> None:
@@ -230,6 +250,11 @@ class Quantizer(KeepsPrecision):
         if not self._follows:
             self._ready = False
             self._counts.copy_(torch.tensor([UNSEEN, 0]))
+            self._range.zero_()
+            self._step.fill_(1)
+            self._zero.zero_()
+            if self._memory is not None:
+                self._memory.copy_(self._rule.remember(self.format, self._range[None])[0])
             for parameter in self.parameters():
                 parameter.zero_()
 
@@ -243,15 +268,24 @@ class Quantizer(KeepsPrecision):
         if not self._follows:
             x = x if clip is None else x.clamp(*clip)
             self._ensure_range(x, may_start=True)
-            kernels.observe(x, self._statistics())
+            kernels.observe(own_part(x), self._statistics())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cached": None}
+        return {**self.__dict__, "_cached": None, "_spread": None}
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         if any(key.startswith(args[1]) for key in args[0]):
             self._ready, self._seen = self._follows, None
+
+
+def _gathered(offsets: Any) -> Tensor:
+    """Return learned offsets whole. They are sharded here if FSDP made a unit of the first layer, which hosts them."""
+    if not is_spread(offsets):
+        return offsets
+    from torch.distributed.tensor import Partial
+
+    return offsets.full_tensor(grad_placements=[Partial("avg")] * offsets.device_mesh.ndim)
 
 
 def recheck_ranges(model: nn.Module) -> None:

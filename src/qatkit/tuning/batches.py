@@ -19,6 +19,8 @@ from qatkit.quantizers.quantizer import Quantizer
 class FloatRun(Simulation):
     """Runs the float model through its sites, for subclasses to look at what passes."""
 
+    quantizes_weights = False
+
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine, training=False)
         self.trusts_producers = True

@@ -18,6 +18,7 @@ from qatkit.quantizers.format import check_choice
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.quantizer import empty_statistics
 from qatkit.quantizers.search import SEARCHES
+from qatkit.sharding import own_part
 from qatkit.tuning.batches import FloatRun, inputs_of, run_batch
 
 METHODS = ("minmax", *SEARCHES)
@@ -34,9 +35,10 @@ class _Observation(FloatRun):
     def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
         x = clamp(x, clip, write)
         if name in self.seen and not self.is_known(name, x):
-            kernels.observe(x, self.seen[name])
+            part = own_part(x)
+            kernels.observe(part, self.seen[name])
             if name in self.histograms:
-                self.histograms[name].add(x)
+                self.histograms[name].add(part)
         return OnGrid(x, None)
 
     def is_known(self, name: str, x: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """``finetune``: quantization-aware training without labels, by distillation."""
 
 import contextlib
-import copy
 import inspect
 import itertools
 import math
@@ -18,6 +17,7 @@ from qatkit.graph.inputs import device_of, evaluating
 from qatkit.progress import track
 from qatkit.quantizers.format import check_integer
 from qatkit.quantizers.gptq import compensated_rounding
+from qatkit.sharding import gathered_copy, is_sharded, reshard
 from qatkit.tuning import norms
 from qatkit.tuning.batches import FloatRun, rows_of, run_batch
 from qatkit.tuning.calibration import is_calibrated, set_ranges
@@ -97,18 +97,19 @@ class Finetuning:
     def run(self) -> None:
         interrupt = None
         with undone_on_failure(self.model), self._undisturbed():
-            original = engine_of(copy.deepcopy(self.model))
+            original = engine_of(gathered_copy(self.model))
             original.runner = lambda engine, _: FloatRun(engine)
             self.teacher = self.teacher or original.root
             if not is_calibrated(self.engine):
                 set_ranges(self.engine, self.sample)
             self._keep_if_best()
             try:
-                if self.steps:
+                if self.steps and not is_sharded(self.model):
                     layers = [layer for layer in find_layers(self.engine, self.sample) if layer.weight.requires_grad]
                     correct_layers(self.engine, original, layers, self.sample, [compensated_rounding], bias=True)
                     self._keep_if_best()
                     self._restore_best()
+                if self.steps:
                     self._train()
             except KeyboardInterrupt as error:
                 interrupt = error
@@ -131,6 +132,7 @@ class Finetuning:
                 self.model.zero_grad()
                 yield
             finally:
+                reshard(self.model)
                 for parameter, gradient in gradients.items():
                     parameter.grad = gradient
 
@@ -154,9 +156,11 @@ class Finetuning:
         """Return for how long batch norms follow the batches: not at all if that adds much noise of its own."""
         last = int(_FREEZE_AT * self.steps)
         last = last if self.engine.plan.freeze_bn is None else min(last, self.engine.plan.freeze_bn)
-        if not last or not norms.batch_norms(self.model) or rows_of(self.sample[0]) < 2:
+        some = self.feed.sample[:1]
+        lacks_variance = self._over_ranks(rows_of(some[0].inputs) < 2)
+        if not last or not norms.batch_norms(self.model) or lacks_variance:
             return 0
-        some = [batch for batch in self.feed.sample[:4] if rows_of(batch.inputs) > 1]
+        some += [batch for batch in self.feed.sample[1:4] if rows_of(batch.inputs) > 1]
         still, buffers = self._mean_loss(some), Snapshot(self.model, parameters=False)
         with norms.batch_statistics(self.engine):
             live = self._mean_loss(some)

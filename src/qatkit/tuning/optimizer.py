@@ -6,9 +6,10 @@ import statistics
 import torch
 from torch import Tensor
 
-from qatkit.collectives import average_over_ranks, is_distributed
+from qatkit.collectives import average_over_ranks, is_distributed, max_over_ranks
 from qatkit.graph.engine import Engine
 from qatkit.quantizers.format import Format
+from qatkit.sharding import is_spread, own_part, reshard, whole
 
 _MATRIX_RATE = 0.15  # In steps of a weight's grid, over the root of how many such weights add up in an output.
 _VECTOR_RATE = 0.003
@@ -16,7 +17,7 @@ _WARM_UP = 0.05
 
 
 def _rms(tensor: Tensor) -> float:
-    return float(tensor.detach().float().square().mean().sqrt())
+    return float(whole(torch.linalg.vector_norm(tensor.detach().float()))) / math.sqrt(tensor.numel())
 
 
 def _coarseness(format: Format) -> float:
@@ -47,6 +48,7 @@ class Optimizer:
     """Trains every parameter that asks for a gradient. 16-bit ones get float32 twins, in which steps add up."""
 
     def __init__(self, engine: Engine, steps: int) -> None:
+        reshard(engine.root)
         rates = _rates(engine)
         self.parameters, self.rates, self.steps = list(rates), list(rates.values()), steps
         self.twins = [p if p.element_size() > 2 else p.detach().float() for p in self.parameters]
@@ -57,18 +59,20 @@ class Optimizer:
     def step(self, loss: Tensor, step: int) -> None:
         """Descend ``loss``, averaged over all ranks. The rates rise briefly, then fall in a straight line to zero."""
         loss.backward()
-        if is_distributed():
-            for parameter in self.parameters:
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        average_over_ranks(gradients)
+        # FSDP has averaged the gradients of what it shards.
+        plain = [parameter for parameter in self.parameters if not is_spread(parameter)] if is_distributed() else []
+        for parameter in plain:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        average_over_ranks([parameter.grad for parameter in plain if parameter.grad is not None])
+        gradients = [own_part(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
+        overflowed = max_over_ranks((~torch.nn.utils.get_total_norm(gradients).isfinite()).to(loss.device, torch.int32))
         share = min((step + 1) / (_WARM_UP * self.steps + 1), (self.steps - step) / ((1 - _WARM_UP) * self.steps + 1))
         for group, rate in zip(self.adam.param_groups, self.rates, strict=True):
             group["lr"] = rate * share
         apart = [(p, twin) for p, twin in zip(self.parameters, self.twins, strict=True) if p is not twin]
         for parameter, twin in apart:
             twin.grad, parameter.grad = None if parameter.grad is None else parameter.grad.float(), None
-        if torch.nn.utils.get_total_norm(gradients).isfinite():
+        if not overflowed:
             self.adam.step()
         self.adam.zero_grad()
         for parameter, twin in apart:

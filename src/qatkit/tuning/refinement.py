@@ -15,6 +15,7 @@ from qatkit.progress import track
 from qatkit.quantizers.adaround import learned_rounding
 from qatkit.quantizers.format import check_choice
 from qatkit.quantizers.gptq import compensated_rounding
+from qatkit.sharding import is_sharded
 from qatkit.tuning.batches import inputs_of
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.corrections import Rounder, correct
@@ -44,6 +45,8 @@ def refine(model: nn.Module, batches: Iterable[Any], *, methods: Iterable[str] |
     chosen = list(methods) if isinstance(methods, Iterable) and not isinstance(methods, str) else [methods]
     for method in chosen:
         check_choice("refine", "method", method, METHODS)
+    if is_sharded(engine.root):
+        raise QuantizationError("refine needs whole weights; call it before you shard the model")
     data = list(itertools.islice(inputs_of(engine, check_batches(batches)), MOST_BATCHES))
     if not data:
         raise QuantizationError("refine needs batches, but there were none (a generator can be read only once)")

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from qatkit.graph.engine import engine_of
 from qatkit.quantizers.quantizer import recheck_ranges
+from qatkit.sharding import reshard
 
 
 class Snapshot:
@@ -14,15 +16,18 @@ class Snapshot:
 
     def __init__(self, model: nn.Module, *, parameters: bool = True) -> None:
         self.model = model
+        reshard(model)
         tensors = [*(model.named_parameters() if parameters else ()), *model.named_buffers()]
         self.values = {name: tensor.detach().clone() for name, tensor in tensors}
 
     @torch.no_grad()
     def restore(self) -> None:
+        reshard(self.model)
         for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
             if name in self.values and tensor.shape == self.values[name].shape:
                 tensor.copy_(self.values[name])
         recheck_ranges(self.model)
+        engine_of(self.model).weights_started = False
 
 
 @contextlib.contextmanager
