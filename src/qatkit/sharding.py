@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qatkit.errors import QuantizationError, first_line
+
 _HOOKS = (
     "_forward_hooks", "_forward_pre_hooks", "_state_dict_hooks", "_state_dict_pre_hooks",
     "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks",
@@ -59,19 +61,27 @@ def reshard(model: nn.Module) -> None:
 
 
 def gathered_copy(model: nn.Module) -> nn.Module:
-    """Return a copy of ``model`` with whole tensors, which runs on this rank alone. Every rank has to call this."""
+    """Return a copy of ``model`` with whole tensors and no gradients. If it is sharded, every rank has to call this."""
     reshard(model)
     memo: dict[int, Any] = {}
     for module in model.modules():
         memo |= {id(value): None for key, value in vars(module).items() if key.startswith("__composable_api")}
+        # A weight that a hook computed in training has a history, which deepcopy refuses.
+        memo |= {id(t): t.detach().clone() for t in vars(module).values() if isinstance(t, Tensor) and not t.is_leaf}
         for hooks in (getattr(module, name) for name in _HOOKS):
             if any(map(_is_torchs, hooks.values())):
                 memo[id(hooks)] = OrderedDict((key, hook) for key, hook in hooks.items() if not _is_torchs(hook))
     with torch.no_grad():
         for parameter in filter(is_spread, model.parameters()):
             memo[id(parameter)] = nn.Parameter(whole(parameter.detach()).clone(), parameter.requires_grad)
-    with _original_classes(model):
-        return copy.deepcopy(model, memo)
+    memo |= {id(parameter.grad): None for parameter in model.parameters() if parameter.grad is not None}
+    try:
+        with _original_classes(model):
+            return copy.deepcopy(model, memo)
+    except Exception as error:
+        raise QuantizationError(
+            f"this works on a copy, so make copy.deepcopy accept the model ({first_line(error)})"
+        ) from error
 
 
 def _is_torchs(hook: Any) -> bool:

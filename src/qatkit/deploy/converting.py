@@ -10,11 +10,12 @@ from qatkit.deploy.exporting import deployable, deployable_inputs, run_example
 from qatkit.deploy.integer_engine import IntegerEngine
 from qatkit.deploy.integer_stripping import bake_parametrizations, drop
 from qatkit.deploy.integer_survey import Survey
-from qatkit.errors import QuantizationError, first_line
+from qatkit.errors import QuantizationError
 from qatkit.graph.calls import tensors_in
 from qatkit.graph.engine import Engine, engine_of, find_engine
 from qatkit.graph.inputs import Inputs, evaluating
 from qatkit.graph.record import keeping_buffers
+from qatkit.sharding import gathered_copy
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,7 +34,7 @@ def convert(model: Model, example_inputs: Any) -> Model:
     _check(model)
     example = deployable_inputs(example_inputs)
     with torch.inference_mode(False):
-        converted = _copy(model)
+        converted = gathered_copy(deployable(model)).eval().requires_grad_(False)
         engine = engine_of(converted)
         bake_parametrizations(converted, engine.plan)
         survey = Survey(engine)
@@ -63,20 +64,6 @@ def _check(model: nn.Module) -> None:
     for name, quantizer in engine.quantizers.items():
         if quantizer._opaque:
             raise QuantizationError(f"{name} was placed by a Paddle-style pass; {_USE_PASSES}")
-
-
-def _copy(model: nn.Module) -> nn.Module:
-    source = deployable(model)
-    # Gradients stay behind, and a weight that a hook computed in training has a history that deepcopy refuses.
-    memo: dict[int, Any] = {id(p.grad): None for p in source.parameters() if p.grad is not None}
-    for module in source.modules():
-        memo |= {id(t): t.detach().clone() for t in vars(module).values() if torch.is_tensor(t) and not t.is_leaf}
-    try:
-        return copy.deepcopy(source, memo).eval().requires_grad_(False)
-    except Exception as error:
-        raise QuantizationError(
-            f"convert works on a copy, so make copy.deepcopy accept the model ({first_line(error)})"
-        ) from error
 
 
 def _run(model: nn.Module, example: Inputs, failure: str) -> list[torch.Tensor]:

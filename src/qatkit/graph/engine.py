@@ -45,7 +45,7 @@ class Engine(KeepsPrecision):
 
     root: nn.Module
     mesh: Any = None
-    has_adapters = weights_started = False
+    has_adapters = False
 
     def __init__(self, root: nn.Module, plan: Plan) -> None:
         super().__init__()
@@ -153,7 +153,6 @@ class Engine(KeepsPrecision):
         """Forget the ranges."""
         reshard(self.root)
         self.clock.forget()
-        self.weights_started = False
         for quantizer in self.quantizers.values():
             quantizer._reset()
 
@@ -179,7 +178,6 @@ class Engine(KeepsPrecision):
     def _before_load(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         """Take over a checkpoint's plan, or refuse it, before any weight is overwritten."""
         prefix += self.prefix
-        self.weights_started = False
         self._prefix = None if any(key.startswith(prefix) for key in state_dict) else prefix
         if prefix + "plan" in state_dict:
             self._adopt(plan_from_tensor(state_dict[prefix + "plan"]))

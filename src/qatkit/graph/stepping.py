@@ -60,8 +60,6 @@ class Stepping(Execution):
             engine.has_adapters = True
             merge_adapters(engine.root)
         if is_distributed() and self.quantizes_weights and not self.rerun:
-            if not engine.weights_started:
-                parallel.start_learned_weights(engine)
-                engine.weights_started = True
+            parallel.start_learned_weights(engine)
             if engine.mesh is not None:
                 parallel.share_weight_extremes(engine)

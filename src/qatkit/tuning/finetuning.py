@@ -99,7 +99,7 @@ class Finetuning:
         with undone_on_failure(self.model), self._undisturbed():
             original = engine_of(gathered_copy(self.model))
             original.runner = lambda engine, _: FloatRun(engine)
-            self.teacher = self.teacher or original.root
+            self.teacher = original.root if self.teacher is None else self.teacher
             if not is_calibrated(self.engine):
                 set_ranges(self.engine, self.sample)
             self._keep_if_best()

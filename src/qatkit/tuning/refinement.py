@@ -1,6 +1,5 @@
 """``refine``: the corrections that change weights without training."""
 
-import copy
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +14,7 @@ from qatkit.progress import track
 from qatkit.quantizers.adaround import learned_rounding
 from qatkit.quantizers.format import check_choice
 from qatkit.quantizers.gptq import compensated_rounding
-from qatkit.sharding import is_sharded
+from qatkit.sharding import gathered_copy, is_sharded
 from qatkit.tuning.batches import inputs_of
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.corrections import Rounder, correct
@@ -57,7 +56,7 @@ def refine(model: nn.Module, batches: Iterable[Any], *, methods: Iterable[str] |
             set_ranges(engine, data)
         rounders = [rounder for name, rounder in ROUNDERS.items() if name in chosen]
         if rounders or "bias" in chosen:
-            original = engine_of(copy.deepcopy(engine.root))
+            original = engine_of(gathered_copy(engine.root))
             correct_layers(engine, original, find_layers(engine, data), data, rounders, bias="bias" in chosen)
         if "batch_norm" in chosen:
             reestimate(engine, data)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from qatkit.graph.engine import engine_of
 from qatkit.quantizers.quantizer import recheck_ranges
 from qatkit.sharding import reshard
 
@@ -27,7 +26,6 @@ class Snapshot:
             if name in self.values and tensor.shape == self.values[name].shape:
                 tensor.copy_(self.values[name])
         recheck_ranges(self.model)
-        engine_of(self.model).weights_started = False
 
 
 @contextlib.contextmanager
