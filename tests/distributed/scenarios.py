@@ -213,7 +213,8 @@ def tensor_parallelism_trains_as_one_process(_):
     learned_weights = Recipe(weight=Format(bits=4, range="learned"))
     for recipe, local in (("int8", True), (learned_weights, True), ("w4a4", False), (BLOCKS, True), (TOKENS, True)):
         x = ids()
-        model, twin = prepared(Mlp, x, recipe)
+        # In float32, the order in which ranks add up could tip a value over a tie.
+        model, twin = prepared(lambda: Mlp().double(), x, recipe)
         split(model, local=local)
         qatkit.calibrate(model, [x])
         assert_close(scales(model), scales(twin))

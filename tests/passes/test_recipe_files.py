@@ -52,11 +52,11 @@ def test_recipes_round_trip(path, recipe):
 def test_a_new_field_round_trips(path):
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Later(Recipe):
-        dampening: float | None = 0.1
+        smoothing: float | None = 0.1
         span: tuple[int, ...] = ()
 
-    Later(dampening=None, span=(1, 2)).save(path)
-    assert Later.load(path) == Later(dampening=None, span=(1, 2))
+    Later(smoothing=None, span=(1, 2)).save(path)
+    assert Later.load(path) == Later(smoothing=None, span=(1, 2))
 
 
 @pytest.mark.parametrize("name", RECIPES)

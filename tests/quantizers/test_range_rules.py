@@ -53,7 +53,7 @@ def test_ulq_starts_as_the_operator_of_that_name_with_its_gradients():
 def test_ifmr_clips_where_that_lowers_the_error_and_then_holds(calibrates):
     x, searched, plain = torch.randn(100, 64), linear(64, range="ifmr", bits=4), linear(64, bits=4)
     for model in (searched, plain):
-        qatkit.calibrate(model, [x]) if calibrates else model(x).sum().backward()
+        qatkit.calibrate(model, [x], method="minmax") if calibrates else model(x).sum().backward()
     ours, theirs = (snr(x, qatkit.quantizers(model)[INPUT](x)) for model in (searched, plain))
     assert ours > theirs + 0.5
     before = scales(searched)

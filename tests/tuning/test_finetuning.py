@@ -110,7 +110,7 @@ def test_an_endless_stream_and_a_batch_of_nans_do_no_harm():
 
 def test_an_interrupt_keeps_the_best_state_and_an_error_the_first():
     batches = rows()
-    model = calibrated(mlp(), batches[0], "w4a8")
+    model = calibrated(mlp(), batches[0], TWO_BITS)
     model(batches[0])
     before = snapshot(model)
 
@@ -176,7 +176,7 @@ def test_dampening_keeps_weights_from_oscillating():
             optimizer.zero_grad()
             (1000 * F.mse_loss(model(x), target(x))).backward()
             optimizer.step()
-            codes.append(quantizer(model.weight).detach())
+            codes.append((quantizer(model.weight).detach() / quantizer.scale[:, None]).round())
         return torch.stack(codes[200:]).diff(dim=0).count_nonzero()
 
     assert flips(1.0) < flips(0.0) / 2
