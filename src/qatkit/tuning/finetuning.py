@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qatkit.collectives import average_over_ranks
 from qatkit.errors import QuantizationError
-from qatkit.graph.engine import engine_of
+from qatkit.graph.engine import Engine, engine_of
 from qatkit.graph.inputs import device_of, evaluating
 from qatkit.progress import track
 from qatkit.quantizers.format import check_integer
@@ -105,10 +105,7 @@ class Finetuning:
             self._keep_if_best()
             try:
                 if self.steps and not is_sharded(self.model):
-                    layers = [layer for layer in find_layers(self.engine, self.sample) if layer.weight.requires_grad]
-                    correct_layers(self.engine, original, layers, self.sample, [compensated_rounding], bias=True)
-                    self._keep_if_best()
-                    self._restore_best()
+                    self._correct(original)
                 if self.steps:
                     self._train()
             except KeyboardInterrupt as error:
@@ -135,6 +132,15 @@ class Finetuning:
                 reshard(self.model)
                 for parameter, gradient in gradients.items():
                     parameter.grad = gradient
+
+    def _correct(self, original: Engine) -> None:
+        """Make ``refine``'s default corrections to what may be trained, and keep them if they help."""
+        layers = [layer for layer in find_layers(self.engine, self.sample) if layer.weight.requires_grad]
+        for layer in layers:
+            layer.biases = [bias if bias is not None and bias.requires_grad else None for bias in layer.biases]
+        correct_layers(self.engine, original, layers, self.sample, [compensated_rounding], bias=True)
+        self._keep_if_best()
+        self._restore_best()
 
     def _train(self) -> None:
         optimizer, live_until = Optimizer(self.engine, self.steps), self._steps_on_batch_statistics()
