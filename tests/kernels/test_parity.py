@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from qatkit import kernels
 from qatkit.kernels import Grid, library, reference
 from qatkit.kernels.cpu import backend as cpu
-from qatkit.kernels.cpu import job
+from qatkit.kernels.cpu import job, loops
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SPECIAL = [math.inf, -math.inf, math.nan, 3e38, -3e38, 1e-42, 0.0, -0.0]
@@ -206,3 +206,8 @@ def test_a_gradient_is_overwritten_only_if_nothing_else_holds_it(holder, learned
         kept = {"branch": dother, "captured": dy}.get(holder, held[0])
         assert not dx.any()
     assert held[0] == held[1] if holder == "nobody" else (torch.as_tensor(kept) == 2).all()
+
+
+def test_no_two_variants_of_a_loop_share_a_cache_file():
+    variants = [loops.masked(dtype, streams) for dtype in ("float32", "bfloat16") for streams in (False, True)]
+    assert len({loop._cache._cache_file._index_path for loop in variants}) == len(variants)

@@ -179,6 +179,10 @@ def fingerprint() -> str:
 
 
 def compile_loop(loop: Any) -> Any:
+    # Numba numbers a function's cached variants without a lock, so processes that compile two of them at once can each
+    # load the other's. A name for each variant gives it a file of its own.
+    variant = repr([cell.cell_contents for cell in loop.__closure__])
+    loop.__qualname__ += "_" + hashlib.sha256(variant.encode()).hexdigest()[:16]
     signature = types.void(types.voidptr)
     try:
         return numba.cfunc(signature, cache=True, **_OPTIONS)(loop)
