@@ -49,7 +49,10 @@ class Bench:
             self.score(f"int8, calibrated by {method}", self.calibrated("int8", method=method))
 
     def int8(self) -> None:
-        self.score("int8, calibrated by percentile", self.calibrated("int8", method="percentile"))
+        model = self.calibrated("int8")
+        self.score("int8, calibrated", model)
+        qatkit.refine(model, self.train[:16])
+        self.score("int8, refined", model)
         model = qatkit.finetune(self.calibrated("int8"), self.train, steps=self.steps)
         logits = self.score(f"int8, fine-tuned for {self.steps} steps", model)
         with torch.no_grad():

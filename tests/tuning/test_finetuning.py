@@ -180,3 +180,11 @@ def test_dampening_keeps_weights_from_oscillating():
         return torch.stack(codes[200:]).diff(dim=0).count_nonzero()
 
     assert flips(1.0) < flips(0.0) / 2
+
+
+@pytest.mark.parametrize(("size", "is_classifier"), [(0.1, False), (4, True), (1e3, False)])
+def test_below_four_bits_a_classifiers_predictions_come_first(size, is_classifier):
+    target, inputs = size * torch.randn(64, 10), as_inputs(())
+    shifted = target + size  # The same predictions.
+    usual, first = (distillation_loss(shifted, target, inputs, predictions_first=flag) for flag in (False, True))
+    assert (first < 0.1 * usual) if is_classifier else (first == usual)

@@ -16,12 +16,14 @@ from qatkit.tuning.layers import Layer
 
 Rounder = Callable[[Choice, Rows], Tensor]
 _JUDGED_ROWS = 512
+_OUTLYING = 4  # Times the upper quartile of the rows' squared errors.
 
 
 def correct(engine: Engine, layer: Layer, rows: Rows, rounders: Sequence[Rounder], *, bias: bool) -> None:
     """Give the layer the best of the roundings, its present one included, then take out the mean error."""
     site, quantizer = layer.site, engine.quantizers[layer.name]
     affine = None if site.fold is None else folding.affine_of(engine.root, site.fold)
+    rows = _without_outliers(rows) if site.inputs and site.kind != "conv" else rows
     original = layer.as_matrices(layer.weight.float()).clone()
 
     def values(weight: Tensor) -> Tensor:
@@ -40,6 +42,13 @@ def correct(engine: Engine, layer: Layer, rows: Rows, rounders: Sequence[Rounder
     if bias and offset is not None:
         drift = means.errors(values(layer.weight), original, slice(None)).flatten().nan_to_num(0, 0, 0)
         offset.add_(drift.to(offset.dtype), alpha=-1 if site.fold is None else 1)
+
+
+def _without_outliers(rows: Rows) -> Rows:
+    """Leave uncorrected the few tokens whose huge values were clipped: making up for them would harm all the others."""
+    errors = (rows.quantized - rows.exact).square_().sum((0, 2))
+    usual = errors <= _OUTLYING * errors.quantile(0.75)
+    return rows._replace(quantized=torch.where(usual[:, None], rows.quantized, rows.exact))
 
 
 def _rounded(quantizer: Quantizer, layer: Layer, affine: folding.Affine | None, rounder: Rounder, rows: Rows) -> Tensor:

@@ -13,6 +13,8 @@ from qatkit.graph.inputs import Inputs
 
 _MASKED = 1e4  # Magnitudes from here on in logits are masks, not scores.
 _TINY = 1e-20
+_SURE = 0.5, 0.995  # A classifier's mean top probability. Embeddings stay below this, and large regressions above.
+_BESIDE_PREDICTIONS = 0.03
 
 
 def _named(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -33,30 +35,37 @@ def _named(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
 
 
 def _compared(result: Any) -> list[tuple[str, Tensor]]:
-    """Return the logits, if the result names any, or else everything but a loss."""
     found = list(_named(result))
     return [entry for entry in found if "logits" in entry[0]] or [e for e in found if e[0] != "loss"] or found
 
 
-def distillation_loss(ours: Any, theirs: Any, inputs: Inputs) -> Tensor:
-    """Return the squared error relative to the teacher's power, plus the KL divergence of outputs named logits."""
-    outputs, targets = _compared(ours), _compared(theirs)
-    shapes = [[list(tensor.shape) for _, tensor in side] for side in (outputs, targets)]
-    if not outputs or shapes[0] != shapes[1]:
+def compared_outputs(result: Any, inputs: Inputs) -> list[tuple[str, Tensor]]:
+    """Return the logits, if the result names any, or else everything but a loss. Padded positions are left out."""
+    mask = inputs.kwargs.get("decoder_attention_mask", inputs.kwargs.get("attention_mask"))
+    if not isinstance(mask, Tensor) or mask.all():
+        return _compared(result)
+    return [(name, y[mask.bool()] if y.dim() > 2 and mask.shape == y.shape[:2] else y) for name, y in _compared(result)]
+
+
+def distillation_loss(ours: Any, theirs: Any, inputs: Inputs, *, predictions_first: bool = False) -> Tensor:
+    """Return the squared error relative to the teacher's power, plus the KL divergence of outputs named logits.
+
+    ``predictions_first`` is for a model that can't match all outputs: of a classifier's, mostly the divergence counts.
+    """
+    shapes = [[list(tensor.shape) for _, tensor in _compared(side)] for side in (ours, theirs)]
+    if not shapes[0] or shapes[0] != shapes[1]:
         raise QuantizationError(
             f"finetune compares float outputs, and the model gives {shapes[0]} where the teacher gives {shapes[1]}; "
             "pass a loss that compares the two"
         )
-    mask = inputs.kwargs.get("decoder_attention_mask", inputs.kwargs.get("attention_mask"))
-    terms = []
-    for (name, output), (_, target) in zip(outputs, targets, strict=True):
-        if isinstance(mask, Tensor) and output.dim() > 2 and mask.shape == output.shape[:2] and not mask.all():
-            output, target = output[mask.bool()], target[mask.bool()]
-        terms.append(_distance(output.float(), target.float(), "logits" in name))
+    pairs = zip(compared_outputs(ours, inputs), compared_outputs(theirs, inputs), strict=True)
+    terms = [
+        _distance(y.float(), target.float(), "logits" in name, predictions_first) for (name, y), (_, target) in pairs
+    ]
     return torch.stack(terms).sum()
 
 
-def _distance(output: Tensor, target: Tensor, is_logits: bool) -> Tensor:
+def _distance(output: Tensor, target: Tensor, is_logits: bool, predictions_first: bool) -> Tensor:
     low, high = torch.aminmax(target)
     limit, real = _MASKED if is_logits else 1e30, None
     if not -limit < low <= high < limit:
@@ -70,6 +79,8 @@ def _distance(output: Tensor, target: Tensor, is_logits: bool) -> Tensor:
         output, target = torch.where(real, output, -_MASKED), torch.where(real, target, -_MASKED)
     logs = target.flatten(0, -2).log_softmax(-1)
     divergence = F.kl_div(output.flatten(0, -2).log_softmax(-1), logs, reduction="batchmean", log_target=True)
+    if predictions_first and _SURE[0] < logs.amax(-1).exp().mean() < _SURE[1]:
+        return _BESIDE_PREDICTIONS * squared + divergence
     if is_logits:
         return squared + divergence
     # Rows that may be logits, embeddings or regressions. The geometric mean weighs both measures alike at any scale.

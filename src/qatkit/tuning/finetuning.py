@@ -21,9 +21,10 @@ from qatkit.sharding import gathered_copy, is_sharded, reshard
 from qatkit.tuning import norms
 from qatkit.tuning.batches import FloatRun, rows_of, run_batch
 from qatkit.tuning.calibration import is_calibrated, set_ranges
+from qatkit.tuning.clipping import choose_clipping
 from qatkit.tuning.distillation import distillation_loss
 from qatkit.tuning.feed import Batch, Feed
-from qatkit.tuning.optimizer import Optimizer
+from qatkit.tuning.optimizer import Optimizer, is_very_coarse
 from qatkit.tuning.refinement import correct_layers
 from qatkit.tuning.snapshot import Snapshot, undone_on_failure
 from qatkit.tuning.stages import find_layers
@@ -91,6 +92,7 @@ class Finetuning:
         self.feed = Feed(self.engine, batches, holds_back=evaluate is None)
         # The corrections and estimates that precede training should not outlast it.
         self.sample = [batch.inputs for batch in self.feed.sample[: max(8, steps // 4)]]
+        self.very_coarse = is_very_coarse(self.engine)
         self.best: Snapshot | None = None
         self.best_score = -math.inf
 
@@ -135,6 +137,8 @@ class Finetuning:
 
     def _correct(self, original: Engine) -> None:
         """Make ``refine``'s default corrections to what may be trained, and keep them if they help."""
+        choose_clipping(self.engine, self.sample)
+        self._keep_if_best()
         layers = [layer for layer in find_layers(self.engine, self.sample) if layer.weight.requires_grad]
         for layer in layers:
             layer.biases = [bias if bias is not None and bias.requires_grad else None for bias in layer.biases]
@@ -143,7 +147,8 @@ class Finetuning:
         self._restore_best()
 
     def _train(self) -> None:
-        optimizer, live_until = Optimizer(self.engine, self.steps), self._steps_on_batch_statistics()
+        live_until = self._steps_on_batch_statistics()
+        optimizer = Optimizer(self.engine, self.steps, relearns=self.very_coarse and live_until > 0)
         checks = {math.ceil(self.steps * (index + 1) / _CHECKS) for index in range(_CHECKS)}
         usual_rows = rows_of(self.sample[0])
         for step, batch in track(enumerate(itertools.islice(self.feed, self.steps)), "Fine-tuning", self.steps):
@@ -178,7 +183,7 @@ class Finetuning:
             theirs = run_batch(self.teacher, batch.inputs.copied(), index, "teacher")
         ours = run_batch(self.model, batch.inputs.copied(), index)
         if self.user_loss is None:
-            return distillation_loss(ours, theirs, batch.inputs)
+            return distillation_loss(ours, theirs, batch.inputs, predictions_first=self.very_coarse)
         loss = self.user_loss(ours, theirs, *[batch.whole] * self.loss_takes_batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__

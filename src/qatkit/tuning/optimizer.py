@@ -14,6 +14,7 @@ from qatkit.sharding import is_spread, own_part, reshard, whole
 _MATRIX_RATE = 0.15  # In steps of a weight's grid, over the root of how many such weights add up in an output.
 _VECTOR_RATE = 0.003
 _WARM_UP = 0.05
+_RELEARNING = 2, 10  # Factors on the two rates for a model that has to find other weights, under live batch norms.
 
 
 def _rms(tensor: Tensor) -> float:
@@ -25,21 +26,28 @@ def _coarseness(format: Format) -> float:
     return 5 / 2 ** (format.bits if format.type == "int" else 6)
 
 
-def _rates(engine: Engine) -> dict[Tensor, float]:
+def is_very_coarse(engine: Engine) -> bool:
+    """Whether most weights have under 4 bits, too few to stay near the float ones."""
+    weights = [quantizer.format.bits for quantizer in engine.quantizers.values() if quantizer._role == "weight"]
+    return statistics.median(weights or [8]) < 4
+
+
+def _rates(engine: Engine, relearns: bool) -> dict[Tensor, float]:
     """Adam moves a value by about its rate, and what counts is how that compares with the rounding."""
     stored = {name: p for name, p in engine.root.named_parameters() if p.requires_grad and p.numel()}
     formats = [q.format for q in engine.quantizers.values() if q._role == "weight" or q.format.bits < 8]
     typical = statistics.median(map(_coarseness, formats or [Format()]))
     axes = {name: site.axis for site in engine.plan.sites() for name in site.weights}
     grids = set(engine.parameters())
+    matrix, vector = _RELEARNING if relearns else (1, 1)
 
     def rate(name: str, parameter: Tensor) -> float:
         if parameter in grids:  # Logarithms of steps.
-            return _VECTOR_RATE * typical
+            return vector * _VECTOR_RATE * typical
         if sum(size > 1 for size in parameter.shape) < 2 and name not in axes:
-            return _VECTOR_RATE * typical * max(_rms(parameter), 0.1)
+            return vector * _VECTOR_RATE * typical * max(_rms(parameter), 0.1)
         step = (_coarseness(engine.quantizers[name].format) if name in axes else typical) * (_rms(parameter) or 0.01)
-        return _MATRIX_RATE * step / math.sqrt(parameter.numel() / parameter.shape[axes.get(name, 0)])
+        return matrix * _MATRIX_RATE * step / math.sqrt(parameter.numel() / parameter.shape[axes.get(name, 0)])
 
     return {parameter: rate(name, parameter) for name, parameter in stored.items()}
 
@@ -47,9 +55,9 @@ def _rates(engine: Engine) -> dict[Tensor, float]:
 class Optimizer:
     """Trains every parameter that asks for a gradient. 16-bit ones get float32 twins, in which steps add up."""
 
-    def __init__(self, engine: Engine, steps: int) -> None:
+    def __init__(self, engine: Engine, steps: int, *, relearns: bool = False) -> None:
         reshard(engine.root)
-        rates = _rates(engine)
+        rates = _rates(engine, relearns)
         self.parameters, self.rates, self.steps = list(rates), list(rates.values()), steps
         self.twins = [p if p.element_size() > 2 else p.detach().float() for p in self.parameters]
         fused = all(type(twin) in (Tensor, torch.nn.Parameter) and twin.is_floating_point() for twin in self.twins)

@@ -17,19 +17,24 @@ from qatkit.quantizers.gptq import compensated_rounding
 from qatkit.sharding import gathered_copy, is_sharded
 from qatkit.tuning.batches import inputs_of
 from qatkit.tuning.calibration import is_calibrated, set_ranges
+from qatkit.tuning.clipping import choose_clipping
 from qatkit.tuning.corrections import Rounder, correct
 from qatkit.tuning.equalization import equalize
 from qatkit.tuning.layers import Layer
 from qatkit.tuning.norms import reestimate
+from qatkit.tuning.sensitivity import undone_if_worse
 from qatkit.tuning.snapshot import undone_on_failure
 from qatkit.tuning.stages import find_layers, with_rows
 
 ROUNDERS: dict[str, Rounder] = {"gptq": compensated_rounding, "adaround": learned_rounding}
-METHODS = ("equalization", *ROUNDERS, "bias", "batch_norm")
+METHODS = ("equalization", "clipping", *ROUNDERS, "bias", "batch_norm")
 MOST_BATCHES = 64
+_JUDGED_BATCHES, _SLACK = 4, 1.1  # Errors on so few batches differ by chance, so only a clear rise counts.
 
 
-def refine(model: nn.Module, batches: Iterable[Any], *, methods: Iterable[str] | str = ("gptq", "bias")) -> None:
+def refine(
+    model: nn.Module, batches: Iterable[Any], *, methods: Iterable[str] | str = ("clipping", "gptq", "bias")
+) -> None:
     """Change a prepared model's weights, in place and without training, so that quantization costs less.
 
     A model without ranges is calibrated first. If anything fails, the model is left as it was.
@@ -37,8 +42,9 @@ def refine(model: nn.Module, batches: Iterable[Any], *, methods: Iterable[str] |
     Args:
         batches: as for ``calibrate``. The first 64 are used.
         methods: any of these, which run in this order. ``"equalization"`` rescales channels between layers, and
-            calibrates again. ``"gptq"`` and ``"adaround"`` choose how each weight rounds. ``"bias"`` removes the mean
-            error of each channel. ``"batch_norm"`` estimates the running statistics afresh, with quantization on.
+            calibrates again. ``"clipping"`` moves each activation's range to where it costs the outputs least.
+            ``"gptq"`` and ``"adaround"`` choose how each weight rounds. ``"bias"`` removes the mean error of each
+            channel. ``"batch_norm"`` estimates the running statistics afresh, with quantization on.
     """
     engine = engine_of(model)
     chosen = list(methods) if isinstance(methods, Iterable) and not isinstance(methods, str) else [methods]
@@ -54,10 +60,13 @@ def refine(model: nn.Module, batches: Iterable[Any], *, methods: Iterable[str] |
             equalize(engine, data)
         if "equalization" in chosen or not is_calibrated(engine):
             set_ranges(engine, data)
+        if "clipping" in chosen:
+            choose_clipping(engine, data)
         rounders = [rounder for name, rounder in ROUNDERS.items() if name in chosen]
         if rounders or "bias" in chosen:
             original = engine_of(gathered_copy(engine.root))
-            correct_layers(engine, original, find_layers(engine, data), data, rounders, bias="bias" in chosen)
+            with undone_if_worse(engine, data[:_JUDGED_BATCHES], engine.root, slack=_SLACK):
+                correct_layers(engine, original, find_layers(engine, data), data, rounders, bias="bias" in chosen)
         if "batch_norm" in chosen:
             reestimate(engine, data)
 

@@ -1,12 +1,13 @@
 """How far quantization moves a model's outputs: all of it together, or one layer alone."""
 
+import contextlib
 import math
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qatkit.collectives import max_over_ranks
 from qatkit.errors import QuantizationError
@@ -18,6 +19,7 @@ from qatkit.graph.record import keeping_buffers
 from qatkit.graph.simulation import Simulation
 from qatkit.progress import track
 from qatkit.tuning.batches import run_batch
+from qatkit.tuning.snapshot import Snapshot
 
 SAMPLE = 2**18
 """How many elements of each output of each batch a ``Probe`` keeps. A language model's logits take gigabytes."""
@@ -104,9 +106,23 @@ class Probe:
         runner = partial(_Only, names=names)
         return _relative_error(engine, zip(self._expected, self._samples(engine, runner), strict=True))
 
+    def total_error(self, engine: Engine) -> float:
+        """Return the relative RMS error with everything quantized."""
+        return _relative_error(engine, zip(self._expected, self._samples(engine, engine.runner), strict=True))
+
     def _samples(self, engine: Engine, runner: Runner) -> Iterator[list[Tensor]]:
         for index, inputs in enumerate(self._batches):
             yield [_sample(output) for output in _outputs(engine, runner, inputs, index)]
+
+
+@contextlib.contextmanager
+def undone_if_worse(engine: Engine, batches: list[Inputs], part: nn.Module, *, slack: float = 1) -> Iterator[None]:
+    """Put ``part`` of the model back if the block makes the outputs' error more than ``slack`` times as large."""
+    probe, before = Probe(engine, batches), Snapshot(part)
+    error = probe.total_error(engine)
+    yield
+    if probe.total_error(engine) > slack * error:
+        before.restore()
 
 
 def layer_damage(engine: Engine, batches: list[Inputs]) -> dict[str, float]:

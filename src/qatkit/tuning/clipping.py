@@ -1,0 +1,130 @@
+"""Choosing activation ranges by what they cost the model's outputs, rather than the activation itself.
+
+A transformer's few huge values fill a range, yet the outputs may hardly depend on them. With g the gradient of a random
+projection of the outputs, an error e in an activation costs (Σ g·e)² on average. Clipping errors all point one way, so
+they are summed within a row of the batch before they are squared. Rounding errors are independent.
+"""
+
+import contextlib
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from qatkit.collectives import copy_from_first_rank
+from qatkit.graph.engine import Engine
+from qatkit.graph.inputs import Inputs, device_of
+from qatkit.graph.simulation import Clip, OnGrid, Write, clamp
+from qatkit.progress import track
+from qatkit.quantizers.quantizer import Quantizer
+from qatkit.tuning.batches import FloatRun, run_batch
+from qatkit.tuning.distillation import compared_outputs
+from qatkit.tuning.sensitivity import undone_if_worse
+
+_MOST_BATCHES = 8
+_PER_OCTAVE = 4
+_CANDIDATES = 21  # Each end is tried from twice its present value down to a sixteenth.
+_PRESENT = _PER_OCTAVE
+_BINS = 56  # Magnitudes are counted down to 2⁻¹³ of an end.
+_LEAST_GAIN = 0.8  # A cost must fall below this share, or the gain may be the projection's luck.
+
+
+class _Costs:
+    """What each pair of ends would cost one quantizer. Tensors with a first axis of 2 have the low side first."""
+
+    def __init__(self, quantizer: Quantizer) -> None:
+        grid = quantizer._stored_grid()
+        zero = 0 if grid.zero_point is None else grid.zero_point.round()
+        ends = torch.stack([(zero - grid.qmin) * grid.scale, (grid.qmax - zero) * grid.scale]).view(2, 1)
+        self.quantizer, self.ends = quantizer, ends
+        self.edges = ends.double() * torch.exp2(1 - torch.arange(_BINS, device=ends.device) / _PER_OCTAVE)
+        self.clipping = self.edges.new_zeros(_CANDIDATES, _CANDIDATES)
+        self.weight, self.power = self.edges.new_zeros(2, _BINS), self.edges.new_zeros(2, _BINS)
+
+    def add(self, x: Tensor, gradient: Tensor) -> None:
+        """Bin k of a side holds the magnitudes between its edges k and k − 1."""
+        x, gradient = (t.float().nan_to_num(0, 0, 0).reshape(len(x) if x.dim() > 1 else 1, -1) for t in (x, gradient))
+        above = x > 0
+        octaves = (x.abs() / torch.where(above, self.ends[1], self.ends[0])).nan_to_num_(0).clamp_(min=1e-9).log2_()
+        bins = octaves.neg_().add_(1).mul_(_PER_OCTAVE).ceil_().clamp_(0, _BINS - 1).add_(above, alpha=_BINS).long()
+
+        def by_bin(values: Tensor) -> Tensor:
+            return values.new_zeros(len(x), 2 * _BINS).scatter_add_(1, bins, values).view(-1, 2, _BINS).double()
+
+        moments = gradient * x
+        ends = (self.edges * self.edges.new_tensor([[-1], [1]]))[:, :_CANDIDATES]
+        slope, moment = (by_bin(values)[..., :_CANDIDATES].cumsum(2) for values in (gradient, moments))
+        shifts = ends * slope - moment
+        self.clipping += (shifts[:, 0, :, None] + shifts[:, 1, None, :]).square().sum(0)
+        self.weight += by_bin(gradient.square()).sum(0)
+        self.power += by_bin(moments.square_()).sum(0)
+
+    def best(self) -> tuple[Tensor, Tensor] | None:
+        """Return the ends that cost the least, if they are clearly better than the present ones."""
+        low, high = torch.meshgrid(-self.edges[0, :_CANDIDATES], self.edges[1, :_CANDIDATES], indexing="ij")
+        steps = self.quantizer._covering(low.float(), high.float()).scale.double()
+        # A value far below one step rounds to zero, so its error is no more than itself.
+        rounding = torch.minimum(steps[..., None, None].square() / 12 * self.weight, self.power).sum((2, 3))
+        costs = (self.clipping + rounding).nan_to_num(math.inf, math.inf)
+        if self.quantizer.format.symmetric:
+            costs = torch.where(torch.eye(_CANDIDATES, dtype=torch.bool, device=costs.device), costs, math.inf)
+        best = int(costs.argmin())
+        if not costs.flatten()[best] < _LEAST_GAIN * costs[_PRESENT, _PRESENT]:
+            return None
+        return low.flatten()[best].float(), high.flatten()[best].float()
+
+
+class _Tapping(FloatRun):
+    """Runs the float model, and adds a zero to each activation, through which its gradient comes back."""
+
+    def __init__(self, engine: Engine, costs: dict[str, _Costs], zero: Tensor) -> None:
+        super().__init__(engine)
+        self.costs, self.zero = costs, zero
+
+    def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
+        if name in self.costs and x.numel():
+            known = self.known.get(id(x)) if write != "must" else None
+            if known and known.values is not None and known.conditions == (name, clip, x._version):
+                return OnGrid(clamp(known.values, clip, write), None)
+            tapped = x.add_(self.zero) if write == "must" else x + self.zero
+            if tapped.requires_grad:
+                values = clamp(tapped.detach().clone(), clip, "must")
+                tapped.register_hook(partial(self.costs[name].add, values))
+            if tapped is not x:
+                self._remember(x, (name, clip), tapped, None)
+            x = tapped
+        return super().activation(name, x, clip, write)
+
+
+def _is_searched(quantizer: Quantizer) -> bool:
+    settled = quantizer.frozen or quantizer._opaque or not quantizer.enabled or quantizer._learned is not None
+    return quantizer._calibrates and not settled and quantizer.format.type == "int" and quantizer._has_range()
+
+
+def _measure(engine: Engine, batches: list[Inputs], costs: dict[str, _Costs]) -> None:
+    generator = torch.Generator().manual_seed(0)
+    with torch.inference_mode(False), torch.enable_grad():
+        zero = torch.zeros((), device=device_of(engine.root), requires_grad=True)
+        with engine.running(lambda e, _: _Tapping(e, costs, zero)):
+            for index, inputs in enumerate(track(batches, "Weighing ranges")):
+                result = run_batch(engine.root, inputs.copied(), index)
+                outputs = [output for _, output in compared_outputs(result, inputs) if output.requires_grad]
+                signs = [torch.randint(2, y.shape, generator=generator, device="cpu").to(y) * 2 - 1 for y in outputs]
+                # A model that can't be differentiated gathers no costs, and so keeps its ranges.
+                with contextlib.suppress(RuntimeError):
+                    torch.autograd.grad(outputs, zero, signs, allow_unused=True)
+
+
+def choose_clipping(engine: Engine, batches: list[Inputs]) -> None:
+    """Move the ranges of a calibrated model, and put them back if a run shows that its outputs got no better."""
+    costs = {q.name: _Costs(q) for q in engine.quantizers.values() if _is_searched(q)}
+    if not costs:
+        return
+    batches = batches[:_MOST_BATCHES]
+    _measure(engine, batches, costs)
+    with undone_if_worse(engine, batches, engine):
+        for cost in costs.values():
+            if ends := cost.best():
+                cost.quantizer._start(*ends)
+        copy_from_first_rank(list(engine.buffers()))
