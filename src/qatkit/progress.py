@@ -1,10 +1,16 @@
 """Progress bars on standard error, drawn only for a person who is watching."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+def is_first_process() -> bool:
+    """Whether this process speaks for a run: under torchrun, only rank 0 does."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
@@ -23,7 +29,7 @@ def track(items: Iterable[T], description: str, total: int | None = None) -> Ite
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not (console.is_terminal or console.is_jupyter),
+        disable=not (is_first_process() and (console.is_terminal or console.is_jupyter)),
     ) as bar:
         task = bar.add_task(description, total=total)
         for item in items:
