@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from qatkit.autograd_state import in_function_forward
 from qatkit.collectives import is_distributed
 from qatkit.graph.calls import tensors_in
-from qatkit.graph.recompute import in_function_forward
 
 
 class _Ticket:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from qatkit.graph.recompute import in_backward
+from qatkit.autograd_state import in_backward
 from qatkit.kernels import Grid
 from qatkit.quantizers.quantizer import Quantizer
 

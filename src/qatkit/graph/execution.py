@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from qatkit.autograd_state import in_function_forward, saved_tensor_hooks
 from qatkit.errors import QuantizationWarning
 from qatkit.graph import recompute
 from qatkit.graph.calls import WEIGHTED, Call
@@ -26,7 +27,7 @@ class _LiveFrame(Frame):
         super().__init__(path, module, name, scope)
         self.log: list[str] = []
         self.replayed: int | None = None
-        self.hooks = None if torch.compiler.is_compiling() else recompute.saved_tensor_hooks()
+        self.hooks = None if torch.compiler.is_compiling() else saved_tensor_hooks()
 
     def next_key(self, what: str, labels: str) -> str:
         if self.replayed is not None and self.replayed < len(self.log):
@@ -89,7 +90,7 @@ class Execution(Interceptor):
         frame = self.frame
         if not isinstance(frame, _LiveFrame) or torch.compiler.is_compiling():
             return
-        if recompute.saved_tensor_hooks() == frame.hooks and not recompute.in_function_forward():
+        if saved_tensor_hooks() == frame.hooks and not in_function_forward():
             return
         path, module, name, scope, log = frame.path, frame.module, frame.name, frame.scope, frame.log
         position = len(log) if frame.replayed is None else frame.replayed

@@ -10,27 +10,12 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import torch
 from torch.utils import checkpoint
 
 from qatkit.graph.frames import Interceptor
 
 _BOUNDARY = Interceptor.run_module.__code__
 _REENTRANT = checkpoint.CheckpointFunction.forward.__code__
-
-
-def saved_tensor_hooks() -> Any:
-    """Return the innermost pair of ``saved_tensors_hooks``, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
-def in_function_forward() -> bool:
-    """Whether an ``autograd.Function``, such as a reentrant checkpoint, is running its forward."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def wrap_checkpoints(wrap: Callable[[Callable[..., Any]], Callable[..., Any]], *, entering: bool) -> None:

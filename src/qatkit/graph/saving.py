@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qatkit.autograd_state import saved_tensor_hooks
 from qatkit.graph.calls import Call
-from qatkit.graph.recompute import saved_tensor_hooks
 from qatkit.kernels import Codes, Grid
 
 

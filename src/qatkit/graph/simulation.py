@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from qatkit import kernels
-from qatkit.graph import compiled, folding, parallel, recompute
+from qatkit.autograd_state import saved_tensor_hooks
+from qatkit.graph import compiled, folding, parallel
 from qatkit.graph.calls import ROLES, Argument, Call
 from qatkit.graph.frames import ScopedForward, lookup
 from qatkit.graph.plan import Site
@@ -191,7 +192,7 @@ class Simulation(Stepping):
         if torch.compiler.is_compiling() or x.is_inference():
             return None
         # A checkpoint's rerun knows nothing of what happened outside it, and has to save the same tensors.
-        return name, torch.is_grad_enabled(), recompute.saved_tensor_hooks()
+        return name, torch.is_grad_enabled(), saved_tensor_hooks()
 
     def _remember(
         self,

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from qatkit.autograd_state import in_backward
 from qatkit.collectives import is_distributed
-from qatkit.graph import compiled, parallel, recompute
+from qatkit.graph import compiled, parallel
 from qatkit.graph.adapters import merge_adapters
 from qatkit.graph.execution import Execution
 from qatkit.graph.frames import ScopedForward
@@ -27,7 +28,7 @@ class Stepping(Execution):
     def __init__(self, engine: "Engine", training: bool) -> None:
         super().__init__(engine, training)
         self.compiled = torch.compiler.is_dynamo_compiling()
-        self.rerun = not torch.compiler.is_compiling() and recompute.in_backward()
+        self.rerun = not torch.compiler.is_compiling() and in_backward()
 
     def run_outermost(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.compiled:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from qatkit.autograd_state import in_backward
 from qatkit.quantizers.groups import Groups
 
 INITIAL_SCALE = 0.001
@@ -13,7 +14,7 @@ def may_write(x: Tensor) -> bool:
     """Whether ``x`` counts as a new batch: it has values, and is no export's example or checkpoint's rerun."""
     if x.is_meta or torch.compiler.is_exporting():
         return False
-    return torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1
+    return torch.compiler.is_compiling() or not in_backward()
 
 
 def peak(x: Tensor, axis: int | None = None) -> Tensor:
