@@ -25,6 +25,22 @@ def test_the_model_stays_the_users():
     assert model.predict(x).shape == (4,)
 
 
+def test_a_cell_that_runs_in_two_formats_has_a_quantizer_for_each_weight():
+    class Unrolled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.head = nn.GRUCell(4, 8), nn.Linear(8, 2)
+
+        def forward(self, x):
+            return self.head(self.cell(x, self.cell(x)))
+
+    x = torch.randn(5, 4)
+    model = calibrated(Unrolled(), x, "w4a8").eval()  # The first call is an edge, and keeps 8 bits.
+    widths = sorted(q.format.bits for name, q in qatkit.quantizers(model).items() if name.startswith("cell"))
+    assert widths == [4, 4, 8, 8]
+    assert snr(model(x), qatkit.convert(model, x)(x)) > 30
+
+
 def test_a_sequential_keeps_its_layers():
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
     layers = list(model)

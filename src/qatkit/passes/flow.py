@@ -69,6 +69,11 @@ def weight_name(node: Node, weight: Value) -> str:
     """Return the parameter's path, or a name after the op for a weight that is computed."""
     if weight.producer is None and weight.path:
         return weight.path
+    return own_weight_name(node, weight)
+
+
+def own_weight_name(node: Node, weight: Value) -> str:
+    """Return a name for this op's use of ``weight`` alone."""
     return f"{node.name}.weight" + (str(node.weights.index(weight)) if len(node.weights) > 1 else "")
 
 

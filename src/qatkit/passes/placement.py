@@ -81,7 +81,7 @@ def _quantize_weight(graph: Graph, node: Node, value: Value, format: Format) -> 
     earlier = graph._engine.quantizers.get(name)
     if earlier is not None and (earlier.format, earlier._groups.axis) == (format, axis):
         return name
-    name = name if earlier is None else f"{node.name}.weight"
+    name = name if earlier is None else flow.own_weight_name(node, value)
     return graph._engine.add_quantizer(name, format, "weight", axis, value.shape)
 
 

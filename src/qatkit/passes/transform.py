@@ -106,7 +106,7 @@ class QuantizationTransformPass(Pass):
             made[x, None] = self._add(graph, flow.input_name(node, node.data), x, "activation", None)
         if (weight, axis) not in made:
             name = flow.weight_name(node, weight)
-            name = f"{node.name}.weight" if name in graph._engine.quantizers else name
+            name = flow.own_weight_name(node, weight) if name in graph._engine.quantizers else name
             made[weight, axis] = self._add(graph, name, weight, "weight", axis)
         node.site.inputs[node.data], node.site.weights = made[x, None], [made[weight, axis]]
 
