@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qatkit.kernels import Grid, reference
+from qatkit.kernels.codes import fits_a_byte
 
 Requantize = Callable[[Grid], Tensor]
 
@@ -25,10 +26,6 @@ def values_of(codes: Tensor, grid: Grid, clip: tuple[float, float] | None) -> Te
         codes = codes.clamp(*torch.round(torch.tensor(clip) / grid.scale).tolist())
     zero = _zero(grid)
     return codes.clamp(float(grid.qmin) - zero, float(grid.qmax) - zero) * grid.scale
-
-
-def fits_a_byte(grid: Grid) -> bool:
-    return bool(grid.qmax - grid.qmin < 256)
 
 
 def as_int32(sums: Tensor) -> Tensor:

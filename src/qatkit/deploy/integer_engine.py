@@ -9,9 +9,14 @@ from qatkit.deploy.integer_run import IntegerRun
 from qatkit.deploy.integer_storage import IntegerBias, IntegerWeight
 from qatkit.deploy.integer_survey import Use
 from qatkit.errors import QuantizationError
-from qatkit.graph.engine import RECIPE_KEYS, Engine
+from qatkit.graph.engine import RECIPE_KEYS, Engine, child_name
 from qatkit.graph.plan import Plan, Site
 from qatkit.passes.freezing import FrozenWeight
+
+_CONVERTED = (
+    "this model is converted, so its float weights are gone and its ranges are final; "
+    "use the prepared model that it was made from"
+)
 
 
 class IntegerEngine(Engine):
@@ -44,13 +49,13 @@ class IntegerEngine(Engine):
                     f"{site.name} runs with more than one weight; prepare the model with the example given to convert"
                 )
             if key is None:
-                key = _key(quantizer)
+                key = child_name(quantizer)
                 if hasattr(self.integer_weights, key):
-                    key = _key(f"{site.name}.{quantizer}")
+                    key = child_name(f"{site.name}.{quantizer}")
                 related[key], self.integer_weights[key] = weight, IntegerWeight(weight)
             self._stored_as[site.name, quantizer] = key
             if own_bias:
-                self.integer_biases[_key(site.name)] = IntegerBias(frozen)
+                self.integer_biases[child_name(site.name)] = IntegerBias(frozen)
 
     def weight_of(self, site: Site, quantizer: str) -> IntegerWeight | None:
         """Return a site's integer weight, or None if its quantizer was disabled."""
@@ -60,20 +65,17 @@ class IntegerEngine(Engine):
 
     def bias_of(self, site: Site) -> IntegerBias | None:
         """Return a site's stored bias, or None if the op brings its own."""
-        found = self.integer_biases._modules.get(_key(site.name))
+        found = self.integer_biases._modules.get(child_name(site.name))
         return found if isinstance(found, IntegerBias) else None
 
     def __repr__(self) -> str:
         return f"IntegerEngine({len(self.integer_weights)} integer weights)"
 
     def running(self, runner: Any) -> NoReturn:
-        self.reset()
+        raise QuantizationError(_CONVERTED)
 
     def reset(self) -> NoReturn:
-        raise QuantizationError(
-            "this model is converted, so its float weights are gone and its ranges are final; "
-            "use the prepared model that it was made from"
-        )
+        raise QuantizationError(_CONVERTED)
 
     def _adopt(self, plan: Plan) -> None:
         if plan.to_json() != self.plan.to_json():
@@ -81,10 +83,6 @@ class IntegerEngine(Engine):
                 "the checkpoint is not of a model that was prepared and converted like this one; "
                 "load a prepared model's checkpoint into a prepared model, and convert that"
             )
-
-
-def _key(name: str) -> str:
-    return name.replace(".", "/")
 
 
 def _equal(a: FrozenWeight, b: FrozenWeight) -> bool:

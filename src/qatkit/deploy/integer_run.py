@@ -21,6 +21,7 @@ from qatkit.graph.frames import Frame, ScopedForward
 from qatkit.graph.plan import Site
 from qatkit.graph.simulation import Clip, OnGrid, Simulation, Write
 from qatkit.kernels import Grid
+from qatkit.kernels.codes import fits_a_byte
 
 if TYPE_CHECKING:
     from qatkit.deploy.integer_engine import IntegerEngine
@@ -119,7 +120,7 @@ class IntegerRun(Simulation):
     def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
         if site.kind not in ROLES:
             return super().weighted(site, call, input_grid)
-        weight, roles = self.engine.weight_of(site, site.weights[0] or ""), ROLES[site.kind]
+        weight, roles = self.engine.weight_of(site, site.weight), ROLES[site.kind]
         if weight is None:
             return call.run()
         self.layers_run += 1
@@ -146,7 +147,7 @@ class IntegerRun(Simulation):
             sums = _product(call, arithmetic.codes_of(x, grid), weight.centered().double())
             if own is not None and own.values is not None and own.scale is not None:
                 sums, bias = sums + own.values.view(-1, *spatial), None
-            if weight.bits <= 8 and not weight.codes.is_floating_point() and arithmetic.fits_a_byte(grid):
+            if weight.bits <= 8 and not weight.codes.is_floating_point() and fits_a_byte(grid):
                 sums = arithmetic.as_int32(sums)
             if grid.scale.dim():  # Per token.
                 y = sums.float() * grid.scale * weight.scale

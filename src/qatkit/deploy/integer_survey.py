@@ -7,14 +7,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from qatkit.deploy.rehearsal import Rehearsal
 from qatkit.deploy.script import Layer, Script
-from qatkit.graph.calls import ROLES, Call, operands_of, tensors_in
+from qatkit.graph.calls import READS_FIRST, READS_VALUES, ROLES, Call, operands_of, tensors_in
 from qatkit.graph.engine import Engine
 from qatkit.graph.frames import Frame, ScopedForward
 from qatkit.graph.plan import Site
 from qatkit.kernels import Grid
 
-_READS_VALUES = frozenset({"item", "bool", "float", "int", "index", "tolist", "numpy", "array", "equal", "allclose"})
-_READS_FIRST = frozenset({"type_as", "to", "view_as", "expand_as", "reshape_as"})
+_NEEDS_VALUES = READS_VALUES | {"index"}
 
 
 class Use(NamedTuple):
@@ -52,14 +51,14 @@ class Survey(Rehearsal):
         return result
 
     def run_op(self, frame: Frame, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        operands = operands_of(args, kwargs)[: 1 if kind in _READS_FIRST else None]
+        operands = operands_of(args, kwargs)[: 1 if kind in READS_FIRST else None]
         self.taken = []
         result = super().run_op(frame, func, kind, args, kwargs)
         self.frozen |= self.sources_of(self.taken)
         for tensor in self.taken:
             del operands[next(index for index, operand in enumerate(operands) if operand is tensor)]
         read, outputs = self.sources_of(operands), list(tensors_in(result))
-        if self.taken or Call(func, kind, args, kwargs).is_in_place() or (kind in _READS_VALUES and not outputs):
+        if self.taken or Call(func, kind, args, kwargs).is_in_place() or (kind in _NEEDS_VALUES and not outputs):
             self.needed |= read
         else:
             for tensor in outputs:
@@ -78,7 +77,7 @@ class Survey(Rehearsal):
         before = len(self.script.layers)
         result = super().weighted(site, call, input_grid)
         for layer in self.script.layers[before:]:
-            self._take(layer, site.weights[0] or "", weight)
+            self._take(layer, site.weight, weight)
             if layer.own_bias and bias is not None:
                 self.taken.append(bias)
             if site.fold is not None:

@@ -83,7 +83,7 @@ class Rehearsal(ScriptedRun):
         self.script.activations.append(use)
 
     def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
-        if site.kind in ROLES and self.engine.quantizers[site.weights[0] or ""].enabled:
+        if site.kind in ROLES and self.engine.quantizers[site.weight].enabled:
             weight, bias = call.get(ROLES[site.kind].weight), call.get(ROLES[site.kind].bias)
             own_bias = site.integer_bias or site.fold is not None
             if own_bias and bias is None and site.kind.startswith("conv"):

@@ -92,7 +92,7 @@ class _Tracing(ScriptedRun):
         if site.folded and any(call.args[0] is result for result in self.folded):
             return call.args[0]
         result = super().compute(site, call, grids)
-        if site.fold is not None and self.engine.quantizers[site.weights[0] or ""].enabled:
+        if site.fold is not None and self.engine.quantizers[site.weight].enabled:
             self.folded.append(result)
         return result
 
@@ -102,7 +102,7 @@ class _Tracing(ScriptedRun):
         return marker("Weight", (), weight.shape, use=self.cursor.next_layer(site.name), transposed=0)
 
     def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
-        if site.kind not in ROLES or not self.engine.quantizers[site.weights[0] or ""].enabled:
+        if site.kind not in ROLES or not self.engine.quantizers[site.weight].enabled:
             return super().weighted(site, call, input_grid)
         roles, index = ROLES[site.kind], self.cursor.next_layer(site.name)
         _, frozen, own_bias = self.cursor.script.layers[index]

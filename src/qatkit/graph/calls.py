@@ -28,6 +28,10 @@ _TAKES_INPLACE = frozenset({"relu", "relu6", "hardtanh", "silu", "hardswish", "h
 
 RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 CELLS = frozenset({"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"})
+# These hand a tensor's values to Python.
+READS_VALUES = frozenset({"item", "bool", "float", "int", "tolist", "numpy", "array", "equal", "allclose"})
+# These take only a type or a shape from all their tensors but the first.
+READS_FIRST = frozenset({"type_as", "to", "view_as", "expand_as", "reshape_as"})
 
 
 class Argument(NamedTuple):

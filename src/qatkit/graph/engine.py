@@ -105,7 +105,7 @@ class Engine(KeepsPrecision):
         """Add a quantizer that holds code, which the plan can name but not rebuild."""
         name = quantizer.name
         self.plan.quantizers[name] = {"opaque": True}
-        self._modules[_key(name)] = self.quantizers[name] = quantizer.to(device_of(self.root)).train(self.root.training)
+        self._hold(quantizer.train(self.root.training))
         return name
 
     def keep(self, names: list[str]) -> None:
@@ -113,12 +113,14 @@ class Engine(KeepsPrecision):
         self.plan.quantizers = {name: self.plan.quantizers[name] for name in names}
         self.quantizers = {name: self.quantizers[name] for name in names}
         self._modules.clear()
-        self._modules.update({_key(name): quantizer for name, quantizer in self.quantizers.items()})
+        self._modules.update({child_name(name): quantizer for name, quantizer in self.quantizers.items()})
 
     @torch.inference_mode(False)
     def _make(self, name: str) -> None:
-        quantizer = Quantizer(name=name, **_arguments(self.plan.quantizers[name]))
-        self._modules[_key(name)] = self.quantizers[name] = quantizer.to(device_of(self.root)).train(self.training)
+        self._hold(Quantizer(name=name, **_arguments(self.plan.quantizers[name])).train(self.training))
+
+    def _hold(self, quantizer: Quantizer) -> None:
+        self._modules[child_name(quantizer.name)] = self.quantizers[quantizer.name] = quantizer.to(device_of(self.root))
 
     def _build(self) -> None:
         """Make the plan's quantizers that are not there yet."""
@@ -218,7 +220,8 @@ class Engine(KeepsPrecision):
                 self.reset()
 
 
-def _key(name: str) -> str:
+def child_name(name: str) -> str:
+    """Return a site's or a quantizer's name as that of a submodule, which can't hold a dot."""
     return name.replace(".", "/")
 
 
@@ -250,9 +253,13 @@ def check_same_request(ours: Plan, theirs: Plan) -> None:
             )
 
 
-def find_engine(model: nn.Module) -> Engine | None:
+def check_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise QuantizationError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def find_engine(model: nn.Module) -> Engine | None:
+    check_module(model)
     return next((module for module in model.modules() if isinstance(module, Engine)), None)
 
 

@@ -49,6 +49,11 @@ class Site:
     result: str | None = None
     folded: bool = False
 
+    @property
+    def weight(self) -> str:
+        """The quantizer of the first weight, for a site that has one."""
+        return self.weights[0] or ""
+
     def quantizers(self) -> list[str]:
         names = (*self.inputs.values(), *self.weights, self.output, *self.observers.values())
         return [name for name in names if name]

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from qatkit.errors import QuantizationError, first_line
 from qatkit.graph.adapters import merge_adapters
-from qatkit.graph.calls import ROLES, Call, operands_of, tensors_in
+from qatkit.graph.calls import READS_FIRST, READS_VALUES, ROLES, Call, operands_of, tensors_in
 from qatkit.graph.dataflow import Node, Origin, Value
 from qatkit.graph.frames import Frame, Interceptor, ScopedForward, unwrap, wrap
 from qatkit.graph.inputs import Inputs, evaluating
@@ -20,10 +20,8 @@ from qatkit.nn.absmax import AbsMaxQuantizer
 from qatkit.quantizers.quantizer import recheck_ranges
 
 _MASKED = -9984.0  # -1e4, as bfloat16 rounds it.
-_READS_VALUES = frozenset({"item", "bool", "float", "int", "tolist", "numpy", "array", "equal", "allclose"})
-# These take only a type or a shape from their tensors, or from all but the first.
+# These take only a type or a shape from their tensors.
 _READS_NOTHING = frozenset({"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full"})
-_READS_FIRST = frozenset({"type_as", "to", "view_as", "expand_as", "reshape_as"})
 
 
 class Recording(Interceptor):
@@ -98,13 +96,13 @@ class Recording(Interceptor):
         weights = [self.value(tensor) for tensor in call.weights()]
         result = call.run()
         results = operands[:1] if kind == "setitem" else list(tensors_in(result))
-        if not results and kind not in _READS_VALUES:
+        if not results and kind not in READS_VALUES:
             return result
         index = self.uses[frame.name, kind]
         self.uses[frame.name, kind] += 1
         node = Node(Site(f"{frame.name}:{kind}#{index}", kind), frame.path, frame.name or "", key, inputs)
         self._describe(node, call, operands, weights)
-        read = [] if kind in _READS_NOTHING else inputs[:1] if kind in _READS_FIRST else inputs
+        read = [] if kind in _READS_NOTHING else inputs[:1] if kind in READS_FIRST else inputs
         self._add(node, read, results)
         written = call.is_in_place() and node.outputs and node.outputs[0].origin == "activation"
         if written and results[0]._base is not None:

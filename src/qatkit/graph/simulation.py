@@ -152,7 +152,7 @@ class Simulation(Stepping):
 
     def compute(self, site: Site, call: Call, grids: dict[int, Grid | None]) -> Any:
         """Run the op on inputs that are quantized already."""
-        if any(site.weights) and self.engine.quantizers[site.weights[0] or ""]._opaque:
+        if any(site.weights) and self.engine.quantizers[site.weight]._opaque:
             return self.weighted_opaque(site, call)
         if any(site.weights):
             return self.weighted(site, call, next(iter(grids.values()), None))
@@ -162,7 +162,7 @@ class Simulation(Stepping):
 
     def weighted_opaque(self, site: Site, call: Call) -> Any:
         quantizers, weight = self.engine.quantizers, ROLES[site.kind].weight
-        quantizer: Any = quantizers[site.weights[0] or ""]
+        quantizer: Any = quantizers[site.weight]
         if quantizer._multiplies_codes and type(self) is Simulation:
             return quantizer._run_on_codes(site, call, quantizers[next(iter(site.inputs.values()))])
         call.set(weight, self.opaque(quantizer, call.get(weight)))
@@ -244,7 +244,7 @@ class Simulation(Stepping):
             return call.run()
         if site.kind not in ROLES:
             return self._recurrent(site, call)
-        roles, quantizer = ROLES[site.kind], self.engine.quantizers[site.weights[0] or ""]
+        roles, quantizer = ROLES[site.kind], self.engine.quantizers[site.weight]
         if not quantizer.enabled:
             return call.run()
         if is_spread(stored := call.get(roles.weight)):

@@ -74,7 +74,7 @@ def freeze_layer(
     engine: Engine, site: Site, weight: Tensor, bias: Tensor | None, input_scale: Tensor | None
 ) -> FrozenLayer:
     """Return the integers of one weighted op. ``bias`` is None if the op has none, or keeps it outside."""
-    quantizer = engine.quantizers[site.weights[0] or ""]
+    quantizer = engine.quantizers[site.weight]
     affine = None if site.fold is None else folding.affine_of(engine.root, site.fold)
     if affine is None:
         frozen = freeze_weight(quantizer, weight)

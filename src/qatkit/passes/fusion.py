@@ -23,7 +23,7 @@ class FoldBatchNormPass(Pass):
         channels_second = len(output.shape) == len(node.weights[0].shape) and node.options.get("groups", 1) == 1
         if norm is None or "tensors" not in norm.options or norm.inputs[0] is not output or not channels_second:
             return
-        quantizer = graph._engine.quantizers[node.site.weights[0] or ""]
+        quantizer = graph._engine.quantizers[node.site.weight]
         if quantizer._opaque or quantizer.format.granularity == "block" or norm.site.inputs:
             return
         if node.bias is None or (node.bias.origin != "activation" and len(node.bias.shape) == 1):

@@ -47,7 +47,7 @@ def is_integer_layer(graph: Graph, node: Node) -> bool:
     """Whether ``node`` is a static layer whose codes are all integers."""
     if not is_static_layer(graph, node):
         return False
-    names = node.site.weights[0] or "", node.site.inputs[node.data]
+    names = node.site.weight, node.site.inputs[node.data]
     return all(format_of(graph, name).type == "int" for name in names)
 
 
@@ -55,7 +55,7 @@ def is_static_layer(graph: Graph, node: Node) -> bool:
     """Whether ``node`` multiplies codes by codes, with one fixed scale for each sum."""
     if node.kind not in ROLES or node.data not in node.site.inputs or not any(node.site.weights):
         return False
-    blocked = format_of(graph, node.site.weights[0] or "").granularity == "block"
+    blocked = format_of(graph, node.site.weight).granularity == "block"
     return not blocked and not is_dynamic(graph, node.site.inputs[node.data])
 
 

@@ -40,7 +40,7 @@ def _weights(graph: Graph, round_type: int) -> list[_Weight]:
     for node in graph.nodes:
         holder: Any
         if node.site.weights:
-            holder, value = graph._engine.quantizers[node.site.weights[0] or ""], node.weights[0]
+            holder, value = graph._engine.quantizers[node.site.weight], node.weights[0]
             rule = getattr(holder, "rule", None)
         elif node.kind == "fake_quantize" and not node.key and node.inputs[0].origin == "weight":
             holder, value, rule = node.module, node.inputs[0], lookup(graph._engine.root, node.module)
