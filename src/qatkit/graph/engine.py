@@ -40,6 +40,8 @@ class Engine(KeepsPrecision):
         unplanned: the weighted ops that have run without a site.
         multiplied: the quantizers whose results a weighted op saves for backward.
         produced: the quantizers that sit on an op's output.
+        learned_weights: the quantizers of weights whose steps are learned.
+        has_adapters: whether LoRA layers that were added after ``prepare`` have been looked for and merged.
         mesh: the device mesh of the tensor-parallel weights that have run, if any have.
     """
 
@@ -71,6 +73,7 @@ class Engine(KeepsPrecision):
         """Work out what a forward reads, after a change to the plan."""
         self.multiplied = {name for site in self.plan.sites() if any(site.weights) for name in site.inputs.values()}
         self.produced = {site.output for site in self.plan.sites() if site.output}
+        self.learned_weights = [q for q in self.quantizers.values() if q._role == "weight" and q._learned is not None]
         self._count(self.steps)
 
     def _count(self, steps: int) -> None:

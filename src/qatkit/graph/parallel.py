@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 @torch.no_grad()
 def start_learned_weights(engine: "Engine") -> None:
     """Start every learned weight's range now. DDP would overwrite one that only another rank has reached."""
-    if all(
-        quantizer._role != "weight" or quantizer._opaque or quantizer._ready for quantizer in engine.quantizers.values()
-    ):
+    if all(quantizer._ready for quantizer in engine.learned_weights):
         return
     stored = dict(engine.root.named_parameters())
     for site in engine.plan.sites():
