@@ -112,6 +112,8 @@ def _expect(found: str, expected: list[str]) -> None:
 class ScriptedRun(Simulation):
     """An eval run that also sees the quantizers that are no part of the plan."""
 
+    shares_opaque_results = False  # Every use is a call, as it is in the trace, where results are not remembered.
+
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine, training=False)
         self.calling = ""
@@ -120,11 +122,6 @@ class ScriptedRun(Simulation):
         if func is kernels.fake_quantize:
             return self.placed(*args)
         return super().__torch_function__(func, types, args, kwargs)
-
-    def _shared_opaque(self, name: str, x: Tensor, overwritten: bool) -> Tensor:
-        # Every use is a call, as it is in the trace, where results are not remembered.
-        self.known.pop(id(x), None)
-        return super()._shared_opaque(name, x, overwritten)
 
     def opaque(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         self.calling = quantizer.name

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from qatkit import kernels
 from qatkit.autograd_state import saved_tensor_hooks
-from qatkit.graph import compiled, folding, parallel
+from qatkit.graph import compiled, folding, opaque, parallel
 from qatkit.graph.calls import ROLES, Argument, Call
 from qatkit.graph.frames import ScopedForward, lookup
 from qatkit.graph.plan import Site
@@ -56,6 +55,8 @@ class _Known(NamedTuple):
 class Simulation(Stepping):
     """Fake-quantizes at every site. Subclasses change what happens to an ``activation`` or in a ``weighted`` op."""
 
+    shares_opaque_results = True
+
     def __init__(self, engine: "Engine", training: bool) -> None:
         super().__init__(engine, training)
         self.trusts_producers = training  # Otherwise every input is quantized again, as the file does.
@@ -80,7 +81,7 @@ class Simulation(Stepping):
                 return x
             name, overwritten = site.inputs[index], in_place and not index
             if self.engine.quantizers[name]._opaque:
-                return self._shared_opaque(name, x, overwritten)
+                return opaque.on_input(self, name, x, overwritten)
             if name in self.engine.produced and self.trusts_producers:
                 grids[index] = self._grid_upstream(self.engine.quantizers[name], x)
                 return x
@@ -94,7 +95,7 @@ class Simulation(Stepping):
             result = self.compute(site, call, grids)
         else:
             result = self._with_output(site, site.output, call, grids)
-        return self._observed(site, result, in_place) if site.observers else result
+        return opaque.on_results(self, site, result, in_place) if site.observers else result
 
     def _grid_upstream(self, quantizer: Quantizer, x: Tensor) -> Grid | None:
         """Return the grid that an earlier site put ``x`` on. Dropout may have scaled it since, so it stays as is."""
@@ -120,54 +121,21 @@ class Simulation(Stepping):
         call.map_operands(lambda index, x: x if index else x.clone())
         return target.copy_(self.activation(name, self.compute(site, call, grids)).values)
 
-    def _observed(self, site: Site, result: Any, in_place: bool) -> Any:
-        leaves, structure = pytree.tree_flatten(result)
-        places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        for index, name in site.observers.items():
-            if index < len(places):
-                x = leaves[places[index]]
-                y = self.opaque(self.engine.quantizers[name], x)
-                if in_place and y is not x:
-                    # Through .data in training: the op may have saved its result, and the gradient is the identity.
-                    (x.data if x.requires_grad else x).copy_(y.detach())
-                else:
-                    leaves[places[index]] = y
-        return pytree.tree_unflatten(leaves, structure)
-
     def opaque(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         """Call a quantizer that is a layer of its own, with its own updates."""
         with self.outside_sites():
             return quantizer(x)
 
-    def _shared_opaque(self, name: str, x: Tensor, overwritten: bool) -> Tensor:
-        """Call it once for all the ops that take ``x``, so that its state moves once."""
-        conditions, known = self._conditions(name, x), self.known.get(id(x))
-        if conditions and known and known.conditions == (*conditions, x._version) and known.values is not None:
-            y = known.values
-        else:
-            y = self.opaque(self.engine.quantizers[name], x.clone() if overwritten else x)
-            if conditions and y is not x:
-                self._remember(x, conditions, y, None)
-        return x.copy_(y) if overwritten else y
-
     def compute(self, site: Site, call: Call, grids: dict[int, Grid | None]) -> Any:
         """Run the op on inputs that are quantized already."""
         if any(site.weights) and self.engine.quantizers[site.weight]._opaque:
-            return self.weighted_opaque(site, call)
+            # Subclasses have to see the weight go through its quantizer.
+            return opaque.on_weight(self, site, call, may_multiply_codes=type(self) is Simulation)
         if any(site.weights):
             return self.weighted(site, call, next(iter(grids.values()), None))
         if site.kind == "batch_norm" and self.engine.batch_norm_frozen:
             call.set(Argument(5, ("training",)), False)
         return call.run()
-
-    def weighted_opaque(self, site: Site, call: Call) -> Any:
-        quantizers, weight = self.engine.quantizers, ROLES[site.kind].weight
-        quantizer: Any = quantizers[site.weight]
-        if quantizer._multiplies_codes and type(self) is Simulation:
-            return quantizer._run_on_codes(site, call, quantizers[next(iter(site.inputs.values()))])
-        call.set(weight, self.opaque(quantizer, call.get(weight)))
-        with self.outside_sites():
-            return call.run()
 
     def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
         """Clamp ``x`` to ``clip`` and quantize it. ``write`` says whether the result goes into x's own memory."""
