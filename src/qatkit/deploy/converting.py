@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from qatkit.deploy.exporting import deployable, deployable_inputs, run_example
+from qatkit.deploy.deployable import deployable, deployable_inputs, run_example
 from qatkit.deploy.integer_engine import IntegerEngine
 from qatkit.deploy.integer_stripping import bake_parametrizations, drop
 from qatkit.deploy.integer_survey import Survey

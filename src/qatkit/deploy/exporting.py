@@ -1,30 +1,28 @@
 """``export``: write the ONNX file, run it, and only then put it in place."""
 
 import contextlib
-import copy
 import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from qatkit import files
 from qatkit.deploy import signature
+from qatkit.deploy.deployable import deployable, deployable_inputs, run_example
 from qatkit.deploy.rehearsal import Rehearsal
 from qatkit.deploy.result import ExportResult, VerificationError
 from qatkit.deploy.script import Script
-from qatkit.errors import QuantizationError, first_line
+from qatkit.errors import QuantizationError
 from qatkit.graph.calls import tensors_in
 from qatkit.graph.engine import Engine, find_engine
 from qatkit.graph.frames import unwrap, wrap
-from qatkit.graph.inputs import Inputs, as_inputs, evaluating
+from qatkit.graph.inputs import Inputs, evaluating
 from qatkit.graph.plan import Plan
 from qatkit.graph.record import keeping_buffers
 from qatkit.passes.targets import target_named
-from qatkit.sharding import gathered_copy, is_sharded
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -64,7 +62,7 @@ def export(
         target = target_named(engine.plan.target)
         if verify:
             runtimes.require(target)
-        script, result = rehearse(model, engine, example)
+        script, result = _rehearse(model, engine, example)
         if not engine.plan.scopes and not script.placed:
             raise QuantizationError(
                 "this model is not prepared and has no hand-placed quantizer; call qatkit.prepare first"
@@ -113,35 +111,6 @@ def export(
     return outcome
 
 
-def deployable(model: nn.Module) -> nn.Module:
-    """Return the model without its wrappers and sharding, in float32 on the CPU, copied if need be."""
-    find_engine(model)
-    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or "_orig_mod" in model._modules:
-        model = next(model.children())
-    if is_sharded(model):
-        return gathered_copy(model).to("cpu", torch.float32)
-    tensors = (*model.parameters(), *model.buffers())
-    if all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors):
-        return model
-    return copy.deepcopy(model).to("cpu", torch.float32)
-
-
-def deployable_inputs(example_inputs: Any) -> Inputs:
-    """Return the example as a ``deployable`` model takes it."""
-    example = as_inputs(example_inputs)
-    return example.map(lambda t: t.detach().to("cpu", torch.float32 if t.is_floating_point() else None))
-
-
-def run_example(model: nn.Module, example: Inputs, failure: str = "the model rejected example_inputs") -> Any:
-    """Run a copy of ``example``, and report the model's own errors under ``failure``."""
-    try:
-        return example.copied().call(model)
-    except QuantizationError:
-        raise
-    except Exception as error:
-        raise QuantizationError(f"{failure} ({first_line(error)})") from error
-
-
 @contextlib.contextmanager
 def _engine_for(model: nn.Module) -> Iterator[Engine]:
     """Yield the model's engine or, for a model of hand-placed layers, one with an empty plan."""
@@ -157,13 +126,14 @@ def _engine_for(model: nn.Module) -> Iterator[Engine]:
         unwrap(model, engine)
 
 
-def rehearse(model: nn.Module, engine: Engine, example: Inputs) -> tuple[Script, Any]:
+def _rehearse(model: nn.Module, engine: Engine, example: Inputs) -> tuple[Script, Any]:
     script = Script()
     with engine.running(lambda e, _: Rehearsal(e, script)):
         return script, run_example(model, example)
 
 
 def float_size(model: nn.Module) -> int:
+    """Return the bytes of the model's own float parameters and buffers as float32."""
     engine = find_engine(model)
     ours = set() if engine is None else {id(tensor) for tensor in (*engine.parameters(), *engine.buffers())}
     tensors = (*model.parameters(), *model.buffers())
