@@ -1,13 +1,21 @@
 """Adding nodes and initializers to an ONNX graph."""
 
 import hashlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
 FP8 = ir.DataType.FLOAT8E4M3FN
+
+
+class Quantized(NamedTuple):
+    """The inputs of a DequantizeLinear."""
+
+    codes: ir.Value
+    scale: ir.Value
+    zero_point: ir.Value | None
 
 
 class Builder:

@@ -18,7 +18,7 @@ from qatkit.quantizers.ranges import SMALLEST_SCALE
 _MIDDLE = 128  # The byte that stores a symmetric grid's zero.
 
 
-class _Quantized(NamedTuple):
+class _Rounded(NamedTuple):
     """``ratio`` is x / scale, and ``steps`` is that rounded: the codes less the zero point."""
 
     name: str
@@ -40,8 +40,8 @@ class DynamicWriter:
 
     def __init__(self, builder: Builder) -> None:
         self.builder, self.emit = builder, builder.emit
-        self.by_input: dict[tuple[ir.Value, str], _Quantized] = {}
-        self.by_result: dict[ir.Value, _Quantized] = {}
+        self.by_input: dict[tuple[ir.Value, str], _Rounded] = {}
+        self.by_result: dict[ir.Value, _Rounded] = {}
         self.as_bytes: dict[ir.Value, ir.Value] = {}
 
     def number(self, value: Any, dtype: Any = np.float32) -> ir.Value:
@@ -56,7 +56,7 @@ class DynamicWriter:
         self.by_result[result] = found
         return result, _tap(found.steps, ir.DataType.FLOAT, 0, found)
 
-    def _quantize(self, use: Activation, x: ir.Value) -> _Quantized:
+    def _quantize(self, use: Activation, x: ir.Value) -> _Rounded:
         def op(kind: str, *inputs: ir.Value | None) -> ir.Value:
             return self.emit(kind, f"{use.name}.{kind.lower()}", *inputs)
 
@@ -72,14 +72,14 @@ class DynamicWriter:
         ratio = op("Div", x, scale)
         if grid.rounding == "e4m3":
             unit = self.number(1), self.number(0, FP8.numpy())
-            return _Quantized(
+            return _Rounded(
                 use.name, scale, None, ratio, op("DequantizeLinear", op("QuantizeLinear", ratio, *unit), *unit)
             )
         if grid.zero_point is None:
-            return _Quantized(use.name, scale, None, ratio, op("Round", ratio))
+            return _Rounded(use.name, scale, None, ratio, op("Round", ratio))
         # The lowest value has code 0 by construction, but the highest can round up past the last one.
         zero = op("Neg", op("Round", op("Div", low, scale)))
-        return _Quantized(use.name, scale, zero, ratio, op("Min", op("Round", ratio), op("Sub", top, zero)))
+        return _Rounded(use.name, scale, zero, ratio, op("Min", op("Round", ratio), op("Sub", top, zero)))
 
     def product(
         self, x: ir.Value, weight: FrozenWeight, columns: ir.Value, scale: ir.Value, zero: ir.Value | None
@@ -107,5 +107,5 @@ class DynamicWriter:
         return self.emit("Mul", name, self.emit("Mul", name, floats, found.scale), scale), tap
 
 
-def _tap(codes: ir.Value, dtype: ir.DataType, zero_point: int, found: _Quantized) -> Tap:
+def _tap(codes: ir.Value, dtype: ir.DataType, zero_point: int, found: _Rounded) -> Tap:
     return Tap(codes.name or "", int(dtype), zero_point, found.scale.name)
