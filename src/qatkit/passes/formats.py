@@ -9,10 +9,7 @@ from qatkit.graph.graph import Graph
 from qatkit.nn.absmax import AbsMaxQuantizer
 from qatkit.ops.paddle.arguments import check_bits
 from qatkit.passes.base import Pass
-from qatkit.passes.inputs import FUSED
-from qatkit.passes.linear import QDQ
-from qatkit.passes.outputs import OBSERVER
-from qatkit.passes.thresholds import ThresholdQuantizer
+from qatkit.passes.thresholds import FUSED, OBSERVER, QDQ, ThresholdQuantizer
 
 
 def _placed_by_passes(graph: Graph) -> list[ThresholdQuantizer]:

@@ -11,11 +11,10 @@ from qatkit.passes.base import SKIP, Pass, as_strings, check_flag, is_skipped
 from qatkit.passes.linear import InsertQuantizeLinear
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import Recipe, as_recipe
+from qatkit.passes.scales import check_names, checked_scales, quantizers_on
 from qatkit.passes.targets import target_named
-from qatkit.passes.thresholds import ThresholdQuantizer, check_names, checked_scales, quantizers_on
+from qatkit.passes.thresholds import FUSED, ThresholdQuantizer
 from qatkit.passes.transform import WITH_WEIGHT, WITHOUT_WEIGHT
-
-FUSED = "fake_quantize_dequantize({})"
 
 
 class AddQuantDequantPassV2(Pass):

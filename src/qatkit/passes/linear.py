@@ -14,10 +14,9 @@ from qatkit.nn.absmax import AbsMaxQuantizer
 from qatkit.ops.paddle.arguments import check_bits, check_rate
 from qatkit.ops.paddle.thresholds import INITIAL_SCALE
 from qatkit.passes.base import check_flag
-from qatkit.passes.thresholds import ThresholdQuantizer, checked_scales, starting_at
+from qatkit.passes.scales import checked_scales, starting_at
+from qatkit.passes.thresholds import QDQ, ThresholdQuantizer
 from qatkit.quantizers.format import check_integer
-
-QDQ = "dequantize_linear(quantize_linear({}))"
 
 
 class InsertQuantizeLinear:

@@ -12,16 +12,9 @@ from qatkit.ops.paddle.arguments import check_bits, check_rate
 from qatkit.passes import flow, op_types
 from qatkit.passes.base import Pass, check_flag
 from qatkit.passes.linear import InsertQuantizeLinear
-from qatkit.passes.thresholds import (
-    ThresholdQuantizer,
-    check_names,
-    checked_scales,
-    quantizers_on,
-    starting_at,
-    threshold_of,
-)
+from qatkit.passes.scales import check_names, checked_scales, quantizers_on, starting_at, threshold_of
+from qatkit.passes.thresholds import OBSERVER, ThresholdQuantizer
 
-OBSERVER = "observe({})"
 _ALL = op_types.kinds_of("", op_types.ALL_TYPES, op_types.ALL_TYPES)
 
 

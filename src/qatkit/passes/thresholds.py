@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -12,14 +12,18 @@ from torch import Tensor, nn
 from qatkit import kernels
 from qatkit.errors import QuantizationError
 from qatkit.graph.calls import ROLES, Call
-from qatkit.graph.dataflow import Value
-from qatkit.graph.graph import Graph
 from qatkit.graph.plan import Site
 from qatkit.kernels import Grid
-from qatkit.nn.absmax import AbsMaxQuantizer, InitialState
+from qatkit.nn.absmax import AbsMaxQuantizer
 from qatkit.ops.paddle.arithmetic import spread, top_code
 from qatkit.quantizers.format import Format, Role
 from qatkit.quantizers.quantizer import KeepsPrecision, Quantizer
+
+# How a graph prints each kind of quantizer. Passes also tell the kinds apart by these.
+LEGACY = "fake_dequantize(fake_quantize({}))"
+FUSED = "fake_quantize_dequantize({})"
+QDQ = "dequantize_linear(quantize_linear({}))"
+OBSERVER = "observe({})"
 
 _RANGES = {"moving_average_abs_max": "moving_abs_max", "range_abs_max": "window_abs_max"}
 
@@ -172,49 +176,3 @@ def _instance(function: Callable[..., Any]) -> Any:
     except (TypeError, ValueError):
         return function
     return function()
-
-
-def starting_at(threshold: float | None, default: float) -> InitialState:
-    """A given threshold also seeds the sum of the moving average, which would otherwise forget it at once."""
-    return InitialState(default) if threshold is None else InitialState(threshold, 1.0, threshold)
-
-
-def checked_scales(owner: str, name: str, scales: Any) -> dict[str, Any]:
-    if not isinstance(scales, Mapping | None):
-        raise QuantizationError(f"{owner}: {name} must map tensor names to thresholds, not {scales!r}")
-    found = {}
-    for key, scale in (scales or {}).items():
-        try:
-            values = torch.as_tensor(scale, dtype=torch.float32)
-        except (TypeError, ValueError, RuntimeError):
-            values = torch.tensor(torch.nan)
-        if not (values.numel() and bool((values >= 0).all() and values.isfinite().all())):
-            raise QuantizationError(f"{owner}: {name}[{key!r}] must be finite and not negative, not {scale!r}")
-        found[key] = values.item() if values.numel() == 1 else values
-    return found
-
-
-def check_names(graph: Graph, scales: dict[str, Any]) -> None:
-    known = {value.name for node in graph.nodes for value in (*node.inputs, *node.outputs)}
-    for name in scales.keys() - known:
-        graph.value(name)
-
-
-def quantizers_on(graph: Graph, value: Value) -> list[Quantizer]:
-    """Return the quantizers and observers that see ``value``: those that ops put on it first, then its maker's."""
-    names = [name for node in value.consumers for i, name in node.site.inputs.items() if node.inputs[i] is value]
-    if value.producer is not None:
-        site = value.producer.site
-        names += filter(None, (site.output, site.observers.get(value.producer.outputs.index(value))))
-    return [graph._engine.quantizers[name] for name in names]
-
-
-def threshold_of(graph: Graph, value: Value) -> float | None:
-    """Return the threshold that ``value`` has so far, if any."""
-    for quantizer in quantizers_on(graph, value):
-        if not isinstance(quantizer, ThresholdQuantizer):
-            ends = torch.tensor([quantizer.qmin, quantizer.qmax]) - quantizer.zero_point.cpu()
-            return float(ends.abs().max() * quantizer.scale.cpu())
-        if quantizer._has_threshold:
-            return float(quantizer.threshold.max())
-    return None

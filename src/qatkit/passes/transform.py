@@ -14,15 +14,13 @@ from qatkit.nn.absmax import RULES, AbsMaxQuantizer
 from qatkit.ops.paddle.arguments import check_bits, check_rate
 from qatkit.passes import flow, op_types, placement
 from qatkit.passes.base import SKIP, Pass, as_strings, check_flag, is_skipped
-from qatkit.passes.linear import QDQ
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import Recipe, as_recipe, check_patterns
 from qatkit.passes.targets import target_named
-from qatkit.passes.thresholds import ThresholdQuantizer, check_function
+from qatkit.passes.thresholds import LEGACY, QDQ, ThresholdQuantizer, check_function
 from qatkit.quantizers.format import Role, check_choice, check_integer
 
 Function = Callable[..., Any] | None
-LEGACY = "fake_dequantize(fake_quantize({}))"
 WITH_WEIGHT, WITHOUT_WEIGHT = "qat_with_weight", "qat_without_weight"
 
 
