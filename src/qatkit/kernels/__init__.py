@@ -4,12 +4,13 @@ from qatkit.kernels.codes import Codes
 from qatkit.kernels.dispatch import fused_kernels
 from qatkit.kernels.functional import checksum, fake_quantize, gradients, min_max, observe
 from qatkit.kernels.grid import Gradients, Grid
-from qatkit.kernels.reference import round_by, widen
+from qatkit.kernels.reference import arithmetic_dtype, round_by, widen
 
 __all__ = [
     "Codes",
     "Gradients",
     "Grid",
+    "arithmetic_dtype",
     "checksum",
     "fake_quantize",
     "fused_kernels",

@@ -11,7 +11,7 @@ from qatkit.kernels import library, reference
 from qatkit.kernels.codes import Codes, fits_a_byte
 from qatkit.kernels.dispatch import backend_for, has_memory, is_traced
 from qatkit.kernels.grid import Gradients, Grid, Quantized
-from qatkit.kernels.layout import holders
+from qatkit.kernels.layout import BitMask, holders
 from qatkit.kernels.ownership import is_sole_holder, references
 
 _WORTH_OVERWRITING = 1 << 14
@@ -75,8 +75,8 @@ class _Fixed(torch.autograd.Function):
             ctx.mark_dirty(x)
         ctx.backend = backend if needs_mask else None
         if needs_mask:
-            ctx.walk = None if backend is reference else (type(mask), mask[1:])
-            ctx.save_for_backward(mask if backend is reference else mask[0])
+            ctx.walk = None if backend is reference else mask[1:]
+            ctx.save_for_backward(mask if backend is reference else mask.bits)
         return y
 
     @staticmethod
@@ -87,7 +87,7 @@ class _Fixed(torch.autograd.Function):
         (mask,) = ctx.saved_tensors
         if ctx.walk is None:
             return reference.masked(g, mask), None
-        mask = ctx.walk[0](mask, *ctx.walk[1])
+        mask = BitMask(mask, *ctx.walk)
         if torch.is_grad_enabled() or backend_for(g) is not ctx.backend:
             # For a second derivative, or a batch of gradients, the product has to be PyTorch's.
             ones = torch.ones(g.shape, dtype=g.dtype, device=g.device)

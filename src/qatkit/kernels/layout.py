@@ -1,4 +1,4 @@
-"""How a dense tensor and its scales line up in memory. Fused kernels walk this and never see strides."""
+"""How a dense tensor, its grid and its mask line up in memory. Fused kernels walk this and never see strides."""
 
 import functools
 import math
@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from qatkit.kernels.grid import Grid, Quantized
+from qatkit.kernels.reference import code_limits
 
 
 class Layout(NamedTuple):
@@ -57,6 +60,15 @@ class Layout(NamedTuple):
         return values.view([self.groups[axis] for axis in self.order]).permute(inverse)
 
 
+class BitMask(NamedTuple):
+    """One bit per element, each row padded to whole bytes, and what it takes to walk them again."""
+
+    bits: Tensor
+    layout: Layout
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 @functools.lru_cache(maxsize=4096)
 def find_layout(shape: tuple[int, ...], strides: tuple[int, ...], scales: tuple[int, ...]) -> Layout | None:
     """Return the layout, or None if the tensor has gaps or overlaps. Raise if the scales do not broadcast to it."""
@@ -82,6 +94,33 @@ def dense(x: Tensor, scales: tuple[int, ...]) -> tuple[Tensor, Layout]:
     """Return ``x``, copied if it has gaps or overlaps, and its layout."""
     layout = find_layout(x.shape, x.stride(), scales)
     return (x, layout) if layout is not None else dense(x.contiguous(), scales)
+
+
+def dense_codes(codes: Tensor, scales: tuple[int, ...]) -> tuple[Tensor, Layout]:
+    """Like ``dense``, for a tensor that a kernel will read as bytes."""
+    if codes.dtype != torch.uint8:
+        raise ValueError(f"codes must be uint8, not {codes.dtype}")
+    return dense(codes, scales)
+
+
+def table_fields(grid: Grid) -> tuple[Tensor | float, ...]:
+    """Return the rows of a grid's table, if it is not affine: scale, lo, hi, shift, gain, step, low and high."""
+    lo, hi = code_limits(grid)
+    low, high = grid.bounds if grid.inside == "bounds" and grid.bounds else (lo, hi)
+    optional = ((grid.shift, 0.0), (grid.gain, 1.0), (grid.step, grid.scale))
+    return grid.scale, lo, hi, *(default if value is None else value for value, default in optional), low, high
+
+
+def finish_quantize(
+    x: Tensor, y: Tensor, layout: Layout, bits: Tensor | None, codes: Tensor | None, inplace: bool
+) -> Quantized:
+    """Return what a kernel wrote for ``x``. With ``inplace``, ``y`` is x itself or the dense copy that stood in."""
+    mask = None if bits is None else BitMask(bits, layout, y.shape, y.stride())
+    if inplace and y is not x:
+        y = x.copy_(y)
+    elif inplace:
+        torch.autograd.graph.increment_version(x)  # Autograd did not see the kernel's write.
+    return Quantized(y, mask, codes)
 
 
 def with_strides(g: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from qatkit.kernels.dispatch import backend_for
 from qatkit.kernels.grid import Grid
 from qatkit.kernels.layout import with_strides
+from qatkit.kernels.reference import arithmetic_dtype
 
 _GRID = (
     "Tensor scale, Tensor? zero_point, Tensor? shift, Tensor? gain, Tensor? step, Tensor? low, Tensor? high, "
@@ -65,10 +66,6 @@ def _laid_out_like(y: Tensor, x: Tensor) -> Tensor:
     return with_strides(y, x.shape, torch.empty_like(x, device="meta").stride())
 
 
-def _sum_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
-
-
 def _forward(x: Tensor, *fields: Any) -> Tensor:
     grid = unflatten(fields)
     return _laid_out_like(backend_for(x, *grid.tensors()).quantize(x, grid).values, x)
@@ -96,12 +93,12 @@ def _(x: Tensor, *fields: Any) -> Tensor:
 
 @torch.library.register_fake("qatkit::fake_quantize_backward", lib=_library)
 def _(g: Tensor, x: Tensor, scale: Tensor, *fields: Any) -> tuple[Tensor, ...]:
-    return torch.empty_like(x), *(x.new_empty(scale.shape, dtype=_sum_dtype(x)) for _ in range(3))
+    return torch.empty_like(x), *(x.new_empty(scale.shape, dtype=arithmetic_dtype(x)) for _ in range(3))
 
 
 @torch.library.register_fake("qatkit::min_max", lib=_library)
 def _(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:
-    return tuple(x.new_full(shape, math.inf, dtype=_sum_dtype(x)) for _ in range(2))
+    return tuple(x.new_full(shape, math.inf, dtype=arithmetic_dtype(x)) for _ in range(2))
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

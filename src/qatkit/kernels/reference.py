@@ -10,8 +10,13 @@ from torch import Tensor
 from qatkit.kernels.grid import Gradients, Grid, Quantized, Rounding
 
 
+def arithmetic_dtype(x: Tensor) -> torch.dtype:
+    """Return the type that the arithmetic on ``x`` runs in: float32, or float64 for float64."""
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
 def widen(x: Tensor) -> Tensor:
-    """Return ``x`` in the type that the arithmetic runs in: float32, or float64 for float64."""
+    """Return ``x`` in its ``arithmetic_dtype``."""
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 

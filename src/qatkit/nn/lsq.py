@@ -13,7 +13,7 @@ from qatkit.kernels.dispatch import is_traced
 from qatkit.nn.arguments import check_channels, check_device, checked_name, reducing_ranks, state_dtype
 from qatkit.ops.checks import check_bool, check_tensor
 from qatkit.ops.paddle.arguments import check_bits
-from qatkit.ops.paddle.arithmetic import arithmetic_dtype, top_code
+from qatkit.ops.paddle.arithmetic import top_code
 from qatkit.ops.paddle.thresholds import may_write
 from qatkit.quantizers.format import check_integer
 from qatkit.quantizers.groups import Groups
@@ -96,7 +96,7 @@ class LearnedStepQuantizer(KeepsPrecision):
         if parameter.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_exporting():
             shared = parameter if self.ranks is None or x.is_meta else self.ranks.copy(parameter)
             value = value + (shared - parameter.detach()) * self._gradient_factor(x)
-        return value.to(x.device, arithmetic_dtype(x))
+        return value.to(x.device, kernels.arithmetic_dtype(x))
 
     def _gradient_factor(self, x: Tensor) -> Tensor:
         ranks = self.ranks or self.channel_ranks

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qatkit.errors import QuantizationError
-from qatkit.kernels import Grid
+from qatkit.kernels import Grid, arithmetic_dtype
 from qatkit.kernels.dispatch import has_memory, is_traced
 from qatkit.quantizers.format import check_integer
 from qatkit.quantizers.groups import Groups
@@ -71,7 +71,7 @@ def _groups(x: Tensor, axis: int | None, block_size: int | None) -> Groups:
 
 
 def _parameter(name: str, value: Any, x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    dtype = arithmetic_dtype(x)
     if isinstance(value, int | float):
         return torch.full(shape, value, dtype=dtype, device=x.device)
     if not isinstance(value, Tensor) or value.is_complex():

@@ -4,7 +4,6 @@ import functools
 import math
 import platform
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,22 +15,13 @@ from qatkit.kernels.cpu import job, loops
 from qatkit.kernels.cpu.lanes import WIDTH
 from qatkit.kernels.cpu.memory import empty_like, scratch_like
 from qatkit.kernels.grid import Gradients, Grid, Quantized
-from qatkit.kernels.layout import Layout, dense, with_strides
+from qatkit.kernels.layout import BitMask, Layout, dense, dense_codes, finish_quantize, table_fields, with_strides
 
 DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 if platform.machine().lower() in ("x86_64", "amd64") and not binding.get_host_cpu_features().get("f16c"):
     del DTYPES[torch.float16]  # Without the instructions LLVM calls a library that Numba does not link.
 
 _UNCACHED = 8 << 20
-
-
-class BitMask(NamedTuple):
-    """One bit per element, each row padded to whole bytes, and what it takes to walk them again."""
-
-    bits: Tensor
-    layout: Layout
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
 
 
 def _empty(size: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -47,10 +37,7 @@ def _tables(grid: Grid, layout: Layout) -> tuple[Tensor, Tensor | None, tuple[fl
             zero = zero.expand_as(grid.scale) if zero.numel() > 1 else zero.reshape(()).expand_as(grid.scale)
         numbers = float(grid.qmin), float(grid.qmax), *clip
         return layout.arrange(grid.scale), None if zero is None else layout.arrange(zero), numbers
-    lo, hi = reference.code_limits(grid)
-    low, high = grid.bounds if grid.inside == "bounds" and grid.bounds else (lo, hi)
-    optional = ((grid.shift, 0.0), (grid.gain, 1.0), (grid.step, grid.scale))
-    fields = (grid.scale, lo, hi, *(default if value is None else value for value, default in optional), low, high)
+    fields = table_fields(grid)
     table = np.empty((len(fields), *layout.groups), np.float32)  # NumPy fills small arrays several times faster.
     for index, field in enumerate(fields):
         table[index] = reference.widen(field).numpy(force=True) if isinstance(field, Tensor) else field
@@ -104,18 +91,11 @@ def quantize(
         _streams(y, source, layout),
     )
     job.run(loop, cut, x.numel(), (source, None, y, bits, indices, table, zero, partial, seen), numbers, then)
-    packed = None if bits is None else BitMask(bits, layout, y.shape, y.stride())
-    if inplace and source is not x:
-        y = x.copy_(y)
-    elif inplace:
-        torch.autograd.graph.increment_version(x)
-    return Quantized(y, packed, indices)
+    return finish_quantize(x, y, layout, bits, indices, inplace)
 
 
 def dequantize(codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
-    if codes.dtype != torch.uint8:
-        raise ValueError(f"codes must be uint8, not {codes.dtype}")
-    codes, layout = dense(codes, grid.scale.shape)
+    codes, layout = dense_codes(codes, grid.scale.shape)
     table, zero, numbers = _tables(grid, layout)
     y = scratch_like(codes, dtype)
     loop = loops.dequantize(DTYPES[dtype], layout.across, grid.is_affine)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -13,18 +13,9 @@ from qatkit.kernels import reference
 from qatkit.kernels.gpu import programs
 from qatkit.kernels.gpu.launch import Tiling, launch, over_tiles, tiling
 from qatkit.kernels.grid import Gradients, Grid, Quantized
-from qatkit.kernels.layout import Layout, dense, with_strides
+from qatkit.kernels.layout import BitMask, Layout, dense, dense_codes, finish_quantize, table_fields, with_strides
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
-
-
-class BitMask(NamedTuple):
-    """One bit per element, each row padded to whole bytes, and what it takes to walk them again."""
-
-    bits: Tensor
-    layout: Layout
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
 
 
 def obstacle(device: int) -> str | None:
@@ -52,10 +43,7 @@ def _levels(grid: Grid, layout: Layout, x: Tensor) -> tuple[Any, ...]:
     if grid.is_affine:
         zeros = None if grid.zero_point is None else _per_group(grid.zero_point, layout, x)
         return layout.arrange(grid.scale), zeros, *sizes, float(grid.qmin), float(grid.qmax)
-    lo, hi = reference.code_limits(grid)
-    low, high = grid.bounds if grid.inside == "bounds" and grid.bounds else (lo, hi)
-    optional = ((grid.shift, 0.0), (grid.gain, 1.0), (grid.step, grid.scale))
-    fields = (grid.scale, lo, hi, *(default if value is None else value for value, default in optional), low, high)
+    fields = table_fields(grid)
     return torch.cat([_per_group(field, layout, x).view(-1) for field in fields]), None, *sizes, 0.0, 0.0
 
 
@@ -98,18 +86,11 @@ def quantize(
     over_tiles(programs.quantize, cut, *spans, *_levels(grid, layout, x), *_ends(grid), **_rules(grid, cut))
     if partial is not None and seen is not None:
         _accumulate(partial, seen)
-    packed = None if bits is None else BitMask(bits, layout, y.shape, y.stride())
-    if inplace and source is not x:
-        y = x.copy_(y)
-    elif inplace:
-        torch.autograd.graph.increment_version(x)
-    return Quantized(y, packed, indices)
+    return finish_quantize(x, y, layout, bits, indices, inplace)
 
 
 def dequantize(codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
-    if codes.dtype != torch.uint8:
-        raise ValueError(f"codes must be uint8, not {codes.dtype}")
-    codes, layout = dense(codes, grid.scale.shape)
+    codes, layout = dense_codes(codes, grid.scale.shape)
     cut, y = tiling(layout), torch.empty_like(codes, dtype=dtype)
     over_tiles(programs.dequantize, cut, codes, y, *_levels(grid, layout, y), WALK=cut.walk, AFFINE=grid.is_affine)
     return y

@@ -14,7 +14,7 @@ EPSILON = 2.0**-23
 
 def spread(x: Tensor, shape: Sequence[int], *vectors: Tensor) -> list[Tensor]:
     """Return ``vectors`` in ``shape`` and in the type that the arithmetic on ``x`` runs in."""
-    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    dtype = kernels.arithmetic_dtype(x)
     return [vector.to(dtype).reshape(shape) for vector in vectors]
 
 

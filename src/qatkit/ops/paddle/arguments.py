@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from qatkit.errors import QuantizationError
+from qatkit.kernels import arithmetic_dtype
 from qatkit.ops.checks import FLOATS, check_tensor, readable
-from qatkit.ops.paddle.arithmetic import arithmetic_dtype, top_code
+from qatkit.ops.paddle.arithmetic import top_code
 from qatkit.quantizers.format import check_integer
 
 MAX_BITS = 16
@@ -28,7 +29,7 @@ def check_rate(owner: str, rate: Any) -> None:
         raise QuantizationError(f"{owner}: moving_rate must be a number from 0 to 1, not {rate!r}")
 
 
-def check_positive(owner: str, name: str, value: Any) -> None:
+def check_positive_number(owner: str, name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise QuantizationError(f"{owner}: {name} must be a finite number above 0, not {value!r}")
 

@@ -17,13 +17,9 @@ def top_code(bits: int) -> int:
     return 2 ** (bits - 1) - 1
 
 
-def arithmetic_dtype(x: Tensor) -> torch.dtype:
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
-
-
 def spread(threshold: Tensor, x: Tensor, axis: int | None) -> Tensor:
     """Return one threshold, or one per slice along ``axis``, as a constant that broadcasts to ``x``."""
-    threshold = threshold.detach().to(x.device, arithmetic_dtype(x))
+    threshold = threshold.detach().to(x.device, kernels.arithmetic_dtype(x))
     return threshold.reshape(()) if axis is None else Groups(axis % x.dim()).spread(threshold, x.shape)
 
 

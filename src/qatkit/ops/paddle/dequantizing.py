@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from qatkit.errors import QuantizationError
-from qatkit.ops.paddle.arguments import channels_along, check_bits, check_codes, check_positive, check_state
+from qatkit.ops.paddle.arguments import channels_along, check_bits, check_codes, check_positive_number, check_state
 from qatkit.ops.paddle.arithmetic import dequantize, spread, top_code
 
 
@@ -14,7 +14,7 @@ def fake_dequantize_max_abs(x: Tensor, scale: Tensor, *, max_range: float) -> Te
     owner = "fake_dequantize_max_abs"
     check_codes(owner, "x", x)
     check_state(owner, "scale", scale, x)
-    check_positive(owner, "max_range", max_range)
+    check_positive_number(owner, "max_range", max_range)
     return dequantize(x, scale, max_range)
 
 
