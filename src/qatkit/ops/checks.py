@@ -9,19 +9,6 @@ from torch import Tensor
 
 from qatkit.errors import QuantizationError
 from qatkit.kernels.dispatch import has_memory, is_traced
-from qatkit.quantizers.format import check_choice, check_integer
-
-__all__ = [
-    "FLOATS",
-    "check_bool",
-    "check_choice",
-    "check_float",
-    "check_integer",
-    "check_ordered",
-    "check_positive",
-    "check_tensor",
-    "readable",
-]
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
