@@ -29,7 +29,7 @@ def _settled(x: Any) -> Any:
     return x if placements == list(x.placements) else x.redistribute(placements=placements)
 
 
-def _window(x: Any, groups: Groups) -> tuple[Groups, tuple[slice, ...]] | None:
+def _window(x: Any, groups: Groups) -> tuple[slice, ...] | None:
     """Return which of the stored scales this rank's part of ``x`` has, or None if its edges cut through a block."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
@@ -37,13 +37,13 @@ def _window(x: Any, groups: Groups) -> tuple[Groups, tuple[slice, ...]] | None:
     spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
     axis, block = groups
     if isinstance(groups, Tokens):
-        return groups, tuple(spans[:-1])
+        return tuple(spans[:-1])
     if axis is None or block is None:
-        return groups, () if axis is None else (spans[axis],)
+        return () if axis is None else (spans[axis],)
     if starts[axis] % block:
         return None
     spans[axis] = slice(starts[axis] // block, -(-spans[axis].stop // block))
-    return groups, tuple(spans)
+    return tuple(spans)
 
 
 def on_parts(x: Any, groups: Groups, grid: Grid, quantize: Callable[[Groups, Tensor, Grid], Tensor]) -> Tensor:
@@ -55,10 +55,11 @@ def on_parts(x: Any, groups: Groups, grid: Grid, quantize: Callable[[Groups, Ten
             grid = grid.map(lambda t, ranks=ranks: ranks.copy(t) if t.requires_grad else t)
     window = _window(x, groups)
     if window is None:
-        grid, single = grid.map(lambda scales: groups.spread(scales, x.shape)), Groups(groups.axis, 1)
-        window = _window(x, single)
+        grid = grid.map(lambda scales: groups.spread(scales, x.shape))
+        groups = Groups(groups.axis, 1)
+        window = _window(x, groups)
     assert window is not None
-    y = quantize(window[0], x.to_local(), grid.map(lambda scales: scales[window[1]]))
+    y = quantize(groups, x.to_local(), grid.map(lambda scales: scales[window]))
     return type(x).from_local(y, x.device_mesh, x.placements, run_check=False, shape=x.shape, stride=x.stride())
 
 
@@ -70,11 +71,11 @@ def _own_extremes(x: Any, groups: Groups) -> Tensor:
         window = _window(x, Groups(groups.axis, 1))
         assert window is not None
         padded = part.new_full(x.shape, math.nan)
-        padded[window[1]] = part
-        part, window = padded, (groups, ())
+        padded[window] = part
+        part, window = padded, ()
     low, high = groups.min_max(part)
     found = torch.full((2, *shape), -math.inf, dtype=kernels.widen(low).dtype, device=part.device)
-    found[(slice(None), *window[1])] = torch.stack([-low, high])
+    found[(slice(None), *window)] = torch.stack([-low, high])
     return found
 
 
