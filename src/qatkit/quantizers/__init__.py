@@ -1,1 +1,1 @@
-"""Formats, range rules and the Quantizer module."""
+"""Formats, range rules, weight rounding and the Quantizer module."""

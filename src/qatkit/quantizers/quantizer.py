@@ -54,9 +54,8 @@ class Quantizer(KeepsPrecision):
     _step: Tensor
     _zero: Tensor
     _memory: Tensor | None
-    _counts: (
-        Tensor  # Updates so far (UNSEEN; 0 while the range is only this rank's first batch), and non-finite values.
-    )
+    # Updates so far (UNSEEN; 0 while the range is only this rank's first batch), and non-finite values.
+    _counts: Tensor
 
     def __init__(
         self, *, name: str, format: Format, role: Role, axis: int | None = None, size: tuple[int, ...] = ()
@@ -151,6 +150,7 @@ class Quantizer(KeepsPrecision):
         return f"{'int' if self.format.symmetric else 'uint'}{self.format.bits}({text})"
 
     def _preprocessed(self, x: Tensor) -> Tensor:
+        """Return ``x`` as it reaches the grid. A subclass may transform it first."""
         return x
 
     def _current(self) -> tuple[Tensor, Tensor | None]:
@@ -273,9 +273,9 @@ class Quantizer(KeepsPrecision):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_cached": None, "_spread": None}
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        if any(key.startswith(args[1]) for key in args[0]):
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if any(key.startswith(prefix) for key in state_dict):
             self._ready, self._seen = self._follows, None
 
 

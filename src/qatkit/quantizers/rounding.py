@@ -1,4 +1,4 @@
-"""Weights as codes under a clipping threshold, and the correction that keeps their mean and spread."""
+"""What the ways of rounding weights work on, and weights as codes under a clipping threshold."""
 
 from typing import NamedTuple
 
@@ -49,6 +49,6 @@ def corrected(weight: Tensor, codes: Tensor, threshold: Tensor, top: int) -> Ten
     values = codes * threshold / top
     shape = [1] * (weight.dim() - threshold.dim()) + list(threshold.shape)
     axes = [axis for axis, size in enumerate(shape) if size == 1]
-    ours, theirs = (tensor.std(axes, correction=0, keepdim=True) for tensor in (weight, values))
-    gain = torch.where(theirs == 0, 1.0, ours / (theirs + _TINY))
+    wanted, found = (tensor.std(axes, correction=0, keepdim=True) for tensor in (weight, values))
+    gain = torch.where(found == 0, 1.0, wanted / (found + _TINY))
     return to_codes(gain * (values + (weight - values).mean(axes, keepdim=True)), threshold, top)
