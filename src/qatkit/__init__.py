@@ -13,6 +13,7 @@ from qatkit.passes.recipe import Recipe, Rule
 from qatkit.quantizers.format import Format
 from qatkit.quantizers.primitive import fake_quantize
 from qatkit.quantizers.quantizer import Quantizer
+from qatkit.report import Report, report
 from qatkit.tuning.calibration import calibrate
 from qatkit.tuning.finetuning import finetune
 from qatkit.tuning.precision import choose_bits
@@ -27,6 +28,7 @@ __all__ = [
     "QuantizationWarning",
     "Quantizer",
     "Recipe",
+    "Report",
     "Rule",
     "VerificationError",
     "calibrate",
@@ -44,5 +46,6 @@ __all__ = [
     "prepare",
     "quantizers",
     "refine",
+    "report",
     "save",
 ]

@@ -1,5 +1,6 @@
-"""Writing files so that a failure leaves the old ones as they were."""
+"""Writing files so that a failure leaves the old ones as they were, and telling how a text file is encoded."""
 
+import codecs
 import contextlib
 import os
 import tempfile
@@ -35,3 +36,19 @@ def publish(written: Path, path: Path) -> None:
     with written.open("rb+") as file:
         os.fsync(file.fileno())
     os.replace(written, path)
+
+
+def write(path: Path, data: bytes) -> None:
+    with scratch_beside(path) as scratch:
+        (scratch / path.name).write_bytes(data)
+        publish(scratch / path.name, path)
+
+
+def unicode_encoding(start: bytes) -> str:
+    """Return the Unicode encoding of a file that starts with these bytes."""
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # A zero byte beside a first character in ASCII means UTF-16 without a mark.
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(start[:2].find(0), "utf-8-sig")

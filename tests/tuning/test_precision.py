@@ -11,7 +11,6 @@ from torch import nn
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, Rule
 from qatkit.graph.engine import engine_of
-from qatkit.graph.inputs import as_inputs
 from qatkit.tuning import knapsack, sensitivity
 from tests.support import assert_same_state, calibrated, snapshot
 
@@ -36,6 +35,10 @@ def error_of(model, x):
     with qatkit.disabled(model.eval()):
         expected = model(x)
     return float((model(x) - expected).norm() / expected.norm())
+
+
+def damages(model, x):
+    return {layer.name: layer.damage for layer in qatkit.report(model, [x]).layers}
 
 
 def test_a_size_budget_holds_for_the_file_and_goes_to_the_broken_layer(tmp_path):
@@ -77,7 +80,7 @@ def test_the_combination_is_checked_by_a_run_when_errors_add_up():
     recipe = Recipe(weight=Format(bits=4), activation=None)
     narrow = calibrated(copy.deepcopy(model), x, recipe)
     error = 0.8 * error_of(narrow, x)
-    assert sum(d**2 for d in sensitivity.layer_damage(engine_of(narrow), [as_inputs(x)]).values()) < error**2
+    assert sum(d**2 for d in damages(narrow, x).values()) < error**2
     assert error_of(calibrated(model, x, recipe, rules=qatkit.choose_bits(narrow, [x], error=error)), x) <= error
 
 
@@ -180,11 +183,10 @@ def test_mistakes_are_named(batches, budget, message):
 def test_damage_is_that_of_one_layer_alone_and_ranks_the_broken_one_first(monkeypatch):
     model, x = stack(broken=2), torch.randn(256, 64)
     alone = calibrated(copy.deepcopy(model), x, skip=["0", "1"])
-    engine = engine_of(calibrated(model, x))
-    damage = sensitivity.layer_damage(engine, [as_inputs(x)])
+    damage = damages(calibrated(model, x), x)
     assert next(iter(damage.items())) == ("2:linear#0", pytest.approx(error_of(alone, x), rel=1e-4))
     monkeypatch.setattr(sensitivity, "SAMPLE", 4096)
-    assert sensitivity.layer_damage(engine, [as_inputs(x)]) == pytest.approx(damage, rel=0.1)
+    assert damages(model, x) == pytest.approx(damage, rel=0.1)
 
 
 def test_the_frontier_is_that_of_an_exhaustive_search(monkeypatch):

@@ -1,6 +1,5 @@
 """Reading and writing a recipe's TOML file: its bytes, its syntax and its version."""
 
-import codecs
 import os
 import tomllib
 from typing import Any
@@ -24,7 +23,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     if len(data) > _LARGEST:
         raise QuantizationError("it is over 1 MB, which no recipe is; check the path")
     try:
-        table = tomllib.loads(data.decode(_encoding(data)))
+        table = tomllib.loads(data.decode(files.unicode_encoding(data)))
     except UnicodeError as error:
         raise QuantizationError("it is not text in UTF-8 or UTF-16; save it as UTF-8") from error
     except (ValueError, RecursionError) as error:
@@ -37,21 +36,10 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     return table
 
 
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # TOML starts with an ASCII character, so a zero byte beside it means UTF-16 without a mark.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8-sig")
-
-
 def write(table: dict[str, Any], path: str | os.PathLike[str]) -> None:
     target = files.destination(path)
     try:
         data = tomli_w.dumps({"version": VERSION, **table}).encode()
     except UnicodeError as error:
         raise QuantizationError(f"could not write {target}: a pattern is not valid Unicode") from error
-    with files.scratch_beside(target) as scratch:
-        (scratch / target.name).write_bytes(data)
-        files.publish(scratch / target.name, target)
+    files.write(target, data)

@@ -28,6 +28,14 @@ class FloatRun(Simulation):
     def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
         return OnGrid(clamp(x, clip, write), None)
 
+    def is_new(self, name: str, x: Tensor) -> bool:
+        """Whether this run has yet to show ``x`` to this quantizer; afterwards it has."""
+        if x.is_inference():
+            return True
+        known = self.known.get(id(x))
+        self._remember(x, (name,), None, None)
+        return known is None or known.conditions != (name, x._version)
+
     def opaque(self, quantizer: Quantizer, x: Tensor) -> Tensor:
         return self.activation(quantizer.name, quantizer._preprocessed(x)).values
 

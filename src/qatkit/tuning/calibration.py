@@ -34,20 +34,12 @@ class _Observation(FloatRun):
 
     def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
         x = clamp(x, clip, write)
-        if name in self.seen and not self.is_known(name, x):
+        if name in self.seen and self.is_new(name, x):
             part = own_part(x)
             kernels.observe(part, self.seen[name])
             if name in self.histograms:
                 self.histograms[name].add(part)
         return OnGrid(x, None)
-
-    def is_known(self, name: str, x: Tensor) -> bool:
-        """Whether this run has shown ``x`` to this quantizer already; afterwards it has."""
-        if x.is_inference():
-            return False
-        known = self.known.get(id(x))
-        self._remember(x, (name,), None, None)
-        return known is not None and known.conditions == (name, x._version)
 
 
 def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = DEFAULT_METHOD) -> None:

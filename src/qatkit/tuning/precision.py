@@ -17,6 +17,7 @@ from qatkit.passes.recipe import Rule, matches
 from qatkit.progress import track
 from qatkit.quantizers.format import Format
 from qatkit.tuning import sizes
+from qatkit.tuning.damage import rule_address
 from qatkit.tuning.knapsack import frontier
 from qatkit.tuning.sensitivity import Probe, output_error
 from qatkit.tuning.trials import Trials, quietly
@@ -200,10 +201,7 @@ class _Search:
 
 
 def _address(node: Node) -> str:
-    """Return the innermost module by which a rule can name the op: the one that runs it, or its weight's within."""
-    path = node.weights[0].path or ""
-    owner = f".{path.rpartition('.')[0]}".partition(".parametrizations.")[0][1:]
-    return owner if path and (not node.module or owner.startswith(f"{node.module}.")) else node.module
+    return rule_address(node.module, node.weights[0].path)
 
 
 def _grouped(nodes: list[Node]) -> list[list[Node]]:

@@ -17,7 +17,6 @@ from qatkit.graph.inputs import Inputs, device_of, evaluating
 from qatkit.graph.plan import Site
 from qatkit.graph.record import keeping_buffers
 from qatkit.graph.simulation import Simulation
-from qatkit.progress import track
 from qatkit.tuning.batches import run_batch
 from qatkit.tuning.snapshot import Snapshot
 
@@ -123,15 +122,3 @@ def undone_if_worse(engine: Engine, batches: list[Inputs], part: nn.Module, *, s
     yield
     if probe.total_error(engine) > slack * error:
         before.restore()
-
-
-def layer_damage(engine: Engine, batches: list[Inputs]) -> dict[str, float]:
-    """Return, by site name and worst first, the relative RMS error of the outputs that each layer causes alone.
-
-    The model must have its ranges. This takes one forward per layer and batch.
-    """
-    probe = Probe(engine, batches)
-    probe.require_signal()
-    layers = [site.name for site in engine.plan.sites() if any(site.weights)]
-    damage = {name: probe.error(engine, [name]) for name in track(layers, "Measuring layers")}
-    return dict(sorted(damage.items(), key=lambda item: -item[1]))

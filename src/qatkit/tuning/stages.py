@@ -32,7 +32,7 @@ class _Survey(FloatRun):
         self.layers = layers
 
     def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
-        name = site.weights[0] or ""
+        name = site.weight
         if site.kind in _PRODUCTS and self.engine.quantizers[name].enabled:
             weight, bias = call.get(ROLES[site.kind].weight), call.get(ROLES[site.kind].bias)
             if isinstance(weight, nn.Parameter):
@@ -52,7 +52,7 @@ class _Sampling(Simulation):
         self.missing = Counter({name: len(sample.layer.biases) for name, sample in samples.items()})
 
     def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
-        name = site.weights[0] or ""
+        name = site.weight
         if name in self.samples and site.kind in _PRODUCTS:
             if site.axis == self.samples[name].layer.site.axis:
                 self.samples[name].add(call)

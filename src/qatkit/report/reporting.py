@@ -1,0 +1,85 @@
+"""``report``: measure a prepared model layer by layer."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from qatkit import files
+from qatkit.errors import QuantizationError
+from qatkit.graph.engine import Engine, engine_of
+from qatkit.graph.inputs import Inputs, check_batches, evaluating
+from qatkit.graph.record import keeping_buffers
+from qatkit.progress import is_first_process, track
+from qatkit.report import page
+from qatkit.report.advice import Suspect, advise
+from qatkit.report.findings import LayerReport, Report, decibels
+from qatkit.report.tensors import tally_tensors
+from qatkit.sharding import gathered_copy, is_sharded
+from qatkit.tuning.batches import inputs_of
+from qatkit.tuning.damage import damage, shares
+from qatkit.tuning.sensitivity import Probe
+
+_MOST_BATCHES = 8
+_WORST = 1e6  # Stands for an infinite damage in the shares.
+
+
+def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str] | None = None) -> Report:
+    """Find where a calibrated model's error comes from, and write that as one self-contained HTML page.
+
+    The model is left as it was. It takes one forward per layer on each of the first 8 batches. The reference is the
+    model under ``disabled``, so report before ``refine`` or ``finetune``, which move the weights onto their levels.
+
+    Args:
+        batches: as for ``calibrate``.
+        path: the page. Leave it out to get only the returned ``Report``.
+    """
+    engine, target = engine_of(model), None if path is None else files.destination(path)
+    if is_sharded(engine.root):
+        engine = engine_of(gathered_copy(engine.root))
+    data = [x.copied() for x in itertools.islice(inputs_of(engine, check_batches(batches)), _MOST_BATCHES)]
+    if not data:
+        raise QuantizationError("report needs batches, but there were none (a generator can be read only once)")
+    with evaluating(engine.root), keeping_buffers(engine.root):
+        probe = Probe(engine, data)
+        probe.require_signal()
+        error = probe.total_error(engine)
+        ranked = _ranked(engine, probe, data)
+        advice, rules = advise(engine, probe, error, ranked)
+    findings = Report(
+        path=target,
+        model=type(engine.root).__name__,
+        batches=len(data),
+        error=error,
+        snr=decibels(error),
+        layers=tuple(suspect.layer for suspect in ranked),
+        float_layers=_float_layers(engine),
+        advice=tuple(advice),
+        rules=tuple(rules),
+    )
+    if target is not None and is_first_process():
+        files.write(target, page.render(findings, engine.plan).encode(errors="backslashreplace"))
+    return findings
+
+
+def _ranked(engine: Engine, probe: Probe, data: list[Inputs]) -> list[Suspect]:
+    tallies, layers = tally_tensors(engine, data), shares(engine)
+    damages = [damage(engine, probe, site, own) for site, own in track(layers, "Measuring layers")]
+    squares = [min(error, _WORST) ** 2 for error in damages]
+    total, suspects = math.fsum(squares) or 1, []
+    for (site, own), error, square in zip(layers, damages, squares, strict=True):
+        tensors = tuple(tallies[n].report(engine.quantizers[n], role) for n, role in own.items() if n in tallies)
+        layer = LayerReport(name=site.name, damage=error, share=square / total, tensors=tensors)
+        suspects.append(Suspect(layer, site, own))
+    return sorted(suspects, key=lambda suspect: -suspect.layer.damage)
+
+
+def _float_layers(engine: Engine) -> dict[str, str]:
+    found = dict.fromkeys(sorted(engine.unplanned), "the example given to prepare never reached it")
+    for site in engine.plan.sites():
+        if any(name and not engine.quantizers[name].enabled for name in site.weights):
+            found[site.name] = "its weight quantizer is disabled"
+    return engine.plan.floats | found

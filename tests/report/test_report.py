@@ -1,0 +1,104 @@
+import copy
+import dataclasses
+import json
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import qatkit
+from qatkit import Format, QuantizationError, Recipe, Rule
+from tests.support import ConvNet, TextNet, assert_same_state, calibrated, images, snapshot, snr, text
+
+CONVOLUTIONS = ["stem.0", "blocks.0.conv1", "blocks.0.conv2", "blocks.1.conv2"]
+
+
+@pytest.mark.parametrize("side", ["weight", "activation"])
+@pytest.mark.parametrize("broken", [*CONVOLUTIONS, "head"])
+def test_a_broken_layer_ranks_first_and_its_rule_mends_it(broken, side):
+    original, x, rules = ConvNet().eval(), images(16), [Rule(broken, **{side: Format(bits=2)})]
+    found = qatkit.report(calibrated(copy.deepcopy(original), x, rules=rules), [x])
+    assert found.layers[0].name.startswith(f"{broken}:")
+    assert found.rules[0] == Rule(broken, **{side: Format(bits=8)})
+    mended = calibrated(copy.deepcopy(original), x, rules=[*rules, *found.rules])
+    assert snr(original(x), mended(x)) > found.snr + 5
+
+
+def test_a_range_from_other_data_shows_as_clipping():
+    x = torch.randn(4096, 8)
+    model = calibrated(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4)).eval(), x / 4)
+    found = qatkit.report(model, [x])
+    layer = next(layer for layer in found.layers if layer.name == "0:linear#0")
+    inputs, weight = layer.tensors
+    quantizer = qatkit.quantizers(model)[inputs.name]
+    low, high = (float((code - quantizer.zero_point) * quantizer.scale) for code in (0, 255))
+    assert inputs.range == pytest.approx((low, high))
+    assert inputs.clipped == pytest.approx(((x < low) | (x > high)).float().mean().item(), abs=0.005)
+    assert inputs.snr == pytest.approx(snr(x, quantizer(x)), abs=0.01)
+    assert inputs.counts == pytest.approx(torch.histc(x, 64).tolist(), rel=0.05, abs=3)
+    assert (weight.role, weight.bits, weight.unit, weight.clipped, sum(weight.counts)) == ("weight", 8, "step", 0, 64)
+    assert "calibrate" in found.advice[0]
+    with qatkit.disabled(model):
+        expected = model(x)
+    assert found.snr == pytest.approx(snr(expected, model(x)), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "recipe", ["int8", "w4a4", "w4", "fp8", Recipe(activation=Format(granularity="token", symmetric=False))], ids=str
+)
+def test_every_format_gives_plain_data_and_leaves_the_model_alone(recipe, tmp_path):
+    batch = text(8)
+    model = calibrated(TextNet(), batch, recipe, skip="k")
+    qatkit.quantizers(model)["v.weight"].enabled = False
+    before, state = snapshot(model), torch.get_rng_state()
+    found = qatkit.report(model, [batch], tmp_path / "report.html")
+    assert_same_state(model, before)
+    assert model.training
+    assert torch.equal(state, torch.get_rng_state())
+    assert [name for name, quantizer in qatkit.quantizers(model).items() if not quantizer.enabled] == ["v.weight"]
+    assert found.float_layers.keys() == {"k:linear#0", "v:linear#0"}
+    assert math.fsum(layer.share for layer in found.layers) == pytest.approx(1)
+    assert all(tensor.snr > 10 and tensor.clipped < 0.1 for layer in found.layers for tensor in layer.tensors)
+    assert json.dumps([dataclasses.asdict(layer) for layer in found.layers])
+    assert found.path.read_text(encoding="utf-8").startswith("<!doctype html>")
+    qatkit.prepare(TextNet(), batch, recipe, rules=found.rules)
+
+
+def test_recurrent_and_attention_layers_are_measured():
+    class Both(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.attention = nn.LSTM(8, 8), nn.MultiheadAttention(8, 2)
+
+        def forward(self, x):
+            x = self.lstm(x)[0]
+            return self.attention(x, x, x)[0]
+
+    x = torch.randn(5, 4, 8)
+    found = qatkit.report(calibrated(Both(), x, rules=[Rule("lstm", weight=Format(bits=2))]), [x])
+    assert [tensor.bits for tensor in found.layers[0].tensors] == [2, 2]
+    assert found.rules == (Rule("lstm", weight=Format(bits=8)),)
+    assert len(found.layers) > 2
+
+
+def test_names_are_not_obeyed_by_a_terminal():
+    model, x = nn.Sequential(), torch.randn(4, 8)
+    model.add_module("\x1b[2J\n", nn.Linear(8, 8))
+    printed = str(qatkit.report(calibrated(model, x), [x]))
+    assert "\x1b" not in printed
+    assert "\\x1b[2J\\n:linear#0" in printed
+
+
+def test_mistakes_are_named_and_keep_an_older_page(tmp_path):
+    page, x = tmp_path / "report.html", images()
+    page.write_text("old")
+    for model, batches, path, message in (
+        (ConvNet(), [x], page, "not prepared"),
+        (qatkit.prepare(ConvNet(), x), [x], page, "calibrate"),
+        (calibrated(ConvNet(), x), [], page, "needs batches"),
+        (calibrated(ConvNet(), x), [x], tmp_path / "no" / "report.html", "does not exist"),
+    ):
+        with pytest.raises(QuantizationError, match=message):
+            qatkit.report(model, batches, path)
+    assert page.read_text() == "old"
