@@ -1,15 +1,25 @@
-"""The list of subcommands, and how their errors reach the user."""
+"""The list of subcommands, and how their errors and warnings reach the user."""
 
 import sys
+import warnings
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import typer
 
 from qatkit.cli.demo import demo
-from qatkit.errors import QuantizationError
+from qatkit.cli.inspection import inspect
+from qatkit.cli.quantize import quantize
+from qatkit.errors import QuantizationError, QuantizationWarning
+from qatkit.printing import printable
+from qatkit.progress import is_first_process
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(demo)
+INTERRUPTED = 130
+_UsageError: Any = typer.BadParameter.__base__  # Typer does not export it, and its home differs between releases.
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (quantize, inspect, demo):
+    app.command()(command)
 
 
 @app.callback()
@@ -18,9 +28,33 @@ def _group() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a subcommand and exit. What the user can put right is one line on standard error, with status 1."""
-    try:
-        app(args=arguments, prog_name="qatkit")
-    except (QuantizationError, OSError) as error:
-        typer.echo(f"error: {' '.join(str(error).split())}", err=True)
-        sys.exit(1)
+    """Run a subcommand and exit. What the user can put right is one line on standard error."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", QuantizationWarning)
+        warnings.showwarning = _show_warning
+        try:
+            sys.exit(app(args=arguments, prog_name="qatkit", standalone_mode=False) or 0)
+        except _UsageError as error:
+            _fail(f"{error.format_message()} (see --help)", 2)
+        except (QuantizationError, OSError) as error:
+            _fail(error, 1)
+        except MemoryError:
+            _fail("out of memory; try a smaller --batch-size", 1)
+        except (KeyboardInterrupt, typer.Abort):
+            sys.exit(INTERRUPTED)
+
+
+def _one_line(message: object) -> str:
+    return printable(" ".join(str(message).split()))
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    """Other libraries' warnings are about their Python interfaces, which the user is not calling."""
+    if issubclass(category, QuantizationWarning) and is_first_process():
+        typer.echo(f"warning: {_one_line(message)}", err=True)
+
+
+def _fail(message: object, status: int) -> NoReturn:
+    typer.echo(f"error: {_one_line(message)}", err=True)
+    sys.exit(status)

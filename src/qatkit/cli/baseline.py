@@ -1,35 +1,23 @@
 """The float ONNX file that a quantized one is compared with."""
 
-import logging
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+
+from qatkit.deploy import signature
+from qatkit.graph.inputs import as_inputs, evaluating
 
 
-def export_float(model: nn.Module, example: Mapping[str, Tensor], path: Path) -> None:
-    """Write an unprepared model in eval mode with PyTorch's own exporter, at qatkit's opset and with its dynamic axes.
+def export_float(model: nn.Module, example_inputs: Any, path: Path) -> list[Path]:
+    """Write an unprepared model as ``export`` would, with the same names and dynamic axes, and return its files."""
+    from qatkit.deploy import axes, exporting
+    from qatkit.deploy.script import Script
 
-    ``example`` holds ``forward``'s arguments by name, with a batch of two or more.
-    """
-    from qatkit.deploy.signature import default_axes
-    from qatkit.deploy.tracing import OPSET
-
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(
-                model,
-                kwargs=dict(example),
-                f=path,
-                input_names=list(example),
-                dynamic_shapes={name: default_axes(tensor) for name, tensor in example.items()},
-                opset_version=OPSET,
-                external_data=False,
-                verbose=False,
-            )
-    finally:
-        logging.disable(before)
+    example = as_inputs(example_inputs)
+    # That its layers run in float is no news.
+    with exporting.engine_for(model) as engine, evaluating(model), warnings.catch_warnings(action="ignore"):
+        inputs = signature.input_names(model, example)
+        outputs = signature.output_names(example.copied().call(model), inputs)
+        return exporting.write_onnx(axes.traced(model, engine, example, None, Script(), inputs, outputs), path)

@@ -58,7 +58,7 @@ def export(
     model = deployable(model)
     example = deployable_inputs(example_inputs)
     inputs = signature.input_names(model, example)
-    with _engine_for(model) as engine, evaluating(model), keeping_buffers(model), files.scratch_beside(path) as scratch:
+    with engine_for(model) as engine, evaluating(model), keeping_buffers(model), files.scratch_beside(path) as scratch:
         target = target_named(engine.plan.target)
         if verify:
             runtimes.require(target)
@@ -70,7 +70,7 @@ def export(
         expected = dict(zip(signature.output_names(result, inputs), tensors_in(result), strict=True))
         proto = axes.traced(model, engine, example, dynamic_shapes, script, inputs, list(expected))
         lowered = lowering.lower(proto, script, target)
-        written = _save(proto, scratch / "file" / path.name)
+        written = write_onnx(proto, scratch / "file" / path.name)
         outcome = ExportResult(
             path=path,
             target=target.name,
@@ -112,7 +112,7 @@ def export(
 
 
 @contextlib.contextmanager
-def _engine_for(model: nn.Module) -> Iterator[Engine]:
+def engine_for(model: nn.Module) -> Iterator[Engine]:
     """Yield the model's engine or, for a model of hand-placed layers, one with an empty plan."""
     engine = find_engine(model)
     if engine is not None:
@@ -140,11 +140,11 @@ def float_size(model: nn.Module) -> int:
     return sum(4 * t.numel() for t in tensors if t.is_floating_point() and id(t) not in ours)
 
 
-def _save(proto: "ir.Model", path: Path) -> list[Path]:
+def write_onnx(proto: "ir.Model", path: Path) -> list[Path]:
     """Write the model and return its files, the model's own last."""
     import onnx_ir as ir
 
-    path.parent.mkdir()
+    path.parent.mkdir(exist_ok=True)
     weights = sum(
         value.const_value.nbytes for value in proto.graph.initializers.values() if value.const_value is not None
     )

@@ -13,8 +13,7 @@ from qatkit.deploy.builder import FP8, Builder, Quantized
 from qatkit.deploy.dynamic import DynamicWriter, has_integer_product
 from qatkit.deploy.script import Activation, Script, Tap
 from qatkit.deploy.tracing import DOMAIN
-from qatkit.deploy.weight_nodes import WeightNames as WeightNames
-from qatkit.deploy.weight_nodes import WeightWriter
+from qatkit.deploy.weight_nodes import WeightNames, WeightWriter
 from qatkit.passes.targets import Target
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,13 @@ def run(path: Path, feeds: dict[str, np.ndarray], *, exact: bool = False) -> dic
         reason = " ".join(str(error).split())[:400]  # The first line holds only a place in OpenVINO's source.
         raise QuantizationError(f"OpenVINO could not run the exported model ({reason})") from error
     return {name: results[port] for port in compiled.outputs for name in port.names}
+
+
+def first_output(path: Path) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
+    """Compile a file once, and return the function from its inputs to its first output."""
+    core = load().Core()
+    compiled = _compile(core, core.read_model(path), exact=False)
+    return lambda feeds: compiled({port: feeds[min(port.names & feeds.keys())] for port in compiled.inputs})[0]
 
 
 def integer_weights(path: Path, weights: set[str]) -> set[str]:

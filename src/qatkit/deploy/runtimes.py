@@ -9,8 +9,8 @@ import onnxruntime
 import torch
 
 from qatkit.deploy import openvino_runtime
-from qatkit.deploy.lowering import WeightNames
 from qatkit.deploy.script import Script
+from qatkit.deploy.weight_nodes import WeightNames
 from qatkit.errors import QuantizationError, first_line
 from qatkit.graph.calls import ROLES
 from qatkit.passes.targets import Target

@@ -30,6 +30,7 @@ from qatkit.tuning.snapshot import Snapshot, undone_on_failure
 from qatkit.tuning.stages import find_layers
 
 Model = TypeVar("Model", bound=nn.Module)
+State = dict[str, Tensor]
 
 _CHECKS = 4
 _FREEZE_AT = 0.9  # The share of the steps after which batch norms keep still, for the weights to settle against.
@@ -63,7 +64,11 @@ def finetune(
 
 
 class Finetuning:
-    """One run of ``finetune``."""
+    """One run of ``finetune``, which can be stopped between two steps and taken up by another process.
+
+    Attributes:
+        step: how many steps are done.
+    """
 
     def __init__(
         self,
@@ -95,8 +100,10 @@ class Finetuning:
         self.very_coarse = is_very_coarse(self.engine)
         self.best: Snapshot | None = None
         self.best_score = -math.inf
+        self.step = self.live_until = 0
 
-    def run(self) -> None:
+    def run(self, *, state: State | None = None, between_steps: Callable[[], None] = lambda: None) -> None:
+        """Train, from the start or from the ``state`` of a run with the same float model, batches and steps."""
         interrupt = None
         with undone_on_failure(self.model), self._undisturbed():
             original = engine_of(gathered_copy(self.model))
@@ -104,17 +111,47 @@ class Finetuning:
             self.teacher = original.root if self.teacher is None else self.teacher
             if not is_calibrated(self.engine):
                 set_ranges(self.engine, self.sample)
-            self._keep_if_best()
+            if state is None:
+                self._keep_if_best()
             try:
-                if self.steps and not is_sharded(self.model):
-                    self._correct(original)
                 if self.steps:
-                    self._train()
+                    self._begin(original) if state is None else self._resume(state)
+                    self._train(between_steps)
             except KeyboardInterrupt as error:
                 interrupt = error
             self._restore_best()
         if interrupt is not None:
             raise interrupt
+
+    def state(self) -> State:
+        """Return what ``run`` needs to go on from here. Call it between steps, or after the last."""
+        assert self.best is not None
+        parts = {"best": self.best.values}
+        if self.step < self.steps:
+            parts |= {"model": Snapshot(self.model).values, "adam": self.optimizer.state()}
+        progress = torch.tensor([self.step, self.live_until, self.best_score], dtype=torch.float64)
+        return {f"{part}/{name}": t for part in parts for name, t in parts[part].items()} | {"progress": progress}
+
+    def _resume(self, state: State) -> None:
+        def part(prefix: str) -> State:
+            return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
+
+        step, live_until, self.best_score = state["progress"].tolist()
+        self.step, self.live_until = int(step), int(live_until)
+        self.best, present = Snapshot(self.model), Snapshot(self.model)
+        self.best.values, present.values = part("best/"), part("model/")
+        present.restore()
+        self._make_optimizer()
+        self.optimizer.load(part("adam/"))
+
+    def _begin(self, original: Engine) -> None:
+        if not is_sharded(self.model):
+            self._correct(original)
+        self.live_until = self._steps_on_batch_statistics()
+        self._make_optimizer()
+
+    def _make_optimizer(self) -> None:
+        self.optimizer = Optimizer(self.engine, self.steps, relearns=self.very_coarse and self.live_until > 0)
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
@@ -146,22 +183,25 @@ class Finetuning:
         self._keep_if_best()
         self._restore_best()
 
-    def _train(self) -> None:
-        live_until = self._steps_on_batch_statistics()
-        optimizer = Optimizer(self.engine, self.steps, relearns=self.very_coarse and live_until > 0)
+    def _train(self, between_steps: Callable[[], None]) -> None:
+        if self.step == self.steps:
+            return
         checks = {math.ceil(self.steps * (index + 1) / _CHECKS) for index in range(_CHECKS)}
-        usual_rows = rows_of(self.sample[0])
-        for step, batch in track(enumerate(itertools.islice(self.feed, self.steps)), "Fine-tuning", self.steps):
+        usual_rows, live_until = rows_of(self.sample[0]), self.live_until
+        batches = itertools.islice(enumerate(self.feed), self.step, self.steps)
+        for step, batch in track(batches, "Fine-tuning", self.steps, done=self.step):
+            between_steps()
             live = step < live_until and 2 * rows_of(batch.inputs) > usual_rows
             with norms.batch_statistics(self.engine) if live else contextlib.nullcontext(), torch.enable_grad():
                 loss = self._loss(batch, step)
                 if not loss.requires_grad:
                     raise QuantizationError("finetune: the loss has no gradient; it must depend on the model's output")
-                optimizer.step(loss, step)
+                self.optimizer.step(loss, step)
             if step < live_until and step + 1 in (*checks, live_until):
                 norms.reestimate(self.engine, self.sample)
             if step + 1 in checks:
                 self._keep_if_best()
+            self.step = step + 1
 
     def _steps_on_batch_statistics(self) -> int:
         """Return for how long batch norms follow the batches: not at all if that adds much noise of its own."""

@@ -64,6 +64,22 @@ class Optimizer:
         groups = [{"params": [twin]} for twin in self.twins]
         self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=fused)
 
+    def state(self) -> dict[str, Tensor]:
+        """Return the rates, which follow from the weights at the start, and Adam's moments."""
+        moments = self.adam.state_dict()["state"]
+        flat = {f"{index}/{name}": tensor for index, named in moments.items() for name, tensor in named.items()}
+        return flat | {"rates": torch.tensor(self.rates, dtype=torch.float64)}
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        moments: dict[int, dict[str, Tensor]] = {}
+        for key, tensor in state.items():
+            if key == "rates":
+                self.rates = tensor.tolist()
+            else:
+                index, name = key.split("/")
+                moments.setdefault(int(index), {})[name] = tensor
+        self.adam.load_state_dict(self.adam.state_dict() | {"state": moments})
+
     def step(self, loss: Tensor, step: int) -> None:
         """Descend ``loss``, averaged over all ranks. The rates rise briefly, then fall in a straight line to zero."""
         loss.backward()

@@ -1,0 +1,72 @@
+"""The file from which ``--resume`` goes on.
+
+It is a safetensors file with the tensors of ``Finetuning.state``, or with none if training had not begun. Its metadata
+has one key, ``"qatkit_run"``, whose JSON holds ``version``, which is 1, and the ``settings`` that must stay the same.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from qatkit import files
+from qatkit.errors import QuantizationError, first_line
+from qatkit.tuning.finetuning import State
+
+VERSION = 1
+_KEY = "qatkit_run"
+
+
+class Checkpoint:
+    """Lies beside the output.
+
+    Attributes:
+        settings: those that are known so far, by the option that sets each.
+        state: what ``read`` found, if training had begun.
+    """
+
+    def __init__(self, output: Path) -> None:
+        self.path = output.with_name(f"{output.stem}.checkpoint.safetensors")
+        self.settings: dict[str, Any] = {}
+        self.state: State | None = None
+        self._stored: dict[str, Any] = {}
+
+    def read(self, *, resume: bool) -> None:
+        if not self.path.exists():
+            if resume:
+                raise QuantizationError(f"--resume: there is no checkpoint {self.path}; leave it out to start afresh")
+            return
+        try:
+            with safe_open(self.path, "pt") as file:
+                notes, names = json.loads(file.metadata()[_KEY]), list(file.keys())
+                newer, stored = notes["version"] > VERSION, dict(notes["settings"])
+                state = {name: file.get_tensor(name) for name in names} if resume else {}
+        except (SafetensorError, ValueError, TypeError, KeyError) as error:
+            raise QuantizationError(
+                f"{self.path} is damaged; delete it to start afresh ({first_line(error)})"
+            ) from error
+        if newer:
+            raise QuantizationError(f"{self.path} has format version {notes['version']}; upgrade qatkit")
+        if names and not resume:
+            raise QuantizationError(f"{self.path} holds an unfinished run; pass --resume to go on, or delete it")
+        if state:
+            self.state, self._stored = state, stored
+
+    def require(self, settings: dict[str, Any], *, shown: bool = True) -> None:
+        """Note these settings, and refuse a stored run that had others."""
+        for option, value in json.loads(json.dumps(settings)).items():
+            if self._stored.get(option, value) != value:
+                was = f"{option} {self._stored[option]}, not {value}" if shown else f"another {option}"
+                raise QuantizationError(f"--resume: {self.path} was made with {was}; give the same, or delete it")
+            self.settings[option] = value
+
+    def write(self, state: State) -> None:
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+        with files.scratch_beside(self.path) as scratch:
+            try:
+                save_file(tensors, scratch / "run", {_KEY: json.dumps({"version": VERSION, "settings": self.settings})})
+            except SafetensorError as error:
+                raise QuantizationError(f"could not write {self.path}: {error}") from error
+            files.publish(scratch / "run", self.path)

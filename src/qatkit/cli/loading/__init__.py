@@ -1,0 +1,1 @@
+"""From the MODEL argument to a float model with its preprocessing."""

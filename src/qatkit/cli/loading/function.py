@@ -1,0 +1,77 @@
+"""A model from ``file.py:function``."""
+
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor, nn
+
+from qatkit.cli.loading import hub
+from qatkit.cli.loading.encoders import SentenceEncoder
+from qatkit.cli.loading.subject import Subject, image_subject, text_subject
+from qatkit.cli.reading.samples import warn
+from qatkit.errors import QuantizationError, first_line
+
+_SIDE, _CROPPED_SHARE = 224, 0.875
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def load(path: Path, function: str, *, images: bool, trust: bool, tokens: int | None) -> Subject:
+    """Call the function, which returns a model or ``(model, preprocess)``. ``images`` says what the data is."""
+    result = _call(path, function)
+    model, preprocess = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+    if not isinstance(model, nn.Module) or not (preprocess is None or callable(preprocess)):
+        found = ", ".join(type(part).__name__ for part in (model, preprocess) if part is not None) or "None"
+        raise QuantizationError(f"{path}:{function} must return a torch.nn.Module or (module, preprocess), not {found}")
+    model = model.to("cpu", torch.float32)
+    head = hub.head_of(type(model).__name__) if hasattr(model, "save_pretrained") else None
+    kind = head[0] if head else "image classifier" if images else "text classifier"
+    if preprocess is None and head and (source := getattr(model, "name_or_path", "")):
+        try:
+            preprocess = hub.preprocessor(source, kind, trust=trust)
+        except Exception as error:
+            raise QuantizationError(
+                f"the preprocessing of {source} could not be loaded ({first_line(error)}); return (model, preprocess)"
+            ) from error
+    if kind != "image classifier":
+        if preprocess is None:
+            raise QuantizationError(f"for text, {path}:{function} must return (model, tokenizer)")
+        return text_subject(SentenceEncoder(model) if kind == "sentence encoder" else model, kind, preprocess, tokens)
+    if preprocess is None and hasattr(model, "pretrained_cfg"):
+        return hub.timm_subject(model)
+    if preprocess is None:
+        warn(
+            f"{path}:{function} returns no preprocessing, so images get ImageNet's, at {_SIDE} pixels; "
+            "return (model, transform) for your own"
+        )
+    return image_subject(model, preprocess or _as_imagenet)
+
+
+def _call(path: Path, function: str) -> Any:
+    if not path.is_file():
+        raise QuantizationError(f"there is no file {path}")
+    spec = importlib.util.spec_from_file_location("_qatkit_model", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))  # As for a script, so that it can import its neighbours.
+    try:
+        spec.loader.exec_module(module)
+        if callable(builder := getattr(module, function, None)):
+            return builder()
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
+        raise QuantizationError(f"{path}{f', line {lines[-1]}' if lines else ''}: {first_line(error)}") from error
+    own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == spec.name]
+    raise QuantizationError(f"{path} has no function {function!r}; it defines {', '.join(own) or 'none'}")
+
+
+def _as_imagenet(image: Image.Image) -> Tensor:
+    image = ImageOps.fit(image, (_SIDE, _SIDE), Image.Resampling.BILINEAR, bleed=(1 - _CROPPED_SHARE) / 2)
+    pixels = torch.from_numpy(np.atleast_3d(np.array(image))) / 255
+    channels = pixels.shape[-1]
+    return ((pixels - torch.tensor(_MEAN[:channels])) / torch.tensor(_DEVIATION[:channels])).permute(2, 0, 1)

@@ -1,0 +1,53 @@
+"""What the user asked ``qatkit quantize`` for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from qatkit import files
+from qatkit.errors import QuantizationError
+from qatkit.passes.recipe import RECIPES, Recipe
+from qatkit.passes.targets import TARGETS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The command's arguments, checked as far as that is quick."""
+
+    model: str
+    data: Path
+    output: Path
+    eval: Path | None = None
+    recipe: str = "int8"
+    target: str = "onnxruntime"
+    steps: int = 100
+    report: Path | None = None
+    resume: bool = False
+    batch_size: int | None = None
+    max_length: int | None = None
+    eval_samples: int | None = None
+    text_columns: tuple[str, ...] = ()
+    label_column: str | None = None
+    encoding: str | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        for option, path in (("--data", self.data), ("--eval", self.eval)):
+            if path is not None and not path.exists():
+                raise QuantizationError(f"{option}: there is no file or folder {path}")
+        if self.target not in TARGETS:
+            raise QuantizationError(f"--target: {self.target!r} is none of {', '.join(TARGETS)}")
+        if len(self.text_columns) > 2:
+            raise QuantizationError("--text-column: a model takes one text or a pair, so give it at most twice")
+        taken = {Path(path).resolve() for path in (self.data, self.eval, self.recipe, self.model) if path}
+        for option, path in (("--output", self.output), ("--report", self.report)):
+            if path is not None:
+                if files.destination(path).resolve() in taken:
+                    raise QuantizationError(f"{option}: {path} is also given for something else; choose another name")
+                taken.add(path.resolve())
+
+    def chosen_recipe(self) -> str | Recipe:
+        if self.recipe in RECIPES:
+            return self.recipe
+        if not Path(self.recipe).is_file():
+            raise QuantizationError(f"--recipe: {self.recipe!r} is no file, and none of {', '.join(RECIPES)}")
+        return Recipe.load(self.recipe)

@@ -1,0 +1,95 @@
+"""``qatkit quantize``: its options, and where its output goes."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from qatkit.cli import summary
+from qatkit.cli.job import Job
+from qatkit.cli.options import Options
+from qatkit.errors import QuantizationError
+from qatkit.passes.recipe import RECIPES
+from qatkit.passes.targets import TARGETS
+from qatkit.printing import printable
+from qatkit.progress import is_first_process
+
+
+def quantize(
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A Hugging Face or timm name, a folder, or file.py:function.")
+    ],
+    data: Annotated[
+        Path, Option(metavar="PATH", help="A folder of images; a CSV, TSV or JSON Lines table; or plain text.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", metavar="OUT.onnx", help="The file to write.")],
+    eval: Annotated[
+        Path | None, Option(metavar="PATH", help="Data to score on. By default a fifth of --data is held out.")
+    ] = None,
+    recipe: Annotated[str, Option(metavar="NAME|FILE", help=f"{', '.join(RECIPES)}, or a TOML file.")] = "int8",
+    target: Annotated[str, Option(metavar="NAME", help=f"{', '.join(TARGETS)}.")] = "onnxruntime",
+    steps: Annotated[int, Option(min=0, metavar="N", help="Of fine-tuning. 0 only calibrates.")] = 100,
+    report: Annotated[
+        Path | None, Option(metavar="PAGE.html", help="Also write a page that shows where the error comes from.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint that Ctrl-C left.")] = False,
+    batch_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="For each rank: 16, or 4 for a language model.")
+    ] = None,
+    max_length: Annotated[
+        int | None, Option(min=4, metavar="N", help="Tokens of a text: up to 512, or 128 for a language model.")
+    ] = None,
+    eval_samples: Annotated[
+        int | None, Option(min=1, metavar="N", help="The most to score: 1000, or 200 for a language model.")
+    ] = None,
+    text_column: Annotated[
+        list[str] | None, Option(metavar="NAME", help="The column with the text. Give it twice for pairs.")
+    ] = None,
+    label_column: Annotated[str | None, Option(metavar="NAME", help="The column with the label.")] = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="Of text that is neither Unicode nor Windows-1252.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
+    ] = False,
+) -> None:
+    """Calibrate, fine-tune, export and verify a model, and compare it with the float one."""
+    try:
+        options = Options(
+            model=model,
+            data=data,
+            output=output,
+            eval=eval,
+            recipe=recipe,
+            target=target,
+            steps=steps,
+            report=report,
+            resume=resume,
+            batch_size=batch_size,
+            max_length=max_length,
+            eval_samples=eval_samples,
+            text_columns=tuple(text_column or ()),
+            label_column=label_column,
+            encoding=encoding,
+            trust_remote_code=trust_remote_code,
+        )
+        with contextlib.redirect_stdout(sys.stderr):  # What a model prints must not get into the result.
+            outcome = Job(options, _say).run()
+    except (QuantizationError, OSError) as error:
+        if as_json and is_first_process():
+            typer.echo(json.dumps({"verified": False, "error": str(error)}))
+        raise
+    if outcome is not None and as_json:
+        typer.echo(json.dumps(summary.as_json(outcome, options), indent=2))
+    elif outcome is not None:
+        summary.show(outcome, options)
+
+
+def _say(message: str) -> None:
+    if is_first_process():
+        typer.echo(printable(message), err=True)

@@ -1,0 +1,1 @@
+"""Reading a user's data as a stream of samples."""

@@ -1,0 +1,60 @@
+"""Matching a data set's labels to a classifier's outputs."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from qatkit.cli.reading.columns import plain
+from qatkit.cli.reading.samples import warn
+
+_MISSING = {"-1", "-1.0", "na", "n/a", "nan", "null", "?"}
+_BINARY = {"false": 0, "no": 0, "true": 1, "yes": 1}
+_SHORTEST_PREFIX = 3
+
+
+def match(labels: Collection[str], classes: Sequence[Sequence[str]], outputs: int) -> dict[str, int]:
+    """Return each label's output, or warn and return nothing if one has none.
+
+    ``classes`` has the names of each output. It is empty if the model does not name them.
+    """
+    names: dict[str, int] = {}
+    for rank in range(max(map(len, classes), default=0)):  # A class's first name wins over another's synonym.
+        for index, known in enumerate(classes):
+            if rank < len(known):
+                names.setdefault(_spelling(known[rank]), index)
+    given = [label for label in labels if label.casefold() not in _MISSING or _spelling(label) in names]
+    found = {label: _output(label, names, outputs) for label in given}
+    unknown = sorted(label for label, index in found.items() if index is None)
+    if not unknown:
+        return {label: index for label, index in found.items() if index is not None}
+    order = list(dict.fromkeys(label.casefold() for label in sorted(given, key=_sorting)))
+    if not classes and len(order) == outputs:
+        warn(f"the model does not name its classes, so the labels are taken in sorted order: {_some(order)}")
+        return {label: order.index(label.casefold()) for label in given}
+    takes = f"0 to {outputs - 1}" + (f", or {_some([known[0] for known in classes])}" if classes else "")
+    warn(f"accuracy is not measured, since the model has no class {_some(unknown)}; labels can be {takes}")
+    return {}
+
+
+def _spelling(name: str) -> str:
+    return name.strip() if re.fullmatch(r"[-+.\d\s]+", name) else plain(name) or name
+
+
+def _sorting(label: str) -> tuple[int, str]:
+    return int(label) if re.fullmatch(r"[0-9]{1,9}", label) else -1, label
+
+
+def _output(label: str, names: dict[str, int], outputs: int) -> int | None:
+    spelt = _spelling(label)
+    if spelt in names:
+        return names[spelt]
+    if number := re.fullmatch(r"(?:label_?)?([0-9]{1,9})(?:[.,]0*)?", label.casefold()):
+        return names.get(number[1], int(number[1]) if int(number[1]) < outputs else None)
+    if outputs == 2 and spelt in _BINARY:
+        return _BINARY[spelt]
+    # "pos" for "positive", but among many classes a prefix would be chance.
+    longer = {index for name, index in names.items() if name.startswith(spelt)}
+    return longer.pop() if len(longer) == 1 and len(spelt) >= _SHORTEST_PREFIX and outputs <= 10 else None
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:4]) + (", …" if len(names) > 4 else "")

@@ -1,0 +1,51 @@
+"""Samples, and a repeatable random choice of them in bounded memory."""
+
+import hashlib
+import heapq
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from qatkit.errors import QuantizationWarning
+
+_MOST_LABELS = 100_000
+
+
+class Sample(NamedTuple):
+    """An image's path, or one or two texts.
+
+    Attributes:
+        identity: what decides its place in the random order, whatever the file's order and format.
+    """
+
+    content: Path | tuple[str, ...]
+    label: str | None
+    identity: str
+
+
+class Drawn(NamedTuple):
+    """Some samples in random order, out of ``total``, which have these ``labels``."""
+
+    samples: list[Sample]
+    total: int
+    labels: set[str]
+
+
+def draw(samples: Iterable[Sample], count: int) -> Drawn:
+    """Keep the samples whose identities hash lowest. Data is often sorted by class, so its start would not do."""
+    total, labels = 0, set[str]()
+
+    def key(sample: Sample) -> bytes:
+        nonlocal total
+        total += 1
+        if sample.label is not None and len(labels) < _MOST_LABELS:
+            labels.add(sample.label)
+        return hashlib.blake2b(sample.identity.encode(errors="backslashreplace"), digest_size=8).digest()
+
+    kept = heapq.nsmallest(count, iter(samples), key=key)
+    return Drawn(kept, total, labels)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, QuantizationWarning, stacklevel=2)

@@ -1,0 +1,79 @@
+"""A run's outcome, for a person and for a script."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from qatkit.cli.job import Outcome
+from qatkit.cli.options import Options
+from qatkit.cli.scoring import Score
+from qatkit.deploy.result import format_bytes
+from qatkit.printing import printable
+
+_MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "accuracy": ("Accuracy", "{:.2%}".format),
+    "perplexity": ("Perplexity", "{:.2f}".format),
+    "agreement": ("Agreement", "{:.1%}".format),
+    "cosine": ("Cosine", "{:.4f}".format),
+    "snr": ("SNR", "{:.1f} dB".format),
+}
+_RUNTIMES = {"openvino": "OpenVINO", "tensorrt": "ONNX Runtime without optimizations, in place of TensorRT"}
+
+
+def _table(scores: dict[str, Score]) -> Table:
+    shown = [name for name in _MEASURES if any(getattr(score, name) is not None for score in scores.values())]
+    shown = shown[:2]  # The SNR is there for a model with no second measure.
+    titles = (*(_MEASURES[name][0] for name in shown), "Size", "Latency")
+    table = Table("Model", *(Column(title, justify="right") for title in titles))
+    for row, score in scores.items():
+        values = ((name, getattr(score, name)) for name in shown)
+        table.add_row(
+            row,
+            *("" if value is None else _MEASURES[name][1](value) for name, value in values),
+            f"{format_bytes(score.size)} ({score.size / scores['float'].size:.2f}×)",
+            f"{score.latency_ms:,.2f} ms ({score.latency_ms / scores['float'].latency_ms:.2f}×)",
+        )
+    return table
+
+
+def show(outcome: Outcome, options: Options) -> None:
+    console, result = Console(highlight=False, markup=False, emoji=False), outcome.export
+    lines = [f"Wrote {result.path}, verified layer by layer."]
+    if result.integer_layers is not None:
+        lines[0] += f" {len(result.integer_layers)} layers run as integers, {len(result.float_layers)} in float."
+    if outcome.report is not None:
+        worst = outcome.report.layers[0]
+        lines.append(f"Wrote {outcome.report.path}. After calibration, {worst.name} does the most damage.")
+    lines.append(
+        f"Scores are on {outcome.samples:,} samples {outcome.origin}, and latency is for one, in "
+        f"{_RUNTIMES.get(options.target, 'ONNX Runtime')}."
+    )
+    for line in lines:
+        console.print(printable(line), soft_wrap=True)
+    console.print(_table(outcome.scores))
+
+
+def as_json(outcome: Outcome, options: Options) -> dict[str, Any]:
+    def numbers(score: Score) -> dict[str, Any]:
+        return {k: v if v is not None and math.isfinite(v) else None for k, v in dataclasses.asdict(score).items()}
+
+    result = outcome.export
+    return {
+        "model": options.model,
+        "kind": outcome.kind,
+        "recipe": options.recipe,
+        "target": options.target,
+        "steps": options.steps,
+        "ranks": outcome.ranks,
+        "samples": outcome.samples,
+        "output": str(result.path),
+        "report": options.report and str(options.report),
+        "verified": result.verified,
+        "integer_layers": result.integer_layers,
+        "float_layers": result.float_layers,
+        "scores": {name: numbers(score) for name, score in outcome.scores.items()},
+    }

@@ -1,0 +1,86 @@
+"""Tiny models and data, saved as a user would have them."""
+
+import json
+import random
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import save_file
+
+WORDS = ["good", "bad", "fine", "dull", "film", "plot", "the", "very"]
+BERT = {"vocab_size": 13, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+
+COLOURS = """
+import os, signal, torch, numpy
+from torch import nn
+
+def transform(image):
+    return torch.from_numpy(numpy.array(image.resize((8, 8)))).permute(2, 0, 1) / 255
+
+class Network(nn.Sequential):
+    classes = ["red", "green", "blue"]
+    steps = 0
+
+    def forward(self, x):
+        if torch.is_grad_enabled() and self[0].weight.requires_grad:
+            Network.steps += 1
+            if str(Network.steps) == os.environ.get("STOP_AT") and os.environ.get("RANK", "1") == "1":
+                os.kill(os.getpid(), signal.SIGINT)
+        return super().forward(x) * 0.1 + 5 * x.mean((2, 3))
+
+def build():
+    print("building")
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(128, 3)
+    return Network(*layers), transform
+"""
+
+
+def photos(folder, count=20, classes=("Blue", "green", "red")):
+    rng = np.random.default_rng(0)
+    for name in classes:
+        (folder / name).mkdir(parents=True)
+        for index in range(count):
+            pixels = rng.integers(0, 100, (20, 24, 3), dtype=np.uint8)
+            pixels[..., ["red", "green", "blue"].index(name.lower())] += 150
+            Image.fromarray(pixels).save(folder / name / f"{index}.png")
+    return folder
+
+
+def sentences(count=60):
+    chance = random.Random(0)
+    return [" ".join(chance.choices(WORDS, k=chance.randint(4, 9))) for _ in range(count)]
+
+
+def with_tokenizer(model, folder):
+    vocabulary = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
+    model.eval().save_pretrained(folder)
+    return model
+
+
+def text_classifier(folder):
+    config = transformers.BertConfig(**BERT, id2label={0: "NEGATIVE", 1: "POSITIVE"}, initializer_range=0.3)
+    return with_tokenizer(transformers.BertForSequenceClassification(config), folder)
+
+
+def language_model(folder):
+    config = transformers.GPT2Config(vocab_size=13, n_embd=32, n_layer=1, n_head=2, n_positions=32)
+    return with_tokenizer(transformers.GPT2LMHeadModel(config), folder)
+
+
+def sentence_encoder(folder):
+    """Return the transformer, and the weight of the layer after its first token."""
+    model, weight = with_tokenizer(transformers.BertModel(transformers.BertConfig(**BERT)), folder), torch.randn(8, 32)
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
+    dense = {"in_features": 32, "out_features": 8, "bias": False, "activation_function": "torch.nn.Identity"}
+    for name, content in {
+        "modules.json": [{"path": path, "type": f"sentence_transformers.models.{k}"} for path, k in kinds.items()],
+        "1_Pooling/config.json": {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False},
+        "2_Dense/config.json": dense,
+    }.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
+    return model, weight
