@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -115,21 +116,26 @@ def test_a_sorted_table_is_sampled_evenly_in_fixed_memory(tmp_path):
 @pytest.mark.parametrize(
     ("given", "classes", "expected"),
     [
-        (["0", "1.0", "-1"], [["bad"], ["good"]], [0, 1, None]),
+        (["0", "1.0e+00", "-1"], [["bad"], ["good"]], [0, 1, None]),
         (["Good", " BAD", "goo", "LABEL_0", "true"], [["bad"], ["good"]], [1, 0, 1, 0, 1]),
         (["1", "2"], [["2"], ["1"]], [1, 0]),
         (["great_white", "n01"], [["shark", "great white"], ["tench", "n01"]], [0, 1]),
     ],
 )
 def test_labels_find_their_outputs(given, classes, expected):
-    assert list(map(labels.match(given, classes, 2).get, given)) == expected
+    assert list(map(labels.match(Counter(given), classes, 2).get, given)) == expected
 
 
 def test_labels_are_never_guessed_silently():
     with pytest.warns(QuantizationWarning, match="sorted order"):
-        assert labels.match({"dog", "cat"}, [], 2) == {"cat": 0, "dog": 1}
+        assert labels.match(Counter(dog=1, cat=1), [], 2) == {"cat": 0, "dog": 1}
     with pytest.warns(QuantizationWarning, match="no class 'awful'.*'bad', 'good'"):
-        assert labels.match({"good", "awful"}, [["bad"], ["good"]], 2) == {}
+        assert labels.match(Counter(good=1, awful=1), [["bad"], ["good"]], 2) == {}
+    with pytest.warns(QuantizationWarning, match="'Total', so those samples do not count"):
+        assert labels.match(Counter(good=20, Total=1), [["bad"], ["good"]], 2) == {"good": 1}
+    for shifted in (Counter({"1": 20, "2": 1}), Counter({"-1": 5, "1": 5})):
+        with pytest.warns(QuantizationWarning, match="not measured"):
+            assert labels.match(shifted, [["bad"], ["good"]], 2) == {}
 
 
 def test_photos_are_read_as_a_viewer_shows_them(tmp_path):

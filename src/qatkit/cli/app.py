@@ -1,5 +1,6 @@
 """The list of subcommands, and how their errors and warnings reach the user."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ def _group() -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a subcommand and exit. What the user can put right is one line on standard error."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the terminal's encoding.
     with warnings.catch_warnings():
         warnings.simplefilter("default", QuantizationWarning)
         warnings.showwarning = _show_warning

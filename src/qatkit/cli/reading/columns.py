@@ -66,7 +66,9 @@ def choose(names: Sequence[str], rows: Sequence[Sequence[str]], wanted: Wanted) 
     if not texts:
         letters = {i: sum(c.isalpha() for v in column for c in v[:1000]) for i, column in enumerate(values)}
         best = sorted((i for i in letters if i != label and letters[i]), key=lambda i: -letters[i])
-        if not best or (len(best) > 1 and letters[best[0]] < 1.5 * letters[best[1]]):
+        if not best:
+            raise QuantizationError(f"no column holds text; there is only {_listed(names)}")
+        if len(best) > 1 and letters[best[0]] < 1.5 * letters[best[1]]:
             raise QuantizationError(f"it is unclear which of {_listed(names)} is the text; pass --text-column")
         texts = best[:1]
         if len(best) > 1:

@@ -1,7 +1,9 @@
 """Matching a data set's labels to a classifier's outputs."""
 
+import contextlib
 import re
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
 from qatkit.cli.reading.columns import plain
 from qatkit.cli.reading.samples import warn
@@ -9,10 +11,11 @@ from qatkit.cli.reading.samples import warn
 _MISSING = {"-1", "-1.0", "na", "n/a", "nan", "null", "?"}
 _BINARY = {"false": 0, "no": 0, "true": 1, "yes": 1}
 _SHORTEST_PREFIX = 3
+_STRAY = 0.1
 
 
-def match(labels: Collection[str], classes: Sequence[Sequence[str]], outputs: int) -> dict[str, int]:
-    """Return each label's output, or warn and return nothing if one has none.
+def match(labels: Counter[str], classes: Sequence[Sequence[str]], outputs: int) -> dict[str, int]:
+    """Return each label's output, or warn and return nothing if more than a few samples have none.
 
     ``classes`` has the names of each output. It is empty if the model does not name them.
     """
@@ -22,9 +25,14 @@ def match(labels: Collection[str], classes: Sequence[Sequence[str]], outputs: in
             if rank < len(known):
                 names.setdefault(_spelling(known[rank]), index)
     given = [label for label in labels if label.casefold() not in _MISSING or _spelling(label) in names]
+    if {"-1", "1"} == labels.keys() and "-1" not in given:  # Two classes, and no mark for a missing label.
+        given.append("-1")
     found = {label: _output(label, names, outputs) for label in given}
     unknown = sorted(label for label, index in found.items() if index is None)
-    if not unknown:
+    counted_from_one = unknown == [str(outputs)] and "0" not in labels
+    if sum(labels[label] for label in unknown) <= _STRAY * labels.total() and not counted_from_one:
+        if unknown:
+            warn(f"the model has no class {_some(unknown)}, so those samples do not count toward the accuracy")
         return {label: index for label, index in found.items() if index is not None}
     order = list(dict.fromkeys(label.casefold() for label in sorted(given, key=_sorting)))
     if not classes and len(order) == outputs:
@@ -40,15 +48,17 @@ def _spelling(name: str) -> str:
 
 
 def _sorting(label: str) -> tuple[int, str]:
-    return int(label) if re.fullmatch(r"[0-9]{1,9}", label) else -1, label
+    return int(label) if re.fullmatch(r"-?[0-9]{1,9}", label) else -1, label
 
 
 def _output(label: str, names: dict[str, int], outputs: int) -> int | None:
     spelt = _spelling(label)
     if spelt in names:
         return names[spelt]
-    if number := re.fullmatch(r"(?:label_?)?([0-9]{1,9})(?:[.,]0*)?", label.casefold()):
-        return names.get(number[1], int(number[1]) if int(number[1]) < outputs else None)
+    with contextlib.suppress(ValueError):
+        number = float(label.casefold().removeprefix("label_").replace(",", "."))
+        if number.is_integer():
+            return names.get(str(int(number)), int(number) if 0 <= number < outputs else None)
     if outputs == 2 and spelt in _BINARY:
         return _BINARY[spelt]
     # "pos" for "positive", but among many classes a prefix would be chance.

@@ -47,8 +47,8 @@ class TextFile:
             for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
                 if "\0" in line:
                     raise QuantizationError(
-                        f"{self.path}, line {number}: this is not text in {self.encoding.removesuffix('-sig')}; "
-                        "save the file as UTF-8, or pass --encoding"
+                        f"{self.path}, line {number}: this is not text in {self.encoding.removesuffix('-sig')}, or "
+                        "holds a NUL; save the file as UTF-8, or pass --encoding"
                     )
                 if len(line.removesuffix("\n")) > LONGEST_LINE:
                     raise QuantizationError(

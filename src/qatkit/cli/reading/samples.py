@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -25,22 +26,22 @@ class Sample(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """Some samples in random order, out of ``total``, which have these ``labels``."""
+    """Some samples in random order, out of ``total``, which have each of ``labels`` so often."""
 
     samples: list[Sample]
     total: int
-    labels: set[str]
+    labels: Counter[str]
 
 
 def draw(samples: Iterable[Sample], count: int) -> Drawn:
     """Keep the samples whose identities hash lowest. Data is often sorted by class, so its start would not do."""
-    total, labels = 0, set[str]()
+    total, labels = 0, Counter[str]()
 
     def key(sample: Sample) -> bytes:
         nonlocal total
         total += 1
         if sample.label is not None and len(labels) < _MOST_LABELS:
-            labels.add(sample.label)
+            labels[sample.label] += 1
         return hashlib.blake2b(sample.identity.encode(errors="backslashreplace"), digest_size=8).digest()
 
     kept = heapq.nsmallest(count, iter(samples), key=key)
