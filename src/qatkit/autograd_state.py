@@ -1,4 +1,4 @@
-"""What autograd is doing right now, which only PyTorch's private functions tell."""
+"""What autograd and the tracers are doing right now, which only PyTorch's private names tell."""
 
 from typing import Any
 
@@ -13,6 +13,11 @@ def saved_tensor_hooks() -> Any:
 def in_function_forward() -> bool:
     """Whether an ``autograd.Function``, such as a reentrant checkpoint, is running its forward."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, ``torch.compiler.is_exporting()`` is true under ``torch.compile`` as well."""
+    return torch.compiler._is_exporting_flag
 
 
 def in_backward() -> bool:

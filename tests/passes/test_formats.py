@@ -88,6 +88,7 @@ def test_each_token_gets_its_own_scale_without_calibration(backend, symmetric):
 def test_tokens_and_fp8_compile_to_one_graph_for_any_length():
     rules = [Rule("2", weight=Format(type="e4m3"), activation=Format(type="e4m3"))]
     model = calibrated(mlp(), torch.randn(2, 5, 16), Recipe(activation=TOKEN), rules=rules).eval()
+    torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
         for length in (5, 9):

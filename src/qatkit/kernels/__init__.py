@@ -4,7 +4,7 @@ from qatkit.kernels.codes import Codes
 from qatkit.kernels.dispatch import fused_kernels
 from qatkit.kernels.functional import checksum, fake_quantize, gradients, min_max, observe
 from qatkit.kernels.grid import Gradients, Grid
-from qatkit.kernels.reference import arithmetic_dtype, round_by, widen
+from qatkit.kernels.reference import arithmetic_dtype, narrow, round_by, widen
 
 __all__ = [
     "Codes",
@@ -16,6 +16,7 @@ __all__ = [
     "fused_kernels",
     "gradients",
     "min_max",
+    "narrow",
     "observe",
     "round_by",
     "widen",

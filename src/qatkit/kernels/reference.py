@@ -20,6 +20,11 @@ def widen(x: Tensor) -> Tensor:
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
+def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Undo ``widen``. Compiled by torch 2.11, a function that ends in a needless ``to`` gets gradients of zero."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def round_by(v: Tensor, rounding: Rounding) -> Tensor:
     if rounding == "even":
         return torch.round(v)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qatkit import kernels
+from qatkit.autograd_state import is_exporting
 from qatkit.collectives import Ranks
 from qatkit.kernels import Grid
 from qatkit.kernels.dispatch import is_traced
@@ -93,7 +94,7 @@ class LearnedStepQuantizer(KeepsPrecision):
 
     def _learned(self, parameter: Tensor, value: Tensor, x: Tensor) -> Tensor:
         """Return ``value``, through which ``parameter`` gets the gradient times g."""
-        if parameter.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        if parameter.requires_grad and torch.is_grad_enabled() and not is_exporting():
             shared = parameter if self.ranks is None or x.is_meta else self.ranks.copy(parameter)
             value = value + (shared - parameter.detach()) * self._gradient_factor(x)
         return value.to(x.device, kernels.arithmetic_dtype(x))

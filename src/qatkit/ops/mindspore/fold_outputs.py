@@ -63,7 +63,7 @@ class OutputCorrection(torch.autograd.Function):
         mean, std, running_std = _in_force(x, live, *statistics)
         beta, gamma = spread(x, channels(x), beta, gamma)
         y = _rescaled(x, live, std, running_std).add_(beta) - gamma * mean / std
-        return y if y.dtype == x.dtype else y.to(x.dtype)
+        return kernels.narrow(y, x.dtype)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

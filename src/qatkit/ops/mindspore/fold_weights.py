@@ -13,7 +13,7 @@ from qatkit.ops.mindspore.operator import Operator
 
 def _scaled(x: Tensor, k: Tensor, std: Tensor, groups: tuple[int, ...]) -> Tensor:
     k, std = spread(x, groups, k, std)
-    return (kernels.widen(x) * k / std).to(x.dtype)
+    return kernels.narrow(kernels.widen(x) * k / std, x.dtype)
 
 
 def _gradients(

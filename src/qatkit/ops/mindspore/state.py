@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from qatkit.autograd_state import is_exporting
+
 _library = torch.library.Library("qatkit", "FRAGMENT")
 _library.define("snapshot(Tensor state) -> Tensor")
 _library.impl("snapshot", torch.clone, "CompositeExplicitAutograd")
@@ -14,6 +16,6 @@ def snapshot(state: Tensor) -> Tensor:
     torch.compile would drop a plain ``clone`` and recompute from the tensor itself in backward, after it has changed.
     It can't see through an operator of our own.
     """
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+    if torch.compiler.is_compiling() and not is_exporting():
         return torch.ops.qatkit.snapshot(state.detach())
     return state.detach().clone()

@@ -55,7 +55,7 @@ def dequantize(codes: Tensor, threshold: Tensor, top: float, axis: int | None = 
 class _Rescale(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, codes: Tensor, threshold: Tensor, top: float) -> Tensor:
-        return (kernels.widen(codes) * threshold / top).to(codes.dtype)
+        return kernels.narrow(kernels.widen(codes) * threshold / top, codes.dtype)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qatkit.autograd_state import in_backward
+from qatkit.autograd_state import in_backward, is_exporting
 from qatkit.quantizers.groups import Groups
 
 INITIAL_SCALE = 0.001
@@ -12,7 +12,7 @@ _SAME_PEAK = 1e-6
 
 def may_write(x: Tensor) -> bool:
     """Whether ``x`` counts as a new batch: it has values, and is no export's example or checkpoint's rerun."""
-    if x.is_meta or torch.compiler.is_exporting():
+    if x.is_meta or is_exporting():
         return False
     return torch.compiler.is_compiling() or not in_backward()
 
