@@ -6,7 +6,7 @@ from qatkit import ops
 ONES = torch.ones(3)
 CALLS = {
     "CorrectionMul": lambda x, k: ops.CorrectionMul(channel_axis=1)(x, k, 2 * ONES),
-    "BatchNormFold2": lambda x, k: ops.BatchNormFold2(freeze_bn=5)(x, k, k, k, k, ONES, ONES, torch.zeros(1).int()),
+    "BatchNormFold2": lambda x, k: ops.BatchNormFold2(freeze_bn=5)(x, *(k + i for i in range(6)), torch.zeros(1).int()),
     "MinMaxVars": lambda x, k: ops.FakeQuantWithMinMaxVars()(x, -k[:1], k[1:2]),
     "dequantize": lambda x, k: ops.fake_dequantize_max_abs(x, k[:1].detach(), max_range=127.0),
 }
