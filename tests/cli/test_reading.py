@@ -11,7 +11,7 @@ from PIL import Image
 from qatkit import QuantizationError, QuantizationWarning
 from qatkit.cli.reading import labels, lines, photos, texts
 from qatkit.cli.reading.columns import Wanted
-from qatkit.cli.reading.samples import draw
+from qatkit.cli.reading.samples import Sample, draw
 
 ROWS = [("a café, they said", "1"), ('"so" good; really', "0"), ("NA", "1"), ("it’s dull", "0"), ("null", "0")]
 
@@ -28,6 +28,7 @@ def read(tmp_path, content, name="data.csv", wanted=Wanted(), encoding=None, pas
     return [(*sample.content, sample.label) for sample in found]
 
 
+TITLES = ("Reviews", "Reviews,", "Title,SST sample", "Exported by Bob, 2024", "one, two, three")
 FORMS = {
     "clean.csv": table(),
     **{f"{name}.csv": table().encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
@@ -42,6 +43,8 @@ FORMS = {
     "case.csv": table((" TEXT ", "Class")),
     "other-names.csv": table(("Satz", "Klasse")),
     "other-names-title.csv": "Meine Daten\n" + table(("Satz", "Klasse"), delimiter=";"),
+    **{f"{title}.csv": f"{title}\n" + table(("Satz", "Klasse")) for title in TITLES},
+    "numbered.csv": table(("0", "1")),
     "no-header.csv": table(None),
     "index.csv": table(("", "label", "review"), [(i, label, text) for i, (text, label) in enumerate(ROWS)]),
     "joined.csv": table(rows=ROWS[:2]) + "\ufeff" + table(rows=ROWS[2:]),
@@ -99,6 +102,32 @@ def test_what_is_ambiguous_or_damaged_is_named(tmp_path, monkeypatch, name, cont
         read(tmp_path, content, name)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "title,abstract\nshort,a much longer text", "'abstract' holds more"),
+        ("a.jsonl", '{"id": "a", "chat": [{"role": "user", "content": "hello there"}]}', "taking the column 'chat'"),
+        ("a.csv", "1,well, yes\n0,no\n1,so, so, so", "delimiter"),
+    ],
+)
+def test_a_doubtful_reading_is_said(tmp_path, name, content, message):
+    with pytest.warns(QuantizationWarning, match=message):
+        read(tmp_path, content, name)
+
+
+def test_copies_do_not_crowd_out_other_samples():
+    copies = [Sample((str(i % 50),), None, str(i % 50)) for i in range(1000)]
+    assert len({sample.identity for sample in draw(copies, 40).samples}) == 40
+    assert set(Counter(sample.identity for sample in draw(copies, 100).samples).values()) == {2}
+
+
+def test_splits_and_wrappers_are_no_classes(tmp_path):
+    for name in ("cover.jpg", "pets/train/cat/a.jpg", "pets/Val/dog/b.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert {sample.label for sample in photos.read(tmp_path)} == {None, "cat", "dog"}
+
+
 def test_a_sorted_table_is_sampled_evenly_in_fixed_memory(tmp_path):
     def peak(count):
         (tmp_path / "a.csv").write_text(table(rows=[(f"text {i}", 2 * i // count) for i in range(count)]))
@@ -116,7 +145,9 @@ def test_a_sorted_table_is_sampled_evenly_in_fixed_memory(tmp_path):
 @pytest.mark.parametrize(
     ("given", "classes", "expected"),
     [
-        (["0", "1.0e+00", "-1"], [["bad"], ["good"]], [0, 1, None]),
+        (["0", "1.0e+00"] * 5 + ["-1"], [["bad"], ["good"]], [0, 1] * 5 + [None]),
+        (["c++", "C"], [["C"], ["C++"]], [1, 0]),
+        (["1", "2 Stars"], [["1 star"], ["2 stars"]], [0, 1]),
         (["Good", " BAD", "goo", "LABEL_0", "true"], [["bad"], ["good"]], [1, 0, 1, 0, 1]),
         (["1", "2"], [["2"], ["1"]], [1, 0]),
         (["great_white", "n01"], [["shark", "great white"], ["tench", "n01"]], [0, 1]),
@@ -133,7 +164,7 @@ def test_labels_are_never_guessed_silently():
         assert labels.match(Counter(good=1, awful=1), [["bad"], ["good"]], 2) == {}
     with pytest.warns(QuantizationWarning, match="'Total', so those samples do not count"):
         assert labels.match(Counter(good=20, Total=1), [["bad"], ["good"]], 2) == {"good": 1}
-    for shifted in (Counter({"1": 20, "2": 1}), Counter({"-1": 5, "1": 5})):
+    for shifted in (Counter({"1": 20, "2": 1}), Counter({"-1.0": 5, "1.0": 5, "NA": 1})):
         with pytest.warns(QuantizationWarning, match="not measured"):
             assert labels.match(shifted, [["bad"], ["good"]], 2) == {}
 
@@ -148,6 +179,7 @@ def test_photos_are_read_as_a_viewer_shows_them(tmp_path):
     for name, image, options in (
         ("grey.PNG", Image.fromarray(grey), {}),
         ("deep.png", Image.fromarray(grey.astype(np.uint16) * 257), {}),
+        ("float.tif", Image.fromarray(grey / np.float32(255)), {}),
         ("print.TIF", clean.convert("CMYK"), {}),
         ("alpha.png", clear, {}),
         ("palette.gif", Image.fromarray(grey), {}),

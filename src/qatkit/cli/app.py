@@ -55,7 +55,7 @@ def _one_line(message: object) -> str:
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
     """Other libraries' warnings are about their Python interfaces, which the user is not calling."""
     if issubclass(category, QuantizationWarning) and is_first_process():
-        typer.echo(f"warning: {_one_line(message)}", err=True)
+        sys.stderr.write(f"warning: {_one_line(message)}\n")  # A progress bar has put its own stream there.
 
 
 def _fail(message: object, status: int) -> NoReturn:

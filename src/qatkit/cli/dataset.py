@@ -58,8 +58,7 @@ class Dataset:
     """A random choice from the user's data, no larger than the run needs.
 
     Attributes:
-        total: how many samples there were to score from.
-        labels: all the labels among those.
+        labels: how often each label comes in the data that is scored from.
         origin: where the scored samples come from, in words.
     """
 
@@ -76,13 +75,20 @@ class Dataset:
             scoring, self.origin = judged.samples, f"from {options.eval}"
         else:
             judged = self._draw(options.data, needed + scored)
-            held = min(scored, judged.total // _HELD_OUT, len(judged.samples) - 1)
-            training, scoring, self.origin = judged.samples[held:][:needed], judged.samples[:held], "held out"
-            if judged.total < _FEWEST_TO_SPLIT or not scoring:
+            distinct = len({sample.identity for sample in judged.samples})
+            available = judged.total if distinct == len(judged.samples) else distinct
+            scoring, self.origin = judged.samples[: min(scored, available // _HELD_OUT, distinct - 1)], "held out"
+            held = {sample.identity for sample in scoring}
+            training = [sample for sample in judged.samples if sample.identity not in held][:needed]
+            if available < _FEWEST_TO_SPLIT or not scoring:
                 warn(f"{options.data} has too few samples to hold any out, so the scores are on the training data")
-                training, scoring, self.origin = judged.samples, judged.samples, "that also calibrated"
+                training, scoring, self.origin = (
+                    judged.samples[:needed],
+                    judged.samples[:scored],
+                    "that also calibrated",
+                )
         self.training, self.scoring = Batches(subject, training, size), Batches(subject, scoring, size)
-        self.total, self.labels = judged.total, judged.labels
+        self.labels = judged.labels
 
     def example(self) -> Any:
         """Return a batch of at least two, since tracing takes a size of one for a constant."""

@@ -21,12 +21,14 @@ from qatkit.cli.loading import function, hub
 from qatkit.cli.loading.subject import Kind, Subject
 from qatkit.cli.options import Options
 from qatkit.cli.reading import labels
+from qatkit.cli.signals import Stop
 from qatkit.errors import QuantizationError, first_line
 from qatkit.graph.calls import tensors_in
 from qatkit.graph.engine import find_engine
 from qatkit.graph.inputs import as_inputs
 from qatkit.passes.recipe import as_data
 from qatkit.passes.targets import target_named
+from qatkit.printing import counted
 from qatkit.progress import is_first_process, waiting
 from qatkit.tuning.snapshot import Snapshot
 
@@ -61,6 +63,7 @@ class Job:
         self.checkpoint.read(resume=options.resume)
         self.checkpoint.require({"--steps": options.steps, "--target": options.target})
         self.checkpoint.require({"--recipe": as_data(self.recipe)}, shown=isinstance(self.recipe, str))
+        self.stop = Stop()
         self.files: dict[str, tuple[Path, int]] = {}
 
     def run(self) -> Outcome | None:
@@ -81,7 +84,8 @@ class Job:
     @contextlib.contextmanager
     def _resumable(self) -> Iterator[None]:
         try:
-            yield
+            with self.stop.listening():
+                yield
         except KeyboardInterrupt:
             if is_first_process() and not self.checkpoint.path.exists():
                 self.checkpoint.write({})
@@ -98,7 +102,7 @@ class Job:
         self.dataset = Dataset(self.subject, options, place.ranks)
         self.example = self.dataset.example()
         outputs = _count_outputs(self.model, self.example)
-        classifies = self.subject.kind.endswith("classifier") and outputs > 1
+        classifies = self.subject.kind.endswith("classifier")
         self.outputs = labels.match(self.dataset.labels, self.subject.classes, outputs) if classifies else {}
         batches = self.dataset.training
         self.checkpoint.require(
@@ -106,7 +110,7 @@ class Job:
         )
         self.checkpoint.require({"MODEL": _digest(self.model), "--data": self.dataset.digest()}, shown=False)
         self.say(
-            f"{options.model}: {self.subject.kind}, {len(batches.samples):,} samples to learn from and "
+            f"{options.model}: {self.subject.kind}, {counted(len(batches.samples), 'sample')} to learn from and "
             f"{len(self.dataset.scoring.samples):,} to score"
         )
 
@@ -127,7 +131,7 @@ class Job:
         calibrated = Snapshot(model) if options.report and place.rank == 0 else None
         if self.checkpoint.state is not None:
             self.say(f"Resuming after step {int(self.checkpoint.state['progress'][0])} of {options.steps}")
-        training.train(model, batches, options.steps, self.checkpoint, place)
+        training.train(model, batches, options.steps, self.checkpoint, place, self.stop)
         return calibrated
 
     def _export(self, name: str, path: Path) -> qatkit.ExportResult:
@@ -189,7 +193,9 @@ def _count_outputs(model: nn.Module, example: Any) -> int:
     first = next(iter(tensors_in(result)), None)
     if first is None or not first.is_floating_point():
         raise QuantizationError("the model's first output must be a tensor of scores or embeddings")
-    return first.shape[1] if first.dim() == 2 else 0
+    if first.isnan().any():
+        raise QuantizationError("the float model gives NaN on the data; check its weights and its preprocessing")
+    return first.shape[1] if first.dim() > 1 and first[0].numel() == first.shape[1] else 0
 
 
 def _digest(model: nn.Module) -> str:

@@ -38,12 +38,11 @@ class Options:
             raise QuantizationError(f"--target: {self.target!r} is none of {', '.join(TARGETS)}")
         if len(self.text_columns) > 2:
             raise QuantizationError("--text-column: a model takes one text or a pair, so give it at most twice")
-        taken = {Path(path).resolve() for path in (self.data, self.eval, self.recipe, self.model) if path}
-        for option, path in (("--output", self.output), ("--report", self.report)):
-            if path is not None:
-                if files.destination(path).resolve() in taken:
-                    raise QuantizationError(f"{option}: {path} is also given for something else; choose another name")
-                taken.add(path.resolve())
+        for option, path, ends in (("--output", self.output, (".onnx",)), ("--report", self.report, (".html", ".htm"))):
+            if path is not None and files.destination(path).suffix.lower() not in ends:
+                raise QuantizationError(f"{option}: the name must end in {ends[0]}, and {path} does not")
+            if path is not None and path.resolve() in {given.resolve() for given in (self.data, self.eval) if given}:
+                raise QuantizationError(f"{option}: {path} is the data; choose another name")
 
     def chosen_recipe(self) -> str | Recipe:
         if self.recipe in RECIPES:

@@ -109,6 +109,8 @@ def compare(
             ids = next(iter(named.values()))
             real = named.get("attention_mask", torch.ones_like(ids))[:, 1:].bool()
             results, truth = {name: logits[:, :-1][real] for name, logits in results.items()}, ids[:, 1:][real]
+        elif results["float"].squeeze().dim() <= 1 + (len(labels) > 1):  # Such as [N, classes, 1, 1], or squeezed.
+            results = {name: output.reshape(len(labels), -1) for name, output in results.items()}
         for name, output in results.items():
             _add(means[name], subject.kind, output, results["float"], truth)
     seconds = sessions.latencies(opened, feeds(batches.encode(batches.samples[:1])), rounds=_ROUNDS)

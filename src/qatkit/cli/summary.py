@@ -12,7 +12,7 @@ from qatkit.cli.job import Outcome
 from qatkit.cli.options import Options
 from qatkit.cli.scoring import Score
 from qatkit.deploy.result import format_bytes
-from qatkit.printing import printable
+from qatkit.printing import counted, printable
 
 _MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "accuracy": ("Accuracy", "{:.2%}".format),
@@ -28,7 +28,7 @@ def _table(scores: dict[str, Score]) -> Table:
     shown = [name for name in _MEASURES if any(getattr(score, name) is not None for score in scores.values())]
     shown = shown[:2]  # The SNR is there for a model with no second measure.
     titles = (*(_MEASURES[name][0] for name in shown), "Size", "Latency")
-    table = Table("Model", *(Column(title, justify="right") for title in titles))
+    table = Table(Column("Model", no_wrap=True), *(Column(title, justify="right") for title in titles))
     for row, score in scores.items():
         values = ((name, getattr(score, name)) for name in shown)
         table.add_row(
@@ -44,12 +44,12 @@ def show(outcome: Outcome, options: Options) -> None:
     console, result = Console(highlight=False, markup=False, emoji=False), outcome.export
     lines = [f"Wrote {result.path}, verified layer by layer."]
     if result.integer_layers is not None:
-        lines[0] += f" {len(result.integer_layers)} layers run as integers, {len(result.float_layers)} in float."
+        lines[0] += f" Layers: {len(result.integer_layers)} integer, {len(result.float_layers)} float."
     if outcome.report is not None:
         worst = outcome.report.layers[0]
         lines.append(f"Wrote {outcome.report.path}. After calibration, {worst.name} does the most damage.")
     lines.append(
-        f"Scores are on {outcome.samples:,} samples {outcome.origin}, and latency is for one, in "
+        f"Scores are on {counted(outcome.samples, 'sample')} {outcome.origin}, and latency is for one, in "
         f"{_RUNTIMES.get(options.target, 'ONNX Runtime')}."
     )
     for line in lines:

@@ -12,11 +12,17 @@ from qatkit.graph.inputs import Inputs, as_inputs
 from qatkit.sharding import gathered_copy, is_sharded
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside DDP, ``DataParallel`` and ``torch.compile``."""
+    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or "_orig_mod" in model._modules:
+        model = next(model.children())
+    return model
+
+
 def deployable(model: nn.Module) -> nn.Module:
     """Return the model without its wrappers and sharding, in float32 on the CPU, copied if need be."""
     check_module(model)
-    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or "_orig_mod" in model._modules:
-        model = next(model.children())
+    model = unwrapped(model)
     if is_sharded(model):
         return gathered_copy(model).to("cpu", torch.float32)
     tensors = (*model.parameters(), *model.buffers())

@@ -12,7 +12,7 @@ _READS_SHAPE = ("Shape", "Size")
 
 def violations(path: Path) -> Iterator[tuple[str, str]]:
     """Yield the name of each node that breaks a rule, with what it does wrong."""
-    graph = onnx.load(path, load_external_data=False).graph
+    graph = onnx.load(path, format="protobuf", load_external_data=False).graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     producers = {name: node for node in graph.node for name in node.output}
     codes = {node.output[0] for node in graph.node if node.op_type == "QuantizeLinear"}

@@ -101,7 +101,7 @@ class _Comparison(ScriptedRun):
 
 def _with_taps(path: Path, taps: dict[int, Tap]) -> Path:
     """Write, beside the file and its external data, a copy that also returns the codes of its activations."""
-    model = onnx.load(path, load_external_data=False)
+    model = onnx.load(path, format="protobuf", load_external_data=False)
     outputs = {output.name for output in model.graph.output}
     wanted = {tap.value: tap.dtype for tap in taps.values()}
     wanted |= {tap.scale: onnx.TensorProto.FLOAT for tap in taps.values() if tap.scale}

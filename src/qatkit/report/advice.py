@@ -43,6 +43,9 @@ def advise(engine: Engine, probe: Probe, error: float, ranked: list[Suspect]) ->
         sentences.append(_sentence(suspect.layer, rule))
         if rule not in rules:
             rules.append(rule)
+    if all(rule.weight is None for rule in rules) and all(s.own.keys() & relieved for s in ranked):
+        # prepare refuses rules that leave nothing to quantize.
+        return ["Only float is finer than these layers' formats. To win accuracy, run refine or finetune."], []
     if rules:
         with switched_off(engine, relieved):
             best = probe.total_error(engine)
@@ -69,7 +72,8 @@ def _finer(format: Format, side: str) -> Format | None:
 
 
 def _rule(engine: Engine, site: Site, blamed: dict[str, list[str]]) -> Rule:
-    module = re.sub(r"@\d+$", "", site.name.rpartition(":")[0])
+    scope = site.name.rpartition(":")[0]
+    module = scope if scope in dict(engine.root.named_modules()) else re.sub(r"@\d+$", "", scope)
     weight = next((name for name in site.weights if name in dict(engine.root.named_parameters())), None)
     pattern = glob.escape(rule_address(module, weight))
     formats: dict[str, Any] = {

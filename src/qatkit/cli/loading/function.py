@@ -15,6 +15,7 @@ from qatkit.cli.loading import hub
 from qatkit.cli.loading.encoders import SentenceEncoder
 from qatkit.cli.loading.subject import Subject, image_subject, text_subject
 from qatkit.cli.reading.samples import warn
+from qatkit.deploy.deployable import unwrapped
 from qatkit.errors import QuantizationError, first_line
 
 _SIDE, _CROPPED_SHARE = 224, 0.875
@@ -28,7 +29,9 @@ def load(path: Path, function: str, *, images: bool, trust: bool, tokens: int | 
     if not isinstance(model, nn.Module) or not (preprocess is None or callable(preprocess)):
         found = ", ".join(type(part).__name__ for part in (model, preprocess) if part is not None) or "None"
         raise QuantizationError(f"{path}:{function} must return a torch.nn.Module or (module, preprocess), not {found}")
-    model = model.to("cpu", torch.float32)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise QuantizationError(f"{path}:{function} returns TorchScript; return the model that it was made from")
+    model = unwrapped(model).to("cpu", torch.float32)
     head = hub.head_of(type(model).__name__) if hasattr(model, "save_pretrained") else None
     kind = head[0] if head else "image classifier" if images else "text classifier"
     if preprocess is None and head and (source := getattr(model, "name_or_path", "")):

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -40,12 +40,15 @@ class Subject:
 
 def class_names(model: Any) -> list[list[str]]:
     """Return the names in ``model.classes``, or in a Hugging Face or timm configuration."""
-    own = getattr(model, "classes", None) or getattr(model, "pretrained_cfg", {}).get("label_names")
-    if isinstance(own, list | tuple):
-        names = list(map(str, own))
-    else:
-        by_index = getattr(getattr(model, "config", None), "id2label", None) or {}
-        names = [str(by_index[index]) for index in sorted(by_index)]
+    sources = (
+        getattr(model, "classes", None),
+        getattr(model, "pretrained_cfg", {}).get("label_names"),
+        getattr(getattr(model, "config", None), "id2label", None),
+    )
+    own = next((source for source in sources if isinstance(source, Collection) and len(source)), ())
+    if isinstance(own, Mapping) and all(isinstance(index, int) for index in own.values()):
+        own = {index: name for name, index in own.items()}
+    names = [str(name) for name in ([own[key] for key in sorted(own)] if isinstance(own, Mapping) else own)]
     if all(re.fullmatch(r"LABEL_\d+", name) for name in names):
         names = []
     return _with_imagenet(model, [[name, *name.split(", ")] for name in names])
@@ -83,6 +86,9 @@ def text_subject(model: Any, kind: Kind, tokenizer: Any, tokens: int | None) -> 
         return Subject(model, kind, lambda rows: tokenizer([" ".join(row) for row in rows]), class_names(model))
     config = getattr(model, "config", None)
     limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 10**9)
+    for path, table in model.named_modules():  # RoBERTa's positions start after its padding index.
+        if path.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            limit = min(limit, table.num_embeddings - table.padding_idx - 1)
     usual = _PASSAGE if kind == "language model" else _LONGEST_TEXT
     length = min(tokens or usual, limit if limit > 0 else usual)
     if tokenizer.pad_token is None:

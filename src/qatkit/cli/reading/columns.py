@@ -63,9 +63,14 @@ def choose(names: Sequence[str], rows: Sequence[Sequence[str]], wanted: Wanted) 
     values = [[row[i] for row in rows if i < len(row) and row[i]] for i in range(len(names))]
     label = _named(names, wanted.label, "--label-column") if wanted.label else _find(names, _LABELS)
     texts = [_named(names, name, "--text-column") for name in wanted.texts] or _usual_texts(names)
+    letters = {i: sum(c.isalpha() for v in column for c in v[:1000]) for i, column in enumerate(values)}
+    best = sorted((i for i in letters if i != label and letters[i]), key=lambda i: -letters[i])
+    if texts and not wanted.texts and best and letters[best[0]] > max(letters[i] for i in texts):
+        warn(
+            f"taking the column {names[texts[0]][:40]!r} as the text, though {names[best[0]][:40]!r} holds more; "
+            "pass --text-column to choose"
+        )
     if not texts:
-        letters = {i: sum(c.isalpha() for v in column for c in v[:1000]) for i, column in enumerate(values)}
-        best = sorted((i for i in letters if i != label and letters[i]), key=lambda i: -letters[i])
         if not best:
             raise QuantizationError(f"no column holds text; there is only {_listed(names)}")
         if len(best) > 1 and letters[best[0]] < 1.5 * letters[best[1]]:
@@ -83,8 +88,9 @@ def choose(names: Sequence[str], rows: Sequence[Sequence[str]], wanted: Wanted) 
 
 
 def _usual_texts(names: Sequence[str]) -> list[int]:
-    for group in (*_PAIRS, _TEXTS):
-        found = [_find(names, group)] if group is _TEXTS else [_find(names, [name]) for name in group]
-        if None not in found:
-            return [index for index in found if index is not None]
-    return []
+    for pair in _PAIRS:
+        first, second = (_find(names, [name]) for name in pair)
+        if first is not None and second is not None:
+            return [first, second]
+    index = _find(names, _TEXTS)
+    return [] if index is None else [index]

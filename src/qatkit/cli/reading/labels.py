@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from qatkit.cli.reading.columns import plain
 from qatkit.cli.reading.samples import warn
 
-_MISSING = {"-1", "-1.0", "na", "n/a", "nan", "null", "?"}
+_MISSING = {"na", "n/a", "nan", "null", "?"}
 _BINARY = {"false": 0, "no": 0, "true": 1, "yes": 1}
 _SHORTEST_PREFIX = 3
 _STRAY = 0.1
@@ -19,14 +19,13 @@ def match(labels: Counter[str], classes: Sequence[Sequence[str]], outputs: int) 
 
     ``classes`` has the names of each output. It is empty if the model does not name them.
     """
-    names: dict[str, int] = {}
-    for rank in range(max(map(len, classes), default=0)):  # A class's first name wins over another's synonym.
-        for index, known in enumerate(classes):
-            if rank < len(known):
-                names.setdefault(_spelling(known[rank]), index)
-    given = [label for label in labels if label.casefold() not in _MISSING or _spelling(label) in names]
-    if {"-1", "1"} == labels.keys() and "-1" not in given:  # Two classes, and no mark for a missing label.
-        given.append("-1")
+    if not labels:
+        return {}
+    if outputs < 2:
+        warn("accuracy is not measured, since the model's first output is not a score for each class")
+        return {}
+    names = _names(classes)
+    given = [label for label in labels if label.casefold() in names or not _is_missing(label, labels)]
     found = {label: _output(label, names, outputs) for label in given}
     unknown = sorted(label for label, index in found.items() if index is None)
     counted_from_one = unknown == [str(outputs)] and "0" not in labels
@@ -43,8 +42,29 @@ def match(labels: Counter[str], classes: Sequence[Sequence[str]], outputs: int) 
     return {}
 
 
-def _spelling(name: str) -> str:
-    return name.strip() if re.fullmatch(r"[-+.\d\s]+", name) else plain(name) or name
+def _names(classes: Sequence[Sequence[str]]) -> dict[str, int]:
+    """Index the outputs by their names, and by simpler spellings of them where those are unambiguous."""
+    names: dict[str, int] = {}
+    for rank in range(max(map(len, classes), default=0)):  # A class's first name wins over another's synonym.
+        for index, known in enumerate(classes):
+            if rank < len(known):
+                names.setdefault(known[rank].strip().casefold(), index)
+    simpler: dict[str, set[int]] = {}
+    for name, index in names.items():
+        stars = re.fullmatch(r"([0-9]+) stars?", name)
+        simpler.setdefault(stars[1] if stars else _simplified(name), set()).add(index)
+    return {name: indices.pop() for name, indices in simpler.items() if len(indices) == 1} | names
+
+
+def _simplified(name: str) -> str:
+    return plain(name) if any(map(str.isalpha, name)) else name
+
+
+def _is_missing(label: str, labels: Counter[str]) -> bool:
+    """-1 marks a missing label where it is rare, or all that there is. Otherwise it is a class."""
+    if label in ("-1", "-1.0"):
+        return len(labels) == 1 or labels[label] <= _STRAY * labels.total()
+    return label.casefold() in _MISSING
 
 
 def _sorting(label: str) -> tuple[int, str]:
@@ -52,9 +72,10 @@ def _sorting(label: str) -> tuple[int, str]:
 
 
 def _output(label: str, names: dict[str, int], outputs: int) -> int | None:
-    spelt = _spelling(label)
-    if spelt in names:
-        return names[spelt]
+    spelt = _simplified(label)
+    for form in (label.casefold(), spelt):
+        if form in names:
+            return names[form]
     with contextlib.suppress(ValueError):
         number = float(label.casefold().removeprefix("label_").replace(",", "."))
         if number.is_integer():

@@ -43,6 +43,14 @@ class TextFile:
             warn(f"{path} is not UTF-8, and is read as Windows-1252; pass --encoding if it is something else")
 
     def __iter__(self) -> Iterator[str]:
+        try:
+            yield from self._lines()
+        except UnicodeError as error:
+            raise QuantizationError(
+                f"{self.path} has no byte-order mark; pass --encoding utf-16-le or the like"
+            ) from error
+
+    def _lines(self) -> Iterator[str]:
         with self.path.open(encoding=self.encoding, errors="qatkit-nul") as file:
             for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
                 if "\0" in line:

@@ -1,10 +1,12 @@
 """Samples from a folder of images, and each image as its viewer shows it."""
 
+import itertools
 import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from qatkit.cli.reading.samples import Sample, warn
@@ -17,6 +19,7 @@ _SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif",
     ".heic", ".heif",
 }  # fmt: skip
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 _LARGE_SIDE = 2048  # A JPEG at least twice as large is decoded at a fraction of its size.
 _MOST_NAMED = 20
 
@@ -41,20 +44,32 @@ def _images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path
 
 def _unwrapped(folder: Path) -> Path:
     """Step into the one folder that unpacking an archive puts around the classes."""
-    inner = []
-    for entry in _entries(folder):
-        inner += [Path(entry.path)] * entry.is_dir()
-        if _is_image(entry) or len(inner) > 1:
-            return folder
-    return inner[0] if inner and not any(map(_is_image, _entries(inner[0]))) else folder
+
+    def some_folders(parent: Path) -> list[Path]:
+        filled = (Path(e.path) for e in _entries(parent) if e.is_dir() and any(_entries(Path(e.path))))
+        return list(itertools.islice(filled, 2))
+
+    inner = some_folders(folder)
+    if len(inner) != 1:
+        return folder
+    return inner[0] if len(some_folders(inner[0])) > 1 or not any(map(_is_image, _entries(inner[0]))) else folder
 
 
 def read(folder: Path) -> Iterator[Sample]:
-    """Yield the images at any depth. The first folder on the way to each is its label."""
-    folder = _unwrapped(folder)
+    """Yield the images at any depth. The first folder on the way to each that names no split is its label."""
+    root = _unwrapped(folder)
     for path in _images(folder):
-        inside = path.relative_to(folder)
-        yield Sample(path, inside.parts[0] if len(inside.parts) > 1 else None, inside.with_suffix("").as_posix())
+        inside = path.relative_to(root if path.is_relative_to(root) else folder)
+        label = next((part for part in inside.parts[:-1] if part.casefold() not in _SPLITS), None)
+        yield Sample(path, label, inside.with_suffix("").as_posix())
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Scale 16-bit greys by their type. Wider types imply no range, so there the values decide."""
+    pixels = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    whites = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535) if image.mode == "F" else (255, 65535)
+    white = next((white for white in whites if pixels.max() <= white), pixels.max())
+    return Image.fromarray((pixels * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 
 def load(path: Path, mode: str, *, side: int = _LARGE_SIDE) -> Image.Image:
@@ -70,8 +85,8 @@ def load(path: Path, mode: str, *, side: int = _LARGE_SIDE) -> Image.Image:
                 raise ValueError(f"it has {file.width} × {file.height} pixels, and the limit is {MOST_PIXELS:,}")
             file.draft(None, (side, side))
             image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):
-                image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+            if image.mode.startswith(("I", "F")):
+                image = _eight_bit(image)
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert(mode)

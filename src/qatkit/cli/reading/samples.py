@@ -34,18 +34,24 @@ class Drawn(NamedTuple):
 
 
 def draw(samples: Iterable[Sample], count: int) -> Drawn:
-    """Keep the samples whose identities hash lowest. Data is often sorted by class, so its start would not do."""
-    total, labels = 0, Counter[str]()
+    """Keep the samples whose identities hash lowest. Data is often sorted by class, so its start would not do.
 
-    def key(sample: Sample) -> bytes:
-        nonlocal total
-        total += 1
+    Second copies come after all the first ones, and so on.
+    """
+    total, labels, copies = 0, Counter[str](), Counter[str]()
+    heap: list[tuple[int, int, int, Sample]] = []  # Negated, so that the last in the order is on top.
+    for total, sample in enumerate(samples, 1):
         if sample.label is not None and len(labels) < _MOST_LABELS:
             labels[sample.label] += 1
-        return hashlib.blake2b(sample.identity.encode(errors="backslashreplace"), digest_size=8).digest()
-
-    kept = heapq.nsmallest(count, iter(samples), key=key)
-    return Drawn(kept, total, labels)
+        digest = hashlib.blake2b(sample.identity.encode(errors="backslashreplace"), digest_size=8).digest()
+        heapq.heappush(heap, (-copies[sample.identity], -int.from_bytes(digest), -total, sample))
+        copies[sample.identity] += 1
+        if len(heap) > count:
+            dropped = heapq.heappop(heap)[-1].identity
+            copies[dropped] -= 1
+            if not copies[dropped]:
+                del copies[dropped]
+    return Drawn([entry[-1] for entry in sorted(heap, reverse=True)], total, labels)
 
 
 def warn(message: str) -> None:

@@ -13,7 +13,7 @@ from qatkit.errors import QuantizationError
 
 _DELIMITERS = ",\t;|"
 _HEAD_ROWS, _HEAD_LINES = 100, 2000
-_MOST_TITLE_ROWS = 20
+_MOST_TITLE_ROWS, _MOST_UNKNOWN_TITLE_ROWS = 20, 3
 _EVEN = 0.8  # The share of the rows that a delimiter must split alike.
 
 Row = tuple[int, list[str]]
@@ -68,11 +68,28 @@ def _header_index(rows: list[list[str]], wanted: columns.Wanted) -> int | None:
         return known, filled[index] > 1, not known or not _is_data(rows[index], rows)
 
     index = max(range(min(len(rows), _MOST_TITLE_ROWS)), key=likeness, default=None)
-    if index is None or not likeness(index)[0]:
+    if index is None:
+        return None
+    if likeness(index)[0] < 2 and (unknown := _last_above_data(rows)) is not None:
+        return max(unknown, index) if likeness(index)[0] and not _is_data(rows[index], rows) else unknown
+    if not likeness(index)[0]:
         return None
     if filled[index] == 1 and index:  # Below a title, or else a text that happens to be such a word.
         return index if index <= 3 and statistics.mode(filled) == 1 else None
     return None if index and likeness(index) == (1, True, False) else index
+
+
+def _last_above_data(rows: list[list[str]]) -> int | None:
+    """Find a header by its form: a few short names, above rows that all have a number or a label."""
+    if rows and [cell for cell in rows[0] if cell] == [str(i) for i in range(sum(map(bool, rows[0])))] != ["0"]:
+        return 0  # Columns without names, as pandas writes them.
+    for index in reversed(range(min(len(rows) - 1, _MOST_UNKNOWN_TITLE_ROWS + 1))):
+        row, below = rows[index], rows[index + 1 :]
+        if sum(map(bool, row)) > 1 and all(len(cell) <= 30 and cell.count(" ") < 3 for cell in row):
+            alike = sum(len(other) == len(row) and _is_data(other, below) for other in below)
+            if alike >= _EVEN * len(below) and not _is_data(row, rows):
+                return index
+    return None
 
 
 def _is_data(row: list[str], rows: list[list[str]]) -> bool:
@@ -87,7 +104,8 @@ def _fit(rows: list[list[str]], wanted: columns.Wanted) -> tuple[bool, float]:
     index = _header_index(rows, wanted)
     widths = [len(row) for row in rows[index or 0 :]]
     width = widths[0] if index is not None else statistics.mode(widths or [0])
-    return (index is not None, widths.count(width) / len(widths)) if width > 1 else (False, 0)
+    named = index is not None and bool(columns.known_names(rows[index], wanted))
+    return (named, widths.count(width) / len(widths)) if width > 1 else (False, 0)
 
 
 def read(file: TextFile, wanted: columns.Wanted, *, may_be_prose: bool) -> Table | None:
@@ -101,7 +119,7 @@ def read(file: TextFile, wanted: columns.Wanted, *, may_be_prose: bool) -> Table
     if may_be_prose and not (evenness >= _EVEN and (named or (delimiter == "\t" and evenness == 1))):
         return None
     has_lone_header = _header_index(heads["\t"], wanted) is not None
-    if (evenness < _EVEN and not named) or (has_lone_header and (evenness < _EVEN or not named)):
+    if evenness < _EVEN and (has_lone_header or not named):
         delimiter = "\t"  # One column, in which commas are part of the text.
     rows = _rows(file, delimiter, quotes=_has_quoting(file, delimiter))
     head = list(itertools.islice(rows, _HEAD_ROWS))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import textwrap
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -9,7 +10,7 @@ from typing import Any
 
 from qatkit.cli.reading import columns, tables
 from qatkit.cli.reading.lines import TextFile
-from qatkit.cli.reading.samples import Sample
+from qatkit.cli.reading.samples import Sample, warn
 from qatkit.errors import QuantizationError
 
 _TABLES = (".csv", ".tsv", ".tab")
@@ -17,6 +18,9 @@ _JSON = (".jsonl", ".ndjson", ".json")
 _HEAD_ROWS = 100
 _PASSAGE_PER_TOKEN = 5  # Characters. Most passages then fill their row.
 _KEPT_PER_TOKEN = 64  # Characters. The tokenizer would cut off the rest anyway.
+_ROW = re.compile(r"^-?\d{1,9} ?[,;|]|[,;|] ?-?\d{1,9}$")
+
+Record = tuple[list[str], str | None]
 
 
 def read(file: TextFile, wanted: columns.Wanted, *, tokens: int, passages: bool) -> Iterator[Sample]:
@@ -37,7 +41,7 @@ def read(file: TextFile, wanted: columns.Wanted, *, tokens: int, passages: bool)
         else:
             texts = _passages(file, tokens * _PASSAGE_PER_TOKEN) if passages else filter(None, map(str.strip, file))
             found = (([text], None) for text in texts)
-        for parts, label in found:
+        for parts, label in found if passages else _watched(found, file):
             content = tuple(part[: tokens * _KEPT_PER_TOKEN] for part in parts)
             yield Sample(content, label, "\n".join(content))
     except QuantizationError as error:
@@ -46,7 +50,18 @@ def read(file: TextFile, wanted: columns.Wanted, *, tokens: int, passages: bool)
         raise QuantizationError(f"{file.path}{',' if str(error).startswith('line ') else ':'} {error}") from error
 
 
-def _records(table: tables.Table, wanted: columns.Wanted) -> Iterator[tuple[list[str], str | None]]:
+def _watched(found: Iterator[Record], file: TextFile) -> Iterator[Record]:
+    """Say so if the texts look like whole rows of a table."""
+    head = list(itertools.islice(found, _HEAD_ROWS))
+    if len(head) > 1 and sum(not label and bool(_ROW.search(parts[0])) for parts, label in head) > 0.9 * len(head):
+        warn(
+            f"the texts in {file.path} start or end with a number and a delimiter; if it is a table, name it .csv, "
+            "give it a header and quote its texts"
+        )
+    return itertools.chain(head, found)
+
+
+def _records(table: tables.Table, wanted: columns.Wanted) -> Iterator[Record]:
     head = list(itertools.islice(table.rows, _HEAD_ROWS))
     if not head:
         return
@@ -94,7 +109,10 @@ def _json_object(number: int, line: str) -> tuple[int, dict[str, Any]]:
 
 
 def _cell(value: Any) -> str:
-    if value is None or isinstance(value, list | dict):
+    if value is None:
         return ""
+    if isinstance(value, list | dict):  # Such as the turns of a chat, of which only the words count.
+        parts = value if isinstance(value, list) else [value.get(key) for key in ("content", "text", "value")]
+        return "\n".join(filter(None, map(_cell, parts)))
     text = str(value).encode(errors="replace").decode()  # JSON can hold half of a surrogate pair.
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n")).strip()
