@@ -60,7 +60,7 @@ def reshard(model: nn.Module) -> None:
         unit.reshard()
 
 
-def gathered_copy(model: nn.Module) -> nn.Module:
+def gathered_copy(model: nn.Module, *, share_parameters: bool = False) -> nn.Module:
     """Return a copy of ``model`` with whole tensors and no gradients. If it is sharded, every rank has to call this."""
     reshard(model)
     memo: dict[int, Any] = {}
@@ -71,6 +71,7 @@ def gathered_copy(model: nn.Module) -> nn.Module:
         for hooks in (getattr(module, name) for name in _HOOKS):
             if any(map(_is_torchs, hooks.values())):
                 memo[id(hooks)] = OrderedDict((key, hook) for key, hook in hooks.items() if not _is_torchs(hook))
+    memo |= {id(parameter): parameter for parameter in model.parameters() if share_parameters}
     with torch.no_grad():
         for parameter in filter(is_spread, model.parameters()):
             memo[id(parameter)] = nn.Parameter(whole(parameter.detach()).clone(), parameter.requires_grad)

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,14 @@ def test_ctrl_c_keeps_a_checkpoint_and_resuming_gives_the_same_file(command, col
     assert (status, left_behind()) == (0, {"out.onnx"})
     assert "Resuming after step 5 of 12" in err
     assert Path("out.onnx").read_bytes() == unbroken
+
+
+def test_a_checkpoint_of_format_1_resumes(command, colours):
+    """The file is what the test above leaves after its interrupt. Never write it again."""
+    shutil.copy(Path(__file__).with_name("run-v1.safetensors"), "out.checkpoint.safetensors")
+    status, result, err = command(*COLOURS, "--recipe", "w4a4", "--steps", 12, "--resume", "--json")
+    assert (status, result["scores"]["trained"]["accuracy"]) == (0, 1)
+    assert "Resuming after step 5 of 12" in err
 
 
 def test_ctrl_c_before_training_can_be_resumed_too(command, colours, monkeypatch):

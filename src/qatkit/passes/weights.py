@@ -17,7 +17,7 @@ from qatkit.ops.paddle.arguments import check_bits
 from qatkit.ops.paddle.arithmetic import spread, top_code
 from qatkit.passes.base import Pass, check_flag
 from qatkit.passes.thresholds import Dequantizer, ThresholdQuantizer
-from qatkit.quantizers import rounding
+from qatkit.quantizers import thresholded
 from qatkit.quantizers.format import check_choice
 
 
@@ -109,9 +109,9 @@ class _Freezing(Pass):
             return tensor.detach(), rule.scale.clone()
         threshold = rule.threshold(wide)
         shaped = spread(threshold, wide, rule.axis)
-        codes = rounding.to_codes(wide, shaped, top, full_range=rule.round_type == 0).round()
+        codes = thresholded.to_codes(wide, shaped, top, full_range=rule.round_type == 0).round()
         if self._corrects:
-            codes = rounding.corrected(wide, codes, shaped, top).round()
+            codes = thresholded.corrected(wide, codes, shaped, top).round()
         return _as_integers(codes, rule.bits) if self._as_integers else codes.to(tensor.dtype), threshold
 
     def _install(self, graph: Graph, weight: _Weight, codes: Tensor, threshold: Tensor) -> None:

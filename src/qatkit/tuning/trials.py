@@ -1,13 +1,12 @@
 """Preparing stand-ins for a user's model, to try rules on while the model itself stays untouched."""
 
 import contextlib
-import copy
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from qatkit.errors import QuantizationError, QuantizationWarning, first_line
 from qatkit.graph.engine import ATTRIBUTE, Engine, engine_of, find_engine
@@ -18,6 +17,7 @@ from qatkit.passes.pipeline import prepare
 from qatkit.passes.recipe import ROLES, Recipe, Rule, as_recipe
 from qatkit.passes.targets import target_named
 from qatkit.quantizers.format import Format
+from qatkit.sharding import gathered_copy
 from qatkit.tuning.calibration import calibrate
 
 _PLAIN_REQUEST: dict[str, Any] = {"recipe": "int8", "target": "onnxruntime", "skip": [], "rules": []}
@@ -92,15 +92,7 @@ class Trials:
 
     def _stand_in(self) -> nn.Module:
         """Return a float copy of the model that shares its parameters, and so takes next to no memory."""
-        held = (value for module in self.root.modules() for value in vars(module).values())
-        shared = (*self.root.parameters(), *(value for value in held if isinstance(value, Tensor)))
-        try:
-            model = copy.deepcopy(self.root, {id(tensor): tensor for tensor in shared})
-        except Exception as error:
-            raise QuantizationError(
-                f"settings are tried on copies of the model, and copy.deepcopy failed ({first_line(error)}); "
-                "take off the attribute that can't be copied"
-            ) from error
+        model = gathered_copy(self.root, share_parameters=True)
         engine = find_engine(model)
         if engine is not None:
             unwrap(model, engine)
