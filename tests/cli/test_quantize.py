@@ -10,8 +10,9 @@ import torch.nn.functional as F
 import transformers
 from PIL import Image
 
+from qatkit import QuantizationWarning
 from qatkit.cli import job
-from qatkit.cli.loading import hub
+from qatkit.cli.loading import function, hub
 from qatkit.deploy import verification
 from tests.cli import samples
 from tests.support import run_file, snr, torchrun
@@ -102,6 +103,17 @@ def test_image_models_in_folders_bring_their_preprocessing(tmp_path):
     assert x.shape[1:] == model.pretrained_cfg["input_size"]
     assert torch.equal(resnet.model.eval()(x), model.eval()(x))
     assert {"tench", "n01440764"} <= set(resnet.classes[0])
+
+
+@pytest.mark.parametrize(("size", "shape", "red"), [((20, 30), (30, 20), 1), ((300, 200), (224, 224), 0.515 / 0.229)])
+def test_a_bare_model_gets_the_usual_preprocessing_with_a_warning(tmp_path, size, shape, red):
+    (tmp_path / "bare.py").write_text("import torch\ndef build(): return torch.nn.Conv2d(3, 2, 1)")
+    image = Image.new("RGB", size, "red")
+    image.save(tmp_path / "a.png")
+    with pytest.warns(QuantizationWarning, match="no preprocessing"):
+        x = function.load(tmp_path / "bare.py", "build", data=tmp_path, trust=False, tokens=None).encode([image])
+    assert x.shape == (1, 3, *shape)
+    assert x[0, 0].mean().item() == pytest.approx(red, rel=1e-4)
 
 
 def test_ctrl_c_keeps_a_checkpoint_and_resuming_gives_the_same_file(command, colours, monkeypatch):

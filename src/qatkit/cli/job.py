@@ -170,7 +170,7 @@ class Job:
 def _subject(options: Options) -> Subject:
     name, trust, tokens = options.model, options.trust_remote_code, options.max_length
     if found := re.fullmatch(r"(.+\.py):(\w+)", name):
-        return function.load(Path(found[1]), found[2], images=options.data.is_dir(), trust=trust, tokens=tokens)
+        return function.load(Path(found[1]), found[2], data=options.data, trust=trust, tokens=tokens)
     if name.endswith(".py"):
         raise QuantizationError(f"name the function that builds the model, as in {name}:build")
     if Path(name).is_file():

@@ -1,8 +1,10 @@
 """A model from ``file.py:function``."""
 
+import contextlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +16,18 @@ from torch import Tensor, nn
 from qatkit.cli.loading import hub
 from qatkit.cli.loading.encoders import SentenceEncoder
 from qatkit.cli.loading.subject import Subject, image_subject, text_subject
-from qatkit.cli.reading.samples import warn
+from qatkit.cli.reading import photos
+from qatkit.cli.reading.samples import draw, warn
 from qatkit.deploy.deployable import unwrapped
 from qatkit.errors import QuantizationError, first_line
 
 _SIDE, _CROPPED_SHARE = 224, 0.875
+_SMALL_SIDE, _LOOKED_AT = 128, 8
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def load(path: Path, function: str, *, images: bool, trust: bool, tokens: int | None) -> Subject:
-    """Call the function, which returns a model or ``(model, preprocess)``. ``images`` says what the data is."""
+def load(path: Path, function: str, *, data: Path, trust: bool, tokens: int | None) -> Subject:
+    """Call the function, which returns a model or ``(model, preprocess)``."""
     result = _call(path, function)
     model, preprocess = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
     if not isinstance(model, nn.Module) or not (preprocess is None or callable(preprocess)):
@@ -33,7 +37,7 @@ def load(path: Path, function: str, *, images: bool, trust: bool, tokens: int | 
         raise QuantizationError(f"{path}:{function} returns TorchScript; return the model that it was made from")
     model = unwrapped(model).to("cpu", torch.float32)
     head = hub.head_of(type(model).__name__) if hasattr(model, "save_pretrained") else None
-    kind = head[0] if head else "image classifier" if images else "text classifier"
+    kind = head[0] if head else "image classifier" if data.is_dir() else "text classifier"
     if preprocess is None and head and (source := getattr(model, "name_or_path", "")):
         try:
             preprocess = hub.preprocessor(source, kind, trust=trust)
@@ -48,11 +52,9 @@ def load(path: Path, function: str, *, images: bool, trust: bool, tokens: int | 
     if preprocess is None and hasattr(model, "pretrained_cfg"):
         return hub.timm_subject(model)
     if preprocess is None:
-        warn(
-            f"{path}:{function} returns no preprocessing, so images get ImageNet's, at {_SIDE} pixels; "
-            "return (model, transform) for your own"
-        )
-    return image_subject(model, preprocess or _as_imagenet)
+        preprocess, words = _usual_preprocessing(data)
+        warn(f"{path}:{function} returns no preprocessing, so images {words}; return (model, transform) for your own")
+    return image_subject(model, preprocess)
 
 
 def _call(path: Path, function: str) -> Any:
@@ -73,8 +75,22 @@ def _call(path: Path, function: str) -> Any:
     raise QuantizationError(f"{path} has no function {function!r}; it defines {', '.join(own) or 'none'}")
 
 
+def _usual_preprocessing(folder: Path) -> tuple[Callable[[Image.Image], Tensor], str]:
+    """Small images of one size were made for a model. Others are photos, which most models take as ImageNet's."""
+    sizes = set()
+    for sample in draw(photos.read(folder), _LOOKED_AT).samples if folder.is_dir() else ():
+        with contextlib.suppress(QuantizationError):
+            sizes.add(photos.load(Path(str(sample.content)), "L").size)
+    if len(sizes) == 1 and max(size := sizes.pop()) <= _SMALL_SIDE:
+        return lambda image: _pixels(image.resize(size)), f"stay at {size[0]} × {size[1]}, scaled to [0, 1]"
+    return _as_imagenet, f"get ImageNet's, at {_SIDE} pixels"
+
+
+def _pixels(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1) / 255
+
+
 def _as_imagenet(image: Image.Image) -> Tensor:
-    image = ImageOps.fit(image, (_SIDE, _SIDE), Image.Resampling.BILINEAR, bleed=(1 - _CROPPED_SHARE) / 2)
-    pixels = torch.from_numpy(np.atleast_3d(np.array(image))) / 255
-    channels = pixels.shape[-1]
-    return ((pixels - torch.tensor(_MEAN[:channels])) / torch.tensor(_DEVIATION[:channels])).permute(2, 0, 1)
+    pixels = _pixels(ImageOps.fit(image, (_SIDE, _SIDE), Image.Resampling.BILINEAR, bleed=(1 - _CROPPED_SHARE) / 2))
+    mean, deviation = (torch.tensor(values[: len(pixels)])[:, None, None] for values in (_MEAN, _DEVIATION))
+    return (pixels - mean) / deviation
