@@ -128,6 +128,13 @@ def test_splits_and_wrappers_are_no_classes(tmp_path):
     assert {sample.label for sample in photos.read(tmp_path)} == {None, "cat", "dog"}
 
 
+def test_a_class_may_have_the_name_of_a_split(tmp_path):
+    for name in ("car", "train"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.jpg").touch()
+    assert {sample.label for sample in photos.read(tmp_path)} == {"car", "train"}
+
+
 def test_a_sorted_table_is_sampled_evenly_in_fixed_memory(tmp_path):
     def peak(count):
         (tmp_path / "a.csv").write_text(table(rows=[(f"text {i}", 2 * i // count) for i in range(count)]))

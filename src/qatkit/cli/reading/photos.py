@@ -56,11 +56,13 @@ def _unwrapped(folder: Path) -> Path:
 
 
 def read(folder: Path) -> Iterator[Sample]:
-    """Yield the images at any depth. The first folder on the way to each that names no split is its label."""
+    """Yield the images at any depth. The first folder on the way to each, below any split, is its label."""
     root = _unwrapped(folder)
+    # Beside other folders, "train" is a class.
+    depth = int(all(entry.name.casefold() in _SPLITS for entry in _entries(root) if entry.is_dir()))
     for path in _images(folder):
         inside = path.relative_to(root if path.is_relative_to(root) else folder)
-        label = next((part for part in inside.parts[:-1] if part.casefold() not in _SPLITS), None)
+        label = next(iter(inside.parts[depth:-1]), None)
         yield Sample(path, label, inside.with_suffix("").as_posix())
 
 
