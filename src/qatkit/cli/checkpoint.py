@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
-from qatkit import files
+from qatkit.deploy.checkpoints import write_tensors
 from qatkit.errors import QuantizationError, first_line
 from qatkit.tuning.finetuning import State
 
@@ -64,9 +63,4 @@ class Checkpoint:
 
     def write(self, state: State) -> None:
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
-        with files.scratch_beside(self.path) as scratch:
-            try:
-                save_file(tensors, scratch / "run", {_KEY: json.dumps({"version": VERSION, "settings": self.settings})})
-            except SafetensorError as error:
-                raise QuantizationError(f"could not write {self.path}: {error}") from error
-            files.publish(scratch / "run", self.path)
+        write_tensors(tensors, {_KEY: json.dumps({"version": VERSION, "settings": self.settings})}, self.path)

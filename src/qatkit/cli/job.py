@@ -22,7 +22,8 @@ from qatkit.cli.loading.subject import Kind, Subject
 from qatkit.cli.options import Options
 from qatkit.cli.reading import labels
 from qatkit.cli.signals import Stop
-from qatkit.errors import QuantizationError, first_line
+from qatkit.deploy.deployable import run_example
+from qatkit.errors import QuantizationError
 from qatkit.graph.calls import tensors_in
 from qatkit.graph.engine import find_engine
 from qatkit.graph.inputs import as_inputs
@@ -183,13 +184,8 @@ def _subject(options: Options) -> Subject:
 @torch.no_grad()
 def _count_outputs(model: nn.Module, example: Any) -> int:
     inputs = as_inputs(example, "what the preprocessing returns")
-    try:
-        result = inputs.copied().call(model)
-    except Exception as error:
-        shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs.tensors())
-        raise QuantizationError(
-            f"the model rejected a batch of shape {shapes} from its preprocessing ({first_line(error)})"
-        ) from error
+    shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs.tensors())
+    result = run_example(model, inputs, f"the model rejected a batch of shape {shapes} from its preprocessing")
     first = next(iter(tensors_in(result)), None)
     if first is None or not first.is_floating_point():
         raise QuantizationError("the model's first output must be a tensor of scores or embeddings")

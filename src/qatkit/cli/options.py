@@ -16,19 +16,19 @@ class Options:
     model: str
     data: Path
     output: Path
-    eval: Path | None = None
-    recipe: str = "int8"
-    target: str = "onnxruntime"
-    steps: int = 100
-    report: Path | None = None
-    resume: bool = False
-    batch_size: int | None = None
-    max_length: int | None = None
-    eval_samples: int | None = None
-    text_columns: tuple[str, ...] = ()
-    label_column: str | None = None
-    encoding: str | None = None
-    trust_remote_code: bool = False
+    eval: Path | None
+    recipe: str
+    target: str
+    steps: int
+    report: Path | None
+    resume: bool
+    batch_size: int | None
+    max_length: int | None
+    eval_samples: int | None
+    text_columns: tuple[str, ...]
+    label_column: str | None
+    encoding: str | None
+    trust_remote_code: bool
 
     def __post_init__(self) -> None:
         for option, path in (("--data", self.data), ("--eval", self.eval)):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from qatkit.cli.timing import median_seconds
-from qatkit.deploy import openvino_runtime
 
 Batch = Mapping[str, Tensor]
 Session = Callable[[dict[str, Any]], Any]
@@ -17,19 +16,9 @@ Session = Callable[[dict[str, Any]], Any]
 
 def open_session(path: Path, runtime: str = "onnxruntime") -> Session:
     """Return the function from a file's inputs to its first output, on as many threads as PyTorch uses."""
-    if runtime == "openvino":
-        return openvino_runtime.first_output(path)
-    import onnxruntime
+    from qatkit.deploy import runtimes  # It imports ONNX Runtime, which --help does not need.
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    # An idle session's threads would keep spinning on the cores that the next one needs.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    if runtime == "reference":
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-    inputs, first = [entry.name for entry in session.get_inputs()], session.get_outputs()[0].name
-    return lambda feeds: session.run([first], {name: feeds[name] for name in inputs})[0]
+    return runtimes.first_output(path, runtime)
 
 
 def run(session: Session, batch: Batch) -> Tensor:

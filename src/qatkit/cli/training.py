@@ -12,7 +12,7 @@ from qatkit.cli.signals import Stop
 from qatkit.collectives import max_over_ranks
 from qatkit.errors import QuantizationError
 from qatkit.tuning.finetuning import Finetuning
-from qatkit.tuning.snapshot import Snapshot
+from qatkit.tuning.snapshot import named_tensors
 
 _SAVE_EVERY = 600  # Seconds. This much is lost to a kill.
 
@@ -49,6 +49,6 @@ def train(model: nn.Module, batches: Batches, steps: int, checkpoint: Checkpoint
 
 def _check_fit(model: nn.Module, checkpoint: Checkpoint) -> None:
     stored = checkpoint.state or {}
-    for name, tensor in Snapshot(model).values.items():
+    for name, tensor in named_tensors(model).items():
         if f"best/{name}" not in stored or stored[f"best/{name}"].shape != tensor.shape:
             raise QuantizationError(f"--resume: {checkpoint.path} is of another model, without this {name}; delete it")

@@ -10,7 +10,6 @@ The tensors are the ``state_dict``, which holds the plan. The metadata has one k
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +24,7 @@ from qatkit.collectives import is_distributed
 from qatkit.errors import QuantizationError, first_line
 from qatkit.graph.engine import ATTRIBUTE, Engine, check_same_request, engine_of, find_engine, plan_from_tensor
 from qatkit.graph.graph import check_plain
+from qatkit.graph.plan import module_of
 from qatkit.sharding import is_sharded, whole
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -70,7 +70,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     failure: list[str | None] = [None]
     if tensors:
         try:
-            _write(tensors, notes, path)
+            write_tensors(tensors, {ATTRIBUTE: json.dumps(notes)}, path)
         except QuantizationError as error:
             if not together:
                 raise
@@ -81,10 +81,10 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise QuantizationError(failure[0])
 
 
-def _write(tensors: dict[str, Tensor], notes: dict[str, Any], path: Path) -> None:
+def write_tensors(tensors: dict[str, Tensor], metadata: dict[str, str], path: Path) -> None:
     with files.scratch_beside(path) as scratch:
         try:
-            save_file(tensors, scratch / path.name, {ATTRIBUTE: json.dumps(notes)})
+            save_file(tensors, scratch / path.name, metadata)
         except SafetensorError as error:
             raise QuantizationError(f"could not write {path}: {error}") from error
         files.publish(scratch / path.name, path)
@@ -156,7 +156,7 @@ def _engine_for(model: nn.Module, state: dict[str, Tensor], notes: dict[str, Any
         raise QuantizationError("it holds quantizers from passes; apply the same passes, and use load_state_dict")
     paths, layers = {path for path, _ in model.named_modules()}, _layers(model)
     for scope in plan.scopes:
-        if scope not in paths and re.sub(r"@\d+$", "", scope) not in paths:
+        if module_of(scope, paths) not in paths:
             raise QuantizationError(f"it is of another model: this one has no module {scope!r}")
     for path, kind in notes["layers"].items():
         if layers.get(path, kind) != kind:

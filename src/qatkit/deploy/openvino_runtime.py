@@ -51,12 +51,16 @@ def _compile(core: Any, model: Any, exact: bool) -> Any:
     return core.compile_model(model, "CPU", config | ({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} if exact else {}))
 
 
+def _infer(compiled: Any, feeds: dict[str, np.ndarray]) -> Any:
+    return compiled({port: feeds[min(port.names & feeds.keys())] for port in compiled.inputs})
+
+
 def run(path: Path, feeds: dict[str, np.ndarray], *, exact: bool = False) -> dict[str, np.ndarray]:
     """Return a file's outputs by name. ``exact`` keeps the inputs of weight-only layers from being rounded."""
     core = load().Core()
     try:
         compiled = _compile(core, core.read_model(path), exact)
-        results = compiled({port: feeds[min(port.names & feeds.keys())] for port in compiled.inputs})
+        results = _infer(compiled, feeds)
     except Exception as error:
         reason = " ".join(str(error).split())[:400]  # The first line holds only a place in OpenVINO's source.
         raise QuantizationError(f"OpenVINO could not run the exported model ({reason})") from error
@@ -67,7 +71,7 @@ def first_output(path: Path) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
     """Compile a file once, and return the function from its inputs to its first output."""
     core = load().Core()
     compiled = _compile(core, core.read_model(path), exact=False)
-    return lambda feeds: compiled({port: feeds[min(port.names & feeds.keys())] for port in compiled.inputs})[0]
+    return lambda feeds: _infer(compiled, feeds)[0]
 
 
 def integer_weights(path: Path, weights: set[str]) -> set[str]:

@@ -12,7 +12,7 @@ from qatkit.deploy.script import Activation, Layer, Script, ScriptedRun
 from qatkit.graph.calls import ROLES, WEIGHTED, Call, kind_of, tensors_in
 from qatkit.graph.engine import Engine
 from qatkit.graph.frames import ScopedForward
-from qatkit.graph.plan import Site
+from qatkit.graph.plan import DISABLED, UNREACHED, Site
 from qatkit.graph.simulation import Clip, OnGrid, Write
 from qatkit.kernels import Grid
 from qatkit.passes.freezing import FrozenLayer, freeze_layer, freeze_weight
@@ -51,7 +51,7 @@ class Rehearsal(ScriptedRun):
 
     def report_unknown(self, name: str) -> None:
         planned = bool(self.engine.plan.scopes)
-        self.script.floats[name] = "the example given to prepare never reached it" if planned else "it has no quantizer"
+        self.script.floats[name] = UNREACHED if planned else "it has no quantizer"
 
     def placed(self, x: Tensor, grid: Grid) -> Tensor:
         name = f"{self.place}:fake_quantize#{len(self.script.placed)}"
@@ -92,7 +92,7 @@ class Rehearsal(ScriptedRun):
             frozen = freeze_layer(self.engine, site, weight, bias if own_bias else None, scale)
             self.script.layers.append(Layer(site, frozen, own_bias))
         elif site.kind in ROLES:
-            self.script.floats[site.name] = "its weight quantizer is disabled"
+            self.script.floats[site.name] = DISABLED
         return super().weighted(site, call, input_grid)
 
     def recurrent_weight(self, site: Site, name: str, weight: Tensor) -> Tensor:

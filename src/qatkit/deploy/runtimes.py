@@ -1,5 +1,6 @@
 """Running a file in its target's runtime, and asking what the runtime made of it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,25 @@ def _session(path: Path, options: Any) -> Any:
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 
+def _options(runtime: str) -> Any:
+    options = onnxruntime.SessionOptions()
+    if runtime == "reference":
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def first_output(path: Path, runtime: str) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
+    """Load a file once, and return the function from its inputs to its first output."""
+    if runtime == "openvino":
+        return openvino_runtime.first_output(path)
+    options = _options(runtime)
+    # An idle session's threads would keep spinning on the cores that the next one needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = _session(path, options)
+    inputs, first = [entry.name for entry in session.get_inputs()], session.get_outputs()[0].name
+    return lambda feeds: session.run([first], {name: feeds[name] for name in inputs})[0]
+
+
 def require(target: Target) -> None:
     """Raise if the runtime that verifies the target's files is not installed."""
     if target.runtime == "openvino":
@@ -35,9 +55,7 @@ def run(path: Path, feeds: dict[str, np.ndarray], target: Target, *, exact: bool
     """
     if target.runtime == "openvino":
         return openvino_runtime.run(path, feeds, exact=exact)
-    options = onnxruntime.SessionOptions()
-    if target.runtime == "reference":
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options = _options(target.runtime)
     if exact:
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     try:

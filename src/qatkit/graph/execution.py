@@ -12,7 +12,7 @@ from qatkit.errors import QuantizationWarning
 from qatkit.graph import recompute
 from qatkit.graph.calls import WEIGHTED, Call
 from qatkit.graph.frames import Frame, Interceptor, ScopedForward
-from qatkit.graph.plan import Scope, Site
+from qatkit.graph.plan import UNREACHED, Scope, Site
 
 if TYPE_CHECKING:
     from qatkit.graph.engine import Engine
@@ -83,7 +83,7 @@ class Execution(Interceptor):
     def report_unknown(self, name: str) -> None:
         if not torch.compiler.is_compiling() and name not in self.engine.unplanned:
             self.engine.unplanned.add(name)
-            message = f"{name} runs in float: the example given to prepare never reached it"
+            message = f"{name} runs in float: {UNREACHED}"
             warnings.warn(message, QuantizationWarning, stacklevel=2)
 
     def _follow_checkpoints(self, *, entering: bool) -> None:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from qatkit.graph.frames import lookup
-from qatkit.graph.plan import Fold
+from qatkit.graph.plan import Fold, Site
+from qatkit.quantizers.quantizer import Quantizer
 from qatkit.sharding import whole
 
 BIAS_LIMIT = 2.0**30
@@ -27,6 +28,13 @@ def affine_of(root: nn.Module, fold: Fold) -> Affine:
         gain = gain * whole(lookup(root, fold.gamma)).float()
     offset = -gain * lookup(root, fold.mean).float()
     return Affine(gain, offset if fold.beta is None else offset + whole(lookup(root, fold.beta)).float())
+
+
+def as_quantized(root: nn.Module, site: Site, quantizer: Quantizer, weight: Tensor) -> Tensor:
+    """Return a weight as its quantizer gets it: times the batch norm's gain, unless that goes into the scales."""
+    if site.fold is None or quantizer._commutes_with_fold:
+        return weight
+    return weight * per_channel(affine_of(root, site.fold).gain, weight, site.axis)
 
 
 def folded_bias(bias: Tensor | None, affine: Affine | None) -> Tensor | None:

@@ -27,9 +27,7 @@ def start_learned_weights(engine: "Engine") -> None:
         for quantizer in (engine.quantizers[name] for name in site.weights if name in stored):
             if quantizer._learned is None or quantizer._has_range():
                 continue
-            weight = whole(stored[quantizer.name].detach())
-            if site.fold is not None and not quantizer._commutes_with_fold:
-                weight = weight * folding.per_channel(folding.affine_of(engine.root, site.fold).gain, weight, site.axis)
+            weight = folding.as_quantized(engine.root, site, quantizer, whole(stored[quantizer.name].detach()))
             if weight.shape == quantizer._size:
                 quantizer._start_from(weight)
 

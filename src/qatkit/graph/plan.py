@@ -2,13 +2,18 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from qatkit.errors import QuantizationError
 
 FORMAT_VERSION = 1
+
+# Reasons for a layer to run in float that arise after the plan is made.
+UNREACHED = "the example given to prepare never reached it"
+DISABLED = "its weight quantizer is disabled"
 
 
 @dataclass
@@ -116,6 +121,11 @@ class Plan:
         raise QuantizationError(
             f"the checkpoint has format version {version}, and this qatkit reads up to {FORMAT_VERSION}; upgrade qatkit"
         )
+
+
+def module_of(scope: str, paths: Container[str]) -> str:
+    """Return the path of the module that a scope is a call of, given the model's ``paths``."""
+    return scope if scope in paths else re.sub(r"@\d+$", "", scope)
 
 
 def _scope(data: dict[str, Any]) -> Scope:

@@ -1,4 +1,4 @@
-"""What the ways of rounding weights work on, and weights as codes under a clipping threshold."""
+"""Weights as codes under a clipping threshold, and the correction that keeps their mean and spread."""
 
 import torch
 from torch import Tensor

@@ -1,12 +1,11 @@
 """The next step: rules for the layers that do the most damage, and what they can win."""
 
 import glob
-import re
 from typing import Any, NamedTuple
 
 from qatkit.errors import QuantizationError
 from qatkit.graph.engine import Engine
-from qatkit.graph.plan import Site
+from qatkit.graph.plan import Site, module_of
 from qatkit.passes.recipe import Rule
 from qatkit.passes.targets import target_named
 from qatkit.quantizers.format import Format
@@ -72,8 +71,7 @@ def _finer(format: Format, side: str) -> Format | None:
 
 
 def _rule(engine: Engine, site: Site, blamed: dict[str, list[str]]) -> Rule:
-    scope = site.name.rpartition(":")[0]
-    module = scope if scope in dict(engine.root.named_modules()) else re.sub(r"@\d+$", "", scope)
+    module = module_of(site.name.rpartition(":")[0], dict(engine.root.named_modules()))
     weight = next((name for name in site.weights if name in dict(engine.root.named_parameters())), None)
     pattern = glob.escape(rule_address(module, weight))
     formats: dict[str, Any] = {

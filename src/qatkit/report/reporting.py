@@ -12,6 +12,7 @@ from qatkit import files
 from qatkit.errors import QuantizationError
 from qatkit.graph.engine import Engine, engine_of
 from qatkit.graph.inputs import Inputs, check_batches, evaluating
+from qatkit.graph.plan import DISABLED, UNREACHED
 from qatkit.graph.record import keeping_buffers
 from qatkit.progress import is_first_process, track
 from qatkit.report import page
@@ -78,8 +79,8 @@ def _ranked(engine: Engine, probe: Probe, data: list[Inputs]) -> list[Suspect]:
 
 
 def _float_layers(engine: Engine) -> dict[str, str]:
-    found = dict.fromkeys(sorted(engine.unplanned), "the example given to prepare never reached it")
+    found = dict.fromkeys(sorted(engine.unplanned), UNREACHED)
     for site in engine.plan.sites():
         if any(name and not engine.quantizers[name].enabled for name in site.weights):
-            found[site.name] = "its weight quantizer is disabled"
+            found[site.name] = DISABLED
     return engine.plan.floats | found

@@ -91,10 +91,7 @@ class _Watching(FloatRun):
         for name, weight in zip(site.weights, call.weights(), strict=True):
             if name and name not in self.tallies:
                 quantizer = self.engine.quantizers[name]
-                if site.fold is not None and not quantizer._commutes_with_fold:
-                    gain = folding.affine_of(self.root, site.fold).gain
-                    weight = weight * folding.per_channel(gain, weight, site.axis)
-                self.tallies[name].add(quantizer, weight)
+                self.tallies[name].add(quantizer, folding.as_quantized(self.root, site, quantizer, weight))
         return call.run()
 
 

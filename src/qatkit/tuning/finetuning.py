@@ -115,7 +115,10 @@ class Finetuning:
                 self._keep_if_best()
             try:
                 if self.steps:
-                    self._begin(original) if state is None else self._resume(state)
+                    if state is None:
+                        self._begin(original)
+                    else:
+                        self._resume(state)
                     self._train(between_steps)
             except KeyboardInterrupt as error:
                 interrupt = error
@@ -138,9 +141,8 @@ class Finetuning:
 
         step, live_until, self.best_score = state["progress"].tolist()
         self.step, self.live_until = int(step), int(live_until)
-        self.best, present = Snapshot(self.model), Snapshot(self.model)
-        self.best.values, present.values = part("best/"), part("model/")
-        present.restore()
+        self.best = Snapshot(self.model, part("best/"))
+        Snapshot(self.model, part("model/")).restore()
         self._make_optimizer()
         self.optimizer.load(part("adam/"))
 

@@ -11,7 +11,7 @@ from qatkit.cli.inspection.kernels import Kernel
 from qatkit.cli.inspection.layers import Layer
 from qatkit.cli.inspection.risks import Risk
 from qatkit.deploy.result import format_bytes
-from qatkit.printing import printable
+from qatkit.printing import counted, printable
 
 _TITLES = ("Layer", "Op", "Weights", "Input", "Output", "Kernel")
 _CPUS = {"yes": "x86 with VNNI", "no": "x86 without VNNI", "not x86": "not x86", "unknown": "VNNI unknown"}
@@ -59,10 +59,6 @@ def show(found: Findings) -> None:
             page.prose("warning", f"ONNX Runtime can't load the file: {found.kernels.error}")
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def _kernel_text(kernel: Kernel | None) -> str:
     return "unknown" if kernel is None else f"{kernel.op} ({'integer' if kernel.integer else 'float'})"
 
@@ -87,7 +83,7 @@ def _show_layers(page: _Page, found: Findings) -> None:
         groups[tuple(alike)].append(name)
     for (op, weight, given, result, kernel), names in groups.items():
         page.line()
-        page.line(f"{_count(len(names), f'{op} layer')}, kernel {kernel}", "bold")
+        page.line(f"{counted(len(names), f'{op} layer')}, kernel {kernel}", "bold")
         page.prose("weights", weight)
         page.prose("input", given)
         page.prose("output", result)
