@@ -1,0 +1,84 @@
+"""What a released qatkit stored still opens and gives the same results, and programs written for it still run."""
+
+import io
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import qatkit
+from tests.released import models, surface
+from tests.support import assert_same_state
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=[release.name for release in RELEASES])
+
+
+def stored(release, name):
+    return torch.load(release / f"{name}.state.pt")
+
+
+def unpickled(release, name):
+    return torch.load(release / f"{name}.pickle.pt", weights_only=False)
+
+
+@torch.no_grad()
+def assert_gives(model, case):
+    assert_close(model.eval()(case["input"]), case["output"], rtol=1e-5, atol=1e-5)
+    found = model.state_dict()
+    assert list(found) == list(case["state_dict"])
+    for key, tensor in case["state_dict"].items():
+        assert key.endswith("qatkit.plan") or torch.equal(found[key], tensor), key
+
+
+@pytest.mark.parametrize("name", [*models.PREPARED, *models.OTHERS])
+def test_state_dicts(release, name):
+    model = models.prepared(name) if name in models.PREPARED else models.OTHERS[name][0]()
+    case = stored(release, name)
+    model.load_state_dict(case["state_dict"])
+    assert_gives(model, case)
+
+
+@pytest.mark.parametrize("name", models.PREPARED)
+def test_save_files(release, name):
+    assert_gives(qatkit.load(models.PREPARED[name][0](), release / f"{name}.safetensors"), stored(release, name))
+
+
+@pytest.mark.parametrize("name", [*models.PREPARED, *models.OTHERS])
+def test_pickled_models_also_pickle_again_and_load_a_state_dict(release, name):
+    model, case, file = unpickled(release, name), stored(release, name), io.BytesIO()
+    assert_gives(model, case)
+    torch.save(model, file)
+    again = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    again.load_state_dict(case["state_dict"])
+    assert_gives(again, case)
+
+
+@pytest.mark.parametrize("name", models.PREPARED)
+def test_pickled_models_train_on_as_loaded_ones_do(release, name):
+    x = stored(release, name)["input"]
+    pair = unpickled(release, name), qatkit.load(models.PREPARED[name][0](), release / f"{name}.safetensors")
+    for model in pair:
+        optimizer = torch.optim.SGD(model.train().parameters(), 0.01)
+        model(x).square().mean().backward()
+        optimizer.step()
+    assert_same_state(pair[0], pair[1].state_dict())
+
+
+def test_a_pickled_model_exports(release, tmp_path):
+    x = stored(release, "residual")["input"]
+    assert qatkit.export(unpickled(release, "residual"), x, tmp_path / "model.onnx").verified
+
+
+def test_a_pickled_recipe(release):
+    assert unpickled(release, "recipe") == models.PREPARED["residual"][2]
+
+
+def test_names_signatures_and_options(release):
+    """A call may gain parameters at its end, if they have defaults."""
+    now = surface.describe()
+    for name, parameters in json.loads((release / "surface.json").read_text()).items():
+        assert now[name][: len(parameters)] == parameters, name
+        assert all("=" in added for added in now[name][len(parameters) :]), name
