@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 import qatkit
-from qatkit.graph.calls import tensors_in
-from qatkit.graph.inputs import as_inputs
+from qatkit.recording.calls import tensors_in
+from qatkit.recording.inputs import as_inputs
 from tests.zoo import ZOO
 
 

@@ -11,8 +11,8 @@ import onnx
 import torch
 
 from qatkit.cli.sessions import Batch, latencies
+from qatkit.deploy.onnx.runtimes import optimized_graph
 from qatkit.deploy.result import format_bytes
-from qatkit.deploy.runtimes import optimized_graph
 
 INTEGER_OPS = {
     "QLinearConv",

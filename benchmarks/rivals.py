@@ -16,7 +16,7 @@ from torch import nn
 import qatkit
 from benchmarks.workloads import TextClassifier, Workload
 from qatkit import Format, Recipe
-from qatkit.deploy import openvino_runtime
+from qatkit.deploy.onnx import openvino_runtime
 
 
 def _float(workload: Workload) -> nn.Module:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qatkit
-from qatkit.deploy import runtimes
+from qatkit.deploy.onnx import runtimes
 
 
 class Block(nn.Module):

@@ -9,8 +9,8 @@ from torch import nn
 
 import qatkit
 from qatkit import QuantizationError
-from qatkit.graph.calls import tensors_in
-from qatkit.graph.inputs import as_inputs
+from qatkit.recording.calls import tensors_in
+from qatkit.recording.inputs import as_inputs
 from tests.support import calibrated, run_file, snr
 from tests.zoo import ZOO, xlnet
 

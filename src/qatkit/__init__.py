@@ -2,18 +2,18 @@
 
 from qatkit import nn, ops, passes
 from qatkit.deploy.checkpoints import load, save
-from qatkit.deploy.converting import convert
 from qatkit.deploy.exporting import export
+from qatkit.deploy.integer.converting import convert
 from qatkit.deploy.result import ExportResult, VerificationError
 from qatkit.errors import QuantizationError, QuantizationWarning
-from qatkit.graph.engine import disabled, quantizers
-from qatkit.graph.graph import capture
+from qatkit.formats.format import Format
+from qatkit.passes.graph import capture
 from qatkit.passes.pipeline import prepare
 from qatkit.passes.recipe import Recipe, Rule
-from qatkit.quantizers.format import Format
 from qatkit.quantizers.primitive import fake_quantize
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.report import Report, report
+from qatkit.run.engine import disabled, quantizers
 from qatkit.tuning.calibration import calibrate
 from qatkit.tuning.finetuning import finetune
 from qatkit.tuning.precision import choose_bits

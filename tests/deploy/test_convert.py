@@ -10,13 +10,13 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe
-from qatkit.deploy import integer_arithmetic
-from qatkit.deploy.integer_storage import IntegerWeight, pack, unpack
-from qatkit.graph.calls import tensors_in
-from qatkit.graph.inputs import as_inputs
+from qatkit.deploy.integer import arithmetic as integer_arithmetic
+from qatkit.deploy.integer.storage import IntegerWeight, pack, unpack
+from qatkit.formats.groups import Groups
 from qatkit.kernels import Grid
 from qatkit.passes.freezing import FrozenWeight
-from qatkit.quantizers.groups import Groups
+from qatkit.recording.calls import tensors_in
+from qatkit.recording.inputs import as_inputs
 from tests.support import ConvNet, TextNet, assert_same_state, calibrated, images, run_file, snapshot, snr, text
 from tests.zoo import ZOO
 

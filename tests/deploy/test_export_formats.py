@@ -9,7 +9,8 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, Recipe, Rule, VerificationError
-from qatkit.deploy import lowering, verification
+from qatkit.deploy import verification
+from qatkit.deploy.onnx import lowering
 from tests.support import ConvNet, calibrated, images, run_file, runtime_ops, snr
 
 OPENVINO = pytest.param(

@@ -11,8 +11,8 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, VerificationError
-from qatkit.deploy import tensorrt_rules
-from qatkit.passes.targets import TARGETS
+from qatkit.deploy.onnx import tensorrt_rules
+from qatkit.targets import TARGETS
 from tests.support import ConvNet, calibrated, images, run_file, runtime_ops, snr
 
 needs_openvino = pytest.mark.skipif(importlib.util.find_spec("openvino") is None, reason="needs the openvino extra")

@@ -7,8 +7,8 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, Rule
+from qatkit.formats.ranges import RANGE_RULES
 from qatkit.passes.recipe import RECIPES
-from qatkit.quantizers.ranges import RANGE_RULES
 from qatkit.tuning.calibration import METHODS
 from tests.support import ConvNet, TextNet, calibrated, images, snr, text
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, Recipe
-from qatkit.quantizers.ranges import RANGE_RULES
+from qatkit.formats.ranges import RANGE_RULES
 from qatkit.tuning.calibration import METHODS
 from tests.support import calibrated, run_file, scales
 

@@ -5,8 +5,8 @@ from torch.testing import assert_close
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe
+from qatkit.formats.ranges import RANGE_RULES
 from qatkit.quantizers.histogram import Histogram
-from qatkit.quantizers.ranges import RANGE_RULES
 from tests.support import ConvNet, images, scales, snr
 
 INPUT = ":linear#0.input"

@@ -9,8 +9,8 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, Recipe
-from qatkit.graph.engine import engine_of
-from qatkit.graph.inputs import as_inputs, evaluating
+from qatkit.recording.inputs import as_inputs, evaluating
+from qatkit.run.engine import engine_of
 from qatkit.tuning import equalization, sensitivity
 from tests.support import assert_same_state, calibrated, snapshot, snr
 

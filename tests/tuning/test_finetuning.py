@@ -9,8 +9,8 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe
-from qatkit.graph.engine import engine_of
-from qatkit.graph.inputs import as_inputs
+from qatkit.recording.inputs import as_inputs
+from qatkit.run.engine import engine_of
 from qatkit.tuning.distillation import distillation_loss
 from qatkit.tuning.feed import Feed
 from tests.support import ConvNet, TextNet, assert_same_state, calibrated, images, snapshot, snr, text

@@ -10,7 +10,7 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, Rule
-from qatkit.graph.engine import engine_of
+from qatkit.run.engine import engine_of
 from qatkit.tuning import knapsack, sensitivity
 from tests.support import assert_same_state, calibrated, snapshot
 

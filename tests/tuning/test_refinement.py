@@ -4,9 +4,9 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe
-from qatkit.graph.engine import engine_of
-from qatkit.graph.inputs import as_inputs
 from qatkit.quantizers import adaround
+from qatkit.recording.inputs import as_inputs
+from qatkit.run.engine import engine_of
 from qatkit.tuning import stages
 from tests.support import ConvNet, TextNet, assert_same_state, images, snapshot, snr, text
 

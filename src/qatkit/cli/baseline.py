@@ -7,12 +7,13 @@ from typing import Any
 from torch import nn
 
 from qatkit.deploy import signature
-from qatkit.graph.inputs import as_inputs, evaluating
+from qatkit.recording.inputs import as_inputs, evaluating
 
 
 def export_float(model: nn.Module, example_inputs: Any, path: Path) -> list[Path]:
     """Write an unprepared model as ``export`` would, with the same names and dynamic axes, and return its files."""
-    from qatkit.deploy import axes, exporting
+    from qatkit.deploy import exporting
+    from qatkit.deploy.onnx import axes
     from qatkit.deploy.script import Script
 
     example = as_inputs(example_inputs)

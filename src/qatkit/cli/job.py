@@ -24,13 +24,13 @@ from qatkit.cli.reading import labels
 from qatkit.cli.signals import Stop
 from qatkit.deploy.deployable import run_example
 from qatkit.errors import QuantizationError
-from qatkit.graph.calls import tensors_in
-from qatkit.graph.engine import find_engine
-from qatkit.graph.inputs import as_inputs
 from qatkit.passes.recipe import as_data
-from qatkit.passes.targets import target_named
 from qatkit.printing import counted
 from qatkit.progress import is_first_process, waiting
+from qatkit.recording.calls import tensors_in
+from qatkit.recording.inputs import as_inputs
+from qatkit.run.engine import find_engine
+from qatkit.targets import target_named
 from qatkit.tuning.snapshot import Snapshot
 
 _REPORTED_BATCHES = 2

@@ -6,7 +6,7 @@ from pathlib import Path
 from qatkit import files
 from qatkit.errors import QuantizationError
 from qatkit.passes.recipe import RECIPES, Recipe
-from qatkit.passes.targets import TARGETS
+from qatkit.targets import TARGETS
 
 
 @dataclass(frozen=True, kw_only=True)

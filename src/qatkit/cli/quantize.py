@@ -14,9 +14,9 @@ from qatkit.cli.job import Job
 from qatkit.cli.options import Options
 from qatkit.errors import QuantizationError
 from qatkit.passes.recipe import RECIPES
-from qatkit.passes.targets import TARGETS
 from qatkit.printing import printable
 from qatkit.progress import is_first_process
+from qatkit.targets import TARGETS
 
 
 def quantize(

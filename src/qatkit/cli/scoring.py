@@ -15,8 +15,8 @@ from qatkit.cli.dataset import Dataset
 from qatkit.cli.loading.subject import Kind
 from qatkit.deploy import signature
 from qatkit.errors import QuantizationError, first_line
-from qatkit.graph.inputs import as_inputs
 from qatkit.progress import track
+from qatkit.recording.inputs import as_inputs
 
 _ROUNDS = 9
 

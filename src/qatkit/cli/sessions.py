@@ -16,7 +16,7 @@ Session = Callable[[dict[str, Any]], Any]
 
 def open_session(path: Path, runtime: str = "onnxruntime") -> Session:
     """Return the function from a file's inputs to its first output, on as many threads as PyTorch uses."""
-    from qatkit.deploy import runtimes  # It imports ONNX Runtime, which --help does not need.
+    from qatkit.deploy.onnx import runtimes  # It imports ONNX Runtime, which --help does not need.
 
     return runtimes.first_output(path, runtime)
 

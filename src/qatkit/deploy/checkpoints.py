@@ -22,9 +22,9 @@ from torch import Tensor, nn
 from qatkit import files
 from qatkit.collectives import is_distributed
 from qatkit.errors import QuantizationError, first_line
-from qatkit.graph.engine import ATTRIBUTE, Engine, check_same_request, engine_of, find_engine, plan_from_tensor
-from qatkit.graph.graph import check_plain
-from qatkit.graph.plan import module_of
+from qatkit.passes.graph import check_plain
+from qatkit.plan import module_of
+from qatkit.run.engine import ATTRIBUTE, Engine, check_same_request, engine_of, find_engine, plan_from_tensor
 from qatkit.sharding import is_sharded, whole
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from qatkit.errors import QuantizationError, first_line
-from qatkit.graph.engine import check_module
-from qatkit.graph.inputs import Inputs, as_inputs
+from qatkit.recording.inputs import Inputs, as_inputs
+from qatkit.run.engine import check_module
 from qatkit.sharding import gathered_copy, is_sharded
 
 

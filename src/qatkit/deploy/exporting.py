@@ -16,13 +16,13 @@ from qatkit.deploy.rehearsal import Rehearsal
 from qatkit.deploy.result import ExportResult, VerificationError
 from qatkit.deploy.script import Script
 from qatkit.errors import QuantizationError
-from qatkit.graph.calls import tensors_in
-from qatkit.graph.engine import Engine, find_engine
-from qatkit.graph.frames import unwrap, wrap
-from qatkit.graph.inputs import Inputs, evaluating
-from qatkit.graph.plan import Plan
-from qatkit.graph.record import keeping_buffers
-from qatkit.passes.targets import target_named
+from qatkit.plan import Plan
+from qatkit.recording.calls import tensors_in
+from qatkit.recording.frames import unwrap, wrap
+from qatkit.recording.inputs import Inputs, evaluating
+from qatkit.recording.record import keeping_buffers
+from qatkit.run.engine import Engine, find_engine
+from qatkit.targets import target_named
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -52,7 +52,8 @@ def export(
         VerificationError: if the file disagrees with the model. Nothing is written then.
     """
     # The ONNX packages take a second to import, which training does not need.
-    from qatkit.deploy import axes, lowering, runtimes, tensorrt_rules, verification
+    from qatkit.deploy import verification
+    from qatkit.deploy.onnx import axes, lowering, runtimes, tensorrt_rules
 
     path = files.destination(path)
     model = deployable(model)

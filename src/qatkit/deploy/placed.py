@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
+from qatkit.formats.groups import Groups
+from qatkit.formats.ranges import SMALLEST_SCALE
 from qatkit.kernels import Grid, reference
 from qatkit.passes.freezing import FrozenWeight
-from qatkit.quantizers.groups import Groups
-from qatkit.quantizers.ranges import SMALLEST_SCALE
 
 
 def output_step(grid: Grid) -> Tensor:

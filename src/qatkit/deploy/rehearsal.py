@@ -9,13 +9,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qatkit import kernels
 from qatkit.deploy import placed
 from qatkit.deploy.script import Activation, Layer, Script, ScriptedRun
-from qatkit.graph.calls import ROLES, WEIGHTED, Call, kind_of, tensors_in
-from qatkit.graph.engine import Engine
-from qatkit.graph.frames import ScopedForward
-from qatkit.graph.plan import DISABLED, UNREACHED, Site
-from qatkit.graph.simulation import Clip, OnGrid, Write
 from qatkit.kernels import Grid
 from qatkit.passes.freezing import FrozenLayer, freeze_layer, freeze_weight
+from qatkit.plan import DISABLED, UNREACHED, Site
+from qatkit.recording.calls import ROLES, WEIGHTED, Call, kind_of, tensors_in
+from qatkit.recording.frames import ScopedForward
+from qatkit.run.engine import Engine
+from qatkit.run.simulation import Clip, OnGrid, Write
 
 _CONSTANT, _WEIGHT, _ACTIVATION = range(3)
 

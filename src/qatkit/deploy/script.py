@@ -11,12 +11,12 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.errors import QuantizationError
-from qatkit.graph.engine import Engine
-from qatkit.graph.plan import Site
-from qatkit.graph.simulation import Clip, Simulation
 from qatkit.kernels import Grid
 from qatkit.passes.freezing import FrozenLayer
+from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Quantizer
+from qatkit.run.engine import Engine
+from qatkit.run.simulation import Clip, Simulation
 
 
 class Activation(NamedTuple):

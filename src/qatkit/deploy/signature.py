@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from qatkit.errors import QuantizationError
-from qatkit.graph.frames import positional_names
-from qatkit.graph.inputs import Inputs
+from qatkit.recording.frames import positional_names
+from qatkit.recording.inputs import Inputs
 
 Axes = dict[int, Any]
 

@@ -15,15 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from qatkit import kernels
-from qatkit.deploy import placed, runtimes
+from qatkit.deploy import placed
+from qatkit.deploy.onnx import runtimes
 from qatkit.deploy.script import Cursor, Script, ScriptedRun, Tap
-from qatkit.graph.calls import tensors_in
-from qatkit.graph.engine import Engine
-from qatkit.graph.inputs import Inputs
-from qatkit.graph.simulation import Clip, OnGrid, Write
+from qatkit.formats.ranges import SMALLEST_SCALE
 from qatkit.kernels import Grid
-from qatkit.passes.targets import Target
-from qatkit.quantizers.ranges import SMALLEST_SCALE
+from qatkit.recording.calls import tensors_in
+from qatkit.recording.inputs import Inputs
+from qatkit.run.engine import Engine
+from qatkit.run.simulation import Clip, OnGrid, Write
+from qatkit.targets import Target
 
 _LEAST_SNR = 40.0  # For outputs from equal codes. Float rounding stays above 80 dB; one 8-bit step is near 35.
 _MOST_FLIPPED = 0.25  # Rounding flips a few codes in a thousand. Many more, all by one step, is a wrong offset.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
+from qatkit.checks import check_choice, check_integer
 from qatkit.collectives import Ranks
 from qatkit.kernels import Grid
 from qatkit.nn.arguments import check_channels, check_device, checked_name
@@ -13,7 +14,6 @@ from qatkit.ops.checks import check_tensor
 from qatkit.ops.paddle import thresholds
 from qatkit.ops.paddle.arguments import check_bits, check_rate
 from qatkit.ops.paddle.arithmetic import spread, threshold_grid, top_code
-from qatkit.quantizers.format import check_choice, check_integer
 from qatkit.quantizers.quantizer import KeepsPrecision
 
 DYNAMIC_RULES = ("abs_max", "channel_wise_abs_max")

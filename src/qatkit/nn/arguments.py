@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from qatkit.checks import check_choice
 from qatkit.collectives import Ranks
 from qatkit.errors import QuantizationError
-from qatkit.quantizers.format import check_choice
 
 _FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
 

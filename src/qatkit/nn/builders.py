@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qatkit.checks import check_choice
 from qatkit.collectives import Ranks
 from qatkit.errors import QuantizationError
 from qatkit.nn.fake_quant import FakeQuantAbsMax, FakeQuantChannelWiseAbsMax, FakeQuantMovingAverageAbsMax
 from qatkit.nn.lsq import FakeQuantActLSQPlus, FakeQuantWeightLSQPlus, LearnedStepQuantizer
 from qatkit.ops.paddle.arguments import check_bits, check_rate
-from qatkit.quantizers.format import check_choice
 
 Transform = Callable[[Tensor], Tensor]
 Factory = Callable[[], Transform]

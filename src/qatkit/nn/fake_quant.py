@@ -6,11 +6,11 @@ With ``reduce_type="max"``, the ranks of ``group`` (by default all) take the gre
 import torch
 import torch.distributed as dist
 
+from qatkit.checks import check_integer
 from qatkit.errors import QuantizationError
 from qatkit.nn.absmax import AbsMaxQuantizer, InitialState
 from qatkit.nn.arguments import reducing_ranks, state_dtype
 from qatkit.ops.checks import check_bool
-from qatkit.quantizers.format import check_integer
 
 
 class FakeQuantAbsMax(AbsMaxQuantizer):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qatkit import kernels
+from qatkit.checks import check_integer
 from qatkit.errors import QuantizationError
 from qatkit.ops.checks import check_bool, check_tensor, readable
 from qatkit.ops.mindspore.fold_outputs import OutputCorrection
@@ -14,7 +15,6 @@ from qatkit.ops.mindspore.fold_weights import WeightCorrection
 from qatkit.ops.mindspore.minmax import range_grid
 from qatkit.ops.mindspore.ranges import updated_range
 from qatkit.ops.mindspore.state import snapshot
-from qatkit.quantizers.format import check_integer
 
 _NAME = "Conv2dBnFoldQuant"
 _FIRST_BOUND = 6.0

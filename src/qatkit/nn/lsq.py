@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qatkit import kernels
-from qatkit.autograd_state import is_exporting
+from qatkit.checks import check_integer
 from qatkit.collectives import Ranks
+from qatkit.formats.groups import Groups
 from qatkit.kernels import Grid
 from qatkit.kernels.dispatch import is_traced
 from qatkit.nn.arguments import check_channels, check_device, checked_name, reducing_ranks, state_dtype
@@ -16,9 +17,8 @@ from qatkit.ops.checks import check_bool, check_tensor
 from qatkit.ops.paddle.arguments import check_bits
 from qatkit.ops.paddle.arithmetic import top_code
 from qatkit.ops.paddle.thresholds import may_write
-from qatkit.quantizers.format import check_integer
-from qatkit.quantizers.groups import Groups
 from qatkit.quantizers.quantizer import KeepsPrecision
+from qatkit.torch_internals import is_exporting
 
 _LEAST_STEP = 1e-12
 _KEPT, _BLENDED = 0.9, 0.1

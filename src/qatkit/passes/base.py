@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from qatkit.errors import QuantizationError
-from qatkit.graph.dataflow import Node
-from qatkit.graph.graph import Graph
+from qatkit.passes.graph import Graph
+from qatkit.recording.dataflow import Node
 
 SKIP = ("skip_quant",)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from qatkit.graph.dataflow import Node, Value
+from qatkit.recording.dataflow import Node, Value
 
 _REARRANGES = frozenset({
     "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "t", "T", "movedim",

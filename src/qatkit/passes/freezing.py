@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from qatkit.errors import QuantizationError
-from qatkit.graph import folding
-from qatkit.graph.engine import Engine
-from qatkit.graph.plan import Site
-from qatkit.quantizers.groups import Groups
+from qatkit.formats.groups import Groups
+from qatkit.formats.ranges import SMALLEST_SCALE
+from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.quantizers.ranges import SMALLEST_SCALE
+from qatkit.run import folding
+from qatkit.run.engine import Engine
 
 
 class FrozenWeight(NamedTuple):

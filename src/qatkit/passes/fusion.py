@@ -1,12 +1,12 @@
 """The passes that let a runtime fuse a recipe's quantizers with the ops around them."""
 
-from qatkit.graph.dataflow import Node
-from qatkit.graph.graph import Graph
-from qatkit.graph.plan import Fold
 from qatkit.passes import flow
 from qatkit.passes.base import Pass
+from qatkit.passes.graph import Graph
 from qatkit.passes.placement import format_of, fused_end, is_dynamic, is_integer_layer, quantize_output
-from qatkit.passes.targets import target_named
+from qatkit.plan import Fold
+from qatkit.recording.dataflow import Node
+from qatkit.targets import target_named
 
 
 def _has_integer_outputs(graph: Graph) -> bool:

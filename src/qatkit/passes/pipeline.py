@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 from torch import nn
 
 from qatkit.errors import QuantizationError, QuantizationWarning
-from qatkit.graph.graph import Graph, capture
 from qatkit.passes.fusion import FoldBatchNormPass, HoistQuantizersPass, QuantizeConvolutionOutputsPass
-from qatkit.passes.inputs import AddQuantDequantForResidual
+from qatkit.passes.graph import Graph, capture
+from qatkit.passes.paddle.inputs import AddQuantDequantForResidual
+from qatkit.passes.paddle.transform import QuantizationTransformPassV2
 from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches
-from qatkit.passes.targets import target_named
-from qatkit.passes.transform import QuantizationTransformPassV2
+from qatkit.targets import target_named
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 
-from qatkit.graph.calls import ROLES
-from qatkit.graph.dataflow import Node, Value
-from qatkit.graph.graph import Graph
+from qatkit.formats.format import Format
 from qatkit.passes import flow
+from qatkit.passes.graph import Graph
 from qatkit.passes.policy import Policy
-from qatkit.quantizers.format import Format
+from qatkit.recording.calls import ROLES
+from qatkit.recording.dataflow import Node, Value
 
 
 def format_of(graph: Graph, name: str) -> Format:

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 
-from qatkit.graph.dataflow import Node
+from qatkit.formats.format import Format, Role
 from qatkit.passes.flow import is_edge
 from qatkit.passes.recipe import Recipe, Rule, matches
-from qatkit.passes.targets import Target
-from qatkit.quantizers.format import Format, Role
+from qatkit.recording.dataflow import Node
+from qatkit.targets import Target
 
 
 class Policy:

@@ -9,10 +9,11 @@ from fnmatch import fnmatchcase
 from types import EllipsisType
 from typing import Any
 
+from qatkit.checks import check_choice, check_integer
 from qatkit.errors import QuantizationError
+from qatkit.formats.format import Format, Role, resolve
 from qatkit.passes import recipe_file, toml_data
-from qatkit.passes.targets import Target
-from qatkit.quantizers.format import Format, Role, check_choice, check_integer, resolve
+from qatkit.targets import Target
 
 ROLES: tuple[Role, Role] = ("weight", "activation")
 

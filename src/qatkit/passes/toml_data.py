@@ -12,7 +12,7 @@ from types import EllipsisType, NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from qatkit.errors import QuantizationError
-from qatkit.quantizers.format import Format
+from qatkit.formats.format import Format
 
 _SCALARS = {bool: "true or false", int: "an integer", float: "a number", str: "a string"}
 

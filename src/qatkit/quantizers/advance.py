@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from qatkit.collectives import max_over_ranks
-from qatkit.quantizers.format import Format
+from qatkit.formats.format import Format
+from qatkit.formats.ranges import with_zero
 from qatkit.quantizers.quantizer import UNSEEN, Quantizer, empty_statistics
-from qatkit.quantizers.ranges import with_zero
 
 
 def reduce_statistics(seen: Tensor) -> Tensor:

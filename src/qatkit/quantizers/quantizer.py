@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from qatkit import kernels
 from qatkit.errors import QuantizationError
+from qatkit.formats.format import Format, Role, code_range, is_dynamic
+from qatkit.formats.groups import Groups, Tokens
+from qatkit.formats.ranges import RANGE_RULES, Fitted, RangeRule, bounded, fit_grid, with_zero
 from qatkit.kernels import Codes, Grid
 from qatkit.kernels.dispatch import is_traced
 from qatkit.kernels.grid import Rounding
-from qatkit.quantizers.format import Format, Role, code_range, is_dynamic
-from qatkit.quantizers.groups import Groups, Tokens
 from qatkit.quantizers.histogram import Histogram
-from qatkit.quantizers.ranges import RANGE_RULES, Fitted, RangeRule, bounded, fit_grid, with_zero
 from qatkit.quantizers.search import SEARCHES, shrunk
 from qatkit.quantizers.shards import Spread, extremes, on_parts
 from qatkit.sharding import is_spread, own_part, whole

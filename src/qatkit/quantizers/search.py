@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
+from qatkit.formats.groups import Groups
+from qatkit.formats.ranges import with_zero
 from qatkit.kernels import Grid
-from qatkit.quantizers.groups import Groups
 from qatkit.quantizers.histogram import Histogram
-from qatkit.quantizers.ranges import with_zero
 
 Covering = Callable[[Tensor, Tensor], Grid]
 Search = Callable[[Histogram, Covering], tuple[Tensor, Tensor]]

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.collectives import Ranks, max_over_ranks
+from qatkit.formats.groups import Groups, Tokens
 from qatkit.kernels import Grid
-from qatkit.quantizers.groups import Groups, Tokens
 
 
 class Spread(NamedTuple):

@@ -4,12 +4,12 @@ import glob
 from typing import Any, NamedTuple
 
 from qatkit.errors import QuantizationError
-from qatkit.graph.engine import Engine
-from qatkit.graph.plan import Site, module_of
+from qatkit.formats.format import Format
 from qatkit.passes.recipe import Rule
-from qatkit.passes.targets import target_named
-from qatkit.quantizers.format import Format
+from qatkit.plan import Site, module_of
 from qatkit.report.findings import LayerReport, decibels, format_decibels
+from qatkit.run.engine import Engine
+from qatkit.targets import target_named
 from qatkit.tuning.damage import damage, rule_address, switched_off
 from qatkit.tuning.sensitivity import Probe
 

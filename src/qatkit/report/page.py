@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import tomli_w
 
-from qatkit.graph.plan import Plan
+from qatkit.formats.format import Format
 from qatkit.passes import recipe_file, toml_data
 from qatkit.passes.recipe import ROLES, Rule
+from qatkit.plan import Plan
 from qatkit.printing import printable
-from qatkit.quantizers.format import Format
 from qatkit.report.findings import Report, TensorReport, decibels, format_decibels
 
 WIDTH, HEIGHT = 320, 84

@@ -10,15 +10,15 @@ from torch import nn
 
 from qatkit import files
 from qatkit.errors import QuantizationError
-from qatkit.graph.engine import Engine, engine_of
-from qatkit.graph.inputs import Inputs, check_batches, evaluating
-from qatkit.graph.plan import DISABLED, UNREACHED
-from qatkit.graph.record import keeping_buffers
+from qatkit.plan import DISABLED, UNREACHED
 from qatkit.progress import is_first_process, track
+from qatkit.recording.inputs import Inputs, check_batches, evaluating
+from qatkit.recording.record import keeping_buffers
 from qatkit.report import page
 from qatkit.report.advice import Suspect, advise
 from qatkit.report.findings import LayerReport, Report, decibels
 from qatkit.report.tensors import tally_tensors
+from qatkit.run.engine import Engine, engine_of
 from qatkit.sharding import gathered_copy, is_sharded
 from qatkit.tuning.batches import inputs_of
 from qatkit.tuning.damage import damage, shares

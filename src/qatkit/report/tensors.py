@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qatkit.graph import folding
-from qatkit.graph.calls import Call
-from qatkit.graph.engine import Engine
-from qatkit.graph.inputs import Inputs
-from qatkit.graph.plan import Site
-from qatkit.graph.simulation import Clip, OnGrid, Write
+from qatkit.formats.format import Format
 from qatkit.kernels import Grid, reference
-from qatkit.quantizers.format import Format
+from qatkit.plan import Site
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.quantizer import Quantizer
+from qatkit.recording.calls import Call
+from qatkit.recording.inputs import Inputs
 from qatkit.report.findings import TensorReport, decibels
+from qatkit.run import folding
+from qatkit.run.engine import Engine
+from qatkit.run.simulation import Clip, OnGrid, Write
 from qatkit.tuning.batches import FloatRun, run_batch
 
 _BINS = 64

@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from qatkit.errors import QuantizationError, first_line
-from qatkit.graph.calls import Call
-from qatkit.graph.engine import Engine
-from qatkit.graph.frames import positional_names
-from qatkit.graph.inputs import Inputs, device_of, from_batch
-from qatkit.graph.plan import Site
-from qatkit.graph.simulation import Clip, OnGrid, Simulation, Write, clamp
 from qatkit.kernels import Grid
+from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Quantizer
+from qatkit.recording.calls import Call
+from qatkit.recording.frames import positional_names
+from qatkit.recording.inputs import Inputs, device_of, from_batch
+from qatkit.run.engine import Engine
+from qatkit.run.simulation import Clip, OnGrid, Simulation, Write, clamp
 
 
 class FloatRun(Simulation):

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from qatkit import kernels
+from qatkit.checks import check_choice
 from qatkit.errors import QuantizationError
-from qatkit.graph.engine import Engine, engine_of
-from qatkit.graph.inputs import Inputs, check_batches, device_of, evaluating
-from qatkit.graph.record import keeping_buffers
-from qatkit.graph.simulation import Clip, OnGrid, Write, clamp
 from qatkit.progress import track
 from qatkit.quantizers.advance import reduce_statistics
-from qatkit.quantizers.format import check_choice
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.quantizer import empty_statistics
 from qatkit.quantizers.search import SEARCHES
+from qatkit.recording.inputs import Inputs, check_batches, device_of, evaluating
+from qatkit.recording.record import keeping_buffers
+from qatkit.run.engine import Engine, engine_of
+from qatkit.run.simulation import Clip, OnGrid, Write, clamp
 from qatkit.sharding import own_part
 from qatkit.tuning.batches import FloatRun, inputs_of, run_batch
 

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from qatkit.collectives import copy_from_first_rank
-from qatkit.graph.engine import Engine
-from qatkit.graph.inputs import Inputs, device_of
-from qatkit.graph.simulation import Clip, OnGrid, Write, clamp
 from qatkit.progress import track
 from qatkit.quantizers.quantizer import Quantizer
+from qatkit.recording.inputs import Inputs, device_of
+from qatkit.run.engine import Engine
+from qatkit.run.simulation import Clip, OnGrid, Write, clamp
 from qatkit.tuning.batches import FloatRun, run_batch
 from qatkit.tuning.distillation import compared_outputs
 from qatkit.tuning.sensitivity import undone_if_worse

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from qatkit.graph import folding
-from qatkit.graph.engine import Engine
-from qatkit.graph.frames import lookup
-from qatkit.graph.weights import simulate_weight
 from qatkit.kernels import reference
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.quantizers.rounding import Choice, Rows
+from qatkit.recording.frames import lookup
+from qatkit.run import folding
+from qatkit.run.engine import Engine
+from qatkit.run.weights import simulate_weight
 from qatkit.tuning.layers import Layer
 
 Rounder = Callable[[Choice, Rows], Tensor]

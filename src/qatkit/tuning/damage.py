@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Collection, Iterator
 
-from qatkit.graph.engine import Engine
-from qatkit.graph.plan import Site
+from qatkit.plan import Site
+from qatkit.run.engine import Engine
 from qatkit.tuning.sensitivity import Probe
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qatkit.errors import QuantizationError
-from qatkit.graph.inputs import Inputs
+from qatkit.recording.inputs import Inputs
 
 _MASKED = 1e4  # Magnitudes from here on in logits are masks, not scores.
 _TINY = 1e-20

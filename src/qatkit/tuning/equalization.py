@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from qatkit.collectives import max_over_ranks
-from qatkit.graph import folding
-from qatkit.graph.calls import ROLES, Call, output_axis
-from qatkit.graph.engine import Engine
-from qatkit.graph.inputs import Inputs, device_of
-from qatkit.graph.plan import Site
-from qatkit.graph.record import keeping_buffers, record
-from qatkit.graph.simulation import Simulation
+from qatkit.plan import Site
 from qatkit.progress import track
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.quantizers.search import SEARCHES
+from qatkit.recording.calls import ROLES, Call, output_axis
+from qatkit.recording.inputs import Inputs, device_of
+from qatkit.recording.record import keeping_buffers, record
+from qatkit.run import folding
+from qatkit.run.engine import Engine
+from qatkit.run.simulation import Simulation
 from qatkit.tuning.batches import run_batch
 from qatkit.tuning.calibration import DEFAULT_METHOD
 from qatkit.tuning.pairs import Pair, channel_axis, find_pairs

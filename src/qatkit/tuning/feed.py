@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from qatkit.errors import QuantizationError
-from qatkit.graph.engine import Engine
-from qatkit.graph.inputs import Inputs, check_batches, device_of
+from qatkit.recording.inputs import Inputs, check_batches, device_of
+from qatkit.run.engine import Engine
 from qatkit.tuning.batches import inputs_of
 
 _HEAD, _HELD_EVERY = 72, 9

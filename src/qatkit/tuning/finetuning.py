@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from qatkit.checks import check_integer
 from qatkit.collectives import average_over_ranks
 from qatkit.errors import QuantizationError
-from qatkit.graph.engine import Engine, engine_of
-from qatkit.graph.inputs import device_of, evaluating
 from qatkit.progress import track
-from qatkit.quantizers.format import check_integer
 from qatkit.quantizers.gptq import compensated_rounding
+from qatkit.recording.inputs import device_of, evaluating
+from qatkit.run.engine import Engine, engine_of
 from qatkit.sharding import gathered_copy, is_sharded, reshard
 from qatkit.tuning import norms
 from qatkit.tuning.batches import FloatRun, rows_of, run_batch

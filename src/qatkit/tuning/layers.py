@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qatkit.graph.calls import ROLES, Call
-from qatkit.graph.plan import Site
+from qatkit.plan import Site
+from qatkit.recording.calls import ROLES, Call
 
 _LEAST_ROWS, _ROWS_PER_INPUT = 8192, 4
 

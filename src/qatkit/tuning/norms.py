@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from qatkit.collectives import average_over_ranks
-from qatkit.graph.engine import Engine
-from qatkit.graph.inputs import Inputs
+from qatkit.recording.inputs import Inputs
+from qatkit.run.engine import Engine
 from qatkit.tuning.batches import rows_of, run_batch
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qatkit.collectives import average_over_ranks, is_distributed, max_over_ranks
-from qatkit.graph.engine import Engine
-from qatkit.quantizers.format import Format
+from qatkit.formats.format import Format
+from qatkit.run.engine import Engine
 from qatkit.sharding import is_spread, own_part, reshard, whole
 
 _MATRIX_RATE = 0.15  # In steps of a weight's grid, over the root of how many such weights add up in an output.

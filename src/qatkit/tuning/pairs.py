@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qatkit.graph.calls import output_axis
-from qatkit.graph.dataflow import Node, Value
-from qatkit.graph.frames import lookup
+from qatkit.recording.calls import output_axis
+from qatkit.recording.dataflow import Node, Value
+from qatkit.recording.frames import lookup
 
 _LAYERS = frozenset({"conv", "linear", "addmm", "matmul"})
 _CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "double"})

@@ -11,11 +11,11 @@ from torch import nn
 
 from qatkit.deploy.exporting import float_size
 from qatkit.errors import QuantizationError
-from qatkit.graph.dataflow import Node
+from qatkit.formats.format import Format
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import Rule, matches
 from qatkit.progress import track
-from qatkit.quantizers.format import Format
+from qatkit.recording.dataflow import Node
 from qatkit.tuning import sizes
 from qatkit.tuning.damage import rule_address
 from qatkit.tuning.knapsack import frontier

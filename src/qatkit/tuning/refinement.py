@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import nn
 
+from qatkit.checks import check_choice
 from qatkit.collectives import copy_from_first_rank
 from qatkit.errors import QuantizationError
-from qatkit.graph.engine import Engine, engine_of
-from qatkit.graph.inputs import Inputs, check_batches, evaluating
 from qatkit.progress import track
 from qatkit.quantizers.adaround import learned_rounding
-from qatkit.quantizers.format import check_choice
 from qatkit.quantizers.gptq import compensated_rounding
+from qatkit.recording.inputs import Inputs, check_batches, evaluating
+from qatkit.run.engine import Engine, engine_of
 from qatkit.sharding import gathered_copy, is_sharded
 from qatkit.tuning.batches import inputs_of
 from qatkit.tuning.calibration import is_calibrated, set_ranges

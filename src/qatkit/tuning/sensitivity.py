@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from qatkit.collectives import max_over_ranks
 from qatkit.errors import QuantizationError
-from qatkit.graph.calls import Call, tensors_in
-from qatkit.graph.engine import Engine, Runner
-from qatkit.graph.inputs import Inputs, device_of, evaluating
-from qatkit.graph.plan import Site
-from qatkit.graph.record import keeping_buffers
-from qatkit.graph.simulation import Simulation
+from qatkit.plan import Site
+from qatkit.recording.calls import Call, tensors_in
+from qatkit.recording.inputs import Inputs, device_of, evaluating
+from qatkit.recording.record import keeping_buffers
+from qatkit.run.engine import Engine, Runner
+from qatkit.run.simulation import Simulation
 from qatkit.tuning.batches import run_batch
 from qatkit.tuning.snapshot import Snapshot
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from qatkit.deploy.exporting import export
-from qatkit.graph.calls import output_axis
-from qatkit.graph.dataflow import Node, Value
-from qatkit.passes.targets import Target
-from qatkit.quantizers.format import Format
-from qatkit.quantizers.groups import Groups
+from qatkit.formats.format import Format
+from qatkit.formats.groups import Groups
+from qatkit.recording.calls import output_axis
+from qatkit.recording.dataflow import Node, Value
+from qatkit.targets import Target
 
 _FLOAT = 4
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qatkit.graph.calls import ROLES, Call
-from qatkit.graph.engine import Engine
-from qatkit.graph.inputs import Inputs
-from qatkit.graph.plan import Site
-from qatkit.graph.simulation import Clip, OnGrid, Simulation, Write, clamp
 from qatkit.kernels import Grid
+from qatkit.plan import Site
 from qatkit.quantizers.rounding import Rows
+from qatkit.recording.calls import ROLES, Call
+from qatkit.recording.inputs import Inputs
+from qatkit.run.engine import Engine
+from qatkit.run.simulation import Clip, OnGrid, Simulation, Write, clamp
 from qatkit.tuning.batches import FloatRun, run_batch
 from qatkit.tuning.layers import Layer, Sample
 

@@ -9,15 +9,15 @@ from typing import Any
 from torch import nn
 
 from qatkit.errors import QuantizationError, QuantizationWarning, first_line
-from qatkit.graph.engine import ATTRIBUTE, Engine, engine_of, find_engine
-from qatkit.graph.frames import positional_names, unwrap
-from qatkit.graph.graph import Graph, capture
-from qatkit.graph.inputs import Inputs, as_inputs, check_batches, device_of, from_batch
+from qatkit.formats.format import Format
+from qatkit.passes.graph import Graph, capture
 from qatkit.passes.pipeline import prepare
 from qatkit.passes.recipe import ROLES, Recipe, Rule, as_recipe
-from qatkit.passes.targets import target_named
-from qatkit.quantizers.format import Format
+from qatkit.recording.frames import positional_names, unwrap
+from qatkit.recording.inputs import Inputs, as_inputs, check_batches, device_of, from_batch
+from qatkit.run.engine import ATTRIBUTE, Engine, engine_of, find_engine
 from qatkit.sharding import gathered_copy
+from qatkit.targets import target_named
 from qatkit.tuning.calibration import calibrate
 
 _PLAIN_REQUEST: dict[str, Any] = {"recipe": "int8", "target": "onnxruntime", "skip": [], "rules": []}

@@ -22,7 +22,7 @@ from qatkit.cli.inspection.graph import Graph, all_graphs, attribute, operand
 from qatkit.cli.inspection.layers import Layer
 from qatkit.cli.inspection.operators import OPERATORS
 from qatkit.cli.inspection.weights import TO_STORAGE
-from qatkit.deploy.runtimes import optimized_graph
+from qatkit.deploy.onnx.runtimes import optimized_graph
 
 _INT8_ACCURACY = 4  # MatMulNBits' accuracy_level at which it rounds its input and multiplies integers.
 _BY_NODE, _BY_WEIGHT, _BY_RESULT = 8, 2, 1  # How much a marker tells. Weights and results can be shared.

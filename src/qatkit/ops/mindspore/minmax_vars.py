@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
+from qatkit.checks import check_integer
 from qatkit.kernels import Grid
 from qatkit.ops.checks import check_ordered, check_tensor
 from qatkit.ops.mindspore.arithmetic import gradients, like, needs_gradient
 from qatkit.ops.mindspore.minmax import range_grid
 from qatkit.ops.mindspore.operator import Check, Operator
-from qatkit.quantizers.format import check_integer
 
 
 @dataclass(eq=False)

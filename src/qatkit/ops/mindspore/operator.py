@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from qatkit.checks import check_integer
 from qatkit.errors import QuantizationError
 from qatkit.ops.checks import check_bool, check_float, check_positive, check_tensor
-from qatkit.quantizers.format import check_integer
 
 
 def _check_freeze_bn(owner: str, name: str, value: Any) -> None:

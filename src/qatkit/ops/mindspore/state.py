@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qatkit.autograd_state import is_exporting
+from qatkit.torch_internals import is_exporting
 
 _library = torch.library.Library("qatkit", "FRAGMENT")
 _library.define("snapshot(Tensor state) -> Tensor")

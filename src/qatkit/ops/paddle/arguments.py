@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qatkit.checks import check_integer
 from qatkit.errors import QuantizationError
 from qatkit.kernels import arithmetic_dtype
 from qatkit.ops.checks import FLOATS, check_tensor, readable
 from qatkit.ops.paddle.arithmetic import top_code
-from qatkit.quantizers.format import check_integer
 
 MAX_BITS = 16
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
+from qatkit.formats.groups import Groups
 from qatkit.kernels import Grid
-from qatkit.quantizers.groups import Groups
 
 _VANISHING = 1e-30
 _NUDGE = 1e-6

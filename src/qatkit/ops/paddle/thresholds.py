@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from qatkit.autograd_state import in_backward, is_exporting
-from qatkit.quantizers.groups import Groups
+from qatkit.formats.groups import Groups
+from qatkit.torch_internals import in_backward, is_exporting
 
 INITIAL_SCALE = 0.001
 _SAME_PEAK = 1e-6

@@ -1,0 +1,1 @@
+"""``convert``: a model that computes with integers."""

@@ -1,0 +1,63 @@
+"""Taking the float weights out of a copy of a model, in such a way that its plan still finds every site."""
+
+import re
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrizations, parametrize
+
+from qatkit.deploy.integer.storage import placeholder
+from qatkit.plan import Plan
+
+
+@torch.no_grad()
+def bake_parametrizations(model: nn.Module, plan: Plan) -> None:
+    """Replace each parametrized tensor by its value. PyTorch can't pickle a module that has one."""
+    for path, module in list(model.named_modules()):
+        if not parametrize.is_parametrized(module):
+            continue
+        chains = module.get_submodule("parametrizations")
+        values = {name: getattr(module, name).clone() for name in chains._modules}
+        # remove_parametrizations would edit the generated class, which the copy shares with the original.
+        module.__class__ = parametrize.type_before_parametrizations(module)
+        del module.parametrizations
+        for key, hook in list(module._load_state_dict_pre_hooks.items()):
+            if getattr(hook, "hook", hook).__module__ == parametrizations.__name__:
+                del module._load_state_dict_pre_hooks[key]
+        prefix = f"{path}." if path else ""
+        for name, value in values.items():
+            module.register_parameter(name, nn.Parameter(value, requires_grad=False))
+            _relabel(plan, f"{prefix}parametrizations.{name}", f"/{prefix}{name}")
+
+
+def _relabel(plan: Plan, old: str, read: str) -> None:
+    """Give the keys that knew a tensor as a module's result the label of a stored one."""
+    label = re.compile(rf"(?<=[(,]){re.escape(old)}(?=[,)])")
+
+    def renamed(key: str) -> str:
+        return label.sub(lambda _: read, key)
+
+    for scope in plan.scopes.values():
+        if any(key.startswith(f"{old}(") for key in scope.calls):
+            scope.reads.append(read)
+            scope.calls = {renamed(key): name for key, name in scope.calls.items()}
+            for kind, sites in scope.sites.items():
+                scope.sites[kind] = {renamed(key): site for key, site in sites.items()}
+
+
+def drop(model: nn.Module, ids: set[int]) -> None:
+    """Put a placeholder wherever the model has one of the tensors with these ids.
+
+    It is a plain attribute, since code that saves, clones or casts a model's buffers would give it memory.
+    """
+    stand_ins: dict[int, Tensor] = {}
+    held = [(module, {**module._parameters, **module._buffers}) for module in model.modules()]
+    for module, tensors in held:
+        for name, tensor in tensors.items():
+            if tensor is not None and id(tensor) in ids and tensor.is_floating_point():
+                delattr(module, name)
+                setattr(module, name, stand_ins.setdefault(id(tensor), placeholder(tensor)))
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and id(tensors.get("running_mean")) in ids:
+            module.track_running_stats, module.num_batches_tracked = False, None
+        if isinstance(module, nn.RNNBase):
+            module._init_flat_weights()  # type: ignore[no-untyped-call]

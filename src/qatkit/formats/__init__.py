@@ -1,0 +1,1 @@
+"""Formats, the table of number types, and tensors as codes."""

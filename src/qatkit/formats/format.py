@@ -1,0 +1,118 @@
+"""Number formats, as frozen data."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from qatkit.checks import check_choice, check_integer
+from qatkit.errors import QuantizationError
+from qatkit.formats.ranges import RANGE_RULES
+
+Granularity = Literal["tensor", "channel", "block", "token"]
+NumberType = Literal["int", "e4m3"]
+Role = Literal["weight", "activation"]
+
+_E4M3_MAX = 448
+_TOKEN_RULES = ("minmax", "abs_max")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """How one tensor is quantized. Fields left at None take the usual value for a weight or an activation.
+
+    Attributes:
+        bits: the width of a code, 2 to 16.
+        type: ``"int"``, or ``"e4m3"`` for FP8, which has 8 bits and is symmetric.
+        granularity: one scale per ``"tensor"`` (the default for activations), per output ``"channel"`` (the default
+            for weights), per ``"block"`` of ``block_size`` input channels, or per ``"token"``: each row along an
+            activation's last axis, computed at run time. A convolution's input keeps one static scale.
+        block_size: the length of a block. Giving it selects ``granularity="block"``.
+        symmetric: whether the zero point is fixed at 0. Weights and tokens are symmetric by default; other
+            activations are where the type, the target or the range rule needs it.
+        range: the name of the rule that sets the range: ``"minmax"`` by default for weights and tokens,
+            ``"moving_minmax"`` for other activations.
+        decay: the weight of the past in the moving rules.
+        window: how many steps ``"window_abs_max"`` looks back.
+    """
+
+    bits: int = 8
+    type: NumberType = "int"
+    granularity: Granularity | None = None
+    block_size: int | None = None
+    symmetric: bool | None = None
+    range: str | None = None
+    decay: float = 0.99
+    window: int = 100
+
+    def __post_init__(self) -> None:
+        check_integer("Format", "bits", self.bits, 2, 16)
+        check_integer("Format", "window", self.window, 1)
+        if self.granularity is not None:
+            check_choice("Format", "granularity", self.granularity, get_args(Granularity))
+        if self.block_size is not None or self.granularity == "block":
+            check_integer("Format", "block_size", self.block_size, 1)
+            if self.granularity not in (None, "block"):
+                raise QuantizationError(f"Format: block_size needs granularity='block', not {self.granularity!r}")
+        if self.symmetric is not None and not isinstance(self.symmetric, bool):
+            raise QuantizationError(f"Format: symmetric must be True, False or None, not {self.symmetric!r}")
+        if self.range is not None:
+            check_choice("Format", "range", self.range, RANGE_RULES)
+            needed = RANGE_RULES[self.range].symmetric
+            if needed is not None and self.symmetric not in (None, needed):
+                raise QuantizationError(f"Format: range={self.range!r} needs symmetric={needed}")
+        if isinstance(self.decay, bool) or not isinstance(self.decay, int | float) or not 0 <= self.decay <= 1:
+            raise QuantizationError(f"Format: decay must be a number from 0 to 1, not {self.decay!r}")
+        check_choice("Format", "type", self.type, get_args(NumberType))
+        if self.type == "e4m3":
+            self._check_e4m3()
+        if self.granularity == "token" and self.range not in (None, *_TOKEN_RULES):
+            raise QuantizationError(
+                f"Format: a token's scale comes from that token alone, so range={self.range!r} does not apply; "
+                "leave range out"
+            )
+
+    def _check_e4m3(self) -> None:
+        if self.bits != 8:
+            raise QuantizationError(f"Format: type='e4m3' needs bits=8, not {self.bits}")
+        if self.symmetric is False:
+            raise QuantizationError("Format: type='e4m3' has no zero point; leave symmetric out")
+        if self.range is not None and RANGE_RULES[self.range].symmetric is False:
+            raise QuantizationError(
+                f"Format: range={self.range!r} learns a zero point, and type='e4m3' has none; use range='learned'"
+            )
+
+
+def is_dynamic(format: Format) -> bool:
+    """Whether an activation in a resolved format gets its scales at run time."""
+    return format.granularity == "token" or RANGE_RULES[format.range or ""].dynamic
+
+
+def resolve(format: Format, role: Role, *, symmetric_activations: bool = False) -> Format:
+    """Return ``format`` with the defaults of its role filled in, or raise if it does not suit the role."""
+    weight, token = role == "weight", format.granularity == "token"
+    rule = format.range or ("minmax" if weight or token else "moving_minmax")
+    granularity = format.granularity or ("block" if format.block_size else "channel" if weight else "tensor")
+    usual = weight or token or format.type != "int" or symmetric_activations
+    choices = (format.symmetric, RANGE_RULES[rule].symmetric, usual)
+    symmetric = next(choice for choice in choices if choice is not None)
+    if not weight and granularity not in ("tensor", "token"):
+        raise QuantizationError(
+            f"activations can't have a scale per {granularity}; use granularity='tensor' or 'token'"
+        )
+    if weight and token:
+        raise QuantizationError("weights can't have a scale per token; use granularity='channel'")
+    if weight and RANGE_RULES[rule].search:
+        raise QuantizationError(f"range={rule!r} searches calibration data, so it is for activations only")
+    return dataclasses.replace(format, granularity=granularity, symmetric=symmetric, range=rule)
+
+
+def code_range(format: Format, role: Role) -> tuple[int, int]:
+    """Return the least and the greatest code of a resolved format."""
+    if format.type == "e4m3":
+        return -_E4M3_MAX, _E4M3_MAX
+    if not format.symmetric:
+        return 0, 2**format.bits - 1
+    top = 2 ** (format.bits - 1) - 1
+    # 8-bit weights leave out -128, so that a negative batch-norm gamma can be folded by flipping their signs.
+    narrow = role == "weight" and format.bits >= 8 and not RANGE_RULES[format.range or ""].full_range
+    return -top if narrow else -top - 1, top

@@ -1,0 +1,149 @@
+"""Range rules: how a range follows from the data, and a grid from a range.
+
+An update works on a stack of quantizers at once, so that a step costs a few operators however many there are.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qatkit.kernels.grid import Inside
+
+if TYPE_CHECKING:
+    from qatkit.formats.format import Format
+
+SMALLEST_SCALE = 2.0**-60
+"""The scale of a tensor of zeros. The product of two such scales, which a bias uses, is still a normal float32."""
+
+_LARGEST_BOUND = 2.0**126  # Leaves room for the half step by which a grid can overhang its range.
+_START_WEIGHT = 4.0  # How many steps the first range counts for in a moving average.
+_LOG_LIMIT = 12.0  # How far, as a logarithm, a learned step can move from its calibrated value.
+
+
+class Fitted(NamedTuple):
+    """A range ``[..., 2]`` with the grid that covers it."""
+
+    range: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+    qmin: float
+    qmax: float
+
+
+class RangeRule(NamedTuple):
+    """One choice of ``Format.range``.
+
+    Attributes:
+        update: maps the ranges so far and those of the last step, both ``[N, 2]``, and the rule's memory to the new
+            ranges and memory. None holds the ranges still.
+        remember: maps the first ranges to the first memory, ``[N, k]``.
+        learn: maps the calibrated grid and ``learned`` offsets per scale, all zero at first, to a scale and zero point.
+            Weight decay therefore pulls a grid toward calibration, not toward zero.
+        symmetric: the symmetry that the rule needs, if any.
+        dynamic: whether an activation takes its range from each tensor afresh, as a weight does.
+        search: the calibration method that finds the range, in place of the extremes.
+        full_range: whether a symmetric grid reaches one code further below zero than above.
+        inside: which elements pass a gradient, as in ``Grid``.
+    """
+
+    update: Callable[["Format", Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    remember: Callable[["Format", Tensor], Tensor] = lambda format, first: first[:, :0]
+    learn: Callable[[Fitted, Tensor], tuple[Tensor, Tensor | None]] | None = None
+    learned: int = 0
+    symmetric: bool | None = None
+    dynamic: bool = False
+    search: str | None = None
+    full_range: bool = False
+    inside: Inside = "code"
+
+
+def _peak(ranges: Tensor) -> Tensor:
+    return ranges.abs().amax(1, keepdim=True)
+
+
+def _around_zero(peak: Tensor) -> Tensor:
+    return torch.cat([-peak, peak], dim=1)
+
+
+def _union(format: "Format", old: Tensor, new: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.stack([torch.minimum(old[:, 0], new[:, 0]), torch.maximum(old[:, 1], new[:, 1])], dim=1), memory
+
+
+def _moving(format: "Format", old: Tensor, new: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    # A plain mean until that would move more slowly than the decay. Calibration sees eval mode, and under dropout or
+    # fresh batch norms the ranges of training are others, which a decay of 0.99 would take hundreds of steps to reach.
+    weight = weight + 1
+    return torch.lerp(old, new, (1 / weight).clamp_min(1 - format.decay)), weight
+
+
+def _averaged(format: "Format", old: Tensor, new: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    # accum / state with accum ← decay·accum + peak, kept as the quotient, since the sum could overflow.
+    state = format.decay * state + 1
+    return _around_zero(torch.lerp(_peak(old), _peak(new), 1 / state)), state
+
+
+def _windowed(format: "Format", old: Tensor, new: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+    peaks = torch.cat([_peak(new), peaks[:, :-1]], dim=1)
+    return _around_zero(_peak(peaks)), peaks
+
+
+def _first_window(format: "Format", first: Tensor) -> Tensor:
+    return torch.nn.functional.pad(_peak(first), (0, format.window - 1))
+
+
+def _rounded(zero: Tensor, start: Fitted) -> Tensor:
+    """Return the nearest code, with the gradient of the unrounded value."""
+    return zero.detach().round().clamp(start.qmin, start.qmax) + (zero - zero.detach())
+
+
+def _learned_step(start: Fitted, offsets: Tensor) -> tuple[Tensor, Tensor | None]:
+    return start.scale * offsets[..., 0].exp(), start.zero_point
+
+
+def _learned_offset(start: Fitted, offsets: Tensor) -> tuple[Tensor, Tensor | None]:
+    zero = start.zero_point + offsets[..., 1] * (start.qmax - start.qmin)  # type: ignore[operator]
+    return _learned_step(start, offsets)[0], _rounded(zero, start)
+
+
+def _learned_clamps(start: Fitted, offsets: Tensor) -> tuple[Tensor, Tensor | None]:
+    levels = start.qmax - start.qmin
+    low, high = (start.range + offsets * (start.scale * levels).unsqueeze(-1)).unbind(-1)
+    low = low.clamp(max=0)
+    scale = torch.maximum((high.clamp(min=0) - low) / levels, start.scale * math.exp(-_LOG_LIMIT))
+    return scale, _rounded(start.qmin - low / scale, start)
+
+
+def bounded(offsets: Tensor) -> Tensor:
+    """Return learned offsets that give a positive, finite scale whatever the optimizer has done to them."""
+    return offsets.float().nan_to_num().clamp(-_LOG_LIMIT, _LOG_LIMIT)
+
+
+RANGE_RULES = {
+    "minmax": RangeRule(_union),
+    "moving_minmax": RangeRule(_moving, lambda format, first: torch.full_like(first[:, :1], _START_WEIGHT)),
+    "abs_max": RangeRule(symmetric=True, dynamic=True),
+    "moving_abs_max": RangeRule(_averaged, lambda format, first: torch.ones_like(first[:, :1]), symmetric=True),
+    "window_abs_max": RangeRule(_windowed, _first_window, symmetric=True),
+    "learned": RangeRule(learn=_learned_step, learned=1),
+    "learned_offset": RangeRule(learn=_learned_offset, learned=2, symmetric=False),
+    "ulq": RangeRule(learn=_learned_clamps, learned=2, symmetric=False, inside="unrounded"),
+    "arq": RangeRule(_union, full_range=True, inside="all"),
+    "ifmr": RangeRule(search="ifmr"),
+}
+
+
+def with_zero(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """Stretch a range to hold zero, which padding needs exactly. The empty range (inf, -inf) becomes (0, 0)."""
+    return low.clamp(-_LARGEST_BOUND, 0), high.clamp(0, _LARGEST_BOUND)
+
+
+def fit_grid(low: Tensor, high: Tensor, qmin: float, qmax: float, symmetric: bool) -> tuple[Tensor, Tensor | None]:
+    """Return the scale and the zero point (None if symmetric) of the grid that covers a range and zero."""
+    if symmetric:
+        return (torch.maximum(-low, high) / qmax).clamp(SMALLEST_SCALE, _LARGEST_BOUND / qmax), None
+    low, high = with_zero(low, high)
+    scale = ((high - low) / (qmax - qmin)).clamp_min(SMALLEST_SCALE)
+    return scale, (qmin - torch.round(low / scale)).clamp(qmin, qmax)

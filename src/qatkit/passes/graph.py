@@ -1,0 +1,155 @@
+"""A recorded model together with the plan that passes are writing for it."""
+
+import copy
+import difflib
+import json
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from qatkit import files
+from qatkit.errors import QuantizationError
+from qatkit.passes.listing import describe
+from qatkit.plan import Plan
+from qatkit.recording.calls import ROLES, output_axis
+from qatkit.recording.dataflow import Node, Value
+from qatkit.recording.frames import ScopedForward
+from qatkit.recording.inputs import Inputs, as_inputs
+from qatkit.recording.record import record
+from qatkit.run.engine import Engine, find_engine
+from qatkit.sharding import is_sharded
+
+_PRODUCTS = frozenset({
+    "matmul", "rmatmul", "addmm", "baddbmm", "einsum", "tensordot", "bilinear", "convolution", "conv", "conv_transpose",
+    "linear", "embedding", "embedding_bag", "grouped_mm", "deform_conv2d",
+})  # fmt: skip
+
+
+class Graph:
+    """What ``capture`` returns and passes edit. Print it to see the ops and their quantizers.
+
+    Attributes:
+        nodes: the recorded ops, in the order in which they ran.
+    """
+
+    def __init__(self, model: nn.Module, example: Inputs, nodes: list[Node], plan: Plan) -> None:
+        self.nodes = nodes
+        self._example, self._is_copy = example, False
+        self._parameters = {path: parameter.shape for path, parameter in model.named_parameters()}
+        self._engine = Engine(model, plan)
+
+    def module(self) -> nn.Module:
+        """Return the user's module, running the plan so far; a copy, once a pass has changed weights or layers."""
+        self._write_plan()
+        self._engine.attach()
+        return self._engine.root
+
+    def value(self, name: str) -> Value:
+        """Return the tensor of that name: ``input0``, a parameter's path, or the name of the op that makes it."""
+        values = {value.name: value for node in self.nodes for value in (*node.inputs, *node.outputs)}
+        if name not in values:
+            closest = difflib.get_close_matches(str(name), values, n=1, cutoff=0)
+            raise QuantizationError(f"the graph has no tensor {name!r}; the closest is {closest[0]!r}")
+        return values[name]
+
+    def rewire(self, node: Node, value: Value) -> None:
+        """Make ``node`` read ``value``, a result of ``InsertQuantizeLinear``, in place of the tensor behind it."""
+        if value.producer is None or value.producer.kind != "dequantize_linear":
+            raise QuantizationError("rewire takes the result of InsertQuantizeLinear.insert_dequant_op")
+        source, name = value.producer.inputs[0], value.producer.site.inputs[0]
+        if source not in node.inputs:
+            raise QuantizationError(f"{node.name} does not read {source.name}")
+        if source in node.weights and node.kind in ROLES:
+            node.site.weights, node.site.axis = [name], output_axis(node.kind)
+        else:
+            node.site.inputs |= {index: name for index, operand in enumerate(node.inputs) if operand is source}
+        self._write_plan()
+
+    def output_ranges(self, path: str | os.PathLike[str] | None = None) -> dict[str, float]:
+        """Return the thresholds that ``OutScaleForInferencePass`` noted, by tensor; with ``path``, also as JSON."""
+        ranges = {
+            value.name: node.attributes[key]
+            for node in self.nodes
+            for index, value in enumerate(node.outputs)
+            if (key := f"Out{index}_threshold") in node.attributes
+        }
+        if not ranges:
+            raise QuantizationError("the graph has no output ranges; apply OutScaleForInferencePass first")
+        if path is not None:
+            with files.scratch_beside(target := files.destination(path)) as scratch:
+                (scratch / target.name).write_text(json.dumps(ranges, indent=2), encoding="utf-8")
+                files.publish(scratch / target.name, target)
+        return ranges
+
+    def __str__(self) -> str:
+        return "\n".join(describe(node, self._engine.quantizers) for node in self.nodes)
+
+    def _write_plan(self) -> None:
+        scopes = self._engine.plan.scopes
+        for scope in scopes.values():
+            scope.sites.clear()
+        for node in self.nodes:
+            # A weighted op that stays in float keeps an empty site, which tells it from one that was never recorded.
+            if node.key and (node.weights or node.site.quantizers() or "tensors" in node.options):
+                scopes[node.scope].sites.setdefault(node.kind, {})[node.key] = node.site
+        left = [node for node in self.nodes if node.weights and not any(node.site.weights)]
+        left = [node for node in left if not any(weight.is_quantized for weight in node.weights)]
+        self._engine.plan.floats = {node.name: "left out by the recipe" for node in left} | self._unquantizable()
+        self._engine.refresh()
+
+    def _settle(self) -> "Graph":
+        """End a pass: keep the quantizers that a site uses, in the order in which they run, and update the plan."""
+        self._engine.keep([name for node in self.nodes for name in node.site.quantizers()])
+        self._write_plan()
+        return self
+
+    def _detach_from_user(self) -> None:
+        """Go on with a copy of the model, before a change that the user's own must not get."""
+        if not self._is_copy:
+            memo: dict[int, Any] = {}
+            self._engine, self._is_copy = copy.deepcopy(self._engine, memo), True
+            for node in self.nodes:
+                node.site = copy.deepcopy(node.site, memo)
+
+    def _unquantizable(self) -> dict[str, str]:
+        """Return the layers that no pass can quantize, with the reason."""
+        found, reached = {}, set()
+        for node in self.nodes:
+            reached |= {value.name for value in node.inputs}
+            matrix = any(
+                value.origin == "weight" and len(value.shape) > 1 and value.path in self._parameters
+                for value in node.inputs
+            )
+            if node.kind in _PRODUCTS and matrix and not node.weights and node.outputs[0].origin == "activation":
+                found[node.name] = f"there is no integer form of this {node.kind} with a weight"
+        for path, shape in self._parameters.items():
+            if len(shape) > 1 and path not in reached and ".lora_" not in f".{path}":
+                found[path] = "the example never reached it"
+        return found
+
+
+def check_plain(model: nn.Module) -> None:
+    """Raise unless ``model`` is a float model that a plan can be attached to."""
+    if find_engine(model) is not None or any(isinstance(part.forward, ScopedForward) for part in model.modules()):
+        raise QuantizationError("this model is prepared already; to try other settings, prepare a fresh float model")
+    for path, module in model.named_modules():
+        if isinstance(
+            module, torch.jit.ScriptModule | nn.parallel.DistributedDataParallel | nn.DataParallel
+        ) or hasattr(module, "_orig_mod"):
+            raise QuantizationError(
+                f"{path or 'the model'} is a {type(module).__name__}; prepare the plain model, then wrap it"
+            )
+    if any(nn.parameter.is_lazy(parameter) or parameter.is_meta for parameter in model.parameters()):
+        raise QuantizationError("the model has parameters without values (lazy or on the meta device); fill them first")
+    if is_sharded(model):
+        raise QuantizationError("the model is sharded; prepare the plain model, then shard it")
+
+
+def capture(model: nn.Module, example_inputs: Any) -> Graph:
+    """Record one run of ``model`` in eval mode. The model is unchanged until ``graph.module()`` is called."""
+    check_plain(model)
+    example = as_inputs(example_inputs)
+    recording = record(model, example)
+    return Graph(model, example.copied(), recording.nodes, Plan(scopes=recording.scopes, example=example.describe()))

@@ -1,0 +1,1 @@
+"""Paddle's 14 passes."""

@@ -1,0 +1,1 @@
+"""Following a model's forward, and turning one eager run into a dataflow graph."""

@@ -1,0 +1,222 @@
+"""Following a model's forward: which module is running, and which of its recorded calls an op is.
+
+Each module's ``forward`` is wrapped, and the outermost one turns on a ``TorchFunctionMode``. Within one call of a
+module every tensor carries a label that says where it came from: an argument, a weight or a child module. An op is
+known by its key: the labels of its operands (of its weight alone, for a weighted op), and a count among the ops of its
+kind with the same labels. So an op that runs only in training or under some flag shifts no other op's key.
+"""
+
+import contextlib
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from qatkit.plan import Scope
+from qatkit.recording.calls import WEIGHTED, Call, kind_of, operands_of, tensors_in
+from qatkit.sharding import is_spread
+
+
+def _check_padding_mask(*args: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():  # Dynamo can't trace the check's messages.
+        F._check_key_padding_mask(*args)  # type: ignore[attr-defined]
+
+
+# The same code, less the check that would hand the whole call back to the mode, so that its projections are seen.
+_open_attention = types.FunctionType(
+    F.multi_head_attention_forward.__code__,
+    {**vars(F), "has_torch_function": lambda _: False, "_check_key_padding_mask": _check_padding_mask},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
+
+
+def lookup(root: nn.Module, path: str) -> Any:
+    """Return the module or tensor at a dotted path."""
+    found: Any = root
+    for name in path.split(".") if path else ():
+        found = getattr(found, name)
+    return found
+
+
+def _identity(tensor: Tensor) -> Any:
+    # An id keeps no tensor alive, and every op overwrites the label at its result's id. Dynamo has no ids to give.
+    return tensor if torch.compiler.is_dynamo_compiling() else id(tensor)
+
+
+class Frame:
+    """One running call of a module."""
+
+    def __init__(self, path: str, module: nn.Module, name: str | None, scope: Scope) -> None:
+        self.path, self.module, self.name, self.scope = path, module, name, scope
+        self.labels: dict[Any, str] = {}
+        self.counts: dict[str, int] = {}
+
+    def label(self, tensor: Tensor) -> str:
+        return self.labels.get(_identity(tensor), "")
+
+    def first_label(self, tensors: list[Tensor]) -> str:
+        for tensor in tensors:
+            label = self.label(tensor)
+            if label:
+                return label
+        return ""
+
+    def mark(self, value: Any, label: str) -> None:
+        if isinstance(value, Tensor):
+            self.labels[_identity(value)] = label
+        else:
+            for tensor in tensors_in(value):
+                self.labels[_identity(tensor)] = label
+
+    def next_key(self, what: str, labels: str) -> str:
+        stem = f"{what}({labels})"
+        count = self.counts.get(stem, 0)
+        self.counts[stem] = count + 1
+        return f"{stem}#{count}"
+
+    def op_key(self, call: Call) -> str:
+        tensors = call.weights()[:1] if call.kind in WEIGHTED else call.operands()
+        return self.next_key(call.kind, ",".join([self.label(tensor) for tensor in tensors]))
+
+    def child_key(self, path: str, label: str) -> str:
+        return self.next_key(path, label)
+
+
+class Interceptor(TorchFunctionMode):
+    """Sees every op of one outermost call, and knows the frame that it runs in. Subclasses say what happens to it."""
+
+    def __init__(self, owner: Any, root: nn.Module) -> None:
+        super().__init__()
+        self.owner, self.root = owner, root
+        self.frame: Frame | None = None
+
+    def open_frame(self, forward: "ScopedForward", label: str) -> Frame:
+        """Return the frame for a call of a module whose first argument has ``label`` in the current frame."""
+        raise NotImplementedError
+
+    def run_op(self, frame: Frame, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def outside_sites(self) -> Iterator[None]:
+        """From within a site, let this mode see the calls of code that is no part of the recorded model."""
+        frame, self.frame = self.frame, None
+        try:
+            with self:
+                yield
+        finally:
+            self.frame = frame
+
+    def run_outermost(self, forward: "ScopedForward", args: Any, kwargs: dict[str, Any]) -> Any:
+        with self:
+            return self.run_module(forward, args, kwargs)
+
+    def run_module(self, forward: "ScopedForward", args: Any, kwargs: dict[str, Any]) -> Any:
+        parent = self.frame
+        named = [*zip(forward.names, args, strict=False), *enumerate(args[len(forward.names) :]), *kwargs.items()]
+        given = "" if parent is None else parent.first_label(operands_of(args, {}) or operands_of((), kwargs))
+        frame = self.open_frame(forward, given)
+        for name, value in reversed(named):
+            frame.mark(value, f"<{name}>")
+        for read in frame.scope.reads:
+            frame.mark(lookup(self.root, read[1:]) if read[0] == "/" else getattr(frame.module, read, None), read)
+        self.frame = frame
+        try:
+            result = forward.original(*args, **kwargs)
+        finally:
+            self.frame = parent
+        if parent is not None:
+            # Dropout and its like return their input in eval and a new tensor in training; both keep its label.
+            label = forward.path if forward.has_weights else given
+            parent.mark(result, label)
+            if forward.module._forward_hooks and any(map(is_spread, tensors_in(result))):
+                _mark_after_hooks(forward.module, parent, label)
+        return result
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        frame = self.frame
+        if frame is None:
+            return func(*args, **kwargs)
+        if func is F.multi_head_attention_forward:
+            with self:
+                return _open_attention(*args, **kwargs)
+        kind = kind_of(func)
+        result = self.run_op(frame, func, kind, args, kwargs)
+        if isinstance(result, Tensor) or (isinstance(result, tuple | list) and not isinstance(result, torch.Size)):
+            operands = operands_of(args, kwargs)
+            frame.mark(result, frame.first_label(operands[1:] + operands[:1] if kind in WEIGHTED else operands))
+        return result
+
+
+def _mark_after_hooks(module: nn.Module, frame: Frame, label: str) -> None:
+    """Label what this call of ``module`` finally returns. Tensor parallelism's hooks rewrap it out of our sight."""
+
+    def mark(module: nn.Module, args: Any, result: Any) -> None:
+        handle.remove()
+        frame.mark(result, label)
+
+    handle = module.register_forward_hook(mark)
+
+
+class Owner(Protocol):
+    def intercept(self, module: nn.Module) -> Interceptor | None:
+        """Return the interceptor for an outermost call of ``module``, or None to run it untouched."""
+
+
+class ScopedForward:
+    """Stands in a module's ``forward`` attribute. Unlike a hook it covers direct calls, and unwinds on any exit."""
+
+    def __init__(self, module: nn.Module, path: str, owner: Owner) -> None:
+        self.module, self.path, self.owner = module, path, owner
+        self.replaced: Callable[..., Any] | None = module.__dict__.get("forward")
+        self.has_weights = next(module.parameters(), None) is not None
+        self.names = positional_names(module.forward)
+
+    def original(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for mode in reversed(_get_current_function_mode_stack()):
+            if isinstance(mode, Interceptor) and mode.owner is self.owner:
+                return mode.run_module(self, args, kwargs)
+        interceptor = self.owner.intercept(self.module)
+        if interceptor is None:
+            return self.original(*args, **kwargs)
+        return interceptor.run_outermost(self, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        # Libraries read a forward's signature, name and code to learn what it accepts.
+        if name not in ("__wrapped__", "__name__", "__qualname__", "__code__", "__annotations__", "__globals__"):
+            raise AttributeError(name)
+        wrapped = self.replaced or types.MethodType(type(self.module).forward, self.module)
+        return wrapped if name == "__wrapped__" else getattr(wrapped, name)
+
+
+def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return ()
+    return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+
+
+def wrap(root: nn.Module, owner: Owner) -> None:
+    for path, module in root.named_modules():
+        module.__dict__["forward"] = ScopedForward(module, path, owner)
+
+
+def unwrap(root: nn.Module, owner: Owner) -> None:
+    for module in root.modules():
+        forward = module.__dict__.get("forward")
+        if isinstance(forward, ScopedForward) and forward.owner is owner:
+            del module.__dict__["forward"]
+            if forward.replaced is not None:
+                module.__dict__["forward"] = forward.replaced

@@ -1,0 +1,206 @@
+"""Record one eager run of a model into a dataflow graph."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from qatkit.errors import QuantizationError, first_line
+from qatkit.nn.absmax import AbsMaxQuantizer
+from qatkit.plan import Scope, Site
+from qatkit.quantizers.quantizer import recheck_ranges
+from qatkit.recording.adapters import merge_adapters
+from qatkit.recording.calls import READS_FIRST, READS_VALUES, ROLES, Call, operands_of, tensors_in
+from qatkit.recording.dataflow import Node, Origin, Value
+from qatkit.recording.frames import Frame, Interceptor, ScopedForward, unwrap, wrap
+from qatkit.recording.inputs import Inputs, evaluating
+
+_MASKED = -9984.0  # -1e4, as bfloat16 rounds it.
+# These take only a type or a shape from their tensors.
+_READS_NOTHING = frozenset({"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full"})
+
+
+class Recording(Interceptor):
+    """Builds the nodes and scopes of one run."""
+
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__(self, root)
+        self.nodes: list[Node] = []
+        self.scopes: dict[str, Scope] = {}
+        self.values = WeakIdKeyDictionary()
+        self.stored = {id(tensor): path for path, tensor in reversed([*root.named_parameters(), *root.named_buffers()])}
+        self.uses: Counter[Any] = Counter()
+
+    def intercept(self, module: nn.Module) -> Interceptor:
+        return self
+
+    def open_frame(self, forward: ScopedForward, label: str) -> Frame:
+        use = self.uses[forward.path]
+        self.uses[forward.path] += 1
+        name = f"{forward.path}@{use}" if use else forward.path
+        self.scopes[name] = Scope()
+        if self.frame is not None:
+            self.frame.scope.calls[self.frame.child_key(forward.path, label)] = name
+        return Frame(forward.path, forward.module, name, self.scopes[name])
+
+    def run_module(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.frame is not None:
+            self._label_weights(self.frame, operands_of(args, kwargs))
+        if not isinstance(forward.module, AbsMaxQuantizer):
+            return super().run_module(forward, args, kwargs)
+        # The layer's own arithmetic is no place for a pass, so it becomes one node.
+        parent, self.frame = self.frame, None
+        try:
+            x = operands_of(args, kwargs)[0]
+            source, y = self.value(x), forward.original(*args, **kwargs).view_as(x)
+            kind = "observer" if forward.module.observe_only else "fake_quantize"
+            node = Node(Site(f"{forward.path}:{kind}#{self.uses[forward.path]}", kind), forward.path, "", "", [source])
+            self.uses[forward.path] += 1
+            self._add(node, [source], [y])
+        finally:
+            self.frame = parent
+        if parent is not None:
+            parent.mark(y, parent.label(x))
+        return y
+
+    def value(self, tensor: Tensor) -> Value:
+        if tensor not in self.values:
+            path = self.stored.get(id(tensor))
+            self.start(tensor, path or "constant", "weight" if path else "constant", path)
+        return self.values[tensor]
+
+    def start(self, tensor: Tensor, name: str, origin: Origin, path: str | None = None) -> Value:
+        self.values[tensor] = Value(name, tuple(tensor.shape), tensor.dtype, origin, path)
+        return self.values[tensor]
+
+    def _label_weights(self, frame: Frame, operands: list[Tensor]) -> None:
+        """Label the stored matrices among ``operands``, and have later runs do so when they enter the module."""
+        for tensor in operands:
+            if id(tensor) in self.stored and tensor.dim() > 1:
+                own = (*frame.module._parameters.items(), *frame.module._buffers.items())
+                read = next((name for name, held in own if held is tensor), f"/{self.stored[id(tensor)]}")
+                if read not in frame.scope.reads and not frame.label(tensor).startswith("<"):
+                    frame.scope.reads.append(read)
+                    frame.mark(tensor, read)
+
+    def run_op(self, frame: Frame, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = Call(func, kind, args, kwargs)
+        operands = call.operands()
+        self._label_weights(frame, operands)
+        key = frame.op_key(call)
+        inputs = [self.value(tensor) for tensor in operands]
+        weights = [self.value(tensor) for tensor in call.weights()]
+        result = call.run()
+        results = operands[:1] if kind == "setitem" else list(tensors_in(result))
+        if not results and kind not in READS_VALUES:
+            return result
+        index = self.uses[frame.name, kind]
+        self.uses[frame.name, kind] += 1
+        node = Node(Site(f"{frame.name}:{kind}#{index}", kind), frame.path, frame.name or "", key, inputs)
+        self._describe(node, call, operands, weights)
+        read = [] if kind in _READS_NOTHING else inputs[:1] if kind in READS_FIRST else inputs
+        self._add(node, read, results)
+        written = call.is_in_place() and node.outputs and node.outputs[0].origin == "activation"
+        if written and results[0]._base is not None:
+            self.value(results[0]._base).origin = "activation"
+        return result
+
+    def _add(self, node: Node, read: list[Value], results: list[Tensor]) -> None:
+        node.position = len(self.nodes)
+        self.nodes.append(node)
+        for value in read:
+            value.consumers.append(node)
+        origin: Origin = "constant"
+        path = next((value.path for value in read if value.path and len(value.shape) > 1), None)
+        if node.weights or any(value.origin == "activation" for value in read):
+            origin, path = "activation", None
+        elif any(value.origin == "weight" for value in read):
+            origin = "weight"
+        for index, tensor in enumerate(results):
+            if id(tensor) in self.stored:  # A cast that changed nothing.
+                continue
+            value = self.start(tensor, node.name if len(results) == 1 else f"{node.name}.{index}", origin, path)
+            value.producer, value.depth = node, max((v.depth for v in read), default=0) + bool(node.weights)
+            node.outputs.append(value)
+
+    def _describe(self, node: Node, call: Call, operands: list[Tensor], weights: list[Value]) -> None:
+        kind = call.kind
+        if kind in ROLES and weights:
+            data, bias = call.get(ROLES[kind].input), call.get(ROLES[kind].bias)
+            node.data = next(index for index, tensor in enumerate(operands) if tensor is data)
+            node.bias = None if bias is None else self.value(bias)
+            if kind in ("matmul", "addmm"):
+                # A product of two weights is a weight, and a product with a constant table is no layer.
+                is_layer = node.inputs[node.data].origin == "activation" and weights[0].origin == "weight"
+                weights = weights if is_layer and len(weights[0].shape) == 2 else []
+        if all(w.origin != "activation" and w.dtype.is_floating_point and len(w.shape) > 1 for w in weights):
+            node.weights = weights
+        node.options["clip"] = call.clip()
+        if kind in ("add", "masked_fill", "where"):
+            node.options["masks"] = any(_is_mask(value) for value in (*call.args, *call.kwargs.values()))
+        if kind == "conv_transpose":
+            node.options["groups"] = call.option(6, "groups", 1)
+        elif kind in ("add", "addmm"):
+            node.options["scaled"] = call.kwargs.get("alpha", 1) != 1 or call.kwargs.get("beta", 1) != 1
+        elif kind == "pad":
+            node.options["value"] = call.option(3, "value")
+        elif kind == "interpolate":
+            node.options["mode"] = call.option(3, "mode", "nearest")
+        elif call.func is nn.functional.batch_norm and not call.option(5, "training"):
+            tensors = [
+                call.option(i + 1, name) for i, name in enumerate(("running_mean", "running_var", "weight", "bias"))
+            ]
+            if all(tensor is None or id(tensor) in self.stored for tensor in tensors):
+                node.options["tensors"] = [None if tensor is None else self.stored[id(tensor)] for tensor in tensors]
+                node.options["eps"] = call.option(7, "eps", 1e-5)
+
+
+def _is_mask(value: Any) -> bool:
+    """Whether an argument could be an additive attention mask: all zero or hugely negative."""
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and bool(((value == 0) | (value <= _MASKED)).all())
+    return isinstance(value, int | float) and value <= _MASKED
+
+
+@contextlib.contextmanager
+def keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """Undo what a forward does to the model's buffers, even in eval."""
+    before = [(module, dict(module._buffers)) for module in model.modules()]
+    copies = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        for module, buffers in before:
+            module._buffers.update(buffers)
+        for buffer, copy in copies:
+            if buffer.shape == copy.shape and not buffer.is_meta and not torch.equal(buffer, copy):
+                buffer.copy_(copy)
+        recheck_ranges(model)
+
+
+def record(model: nn.Module, example: Inputs) -> Recording:
+    """Run ``model`` once in eval mode, which is the form that gets deployed, and leave it as it was."""
+    recording, example = Recording(model), example.copied()
+    for index, tensor in enumerate(example.tensors()):
+        recording.start(tensor, f"input{index}", "activation")
+    adapters = merge_adapters(model)
+    try:
+        wrap(model, recording)
+        with evaluating(model), keeping_buffers(model):
+            result = example.call(model)
+    except Exception as error:
+        raise QuantizationError(
+            f"the model rejected example_inputs ({first_line(error)}); pass what its forward takes: a tensor, a tuple "
+            "of positional arguments or a mapping of keyword arguments"
+        ) from error
+    finally:
+        unwrap(model, recording)
+        for layer in adapters:
+            del layer.__dict__["forward"]
+    for tensor in tensors_in(result):
+        recording.value(tensor).escapes = True
+    return recording

@@ -1,0 +1,1 @@
+"""Playing a plan on the user's own module."""

@@ -1,0 +1,58 @@
+"""The arithmetic of a folded batch norm and of an int32 bias, shared by training and deployment."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qatkit.plan import Fold, Site
+from qatkit.quantizers.quantizer import Quantizer
+from qatkit.recording.frames import lookup
+from qatkit.sharding import whole
+
+BIAS_LIMIT = 2.0**30
+"""The largest code of a bias. It leaves half of an int32 accumulator for the products."""
+
+
+class Affine(NamedTuple):
+    """A batch norm in eval mode, as ``y = gain * x + offset`` per channel."""
+
+    gain: Tensor
+    offset: Tensor
+
+
+@torch.no_grad()
+def affine_of(root: nn.Module, fold: Fold) -> Affine:
+    gain = torch.rsqrt(lookup(root, fold.variance).float() + fold.eps)
+    if fold.gamma is not None:
+        gain = gain * whole(lookup(root, fold.gamma)).float()
+    offset = -gain * lookup(root, fold.mean).float()
+    return Affine(gain, offset if fold.beta is None else offset + whole(lookup(root, fold.beta)).float())
+
+
+def as_quantized(root: nn.Module, site: Site, quantizer: Quantizer, weight: Tensor) -> Tensor:
+    """Return a weight as its quantizer gets it: times the batch norm's gain, unless that goes into the scales."""
+    if site.fold is None or quantizer._commutes_with_fold:
+        return weight
+    return weight * per_channel(affine_of(root, site.fold).gain, weight, site.axis)
+
+
+def folded_bias(bias: Tensor | None, affine: Affine | None) -> Tensor | None:
+    if affine is None:
+        return None if bias is None else bias.detach().float()
+    return affine.offset if bias is None else affine.offset + affine.gain * bias.detach().float()
+
+
+def round_bias(bias: Tensor, step: Tensor) -> Tensor:
+    """Round to multiples of ``step``. Where that would overflow int32, deployment takes a step so fine against the
+    bias that float32 can't tell the difference, so the bias is returned as it is."""
+    codes = torch.round(bias / step)
+    return torch.where(codes.abs() <= BIAS_LIMIT, codes * step, bias)
+
+
+def per_channel(values: Tensor, weight: Tensor, axis: int) -> Tensor:
+    return values.reshape(-1, *[1] * (weight.dim() - axis - 1))
+
+
+def without_zeros(gain: Tensor) -> Tensor:
+    return torch.where(gain == 0, 1.0, gain)

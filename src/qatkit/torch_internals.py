@@ -1,0 +1,172 @@
+"""Every use of PyTorch's private API. Each has a test that fails when a release of PyTorch changes it."""
+
+import sys
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm  # noqa: F401
+from torch.overrides import _get_current_function_mode_stack as function_modes  # noqa: F401
+from torch.utils import checkpoint
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten  # noqa: F401
+
+from qatkit.errors import QuantizationError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Autograd.
+
+
+def saved_tensor_hooks() -> Any:
+    """Return the innermost pair of ``saved_tensors_hooks``, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def allows_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def in_function_forward() -> bool:
+    """Whether an ``autograd.Function``, such as a reentrant checkpoint, is running its forward."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_backward() -> bool:
+    """Whether a backward pass is running, so that a forward now is a checkpoint's rerun."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+_REENTRANT = checkpoint.CheckpointFunction.forward.__code__
+
+
+def running_checkpoints(boundary: types.CodeType, depth: int) -> Iterator[tuple[Any, str]]:
+    """Yield, for each checkpoint on the stack, the object and its attribute that hold what backward will rerun.
+
+    The search ends at the ``depth``-th frame that runs ``boundary``.
+    """
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and depth:
+        depth -= frame.f_code is boundary
+        holder, attribute = None, "recompute_fn"
+        if frame.f_code is _REENTRANT:
+            holder, attribute = frame.f_locals.get("ctx"), "run_function"
+        elif frame.f_code.co_filename == _REENTRANT.co_filename and "gen" in frame.f_locals:
+            generator = getattr(frame.f_locals["gen"], "gi_frame", None)
+            holder = generator and generator.f_locals.get("new_frame")
+        else:
+            frame = frame.f_back
+            continue
+        if not hasattr(holder, attribute):
+            raise QuantizationError(f"qatkit can't follow the checkpoints of torch {torch.__version__}; upgrade qatkit")
+        yield holder, attribute
+        frame = frame.f_back
+
+
+# Tensors.
+
+
+def version(x: Tensor) -> int:
+    """Return the counter that each write in place raises."""
+    return x._version
+
+
+def base(x: Tensor) -> Tensor | None:
+    """Return the tensor that ``x`` is a view of, if it is one."""
+    return x._base
+
+
+def storage_id(x: Tensor) -> int:
+    return x.untyped_storage()._cdata
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy many tensors with one operator."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def local_window(x: Any) -> tuple[Sequence[int], Sequence[int]]:
+    """Return the shape of this rank's part of a DTensor, and where in the whole it starts."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(x.shape, x.device_mesh, x.placements)
+
+
+# Modules.
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own table of submodules, in which an edit takes effect."""
+    return module._modules
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the module's own tables of parameters and of buffers, in which an edit takes effect."""
+    return module._parameters, module._buffers
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def hook_tables(module: nn.Module) -> "list[OrderedDict[int, Any]]":
+    """Return the module's own tables of hooks around its forward and its ``state_dict``."""
+    forward = [module._forward_hooks, module._forward_pre_hooks, module._state_dict_hooks]
+    return [
+        *forward,
+        module._state_dict_pre_hooks,
+        module._load_state_dict_pre_hooks,
+        module._load_state_dict_post_hooks,
+    ]  # type: ignore[list-item]
+
+
+def refresh_recurrent(module: nn.RNNBase) -> None:
+    """Have a recurrent layer look up its weights again."""
+    module._init_flat_weights()  # type: ignore[no-untyped-call]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether ``module`` is what ``torch.compile`` returns, whose only child is the user's."""
+    return "_orig_mod" in module._modules
+
+
+def _check_padding_mask(*args: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():  # Dynamo can't trace the check's messages.
+        F._check_key_padding_mask(*args)  # type: ignore[attr-defined]
+
+
+open_attention = types.FunctionType(
+    F.multi_head_attention_forward.__code__,
+    {**vars(F), "has_torch_function": lambda _: False, "_check_key_padding_mask": _check_padding_mask},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
+"""``multi_head_attention_forward``, less the check that hands the whole call to a mode, which then sees its ops."""
+
+# Tracers.
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, ``torch.compiler.is_exporting()`` is true under ``torch.compile`` as well."""
+    return torch.compiler._is_exporting_flag
+
+
+def constant_result(function: Function) -> Function:
+    """Do what ``torch.compiler.assume_constant_result`` does, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def assume(condition: Any) -> None:
+    """Tell ``torch.export`` that a condition on sizes holds."""
+    torch._check(condition)

@@ -1,0 +1,130 @@
+"""What makes a step fast and small changes none of its results."""
+
+import copy
+
+import pytest
+import torch
+import torch._dynamo.testing
+from torch import nn
+from torch.testing import assert_close
+
+import qatkit
+from qatkit import Format, Recipe, kernels
+from qatkit.formats.groups import Groups
+from qatkit.run import simulation
+from tests.support import ConvNet, TextNet, calibrated, images, scales, text
+
+LEARNED = Recipe(weight=Format(range="learned"), activation=Format(range="learned"))
+
+
+def gradients(model):
+    return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+
+
+def loss_of(model, batch):
+    return (model(batch) if torch.is_tensor(batch) else model(**batch)["logits"]).square().sum()
+
+
+def saved_bytes(model, batch):
+    storages = {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        loss = loss_of(model, batch)
+    loss.backward()
+    return sum(storages.values())
+
+
+@pytest.mark.parametrize("recipe", [Recipe(), LEARNED, Recipe(weight=Format(bits=4, block_size=8))], ids=range(3))
+@pytest.mark.parametrize("kind", ["images", "channels_last", "text"])
+def test_codes_give_the_gradients_of_saved_floats(kind, recipe, monkeypatch, backend):
+    batch = text() if kind == "text" else images()
+    model = calibrated(TextNet() if kind == "text" else ConvNet(), batch, recipe)
+    if kind == "channels_last":
+        model, batch = model.to(memory_format=torch.channels_last), batch.to(memory_format=torch.channels_last)
+    plain = copy.deepcopy(model)
+    loss = loss_of(model, batch)
+    loss.backward(retain_graph=True)
+    loss_of(model, batch if kind == "text" else batch * 5)  # Ends the step, which moves the ranges.
+    model.zero_grad()
+    loss.backward()
+    monkeypatch.setattr(simulation, "run_saving_codes", lambda call, operands: call.run())
+    loss_of(plain, batch).backward()
+    assert_close(gradients(model), gradients(plain), rtol=0, atol=0)
+
+
+def test_the_users_hooks_get_the_codes_and_less_is_saved_than_in_float():
+    original, x = ConvNet(), torch.randn(8, 3, 32, 32)
+    model = calibrated(copy.deepcopy(original), x)
+    unhooked = copy.deepcopy(model)
+    assert saved_bytes(model, x) < 0.8 * saved_bytes(original, x)
+    loss_of(unhooked, x).backward()
+    assert_close(gradients(model), gradients(unhooked), rtol=0, atol=0)
+
+
+def test_an_absorbed_relu_is_not_missed_by_a_hook():
+    model, seen = calibrated(ConvNet(), images()), {}
+    model.stem[1].register_forward_hook(lambda module, args, result: seen.update(before=result))
+    model.stem[2].register_forward_hook(lambda module, args, result: seen.update(after=result))
+    model(images())
+    assert seen["before"].min() < 0 == seen["after"].min()
+
+
+@pytest.mark.parametrize("recipe", [Recipe(), LEARNED], ids=range(2))
+def test_in_eval_a_weight_is_quantized_again_only_when_it_has_changed(recipe, monkeypatch):
+    x = torch.randn(4, 64)
+    model, calls = calibrated(nn.Linear(64, 600), x, recipe).eval(), []
+    original = Groups.fake_quantize
+    monkeypatch.setattr(Groups, "fake_quantize", lambda *args: calls.append(1) or original(*args))
+    changes = [lambda p: None, lambda p: p.data.view(-1)[-1:].add_(0.1), lambda p: p.data.copy_(p.data.flip(0))]
+    for parameter in (p for p in model.parameters() if p.dim() == 2):
+        for change in changes:
+            change(parameter)
+            with torch.no_grad():
+                found = model(x)
+                calls.clear()
+                assert torch.equal(model(x), found) and not calls
+                assert torch.equal(copy.deepcopy(model)(x), found)
+
+
+def test_a_checksum_sees_every_element():
+    x = torch.randn(40_001).bfloat16()
+    sums = {kernels.checksum(x)}
+    for index in (0, 16_384, 40_000):
+        x[index] += 1
+        sums.add(kernels.checksum(x))
+    assert len(sums) == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe"), [("images", Recipe()), ("text", LEARNED), ("text", Recipe(quant_delay=9))], ids=range(3)
+)
+def test_one_compiled_graph_per_mode_trains_as_eager_does(kind, recipe):
+    make = text if kind == "text" else images
+    eager = qatkit.prepare(TextNet() if kind == "text" else ConvNet(), make(), recipe)
+    model = copy.deepcopy(eager)
+    torch.compiler.reset()
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    for _ in range(3):
+        batch = make()
+        assert_close(
+            *(loss_of(each, batch).backward() or gradients(base) for each, base in ((compiled, model), (eager, eager))),
+            rtol=1e-3,
+            atol=1e-4,
+        )
+        assert_close(scales(model), scales(eager))
+    with torch.no_grad():
+        for _ in range(2):
+            assert_close(loss_of(compiled.eval(), batch), loss_of(eager.eval(), batch))
+    assert counter.frame_count == 2
+
+
+def test_multihead_attention_compiles_with_its_projections_quantized():
+    x = torch.randn(5, 2, 8)
+    batch = {"query": x, "key": x + 1, "value": x - 1, "key_padding_mask": torch.arange(5).expand(2, 5) > 3}
+    model = calibrated(nn.MultiheadAttention(8, 2), batch).eval()
+    assert_close(torch.compile(model, fullgraph=True, backend="eager")(**batch), model(**batch))
