@@ -62,7 +62,10 @@ def meta(*shape, dtype=torch.float32):
 
 CASES = {
     "2^33 elements": (meta(2**33), Grid(meta(), meta(), 0, 255, clip=(0.0, 6.0))),
-    "blocks": (meta(64, 8, 32, dtype=torch.bfloat16), Grid(meta(64, 8, 1), None, -448, 448, "e4m3", "all")),
+    "blocks": (
+        meta(64, 8, 32, dtype=torch.bfloat16),
+        Grid(meta(64, 8, 1), None, -448, 448, "even", "all", levels="e4m3"),
+    ),
     "3x3": (meta(4, 96, 9, dtype=torch.float16), Grid(meta(96, 1), None, -8, 7, "away", "unrounded")),
     "across": (meta(100, 96), Grid(meta(96), None, 0, 15, "up", "bounds", shift=meta(96), bounds=(meta(), meta()))),
 }

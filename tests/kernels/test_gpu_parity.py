@@ -83,7 +83,7 @@ def make_case(name, dtype=torch.float32, special=True):
 def check_forward(x, grid, inplace=False):
     g, seen = torch.randn(x.shape).to(x.dtype), torch.tensor([-0.5, 0.25, 2.0])
     g.view(-1)[::7] = math.inf
-    source, there, found, codes = moved(x), grid.map(moved), moved(seen), grid.rounding != "e4m3"
+    source, there, found, codes = moved(x), grid.map(moved), moved(seen), grid.levels == "int"
     version = source._version
     ours = gpu.quantize(source, there, inplace=inplace, mask=True, codes=codes, seen=found)
     theirs = reference.quantize(x, grid, mask=True, codes=codes, seen=seen)
@@ -124,10 +124,10 @@ def test_every_layout_equals_the_reference(name, dtype):
 
 @pytest.mark.parametrize("general", [False, True])
 @pytest.mark.parametrize("inside", ["code", "unrounded", "bounds", "all"])
-@pytest.mark.parametrize("rounding", ["even", "up", "away", "e4m3"])
-def test_every_rule_equals_the_reference(rounding, inside, general):
+@pytest.mark.parametrize(("levels", "rounding"), [("int", "even"), ("int", "up"), ("int", "away"), ("e4m3", "even")])
+def test_every_rule_equals_the_reference(levels, rounding, inside, general):
     x, grid = make_case("leading blocks" if inside in ("code", "all") else "all four sizes")
-    grid, scale = grid._replace(rounding=rounding, inside=inside), grid.scale
+    grid, scale = grid._replace(levels=levels, rounding=rounding, inside=inside), grid.scale
     if general:
         grid = grid._replace(shift=scale * 2, gain=torch.tensor(2.0), step=scale / 3, bounds=(-3 * scale, 4 * scale))
     check_forward(x, grid)
@@ -135,12 +135,21 @@ def test_every_rule_equals_the_reference(rounding, inside, general):
     check_backward(x.nan_to_num().clamp(-9, 9), grid)
 
 
-@pytest.mark.parametrize("rounding", ["even", "up", "away", "e4m3"])
-def test_ties_and_their_neighbours_round_as_in_the_reference(rounding):
+@pytest.mark.parametrize("field", ["levels", "rounding"])
+def test_an_unknown_name_is_refused(field):
+    x, grid = moved(torch.randn(8)), Grid(moved(torch.tensor(0.1)), None, -8, 7, **{field: "e5m2"})
+    for run in (lambda: gpu.quantize(x, grid), lambda: gpu.gradients(x, x, grid)):
+        with pytest.raises(ValueError, match=f"{field} must be one of .* not 'e5m2'"):
+            run()
+
+
+@pytest.mark.parametrize("levels", ["int", "e4m3"])
+@pytest.mark.parametrize("rounding", ["even", "up", "away"])
+def test_ties_and_their_neighbours_round_as_in_the_reference(levels, rounding):
     ties = torch.cat([torch.arange(16, 33) * 2.0**power for power in (-13, -10, -6, -5, -1, 4, 18, 19)])
     x = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)])
     for x_signed, scale in itertools.product((x, -x), (1.0, 0.1)):
-        grid = Grid(torch.tensor(scale), None, -(2.0**25), 2.0**25, rounding)
+        grid = Grid(torch.tensor(scale), None, -(2.0**25), 2.0**25, rounding, levels=levels)
         found = gpu.quantize(moved(x_signed * scale), grid.map(moved)).values
         assert_equal(found, reference.quantize(x_signed * scale, grid).values)
 

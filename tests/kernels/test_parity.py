@@ -73,6 +73,35 @@ def test_other_tie_and_gradient_rules_equal_the_reference(rounding, inside, case
     check_parity(x, grid._replace(rounding=rounding, inside=inside, **general))
 
 
+@pytest.mark.parametrize(("rounding", "ties"), [("even", [16, -20]), ("up", [18, -18]), ("away", [18, -20])])
+def test_e4m3_levels_take_any_tie_rule(rounding, ties):
+    x = torch.cat([torch.tensor([17.0, -19.0]), torch.randn(999) * 10.0 ** torch.randint(-4, 4, (999,))])
+    grid = Grid(torch.tensor(1.0), None, -448, 448, rounding, levels="e4m3")
+    found = cpu.quantize(x, grid).values
+    assert found[:2].tolist() == ties
+    assert_equal(found[2:], x[2:].clamp(-448, 448).to(torch.float8_e4m3fn).float())
+    assert_equal(found, reference.quantize(x, grid).values)
+
+
+@pytest.mark.parametrize("backend", [cpu, reference])
+@pytest.mark.parametrize(("field", "name"), [("levels", "e5m2"), ("rounding", "down"), ("rounding", "e4m3")])
+def test_an_unknown_name_is_refused(backend, field, name):
+    x, grid = torch.randn(8), Grid(torch.tensor(0.1), None, -8, 7, **{field: name})
+    for run in (lambda: backend.quantize(x, grid), lambda: backend.gradients(x, x, grid)):
+        with pytest.raises(ValueError, match=f"{field} must be one of .* not '{name}'"):
+            run()
+
+
+@pytest.mark.parametrize(("rounding", "levels"), [("even", "int"), ("e4m3", "e4m3")])
+def test_the_operator_still_takes_calls_without_levels(rounding, levels):
+    x, grid = (torch.randn(50) * 30).requires_grad_(), Grid(torch.tensor(0.1), None, -448, 448, levels=levels)
+    expected = kernels.fake_quantize(x, grid)
+    for fields in (library.flatten(grid), library.flatten(grid._replace(rounding=rounding))[:-1]):
+        found = torch.ops.qatkit.fake_quantize(x, *fields)
+        assert_equal(found, expected)
+        assert_equal(*(torch.autograd.grad(y.sum(), x, retain_graph=True) for y in (found, expected)))
+
+
 @given(case=cases())
 def test_an_absorbed_relu_equals_relu_then_quantize(case):
     x, grid = case

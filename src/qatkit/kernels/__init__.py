@@ -4,7 +4,7 @@ from qatkit.kernels.codes import Codes
 from qatkit.kernels.dispatch import fused_kernels
 from qatkit.kernels.functional import checksum, fake_quantize, gradients, min_max, observe
 from qatkit.kernels.grid import Gradients, Grid
-from qatkit.kernels.reference import arithmetic_dtype, narrow, round_by, widen
+from qatkit.kernels.reference import arithmetic_dtype, narrow, round_by, round_to, widen
 
 __all__ = [
     "Codes",
@@ -19,5 +19,6 @@ __all__ = [
     "narrow",
     "observe",
     "round_by",
+    "round_to",
     "widen",
 ]

@@ -28,4 +28,4 @@ class Codes:
 
 
 def fits_a_byte(grid: Grid) -> bool:
-    return grid.is_affine and grid.rounding != "e4m3" and bool(grid.qmax - grid.qmin < 256)
+    return grid.is_affine and grid.levels == "int" and bool(grid.qmax - grid.qmin < 256)

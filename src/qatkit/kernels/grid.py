@@ -1,10 +1,12 @@
 """The one description of a quantization grid that every kernel takes."""
 
-from typing import Any, Literal, NamedTuple
+import functools
+from typing import Any, Literal, NamedTuple, get_args
 
 from torch import Tensor
 
-Rounding = Literal["even", "up", "away", "e4m3"]
+Levels = Literal["int", "e4m3"]
+Rounding = Literal["even", "up", "away"]
 Inside = Literal["code", "unrounded", "bounds", "all"]
 _NUMBERS = (int, float)
 
@@ -21,12 +23,12 @@ class Grid(NamedTuple):
     shape: every tensor here has the shape of ``scale``, or one element, and broadcasts to ``x``.
 
     Attributes:
-        rounding: ties go to the ``even`` integer, ``up`` toward +inf or ``away`` from zero; ``e4m3`` rounds to the
-            nearest FP8 value in place of an integer.
+        rounding: ties go to the ``even`` level, ``up`` toward +inf or ``away`` from zero.
         inside: an element is inside if its rounded ``code`` needs no clamping, if the ``unrounded`` v needs none, if
             c lies within ``bounds``, or always (``all``). Only elements inside pass a gradient to x.
         clip: a fused ReLU or ReLU6. As in PyTorch, an element on either end passes no gradient.
         step: the distance between levels of y, where it is not ``scale``. A step of 1 yields the codes.
+        levels: what v is rounded to: the integers (``int``), or the values of FP8 (``e4m3``).
     """
 
     scale: Tensor
@@ -40,6 +42,7 @@ class Grid(NamedTuple):
     gain: Tensor | None = None
     step: Tensor | None = None
     bounds: tuple[Tensor, Tensor] | None = None
+    levels: Levels = "int"
 
     @property
     def is_affine(self) -> bool:
@@ -63,6 +66,24 @@ class Grid(NamedTuple):
         """Return the grid with ``function`` applied to each of its tensors."""
         changed = {name: function(field) for name, field in self._asdict().items() if isinstance(field, Tensor)}
         return self._replace(**changed, bounds=self.bounds and (function(self.bounds[0]), function(self.bounds[1])))
+
+
+_NAMES = {"levels": get_args(Levels), "rounding": get_args(Rounding), "inside": get_args(Inside)}
+
+
+def check_name(field: str, name: str) -> None:
+    """Raise unless ``name`` is one of the choices for this field of a ``Grid``."""
+    if name not in _NAMES[field]:
+        raise ValueError(f"a grid's {field} must be one of {_NAMES[field]}, not {name!r}")
+
+
+@functools.cache
+def checked_rules(levels: Levels, rounding: Rounding, inside: Inside) -> tuple[int, ...]:
+    """Return the place of each name among its choices. A fused kernel would take an unknown one for the last."""
+    names = {"levels": levels, "rounding": rounding, "inside": inside}
+    for field, name in names.items():
+        check_name(field, name)
+    return tuple(_NAMES[field].index(name) for field, name in names.items())
 
 
 class Quantized(NamedTuple):

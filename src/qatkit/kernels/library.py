@@ -17,7 +17,8 @@ from qatkit.kernels.reference import arithmetic_dtype
 
 _GRID = (
     "Tensor scale, Tensor? zero_point, Tensor? shift, Tensor? gain, Tensor? step, Tensor? low, Tensor? high, "
-    "Tensor? qmin_tensor, Tensor? qmax_tensor, float qmin, float qmax, str rounding, str inside, float[]? clip"
+    "Tensor? qmin_tensor, Tensor? qmax_tensor, float qmin, float qmax, str rounding, str inside, float[]? clip, "
+    'str levels="int"'
 )
 _TENSORS = 9
 
@@ -34,15 +35,19 @@ def flatten(grid: Grid) -> tuple[Any, ...]:
         *(grid.scale, grid.zero_point, grid.shift, grid.gain, grid.step, *(grid.bounds or (None, None))),
         *(limit if isinstance(limit, Tensor) else None for limit in limits),
         *(0.0 if isinstance(limit, Tensor) else float(limit) for limit in limits),
-        *(grid.rounding, grid.inside, grid.clip and list(grid.clip)),
+        *(grid.rounding, grid.inside, grid.clip and list(grid.clip), grid.levels),
     )
 
 
 def unflatten(fields: Sequence[Any]) -> Grid:
-    scale, zero_point, shift, gain, step, low, high, qmin_tensor, qmax_tensor, qmin, qmax, *rules, clip = fields
+    scale, zero_point, shift, gain, step, low, high, qmin_tensor, qmax_tensor = fields[:_TENSORS]
+    # The dispatcher leaves out a last argument that has its default.
+    qmin, qmax, rounding, inside, clip, levels = (*fields, "int")[_TENSORS : _TENSORS + 6]
+    if rounding == "e4m3":  # As programs that were exported before there was ``levels`` spell it.
+        rounding, levels = "even", "e4m3"
     limits = (qmin if qmin_tensor is None else qmin_tensor, qmax if qmax_tensor is None else qmax_tensor)
     bounds = None if low is None else (low, high)
-    return Grid(scale, zero_point, *limits, rules[0], rules[1], clip and tuple(clip), shift, gain, step, bounds)
+    return Grid(scale, zero_point, *limits, rounding, inside, clip and tuple(clip), shift, gain, step, bounds, levels)
 
 
 def parameter_gradients(grid: Grid, residual: Tensor, below: Tensor, above: Tensor) -> tuple[Any, Any, Any]:
@@ -111,7 +116,7 @@ def _differentiate(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
     fields = (*tensors, *ctx.constants)
     dx, *sums = torch.ops.qatkit.fake_quantize_backward(g, x, *fields)
     results = (dx, *parameter_gradients(unflatten(fields), *sums))
-    return *(r if need else None for r, need in zip(results, ctx.needs_input_grad, strict=False)), *[None] * 11
+    return *(r if need else None for r, need in zip(results, ctx.needs_input_grad, strict=False)), *[None] * 12
 
 
 torch.library.register_autograd("qatkit::fake_quantize", _differentiate, setup_context=_save, lib=_library)

@@ -1,13 +1,13 @@
 """The kernels in plain PyTorch. They define what every other backend must compute, and run on any device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qatkit.kernels.grid import Gradients, Grid, Quantized, Rounding
+from qatkit.kernels.grid import Gradients, Grid, Levels, Quantized, Rounding, check_name
 
 
 def arithmetic_dtype(x: Tensor) -> torch.dtype:
@@ -25,18 +25,38 @@ def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def _round_away(v: Tensor) -> Tensor:
+    whole = torch.trunc(v)
+    return torch.where((v - whole).abs() >= 0.5, whole + torch.sign(v), whole)
+
+
+_TIES: dict[Rounding, Callable[[Tensor], Tensor]] = {
+    "even": torch.round,
+    "up": lambda v: torch.floor(v + 0.5),
+    "away": _round_away,
+}
+
+
 def round_by(v: Tensor, rounding: Rounding) -> Tensor:
-    if rounding == "even":
-        return torch.round(v)
-    if rounding == "up":
-        return torch.floor(v + 0.5)
-    if rounding == "away":
-        whole = torch.trunc(v)
-        return torch.where((v - whole).abs() >= 0.5, whole + torch.sign(v), whole)
+    """Round ``v`` to integers."""
+    check_name("rounding", rounding)
+    return _TIES[rounding](v)
+
+
+def _round_e4m3(v: Tensor, rounding: Rounding) -> Tensor:
     # E4M3 keeps three bits under the leading one, down to steps of 2^-9; past 448 the clamp takes over.
     exponent = torch.frexp(v.abs().clamp(2.0**-6, 2.0**9).nan_to_num(1.0)).exponent
     quantum = torch.exp2((exponent - 4).to(v.dtype))
-    return torch.round(v / quantum) * quantum
+    return round_by(v / quantum, rounding) * quantum
+
+
+_LEVELS: dict[Levels, Callable[[Tensor, Rounding], Tensor]] = {"int": round_by, "e4m3": _round_e4m3}
+
+
+def round_to(v: Tensor, grid: Grid) -> Tensor:
+    """Round ``v``, which is in units of the scale, to the grid's levels. It is not clamped."""
+    check_name("levels", grid.levels)
+    return _LEVELS[grid.levels](v, grid.rounding)
 
 
 class _Terms(NamedTuple):
@@ -54,7 +74,7 @@ def _evaluate(x: Tensor, grid: Grid) -> _Terms:
     v = (c if grid.shift is None else c - grid.shift) / grid.scale
     if grid.gain is not None:
         v = v * grid.gain
-    rounded = round_by(v, grid.rounding)
+    rounded = round_to(v, grid)
     lo, hi = code_limits(grid)
     q = torch.where(rounded < lo, lo, torch.where(rounded > hi, hi, rounded))
     if grid.inside == "all":

@@ -14,7 +14,7 @@ from qatkit.kernels import reference
 from qatkit.kernels.cpu import job, loops
 from qatkit.kernels.cpu.lanes import WIDTH
 from qatkit.kernels.cpu.memory import empty_like, scratch_like
-from qatkit.kernels.grid import Gradients, Grid, Quantized
+from qatkit.kernels.grid import Gradients, Grid, Quantized, checked_rules
 from qatkit.kernels.layout import BitMask, Layout, dense, dense_codes, finish_quantize, table_fields, with_strides
 
 DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
@@ -84,8 +84,7 @@ def quantize(
         DTYPES[x.dtype],
         layout.across,
         grid.is_affine,
-        grid.rounding,
-        grid.inside,
+        checked_rules(grid.levels, grid.rounding, grid.inside),
         bool(grid.clip),
         seen is not None,
         _streams(y, source, layout),
@@ -125,8 +124,7 @@ def gradients(g: Tensor, x: Tensor, grid: Grid, *, overwrite: bool = False) -> G
         DTYPES[x.dtype],
         layout.across,
         grid.is_affine,
-        grid.rounding,
-        grid.inside,
+        checked_rules(grid.levels, grid.rounding, grid.inside),
         bool(grid.clip),
         _streams(y, source, layout),
     )

@@ -7,7 +7,7 @@ the number of threads. The loops check no bounds: ``backend`` derives every size
 import functools
 import hashlib
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -41,9 +41,10 @@ from qatkit.kernels.cpu.lanes import (
     view,
     where,
 )
-from qatkit.kernels.grid import Inside, Rounding
 
-EVEN, UP, AWAY, E4M3 = range(4)
+# The choices of a grid's levels, rounding and inside, as ``checked_rules`` numbers them.
+INT, E4M3 = range(2)
+EVEN, UP, AWAY = range(3)
 CODE, UNROUNDED, BOUNDS, ALL = range(4)
 _STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.int16}
 # Without reference counts: the arrays are views of memory that the caller owns.
@@ -51,7 +52,7 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
-class Levels(NamedTuple):
+class Fields(NamedTuple):
     """The fields of a ``Grid`` for 8 neighbouring elements, in the order of the table that ``backend`` stacks."""
 
     scale: Any
@@ -90,7 +91,7 @@ def _tables(job: Any) -> Any:
 
 
 @_inline
-def _levels(tables: Any, group: int, count: int, across: bool, affine: bool) -> Levels:
+def _fields(tables: Any, group: int, count: int, across: bool, affine: bool) -> Fields:
     table, zeros, qmin, qmax = tables
     scale = _parameter(table, group, count, across)
     if affine:
@@ -98,9 +99,9 @@ def _levels(tables: Any, group: int, count: int, across: bool, affine: bool) -> 
         if zeros.size:
             zero = _parameter(zeros, group, count, across)
             lo, hi = lo - zero, hi - zero
-        return Levels(scale, lo, hi, scale, scale, scale, lo, hi)
+        return Fields(scale, lo, hi, scale, scale, scale, lo, hi)
     groups = table.size >> 3
-    return Levels(
+    return Fields(
         scale,
         _parameter(table, group + groups, count, across),
         _parameter(table, group + 2 * groups, count, across),
@@ -131,24 +132,30 @@ def _write_gradient(y: Any, start: int, count: int, g: Any, passes: Any, streams
 
 
 @_inline
-def _round(v: Any, rounding: int) -> Any:
+def _round_by(v: Any, rounding: int) -> Any:
     if rounding == EVEN:
         return rint(v)
     if rounding == UP:
         return floor(v + splat(0.5))
-    if rounding == AWAY:
-        # The float just under one half: adding 0.5 itself would carry 0.49999997 up to 1.
-        return trunc(v + copysign(splat(0.49999997), v))
-    quantum = lesser(greater(leading_power(v), splat(2.0**-6)), splat(2.0**9)) * splat(0.125)
-    return rint(v / quantum) * quantum
+    # The float just under one half: adding 0.5 itself would carry 0.49999997 up to 1.
+    return trunc(v + copysign(splat(0.49999997), v))
 
 
 @_inline
-def _evaluate(x: Any, at: Levels, ends: Any, affine: bool, rounding: int, rule: int, clip: bool) -> Any:
+def _round_to(v: Any, levels: int, rounding: int) -> Any:
+    if levels == E4M3:
+        quantum = lesser(greater(leading_power(v), splat(2.0**-6)), splat(2.0**9)) * splat(0.125)
+        return _round_by(v / quantum, rounding) * quantum
+    return _round_by(v, rounding)
+
+
+@_inline
+def _evaluate(x: Any, at: Fields, ends: Any, affine: bool, rules: Any, clip: bool) -> Any:
     """Return c, v, q, the value that the gradient rule tests, and which elements are inside and pass a gradient."""
+    levels, rounding, rule = rules
     c = lesser(ends[1], greater(ends[0], x)) if clip else x
     v = c / at.scale if affine else (c - at.shift) / at.scale * at.gain
-    rounded = _round(v, rounding)
+    rounded = _round_to(v, levels, rounding)
     q = lesser(at.hi, greater(at.lo, rounded))
     tested = rounded if rule == CODE else v if rule == UNROUNDED else c
     inside = first(WIDTH) if rule == ALL else q == rounded if rule == CODE else (tested >= at.low) & (tested <= at.high)
@@ -157,7 +164,7 @@ def _evaluate(x: Any, at: Levels, ends: Any, affine: bool, rounding: int, rule: 
 
 
 @_inline
-def _values(q: Any, at: Levels, affine: bool) -> Any:
+def _values(q: Any, at: Fields, affine: bool) -> Any:
     return q * at.scale if affine else q * at.step + at.shift
 
 
@@ -197,16 +204,12 @@ def claim_share(address: Any, job: Any) -> tuple[int, int]:
     return job.items * ticket // job.shares, min(job.items * (ticket + 1) // job.shares, job.items)
 
 
-def _rules(rounding: Rounding, inside: Inside) -> tuple[int, int]:
-    return get_args(Rounding).index(rounding), get_args(Inside).index(inside)
-
-
 @functools.cache
 def quantize(
-    dtype: str, across: bool, affine: bool, ties: Rounding, inside: Inside, clip: bool, observes: bool, streams: bool
+    dtype: str, across: bool, affine: bool, rules: tuple[int, ...], clip: bool, observes: bool, streams: bool
 ) -> Any:
     """x → y, with the mask and the codes where the job has room for them, and each item's statistics."""
-    storage, (rounding, rule), version = _STORAGE[dtype], _rules(ties, inside), fingerprint()
+    storage, version = _STORAGE[dtype], fingerprint()
 
     def loop(address: Any) -> None:
         _ = version
@@ -221,15 +224,15 @@ def quantize(
         while begin < end:
             for item in range(begin, end):
                 top, bottom, start, stop, group, _slot = _locate(job, item, across)
-                fixed = _levels(tables, group, 1, False, affine)
+                fixed = _fields(tables, group, 1, False, affine)
                 low, high, others = splat(np.inf), splat(-np.inf), splat(0.0)
                 for row in range(top, bottom):
                     base, word = row * length, row * words + start // WIDTH
 
                     def vector(i: int, n: int, word: int, low: Any, high: Any, others: Any) -> Any:
-                        at = _levels(tables, group + i, n, True, affine) if across else fixed  # noqa: B023
+                        at = _fields(tables, group + i, n, True, affine) if across else fixed  # noqa: B023
                         i += base  # noqa: B023
-                        c, _v, q, _t, _in, passes = _evaluate(load(x, i, n), at, ends, affine, rounding, rule, clip)
+                        c, _v, q, _t, _in, passes = _evaluate(load(x, i, n), at, ends, affine, rules, clip)
                         _write(y, i, n, _values(q, at, affine), streams)
                         if mask.size:
                             mask[np.uint64(word)] = pack(passes)
@@ -252,9 +255,9 @@ def quantize(
 
 
 @functools.cache
-def gradients(dtype: str, across: bool, affine: bool, ties: Rounding, inside: Inside, clip: bool, streams: bool) -> Any:
+def gradients(dtype: str, across: bool, affine: bool, rules: tuple[int, ...], clip: bool, streams: bool) -> Any:
     """x and g → the gradient of x in y, and each item's three sums."""
-    storage, (rounding, rule), version = _STORAGE[dtype], _rules(ties, inside), fingerprint()
+    storage, version = _STORAGE[dtype], fingerprint()
 
     def loop(address: Any) -> None:
         _ = version
@@ -268,24 +271,24 @@ def gradients(dtype: str, across: bool, affine: bool, ties: Rounding, inside: In
         while begin < end:
             for item in range(begin, end):
                 top, bottom, start, stop, group, slot = _locate(job, item, across)
-                fixed = _levels(tables, group, 1, False, affine)
+                fixed = _fields(tables, group, 1, False, affine)
                 sums = (zero, zero, zero)
                 for row in range(top, bottom):
 
                     def vector(i: int, n: int, sums: Any) -> Any:
-                        at = _levels(tables, group + i, n, True, affine) if across else fixed  # noqa: B023
+                        at = _fields(tables, group + i, n, True, affine) if across else fixed  # noqa: B023
                         here, j = row * length + i, slot + i  # noqa: B023
                         if across:
                             sums = (zero, zero, zero)
                             if row != top:  # noqa: B023
                                 sums = load(partial, j, n), load(partial, third + j, n), load(partial, 2 * third + j, n)
                         g = load(incoming, here, n)
-                        terms = _evaluate(load(x, here, n), at, ends, affine, rounding, rule, clip)
+                        terms = _evaluate(load(x, here, n), at, ends, affine, rules, clip)
                         _c, v, q, tested, within, passes = terms
                         _write_gradient(y, here, n, g, passes, streams)
                         residual, below, above = sums
                         residual = residual + where(first(n), g * where(within, q - v, q), zero)
-                        if rule != ALL:
+                        if rules[2] != ALL:
                             below = below + g * where(tested < at.low, one, zero)
                             above = above + g * where(tested > at.high, one, zero)
                         if across:
@@ -387,11 +390,11 @@ def dequantize(dtype: str, across: bool, affine: bool) -> Any:
         while begin < end:
             for item in range(begin, end):
                 top, bottom, start, stop, group, _slot = _locate(job, item, across)
-                fixed = _levels(tables, group, 1, False, affine)
+                fixed = _fields(tables, group, 1, False, affine)
                 for row in range(top, bottom):
                     for i in range(start, stop, WIDTH):
                         n, here = min(stop - i, WIDTH), row * length + i
-                        at = _levels(tables, group + i, n, True, affine) if across else fixed
+                        at = _fields(tables, group + i, n, True, affine) if across else fixed
                         store(y, here, n, _values(load(codes, here, n) + at.lo, at, affine))
             begin, end = claim_share(address, job)
 

@@ -61,18 +61,25 @@ def _nearest_even(v: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round(v: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
+def _round_by(v: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
     if ROUNDING == "even":
         rounded = _nearest_even(v)
     elif ROUNDING == "up":
         rounded = tl.floor(v + 0.5)
-    elif ROUNDING == "away":
+    else:
         whole = tl.floor(tl.abs(v))
         rounded = _with_sign(tl.where(tl.abs(v) - whole >= 0.5, whole + 1.0, whole), v)
-    else:
+    return rounded
+
+
+@triton.jit
+def _round_to(v: tl.tensor, LEVELS: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tensor:
+    if LEVELS == "e4m3":
         leading_power = (v.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         quantum = tl.minimum(tl.maximum(leading_power, 0.015625), 512.0) * 0.125
-        rounded = _nearest_even(tl.div_rn(v, quantum)) * quantum
+        rounded = _round_by(tl.div_rn(v, quantum), ROUNDING) * quantum
+    else:
+        rounded = _round_by(v, ROUNDING)
     return rounded
 
 
@@ -89,6 +96,7 @@ def evaluate(
     floor: tl.tensor,
     ceiling: tl.tensor,
     AFFINE: tl.constexpr,
+    LEVELS: tl.constexpr,
     ROUNDING: tl.constexpr,
     INSIDE: tl.constexpr,
     CLIP: tl.constexpr,
@@ -103,7 +111,7 @@ def evaluate(
     v = tl.div_rn(v, tl.broadcast_to(scale, x.shape))  # Triton's "/" is an approximation.
     if not AFFINE:
         v = v * gain
-    rounded = _round(v, ROUNDING)
+    rounded = _round_to(v, LEVELS, ROUNDING)
     if INSIDE == "all":
         inside = tl.full(x.shape, 1, tl.int1)
         below = tl.full(x.shape, 0, tl.int1)

@@ -12,7 +12,7 @@ from qatkit.errors import first_line
 from qatkit.kernels import reference
 from qatkit.kernels.gpu import programs
 from qatkit.kernels.gpu.launch import Tiling, launch, over_tiles, tiling
-from qatkit.kernels.grid import Gradients, Grid, Quantized
+from qatkit.kernels.grid import Gradients, Grid, Quantized, checked_rules
 from qatkit.kernels.layout import BitMask, Layout, dense, dense_codes, finish_quantize, table_fields, with_strides
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
@@ -52,9 +52,11 @@ def _ends(grid: Grid) -> tuple[float, float]:
 
 
 def _rules(grid: Grid, cut: Tiling) -> dict[str, Any]:
+    checked_rules(grid.levels, grid.rounding, grid.inside)
     return {
         "WALK": cut.walk,
         "AFFINE": grid.is_affine,
+        "LEVELS": grid.levels,
         "ROUNDING": grid.rounding,
         "INSIDE": grid.inside,
         "CLIP": bool(grid.clip),

@@ -34,6 +34,7 @@ def quantize(
     chunks: tl.tensor,
     WALK: tl.constexpr,
     AFFINE: tl.constexpr,
+    LEVELS: tl.constexpr,
     ROUNDING: tl.constexpr,
     INSIDE: tl.constexpr,
     CLIP: tl.constexpr,
@@ -46,7 +47,7 @@ def quantize(
     scale, lo, hi, shift, gain, step, low, high = load_levels(table, zeros, groups, qmin, qmax, group, known, AFFINE)
     x = tl.load(source + offsets, mask=exists, other=0.0).to(tl.float32)
     c, _v, q, _inside, _below, _above, passes = evaluate(
-        x, scale, lo, hi, shift, gain, low, high, floor, ceiling, AFFINE, ROUNDING, INSIDE, CLIP
+        x, scale, lo, hi, shift, gain, low, high, floor, ceiling, AFFINE, LEVELS, ROUNDING, INSIDE, CLIP
     )
     tl.store(target + offsets, level(q, step, shift, AFFINE).to(target.dtype.element_ty), mask=exists)
     if bits is not None:
@@ -142,6 +143,7 @@ def gradients(
     chunks: tl.tensor,
     WALK: tl.constexpr,
     AFFINE: tl.constexpr,
+    LEVELS: tl.constexpr,
     ROUNDING: tl.constexpr,
     INSIDE: tl.constexpr,
     CLIP: tl.constexpr,
@@ -156,7 +158,7 @@ def gradients(
     x = tl.load(source + offsets, mask=exists, other=0.0).to(tl.float32)
     g = tl.load(incoming + offsets, mask=exists, other=0.0).to(tl.float32)
     _c, v, q, inside, below, above, passes = evaluate(
-        x, scale, lo, hi, shift, gain, low, high, floor, ceiling, AFFINE, ROUNDING, INSIDE, CLIP
+        x, scale, lo, hi, shift, gain, low, high, floor, ceiling, AFFINE, LEVELS, ROUNDING, INSIDE, CLIP
     )
     tl.store(target + offsets, times(g, passes).to(target.dtype.element_ty), mask=exists)
     residual = tl.sum(tl.where(exists, g * tl.where(inside, q - v, q), 0.0), AXIS)
