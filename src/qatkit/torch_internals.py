@@ -1,5 +1,7 @@
 """Every use of PyTorch's private API. Each has a test that fails when a release of PyTorch changes it."""
 
+import ctypes
+import inspect
 import sys
 import types
 from collections import OrderedDict
@@ -48,33 +50,48 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return ``function.apply`` without functorch's bookkeeping, which takes longer than a small tensor's kernel."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 _REENTRANT = checkpoint.CheckpointFunction.forward.__code__
+# Where torch has moved the work out of ``checkpoint`` to a place not known here, no holder is found, and that raises.
+_CHECKPOINT = inspect.unwrap(getattr(checkpoint, "_checkpoint_impl", checkpoint.checkpoint)).__code__
 
 
 def running_checkpoints(boundary: types.CodeType, depth: int) -> Iterator[tuple[Any, str]]:
     """Yield, for each checkpoint on the stack, the object and its attribute that hold what backward will rerun.
 
-    The search ends at the ``depth``-th frame that runs ``boundary``.
+    The search ends at the ``depth``-th frame that runs ``boundary``. A checkpoint whose holder is not found raises.
     """
     frame: types.FrameType | None = sys._getframe(1)
+    reentrant = False  # Whether the next checkpoint outward has shown its holder already.
     while frame is not None and depth:
         depth -= frame.f_code is boundary
-        holder, attribute = None, "recompute_fn"
         if frame.f_code is _REENTRANT:
-            holder, attribute = frame.f_locals.get("ctx"), "run_function"
-        elif frame.f_code.co_filename == _REENTRANT.co_filename and "gen" in frame.f_locals:
-            generator = getattr(frame.f_locals["gen"], "gi_frame", None)
-            holder = generator and generator.f_locals.get("new_frame")
-        else:
-            frame = frame.f_back
-            continue
-        if not hasattr(holder, attribute):
-            raise QuantizationError(f"qatkit can't follow the checkpoints of torch {torch.__version__}; upgrade qatkit")
-        yield holder, attribute
+            reentrant = True
+            yield _holding(frame.f_locals.get("ctx"), "run_function")
+        elif frame.f_code is _CHECKPOINT:
+            generator = frame.f_locals.get("gen")
+            if generator is None and reentrant:
+                reentrant = False
+            elif not getattr(generator, "gi_running", False):  # It runs only before and after the function does.
+                suspended = getattr(generator, "gi_frame", None)
+                yield _holding(suspended and suspended.f_locals.get("new_frame"), "recompute_fn")
         frame = frame.f_back
 
 
+def _holding(holder: Any, attribute: str) -> tuple[Any, str]:
+    if not hasattr(holder, attribute):
+        raise QuantizationError(f"qatkit can't follow the checkpoints of torch {torch.__version__}; upgrade qatkit")
+    return holder, attribute
+
+
 # Tensors.
+
+is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+is_functionalized = torch._is_functional_tensor
 
 
 def version(x: Tensor) -> int:
@@ -89,6 +106,13 @@ def base(x: Tensor) -> Tensor | None:
 
 def storage_id(x: Tensor) -> int:
     return x.untyped_storage()._cdata
+
+
+def owns_storage(x: Tensor) -> bool:
+    """Whether ``x`` is no view, and no other tensor uses its memory."""
+    # The count is kept in C++, whatever Python counts. One use is x's, and one that of the storage's Python object.
+    storage = x.untyped_storage()
+    return not x._is_view() and torch._C._storage_Use_Count(storage._cdata) <= 2
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -131,6 +155,16 @@ def hook_tables(module: nn.Module) -> "list[OrderedDict[int, Any]]":
     ]  # type: ignore[list-item]
 
 
+def convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Run ``conv`` with another weight and bias, and without its hooks."""
+    return conv._conv_forward(x, weight, bias)
+
+
+def explicit_padding(conv: nn.Conv2d) -> list[int]:
+    """Return the layer's padding as ``F.pad`` takes it."""
+    return conv._reversed_padding_repeated_twice
+
+
 def refresh_recurrent(module: nn.RNNBase) -> None:
     """Have a recurrent layer look up its weights again."""
     module._init_flat_weights()  # type: ignore[no-untyped-call]
@@ -155,6 +189,10 @@ open_attention = types.FunctionType(
 
 # Tracers.
 
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+in_functorch_transform = torch._C._are_functorch_transforms_active
+is_jit_tracing = torch._C._is_tracing  # ``torch.jit.is_tracing`` adds two Python calls.
+
 
 def is_exporting() -> bool:
     """In torch 2.11, ``torch.compiler.is_exporting()`` is true under ``torch.compile`` as well."""
@@ -170,3 +208,14 @@ def constant_result(function: Function) -> Function:
 def assume(condition: Any) -> None:
     """Tell ``torch.export`` that a condition on sizes holds."""
     torch._check(condition)
+
+
+# Threads.
+
+
+def openmp_parallel() -> Any:
+    """Return ``GOMP_parallel`` of the OpenMP runtime that PyTorch's operators run on, or None if there is none."""
+    try:
+        return ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None

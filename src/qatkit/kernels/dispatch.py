@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qatkit.errors import QuantizationWarning, first_line
 from qatkit.kernels import reference
+from qatkit.torch_internals import dispatch_mode_count, is_functionalized, is_functorch_wrapped, is_jit_tracing
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _fused = os.environ.get("QATKIT_KERNELS", "fused") != "reference"
@@ -59,8 +60,8 @@ def has_memory(x: Tensor) -> bool:
         and x.layout == torch.strided
         and not x.is_nested
         and not x.is_neg()
-        and not torch._C._functorch.is_functorch_wrapped_tensor(x)
-        and not torch._is_functional_tensor(x)
+        and not is_functorch_wrapped(x)
+        and not is_functionalized(x)
         and (x.data_ptr() != 0 or x.numel() == 0)
     )
 
@@ -89,4 +90,4 @@ def _gpu_backend_for(x: Tensor, others: tuple[Tensor | None, ...], dtype: torch.
 
 def is_traced() -> bool:
     """Whether something is recording operators, and would miss a kernel that is called directly."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return torch.compiler.is_compiling() or dispatch_mode_count() > 0 or is_jit_tracing()

@@ -11,8 +11,9 @@ from qatkit.kernels import library, reference
 from qatkit.kernels.codes import Codes, fits_a_byte
 from qatkit.kernels.dispatch import backend_for, has_memory, is_traced
 from qatkit.kernels.grid import Gradients, Grid, Quantized
-from qatkit.kernels.layout import BitMask, holders
+from qatkit.kernels.layout import BitMask
 from qatkit.kernels.ownership import is_sole_holder, references
+from qatkit.torch_internals import bare_apply, in_functorch_transform, owns_storage
 
 _WORTH_OVERWRITING = 1 << 14
 
@@ -27,7 +28,7 @@ def fake_quantize(
     """
     if has_torch_function_unary(x):  # One call to a TorchFunctionMode, which is how export finds hand-placed layers.
         return handle_torch_function(fake_quantize, (x,), x, grid, inplace=inplace, seen=seen, codes=codes)
-    if is_traced() or torch._C._are_functorch_transforms_active():
+    if is_traced() or in_functorch_transform():
         if seen is not None:
             observe(x if grid.clip is None else x.clamp(*grid.clip), seen)
         y = torch.ops.qatkit.fake_quantize(x.clone() if inplace else x, *library.flatten(grid))
@@ -105,7 +106,7 @@ class _Learned(torch.autograd.Function):
             ctx.save_for_backward(x, scale, zero, shift)
             return work.run(x).values
         ctx.mark_dirty(x)
-        if not has_memory(x) or x._is_view() or holders(x.untyped_storage()) > 2:
+        if not (has_memory(x) and owns_storage(x)):
             ctx.save_for_backward(x.clone(), scale, zero, shift)
             return work.run(x).values
         # Nothing else sees x's memory, so backward keeps that and x moves into the result's, without a copy.
@@ -125,9 +126,7 @@ class _Learned(torch.autograd.Function):
         return *(r if need else None for r, need in zip(results, ctx.needs_input_grad, strict=False)), None
 
 
-# Function.apply spends longer on functorch's bookkeeping than a small tensor's kernel takes.
-_apply_fixed = super(torch.autograd.Function, _Fixed).apply  # type: ignore[misc]
-_apply_learned = super(torch.autograd.Function, _Learned).apply  # type: ignore[misc]
+_apply_fixed, _apply_learned = bare_apply(_Fixed), bare_apply(_Learned)
 
 
 def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:

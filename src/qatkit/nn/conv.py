@@ -1,11 +1,13 @@
 """The quantized convolutions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from qatkit.errors import QuantizationError
 from qatkit.nn.wrapper import WeightedWrapper
+from qatkit.torch_internals import explicit_padding
 
 _GEOMETRY = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups")
 
@@ -28,10 +30,13 @@ class QuantizedConv2D(_Convolution):
     """A ``torch.nn.Conv2d`` with a quantized input and weight. The input is padded after it is quantized."""
 
     _wraps = nn.Conv2d
-    _settings = (*_GEOMETRY, "padding_mode", "_reversed_padding_repeated_twice")
+    _settings = (*_GEOMETRY, "padding_mode")
 
     padding_mode: str
-    _reversed_padding_repeated_twice: list[int]
+
+    def _adopt(self, layer: Any) -> None:
+        super()._adopt(layer)
+        self._reversed_padding_repeated_twice = explicit_padding(layer)
 
     def forward(self, x: Tensor) -> Tensor:
         x, weight = self._operands(x, -3, self.in_channels)

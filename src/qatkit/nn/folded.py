@@ -15,6 +15,7 @@ from qatkit.ops.mindspore.fold_weights import WeightCorrection
 from qatkit.ops.mindspore.minmax import range_grid
 from qatkit.ops.mindspore.ranges import updated_range
 from qatkit.ops.mindspore.state import snapshot
+from qatkit.torch_internals import convolve
 
 _NAME = "Conv2dBnFoldQuant"
 _FIRST_BOUND = 6.0
@@ -82,13 +83,13 @@ class Conv2dBnFoldQuant(nn.Module):
         if x.dim() != 4 or x.shape[1] != self.conv.in_channels:
             raise QuantizationError(f"{_NAME}: x must be [N, {self.conv.in_channels}, H, W], not {list(x.shape)}")
         if not self.training:
-            return self.conv._conv_forward(x, *self.folded())
+            return convolve(self.conv, x, *self.folded())
         live = snapshot(self.step) < self.freeze_bn
         # Where the step can't be read, as under torch.compile, both convolutions run and tensors pick the result.
         if self.bn.training and x.shape[0] != 0 and (not readable(live) or live):
             y = self._with_batch_statistics(x, live)
         else:
-            y = self.conv._conv_forward(x, *self._fold(training=True))
+            y = convolve(self.conv, x, *self._fold(training=True))
         self.step.add_(1)
         return y
 
@@ -122,11 +123,11 @@ class Conv2dBnFoldQuant(nn.Module):
         assert count is not None
         # Without a momentum PyTorch weighs all batches alike.
         kept = count.to(kernels.widen(mean).dtype) / (count + 1) if bn.momentum is None else 1 - bn.momentum
-        measured = conv._conv_forward(x, conv.weight, conv.bias)
+        measured = convolve(conv, x, conv.weight, conv.bias)
         batch_mean, batch_std, old_mean, old_std = track_statistics(measured, mean, variance, live, kept, bn.eps)
         count.add_(live)
         bias = None if conv.bias is None else WeightCorrection.apply(conv.bias, gamma, old_std, (conv.out_channels,))
-        y = conv._conv_forward(x, self._weight(gamma, old_std, training=True), bias)
+        y = convolve(conv, x, self._weight(gamma, old_std, training=True), bias)
         return OutputCorrection.apply(y, beta, gamma, batch_std, batch_mean, old_std, old_mean, live)
 
     def _weight(self, gamma: Tensor, std: Tensor, *, training: bool) -> Tensor:

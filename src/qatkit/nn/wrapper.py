@@ -74,7 +74,7 @@ class WeightedWrapper(nn.Module):
                 quantizer.to(self.weight.device)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)}" for name in self._settings if not name.startswith("_"))
+        return ", ".join(f"{name}={getattr(self, name)}" for name in self._settings)
 
     def _adopt(self, layer: Any) -> None:
         owner = type(self).__name__

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qatkit.kernels.layout import Layout
+from qatkit.torch_internals import openmp_parallel
 
 CHUNK = 16384
 """The most elements of one row in an item. A multiple of the vector width, so that items never share a mask word."""
@@ -85,9 +86,8 @@ def _team() -> Callable[[Any, Any, int], None]:
     PyTorch's own OpenMP team is the first choice. Its workers spin between operators, so a second pool such as
     Numba's would compete with them for the cores; and Numba's pools abort after a fork or on concurrent callers.
     """
-    try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (OSError, AttributeError):
+    parallel = openmp_parallel()
+    if parallel is None:
         return _python_threads
     parallel.argtypes, parallel.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
     # The whole team wakes, however few shares there are: OpenMP would rebuild it for each change of size.

@@ -249,11 +249,12 @@ def view(_: Any, address: Any, size: Any, dtype: Any) -> Any:
     array_type = types.Array(dtype.instance_type, 1, "C")
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        array = context.make_array(array_type)(context, builder)
+        slot = cgutils.alloca_once(builder, context.get_value_type(array_type), zfill=True)
+        array = context.make_array(array_type)(context, builder, ref=slot)
         itemsize = ir.IntType(64)(array_type.dtype.bitwidth // 8)
         data = builder.inttoptr(args[0], array.data.type)
         context.populate_array(array, data=data, shape=[args[1]], strides=[itemsize], itemsize=itemsize, meminfo=None)
-        return array._getvalue()
+        return builder.load(slot)
 
     return array_type(types.int64, types.int64, dtype), emit
 
