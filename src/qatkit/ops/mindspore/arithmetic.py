@@ -1,6 +1,7 @@
 """Small tensor helpers that keep precision and autograd the same in every operator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,12 @@ EPSILON = 2.0**-23
 """The least step that ULQ, ARQ and IFMR accept."""
 
 
-def spread(x: Tensor, shape: Sequence[int], *vectors: Tensor) -> list[Tensor]:
+def along(x: Tensor, axis: int = 1) -> tuple[int, ...]:
+    """Return the shape in which a vector broadcasts along an axis of ``x``, by default that of the channels."""
+    return (x.shape[axis], *[1] * (x.dim() - axis - 1))
+
+
+def shaped(x: Tensor, shape: Sequence[int], *vectors: Tensor) -> list[Tensor]:
     """Return ``vectors`` in ``shape`` and in the type that the arithmetic on ``x`` runs in."""
     dtype = kernels.arithmetic_dtype(x)
     return [vector.to(dtype).reshape(shape) for vector in vectors]
@@ -24,13 +30,18 @@ def total(x: Tensor, groups: Sequence[int]) -> Tensor:
 
 
 def like(values: Tensor, vector: Tensor) -> Tensor:
-    """Undo ``spread``: return ``values`` in the shape and type of ``vector``."""
+    """Undo ``shaped``: return ``values`` in the shape and type of ``vector``."""
     return values.reshape(vector.shape).to(vector.dtype)
 
 
 def divide(x: Tensor, number: float) -> Tensor:
     """Return ``x / number``. On a GPU, PyTorch would multiply by a plain number's reciprocal, which moves ties."""
     return x / x.new_full((), number)
+
+
+def step_between(low: Tensor, high: Tensor, steps: int) -> Tensor:
+    """Return the scale of a grid that goes from ``low`` to ``high`` in this many steps."""
+    return divide(high - low, steps)
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
@@ -49,3 +60,20 @@ def with_zero_gradients(y: Tensor, *inputs: Tensor) -> Tensor:
 def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
     """Run the backward kernel; for a second derivative, the one that autograd can see through."""
     return (reference.gradients if needs_gradient(g) else kernels.gradients)(g.to(x.dtype), x, grid)
+
+
+def differentiable(formula: Callable[..., Tensor], derivatives: Callable[..., tuple[Tensor, ...]]) -> Any:
+    """Make a Function of ``formula(x, a, b, settings)``. ``derivatives`` takes g first, and may leave b's out."""
+
+    class Formula(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, settings: tuple[Any, ...]) -> Tensor:
+            ctx.save_for_backward(x, a, b)
+            ctx.settings = settings
+            return formula(x, a, b, settings)
+
+        @staticmethod
+        def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+            return (*derivatives(g, *ctx.saved_tensors, ctx.settings), None, None)[:4]
+
+    return Formula

@@ -9,7 +9,7 @@ from qatkit import kernels
 from qatkit.errors import QuantizationError
 from qatkit.kernels import Grid
 from qatkit.ops.checks import check_ordered, check_tensor
-from qatkit.ops.mindspore.arithmetic import EPSILON, divide, spread, with_zero_gradients
+from qatkit.ops.mindspore.arithmetic import EPSILON, divide, shaped, with_zero_gradients
 from qatkit.ops.mindspore.operator import Operator, bits_among
 
 
@@ -40,7 +40,7 @@ class WtsARQ(Operator):
             )
         self._expect(w, w_min.shape, w_max=w_max)
         check_ordered(self.name, "w_min", w_min, "w_max", w_max)
-        low, high = spread(w, w_min.shape, w_min.detach().clamp_max(0), w_max.detach().clamp_min(0))
+        low, high = shaped(w, w_min.shape, w_min.detach().clamp_max(0), w_max.detach().clamp_min(0))
         if self.offset_flag:
             scale = high * (1 / 255) - low * (1 / 255)
         else:

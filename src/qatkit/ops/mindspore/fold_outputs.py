@@ -8,14 +8,14 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.errors import QuantizationError
-from qatkit.ops.mindspore.arithmetic import like, spread, total, with_zero_gradients
-from qatkit.ops.mindspore.fold_statistics import FoldOperator, always, channels
+from qatkit.ops.mindspore.arithmetic import along, like, shaped, total, with_zero_gradients
+from qatkit.ops.mindspore.fold_statistics import FoldOperator, always
 from qatkit.ops.mindspore.operator import Check
 
 
 def _in_force(x: Tensor, live: Tensor, *statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Given σb, μb, σr and μr, return the mean and deviation to normalize by, and σr."""
-    batch_std, batch_mean, running_std, running_mean = spread(x, channels(x), *statistics)
+    batch_std, batch_mean, running_std, running_mean = shaped(x, along(x), *statistics)
     return torch.where(live, batch_mean, running_mean), torch.where(live, batch_std, running_std), running_std
 
 
@@ -25,7 +25,7 @@ def _rescaled(x: Tensor, live: Tensor, std: Tensor, running_std: Tensor) -> Tens
 
 def _sums(g: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     g = kernels.widen(g)
-    return total(g, channels(x)), total(g * x, channels(x))
+    return total(g, along(x)), total(g * x, along(x))
 
 
 def _gradients(
@@ -33,7 +33,7 @@ def _gradients(
 ) -> tuple[Tensor, ...]:
     """Return the gradients of σb, μb, beta, gamma and x, given Σ g and Σ g·x."""
     mean, std, running_std = _in_force(g, live, *statistics)
-    a, b, weight = spread(g, channels(g), *sums, gamma)
+    a, b, weight = shaped(g, along(g), *sums, gamma)
     return (
         like(torch.where(live, (a * weight * mean - b * running_std) / (std * std), 0), statistics[0]),
         like(torch.where(live, -a * weight / std, 0), statistics[1]),
@@ -61,7 +61,7 @@ class OutputCorrection(torch.autograd.Function):
         statistics = batch_std, batch_mean, running_std, running_mean
         ctx.save_for_backward(x, gamma, live, *statistics)
         mean, std, running_std = _in_force(x, live, *statistics)
-        beta, gamma = spread(x, channels(x), beta, gamma)
+        beta, gamma = shaped(x, along(x), beta, gamma)
         y = _rescaled(x, live, std, running_std).add_(beta) - gamma * mean / std
         return kernels.narrow(y, x.dtype)
 
@@ -73,10 +73,12 @@ class OutputCorrection(torch.autograd.Function):
 
 
 @dataclass(eq=False)
-class BatchNormFold2(FoldOperator):
-    """``(x, beta, gamma, σb, μb, σr, μr, global_step) → y``. Each deviation comes before its mean."""
-
+class _Output(FoldOperator):
     freeze_bn: int = 0
+
+
+class BatchNormFold2(_Output):
+    """``(x, beta, gamma, σb, μb, σr, μr, global_step) → y``. Each deviation comes before its mean."""
 
     def __call__(
         self,
@@ -96,11 +98,8 @@ class BatchNormFold2(FoldOperator):
         return with_zero_gradients(y, running_std, running_mean)
 
 
-@dataclass(eq=False)
-class BatchNormFold2D(FoldOperator):
+class BatchNormFold2D(_Output):
     """``(x, beta, gamma, σb, μb, σr) → y``. It never freezes."""
-
-    freeze_bn: int = 0
 
     def __call__(
         self, x: Tensor, beta: Tensor, gamma: Tensor, batch_std: Tensor, batch_mean: Tensor, running_std: Tensor
@@ -111,11 +110,8 @@ class BatchNormFold2D(FoldOperator):
         return with_zero_gradients(y, running_std)
 
 
-@dataclass(eq=False)
-class BatchNormFold2Grad(FoldOperator):
+class BatchNormFold2Grad(_Output):
     """``(g, x, gamma, σb, μb, σr, μr, global_step) → (dσb, dμb, dbeta, dgamma, dx)``."""
-
-    freeze_bn: int = 0
 
     def __call__(
         self,

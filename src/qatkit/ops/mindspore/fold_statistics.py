@@ -10,14 +10,9 @@ from torch import Tensor
 from qatkit import kernels
 from qatkit.errors import QuantizationError
 from qatkit.ops.checks import check_tensor
-from qatkit.ops.mindspore.arithmetic import like, spread, with_zero_gradients
+from qatkit.ops.mindspore.arithmetic import along, like, shaped, with_zero_gradients
 from qatkit.ops.mindspore.operator import Operator
 from qatkit.ops.mindspore.state import snapshot
-
-
-def channels(x: Tensor) -> tuple[int, ...]:
-    """Return the shape in which a vector broadcasts along axis 1 of ``x``."""
-    return (x.shape[1], *[1] * (x.dim() - 2))
 
 
 def _count(x: Tensor) -> int:
@@ -34,7 +29,7 @@ def deviation(variance: Tensor, epsilon: float) -> Tensor:
 
 
 def _gradient(dmean: Tensor, dstd: Tensor, x: Tensor, mean: Tensor, std: Tensor, live: Tensor) -> Tensor:
-    dmean, dstd, mean, std = spread(x, channels(x), dmean, dstd, mean, std)
+    dmean, dstd, mean, std = shaped(x, along(x), dmean, dstd, mean, std)
     return torch.where(live, (dmean + dstd * (kernels.widen(x) - mean) / std) / _count(x), 0).to(x.dtype)
 
 
@@ -65,7 +60,7 @@ def _fold(
     batch_mean, batch_variance = moments
     n = _count(x)
     mean, variance = snapshot(mean), snapshot(variance)
-    old_mean, old_variance = spread(x, (-1,), mean, variance)
+    old_mean, old_variance = shaped(x, (-1,), mean, variance)
     unbiased = batch_variance * (n / (n - 1) if n > 1 else 0)
     return (
         *_BatchStatistics.apply(x, like(batch_mean, mean), like(deviation(batch_variance, epsilon), variance), live),
@@ -147,7 +142,7 @@ class BatchNormFoldD(_Statistics):
         self, x: Tensor, x_sum: Tensor, x_square_sum: Tensor, mean: Tensor, variance: Tensor
     ) -> tuple[Tensor, ...]:
         self._check(x, x_sum=x_sum, x_square_sum=x_square_sum, mean=mean, variance=variance)
-        first, second = (sums / _count(x) for sums in spread(x, (-1,), x_sum.detach(), x_square_sum.detach()))
+        first, second = (sums / _count(x) for sums in shaped(x, (-1,), x_sum.detach(), x_square_sum.detach()))
         results = _fold(x, (first, second - first * first), mean, variance, always(x), self.momentum, self.epsilon)
         batch = [with_zero_gradients(result, x_sum, x_square_sum, mean, variance) for result in results[:2]]
         return x.clone(), *batch, *results[2:]

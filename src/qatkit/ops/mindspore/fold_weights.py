@@ -1,18 +1,16 @@
 """Batch-norm folding, second part: scaling a weight by gamma over the running standard deviation."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from qatkit import kernels
-from qatkit.ops.mindspore.arithmetic import like, spread, total, with_zero_gradients
+from qatkit.ops.mindspore.arithmetic import differentiable, like, shaped, total, with_zero_gradients
 from qatkit.ops.mindspore.operator import Operator
 
 
 def _scaled(x: Tensor, k: Tensor, std: Tensor, groups: tuple[int, ...]) -> Tensor:
-    k, std = spread(x, groups, k, std)
+    k, std = shaped(x, groups, k, std)
     return kernels.narrow(kernels.widen(x) * k / std, x.dtype)
 
 
@@ -20,24 +18,13 @@ def _gradients(
     g: Tensor, x: Tensor, k: Tensor, std: Tensor, groups: tuple[int, ...], reduce: bool = True
 ) -> tuple[Tensor, Tensor]:
     products = kernels.widen(g) * kernels.widen(x)
-    (divisor,) = spread(x, groups, std)
+    (divisor,) = shaped(x, groups, std)
     dk = like(total(products, groups) / divisor, k) if reduce else (products / divisor).to(x.dtype)
     return _scaled(g, k, std, groups).to(x.dtype), dk
 
 
-class WeightCorrection(torch.autograd.Function):
-    """Returns ``x·k/std``, with gradients for x and k."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, k: Tensor, std: Tensor, groups: tuple[int, ...]) -> Tensor:
-        ctx.save_for_backward(x, k, std)
-        ctx.groups = groups
-        return _scaled(x, k, std, groups)
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        x, k, std = ctx.saved_tensors
-        return *_gradients(g, x, k, std, ctx.groups), None, None
+WeightCorrection = differentiable(_scaled, _gradients)
+"""``x·k/std``, with gradients for x and k."""
 
 
 @dataclass(eq=False)
@@ -47,8 +34,7 @@ class CorrectionMul(Operator):
     channel_axis: int = 0
 
     def __call__(self, x: Tensor, k: Tensor, running_std: Tensor) -> Tensor:
-        groups = self._groups(x)
-        self._expect(x, groups[:1], k=k, running_std=running_std)
+        groups = self._groups(x, k=k, running_std=running_std)
         return with_zero_gradients(WeightCorrection.apply(x, k, running_std.detach(), groups), running_std)
 
 
@@ -60,8 +46,7 @@ class CorrectionMulGrad(Operator):
     reduce: bool = field(default=True, kw_only=True)
 
     def __call__(self, g: Tensor, x: Tensor, k: Tensor, running_std: Tensor) -> tuple[Tensor, Tensor]:
-        groups = self._groups(x)
-        self._expect(x, groups[:1], k=k, running_std=running_std)
+        groups = self._groups(x, k=k, running_std=running_std)
         self._expect(x, x.shape, g=g)
         return _gradients(g, x, k, running_std, groups, self.reduce)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from qatkit import kernels
 from qatkit.errors import QuantizationError
 from qatkit.ops.checks import check_ordered, check_tensor
-from qatkit.ops.mindspore.arithmetic import EPSILON, divide, spread
+from qatkit.ops.mindspore.arithmetic import EPSILON, divide, shaped, step_between
 from qatkit.ops.mindspore.arq import signed_grid, signed_offset
 from qatkit.ops.mindspore.operator import Operator
 
@@ -30,7 +30,7 @@ class IFMR(Operator):
     def __call__(self, data: Tensor, data_min: Tensor, data_max: Tensor, cumsum: Tensor) -> tuple[Tensor, Tensor]:
         self._check(data, data_min, data_max, cumsum)
         data = kernels.widen(data.detach())
-        low, high = spread(data, (), data_min.detach(), data_max.detach())
+        low, high = shaped(data, (), data_min.detach(), data_max.detach())
         scales, offsets = self._candidates(data, low, high, cumsum)
         errors = [
             (kernels.fake_quantize(data, signed_grid(scale, offset)) - data).square_().sum()
@@ -63,5 +63,5 @@ class IFMR(Operator):
         if not self.with_offset:
             return divide(factors * torch.maximum(top.abs(), bottom.abs()), 127), torch.zeros_like(factors)
         bottom = bottom.clamp_max(0)
-        scales = divide(factors * top.clamp_min(0) - bottom, 255)
+        scales = step_between(bottom, factors * top.clamp_min(0), 255)
         return scales, signed_offset(bottom, scales)

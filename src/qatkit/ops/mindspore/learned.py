@@ -1,7 +1,6 @@
 """Fake quantization with a learned clipping bound, ``alpha``, and ``quant_max`` steps between it and zero."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +9,24 @@ from qatkit import kernels
 from qatkit.errors import QuantizationError
 from qatkit.kernels import Grid
 from qatkit.ops.checks import check_tensor, readable
-from qatkit.ops.mindspore.arithmetic import gradients, like, needs_gradient, spread, total, with_zero_gradients
+from qatkit.ops.mindspore.arithmetic import (
+    differentiable,
+    gradients,
+    like,
+    needs_gradient,
+    shaped,
+    total,
+    with_zero_gradients,
+)
 from qatkit.ops.mindspore.operator import Operator
 
 _LEAST_ALPHA = 1e-6
+_Settings = tuple[tuple[int, ...], bool]  # The shape in which alpha broadcasts, and neg_trunc.
 
 
-def _grid(x: Tensor, alpha: Tensor, quant_max: Tensor, groups: tuple[int, ...], neg_trunc: bool) -> Grid:
-    (bound,), (top,) = spread(x, groups, alpha.detach()), spread(x, (1,), quant_max.detach())
+def _grid(x: Tensor, alpha: Tensor, quant_max: Tensor, settings: _Settings) -> Grid:
+    groups, neg_trunc = settings
+    (bound,), (top,) = shaped(x, groups, alpha.detach()), shaped(x, (1,), quant_max.detach())
     bound = bound.masked_fill(bound.abs() < _LEAST_ALPHA, _LEAST_ALPHA)
     other = torch.zeros_like(bound) if neg_trunc else -bound
     qmin, qmax = 0 if neg_trunc else kernels.round_by(-top, "up"), kernels.round_by(top, "up")
@@ -25,7 +34,7 @@ def _grid(x: Tensor, alpha: Tensor, quant_max: Tensor, groups: tuple[int, ...], 
     return Grid(bound, None, qmin, qmax, "up", "bounds", gain=top, step=bound / top, bounds=bounds)
 
 
-def _gradients(g: Tensor, x: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+def _grid_gradients(g: Tensor, x: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     """Return dx, and alpha's gradient in the shape of the grid's scale."""
     dx, residual, below, above = gradients(g, x, grid)
     assert grid.gain is not None
@@ -35,27 +44,24 @@ def _gradients(g: Tensor, x: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     return dx, (residual + (grid.gain - grid.qmax) * over - (grid.gain + grid.qmin) * under) / grid.gain
 
 
-class _LearnedBound(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, alpha: Tensor, quant_max: Tensor, settings: tuple[Any, ...]) -> Tensor:
-        ctx.save_for_backward(x, alpha, quant_max)
-        ctx.settings = settings
-        return kernels.fake_quantize(x, _grid(x, alpha, quant_max, *settings))
+def _gradients(g: Tensor, x: Tensor, alpha: Tensor, quant_max: Tensor, settings: _Settings) -> tuple[Tensor, Tensor]:
+    dx, dalpha = _grid_gradients(g, x, _grid(x, alpha, quant_max, settings))
+    return dx, like(dalpha, alpha)
 
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        x, alpha, quant_max = ctx.saved_tensors
-        dx, dalpha = _gradients(g, x, _grid(x, alpha, quant_max, *ctx.settings))
-        return dx, like(dalpha, alpha), None, None
+
+def _quantize(x: Tensor, alpha: Tensor, quant_max: Tensor, settings: _Settings) -> Tensor:
+    return kernels.fake_quantize(x, _grid(x, alpha, quant_max, settings))
+
+
+_LearnedBound = differentiable(_quantize, _gradients)
 
 
 class _LearnedScale(Operator):
     neg_trunc: bool
 
-    def _check(self, x: Tensor, alpha: Tensor, quant_max: Tensor) -> tuple[tuple[int, ...], bool]:
+    def _check(self, x: Tensor, alpha: Tensor, quant_max: Tensor) -> _Settings:
         """Check the inputs, and return the rest of the grid's arguments."""
-        groups = self._groups(x)
-        self._expect(x, groups[:1], alpha=alpha)
+        groups = self._groups(x, alpha=alpha)
         check_tensor(self.name, "quant_max", quant_max, device=x.device)
         if quant_max.numel() != 1:
             raise QuantizationError(f"{self.name}: quant_max must have one element, not shape {list(quant_max.shape)}")
@@ -79,7 +85,7 @@ class FakeLearnedScaleQuantPerLayer(_LearnedScale):
         elif needs_gradient(alpha):
             y = _LearnedBound.apply(x, alpha, quant_max.detach(), settings)
         else:
-            y = kernels.fake_quantize(x, _grid(x, alpha, quant_max, *settings))
+            y = _quantize(x, alpha, quant_max, settings)
         return with_zero_gradients(y, quant_max)
 
 
@@ -102,8 +108,7 @@ class FakeLearnedScaleQuantPerLayerGrad(_LearnedScale):
         self._expect(x, x.shape, g=g)
         if self._waits(self.quant_delay):
             return g.to(x.dtype, copy=True), torch.zeros_like(alpha)
-        dx, dalpha = _gradients(g, x, _grid(x, alpha, quant_max, *settings))
-        return dx, like(dalpha, alpha)
+        return _gradients(g, x, alpha, quant_max, settings)
 
 
 @dataclass(eq=False)
@@ -120,9 +125,9 @@ class FakeLearnedScaleQuantPerLayerGradD(_LearnedScale):
     neg_trunc: bool = False
 
     def __call__(self, g: Tensor, x: Tensor, alpha: Tensor, quant_max: Tensor) -> tuple[Tensor, Tensor]:
-        grid = _grid(x, alpha, quant_max, *self._check(x, alpha, quant_max))
+        grid = _grid(x, alpha, quant_max, self._check(x, alpha, quant_max))
         self._expect(x, x.shape, g=g)
-        dx, terms = _gradients(g, x, grid.map(lambda field: field.expand(x.shape)))
+        dx, terms = _grid_gradients(g, x, grid.map(lambda field: field.expand(x.shape)))
         return dx, terms.to(x.dtype)
 
 

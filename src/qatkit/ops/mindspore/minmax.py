@@ -9,7 +9,7 @@ from torch import Tensor
 from qatkit import kernels
 from qatkit.kernels import Grid
 from qatkit.ops.checks import check_ordered
-from qatkit.ops.mindspore.arithmetic import divide, gradients, spread, with_zero_gradients
+from qatkit.ops.mindspore.arithmetic import gradients, shaped, step_between, with_zero_gradients
 from qatkit.ops.mindspore.operator import Operator, bits_among
 
 
@@ -17,12 +17,12 @@ def range_grid(
     x: Tensor, groups: Sequence[int], low: Tensor, high: Tensor, bits: int, narrow_range: bool, symmetric: bool = False
 ) -> Grid:
     """Return the grid for ``x`` that is as wide as the range and has a level at zero. No width leaves only zero."""
-    low, high = spread(x, groups, low.detach(), high.detach())
+    low, high = shaped(x, groups, low.detach(), high.detach())
     if symmetric:
         high = torch.maximum(-low, high)
         low = -high
     qmin, qmax = int(narrow_range), 2**bits - 1
-    step = divide(high - low, qmax - qmin)
+    step = step_between(low, high, qmax - qmin)
     scale = step.masked_fill(step == 0, 1)
     zero = kernels.round_by((qmin - low / scale).clamp(qmin, qmax), "up")
     lo, hi = (qmin - zero) * step, (qmax - zero) * step
@@ -36,8 +36,7 @@ class _FakeQuant(Operator):
     narrow_range: bool
 
     def _grid(self, x: Tensor, low: Tensor, high: Tensor) -> Grid:
-        groups = self._groups(x)
-        self._expect(x, groups[:1], min=low, max=high)
+        groups = self._groups(x, min=low, max=high)
         check_ordered(self.name, "min", low, "max", high)
         return range_grid(x, groups, low, high, self.num_bits, self.narrow_range, self.symmetric)
 

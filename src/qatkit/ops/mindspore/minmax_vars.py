@@ -3,18 +3,19 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from qatkit import kernels
 from qatkit.checks import check_integer
 from qatkit.kernels import Grid
 from qatkit.ops.checks import check_ordered, check_tensor
-from qatkit.ops.mindspore.arithmetic import gradients, like, needs_gradient
+from qatkit.ops.mindspore.arithmetic import differentiable, gradients, like, needs_gradient
 from qatkit.ops.mindspore.minmax import range_grid
 from qatkit.ops.mindspore.operator import Check, Operator
+
+_Settings = tuple[tuple[int, ...], int, bool]  # The shape in which the range broadcasts, num_bits and narrow_range.
 
 
 @dataclass(eq=False)
@@ -24,8 +25,8 @@ class _Vars(Operator):
     num_bits: int = 8
     narrow_range: bool = False
 
-    def _check(self, x: Tensor, low: Tensor, high: Tensor) -> tuple[int, ...]:
-        """Check the inputs, and return the shape in which the range broadcasts to ``x``."""
+    def _check(self, x: Tensor, low: Tensor, high: Tensor) -> _Settings:
+        """Check the inputs, and return the rest of the grid's arguments."""
         groups = self._groups(x)
         check_tensor(self.name, "min", low)
         if self._per_channel:
@@ -34,10 +35,11 @@ class _Vars(Operator):
             groups = tuple(x.shape)
         self._expect(x, (math.prod(groups),), min=low, max=high)
         check_ordered(self.name, "min", low, "max", high)
-        return groups
+        return groups, self.num_bits, self.narrow_range
 
 
-def _grid(x: Tensor, low: Tensor, high: Tensor, groups: tuple[int, ...], bits: int, narrow_range: bool) -> Grid:
+def _grid(x: Tensor, low: Tensor, high: Tensor, settings: _Settings) -> Grid:
+    groups, bits, narrow_range = settings
     grid = range_grid(x, groups, low, high, bits, narrow_range)
     assert grid.bounds is not None
     # A range of (0, 0) counts as not set yet, and stops no gradient.
@@ -46,31 +48,25 @@ def _grid(x: Tensor, low: Tensor, high: Tensor, groups: tuple[int, ...], bits: i
     return grid._replace(bounds=(lo.masked_fill(unset, -math.inf), hi.masked_fill(unset, math.inf)))
 
 
-def _gradients(g: Tensor, x: Tensor, low: Tensor, high: Tensor, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
-    found = gradients(g, x, _grid(x, low, high, *settings))
+def _gradients(g: Tensor, x: Tensor, low: Tensor, high: Tensor, settings: _Settings) -> tuple[Tensor, Tensor, Tensor]:
+    found = gradients(g, x, _grid(x, low, high, settings))
     return found.input, like(found.below, low), like(found.above, high)
 
 
-class _LearnedRange(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, low: Tensor, high: Tensor, settings: tuple[Any, ...]) -> Tensor:
-        ctx.save_for_backward(x, low, high)
-        ctx.settings = settings
-        return kernels.fake_quantize(x, _grid(x, low, high, *settings))
+def _quantize(x: Tensor, low: Tensor, high: Tensor, settings: _Settings) -> Tensor:
+    return kernels.fake_quantize(x, _grid(x, low, high, settings))
 
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return *_gradients(g, *ctx.saved_tensors, *ctx.settings), None
+
+_LearnedRange = differentiable(_quantize, _gradients)
 
 
 class FakeQuantWithMinMaxVars(_Vars):
     """``(x, min, max) → y``, with one range, or one for each element of the flattened x."""
 
     def __call__(self, x: Tensor, min: Tensor, max: Tensor) -> Tensor:
-        settings = self._check(x, min, max), self.num_bits, self.narrow_range
-        if needs_gradient(min, max):
-            return _LearnedRange.apply(x, min, max, settings)
-        return kernels.fake_quantize(x, _grid(x, min, max, *settings))
+        settings = self._check(x, min, max)
+        quantize = _LearnedRange.apply if needs_gradient(min, max) else _quantize
+        return quantize(x, min, max, settings)
 
 
 class FakeQuantWithMinMaxVarsPerChannel(FakeQuantWithMinMaxVars):
@@ -83,9 +79,9 @@ class FakeQuantWithMinMaxVarsGradient(_Vars):
     """``(g, x, min, max) → (dx, dmin, dmax)``: each end of the range collects g from the elements that it clips."""
 
     def __call__(self, g: Tensor, x: Tensor, min: Tensor, max: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        groups = self._check(x, min, max)
+        settings = self._check(x, min, max)
         self._expect(x, x.shape, g=g)
-        return _gradients(g, x, min, max, groups, self.num_bits, self.narrow_range)
+        return _gradients(g, x, min, max, settings)
 
 
 class FakeQuantWithMinMaxVarsPerChannelGradient(FakeQuantWithMinMaxVarsGradient):

@@ -10,6 +10,7 @@ from torch import Tensor
 from qatkit.checks import check_integer
 from qatkit.errors import QuantizationError
 from qatkit.ops.checks import check_bool, check_float, check_positive, check_tensor
+from qatkit.ops.mindspore.arithmetic import along
 
 
 def _check_freeze_bn(owner: str, name: str, value: Any) -> None:
@@ -66,17 +67,17 @@ class Operator:
         if getattr(self, "ema", False) and getattr(self, "ema_decay", None) == 0:
             raise QuantizationError(f"{self.name}: ema=True needs an ema_decay above 0")
 
-    def _groups(self, x: Tensor, name: str = "x") -> tuple[int, ...]:
-        """Check the main input, and return the shape in which a range or another vector broadcasts to it."""
+    def _groups(self, x: Tensor, name: str = "x", /, **vectors: Tensor) -> tuple[int, ...]:
+        """Check the main input and vectors with a value per group. Return the shape in which those broadcast to it."""
         check_tensor(self.name, name, x, min_rank=1)
         axis = getattr(self, "channel_axis", None)
-        if axis is None:
-            return (1,)
-        if x.dim() == 1:
+        if axis is not None and x.dim() == 1:
             axis = 0
-        if axis >= x.dim():
+        if axis is not None and axis >= x.dim():
             raise QuantizationError(f"{self.name}: channel_axis={axis} is no axis of {name}, of shape {list(x.shape)}")
-        return (x.shape[axis], *[1] * (x.dim() - axis - 1))
+        groups = (1,) if axis is None else along(x, axis)
+        self._expect(x, groups[:1], **vectors)
+        return groups
 
     def _expect(self, x: Tensor, shape: Sequence[int], **tensors: Tensor) -> None:
         """Check float inputs that must have ``shape`` and the device of ``x``."""

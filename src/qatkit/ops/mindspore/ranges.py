@@ -8,13 +8,13 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.ops.checks import check_ordered
-from qatkit.ops.mindspore.arithmetic import like, spread
+from qatkit.ops.mindspore.arithmetic import like, shaped
 from qatkit.ops.mindspore.operator import Operator
 
 
 def updated_range(x: Tensor, groups: Sequence[int], low: Tensor, high: Tensor, decay: float) -> tuple[Tensor, Tensor]:
     """Return ``decay·old + (1 − decay)·new`` for both ends, stretched to hold zero and outside autograd."""
-    old_low, old_high = spread(x, groups, low.detach(), high.detach())
+    old_low, old_high = shaped(x, groups, low.detach(), high.detach())
     least, greatest = kernels.min_max(x, groups)
     found = least <= greatest  # A group without a finite value says nothing about its range.
     least, greatest = torch.where(found, least, old_low), torch.where(found, greatest, old_high)
@@ -31,8 +31,7 @@ class MinMaxUpdatePerLayer(Operator):
     ema_decay: float = 0.999
 
     def __call__(self, x: Tensor, min: Tensor, max: Tensor) -> tuple[Tensor, Tensor]:
-        groups = self._groups(x)
-        self._expect(x, groups[:1], min=min, max=max)
+        groups = self._groups(x, min=min, max=max)
         check_ordered(self.name, "min", min, "max", max)
         return updated_range(x, groups, min, max, self.ema_decay if self.ema else 0.0)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from qatkit import kernels
 from qatkit.kernels import Grid
 from qatkit.ops.checks import check_tensor
-from qatkit.ops.mindspore.arithmetic import EPSILON, divide, spread
+from qatkit.ops.mindspore.arithmetic import EPSILON, divide, shaped, step_between
 from qatkit.ops.mindspore.operator import Operator, bits_among
 
 _STEPS = 255
@@ -27,9 +27,9 @@ def _clamp_gradient(g: Tensor, mask: Tensor, signed_loss: Tensor) -> Tensor:
 class _LearnedClamps(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, clamp_min: Tensor, clamp_max: Tensor, fixed_min: bool) -> tuple[Tensor, ...]:
-        low, high = spread(x, (), clamp_min.detach(), clamp_max.detach())
+        low, high = shaped(x, (), clamp_min.detach(), clamp_max.detach())
         low = torch.zeros_like(low) if fixed_min else low.clamp_max(0)
-        scale = divide(high.clamp_min(_STEPS * EPSILON) - low, _STEPS)
+        scale = step_between(low, high.clamp_min(_STEPS * EPSILON), _STEPS)
         start = low / scale
         offset = kernels.round_by(start, "even")
         y = kernels.fake_quantize(x, Grid(scale, -offset, 0, _STEPS, inside="all"))
