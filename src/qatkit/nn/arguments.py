@@ -41,6 +41,13 @@ def reducing_ranks(owner: str, reduce_type: str | None, group: Any) -> Ranks | N
     return ranks
 
 
+def common_options(layer: object, name: Any, dtype: Any, reduce_type: Any, group: Any) -> dict[str, Any]:
+    """Check what every hand-placed quantizer takes, and return it as the keywords of the layer's base class."""
+    owner = type(layer).__name__
+    ranks = reducing_ranks(owner, reduce_type, group)
+    return {"ranks": ranks, "dtype": state_dtype(owner, dtype), "name": checked_name(owner, name)}
+
+
 def check_channels(owner: str, x: Tensor, axis: int, channels: int | None) -> None:
     if not -x.dim() <= axis < x.dim():
         raise QuantizationError(f"{owner}: quant_axis={axis} is no axis of x, whose shape is {tuple(x.shape)}")

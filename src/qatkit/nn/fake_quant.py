@@ -9,8 +9,10 @@ import torch.distributed as dist
 from qatkit.checks import check_integer
 from qatkit.errors import QuantizationError
 from qatkit.nn.absmax import AbsMaxQuantizer, InitialState
-from qatkit.nn.arguments import reducing_ranks, state_dtype
+from qatkit.nn.arguments import common_options
 from qatkit.ops.checks import check_bool
+
+_ZEROS = InitialState(0.0, 0.0, 0.0)
 
 
 class FakeQuantAbsMax(AbsMaxQuantizer):
@@ -26,16 +28,9 @@ class FakeQuantAbsMax(AbsMaxQuantizer):
         *,
         group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        owner = type(self).__name__
-        check_bool(owner, "quant_on_weight", quant_on_weight)
-        super().__init__(
-            "abs_max",
-            bits=quant_bits,
-            records=quant_on_weight,
-            ranks=reducing_ranks(owner, reduce_type, group),
-            dtype=state_dtype(owner, dtype),
-            name=name,
-        )
+        check_bool(type(self).__name__, "quant_on_weight", quant_on_weight)
+        options = common_options(self, name, dtype, reduce_type, group)
+        super().__init__("abs_max", bits=quant_bits, records=quant_on_weight, **options)
 
 
 class FakeQuantMovingAverageAbsMax(AbsMaxQuantizer):
@@ -51,15 +46,8 @@ class FakeQuantMovingAverageAbsMax(AbsMaxQuantizer):
         *,
         group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        owner = type(self).__name__
-        super().__init__(
-            "moving_average_abs_max",
-            bits=quant_bits,
-            rate=moving_rate,
-            ranks=reducing_ranks(owner, reduce_type, group),
-            dtype=state_dtype(owner, dtype),
-            name=name,
-        )
+        options = common_options(self, name, dtype, reduce_type, group)
+        super().__init__("moving_average_abs_max", bits=quant_bits, rate=moving_rate, **options)
 
 
 class FakeQuantChannelWiseAbsMax(AbsMaxQuantizer):
@@ -81,15 +69,9 @@ class FakeQuantChannelWiseAbsMax(AbsMaxQuantizer):
         if quant_on_weight is not True:
             raise QuantizationError(f"{owner}: only weights have a scale per channel; pass quant_on_weight=True")
         check_integer(owner, "quant_axis", quant_axis, 0)
+        options = common_options(self, name, dtype, reduce_type, group)
         super().__init__(
-            "channel_wise_abs_max",
-            bits=quant_bits,
-            axis=quant_axis,
-            channels=channel_num,
-            initial=InitialState(scale=0.0),
-            ranks=reducing_ranks(owner, reduce_type, group),
-            dtype=state_dtype(owner, dtype),
-            name=name,
+            "channel_wise_abs_max", bits=quant_bits, axis=quant_axis, channels=channel_num, initial=_ZEROS, **options
         )
 
 
@@ -105,16 +87,8 @@ class MovingAverageAbsMaxScale(AbsMaxQuantizer):
         *,
         group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        owner = type(self).__name__
-        super().__init__(
-            "moving_average_abs_max",
-            rate=moving_rate,
-            initial=InitialState(0.0, 0.0, 0.0),
-            observe_only=True,
-            ranks=reducing_ranks(owner, reduce_type, group),
-            dtype=state_dtype(owner, dtype),
-            name=name,
-        )
+        options = common_options(self, name, dtype, reduce_type, group)
+        super().__init__("moving_average_abs_max", rate=moving_rate, initial=_ZEROS, observe_only=True, **options)
 
 
 QuantStub = MovingAverageAbsMaxScale

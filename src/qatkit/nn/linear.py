@@ -45,9 +45,7 @@ class QuantizedMatmul(nn.Module):
         owner = type(self).__name__
         self.x_pre_layer, self.y_pre_layer = (builders.pre_layer(owner, "act_pre_layer", act_pre_layer) for _ in "xy")
         self.x_quantizer, self.y_quantizer = (
-            builders.activation_quantizer(
-                owner, activation_quantize_type, activation_bits, moving_rate, act_quant_layer
-            )
+            builders.quantizer(owner, activation_quantize_type, activation_bits, moving_rate, act_quant_layer)
             for _ in "xy"
         )
 

@@ -12,7 +12,7 @@ from qatkit.collectives import Ranks
 from qatkit.formats.groups import Groups
 from qatkit.kernels import Grid
 from qatkit.kernels.dispatch import is_traced
-from qatkit.nn.arguments import check_channels, check_device, checked_name, reducing_ranks, state_dtype
+from qatkit.nn.arguments import check_channels, check_device, common_options
 from qatkit.ops.checks import check_bool, check_tensor
 from qatkit.ops.paddle.arguments import check_bits
 from qatkit.ops.paddle.arithmetic import top_code
@@ -52,7 +52,7 @@ class LearnedStepQuantizer(KeepsPrecision):
         channels: int | None = None,
         offset: bool = False,
         ranks: Ranks | None,
-        dtype: str | torch.dtype,
+        dtype: torch.dtype,
         name: str | None,
     ) -> None:
         super().__init__()
@@ -60,12 +60,11 @@ class LearnedStepQuantizer(KeepsPrecision):
         check_bits(owner, "quant_bits", bits)
         check_bool(owner, "all_positive", all_positive)
         check_integer(owner, "batch_init", batch_init, 0)
-        self.name, self.bits, self.batch_init = checked_name(owner, name), bits, max(batch_init, 1)
+        self.name, self.bits, self.batch_init = name, bits, max(batch_init, 1)
         self.qmin, self.qmax = (0, 2**bits - 1) if all_positive else (-top_code(bits) - 1, top_code(bits))
         self.axis, self.channels, self.ranks = axis, channels, ranks
         self.channel_ranks: Ranks | None = None
         self._warm = False
-        dtype = state_dtype(owner, dtype)
         self.s = nn.Parameter(torch.ones(() if channels is None else (channels,), dtype=dtype))
         self.register_parameter("beta", nn.Parameter(torch.zeros((), dtype=dtype)) if offset else None)
         self.register_buffer("g", torch.zeros((), dtype=dtype))
@@ -147,12 +146,9 @@ class FakeQuantActLSQPlus(LearnedStepQuantizer):
         *,
         group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        owner = type(self).__name__
-        check_bool(owner, "symmetric", symmetric)
-        ranks = reducing_ranks(owner, reduce_type, group)
-        super().__init__(
-            quant_bits, all_positive, batch_init, offset=not symmetric, ranks=ranks, dtype=dtype, name=name
-        )
+        check_bool(type(self).__name__, "symmetric", symmetric)
+        options = common_options(self, name, dtype, reduce_type, group)
+        super().__init__(quant_bits, all_positive, batch_init, offset=not symmetric, **options)
 
     def _estimate(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         low, high = kernels.min_max(x)
@@ -189,10 +185,8 @@ class FakeQuantWeightLSQPlus(LearnedStepQuantizer):
         if per_channel or channel_num is not None:
             check_integer(owner, "channel_num", channel_num, 1)
         axis, channels = (int(quant_linear), channel_num) if per_channel else (None, None)
-        ranks = reducing_ranks(owner, reduce_type, group)
-        super().__init__(
-            quant_bits, all_positive, batch_init, axis=axis, channels=channels, ranks=ranks, dtype=dtype, name=name
-        )
+        options = common_options(self, name, dtype, reduce_type, group)
+        super().__init__(quant_bits, all_positive, batch_init, axis=axis, channels=channels, **options)
 
     def _estimate(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         rows = kernels.widen(x if self.axis is None else x.movedim(self.axis, 0)).reshape(self.channels or 1, -1)

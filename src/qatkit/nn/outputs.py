@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qatkit.errors import QuantizationError
-from qatkit.nn.arguments import checked_name, reducing_ranks, state_dtype
+from qatkit.nn.arguments import common_options
 from qatkit.nn.fake_quant import FakeQuantMovingAverageAbsMax, MovingAverageAbsMaxScale
 from qatkit.ops.paddle.arguments import check_bits, check_rate
 
@@ -16,17 +16,14 @@ from qatkit.ops.paddle.arguments import check_bits, check_rate
 class _OutputWrapper(nn.Module):
     output_quantizer: nn.Module
 
-    def __init__(
-        self, layer: Callable[..., Any] | None, rate: float, name: str | None, reduce_type: str | None, group: Any
-    ) -> None:
+    def __init__(self, layer: Callable[..., Any] | None, rate: float, *options: Any) -> None:
         super().__init__()
         # The quantizer checks these too, but its message would name a class that the caller never wrote.
         owner = type(self).__name__
         if layer is not None and not callable(layer):
             raise QuantizationError(f"{owner}: layer must be a module, not {type(layer).__name__}")
         check_rate(owner, rate)
-        checked_name(owner, name)
-        reducing_ranks(owner, reduce_type, group)
+        common_options(self, *options)
         self.layer = nn.Identity() if layer is None else layer
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -51,8 +48,7 @@ class MAOutputScaleLayer(_OutputWrapper):
         *,
         group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        super().__init__(layer, moving_rate, name, reduce_type, group)
-        dtype = state_dtype(type(self).__name__, dtype)
+        super().__init__(layer, moving_rate, name, dtype, reduce_type, group)
         self._attach(MovingAverageAbsMaxScale(name, moving_rate, dtype, reduce_type, group=group))
 
 
@@ -74,7 +70,7 @@ class FakeQuantMAOutputScaleLayer(_OutputWrapper):
         group: "dist.ProcessGroup | None" = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(layer, moving_rate, name, reduce_type, group)
+        super().__init__(layer, moving_rate, name, "float32", reduce_type, group)
         check_bits(type(self).__name__, "activation_bits", activation_bits)
         self._attach(
             FakeQuantMovingAverageAbsMax(name, moving_rate, activation_bits, reduce_type=reduce_type, group=group)

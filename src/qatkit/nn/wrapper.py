@@ -54,19 +54,13 @@ class WeightedWrapper(nn.Module):
         self._adopt(layer)
         self.weight_pre_layer = builders.pre_layer(owner, "weight_pre_layer", weight_pre_layer)
         self.act_pre_layer = builders.pre_layer(owner, "act_pre_layer", act_pre_layer)
-        self.weight_quantizer = builders.weight_quantizer(
-            owner,
-            weight_quantize_type,
-            weight_bits,
-            moving_rate,
-            weight_quant_layer,
-            self.weight,
-            self._channel_axis,
-            self._ranks,
-            self._split_axis,
+        axis = self._channel_axis
+        channels = axis, self.weight.shape[axis], self._split_axis == axis
+        self.weight_quantizer = builders.quantizer(
+            owner, weight_quantize_type, weight_bits, moving_rate, weight_quant_layer, self._ranks, channels
         )
         input_ranks = self._ranks if self._split_axis == 1 else None
-        self.input_quantizer = builders.activation_quantizer(
+        self.input_quantizer = builders.quantizer(
             owner, activation_quantize_type, activation_bits, moving_rate, act_quant_layer, input_ranks
         )
         for quantizer in (self.weight_quantizer, self.input_quantizer):
