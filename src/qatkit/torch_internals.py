@@ -4,7 +4,6 @@ import ctypes
 import inspect
 import sys
 import types
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -144,15 +143,11 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
-def hook_tables(module: nn.Module) -> "list[OrderedDict[int, Any]]":
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     """Return the module's own tables of hooks around its forward and its ``state_dict``."""
-    forward = [module._forward_hooks, module._forward_pre_hooks, module._state_dict_hooks]
-    return [
-        *forward,
-        module._state_dict_pre_hooks,
-        module._load_state_dict_pre_hooks,
-        module._load_state_dict_post_hooks,
-    ]  # type: ignore[list-item]
+    saving = [module._state_dict_hooks, module._state_dict_pre_hooks]
+    loading = [module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks]
+    return [module._forward_hooks, module._forward_pre_hooks, *saving, *loading]
 
 
 def convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -31,17 +31,22 @@ class Compiler:
 
     def compile(self, *args, num_warps, enable_fp_fusion, **constants):
         signature, aligned = dict.fromkeys(self.kernel.arg_names, "constexpr"), {}
-        for index, (parameter, value) in enumerate(zip(self.kernel.params, args, strict=False)):
-            name, special = parameter.name, not parameter.do_not_specialize
+
+        def specialize(value, path, special):
+            if isinstance(value, tuple):
+                return tuple(specialize(part, (*path, index), special) for index, part in enumerate(value))
             if value is None or (special and type(value) is int and value == 1):
-                constants[name] = value
-            elif isinstance(value, float):
-                signature[name] = "fp32"
-            else:
-                pointer = isinstance(value, torch.Tensor)
-                signature[name] = POINTERS[value.dtype] if pointer else "i32" if value < 2**31 else "i64"
-                if special and (pointer or value % 16 == 0):
-                    aligned[(index,)] = [["tt.divisibility", 16]]
+                constants[path] = value
+                return "constexpr"
+            if isinstance(value, float):
+                return "fp32"
+            pointer = isinstance(value, torch.Tensor)
+            if special and (pointer or value % 16 == 0):
+                aligned[path] = [["tt.divisibility", 16]]
+            return POINTERS[value.dtype] if pointer else "i32" if value < 2**31 else "i64"
+
+        for index, (parameter, value) in enumerate(zip(self.kernel.params, args, strict=False)):
+            signature[parameter.name] = specialize(value, (index,), not parameter.do_not_specialize)
         source = ASTSource(self.kernel, signature, constants, aligned)
         options = {"num_warps": num_warps, "enable_fp_fusion": enable_fp_fusion}
         self.ptx = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options).asm["ptx"]

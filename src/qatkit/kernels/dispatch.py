@@ -68,23 +68,15 @@ def has_memory(x: Tensor) -> bool:
 
 def backend_for(x: Tensor, *others: Tensor | None, dtype: torch.dtype | None = None) -> Any:
     """Return the module whose kernels take ``x`` along with ``others``, for values of ``dtype`` (default: x's)."""
-    if not (_fused and x.is_cpu and has_memory(x) and x.numel()):
-        return _gpu_backend_for(x, others, dtype) if _fused and x.is_cuda else reference
-    for other in others:
-        if other is not None and not (other.is_cpu and has_memory(other)):
-            return reference
-    backend = _load("cpu")
-    return backend if backend is not None and (dtype or x.dtype) in backend.DTYPES else reference
-
-
-def _gpu_backend_for(x: Tensor, others: tuple[Tensor | None, ...], dtype: torch.dtype | None) -> Any:
-    if not (has_memory(x) and x.numel()):
+    on_cpu = x.is_cpu
+    if not (_fused and (on_cpu or x.is_cuda) and has_memory(x) and x.numel()):
         return reference
-    index = x.get_device()
     for other in others:
-        if other is not None and not (other.is_cuda and other.get_device() == index and has_memory(other)):
-            return reference
-    backend = _load_for_gpu(index)
+        if other is not None:
+            beside = other.is_cpu if on_cpu else other.is_cuda and other.get_device() == x.get_device()
+            if not (beside and has_memory(other)):
+                return reference
+    backend = _load("cpu") if on_cpu else _load_for_gpu(x.get_device())
     return backend if backend is not None and (dtype or x.dtype) in backend.DTYPES else reference
 
 

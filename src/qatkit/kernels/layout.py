@@ -68,6 +68,12 @@ class BitMask(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    def checked(self, size: int, g: Tensor) -> Tensor:
+        """Return the bits, for a kernel that will read ``size`` bytes of them beside ``g``."""
+        if self.bits.dtype != torch.uint8 or self.bits.numel() != size or self.bits.device != g.device:
+            raise ValueError("the gradient mask was changed between forward and backward")
+        return self.bits.contiguous()
+
 
 @functools.lru_cache(maxsize=4096)
 def find_layout(shape: tuple[int, ...], strides: tuple[int, ...], scales: tuple[int, ...]) -> Layout | None:
@@ -101,6 +107,11 @@ def dense_codes(codes: Tensor, scales: tuple[int, ...]) -> tuple[Tensor, Layout]
     if codes.dtype != torch.uint8:
         raise ValueError(f"codes must be uint8, not {codes.dtype}")
     return dense(codes, scales)
+
+
+def check_seen(seen: Tensor, x: Tensor) -> None:
+    if seen.shape != (3,) or seen.dtype != torch.float32 or seen.device != x.device or not seen.is_contiguous():
+        raise ValueError(f"statistics must be three contiguous float32 values on {x.device}")
 
 
 def table_fields(grid: Grid) -> tuple[Tensor | float, ...]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qatkit.kernels.dispatch import backend_for
-from qatkit.kernels.grid import Grid
+from qatkit.kernels.grid import Grid, Levels
 from qatkit.kernels.layout import with_strides
 from qatkit.kernels.reference import arithmetic_dtype
 
@@ -41,8 +41,8 @@ def flatten(grid: Grid) -> tuple[Any, ...]:
 
 def unflatten(fields: Sequence[Any]) -> Grid:
     scale, zero_point, shift, gain, step, low, high, qmin_tensor, qmax_tensor = fields[:_TENSORS]
-    # The dispatcher leaves out a last argument that has its default.
-    qmin, qmax, rounding, inside, clip, levels = (*fields, "int")[_TENSORS : _TENSORS + 6]
+    qmin, qmax, rounding, inside, clip, *rest = fields[_TENSORS:]
+    levels: Levels = rest[0] if rest else "int"  # The dispatcher leaves out a last argument that has its default.
     if rounding == "e4m3":  # As programs that were exported before there was ``levels`` spell it.
         rounding, levels = "even", "e4m3"
     limits = (qmin if qmin_tensor is None else qmin_tensor, qmax if qmax_tensor is None else qmax_tensor)

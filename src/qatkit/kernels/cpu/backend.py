@@ -15,7 +15,16 @@ from qatkit.kernels.cpu import job, loops
 from qatkit.kernels.cpu.lanes import WIDTH
 from qatkit.kernels.cpu.memory import empty_like, scratch_like
 from qatkit.kernels.grid import Gradients, Grid, Quantized, checked_rules
-from qatkit.kernels.layout import BitMask, Layout, dense, dense_codes, finish_quantize, table_fields, with_strides
+from qatkit.kernels.layout import (
+    BitMask,
+    Layout,
+    check_seen,
+    dense,
+    dense_codes,
+    finish_quantize,
+    table_fields,
+    with_strides,
+)
 
 DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 if platform.machine().lower() in ("x86_64", "amd64") and not binding.get_host_cpu_features().get("f16c"):
@@ -59,9 +68,10 @@ def _partials(layout: Layout, cut: job.Tiling) -> Tensor:
     return _empty(3 * (layout.outer * cut.tiles * layout.length if layout.across else cut.items))
 
 
-def _check_seen(seen: Tensor) -> None:
-    if seen.shape != (3,) or seen.dtype != torch.float32 or not seen.is_cpu or not seen.is_contiguous():
-        raise ValueError("statistics must be three contiguous float32 values on the CPU")
+def _variant(x: Tensor, grid: Grid, layout: Layout) -> tuple[str, bool, bool, tuple[int, ...], bool]:
+    """Return the constants that a loop over ``x`` on ``grid`` is compiled for."""
+    rules = checked_rules(grid.levels, grid.rounding, grid.inside)
+    return DTYPES[x.dtype], layout.across, grid.is_affine, rules, bool(grid.clip)
 
 
 def quantize(
@@ -78,17 +88,9 @@ def quantize(
     indices = torch.empty_like(source, dtype=torch.uint8) if codes else None
     partial = then = None
     if seen is not None:
-        _check_seen(seen)
+        check_seen(seen, x)
         partial, then = _partials(layout, cut), loops.combine(True, True)
-    loop = loops.quantize(
-        DTYPES[x.dtype],
-        layout.across,
-        grid.is_affine,
-        checked_rules(grid.levels, grid.rounding, grid.inside),
-        bool(grid.clip),
-        seen is not None,
-        _streams(y, source, layout),
-    )
+    loop = loops.quantize(*_variant(x, grid, layout), seen is not None, _streams(y, source, layout))
     job.run(loop, cut, x.numel(), (source, None, y, bits, indices, table, zero, partial, seen), numbers, then)
     return finish_quantize(x, y, layout, bits, indices, inplace)
 
@@ -103,9 +105,7 @@ def dequantize(codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
 
 
 def masked(g: Tensor, mask: BitMask, *, overwrite: bool = False) -> Tensor:
-    bits = mask.bits.contiguous()
-    if bits.dtype != torch.uint8 or bits.numel() != _words(mask.layout) or not bits.is_cpu:
-        raise ValueError("the gradient mask was changed between forward and backward")
+    bits = mask.checked(_words(mask.layout), g)
     source = with_strides(g, mask.shape, mask.strides)
     y = empty_like(g) if source is g and not overwrite else source
     spans = (None, source, y, bits, None, None, None, None, None)
@@ -120,14 +120,7 @@ def gradients(g: Tensor, x: Tensor, grid: Grid, *, overwrite: bool = False) -> G
     table, zero, numbers = _tables(grid, layout)
     y = empty_like(x) if source is g and not overwrite else source
     sums = _empty(3 * layout.outer * layout.channels)
-    loop = loops.gradients(
-        DTYPES[x.dtype],
-        layout.across,
-        grid.is_affine,
-        checked_rules(grid.levels, grid.rounding, grid.inside),
-        bool(grid.clip),
-        _streams(y, source, layout),
-    )
+    loop = loops.gradients(*_variant(x, grid, layout), _streams(y, source, layout))
     spans = (x, source, y, None, None, table, zero, _partials(layout, cut), sums)
     job.run(loop, cut, x.numel(), spans, numbers, loops.combine(False, False))
     if layout.as_is and sums.numel() == 3 * grid.scale.numel():
@@ -155,5 +148,5 @@ def min_max(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 
 def observe(x: Tensor, seen: Tensor) -> None:
-    _check_seen(seen)
+    check_seen(seen, x)
     _statistics(*dense(x, ()), seen, accumulate=True)

@@ -3,19 +3,22 @@
 import triton
 import triton.language as tl
 
+from qatkit.kernels.gpu.tiles import locate_groups
+
 
 @triton.jit
-def load_levels(
+def load_fields(
     table: tl.tensor,
     zeros: tl.tensor,
-    groups: tl.tensor,
-    qmin: tl.tensor,
-    qmax: tl.tensor,
-    group: tl.tensor,
-    exists: tl.tensor,
+    numbers: tl.tuple,
+    cut: tl.tuple,
+    tile: tl.tuple,
+    WALK: tl.constexpr,
     AFFINE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Return scale, lo, hi, shift, gain, step, low and high. The compiler drops the loads that go unused."""
+    """Return the tile's scale, lo, hi, shift, gain, step, low and high. The compiler drops the loads that go unused."""
+    groups, repeats, channels, qmin, qmax = numbers
+    group, exists = locate_groups(cut, tile, repeats, channels, WALK)
     at = table + group
     scale = tl.load(at, mask=exists, other=1.0)
     if AFFINE:
@@ -86,15 +89,8 @@ def _round_to(v: tl.tensor, LEVELS: tl.constexpr, ROUNDING: tl.constexpr) -> tl.
 @triton.jit
 def evaluate(
     x: tl.tensor,
-    scale: tl.tensor,
-    lo: tl.tensor,
-    hi: tl.tensor,
-    shift: tl.tensor,
-    gain: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    floor: tl.tensor,
-    ceiling: tl.tensor,
+    fields: tl.tuple,
+    ends: tl.tuple,
     AFFINE: tl.constexpr,
     LEVELS: tl.constexpr,
     ROUNDING: tl.constexpr,
@@ -102,15 +98,13 @@ def evaluate(
     CLIP: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Return c, v, q, and which elements are inside, below, above and pass a gradient."""
+    scale, lo, hi, shift, gain, _step, low, high = fields
+    floor, ceiling = ends
     c = x
     if CLIP:
         c = _clamp(x, floor, ceiling)
-    v = c
-    if not AFFINE:
-        v = v - shift
-    v = tl.div_rn(v, tl.broadcast_to(scale, x.shape))  # Triton's "/" is an approximation.
-    if not AFFINE:
-        v = v * gain
+    scale = tl.broadcast_to(scale, x.shape)
+    v = tl.div_rn(c, scale) if AFFINE else tl.div_rn(c - shift, scale) * gain  # Triton's "/" is an approximation.
     rounded = _round_to(v, LEVELS, ROUNDING)
     if INSIDE == "all":
         inside = tl.full(x.shape, 1, tl.int1)
@@ -133,11 +127,9 @@ def evaluate(
 
 
 @triton.jit
-def level(q: tl.tensor, step: tl.tensor, shift: tl.tensor, AFFINE: tl.constexpr) -> tl.tensor:
-    y = q * step
-    if not AFFINE:
-        y = y + shift
-    return y
+def level(q: tl.tensor, fields: tl.tuple, AFFINE: tl.constexpr) -> tl.tensor:
+    _scale, _lo, _hi, shift, _gain, step, _low, _high = fields
+    return q * step if AFFINE else q * step + shift
 
 
 @triton.jit

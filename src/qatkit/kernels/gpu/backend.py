@@ -13,7 +13,16 @@ from qatkit.kernels import reference
 from qatkit.kernels.gpu import programs
 from qatkit.kernels.gpu.launch import Tiling, launch, over_tiles, tiling
 from qatkit.kernels.grid import Gradients, Grid, Quantized, checked_rules
-from qatkit.kernels.layout import BitMask, Layout, dense, dense_codes, finish_quantize, table_fields, with_strides
+from qatkit.kernels.layout import (
+    BitMask,
+    Layout,
+    check_seen,
+    dense,
+    dense_codes,
+    finish_quantize,
+    table_fields,
+    with_strides,
+)
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 
@@ -37,14 +46,14 @@ def _per_group(field: Tensor | float, layout: Layout, like: Tensor) -> Tensor:
     return layout.arrange(field.reshape(()) if field.dim() > len(layout.groups) and field.numel() == 1 else field)
 
 
-def _levels(grid: Grid, layout: Layout, x: Tensor) -> tuple[Any, ...]:
-    """Return the grid as the kernels take it: a table in kernel order, the zero points, three sizes, two limits."""
+def _tables(grid: Grid, layout: Layout, x: Tensor) -> tuple[Any, ...]:
+    """Return the grid as the kernels take it: a table in kernel order, the zero points, and 3 sizes with 2 limits."""
     sizes = (layout.outer * layout.channels, layout.repeats, layout.channels)
     if grid.is_affine:
         zeros = None if grid.zero_point is None else _per_group(grid.zero_point, layout, x)
-        return layout.arrange(grid.scale), zeros, *sizes, float(grid.qmin), float(grid.qmax)
+        return layout.arrange(grid.scale), zeros, (*sizes, float(grid.qmin), float(grid.qmax))
     fields = table_fields(grid)
-    return torch.cat([_per_group(field, layout, x).view(-1) for field in fields]), None, *sizes, 0.0, 0.0
+    return torch.cat([_per_group(field, layout, x).view(-1) for field in fields]), None, (*sizes, 0.0, 0.0)
 
 
 def _ends(grid: Grid) -> tuple[float, float]:
@@ -63,11 +72,6 @@ def _rules(grid: Grid, cut: Tiling) -> dict[str, Any]:
     }
 
 
-def _check_seen(seen: Tensor, x: Tensor) -> None:
-    if seen.shape != (3,) or seen.dtype != torch.float32 or seen.device != x.device or not seen.is_contiguous():
-        raise ValueError(f"statistics must be three contiguous float32 values on {x.device}")
-
-
 def _accumulate(partial: Tensor, seen: Tensor) -> None:
     launch(programs.accumulate, 1, partial, seen, partial.numel() // 3, BLOCK=2048, num_warps=8)
 
@@ -82,10 +86,10 @@ def quantize(
     indices = torch.empty_like(source, dtype=torch.uint8) if codes else None
     partial, third = None, 0
     if seen is not None:
-        _check_seen(seen, x)
+        check_seen(seen, x)
         partial, third = x.new_empty(3 * cut.programs, dtype=torch.float32), cut.programs
     spans = (source, y, bits, indices, partial, third)
-    over_tiles(programs.quantize, cut, *spans, *_levels(grid, layout, x), *_ends(grid), **_rules(grid, cut))
+    over_tiles(programs.quantize, cut, *spans, *_tables(grid, layout, x), _ends(grid), **_rules(grid, cut))
     if partial is not None and seen is not None:
         _accumulate(partial, seen)
     return finish_quantize(x, y, layout, bits, indices, inplace)
@@ -94,14 +98,13 @@ def quantize(
 def dequantize(codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     codes, layout = dense_codes(codes, grid.scale.shape)
     cut, y = tiling(layout), torch.empty_like(codes, dtype=dtype)
-    over_tiles(programs.dequantize, cut, codes, y, *_levels(grid, layout, y), WALK=cut.walk, AFFINE=grid.is_affine)
+    over_tiles(programs.dequantize, cut, codes, y, *_tables(grid, layout, y), WALK=cut.walk, AFFINE=grid.is_affine)
     return y
 
 
 def masked(g: Tensor, mask: BitMask) -> Tensor:
-    bits, cut = mask.bits.contiguous(), tiling(mask.layout)
-    if bits.dtype != torch.uint8 or bits.numel() != cut.mask_bytes or bits.device != g.device:
-        raise ValueError("the gradient mask was changed between forward and backward")
+    cut = tiling(mask.layout)
+    bits = mask.checked(cut.mask_bytes, g)
     source = with_strides(g, mask.shape, mask.strides)
     y = torch.empty_like(g) if source is g else source
     over_tiles(programs.masked, cut, source, y, bits)
@@ -118,7 +121,7 @@ def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
     cut = tiling(layout)
     y = torch.empty_like(x) if source is g else source
     partial, third = _partials(x, cut)
-    args = (x, source, y, partial, third, *_levels(grid, layout, x), *_ends(grid))
+    args = (x, source, y, partial, third, *_tables(grid, layout, x), _ends(grid))
     over_tiles(programs.gradients, cut, *args, **_rules(grid, cut), AXIS=int(not layout.across))
     sums = partial if third == layout.outer * layout.channels else partial.sum((2, 4))
     return Gradients(y, *(layout.restore(part).sum_to_size(grid.scale.shape) for part in sums.view(3, -1)))
@@ -144,5 +147,5 @@ def min_max(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 
 def observe(x: Tensor, seen: Tensor) -> None:
-    _check_seen(seen, x)
+    check_seen(seen, x)
     _accumulate(_statistics(*dense(x, ())), seen)

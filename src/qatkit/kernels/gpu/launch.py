@@ -77,4 +77,4 @@ def over_tiles(kernel: Any, cut: Tiling, *args: Any, **constants: Any) -> None:
     for first in range(0, programs, _MOST_PROGRAMS):
         sizes = (first, cut.height, cut.length, cut.bands, cut.chunks)
         count = min(programs - first, _MOST_PROGRAMS)
-        launch(kernel, count, *args, *sizes, **constants, ROWS=cut.rows, COLUMNS=cut.columns, num_warps=warps)
+        launch(kernel, count, *args, sizes, **constants, ROWS=cut.rows, COLUMNS=cut.columns, num_warps=warps)

@@ -1,13 +1,16 @@
 """The Triton kernels. Each program takes one tile and writes only its own results, so none needs an atomic.
 
 Triton compiles None and an integer argument of 1 as constants: those can be computed with, but have no methods.
+``table``, ``zeros`` and ``numbers`` are the grid, as ``backend`` lays it out; ``ends`` is its clip.
 """
 
 import triton
 import triton.language as tl
 
-from qatkit.kernels.gpu.arithmetic import evaluate, extremes, level, load_levels, times
-from qatkit.kernels.gpu.tiles import locate, locate_bytes, locate_groups, store_partials
+from qatkit.kernels.gpu.arithmetic import evaluate, extremes, level, load_fields, times
+from qatkit.kernels.gpu.tiles import locate, locate_bytes, store_partials
+
+LO = tl.constexpr(1)  # The place of the least q among the fields.
 
 
 @triton.jit
@@ -20,18 +23,9 @@ def quantize(
     third: tl.tensor,
     table: tl.tensor,
     zeros: tl.tensor,
-    groups: tl.tensor,
-    repeats: tl.tensor,
-    channels: tl.tensor,
-    qmin: tl.tensor,
-    qmax: tl.tensor,
-    floor: tl.tensor,
-    ceiling: tl.tensor,
-    first: tl.tensor,
-    height: tl.tensor,
-    length: tl.tensor,
-    bands: tl.tensor,
-    chunks: tl.tensor,
+    numbers: tl.tuple,
+    ends: tl.tuple,
+    cut: tl.tuple,
     WALK: tl.constexpr,
     AFFINE: tl.constexpr,
     LEVELS: tl.constexpr,
@@ -42,26 +36,23 @@ def quantize(
     COLUMNS: tl.constexpr,
 ) -> None:
     """x → y, and where there is a place for them the mask, the codes and the whole tile's statistics."""
-    slab, band, chunk, offsets, exists = locate(first, height, length, bands, chunks, ROWS, COLUMNS)
-    group, known = locate_groups(slab, band, chunk, height, repeats, channels, WALK, ROWS, COLUMNS)
-    scale, lo, hi, shift, gain, step, low, high = load_levels(table, zeros, groups, qmin, qmax, group, known, AFFINE)
+    tile, offsets, exists = locate(cut, ROWS, COLUMNS)
+    fields = load_fields(table, zeros, numbers, cut, tile, WALK, AFFINE)
     x = tl.load(source + offsets, mask=exists, other=0.0).to(tl.float32)
-    c, _v, q, _inside, _below, _above, passes = evaluate(
-        x, scale, lo, hi, shift, gain, low, high, floor, ceiling, AFFINE, LEVELS, ROUNDING, INSIDE, CLIP
-    )
-    tl.store(target + offsets, level(q, step, shift, AFFINE).to(target.dtype.element_ty), mask=exists)
+    c, _v, q, _inside, _below, _above, passes = evaluate(x, fields, ends, AFFINE, LEVELS, ROUNDING, INSIDE, CLIP)
+    tl.store(target + offsets, level(q, fields, AFFINE).to(target.dtype.element_ty), mask=exists)
     if bits is not None:
-        places, wanted = locate_bytes(slab, band, chunk, height, length, ROWS, COLUMNS)
+        places, wanted = locate_bytes(cut, tile, COLUMNS)
         flags = tl.reshape(tl.where(passes, 1, 0), (ROWS, COLUMNS // 8, 8))
         tl.store(bits + places, tl.sum(flags << tl.arange(0, 8)[None, None, :], 2).to(tl.uint8), mask=wanted)
     if codes is not None:
-        index = q - lo
+        index = q - fields[LO]
         tl.store(codes + offsets, tl.where(index >= 0.0, index, 0.0).to(tl.int32).to(tl.uint8), mask=exists)
     if partial is not None:
         if CLIP:
             c = c.to(source.dtype.element_ty).to(tl.float32)  # The ends as a ReLU of x's type would give them.
         least, greatest, others = extremes(c, exists, 1)
-        slot = partial + ((slab * bands + band) * chunks + chunk)
+        slot = partial + (tl.program_id(0).to(tl.int64) + cut[0])
         tl.store(slot, tl.min(least, 0))
         tl.store(slot + third, tl.max(greatest, 0))
         tl.store(slot + third + third, tl.sum(others, 0))
@@ -73,29 +64,18 @@ def dequantize(
     target: tl.tensor,
     table: tl.tensor,
     zeros: tl.tensor,
-    groups: tl.tensor,
-    repeats: tl.tensor,
-    channels: tl.tensor,
-    qmin: tl.tensor,
-    qmax: tl.tensor,
-    first: tl.tensor,
-    height: tl.tensor,
-    length: tl.tensor,
-    bands: tl.tensor,
-    chunks: tl.tensor,
+    numbers: tl.tuple,
+    cut: tl.tuple,
     WALK: tl.constexpr,
     AFFINE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """codes → y."""
-    slab, band, chunk, offsets, exists = locate(first, height, length, bands, chunks, ROWS, COLUMNS)
-    group, known = locate_groups(slab, band, chunk, height, repeats, channels, WALK, ROWS, COLUMNS)
-    _scale, lo, _hi, shift, _gain, step, _low, _high = load_levels(
-        table, zeros, groups, qmin, qmax, group, known, AFFINE
-    )
-    q = tl.load(codes + offsets, mask=exists, other=0).to(tl.float32) + lo
-    tl.store(target + offsets, level(q, step, shift, AFFINE).to(target.dtype.element_ty), mask=exists)
+    tile, offsets, exists = locate(cut, ROWS, COLUMNS)
+    fields = load_fields(table, zeros, numbers, cut, tile, WALK, AFFINE)
+    q = tl.load(codes + offsets, mask=exists, other=0).to(tl.float32) + fields[LO]
+    tl.store(target + offsets, level(q, fields, AFFINE).to(target.dtype.element_ty), mask=exists)
 
 
 @triton.jit
@@ -103,17 +83,13 @@ def masked(
     incoming: tl.tensor,
     target: tl.tensor,
     bits: tl.tensor,
-    first: tl.tensor,
-    height: tl.tensor,
-    length: tl.tensor,
-    bands: tl.tensor,
-    chunks: tl.tensor,
+    cut: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """g and a bit mask → their product."""
-    slab, band, chunk, offsets, exists = locate(first, height, length, bands, chunks, ROWS, COLUMNS)
-    places, wanted = locate_bytes(slab, band, chunk, height, length, ROWS, COLUMNS)
+    tile, offsets, exists = locate(cut, ROWS, COLUMNS)
+    places, wanted = locate_bytes(cut, tile, COLUMNS)
     packed = tl.load(bits + places, mask=wanted, other=0).to(tl.int32)
     flags = tl.reshape((packed[:, :, None] >> tl.arange(0, 8)[None, None, :]) & 1, (ROWS, COLUMNS))
     g = tl.load(incoming + offsets, mask=exists, other=0.0).to(tl.float32)
@@ -129,18 +105,9 @@ def gradients(
     third: tl.tensor,
     table: tl.tensor,
     zeros: tl.tensor,
-    groups: tl.tensor,
-    repeats: tl.tensor,
-    channels: tl.tensor,
-    qmin: tl.tensor,
-    qmax: tl.tensor,
-    floor: tl.tensor,
-    ceiling: tl.tensor,
-    first: tl.tensor,
-    height: tl.tensor,
-    length: tl.tensor,
-    bands: tl.tensor,
-    chunks: tl.tensor,
+    numbers: tl.tuple,
+    ends: tl.tuple,
+    cut: tl.tuple,
     WALK: tl.constexpr,
     AFFINE: tl.constexpr,
     LEVELS: tl.constexpr,
@@ -152,21 +119,15 @@ def gradients(
     COLUMNS: tl.constexpr,
 ) -> None:
     """x and g → the gradient of x, and the three sums of each group in the tile."""
-    slab, band, chunk, offsets, exists = locate(first, height, length, bands, chunks, ROWS, COLUMNS)
-    group, known = locate_groups(slab, band, chunk, height, repeats, channels, WALK, ROWS, COLUMNS)
-    scale, lo, hi, shift, gain, _step, low, high = load_levels(table, zeros, groups, qmin, qmax, group, known, AFFINE)
+    tile, offsets, exists = locate(cut, ROWS, COLUMNS)
+    fields = load_fields(table, zeros, numbers, cut, tile, WALK, AFFINE)
     x = tl.load(source + offsets, mask=exists, other=0.0).to(tl.float32)
     g = tl.load(incoming + offsets, mask=exists, other=0.0).to(tl.float32)
-    _c, v, q, inside, below, above, passes = evaluate(
-        x, scale, lo, hi, shift, gain, low, high, floor, ceiling, AFFINE, LEVELS, ROUNDING, INSIDE, CLIP
-    )
+    _c, v, q, inside, below, above, passes = evaluate(x, fields, ends, AFFINE, LEVELS, ROUNDING, INSIDE, CLIP)
     tl.store(target + offsets, times(g, passes).to(target.dtype.element_ty), mask=exists)
     residual = tl.sum(tl.where(exists, g * tl.where(inside, q - v, q), 0.0), AXIS)
-    under = tl.sum(times(g, below), AXIS)
-    over = tl.sum(times(g, above), AXIS)
-    store_partials(
-        partial, third, residual, under, over, slab, band, chunk, height, length, bands, chunks, AXIS, ROWS, COLUMNS
-    )
+    sums = residual, tl.sum(times(g, below), AXIS), tl.sum(times(g, above), AXIS)
+    store_partials(partial, third, sums, cut, tile, AXIS)
 
 
 @triton.jit
@@ -174,21 +135,15 @@ def statistics(
     source: tl.tensor,
     partial: tl.tensor,
     third: tl.tensor,
-    first: tl.tensor,
-    height: tl.tensor,
-    length: tl.tensor,
-    bands: tl.tensor,
-    chunks: tl.tensor,
+    cut: tl.tuple,
     AXIS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """x → the least and greatest finite value of each group in the tile, and its count of other values."""
-    slab, band, chunk, offsets, exists = locate(first, height, length, bands, chunks, ROWS, COLUMNS)
-    least, greatest, others = extremes(tl.load(source + offsets, mask=exists, other=0.0).to(tl.float32), exists, AXIS)
-    store_partials(
-        partial, third, least, greatest, others, slab, band, chunk, height, length, bands, chunks, AXIS, ROWS, COLUMNS
-    )
+    tile, offsets, exists = locate(cut, ROWS, COLUMNS)
+    x = tl.load(source + offsets, mask=exists, other=0.0).to(tl.float32)
+    store_partials(partial, third, extremes(x, exists, AXIS), cut, tile, AXIS)
 
 
 @triton.jit(do_not_specialize=["third"])

@@ -1,48 +1,39 @@
-"""Where a program's tile lies: among the elements, the scales, the mask and the partial results."""
+"""Where a program's tile lies: among the elements, the scales, the mask and the partial results.
+
+``cut`` holds the number of the launch's first tile, and the height, length, bands and chunks of a ``Tiling``.
+``tile`` holds a tile's slab, band and chunk, and the numbers of its rows and of its columns. All of those are 64-bit.
+"""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def locate(
-    first: tl.tensor,
-    height: tl.tensor,
-    length: tl.tensor,
-    bands: tl.tensor,
-    chunks: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Return the tile's slab, band and chunk, its elements' offsets, and which of them exist. All are 64-bit."""
+def locate(cut: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Return this program's tile, its elements' offsets, and which of them exist."""
+    first, height, length, bands, chunks = cut
     program = tl.program_id(0).to(tl.int64) + first
     chunk = program % chunks
     band = program // chunks % bands
     slab = program // chunks // bands
-    row = band * ROWS + tl.arange(0, ROWS)[:, None]
-    column = chunk * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    return slab, band, chunk, (slab * height + row) * length + column, (row < height) & (column < length)
+    rows = band * ROWS + tl.arange(0, ROWS)
+    columns = chunk * COLUMNS + tl.arange(0, COLUMNS)
+    offsets = (slab * height + rows[:, None]) * length + columns[None, :]
+    return (slab, band, chunk, rows, columns), offsets, (rows[:, None] < height) & (columns[None, :] < length)
 
 
 @triton.jit
 def locate_groups(
-    slab: tl.tensor,
-    band: tl.tensor,
-    chunk: tl.tensor,
-    height: tl.tensor,
-    repeats: tl.tensor,
-    channels: tl.tensor,
-    WALK: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    cut: tl.tuple, tile: tl.tuple, repeats: tl.tensor, channels: tl.tensor, WALK: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Return the group of each row or of each column, and which of them exist."""
+    _first, height, _length, _bands, _chunks = cut
+    slab, _band, _chunk, rows, columns = tile
     if WALK == "across":
-        column = chunk * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        group = slab * channels + column
-        exists = column < channels
+        group = slab * channels + columns[None, :]
+        exists = columns[None, :] < channels
     else:
-        group = band * ROWS + tl.arange(0, ROWS)[:, None]
+        group = rows[:, None]
         exists = group < height
         if WALK == "repeated":
             group = group // channels // repeats * channels + group % channels
@@ -50,49 +41,28 @@ def locate_groups(
 
 
 @triton.jit
-def locate_bytes(
-    slab: tl.tensor,
-    band: tl.tensor,
-    chunk: tl.tensor,
-    height: tl.tensor,
-    length: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+def locate_bytes(cut: tl.tuple, tile: tl.tuple, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Return the offsets of the tile's mask bytes, and which of them exist."""
+    _first, height, length, _bands, _chunks = cut
+    slab, _band, chunk, rows, _columns = tile
     width = (length - 1) // 8 + 1
-    row = band * ROWS + tl.arange(0, ROWS)[:, None]
     byte = chunk * (COLUMNS // 8) + tl.arange(0, COLUMNS // 8)[None, :]
-    return (slab * height + row) * width + byte, (row < height) & (byte < width)
+    return (slab * height + rows[:, None]) * width + byte, (rows[:, None] < height) & (byte < width)
 
 
 @triton.jit
 def store_partials(
-    partial: tl.tensor,
-    third: tl.tensor,
-    a: tl.tensor,
-    b: tl.tensor,
-    c: tl.tensor,
-    slab: tl.tensor,
-    band: tl.tensor,
-    chunk: tl.tensor,
-    height: tl.tensor,
-    length: tl.tensor,
-    bands: tl.tensor,
-    chunks: tl.tensor,
-    AXIS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    partial: tl.tensor, third: tl.tensor, results: tl.tuple, cut: tl.tuple, tile: tl.tuple, AXIS: tl.constexpr
 ) -> None:
     """Write three results of reducing the tile along ``AXIS``, each into its own third of ``partial``."""
+    _first, height, length, bands, chunks = cut
+    slab, band, chunk, rows, columns = tile
     if AXIS == 0:
-        column = chunk * COLUMNS + tl.arange(0, COLUMNS)
-        slot = (slab * bands + band) * length + column
-        exists = column < length
+        slot = (slab * bands + band) * length + columns
+        exists = columns < length
     else:
-        row = band * ROWS + tl.arange(0, ROWS)
-        slot = row * chunks + chunk
-        exists = row < height
-    tl.store(partial + slot, a, mask=exists)
-    tl.store(partial + slot + third, b, mask=exists)
-    tl.store(partial + slot + third + third, c, mask=exists)
+        slot = rows * chunks + chunk
+        exists = rows < height
+    tl.store(partial + slot, results[0], mask=exists)
+    tl.store(partial + slot + third, results[1], mask=exists)
+    tl.store(partial + slot + third + third, results[2], mask=exists)
