@@ -264,9 +264,17 @@ def test_a_tensor_owns_its_storage_while_it_has_no_alias(alias):
     assert internals.owns_storage(x)
     other = alias(x)
     assert not internals.owns_storage(x)
+    assert internals.storage_users(x.untyped_storage()) == 2
     del other
     assert internals.owns_storage(x)
     assert not internals.owns_storage(torch.ones(4)[:])
+
+
+def test_a_holder_in_cpp_counts_as_a_user_of_a_tensor():
+    x, holder = torch.ones(3), leaf()
+    before = internals.tensor_users(x)
+    holder.grad = x
+    assert internals.tensor_users(x) == before + 1
 
 
 def test_many_tensors_are_copied_at_once():

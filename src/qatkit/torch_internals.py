@@ -107,11 +107,19 @@ def storage_id(x: Tensor) -> int:
     return x.untyped_storage()._cdata
 
 
+def tensor_users(x: Tensor) -> int:
+    """Return a count of who holds ``x`` in C++, such as a graph that has saved it."""
+    return x._use_count()  # type: ignore[attr-defined]
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """Return how many tensors use ``storage``. The count is kept in C++, where the Python object is one more user."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def owns_storage(x: Tensor) -> bool:
     """Whether ``x`` is no view, and no other tensor uses its memory."""
-    # The count is kept in C++, whatever Python counts. One use is x's, and one that of the storage's Python object.
-    storage = x.untyped_storage()
-    return not x._is_view() and torch._C._storage_Use_Count(storage._cdata) <= 2
+    return not x._is_view() and storage_users(x.untyped_storage()) == 1
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

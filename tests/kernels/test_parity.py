@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from qatkit import kernels
 from qatkit.kernels import Grid, library, reference
 from qatkit.kernels.cpu import backend as cpu
-from qatkit.kernels.cpu import job, loops
+from qatkit.kernels.cpu import job, loops, memory
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SPECIAL = [math.inf, -math.inf, math.nan, 3e38, -3e38, 1e-42, 0.0, -0.0]
@@ -203,6 +203,22 @@ def test_memory_is_used_again_only_once_nothing_can_see_it():
         assert_equal(read(kept), expected[1:])
         other = torch.empty_like(x)
         assert cpu.quantize(-x, grid).values.data_ptr() == address != other.data_ptr()
+
+
+@pytest.mark.parametrize(("size", "scratch"), [(2 << 20, False), (20 << 20, True)])
+@pytest.mark.parametrize("keep", [torch.Tensor.detach, torch.Tensor.numpy, torch.Tensor.untyped_storage])
+def test_a_block_is_taken_while_it_is_held_and_free_afterwards(monkeypatch, size, scratch, keep):
+    blocks, x = [], torch.empty(size, dtype=torch.uint8)
+    monkeypatch.setattr(memory, "_scratch" if scratch else "_pool", blocks)
+    kept = keep(memory.empty_like(x, scratch=scratch))
+    (block,) = blocks
+    assert not block.is_free()
+    del kept
+    y = memory.empty_like(x, scratch=scratch)
+    assert y.data_ptr() == block.address != memory.empty_like(x, scratch=scratch).data_ptr()
+    y.share_memory_()
+    del y
+    assert not block.is_free()
 
 
 @pytest.mark.parametrize("aliased", [False, True])

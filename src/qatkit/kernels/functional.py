@@ -12,10 +12,8 @@ from qatkit.kernels.codes import Codes, fits_a_byte
 from qatkit.kernels.dispatch import backend_for, has_memory, is_traced
 from qatkit.kernels.grid import Gradients, Grid, Quantized
 from qatkit.kernels.layout import BitMask
-from qatkit.kernels.ownership import is_sole_holder, references
+from qatkit.kernels.ownership import counting, is_sole_holder
 from qatkit.torch_internals import bare_apply, in_functorch_transform, owns_storage
-
-_WORTH_OVERWRITING = 1 << 14
 
 
 def fake_quantize(
@@ -81,10 +79,10 @@ class _Fixed(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    @counting
+    def backward(ctx: Any, g: Tensor, counts: Any) -> tuple[Tensor | None, ...]:
         if ctx.backend is None:
             return g, None
-        counts = references(g) if g.numel() >= _WORTH_OVERWRITING else None
         (mask,) = ctx.saved_tensors
         if ctx.walk is None:
             return reference.masked(g, mask), None
@@ -115,8 +113,8 @@ class _Learned(torch.autograd.Function):
         return x
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        counts = references(g) if g.numel() >= _WORTH_OVERWRITING else None
+    @counting
+    def backward(ctx: Any, g: Tensor, counts: Any) -> tuple[Tensor | None, ...]:
         x, scale, zero, shift = ctx.saved_tensors
         grid = ctx.grid._replace(scale=scale, zero_point=zero, shift=shift)
         backend = reference if torch.is_grad_enabled() or is_traced() else backend_for(x, g, *grid.tensors())

@@ -141,8 +141,3 @@ def with_strides(g: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) ->
     if g.stride() == strides and not g.is_neg():
         return g
     return torch.empty_strided(shape, strides, dtype=g.dtype, device=g.device).copy_(g)
-
-
-def holders(storage: torch.UntypedStorage) -> int:
-    """Return how many tensors use ``storage``, plus one for the Python object."""
-    return torch._C._storage_Use_Count(storage._cdata)

@@ -2,28 +2,37 @@
 
 A fresh result would cost more in page faults and memory traffic than the kernel. A hook, another branch of the graph or
 the caller may hold the same tensor, and each of them raises a reference count. The counts of a gradient that nothing
-else holds vary between PyTorch releases, so they are measured once.
+else holds vary between releases of PyTorch and of Python, so they are measured once.
 """
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qatkit.kernels.dispatch import has_memory
-from qatkit.kernels.layout import holders
+from qatkit.torch_internals import storage_users, tensor_users
+
+_WORTH_OVERWRITING = 1 << 14
 
 
-def references(g: Tensor) -> tuple[int, ...] | None:
-    """Count the references to a gradient. Call it on ``backward``'s own argument, before any other use."""
+def counting(backward: Callable[[Any, Tensor, Any], Any]) -> Callable[[Any, Tensor], Any]:
+    """Give a ``backward`` the counts for ``is_sole_holder`` as a third argument.
+
+    From Python 3.14 on, a count depends on the bytecode that passes the object. So all are taken by this one line.
+    """
+    return lambda ctx, g: backward(ctx, g, _references(g) if g.numel() >= _WORTH_OVERWRITING else None)
+
+
+def _references(g: Tensor) -> tuple[int, ...] | None:
     if not (g.is_cpu and has_memory(g)) or torch.is_grad_enabled():
         return None
     storage = g.untyped_storage()
     # Memory that can't be resized belongs to someone else, such as a NumPy array.
-    uses = g._use_count()  # type: ignore[attr-defined]
-    return sys.getrefcount(g), uses, sys.getrefcount(storage), holders(storage), storage.resizable()
+    return sys.getrefcount(g), tensor_users(g), sys.getrefcount(storage), storage_users(storage), storage.resizable()
 
 
 def is_sole_holder(counts: tuple[int, ...] | None) -> bool:
@@ -40,10 +49,11 @@ def _unshared() -> tuple[int, ...] | None:
             return x.clone()
 
         @staticmethod
-        def backward(ctx: Any, g: Tensor) -> Tensor:  # type: ignore[override]
-            found.append(references(g))
+        @counting
+        def backward(ctx: Any, g: Tensor, counts: Any) -> Tensor:
+            found.append(counts)
             return g
 
     with torch.inference_mode(False), torch.enable_grad():
-        Probe.apply(torch.zeros(2, device="cpu", requires_grad=True)).neg().sum().backward()
+        Probe.apply(torch.zeros(_WORTH_OVERWRITING, device="cpu", requires_grad=True)).neg().sum().backward()
     return found[0]

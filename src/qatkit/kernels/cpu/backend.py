@@ -13,7 +13,7 @@ from torch import Tensor
 from qatkit.kernels import reference
 from qatkit.kernels.cpu import job, loops
 from qatkit.kernels.cpu.lanes import WIDTH
-from qatkit.kernels.cpu.memory import empty_like, scratch_like
+from qatkit.kernels.cpu.memory import empty_like
 from qatkit.kernels.grid import Gradients, Grid, Quantized, checked_rules
 from qatkit.kernels.layout import (
     BitMask,
@@ -98,7 +98,7 @@ def quantize(
 def dequantize(codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     codes, layout = dense_codes(codes, grid.scale.shape)
     table, zero, numbers = _tables(grid, layout)
-    y = scratch_like(codes, dtype)
+    y = empty_like(codes, dtype, scratch=True)
     loop = loops.dequantize(DTYPES[dtype], layout.across, grid.is_affine)
     job.run(loop, job.tiling(layout), y.numel(), (None, None, y, None, codes, table, zero, None, None), numbers)
     return y

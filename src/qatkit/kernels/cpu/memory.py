@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qatkit.kernels.layout import holders
+from qatkit.torch_internals import storage_users
 
 _POOLED, _POOL_BYTES = 1 << 20, 64 << 20
 _SCRATCH_BYTES = 128 << 20
@@ -29,57 +29,50 @@ class _Block(NamedTuple):
     address: int
     size: int
 
-    def references(self) -> tuple[int, int]:
-        return holders(self.storage), sys.getrefcount(self.storage)
+    def references(self) -> int:
+        """Count who holds the storage's Python object. Only a count taken by this very line can be compared with it."""
+        return sys.getrefcount(self.storage)
+
+    def is_free(self) -> bool:
+        """Whether nothing else can see the block, and no user has resized it or moved it to shared memory."""
+        if storage_users(self.storage) or self.references() != _UNSHARED:
+            return False
+        return self.storage.data_ptr() == self.address and self.storage.nbytes() == self.size
 
 
+# Python's releases count differently, so the count of a block that nothing else holds is measured.
 _UNSHARED = _Block(torch.empty(1, device="cpu").untyped_storage(), 0, 0).references()
 _pool: list[_Block] = []  # From the least recently used to the most.
 _scratch: list[_Block] = []
 _lock = threading.Lock()
 
 
-def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Like ``torch.empty_like``, for a dense ``x``."""
+def empty_like(x: Tensor, dtype: torch.dtype | None = None, *, scratch: bool = False) -> Tensor:
+    """Like ``torch.empty_like``, for a dense ``x``.
+
+    ``scratch`` is for a result that one op reads and drops. All those that are too large for the pool share one block.
+    """
     size = x.numel() * (dtype or x.dtype).itemsize
     if size < _POOLED:
         return torch.empty_like(x, dtype=dtype)
+    pooled = size <= _POOL_BYTES // 4
     # A thread that finds the pool busy does without, so a fork can't leave the child waiting.
-    if size > _POOL_BYTES // 4 or not _lock.acquire(blocking=False):
+    if not (pooled or (scratch and size <= _SCRATCH_BYTES)) or not _lock.acquire(blocking=False):
         return _fresh(x, dtype, size)
     try:
-        for index in reversed(range(len(_pool))):
-            block = _pool[index]
-            if block.size == size and block.references() == _UNSHARED and _is_intact(block):
-                _pool.append(_pool.pop(index))
+        blocks, room = (_pool, _POOL_BYTES) if pooled else (_scratch, size)
+        for index in reversed(range(len(blocks))):
+            block = blocks[index]
+            if (block.size == size if pooled else block.size >= size) and block.is_free():
+                blocks.append(blocks.pop(index))
                 return x.new_empty(0, dtype=dtype).set_(block.storage, 0, x.shape, x.stride())
         y = _fresh(x, dtype, size)
-        _pool.append(_Block(y.untyped_storage(), y.data_ptr(), size))
-        while sum(block.size for block in _pool) > _POOL_BYTES:
-            del _pool[0]
+        blocks.append(_Block(y.untyped_storage(), y.data_ptr(), size))
+        while sum(block.size for block in blocks) > room:
+            del blocks[0]
         return y
     finally:
         _lock.release()
-
-
-def scratch_like(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Like ``empty_like``, for a result that one op reads and drops. All large ones share one block of memory."""
-    size = x.numel() * dtype.itemsize
-    if not _POOL_BYTES // 4 < size <= _SCRATCH_BYTES or not _lock.acquire(blocking=False):
-        return empty_like(x, dtype)
-    try:
-        if _scratch and _scratch[0].size >= size and _scratch[0].references() == _UNSHARED and _is_intact(_scratch[0]):
-            return x.new_empty(0, dtype=dtype).set_(_scratch[0].storage, 0, x.shape, x.stride())
-        y = _fresh(x, dtype, size)
-        _scratch[:] = [_Block(y.untyped_storage(), y.data_ptr(), size)]
-        return y
-    finally:
-        _lock.release()
-
-
-def _is_intact(block: _Block) -> bool:
-    """Whether no user has resized the block or moved it to shared memory."""
-    return block.storage.data_ptr() == block.address and block.storage.nbytes() == block.size
 
 
 def _fresh(x: Tensor, dtype: torch.dtype | None, size: int) -> Tensor:
