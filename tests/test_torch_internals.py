@@ -342,6 +342,24 @@ def test_each_kind_of_hook_is_in_a_table_that_can_remove_it():
     assert not calls
 
 
+def test_only_unwanted_hooks_are_removed():
+    module, calls = nn.Identity(), []
+    wanted, unwanted = (lambda *args: calls.append("wanted")), (lambda *args: calls.append("unwanted"))
+    for hook in (wanted, unwanted):
+        module.register_forward_hook(partial(hook))
+        module.register_load_state_dict_pre_hook(hook)
+    internals.remove_hooks(module, lambda hook: hook is unwanted)
+    module(module.load_state_dict({}))
+    assert calls == ["wanted", "wanted"]
+
+
+def test_a_hook_edits_a_state_dict_before_it_is_loaded():
+    model = nn.Sequential(nn.PReLU())
+    internals.before_load_state_dict(model[0], lambda state, prefix, *_: state.update({f"{prefix}weight": leaf()[:1]}))
+    model.load_state_dict({})
+    assert model[0].weight == 1
+
+
 def test_a_subclass_hears_of_a_state_dict_that_its_parent_loads():
     class Listening(nn.Module):
         def _load_from_state_dict(self, *args, **kwargs):
@@ -400,9 +418,11 @@ def test_dispatch_modes_are_counted():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_jit_tracing_is_noticed():
+    assert not internals.is_jit_tracing()
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
     traced = torch.jit.trace(lambda x: x + int(internals.is_jit_tracing()), torch.zeros(()), check_trace=False)
     assert traced(torch.zeros(())) == 1
-    assert not internals.is_jit_tracing()
 
 
 def test_export_is_told_from_compile():

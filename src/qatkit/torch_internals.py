@@ -158,6 +158,18 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [module._forward_hooks, module._forward_pre_hooks, *saving, *loading]
 
 
+def remove_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> None:
+    """Remove the module's own hooks whose function is ``unwanted``."""
+    for hooks in hook_tables(module):
+        for key in [key for key, hook in hooks.items() if unwanted(getattr(hook, "hook", getattr(hook, "func", hook)))]:
+            del hooks[key]
+
+
+def before_load_state_dict(module: nn.Module, hook: Callable[..., None]) -> None:
+    """Register a hook that does not get the module."""
+    module._register_load_state_dict_pre_hook(hook)  # type: ignore[no-untyped-call]
+
+
 def convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Run ``conv`` with another weight and bias, and without its hooks."""
     return conv._conv_forward(x, weight, bias)
@@ -195,11 +207,12 @@ open_attention = types.FunctionType(
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 in_functorch_transform = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing  # ``torch.jit.is_tracing`` adds two Python calls.
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def is_exporting() -> bool:
     """In torch 2.11, ``torch.compiler.is_exporting()`` is true under ``torch.compile`` as well."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
 
 
 def constant_result(function: Function) -> Function:
