@@ -17,7 +17,7 @@ def top_code(bits: int) -> int:
     return 2 ** (bits - 1) - 1
 
 
-def spread(threshold: Tensor, x: Tensor, axis: int | None) -> Tensor:
+def broadcast_threshold(threshold: Tensor, x: Tensor, axis: int | None) -> Tensor:
     """Return one threshold, or one per slice along ``axis``, as a constant that broadcasts to ``x``."""
     threshold = threshold.detach().to(x.device, kernels.arithmetic_dtype(x))
     return threshold.reshape(()) if axis is None else Groups(axis % x.dim()).spread(threshold, x.shape)
@@ -44,12 +44,16 @@ def threshold_grid(threshold: Tensor, top: int, round_type: int, *, codes: bool 
 def quantize(
     x: Tensor, threshold: Tensor, top: int, round_type: int, axis: int | None = None, *, codes: bool = False
 ) -> Tensor:
-    return kernels.fake_quantize(x, threshold_grid(spread(threshold, x, axis), top, round_type, codes=codes))
+    return kernels.fake_quantize(
+        x, threshold_grid(broadcast_threshold(threshold, x, axis), top, round_type, codes=codes)
+    )
 
 
 def dequantize(codes: Tensor, threshold: Tensor, top: float, axis: int | None = None) -> Tensor:
     """Return ``codes * threshold / top``. The gradient passes unchanged, as it does when the codes are made."""
-    return _Rescale.apply(codes if codes.is_floating_point() else codes.float(), spread(threshold, codes, axis), top)
+    return _Rescale.apply(
+        codes if codes.is_floating_point() else codes.float(), broadcast_threshold(threshold, codes, axis), top
+    )
 
 
 class _Rescale(torch.autograd.Function):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from qatkit.errors import QuantizationError
 from qatkit.ops.paddle.arguments import channels_along, check_bits, check_codes, check_positive_number, check_state
-from qatkit.ops.paddle.arithmetic import dequantize, spread, top_code
+from qatkit.ops.paddle.arithmetic import broadcast_threshold, dequantize, top_code
 
 
 def fake_dequantize_max_abs(x: Tensor, scale: Tensor, *, max_range: float) -> Tensor:
@@ -45,5 +45,5 @@ def fake_channel_wise_dequantize_max_abs(
     check_state(owner, "scale", scale, x, channels_along(owner, name, axis, x))
     if scale2 is not None:
         check_state(owner, "scale2", scale2, x)
-        scale = spread(scale, x, axis) * spread(scale2, x, None)
+        scale = broadcast_threshold(scale, x, axis) * broadcast_threshold(scale2, x, None)
     return dequantize(x, scale, top, axis)
