@@ -15,8 +15,8 @@ from torch import Tensor, nn
 import qatkit
 from benchmarks import data, report
 from benchmarks.metrics import accuracy, closeness
-from qatkit.cli.baseline import export_float
-from qatkit.cli.sessions import predict
+from qatkit.jobs.baseline import export_float
+from qatkit.jobs.sessions import predict
 from qatkit.tuning.calibration import METHODS
 
 

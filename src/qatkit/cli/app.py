@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import typer
 
 from qatkit.cli.demo import demo
-from qatkit.cli.inspection import inspect
+from qatkit.cli.inspect import inspect
 from qatkit.cli.quantize import quantize
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.printing import printable

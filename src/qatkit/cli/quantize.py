@@ -10,9 +10,9 @@ import typer
 from typer import Argument, Option
 
 from qatkit.cli import summary
-from qatkit.cli.job import Job
-from qatkit.cli.options import Options
 from qatkit.errors import QuantizationError
+from qatkit.jobs.job import Job
+from qatkit.jobs.options import Options
 from qatkit.passes.recipe import RECIPES
 from qatkit.printing import printable
 from qatkit.progress import is_first_process

@@ -2,45 +2,44 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
 
-from qatkit.cli.job import Outcome
-from qatkit.cli.options import Options
-from qatkit.cli.scoring import Score
 from qatkit.deploy.result import format_bytes
+from qatkit.jobs.job import JobResult
+from qatkit.jobs.options import Options
+from qatkit.jobs.scoring import Score
 from qatkit.printing import counted, printable
 
-_MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "accuracy": ("Accuracy", "{:.2%}".format),
-    "perplexity": ("Perplexity", "{:.2f}".format),
-    "agreement": ("Agreement", "{:.1%}".format),
-    "cosine": ("Cosine", "{:.4f}".format),
-    "snr": ("SNR", "{:.1f} dB".format),
+_MEASURES = {
+    "accuracy": ("Accuracy", "{:.2%}"),
+    "perplexity": ("Perplexity", "{:.2f}"),
+    "agreement": ("Agreement", "{:.1%}"),
+    "cosine": ("Cosine", "{:.4f}"),
+    "snr": ("SNR", "{:.1f} dB"),
 }
 _RUNTIMES = {"openvino": "OpenVINO", "tensorrt": "ONNX Runtime without optimizations, in place of TensorRT"}
 
 
-def _table(scores: dict[str, Score]) -> Table:
+def score_table(scores: dict[str, Score], size_title: str = "Size") -> Table:
     shown = [name for name in _MEASURES if any(getattr(score, name) is not None for score in scores.values())]
     shown = shown[:2]  # The SNR is there for a model with no second measure.
-    titles = (*(_MEASURES[name][0] for name in shown), "Size", "Latency")
+    titles = (*(_MEASURES[name][0] for name in shown), size_title, "Latency")
     table = Table(Column("Model", no_wrap=True), *(Column(title, justify="right") for title in titles))
     for row, score in scores.items():
         values = ((name, getattr(score, name)) for name in shown)
-        table.add_row(
-            row,
-            *("" if value is None else _MEASURES[name][1](value) for name, value in values),
+        costs = (
             f"{format_bytes(score.size)} ({score.size / scores['float'].size:.2f}×)",
             f"{score.latency_ms:,.2f} ms ({score.latency_ms / scores['float'].latency_ms:.2f}×)",
         )
+        measures = ("" if value is None else _MEASURES[name][1].format(value) for name, value in values)
+        table.add_row(row, *measures, *(costs if score.size else ()))
     return table
 
 
-def show(outcome: Outcome, options: Options) -> None:
+def show(outcome: JobResult, options: Options) -> None:
     console, result = Console(highlight=False, markup=False, emoji=False), outcome.export
     lines = [f"Wrote {result.path}, verified layer by layer."]
     if result.integer_layers is not None:
@@ -54,10 +53,10 @@ def show(outcome: Outcome, options: Options) -> None:
     )
     for line in lines:
         console.print(printable(line), soft_wrap=True)
-    console.print(_table(outcome.scores))
+    console.print(score_table(outcome.scores))
 
 
-def as_json(outcome: Outcome, options: Options) -> dict[str, Any]:
+def as_json(outcome: JobResult, options: Options) -> dict[str, Any]:
     def numbers(score: Score) -> dict[str, Any]:
         return {k: v if v is not None and math.isfinite(v) else None for k, v in dataclasses.asdict(score).items()}
 

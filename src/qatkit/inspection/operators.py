@@ -1,0 +1,68 @@
+"""The ops that have weights, and which input holds what."""
+
+from typing import Literal, NamedTuple
+
+Family = Literal["conv", "product", "lookup", "recurrent"]
+Grid = tuple[int | None, int | None]  # Where the scale and the zero point are.
+
+
+class Operands(NamedTuple):
+    """Input positions for one weight of an op. An op with a ``weight_grid`` takes codes, not floats."""
+
+    family: Family
+    weight: int = 1
+    input: int | None = 0
+    bias: int | None = None
+    weight_grid: Grid | None = None
+    input_grid: Grid | None = None
+    output_grid: Grid | None = None
+    quantizes_input: bool = False
+
+
+_CONV = Operands("conv", bias=2)
+_MATMUL = (Operands("product"), Operands("product", weight=0, input=1))
+_GEMM = tuple(operands._replace(bias=2) for operands in _MATMUL)
+_RECURRENT = (Operands("recurrent", weight=1), Operands("recurrent", weight=2))
+_QLINEAR = Operands("product", weight=3, weight_grid=(4, 5), input_grid=(1, 2), output_grid=(6, 7))
+_INTEGER = Operands("product", weight_grid=(None, 3), input_grid=(None, 2))
+
+OPERATORS: dict[str, tuple[Operands, ...]] = {
+    "Conv": (_CONV,),
+    "FusedConv": (_CONV,),
+    "NhwcFusedConv": (_CONV,),
+    "ConvTranspose": (_CONV,),
+    "MatMul": _MATMUL,
+    "FusedMatMul": _MATMUL,
+    "Gemm": _GEMM,
+    "FusedGemm": _GEMM,
+    "Einsum": _MATMUL,
+    "Attention": (Operands("product"),),
+    "Gather": (Operands("lookup", weight=0, input=None),),
+    "EmbedLayerNormalization": tuple(Operands("lookup", weight=index, input=None) for index in (2, 3, 4)),
+    "LSTM": _RECURRENT,
+    "GRU": _RECURRENT,
+    "RNN": _RECURRENT,
+    "QLinearConv": (_QLINEAR._replace(family="conv", bias=8),),
+    "QLinearConvTranspose": (_QLINEAR._replace(family="conv", bias=8),),
+    "QLinearMatMul": (_QLINEAR, _QLINEAR._replace(weight=0, input=3, weight_grid=(1, 2), input_grid=(4, 5))),
+    "QGemm": (_QLINEAR._replace(bias=6, output_grid=(7, 8)),),
+    "ConvInteger": (_INTEGER._replace(family="conv"),),
+    "MatMulInteger": (_INTEGER, _INTEGER._replace(weight=0, input=1, weight_grid=(None, 2), input_grid=(None, 3))),
+    "MatMulIntegerToFloat": (Operands("product", weight_grid=(3, 5), input_grid=(2, 4)),),
+    "DynamicQuantizeMatMul": (Operands("product", weight_grid=(2, 3), quantizes_input=True),),
+    "QAttention": (Operands("product", weight_grid=(4, 7), input_grid=(3, 6)),),
+    "MatMulNBits": (Operands("product", weight_grid=(2, 3)),),
+    "MatMulBnb4": (Operands("product", weight_grid=(2, None)),),
+    "GatherBlockQuantized": (Operands("lookup", weight=0, input=None, weight_grid=(2, 3)),),
+    "QEmbedLayerNormalization": tuple(
+        Operands("lookup", weight=2 + table, input=None, weight_grid=(8 + table, 13 + table)) for table in range(3)
+    ),
+    "DynamicQuantizeLSTM": (
+        Operands("recurrent", weight=1, weight_grid=(8, 9), quantizes_input=True),
+        Operands("recurrent", weight=2, weight_grid=(10, 11), quantizes_input=True),
+    ),
+}
+
+PACKED = frozenset({"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"})
+TAKING_CODES = ("QLinear", "QGemm")  # Prefixes of the ops in which a scale and a zero point follow each operand.
+RAW_SUMS = frozenset({"ConvInteger", "MatMulInteger"})

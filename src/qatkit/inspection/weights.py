@@ -1,0 +1,195 @@
+"""Finding a layer's weight: where it is stored, its codes and its grid."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
+
+from qatkit.inspection.formats import WeightFormat, bits_between, is_integer, type_name, width
+from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, Graph, attribute, operand
+from qatkit.inspection.operators import PACKED, RAW_SUMS, TAKING_CODES, Operands
+
+_REGROUPING = ("Concat", "Gather", "Pad")  # Exporters reorder the gates of recurrent layers with these.
+TO_STORAGE = (*_REGROUPING, DEQUANTIZE, QUANTIZE, "Mul", "Sub", "Div", "Clip", "Round")
+
+
+class Weight(NamedTuple):
+    """``rows`` has the codes of one output channel in each row, in the order in which kernels sum them."""
+
+    format: WeightFormat
+    size: int
+    scale: np.ndarray | None = None
+    rows: np.ndarray | None = None
+    dequantize: NodeProto | None = None
+
+
+class _Source(NamedTuple):
+    """The names of a weight's parts. ``values`` is its dequantized form, if the file computes that before the op."""
+
+    codes: str
+    scale: str = ""
+    zero: str = ""
+    block: int | None = None
+    values: str = ""
+
+
+def read(graph: Graph, node: NodeProto, operands: Operands) -> Weight | None:
+    """Return the weight at this position, or None if what is there is no weight."""
+    name = operand(node, operands.weight)
+    if name not in graph.constants or (node.op_type == "Gather" and _gathers_a_grid(graph, node)):
+        return None
+    tensor = graph.stored.get(graph.lineage(name, TO_STORAGE)[-1])
+    stored = type_name(helper.tensor_dtype_to_np_dtype(tensor.data_type if tensor else TensorProto.FLOAT))
+    if node.op_type in PACKED:
+        return _packed(graph, node, operands)
+    source = _source(graph, node, operands, stored)
+    if source is None:
+        is_table = tensor is not None and len(tensor.dims) == 2
+        if tensor is None or "float" not in stored or (operands.family == "lookup" and not is_table):
+            return None
+        return Weight(WeightFormat(type=stored, stored=stored, bits=width(stored)), int(np.prod(tensor.dims)))
+    codes = graph.value(source.codes)
+    if codes is None or not codes.size or (operands.family == "lookup" and codes.ndim < 2):
+        return None
+    kind, scale, zero = type_name(codes.dtype), graph.value(source.scale), graph.value(source.zero)
+    bits, rows, size = width(kind), None, codes.size
+    if is_integer(kind):
+        codes = codes.astype(np.int16 if bits <= 8 else np.int64)
+        bits = bits_between(int(codes.min()), int(codes.max()))
+        arranged = graph.value(name, {source.values: codes}) if source.values else codes
+        if arranged is not None and arranged.size:
+            rows, size = _as_rows(arranged.astype(codes.dtype, copy=False), node, operands), arranged.size
+    granularity, block = _granularity(codes, scale if scale is not None else zero, source.block, operands)
+    found = WeightFormat(
+        type=kind,
+        stored=stored,
+        bits=min(bits, width(stored)),
+        granularity=granularity,
+        block_size=block,
+        zero_point=_zero_point(zero, 0) if is_integer(kind) else None,
+    )
+    return Weight(found, size, scale, rows, graph.made_by(source.values, DEQUANTIZE))
+
+
+def _source(graph: Graph, node: NodeProto, operands: Operands, stored: str) -> _Source | None:
+    name = operand(node, operands.weight)
+    if operands.weight_grid is not None:
+        scale, zero = (operand(node, index) for index in operands.weight_grid)
+        return _Source(name, _later_factor(graph, node) if node.op_type in RAW_SUMS else scale, zero)
+    values = graph.lineage(name, _REGROUPING)[-1]
+    if dequantize := graph.made_by(values, DEQUANTIZE):
+        codes, scale, zero = (operand(dequantize, index) for index in range(3))
+        return _Source(codes, scale, zero, attribute(dequantize, "block_size") or None, values)
+    if width(stored) > 16 or "float" in stored or stored == "bool":
+        return None
+    if product := graph.made_by(values, "Mul"):  # (Cast(codes) - zero) * scale
+        lineage = graph.lineage(values, TO_STORAGE)
+        offsets = (operand(offset, 1) for step in lineage if (offset := graph.made_by(step, "Sub")))
+        scale = product.input[product.input[0] == lineage[1]]
+        return _Source(lineage[-1], scale, next(offsets, ""), values=values)
+    return _rows_source(graph, node) if operands.family == "lookup" else None
+
+
+def _rows_source(graph: Graph, gather: NodeProto) -> _Source | None:
+    """A table of codes has its grid on whatever reads the rows, and the grid may be looked up too."""
+
+    def table(name: str) -> str:
+        rows = graph.made_by(graph.lineage(name)[-1], "Gather")
+        return rows.input[0] if rows else name
+
+    for name, reader in graph.readers(gather.output[0]):
+        if reader.op_type == DEQUANTIZE or reader.op_type.startswith(TAKING_CODES):
+            at = list(reader.input).index(name)
+            scale, zero = table(operand(reader, at + 1)), table(operand(reader, at + 2))
+            return _Source(gather.input[0], scale, zero, attribute(reader, "block_size") or None)
+        if reader.op_type == "MatMulInteger" and name == reader.input[0]:
+            return _Source(gather.input[0], zero=operand(reader, 2))
+        if reader.op_type == "Mul" and graph.made_by(name, "Cast"):
+            return _Source(gather.input[0], table(reader.input[reader.input[0] == name]))
+    return None
+
+
+def _gathers_a_grid(graph: Graph, gather: NodeProto) -> bool:
+    """Whether the rows are the scales or the zero points of another table."""
+    return any(node.op_type == DEQUANTIZE and name != node.input[0] for name, node in graph.readers(gather.output[0]))
+
+
+def _later_factor(graph: Graph, node: NodeProto) -> str:
+    """Return the constant by which int32 sums are later scaled, alone or times the input's scale."""
+    for name, reader in graph.followers(node.output[0], 5):
+        if reader.op_type == "Mul":
+            other = reader.input[reader.input[0] == name]
+            both = graph.made_by(other, "Mul")
+            for factor in (other, *(both.input if both else ())):
+                if factor in graph.constants:
+                    return factor
+        elif reader.op_type not in ("Cast", "Sub", "Add"):
+            break
+    return ""
+
+
+def _granularity(
+    codes: np.ndarray, grid: np.ndarray | None, block: int | None, operands: Operands
+) -> tuple[Literal["tensor", "channel", "block"], int | None]:
+    if grid is None or grid.size <= 1 or (operands.family == "recurrent" and grid.shape == codes.shape[:-2]):
+        return "tensor", None
+    if operands.family == "lookup" and grid.size == len(codes):
+        return "channel", None
+    if block is None and operands.weight_grid is None and sum(length > 1 for length in grid.shape) > 1:
+        block = codes.size // grid.size
+    return ("block", block) if block else ("channel", None)
+
+
+def _zero_point(zero: np.ndarray | None, default: int) -> int | Literal["varies"]:
+    if zero is None or not zero.size:
+        return default
+    zero = zero.astype(np.float64)
+    return int(zero.flat[0]) if (zero == np.round(zero.flat[0])).all() else "varies"
+
+
+def _as_rows(codes: np.ndarray, node: NodeProto, operands: Operands) -> np.ndarray:
+    if codes.ndim < 2:
+        return codes.reshape(1, -1)
+    if operands.family == "conv":
+        codes = codes.swapaxes(0, 1) if "Transpose" in node.op_type else codes
+        # QLinearConv runs with the channels last.
+        return (codes if node.op_type == "ConvInteger" else np.moveaxis(codes, 1, -1)).reshape(len(codes), -1)
+    if operands.family == "product":
+        turned = bool(attribute(node, "transA")) if operands.weight == 0 else not attribute(node, "transB")
+    else:
+        turned = node.op_type == "DynamicQuantizeLSTM"
+    codes = codes.swapaxes(-1, -2) if turned else codes
+    return codes.reshape(-1, codes.shape[-1])
+
+
+def _packed(graph: Graph, node: NodeProto, operands: Operands) -> Weight | None:
+    """Read the weight of an op that takes blocks of codes, several to a byte."""
+    assert operands.weight_grid is not None
+    codes, scale, zero = (graph.value(operand(node, index)) for index in (operands.weight, *operands.weight_grid))
+    if codes is None or not codes.size:
+        return None
+    bits, block, middle = attribute(node, "bits", 4), attribute(node, "block_size", 128), 0
+    kind, size = type_name(codes.dtype), codes.size
+    if kind == "uint8":
+        kind, middle = f"uint{bits}", 2 ** (bits - 1)
+        size = attribute(node, "K", 0) * attribute(node, "N", 0) or size * 8 // bits
+        codes = _unpack(np.flatnonzero(np.bincount(codes.reshape(-1), minlength=1)), bits)
+        if zero is not None and zero.dtype == np.uint8 and scale is not None and zero.size:
+            count = len(scale) if node.op_type != "MatMulNBits" else attribute(node, "N", 1)
+            zero = _unpack(zero, bits).reshape(count, -1)[:, : scale.size // count]  # Rows are padded to whole bytes.
+    if node.op_type == "MatMulBnb4":
+        kind = "nf4" if attribute(node, "quant_type") else "fp4"
+    integer, codes = is_integer(kind), codes.astype(np.int16)
+    found = WeightFormat(
+        type=kind,
+        stored=kind,
+        bits=bits_between(int(codes.min()), int(codes.max())) if integer else bits,
+        granularity="block",
+        block_size=block,
+        zero_point=_zero_point(zero, middle) if integer else None,
+    )
+    return Weight(found, size, scale)
+
+
+def _unpack(packed: np.ndarray, bits: int) -> np.ndarray:
+    return (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)

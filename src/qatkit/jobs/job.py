@@ -1,0 +1,202 @@
+"""One run of ``qatkit quantize``, from the model's name to the scores."""
+
+import contextlib
+import hashlib
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import qatkit
+from qatkit.deploy.deployable import run_example
+from qatkit.errors import QuantizationError
+from qatkit.jobs import ranks, scoring, training
+from qatkit.jobs.baseline import export_float
+from qatkit.jobs.checkpoint import Checkpoint
+from qatkit.jobs.dataset import CALIBRATION_BATCHES, Dataset
+from qatkit.jobs.loading import function, hub
+from qatkit.jobs.loading.preprocessing import LoadedModel, Task
+from qatkit.jobs.options import Options
+from qatkit.jobs.reading import labels
+from qatkit.jobs.signals import StopSignals
+from qatkit.passes.recipe import as_data
+from qatkit.printing import counted
+from qatkit.progress import is_first_process, waiting
+from qatkit.recording.calls import tensors_in
+from qatkit.recording.inputs import as_inputs
+from qatkit.run.engine import find_engine
+from qatkit.targets import target_named
+from qatkit.tuning.snapshot import Snapshot
+
+_REPORTED_BATCHES = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobResult:
+    """What a run wrote and measured.
+
+    Attributes:
+        origin: where the scored samples come from, in words.
+        scores: under "float", "calibrated" and, if there were steps, "trained".
+    """
+
+    kind: Task
+    ranks: int
+    samples: int
+    origin: str
+    scores: dict[str, scoring.Score]
+    export: qatkit.ExportResult
+    report: qatkit.Report | None
+
+
+class Job:
+    """Every rank calibrates and trains. The first one alone writes and scores."""
+
+    def __init__(self, options: Options, say: Callable[[str], None]) -> None:
+        self.options, self.say, self.recipe = options, say, options.chosen_recipe()
+        self.runtime = target_named(options.target).runtime
+        self.checkpoint = Checkpoint(options.output)
+        self.checkpoint.read(resume=options.resume)
+        self.checkpoint.require({"--steps": options.steps, "--target": options.target})
+        self.checkpoint.require({"--recipe": as_data(self.recipe)}, shown=isinstance(self.recipe, str))
+        self.stop = StopSignals()
+        self.files: dict[str, tuple[Path, int]] = {}
+
+    def run(self) -> JobResult | None:
+        """Return None on all ranks but the first."""
+        with (
+            self._resumable(),
+            tempfile.TemporaryDirectory(prefix=".qatkit-", dir=self.options.output.parent) as folder,
+        ):
+            with ranks.joined() as process:
+                self._load(process)
+                calibrated = self._quantize(process, Path(folder))
+            if process.rank:
+                return None
+            outcome = self._finish(calibrated, process)
+        self.checkpoint.path.unlink(missing_ok=True)
+        return outcome
+
+    @contextlib.contextmanager
+    def _resumable(self) -> Iterator[None]:
+        try:
+            with self.stop.listening():
+                yield
+        except KeyboardInterrupt:
+            if is_first_process() and not self.checkpoint.path.exists():
+                self.checkpoint.write({})
+            self.say(f"Stopped. Run the same command with --resume to go on from {self.checkpoint.path}")
+            raise
+
+    def _load(self, process: ranks.Process) -> None:
+        options = self.options
+        torch.manual_seed(0)  # For a function that leaves some weights random: all ranks must get the same.
+        self.loaded = _load_model(options)
+        self.model = self.loaded.model.eval()
+        if find_engine(self.model) is not None:
+            raise QuantizationError(f"{options.model} is prepared already; return the float model")
+        self.dataset = Dataset(self.loaded, options, process.ranks)
+        self.example = self.dataset.example()
+        outputs = _count_outputs(self.model, self.example)
+        classifies = self.loaded.kind.endswith("classifier")
+        self.outputs = labels.match(self.dataset.labels, self.loaded.classes, outputs) if classifies else {}
+        batches = self.dataset.training
+        self.checkpoint.require(
+            {"--batch-size": batches.size, "--max-length": self.loaded.tokens, "ranks": process.ranks}
+        )
+        self.checkpoint.require({"MODEL": _digest(self.model), "--data": self.dataset.digest()}, shown=False)
+        self.say(
+            f"{options.model}: {self.loaded.kind}, {counted(len(batches.samples), 'sample')} to learn from and "
+            f"{len(self.dataset.scoring.samples):,} to score"
+        )
+
+    def _quantize(self, process: ranks.Process, folder: Path) -> Snapshot | None:
+        """Calibrate and train. Return the calibrated state if the report needs it."""
+        options, model = self.options, self.model
+        batches = self.dataset.training.share(process.rank, process.ranks)
+        if process.rank == 0:
+            with waiting("Exporting the float model"):
+                written = export_float(model, self.example, folder / "float" / options.output.name)
+            self.files["float"] = written[-1], sum(file.stat().st_size for file in written)
+        qatkit.prepare(model, self.example, self.recipe, target=options.target)
+        qatkit.calibrate(model.to(process.device), batches.first(CALIBRATION_BATCHES))
+        if not options.steps:
+            return None
+        if process.rank == 0:  # Before training, so that a model that does not export costs no more time than this.
+            self._export("calibrated", folder / options.output.name)
+        calibrated = Snapshot(model) if options.report and process.rank == 0 else None
+        if self.checkpoint.state is not None:
+            self.say(f"Resuming after step {int(self.checkpoint.state['progress'][0])} of {options.steps}")
+        training.train(model, batches, options.steps, self.checkpoint, process, self.stop)
+        return calibrated
+
+    def _export(self, name: str, path: Path) -> qatkit.ExportResult:
+        with waiting(f"Exporting and verifying the {name} model"):
+            try:
+                result = qatkit.export(self.model, self.example, path)
+            except qatkit.VerificationError as error:
+                layer = error.result.first_mismatch if error.result else None
+                raise qatkit.VerificationError(
+                    f"verification failed at {layer}: the {name} model's file disagrees with it, so "
+                    f"{self.options.output} was not written; leave that layer in float, by a rule in a recipe file",
+                    error.result,
+                ) from error
+        self.files[name] = path, result.size
+        return result
+
+    def _finish(self, calibrated: Snapshot | None, process: ranks.Process) -> JobResult:
+        options, report = self.options, None
+        result = self._export("trained" if options.steps else "calibrated", options.output)
+        scores = scoring.compare(self.files, self.dataset, self.outputs, self.runtime)
+        if options.report:
+            if calibrated is not None:
+                calibrated.restore()
+            report = qatkit.report(self.model, self.dataset.scoring.first(_REPORTED_BATCHES), options.report)
+        return JobResult(
+            kind=self.loaded.kind,
+            ranks=process.ranks,
+            samples=len(self.dataset.scoring.samples),
+            origin=self.dataset.origin,
+            scores=scores,
+            export=result,
+            report=report,
+        )
+
+
+def _load_model(options: Options) -> LoadedModel:
+    name, trust, tokens = options.model, options.trust_remote_code, options.max_length
+    if found := re.fullmatch(r"(.+\.py):(\w+)", name):
+        return function.load(Path(found[1]), found[2], data=options.data, trust=trust, tokens=tokens)
+    if name.endswith(".py"):
+        raise QuantizationError(f"name the function that builds the model, as in {name}:build")
+    if Path(name).is_file():
+        raise QuantizationError(f"{name} is a file; give the model's folder, or load it in file.py:function")
+    if not Path(name).exists() and not re.fullmatch(r"(hf[-_]hub:)?\w[\w.-]*(/[\w.-]+)?", name):
+        raise QuantizationError(f"there is no folder {name}")
+    return hub.load(name, trust=trust, tokens=tokens)
+
+
+@torch.no_grad()
+def _count_outputs(model: nn.Module, example: Any) -> int:
+    inputs = as_inputs(example, "what the preprocessing returns")
+    shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs.tensors())
+    result = run_example(model, inputs, f"the model rejected a batch of shape {shapes} from its preprocessing")
+    first = next(iter(tensors_in(result)), None)
+    if first is None or not first.is_floating_point():
+        raise QuantizationError("the model's first output must be a tensor of scores or embeddings")
+    if first.isnan().any():
+        raise QuantizationError("the float model gives NaN on the data; check its weights and its preprocessing")
+    return first.shape[1] if first.dim() > 1 and first[0].numel() == first.shape[1] else 0
+
+
+def _digest(model: nn.Module) -> str:
+    """Tell one float model from another by a few values of each parameter."""
+    digest = hashlib.sha256()
+    for name, parameter in model.named_parameters():
+        digest.update(name.encode() + parameter.detach().flatten()[:256].numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,96 @@
+"""A model from ``file.py:function``."""
+
+import contextlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor, nn
+
+from qatkit.deploy.deployable import unwrapped
+from qatkit.errors import QuantizationError, first_line
+from qatkit.jobs.loading import hub
+from qatkit.jobs.loading.encoders import SentenceEncoder
+from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, text_model
+from qatkit.jobs.reading import photos
+from qatkit.jobs.reading.samples import draw, warn
+
+_SIDE, _CROPPED_SHARE = 224, 0.875
+_SMALL_SIDE, _LOOKED_AT = 128, 8
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def load(path: Path, function: str, *, data: Path, trust: bool, tokens: int | None) -> LoadedModel:
+    """Call the function, which returns a model or ``(model, preprocess)``."""
+    result = _call(path, function)
+    model, preprocess = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+    if not isinstance(model, nn.Module) or not (preprocess is None or callable(preprocess)):
+        found = ", ".join(type(part).__name__ for part in (model, preprocess) if part is not None) or "None"
+        raise QuantizationError(f"{path}:{function} must return a torch.nn.Module or (module, preprocess), not {found}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise QuantizationError(f"{path}:{function} returns TorchScript; return the model that it was made from")
+    model = unwrapped(model).to("cpu", torch.float32)
+    head = hub.head_of(type(model).__name__) if hasattr(model, "save_pretrained") else None
+    kind = head[0] if head else "image classifier" if data.is_dir() else "text classifier"
+    if preprocess is None and head and (source := getattr(model, "name_or_path", "")):
+        try:
+            preprocess = hub.preprocessor(source, kind, trust=trust)
+        except Exception as error:
+            raise QuantizationError(
+                f"the preprocessing of {source} could not be loaded ({first_line(error)}); return (model, preprocess)"
+            ) from error
+    if kind != "image classifier":
+        if preprocess is None:
+            raise QuantizationError(f"for text, {path}:{function} must return (model, tokenizer)")
+        return text_model(SentenceEncoder(model) if kind == "sentence encoder" else model, kind, preprocess, tokens)
+    if preprocess is None and hasattr(model, "pretrained_cfg"):
+        return hub.timm_model(model)
+    if preprocess is None:
+        preprocess, words = _usual_preprocessing(data)
+        warn(f"{path}:{function} returns no preprocessing, so images {words}; return (model, transform) for your own")
+    return image_model(model, preprocess)
+
+
+def _call(path: Path, function: str) -> Any:
+    if not path.is_file():
+        raise QuantizationError(f"there is no file {path}")
+    spec = importlib.util.spec_from_file_location("_qatkit_model", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))  # As for a script, so that it can import its neighbours.
+    try:
+        spec.loader.exec_module(module)
+        if callable(builder := getattr(module, function, None)):
+            return builder()
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
+        raise QuantizationError(f"{path}{f', line {lines[-1]}' if lines else ''}: {first_line(error)}") from error
+    own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == spec.name]
+    raise QuantizationError(f"{path} has no function {function!r}; it defines {', '.join(own) or 'none'}")
+
+
+def _usual_preprocessing(folder: Path) -> tuple[Callable[[Image.Image], Tensor], str]:
+    """Small images of one size were made for a model. Others are photos, which most models take as ImageNet's."""
+    sizes = set()
+    for sample in draw(photos.read(folder), _LOOKED_AT).samples if folder.is_dir() else ():
+        with contextlib.suppress(QuantizationError):
+            sizes.add(photos.load(Path(str(sample.content)), "L").size)
+    if len(sizes) == 1 and max(size := sizes.pop()) <= _SMALL_SIDE:
+        return lambda image: _pixels(image.resize(size)), f"stay at {size[0]} × {size[1]}, scaled to [0, 1]"
+    return _as_imagenet, f"get ImageNet's, at {_SIDE} pixels"
+
+
+def _pixels(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1) / 255
+
+
+def _as_imagenet(image: Image.Image) -> Tensor:
+    pixels = _pixels(ImageOps.fit(image, (_SIDE, _SIDE), Image.Resampling.BILINEAR, bleed=(1 - _CROPPED_SHARE) / 2))
+    mean, deviation = (torch.tensor(values[: len(pixels)])[:, None, None] for values in (_MEAN, _DEVIATION))
+    return (pixels - mean) / deviation

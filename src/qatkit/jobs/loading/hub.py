@@ -1,0 +1,134 @@
+"""Models of Hugging Face and timm, by name or from a folder."""
+
+import importlib
+import os
+import re
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from qatkit.errors import QuantizationError, first_line
+from qatkit.jobs.loading import encoders
+from qatkit.jobs.loading.preprocessing import LoadedModel, Task, image_model, text_model
+from qatkit.jobs.reading.samples import warn
+
+_HEADS: tuple[tuple[str, Task, str], ...] = (
+    ("ForImageClassification(WithTeacher)?$", "image classifier", "AutoModelForImageClassification"),
+    ("ForSequenceClassification$", "text classifier", "AutoModelForSequenceClassification"),
+    ("(ForCausalLM|LMHeadModel)$", "language model", "AutoModelForCausalLM"),
+    ("(Model|ForMaskedLM|ForPreTraining)$", "sentence encoder", "AutoModel"),
+)
+_KINDS = "an image or text classifier, a sentence encoder or a causal language model"
+
+
+def library(name: str) -> Any:
+    """Import timm or transformers, with their own notes and bars off unless someone is watching."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        module = importlib.import_module(name)
+    except ImportError as error:
+        raise QuantizationError(f"this needs {name}; run pip install 'qatkit[hub]' ({first_line(error)})") from error
+    if name == "transformers":
+        module.logging.set_verbosity_error()
+        if not sys.stderr.isatty():
+            module.logging.disable_progress_bar()
+    return module
+
+
+def head_of(class_name: str) -> tuple[Task, str] | None:
+    """Return what a class of Hugging Face's is, and the auto class that loads it."""
+    return next(((kind, auto) for pattern, kind, auto in _HEADS if re.search(pattern, class_name)), None)
+
+
+def timm_model(model: nn.Module) -> LoadedModel:
+    data = library("timm").data
+    return image_model(model, data.create_transform(**data.resolve_model_data_config(model)))
+
+
+def preprocessor(name: str, kind: Task, *, trust: bool) -> Any:
+    transformers = library("transformers")
+    auto = transformers.AutoImageProcessor if kind == "image classifier" else transformers.AutoTokenizer
+    found = auto.from_pretrained(name, trust_remote_code=trust)
+    # Without its files, a tokenizer is built with no vocabulary but the special tokens.
+    if kind != "image classifier" and len(found) <= len(found.all_special_tokens):
+        raise QuantizationError("it has no tokenizer files; save the tokenizer beside the model")
+    return found
+
+
+def load(name: str, *, trust: bool, tokens: int | None) -> LoadedModel:
+    try:
+        return _load(name.removeprefix("hf-hub:").removeprefix("hf_hub:"), trust, tokens)
+    except QuantizationError as error:
+        raise QuantizationError(f"{name}: {error}") from error
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise QuantizationError(
+                f"{name} comes with code of its own, which was not run; read it, then pass --trust-remote-code"
+            ) from error
+        raise QuantizationError(f"{name} could not be loaded ({first_line(error)})") from error
+
+
+def _fetch(name: str, file: str) -> Path | None:
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    found = library("transformers").utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    return found and Path(found)
+
+
+def _load(name: str, trust: bool, tokens: int | None) -> LoadedModel:
+    local = Path(name).is_dir()
+    if not local and "/" not in name and library("timm").is_model(name):
+        return timm_model(library("timm").create_model(name, pretrained=True))
+    fetch = partial(_fetch, name)
+    try:
+        stored = encoders.settings(fetch, "config.json")
+    except OSError as error:
+        raise QuantizationError(
+            f"it is no folder and no timm model, and Hugging Face did not give it ({first_line(error)})"
+        ) from error
+    if not stored:
+        raise QuantizationError("it has no config.json; give a folder that save_pretrained wrote, or file.py:function")
+    if "architecture" in stored and stored.get("model_type") != "timm_wrapper" and "pretrained_cfg" in stored:
+        return timm_model(library("timm").create_model(f"{'local-dir' if local else 'hf-hub'}:{name}", pretrained=True))
+    return _from_transformers(name, fetch, trust, tokens)
+
+
+def _from_transformers(name: str, fetch: encoders.Fetch, trust: bool, tokens: int | None) -> LoadedModel:
+    transformers = library("transformers")
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
+    architecture = (config.architectures or ["Model"])[0]
+    head, listed = head_of(architecture), fetch("modules.json") is not None
+    if listed and head and head[0] == "language model":
+        head = head_of("Model")
+    is_bare = head is not None and head[0] == "sentence encoder"
+    if (
+        head is None
+        or (config.is_encoder_decoder and head[0] != "text classifier")
+        or (is_bare and not _reads_text(config))
+    ):
+        raise QuantizationError(f"it is a {architecture}, and not {_KINDS}; quantize it from Python, with prepare")
+    kind, auto = head
+    preprocess = preprocessor(name, kind, trust=trust)
+    model, notes = getattr(transformers, auto).from_pretrained(
+        name, config=config, dtype=torch.float32, trust_remote_code=trust, output_loading_info=True
+    )
+    if missing := sorted(key for key in notes["missing_keys"] if "pooler" not in key):
+        warn(f"{name} has no values for {len(missing)} tensors, such as {missing[0]}, so those are random")
+    if kind == "image classifier":
+        return image_model(model, preprocess)
+    if kind == "sentence encoder":
+        if not listed:
+            warn(f"{name} names no pooling, so it is taken as a sentence encoder with the mean of its tokens")
+        model = encoders.assemble(model, fetch)
+        tokens = tokens or encoders.settings(fetch, "sentence_bert_config.json").get("max_seq_length")
+    return text_model(model, kind, preprocess, tokens)
+
+
+def _reads_text(config: Any) -> bool:
+    return getattr(config, "vocab_size", None) is not None

@@ -1,0 +1,116 @@
+"""A model together with what turns samples into its batches."""
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from qatkit.jobs.loading.encoders import SentenceEncoder
+
+Task = Literal["image classifier", "text classifier", "sentence encoder", "language model"]
+
+_LONGEST_TEXT, _PASSAGE = 512, 128
+
+
+@dataclass
+class LoadedModel:
+    """What gets quantized.
+
+    Attributes:
+        encode: from a list of images, or of tuples of one or two texts, to a batch.
+        classes: each output's names. It is empty if the model has none.
+        tokens: the most that a text keeps.
+    """
+
+    model: nn.Module
+    kind: Task
+    encode: Callable[[list[Any]], Any]
+    classes: Sequence[Sequence[str]] = ()
+    tokens: int = _LONGEST_TEXT
+
+    @property
+    def image_mode(self) -> str:
+        first = next((module for module in self.model.modules() if isinstance(module, nn.Conv2d)), None)
+        return "L" if first is not None and first.in_channels == 1 else "RGB"
+
+
+def class_names(model: Any) -> list[list[str]]:
+    """Return the names in ``model.classes``, or in a Hugging Face or timm configuration."""
+    sources = (
+        getattr(model, "classes", None),
+        getattr(model, "pretrained_cfg", {}).get("label_names"),
+        getattr(getattr(model, "config", None), "id2label", None),
+    )
+    own = next((source for source in sources if isinstance(source, Collection) and len(source)), ())
+    if isinstance(own, Mapping) and all(isinstance(index, int) for index in own.values()):
+        own = {index: name for name, index in own.items()}
+    names = [str(name) for name in ([own[key] for key in sorted(own)] if isinstance(own, Mapping) else own)]
+    if all(re.fullmatch(r"LABEL_\d+", name) for name in names):
+        names = []
+    return _with_imagenet(model, [[name, *name.split(", ")] for name in names])
+
+
+def _with_imagenet(model: Any, names: list[list[str]]) -> list[list[str]]:
+    """Add ImageNet's synsets, by which its folders go, and for timm's models the words too."""
+    is_timms = not names and hasattr(model, "pretrained_cfg") and getattr(model, "num_classes", 0) == 1000
+    if not is_timms and not (len(names) == 1000 and "tench" in names[0]):
+        return names
+    try:
+        from timm.data import ImageNetInfo
+    except ImportError:
+        return names
+    info = ImageNetInfo()
+    words = [info.index_to_description(index, detailed=False) for index in range(1000)]
+    names = names or [[text, *text.split(", ")] for text in words]
+    return [[*known, synset] for known, synset in zip(names, info.label_names(), strict=True)]
+
+
+def image_model(model: nn.Module, preprocess: Any) -> LoadedModel:
+    """``preprocess`` is a Hugging Face image processor, or a function from one image to a tensor."""
+
+    def encode(images: list[Any]) -> Any:
+        if hasattr(preprocess, "model_input_names"):
+            return _accepted(model, preprocess(images=images, return_tensors="pt"))
+        return torch.stack([torch.as_tensor(preprocess(image)) for image in images])
+
+    return LoadedModel(model, "image classifier", encode, class_names(model))
+
+
+def text_model(model: Any, kind: Task, tokenizer: Any, tokens: int | None) -> LoadedModel:
+    """``tokenizer`` is a Hugging Face one, or a function from a list of texts to a batch."""
+    if not hasattr(tokenizer, "model_max_length"):
+        return LoadedModel(model, kind, lambda rows: tokenizer([" ".join(row) for row in rows]), class_names(model))
+    config = getattr(model, "config", None)
+    limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 10**9)
+    for path, table in model.named_modules():  # RoBERTa's positions start after its padding index.
+        if path.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            limit = min(limit, table.num_embeddings - table.padding_idx - 1)
+    usual = _PASSAGE if kind == "language model" else _LONGEST_TEXT
+    length = min(tokens or usual, limit if limit > 0 else usual)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    if kind == "text classifier" and config is not None and getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = tokenizer.pad_token_id  # By this a decoder finds each text's last token.
+    if kind == "language model":
+        tokenizer.padding_side = "right"
+    constants = {"use_cache": False} if getattr(config, "use_cache", False) and kind != "sentence encoder" else {}
+
+    def encode(rows: list[tuple[str, ...]]) -> Any:
+        texts = zip(*rows, strict=True) if kind == "text classifier" else [["\n".join(row) for row in rows]]
+        batch = tokenizer(*map(list, texts), padding=True, truncation=True, max_length=length, return_tensors="pt")
+        if kind == "language model":
+            batch.pop("token_type_ids", None)  # GPT-2 would add them to its tokens.
+        return _accepted(model, batch) | constants
+
+    return LoadedModel(model, kind, encode, class_names(model) if kind == "text classifier" else (), length)
+
+
+def _accepted(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep what ``forward`` names. Tokenizers return more than some models take."""
+    inner = model.model if isinstance(model, SentenceEncoder) else model
+    named = inspect.signature(inner.forward).parameters
+    return {key: value for key, value in batch.items() if key in named} or dict(batch)

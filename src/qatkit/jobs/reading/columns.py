@@ -1,0 +1,96 @@
+"""Which columns of a table, or keys of a JSON object, hold the text and the label."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from qatkit.errors import QuantizationError
+from qatkit.jobs.reading.samples import warn
+
+_TEXTS = (
+    "text", "sentence", "review", "reviewtext", "content", "body", "message", "comment", "commenttext", "tweet",
+    "phrase", "utterance", "document", "input", "prompt", "question", "query", "description", "headline", "title",
+)  # fmt: skip
+_PAIRS = (
+    ("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("text1", "text2"),
+    ("texta", "textb"), ("text", "textpair"), ("question", "sentence"), ("query", "passage"),
+)  # fmt: skip
+_LABELS = ("label", "goldlabel", "class", "target", "category", "sentiment", "polarity", "intent", "y", "labeltext")
+
+
+class ColumnNames(NamedTuple):
+    """The columns that the user has named."""
+
+    texts: Sequence[str] = ()
+    label: str | None = None
+
+
+class Columns(NamedTuple):
+    texts: list[int]
+    label: int | None
+
+
+def plain(name: str) -> str:
+    """Return a name without its letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def _find(names: Sequence[str], known: Sequence[str]) -> int | None:
+    spelt = [plain(name) for name in names]
+    return next((spelt.index(form) for name in known for form in (name, f"{name}s") if form in spelt), None)
+
+
+def known_names(cells: Sequence[str], wanted: ColumnNames) -> int:
+    """Return for how many of the text and the label a row has a name, as a header would."""
+    texts = [plain(wanted.texts[0])] if wanted.texts else [*_TEXTS, *(first for first, _ in _PAIRS)]
+    label = [plain(wanted.label)] if wanted.label else _LABELS
+    return sum(_find(cells, names) is not None for names in (texts, label))
+
+
+def _named(names: Sequence[str], name: str, option: str) -> int:
+    index = names.index(name) if name in names else _find(names, [plain(name)])
+    if index is None:
+        raise QuantizationError(f"{option}: there is no column {name!r}, only {_listed(names)}")
+    return index
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:12])
+
+
+def choose(names: Sequence[str], rows: Sequence[Sequence[str]], wanted: ColumnNames) -> Columns:
+    """Go by the user's names, then by the usual ones, then by what the first ``rows`` hold."""
+    values = [[row[i] for row in rows if i < len(row) and row[i]] for i in range(len(names))]
+    label = _named(names, wanted.label, "--label-column") if wanted.label else _find(names, _LABELS)
+    texts = [_named(names, name, "--text-column") for name in wanted.texts] or _usual_texts(names)
+    letters = {i: sum(c.isalpha() for v in column for c in v[:1000]) for i, column in enumerate(values)}
+    best = sorted((i for i in letters if i != label and letters[i]), key=lambda i: -letters[i])
+    if texts and not wanted.texts and best and letters[best[0]] > max(letters[i] for i in texts):
+        warn(
+            f"taking the column {names[texts[0]][:40]!r} as the text, though {names[best[0]][:40]!r} holds more; "
+            "pass --text-column to choose"
+        )
+    if not texts:
+        if not best:
+            raise QuantizationError(f"no column holds text; there is only {_listed(names)}")
+        if len(best) > 1 and letters[best[0]] < 1.5 * letters[best[1]]:
+            raise QuantizationError(f"it is unclear which of {_listed(names)} is the text; pass --text-column")
+        texts = best[:1]
+        if len(best) > 1:
+            warn(f"taking the column {names[best[0]][:40]!r} as the text; pass --text-column for another")
+    if label is None:
+        # Labels repeat, unlike numbers of rows. Whether they are the model's classes is checked later.
+        repeating = [i for i, column in enumerate(values) if i not in texts and len(set(column)) < len(column)]
+        label = repeating[0] if len(repeating) == 1 else None
+        if label is not None:
+            warn(f"taking the column {names[label][:40]!r} as the label; pass --label-column for another")
+    return Columns(texts, label)
+
+
+def _usual_texts(names: Sequence[str]) -> list[int]:
+    for pair in _PAIRS:
+        first, second = (_find(names, [name]) for name in pair)
+        if first is not None and second is not None:
+            return [first, second]
+    index = _find(names, _TEXTS)
+    return [] if index is None else [index]

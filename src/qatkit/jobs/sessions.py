@@ -1,0 +1,50 @@
+"""Running ONNX files, and timing them against each other."""
+
+import statistics
+import timeit
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Batch = Mapping[str, Tensor]
+Session = Callable[[dict[str, Any]], Any]
+
+
+def open_session(path: Path, runtime: str = "onnxruntime") -> Session:
+    """Return the function from a file's inputs to its first output, on as many threads as PyTorch uses."""
+    from qatkit.deploy.onnx import runtimes  # It imports ONNX Runtime, which --help does not need.
+
+    return runtimes.first_output(path, runtime)
+
+
+def feeds(batch: Batch) -> dict[str, Any]:
+    return {name: tensor.contiguous().numpy() for name, tensor in batch.items()}
+
+
+def predict(path: Path, batches: Iterable[Batch]) -> Tensor:
+    """Return a file's first output for all ``batches``, from ONNX Runtime."""
+    session = open_session(path)
+    return torch.cat([torch.from_numpy(session(feeds(batch))) for batch in batches])
+
+
+def latencies(files: Mapping[str, Path | Session], batch: Batch, *, rounds: int) -> dict[str, float]:
+    """Return the median seconds that each file takes for ``batch``."""
+    sessions = {name: open_session(file) if isinstance(file, Path) else file for name, file in files.items()}
+    return median_seconds({name: partial(session, feeds(batch)) for name, session in sessions.items()}, rounds=rounds)
+
+
+def median_seconds(rivals: Mapping[str, Callable[[], object]], *, rounds: int, calls: int = 3) -> dict[str, float]:
+    """Return the median time of one call of each rival.
+
+    The rivals take turns, so that a change in the machine's load hits them alike. A turn is ``calls`` timed calls after
+    an untimed one, which pays for compilation and for the caches and threads that the rival before left behind.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, rival in rivals.items():
+            samples[name] += timeit.repeat(rival, number=1, repeat=1 + calls)[1:]
+    return {name: statistics.median(times) for name, times in samples.items()}

@@ -1,0 +1,58 @@
+import re
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+import qatkit
+from qatkit.cli import main
+from qatkit.jobs import demo, sessions
+
+
+def test_demo_reports_the_files_that_it_wrote(tmp_path):
+    folder = tmp_path / "new" / "[files]"
+    command = [sys.executable, "-c", "from qatkit.cli import main; main()", "demo", "--output", str(folder)]
+    run = subprocess.run(command, capture_output=True, encoding="utf-8")
+    assert (run.returncode, run.stderr) == (0, "")
+    assert str(folder) in run.stdout
+    assert "4 integer layers, 0 float" in run.stdout
+
+    shown = [float(found) for found in re.findall(r"([\d.]+)%", run.stdout)]
+    assert len(shown) == 3
+    assert min(shown) >= 98
+    assert max(shown) - min(shown) <= 1
+    assert len(re.findall(r"[\d.]+ ms", run.stdout)) == 2
+
+    files = [folder / "float.onnx", folder / "int8.onnx"]
+    assert sorted(folder.iterdir()) == files
+    _, test = demo.load_digits()
+    for path, accuracy in zip(files, (shown[0], shown[2]), strict=True):
+        right = sessions.predict(path, [{"input": test.images}]).argmax(1) == test.labels
+        assert 100 * right.float().mean().item() == pytest.approx(accuracy, abs=0.01)
+    ratio = files[1].stat().st_size / files[0].stat().st_size
+    assert ratio < 0.29
+    assert f"({ratio:.2f}×)" in run.stdout
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load(files[1]).graph.node}
+
+
+def test_a_refusal_is_one_line(monkeypatch, capsys):
+    def refuse():
+        raise qatkit.QuantizationError("no data;\ngive it some")
+
+    monkeypatch.setattr(demo, "load_digits", refuse)
+    with pytest.raises(SystemExit) as stopped:
+        main(["demo"])
+    assert stopped.value.code == 1
+    assert capsys.readouterr().err == "error: no data; give it some\n"
+
+
+def test_a_folder_that_cannot_be_made_is_one_line(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit) as stopped:
+        main(["demo", "--output", str(tmp_path / "file" / "folder")])
+    assert stopped.value.code == 1
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert err.startswith("error: ")
+    assert err.count("\n") == 1

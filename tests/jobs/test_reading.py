@@ -1,0 +1,216 @@
+import csv
+import io
+import json
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from qatkit import QuantizationError, QuantizationWarning
+from qatkit.jobs.reading import labels, lines, photos, texts
+from qatkit.jobs.reading.columns import ColumnNames
+from qatkit.jobs.reading.samples import Sample, draw
+
+ROWS = [("a café, they said", "1"), ('"so" good; really', "0"), ("NA", "1"), ("it’s dull", "0"), ("null", "0")]
+
+
+def table(header=("sentence", "label"), rows=ROWS, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows([header, *rows] if header else rows)
+    return text.getvalue()
+
+
+def read(tmp_path, content, name="data.csv", wanted=ColumnNames(), encoding=None, passages=False):  # noqa: B008
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    found = texts.read(lines.TextFile(tmp_path / name, encoding), wanted, tokens=8, passages=passages)
+    return [(*sample.content, sample.label) for sample in found]
+
+
+TITLES = ("Reviews", "Reviews,", "Title,SST sample", "Exported by Bob, 2024", "one, two, three")
+FORMS = {
+    "clean.csv": table(),
+    **{f"{name}.csv": table().encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
+    "crlf.csv": table(lineterminator="\r\n"),
+    "cr.CSV": table(lineterminator="\r"),
+    "semicolons.csv": table(delimiter=";"),
+    "announced.csv": "sep=;\n" + table(delimiter=";"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "blank.csv": "\n" + table(lineterminator="\n,\n\n"),
+    "title.csv": "Reviews, 2024\n\n" + table(),
+    "padded-title.csv": "Reviews,\n,\n" + table(),
+    "case.csv": table((" TEXT ", "Class")),
+    "other-names.csv": table(("Satz", "Klasse")),
+    "other-names-title.csv": "Meine Daten\n" + table(("Satz", "Klasse"), delimiter=";"),
+    **{f"{title}.csv": f"{title}\n" + table(("Satz", "Klasse")) for title in TITLES},
+    "numbered.csv": table(("0", "1")),
+    "no-header.csv": table(None),
+    "index.csv": table(("", "label", "review"), [(i, label, text) for i, (text, label) in enumerate(ROWS)]),
+    "joined.csv": table(rows=ROWS[:2]) + "\ufeff" + table(rows=ROWS[2:]),
+    "quoted.tsv": table(delimiter="\t"),
+    "raw.tsv": table(delimiter="\t", quoting=csv.QUOTE_NONE, quotechar=None),
+    "unicode-text.txt": table(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
+    "clean.jsonl": "\n\n".join(json.dumps({"id": t, "Text": t, "label": int(label)}) for t, label in ROWS),
+}
+
+
+@pytest.mark.filterwarnings("ignore::qatkit.QuantizationWarning")
+@pytest.mark.parametrize("name", FORMS)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
+    assert read(tmp_path, FORMS[name], name) == ROWS
+
+
+def test_one_column_and_plain_text_keep_their_commas(tmp_path):
+    prose = "well, yes\n\nno, text\r\nNA\nwell, no"
+    expected = [("well, yes", None), ("no, text", None), ("NA", None), ("well, no", None)]
+    assert read(tmp_path, prose, "lines.txt") == read(tmp_path, f"Text\n{prose}") == expected
+
+
+def test_pairs_named_columns_and_other_encodings(tmp_path):
+    assert read(tmp_path, "premise,hypothesis,label\na,b,1") == [("a", "b", "1")]
+    assert read(tmp_path, "text,x,z\na,b,1", wanted=ColumnNames(["X"], "z")) == [("b", "1")]
+    assert read(tmp_path, "text\nхорошо".encode("cp1251"), encoding="cp1251") == [("хорошо", None)]
+    with pytest.warns(QuantizationWarning, match="Windows-1252"):
+        read(tmp_path, FORMS["cp1252.csv"])
+
+
+def test_passages_hold_all_of_a_text_even_on_one_line(tmp_path):
+    words = [f"word{i}" for i in range(100)]
+    for separator in (" ", "\r\n\r\n"):
+        passages = [text for text, _ in read(tmp_path, separator.join(words), "book.txt", passages=True)]
+        assert " ".join(passages).split() == words
+        assert max(map(len, passages)) < 100
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", table() + "one, two,1\n", "line 7: it has 3 fields"),
+        ("a.csv", table() + '"open,1\nnext,0\n', "line 7: a quote"),
+        ("a.csv", table().encode() + b"caf\xe9,1\n", "line 7: this is not text in utf-8"),
+        ("a.csv", "left,right\nsome words,other words", "--text-column"),
+        ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2: it is not JSON"),
+        ("a.json", '[{"text": "a"}]', "one object on each line"),
+        ("a.txt", "short\n" + "x" * 200, "line 2: it has over 100 characters"),
+    ],
+)
+def test_what_is_ambiguous_or_damaged_is_named(tmp_path, monkeypatch, name, content, message):
+    monkeypatch.setattr(lines, "LONGEST_LINE", 100)
+    with pytest.raises(QuantizationError, match=f"{name}.*{message}"):
+        read(tmp_path, content, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "title,abstract\nshort,a much longer text", "'abstract' holds more"),
+        ("a.jsonl", '{"id": "a", "chat": [{"role": "user", "content": "hello there"}]}', "taking the column 'chat'"),
+        ("a.csv", "1,well, yes\n0,no\n1,so, so, so", "delimiter"),
+    ],
+)
+def test_a_doubtful_reading_is_said(tmp_path, name, content, message):
+    with pytest.warns(QuantizationWarning, match=message):
+        read(tmp_path, content, name)
+
+
+def test_copies_do_not_crowd_out_other_samples():
+    copies = [Sample((str(i % 50),), None, str(i % 50)) for i in range(1000)]
+    assert len({sample.identity for sample in draw(copies, 40).samples}) == 40
+    assert set(Counter(sample.identity for sample in draw(copies, 100).samples).values()) == {2}
+
+
+def test_splits_and_wrappers_are_no_classes(tmp_path):
+    for name in ("cover.jpg", "pets/train/cat/a.jpg", "pets/Val/dog/b.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert {sample.label for sample in photos.read(tmp_path)} == {None, "cat", "dog"}
+
+
+def test_a_class_may_have_the_name_of_a_split(tmp_path):
+    for name in ("car", "train"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.jpg").touch()
+    assert {sample.label for sample in photos.read(tmp_path)} == {"car", "train"}
+
+
+def test_a_sorted_table_is_sampled_evenly_in_fixed_memory(tmp_path):
+    def peak(count):
+        (tmp_path / "a.csv").write_text(table(rows=[(f"text {i}", 2 * i // count) for i in range(count)]))
+        file = lines.TextFile(tmp_path / "a.csv", "utf-8")
+        tracemalloc.start()
+        drawn = draw(texts.read(file, ColumnNames(), tokens=8, passages=False), 100)
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert drawn.total == count
+        assert 30 < sum(sample.label == "1" for sample in drawn.samples) < 70
+        return used
+
+    assert peak(20_000) < 1.5 * peak(2500)
+
+
+@pytest.mark.parametrize(
+    ("given", "classes", "expected"),
+    [
+        (["0", "1.0e+00"] * 5 + ["-1"], [["bad"], ["good"]], [0, 1] * 5 + [None]),
+        (["c++", "C"], [["C"], ["C++"]], [1, 0]),
+        (["1", "2 Stars"], [["1 star"], ["2 stars"]], [0, 1]),
+        (["Good", " BAD", "goo", "LABEL_0", "true"], [["bad"], ["good"]], [1, 0, 1, 0, 1]),
+        (["1", "2"], [["2"], ["1"]], [1, 0]),
+        (["great_white", "n01"], [["shark", "great white"], ["tench", "n01"]], [0, 1]),
+    ],
+)
+def test_labels_find_their_outputs(given, classes, expected):
+    assert list(map(labels.match(Counter(given), classes, 2).get, given)) == expected
+
+
+def test_labels_are_never_guessed_silently():
+    with pytest.warns(QuantizationWarning, match="sorted order"):
+        assert labels.match(Counter(dog=1, cat=1), [], 2) == {"cat": 0, "dog": 1}
+    with pytest.warns(QuantizationWarning, match="no class 'awful'.*'bad', 'good'"):
+        assert labels.match(Counter(good=1, awful=1), [["bad"], ["good"]], 2) == {}
+    with pytest.warns(QuantizationWarning, match="'Total', so those samples do not count"):
+        assert labels.match(Counter(good=20, Total=1), [["bad"], ["good"]], 2) == {"good": 1}
+    for shifted in (Counter({"1": 20, "2": 1}), Counter({"-1.0": 5, "1.0": 5, "NA": 1})):
+        with pytest.warns(QuantizationWarning, match="not measured"):
+            assert labels.match(shifted, [["bad"], ["good"]], 2) == {}
+
+
+def test_photos_are_read_as_a_viewer_shows_them(tmp_path):
+    grey = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
+    grey[0, 0] = 255
+    clean, exif = Image.fromarray(grey).convert("RGB"), Image.Exif()
+    exif[0x0112] = 6
+    clear = clean.convert("RGBA")
+    clear.putpixel((0, 0), (9, 9, 9, 0))
+    for name, image, options in (
+        ("grey.PNG", Image.fromarray(grey), {}),
+        ("deep.png", Image.fromarray(grey.astype(np.uint16) * 257), {}),
+        ("float.tif", Image.fromarray(grey / np.float32(255)), {}),
+        ("print.TIF", clean.convert("CMYK"), {}),
+        ("alpha.png", clear, {}),
+        ("palette.gif", Image.fromarray(grey), {}),
+        ("turned.png", clean.rotate(90, expand=True), {"exif": exif}),
+        ("misnamed.jpg", clean, {"format": "PNG"}),
+    ):
+        image.save(tmp_path / name, **options)
+        assert np.array_equal(photos.load(tmp_path / name, "RGB"), clean), name
+
+
+def test_strays_are_ignored_and_unreadable_photos_named(tmp_path, monkeypatch):
+    folder = tmp_path / "unzipped" / "cat"
+    (folder / "more").mkdir(parents=True)
+    (folder / "loop").symlink_to(folder.parent)
+    for name, side in (("a.JPG", 8), ("more/b.webp", 8), ("huge.png", 20), ("cut.jpg", 8)):
+        Image.effect_noise((side, side), 50).save(folder / name)
+    (folder / "cut.jpg").write_bytes((folder / "cut.jpg").read_bytes()[:-30])
+    for name in ("Thumbs.db", "._a.JPG", "notes.txt"):
+        (folder / name).write_text("stray")
+    monkeypatch.setattr(photos, "MOST_PIXELS", 100)
+    with pytest.warns(QuantizationWarning) as caught:
+        kept = photos.readable(sorted(photos.read(tmp_path)))
+    assert [(sample.content.name, sample.label) for sample in kept] == [("a.JPG", "cat"), ("b.webp", "cat")]
+    cut, huge = (str(warning.message) for warning in caught)
+    assert "cut.jpg" in cut
+    assert "huge.png: it has 20 × 20 pixels" in huge
