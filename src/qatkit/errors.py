@@ -1,5 +1,8 @@
 """What qatkit raises and warns with."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class QuantizationError(ValueError):
     """qatkit refused a call. The message names the site or argument and says what to do."""
@@ -13,3 +16,14 @@ def first_line(error: BaseException) -> str:
     """Describe another library's exception in one line."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+@contextlib.contextmanager
+def explained(message: str, kinds: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
+    """Raise other libraries' exceptions as ``message``, with their first line in brackets. Ours pass as they are."""
+    try:
+        yield
+    except QuantizationError:
+        raise
+    except kinds as error:
+        raise QuantizationError(f"{message} ({first_line(error)})") from error

@@ -13,7 +13,7 @@ from torch import nn
 import qatkit
 from qatkit import Format, Rule
 from qatkit.cli import main
-from qatkit.inspection import cpu
+from qatkit.inspection.risks import vnni
 
 F32, U8, I8 = np.float32, np.uint8, np.int8
 INT4 = helper.tensor_dtype_to_np_dtype(TensorProto.INT4)
@@ -328,7 +328,7 @@ def test_a_pair_saturates_from_a_sum_of_129(path, examine):
     "form", ["QDQ", "QLinearConv", "depthwise QLinearConv", "ConvInteger", "depthwise ConvInteger", "MatMulInteger"]
 )
 def test_saturation_is_reported_where_the_runtime_has_it(path, examine, form, given, stored):
-    if cpu.vnni() != "no":
+    if vnni() != "no":
         pytest.skip("needs x86 without VNNI")
     groups, form = 16 if "depthwise" in form else 1, form.split()[-1]
     shape, options = ((16, 16), {}) if form == "MatMulInteger" else ((16, 16 // groups, 3, 3), {"group": groups})

@@ -1,13 +1,13 @@
 """Reading the format of a layer's input and output from the nodes around it."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto
 
-from qatkit.inspection.formats import ActivationFormat, bits_between, is_integer, limits, type_name, width
-from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, Graph, attribute, operand, rearranges
-from qatkit.inspection.operators import RAW_SUMS, TAKING_CODES, Operands
+from qatkit.inspection.dtypes import bits_between, is_integer, limits, type_name, width, with_bits
+from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, Graph, attribute, operand, rearranges, with_grid
+from qatkit.inspection.operators import RAW_SUMS, TAKING_CODES, Positions
 
 _ROUNDING = ("Round", "Min", "Max", "Add", "Clip", QUANTIZE, DEQUANTIZE)
 _SCALE_ARITHMETIC = frozenset({"Max", "Min", "Div", "Mul", "Sub", "Neg", "Abs", "Clip", "Cast", "Add"})
@@ -15,57 +15,66 @@ _E4M3_MAX = 448
 
 
 class Activation(NamedTuple):
-    """``top`` is the greatest code, as a kernel for unsigned bytes sees it."""
+    """``scaling`` is None for what has no grid: floats, indices and raw sums.
 
-    format: ActivationFormat = ActivationFormat()
+    ``top`` is the greatest code, as a kernel for unsigned bytes sees it.
+    """
+
+    type: str = "float"
+    bits: int | None = None
+    scaling: Literal["static", "dynamic", "per token"] | None = None
     scale: np.ndarray | None = None
     top: int = 255
 
+    def __str__(self) -> str:
+        return " ".join(filter(None, (with_bits(self.type, self.bits), self.scaling)))
 
-_DYNAMIC_BYTES = Activation(ActivationFormat(type="uint8", bits=8, scaling="dynamic"))
+
+_DYNAMIC_BYTES = Activation("uint8", 8, "dynamic")
 
 
-def read_input(graph: Graph, node: NodeProto, operands: Operands) -> Activation:
-    if operands.input is None:
-        return Activation(ActivationFormat(type="indices"))
-    if operands.quantizes_input:
+def read_input(graph: Graph, node: NodeProto, where: Positions) -> Activation:
+    if where.input is None:
+        return Activation("indices")
+    if where.quantizes_input:
         return _DYNAMIC_BYTES
-    name = operand(node, operands.input)
-    if operands.input_grid is not None:
-        return _of_codes(graph, name, *(operand(node, index) for index in operands.input_grid))
+    name = operand(node, where.input)
+    if where.input_grid is not None:
+        return _of_codes(graph, name, *(operand(node, index) for index in where.input_grid))
     source = graph.lineage(name)[-1]
     if dequantize := graph.made_by(source, DEQUANTIZE):
         if graph.made_by(graph.lineage(operand(dequantize, 1))[-1], "Gather"):
             return Activation()  # Rows of a table, with their own scales: that is the format of its weight.
-        return _of_codes(graph, *(operand(dequantize, index) for index in range(3)))
+        return _of_codes(graph, *with_grid(dequantize))
     if product := graph.made_by(source, "Mul"):
         for steps in product.input:
             if graph.made_by(steps, *_ROUNDING) and (found := _computed_grid(graph, steps, among=list(product.input))):
-                return Activation(found)
+                return found
     return Activation()
 
 
-def read_output(graph: Graph, node: NodeProto, operands: Operands) -> Activation:
+def read_output(graph: Graph, node: NodeProto, where: Positions) -> Activation:
     if node.op_type in RAW_SUMS:
-        return Activation(ActivationFormat(type="int32"))
+        return Activation("int32")
     result = next((name for name in node.output if name), "")
-    if operands.output_grid is not None and operand(node, operands.output_grid[0]):
-        codes = next((r.output[0] for _, r in graph.followers(result, 1) if r.op_type == "Clip"), result)
-        return _of_codes(graph, codes, *(operand(node, index) for index in operands.output_grid))
-    for name, reader in graph.readers(result) if operands.family == "lookup" else ():
+    if where.output_grid is not None and operand(node, where.output_grid[0]):
+        return _of_codes(graph, _clipped(graph, result), *(operand(node, index) for index in where.output_grid))
+    for name, reader in graph.readers(result) if where.family == "lookup" else ():
         if reader.op_type.startswith(TAKING_CODES):
-            at = list(reader.input).index(name)
-            return _of_codes(graph, name, operand(reader, at + 1), operand(reader, at + 2))
+            return _of_codes(graph, *with_grid(reader, name))
     for name, reader in graph.followers(result):
         if reader.op_type == QUANTIZE:
-            clips = (r.output[0] for _, r in graph.followers(reader.output[0], 1) if r.op_type == "Clip")
-            return _of_codes(graph, next(clips, reader.output[0]), operand(reader, 1), operand(reader, 2))
+            return _of_codes(graph, _clipped(graph, reader.output[0]), operand(reader, 1), operand(reader, 2))
         # A bias, a norm or a clamp counts as part of the layer, and so does the dequantizing of looked-up rows.
         constant = all(other in graph.constants for other in reader.input if other and other != name)
         part = constant and reader.op_type in ("Add", "BatchNormalization", "Relu", "Clip")
         if not (part or rearranges(reader) or reader.op_type == DEQUANTIZE):
             break
     return Activation()
+
+
+def _clipped(graph: Graph, codes: str) -> str:
+    return next((reader.output[0] for _, reader in graph.followers(codes, 1) if reader.op_type == "Clip"), codes)
 
 
 def _of_codes(graph: Graph, codes: str, scale_name: str, zero_name: str) -> Activation:
@@ -76,21 +85,17 @@ def _of_codes(graph: Graph, codes: str, scale_name: str, zero_name: str) -> Acti
     if quantize is not None:
         scale_name, zero_name = scale_name or operand(quantize, 1), zero_name or operand(quantize, 2)
     scale, zero = graph.value(scale_name), graph.value(zero_name)
-    if zero is not None:
-        kind = type_name(zero.dtype)
-    else:
-        declared = attribute(quantize, "output_dtype") if quantize else graph.types.get(codes)
-        kind = type_name(helper.tensor_dtype_to_np_dtype(declared or TensorProto.UINT8))
+    declared = attribute(quantize, "output_dtype") if quantize else graph.types.get(codes)
+    kind = type_name(zero.dtype if zero is not None else declared or TensorProto.UINT8)
     if quantize and scale is not None and (scale == 1).all() and (found := _computed_grid(graph, quantize.input[0])):
-        return Activation(ActivationFormat(type=kind, bits=found.bits, scaling=found.scaling))
+        return Activation(kind, found.bits, found.scaling)
     if scale_name and scale_name not in graph.constants:
         found = _scale_rule(graph, scale_name)
-        return Activation(ActivationFormat(type=kind, bits=width(kind), scaling=found.scaling if found else "dynamic"))
+        return Activation(kind, width(kind), found.scaling if found else "dynamic")
     if not is_integer(kind):
-        return Activation(ActivationFormat(type=kind, bits=width(kind), scaling="static"), scale)
+        return Activation(kind, width(kind), "static", scale)
     low, high = _code_range(graph, lineage, kind, scale, zero)
-    bits = bits_between(low, high)
-    return Activation(ActivationFormat(type=kind, bits=bits, scaling="static"), scale, high - limits(kind)[0])
+    return Activation(kind, bits_between(low, high), "static", scale, high - limits(kind)[0])
 
 
 def _code_range(
@@ -113,7 +118,7 @@ def _code_range(
     return low, high
 
 
-def _computed_grid(graph: Graph, steps: str, among: list[str] | None = None) -> ActivationFormat | None:
+def _computed_grid(graph: Graph, steps: str, among: list[str] | None = None) -> Activation | None:
     """Recognize ``round(x / scale)`` with a scale computed from the extremes of x, which must be ``among`` these."""
     division = graph.made_by(graph.lineage(steps, also=_ROUNDING)[-1], "Div")
     if division is None or (among is not None and division.input[1] not in among):
@@ -121,7 +126,7 @@ def _computed_grid(graph: Graph, steps: str, among: list[str] | None = None) -> 
     return _scale_rule(graph, division.input[1])
 
 
-def _scale_rule(graph: Graph, scale: str) -> ActivationFormat | None:
+def _scale_rule(graph: Graph, scale: str) -> Activation | None:
     """Follow a scale back to the reduction that it comes from. What it is divided by is the greatest code."""
     level, top, signed = [scale], 127.0, True
     for _ in range(8):
@@ -134,6 +139,6 @@ def _scale_rule(graph: Graph, scale: str) -> ActivationFormat | None:
                 bits = 8 if top == _E4M3_MAX else bits_between(-top * signed, top)
                 kind = "fp8 e4m3" if top == _E4M3_MAX else f"{'int' if signed else 'uint'}{bits}"
                 rows = operand(node, 1) or attribute(node, "axes")
-                return ActivationFormat(type=kind, bits=bits, scaling="per token" if rows else "dynamic")
+                return Activation(kind, bits, "per token" if rows else "dynamic")
         level = [name for node in nodes if node.op_type in _SCALE_ARITHMETIC or rearranges(node) for name in node.input]
     return None

@@ -1,88 +1,60 @@
 """Everything that is known about a file, and its JSON form."""
 
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
 from onnx.checker import ValidationError
 
-from qatkit.errors import QuantizationError, first_line
-from qatkit.inspection import cpu, kernels, layers, loading, risks
+from qatkit.errors import explained
+from qatkit.inspection import kernels, layers, loading, risks
 from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, Graph
 
 _QUANTIZING = (QUANTIZE, DEQUANTIZE, "DynamicQuantizeLinear", "QLinear", "QGemm", "MatMulInteger", "ConvInteger")
+_WEIGHT_KEYS = ("type", "stored", "bits", "granularity", "block_size", "zero_point")
+_ACTIVATION_KEYS = ("type", "bits", "scaling")
+# For a file that parses, but breaks ONNX's rules: a tensor is shorter than its shape, or a node lacks an input.
+_INVALID = (ValueError, LookupError, TypeError, ArithmeticError, RuntimeError, ValidationError)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Findings:
-    path: Path
-    size: int
-    producer: str
-    opset: int
-    quantized: bool
-    runtime: str
-    vnni: cpu.Vnni
-    layers: list[layers.WeightedNode]
-    kernels: kernels.Kernels
-    risks: list[risks.Risk]
+    """Reads a file, and has ONNX Runtime load it."""
+
+    def __init__(self, path: Path) -> None:
+        with explained(f"{path} is not a valid ONNX model", _INVALID):
+            model = loading.load(path)
+            self.opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+            graph = Graph(model.graph, path.parent, self.opset)
+            self.layers, self.vnni = layers.find(graph), risks.vnni()
+            self.other_kernels, self.runtime_error = kernels.assign(model, graph, self.layers, path)
+            self.risks = risks.assess(graph, self.layers, self.vnni)
+        self.path, self.producer = path, f"{model.producer_name} {model.producer_version}".strip()
+        self.size = sum((path.parent / name).stat().st_size for name in (path.name, *loading.external_files(model)))
+        self.runtime = f"ONNX Runtime {onnxruntime.__version__}"
+        quantizes = any(node.op_type.startswith(_QUANTIZING) for node in graph.nodes)
+        self.quantized = quantizes or any(layer.quantized for layer in self.layers)
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "file": str(self.path),
+            **_picked(self, ("size", "producer", "opset", "quantized", "runtime", "runtime_error", "vnni")),
+            "layers": [
+                {
+                    "name": layer.name,
+                    "op": layer.node.op_type,
+                    "parameters": layer.weight.size,
+                    "weight": _picked(layer.weight, _WEIGHT_KEYS),
+                    "input": _picked(layer.input, _ACTIVATION_KEYS),
+                    "output": _picked(layer.output, _ACTIVATION_KEYS),
+                    "kernel": layer.kernel and layer.kernel.op,
+                    "integer": layer.kernel and layer.kernel.integer,
+                }
+                for layer in self.layers
+            ],
+            "other_integer_kernels": dict(self.other_kernels.most_common()),
+            "risks": [{**risk._asdict(), "layers": figures} for risk, figures in self.risks.items()],
+        }
 
 
-def examine(path: Path) -> Findings:
-    try:
-        return _examine(path)
-    except QuantizationError:
-        raise
-    except (ValueError, LookupError, TypeError, ArithmeticError, RuntimeError, ValidationError) as error:
-        # The file parses, but breaks ONNX's rules: a tensor is shorter than its shape, or a node lacks an input.
-        raise QuantizationError(f"{path} is not a valid ONNX model ({first_line(error)})") from error
-
-
-def _examine(path: Path) -> Findings:
-    model = loading.load(path)
-    opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
-    files = [path, *(path.parent / name for name in loading.external_files(model))]
-    graph = Graph(model.graph, path.parent, opset)
-    found, vnni = layers.find(graph), cpu.vnni()
-    chosen = kernels.find(model, graph, found, path)
-    return Findings(
-        path=path,
-        size=sum(file.stat().st_size for file in files),
-        producer=f"{model.producer_name} {model.producer_version}".strip(),
-        opset=opset,
-        quantized=any(layer.quantized for layer in found)
-        or any(n.op_type.startswith(_QUANTIZING) for n in graph.nodes),
-        runtime=f"ONNX Runtime {onnxruntime.__version__}",
-        vnni=vnni,
-        layers=found,
-        kernels=chosen,
-        risks=risks.assess(graph, found, chosen.of_layers, vnni),
-    )
-
-
-def as_data(found: Findings) -> dict[str, Any]:
-    return {
-        "file": str(found.path),
-        "size": found.size,
-        "producer": found.producer,
-        "opset": found.opset,
-        "quantized": found.quantized,
-        "runtime": found.runtime,
-        "runtime_error": found.kernels.error,
-        "vnni": found.vnni,
-        "layers": [
-            {
-                "name": layer.name,
-                "op": layer.node.op_type,
-                "parameters": layer.size,
-                "weight": asdict(layer.weight),
-                "input": asdict(layer.input.format),
-                "output": asdict(layer.output.format),
-                "kernel": kernel.op if kernel else None,
-                "integer": kernel.integer if kernel else None,
-            }
-            for layer, kernel in zip(found.layers, found.kernels.of_layers, strict=True)
-        ],
-        "other_integer_kernels": found.kernels.others,
-        "risks": [{**asdict(risk.problem), "layers": risk.layers} for risk in found.risks],
-    }
+def _picked(source: object, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: getattr(source, key) for key in keys}

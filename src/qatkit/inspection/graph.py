@@ -12,9 +12,9 @@ from onnx.reference import ReferenceEvaluator
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
 # Ops that pass on the numbers of their first input, or some of them.
-REARRANGING = frozenset({
+_REARRANGING = {
     "Identity", "Cast", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Expand",
-})  # fmt: skip
+}  # fmt: skip
 _NEVER_CONSTANT = ("If", "Loop", "Scan", "Random", "Bernoulli", "Multinomial")
 _FIRST_WITH_ALL_QDQ = 21  # The reference evaluator lacks the older versions of Q and DQ, which this one includes.
 
@@ -40,8 +40,14 @@ def operand(node: NodeProto, index: int | None) -> str:
     return node.input[index] if index is not None and index < len(node.input) else ""
 
 
+def with_grid(node: NodeProto, codes: str = "") -> tuple[str, str, str]:
+    """Return an input, by default the first, with the scale and the zero point that follow it."""
+    at = list(node.input).index(codes) if codes else 0
+    return operand(node, at), operand(node, at + 1), operand(node, at + 2)
+
+
 def rearranges(node: NodeProto) -> bool:
-    return node.op_type in REARRANGING or (node.op_type == "Sum" and len(node.input) == 1)
+    return node.op_type in _REARRANGING or (node.op_type == "Sum" and len(node.input) == 1)
 
 
 class Graph:
@@ -60,6 +66,7 @@ class Graph:
         self.constants: set[str] = set()
         self.inputs = {value.name for value in proto.input}
         self._add(proto)
+        self._find_constants()
 
     def _add(self, graph: GraphProto) -> None:
         self.stored |= {tensor.name: tensor for tensor in graph.initializer}
@@ -74,14 +81,10 @@ class Graph:
                 self.stored[node.output[0]] = tensor
             for inner in subgraphs(node):
                 self._add(inner)
-        self._find_constants(list(graph.node))
-        for node in graph.node:
-            for inner in subgraphs(node):
-                self._find_constants([node for nested in all_graphs(inner) for node in nested.node])
 
-    def _find_constants(self, nodes: list[NodeProto]) -> None:
+    def _find_constants(self) -> None:
         """Some quantizers leave their nodes out of order, so a new constant sends its readers round again."""
-        pending = nodes[::-1]
+        pending = self.nodes[::-1]
         while pending:
             node = pending.pop()
             made = {name for name in node.output if name} - self.constants

@@ -2,19 +2,24 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from onnx import NodeProto
 
 from qatkit.inspection import activations, weights
 from qatkit.inspection.activations import Activation
-from qatkit.inspection.formats import WeightFormat
 from qatkit.inspection.graph import DEQUANTIZE, Graph, attribute, operand
 from qatkit.inspection.names import layer_name
-from qatkit.inspection.operators import OPERATORS, Operands
+from qatkit.inspection.operators import OPERATORS, Positions
 
 
-@dataclass(kw_only=True)
+class Kernel(NamedTuple):
+    op: str
+    integer: bool
+
+
+@dataclass
 class WeightedNode:
     """One use of one weight. Its codes are summed up and not kept.
 
@@ -22,23 +27,19 @@ class WeightedNode:
         lineage: the values that the weight passes through, from the op back to the stored tensor.
         pair_sums: for codes that a uint8 × int8 kernel takes, how many pairs of neighbours can reach each sum.
         peaks: with one scale for the whole weight, each output channel's greatest distance from the zero point.
-        bias: its codes, if it is int32.
+        kernel: what ONNX Runtime runs it with, if that is known.
     """
 
     name: str
     node: NodeProto
-    operands: Operands
+    positions: Positions
     lineage: list[str]
-    weight: WeightFormat
-    size: int
-    scale: np.ndarray | None
-    dequantize: NodeProto | None
+    weight: weights.Weight
     input: Activation
     output: Activation
-    pair_sums: np.ndarray | None
-    peaks: np.ndarray | None
-    bias: np.ndarray | None
-    bias_scale: np.ndarray | None
+    pair_sums: np.ndarray | None = None
+    peaks: np.ndarray | None = None
+    kernel: Kernel | None = None
 
     @property
     def quantized(self) -> bool:
@@ -50,10 +51,10 @@ def find(graph: Graph) -> list[WeightedNode]:
     for node in graph.nodes:
         if node.op_type == "Attention" and not node.domain:
             continue  # The standard op of this name has no weights.
-        for operands in OPERATORS.get(node.op_type, ()):
-            of_constants = operands.input is not None and operand(node, operands.input) in graph.constants
-            if not (of_constants and operands.weight == 0) and (weight := weights.read(graph, node, operands)):
-                layers.append(_layer(graph, node, operands, weight))
+        for where in OPERATORS.get(node.op_type, ()):
+            of_constants = where.input is not None and operand(node, where.input) in graph.constants
+            if not (of_constants and where.weight == 0) and (weight := weights.read(graph, node, where)):
+                layers.append(_layer(graph, node, where, weight))
     seen: Counter[str] = Counter()
     for layer in layers:
         seen[layer.name] += 1
@@ -61,37 +62,21 @@ def find(graph: Graph) -> list[WeightedNode]:
     return layers
 
 
-def _layer(graph: Graph, node: NodeProto, operands: Operands, weight: weights.Weight) -> WeightedNode:
-    lineage = graph.lineage(operand(node, operands.weight), weights.TO_STORAGE)
-    rows, zero = weight.rows, weight.format.zero_point
-    peaks = None
-    if rows is not None and weight.format.granularity == "tensor" and isinstance(zero, int):
-        peaks = np.maximum(rows.max(1) - zero, zero - rows.min(1))
-    depthwise = operands.family == "conv" and rows is not None and _is_depthwise(graph, node, lineage, len(rows))
-    prone = "uint8" if _weight_comes_first(node, operands) else "int8"
-    paired = weight.format.type == prone and operands.family != "lookup" and not depthwise
-    bias, bias_scale = _integer_bias(graph, node, operands)
-    return WeightedNode(
-        name=layer_name(graph, node, lineage[-1]),
-        node=node,
-        operands=operands,
-        lineage=lineage,
-        weight=weight.format,
-        size=weight.size,
-        scale=weight.scale,
-        dequantize=weight.dequantize,
-        input=activations.read_input(graph, node, operands),
-        output=activations.read_output(graph, node, operands),
-        pair_sums=_pair_sums(rows) if paired and rows is not None else None,
-        peaks=peaks,
-        bias=bias,
-        bias_scale=bias_scale,
-    )
-
-
-def _weight_comes_first(node: NodeProto, operands: Operands) -> bool:
-    """Whether the weight is the left operand of the kernel's product, which is the unsigned one of uint8 × int8."""
-    return operands.weight == 0 or node.op_type == "ConvInteger"
+def _layer(graph: Graph, node: NodeProto, where: Positions, weight: weights.Weight) -> WeightedNode:
+    lineage = graph.lineage(operand(node, where.weight), weights.TO_STORAGE)
+    ends = activations.read_input(graph, node, where), activations.read_output(graph, node, where)
+    layer = WeightedNode(layer_name(graph, node, lineage[-1]), node, where, lineage, weight, *ends)
+    rows, weight.rows = weight.rows, None
+    if rows is None:
+        return layer
+    if weight.granularity == "tensor" and isinstance(zero := weight.zero_point, int):
+        layer.peaks = np.maximum(rows.max(1) - zero, zero - rows.min(1))
+    # The left operand of a kernel's product is the unsigned one of uint8 × int8.
+    prone = "uint8" if where.weight == 0 or node.op_type == "ConvInteger" else "int8"
+    depthwise = where.family == "conv" and _is_depthwise(graph, node, lineage, len(rows))
+    if weight.type == prone and where.family != "lookup" and not depthwise:
+        layer.pair_sums = _pair_sums(rows)
+    return layer
 
 
 def _is_depthwise(graph: Graph, node: NodeProto, lineage: list[str], outputs: int) -> bool:
@@ -110,8 +95,10 @@ def _pair_sums(rows: np.ndarray) -> np.ndarray:
     return np.bincount(sums.reshape(-1), minlength=1)
 
 
-def _integer_bias(graph: Graph, node: NodeProto, operands: Operands) -> tuple[np.ndarray | None, np.ndarray | None]:
-    name, scale = operand(node, operands.bias), ""
+def integer_bias(graph: Graph, layer: WeightedNode) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """Return the codes of a bias that is int32, and their scale."""
+    node = layer.node
+    name, scale = operand(node, layer.positions.bias), ""
     if node.op_type == "MatMul":
         sums = (reader for _, reader in graph.followers(node.output[0], 1) if reader.op_type == "Add")
         name = next((term for add in sums for term in add.input if term in graph.constants), "")

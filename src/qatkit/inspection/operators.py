@@ -6,7 +6,7 @@ Family = Literal["conv", "product", "lookup", "recurrent"]
 Grid = tuple[int | None, int | None]  # Where the scale and the zero point are.
 
 
-class Operands(NamedTuple):
+class Positions(NamedTuple):
     """Input positions for one weight of an op. An op with a ``weight_grid`` takes codes, not floats."""
 
     family: Family
@@ -19,14 +19,14 @@ class Operands(NamedTuple):
     quantizes_input: bool = False
 
 
-_CONV = Operands("conv", bias=2)
-_MATMUL = (Operands("product"), Operands("product", weight=0, input=1))
-_GEMM = tuple(operands._replace(bias=2) for operands in _MATMUL)
-_RECURRENT = (Operands("recurrent", weight=1), Operands("recurrent", weight=2))
-_QLINEAR = Operands("product", weight=3, weight_grid=(4, 5), input_grid=(1, 2), output_grid=(6, 7))
-_INTEGER = Operands("product", weight_grid=(None, 3), input_grid=(None, 2))
+_CONV = Positions("conv", bias=2)
+_MATMUL = (Positions("product"), Positions("product", weight=0, input=1))
+_GEMM = tuple(where._replace(bias=2) for where in _MATMUL)
+_RECURRENT = (Positions("recurrent", weight=1), Positions("recurrent", weight=2))
+_QLINEAR = Positions("product", weight=3, weight_grid=(4, 5), input_grid=(1, 2), output_grid=(6, 7))
+_INTEGER = Positions("product", weight_grid=(None, 3), input_grid=(None, 2))
 
-OPERATORS: dict[str, tuple[Operands, ...]] = {
+OPERATORS: dict[str, tuple[Positions, ...]] = {
     "Conv": (_CONV,),
     "FusedConv": (_CONV,),
     "NhwcFusedConv": (_CONV,),
@@ -36,9 +36,9 @@ OPERATORS: dict[str, tuple[Operands, ...]] = {
     "Gemm": _GEMM,
     "FusedGemm": _GEMM,
     "Einsum": _MATMUL,
-    "Attention": (Operands("product"),),
-    "Gather": (Operands("lookup", weight=0, input=None),),
-    "EmbedLayerNormalization": tuple(Operands("lookup", weight=index, input=None) for index in (2, 3, 4)),
+    "Attention": (Positions("product"),),
+    "Gather": (Positions("lookup", weight=0, input=None),),
+    "EmbedLayerNormalization": tuple(Positions("lookup", weight=index, input=None) for index in (2, 3, 4)),
     "LSTM": _RECURRENT,
     "GRU": _RECURRENT,
     "RNN": _RECURRENT,
@@ -48,18 +48,18 @@ OPERATORS: dict[str, tuple[Operands, ...]] = {
     "QGemm": (_QLINEAR._replace(bias=6, output_grid=(7, 8)),),
     "ConvInteger": (_INTEGER._replace(family="conv"),),
     "MatMulInteger": (_INTEGER, _INTEGER._replace(weight=0, input=1, weight_grid=(None, 2), input_grid=(None, 3))),
-    "MatMulIntegerToFloat": (Operands("product", weight_grid=(3, 5), input_grid=(2, 4)),),
-    "DynamicQuantizeMatMul": (Operands("product", weight_grid=(2, 3), quantizes_input=True),),
-    "QAttention": (Operands("product", weight_grid=(4, 7), input_grid=(3, 6)),),
-    "MatMulNBits": (Operands("product", weight_grid=(2, 3)),),
-    "MatMulBnb4": (Operands("product", weight_grid=(2, None)),),
-    "GatherBlockQuantized": (Operands("lookup", weight=0, input=None, weight_grid=(2, 3)),),
+    "MatMulIntegerToFloat": (Positions("product", weight_grid=(3, 5), input_grid=(2, 4)),),
+    "DynamicQuantizeMatMul": (Positions("product", weight_grid=(2, 3), quantizes_input=True),),
+    "QAttention": (Positions("product", weight_grid=(4, 7), input_grid=(3, 6)),),
+    "MatMulNBits": (Positions("product", weight_grid=(2, 3)),),
+    "MatMulBnb4": (Positions("product", weight_grid=(2, None)),),
+    "GatherBlockQuantized": (Positions("lookup", weight=0, input=None, weight_grid=(2, 3)),),
     "QEmbedLayerNormalization": tuple(
-        Operands("lookup", weight=2 + table, input=None, weight_grid=(8 + table, 13 + table)) for table in range(3)
+        Positions("lookup", weight=2 + table, input=None, weight_grid=(8 + table, 13 + table)) for table in range(3)
     ),
     "DynamicQuantizeLSTM": (
-        Operands("recurrent", weight=1, weight_grid=(8, 9), quantizes_input=True),
-        Operands("recurrent", weight=2, weight_grid=(10, 11), quantizes_input=True),
+        Positions("recurrent", weight=1, weight_grid=(8, 9), quantizes_input=True),
+        Positions("recurrent", weight=2, weight_grid=(10, 11), quantizes_input=True),
     ),
 }
 

@@ -1,18 +1,19 @@
 """What may make a file wrong, inaccurate or slow."""
 
+import platform
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
 from qatkit.inspection.causes import float_cause
-from qatkit.inspection.cpu import Vnni
-from qatkit.inspection.formats import width
+from qatkit.inspection.dtypes import width
 from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, Graph, operand
-from qatkit.inspection.kernels import Kernel
-from qatkit.inspection.layers import WeightedNode
+from qatkit.inspection.layers import WeightedNode, integer_bias
+
+Vnni = Literal["yes", "no", "not x86", "unknown"]
+Affects = Literal["results", "accuracy", "speed", "size"]  # The gravest first.
 
 _INT16_MAX = 2**15 - 1
 _BIAS_LIMIT = 0.99 * 2**31  # The products are added to the bias, so it need not be at the very end to overflow.
@@ -26,48 +27,39 @@ _THIS_CPU = {
 }
 
 
-@dataclass(frozen=True)
-class Problem:
+class Risk(NamedTuple):
     kind: str
-    affects: Literal["results", "accuracy", "speed", "size"]
+    affects: Affects
     summary: str
     advice: str
 
 
-@dataclass(frozen=True)
-class Risk:
-    """A problem, and the layers that have it, each with its own figures."""
-
-    problem: Problem
-    layers: dict[str, str]
-
-
-_BAD_SCALE = Problem(
+_BAD_SCALE = Risk(
     "bad_scale",
     "results",
     "A scale is zero, negative or not finite, which gives NaN, loses the values or differs between runtimes.",
     "Calibrate again on real data, and look for NaN or all-zero tensors in the float model.",
 )
-_BIAS_AT_LIMIT = Problem(
+_BIAS_AT_LIMIT = Risk(
     "bias_limit",
     "results",
     "An int32 bias is at its limit: it was probably clipped, and adding products to it can overflow.",
     "Raise the weight scale of those channels, whose weights are usually near zero, or prune them.",
 )
-_BIAS_SCALE = Problem(
+_BIAS_SCALE = Risk(
     "bias_scale",
     "results",
     "A bias's scale is not input scale × weight scale. Integer kernels assume that it is, so a runtime "
     "either adds the wrong bias or leaves the layer in float.",
     "Quantize the bias again at input scale × weight scale.",
 )
-_COLLAPSED = Problem(
+_COLLAPSED = Risk(
     "collapsed_channels",
     "accuracy",
     "One scale serves the whole weight, and leaves many output channels with only a few codes.",
     "Use a scale per channel, or equalize the channels first.",
 )
-_FLOAT_STORAGE = Problem(
+_FLOAT_STORAGE = Risk(
     "float_storage",
     "size",
     "Weights are stored as floats and quantized on loading, so the file is no smaller for it.",
@@ -75,15 +67,27 @@ _FLOAT_STORAGE = Problem(
 )
 
 
-def _saturation(layer: WeightedNode, vnni: Vnni) -> Problem:
+def vnni() -> Vnni:
+    """Whether this CPU has VNNI. On x86 without it, integer kernels add pairs of products in 16 bits."""
+    machine = platform.machine().lower()
+    if machine not in ("x86_64", "amd64", "x86", "i386", "i686"):
+        return "not x86" if machine else "unknown"
+    try:
+        flags = set(Path("/proc/cpuinfo").read_text(encoding="utf-8", errors="replace").split())
+    except OSError:
+        return "unknown"
+    return "yes" if flags & {"avx_vnni", "avx512_vnni"} else "no" if "sse2" in flags else "unknown"
+
+
+def _saturation(layer: WeightedNode, cpu: Vnni) -> Risk:
     remedy = "Store the weights as uint8, as qatkit does, or keep them within ±64 (reduce_range=True in ONNX Runtime)."
     if layer.weight.type == "uint8":
         remedy = "Use uint8 activations with these uint8 weights."
-    return Problem(
+    return Risk(
         "saturation",
         "results",
         "On x86 without VNNI, uint8 × int8 kernels add pairs of products in 16 bits, and these weights can overflow "
-        f"that. ONNX Runtime turns int8 Q/DQ activations into uint8 there. {_THIS_CPU[vnni]}",
+        f"that. ONNX Runtime turns int8 Q/DQ activations into uint8 there. {_THIS_CPU[cpu]}",
         f"{remedy} The count of pairs is a worst case: compare the outputs on such a CPU.",
     )
 
@@ -95,46 +99,40 @@ def _stray_scales(graph: Graph) -> dict[str, str]:
     return {name: f"is {fault}" for name in names if (fault := _scale_fault(graph.value(name)))}
 
 
-def assess(graph: Graph, layers: list[WeightedNode], kernels: list[Kernel | None], vnni: Vnni) -> list[Risk]:
-    """Return the risks, the gravest first."""
-    found: dict[Problem, dict[str, str]] = defaultdict(dict)
-    for layer, kernel in zip(layers, kernels, strict=True):
-        for problem, detail in _problems(graph, layer, kernel, vnni):
-            found[problem][layer.name] = detail
+def assess(graph: Graph, layers: list[WeightedNode], cpu: Vnni) -> dict[Risk, dict[str, str]]:
+    """Return the risks, the gravest first, each with the layers that have it and their figures."""
+    found: dict[Risk, dict[str, str]] = defaultdict(dict)
+    for layer in (layer for layer in layers if layer.quantized):
+        bias, bias_scale = integer_bias(graph, layer)
+        full = 0 if bias is None else int((np.abs(bias) >= _BIAS_LIMIT).sum())
+        figures = {
+            _saturation(layer, cpu): _overflowing_pairs(layer),
+            _BAD_SCALE: _faulty_scales(layer),
+            _BIAS_AT_LIMIT: f"{full} of {bias.size} channels" if bias is not None and full else "",
+            _BIAS_SCALE: _bias_mismatch(layer, bias_scale),
+            _COLLAPSED: _collapsed_channels(layer),
+        }
+        for risk in filter(figures.get, figures):
+            found[risk][layer.name] = figures[risk]
+        if layer.kernel is not None and not layer.kernel.integer and layer.kernel.op != "Constant":
+            cause, advice = float_cause(graph, layer, layer.kernel)
+            summary = f"Quantized weights run in float. Likely cause: {cause}."
+            found[Risk("runs_in_float", "speed", summary, advice)][layer.name] = ""
+        if "float" in layer.weight.stored and width(layer.weight.stored) > width(layer.weight.type):
+            found[_FLOAT_STORAGE][layer.name] = ""
     if strays := _stray_scales(graph):
         found[_BAD_SCALE] |= strays
-    order = ("results", "accuracy", "speed", "size")
-    return sorted((Risk(*item) for item in found.items()), key=lambda risk: order.index(risk.problem.affects))
+    return dict(sorted(found.items(), key=lambda item: get_args(Affects).index(item[0].affects)))
 
 
-def _problems(graph: Graph, layer: WeightedNode, kernel: Kernel | None, vnni: Vnni) -> Iterator[tuple[Problem, str]]:
-    if not layer.quantized:
-        return
-    if detail := _overflowing_pairs(layer, kernel):
-        yield _saturation(layer, vnni), detail
-    if detail := _faulty_scales(layer):
-        yield _BAD_SCALE, detail
-    if layer.bias is not None and (count := int((np.abs(layer.bias) >= _BIAS_LIMIT).sum())):
-        yield _BIAS_AT_LIMIT, f"{count} of {layer.bias.size} channels"
-    if detail := _bias_mismatch(layer):
-        yield _BIAS_SCALE, detail
-    if detail := _collapsed_channels(layer):
-        yield _COLLAPSED, detail
-    if kernel is not None and not kernel.integer and kernel.op != "Constant":
-        cause, advice = float_cause(graph, layer, kernel)
-        yield Problem("runs_in_float", "speed", f"Quantized weights run in float. Likely cause: {cause}.", advice), ""
-    if "float" in layer.weight.stored and width(layer.weight.stored) > width(layer.weight.type):
-        yield _FLOAT_STORAGE, ""
-
-
-def _overflowing_pairs(layer: WeightedNode, kernel: Kernel | None) -> str:
-    given = layer.input.format
+def _overflowing_pairs(layer: WeightedNode) -> str:
+    given, kernel = layer.input, layer.kernel
     if layer.pair_sums is None or layer.weight.granularity == "block":
         return ""
     if kernel is not None and (not kernel.integer or kernel.op == "MatMulNBits"):
         return ""
     # Only the Q/DQ form has its int8 activations turned into uint8.
-    seen = "uint8" if given.type == "int8" and layer.operands.weight_grid is None else given.type
+    seen = "uint8" if given.type == "int8" and layer.positions.weight_grid is None else given.type
     if {seen, layer.weight.type} != {"uint8", "int8"}:
         return ""
     safe = _INT16_MAX // max(layer.input.top, 1) if seen == "uint8" else (_INT16_MAX + 1) // 128
@@ -155,15 +153,15 @@ def _faulty_scales(layer: WeightedNode) -> str:
     # Quantizers sign a block's scale to put its peak on the code -8, and stored codes are never divided by it.
     blocks = layer.weight.granularity == "block" and "float" not in layer.weight.stored
     faults = {
-        "weight": _scale_fault(layer.scale, any_sign=blocks),
+        "weight": _scale_fault(layer.weight.scale, any_sign=blocks),
         "input": _scale_fault(layer.input.scale),
         "output": _scale_fault(layer.output.scale),
     }
     return ", ".join(f"{role} scale is {fault}" for role, fault in faults.items() if fault)
 
 
-def _bias_mismatch(layer: WeightedNode) -> str:
-    given, steps, found = layer.input.scale, layer.scale, layer.bias_scale
+def _bias_mismatch(layer: WeightedNode, found: np.ndarray | None) -> str:
+    given, steps = layer.input.scale, layer.weight.scale
     if given is None or steps is None or found is None or given.size != 1 or layer.weight.granularity == "block":
         return ""
     if found.size != steps.size and 1 not in (found.size, steps.size):
@@ -175,7 +173,7 @@ def _bias_mismatch(layer: WeightedNode) -> str:
 
 
 def _collapsed_channels(layer: WeightedNode) -> str:
-    if layer.peaks is None or layer.weight.bits < 4 or layer.size < 4 * len(layer.peaks):
+    if layer.peaks is None or layer.weight.bits < 4 or layer.weight.size < 4 * len(layer.peaks):
         return ""
     steps = 4 if layer.weight.bits > 5 else 1
     count = int((layer.peaks <= steps).sum())

@@ -1,26 +1,48 @@
 """Finding a layer's weight: where it is stored, its codes and its grid."""
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto
 
-from qatkit.inspection.formats import WeightFormat, bits_between, is_integer, type_name, width
-from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, Graph, attribute, operand
-from qatkit.inspection.operators import PACKED, RAW_SUMS, TAKING_CODES, Operands
+from qatkit.inspection.dtypes import bits_between, is_integer, type_name, width, with_bits
+from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, Graph, attribute, operand, with_grid
+from qatkit.inspection.operators import PACKED, RAW_SUMS, TAKING_CODES, Positions
 
 _REGROUPING = ("Concat", "Gather", "Pad")  # Exporters reorder the gates of recurrent layers with these.
 TO_STORAGE = (*_REGROUPING, DEQUANTIZE, QUANTIZE, "Mul", "Sub", "Div", "Clip", "Round")
 
 
-class Weight(NamedTuple):
-    """``rows`` has the codes of one output channel in each row, in the order in which kernels sum them."""
+@dataclass(kw_only=True)
+class Weight:
+    """``type`` is that of the codes, and ``stored`` that in the file. A float weight has no ``granularity``.
 
-    format: WeightFormat
+    ``rows`` has the codes of one output channel in each row, in the order in which kernels sum them.
+    """
+
+    type: str
+    stored: str
+    bits: int
     size: int
+    granularity: Literal["tensor", "channel", "block"] | None = None
+    block_size: int | None = None
+    zero_point: int | Literal["varies"] | None = None
     scale: np.ndarray | None = None
     rows: np.ndarray | None = None
     dequantize: NodeProto | None = None
+
+    def __str__(self) -> str:
+        if self.granularity is None:
+            return self.stored
+        kind = self.stored if width(self.stored) < width(self.type) else self.type
+        scales = f"blocks of {self.block_size}" if self.granularity == "block" else f"per {self.granularity}"
+        parts = [with_bits(kind, self.bits), scales]
+        if self.zero_point is not None:
+            parts.append("asymmetric" if self.zero_point == "varies" else f"zero point {self.zero_point}")
+        if width(self.stored) > width(self.type):
+            parts.append(f"stored as {self.stored}")
+        return ", ".join(parts)
 
 
 class _Source(NamedTuple):
@@ -33,53 +55,45 @@ class _Source(NamedTuple):
     values: str = ""
 
 
-def read(graph: Graph, node: NodeProto, operands: Operands) -> Weight | None:
+def read(graph: Graph, node: NodeProto, where: Positions) -> Weight | None:
     """Return the weight at this position, or None if what is there is no weight."""
-    name = operand(node, operands.weight)
+    name = operand(node, where.weight)
     if name not in graph.constants or (node.op_type == "Gather" and _gathers_a_grid(graph, node)):
         return None
     tensor = graph.stored.get(graph.lineage(name, TO_STORAGE)[-1])
-    stored = type_name(helper.tensor_dtype_to_np_dtype(tensor.data_type if tensor else TensorProto.FLOAT))
+    stored = type_name(tensor.data_type if tensor else TensorProto.FLOAT)
     if node.op_type in PACKED:
-        return _packed(graph, node, operands)
-    source = _source(graph, node, operands, stored)
+        return _packed(graph, node, where)
+    source = _source(graph, node, where, stored)
     if source is None:
         is_table = tensor is not None and len(tensor.dims) == 2
-        if tensor is None or "float" not in stored or (operands.family == "lookup" and not is_table):
+        if tensor is None or "float" not in stored or (where.family == "lookup" and not is_table):
             return None
-        return Weight(WeightFormat(type=stored, stored=stored, bits=width(stored)), int(np.prod(tensor.dims)))
+        return Weight(type=stored, stored=stored, bits=width(stored), size=int(np.prod(tensor.dims)))
     codes = graph.value(source.codes)
-    if codes is None or not codes.size or (operands.family == "lookup" and codes.ndim < 2):
+    if codes is None or not codes.size or (where.family == "lookup" and codes.ndim < 2):
         return None
     kind, scale, zero = type_name(codes.dtype), graph.value(source.scale), graph.value(source.zero)
-    bits, rows, size = width(kind), None, codes.size
+    weight = Weight(type=kind, stored=stored, bits=width(kind), size=codes.size, scale=scale)
     if is_integer(kind):
-        codes = codes.astype(np.int16 if bits <= 8 else np.int64)
-        bits = bits_between(int(codes.min()), int(codes.max()))
+        codes = codes.astype(np.int16 if weight.bits <= 8 else np.int64)
+        weight.bits, weight.zero_point = bits_between(int(codes.min()), int(codes.max())), _zero_point(zero, 0)
         arranged = graph.value(name, {source.values: codes}) if source.values else codes
         if arranged is not None and arranged.size:
-            rows, size = _as_rows(arranged.astype(codes.dtype, copy=False), node, operands), arranged.size
-    granularity, block = _granularity(codes, scale if scale is not None else zero, source.block, operands)
-    found = WeightFormat(
-        type=kind,
-        stored=stored,
-        bits=min(bits, width(stored)),
-        granularity=granularity,
-        block_size=block,
-        zero_point=_zero_point(zero, 0) if is_integer(kind) else None,
-    )
-    return Weight(found, size, scale, rows, graph.made_by(source.values, DEQUANTIZE))
+            weight.rows, weight.size = _as_rows(arranged.astype(codes.dtype, copy=False), node, where), arranged.size
+    weight.bits, weight.dequantize = min(weight.bits, width(stored)), graph.made_by(source.values, DEQUANTIZE)
+    weight.granularity, weight.block_size = _granularity(codes, zero if scale is None else scale, source.block, where)
+    return weight
 
 
-def _source(graph: Graph, node: NodeProto, operands: Operands, stored: str) -> _Source | None:
-    name = operand(node, operands.weight)
-    if operands.weight_grid is not None:
-        scale, zero = (operand(node, index) for index in operands.weight_grid)
+def _source(graph: Graph, node: NodeProto, where: Positions, stored: str) -> _Source | None:
+    name = operand(node, where.weight)
+    if where.weight_grid is not None:
+        scale, zero = (operand(node, index) for index in where.weight_grid)
         return _Source(name, _later_factor(graph, node) if node.op_type in RAW_SUMS else scale, zero)
     values = graph.lineage(name, _REGROUPING)[-1]
     if dequantize := graph.made_by(values, DEQUANTIZE):
-        codes, scale, zero = (operand(dequantize, index) for index in range(3))
-        return _Source(codes, scale, zero, attribute(dequantize, "block_size") or None, values)
+        return _Source(*with_grid(dequantize), attribute(dequantize, "block_size") or None, values)
     if width(stored) > 16 or "float" in stored or stored == "bool":
         return None
     if product := graph.made_by(values, "Mul"):  # (Cast(codes) - zero) * scale
@@ -87,7 +101,7 @@ def _source(graph: Graph, node: NodeProto, operands: Operands, stored: str) -> _
         offsets = (operand(offset, 1) for step in lineage if (offset := graph.made_by(step, "Sub")))
         scale = product.input[product.input[0] == lineage[1]]
         return _Source(lineage[-1], scale, next(offsets, ""), values=values)
-    return _rows_source(graph, node) if operands.family == "lookup" else None
+    return _rows_source(graph, node) if where.family == "lookup" else None
 
 
 def _rows_source(graph: Graph, gather: NodeProto) -> _Source | None:
@@ -99,9 +113,8 @@ def _rows_source(graph: Graph, gather: NodeProto) -> _Source | None:
 
     for name, reader in graph.readers(gather.output[0]):
         if reader.op_type == DEQUANTIZE or reader.op_type.startswith(TAKING_CODES):
-            at = list(reader.input).index(name)
-            scale, zero = table(operand(reader, at + 1)), table(operand(reader, at + 2))
-            return _Source(gather.input[0], scale, zero, attribute(reader, "block_size") or None)
+            _, scale, zero = with_grid(reader, name)
+            return _Source(gather.input[0], table(scale), table(zero), attribute(reader, "block_size") or None)
         if reader.op_type == "MatMulInteger" and name == reader.input[0]:
             return _Source(gather.input[0], zero=operand(reader, 2))
         if reader.op_type == "Mul" and graph.made_by(name, "Cast"):
@@ -129,13 +142,13 @@ def _later_factor(graph: Graph, node: NodeProto) -> str:
 
 
 def _granularity(
-    codes: np.ndarray, grid: np.ndarray | None, block: int | None, operands: Operands
+    codes: np.ndarray, grid: np.ndarray | None, block: int | None, where: Positions
 ) -> tuple[Literal["tensor", "channel", "block"], int | None]:
-    if grid is None or grid.size <= 1 or (operands.family == "recurrent" and grid.shape == codes.shape[:-2]):
+    if grid is None or grid.size <= 1 or (where.family == "recurrent" and grid.shape == codes.shape[:-2]):
         return "tensor", None
-    if operands.family == "lookup" and grid.size == len(codes):
+    if where.family == "lookup" and grid.size == len(codes):
         return "channel", None
-    if block is None and operands.weight_grid is None and sum(length > 1 for length in grid.shape) > 1:
+    if block is None and where.weight_grid is None and sum(length > 1 for length in grid.shape) > 1:
         block = codes.size // grid.size
     return ("block", block) if block else ("channel", None)
 
@@ -147,25 +160,25 @@ def _zero_point(zero: np.ndarray | None, default: int) -> int | Literal["varies"
     return int(zero.flat[0]) if (zero == np.round(zero.flat[0])).all() else "varies"
 
 
-def _as_rows(codes: np.ndarray, node: NodeProto, operands: Operands) -> np.ndarray:
+def _as_rows(codes: np.ndarray, node: NodeProto, where: Positions) -> np.ndarray:
     if codes.ndim < 2:
         return codes.reshape(1, -1)
-    if operands.family == "conv":
+    if where.family == "conv":
         codes = codes.swapaxes(0, 1) if "Transpose" in node.op_type else codes
         # QLinearConv runs with the channels last.
         return (codes if node.op_type == "ConvInteger" else np.moveaxis(codes, 1, -1)).reshape(len(codes), -1)
-    if operands.family == "product":
-        turned = bool(attribute(node, "transA")) if operands.weight == 0 else not attribute(node, "transB")
+    if where.family == "product":
+        turned = bool(attribute(node, "transA")) if where.weight == 0 else not attribute(node, "transB")
     else:
         turned = node.op_type == "DynamicQuantizeLSTM"
     codes = codes.swapaxes(-1, -2) if turned else codes
     return codes.reshape(-1, codes.shape[-1])
 
 
-def _packed(graph: Graph, node: NodeProto, operands: Operands) -> Weight | None:
+def _packed(graph: Graph, node: NodeProto, where: Positions) -> Weight | None:
     """Read the weight of an op that takes blocks of codes, several to a byte."""
-    assert operands.weight_grid is not None
-    codes, scale, zero = (graph.value(operand(node, index)) for index in (operands.weight, *operands.weight_grid))
+    assert where.weight_grid is not None
+    codes, scale, zero = (graph.value(operand(node, index)) for index in (where.weight, *where.weight_grid))
     if codes is None or not codes.size:
         return None
     bits, block, middle = attribute(node, "bits", 4), attribute(node, "block_size", 128), 0
@@ -179,16 +192,11 @@ def _packed(graph: Graph, node: NodeProto, operands: Operands) -> Weight | None:
             zero = _unpack(zero, bits).reshape(count, -1)[:, : scale.size // count]  # Rows are padded to whole bytes.
     if node.op_type == "MatMulBnb4":
         kind = "nf4" if attribute(node, "quant_type") else "fp4"
-    integer, codes = is_integer(kind), codes.astype(np.int16)
-    found = WeightFormat(
-        type=kind,
-        stored=kind,
-        bits=bits_between(int(codes.min()), int(codes.max())) if integer else bits,
-        granularity="block",
-        block_size=block,
-        zero_point=_zero_point(zero, middle) if integer else None,
-    )
-    return Weight(found, size, scale)
+    weight = Weight(type=kind, stored=kind, bits=bits, size=size, granularity="block", block_size=block, scale=scale)
+    if is_integer(kind):
+        codes = codes.astype(np.int16)
+        weight.bits, weight.zero_point = bits_between(int(codes.min()), int(codes.max())), _zero_point(zero, middle)
+    return weight
 
 
 def _unpack(packed: np.ndarray, bits: int) -> np.ndarray:
