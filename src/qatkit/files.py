@@ -1,6 +1,5 @@
 """Writing files so that a failure leaves the old ones as they were, and telling how a text file is encoded."""
 
-import codecs
 import contextlib
 import os
 import tempfile
@@ -9,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from qatkit.errors import QuantizationError
+
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
 def destination(path: Any) -> Path:
@@ -44,11 +45,15 @@ def write(path: Path, data: bytes) -> None:
         publish(scratch / path.name, path)
 
 
-def unicode_encoding(start: bytes) -> str:
-    """Return the Unicode encoding of a file that starts with these bytes."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # A zero byte beside a first character in ASCII means UTF-16 without a mark.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(start[:2].find(0), "utf-8-sig")
+def encoding_of(data: bytes, otherwise: str = "utf-8") -> str:
+    """Return the form of Unicode that ``data`` is in, or ``otherwise``.
+
+    There are no further candidates, since in a short text one code page passes for another.
+    """
+    import chardet  # It takes a tenth of a second, and most programs read no text.
+
+    data = data * 5 if len(data) < 10 else data  # It looks for UTF-16 in no fewer than ten bytes.
+    found = chardet.detect(
+        data, include_encodings=(*_UNICODE, otherwise), no_match_encoding=otherwise, compat_names=False
+    )
+    return found["encoding"] or otherwise

@@ -4,14 +4,16 @@ import codecs
 import unicodedata
 from collections.abc import Iterator
 from functools import partial
+from itertools import filterfalse, starmap
 from pathlib import Path
+from typing import BinaryIO
 
 from qatkit import files
 from qatkit.errors import QuantizationError
 from qatkit.jobs.reading.samples import warn
 
 LONGEST_LINE = 10_000_000
-_CHUNK = 1 << 20
+_BLOCK = 32  # Bytes. So few that a stray byte further on is named by its line, and does not change the encoding.
 _NO_TEXT = {
     b"PK\x03\x04": "a spreadsheet or zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
@@ -30,51 +32,46 @@ class TextFile:
         if not path.is_file():
             raise QuantizationError(f"{path} is not a regular file; it is read more than once, so save it first")
         with path.open("rb") as file:
-            start = file.read(4)
+            start = file.read(_BLOCK) if encoding else _excerpt(file)
         if kind := next((kind for magic, kind in _NO_TEXT.items() if start.startswith(magic)), None):
             raise QuantizationError(f"{path} is {kind}; this model takes CSV, TSV, JSON Lines or plain text")
-        self.path, self.encoding = path, encoding or files.unicode_encoding(start)
+        self.path, self.encoding = path, encoding or files.encoding_of(start, "utf-8" if start.isascii() else "cp1252")
         try:
             "".encode(self.encoding)
         except LookupError as error:
             raise QuantizationError(f"--encoding {encoding} is unknown; try utf-8, cp1251 or shift_jis") from error
-        if encoding is None and self.encoding == "utf-8-sig" and not _starts_as_utf8(path):
-            self.encoding = "cp1252"
+        if encoding is None and self.encoding == "cp1252":
             warn(f"{path} is not UTF-8, and is read as Windows-1252; pass --encoding if it is something else")
 
     def __iter__(self) -> Iterator[str]:
         try:
-            yield from self._lines()
+            with self.path.open(encoding=self.encoding, errors="qatkit-nul") as file:
+                yield from starmap(self._checked, enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1))
         except UnicodeError as error:
-            raise QuantizationError(
-                f"{self.path} has no byte-order mark; pass --encoding utf-16-le or the like"
-            ) from error
+            advice = "pass --encoding utf-16-le or the like"
+            raise QuantizationError(f"{self.path} has no byte-order mark; {advice}") from error
 
-    def _lines(self) -> Iterator[str]:
-        with self.path.open(encoding=self.encoding, errors="qatkit-nul") as file:
-            for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
-                if "\0" in line:
-                    raise QuantizationError(
-                        f"{self.path}, line {number}: this is not text in {self.encoding.removesuffix('-sig')}, or "
-                        "holds a NUL; save the file as UTF-8, or pass --encoding"
-                    )
-                if len(line.removesuffix("\n")) > LONGEST_LINE:
-                    raise QuantizationError(
-                        f"{self.path}, line {number}: it has over {LONGEST_LINE:,} characters, the limit; break it up"
-                    )
-                # Files that were joined have a byte-order mark at each seam, and DOS ends one with Ctrl-Z.
-                yield unicodedata.normalize("NFC", line.lstrip("\ufeff").rstrip("\n\x1a")) + "\n"
+    def _checked(self, number: int, line: str) -> str:
+        if "\0" in line:
+            raise QuantizationError(
+                f"{self.path}, line {number}: this is not text in {self.encoding.removesuffix('-sig')}, or holds a "
+                "NUL; save the file as UTF-8, or pass --encoding"
+            )
+        if len(line.removesuffix("\n")) > LONGEST_LINE:
+            raise QuantizationError(
+                f"{self.path}, line {number}: it has over {LONGEST_LINE:,} characters, the limit; break it up"
+            )
+        # Files that were joined have a byte-order mark at each seam, and DOS ends one with Ctrl-Z.
+        return unicodedata.normalize("NFC", line.lstrip("\ufeff").rstrip("\n\x1a")) + "\n"
 
 
 # Files are decoded ahead of the line that is read, so an exception could not name the line. No text holds a NUL.
 codecs.register_error("qatkit-nul", lambda error: ("\0", getattr(error, "end", 0)))
 
 
-def _starts_as_utf8(path: Path) -> bool:
-    """Whether the first character beyond ASCII, if there is one, is valid UTF-8."""
-    with path.open("rb") as file:
-        for chunk in iter(partial(file.read, _CHUNK), b""):
-            if not chunk.isascii():
-                text = (chunk + file.read(3)).decode(errors="surrogateescape")
-                return not "\udc80" <= next(c for c in text if not c.isascii()) <= "\udcff"
-    return True
+def _excerpt(file: BinaryIO) -> bytes:
+    """Return the file's start and its first bytes beyond ASCII, which in a huge file may come anywhere."""
+    blocks = iter(partial(file.read, _BLOCK), b"")
+    start = next(blocks, b"")
+    later = next(filterfalse(bytes.isascii, blocks), b"") if start.isascii() else b""
+    return start + later + next(blocks, b"")
