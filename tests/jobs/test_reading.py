@@ -2,7 +2,7 @@ import csv
 import io
 import json
 import tracemalloc
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -73,6 +73,34 @@ def test_pairs_named_columns_and_other_encodings(tmp_path):
     assert read(tmp_path, "text\nхорошо".encode("cp1251"), encoding="cp1251") == [("хорошо", None)]
     with pytest.warns(QuantizationWarning, match="Windows-1252"):
         read(tmp_path, FORMS["cp1252.csv"])
+
+
+@pytest.mark.filterwarnings("ignore::qatkit.QuantizationWarning")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["a", "É", "costs €5", "año", "Größe", "it’s “so” – œuvre…", "Þetta er góð"])
+def test_a_tiny_file_is_not_taken_for_another_encoding(tmp_path, text, encoding):
+    assert read(tmp_path, text.encode(encoding), "a.txt") == [(text, None)]
+
+
+def test_ctrl_z_ends_a_file_from_dos(tmp_path):
+    assert read(tmp_path, b"plain\r\n\x1a", "a.txt") == [("plain", None)]
+    with pytest.warns(QuantizationWarning, match="Windows-1252"):
+        assert read(tmp_path, b"caf\xe9\r\n\x1a", "a.txt") == [("café", None)]
+
+
+@pytest.mark.filterwarnings("ignore::qatkit.QuantizationWarning")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+def test_the_first_accent_may_come_late_in_a_file_that_is_never_held_whole(tmp_path, encoding):
+    path = tmp_path / "a.txt"
+    path.write_bytes("café".encode(encoding))
+    lines.TextFile(path)  # This loads the detector's tables.
+    path.write_bytes((("plain words " * 100 + "\n") * 2000 + "café").encode(encoding))
+    tracemalloc.start()
+    last = deque(lines.TextFile(path), 1)
+    used = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert list(last) == ["café\n"]
+    assert used < path.stat().st_size / 4
 
 
 def test_passages_hold_all_of_a_text_even_on_one_line(tmp_path):

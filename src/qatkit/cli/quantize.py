@@ -59,35 +59,19 @@ def quantize(
     ] = False,
 ) -> None:
     """Calibrate, fine-tune, export and verify a model, and compare it with the float one."""
+    given = {name: value for name, value in locals().items() if name != "as_json"}
     try:
-        options = Options(
-            model=model,
-            data=data,
-            output=output,
-            eval=eval,
-            recipe=recipe,
-            target=target,
-            steps=steps,
-            report=report,
-            resume=resume,
-            batch_size=batch_size,
-            max_length=max_length,
-            eval_samples=eval_samples,
-            text_columns=tuple(text_column or ()),
-            label_column=label_column,
-            encoding=encoding,
-            trust_remote_code=trust_remote_code,
-        )
+        job = Job(Options(**given), _say)
         with contextlib.redirect_stdout(sys.stderr):  # What a model prints must not get into the result.
-            outcome = Job(options, _say).run()
+            has_results = job.run()
     except (QuantizationError, OSError) as error:
         if as_json and is_first_process():
             typer.echo(json.dumps({"verified": False, "error": str(error)}))
         raise
-    if outcome is not None and as_json:
-        typer.echo(json.dumps(summary.as_json(outcome, options), indent=2))
-    elif outcome is not None:
-        summary.show(outcome, options)
+    if has_results and as_json:
+        typer.echo(json.dumps(job.as_data(), indent=2))
+    elif has_results:
+        summary.show(job)
 
 
 def _say(message: str) -> None:

@@ -1,15 +1,10 @@
-"""A run's outcome, for a person and for a script."""
-
-import dataclasses
-import math
-from typing import Any
+"""A run's results, for a person."""
 
 from rich.console import Console
 from rich.table import Column, Table
 
 from qatkit.deploy.result import format_bytes
-from qatkit.jobs.job import JobResult
-from qatkit.jobs.options import Options
+from qatkit.jobs.job import Job
 from qatkit.jobs.scoring import Score
 from qatkit.printing import counted, printable
 
@@ -39,40 +34,17 @@ def score_table(scores: dict[str, Score], size_title: str = "Size") -> Table:
     return table
 
 
-def show(outcome: JobResult, options: Options) -> None:
-    console, result = Console(highlight=False, markup=False, emoji=False), outcome.export
+def show(job: Job) -> None:
+    console, result = Console(highlight=False, markup=False, emoji=False), job.export
     lines = [f"Wrote {result.path}, verified layer by layer."]
     if result.integer_layers is not None:
         lines[0] += f" Layers: {len(result.integer_layers)} integer, {len(result.float_layers)} float."
-    if outcome.report is not None:
-        worst = outcome.report.layers[0]
-        lines.append(f"Wrote {outcome.report.path}. After calibration, {worst.name} does the most damage.")
-    lines.append(
-        f"Scores are on {counted(outcome.samples, 'sample')} {outcome.origin}, and latency is for one, in "
-        f"{_RUNTIMES.get(options.target, 'ONNX Runtime')}."
-    )
+    if job.report is not None:
+        worst = job.report.layers[0]
+        lines.append(f"Wrote {job.report.path}. After calibration, {worst.name} does the most damage.")
+    samples = counted(len(job.dataset.scoring.samples), "sample")
+    runtime = _RUNTIMES.get(job.options.target, "ONNX Runtime")
+    lines.append(f"Scores are on {samples} {job.dataset.origin}, and latency is for one, in {runtime}.")
     for line in lines:
         console.print(printable(line), soft_wrap=True)
-    console.print(score_table(outcome.scores))
-
-
-def as_json(outcome: JobResult, options: Options) -> dict[str, Any]:
-    def numbers(score: Score) -> dict[str, Any]:
-        return {k: v if v is not None and math.isfinite(v) else None for k, v in dataclasses.asdict(score).items()}
-
-    result = outcome.export
-    return {
-        "model": options.model,
-        "kind": outcome.kind,
-        "recipe": options.recipe,
-        "target": options.target,
-        "steps": options.steps,
-        "ranks": outcome.ranks,
-        "samples": outcome.samples,
-        "output": str(result.path),
-        "report": options.report and str(options.report),
-        "verified": result.verified,
-        "integer_layers": result.integer_layers,
-        "float_layers": result.float_layers,
-        "scores": {name: numbers(score) for name, score in outcome.scores.items()},
-    }
+    console.print(score_table(job.scores))

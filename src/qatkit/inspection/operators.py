@@ -19,31 +19,19 @@ class Positions(NamedTuple):
     quantizes_input: bool = False
 
 
-_CONV = Positions("conv", bias=2)
 _MATMUL = (Positions("product"), Positions("product", weight=0, input=1))
-_GEMM = tuple(where._replace(bias=2) for where in _MATMUL)
-_RECURRENT = (Positions("recurrent", weight=1), Positions("recurrent", weight=2))
 _QLINEAR = Positions("product", weight=3, weight_grid=(4, 5), input_grid=(1, 2), output_grid=(6, 7))
 _INTEGER = Positions("product", weight_grid=(None, 3), input_grid=(None, 2))
 
 OPERATORS: dict[str, tuple[Positions, ...]] = {
-    "Conv": (_CONV,),
-    "FusedConv": (_CONV,),
-    "NhwcFusedConv": (_CONV,),
-    "ConvTranspose": (_CONV,),
-    "MatMul": _MATMUL,
-    "FusedMatMul": _MATMUL,
-    "Gemm": _GEMM,
-    "FusedGemm": _GEMM,
-    "Einsum": _MATMUL,
+    **dict.fromkeys(("Conv", "FusedConv", "NhwcFusedConv", "ConvTranspose"), (Positions("conv", bias=2),)),
+    **dict.fromkeys(("MatMul", "FusedMatMul", "Einsum"), _MATMUL),
+    **dict.fromkeys(("Gemm", "FusedGemm"), tuple(where._replace(bias=2) for where in _MATMUL)),
     "Attention": (Positions("product"),),
     "Gather": (Positions("lookup", weight=0, input=None),),
     "EmbedLayerNormalization": tuple(Positions("lookup", weight=index, input=None) for index in (2, 3, 4)),
-    "LSTM": _RECURRENT,
-    "GRU": _RECURRENT,
-    "RNN": _RECURRENT,
-    "QLinearConv": (_QLINEAR._replace(family="conv", bias=8),),
-    "QLinearConvTranspose": (_QLINEAR._replace(family="conv", bias=8),),
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), (Positions("recurrent", weight=1), Positions("recurrent", weight=2))),
+    **dict.fromkeys(("QLinearConv", "QLinearConvTranspose"), (_QLINEAR._replace(family="conv", bias=8),)),
     "QLinearMatMul": (_QLINEAR, _QLINEAR._replace(weight=0, input=3, weight_grid=(1, 2), input_grid=(4, 5))),
     "QGemm": (_QLINEAR._replace(bias=6, output_grid=(7, 8)),),
     "ConvInteger": (_INTEGER._replace(family="conv"),),

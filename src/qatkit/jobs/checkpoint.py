@@ -11,7 +11,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from qatkit.deploy.checkpoints import write_tensors
-from qatkit.errors import QuantizationError, first_line
+from qatkit.errors import QuantizationError, explained
 from qatkit.tuning.finetuning import State
 
 VERSION = 1
@@ -23,29 +23,23 @@ class Checkpoint:
 
     Attributes:
         settings: those that are known so far, by the option that sets each.
-        state: what ``read`` found, if training had begun.
+        state: what it held at the start, if training had begun.
     """
 
-    def __init__(self, output: Path) -> None:
+    def __init__(self, output: Path, *, resume: bool) -> None:
         self.path = output.with_name(f"{output.stem}.checkpoint.safetensors")
         self.settings: dict[str, Any] = {}
         self.state: State | None = None
         self._stored: dict[str, Any] = {}
-
-    def read(self, *, resume: bool) -> None:
         if not self.path.exists():
             if resume:
                 raise QuantizationError(f"--resume: there is no checkpoint {self.path}; leave it out to start afresh")
             return
-        try:
-            with safe_open(self.path, "pt") as file:
-                notes, names = json.loads(file.metadata()[_KEY]), list(file.keys())
-                newer, stored = notes["version"] > VERSION, dict(notes["settings"])
-                state = {name: file.get_tensor(name) for name in names} if resume else {}
-        except (SafetensorError, ValueError, TypeError, KeyError) as error:
-            raise QuantizationError(
-                f"{self.path} is damaged; delete it to start afresh ({first_line(error)})"
-            ) from error
+        damaged = f"{self.path} is damaged; delete it to start afresh"
+        with explained(damaged, (SafetensorError, ValueError, TypeError, KeyError)), safe_open(self.path, "pt") as file:
+            notes, names = json.loads(file.metadata()[_KEY]), list(file.keys())
+            newer, stored = notes["version"] > VERSION, dict(notes["settings"])
+            state = {name: file.get_tensor(name) for name in names} if resume else {}
         if newer:
             raise QuantizationError(f"{self.path} has format version {notes['version']}; upgrade qatkit")
         if names and not resume:
@@ -60,6 +54,12 @@ class Checkpoint:
                 was = f"{option} {self._stored[option]}, not {value}" if shown else f"another {option}"
                 raise QuantizationError(f"--resume: {self.path} was made with {was}; give the same, or delete it")
             self.settings[option] = value
+
+    def require_tensors(self, tensors: State) -> None:
+        """Refuse a stored run that lacks one of the prepared model's tensors."""
+        for name, tensor in tensors.items():
+            if self.state and getattr(self.state.get(f"best/{name}"), "shape", None) != tensor.shape:
+                raise QuantizationError(f"--resume: {self.path} is of another model, without this {name}; delete it")
 
     def write(self, state: State) -> None:
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}

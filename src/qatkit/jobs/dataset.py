@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qatkit.errors import QuantizationError, first_line
+from qatkit.errors import QuantizationError, explained
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.options import Options
 from qatkit.jobs.reading import columns, photos, texts
@@ -17,13 +19,16 @@ CALIBRATION_BATCHES = 8
 _MOST_TRAINING_SAMPLES = 100_000
 _HELD_OUT = 5  # Without --eval, at most one sample in this many is scored.
 _FEWEST_TO_SPLIT = 10
+_TEXT_FILES = "a CSV, TSV, JSON Lines or text file"
 
 
+@dataclass
 class Batches:
     """Samples as a model's batches, made afresh on each pass."""
 
-    def __init__(self, loaded: LoadedModel, samples: list[Sample], size: int) -> None:
-        self.loaded, self.samples, self.size = loaded, samples, size
+    loaded: LoadedModel
+    samples: list[Sample]
+    size: int
 
     def __len__(self) -> int:
         return -(-len(self.samples) // self.size)
@@ -45,13 +50,10 @@ class Batches:
         return Batches(self.loaded, self.samples[rank::ranks][:count] if count else self.samples, self.size)
 
     def encode(self, samples: list[Sample]) -> Any:
-        contents = [sample.content for sample in samples]
         mode = self.loaded.image_mode
-        loaded = [photos.load(content, mode) if isinstance(content, Path) else content for content in contents]
-        try:
-            return self.loaded.encode(loaded)
-        except Exception as error:
-            raise QuantizationError(f"the model's preprocessing failed ({first_line(error)})") from error
+        contents = [photos.load(content, mode) if isinstance(content, Path) else content for content, _, _ in samples]
+        with explained("the model's preprocessing failed"):
+            return self.loaded.encode(contents)
 
 
 class Dataset:
@@ -63,18 +65,16 @@ class Dataset:
     """
 
     def __init__(self, loaded: LoadedModel, options: Options, ranks: int) -> None:
-        self._loaded, self._options = loaded, options
         generates = loaded.kind == "language model"
-        size, scored = (
-            options.batch_size or (4 if generates else 16),
-            options.eval_samples or (200 if generates else 1000),
-        )
+        size = options.batch_size or (4 if generates else 16)
+        scored = options.eval_samples or (200 if generates else 1000)
+        read = partial(_draw, loaded, options)
         needed = min((options.steps + CALIBRATION_BATCHES) * size * ranks, _MOST_TRAINING_SAMPLES)
         if options.eval is not None:
-            training, judged = self._draw(options.data, needed).samples, self._draw(options.eval, scored)
+            training, judged = read(options.data, needed).samples, read(options.eval, scored)
             scoring, self.origin = judged.samples, f"from {options.eval}"
         else:
-            judged = self._draw(options.data, needed + scored)
+            judged = read(options.data, needed + scored)
             distinct = len({sample.identity for sample in judged.samples})
             available = judged.total if distinct == len(judged.samples) else distinct
             scoring, self.origin = judged.samples[: min(scored, available // _HELD_OUT, distinct - 1)], "held out"
@@ -82,11 +82,8 @@ class Dataset:
             training = [sample for sample in judged.samples if sample.identity not in held][:needed]
             if available < _FEWEST_TO_SPLIT or not scoring:
                 warn(f"{options.data} has too few samples to hold any out, so the scores are on the training data")
-                training, scoring, self.origin = (
-                    judged.samples[:needed],
-                    judged.samples[:scored],
-                    "that also calibrated",
-                )
+                training, scoring = judged.samples[:needed], judged.samples[:scored]
+                self.origin = "that also calibrated"
         self.training, self.scoring = Batches(loaded, training, size), Batches(loaded, scoring, size)
         self.labels = judged.labels
 
@@ -98,22 +95,20 @@ class Dataset:
         names = "\0".join(sample.identity for sample in self.training.samples)
         return hashlib.sha256(names.encode(errors="backslashreplace")).hexdigest()
 
-    def _draw(self, path: Path, count: int) -> Subset:
-        loaded, options = self._loaded, self._options
-        wants_images = loaded.kind == "image classifier"
-        if wants_images != path.is_dir():
-            takes = "a folder of images" if wants_images else "a CSV, TSV, JSON Lines or text file"
-            raise QuantizationError(
-                f"{path} is a {'folder' if path.is_dir() else 'file'}, and this {loaded.kind} takes {takes}"
-            )
-        if wants_images:
-            samples = photos.read(path)
-        else:
-            wanted = columns.ColumnNames(options.text_columns, options.label_column)
-            passages = loaded.kind == "language model"
-            samples = texts.read(TextFile(path, options.encoding), wanted, tokens=loaded.tokens, passages=passages)
-        drawn = draw(track(samples, "Reading"), count)
-        kept = photos.readable(drawn.samples) if wants_images else drawn.samples
-        if not kept:
-            raise QuantizationError(f"{path} holds no {'readable image' if wants_images else 'text'}")
-        return Subset(kept, drawn.total - len(drawn.samples) + len(kept), drawn.labels)
+
+def _draw(loaded: LoadedModel, options: Options, path: Path, count: int) -> Subset:
+    wants_images = loaded.kind == "image classifier"
+    if wants_images != path.is_dir():
+        given, takes = ("file", "a folder of images") if wants_images else ("folder", _TEXT_FILES)
+        raise QuantizationError(f"{path} is a {given}, and this {loaded.kind} takes {takes}")
+    if wants_images:
+        samples = photos.read(path)
+    else:
+        wanted = columns.ColumnNames(options.text_column or (), options.label_column)
+        passages = loaded.kind == "language model"
+        samples = texts.read(TextFile(path, options.encoding), wanted, tokens=loaded.tokens, passages=passages)
+    drawn = draw(track(samples, "Reading"), count)
+    kept = photos.readable(drawn.samples) if wants_images else drawn.samples
+    if not kept:
+        raise QuantizationError(f"{path} holds no {'readable image' if wants_images else 'text'}")
+    return Subset(kept, drawn.total - len(drawn.samples) + len(kept), drawn.labels)

@@ -2,10 +2,8 @@
 
 import contextlib
 import hashlib
-import re
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +13,12 @@ from torch import nn
 import qatkit
 from qatkit.deploy.deployable import run_example
 from qatkit.errors import QuantizationError
-from qatkit.jobs import ranks, scoring, training
+from qatkit.jobs import loading, ranks, scoring, training
 from qatkit.jobs.baseline import export_float
 from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import CALIBRATION_BATCHES, Dataset
-from qatkit.jobs.loading import function, hub
-from qatkit.jobs.loading.preprocessing import LoadedModel, Task
 from qatkit.jobs.options import Options
 from qatkit.jobs.reading import labels
-from qatkit.jobs.signals import StopSignals
 from qatkit.passes.recipe import as_data
 from qatkit.printing import counted
 from qatkit.progress import is_first_process, waiting
@@ -36,51 +31,52 @@ from qatkit.tuning.snapshot import Snapshot
 _REPORTED_BATCHES = 2
 
 
-@dataclass(frozen=True, kw_only=True)
-class JobResult:
-    """What a run wrote and measured.
+class Job:
+    """Every rank calibrates and trains. The first one alone writes and scores.
 
     Attributes:
-        origin: where the scored samples come from, in words.
-        scores: under "float", "calibrated" and, if there were steps, "trained".
+        export: the last file that was written.
+        scores: after the run, under "float", "calibrated" and, if there were steps, "trained".
     """
-
-    kind: Task
-    ranks: int
-    samples: int
-    origin: str
-    scores: dict[str, scoring.Score]
-    export: qatkit.ExportResult
-    report: qatkit.Report | None
-
-
-class Job:
-    """Every rank calibrates and trains. The first one alone writes and scores."""
 
     def __init__(self, options: Options, say: Callable[[str], None]) -> None:
         self.options, self.say, self.recipe = options, say, options.chosen_recipe()
-        self.runtime = target_named(options.target).runtime
-        self.checkpoint = Checkpoint(options.output)
-        self.checkpoint.read(resume=options.resume)
+        self.checkpoint = Checkpoint(options.output, resume=options.resume)
         self.checkpoint.require({"--steps": options.steps, "--target": options.target})
         self.checkpoint.require({"--recipe": as_data(self.recipe)}, shown=isinstance(self.recipe, str))
-        self.stop = StopSignals()
+        self.stop = training.StopSignals()
         self.files: dict[str, tuple[Path, int]] = {}
+        self.report: qatkit.Report | None = None
 
-    def run(self) -> JobResult | None:
-        """Return None on all ranks but the first."""
-        with (
-            self._resumable(),
-            tempfile.TemporaryDirectory(prefix=".qatkit-", dir=self.options.output.parent) as folder,
-        ):
-            with ranks.joined() as process:
-                self._load(process)
-                calibrated = self._quantize(process, Path(folder))
-            if process.rank:
-                return None
-            outcome = self._finish(calibrated, process)
+    def run(self) -> bool:
+        """Return whether this process has the results."""
+        with self._resumable(), tempfile.TemporaryDirectory(prefix=".qatkit-", dir=self.options.output.parent) as temp:
+            with ranks.joined() as self.process:
+                self._load()
+                calibrated = self._quantize(Path(temp))
+            if self.process.rank:
+                return False
+            self._finish(calibrated)
         self.checkpoint.path.unlink(missing_ok=True)
-        return outcome
+        return True
+
+    def as_data(self) -> dict[str, Any]:
+        options = self.options
+        return {
+            "model": options.model,
+            "kind": self.loaded.kind,
+            "recipe": options.recipe,
+            "target": options.target,
+            "steps": options.steps,
+            "ranks": self.process.ranks,
+            "samples": len(self.dataset.scoring.samples),
+            "output": str(self.export.path),
+            "report": options.report and str(options.report),
+            "verified": self.export.verified,
+            "integer_layers": self.export.integer_layers,
+            "float_layers": self.export.float_layers,
+            "scores": {name: score.as_data() for name, score in self.scores.items()},
+        }
 
     @contextlib.contextmanager
     def _resumable(self) -> Iterator[None]:
@@ -93,31 +89,31 @@ class Job:
             self.say(f"Stopped. Run the same command with --resume to go on from {self.checkpoint.path}")
             raise
 
-    def _load(self, process: ranks.Process) -> None:
-        options = self.options
+    def _load(self) -> None:
+        options, count = self.options, self.process.ranks
         torch.manual_seed(0)  # For a function that leaves some weights random: all ranks must get the same.
-        self.loaded = _load_model(options)
+        self.loaded = loading.load(
+            options.model, data=options.data, trust=options.trust_remote_code, tokens=options.max_length
+        )
         self.model = self.loaded.model.eval()
         if find_engine(self.model) is not None:
             raise QuantizationError(f"{options.model} is prepared already; return the float model")
-        self.dataset = Dataset(self.loaded, options, process.ranks)
+        self.dataset = Dataset(self.loaded, options, count)
         self.example = self.dataset.example()
         outputs = _count_outputs(self.model, self.example)
         classifies = self.loaded.kind.endswith("classifier")
         self.outputs = labels.match(self.dataset.labels, self.loaded.classes, outputs) if classifies else {}
         batches = self.dataset.training
-        self.checkpoint.require(
-            {"--batch-size": batches.size, "--max-length": self.loaded.tokens, "ranks": process.ranks}
-        )
+        self.checkpoint.require({"--batch-size": batches.size, "--max-length": self.loaded.tokens, "ranks": count})
         self.checkpoint.require({"MODEL": _digest(self.model), "--data": self.dataset.digest()}, shown=False)
         self.say(
             f"{options.model}: {self.loaded.kind}, {counted(len(batches.samples), 'sample')} to learn from and "
             f"{len(self.dataset.scoring.samples):,} to score"
         )
 
-    def _quantize(self, process: ranks.Process, folder: Path) -> Snapshot | None:
+    def _quantize(self, folder: Path) -> Snapshot | None:
         """Calibrate and train. Return the calibrated state if the report needs it."""
-        options, model = self.options, self.model
+        options, model, process = self.options, self.model, self.process
         batches = self.dataset.training.share(process.rank, process.ranks)
         if process.rank == 0:
             with waiting("Exporting the float model"):
@@ -135,10 +131,10 @@ class Job:
         training.train(model, batches, options.steps, self.checkpoint, process, self.stop)
         return calibrated
 
-    def _export(self, name: str, path: Path) -> qatkit.ExportResult:
+    def _export(self, name: str, path: Path) -> None:
         with waiting(f"Exporting and verifying the {name} model"):
             try:
-                result = qatkit.export(self.model, self.example, path)
+                self.export = qatkit.export(self.model, self.example, path)
             except qatkit.VerificationError as error:
                 layer = error.result.first_mismatch if error.result else None
                 raise qatkit.VerificationError(
@@ -146,39 +142,16 @@ class Job:
                     f"{self.options.output} was not written; leave that layer in float, by a rule in a recipe file",
                     error.result,
                 ) from error
-        self.files[name] = path, result.size
-        return result
+        self.files[name] = path, self.export.size
 
-    def _finish(self, calibrated: Snapshot | None, process: ranks.Process) -> JobResult:
-        options, report = self.options, None
-        result = self._export("trained" if options.steps else "calibrated", options.output)
-        scores = scoring.compare(self.files, self.dataset, self.outputs, self.runtime)
+    def _finish(self, calibrated: Snapshot | None) -> None:
+        options, batches = self.options, self.dataset.scoring
+        self._export("trained" if options.steps else "calibrated", options.output)
+        self.scores = scoring.compare(self.files, batches, self.outputs, target_named(options.target).runtime)
+        if calibrated is not None:
+            calibrated.restore()
         if options.report:
-            if calibrated is not None:
-                calibrated.restore()
-            report = qatkit.report(self.model, self.dataset.scoring.first(_REPORTED_BATCHES), options.report)
-        return JobResult(
-            kind=self.loaded.kind,
-            ranks=process.ranks,
-            samples=len(self.dataset.scoring.samples),
-            origin=self.dataset.origin,
-            scores=scores,
-            export=result,
-            report=report,
-        )
-
-
-def _load_model(options: Options) -> LoadedModel:
-    name, trust, tokens = options.model, options.trust_remote_code, options.max_length
-    if found := re.fullmatch(r"(.+\.py):(\w+)", name):
-        return function.load(Path(found[1]), found[2], data=options.data, trust=trust, tokens=tokens)
-    if name.endswith(".py"):
-        raise QuantizationError(f"name the function that builds the model, as in {name}:build")
-    if Path(name).is_file():
-        raise QuantizationError(f"{name} is a file; give the model's folder, or load it in file.py:function")
-    if not Path(name).exists() and not re.fullmatch(r"(hf[-_]hub:)?\w[\w.-]*(/[\w.-]+)?", name):
-        raise QuantizationError(f"there is no folder {name}")
-    return hub.load(name, trust=trust, tokens=tokens)
+            self.report = qatkit.report(self.model, batches.first(_REPORTED_BATCHES), options.report)
 
 
 @torch.no_grad()

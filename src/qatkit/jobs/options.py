@@ -25,7 +25,7 @@ class Options:
     batch_size: int | None
     max_length: int | None
     eval_samples: int | None
-    text_columns: tuple[str, ...]
+    text_column: list[str] | None
     label_column: str | None
     encoding: str | None
     trust_remote_code: bool
@@ -36,7 +36,7 @@ class Options:
                 raise QuantizationError(f"{option}: there is no file or folder {path}")
         if self.target not in TARGETS:
             raise QuantizationError(f"--target: {self.target!r} is none of {', '.join(TARGETS)}")
-        if len(self.text_columns) > 2:
+        if len(self.text_column or ()) > 2:
             raise QuantizationError("--text-column: a model takes one text or a pair, so give it at most twice")
         for option, path, ends in (("--output", self.output, (".onnx",)), ("--report", self.report, (".html", ".htm"))):
             if path is not None and files.destination(path).suffix.lower() not in ends:

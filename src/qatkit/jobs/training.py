@@ -1,28 +1,68 @@
 """Fine-tuning that Ctrl-C stops between two steps, with a checkpoint."""
 
+import _thread
+import contextlib
+import signal
+import sys
+import threading
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
-from qatkit.collectives import max_over_ranks
-from qatkit.errors import QuantizationError
+from qatkit.collectives import is_distributed, max_over_ranks
 from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import Batches
 from qatkit.jobs.ranks import Process
-from qatkit.jobs.signals import StopSignals
 from qatkit.tuning.finetuning import Finetuning
 from qatkit.tuning.snapshot import named_tensors
 
 _SAVE_EVERY = 600  # Seconds. This much is lost to a kill.
 
 
+class StopSignals:
+    """Turns Ctrl-C and SIGTERM into ``KeyboardInterrupt``.
+
+    Attributes:
+        deferred: whether a signal only sets ``requested``. A second one still stops a single process at once.
+    """
+
+    def __init__(self) -> None:
+        self.deferred = self.requested = False
+
+    def _handle(self, *_: Any) -> None:
+        if not self.deferred or (self.requested and not is_distributed()):
+            raise KeyboardInterrupt
+        self.requested = True
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        handlers, hook = {number: signal.signal(number, self._handle) for number in numbers}, sys.unraisablehook
+
+        def send_again(lost: Any) -> None:
+            """Python drops an exception that strikes in a finalizer."""
+            if lost.exc_type is KeyboardInterrupt:
+                threading.Timer(0.05, _thread.interrupt_main).start()
+            else:
+                hook(lost)
+
+        sys.unraisablehook = send_again
+        try:
+            yield
+        finally:
+            sys.unraisablehook = hook
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+
 def train(
     model: nn.Module, batches: Batches, steps: int, checkpoint: Checkpoint, process: Process, stop: StopSignals
 ) -> None:
     """Leave the model in its best state, and that state in the checkpoint."""
-    if checkpoint.state is not None:
-        _check_fit(model, checkpoint)
+    checkpoint.require_tensors(named_tensors(model))
     run, saved_at = Finetuning(model, batches, steps=steps), time.monotonic()
 
     def is_asked_to_stop() -> bool:
@@ -47,10 +87,3 @@ def train(
     if is_asked_to_stop():
         raise KeyboardInterrupt
     stop.deferred = False
-
-
-def _check_fit(model: nn.Module, checkpoint: Checkpoint) -> None:
-    stored = checkpoint.state or {}
-    for name, tensor in named_tensors(model).items():
-        if f"best/{name}" not in stored or stored[f"best/{name}"].shape != tensor.shape:
-            raise QuantizationError(f"--resume: {checkpoint.path} is of another model, without this {name}; delete it")

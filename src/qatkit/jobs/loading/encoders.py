@@ -57,7 +57,7 @@ class SentenceEncoder(nn.Module):
 
 def settings(fetch: Fetch, name: str) -> Any:
     path = fetch(name)
-    return {} if path is None else json.loads(path.read_text(encoding="utf-8-sig"))
+    return {} if path is None else json.loads(path.read_bytes())
 
 
 def assemble(transformer: nn.Module, fetch: Fetch) -> SentenceEncoder:

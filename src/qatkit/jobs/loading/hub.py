@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qatkit.errors import QuantizationError, first_line
+from qatkit.errors import QuantizationError, explained, first_line
 from qatkit.jobs.loading import encoders
 from qatkit.jobs.loading.preprocessing import LoadedModel, Task, image_model, text_model
 from qatkit.jobs.reading.samples import warn
@@ -30,10 +30,8 @@ def library(name: str) -> Any:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    try:
+    with explained(f"this needs {name}; run pip install 'qatkit[hub]'", (ImportError,)):
         module = importlib.import_module(name)
-    except ImportError as error:
-        raise QuantizationError(f"this needs {name}; run pip install 'qatkit[hub]' ({first_line(error)})") from error
     if name == "transformers":
         module.logging.set_verbosity_error()
         if not sys.stderr.isatty():
@@ -86,12 +84,8 @@ def _load(name: str, trust: bool, tokens: int | None) -> LoadedModel:
     if not local and "/" not in name and library("timm").is_model(name):
         return timm_model(library("timm").create_model(name, pretrained=True))
     fetch = partial(_fetch, name)
-    try:
+    with explained("it is no folder and no timm model, and Hugging Face did not give it", (OSError,)):
         stored = encoders.settings(fetch, "config.json")
-    except OSError as error:
-        raise QuantizationError(
-            f"it is no folder and no timm model, and Hugging Face did not give it ({first_line(error)})"
-        ) from error
     if not stored:
         raise QuantizationError("it has no config.json; give a folder that save_pretrained wrote, or file.py:function")
     if "architecture" in stored and stored.get("model_type") != "timm_wrapper" and "pretrained_cfg" in stored:
@@ -106,14 +100,10 @@ def _from_transformers(name: str, fetch: encoders.Fetch, trust: bool, tokens: in
     head, listed = head_of(architecture), fetch("modules.json") is not None
     if listed and head and head[0] == "language model":
         head = head_of("Model")
-    is_bare = head is not None and head[0] == "sentence encoder"
-    if (
-        head is None
-        or (config.is_encoder_decoder and head[0] != "text classifier")
-        or (is_bare and not _reads_text(config))
-    ):
+    kind, auto = head or (None, "")
+    lacks_text = kind == "sentence encoder" and getattr(config, "vocab_size", None) is None
+    if kind is None or lacks_text or (config.is_encoder_decoder and kind != "text classifier"):
         raise QuantizationError(f"it is a {architecture}, and not {_KINDS}; quantize it from Python, with prepare")
-    kind, auto = head
     preprocess = preprocessor(name, kind, trust=trust)
     model, notes = getattr(transformers, auto).from_pretrained(
         name, config=config, dtype=torch.float32, trust_remote_code=trust, output_loading_info=True
@@ -128,7 +118,3 @@ def _from_transformers(name: str, fetch: encoders.Fetch, trust: bool, tokens: in
         model = encoders.assemble(model, fetch)
         tokens = tokens or encoders.settings(fetch, "sentence_bert_config.json").get("max_seq_length")
     return text_model(model, kind, preprocess, tokens)
-
-
-def _reads_text(config: Any) -> bool:
-    return getattr(config, "vocab_size", None) is not None

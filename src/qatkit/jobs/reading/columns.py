@@ -25,11 +25,6 @@ class ColumnNames(NamedTuple):
     label: str | None = None
 
 
-class Columns(NamedTuple):
-    texts: list[int]
-    label: int | None
-
-
 def plain(name: str) -> str:
     """Return a name without its letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
@@ -58,8 +53,8 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:12])
 
 
-def choose(names: Sequence[str], rows: Sequence[Sequence[str]], wanted: ColumnNames) -> Columns:
-    """Go by the user's names, then by the usual ones, then by what the first ``rows`` hold."""
+def choose(names: Sequence[str], rows: Sequence[Sequence[str]], wanted: ColumnNames) -> tuple[list[int], int | None]:
+    """Find the texts and the label by the user's names, then the usual ones, then what the first ``rows`` hold."""
     values = [[row[i] for row in rows if i < len(row) and row[i]] for i in range(len(names))]
     label = _named(names, wanted.label, "--label-column") if wanted.label else _find(names, _LABELS)
     texts = [_named(names, name, "--text-column") for name in wanted.texts] or _usual_texts(names)
@@ -84,7 +79,7 @@ def choose(names: Sequence[str], rows: Sequence[Sequence[str]], wanted: ColumnNa
         label = repeating[0] if len(repeating) == 1 else None
         if label is not None:
             warn(f"taking the column {names[label][:40]!r} as the label; pass --label-column for another")
-    return Columns(texts, label)
+    return texts, label
 
 
 def _usual_texts(names: Sequence[str]) -> list[int]:

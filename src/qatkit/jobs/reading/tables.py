@@ -14,14 +14,14 @@ _DELIMITERS = ",\t;|"
 _HEAD_ROWS, _HEAD_LINES = 100, 2000
 _EVEN = 0.8  # The share of the rows that a delimiter must split alike.
 
-Row = tuple[int, list[str]]
+Row = tuple[int, list[str]]  # With its line's number.
 
 
 class Table(NamedTuple):
-    """Column names, and the rows below them with their line numbers. Without a header, the names count from 1."""
+    """Column names, and the rows below them. Without a header, the names count from 1."""
 
     names: list[str]
-    rows: Iterator[Row]
+    rows: Iterator[list[str]]
 
 
 def _rows(lines: Iterable[str], delimiter: str, *, quotes: bool = True, strict: bool = True) -> Iterator[Row]:
@@ -82,7 +82,7 @@ def read(file: TextFile, wanted: columns.ColumnNames, *, may_be_prose: bool) -> 
     rows = _rows(file, delimiter, quotes=_has_quoting(file, delimiter))
     head = list(itertools.islice(rows, _HEAD_ROWS))
     if not head:
-        return Table([], rows)
+        return Table([], iter(()))
     cells = [row for _, row in head]
     start = headers.find(cells, wanted)
     if start is None:
@@ -90,9 +90,8 @@ def read(file: TextFile, wanted: columns.ColumnNames, *, may_be_prose: bool) -> 
         start = next(i for i, row in enumerate(cells) if sum(map(bool, row)) >= min(filled, 2))
         if filled == 1 or headers.is_data(cells[start], cells):
             width = statistics.mode(map(len, cells))
-            return Table(
-                [str(i + 1) for i in range(width)], _checked(itertools.chain(head[start:], rows), [""] * width)
-            )
+            names = [str(i + 1) for i in range(width)]
+            return Table(names, _checked(itertools.chain(head[start:], rows), [""] * width))
     return Table(cells[start], _checked(itertools.chain(head[start + 1 :], rows), cells[start]))
 
 
@@ -104,7 +103,7 @@ def _within(lines: Iterable[str], characters: int) -> Iterator[str]:
         yield line
 
 
-def _checked(rows: Iterable[Row], header: list[str]) -> Iterator[Row]:
+def _checked(rows: Iterable[Row], header: list[str]) -> Iterator[list[str]]:
     for line, row in rows:
         if any(row[len(header) :]):
             raise QuantizationError(
@@ -112,4 +111,4 @@ def _checked(rows: Iterable[Row], header: list[str]) -> Iterator[Row]:
                 "delimiter in quotes"
             )
         if row != header:  # Files that were joined repeat it.
-            yield line, row
+            yield row

@@ -65,11 +65,11 @@ def _records(table: tables.Table, wanted: columns.ColumnNames) -> Iterator[Recor
     head = list(itertools.islice(table.rows, _HEAD_ROWS))
     if not head:
         return
-    chosen = columns.choose(table.names, [row for _, row in head], wanted)
-    for _, row in itertools.chain(head, table.rows):
+    texts, label = columns.choose(table.names, head, wanted)
+    for row in itertools.chain(head, table.rows):
         row = row + [""] * (len(table.names) - len(row))
-        if any(parts := [row[index] for index in chosen.texts]):
-            yield parts, None if chosen.label is None else row[chosen.label][:200] or None
+        if any(parts := [row[index] for index in texts]):
+            yield parts, None if label is None else row[label][:200] or None
 
 
 def _passages(lines: Iterable[str], size: int) -> Iterator[str]:
@@ -88,16 +88,16 @@ def _passages(lines: Iterable[str], size: int) -> Iterator[str]:
 def _json_table(file: TextFile) -> tables.Table:
     objects = (_json_object(number, line) for number, line in enumerate(file, 1) if line.strip())
     head = list(itertools.islice(objects, _HEAD_ROWS))
-    names = list({columns.plain(key): key for _, record in head for key in record}.values())
+    names = {columns.plain(key): key for record in head for key in record}
 
-    def row(number: int, record: dict[str, Any]) -> tables.Row:
+    def cells(record: dict[str, Any]) -> list[str]:
         values = {columns.plain(key): value for key, value in record.items()}
-        return number, [_cell(values.get(columns.plain(name))) for name in names]
+        return [_cell(values.get(name)) for name in names]
 
-    return tables.Table(names, itertools.starmap(row, itertools.chain(head, objects)))
+    return tables.Table(list(names.values()), (cells(record) for record in itertools.chain(head, objects)))
 
 
-def _json_object(number: int, line: str) -> tuple[int, dict[str, Any]]:
+def _json_object(number: int, line: str) -> dict[str, Any]:
     hint = "JSON Lines has one object on each line, with no brackets around them all"
     try:
         value = json.loads(line, strict=False)
@@ -105,7 +105,7 @@ def _json_object(number: int, line: str) -> tuple[int, dict[str, Any]]:
         raise QuantizationError(f"line {number}: it is not JSON ({getattr(error, 'msg', error)}); {hint}") from error
     if not isinstance(value, dict | str):
         raise QuantizationError(f"line {number}: it is no object; {hint}")
-    return number, value if isinstance(value, dict) else {"text": value}
+    return value if isinstance(value, dict) else {"text": value}
 
 
 def _cell(value: Any) -> str:
