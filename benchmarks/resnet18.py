@@ -15,8 +15,7 @@ from torch import Tensor, nn
 import qatkit
 from benchmarks import data, report
 from benchmarks.metrics import accuracy, closeness
-from qatkit.jobs.baseline import export_float
-from qatkit.jobs.sessions import predict
+from qatkit.jobs.sessions import export_float, predict
 from qatkit.tuning.calibration import METHODS
 
 

@@ -19,11 +19,13 @@ def first_line(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def explained(message: str, kinds: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
+def explained(
+    message: str, kinds: tuple[type[Exception], ...] = (Exception,), *, advice: str | None = None
+) -> Iterator[None]:
     """Raise other libraries' exceptions as ``message``, with their first line in brackets. Ours pass as they are."""
     try:
         yield
-    except QuantizationError:
+    except (QuantizationError, MemoryError):
         raise
     except kinds as error:
-        raise QuantizationError(f"{message} ({first_line(error)})") from error
+        raise QuantizationError(f"{message} ({first_line(error)})" + (f"; {advice}" if advice else "")) from error

@@ -1,21 +1,11 @@
 """Models whose tensors are spread over ranks, by FSDP2 or by tensor parallelism."""
 
 import contextlib
-import copy
 import sys
-from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-
-from qatkit.errors import QuantizationError, first_line
-
-_HOOKS = (
-    "_forward_hooks", "_forward_pre_hooks", "_state_dict_hooks", "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks",
-)  # fmt: skip
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
@@ -23,23 +13,23 @@ def _is_instance(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def is_spread(x: Any) -> bool:
+def is_dtensor(x: Any) -> bool:
     """Whether ``x`` is a DTensor."""
     return type(x) is not Tensor and type(x) is not nn.Parameter and hasattr(x, "device_mesh")
 
 
 def whole(x: Tensor) -> Tensor:
     """Return all of ``x`` as a plain tensor. For a DTensor, every rank of its mesh has to call this."""
-    return x.full_tensor() if is_spread(x) else x  # type: ignore[attr-defined]
+    return x.full_tensor() if is_dtensor(x) else x  # type: ignore[attr-defined]
 
 
 def own_part(x: Tensor) -> Tensor:
-    return x.to_local() if is_spread(x) else x  # type: ignore[attr-defined]
+    return x.to_local() if is_dtensor(x) else x  # type: ignore[attr-defined]
 
 
 def beside(other: Any, x: Tensor) -> Tensor:
     """Return ``x``, which all ranks hold alike, in a form that can be combined with ``other``."""
-    if not is_spread(other) or is_spread(x):
+    if not is_dtensor(other) or is_dtensor(x):
         return x
     from torch.distributed.tensor import DTensor
 
@@ -51,7 +41,7 @@ def _units(model: nn.Module) -> list[Any]:
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return bool(_units(model)) or any(map(is_spread, model.parameters()))
+    return bool(_units(model)) or any(map(is_dtensor, model.parameters()))
 
 
 def reshard(model: nn.Module) -> None:
@@ -60,38 +50,8 @@ def reshard(model: nn.Module) -> None:
         unit.reshard()
 
 
-def gathered_copy(model: nn.Module, *, share_parameters: bool = False) -> nn.Module:
-    """Return a copy of ``model`` with whole tensors and no gradients. If it is sharded, every rank has to call this."""
-    reshard(model)
-    memo: dict[int, Any] = {}
-    for module in model.modules():
-        memo |= {id(value): None for key, value in vars(module).items() if key.startswith("__composable_api")}
-        # A weight that a hook computed in training has a history, which deepcopy refuses.
-        memo |= {id(t): t.detach().clone() for t in vars(module).values() if isinstance(t, Tensor) and not t.is_leaf}
-        for hooks in (getattr(module, name) for name in _HOOKS):
-            if any(map(_is_torchs, hooks.values())):
-                memo[id(hooks)] = OrderedDict((key, hook) for key, hook in hooks.items() if not _is_torchs(hook))
-    memo |= {id(parameter): parameter for parameter in model.parameters() if share_parameters}
-    with torch.no_grad():
-        for parameter in filter(is_spread, model.parameters()):
-            memo[id(parameter)] = nn.Parameter(whole(parameter.detach()).clone(), parameter.requires_grad)
-    memo |= {id(parameter.grad): None for parameter in model.parameters() if parameter.grad is not None}
-    try:
-        with _original_classes(model):
-            return copy.deepcopy(model, memo)
-    except Exception as error:
-        raise QuantizationError(
-            f"this works on a copy, so make copy.deepcopy accept the model ({first_line(error)})"
-        ) from error
-
-
-def _is_torchs(hook: Any) -> bool:
-    function = getattr(hook, "hook", getattr(hook, "func", hook))
-    return getattr(function, "__module__", "").startswith("torch.distributed")
-
-
 @contextlib.contextmanager
-def _original_classes(model: nn.Module) -> Iterator[None]:
+def original_classes(model: nn.Module) -> Iterator[None]:
     """FSDP gives its units subclasses that refuse to be copied."""
     classes = {unit: type(unit) for unit in _units(model)}
     try:

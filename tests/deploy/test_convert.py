@@ -13,8 +13,8 @@ from qatkit import Format, QuantizationError, Recipe
 from qatkit.deploy.integer import arithmetic as integer_arithmetic
 from qatkit.deploy.integer.storage import IntegerWeight, pack, unpack
 from qatkit.formats.groups import Groups
+from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Grid
-from qatkit.passes.freezing import FrozenWeight
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.inputs import as_inputs
 from tests.support import ConvNet, TextNet, assert_same_state, calibrated, images, run_file, snapshot, snr, text
@@ -160,8 +160,8 @@ def test_packing(bits):
         assert pack(codes, bits).shape == (5, -(-27 * bits // 8))
         assert torch.equal(unpack(pack(codes, bits), bits, 27, signed), codes.int())
     flipped = torch.tensor([[half, 1 - half], [-half, half - 1]], dtype=torch.int8)
-    stored = IntegerWeight(FrozenWeight("w", flipped, torch.ones(2), None, Groups(0), bits))
-    assert torch.equal(stored.centered(), flipped.int())
+    stored = IntegerWeight(QuantizedTensor("w", flipped, torch.ones(2), None, Groups(0), bits))
+    assert torch.equal(stored.unpacked().centered(), flipped.int())
 
 
 def test_the_original_stays_trainable_and_the_copy_has_no_floats():
@@ -196,7 +196,7 @@ def test_tied_weights_are_stored_once_and_a_weight_that_float_code_reads_stays()
     model = calibrated(Products(), ids)
     converted = qatkit.convert(model, ids)
     assert_close_to_simulation(model, converted, ids[:7])
-    assert [weight.shape for weight in weights(converted)].count((20, 16)) == 1
+    assert [weight.unpacked().codes.shape for weight in weights(converted)].count((20, 16)) == 1
     assert float_matrices(converted) == ["offset", "norm.weight"]
 
 

@@ -7,7 +7,8 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, Rule, VerificationError
-from qatkit.deploy import exporting, rehearsal
+from qatkit.deploy import freezing
+from qatkit.deploy.onnx import writer
 from tests.support import (
     ConvNet,
     TextNet,
@@ -101,13 +102,13 @@ def test_float_layers_are_named_and_the_runtime_leaves_them_in_float(path):
 
 
 def test_a_file_that_disagrees_is_not_written(path, monkeypatch):
-    def spoiled(engine, site, *args):
-        layer = freeze_layer(engine, site, *args)
+    def spoiled(*args):
+        layer = freeze_layer(*args)
         wrong = layer.weight._replace(codes=layer.weight.codes.flip(1))
-        return layer._replace(weight=wrong) if site.name.startswith("blocks.1.conv1") else layer
+        return layer._replace(weight=wrong) if layer.name.startswith("blocks.1.conv1") else layer
 
-    freeze_layer = rehearsal.freeze_layer
-    monkeypatch.setattr(rehearsal, "freeze_layer", spoiled)
+    freeze_layer = freezing.freeze_layer
+    monkeypatch.setattr(freezing, "freeze_layer", spoiled)
     path.write_text("the old file")
     with pytest.raises(VerificationError, match="disagrees") as caught:
         qatkit.export(calibrated(ConvNet(), images()), images(), path)
@@ -116,7 +117,7 @@ def test_a_file_that_disagrees_is_not_written(path, monkeypatch):
 
 
 def test_large_weights_go_to_external_data(path, monkeypatch):
-    monkeypatch.setattr(exporting, "EXTERNAL_DATA_FROM", 1000)
+    monkeypatch.setattr(writer, "EXTERNAL_DATA_FROM", 1000)
     x = torch.randn(3, 64)
     model = calibrated(nn.Linear(64, 64), x).eval()
     result = qatkit.export(model, x, path)

@@ -252,3 +252,14 @@ def test_bias_correction_and_given_codes():
 def test_mistakes_are_named(act, message):
     with pytest.raises(QuantizationError, match=message):
         act(qatkit.capture(nn.Linear(2, 2), torch.ones(1, 2)))
+
+
+def test_the_plans_of_passes_are_data_that_save_and_load_take(tmp_path):
+    model, x = ConvNet(), images()
+    steps = passes.QuantizationTransformPass(**TRAINED), passes.AddQuantDequantPass(), passes.OutScaleForTrainingPass()
+    expected = warm(apply(qatkit.capture(model, x), *steps).module(), images)(x)
+    qatkit.save(model, tmp_path / "model.safetensors")
+    assert torch.equal(qatkit.load(ConvNet(), tmp_path / "model.safetensors").eval()(x), expected)
+    own = passes.QuantizationTransformPass(act_preprocess_func=torch.tanh).apply(qatkit.capture(ConvNet(), x))
+    with pytest.raises(QuantizationError, match="holds code"):
+        qatkit.save(own.module(), tmp_path / "model.safetensors")

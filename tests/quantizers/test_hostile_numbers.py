@@ -54,7 +54,7 @@ def test_nan_and_infinity_are_counted_and_stay_out_of_the_range(format, starts):
             y.sum().backward()
     ours, theirs = (qatkit.quantizers(model)[INPUT] for model in models)
     torch.testing.assert_close(theirs.scale, ours.scale, rtol=0.02, atol=0)
-    assert theirs.nonfinite == (0 if theirs._follows else 6 + 3 * (starts == "calibration"))
+    assert theirs.nonfinite == (0 if theirs.dynamic else 6 + 3 * (starts == "calibration"))
     assert y[0].isnan().all() and y[1:].isfinite().all()
     values = theirs(spoiled)
     assert values[0, 0].isnan() and 0 < values[0, 1] < 10 and -10 < values[0, 2] < 0

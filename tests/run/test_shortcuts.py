@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 import qatkit
 from qatkit import Format, Recipe, kernels
-from qatkit.formats.groups import Groups
 from qatkit.run import simulation
 from tests.support import ConvNet, TextNet, calibrated, images, scales, text
 
@@ -77,8 +76,8 @@ def test_an_absorbed_relu_is_not_missed_by_a_hook():
 def test_in_eval_a_weight_is_quantized_again_only_when_it_has_changed(recipe, monkeypatch):
     x = torch.randn(4, 64)
     model, calls = calibrated(nn.Linear(64, 600), x, recipe).eval(), []
-    original = Groups.fake_quantize
-    monkeypatch.setattr(Groups, "fake_quantize", lambda *args: calls.append(1) or original(*args))
+    original = qatkit.Quantizer.quantize
+    monkeypatch.setattr(qatkit.Quantizer, "quantize", lambda *args: calls.append(1) or original(*args))
     changes = [lambda p: None, lambda p: p.data.view(-1)[-1:].add_(0.1), lambda p: p.data.copy_(p.data.flip(0))]
     for parameter in (p for p in model.parameters() if p.dim() == 2):
         for change in changes:

@@ -9,8 +9,9 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, Recipe
-from qatkit.recording.inputs import as_inputs, evaluating
+from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import engine_of
+from qatkit.snapshots import evaluating
 from qatkit.tuning import equalization, sensitivity
 from tests.support import assert_same_state, calibrated, snapshot, snr
 

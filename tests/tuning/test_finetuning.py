@@ -11,8 +11,8 @@ import qatkit
 from qatkit import Format, QuantizationError, Recipe
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import engine_of
+from qatkit.tuning.batches import Feed
 from qatkit.tuning.distillation import distillation_loss
-from qatkit.tuning.feed import Feed
 from tests.support import ConvNet, TextNet, assert_same_state, calibrated, images, snapshot, snr, text
 
 TWO_BITS = Recipe(weight=Format(bits=2, range="learned"), activation=None)

@@ -27,7 +27,7 @@ def stack(broken=None, width=64):
 
 
 def widths(model):
-    return {name: q.format.bits for name, q in qatkit.quantizers(model).items() if q._role == "weight"}
+    return {name: q.format.bits for name, q in qatkit.quantizers(model).items() if q.role == "weight"}
 
 
 @torch.no_grad()

@@ -21,11 +21,13 @@ from torch import Tensor, nn
 
 from qatkit import files
 from qatkit.collectives import is_distributed
-from qatkit.errors import QuantizationError, first_line
+from qatkit.errors import QuantizationError, explained, first_line
 from qatkit.passes.graph import check_plain
 from qatkit.plan import module_of
+from qatkit.run.attachment import attach
 from qatkit.run.engine import ATTRIBUTE, Engine, check_same_request, engine_of, find_engine, plan_from_tensor
 from qatkit.sharding import is_sharded, whole
+from qatkit.torch_internals import children, tensor_tables
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,7 +35,7 @@ VERSION = 1
 
 
 def _layers(model: nn.Module) -> dict[str, str]:
-    leaves = ((path, m) for path, m in model.named_modules() if not (m._modules or m._parameters or m._buffers))
+    leaves = ((path, m) for path, m in model.named_modules() if not (children(m) or any(tensor_tables(m))))
     return {path: type(m).__name__ for path, m in leaves if type(m).__module__.startswith("torch.nn.")}
 
 
@@ -46,8 +48,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     engine, path = engine_of(model), files.destination(path)
     if isinstance(engine.plan.request.get("recipe"), dict) and "converted" in engine.plan.request["recipe"]:
         raise QuantizationError("this model is converted; save the prepared model, and convert it after loading")
-    if opaque := next((name for name, quantizer in engine.quantizers.items() if quantizer._opaque), None):
-        raise QuantizationError(f"{opaque} was placed by a pass and holds code; store the model's state_dict instead")
+    if name := next((name for name, spec in engine.plan.quantizers.items() if spec.get("code")), None):
+        raise QuantizationError(f"{name} was placed by a pass and holds code; store the model's state_dict instead")
     together = is_distributed() and is_sharded(engine.root)
     tensors, aliases, first = {}, {}, dict[int, str]()
     state = engine.root.state_dict(keep_vars=True)
@@ -115,7 +117,7 @@ def load(float_model: Model, path: str | os.PathLike[str]) -> Model:
     except QuantizationError as error:
         raise QuantizationError(f"{os.fspath(path)}: {error}") from error
     if prepared is None:
-        engine.attach()
+        attach(engine)
     model.load_state_dict(state)
     for name, quantizer in engine_of(model).quantizers.items():
         quantizer.enabled, quantizer.frozen = name not in notes["disabled"], name in notes["frozen"]
@@ -152,8 +154,6 @@ def _engine_for(model: nn.Module, state: dict[str, Tensor], notes: dict[str, Any
     if key is None:
         raise QuantizationError("it holds no quantization plan; load takes what qatkit.save wrote")
     plan = plan_from_tensor(state[key])
-    if any("opaque" in spec for spec in plan.quantizers.values()):
-        raise QuantizationError("it holds quantizers from passes; apply the same passes, and use load_state_dict")
     paths, layers = {path for path, _ in model.named_modules()}, _layers(model)
     for scope in plan.scopes:
         if module_of(scope, paths) not in paths:
@@ -161,10 +161,8 @@ def _engine_for(model: nn.Module, state: dict[str, Tensor], notes: dict[str, Any
     for path, kind in notes["layers"].items():
         if layers.get(path, kind) != kind:
             raise QuantizationError(f"it is of another model: {path} is a {kind} there, and a {layers[path]} here")
-    try:
+    with explained("the stored quantization plan is damaged"):
         return Engine(model, plan)
-    except (TypeError, KeyError, IndexError, AttributeError, RuntimeError) as error:
-        raise QuantizationError(f"the stored quantization plan is damaged ({first_line(error)})") from error
 
 
 def _matched(model: nn.Module, engine: Engine, state: dict[str, Tensor], *, lenient: bool) -> dict[str, Tensor]:

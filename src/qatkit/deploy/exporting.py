@@ -1,34 +1,19 @@
-"""``export``: write the ONNX file, run it, and only then put it in place."""
+"""``export``: freeze the model, write the file, run it, compare, and only then put the file in place."""
 
-import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from qatkit import files
-from qatkit.deploy import signature
-from qatkit.deploy.deployable import deployable, deployable_inputs, run_example
-from qatkit.deploy.rehearsal import Rehearsal
+from qatkit.deploy import verification
+from qatkit.deploy.freezing import freeze
+from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.result import ExportResult, VerificationError
-from qatkit.deploy.script import Script
+from qatkit.deploy.writer import Writer, Written, writer_of
 from qatkit.errors import QuantizationError
-from qatkit.plan import Plan
-from qatkit.recording.calls import tensors_in
-from qatkit.recording.frames import unwrap, wrap
-from qatkit.recording.inputs import Inputs, evaluating
-from qatkit.recording.record import keeping_buffers
-from qatkit.run.engine import Engine, find_engine
-from qatkit.targets import target_named
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
-
-EXTERNAL_DATA_FROM = 2**31 - 2**26
-"""Protobuf holds 2 GiB at most. From this many bytes of weights on they go into ``<file>.data``."""
+from qatkit.run.engine import find_engine
 
 
 def export(
@@ -39,7 +24,7 @@ def export(
     dynamic_shapes: Any = None,
     verify: bool = True,
 ) -> ExportResult:
-    """Write a prepared model, or one of hand-placed layers, as an ONNX file with Q/DQ nodes.
+    """Write a prepared model, or one of hand-placed layers, as the file that its target runs.
 
     The model is left as it was. Inputs are named after ``forward``'s arguments, and outputs keep their order.
 
@@ -51,86 +36,61 @@ def export(
     Raises:
         VerificationError: if the file disagrees with the model. Nothing is written then.
     """
-    # The ONNX packages take a second to import, which training does not need.
-    from qatkit.deploy import verification
-    from qatkit.deploy.onnx import axes, lowering, runtimes, tensorrt_rules
-
     path = files.destination(path)
-    model = deployable(model)
-    example = deployable_inputs(example_inputs)
-    inputs = signature.input_names(model, example)
-    with engine_for(model) as engine, evaluating(model), keeping_buffers(model), files.scratch_beside(path) as scratch:
-        target = target_named(engine.plan.target)
-        if verify:
-            runtimes.require(target)
-        script, result = _rehearse(model, engine, example)
-        if not engine.plan.scopes and not script.placed:
+    with freeze(model, example_inputs, dynamic_shapes) as frozen, files.scratch_beside(path) as scratch:
+        if not frozen.engine.plan.scopes and not frozen.uses:
             raise QuantizationError(
                 "this model is not prepared and has no hand-placed quantizer; call qatkit.prepare first"
             )
-        expected = dict(zip(signature.output_names(result, inputs), tensors_in(result), strict=True))
-        proto = axes.traced(model, engine, example, dynamic_shapes, script, inputs, list(expected))
-        lowered = lowering.lower(proto, script, target)
-        written = write_onnx(proto, scratch / "file" / path.name)
-        outcome = ExportResult(
+        if not frozen.outputs:
+            raise QuantizationError("the model returns no tensor, so there is nothing to export")
+        writer = writer_of(frozen.target)
+        if verify:
+            writer.require_runtime()
+        written = writer.write(frozen, scratch / path.name)
+        result = ExportResult(
             path=path,
-            target=target.name,
-            size=sum(file.stat().st_size for file in written),
-            float_size=float_size(model),
-            inputs={name: axes.shape_of(value) for name, value in zip(inputs, proto.graph.inputs, strict=True)},
-            outputs=tuple(expected),
-            float_layers=engine.plan.floats | script.floats,
+            target=frozen.target.name,
+            size=sum(file.stat().st_size for file in written.files),
+            float_size=float_size(frozen.model),
+            inputs=written.inputs,
+            outputs=tuple(frozen.outputs),
+            float_layers=frozen.float_layers,
         )
-        if target.name == "tensorrt" and (broken := next(tensorrt_rules.violations(written[-1]), None)):
+        if written.fault is not None:
+            node, sentence = written.fault
             raise VerificationError(
-                f"the exported file breaks a rule of TensorRT, so {path} was not written: {' '.join(broken)}. "
-                "Skip that layer in prepare, or remove its hand-placed quantizer",
-                dataclasses.replace(outcome, first_mismatch=broken[0]),
+                f"{path} was not written: {sentence}. Skip that layer in prepare, or remove its hand-placed quantizer",
+                dataclasses.replace(result, first_mismatch=node),
             )
         if verify:
-            verdict = verification.verify(
-                written[-1], model, engine, example, inputs, expected, script, lowered.taps, target
-            )
-            integer, floats = runtimes.kernels(written[-1], scratch, script, lowered.weights, target)
-            outcome = dataclasses.replace(
-                outcome,
-                float_layers=outcome.float_layers | floats,
-                integer_layers=integer,
-                verified=verdict.mismatch is None,
-                snr=verdict.snr,
-                agreement=verdict.agreement,
-                first_mismatch=verdict.mismatch,
-            )
-            if not outcome.verified:
-                raise VerificationError(
-                    f"the exported file disagrees with the model, so {path} was not written: {verdict.mismatch} "
-                    f"{verdict.detail}. Skip that layer in prepare, or pass verify=False to inspect the file",
-                    outcome,
-                )
-        for file in written:
+            result = _verified(result, frozen, writer, written)
+        for file in written.files:
             files.publish(file, path.with_name(file.name))
-    return outcome
+    return result
 
 
-@contextlib.contextmanager
-def engine_for(model: nn.Module) -> Iterator[Engine]:
-    """Yield the model's engine or, for a model of hand-placed layers, one with an empty plan."""
-    engine = find_engine(model)
-    if engine is not None:
-        yield engine
-        return
-    engine = Engine(model, Plan())
-    try:
-        wrap(model, engine)
-        yield engine
-    finally:
-        unwrap(model, engine)
-
-
-def _rehearse(model: nn.Module, engine: Engine, example: Inputs) -> tuple[Script, Any]:
-    script = Script()
-    with engine.running(lambda e, _: Rehearsal(e, script)):
-        return script, run_example(model, example)
+def _verified(result: ExportResult, frozen: FrozenModel, writer: Writer, written: Written) -> ExportResult:
+    verdict = verification.verify(frozen, writer.run(frozen, written, frozen.inputs))
+    kernels = writer.float_kernels(frozen, written)
+    reasons = [(frozen.uses[index].name, reason) for index, reason in (kernels or {}).items()]
+    result = dataclasses.replace(
+        result,
+        float_layers=result.float_layers | {name: reason for name, reason in reasons if reason},
+        integer_layers=None if kernels is None else tuple({name: None for name, reason in reasons if not reason}),
+        verified=verdict.mismatch is None,
+        snr=verdict.snr,
+        agreement=verdict.agreement,
+        first_mismatch=verdict.mismatch,
+        stand_in=writer.stand_in,
+    )
+    if not result.verified:
+        raise VerificationError(
+            f"the exported file disagrees with the model, so {result.path} was not written: {verdict.mismatch} "
+            f"{verdict.detail}. Skip that layer in prepare, or pass verify=False to inspect the file",
+            result,
+        )
+    return result
 
 
 def float_size(model: nn.Module) -> int:
@@ -139,16 +99,3 @@ def float_size(model: nn.Module) -> int:
     ours = set() if engine is None else {id(tensor) for tensor in (*engine.parameters(), *engine.buffers())}
     tensors = (*model.parameters(), *model.buffers())
     return sum(4 * t.numel() for t in tensors if t.is_floating_point() and id(t) not in ours)
-
-
-def write_onnx(proto: "ir.Model", path: Path) -> list[Path]:
-    """Write the model and return its files, the model's own last."""
-    import onnx_ir as ir
-
-    path.parent.mkdir(exist_ok=True)
-    weights = sum(
-        value.const_value.nbytes for value in proto.graph.initializers.values() if value.const_value is not None
-    )
-    data = f"{path.name}.data" if weights >= EXTERNAL_DATA_FROM else None
-    ir.save(proto, path, format="protobuf", external_data=data)
-    return [path] if data is None else [path.with_name(data), path]

@@ -29,6 +29,7 @@ class ExportResult:
         snr: the signal-to-noise ratio in dB of the file's outputs against the model's on the example, end to end.
         agreement: the share of the example's predictions (the first output's argmax) on which the two agree.
         first_mismatch: the first layer whose result, from the same input, is not the model's within one step.
+        stand_in: the runtime that ran the file in place of the target's own, if one did.
     """
 
     path: Path
@@ -43,6 +44,7 @@ class ExportResult:
     snr: float | None = None
     agreement: float | None = None
     first_mismatch: str | None = None
+    stand_in: str | None = None
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{name} [{', '.join(map(str, shape))}]" for name, shape in self.inputs.items())
@@ -55,8 +57,8 @@ class ExportResult:
             f"  verified  {self._verdict()}",
         ]
         if self.target != "onnxruntime":
-            stand_in = self.target == "tensorrt" and self.snr is not None
-            lines.insert(1, f"  target    {self.target}" + " (not run; ONNX Runtime stood in for it)" * stand_in)
+            stand_in = f" (not run; {self.stand_in} stood in for it)" if self.stand_in else ""
+            lines.insert(1, f"  target    {self.target}{stand_in}")
         if self.integer_layers is not None:
             lines.append(f"  layers    {len(self.integer_layers)} integer, {len(self.float_layers)} float")
         return "\n".join(lines + [f"  float     {name}: {reason}" for name, reason in self.float_layers.items()])

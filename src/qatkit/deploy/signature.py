@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from qatkit.errors import QuantizationError
 from qatkit.recording.frames import positional_names
 from qatkit.recording.inputs import Inputs
+from qatkit.torch_internals import tree_leaves
 
 Axes = dict[int, Any]
 
 
-def _named(value: Any, name: str | None, fallback: str) -> Iterator[tuple[str, Tensor]]:
+def named_tensors_in(value: Any, name: str | None, fallback: str) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors in ``value``. Those in a mapping take their key as their name."""
     if isinstance(value, Tensor):
         yield name or fallback, value
@@ -26,10 +26,10 @@ def _named(value: Any, name: str | None, fallback: str) -> Iterator[tuple[str, T
         value = value._asdict()
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _named(item, str(key), fallback)
+            yield from named_tensors_in(item, str(key), fallback)
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
-            yield from _named(item, f"{name or fallback}_{index}", fallback)
+            yield from named_tensors_in(item, f"{name or fallback}_{index}", fallback)
 
 
 def distinct(names: list[str], taken: list[str]) -> list[str]:
@@ -46,18 +46,16 @@ def _arguments(model: nn.Module, example: Inputs) -> dict[str, Any]:
     return {names[i] if i < len(names) else f"input_{i}": arg for i, arg in enumerate(example.args)} | example.kwargs
 
 
-def input_names(model: nn.Module, example: Inputs) -> list[str]:
-    found = [name for key, value in _arguments(model, example).items() for name, _ in _named(value, key, key)]
+def named_inputs(model: nn.Module, example: Inputs) -> Iterator[tuple[str, Tensor]]:
+    found = [name for key, value in _arguments(model, example).items() for name, _ in named_tensors_in(value, key, key)]
     if len(found) != len(example.tensors()):
         raise QuantizationError("example_inputs hold tensors inside objects; pass them in tuples, lists or dicts")
-    return distinct(found, [])
+    return zip(distinct(found, []), example.tensors(), strict=True)
 
 
-def output_names(result: Any, inputs: list[str]) -> list[str]:
-    names = distinct([name for name, _ in _named(result, None, "output")], inputs)
-    if not names:
-        raise QuantizationError("the model returns no tensor, so there is nothing to export")
-    return names
+def named_outputs(result: Any, inputs: list[str]) -> Iterator[tuple[str, Tensor]]:
+    found = list(named_tensors_in(result, None, "output"))
+    return zip(distinct([name for name, _ in found], inputs), (tensor for _, tensor in found), strict=True)
 
 
 def with_tensors(example: Inputs, tensors: Any) -> Inputs:
@@ -66,14 +64,16 @@ def with_tensors(example: Inputs, tensors: Any) -> Inputs:
     return example.map(lambda _: next(supply))
 
 
-def default_axes(tensor: Tensor) -> Axes:
+def _default_axes(tensor: Tensor) -> Axes:
     """Offer the axes that can be a batch or a sequence. Tracing fixes those that the model's weights decide."""
     count = 1 if tensor.dim() > 3 and tensor.is_floating_point() else tensor.dim()
     return dict.fromkeys(range(count), torch.export.Dim.AUTO)
 
 
-def requested_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> list[Axes]:
-    """Return the axes of each input tensor from a specification in torch.export's form."""
+def dynamic_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> list[Axes]:
+    """Return the dynamic axes of each input tensor, from a specification in torch.export's form if there is one."""
+    if dynamic_shapes is None:
+        return [_default_axes(tensor) for tensor in example.tensors()]
     arguments = _arguments(model, example)
     if isinstance(dynamic_shapes, tuple | list) and len(dynamic_shapes) <= len(arguments):
         dynamic_shapes = dict(zip(arguments, dynamic_shapes, strict=False))
@@ -89,7 +89,7 @@ def requested_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> li
                 axis: torch.export.Dim(dim) if isinstance(dim, str) else dim for axis, dim in pairs if dim is not None
             }
         elif spec is None:
-            yield from ({} for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor))
+            yield from ({} for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
         elif isinstance(value, Mapping):
             for key, item in value.items():
                 yield from walk(item, spec.get(key))

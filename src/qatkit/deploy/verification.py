@@ -6,25 +6,22 @@ has the same input on both sides, and must agree within one step.
 """
 
 import math
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-import onnx
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qatkit import kernels
-from qatkit.deploy import placed
-from qatkit.deploy.onnx import runtimes
-from qatkit.deploy.script import Cursor, Script, ScriptedRun, Tap
-from qatkit.formats.ranges import SMALLEST_SCALE
+from qatkit.deploy.frozen import Cursor, FrozenModel
+from qatkit.deploy.writer import Outputs
+from qatkit.formats.types import NUMBER_TYPES, SMALLEST_SCALE
 from qatkit.kernels import Grid
-from qatkit.recording.calls import tensors_in
-from qatkit.recording.inputs import Inputs
-from qatkit.run.engine import Engine
-from qatkit.run.simulation import Clip, OnGrid, Write
-from qatkit.targets import Target
+from qatkit.plan import Site
+from qatkit.quantizers.quantizer import Clip, Quantizer
+from qatkit.recording.calls import Call, tensors_in
+from qatkit.run.observing import Observe
+from qatkit.run.runner import OnGrid, Runner
+from qatkit.run.simulation import SIMULATE
 
 _LEAST_SNR = 40.0  # For outputs from equal codes. Float rounding stays above 80 dB; one 8-bit step is near 35.
 _MOST_FLIPPED = 0.25  # Rounding flips a few codes in a thousand. Many more, all by one step, is a wrong offset.
@@ -53,46 +50,40 @@ def snr(expected: list[Tensor], found: list[Tensor]) -> float:
     return worst
 
 
-def _e4m3_level(v: Tensor) -> Tensor:
-    """Return how many FP8 levels ``v`` is from zero. Each doubling from 2^-6 on holds eight, as does all below."""
-    exponent = torch.frexp(v.abs().clamp_min(2.0**-6)).exponent
-    return v.sign() * (8 * (exponent + 5) + v.abs() / torch.exp2(exponent - 4.0))
+class _Comparison:
+    """Follows a run of the model. ``theirs`` holds, by use, the runtime's values."""
 
+    def __init__(self, frozen: FrozenModel, theirs: dict[int, Tensor]) -> None:
+        self.cursor, self.theirs, self.quantizers = Cursor(frozen), theirs, frozen.engine.quantizers
+        self.faults: list[tuple[str, str]] = []
 
-class _Comparison(ScriptedRun):
-    """``theirs`` holds, by use, the runtime's values."""
-
-    def __init__(
-        self, engine: Engine, cursor: Cursor, theirs: dict[int, Tensor], faults: list[tuple[str, str]]
-    ) -> None:
-        super().__init__(engine)
-        self.cursor, self.theirs, self.faults = cursor, theirs, faults
-
-    def placed(self, x: Tensor, grid: Grid) -> Tensor:
-        name, is_weight = self.cursor.next_placed()
-        values = kernels.fake_quantize(x, grid)
-        if not is_weight:
-            self.compare(name, values, grid)
-        return values
-
-    def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
-        result = super().activation(name, x, clip, write)
-        if result.grid is not None:
-            self.compare(name, result.values, result.grid)
+    def op(self, run: Runner, call: Call) -> Any:
+        result = run.dispatch(call)
+        if call.func is kernels.fake_quantize:
+            self.compare(self.cursor.next(None), result, call.args[1])
         return result
 
-    def compare(self, name: str, values: Tensor, grid: Grid) -> None:
+    def site(self, site: Site, call: Call, input_grid: Grid | None) -> None:
+        for name in site.weights:
+            if name and self.quantizers[name].rounds:
+                self.cursor.next(site.name)
+
+    def activation(self, quantizer: Quantizer, result: OnGrid, clip: Clip) -> None:
+        if result.grid is not None:
+            grid = result.grid.map(lambda scales: quantizer.groups.expand(scales, result.values.shape))
+            self.compare(self.cursor.next(quantizer.name), result.values, grid)
+
+    def compare(self, index: int, values: Tensor, grid: Grid) -> None:
         """Note a fault if the runtime's values are not ours within a step, then take them for ours."""
-        index = self.cursor.next_activation(name)
-        theirs, step = self.theirs.get(index), placed.output_step(grid).abs().clamp_min(SMALLEST_SCALE)
+        name, theirs = self.cursor.uses[index].name, self.theirs.get(index)
         if theirs is None or not values.numel():
             return
         if theirs.shape != values.shape:
             self.faults.append((name, f"has shape {list(theirs.shape)} in the file, not {list(values.shape)}"))
             return
-        fp8 = grid.rounding == "e4m3"
-        steps = (_e4m3_level(values / step) - _e4m3_level(theirs / step)) if fp8 else (values - theirs) / step
-        steps = torch.round(steps).abs().nan_to_num(math.inf)
+        step = grid.output_step.abs().clamp_min(SMALLEST_SCALE)
+        place = next(number.place for number in NUMBER_TYPES.values() if number.levels == grid.levels)
+        steps = torch.round(place(values / step) - place(theirs / step)).abs().nan_to_num(math.inf)
         flipped, total = int(steps.count_nonzero()), steps.numel()
         if steps.max() > 1 or flipped > max(_MOST_FLIPPED * total, 16):
             self.faults.append((name, f"differs in {flipped} of {total} codes, by up to {steps.max():.0f} steps"))
@@ -100,48 +91,15 @@ class _Comparison(ScriptedRun):
         values.data.copy_(theirs)
 
 
-def _with_taps(path: Path, taps: dict[int, Tap]) -> Path:
-    """Write, beside the file and its external data, a copy that also returns the codes of its activations."""
-    model = onnx.load(path, format="protobuf", load_external_data=False)
-    outputs = {output.name for output in model.graph.output}
-    wanted = {tap.value: tap.dtype for tap in taps.values()}
-    wanted |= {tap.scale: onnx.TensorProto.FLOAT for tap in taps.values() if tap.scale}
-    for name, dtype in wanted.items():
-        if name not in outputs:
-            model.graph.output.append(onnx.helper.make_tensor_value_info(name, dtype, None))
-    copy = path.with_name(f"tapped.{path.name}")
-    copy.write_bytes(model.SerializeToString())
-    return copy
-
-
-def _values(tapped: dict[str, np.ndarray], tap: Tap, grid: Grid) -> Tensor:
-    found = torch.from_numpy(np.array(tapped[tap.value], np.float32))
-    if tap.zero_point is None:
-        return found
-    return (found - tap.zero_point) * (torch.tensor(tapped[tap.scale]) if tap.scale else grid.scale.reshape(()))
-
-
-def verify(
-    path: Path,
-    model: nn.Module,
-    engine: Engine,
-    example: Inputs,
-    names: list[str],
-    expected: dict[str, Tensor],
-    script: Script,
-    taps: dict[int, Tap],
-    target: Target,
-) -> Verdict:
-    """Compare the file, whose inputs have ``names``, with the model's ``expected`` outputs on ``example``."""
-    feeds = {name: tensor.numpy() for name, tensor in zip(names, example.copied().tensors(), strict=True)}
-    plain = runtimes.run(path, feeds, target)
-    tapped = runtimes.run(_with_taps(path, taps) if taps else path, feeds, target, exact=True)
-    wanted = list(expected.values())
-    shipped, probed = ([torch.from_numpy(np.asarray(run[name])) for name in expected] for run in (plain, tapped))
-    values = {use: _values(tapped, tap, script.activations[use].grid) for use, tap in taps.items()}
-    cursor, faults = Cursor(script), list[tuple[str, str]]()
-    with engine.running(lambda e, _: _Comparison(e, cursor, values, faults)):
-        forced = list(tensors_in(example.copied().call(model)))
+def verify(frozen: FrozenModel, found: Outputs) -> Verdict:
+    """Compare what a runtime made of the example with what the model makes of it."""
+    expected, comparison = frozen.outputs, _Comparison(frozen, found.activations)
+    wanted, faults = list(expected.values()), comparison.faults
+    shipped, probed = ([run[name] for name in expected] for run in (found.shipped, found.probed))
+    with frozen.engine.running(
+        Observe(SIMULATE, comparison.activation, comparison.site, lambda _: None, comparison.op)
+    ):
+        forced = list(tensors_in(frozen.example.run(frozen.model)))
     for name, ours, theirs in zip(expected, forced, probed, strict=True):
         if (ratio := snr([ours], [theirs])) < _LEAST_SNR:
             faults.append((name, f"is only {ratio:.1f} dB from the model's, given the same codes before it"))

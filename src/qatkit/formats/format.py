@@ -4,15 +4,14 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from qatkit.checks import check_choice, check_integer
+from qatkit.checks import check_bool, check_choice, check_integer, check_number
 from qatkit.errors import QuantizationError
-from qatkit.formats.ranges import RANGE_RULES
+from qatkit.formats.ranges import RANGE_RULES, RangeRule
+from qatkit.formats.types import NUMBER_TYPES, NumberType
 
 Granularity = Literal["tensor", "channel", "block", "token"]
-NumberType = Literal["int", "e4m3"]
 Role = Literal["weight", "activation"]
 
-_E4M3_MAX = 448
 _TOKEN_RULES = ("minmax", "abs_max")
 
 
@@ -36,7 +35,7 @@ class Format:
     """
 
     bits: int = 8
-    type: NumberType = "int"
+    type: str = "int"
     granularity: Granularity | None = None
     block_size: int | None = None
     symmetric: bool | None = None
@@ -53,38 +52,48 @@ class Format:
             check_integer("Format", "block_size", self.block_size, 1)
             if self.granularity not in (None, "block"):
                 raise QuantizationError(f"Format: block_size needs granularity='block', not {self.granularity!r}")
-        if self.symmetric is not None and not isinstance(self.symmetric, bool):
-            raise QuantizationError(f"Format: symmetric must be True, False or None, not {self.symmetric!r}")
+        check_bool("Format", "symmetric", self.symmetric, optional=True)
         if self.range is not None:
             check_choice("Format", "range", self.range, RANGE_RULES)
             needed = RANGE_RULES[self.range].symmetric
             if needed is not None and self.symmetric not in (None, needed):
                 raise QuantizationError(f"Format: range={self.range!r} needs symmetric={needed}")
-        if isinstance(self.decay, bool) or not isinstance(self.decay, int | float) or not 0 <= self.decay <= 1:
-            raise QuantizationError(f"Format: decay must be a number from 0 to 1, not {self.decay!r}")
-        check_choice("Format", "type", self.type, get_args(NumberType))
-        if self.type == "e4m3":
-            self._check_e4m3()
+        check_number("Format", "decay", self.decay, 0, 1)
+        self._check_type()
         if self.granularity == "token" and self.range not in (None, *_TOKEN_RULES):
             raise QuantizationError(
                 f"Format: a token's scale comes from that token alone, so range={self.range!r} does not apply; "
                 "leave range out"
             )
 
-    def _check_e4m3(self) -> None:
-        if self.bits != 8:
-            raise QuantizationError(f"Format: type='e4m3' needs bits=8, not {self.bits}")
-        if self.symmetric is False:
-            raise QuantizationError("Format: type='e4m3' has no zero point; leave symmetric out")
-        if self.range is not None and RANGE_RULES[self.range].symmetric is False:
+    def _check_type(self) -> None:
+        check_choice("Format", "type", self.type, NUMBER_TYPES)
+        number, name = NUMBER_TYPES[self.type], f"type={self.type!r}"
+        if self.bits not in number.bits:
+            raise QuantizationError(f"Format: {name} needs {in_words(number.bits)}, not {self.bits}")
+        if not number.zero_points and self.symmetric is False:
+            raise QuantizationError(f"Format: {name} has no zero point; leave symmetric out")
+        if not number.zero_points and rule_of(self).symmetric is False:
             raise QuantizationError(
-                f"Format: range={self.range!r} learns a zero point, and type='e4m3' has none; use range='learned'"
+                f"Format: range={self.range!r} learns a zero point, and {name} has none; use range='learned'"
             )
+
+
+def in_words(bits: range) -> str:
+    return f"bits={bits[0]}" if len(bits) == 1 else f"bits from {bits[0]} to {bits[-1]}"
+
+
+def type_of(format: Format) -> NumberType:
+    return NUMBER_TYPES[format.type]
+
+
+def rule_of(format: Format) -> RangeRule:
+    return RANGE_RULES[format.range or "minmax"]
 
 
 def is_dynamic(format: Format) -> bool:
     """Whether an activation in a resolved format gets its scales at run time."""
-    return format.granularity == "token" or RANGE_RULES[format.range or ""].dynamic
+    return format.granularity == "token" or rule_of(format).dynamic
 
 
 def resolve(format: Format, role: Role, *, symmetric_activations: bool = False) -> Format:
@@ -92,7 +101,7 @@ def resolve(format: Format, role: Role, *, symmetric_activations: bool = False) 
     weight, token = role == "weight", format.granularity == "token"
     rule = format.range or ("minmax" if weight or token else "moving_minmax")
     granularity = format.granularity or ("block" if format.block_size else "channel" if weight else "tensor")
-    usual = weight or token or format.type != "int" or symmetric_activations
+    usual = weight or token or not type_of(format).zero_points or symmetric_activations
     choices = (format.symmetric, RANGE_RULES[rule].symmetric, usual)
     symmetric = next(choice for choice in choices if choice is not None)
     if not weight and granularity not in ("tensor", "token"):
@@ -108,11 +117,7 @@ def resolve(format: Format, role: Role, *, symmetric_activations: bool = False) 
 
 def code_range(format: Format, role: Role) -> tuple[int, int]:
     """Return the least and the greatest code of a resolved format."""
-    if format.type == "e4m3":
-        return -_E4M3_MAX, _E4M3_MAX
-    if not format.symmetric:
-        return 0, 2**format.bits - 1
-    top = 2 ** (format.bits - 1) - 1
+    low, high = type_of(format).limits(format.bits, bool(format.symmetric))
     # 8-bit weights leave out -128, so that a negative batch-norm gamma can be folded by flipping their signs.
-    narrow = role == "weight" and format.bits >= 8 and not RANGE_RULES[format.range or ""].full_range
-    return -top if narrow else -top - 1, top
+    narrow = role == "weight" and format.symmetric and format.bits >= 8 and not rule_of(format).full_range
+    return -high if narrow else low, high

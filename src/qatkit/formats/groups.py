@@ -1,6 +1,6 @@
 """Granularity as a shape: views of a tensor and of its scales that broadcast against each other."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class Groups(NamedTuple):
             return (size[self.axis],)
         return (*size[: self.axis], -(-size[self.axis] // self.block), *size[self.axis + 1 :])
 
-    def spread(self, scales: Tensor, size: tuple[int, ...]) -> Tensor:
+    def expand(self, scales: Tensor, size: tuple[int, ...]) -> Tensor:
         """Return ``scales`` in a shape that broadcasts to ``size``."""
         if self.axis is None:
             return scales
@@ -60,20 +60,17 @@ class Groups(NamedTuple):
         padded = torch.nn.functional.pad(x.movedim(axis, -1), (0, -x.shape[axis] % block))
         return padded.unflatten(-1, (-1, block)).sum(-1).movedim(-1, axis)
 
-    def fake_quantize(self, x: Tensor, grid: Grid, codes: Codes | None = None) -> Tensor:
-        """Put ``x`` on a grid whose tensors have the stored shape."""
+    def fake_quantize(self, x: Tensor, grid: Grid, codes: Codes | None = None, **options: Any) -> Tensor:
+        """Put ``x`` on a grid whose tensors have the stored shape. The options are the kernel's."""
         axis, block = self
-        if axis is None:
-            return kernels.fake_quantize(x, grid, codes=codes)
-        if block is None:
-            return kernels.fake_quantize(x, grid.map(lambda scales: self.spread(scales, x.shape)), codes=codes)
-        if x.shape[axis] % block:  # A scale per element, which would outweigh what codes save.
-            return kernels.fake_quantize(x, grid.map(lambda scales: self.spread(scales, x.shape)))
-        blocks, grid = (
-            x.unflatten(axis, (x.shape[axis] // block, block)),
-            grid.map(lambda scales: scales.unsqueeze(axis + 1)),
-        )
-        return kernels.fake_quantize(blocks, grid, codes=codes).flatten(axis, axis + 1)
+        if axis is not None and block is not None and x.shape[axis] % block == 0:
+            blocks = x.unflatten(axis, (x.shape[axis] // block, block))
+            grid = grid.map(lambda scales: scales.unsqueeze(axis + 1))
+            return kernels.fake_quantize(blocks, grid, codes=codes, **options).flatten(axis, axis + 1)
+        if axis is not None:
+            grid = grid.map(lambda scales: self.expand(scales, x.shape))
+        # Short blocks have a scale per element now, which would outweigh what codes save.
+        return kernels.fake_quantize(x, grid, codes=codes if block is None else None, **options)
 
     def codes(self, x: Tensor, grid: Grid) -> Tensor:
         """Return the codes of ``x`` with the zero point taken off, as floats."""

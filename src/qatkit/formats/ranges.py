@@ -1,26 +1,28 @@
-"""Range rules: how a range follows from the data, and a grid from a range.
+"""Range rules: how a range follows from the data.
 
 An update works on a stack of quantizers at once, so that a step costs a few operators however many there are.
 """
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from qatkit.kernels.grid import Inside
 
-if TYPE_CHECKING:
-    from qatkit.formats.format import Format
-
-SMALLEST_SCALE = 2.0**-60
-"""The scale of a tensor of zeros. The product of two such scales, which a bias uses, is still a normal float32."""
-
-_LARGEST_BOUND = 2.0**126  # Leaves room for the half step by which a grid can overhang its range.
 _START_WEIGHT = 4.0  # How many steps the first range counts for in a moving average.
 _LOG_LIMIT = 12.0  # How far, as a logarithm, a learned step can move from its calibrated value.
+
+
+class Settings(Protocol):
+    """What the rules read of a ``Format``."""
+
+    @property
+    def decay(self) -> float: ...
+    @property
+    def window(self) -> int: ...
 
 
 class Fitted(NamedTuple):
@@ -49,8 +51,8 @@ class RangeRule(NamedTuple):
         inside: which elements pass a gradient, as in ``Grid``.
     """
 
-    update: Callable[["Format", Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
-    remember: Callable[["Format", Tensor], Tensor] = lambda format, first: first[:, :0]
+    update: Callable[[Settings, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    remember: Callable[[Settings, Tensor], Tensor] = lambda settings, first: first[:, :0]
     learn: Callable[[Fitted, Tensor], tuple[Tensor, Tensor | None]] | None = None
     learned: int = 0
     symmetric: bool | None = None
@@ -68,30 +70,30 @@ def _around_zero(peak: Tensor) -> Tensor:
     return torch.cat([-peak, peak], dim=1)
 
 
-def _union(format: "Format", old: Tensor, new: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+def _union(settings: Settings, old: Tensor, new: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
     return torch.stack([torch.minimum(old[:, 0], new[:, 0]), torch.maximum(old[:, 1], new[:, 1])], dim=1), memory
 
 
-def _moving(format: "Format", old: Tensor, new: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+def _moving(settings: Settings, old: Tensor, new: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     # A plain mean until that would move more slowly than the decay. Calibration sees eval mode, and under dropout or
     # fresh batch norms the ranges of training are others, which a decay of 0.99 would take hundreds of steps to reach.
     weight = weight + 1
-    return torch.lerp(old, new, (1 / weight).clamp_min(1 - format.decay)), weight
+    return torch.lerp(old, new, (1 / weight).clamp_min(1 - settings.decay)), weight
 
 
-def _averaged(format: "Format", old: Tensor, new: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+def _averaged(settings: Settings, old: Tensor, new: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     # accum / state with accum ← decay·accum + peak, kept as the quotient, since the sum could overflow.
-    state = format.decay * state + 1
+    state = settings.decay * state + 1
     return _around_zero(torch.lerp(_peak(old), _peak(new), 1 / state)), state
 
 
-def _windowed(format: "Format", old: Tensor, new: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+def _windowed(settings: Settings, old: Tensor, new: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
     peaks = torch.cat([_peak(new), peaks[:, :-1]], dim=1)
     return _around_zero(_peak(peaks)), peaks
 
 
-def _first_window(format: "Format", first: Tensor) -> Tensor:
-    return torch.nn.functional.pad(_peak(first), (0, format.window - 1))
+def _first_window(settings: Settings, first: Tensor) -> Tensor:
+    return torch.nn.functional.pad(_peak(first), (0, settings.window - 1))
 
 
 def _rounded(zero: Tensor, start: Fitted) -> Tensor:
@@ -123,9 +125,9 @@ def bounded(offsets: Tensor) -> Tensor:
 
 RANGE_RULES = {
     "minmax": RangeRule(_union),
-    "moving_minmax": RangeRule(_moving, lambda format, first: torch.full_like(first[:, :1], _START_WEIGHT)),
+    "moving_minmax": RangeRule(_moving, lambda settings, first: torch.full_like(first[:, :1], _START_WEIGHT)),
     "abs_max": RangeRule(symmetric=True, dynamic=True),
-    "moving_abs_max": RangeRule(_averaged, lambda format, first: torch.ones_like(first[:, :1]), symmetric=True),
+    "moving_abs_max": RangeRule(_averaged, lambda settings, first: torch.ones_like(first[:, :1]), symmetric=True),
     "window_abs_max": RangeRule(_windowed, _first_window, symmetric=True),
     "learned": RangeRule(learn=_learned_step, learned=1),
     "learned_offset": RangeRule(learn=_learned_offset, learned=2, symmetric=False),
@@ -133,17 +135,3 @@ RANGE_RULES = {
     "arq": RangeRule(_union, full_range=True, inside="all"),
     "ifmr": RangeRule(search="ifmr"),
 }
-
-
-def with_zero(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """Stretch a range to hold zero, which padding needs exactly. The empty range (inf, -inf) becomes (0, 0)."""
-    return low.clamp(-_LARGEST_BOUND, 0), high.clamp(0, _LARGEST_BOUND)
-
-
-def fit_grid(low: Tensor, high: Tensor, qmin: float, qmax: float, symmetric: bool) -> tuple[Tensor, Tensor | None]:
-    """Return the scale and the zero point (None if symmetric) of the grid that covers a range and zero."""
-    if symmetric:
-        return (torch.maximum(-low, high) / qmax).clamp(SMALLEST_SCALE, _LARGEST_BOUND / qmax), None
-    low, high = with_zero(low, high)
-    scale = ((high - low) / (qmax - qmin)).clamp_min(SMALLEST_SCALE)
-    return scale, (qmin - torch.round(low / scale)).clamp(qmin, qmax)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 import qatkit
 from qatkit.jobs import sessions
-from qatkit.jobs.baseline import export_float
 from qatkit.jobs.scoring import Score
+from qatkit.jobs.sessions import export_float
 from qatkit.progress import track
 
 BATCH_SIZE, TIMED_BATCH = 32, 64

@@ -11,22 +11,20 @@ import torch
 from torch import nn
 
 import qatkit
-from qatkit.deploy.deployable import run_example
 from qatkit.errors import QuantizationError
 from qatkit.jobs import loading, ranks, scoring, training
-from qatkit.jobs.baseline import export_float
 from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import CALIBRATION_BATCHES, Dataset
 from qatkit.jobs.options import Options
 from qatkit.jobs.reading import labels
+from qatkit.jobs.sessions import export_float
 from qatkit.passes.recipe import as_data
 from qatkit.printing import counted
 from qatkit.progress import is_first_process, waiting
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import find_engine
-from qatkit.targets import target_named
-from qatkit.tuning.snapshot import Snapshot
+from qatkit.snapshots import Snapshot
 
 _REPORTED_BATCHES = 2
 
@@ -147,7 +145,7 @@ class Job:
     def _finish(self, calibrated: Snapshot | None) -> None:
         options, batches = self.options, self.dataset.scoring
         self._export("trained" if options.steps else "calibrated", options.output)
-        self.scores = scoring.compare(self.files, batches, self.outputs, target_named(options.target).runtime)
+        self.scores = scoring.compare(self.files, batches, self.outputs, options.target)
         if calibrated is not None:
             calibrated.restore()
         if options.report:
@@ -158,7 +156,7 @@ class Job:
 def _count_outputs(model: nn.Module, example: Any) -> int:
     inputs = as_inputs(example, "what the preprocessing returns")
     shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs.tensors())
-    result = run_example(model, inputs, f"the model rejected a batch of shape {shapes} from its preprocessing")
+    result = inputs.run(model, f"the model rejected a batch of shape {shapes} from its preprocessing")
     first = next(iter(tensors_in(result)), None)
     if first is None or not first.is_floating_point():
         raise QuantizationError("the model's first output must be a tensor of scores or embeddings")

@@ -70,20 +70,19 @@ def _score(sums: dict[str, np.ndarray], size: int, seconds: float) -> Score:
 
 
 def compare(
-    files: dict[str, tuple[Path, int]], batches: Batches, outputs: dict[str, int], runtime: str
+    files: dict[str, tuple[Path, int]], batches: Batches, outputs: dict[str, int], target: str
 ) -> dict[str, Score]:
     """Score files, given with their sizes, of which one is called "float". ``outputs`` has each label's output."""
     loaded = batches.loaded
 
     def feeds(batch: Any) -> dict[str, Tensor]:
-        inputs = as_inputs(batch)
-        return dict(zip(signature.input_names(loaded.model, inputs), inputs.tensors(), strict=True))
+        return dict(signature.named_inputs(loaded.model, as_inputs(batch)))
 
     def run(name: str, named: dict[str, Tensor]) -> Tensor:
         with explained(f"the {name} file failed on a batch of the data"):
             return torch.from_numpy(opened[name](sessions.feeds(named)))
 
-    opened = {name: sessions.open_session(path, runtime) for name, (path, _) in files.items()}
+    opened = {name: sessions.open_session(path, target) for name, (path, _) in files.items()}
     sums = {name: defaultdict[str, np.ndarray](lambda: np.zeros(2)) for name in files}  # Each with its count.
     for batch, labels in track(batches.labelled(), "Scoring", len(batches)):
         named = feeds(batch)

@@ -1,4 +1,4 @@
-"""Running ONNX files, and timing them against each other."""
+"""The files that a job compares: writing the float one, running them, and timing them against each other."""
 
 import statistics
 import timeit
@@ -8,17 +8,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from qatkit.deploy.freezing import freeze
+from qatkit.deploy.writer import writer_of
+from qatkit.targets import target_named
 
 Batch = Mapping[str, Tensor]
 Session = Callable[[dict[str, Any]], Any]
 
 
-def open_session(path: Path, runtime: str = "onnxruntime") -> Session:
-    """Return the function from a file's inputs to its first output, on as many threads as PyTorch uses."""
-    from qatkit.deploy.onnx import runtimes  # It imports ONNX Runtime, which --help does not need.
+def export_float(model: nn.Module, example_inputs: Any, path: Path) -> list[Path]:
+    """Write an unprepared model as ``export`` would, with the same names and dynamic axes, and return its files."""
+    path.parent.mkdir(exist_ok=True)
+    with freeze(model, example_inputs) as frozen:
+        return writer_of(frozen.target).write(frozen, path).files
 
-    return runtimes.first_output(path, runtime)
+
+def open_session(path: Path, target: str = "onnxruntime") -> Session:
+    """Return the function from a file's inputs to its first output, on as many threads as PyTorch uses."""
+    return writer_of(target_named(target)).first_output(path)
 
 
 def feeds(batch: Batch) -> dict[str, Any]:

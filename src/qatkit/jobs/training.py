@@ -16,8 +16,8 @@ from qatkit.collectives import is_distributed, max_over_ranks
 from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import Batches
 from qatkit.jobs.ranks import Process
+from qatkit.snapshots import named_tensors
 from qatkit.tuning.finetuning import Finetuning
-from qatkit.tuning.snapshot import named_tensors
 
 _SAVE_EVERY = 600  # Seconds. This much is lost to a kill.
 

@@ -1,9 +1,8 @@
 """Tensors in, tensors out. Kernels trust their callers with the meaning of arguments, and check only their sizes."""
 
-from qatkit.kernels.codes import Codes
 from qatkit.kernels.dispatch import fused_kernels
 from qatkit.kernels.functional import checksum, fake_quantize, gradients, min_max, observe
-from qatkit.kernels.grid import Gradients, Grid
+from qatkit.kernels.grid import Codes, Gradients, Grid
 from qatkit.kernels.reference import arithmetic_dtype, narrow, round_by, round_to, widen
 
 __all__ = [

@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from qatkit.kernels import library, reference
-from qatkit.kernels.codes import Codes, fits_a_byte
 from qatkit.kernels.dispatch import backend_for, has_memory, is_traced
-from qatkit.kernels.grid import Gradients, Grid, Quantized
+from qatkit.kernels.grid import Codes, Gradients, Grid, Quantized, fits_a_byte
 from qatkit.kernels.layout import BitMask
 from qatkit.kernels.ownership import counting, is_sole_holder
 from qatkit.torch_internals import bare_apply, in_functorch_transform, owns_storage

@@ -3,6 +3,7 @@
 import functools
 from typing import Any, Literal, NamedTuple, get_args
 
+import torch
 from torch import Tensor
 
 Levels = Literal["int", "e4m3"]
@@ -56,6 +57,10 @@ class Grid(NamedTuple):
             and isinstance(self.qmax, _NUMBERS)
         )
 
+    @property
+    def output_step(self) -> Tensor:
+        return self.scale if self.step is None else self.step
+
     def tensors(self) -> list[Tensor]:
         if self.is_affine:
             return [self.scale] if self.zero_point is None else [self.scale, self.zero_point]
@@ -108,3 +113,26 @@ class Gradients(NamedTuple):
     residual: Tensor
     below: Tensor
     above: Tensor
+
+
+class Codes:
+    """Pass one to ``fake_quantize``, which fills it in the same pass if the grid has few enough levels.
+
+    The codes give back every finite value exactly. A NaN comes back as the lowest level, but it has made the loss NaN
+    by then.
+    """
+
+    __slots__ = ("backend", "data", "dtype", "grid")
+
+    def __init__(self) -> None:
+        self.data: Tensor | None = None
+
+    def fill(self, data: Tensor, grid: Grid, dtype: torch.dtype, backend: Any) -> None:
+        # The scale may be a buffer that moves on before the last backward.
+        zero = None if grid.zero_point is None else grid.zero_point.detach()
+        self.grid = Grid(grid.scale.detach().clone(), zero, grid.qmin, grid.qmax)
+        self.data, self.dtype, self.backend = data, dtype, backend
+
+
+def fits_a_byte(grid: Grid) -> bool:
+    return grid.is_affine and grid.levels == "int" and bool(grid.qmax - grid.qmin < 256)

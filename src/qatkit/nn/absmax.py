@@ -13,7 +13,7 @@ from qatkit.nn.arguments import check_channels, check_device, checked_name
 from qatkit.ops.checks import check_tensor
 from qatkit.ops.paddle import thresholds
 from qatkit.ops.paddle.arguments import check_bits, check_rate
-from qatkit.ops.paddle.arithmetic import spread, threshold_grid, top_code
+from qatkit.ops.paddle.arithmetic import broadcast_threshold, threshold_grid, top_code
 from qatkit.quantizers.quantizer import KeepsPrecision
 
 DYNAMIC_RULES = ("abs_max", "channel_wise_abs_max")
@@ -136,4 +136,6 @@ class AbsMaxQuantizer(KeepsPrecision):
         return peaks if self.ranks is None or x.is_meta else self.ranks.max(peaks)
 
     def _grid(self, threshold: Tensor, x: Tensor, codes: bool) -> Grid:
-        return threshold_grid(spread(threshold, x, self.axis), top_code(self.bits), self.round_type, codes=codes)
+        return threshold_grid(
+            broadcast_threshold(threshold, x, self.axis), top_code(self.bits), self.round_type, codes=codes
+        )

@@ -6,11 +6,10 @@ With ``reduce_type="max"``, the ranks of ``group`` (by default all) take the gre
 import torch
 import torch.distributed as dist
 
-from qatkit.checks import check_integer
+from qatkit.checks import check_bool, check_integer
 from qatkit.errors import QuantizationError
 from qatkit.nn.absmax import AbsMaxQuantizer, InitialState
 from qatkit.nn.arguments import common_options
-from qatkit.ops.checks import check_bool
 
 _ZEROS = InitialState(0.0, 0.0, 0.0)
 

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from qatkit import kernels
-from qatkit.checks import check_integer
+from qatkit.checks import check_bool, check_integer
 from qatkit.errors import QuantizationError
-from qatkit.ops.checks import check_bool, check_tensor, readable
+from qatkit.ops.checks import check_tensor, readable
+from qatkit.ops.mindspore.arithmetic import snapshot
 from qatkit.ops.mindspore.fold_outputs import OutputCorrection
 from qatkit.ops.mindspore.fold_statistics import deviation, track_statistics
 from qatkit.ops.mindspore.fold_weights import WeightCorrection
 from qatkit.ops.mindspore.minmax import range_grid
 from qatkit.ops.mindspore.ranges import updated_range
-from qatkit.ops.mindspore.state import snapshot
 from qatkit.torch_internals import convolve
 
 _NAME = "Conv2dBnFoldQuant"

@@ -2,11 +2,12 @@
 
 from torch import Tensor, nn
 
+from qatkit.checks import check_bool
 from qatkit.errors import QuantizationError
 from qatkit.nn import builders
 from qatkit.nn.builders import Factory
 from qatkit.nn.wrapper import WeightedWrapper
-from qatkit.ops.checks import check_bool, check_tensor
+from qatkit.ops.checks import check_tensor
 
 
 class QuantizedLinear(WeightedWrapper):

@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qatkit import kernels
-from qatkit.checks import check_integer
+from qatkit.checks import check_bool, check_integer
 from qatkit.collectives import Ranks
 from qatkit.formats.groups import Groups
 from qatkit.kernels import Grid
 from qatkit.kernels.dispatch import is_traced
 from qatkit.nn.arguments import check_channels, check_device, common_options
-from qatkit.ops.checks import check_bool, check_tensor
+from qatkit.ops.checks import check_tensor
 from qatkit.ops.paddle.arguments import check_bits
 from qatkit.ops.paddle.arithmetic import top_code
 from qatkit.ops.paddle.thresholds import may_write
@@ -80,7 +80,7 @@ class LearnedStepQuantizer(KeepsPrecision):
             self._update(x)
         step = self._learned(self.s, self.s.detach().clamp(min=_LEAST_STEP), x)
         shift = None if self.beta is None else self._learned(self.beta, self.beta.detach(), x)
-        step = Groups(self.axis).spread(step, x.shape)
+        step = Groups(self.axis).expand(step, x.shape)
         return kernels.fake_quantize(x, Grid(step, None, self.qmin, self.qmax, "away", "unrounded", shift=shift))
 
     def extra_repr(self) -> str:

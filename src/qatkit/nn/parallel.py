@@ -7,12 +7,12 @@ of the whole weight does. ``group=None`` means all ranks; with a single process 
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from qatkit.checks import check_bool
 from qatkit.collectives import Ranks
 from qatkit.errors import QuantizationError
 from qatkit.nn.arguments import checked_ranks
 from qatkit.nn.builders import Factory
 from qatkit.nn.linear import QuantizedLinear
-from qatkit.ops.checks import check_bool
 
 
 class _ParallelLinear(QuantizedLinear):

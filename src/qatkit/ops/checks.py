@@ -13,11 +13,6 @@ from qatkit.kernels.dispatch import has_memory, is_traced
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def check_bool(owner: str, name: str, value: Any) -> None:
-    if not isinstance(value, bool):
-        raise QuantizationError(f"{owner}: {name} must be True or False, not {value!r}")
-
-
 def check_float(owner: str, name: str, value: Any, low: float, high: float) -> None:
     if not isinstance(value, float) or not low <= value <= high:
         raise QuantizationError(f"{owner}: {name} must be a float from {float(low)} to {float(high)}, not {value!r}")

@@ -1,7 +1,6 @@
 """Passes over the graph that ``qatkit.capture`` returns. Each has ``apply(graph)``, which edits it and returns it."""
 
 from qatkit.passes.fusion import FoldBatchNormPass, HoistQuantizersPass, QuantizeConvolutionOutputsPass
-from qatkit.passes.paddle.formats import ReplaceFakeQuantDequantPass, TransformForMobilePass
 from qatkit.passes.paddle.inputs import AddQuantDequantForResidual, AddQuantDequantPass, AddQuantDequantPassV2
 from qatkit.passes.paddle.linear import InsertQuantizeLinear
 from qatkit.passes.paddle.outputs import (
@@ -9,6 +8,7 @@ from qatkit.passes.paddle.outputs import (
     OutScaleForInferencePass,
     OutScaleForTrainingPass,
 )
+from qatkit.passes.paddle.replacing import ReplaceFakeQuantDequantPass, TransformForMobilePass
 from qatkit.passes.paddle.transform import QuantizationTransformPass, QuantizationTransformPassV2
 from qatkit.passes.paddle.weights import ConvertToInt8Pass, QuantizationFreezePass, QuantWeightPass
 

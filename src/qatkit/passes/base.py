@@ -20,7 +20,7 @@ class Pass:
                 f"{self._name}: apply takes the result of qatkit.capture, not {type(graph).__name__}"
             )
         self._run(graph)
-        return graph._settle()
+        return graph.settle()
 
     @property
     def _name(self) -> str:
@@ -43,8 +43,3 @@ def as_strings(owner: str, name: str, value: Any) -> tuple[str, ...]:
 
 def is_skipped(node: Node, patterns: tuple[str, ...]) -> bool:
     return any(pattern in node.module for pattern in patterns)
-
-
-def check_flag(owner: str, name: str, value: Any, *, optional: bool = False) -> None:
-    if not isinstance(value, bool) and not (optional and value is None):
-        raise QuantizationError(f"{owner}: {name} must be True or False{', or None' * optional}, not {value!r}")

@@ -11,15 +11,19 @@ from torch import nn
 
 from qatkit import files
 from qatkit.errors import QuantizationError
-from qatkit.passes.listing import describe
 from qatkit.plan import Plan
+from qatkit.quantizers.quantizer import Quantizer
 from qatkit.recording.calls import ROLES, output_axis
 from qatkit.recording.dataflow import Node, Value
 from qatkit.recording.frames import ScopedForward
 from qatkit.recording.inputs import Inputs, as_inputs
 from qatkit.recording.record import record
+from qatkit.run.attachment import attach
 from qatkit.run.engine import Engine, find_engine
 from qatkit.sharding import is_sharded
+from qatkit.snapshots import copy_model
+from qatkit.targets import target_named
+from qatkit.torch_internals import is_compiled
 
 _PRODUCTS = frozenset({
     "matmul", "rmatmul", "addmm", "baddbmm", "einsum", "tensordot", "bilinear", "convolution", "conv", "conv_transpose",
@@ -36,15 +40,15 @@ class Graph:
 
     def __init__(self, model: nn.Module, example: Inputs, nodes: list[Node], plan: Plan) -> None:
         self.nodes = nodes
-        self._example, self._is_copy = example, False
+        self.example, self._is_copy = example, False
         self._parameters = {path: parameter.shape for path, parameter in model.named_parameters()}
-        self._engine = Engine(model, plan)
+        self.engine = Engine(model, plan)
 
     def module(self) -> nn.Module:
         """Return the user's module, running the plan so far; a copy, once a pass has changed weights or layers."""
-        self._write_plan()
-        self._engine.attach()
-        return self._engine.root
+        self.settle()
+        attach(self.engine)
+        return self.engine.root
 
     def value(self, name: str) -> Value:
         """Return the tensor of that name: ``input0``, a parameter's path, or the name of the op that makes it."""
@@ -65,7 +69,8 @@ class Graph:
             node.site.weights, node.site.axis = [name], output_axis(node.kind)
         else:
             node.site.inputs |= {index: name for index, operand in enumerate(node.inputs) if operand is source}
-        self._write_plan()
+        self.engine.add(value.producer.options["quantizer"])
+        self.settle()
 
     def output_ranges(self, path: str | os.PathLike[str] | None = None) -> dict[str, float]:
         """Return the thresholds that ``OutScaleForInferencePass`` noted, by tensor; with ``path``, also as JSON."""
@@ -78,44 +83,42 @@ class Graph:
         if not ranges:
             raise QuantizationError("the graph has no output ranges; apply OutScaleForInferencePass first")
         if path is not None:
-            with files.scratch_beside(target := files.destination(path)) as scratch:
-                (scratch / target.name).write_text(json.dumps(ranges, indent=2), encoding="utf-8")
-                files.publish(scratch / target.name, target)
+            files.write(files.destination(path), json.dumps(ranges, indent=2).encode())
         return ranges
 
     def __str__(self) -> str:
-        return "\n".join(describe(node, self._engine.quantizers) for node in self.nodes)
+        return "\n".join(_describe(node, self.engine.quantizers) for node in self.nodes)
 
-    def _write_plan(self) -> None:
-        scopes = self._engine.plan.scopes
-        for scope in scopes.values():
+    # For the passes.
+
+    def settle(self) -> "Graph":
+        """End a pass: write the sites into the plan, and keep the quantizers that one uses, in the order of the run."""
+        plan = self.engine.plan
+        for scope in plan.scopes.values():
             scope.sites.clear()
         for node in self.nodes:
             # A weighted op that stays in float keeps an empty site, which tells it from one that was never recorded.
             if node.key and (node.weights or node.site.quantizers() or "tensors" in node.options):
-                scopes[node.scope].sites.setdefault(node.kind, {})[node.key] = node.site
+                plan.scopes[node.scope].sites.setdefault(node.kind, {})[node.key] = node.site
         left = [node for node in self.nodes if node.weights and not any(node.site.weights)]
         left = [node for node in left if not any(weight.is_quantized for weight in node.weights)]
-        self._engine.plan.floats = {node.name: "left out by the recipe" for node in left} | self._unquantizable()
-        self._engine.refresh()
-
-    def _settle(self) -> "Graph":
-        """End a pass: keep the quantizers that a site uses, in the order in which they run, and update the plan."""
-        self._engine.keep([name for node in self.nodes for name in node.site.quantizers()])
-        self._write_plan()
+        plan.floats = {node.name: "left out by the recipe" for node in left} | self.unquantizable()
+        self.engine.hold([self.engine.quantizers[name] for node in self.nodes for name in node.site.quantizers()])
         return self
 
-    def _detach_from_user(self) -> None:
+    def leave_original(self) -> None:
         """Go on with a copy of the model, before a change that the user's own must not get."""
         if not self._is_copy:
             memo: dict[int, Any] = {}
-            self._engine, self._is_copy = copy.deepcopy(self._engine, memo), True
+            copy_model(self.engine.root, memo=memo)
+            self.engine, self._is_copy = copy.deepcopy(self.engine, memo), True
             for node in self.nodes:
-                node.site = copy.deepcopy(node.site, memo)
+                node.site = copy.deepcopy(node.site)
+            self.settle()
 
-    def _unquantizable(self) -> dict[str, str]:
+    def unquantizable(self) -> dict[str, str]:
         """Return the layers that no pass can quantize, with the reason."""
-        found, reached = {}, set()
+        found, reached, target = {}, set(), target_named(self.engine.plan.target)
         for node in self.nodes:
             reached |= {value.name for value in node.inputs}
             matrix = any(
@@ -124,10 +127,30 @@ class Graph:
             )
             if node.kind in _PRODUCTS and matrix and not node.weights and node.outputs[0].origin == "activation":
                 found[node.name] = f"there is no integer form of this {node.kind} with a weight"
+            elif node.weights and node.kind not in target.ops:
+                found[node.name] = f"{target.name} has no integer form of {node.kind}"
         for path, shape in self._parameters.items():
             if len(shape) > 1 and path not in reached and ".lora_" not in f".{path}":
                 found[path] = "the example never reached it"
         return found
+
+
+def _describe(node: Node, quantizers: dict[str, Quantizer]) -> str:
+    """Return ``name = kind(operands) -> dtype[shape]``, with each quantizer around the tensor that it takes."""
+    site = node.site
+
+    def around(name: str | None, text: str) -> str:
+        return text if name is None else quantizers[name].around(text)
+
+    weights = dict(zip(node.weights, site.weights, strict=False))
+    operands = [around(site.inputs.get(i) or weights.get(value), value.name) for i, value in enumerate(node.inputs)]
+    call = around(site.output, f"{node.kind}({', '.join(operands)})")
+    for name in site.observers.values():
+        call = around(name, call)
+    results = ", ".join(f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}" for value in node.outputs)
+    notes = [f"{key}={value:.4g}" if isinstance(value, float) else f"{value}" for key, value in node.attributes.items()]
+    notes += ["folded"] * site.folded
+    return f"{node.name} = {call} -> {results or 'Python'}" + (f"  # {', '.join(notes)}" if notes else "")
 
 
 def check_plain(model: nn.Module) -> None:
@@ -137,7 +160,7 @@ def check_plain(model: nn.Module) -> None:
     for path, module in model.named_modules():
         if isinstance(
             module, torch.jit.ScriptModule | nn.parallel.DistributedDataParallel | nn.DataParallel
-        ) or hasattr(module, "_orig_mod"):
+        ) or is_compiled(module):
             raise QuantizationError(
                 f"{path or 'the model'} is a {type(module).__name__}; prepare the plain model, then wrap it"
             )

@@ -1,18 +1,18 @@
-"""``prepare``: a list of passes."""
+"""``prepare``: record the model, place the quantizers, and attach the plan."""
 
 import dataclasses
 import os
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
 
 from qatkit.errors import QuantizationError, QuantizationWarning
-from qatkit.passes.fusion import FoldBatchNormPass, HoistQuantizersPass, QuantizeConvolutionOutputsPass
 from qatkit.passes.graph import Graph, capture
-from qatkit.passes.paddle.inputs import AddQuantDequantForResidual
-from qatkit.passes.paddle.transform import QuantizationTransformPassV2
+from qatkit.passes.placement import Placement, adopt_policy
+from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches
 from qatkit.targets import target_named
 
@@ -45,16 +45,14 @@ def prepare(
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     skipped = [Rule(pattern, weight=None, activation=None) for pattern in patterns]
     whole = dataclasses.replace(chosen, rules=(*chosen.rules, *rules, *skipped))
-    graph = capture(model, example_inputs)
-    for step in (
-        QuantizationTransformPassV2(recipe=whole, target=target, skip_pattern=()),
-        FoldBatchNormPass(),
-        QuantizeConvolutionOutputsPass(),
-        AddQuantDequantForResidual(recipe=whole, skip_pattern=()),
-        HoistQuantizersPass(),
-    ):
-        step.apply(graph)
-    plan = graph._engine.plan
+    graph, policy = capture(model, example_inputs), Policy(whole, target_named(target))
+    adopt_policy(graph, policy)
+    placement = Placement(graph)
+    layers, ops = partial(placement.quantize_layer, policy=policy), partial(placement.quantize_op, policy=policy)
+    for step in (layers, placement.fold, placement.quantize_result, ops, placement.hoist):
+        for node in graph.nodes:
+            step(node)
+    plan = graph.settle().engine.plan
     if not plan.quantizers:
         raise QuantizationError(
             "there is nothing to quantize: the example ran no convolution, linear, embedding or recurrent layer that "
@@ -77,7 +75,7 @@ def _warn_of_surprises(graph: Graph, skipped: list[Rule]) -> None:
     """Name the layers that stay in float although the user did not ask for that."""
     left = {
         name: reason
-        for name, reason in graph._unquantizable().items()
+        for name, reason in graph.unquantizable().items()
         if not any(matches(rule.pattern, name.partition(":")[0]) for rule in skipped)
     }
     if left:

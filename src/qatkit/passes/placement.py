@@ -1,122 +1,216 @@
-"""The steps of placing a recipe's quantizers where a runtime can fuse them into integer kernels."""
+"""Placing a recipe's quantizers where the target's table of ops says that its integer kernels want them."""
 
 import dataclasses
+from collections.abc import Iterator
+from functools import cached_property
 
-from qatkit.formats.format import Format
+import torch
+
+from qatkit.formats.format import Format, Role, type_of
 from qatkit.passes import flow
 from qatkit.passes.graph import Graph
 from qatkit.passes.policy import Policy
-from qatkit.recording.calls import ROLES
+from qatkit.passes.recipe import check_patterns
+from qatkit.plan import Fold
+from qatkit.quantizers.quantizer import Quantizer
+from qatkit.recording.calls import ARITHMETIC, ROLES, WEIGHTED, output_axis
 from qatkit.recording.dataflow import Node, Value
+from qatkit.targets import target_named
+from qatkit.targets.target import Op
 
 
-def format_of(graph: Graph, name: str) -> Format:
-    return graph._engine.quantizers[name].format
+def adopt_policy(graph: Graph, policy: Policy) -> None:
+    """Check a recipe against the model and the target, before anything is placed, and put its settings in the plan."""
+    recipe, plan = policy.recipe, graph.engine.plan
+    check_patterns(recipe.rules, [path for path, _ in graph.engine.root.named_modules(remove_duplicate=False)])
+    for node in graph.nodes:
+        if node.weights:
+            policy.format(node, "weight")
+    plan.target, plan.dampening = policy.target.name, recipe.dampening
+    plan.quant_delay, plan.freeze_bn = recipe.quant_delay, recipe.freeze_bn
 
 
-def is_dynamic(graph: Graph, name: str) -> bool:
-    return graph._engine.quantizers[name]._follows
+class Placement:
+    """The steps of placement, in their order. Each takes one node, and is done for all before the next begins."""
 
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.target = graph, target_named(graph.engine.plan.target)
 
-def quantize_input(graph: Graph, node: Node, index: int, format: Format) -> None:
-    """Quantize one operand of ``node``. Ops that take the same tensor in the same format share a quantizer."""
-    shared = [name for name in flow.input_quantizers(node.inputs[index]) if format_of(graph, name) == format]
-    name = flow.input_name(node, index)
-    node.site.inputs[index] = shared[0] if shared else graph._engine.add_quantizer(name, format, "activation")
+    def quantize_layer(self, node: Node, policy: Policy) -> None:
+        """Quantize a weighted op's weights and input. Embeddings and recurrent layers get their weights done alone."""
+        if not node.weights or node.site.quantizers():
+            return
+        node.site.axis = output_axis(node.kind)
+        weight, activation = policy.format(node, "weight"), policy.format(node, "activation")
+        if weight is not None:
+            node.site.weights = [self._quantize_weight(node, value, weight) for value in node.weights]
+        takes_floats = node.kind in ROLES and node.inputs[node.data].dtype.is_floating_point
+        if activation is not None and takes_floats and self._op(node).inputs == "always":
+            self._quantize_input(node, node.data, activation)
+        bias, channels = node.bias, node.weights[0].shape[node.site.axis]
+        plain_bias = bias is None or (bias.origin != "activation" and bias.shape == (channels,))
+        whole = node.options.get("groups", 1) == 1 and not node.options.get("scaled")
+        node.site.integer_bias = self._op(node).integer_bias and self._is_integer_layer(node) and plain_bias and whole
 
+    def fold(self, node: Node) -> None:
+        """``batch_norm(op(x, W)) → op(x, W′) + b′`` in the deployed model."""
+        if "batch_norm" not in self._op(node).fuses or not any(node.site.weights):
+            return
+        output, norm = node.outputs[0], node.outputs[0].only_consumer
+        channels_second = len(output.shape) == len(node.weights[0].shape) and node.options.get("groups", 1) == 1
+        if norm is None or "tensors" not in norm.options or norm.inputs[0] is not output or not channels_second:
+            return
+        if self._format(node.site.weight).granularity == "block" or norm.site.inputs:
+            return
+        if node.bias is None or (node.bias.origin != "activation" and len(node.bias.shape) == 1):
+            mean, variance, gamma, beta = norm.options["tensors"]
+            node.site.fold = Fold(norm.module, mean, variance, gamma, beta, norm.options["eps"])
+            norm.site.folded = True
 
-def quantize_output(graph: Graph, node: Node, fallback: Format) -> str:
-    """Quantize the result of ``node`` at its source, in place of the quantizers that its users have for it."""
-    users = list(flow.uses(node.outputs[0]))
-    taken = [(user, index) for user, index in filter(None, users) if index in user.site.inputs]
-    taken = [(user, index) for user, index in taken if not is_dynamic(graph, user.site.inputs[index])]
-    taken = [(user, index) for user, index in taken if format_of(graph, user.site.inputs[index]).type == fallback.type]
-    formats = [format_of(graph, user.site.inputs[index]) for user, index in taken]
-    format = max(formats, key=lambda f: f.bits, default=fallback)
-    if len(taken) < len(users) or not users:
-        # Few bits are for multiplications. Sums, float ops and the caller get at least eight.
-        format = dataclasses.replace(format, bits=max(format.bits, 8))
-    node.site.output = graph._engine.add_quantizer(node.name, format, "activation")
-    for (user, index), wanted in zip(taken, formats, strict=True):
-        if wanted == format:
-            user.site.inputs[index] = node.site.output
-    return node.site.output
+    def quantize_result(self, node: Node) -> None:
+        """``layer → [batch norm] → [ReLU] → quantize``, where the layer's integer kernel needs an integer output."""
+        if self._op(node).output == "always" and not node.site.result and self._is_integer_layer(node):
+            node.site.result = self._quantize_output(self._fused_end(node), self._format(node.site.inputs[node.data]))
 
+    def quantize_op(self, node: Node, policy: Policy) -> None:
+        """Make an op without weights integer. One with a float operand, such as a mask or an epsilon, is left alone."""
+        op, indices = self._op(node), node.activations
+        if node.weights or node.site.inputs or op.inputs == "never" or not indices:
+            return
+        operands = [value for value in node.inputs if value.dtype.is_floating_point and value is not node.mask]
+        too_few = len(indices) < max(len(operands), 2 * (node.kind in ARITHMETIC))
+        format = policy.format(node, "activation")
+        if format is None or too_few or node.options.get("scaled") or flow.applies_mask(node):
+            return
+        names = {index: self._usable_quantizer(node.inputs[index]) for index in indices}
+        if op.inputs == "shortcut":  # The sum fuses into the convolution of the main branch, whose output stays float.
+            skip = flow.shortcut(node)
+            main = flow.convolution_behind(node.inputs[1 - skip])
+            if main is None or not self._is_static_layer(main):
+                return
+            names, format = {skip: names[skip]}, self._format(main.site.inputs[main.data])
+        elif op.inputs == "if_quantized":
+            integers = all(name and type_of(self._format(name)).is_integer for name in names.values())
+            if not integers or not any(self._source(node.inputs[index]) for index in indices):
+                return
+        elif self._masked.intersection(operands):
+            return
+        for index, name in names.items():
+            if name:
+                node.site.inputs[index] = name
+            else:
+                self._quantize_input(node, index, dataclasses.replace(format, bits=max(format.bits, 8)))
+        if op.output == "always":
+            first = self._format(next(iter(node.site.inputs.values())))
+            node.site.result = self._quantize_output(self._fused_end(node), first)
 
-def is_integer_layer(graph: Graph, node: Node) -> bool:
-    """Whether ``node`` is a static layer whose codes are all integers."""
-    if not is_static_layer(graph, node):
-        return False
-    names = node.site.weight, node.site.inputs[node.data]
-    return all(format_of(graph, name).type == "int" for name in names)
+    def hoist(self, node: Node) -> None:
+        """Move a quantizer from the ops that use a tensor up to the op that makes it, where the two then fuse."""
+        if node.site.output is not None or len(node.outputs) != 1 or not node.outputs[0].is_float_activation:
+            return
+        if self._op(node).output != "if_wanted" or not (flow.is_rectifier(node) or all(map(self._source, node.inputs))):
+            return
+        users = self._uses(node.outputs[0], through_selections=False)
+        names = [user and user[0].site.inputs.get(user[1]) for user in users]
+        formats = {self._format(name) for name in names if name}
+        if all(name and self._is_static(name) for name in names) and len(formats) == 1:
+            self._quantize_output(node, formats.pop())
 
+    # Questions about what is placed so far.
 
-def is_static_layer(graph: Graph, node: Node) -> bool:
-    """Whether ``node`` multiplies codes by codes, with one fixed scale for each sum."""
-    if node.kind not in ROLES or node.data not in node.site.inputs or not any(node.site.weights):
-        return False
-    blocked = format_of(graph, node.site.weight).granularity == "block"
-    return not blocked and not is_dynamic(graph, node.site.inputs[node.data])
+    @cached_property
+    def _masked(self) -> set[Value]:
+        return flow.masked_values(self.graph.nodes)
 
+    def _op(self, node: Node) -> Op:
+        kind = "activation_product" if node.kind in WEIGHTED and not node.weights else node.kind
+        return self.target.ops.get("relu" if flow.is_rectifier(node) else kind, Op())
 
-def quantize_layer(graph: Graph, node: Node, policy: Policy) -> None:
-    """Quantize a weighted op's weights and input. Embeddings and recurrent layers get their weights done alone."""
-    weight, activation = policy.format(node, "weight"), policy.format(node, "activation")
-    if weight is not None:
-        node.site.weights = [_quantize_weight(graph, node, value, weight) for value in node.weights]
-    if activation is not None and node.kind in ROLES and node.inputs[node.data].dtype.is_floating_point:
-        quantize_input(graph, node, node.data, activation)
-    bias, channels = node.bias, node.weights[0].shape[node.site.axis]
-    plain_bias = bias is None or (bias.origin != "activation" and bias.shape == (channels,))
-    whole = node.options.get("groups", 1) == 1 and not node.options.get("scaled")
-    node.site.integer_bias = policy.target.integer_bias and is_integer_layer(graph, node) and plain_bias and whole
+    def _format(self, name: str) -> Format:
+        return self.graph.engine.quantizers[name].format
 
+    def _is_static(self, name: str) -> bool:
+        return self.graph.engine.quantizers[name].keeps_range
 
-def _quantize_weight(graph: Graph, node: Node, value: Value, format: Format) -> str:
-    if format.granularity == "block" and node.kind.startswith("conv"):
-        # No runtime has a kernel for blocks in a convolution, and a depthwise one would get a scale per weight.
-        format = dataclasses.replace(format, granularity="channel", block_size=None)
-    axis = {"tensor": None, "channel": node.site.axis, "block": 1 - node.site.axis}[format.granularity or ""]
-    name = flow.weight_name(node, value)
-    earlier = graph._engine.quantizers.get(name)
-    if earlier is not None and (earlier.format, earlier._groups.axis) == (format, axis):
-        return name
-    name = name if earlier is None else flow.own_weight_name(node, value)
-    return graph._engine.add_quantizer(name, format, "weight", axis, value.shape)
+    def _is_static_layer(self, node: Node) -> bool:
+        """Whether ``node`` multiplies codes by codes, with one fixed scale for each sum."""
+        if node.kind not in ROLES or node.data not in node.site.inputs or not any(node.site.weights):
+            return False
+        return self._format(node.site.weight).granularity != "block" and self._is_static(node.site.inputs[node.data])
 
+    def _is_integer_layer(self, node: Node) -> bool:
+        names = (node.site.weight, node.site.inputs[node.data]) if self._is_static_layer(node) else ()
+        return bool(names) and all(type_of(self._format(name)).is_integer for name in names)
 
-def fused_end(node: Node) -> Node:
-    """Return the last of the ops that a runtime runs as one with ``node``."""
-    if node.site.fold is not None:
-        node = node.outputs[0].consumers[0]
-    follower = node.outputs[0].only_consumer
-    return follower if follower is not None and flow.is_rectifier(follower) else node
+    def _shares_grid(self, node: Node) -> bool:
+        return self._op(node).output == "shared" and flow.keeps_grid(node)
 
+    def _source(self, value: Value) -> str | None:
+        """Return the output quantizer on whose grid ``value`` lies, if there is one."""
+        while (node := value.producer) is not None and node.site.output is None and self._shares_grid(node):
+            value = node.inputs[0]
+        return None if node is None else node.site.output
 
-def quantize_sum(graph: Graph, node: Node, policy: Policy) -> None:
-    """Make a residual sum of quantized layers integer, in the way that the target needs.
+    def _usable_quantizer(self, value: Value) -> str | None:
+        """Return a quantizer that ``value`` has already, if that is static and fine enough for a sum."""
+        name = self._source(value) or next(iter(flow.input_quantizers(value)), None)
+        return name if name and self._format(name).bits >= 8 and self._is_static(name) else None
 
-    Sums with a float operand, such as a transformer's stream, a mask or an epsilon, are left alone.
-    """
-    if policy.format(node, "activation") is None:
-        return
-    sources = [flow.source_quantizer(value) for value in node.inputs]
-    names = [
-        source or next(iter(flow.input_quantizers(value)), "")
-        for source, value in zip(sources, node.inputs, strict=True)
-    ]
-    usable = [bool(name) and format_of(graph, name).bits >= 8 and not is_dynamic(graph, name) for name in names]
-    if policy.target.integer_outputs:
-        if any(sources) and all(usable) and all(format_of(graph, name).type == "int" for name in names):
-            node.site.inputs = dict(enumerate(names))
-            node.site.result = quantize_output(graph, fused_end(node), format_of(graph, names[0]))
-        return
-    # The sum fuses into the convolution of the main branch, whose output stays in float.
-    skip = flow.shortcut(node)
-    main = flow.convolution_behind(node.inputs[1 - skip])
-    if main is not None and is_static_layer(graph, main):
-        if usable[skip]:
-            node.site.inputs[skip] = names[skip]
-        else:
-            format = format_of(graph, main.site.inputs[main.data])
-            quantize_input(graph, node, skip, dataclasses.replace(format, bits=max(format.bits, 8)))
+    def _uses(self, value: Value, *, through_selections: bool = True) -> Iterator[tuple[Node, int] | None]:
+        """Yield each op and operand that gets ``value``'s numbers, past ops that only move them. None is the caller."""
+        if value.escapes:
+            yield None
+        for node in dict.fromkeys(value.consumers):
+            moves = self._shares_grid(node) and (through_selections or flow.rearranges(node)) and not node.site.inputs
+            for index in (index for index, operand in enumerate(node.inputs) if operand is value):
+                if index or not moves:
+                    yield node, index
+                    continue
+                for output in node.outputs:
+                    if output.dtype.is_floating_point:
+                        yield from self._uses(output, through_selections=through_selections)
+
+    def _fused_end(self, node: Node) -> Node:
+        """Return the last of the ops that the runtime runs as one with ``node``."""
+        end = node if node.site.fold is None else node.outputs[0].consumers[0]
+        follower = end.outputs[0].only_consumer
+        return follower if follower and flow.is_rectifier(follower) and "relu" in self._op(node).fuses else end
+
+    # Adding quantizers.
+
+    @torch.inference_mode(False)
+    def _add(self, name: str, format: Format, role: Role, axis: int | None = None, size: tuple[int, ...] = ()) -> str:
+        return self.graph.engine.add(Quantizer(name=name, format=format, role=role, axis=axis, size=size))
+
+    def _quantize_weight(self, node: Node, value: Value, format: Format) -> str:
+        if format.granularity == "block" and node.kind.startswith("conv"):
+            # No runtime has a kernel for blocks in a convolution, and a depthwise one would get a scale per weight.
+            format = dataclasses.replace(format, granularity="channel", block_size=None)
+        axis = {"tensor": None, "channel": node.site.axis, "block": 1 - node.site.axis}[format.granularity or ""]
+        name = flow.weight_name(node, value)
+        earlier = self.graph.engine.quantizers.get(name)
+        if earlier is not None and (earlier.format, earlier.groups.axis) == (format, axis):
+            return name
+        name = name if earlier is None else flow.own_weight_name(node, value)
+        return self._add(name, format, "weight", axis, value.shape)
+
+    def _quantize_input(self, node: Node, index: int, format: Format) -> None:
+        """Quantize one operand of ``node``. Ops that take the same tensor in the same format share a quantizer."""
+        shared = [name for name in flow.input_quantizers(node.inputs[index]) if self._format(name) == format]
+        node.site.inputs[index] = shared[0] if shared else self._add(flow.input_name(node, index), format, "activation")
+
+    def _quantize_output(self, node: Node, fallback: Format) -> str:
+        """Quantize the result of ``node`` at its source, in place of the quantizers that its users have for it."""
+        users = list(self._uses(node.outputs[0]))
+        named = [(user, index, user.site.inputs.get(index)) for user, index in filter(None, users)]
+        static = [(user, index, self._format(name)) for user, index, name in named if name and self._is_static(name)]
+        taken = [entry for entry in static if entry[2].type == fallback.type]
+        format = max((wanted for *_, wanted in taken), key=lambda f: f.bits, default=fallback)
+        if len(taken) < len(users) or not users:
+            # Few bits are for multiplications. Sums, float ops and the caller get at least eight.
+            format = dataclasses.replace(format, bits=max(format.bits, 8))
+        node.site.output = self._add(node.name, format, "activation")
+        for user, index, wanted in taken:
+            if wanted == format:
+                user.site.inputs[index] = node.site.output
+        return node.site.output

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 
-from qatkit.formats.format import Format, Role
+from qatkit.formats.format import Format, Role, type_of
 from qatkit.passes.flow import is_edge
 from qatkit.passes.recipe import Recipe, Rule, matches
 from qatkit.recording.dataflow import Node
-from qatkit.targets import Target
+from qatkit.targets.target import Target
 
 
 class Policy:
@@ -26,6 +26,8 @@ class Policy:
                 if any(matches(rule.pattern, path) for path in _paths(node)):
                     weight = weight if rule.weight is ... else rule.weight
                     activation = activation if rule.activation is ... else rule.activation
+            if node.weights and node.kind not in self.target.ops:
+                weight = activation = None
             has_tokens = node.weights and not node.kind.startswith("conv")
             if activation and activation.granularity == "token" and not has_tokens:
                 # A convolution sums over its last axis among others, so a scale per row would not factor out.
@@ -35,7 +37,7 @@ class Policy:
 
 
 def _widened(format: Format | None, bits: int) -> Format | None:
-    if format is None or format.type != "int":
+    if format is None or not type_of(format).is_integer:
         return format
     return dataclasses.replace(format, bits=max(format.bits, bits))
 

@@ -9,11 +9,11 @@ from fnmatch import fnmatchcase
 from types import EllipsisType
 from typing import Any
 
-from qatkit.checks import check_choice, check_integer
+from qatkit.checks import check_choice, check_integer, check_number
 from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format, Role, resolve
-from qatkit.passes import recipe_file, toml_data
-from qatkit.targets import Target
+from qatkit.passes import recipe_file
+from qatkit.targets.target import Target
 
 ROLES: tuple[Role, Role] = ("weight", "activation")
 
@@ -84,12 +84,7 @@ class Recipe:
         _check_formats(self)
         object.__setattr__(self, "rules", as_rules(self.rules))
         check_integer("Recipe", "quant_delay", self.quant_delay, 0)
-        if (
-            isinstance(self.dampening, bool)
-            or not isinstance(self.dampening, int | float)
-            or not 0 <= self.dampening <= 10
-        ):
-            raise QuantizationError(f"Recipe: dampening must be a number from 0 to 10, not {self.dampening!r}")
+        check_number("Recipe", "dampening", self.dampening, 0, 10)
         if self.edge_bits is not None:
             check_integer("Recipe", "edge_bits", self.edge_bits, 2, 16)
         if self.freeze_bn is not None:
@@ -109,13 +104,13 @@ class Recipe:
         try:
             table = recipe_file.read(path)
             base = cls.named(table.pop("base")) if "base" in table else None
-            return toml_data.decode(cls, table, base=base, also=("base", "version"))
+            return recipe_file.decode(cls, table, base=base, also=("base", "version"))
         except QuantizationError as error:
             raise QuantizationError(f"{os.fspath(path)}: {error}") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the recipe as a TOML file, atomically. The file spells out the formats and names no recipe."""
-        recipe_file.write(toml_data.encode(self), path)
+        recipe_file.write(recipe_file.encode(self), path)
 
 
 _LEARNED_4 = Format(bits=4, range="learned")

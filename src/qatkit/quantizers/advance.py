@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from qatkit.collectives import max_over_ranks
-from qatkit.formats.format import Format
-from qatkit.formats.ranges import with_zero
+from qatkit.formats.format import Format, rule_of
+from qatkit.formats.types import with_zero
 from qatkit.quantizers.quantizer import UNSEEN, Quantizer, empty_statistics
+from qatkit.torch_internals import copy_each
 
 
 def reduce_statistics(seen: Tensor) -> Tensor:
@@ -27,9 +28,9 @@ def advance(quantizers: Sequence[Quantizer]) -> None:
     """
     if not quantizers:
         return
-    pending = [quantizer._statistics() for quantizer in quantizers]
+    pending = [quantizer.statistics() for quantizer in quantizers]
     seen = reduce_statistics(torch.stack([_local(q, row) for q, row in zip(quantizers, pending, strict=True)]))
-    torch._foreach_copy_(pending, [empty_statistics(seen.device)] * len(pending))
+    copy_each(pending, [empty_statistics(seen.device)] * len(pending))
     alike: dict[tuple[Format, bool], list[int]] = defaultdict(list)
     for index, quantizer in enumerate(quantizers):
         alike[quantizer.format, quantizer.frozen].append(index)
@@ -40,35 +41,36 @@ def advance(quantizers: Sequence[Quantizer]) -> None:
 
 def statistics_of(quantizers: Sequence[Quantizer]) -> Tensor | None:
     """Return a copy of what these activation quantizers have gathered in this step."""
-    return torch.stack([quantizer._statistics() for quantizer in quantizers]) if quantizers else None
+    return torch.stack([quantizer.statistics() for quantizer in quantizers]) if quantizers else None
 
 
 @torch.no_grad()
 def put_back_statistics(quantizers: Sequence[Quantizer], earlier: Tensor | None) -> None:
     """Undo a forward that failed: what it gathered, and any first range that it set."""
     for index, quantizer in enumerate(quantizers):
-        seen = quantizer._statistics()
+        seen = quantizer.statistics()
         seen.copy_(empty_statistics(seen.device) if earlier is None else earlier[index])
-        if not quantizer._opaque and quantizer._counts[0] == 0 and seen[0] > seen[1]:
-            quantizer._reset()
+        if quantizer.range().counts[0] == 0 and seen[0] > seen[1]:
+            quantizer.reset()
 
 
 def _local(quantizer: Quantizer, seen: Tensor) -> Tensor:
     """Return what this rank puts forward: the extremes, or the range that it found if the rule searches for one."""
-    if not quantizer._search:
+    if not quantizer.search:
         return seen
-    return torch.where(quantizer._counts[0] == UNSEEN, seen, torch.cat([quantizer._range, seen[2:]]))
+    kept = quantizer.range()
+    return torch.where(kept.counts[0] == UNSEEN, seen, torch.cat([kept.ends, seen[2:]]))
 
 
 def _advance_alike(quantizers: list[Quantizer], seen: Tensor) -> None:
-    sample = quantizers[0]
-    old = torch.stack([quantizer._range for quantizer in quantizers])
-    updates, nonfinite = torch.stack([quantizer._counts for quantizer in quantizers]).unbind(1)
+    sample, rule = quantizers[0], rule_of(quantizers[0].format)
+    ends, scales, zero_points, counts, memories = zip(*(quantizer.range() for quantizer in quantizers), strict=True)
+    old, (updates, nonfinite) = torch.stack(ends), torch.stack(counts).unbind(1)
     has_data, first = seen[:, 0] <= seen[:, 1], updates <= 0
     batch = torch.stack(with_zero(seen[:, 0], seen[:, 1]), dim=1)
-    fresh = sample._rule.remember(sample.format, batch)
-    memory = fresh if sample._memory is None else torch.stack([q._memory for q in quantizers])  # type: ignore[misc]
-    update = None if sample.frozen else sample._rule.update
+    fresh = rule.remember(sample.format, batch)
+    memory = fresh if memories[0] is None else torch.stack(memories)
+    update = None if sample.frozen else rule.update
     moved, remembered = (old, memory) if update is None else update(sample.format, old, batch, memory)
 
     def choose(kept: Tensor, started: Tensor, continued: Tensor) -> Tensor:
@@ -76,15 +78,11 @@ def _advance_alike(quantizers: list[Quantizer], seen: Tensor) -> None:
 
     ranges = choose(old, batch, moved)
     updates = torch.where(has_data, updates.clamp_min(0) + 1, updates)
-    scale, zero = sample._fit(ranges[:, 0], ranges[:, 1])
-    state = {
-        "_range": ranges,
-        "_step": torch.where(updates == UNSEEN, 1.0, scale),
-        "_counts": torch.stack([updates, nonfinite + seen[:, 2].long()], dim=1),
-    }
-    if zero is not None:
-        state["_zero"] = zero.int()
-    if sample._memory is not None:
-        state["_memory"] = choose(memory, fresh, remembered)
-    for name, values in state.items():
-        torch._foreach_copy_([getattr(quantizer, name) for quantizer in quantizers], values.unbind())
+    grid = sample.covering(ranges[:, 0], ranges[:, 1])
+    copy_each(ends, ranges.unbind())
+    copy_each(scales, torch.where(updates == UNSEEN, 1.0, grid.scale).unbind())
+    copy_each(counts, torch.stack([updates, nonfinite + seen[:, 2].long()], dim=1).unbind())
+    if grid.zero_point is not None:
+        copy_each(zero_points, grid.zero_point.int().unbind())
+    if memories[0] is not None:
+        copy_each(memories, choose(memory, fresh, remembered).unbind())

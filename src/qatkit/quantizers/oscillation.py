@@ -12,7 +12,7 @@ from torch import Tensor
 from qatkit.errors import QuantizationError
 from qatkit.kernels import Grid, reference
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.sharding import is_spread
+from qatkit.sharding import is_dtensor
 
 _WIDEST = 4
 
@@ -44,8 +44,8 @@ def dampened(weight: Tensor, quantizer: Quantizer, grid: Grid, axis: int, streng
     """Return ``weight``, whose output channels lie along ``axis``, with the pull on its gradient."""
     if not strength or quantizer.format.bits > _WIDEST or not (weight.requires_grad and torch.is_grad_enabled()):
         return weight
-    if is_spread(weight):
+    if is_dtensor(weight):
         raise QuantizationError(f"{quantizer.name} is tensor-parallel, which dampening does not support; set it to 0")
-    grid = grid.map(lambda scales: quantizer._groups.spread(scales.detach(), weight.shape))
+    grid = grid.map(lambda scales: quantizer.groups.expand(scales.detach(), weight.shape))
     limits = (torch.as_tensor(limit, device=weight.device) for limit in reference.code_limits(grid))
     return _Pull.apply(weight, grid.scale, *limits, axis, strength)

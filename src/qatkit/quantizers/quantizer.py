@@ -1,26 +1,31 @@
 """The module that holds one tensor's range and puts the tensor on its grid."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from qatkit import kernels
-from qatkit.errors import QuantizationError
-from qatkit.formats.format import Format, Role, code_range, is_dynamic
+from qatkit.errors import QuantizationError, explained
+from qatkit.formats.format import Format, Role, code_range, is_dynamic, rule_of, type_of
 from qatkit.formats.groups import Groups, Tokens
-from qatkit.formats.ranges import RANGE_RULES, Fitted, RangeRule, bounded, fit_grid, with_zero
+from qatkit.formats.ranges import Fitted, bounded
+from qatkit.formats.tensor import QuantizedTensor
+from qatkit.formats.types import with_zero
 from qatkit.kernels import Codes, Grid
 from qatkit.kernels.dispatch import is_traced
-from qatkit.kernels.grid import Rounding
+from qatkit.pickling import State, Versioned, put_tensors, tensors_of
+from qatkit.quantizers import shards
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.search import SEARCHES, shrunk
-from qatkit.quantizers.shards import Spread, extremes, on_parts
-from qatkit.sharding import is_spread, own_part, whole
+from qatkit.sharding import is_dtensor, own_part, whole
 
 UNSEEN = -1
+
+Clip = tuple[float, float] | None
 
 
 class KeepsPrecision(nn.Module):
@@ -34,10 +39,26 @@ class KeepsPrecision(nn.Module):
         return super()._apply(move, recurse)
 
 
-class Quantizer(KeepsPrecision):
+class Range(NamedTuple):
+    """The buffers of a quantizer that keeps a range.
+
+    Attributes:
+        counts: the updates so far (``UNSEEN``; 0 while the range is only this rank's first batch), and how many values
+            were not finite.
+    """
+
+    ends: Tensor
+    scale: Tensor
+    zero_point: Tensor
+    counts: Tensor
+    memory: Tensor | None
+
+
+class Quantizer(Versioned, KeepsPrecision):
     """The range and the grid of one weight or activation. ``qatkit.quantizers(model)`` lists a model's.
 
-    Calling it puts a tensor on the current grid and changes nothing.
+    Calling it puts a tensor on the current grid and changes nothing. Public are the attributes below, ``scale``,
+    ``zero_point`` and ``nonfinite``; the other members serve qatkit itself.
 
     Attributes:
         name: the site's readable name.
@@ -48,14 +69,14 @@ class Quantizer(KeepsPrecision):
         frozen: set it to True to keep training from moving the range.
     """
 
-    _opaque = False  # Whether a subclass does its work in ``forward`` alone, and has no ``_grid``.
-    _spread: Spread | None = None
+    kind = "quantizer"
+    transform: Any = None  # What a subclass does to a tensor before it reaches the grid.
+    multiplies_codes = False  # Whether a layer with this weight multiplies codes, and scales the sums afterwards.
     _range: Tensor
     _step: Tensor
     _zero: Tensor
-    _memory: Tensor | None
-    # Updates so far (UNSEEN; 0 while the range is only this rank's first batch), and non-finite values.
     _counts: Tensor
+    _memory: Tensor | None
 
     def __init__(
         self, *, name: str, format: Format, role: Role, axis: int | None = None, size: tuple[int, ...] = ()
@@ -63,15 +84,15 @@ class Quantizer(KeepsPrecision):
         super().__init__()
         self.name, self.format, self.enabled, self.frozen = name, format, True, False
         self.qmin, self.qmax = code_range(format, role)
-        self._role, self._size = role, tuple(size)
-        self._groups = Tokens() if format.granularity == "token" else Groups(axis, format.block_size)
-        rule, shape = self._rule, self._groups.shape(self._size)
-        self._follows = is_dynamic(format) or (role == "weight" and not rule.learn)
-        self._ready = self._follows
+        self.role, self.size = role, tuple(size)
+        self.groups = Tokens() if format.granularity == "token" else Groups(axis, format.block_size)
+        rule, shape = rule_of(format), self.groups.shape(self.size)
+        # A dynamic grid is computed from each tensor. Any other has its range in these buffers, or in a subclass's.
+        self.dynamic = is_dynamic(format) or (role == "weight" and not rule.learn)
+        self.keeps_range, self._ready = not self.dynamic, self.dynamic
         self._seen: Tensor | None = None
-        self._cached: Any = None  # The quantized weight, while it is evaluated and does not change.
         self._latest: tuple[Tensor, Tensor | None] | None = None
-        if not self._follows:
+        if self.keeps_range:
             self.register_buffer("_range", torch.zeros(*shape, 2, dtype=torch.float32))
             self.register_buffer("_step", torch.ones(shape, dtype=torch.float32))
             self.register_buffer("_zero", torch.zeros(shape, dtype=torch.int32))
@@ -80,29 +101,6 @@ class Quantizer(KeepsPrecision):
             self.register_buffer("_memory", memory if memory.numel() else None)
         # Never a scalar, which FSDP2 refuses.
         self._learned = nn.Parameter(torch.zeros(*shape, rule.learned, dtype=torch.float32)) if rule.learn else None
-
-    @property
-    def _rule(self) -> RangeRule:
-        return RANGE_RULES[self.format.range or ""]
-
-    @property
-    def _rounding(self) -> Rounding:
-        return "e4m3" if self.format.type == "e4m3" else "even"
-
-    @property
-    def _search(self) -> str | None:
-        """The search that finds a first range. Learning is slow to undo a start at the extremes of a coarse grid."""
-        return self._rule.search or ("mse" if self._rule.learn and self.format.bits < 8 else None)
-
-    @property
-    def _calibrates(self) -> bool:
-        """Whether ``calibrate`` sets this quantizer's range from data."""
-        return self._role == "activation" and not self._follows
-
-    @property
-    def _commutes_with_fold(self) -> bool:
-        """Whether a gain per channel, of either sign, can go into a weight's scales after it is quantized."""
-        return self._groups.axis is not None and not self._rule.full_range
 
     @property
     def scale(self) -> Tensor:
@@ -121,178 +119,213 @@ class Quantizer(KeepsPrecision):
     @property
     def nonfinite(self) -> int:
         """How many NaNs and infinities were kept out of the range since calibration began."""
-        return 0 if self._follows else int(self._counts[1])
+        return int(self._counts[1]) if self.keeps_range else 0
+
+    def _current(self) -> tuple[Tensor, Tensor | None]:
+        if not self.keeps_range:
+            return self._latest or (torch.ones(self.groups.shape(self.size)), None)
+        return self.stored_grid()[:2] if self.has_range() else (self._step, self._zero)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._quantize(x, self._grid(x)) if self.enabled else x
-
-    def _quantize(self, x: Tensor, grid: Grid, codes: Codes | None = None) -> Tensor:
-        if not is_spread(x):
-            return self._groups.fake_quantize(x, grid, codes)
-        return on_parts(x, self._groups, grid, Groups.fake_quantize)
-
-    def _extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        if not is_spread(x):
-            return self._groups.min_max(x)
-        if self._spread is not None and self._spread.weight is x and self._spread.extremes is not None:
-            return self._spread.extremes
-        return extremes([(x, self._groups)])[0]
+        return self.quantize(x, self.grid(x)) if self.enabled else x
 
     def extra_repr(self) -> str:
         format = self.format
         width = f"{format.bits} bits" if format.type == "int" else format.type
         return f"{self.name}: {width} per {format.granularity}, range={format.range!r}"
 
-    def _around(self, text: str) -> str:
+    def around(self, text: str) -> str:
         """Return how a printed graph shows this quantizer on the tensor ``text``."""
-        if self.format.type != "int":
-            return f"{self.format.type}({text})"
-        return f"{'int' if self.format.symmetric else 'uint'}{self.format.bits}({text})"
+        format, number = self.format, type_of(self.format)
+        return f"{number.label(format.bits, bool(format.symmetric)) if number.is_integer else format.type}({text})"
 
-    def _preprocessed(self, x: Tensor) -> Tensor:
-        """Return ``x`` as it reaches the grid. A subclass may transform it first."""
-        return x
+    # The grid.
 
-    def _current(self) -> tuple[Tensor, Tensor | None]:
-        if not self._follows:
-            if not self._has_range():
-                return self._step, None if self.format.symmetric else self._zero
-            return self._stored_grid()[:2]
-        return self._latest or (torch.ones(self._groups.shape(self._size)), None)
+    @property
+    def rounds(self) -> bool:
+        """Whether a run puts the tensor on this quantizer's grid."""
+        return self.enabled
 
-    def _has_range(self) -> bool:
+    @property
+    def commutes_with_fold(self) -> bool:
+        """Whether a gain per channel, of either sign, can go into a weight's scales after it is quantized."""
+        keeps_scales = type_of(self.format).scale_dtype == torch.float32
+        return self.groups.axis is not None and keeps_scales and not rule_of(self.format).full_range
+
+    def grid(self, x: Tensor, extremes: tuple[Tensor, Tensor] | None = None) -> Grid:
+        """Return the grid for ``x``, whose ``extremes`` may be known. A weight sets an unset range."""
+        if self.keeps_range:
+            self.require_range(x, may_start=False)
+            return self.stored_grid()
+        if extremes is None:
+            extremes = shards.extremes([(x, self.groups)])[0] if is_dtensor(x) else self.groups.min_max(x)
+        grid = self.covering(*extremes)._replace(inside="all")  # Nothing is clipped, so all gradients pass.
+        if not is_traced() and (self.role != "weight" or x.shape == self.size):
+            self._latest = grid.scale, grid.zero_point
+        return grid
+
+    def next_grid(self, x: Tensor, training: bool) -> Grid:
+        """Return the grid for ``x`` in a forward. In training an activation, too, sets an unset range."""
+        if self.keeps_range:
+            self.require_range(x, may_start=training)
+            return self.stored_grid()
+        return self.grid(x)
+
+    def covering(self, low: Tensor, high: Tensor) -> Grid:
+        """Return the grid that this quantizer would have for a range."""
+        format, number = self.format, type_of(self.format)
+        if format.symmetric and rule_of(format).full_range:
+            low = low * (self.qmax / -self.qmin)
+        scale, zero = number.fit(low, high, self.qmin, self.qmax, bool(format.symmetric))
+        return Grid(number.stored(scale), zero, self.qmin, self.qmax, levels=number.levels)
+
+    def stored_grid(self, kept: tuple[Tensor, Tensor, Tensor] | None = None) -> Grid:
+        """Return the grid of the range that is kept, or of a copy of its ends, scale and zero point."""
+        ends, scale, stored_zero = kept or (self._range, self._step, self._zero)
+        rule, number = rule_of(self.format), type_of(self.format)
+        zero = None if self.format.symmetric else stored_zero.float()
+        if rule.learn and self._learned is not None:
+            offsets = bounded(shards.gathered(self._learned.detach() if self.frozen else self._learned))
+            # Copies, since the graph keeps them.
+            scale, zero = rule.learn(Fitted(ends.clone(), scale.clone(), zero, self.qmin, self.qmax), offsets)
+            scale = number.stored(scale)
+        return Grid(scale, zero, self.qmin, self.qmax, inside=rule.inside, levels=number.levels)
+
+    def quantize(self, x: Tensor, grid: Grid, codes: Codes | None = None) -> Tensor:
+        if is_dtensor(x):
+            return shards.on_parts(x, self.groups, grid, Groups.fake_quantize)
+        return self.groups.fake_quantize(x, grid, codes)
+
+    @torch.no_grad()
+    def to_codes(self, weight: Tensor) -> QuantizedTensor:
+        if weight.isnan().any():
+            raise QuantizationError(f"{self.name} holds NaN, which no integer can store; training has diverged")
+        return QuantizedTensor.of(self.name, weight, self.grid(weight), self.groups, self.format.bits, self.format.type)
+
+    # The range.
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether ``calibrate`` sets this quantizer's range from data."""
+        return self.role == "activation" and self.keeps_range
+
+    @property
+    def learned(self) -> Tensor | None:
+        """The offsets from the calibrated grid that an optimizer trains."""
+        return self._learned
+
+    @property
+    def search(self) -> str | None:
+        """The search that finds a first range. Learning is slow to undo a start at the extremes of a coarse grid."""
+        rule = rule_of(self.format)
+        return rule.search or ("mse" if rule.learn and self.format.bits < 8 else None)
+
+    def range(self) -> Range:
+        return Range(self._range, self._step, self._zero, self._counts, self._memory)
+
+    def has_range(self, *, recheck: bool = False) -> bool:
+        """With ``recheck``, for after the buffers were put back, an earlier yes does not count."""
         # The flag spares a GPU the wait for the counter. Buffers can be filled behind our back, as in an EMA copy.
-        if not self._ready:
+        if self.keeps_range and (recheck or not self._ready):
             self._ready = bool(self._counts[0] != UNSEEN)
         return self._ready
 
-    def _grid(self, x: Tensor, *, may_start: bool = False) -> Grid:
-        """Return the grid for ``x``. A weight, or with ``may_start`` an activation, sets an unset range."""
-        if self._follows:
-            grid = self._own_grid(x)
-            if not is_traced():
-                self._latest = grid.scale, grid.zero_point
-            return grid
-        self._ensure_range(x, may_start=may_start)
-        return self._stored_grid()
-
-    def _ensure_range(self, x: Tensor, *, may_start: bool) -> None:
-        if not self._has_range():
-            if not may_start and self._role != "weight":
-                raise QuantizationError(
-                    f"{self.name} has no range yet; call qatkit.calibrate(model, batches) or train on a batch first"
-                )
-            self._start_from(x)
-
-    def _own_grid(self, x: Tensor) -> Grid:
-        """Return the grid that covers ``x``. Nothing is clipped, so every element passes its gradient."""
-        return self._covering(*self._extremes(x))._replace(inside="all")
-
-    def _quantize_rows(self, rows: Tensor) -> Tensor:
-        """Quantize some rows of a table whose scales follow its rows."""
-        return self._groups.fake_quantize(rows, self._own_grid(rows))
-
-    def _stored_grid(self) -> Grid:
-        if self._learned is None:
-            return self._grid_from(self._range, self._step, self._zero)
-        return self._grid_from(self._range.clone(), self._step.clone(), self._zero)  # A graph keeps them.
-
-    def _grid_from(self, ranges: Tensor, scale: Tensor, stored_zero: Tensor) -> Grid:
-        rule, zero = self._rule, None if self.format.symmetric else stored_zero.float()
-        if rule.learn and self._learned is not None:
-            offsets = bounded(_gathered(self._learned.detach() if self.frozen else self._learned))
-            scale, zero = rule.learn(Fitted(ranges, scale, zero, self.qmin, self.qmax), offsets)
-        return Grid(scale, zero, self.qmin, self.qmax, self._rounding, rule.inside)
-
-    def _fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self.format.symmetric and self._rule.full_range:
-            low = low * (self.qmax / -self.qmin)
-        return fit_grid(low, high, self.qmin, self.qmax, bool(self.format.symmetric))
-
-    def _covering(self, low: Tensor, high: Tensor) -> Grid:
-        return Grid(*self._fit(low, high), self.qmin, self.qmax, self._rounding)
-
-    def _start_from(self, x: Tensor) -> None:
+    def require_range(self, x: Tensor, *, may_start: bool) -> None:
+        """If there is no range yet, take it from ``x``: always for a weight, and otherwise only with ``may_start``."""
+        if self.has_range():
+            return
+        if not may_start and self.role != "weight":
+            raise QuantizationError(
+                f"{self.name} has no range yet; call qatkit.calibrate(model, batches) or train on a batch first"
+            )
         x = whole(x.detach())
-        low, high = self._groups.min_max(x)
-        empty = self._role == "activation" and bool(low > high)
-        if self._search and self._role == "weight":
-            low, high = shrunk(x, self._groups, low, high, self._covering)
-        elif self._search:
-            low, high = SEARCHES[self._search](Histogram().add(x), self._covering)
-        self._start(low, high, updates=int(self._role == "weight"))
-        if empty:  # No finite value: this grid serves for now, and the next tensor starts the range again.
-            self._counts[0].fill_(UNSEEN)
-            self._ready = False
+        low, high = self.groups.min_max(x)
+        empty = self.role == "activation" and bool(low > high)
+        if self.search and self.role == "weight":
+            low, high = shrunk(x, self.groups, low, high, self.covering)
+        elif self.search:
+            low, high = SEARCHES[self.search](Histogram().add(x), self.covering)
+        # With no finite value this grid serves for now, and the next tensor starts the range again.
+        self.set_range(low, high, updates=UNSEEN if empty else int(self.role == "weight"))
 
     @torch.no_grad()
-    def _start(self, low: Tensor, high: Tensor, *, updates: int = 1) -> None:
+    def set_range(self, low: Tensor, high: Tensor, *, updates: int = 1) -> None:
         """Take a range as the first one. Learned offsets are left as they are: a graph may hold them."""
         low, high = with_zero(low, high)
-        scale, zero = self._fit(low, high)
+        grid = self.covering(low, high)
         self._range.copy_(torch.stack([low, high], dim=-1))
-        self._step.copy_(scale)
-        if zero is not None:
-            self._zero.copy_(zero)
+        self._step.copy_(grid.scale)
+        if grid.zero_point is not None:
+            self._zero.copy_(grid.zero_point)
         if self._memory is not None:
-            self._memory.copy_(self._rule.remember(self.format, self._range[None])[0])
+            self._memory.copy_(rule_of(self.format).remember(self.format, self._range[None])[0])
         self._counts[0].fill_(updates)
-        self._ready = True
-
-    def _count_nonfinite(self, count: Tensor) -> None:
-        if not self._follows:
-            self._counts[1] = count
+        self._ready = updates != UNSEEN
 
     @torch.no_grad()
-    def _reset(self) -> None:
+    def reset(self) -> None:
         """Forget everything that data and training have set."""
         self._seen = None
-        if not self._follows:
-            self._ready = False
-            self._counts.copy_(torch.tensor([UNSEEN, 0]))
-            self._range.zero_()
+        if self.keeps_range:
+            self.set_range(*torch.zeros_like(self._range).unbind(-1), updates=UNSEEN)
             self._step.fill_(1)
-            self._zero.zero_()
-            if self._memory is not None:
-                self._memory.copy_(self._rule.remember(self.format, self._range[None])[0])
+            self._counts[1].zero_()
             for parameter in self.parameters():
                 parameter.zero_()
 
-    def _statistics(self) -> Tensor:
+    def statistics(self) -> Tensor:
         """Return this step's statistics. They stay out of the buffers, which DDP overwrites with rank 0's."""
         if self._seen is None or self._seen.device != self._step.device:
             self._seen = empty_statistics(self._step.device)
         return self._seen
 
-    def _observe(self, x: Tensor, clip: tuple[float, float] | None = None) -> None:
-        if not self._follows:
+    def observe(self, x: Tensor, clip: Clip = None) -> None:
+        """Add a training batch to the statistics, without quantizing it."""
+        if self.keeps_range:
             x = x if clip is None else x.clamp(*clip)
-            self._ensure_range(x, may_start=True)
-            kernels.observe(own_part(x), self._statistics())
+            self.require_range(x, may_start=True)
+            kernels.observe(own_part(x), self.statistics())
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cached": None, "_spread": None}
+    # What is stored.
+
+    def spec(self) -> dict[str, Any]:
+        """Return the plan's entry for this quantizer, which ``from_spec`` takes."""
+        fields = dataclasses.asdict(self.format)
+        if self.format.type == "int":
+            del fields["type"]  # Releases without the field can then read the plan.
+        return {"format": fields, "role": self.role, "axis": self.groups.axis, "size": list(self.size)}
+
+    @staticmethod
+    def from_spec(name: str, spec: dict[str, Any]) -> "Quantizer":
+        return Quantizer(name=name, **_arguments(spec))
+
+    def fits(self, spec: dict[str, Any]) -> bool:
+        """Whether this quantizer can take the state of the one that a stored plan describes."""
+        return "format" in spec and _arguments(spec) == _arguments(self.spec())
+
+    def state(self) -> State:
+        switches = {"enabled": self.enabled, "frozen": self.frozen, "training": self.training}
+        return {"name": self.name, "spec": self.spec(), "tensors": tensors_of(self), "latest": self._latest} | switches
+
+    def restore(self, state: State) -> None:
+        Quantizer.__init__(self, name=state["name"], **_arguments(state["spec"]))
+        self._take(state)
+
+    def _take(self, state: State) -> None:
+        put_tensors(self, state["tensors"])
+        self.enabled, self.frozen, self._latest = state["enabled"], state["frozen"], state["latest"]
+        self.train(state["training"])
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         if any(key.startswith(prefix) for key in state_dict):
-            self._ready, self._seen = self._follows, None
+            self._ready, self._seen = not self.keeps_range, None
 
 
-def _gathered(offsets: Any) -> Tensor:
-    """Return learned offsets whole. They are sharded here if FSDP made a unit of the first layer, which hosts them."""
-    if not is_spread(offsets):
-        return offsets
-    from torch.distributed.tensor import Partial
-
-    return offsets.full_tensor(grad_placements=[Partial("avg")] * offsets.device_mesh.ndim)
-
-
-def recheck_ranges(model: nn.Module) -> None:
-    """Have a model's quantizers look again whether they have a range, after their buffers were put back."""
-    for module in model.modules():
-        if isinstance(module, Quantizer):
-            module._ready = module._follows
+def _arguments(spec: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored quantizer's arguments, with defaults for the format's fields that its writer did not have."""
+    with explained("the checkpoint has a format that is unknown here; upgrade qatkit", (TypeError,)):
+        return {**spec, "format": Format(**spec["format"])}
 
 
 def empty_statistics(device: torch.device) -> Tensor:

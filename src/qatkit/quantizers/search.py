@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.formats.groups import Groups
-from qatkit.formats.ranges import with_zero
+from qatkit.formats.types import with_zero
 from qatkit.kernels import Grid
 from qatkit.quantizers.histogram import Histogram
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,14 +11,17 @@ from qatkit import kernels
 from qatkit.collectives import Ranks, max_over_ranks
 from qatkit.formats.groups import Groups, Tokens
 from qatkit.kernels import Grid
+from qatkit.sharding import is_dtensor
+from qatkit.torch_internals import local_window
 
 
-class Spread(NamedTuple):
-    """The mesh of a quantizer's tensor-parallel weight, and that weight's extremes if this forward has found them."""
+def gathered(offsets: Any) -> Tensor:
+    """Return learned offsets whole. They are sharded here if FSDP made a unit of the first layer, which hosts them."""
+    if not is_dtensor(offsets):
+        return offsets
+    from torch.distributed.tensor import Partial
 
-    mesh: Any
-    weight: Tensor | None = None
-    extremes: tuple[Tensor, Tensor] | None = None
+    return offsets.full_tensor(grad_placements=[Partial("avg")] * offsets.device_mesh.ndim)
 
 
 def _settled(x: Any) -> Any:
@@ -31,9 +34,7 @@ def _settled(x: Any) -> Any:
 
 def _window(x: Any, groups: Groups) -> tuple[slice, ...] | None:
     """Return which of the stored scales this rank's part of ``x`` has, or None if its edges cut through a block."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    sizes, starts = compute_local_shape_and_global_offset(x.shape, x.device_mesh, x.placements)
+    sizes, starts = local_window(x)
     spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
     axis, block = groups
     if isinstance(groups, Tokens):
@@ -55,7 +56,7 @@ def on_parts(x: Any, groups: Groups, grid: Grid, quantize: Callable[[Groups, Ten
             grid = grid.map(lambda t, ranks=ranks: ranks.copy(t) if t.requires_grad else t)
     window = _window(x, groups)
     if window is None:
-        grid = grid.map(lambda scales: groups.spread(scales, x.shape))
+        grid = grid.map(lambda scales: groups.expand(scales, x.shape))
         groups = Groups(groups.axis, 1)
         window = _window(x, groups)
     assert window is not None

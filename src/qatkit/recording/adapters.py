@@ -5,20 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import _get_current_function_mode_stack
 
 from qatkit.errors import QuantizationError
+from qatkit.pickling import Versioned
 from qatkit.recording.frames import Interceptor, ScopedForward
+from qatkit.torch_internals import children, function_modes
 
 _swapping = threading.RLock()  # functional_call swaps the base layer's weight while it runs.
 
 
 def _is_lora(module: nn.Module) -> bool:
-    return hasattr(module, "lora_A") and hasattr(module, "get_delta_weight") and "base_layer" in module._modules
+    return hasattr(module, "lora_A") and hasattr(module, "get_delta_weight") and "base_layer" in children(module)
 
 
-class MergedForward:
+class MergedForward(Versioned):
     """Stands in a LoRA layer's ``forward``. Where qatkit is not at work, as under ``disabled``, PEFT's own runs."""
+
+    kind = "merged forward"
 
     def __init__(self, layer: nn.Module, path: str) -> None:
         self.layer: Any = layer
@@ -26,7 +29,7 @@ class MergedForward:
 
     def __call__(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         layer = self.layer
-        mode = next((m for m in reversed(_get_current_function_mode_stack()) if isinstance(m, Interceptor)), None)
+        mode = next((m for m in reversed(function_modes()) if isinstance(m, Interceptor)), None)
         if mode is None or layer.disable_adapters or layer.merged:
             return type(layer).forward(layer, x, *args, **kwargs)
         active = [name for name in layer.active_adapters if name in layer.r]

@@ -3,11 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from qatkit.torch_internals import constant_result
 
 _ALIASES = {
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), "conv"),
@@ -26,8 +26,15 @@ _ALIASES = {
 _IN_PLACE = frozenset({"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__", "__setitem__"})
 _TAKES_INPLACE = frozenset({"relu", "relu6", "hardtanh", "silu", "hardswish", "hardsigmoid", "leaky_relu"})
 
+ARITHMETIC = frozenset({"add", "sub", "mul", "div", "pow"})
 RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 CELLS = frozenset({"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"})
+# The results of these hold the values of their first operand: all of them, or some.
+REARRANGES = frozenset({
+    "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "t", "T", "movedim",
+    "contiguous", "clone", "dropout", "channel_shuffle", "pixel_shuffle", "pixel_unshuffle", "view_as", "reshape_as",
+})  # fmt: skip
+SELECTS = frozenset({"max_pool", "getitem", "chunk", "split", "narrow", "select", "unbind"})
 # These hand a tensor's values to Python.
 READS_VALUES = frozenset({"item", "bool", "float", "int", "tolist", "numpy", "array", "equal", "allclose"})
 # These take only a type or a shape from all their tensors but the first.
@@ -58,19 +65,16 @@ ROLES = {
 }
 WEIGHTED = frozenset(ROLES) | RECURRENT | CELLS
 
+ATTENTION = "scaled_dot_product_attention"
+ATTENTION_MASK = Argument(3, ("attn_mask",))
+
 
 def output_axis(kind: str) -> int:
     """Return the axis of a weighted op's weight that counts output channels."""
     return int(kind in ("conv_transpose", "matmul", "addmm"))
 
 
-def _constant(function: Function) -> Function:
-    """Do what ``torch.compiler.assume_constant_result`` does, without the seconds that importing Dynamo takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@_constant
+@constant_result
 def kind_of(func: Any) -> str:
     """Return one name for all the spellings of an op: ``torch.add``, ``+`` and ``add_`` are all ``"add"``."""
     name = getattr(func, "__name__", "")
@@ -80,7 +84,7 @@ def kind_of(func: Any) -> str:
     return _ALIASES.get(name, name)
 
 
-@_constant
+@constant_result
 def _works_in_place(func: Any) -> bool:
     name = getattr(func, "__name__", "")
     return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
@@ -140,6 +144,14 @@ class Call:
         else:
             given = [name for name in argument.names if name in self.kwargs]
             self.kwargs[(given or argument.names)[0]] = value
+
+    def run_on(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        """Run a weighted op on other operands."""
+        other = Call(self.func, self.kind, self.args, self.kwargs)
+        for role, value in zip(ROLES[self.kind], (x, weight, bias), strict=True):
+            if role is not None:
+                other.set(role, value)
+        return other.run()
 
     def operands(self) -> list[Tensor]:
         return operands_of(self.args, self.kwargs)

@@ -56,6 +56,7 @@ class Node:
         inputs: the tensor operands, in order.
         weights: the operands that are weights, in the places where this kind of op takes them.
         data: the index in ``inputs`` of what a weighted op multiplies its weight by.
+        mask: the operand that says which scores attention leaves out.
         options: the few other arguments that passes ask about.
         attributes: what passes have noted about it.
     """
@@ -70,6 +71,7 @@ class Node:
     position: int = 0
     data: int = 0
     bias: Value | None = None
+    mask: Value | None = None
     options: dict[str, Any] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
 
@@ -80,3 +82,9 @@ class Node:
     @property
     def kind(self) -> str:
         return self.site.kind
+
+    @property
+    def activations(self) -> list[int]:
+        """The indices of the operands that a quantizer could go on. A mask that the op is known to take is none."""
+        indices = [self.data] if self.weights else range(len(self.inputs))
+        return [i for i in indices if self.inputs[i].is_float_activation and self.inputs[i] is not self.mask]

@@ -6,33 +6,20 @@ known by its key: the labels of its operands (of its weight alone, for a weighte
 kind with the same labels. So an op that runs only in training or under some flag shifts no other op's key.
 """
 
-import contextlib
 import inspect
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from qatkit.plan import Scope
 from qatkit.recording.calls import WEIGHTED, Call, kind_of, operands_of, tensors_in
-from qatkit.sharding import is_spread
-
-
-def _check_padding_mask(*args: Any) -> None:
-    if not torch.compiler.is_dynamo_compiling():  # Dynamo can't trace the check's messages.
-        F._check_key_padding_mask(*args)  # type: ignore[attr-defined]
-
-
-# The same code, less the check that would hand the whole call back to the mode, so that its projections are seen.
-_open_attention = types.FunctionType(
-    F.multi_head_attention_forward.__code__,
-    {**vars(F), "has_torch_function": lambda _: False, "_check_key_padding_mask": _check_padding_mask},
-    argdefs=F.multi_head_attention_forward.__defaults__,
-)
+from qatkit.sharding import is_dtensor
+from qatkit.torch_internals import function_modes, has_forward_hooks, open_attention
 
 
 def lookup(root: nn.Module, path: str) -> Any:
@@ -88,7 +75,7 @@ class Frame:
 
 
 class Interceptor(TorchFunctionMode):
-    """Sees every op of one outermost call, and knows the frame that it runs in. Subclasses say what happens to it."""
+    """Sees every op of one outermost call, and knows the frame that it runs in. A recorder is one, and a runner."""
 
     def __init__(self, owner: Any, root: nn.Module) -> None:
         super().__init__()
@@ -99,22 +86,9 @@ class Interceptor(TorchFunctionMode):
         """Return the frame for a call of a module whose first argument has ``label`` in the current frame."""
         raise NotImplementedError
 
-    def run_op(self, frame: Frame, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run_op(self, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an op. There is no frame while code runs that is no part of the recorded model."""
         raise NotImplementedError
-
-    @contextlib.contextmanager
-    def outside_sites(self) -> Iterator[None]:
-        """From within a site, let this mode see the calls of code that is no part of the recorded model."""
-        frame, self.frame = self.frame, None
-        try:
-            with self:
-                yield
-        finally:
-            self.frame = frame
-
-    def run_outermost(self, forward: "ScopedForward", args: Any, kwargs: dict[str, Any]) -> Any:
-        with self:
-            return self.run_module(forward, args, kwargs)
 
     def run_module(self, forward: "ScopedForward", args: Any, kwargs: dict[str, Any]) -> Any:
         parent = self.frame
@@ -134,20 +108,19 @@ class Interceptor(TorchFunctionMode):
             # Dropout and its like return their input in eval and a new tensor in training; both keep its label.
             label = forward.path if forward.has_weights else given
             parent.mark(result, label)
-            if forward.module._forward_hooks and any(map(is_spread, tensors_in(result))):
+            if has_forward_hooks(forward.module) and any(map(is_dtensor, tensors_in(result))):
                 _mark_after_hooks(forward.module, parent, label)
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        frame = self.frame
+        frame, kind = self.frame, kind_of(func)
         if frame is None:
-            return func(*args, **kwargs)
+            return self.run_op(func, kind, args, kwargs)
         if func is F.multi_head_attention_forward:
             with self:
-                return _open_attention(*args, **kwargs)
-        kind = kind_of(func)
-        result = self.run_op(frame, func, kind, args, kwargs)
+                return open_attention(*args, **kwargs)
+        result = self.run_op(func, kind, args, kwargs)
         if isinstance(result, Tensor) or (isinstance(result, tuple | list) and not isinstance(result, torch.Size)):
             operands = operands_of(args, kwargs)
             frame.mark(result, frame.first_label(operands[1:] + operands[:1] if kind in WEIGHTED else operands))
@@ -164,15 +137,10 @@ def _mark_after_hooks(module: nn.Module, frame: Frame, label: str) -> None:
     handle = module.register_forward_hook(mark)
 
 
-class Owner(Protocol):
-    def intercept(self, module: nn.Module) -> Interceptor | None:
-        """Return the interceptor for an outermost call of ``module``, or None to run it untouched."""
-
-
 class ScopedForward:
     """Stands in a module's ``forward`` attribute. Unlike a hook it covers direct calls, and unwinds on any exit."""
 
-    def __init__(self, module: nn.Module, path: str, owner: Owner) -> None:
+    def __init__(self, module: nn.Module, path: str, owner: Any) -> None:
         self.module, self.path, self.owner = module, path, owner
         self.replaced: Callable[..., Any] | None = module.__dict__.get("forward")
         self.has_weights = next(module.parameters(), None) is not None
@@ -184,13 +152,15 @@ class ScopedForward:
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        for mode in reversed(_get_current_function_mode_stack()):
+        for mode in reversed(function_modes()):
             if isinstance(mode, Interceptor) and mode.owner is self.owner:
                 return mode.run_module(self, args, kwargs)
-        interceptor = self.owner.intercept(self.module)
-        if interceptor is None:
-            return self.original(*args, **kwargs)
-        return interceptor.run_outermost(self, args, kwargs)
+        return self.outermost(args, kwargs)
+
+    def outermost(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a call that no interceptor of the owner's sees yet. Here the owner is the interceptor."""
+        with self.owner:
+            return self.owner.run_module(self, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         # Libraries read a forward's signature, name and code to learn what it accepts.
@@ -208,12 +178,12 @@ def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
 
 
-def wrap(root: nn.Module, owner: Owner) -> None:
+def wrap(root: nn.Module, owner: Any, kind: type[ScopedForward] = ScopedForward) -> None:
     for path, module in root.named_modules():
-        module.__dict__["forward"] = ScopedForward(module, path, owner)
+        module.__dict__["forward"] = kind(module, path, owner)
 
 
-def unwrap(root: nn.Module, owner: Owner) -> None:
+def unwrap(root: nn.Module, owner: Any) -> None:
     for module in root.modules():
         forward = module.__dict__.get("forward")
         if isinstance(forward, ScopedForward) and forward.owner is owner:

@@ -1,15 +1,12 @@
 """Examples and batches as the arguments of a call."""
 
-import contextlib
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from qatkit.errors import QuantizationError
+from qatkit.errors import QuantizationError, explained
+from qatkit.torch_internals import tree_leaves, tree_map_only
 
 
 class Inputs(NamedTuple):
@@ -18,17 +15,22 @@ class Inputs(NamedTuple):
 
     def map(self, function: Any) -> "Inputs":
         """Return the inputs with ``function`` applied to each tensor."""
-        return Inputs(*pytree.tree_map_only(Tensor, function, (self.args, self.kwargs)))
+        return Inputs(*tree_map_only(Tensor, function, (self.args, self.kwargs)))
 
     def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
 
     def copied(self) -> "Inputs":
         """Return inputs that the model may overwrite, no two of them the same tensor."""
         return self.map(lambda tensor: tensor.detach().clone())
 
-    def call(self, model: nn.Module) -> Any:
+    def call(self, model: Any) -> Any:
         return model(*self.args, **self.kwargs)
+
+    def run(self, model: Any, failure: str = "the model rejected example_inputs", advice: str | None = None) -> Any:
+        """Call ``model`` on a copy, and report its own errors under ``failure``."""
+        with explained(failure, advice=advice):
+            return self.copied().call(model)
 
     def describe(self) -> dict[str, Any]:
         """Return what ``from_batch`` needs to know of an example."""
@@ -89,24 +91,3 @@ def check_batches(batches: Any) -> Iterable[Any]:
             f"batches must be an iterable of batches, not a {type(batches).__name__}; pass [batch] for a single one"
         )
     return batches
-
-
-def device_of(model: nn.Module) -> torch.device:
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    return next((tensor.device for tensor in tensors), torch.device("cpu"))
-
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Run in eval mode without gradients, then give every module its mode back and restore the random state."""
-    modes = [(module, module.training) for module in model.modules()]
-    device = device_of(model)
-    accelerators = [] if device.type in ("cpu", "meta") else [device]
-    with torch.no_grad(), torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
-        try:
-            model.eval()
-            yield
-        finally:
-            model.train(modes[0][1])  # Some models drop their eval caches here.
-            for module, training in modes:
-                module.training = training

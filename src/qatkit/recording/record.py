@@ -1,30 +1,37 @@
 """Record one eager run of a model into a dataflow graph."""
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qatkit.errors import QuantizationError, first_line
 from qatkit.nn.absmax import AbsMaxQuantizer
 from qatkit.plan import Scope, Site
-from qatkit.quantizers.quantizer import recheck_ranges
 from qatkit.recording.adapters import merge_adapters
-from qatkit.recording.calls import READS_FIRST, READS_VALUES, ROLES, Call, operands_of, tensors_in
+from qatkit.recording.calls import (
+    ATTENTION,
+    ATTENTION_MASK,
+    READS_FIRST,
+    READS_VALUES,
+    ROLES,
+    Call,
+    operands_of,
+    tensors_in,
+)
 from qatkit.recording.dataflow import Node, Origin, Value
 from qatkit.recording.frames import Frame, Interceptor, ScopedForward, unwrap, wrap
-from qatkit.recording.inputs import Inputs, evaluating
+from qatkit.recording.inputs import Inputs
+from qatkit.snapshots import evaluating
+from qatkit.torch_internals import base, tensor_tables
 
 _MASKED = -9984.0  # -1e4, as bfloat16 rounds it.
 # These take only a type or a shape from their tensors.
 _READS_NOTHING = frozenset({"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full"})
 
 
-class Recording(Interceptor):
+class Recorder(Interceptor):
     """Builds the nodes and scopes of one run."""
 
     def __init__(self, root: nn.Module) -> None:
@@ -34,9 +41,6 @@ class Recording(Interceptor):
         self.values = WeakIdKeyDictionary()
         self.stored = {id(tensor): path for path, tensor in reversed([*root.named_parameters(), *root.named_buffers()])}
         self.uses: Counter[Any] = Counter()
-
-    def intercept(self, module: nn.Module) -> Interceptor:
-        return self
 
     def open_frame(self, forward: ScopedForward, label: str) -> Frame:
         use = self.uses[forward.path]
@@ -81,14 +85,16 @@ class Recording(Interceptor):
         """Label the stored matrices among ``operands``, and have later runs do so when they enter the module."""
         for tensor in operands:
             if id(tensor) in self.stored and tensor.dim() > 1:
-                own = (*frame.module._parameters.items(), *frame.module._buffers.items())
+                own = (item for table in tensor_tables(frame.module) for item in table.items())
                 read = next((name for name, held in own if held is tensor), f"/{self.stored[id(tensor)]}")
                 if read not in frame.scope.reads and not frame.label(tensor).startswith("<"):
                     frame.scope.reads.append(read)
                     frame.mark(tensor, read)
 
-    def run_op(self, frame: Frame, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        call = Call(func, kind, args, kwargs)
+    def run_op(self, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        call, frame = Call(func, kind, args, kwargs), self.frame
+        if frame is None:
+            return call.run()
         operands = call.operands()
         self._label_weights(frame, operands)
         key = frame.op_key(call)
@@ -105,8 +111,8 @@ class Recording(Interceptor):
         read = [] if kind in _READS_NOTHING else inputs[:1] if kind in READS_FIRST else inputs
         self._add(node, read, results)
         written = call.is_in_place() and node.outputs and node.outputs[0].origin == "activation"
-        if written and results[0]._base is not None:
-            self.value(results[0]._base).origin = "activation"
+        if written and (whole := base(results[0])) is not None:
+            self.value(whole).origin = "activation"
         return result
 
     def _add(self, node: Node, read: list[Value], results: list[Tensor]) -> None:
@@ -146,6 +152,8 @@ class Recording(Interceptor):
             node.options["groups"] = call.option(6, "groups", 1)
         elif kind in ("add", "addmm"):
             node.options["scaled"] = call.kwargs.get("alpha", 1) != 1 or call.kwargs.get("beta", 1) != 1
+        elif kind == ATTENTION and (mask := call.get(ATTENTION_MASK)) is not None:
+            node.mask = self.value(mask)
         elif kind == "pad":
             node.options["value"] = call.option(3, "value")
         elif kind == "interpolate":
@@ -166,31 +174,15 @@ def _is_mask(value: Any) -> bool:
     return isinstance(value, int | float) and value <= _MASKED
 
 
-@contextlib.contextmanager
-def keeping_buffers(model: nn.Module) -> Iterator[None]:
-    """Undo what a forward does to the model's buffers, even in eval."""
-    before = [(module, dict(module._buffers)) for module in model.modules()]
-    copies = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    try:
-        yield
-    finally:
-        for module, buffers in before:
-            module._buffers.update(buffers)
-        for buffer, copy in copies:
-            if buffer.shape == copy.shape and not buffer.is_meta and not torch.equal(buffer, copy):
-                buffer.copy_(copy)
-        recheck_ranges(model)
-
-
-def record(model: nn.Module, example: Inputs) -> Recording:
+def record(model: nn.Module, example: Inputs) -> Recorder:
     """Run ``model`` once in eval mode, which is the form that gets deployed, and leave it as it was."""
-    recording, example = Recording(model), example.copied()
+    recording, example = Recorder(model), example.copied()
     for index, tensor in enumerate(example.tensors()):
         recording.start(tensor, f"input{index}", "activation")
     adapters = merge_adapters(model)
     try:
         wrap(model, recording)
-        with evaluating(model), keeping_buffers(model):
+        with evaluating(model):
             result = example.call(model)
     except Exception as error:
         raise QuantizationError(

@@ -4,14 +4,13 @@ import glob
 from typing import Any, NamedTuple
 
 from qatkit.errors import QuantizationError
-from qatkit.formats.format import Format
+from qatkit.formats.format import Format, type_of
 from qatkit.passes.recipe import Rule
 from qatkit.plan import Site, module_of
 from qatkit.report.findings import LayerReport, decibels, format_decibels
 from qatkit.run.engine import Engine
 from qatkit.targets import target_named
-from qatkit.tuning.damage import damage, rule_address, switched_off
-from qatkit.tuning.sensitivity import Probe
+from qatkit.tuning.sensitivity import Probe, damage, rule_address, switched_off
 
 _MOST_RULES = 3
 _ENOUGH_SHARE = 0.6
@@ -67,17 +66,16 @@ def _blamed(engine: Engine, probe: Probe, suspect: Suspect) -> dict[str, list[st
 def _finer(format: Format, side: str) -> Format | None:
     if format.bits < 7:  # Some targets narrow 8-bit weights to 7 themselves.
         return Format(bits=8, block_size=format.block_size)
-    return Format(bits=8) if side == "weight" and format.granularity == "tensor" and format.type == "int" else None
+    return (
+        Format(bits=8) if side == "weight" and format.granularity == "tensor" and type_of(format).is_integer else None
+    )
 
 
 def _rule(engine: Engine, site: Site, blamed: dict[str, list[str]]) -> Rule:
     module = module_of(site.name.rpartition(":")[0], dict(engine.root.named_modules()))
     weight = next((name for name in site.weights if name in dict(engine.root.named_parameters())), None)
     pattern = glob.escape(rule_address(module, weight))
-    formats: dict[str, Any] = {
-        side: None if engine.quantizers[names[0]]._opaque else _finer(engine.quantizers[names[0]].format, side)
-        for side, names in blamed.items()
-    }
+    formats: dict[str, Any] = {side: _finer(engine.quantizers[names[0]].format, side) for side, names in blamed.items()}
     try:
         target_named(engine.plan.target).formats(formats.get("weight"), formats.get("activation"), site.name)
     except QuantizationError:

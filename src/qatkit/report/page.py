@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tomli_w
 
 from qatkit.formats.format import Format
-from qatkit.passes import recipe_file, toml_data
+from qatkit.passes import recipe_file
 from qatkit.passes.recipe import ROLES, Rule
 from qatkit.plan import Plan
 from qatkit.printing import printable
@@ -56,7 +56,7 @@ def _python(value: Any) -> str:
 def _toml(rules: tuple[Rule, ...], recipe: Any) -> str:
     """Return a whole recipe file if the recipe has a name, or else the tables to append to the user's."""
     head = [tomli_w.dumps({"version": recipe_file.VERSION, "base": recipe})] if isinstance(recipe, str) else []
-    tables = (tomli_w.dumps(toml_data.encode(rule)).replace("\n\n[", "\n[rules.") for rule in rules)
+    tables = (tomli_w.dumps(recipe_file.encode(rule)).replace("\n\n[", "\n[rules.") for rule in rules)
     return "\n".join([*head, *(f"[[rules]]\n{table}" for table in tables)])
 
 

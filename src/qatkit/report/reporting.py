@@ -1,6 +1,5 @@
 """``report``: measure a prepared model layer by layer."""
 
-import itertools
 import math
 import os
 from collections.abc import Iterable
@@ -9,23 +8,20 @@ from typing import Any
 from torch import nn
 
 from qatkit import files
-from qatkit.errors import QuantizationError
 from qatkit.plan import DISABLED, UNREACHED
 from qatkit.progress import is_first_process, track
-from qatkit.recording.inputs import Inputs, check_batches, evaluating
-from qatkit.recording.record import keeping_buffers
+from qatkit.recording.inputs import Inputs
 from qatkit.report import page
 from qatkit.report.advice import Suspect, advise
 from qatkit.report.findings import LayerReport, Report, decibels
 from qatkit.report.tensors import tally_tensors
 from qatkit.run.engine import Engine, engine_of
-from qatkit.sharding import gathered_copy, is_sharded
-from qatkit.tuning.batches import inputs_of
-from qatkit.tuning.damage import damage, shares
-from qatkit.tuning.sensitivity import Probe
+from qatkit.sharding import is_sharded
+from qatkit.snapshots import copy_model, evaluating
+from qatkit.tuning.batches import first_batches
+from qatkit.tuning.sensitivity import WORST, Probe, damage, shares
 
 _MOST_BATCHES = 8
-_WORST = 1e6  # Stands for an infinite damage in the shares.
 
 
 def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str] | None = None) -> Report:
@@ -40,11 +36,9 @@ def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str
     """
     engine, target = engine_of(model), None if path is None else files.destination(path)
     if is_sharded(engine.root):
-        engine = engine_of(gathered_copy(engine.root))
-    data = [x.copied() for x in itertools.islice(inputs_of(engine, check_batches(batches)), _MOST_BATCHES)]
-    if not data:
-        raise QuantizationError("report needs batches, but there were none (a generator can be read only once)")
-    with evaluating(engine.root), keeping_buffers(engine.root):
+        engine = engine_of(copy_model(engine.root))
+    data = first_batches(engine, batches, _MOST_BATCHES, "report")
+    with evaluating(engine.root):
         probe = Probe(engine, data)
         probe.require_signal()
         error = probe.total_error(engine)
@@ -69,7 +63,7 @@ def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str
 def _ranked(engine: Engine, probe: Probe, data: list[Inputs]) -> list[Suspect]:
     tallies, layers = tally_tensors(engine, data), shares(engine)
     damages = [damage(engine, probe, site, own) for site, own in track(layers, "Measuring layers")]
-    squares = [min(error, _WORST) ** 2 for error in damages]
+    squares = [min(error, WORST) ** 2 for error in damages]
     total, suspects = math.fsum(squares) or 1, []
     for (site, own), error, square in zip(layers, damages, squares, strict=True):
         tensors = tuple(tallies[n].report(engine.quantizers[n], role) for n, role in own.items() if n in tallies)

@@ -2,23 +2,24 @@
 
 import math
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from qatkit.formats.format import Format
+from qatkit.formats.format import Format, type_of
+from qatkit.formats.types import SMALLEST_SCALE
 from qatkit.kernels import Grid, reference
 from qatkit.plan import Site
 from qatkit.quantizers.histogram import Histogram
-from qatkit.quantizers.quantizer import Quantizer
+from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.calls import Call
 from qatkit.recording.inputs import Inputs
 from qatkit.report.findings import TensorReport, decibels
 from qatkit.run import folding
 from qatkit.run.engine import Engine
-from qatkit.run.simulation import Clip, OnGrid, Write
-from qatkit.tuning.batches import FloatRun, run_batch
+from qatkit.run.observing import Observe
+from qatkit.run.runner import FLOAT, OnGrid
+from qatkit.tuning.batches import run_batches
 
 _BINS = 64
 
@@ -32,19 +33,20 @@ class Tally:
         self.unit, self.range = "value", (0.0, 0.0)
 
     def add(self, quantizer: Quantizer, x: Tensor) -> None:
-        if quantizer._opaque or not quantizer.enabled or not x.numel():
+        if not quantizer.rounds or not x.numel():
             return
         x = torch.atleast_1d(x.detach().float())
-        grid = quantizer._grid(x)
-        values = quantizer._quantize(x, grid)
-        grid = grid.map(lambda scales: quantizer._groups.spread(scales, x.shape))
+        grid = quantizer.grid(x)
+        values = quantizer.quantize(x, grid)
+        grid = grid.map(lambda scales: quantizer.groups.expand(scales, x.shape))
+        grid = grid._replace(scale=grid.output_step.clamp_min(SMALLEST_SCALE))
         low, high = reference.code_limits(grid)
         steps, finite = x / grid.scale, x.isfinite()
         self.signal += float(torch.where(finite, x, 0).square().sum())
         self.noise += float(torch.where(finite, values - x, 0).square().sum())
         self.clipped += float(((steps < low - 0.5) | (steps > high + 0.5)).sum())
         self.count += x.numel()
-        if quantizer.format.granularity == "tensor" and not (quantizer._follows and quantizer._role == "activation"):
+        if quantizer.format.granularity == "tensor" and not (quantizer.dynamic and quantizer.role == "activation"):
             self.range = float(low * grid.scale), float(high * grid.scale)
             self.histogram.add(x)
         else:
@@ -72,33 +74,23 @@ class Tally:
 
 
 def _in_words(format: Format) -> str:
-    kind = "FP8" if format.type != "int" else f"{'int' if format.symmetric else 'uint'}{format.bits}"
+    kind = type_of(format).label(format.bits, bool(format.symmetric))
     return f"{kind} per {format.granularity}" + (f" of {format.block_size}" if format.block_size else "")
 
 
-class _Watching(FloatRun):
-    def __init__(self, engine: Engine, tallies: dict[str, Tally]) -> None:
-        super().__init__(engine)
-        self.tallies = tallies
-
-    def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
-        result = super().activation(name, x, clip, write)
-        if self.is_new(name, result.values):
-            self.tallies[name].add(self.engine.quantizers[name], result.values)
-        return result
-
-    def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
-        for name, weight in zip(site.weights, call.weights(), strict=True):
-            if name and name not in self.tallies:
-                quantizer = self.engine.quantizers[name]
-                self.tallies[name].add(quantizer, folding.as_quantized(self.root, site, quantizer, weight))
-        return call.run()
-
-
 def tally_tensors(engine: Engine, batches: list[Inputs]) -> dict[str, Tally]:
-    """Return a tally for each quantizer that the batches reach. Those of Paddle's passes have no grid to show."""
+    """Return a tally for each quantizer that the batches reach."""
     tallies: dict[str, Tally] = defaultdict(Tally)
-    with engine.running(lambda e, _: _Watching(e, tallies)):
-        for index, inputs in enumerate(batches):
-            run_batch(engine.root, inputs.copied(), index)
+
+    def activation(quantizer: Quantizer, result: OnGrid, clip: Clip) -> None:
+        tallies[quantizer.name].add(quantizer, result.values)
+
+    def weights(site: Site, call: Call, input_grid: Grid | None) -> None:
+        for name, weight in zip(site.weights, call.weights(), strict=False):
+            if name and name not in tallies:
+                quantizer = engine.quantizers[name]
+                weight = weight if quantizer.transform is None else quantizer.transform(weight, False)
+                tallies[name].add(quantizer, folding.as_quantized(engine.root, site, quantizer, weight))
+
+    run_batches(engine, Observe(FLOAT, activation, weights), batches)
     return {name: tally for name, tally in tallies.items() if tally.count}

@@ -9,11 +9,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from qatkit.collectives import is_distributed
 from qatkit.recording.calls import tensors_in
-from qatkit.torch_internals import in_function_forward
+from qatkit.torch_internals import after_backward, backward_keeps_graph, in_function_forward
 
 
 class _Ticket:
@@ -23,7 +21,7 @@ class _Ticket:
         self.clock = clock
 
     def __call__(self, gradients: Any) -> None:
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not backward_keeps_graph():
             self.clock.waiting.discard(self)
         self.clock.backward_began()
 
@@ -36,9 +34,6 @@ class StepClock:
         self.waiting: weakref.WeakSet[_Ticket] = weakref.WeakSet()
         self.issued = 0
         self.forget()
-
-    def __reduce__(self) -> Any:
-        return StepClock, (self.advance,)
 
     def forward_began(self) -> None:
         # A graph that was kept, or dropped without a backward, must not hold the ranges still for ever: once graphs
@@ -63,7 +58,7 @@ class StepClock:
 
     def backward_began(self) -> None:
         self.differentiated = self.gathered
-        torch.autograd.Variable._execution_engine.queue_callback(self._backward_ended)
+        after_backward(self._backward_ended)
 
     def compiled_forward(self) -> None:
         """Note a compiled forward. It needs no ticket, as its graph keeps the grids that it used."""

@@ -4,39 +4,27 @@ Ranges that start on the first batch, statistics and the step count would each b
 stay in Python, behind two operators that the compiler can't see into and that find their engine by a number.
 """
 
-import itertools
-import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qatkit.kernels import Grid
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.torch_internals import in_backward
-
-if TYPE_CHECKING:
-    from qatkit.run.engine import Engine
-
-_engines: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
-_numbers = itertools.count()
-
-
-def register(engine: "Engine") -> int:
-    number = next(_numbers)
-    _engines[number] = engine
-    return number
+from qatkit.run.engine import ENGINES, Engine
+from qatkit.torch_internals import in_backward, tree_flatten, tree_unflatten
 
 
 @torch.library.custom_op("qatkit::current_grid", mutates_args=())
 def _current_grid(
     x: Tensor, engine: int, name: str, shape: list[int], training: bool, observes: bool, clip: list[float] | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    quantizer = _engines[engine].quantizers[name]
-    if training and observes and quantizer._role == "activation" and not in_backward():
-        quantizer._observe(x, None if clip is None else (clip[0], clip[1]))
-    quantizer._ensure_range(x, may_start=training)
-    return quantizer._range.clone(), quantizer._step.clone(), quantizer._zero.float()
+    quantizer = ENGINES[engine].quantizers[name]
+    if training and observes and quantizer.role == "activation" and not in_backward():
+        quantizer.observe(x, None if clip is None else (clip[0], clip[1]))
+    quantizer.require_range(x, may_start=training)
+    kept = quantizer.range()
+    return kept.ends.clone(), kept.scale.clone(), kept.zero_point.float()
 
 
 @_current_grid.register_fake
@@ -45,19 +33,19 @@ def _(x: Tensor, engine: int, name: str, shape: list[int], *_: Any) -> tuple[Ten
 
 
 def grid_of(
-    engine: "Engine", quantizer: Quantizer, x: Tensor, training: bool, clip: Any = None, *, observes: bool = True
+    engine: Engine, quantizer: Quantizer, x: Tensor, training: bool, clip: Any = None, *, observes: bool = True
 ) -> Grid:
     """Return a quantizer's grid, as a training forward also observes ``x``."""
-    if quantizer._follows:
-        return quantizer._own_grid(x)
-    shape = list(quantizer._groups.shape(quantizer._size))
+    if not quantizer.keeps_range:
+        return quantizer.next_grid(x, training)
+    shape = list(quantizer.groups.shape(quantizer.size))
     state = _current_grid(x.detach(), engine.number, quantizer.name, shape, training, observes, clip and list(clip))
-    return quantizer._grid_from(*state)
+    return quantizer.stored_grid(state)
 
 
 @torch.library.custom_op("qatkit::tell_clock", mutates_args=())
 def _tell_clock(x: Tensor, engine: int, event: str) -> Tensor:
-    getattr(_engines[engine].clock, event)()
+    getattr(ENGINES[engine].clock, event)()
     return x.clone()
 
 
@@ -68,11 +56,11 @@ _tell_clock.register_autograd(
 )
 
 
-def ending_step(engine: "Engine", result: Any) -> Any:
+def ending_step(engine: Engine, result: Any) -> Any:
     """Return a training forward's ``result`` with its tensors tied to the step clock."""
-    leaves, structure = torch.utils._pytree.tree_flatten(result)
+    leaves, structure = tree_flatten(result)
     floats = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
     tied = [i for i in floats if leaves[i].requires_grad]
     for i in tied or floats[:1]:
         leaves[i] = _tell_clock(leaves[i], engine.number, "compiled_forward" if tied else "compiled_forward_alone")
-    return torch.utils._pytree.tree_unflatten(leaves, structure)
+    return tree_unflatten(leaves, structure)

@@ -32,7 +32,7 @@ def affine_of(root: nn.Module, fold: Fold) -> Affine:
 
 def as_quantized(root: nn.Module, site: Site, quantizer: Quantizer, weight: Tensor) -> Tensor:
     """Return a weight as its quantizer gets it: times the batch norm's gain, unless that goes into the scales."""
-    if site.fold is None or quantizer._commutes_with_fold:
+    if site.fold is None or quantizer.commutes_with_fold:
         return weight
     return weight * per_channel(affine_of(root, site.fold).gain, weight, site.axis)
 

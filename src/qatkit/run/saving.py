@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qatkit.kernels import Codes, Grid
 from qatkit.recording.calls import Call
-from qatkit.torch_internals import saved_tensor_hooks
+from qatkit.torch_internals import allows_saved_tensor_hooks, saved_tensor_hooks, storage_id, version
 
 
 class _Coded(NamedTuple):
@@ -27,19 +27,19 @@ class _Coded(NamedTuple):
 
 def run_saving_codes(call: Call, operands: list[tuple[Tensor, Codes | None]]) -> Any:
     coded = {
-        values.untyped_storage()._cdata: (values.storage_offset(), codes)
+        storage_id(values): (values.storage_offset(), codes)
         for values, codes in operands
         if codes is not None and codes.data is not None
     }
-    if not coded or not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+    if not coded or not allows_saved_tensor_hooks():
         return call.run()
     keep, fetch = saved_tensor_hooks() or (None, None)
 
     def pack(tensor: Tensor) -> Any:
-        offset, codes = coded.get(tensor.untyped_storage()._cdata if type(tensor) is Tensor else 0, (0, None))
+        offset, codes = coded.get(storage_id(tensor) if type(tensor) is Tensor else 0, (0, None))
         data = None if codes is None else codes.data
         if codes is None or data is None or tensor.numel() != data.numel():
-            return (tensor, tensor._version) if keep is None else keep(tensor)
+            return (tensor, version(tensor)) if keep is None else keep(tensor)
         view = tensor.shape, tensor.stride(), tensor.storage_offset() - offset
         kept = data if keep is None else keep(data)
         return _Coded(kept, codes.grid, codes.dtype, codes.backend, (data.shape, data.stride()), view)
@@ -59,8 +59,8 @@ def run_saving_codes(call: Call, operands: list[tuple[Tensor, Codes | None]]) ->
         coded.clear()  # The graph holds on to ``pack``, and must not hold the codes through it.
 
 
-def _unchanged(tensor: Tensor, version: int) -> Tensor:
+def _unchanged(tensor: Tensor, saved: int) -> Tensor:
     """Make the check that autograd skips for a tensor that went through hooks."""
-    if tensor._version != version:
+    if version(tensor) != saved:
         raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
     return tensor

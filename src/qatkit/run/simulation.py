@@ -1,278 +1,219 @@
 """What a site computes in training and evaluation: the deployed model's arithmetic, in floats, with gradients."""
 
-import math
-import weakref
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from qatkit import kernels
+from qatkit.collectives import is_distributed
 from qatkit.kernels import Codes, Grid
 from qatkit.plan import Site
-from qatkit.quantizers.quantizer import Quantizer
-from qatkit.quantizers.shards import Spread, on_parts
+from qatkit.quantizers.advance import put_back_statistics, statistics_of
+from qatkit.quantizers.quantizer import Clip, Quantizer
+from qatkit.quantizers.shards import on_parts
 from qatkit.recording.calls import ROLES, Argument, Call
-from qatkit.recording.frames import ScopedForward, lookup
-from qatkit.run import compiled, folding, opaque, parallel
+from qatkit.recording.frames import lookup
+from qatkit.run import compiled, folding, parallel
+from qatkit.run.runner import FLOAT, Grids, Handler, OnGrid, Runner, Write, clamp
 from qatkit.run.saving import run_saving_codes
-from qatkit.run.stepping import Stepping
-from qatkit.run.weights import SimulatedWeight, simulate_bias, simulate_weight
-from qatkit.sharding import is_spread
-from qatkit.torch_internals import saved_tensor_hooks
-
-if TYPE_CHECKING:
-    from qatkit.run.engine import Engine
-
-Clip = tuple[float, float] | None
-Write = Literal["never", "may", "must"]
-
-# Autograd does not save the results of these, so the quantizer after them can overwrite them.
-_UNSAVED_RESULT = frozenset({"conv", "conv_transpose", "batch_norm", "add", "cat", "avg_pool", "mean"})
+from qatkit.run.weights import multiply_codes, simulate_bias, simulate_weight
+from qatkit.sharding import is_dtensor
+from qatkit.torch_internals import base, saved_tensor_hooks, version
 
 
-class OnGrid(NamedTuple):
-    """A quantized tensor and its grid; no grid if it was left in float."""
+class _Earlier(NamedTuple):
+    """What a quantizer made of a tensor earlier in this run. ``values`` is None where that is the tensor itself."""
 
-    values: Tensor
+    values: Tensor | None
+    version: int
     grid: Grid | None
     codes: Codes | None = None
 
 
-class _Known(NamedTuple):
-    """What a quantizer made of a tensor earlier in this run. ``values`` is None where that is the tensor itself."""
-
-    watcher: Any
-    conditions: tuple[Any, ...]
-    values: Tensor | None
-    version: int
-    grid: Grid | None
-    codes: Codes | None
+def _conditions(quantizer: Quantizer) -> tuple[Any, ...]:
+    """Return what must be the same for a result to be used again."""
+    # A checkpoint's rerun knows nothing of what happened outside it, and has to save the same tensors.
+    return quantizer.name, torch.is_grad_enabled(), saved_tensor_hooks()
 
 
-class Simulation(Stepping):
-    """Fake-quantizes at every site. Subclasses change what happens to an ``activation`` or in a ``weighted`` op."""
+def _earlier(run: Runner, quantizer: Quantizer, x: Tensor) -> _Earlier | None:
+    return None if torch.compiler.is_compiling() else run.recall(x, _conditions(quantizer))
 
-    shares_opaque_results = True
 
-    def __init__(self, engine: "Engine", training: bool) -> None:
-        super().__init__(engine, training)
-        self.trusts_producers = training  # Otherwise every input is quantized again, as the file does.
-        self.known: dict[int, _Known] = {}
+@dataclass
+class Simulate(Handler):
+    """Fake-quantizes at every site.
 
-    @property
-    def delayed(self) -> bool:
-        return self.training and self.engine.delaying
+    Attributes:
+        float_weights: the quantizers whose weights stay as they are.
+    """
 
-    def run_outermost(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
-        try:
-            return super().run_outermost(forward, args, kwargs)
-        finally:
-            self.known.clear()
+    sites: Collection[str] | None = None
+    float_weights: Collection[str] = ()
+    requantizes: bool = True  # As the file does.
 
-    def run_site(self, site: Site, call: Call) -> Any:
-        in_place = call.is_in_place()
-        grids: dict[int, Grid | None] = {}
+    def forward(self, run: Runner, call: Callable[[], Any]) -> Any:
+        return _step(run, call)
 
-        def quantize_input(index: int, x: Tensor) -> Tensor:
-            if index not in site.inputs:
-                return x
-            name, overwritten = site.inputs[index], in_place and not index
-            if self.engine.quantizers[name]._opaque:
-                return opaque.on_input(self, name, x, overwritten)
-            if name in self.engine.produced and self.trusts_producers:
-                grids[index] = self._grid_upstream(self.engine.quantizers[name], x)
-                return x
-            result = self.activation(name, x, write="must" if overwritten else "never")
-            grids[index] = result.grid
-            return result.values
-
-        if site.inputs:
-            call.map_operands(quantize_input)
-        if site.output is None:
-            result = self.compute(site, call, grids)
-        else:
-            result = self._with_output(site, site.output, call, grids)
-        return opaque.on_results(self, site, result, in_place) if site.observers else result
-
-    def _grid_upstream(self, quantizer: Quantizer, x: Tensor) -> Grid | None:
-        """Return the grid that an earlier site put ``x`` on. Dropout may have scaled it since, so it stays as is."""
-        if not (self.training and quantizer.enabled) or self.delayed:
+    def grid_upstream(self, run: Runner, quantizer: Quantizer, x: Tensor) -> Grid | None:
+        if not (run.training and quantizer.enabled) or run.engine.delaying:
             return None
-        if self.compiled:
-            return compiled.grid_of(self.engine, quantizer, x, True, observes=False)
-        known = self.known.get(id(x))
-        if known is not None and known.conditions[0] == quantizer.name:
-            return known.grid
+        if run.compiled:
+            return compiled.grid_of(run.engine, quantizer, x, True, observes=False)
+        if (earlier := _earlier(run, quantizer, x)) is not None:
+            return earlier.grid
         with torch.no_grad():
-            return quantizer._grid(x, may_start=True)
+            return quantizer.next_grid(x, True)
 
-    def _with_output(self, site: Site, name: str, call: Call, grids: dict[int, Grid | None]) -> Tensor:
-        in_place, clip = call.is_in_place(), call.clip()
-        if clip is not None:
-            return self.activation(name, call.operands()[0], clip, "must" if in_place else "never").values
-        if call.kind in _UNSAVED_RESULT:
-            return self.activation(name, self.compute(site, call, grids), None, "must" if in_place else "may").values
-        if not in_place:
-            return self.activation(name, self.compute(site, call, grids)).values
-        target = call.operands()[0]
-        call.map_operands(lambda index, x: x if index else x.clone())
-        return target.copy_(self.activation(name, self.compute(site, call, grids)).values)
-
-    def opaque(self, quantizer: Quantizer, x: Tensor) -> Tensor:
-        """Call a quantizer that is a layer of its own, with its own updates."""
-        with self.outside_sites():
-            return quantizer(x)
-
-    def compute(self, site: Site, call: Call, grids: dict[int, Grid | None]) -> Any:
-        """Run the op on inputs that are quantized already."""
-        if any(site.weights) and self.engine.quantizers[site.weight]._opaque:
-            # Subclasses have to see the weight go through its quantizer.
-            return opaque.on_weight(self, site, call, may_multiply_codes=type(self) is Simulation)
-        if any(site.weights):
-            return self.weighted(site, call, next(iter(grids.values()), None))
-        if site.kind == "batch_norm" and self.engine.batch_norm_frozen:
-            call.set(Argument(5, ("training",)), False)
-        return call.run()
-
-    def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
-        """Clamp ``x`` to ``clip`` and quantize it. ``write`` says whether the result goes into x's own memory."""
-        quantizer = self.engine.quantizers[name]
-        conditions = self._conditions(name, x) if quantizer.enabled and not self.delayed else None
-        if conditions is not None:
-            known = self.known.get(id(x)) if clip is None else None
-            if known and known.conditions == (*conditions, x._version):
-                if known.values is None:
-                    return OnGrid(x, known.grid)
-                if write != "must" and known.values._version == known.version:
-                    return OnGrid(known.values, known.grid)
-        result = self.quantize(quantizer, x, clip, write)
-        if conditions is not None and result.grid is not None and not result.values.is_inference():
-            self._remember(result.values, conditions, None, result.grid, result.codes)
-            if result.values is not x and clip is None:
-                self._remember(x, conditions, result.values, result.grid)
+    def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
+        if torch.compiler.is_compiling() or not quantizer.enabled or (run.training and run.engine.delaying):
+            return _quantize(run, quantizer, x, clip, write)
+        conditions = _conditions(quantizer)
+        if clip is None and (earlier := run.recall(x, conditions)) is not None:
+            if earlier.values is None:
+                return OnGrid(x, earlier.grid)
+            if write != "must" and version(earlier.values) == earlier.version:
+                return OnGrid(earlier.values, earlier.grid)
+        y, grid, codes = result = _quantize(run, quantizer, x, clip, write)
+        if not y.is_inference():
+            run.remember(y, conditions, _Earlier(None, 0, grid, codes))
+            if y is not x and clip is None:
+                run.remember(x, conditions, _Earlier(y, version(y), grid))
         return result
 
-    def _conditions(self, name: str, x: Tensor) -> tuple[Any, ...] | None:
-        """Return what must be the same for a result to be used again, or None if that can't be told."""
-        if torch.compiler.is_compiling() or x.is_inference():
-            return None
-        # A checkpoint's rerun knows nothing of what happened outside it, and has to save the same tensors.
-        return name, torch.is_grad_enabled(), saved_tensor_hooks()
-
-    def _remember(
-        self,
-        x: Tensor,
-        conditions: tuple[Any, ...],
-        values: Tensor | None,
-        grid: Grid | None,
-        codes: Codes | None = None,
-    ) -> None:
-        key, known = id(x), self.known
-        watcher = weakref.ref(x, lambda _: known.pop(key, None))
-        version = 0 if values is None else values._version
-        known[key] = _Known(watcher, (*conditions, x._version), values, version, grid, codes)
-
-    def quantize(self, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
-        if not quantizer.enabled:
-            return OnGrid(clamp(x, clip, write), None)
-        if self.compiled:
-            return self._quantize_compiled(quantizer, x, clip, write)
-        observes = self.training and not self.rerun
-        if self.delayed:
-            x = clamp(x, clip, write)
-            if observes:
-                quantizer._observe(x)
-            return OnGrid(x, None)
-        first = clip is not None and not quantizer._has_range()
-        grid = quantizer._grid(clamp(x.detach(), clip, "never") if first else x, may_start=self.training)
-        inplace = write == "must" or (write == "may" and not x._is_view() and not grid.scale.requires_grad)
-        seen = quantizer._statistics() if observes and not quantizer._follows else None
-        codes = Codes() if torch.is_grad_enabled() and quantizer.name in self.engine.multiplied else None
-        if is_spread(x):
-            work = grid._replace(clip=clip)
-            y = on_parts(x, quantizer._groups, work, lambda _, part, own: kernels.fake_quantize(part, own, seen=seen))
-            return OnGrid(x.copy_(y) if write == "must" else y, grid)
-        work = grid if self.engine.mesh is None else parallel.averaged_over(self.engine.mesh, grid)
-        y = kernels.fake_quantize(x, work._replace(clip=clip), inplace=inplace, seen=seen, codes=codes)
-        return OnGrid(y, grid, codes)
-
-    def _quantize_compiled(self, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
-        grid = compiled.grid_of(self.engine, quantizer, x, self.training, clip)
-        if self.delayed:
-            # The result has to depend on the grid, or the compiler would drop the observation with it.
-            y = clamp(x, clip, "never") + (0 * grid.scale.detach()).to(x.dtype)
-            return OnGrid(x.copy_(y) if write == "must" else y, None)
-        return OnGrid(kernels.fake_quantize(x, grid._replace(clip=clip), inplace=write == "must"), grid)
-
-    def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
-        if self.delayed:
+    def compute(self, run: Runner, site: Site, call: Call, grids: Grids) -> Any:
+        if not any(site.weights):
+            if site.kind == "batch_norm" and run.engine.batch_norm_frozen:
+                call.set(Argument(5, ("training",)), False)
             return call.run()
-        if site.kind not in ROLES:
-            return self._recurrent(site, call)
-        roles, quantizer = ROLES[site.kind], self.engine.quantizers[site.weight]
-        if not quantizer.enabled:
-            return call.run()
-        if is_spread(stored := call.get(roles.weight)):
-            self.engine.mesh = stored.device_mesh
-            quantizer._spread = quantizer._spread or Spread(stored.device_mesh)
-        elif site.kind == "embedding" and quantizer._follows and quantizer._groups.axis is not None:
-            # Each row has scales of its own, so quantizing the rows that were looked up spares the rest of the table.
-            rows = call.run()
-            return quantizer._quantize_rows(rows.reshape(-1, rows.shape[-1])).view(rows.shape)
-        rounds_bias = site.integer_bias and input_grid is not None and self._bias_is_deployed(site)
-        needs_fold = site.fold is not None and (rounds_bias or not quantizer._commutes_with_fold)
-        affine = folding.affine_of(self.root, site.fold) if site.fold and needs_fold else None
-        weight = self._weight(quantizer, stored, site, affine)
-        call.set(roles.weight, weight.values)
-        if rounds_bias and input_grid is not None and roles.bias is not None:
-            step = weight.step * input_grid.scale.detach()
-            call.set(roles.bias, simulate_bias(call.get(roles.bias), step, affine, weight.values.dtype))
-        if self.compiled or not torch.is_grad_enabled():
-            return call.run()
-        x = call.get(roles.input)
-        known = self.known.get(id(x))
-        codes = known.codes if known and known.values is None and known.conditions[-1] == x._version else None
-        return run_saving_codes(call, [(x, codes), (weight.values, weight.codes)])
-
-    def _weight(
-        self, quantizer: Quantizer, weight: Tensor, site: Site, affine: folding.Affine | None
-    ) -> SimulatedWeight:
-        grid_of = partial(self._grid, quantizer)
-        return simulate_weight(quantizer, grid_of, weight, site.axis, affine, self.engine.plan.dampening)
-
-    def _grid(self, quantizer: Quantizer, x: Tensor) -> Grid:
-        return compiled.grid_of(self.engine, quantizer, x, self.training) if self.compiled else quantizer._grid(x)
-
-    def _bias_is_deployed(self, site: Site) -> bool:
-        """Whether the op's bias is the deployed one, which it is not while a batch norm uses the batch's statistics."""
-        return site.fold is None or self.engine.batch_norm_frozen or not lookup(self.root, site.fold.module).training
-
-    def _recurrent(self, site: Site, call: Call) -> Any:
-        pairs = [(weight, name) for weight, name in zip(call.weights(), site.weights, strict=True) if name]
-
-        def quantize_weight(index: int, operand: Tensor) -> Tensor:
-            for weight, name in pairs:
-                if weight is operand:
-                    return self.recurrent_weight(site, name, weight)
-            return operand
-
-        call.map_operands(quantize_weight)
+        if (run.training and run.engine.delaying) or site.weight in self.float_weights:
+            return FLOAT.compute(run, site, call, grids)
+        if site.kind in ROLES:
+            return _layer(run, site, call, next(iter(grids.values()), None))
+        replace_weights(run, site, call, lambda q, weight: simulate_weight(run, q, weight, site.axis).values)
         return call.run()
 
-    def recurrent_weight(self, site: Site, name: str, weight: Tensor) -> Tensor:
-        quantizer = self.engine.quantizers[name]
-        if not quantizer.enabled:
-            return weight
-        return self._weight(quantizer, weight, site, None).values
+
+SIMULATE = Simulate()
 
 
-def clamp(x: Tensor, clip: Clip, write: Write) -> Tensor:
-    """Do by itself the ReLU that a quantizer would have absorbed."""
-    if clip is None:
-        return x
-    if clip == (0.0, math.inf):
-        return F.relu(x, inplace=write == "must")
-    return F.hardtanh(x, *clip, inplace=write == "must")
+def _step(run: Runner, call: Callable[[], Any]) -> Any:
+    """Make an outermost call, with the step clock, what ranks must agree on, and the cleaning up after a failure."""
+    engine, clock = run.engine, run.engine.clock
+    if run.compiled:
+        return compiled.ending_step(engine, call()) if run.training else call()
+    steps = run.training and not run.rerun
+    if steps:
+        clock.forward_began()
+    elif run.training:
+        clock.backward_began()
+    if is_distributed() and not run.rerun and not torch.compiler.is_compiling():
+        parallel.start_learned_weights(engine)
+        run.extremes = parallel.weight_extremes(engine)
+    earlier = statistics_of(engine.activations()) if steps and clock.gathered else None
+    try:
+        result = call()
+    except BaseException:
+        if steps:
+            put_back_statistics(engine.activations(), earlier)
+        raise
+    if steps:
+        clock.forward_ended(result)
+    return result
+
+
+def _quantize(run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
+    if quantizer.transform is not None:
+        x = run.transformed(quantizer, x, write)
+    if not quantizer.rounds:
+        return OnGrid(clamp(x, clip, write))
+    engine, delayed = run.engine, run.training and run.engine.delaying
+    if run.compiled:
+        grid = compiled.grid_of(engine, quantizer, x, run.training, clip)
+        if delayed:  # The result has to depend on the grid, or the compiler would drop the observation with it.
+            y = clamp(x, clip, "never") + (0 * grid.scale.detach()).to(x.dtype)
+            return OnGrid(x.copy_(y) if write == "must" else y)
+        return OnGrid(quantizer.groups.fake_quantize(x, grid._replace(clip=clip), inplace=write == "must"), grid)
+    observes = run.training and not run.rerun
+    if delayed:
+        x = clamp(x, clip, write)
+        if observes:
+            quantizer.observe(x)
+        return OnGrid(x)
+    first = clip is not None and not quantizer.has_range()
+    grid = quantizer.next_grid(clamp(x.detach(), clip, "never") if first else x, run.training)
+    seen = quantizer.statistics() if observes and quantizer.keeps_range else None
+    work = grid if clip is None else grid._replace(clip=clip)
+    if is_dtensor(x):
+        y = on_parts(x, quantizer.groups, work, lambda _, part, own: kernels.fake_quantize(part, own, seen=seen))
+        return OnGrid(x.copy_(y) if write == "must" else y, grid)
+    if engine.meshes:
+        work = parallel.averaged(engine, work)
+    inplace = write == "must" or (write == "may" and base(x) is None and not grid.scale.requires_grad)
+    codes = Codes() if torch.is_grad_enabled() and quantizer.name in engine.multiplied else None
+    return OnGrid(quantizer.groups.fake_quantize(x, work, codes, inplace=inplace, seen=seen), grid, codes)
+
+
+def replace_weights(run: Runner, site: Site, call: Call, replace: Callable[[Quantizer, Tensor], Tensor]) -> None:
+    """Put ``replace(quantizer, weight)`` in the place of each quantized weight of a recurrent op."""
+    named = zip(call.weights(), site.weights, strict=True)
+    pairs = [(weight, run.engine.quantizers[name]) for weight, name in named if name]
+
+    def one(index: int, operand: Tensor) -> Tensor:
+        for weight, quantizer in pairs:
+            if weight is operand and quantizer.rounds:
+                return replace(quantizer, weight)
+        return operand
+
+    call.map_operands(one)
+
+
+def in_float(run: Runner, site: Site, call: Call) -> Any:
+    """Run a layer whose weight is put on no grid. It may go through a function of the user's."""
+    role, quantizer = ROLES[site.kind].weight, run.engine.quantizers[site.weight]
+    if quantizer.transform is None:
+        return call.run()
+    call.set(role, run.transformed(quantizer, call.get(role)))
+    return run.without_sites(call.run)
+
+
+def _has_row_scales(quantizer: Quantizer) -> bool:
+    axis, block = quantizer.groups
+    return axis == 0 or block is not None
+
+
+def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
+    engine, roles = run.engine, ROLES[site.kind]
+    quantizer, stored = engine.quantizers[site.weight], call.get(roles.weight)
+    if not quantizer.rounds:
+        return in_float(run, site, call)
+    if quantizer.transform is not None:
+        stored = quantizer.transform(stored, True)
+    elif is_dtensor(stored):
+        engine.meshes[quantizer.name] = stored.device_mesh
+    elif site.kind == "embedding" and quantizer.dynamic and _has_row_scales(quantizer):
+        # Each row has scales of its own, so quantizing the rows that were looked up spares the rest of the table.
+        result = call.run()
+        rows = result.reshape(-1, result.shape[-1])
+        return quantizer.quantize(rows, quantizer.grid(rows)).view(result.shape)
+    if quantizer.multiplies_codes and input_grid is not None:
+        return multiply_codes(call, input_grid, quantizer.to_codes(stored))
+    # While a batch norm uses the batch's statistics, the op's bias is not the deployed one.
+    is_deployed = site.fold is None or engine.batch_norm_frozen or not lookup(run.root, site.fold.module).training
+    rounds_bias = site.integer_bias and input_grid is not None and is_deployed
+    affine = None
+    if site.fold is not None and (rounds_bias or not quantizer.commutes_with_fold):
+        affine = folding.affine_of(run.root, site.fold)
+    weight = simulate_weight(run, quantizer, stored, site.axis, affine)
+    call.set(roles.weight, weight.values)
+    if rounds_bias and input_grid is not None and roles.bias is not None:
+        step = weight.step * input_grid.scale.detach()
+        call.set(roles.bias, simulate_bias(call.get(roles.bias), step, affine, weight.values.dtype))
+    if run.compiled or not torch.is_grad_enabled():
+        return call.run()
+    x, source = call.get(roles.input), next(iter(site.inputs.values()), None)
+    earlier = None if source is None else _earlier(run, engine.quantizers[source], x)
+    return run_saving_codes(call, [(x, None if earlier is None else earlier.codes), (weight.values, weight.codes)])

@@ -7,6 +7,7 @@ from torch import nn
 
 from qatkit.errors import QuantizationWarning
 from qatkit.quantizers.quantizer import Quantizer
+from qatkit.torch_internals import version
 
 _LOOKS = (1, 4, 16, 64, 256, 1024)  # With gradient accumulation, the first update can be many steps away.
 
@@ -21,9 +22,9 @@ class OptimizerWatch:
         self._steps += 1
         if self._settled or self._steps not in _LOOKS:
             return
-        before, self._versions = self._versions, {id(p): p._version for p in model.parameters() if not p.is_inference()}
-        moved = {key for key, version in self._versions.items() if before.get(key, version) != version}
-        learned = [q._learned for q in quantizers if q._learned is not None and q._learned.grad is not None]
+        before, self._versions = self._versions, {id(p): version(p) for p in model.parameters() if not p.is_inference()}
+        moved = {key for key, now in self._versions.items() if before.get(key, now) != now}
+        learned = [q.learned for q in quantizers if q.learned is not None and q.learned.grad is not None]
         self._settled = bool(moved)
         if moved and learned and all(id(p) in before and id(p) not in moved for p in learned):
             message = (

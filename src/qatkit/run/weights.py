@@ -1,6 +1,5 @@
 """A weighted op's weight and bias as the deployed model has them, in floats and with gradients."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,11 +7,14 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.collectives import is_distributed
+from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Codes, Grid
 from qatkit.quantizers.oscillation import dampened
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.run import folding
+from qatkit.recording.calls import ROLES, Call
+from qatkit.run import compiled, folding
 from qatkit.run.folding import Affine
+from qatkit.run.runner import Runner
 from qatkit.sharding import beside
 
 
@@ -25,44 +27,65 @@ class SimulatedWeight(NamedTuple):
 
 
 def simulate_weight(
-    quantizer: Quantizer,
-    grid_of: Callable[[Tensor], Grid],
-    weight: Tensor,
-    axis: int,
-    affine: Affine | None,
-    dampening: float = 0.0,
+    run: Runner, quantizer: Quantizer, weight: Tensor, axis: int, affine: Affine | None = None
 ) -> SimulatedWeight:
     """Quantize ``weight`` so that, after the batch norm ``affine``, the op computes what the folded one will."""
-    if affine is not None and not quantizer._commutes_with_fold:
+    dampening = run.engine.plan.dampening
+    if affine is not None and not quantizer.commutes_with_fold:
         gain = folding.per_channel(folding.without_zeros(affine.gain), weight, axis)
         folded = weight * gain
-        grid = grid_of(folded.detach() * folding.per_channel(affine.gain != 0, weight, axis))
-        values = (quantizer._quantize(dampened(folded, quantizer, grid, axis, dampening), grid) / gain).to(weight.dtype)
+        grid = _grid(run, quantizer, folded.detach() * folding.per_channel(affine.gain != 0, weight, axis))
+        values = (quantizer.quantize(dampened(folded, quantizer, grid, axis, dampening), grid) / gain).to(weight.dtype)
         return SimulatedWeight(values, grid.scale.detach())
-    if torch.is_grad_enabled() or torch.compiler.is_compiling():
-        quantizer._cached = None
-        grid, codes = grid_of(weight), None if torch.compiler.is_compiling() else Codes()
+    # A cache would keep whole, on every rank, the weights that FSDP shards.
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or is_distributed():
+        grid, codes = _grid(run, quantizer, weight), None
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            run.engine.cache.clear()
+            codes = Codes()
         weight = dampened(weight, quantizer, grid, axis, dampening)
-        result = SimulatedWeight(quantizer._quantize(weight, grid, codes), grid.scale.detach(), codes)
-    elif is_distributed():  # A cache would keep whole, on every rank, the weights that FSDP shards.
-        grid = grid_of(weight)
-        result = SimulatedWeight(quantizer._quantize(weight, grid), grid.scale.detach())
+        result = SimulatedWeight(quantizer.quantize(weight, grid, codes), grid.scale.detach(), codes)
     else:
-        result = _without_gradients(quantizer, grid_of, weight)
+        result = _cached(run, quantizer, weight)
     return result if affine is None else result._replace(step=result.step * affine.gain.abs())
 
 
-def _without_gradients(quantizer: Quantizer, grid_of: Callable[[Tensor], Grid], weight: Tensor) -> SimulatedWeight:
+def _grid(run: Runner, quantizer: Quantizer, weight: Tensor) -> Grid:
+    if run.compiled:
+        return compiled.grid_of(run.engine, quantizer, weight, run.training)
+    shared, extremes = run.extremes.get(quantizer.name, (None, None))
+    return quantizer.grid(weight, extremes) if shared is weight else quantizer.next_grid(weight, run.training)
+
+
+def _cached(run: Runner, quantizer: Quantizer, weight: Tensor) -> SimulatedWeight:
     """Quantize a weight only if it has changed. A write through ``.data`` leaves no trace but in the bytes."""
-    grid = None if quantizer._follows else grid_of(weight)
+    grid = None if quantizer.dynamic else _grid(run, quantizer, weight)
     sums = [kernels.checksum(tensor) for tensor in (weight, *(grid.tensors() if grid else ()))]
-    key, cached = (weight.shape, weight.stride(), weight.dtype, sums), quantizer._cached
-    if cached is not None and cached[0] == key:
-        return cached[1]
-    grid = grid or grid_of(weight)
-    result = SimulatedWeight(quantizer._quantize(weight, grid), grid.scale.detach())
-    quantizer._cached = None if None in sums else (key, result)
-    return result
+    key = quantizer, quantizer.qmin, quantizer.qmax, weight.shape, weight.stride(), weight.dtype, sums
+    cached = run.engine.cache.pop(quantizer.name, None)
+    if cached is None or cached[0] != key:
+        grid = grid or _grid(run, quantizer, weight)
+        cached = key, SimulatedWeight(quantizer.quantize(weight, grid), grid.scale.detach())
+    if None not in sums:
+        run.engine.cache[quantizer.name] = cached
+    return cached[1]
+
+
+def multiply_codes(call: Call, grid: Grid, weight: QuantizedTensor) -> Tensor:
+    """Multiply the codes of an input that lies on ``grid`` by the weight's, then scale the sums and add the bias."""
+    roles, step = ROLES[call.kind], grid.output_step
+    x, bias, shape = call.get(roles.input), call.get(roles.bias), (-1, *[1] * (weight.codes.dim() - 2))
+    codes = torch.where(step > 0, torch.round(x / step), 0).to(x.dtype)
+    sums = call.run_on(codes, weight.centered().to(x.dtype), None if bias is None else torch.zeros_like(bias))
+    y = sums * channel_steps(step * weight.scale, sums, weight.codes.dim()).to(sums.dtype)
+    if bias is None:
+        return y
+    return y + (bias.reshape(shape) if call.kind.startswith("conv") else bias * call.kwargs.get("beta", 1))
+
+
+def channel_steps(steps: Tensor, sums: Tensor, rank: int) -> Tensor:
+    """Shape a layer's steps for its ``sums``. The groups of a transposed convolution share theirs."""
+    return steps.reshape(-1).repeat(sums.shape[1 - rank] // steps.numel()).view(-1, *[1] * (rank - 2))
 
 
 def simulate_bias(bias: Tensor | None, step: Tensor, affine: Affine | None, dtype: torch.dtype) -> Tensor | None:

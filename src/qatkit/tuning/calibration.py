@@ -4,42 +4,27 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from qatkit import kernels
 from qatkit.checks import check_choice
 from qatkit.errors import QuantizationError
+from qatkit.formats.format import rule_of
 from qatkit.progress import track
 from qatkit.quantizers.advance import reduce_statistics
 from qatkit.quantizers.histogram import Histogram
-from qatkit.quantizers.quantizer import empty_statistics
+from qatkit.quantizers.quantizer import Clip, Quantizer, empty_statistics
 from qatkit.quantizers.search import SEARCHES
-from qatkit.recording.inputs import Inputs, check_batches, device_of, evaluating
-from qatkit.recording.record import keeping_buffers
+from qatkit.recording.inputs import Inputs, check_batches
 from qatkit.run.engine import Engine, engine_of
-from qatkit.run.simulation import Clip, OnGrid, Write, clamp
+from qatkit.run.observing import Observe
+from qatkit.run.runner import OnGrid
 from qatkit.sharding import own_part
-from qatkit.tuning.batches import FloatRun, inputs_of, run_batch
+from qatkit.snapshots import device_of, evaluating
+from qatkit.tuning.batches import inputs_of, run_batches
 
 METHODS = ("minmax", *SEARCHES)
 DEFAULT_METHOD = "mse"
-
-
-class _Observation(FloatRun):
-    """Runs the float model, and shows each activation that has a quantizer to its statistics."""
-
-    def __init__(self, engine: Engine, seen: dict[str, Tensor], histograms: dict[str, Histogram]) -> None:
-        super().__init__(engine)
-        self.seen, self.histograms = seen, histograms
-
-    def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
-        x = clamp(x, clip, write)
-        if name in self.seen and self.is_new(name, x):
-            part = own_part(x)
-            kernels.observe(part, self.seen[name])
-            if name in self.histograms:
-                self.histograms[name].add(part)
-        return OnGrid(x, None)
 
 
 def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = DEFAULT_METHOD) -> None:
@@ -60,23 +45,23 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = DEFAULT
 
 def is_calibrated(engine: Engine) -> bool:
     """Whether data has set the ranges. A branch that it never took may still have none."""
-    needing = [quantizer for quantizer in engine.activations() if not quantizer._opaque]
-    return not needing or any(quantizer._has_range() for quantizer in needing)
+    return not engine.activations() or any(quantizer.has_range() for quantizer in engine.activations())
 
 
 def set_ranges(engine: Engine, batches: Iterable[Inputs], method: str = DEFAULT_METHOD) -> None:
-    activations = [quantizer for quantizer in engine.quantizers.values() if quantizer._calibrates]
+    activations = [quantizer for quantizer in engine.quantizers.values() if quantizer.calibrates]
     seen = {quantizer.name: empty_statistics(device_of(engine.root)) for quantizer in activations}
-    searches = {q.name: SEARCHES[name] for q in activations if (name := q._rule.search or method) in SEARCHES}
+    searches = {q.name: SEARCHES[name] for q in activations if (name := rule_of(q.format).search or method) in SEARCHES}
     histograms = {name: Histogram() for name in searches}
-    count = 0
-    with (
-        evaluating(engine.root),
-        keeping_buffers(engine.root),
-        engine.running(lambda e, _: _Observation(e, seen, histograms)),
-    ):
-        for count, inputs in enumerate(batches, 1):
-            run_batch(engine.root, inputs.copied(), count - 1)
+
+    def observe(quantizer: Quantizer, result: OnGrid, clip: Clip) -> None:
+        if quantizer.name in seen:
+            kernels.observe(own_part(result.values), seen[quantizer.name])
+        if quantizer.name in histograms:
+            histograms[quantizer.name].add(own_part(result.values))
+
+    with evaluating(engine.root):
+        count = run_batches(engine, Observe(on_activation=observe), batches)
     rows = reduce_statistics(torch.stack(list(seen.values()))) if seen else torch.empty(0, 3)
     found = (rows[:, 0] <= rows[:, 1]).tolist()
     if not (any(found) if seen else count):
@@ -86,7 +71,8 @@ def set_ranges(engine: Engine, batches: Iterable[Inputs], method: str = DEFAULT_
     for quantizer, row, has_data in zip(activations, rows, found, strict=True):
         if has_data and quantizer.name in searches:
             histogram = histograms[quantizer.name].over_ranks(row)
-            quantizer._start(*searches[quantizer.name](histogram, quantizer._covering))
+            quantizer.set_range(*searches[quantizer.name](histogram, quantizer.covering))
         elif has_data:
-            quantizer._start(row[0], row[1])
-        quantizer._count_nonfinite(row[2])
+            quantizer.set_range(row[0], row[1])
+        if quantizer.keeps_range:
+            quantizer.range().counts[1] = row[2]

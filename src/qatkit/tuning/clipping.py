@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from qatkit.collectives import copy_from_first_rank
+from qatkit.formats.format import type_of
 from qatkit.progress import track
-from qatkit.quantizers.quantizer import Quantizer
-from qatkit.recording.inputs import Inputs, device_of
+from qatkit.quantizers.quantizer import Clip, Quantizer
+from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
-from qatkit.run.simulation import Clip, OnGrid, Write, clamp
-from qatkit.tuning.batches import FloatRun, run_batch
+from qatkit.run.runner import Handler, OnGrid, Runner, Write, clamp
+from qatkit.snapshots import device_of
+from qatkit.tuning.batches import run_batch
 from qatkit.tuning.distillation import compared_outputs
 from qatkit.tuning.sensitivity import undone_if_worse
 
@@ -34,7 +36,7 @@ class _Costs:
     """What each pair of ends would cost one quantizer. Tensors with a first axis of 2 have the low side first."""
 
     def __init__(self, quantizer: Quantizer) -> None:
-        grid = quantizer._stored_grid()
+        grid = quantizer.stored_grid()
         zero = 0 if grid.zero_point is None else grid.zero_point.round()
         ends = torch.stack([(zero - grid.qmin) * grid.scale, (grid.qmax - zero) * grid.scale]).view(2, 1)
         self.quantizer, self.ends = quantizer, ends
@@ -63,7 +65,7 @@ class _Costs:
     def best(self) -> tuple[Tensor, Tensor] | None:
         """Return the ends that cost the least, if they are clearly better than the present ones."""
         low, high = torch.meshgrid(-self.edges[0, :_CANDIDATES], self.edges[1, :_CANDIDATES], indexing="ij")
-        steps = self.quantizer._covering(low.float(), high.float()).scale.double()
+        steps = self.quantizer.covering(low.float(), high.float()).scale.double()
         # A value far below one step rounds to zero, so its error is no more than itself.
         rounding = torch.minimum(steps[..., None, None].square() / 12 * self.weight, self.power).sum((2, 3))
         costs = (self.clipping + rounding).nan_to_num(math.inf, math.inf)
@@ -75,40 +77,38 @@ class _Costs:
         return low.flatten()[best].float(), high.flatten()[best].float()
 
 
-class _Tapping(FloatRun):
+class _Tapping(Handler):
     """Runs the float model, and adds a zero to each activation, through which its gradient comes back."""
 
-    def __init__(self, engine: Engine, costs: dict[str, _Costs], zero: Tensor) -> None:
-        super().__init__(engine)
+    def __init__(self, costs: dict[str, _Costs], zero: Tensor) -> None:
         self.costs, self.zero = costs, zero
 
-    def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
-        if name in self.costs and x.numel():
-            known = self.known.get(id(x)) if write != "must" else None
-            if known and known.values is not None and known.conditions == (name, clip, x._version):
-                return OnGrid(clamp(known.values, clip, write), None)
-            tapped = x.add_(self.zero) if write == "must" else x + self.zero
-            if tapped.requires_grad:
-                values = clamp(tapped.detach().clone(), clip, "must")
-                tapped.register_hook(partial(self.costs[name].add, values))
-            if tapped is not x:
-                self._remember(x, (name, clip), tapped, None)
+    def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
+        if quantizer.name in self.costs and x.numel():
+            tapped = None if write == "must" else run.recall(x, (quantizer.name, clip))
+            if tapped is None:
+                tapped = x.add_(self.zero) if write == "must" else x + self.zero
+                if tapped.requires_grad:
+                    values = clamp(tapped.detach().clone(), clip, "must")
+                    tapped.register_hook(partial(self.costs[quantizer.name].add, values))
+                if tapped is not x:
+                    run.remember(x, (quantizer.name, clip), tapped)
             x = tapped
-        return super().activation(name, x, clip, write)
+        return super().activation(run, quantizer, x, clip, write)
 
 
 def _is_searched(quantizer: Quantizer) -> bool:
-    settled = quantizer.frozen or quantizer._opaque or not quantizer.enabled or quantizer._learned is not None
-    return quantizer._calibrates and not settled and quantizer.format.type == "int" and quantizer._has_range()
+    settled = quantizer.frozen or not quantizer.enabled or quantizer.learned is not None
+    return not settled and type_of(quantizer.format).is_integer and quantizer.has_range()
 
 
 def _measure(engine: Engine, batches: list[Inputs], costs: dict[str, _Costs]) -> None:
     generator = torch.Generator().manual_seed(0)
     with torch.inference_mode(False), torch.enable_grad():
         zero = torch.zeros((), device=device_of(engine.root), requires_grad=True)
-        with engine.running(lambda e, _: _Tapping(e, costs, zero)):
+        with engine.running(_Tapping(costs, zero)):
             for index, inputs in enumerate(track(batches, "Weighing ranges")):
-                result = run_batch(engine.root, inputs.copied(), index)
+                result = run_batch(engine.root, inputs, index)
                 outputs = [output for _, output in compared_outputs(result, inputs) if output.requires_grad]
                 signs = [torch.randint(2, y.shape, generator=generator, device="cpu").to(y) * 2 - 1 for y in outputs]
                 # A model that can't be differentiated gathers no costs, and so keeps its ranges.
@@ -118,7 +118,7 @@ def _measure(engine: Engine, batches: list[Inputs], costs: dict[str, _Costs]) ->
 
 def choose_clipping(engine: Engine, batches: list[Inputs]) -> None:
     """Move the ranges of a calibrated model, and put them back if a run shows that its outputs got no better."""
-    costs = {q.name: _Costs(q) for q in engine.quantizers.values() if _is_searched(q)}
+    costs = {q.name: _Costs(q) for q in engine.activations() if _is_searched(q)}
     if not costs:
         return
     batches = batches[:_MOST_BATCHES]
@@ -126,5 +126,5 @@ def choose_clipping(engine: Engine, batches: list[Inputs]) -> None:
     with undone_if_worse(engine, batches, engine):
         for cost in costs.values():
             if ends := cost.best():
-                cost.quantizer._start(*ends)
+                cost.quantizer.set_range(*ends)
         copy_from_first_rank(list(engine.buffers()))

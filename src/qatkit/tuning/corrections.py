@@ -5,12 +5,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from qatkit.formats.format import rule_of, type_of
+from qatkit.formats.types import SMALLEST_SCALE
 from qatkit.kernels import reference
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.quantizers.rounding import Choice, Rows
 from qatkit.recording.frames import lookup
 from qatkit.run import folding
 from qatkit.run.engine import Engine
+from qatkit.run.runner import Runner
+from qatkit.run.simulation import SIMULATE
 from qatkit.run.weights import simulate_weight
 from qatkit.tuning.layers import Layer
 
@@ -27,13 +31,14 @@ def correct(engine: Engine, layer: Layer, rows: Rows, rounders: Sequence[Rounder
     original = layer.as_matrices(layer.weight.float()).clone()
 
     def values(weight: Tensor) -> Tensor:
-        return layer.as_matrices(simulate_weight(quantizer, quantizer._grid, weight, site.axis, affine).values.float())
+        simulated = simulate_weight(Runner(engine, SIMULATE, False), quantizer, weight, site.axis, affine)
+        return layer.as_matrices(simulated.values.float())
 
     offset = layer.biases[0] if site.fold is None else lookup(engine.root, site.fold.mean)
     # The rows of a weight that several ops use are those of none of them.
     bias = bias and offset is not None and len(layer.biases) == 1
     means = Rows(*(part.mean(1, keepdim=True) for part in rows))
-    if rounders and quantizer.format.type == "int":
+    if rounders and type_of(quantizer.format).is_integer:
         if bias:  # An error that is the same for all rows is the bias's to correct.
             rows = Rows(*(part - mean for part, mean in zip(rows, means, strict=True)))
         some = slice(None, None, -(-rows.exact.shape[1] // _JUDGED_ROWS))
@@ -53,19 +58,20 @@ def _without_outliers(rows: Rows) -> Rows:
 
 def _rounded(quantizer: Quantizer, layer: Layer, affine: folding.Affine | None, rounder: Rounder, rows: Rows) -> Tensor:
     """Return the weight on the levels that ``rounder`` chooses."""
-    groups, shape, gain = quantizer._groups, layer.weight.shape, layer.weight.new_ones((), dtype=torch.float32)
-    if affine is not None and not quantizer._commutes_with_fold:
+    groups, shape, gain = quantizer.groups, layer.weight.shape, layer.weight.new_ones((), dtype=torch.float32)
+    if affine is not None and not quantizer.commutes_with_fold:
         gain = folding.per_channel(folding.without_zeros(affine.gain), layer.weight, layer.site.axis)
     weight = layer.weight.detach().float() * gain
-    grid = quantizer._grid(weight).map(lambda scales: groups.spread(scales.detach(), shape))
+    grid = quantizer.grid(weight).map(lambda scales: groups.expand(scales.detach(), shape))
+    grid = grid._replace(scale=grid.output_step.clamp_min(SMALLEST_SCALE))
     position = weight / grid.scale
     lowest, highest = (torch.as_tensor(limit).to(position) for limit in reference.code_limits(grid))
     least, most = position.new_tensor(-torch.inf), position.new_tensor(torch.inf)
-    if quantizer._follows:
+    if quantizer.dynamic:
         # The grid follows the extremes, so they stay where they are and no other weight may pass them.
-        low, high = (groups.spread(end, shape) for end in groups.min_max(weight))
+        low, high = (groups.expand(end, shape) for end in groups.min_max(weight))
         low, high = low.clamp(max=0), high.clamp(min=0)
-        if quantizer.format.symmetric and not quantizer._rule.full_range:
+        if quantizer.format.symmetric and not rule_of(quantizer.format).full_range:
             high = torch.maximum(-low, high)
             low = -high
         fixed = ((weight == low) | (weight == high)) & ((weight != 0) | (low == high))

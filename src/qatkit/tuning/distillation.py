@@ -1,13 +1,13 @@
 """How far a quantized model's outputs are from its teacher's."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+import re
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qatkit.deploy.signature import named_tensors_in
 from qatkit.errors import QuantizationError
 from qatkit.recording.inputs import Inputs
 
@@ -17,26 +17,10 @@ _SURE = 0.5, 0.995  # A classifier's mean top probability. Embeddings stay below
 _BESIDE_PREDICTIONS = 0.03
 
 
-def _named(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Yield the float tensors of a model's result, each with the last key on the way to it."""
-    if isinstance(value, Tensor):
-        if value.is_floating_point() and value.numel():
-            yield name, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _named(item, str(key))
-    elif hasattr(value, "_asdict"):
-        yield from _named(value._asdict())
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _named(item, name)
-    elif dataclasses.is_dataclass(value):
-        yield from _named({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
-
-
 def _compared(result: Any) -> list[tuple[str, Tensor]]:
-    found = list(_named(result))
-    return [entry for entry in found if "logits" in entry[0]] or [e for e in found if e[0] != "loss"] or found
+    found = [(name, y) for name, y in named_tensors_in(result, None, "") if y.is_floating_point() and y.numel()]
+    logits = [entry for entry in found if "logits" in entry[0]]
+    return logits or [entry for entry in found if not re.fullmatch(r"loss(_\d+)*", entry[0])] or found
 
 
 def compared_outputs(result: Any, inputs: Inputs) -> list[tuple[str, Tensor]]:

@@ -1,26 +1,27 @@
 """Range equalization: rescale channels between layers, so that the float model stays and quantizing it gets easier."""
 
-import copy
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qatkit.collectives import max_over_ranks
+from qatkit.formats.format import rule_of
+from qatkit.kernels import Grid
 from qatkit.plan import Site
 from qatkit.progress import track
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.quantizers.search import SEARCHES
 from qatkit.recording.calls import ROLES, Call, output_axis
-from qatkit.recording.inputs import Inputs, device_of
-from qatkit.recording.record import keeping_buffers, record
+from qatkit.recording.inputs import Inputs
+from qatkit.recording.record import record
 from qatkit.run import folding
 from qatkit.run.engine import Engine
-from qatkit.run.simulation import Simulation
-from qatkit.tuning.batches import run_batch
+from qatkit.run.observing import Observe
+from qatkit.snapshots import Snapshot, device_of, evaluating, named_tensors
+from qatkit.tuning.batches import run_batches
 from qatkit.tuning.calibration import DEFAULT_METHOD
 from qatkit.tuning.pairs import Pair, channel_axis, find_pairs
 from qatkit.tuning.sensitivity import Probe
@@ -36,7 +37,7 @@ _QUIET = 16.0  # A channel counts as at most this far below the median: on other
 Change = tuple[Pair, Tensor]
 
 
-class _Layer:
+class _SampledOp:
     """A weighted op with the statistics and a sample of its input, on which to try factors.
 
     Attributes:
@@ -117,8 +118,8 @@ class _Layer:
         expected = [self._run(x, weight) for x in self.samples]
         for factors in candidates:
             if as_producer:
-                spread = folding.per_channel(factors, weight, self.axis)
-                samples, tried = self.samples, _quantized(self.weight_quantizer, weight / spread) * spread
+                shaped = folding.per_channel(factors, weight, self.axis)
+                samples, tried = self.samples, _quantized(self.weight_quantizer, weight / shaped) * shaped
             else:
                 samples = self._quantized_samples(self.per_input(factors))
                 tried = _quantized(self.weight_quantizer, weight * self.over_weight(factors))
@@ -130,50 +131,29 @@ class _Layer:
         samples = [x / folding.per_channel(factors, x, 1) for x in self.samples]
         if self.input_quantizer is None or not samples:
             return samples
-        quantizer = _afresh(self.input_quantizer)
-        if quantizer._calibrates:
+        quantizer = _afresh(self.input_quantizer, factors.device)
+        if quantizer.calibrates:
             below, above = (self.statistics[:2] / factors).amax(1)
             # The sample may have missed the extremes, which calibration will see.
             values = torch.cat([torch.stack([-below, above]), *(x.flatten() for x in samples)])
-            search = SEARCHES.get(quantizer._rule.search or DEFAULT_METHOD)
-            quantizer._start(*search(Histogram().add(values), quantizer._covering) if search else (-below, above))
+            search = SEARCHES.get(rule_of(quantizer.format).search or DEFAULT_METHOD)
+            quantizer.set_range(*search(Histogram().add(values), quantizer.covering) if search else (-below, above))
         return [quantizer(x) for x in samples]
 
     def _run(self, x: Tensor, weight: Tensor) -> Tensor:
         if self.site.kind != "conv":
             return x @ (weight if self.axis else weight.T)
-        call = Call(self.call.func, "conv", self.call.args, self.call.kwargs)
-        for argument, value in zip(ROLES["conv"], (x, weight, None), strict=True):
-            if argument is not None:
-                call.set(argument, value)
-        result: Tensor = call.run()
-        return result
+        return self.call.run_on(x, weight)
 
 
-def _afresh(quantizer: Quantizer) -> Quantizer:
-    fresh = copy.deepcopy(quantizer)
-    fresh._reset()
+def _afresh(quantizer: Quantizer, device: torch.device) -> Quantizer:
+    fresh = quantizer.from_spec(quantizer.name, quantizer.spec()).to(device).eval()
+    fresh.enabled = quantizer.enabled
     return fresh
 
 
 def _quantized(quantizer: Quantizer | None, weight: Tensor) -> Tensor:
-    return weight if quantizer is None else _afresh(quantizer)(weight)
-
-
-class _Observation(Simulation):
-    """Runs the float model, and shows the wanted layers their inputs. Layers are known by the id of their weight."""
-
-    def __init__(self, engine: Engine, wanted: set[int], layers: dict[int, _Layer], batches: int) -> None:
-        super().__init__(engine, training=False)
-        self.wanted, self.layers, self.batches = wanted, layers, batches
-
-    def run_site(self, site: Site, call: Call) -> Any:
-        key = next(map(id, call.weights()), 0)
-        if key in self.wanted and not any(self.engine.quantizers[name]._opaque for name in site.quantizers()):
-            if key not in self.layers:
-                self.layers[key] = _Layer(self.engine, site, call, self.batches)
-            self.layers[key].observe(call.get(ROLES[site.kind].input))
-        return call.run()
+    return weight if quantizer is None else _afresh(quantizer, weight.device)(weight)
 
 
 def equalize(engine: Engine, batches: list[Inputs]) -> None:
@@ -183,16 +163,23 @@ def equalize(engine: Engine, batches: list[Inputs]) -> None:
     """
     with engine.running(None):
         pairs = find_pairs(engine.root, record(engine.root, batches[0]).nodes)
-    layers: dict[int, _Layer] = {}
+    layers: dict[int, _SampledOp] = {}
     wanted = {id(sink.tensor) for pair in pairs for sink in pair.sinks}
     wanted |= {id(pair.producer) for pair in pairs if pair.producer is not None}
-    with keeping_buffers(engine.root), engine.running(lambda e, _: _Observation(e, wanted, layers, len(batches))):
-        for index, inputs in enumerate(batches):
-            run_batch(engine.root, inputs.copied(), index)
+
+    def observe(site: Site, call: Call, input_grid: Grid | None) -> None:
+        key = next(map(id, call.weights()), 0)  # Layers are known by the id of their weight.
+        if key in wanted and all(engine.quantizers[name].transform is None for name in site.quantizers()):
+            if key not in layers:
+                layers[key] = _SampledOp(engine, site, call, len(batches))
+            layers[key].observe(call.get(ROLES[site.kind].input))
+
+    with evaluating(engine.root):
+        run_batches(engine, Observe(on_site=observe), batches)
     probe = Probe(engine, batches[:_SAMPLED_BATCHES])
     # Without outputs to compare, a false pair would go unnoticed.
     pairs = [pair for pair in pairs if probe.has_signal and all(id(sink.tensor) in layers for sink in pair.sinks)]
-    edits = _Edits(layers)
+    edits = _Edits(engine.root, pairs, layers)
     for pair in track(_on_all_ranks(engine, pairs), "Equalizing"):
         factors = _best_factors(pair, layers)
         if factors is not None:
@@ -210,7 +197,7 @@ def _on_all_ranks(engine: Engine, pairs: list[Pair]) -> list[Pair]:
     return [pair for pair in pairs if id(pair.sources[0].tensor) in shared]
 
 
-def _best_factors(pair: Pair, layers: dict[int, _Layer]) -> Tensor | None:
+def _best_factors(pair: Pair, layers: dict[int, _SampledOp]) -> Tensor | None:
     sinks = [layers[id(sink.tensor)] for sink in pair.sinks]
     if not any(sink.site.quantizers() for sink in sinks):
         return None
@@ -233,7 +220,7 @@ def _best_factors(pair: Pair, layers: dict[int, _Layer]) -> Tensor | None:
     return candidates[best] if errors[best] < _LEAST_GAIN * errors[0] else None
 
 
-def _candidates(channels: int, sinks: list[_Layer], producer: _Layer | None) -> Iterator[Tensor]:
+def _candidates(channels: int, sinks: list[_SampledOp], producer: _SampledOp | None) -> Iterator[Tensor]:
     """Yield the binary logarithms of the factors to try."""
     statistics = torch.stack([sink.statistics.view(3, channels, -1).amax(2) for sink in sinks]).amax(0)
     peak, rms = _centered(statistics[:2].amax(0), _QUIET), _centered(statistics[2], _QUIET)
@@ -259,15 +246,13 @@ def _centered(sizes: Tensor, reach: float) -> Tensor:
 class _Edits:
     """The changes made to a model's tensors, with what it takes to undo them bit for bit."""
 
-    def __init__(self, layers: dict[int, _Layer]) -> None:
-        self.layers = layers
-        self.changes: list[Change] = []
-        self.originals: dict[int, tuple[Tensor, Tensor]] = {}
+    def __init__(self, model: nn.Module, pairs: list[Pair], layers: dict[int, _SampledOp]) -> None:
+        self.layers, self.changes = layers, list[Change]()
+        self.tensors = {tensor for pair in pairs for tensor, _ in (*pair.sources, *pair.sinks)}
+        touched = {name: t.to("cpu", copy=True) for name, t in named_tensors(model).items() if t in self.tensors}
+        self.before = Snapshot(model, touched)
 
     def apply(self, pair: Pair, factors: Tensor) -> None:
-        for tensor, _ in (*pair.sources, *pair.sinks):
-            if id(tensor) not in self.originals:
-                self.originals[id(tensor)] = tensor, tensor.to("cpu", copy=True)
         for tensor, axis in pair.sources:
             tensor.div_(folding.per_channel(factors, tensor, axis % tensor.dim()))
         for tensor, _ in pair.sinks:
@@ -275,8 +260,7 @@ class _Edits:
         self.changes.append((pair, factors))
 
     def keep_only(self, changes: list[Change]) -> None:
-        for tensor, original in self.originals.values():
-            tensor.copy_(original)
+        self.before.restore()
         self.changes = []
         for change in changes:
             self.apply(*change)
@@ -286,7 +270,7 @@ class _Edits:
         if not self.changes:
             return
         # A GPU multiplies float32 with the mantissa of float16.
-        rounding = max(torch.finfo(t.dtype).eps if t.is_cpu or t.element_size() != 4 else 2e-3 for t in self._tensors())
+        rounding = max(torch.finfo(t.dtype).eps if t.is_cpu or t.element_size() != 4 else 2e-3 for t in self.tensors)
         tolerance = max(1e-4, rounding)
         if probe.error(engine) <= tolerance:
             return
@@ -300,6 +284,3 @@ class _Edits:
             elif len(some) > 1:
                 pending += [some[len(some) // 2 :], some[: len(some) // 2]]
         self.keep_only(kept)
-
-    def _tensors(self) -> list[Tensor]:
-        return [tensor for tensor, _ in self.originals.values()]

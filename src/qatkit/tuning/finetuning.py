@@ -15,18 +15,17 @@ from qatkit.collectives import average_over_ranks
 from qatkit.errors import QuantizationError
 from qatkit.progress import track
 from qatkit.quantizers.gptq import compensated_rounding
-from qatkit.recording.inputs import device_of, evaluating
 from qatkit.run.engine import Engine, engine_of
-from qatkit.sharding import gathered_copy, is_sharded, reshard
+from qatkit.run.runner import FLOAT
+from qatkit.sharding import is_sharded, reshard
+from qatkit.snapshots import Snapshot, copy_model, device_of, evaluating
 from qatkit.tuning import norms
-from qatkit.tuning.batches import FloatRun, rows_of, run_batch
+from qatkit.tuning.batches import Batch, Feed, rows_of, run_batch
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.clipping import choose_clipping
 from qatkit.tuning.distillation import distillation_loss
-from qatkit.tuning.feed import Batch, Feed
 from qatkit.tuning.optimizer import Optimizer, is_very_coarse
 from qatkit.tuning.refinement import correct_layers
-from qatkit.tuning.snapshot import Snapshot, undone_on_failure
 from qatkit.tuning.stages import find_layers
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -105,9 +104,9 @@ class Finetuning:
     def run(self, *, state: State | None = None, between_steps: Callable[[], None] = lambda: None) -> None:
         """Train, from the start or from the ``state`` of a run with the same float model, batches and steps."""
         interrupt = None
-        with undone_on_failure(self.model), self._undisturbed():
-            original = engine_of(gathered_copy(self.model))
-            original.runner = lambda engine, _: FloatRun(engine)
+        with Snapshot(self.model), self._undisturbed():
+            original = engine_of(copy_model(self.model))
+            original.handlers.append(FLOAT)
             self.teacher = original.root if self.teacher is None else self.teacher
             if not is_calibrated(self.engine):
                 set_ranges(self.engine, self.sample)
@@ -163,7 +162,7 @@ class Finetuning:
             stack.enter_context(torch.inference_mode(False))
             for module in (self.model, self.teacher):
                 if isinstance(module, nn.Module):
-                    stack.enter_context(evaluating(module))
+                    stack.enter_context(evaluating(module, keep_buffers=False))
             if device_of(self.model).type == "cuda" and any(isinstance(m, nn.RNNBase) for m in self.model.modules()):
                 stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # It has no backward in eval mode.
             try:
@@ -222,8 +221,8 @@ class Finetuning:
 
     def _loss(self, batch: Batch, index: int) -> Tensor:
         with torch.no_grad():
-            theirs = run_batch(self.teacher, batch.inputs.copied(), index, "teacher")
-        ours = run_batch(self.model, batch.inputs.copied(), index)
+            theirs = run_batch(self.teacher, batch.inputs, index, "teacher")
+        ours = run_batch(self.model, batch.inputs, index)
         if self.user_loss is None:
             return distillation_loss(ours, theirs, batch.inputs, predictions_first=self.very_coarse)
         loss = self.user_loss(ours, theirs, *[batch.whole] * self.loss_takes_batch)

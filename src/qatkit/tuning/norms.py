@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from qatkit.collectives import average_over_ranks
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
+from qatkit.torch_internals import BatchNorm
 from qatkit.tuning.batches import rows_of, run_batch
 
 
-def batch_norms(model: nn.Module) -> list[_BatchNorm]:
-    return [module for module in model.modules() if isinstance(module, _BatchNorm) and module.running_mean is not None]
+def batch_norms(model: nn.Module) -> list[BatchNorm]:
+    return [module for module in model.modules() if isinstance(module, BatchNorm) and module.running_mean is not None]
 
 
 @contextlib.contextmanager
@@ -47,7 +47,7 @@ def reestimate(engine: Engine, batches: list[Inputs]) -> None:
             for index, inputs in enumerate(usable):
                 for norm in norms:
                     norm.momentum = 1 / (index + 1)
-                run_batch(engine.root, inputs.copied(), index)
+                run_batch(engine.root, inputs, index)
     finally:
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum

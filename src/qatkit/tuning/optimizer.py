@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from qatkit.collectives import average_over_ranks, is_distributed, max_over_ranks
-from qatkit.formats.format import Format
+from qatkit.formats.format import Format, type_of
 from qatkit.run.engine import Engine
-from qatkit.sharding import is_spread, own_part, reshard, whole
+from qatkit.sharding import is_dtensor, own_part, reshard, whole
 
 _MATRIX_RATE = 0.15  # In steps of a weight's grid, over the root of how many such weights add up in an output.
 _VECTOR_RATE = 0.003
@@ -23,19 +23,19 @@ def _rms(tensor: Tensor) -> float:
 
 def _coarseness(format: Format) -> float:
     """Return a grid's step over the size of its values. A good grid spans about five times that size."""
-    return 5 / 2 ** (format.bits if format.type == "int" else 6)
+    return 5 / 2 ** type_of(format).precision(format.bits)
 
 
 def is_very_coarse(engine: Engine) -> bool:
     """Whether most weights have under 4 bits, too few to stay near the float ones."""
-    weights = [quantizer.format.bits for quantizer in engine.quantizers.values() if quantizer._role == "weight"]
+    weights = [quantizer.format.bits for quantizer in engine.quantizers.values() if quantizer.role == "weight"]
     return statistics.median(weights or [8]) < 4
 
 
 def _rates(engine: Engine, relearns: bool) -> dict[Tensor, float]:
     """Adam moves a value by about its rate, and what counts is how that compares with the rounding."""
     stored = {name: p for name, p in engine.root.named_parameters() if p.requires_grad and p.numel()}
-    formats = [q.format for q in engine.quantizers.values() if q._role == "weight" or q.format.bits < 8]
+    formats = [q.format for q in engine.quantizers.values() if q.role == "weight" or q.format.bits < 8]
     typical = statistics.median(map(_coarseness, formats or [Format()]))
     axes = {name: site.axis for site in engine.plan.sites() for name in site.weights}
     grids = set(engine.parameters())
@@ -84,7 +84,7 @@ class Optimizer:
         """Descend ``loss``, averaged over all ranks. The rates rise briefly, then fall in a straight line to zero."""
         loss.backward()
         # FSDP has averaged the gradients of what it shards.
-        plain = [parameter for parameter in self.parameters if not is_spread(parameter)] if is_distributed() else []
+        plain = [parameter for parameter in self.parameters if not is_dtensor(parameter)] if is_distributed() else []
         for parameter in plain:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         average_over_ranks([parameter.grad for parameter in plain if parameter.grad is not None])

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from qatkit.recording.calls import output_axis
 from qatkit.recording.dataflow import Node, Value
 from qatkit.recording.frames import lookup
+from qatkit.torch_internals import tensor_tables
 
 _LAYERS = frozenset({"conv", "linear", "addmm", "matmul"})
 _CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "double"})
@@ -65,7 +66,7 @@ def _is_plain(tensor: Tensor) -> bool:
 class _Finder:
     def __init__(self, root: nn.Module) -> None:
         self.root = root
-        held = (tensor for m in root.modules() for tensor in (*m._parameters.values(), *m._buffers.values()))
+        held = (tensor for m in root.modules() for table in tensor_tables(m) for tensor in table.values())
         self.holders = Counter(tensor.data_ptr() for tensor in held if tensor is not None and _is_plain(tensor))
 
     def own(self, value: Value, node: Node) -> Tensor | None:

@@ -17,15 +17,13 @@ from qatkit.passes.recipe import Rule, matches
 from qatkit.progress import track
 from qatkit.recording.dataflow import Node
 from qatkit.tuning import sizes
-from qatkit.tuning.damage import rule_address
 from qatkit.tuning.knapsack import frontier
-from qatkit.tuning.sensitivity import Probe, output_error
+from qatkit.tuning.sensitivity import WORST, Probe, output_error, rule_address
 from qatkit.tuning.trials import Trials, quietly
 
 MAX_BATCHES = 8
 
 _WIDTHS = (16, 8, 4)  # The widest codes that fit two bytes, a byte and a nibble.
-_WORST = 1e6  # Stands for an infinite error, which would make all sums equal.
 _SLACK = 256  # Bytes for the names and shapes by which the graph of another example differs.
 
 Choice = list[int]
@@ -141,7 +139,7 @@ class _Search:
             probe.require_signal()
             for index in track([i for i, count in enumerate(counts) if level < count], "Measuring layers"):
                 error = probe.error(engine, [node.name for node in self.units[index].nodes])
-                damage[index][level] = min(error, _WORST) ** 2
+                damage[index][level] = min(error, WORST) ** 2
         return damage
 
     def _frontier(self, damage: list[list[float]]) -> list[Choice]:
@@ -151,8 +149,8 @@ class _Search:
     def _counted(self, choice: Choice) -> int:
         return sum(unit.options[index].size for unit, index in zip(self.units, choice, strict=True))
 
-    def _written(self, choice: Choice) -> sizes.Written:
-        return sizes.written(self.trials.calibrated(self.rules(choice)).root, self.trials.example)
+    def _written(self, choice: Choice) -> sizes.FileSize:
+        return sizes.written(self.trials.calibrated(self.rules(choice)), self.trials.example)
 
     def within_size(self, size: float) -> Choice:
         whole = float_size(self.trials.root)

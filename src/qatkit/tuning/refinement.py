@@ -1,6 +1,5 @@
 """``refine``: the corrections that change weights without training."""
 
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,10 +11,11 @@ from qatkit.errors import QuantizationError
 from qatkit.progress import track
 from qatkit.quantizers.adaround import learned_rounding
 from qatkit.quantizers.gptq import compensated_rounding
-from qatkit.recording.inputs import Inputs, check_batches, evaluating
+from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine, engine_of
-from qatkit.sharding import gathered_copy, is_sharded
-from qatkit.tuning.batches import inputs_of
+from qatkit.sharding import is_sharded
+from qatkit.snapshots import Snapshot, copy_model, evaluating
+from qatkit.tuning.batches import first_batches
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.clipping import choose_clipping
 from qatkit.tuning.corrections import Rounder, correct
@@ -23,7 +23,6 @@ from qatkit.tuning.equalization import equalize
 from qatkit.tuning.layers import Layer
 from qatkit.tuning.norms import reestimate
 from qatkit.tuning.sensitivity import undone_if_worse
-from qatkit.tuning.snapshot import undone_on_failure
 from qatkit.tuning.stages import find_layers, with_rows
 
 ROUNDERS: dict[str, Rounder] = {"gptq": compensated_rounding, "adaround": learned_rounding}
@@ -52,10 +51,8 @@ def refine(
         check_choice("refine", "method", method, METHODS)
     if is_sharded(engine.root):
         raise QuantizationError("refine needs whole weights; call it before you shard the model")
-    data = list(itertools.islice(inputs_of(engine, check_batches(batches)), MOST_BATCHES))
-    if not data:
-        raise QuantizationError("refine needs batches, but there were none (a generator can be read only once)")
-    with undone_on_failure(engine.root), evaluating(engine.root):
+    data = first_batches(engine, batches, MOST_BATCHES, "refine")
+    with Snapshot(engine.root), evaluating(engine.root, keep_buffers=False):
         if "equalization" in chosen:
             equalize(engine, data)
         if "equalization" in chosen or not is_calibrated(engine):
@@ -64,7 +61,7 @@ def refine(
             choose_clipping(engine, data)
         rounders = [rounder for name, rounder in ROUNDERS.items() if name in chosen]
         if rounders or "bias" in chosen:
-            original = engine_of(gathered_copy(engine.root))
+            original = engine_of(copy_model(engine.root))
             with undone_if_worse(engine, data[:_JUDGED_BATCHES], engine.root, slack=_SLACK):
                 correct_layers(engine, original, find_layers(engine, data), data, rounders, bias="bias" in chosen)
         if "batch_norm" in chosen:

@@ -3,8 +3,6 @@
 import contextlib
 import math
 from collections.abc import Collection, Iterable, Iterator
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,36 +10,25 @@ from torch import Tensor, nn
 from qatkit.collectives import max_over_ranks
 from qatkit.errors import QuantizationError
 from qatkit.plan import Site
-from qatkit.recording.calls import Call, tensors_in
-from qatkit.recording.inputs import Inputs, device_of, evaluating
-from qatkit.recording.record import keeping_buffers
-from qatkit.run.engine import Engine, Runner
-from qatkit.run.simulation import Simulation
+from qatkit.recording.calls import tensors_in
+from qatkit.recording.inputs import Inputs
+from qatkit.run.engine import Engine
+from qatkit.run.runner import FLOAT, Handler
+from qatkit.run.simulation import SIMULATE, Simulate
+from qatkit.snapshots import Snapshot, device_of, evaluating
 from qatkit.tuning.batches import run_batch
-from qatkit.tuning.snapshot import Snapshot
+
+WORST = 1e6
+"""Stands for an infinite error, which would make all sums of errors equal."""
 
 SAMPLE = 2**18
 """How many elements of each output of each batch a ``Probe`` keeps. A language model's logits take gigabytes."""
 
 
-class _Only(Simulation):
-    """Quantizes at the named sites alone. Switching quantizers off would not do, since layers share them."""
-
-    def __init__(self, engine: Engine, training: bool, names: Collection[str]) -> None:
-        super().__init__(engine, training=False)
-        self.names = names
-
-    def run_site(self, site: Site, call: Call) -> Any:
-        return super().run_site(site, call) if site.name in self.names else call.run()
-
-
-# Not a disabled engine: that lets nn.TransformerEncoder take its fast path, which returns zeros for padding.
-_FLOAT = partial(_Only, names=())
-
-
-def _outputs(engine: Engine, runner: Runner, inputs: Inputs, index: int) -> list[Tensor]:
-    with engine.running(runner):
-        result = run_batch(engine.root, inputs.copied(), index)
+def _outputs(engine: Engine, handler: Handler, inputs: Inputs, index: int) -> list[Tensor]:
+    # The float model, too, runs under a handler. Without one nn.TransformerEncoder returns zeros for padding.
+    with engine.running(handler):
+        result = run_batch(engine.root, inputs, index)
     return [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
 
 
@@ -56,7 +43,7 @@ def _sample(output: Tensor) -> Tensor:
 def _relative_error(engine: Engine, runs: Iterable[tuple[list[Tensor], list[Tensor]]]) -> float:
     """Return √(Σ(found − expected)² / Σexpected²), the greatest of any rank, so that all ranks decide alike."""
     noise = signal = 0.0
-    with evaluating(engine.root), keeping_buffers(engine.root):
+    with evaluating(engine.root):
         for expected, found in runs:
             if [tensor.shape for tensor in expected] != [tensor.shape for tensor in found]:
                 noise = math.inf
@@ -71,7 +58,7 @@ def _relative_error(engine: Engine, runs: Iterable[tuple[list[Tensor], list[Tens
 
 def output_error(engine: Engine, batches: list[Inputs]) -> float:
     """Return the relative RMS error of the whole quantized model, over every element of its float outputs."""
-    runs = ((_outputs(engine, _FLOAT, x, i), _outputs(engine, engine.runner, x, i)) for i, x in enumerate(batches))
+    runs = ((_outputs(engine, FLOAT, x, i), _outputs(engine, SIMULATE, x, i)) for i, x in enumerate(batches))
     return _relative_error(engine, runs)
 
 
@@ -84,8 +71,8 @@ class Probe:
 
     def __init__(self, engine: Engine, batches: list[Inputs]) -> None:
         self._batches = batches
-        with evaluating(engine.root), keeping_buffers(engine.root):
-            self._expected = list(self._samples(engine, _FLOAT))
+        with evaluating(engine.root):
+            self._expected = list(self._samples(engine, FLOAT))
         self.has_signal = any(bool((x.isfinite() & (x != 0)).any()) for outputs in self._expected for x in outputs)
 
     def require_signal(self) -> None:
@@ -102,16 +89,15 @@ class Probe:
         """
         results = {site.result for site in engine.plan.sites() if site.name in layers and site.result}
         names = {*layers, *(site.name for site in engine.plan.sites() if site.output in results)}
-        runner = partial(_Only, names=names)
-        return _relative_error(engine, zip(self._expected, self._samples(engine, runner), strict=True))
+        return _relative_error(engine, zip(self._expected, self._samples(engine, Simulate(names)), strict=True))
 
     def total_error(self, engine: Engine) -> float:
         """Return the relative RMS error with everything quantized."""
-        return _relative_error(engine, zip(self._expected, self._samples(engine, engine.runner), strict=True))
+        return _relative_error(engine, zip(self._expected, self._samples(engine, SIMULATE), strict=True))
 
-    def _samples(self, engine: Engine, runner: Runner) -> Iterator[list[Tensor]]:
+    def _samples(self, engine: Engine, handler: Handler) -> Iterator[list[Tensor]]:
         for index, inputs in enumerate(self._batches):
-            yield [_sample(output) for output in _outputs(engine, runner, inputs, index)]
+            yield [_sample(output) for output in _outputs(engine, handler, inputs, index)]
 
 
 @contextlib.contextmanager
@@ -122,3 +108,48 @@ def undone_if_worse(engine: Engine, batches: list[Inputs], part: nn.Module, *, s
     yield
     if probe.total_error(engine) > slack * error:
         before.restore()
+
+
+def shares(engine: Engine) -> list[tuple[Site, dict[str, str]]]:
+    """Return the layers, each with the quantizers that count as its own, by name, and what they are to it.
+
+    A tensor between two layers belongs to the one that multiplies it, whose rule sets its format. Ops without weights
+    get what is left. Disabled quantizers count for nothing.
+    """
+    sites = list(engine.plan.sites())
+    found = []
+    for site in (site for site in sites if any(site.weights)):
+        own = dict.fromkeys(site.inputs.values(), "input") | dict.fromkeys(filter(None, site.weights), "weight")
+        results = (name for name in (site.result, site.output) if name and name not in engine.multiplied)
+        found.append((site, own | dict.fromkeys(results, "output")))
+    taken = {name for _, own in found for name in own}
+    for site in sites:
+        own = {n: "input" if n in site.inputs.values() else "output" for n in site.quantizers() if n not in taken}
+        found.append((site, own))
+        taken |= own.keys()
+    enabled = [(site, {n: role for n, role in own.items() if engine.quantizers[n].enabled}) for site, own in found]
+    return [(site, own) for site, own in enabled if own]
+
+
+@contextlib.contextmanager
+def switched_off(engine: Engine, names: Collection[str]) -> Iterator[None]:
+    quantizers = [engine.quantizers[name] for name in names if engine.quantizers[name].enabled]
+    try:
+        for quantizer in quantizers:
+            quantizer.enabled = False
+        yield
+    finally:
+        for quantizer in quantizers:
+            quantizer.enabled = True
+
+
+def damage(engine: Engine, probe: Probe, site: Site, names: Collection[str]) -> float:
+    """Return the outputs' relative RMS error with only these quantizers at work, and only at this layer."""
+    with switched_off(engine, engine.quantizers.keys() - names):
+        return probe.error(engine, [site.name])
+
+
+def rule_address(module: str, weight: str | None) -> str:
+    """Return the innermost module by which a rule can name an op: the one that runs it, or its weight's within."""
+    owner = f".{(weight or '').rpartition('.')[0]}".partition(".parametrizations.")[0][1:]
+    return owner if weight and (not module or owner.startswith(f"{module}.")) else module

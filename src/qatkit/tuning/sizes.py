@@ -3,36 +3,34 @@
 import math
 import tempfile
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from qatkit.deploy.exporting import export
+from qatkit.deploy.writer import writer_of
 from qatkit.formats.format import Format
 from qatkit.formats.groups import Groups
 from qatkit.recording.calls import output_axis
 from qatkit.recording.dataflow import Node, Value
-from qatkit.targets import Target
+from qatkit.run.engine import Engine
+from qatkit.targets import target_named
+from qatkit.targets.target import Target
 
 _FLOAT = 4
 
 
-class Written(NamedTuple):
+class FileSize(NamedTuple):
     """The bytes of a file, and those of them that are not the values of tensors."""
 
     total: int
     graph: int
 
 
-def written(model: nn.Module, example: Any) -> Written:
-    import onnx
-
+def written(engine: Engine, example: Any) -> FileSize:
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        total = export(model, example, path, verify=False).size
-        tensors = onnx.load(path, load_external_data=False).graph.initializer
-        return Written(total, path.stat().st_size - sum(len(tensor.raw_data) for tensor in tensors))
+        result = export(engine.root, example, Path(folder, "model"), verify=False)
+        return FileSize(result.size, writer_of(target_named(result.target)).graph_bytes(result.path))
 
 
 def _batch_norm_after(node: Node) -> Node | None:
@@ -47,7 +45,7 @@ def layer_bytes(target: Target, layers: Iterable[tuple[Node, Format | None, Form
         channels = node.weights[0].shape[output_axis(node.kind)]
         if node.bias is not None or _batch_norm_after(node) or (weight and activation and node.kind == "conv"):
             # An int32 bias has scales of its own, which differ with each call's input.
-            is_integer = weight and activation and target.integer_bias and weight.granularity != "block"
+            is_integer = weight and activation and target.ops[node.kind].integer_bias and weight.granularity != "block"
             stored[node if is_integer else node.bias or node] = channels * _FLOAT * (2 if is_integer else 1)
         for value in node.weights:
             # The parts of a split weight have one path, and the same part may be computed more than once.
@@ -65,11 +63,8 @@ def _weight_bytes(target: Target, node: Node, value: Value, format: Format | Non
     groups = (
         Groups(1 - axis, format.block_size) if blocked else Groups(None if format.granularity == "tensor" else axis)
     )
-    packs = target.unpacks or (blocked and (node.kind != "embedding" or not target.computes_on_codes))
-    width = 0.5 if format.bits <= 4 and packs else math.ceil(format.bits / 8)
-    scales = math.prod(groups.shape(value.shape))
-    has_zero_points = not blocked or not format.symmetric or (target.saturates and format.bits == 8)
-    return math.ceil(count * width) + scales * _FLOAT + has_zero_points * math.ceil(scales * max(width, 1 - blocked))
+    stored = format if blocked or not format.block_size else replace(format, granularity="channel", block_size=None)
+    return writer_of(target).weight_bytes(node.kind, count, math.prod(groups.shape(value.shape)), stored)
 
 
 def leftover_bytes(nodes: list[Node]) -> int:

@@ -3,9 +3,8 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from qatkit.kernels import Grid
 from qatkit.plan import Site
@@ -13,8 +12,10 @@ from qatkit.quantizers.rounding import Rows
 from qatkit.recording.calls import ROLES, Call
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
-from qatkit.run.simulation import Clip, OnGrid, Simulation, Write, clamp
-from qatkit.tuning.batches import FloatRun, run_batch
+from qatkit.run.observing import Observe
+from qatkit.run.runner import FLOAT, Handler
+from qatkit.run.simulation import Simulate
+from qatkit.tuning.batches import run_batch, run_batches
 from qatkit.tuning.layers import Layer, Sample
 
 _PRODUCTS = ("conv", "linear", "matmul", "addmm")
@@ -26,63 +27,42 @@ class _FarEnough(BaseException):
     """Ends a forward. No ``except Exception`` in the model can swallow it."""
 
 
-class _Survey(FloatRun):
-    def __init__(self, engine: Engine, layers: dict[str, Layer]) -> None:
-        super().__init__(engine)
-        self.layers = layers
-
-    def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
-        name = site.weight
-        if site.kind in _PRODUCTS and self.engine.quantizers[name].enabled:
-            weight, bias = call.get(ROLES[site.kind].weight), call.get(ROLES[site.kind].bias)
-            if isinstance(weight, nn.Parameter):
-                groups = call.option(6, "groups", 1) if site.kind == "conv" else 1
-                plain = isinstance(bias, nn.Parameter) and bias.shape == (weight.shape[site.axis],)
-                plain = plain and not {"alpha", "beta"} & call.kwargs.keys()
-                self.layers.setdefault(name, Layer(name, site, weight, groups)).biases.append(bias if plain else None)
-        return call.run()
-
-
-class _Sampling(Simulation):
-    """Fills ``samples``, and stops there. The weights in ``pending`` have not been rounded yet, and stay in float."""
-
-    def __init__(self, engine: Engine, samples: dict[str, Sample], pending: set[str]) -> None:
-        super().__init__(engine, training=False)
-        self.samples, self.pending, self.trusts_producers = samples, pending, True
-        self.missing = Counter({name: len(sample.layer.biases) for name, sample in samples.items()})
-
-    def weighted(self, site: Site, call: Call, input_grid: Grid | None) -> Any:
-        name = site.weight
-        if name in self.samples and site.kind in _PRODUCTS:
-            if site.axis == self.samples[name].layer.site.axis:
-                self.samples[name].add(call)
-            self.missing[name] -= 1
-            if not +self.missing:
-                raise _FarEnough
-        return call.run() if name in self.pending else super().weighted(site, call, input_grid)
-
-
-class _ExactSampling(_Sampling):
-    def activation(self, name: str, x: Tensor, clip: Clip = None, write: Write = "never") -> OnGrid:
-        return OnGrid(clamp(x, clip, write), None)
-
-
 def find_layers(engine: Engine, batches: list[Inputs]) -> list[Layer]:
     """Return the products with a quantized parameter that the first batch reaches, in order."""
     layers: dict[str, Layer] = {}
-    with engine.running(lambda e, _: _Survey(e, layers)):
-        run_batch(engine.root, batches[0].copied(), 0)
+
+    def note(site: Site, call: Call, input_grid: Grid | None) -> None:
+        quantizer = engine.quantizers[site.weight] if site.kind in _PRODUCTS and any(site.weights) else None
+        if quantizer is None or not quantizer.rounds or quantizer.transform is not None:
+            return
+        name, weight, bias = site.weight, call.get(ROLES[site.kind].weight), call.get(ROLES[site.kind].bias)
+        if isinstance(weight, nn.Parameter):
+            groups = call.option(6, "groups", 1) if site.kind == "conv" else 1
+            plain = isinstance(bias, nn.Parameter) and bias.shape == (weight.shape[site.axis],)
+            plain = plain and not {"alpha", "beta"} & call.kwargs.keys()
+            layers.setdefault(name, Layer(name, site, weight, groups)).biases.append(bias if plain else None)
+
+    run_batches(engine, Observe(on_site=note), batches[:1])
     return list(layers.values())
 
 
-def _sample(
-    kind: type[_Sampling], engine: Engine, batches: list[Inputs], layers: list[Layer], pending: set[str]
-) -> dict[str, Sample]:
-    samples = {layer.name: Sample(layer) for layer in layers}
-    with engine.running(lambda e, _: kind(e, samples, pending)):
+def _sample(engine: Engine, handler: Handler, batches: list[Inputs], layers: list[Layer]) -> dict[str, Sample]:
+    """Sample the inputs of ``layers``, running each batch no further than that takes."""
+    samples, missing = {layer.name: Sample(layer) for layer in layers}, Counter[str]()
+
+    def add(site: Site, call: Call, input_grid: Grid | None) -> None:
+        if site.kind in _PRODUCTS and any(site.weights) and (name := site.weight) in samples:
+            if site.axis == samples[name].layer.site.axis:
+                samples[name].add(call)
+            missing[name] -= 1
+            if not +missing:
+                raise _FarEnough
+
+    with engine.running(Observe(handler, on_site=add)):
         for index, inputs in enumerate(batches):
+            missing = Counter({layer.name: len(layer.biases) for layer in layers})
             with contextlib.suppress(_FarEnough):
-                run_batch(engine.root, inputs.copied(), index)
+                run_batch(engine.root, inputs, index)
     return samples
 
 
@@ -104,10 +84,11 @@ def with_rows(
     done = 0
     while done < len(layers):
         rest = layers[done:]
-        exact = exact or _sample(_ExactSampling, original, batches, _fitting(rest), set(original.quantizers))
+        exact = exact or _sample(original, FLOAT, batches, _fitting(rest))
         stages_left = max(1, round(_STAGES * len(rest) / len(layers)))
         stage = rest[: min(len(exact), max(1, round(len(rest) / stages_left)))]
-        quantized = _sample(_Sampling, engine, batches, stage, {layer.name for layer in rest})
+        # The weights that have not been rounded yet stay in float.
+        quantized = _sample(engine, Simulate(None, {layer.name for layer in rest}, requantizes=False), batches, stage)
         done += len(stage)
         for layer in stage:
             ours, theirs = quantized.pop(layer.name), exact.pop(layer.name)

@@ -13,10 +13,11 @@ from qatkit.formats.format import Format
 from qatkit.passes.graph import Graph, capture
 from qatkit.passes.pipeline import prepare
 from qatkit.passes.recipe import ROLES, Recipe, Rule, as_recipe
-from qatkit.recording.frames import positional_names, unwrap
-from qatkit.recording.inputs import Inputs, as_inputs, check_batches, device_of, from_batch
-from qatkit.run.engine import ATTRIBUTE, Engine, engine_of, find_engine
-from qatkit.sharding import gathered_copy
+from qatkit.recording.frames import positional_names
+from qatkit.recording.inputs import Inputs, as_inputs, check_batches, from_batch
+from qatkit.run.attachment import detach
+from qatkit.run.engine import Engine, engine_of, find_engine
+from qatkit.snapshots import copy_model, device_of
 from qatkit.targets import target_named
 from qatkit.tuning.calibration import calibrate
 
@@ -92,11 +93,9 @@ class Trials:
 
     def _stand_in(self) -> nn.Module:
         """Return a float copy of the model that shares its parameters, and so takes next to no memory."""
-        model = gathered_copy(self.root, share_parameters=True)
-        engine = find_engine(model)
-        if engine is not None:
-            unwrap(model, engine)
-            del engine._host()[1]._modules[ATTRIBUTE]
+        model = copy_model(self.root, share_parameters=True)
+        if (engine := find_engine(model)) is not None:
+            detach(engine)
         return model
 
 

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from qatkit.kernels import Grid, reference
-from qatkit.kernels.codes import fits_a_byte
+from qatkit.kernels.grid import fits_a_byte
 
 Requantize = Callable[[Grid], Tensor]
 
 
 def codes_of(values: Tensor, grid: Grid) -> Tensor:
     """Return the codes of values that lie on ``grid``."""
-    return reference.round_by(values.double() / grid.scale.double(), grid.rounding)
+    return reference.round_to(values.double() / grid.scale.double(), grid)
 
 
 def values_of(codes: Tensor, grid: Grid, clip: tuple[float, float] | None) -> Tensor:

@@ -1,21 +1,18 @@
 """``convert``: a copy of the model that stores integers and computes with them."""
 
-import copy
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
-from qatkit.deploy.deployable import deployable, deployable_inputs, run_example
+from qatkit.deploy.freezing import deployable, freeze
+from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.integer.engine import IntegerEngine
 from qatkit.deploy.integer.stripping import bake_parametrizations, drop
-from qatkit.deploy.integer.survey import Survey
 from qatkit.errors import QuantizationError
 from qatkit.recording.calls import tensors_in
-from qatkit.recording.inputs import Inputs, evaluating
-from qatkit.recording.record import keeping_buffers
-from qatkit.run.engine import Engine, engine_of, find_engine
-from qatkit.sharding import gathered_copy
+from qatkit.run.engine import engine_of, find_engine
+from qatkit.snapshots import copy_model, evaluating
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,20 +29,18 @@ def convert(model: Model, example_inputs: Any) -> Model:
         example_inputs: as for ``prepare``. They must reach every quantized layer; their values don't matter.
     """
     _check(model)
-    example = deployable_inputs(example_inputs)
     with torch.inference_mode(False):
-        converted = gathered_copy(deployable(model)).eval().requires_grad_(False)
-        engine = engine_of(converted)
-        bake_parametrizations(converted, engine.plan)
-        survey = Survey(engine)
-        with engine.running(lambda *_: survey), keeping_buffers(converted):
-            expected = _run(converted, example, "the model rejected example_inputs")
-        _check_coverage(engine, survey)
-        IntegerEngine.take_over(engine, survey.uses)
-        drop(converted, survey.frozen - survey.needed)
-        # On a throwaway copy, since a forward may write to buffers.
-        found = _run(copy.deepcopy(converted), example, "the model does not run without its float weights")
-    if any(new.isnan().any() and not old.isnan().any() for old, new in zip(expected, found, strict=True)):
+        converted = deployable(model, copy=True).eval().requires_grad_(False)
+        bake_parametrizations(converted, engine_of(converted).plan)
+        with freeze(converted, example_inputs) as frozen:
+            _check_coverage(frozen)
+        IntegerEngine.take_over(frozen)
+        drop(converted, frozen.replaced)
+        with evaluating(trial := copy_model(converted)):  # A copy, since a forward may leave traces in the model.
+            found = tensors_in(frozen.example.run(trial, "the model does not run without its float weights"))
+    if any(
+        new.isnan().any() and not old.isnan().any() for old, new in zip(frozen.outputs.values(), found, strict=True)
+    ):
         raise QuantizationError(
             "the model reads the float values of a quantized weight outside its layer; list that layer in skip"
         )
@@ -62,21 +57,14 @@ def _check(model: nn.Module) -> None:
     if isinstance(engine, IntegerEngine):
         raise QuantizationError("this model is converted already; use it as it is, or convert the prepared model")
     for name, quantizer in engine.quantizers.items():
-        if quantizer._opaque:
+        if "format" not in quantizer.spec():
             raise QuantizationError(f"{name} was placed by a Paddle-style pass; {_USE_PASSES}")
 
 
-def _run(model: nn.Module, example: Inputs, failure: str) -> list[torch.Tensor]:
-    with evaluating(model):
-        return list(tensors_in(run_example(model, example, failure)))
-
-
-def _check_coverage(engine: Engine, survey: Survey) -> None:
-    if survey.script.placed:
-        raise QuantizationError(
-            f"{survey.script.placed[0][0]} is a hand-placed quantizer; export the model, or {_USE_PASSES}"
-        )
-    reached = {use.layer.site.name for use in survey.uses}
+def _check_coverage(frozen: FrozenModel) -> None:
+    if use := next((use for use in frozen.uses if use.hand_placed), None):
+        raise QuantizationError(f"{use.name} is a hand-placed quantizer; export the model, or {_USE_PASSES}")
+    engine, reached = frozen.engine, {layer.name for layer in frozen.layers.values()}
     for site in engine.plan.sites():
         if site.name not in reached and any(name and engine.quantizers[name].enabled for name in site.weights):
             raise QuantizationError(

@@ -1,13 +1,18 @@
 """The buffers of a converted model: weight codes, packed where they are narrower than a byte, and biases."""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qatkit.passes.freezing import FrozenLayer, FrozenWeight
+from qatkit.formats.groups import Groups
+from qatkit.formats.tensor import QuantizedTensor
+from qatkit.passes.freezing import FrozenLayer
+from qatkit.pickling import State, Versioned
 from qatkit.quantizers.quantizer import KeepsPrecision
+from qatkit.torch_internals import tensor_tables
 
 
 def _regroup(fields: Tensor, width: int, new_width: int, new_count: int) -> Tensor:
@@ -30,72 +35,87 @@ def unpack(packed: Tensor, bits: int, count: int, signed: bool) -> Tensor:
     return (codes ^ half) - half if signed else codes
 
 
-class IntegerWeight(KeepsPrecision):
-    """``weight = (codes - zero_point) * scale``.
+class _Buffers(Versioned, KeepsPrecision):
+    def _hold(self, tensors: dict[str, Tensor | None], settings: dict[str, Any]) -> None:
+        KeepsPrecision.__init__(self)
+        self.settings = settings
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor if tensor is None else tensor.detach().contiguous())
+
+    def state(self) -> State:
+        return {"tensors": dict(tensor_tables(self)[1]), "settings": self.settings}
+
+    def restore(self, state: State) -> None:
+        self._hold(**state)
+
+
+class IntegerWeight(_Buffers):
+    """A ``QuantizedTensor`` as buffers.
 
     Attributes:
         negated: for packed codes, the channels that are stored with the other sign. Folding a negative batch-norm gain
             turns a 4-bit -8 into +8, which four bits can't hold.
     """
 
+    kind = "integer weight"
     codes: Tensor
     scale: Tensor
     zero_point: Tensor | None
     negated: Tensor | None
 
-    def __init__(self, frozen: FrozenWeight) -> None:
-        super().__init__()
-        self.shape, self.groups, self.bits = tuple(frozen.codes.shape), frozen.groups, frozen.bits
-        codes, signed, negated = frozen.codes, frozen.zero_point is None, None
-        if self.bits < 8:
-            if signed and self.groups.axis is not None and self.groups.block is None:
-                negated = codes.movedim(self.groups.axis, 0).flatten(1).amax(1) >= 2 ** (self.bits - 1)
-                codes = torch.where(self.groups.spread(negated, self.shape), -codes, codes)
-            codes = pack(codes.flatten(1), self.bits)
-        elif self.bits > 8:
+    def __init__(self, weight: QuantizedTensor) -> None:
+        codes, groups, bits, signed, negated = weight.codes, weight.groups, weight.bits, weight.zero_point is None, None
+        if bits < 8:
+            if signed and groups.axis is not None and groups.block is None:
+                negated = codes.movedim(groups.axis, 0).flatten(1).amax(1) >= 2 ** (bits - 1)
+                codes = torch.where(groups.expand(negated, codes.shape), -codes, codes)
+            codes = pack(codes.flatten(1), bits)
+        elif bits > 8:
             codes = codes.to(torch.int16 if signed else torch.uint16)
-        held = {"codes": codes, "scale": frozen.scale, "zero_point": frozen.zero_point, "negated": negated}
-        for name, tensor in held.items():
-            self.register_buffer(name, None if tensor is None else tensor.clone(memory_format=torch.contiguous_format))
+        self._hold(
+            {"codes": codes, "scale": weight.scale.clone(), "zero_point": weight.zero_point, "negated": negated},
+            {"shape": tuple(weight.codes.shape), "groups": tuple(groups), "bits": bits, "type": weight.type},
+        )
 
     def extra_repr(self) -> str:
-        return f"{self.shape}, {self.bits} bits"
+        return f"{self.settings['shape']}, {self.settings['bits']} bits"
 
-    def centered(self, rows: Tensor | None = None) -> Tensor:
-        """Return the codes less the zero point, as int32 or for FP8 as floats: all, or some ``rows`` of a table."""
-        codes = self.codes
+    def unpacked(self, rows: Tensor | None = None) -> QuantizedTensor:
+        """Return the whole weight, or some ``rows`` of a table."""
+        shape, bits, groups = self.settings["shape"], self.settings["bits"], Groups(*self.settings["groups"])
+        codes, grid = self.codes, [self.scale, self.zero_point, self.negated]
         if rows is not None:
             codes = codes.view(torch.uint8).index_select(0, rows).view(codes.dtype)
-        if self.bits < 8:
-            codes = unpack(codes, self.bits, math.prod(self.shape[1:]), self.zero_point is None)
-            codes = codes.unflatten(1, self.shape[1:])
-        codes = codes.float() if codes.is_floating_point() else codes.int()
-        if self.negated is not None:
-            codes = torch.where(self._spread(self.negated, rows), -codes, codes)
-        return codes if self.zero_point is None else codes - self._spread(self.zero_point, rows)
-
-    def dequantized(self, rows: Tensor | None = None) -> Tensor:
-        return self.centered(rows) * self._spread(self.scale, rows)
-
-    def _spread(self, values: Tensor, rows: Tensor | None) -> Tensor:
-        if rows is not None and self.groups.axis is not None:
-            values = values.index_select(0, rows)
-        return self.groups.spread(values, self.shape)
+            grid = [t if t is None or groups.axis is None else t.index_select(0, rows) for t in grid]
+        scale, zero_point, negated = grid
+        if bits < 8:
+            codes = unpack(codes, bits, math.prod(shape[1:]), zero_point is None).unflatten(1, shape[1:])
+        if negated is not None:
+            codes = torch.where(groups.expand(negated, shape), -codes, codes)
+        assert scale is not None
+        return QuantizedTensor("", codes, scale, zero_point, groups, bits, self.settings["type"])
 
 
-class IntegerBias(KeepsPrecision):
+class IntegerBias(_Buffers):
     """A layer's bias with its batch norm folded in: int32 codes at ``scale``, or floats if that is None."""
 
+    kind = "integer bias"
     values: Tensor | None
     scale: Tensor | None
 
-    def __init__(self, frozen: FrozenLayer) -> None:
-        super().__init__()
-        for name, tensor in (("values", frozen.bias), ("scale", frozen.bias_scale)):
-            self.register_buffer(name, None if tensor is None else tensor.detach().clone())
+    def __init__(self, layer: FrozenLayer) -> None:
+        self._hold({"values": None if layer.bias is None else layer.bias.clone(), "scale": layer.bias_scale}, {})
 
     def dequantized(self) -> Tensor | None:
         return self.values if self.values is None or self.scale is None else self.values * self.scale
+
+
+class Integers(NamedTuple):
+    """All that a converted model stores. ``keys`` says where the weight of a site and a quantizer is."""
+
+    weights: dict[str, IntegerWeight]
+    biases: dict[str, IntegerBias]
+    keys: dict[tuple[str, str], str]
 
 
 def placeholder(tensor: Tensor) -> Tensor:

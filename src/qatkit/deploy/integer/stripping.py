@@ -8,6 +8,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 from qatkit.deploy.integer.storage import placeholder
 from qatkit.plan import Plan
+from qatkit.torch_internals import BatchNorm, children, refresh_recurrent, remove_hooks, tensor_tables
 
 
 @torch.no_grad()
@@ -17,13 +18,11 @@ def bake_parametrizations(model: nn.Module, plan: Plan) -> None:
         if not parametrize.is_parametrized(module):
             continue
         chains = module.get_submodule("parametrizations")
-        values = {name: getattr(module, name).clone() for name in chains._modules}
+        values = {name: getattr(module, name).clone() for name in children(chains)}
         # remove_parametrizations would edit the generated class, which the copy shares with the original.
         module.__class__ = parametrize.type_before_parametrizations(module)
         del module.parametrizations
-        for key, hook in list(module._load_state_dict_pre_hooks.items()):
-            if getattr(hook, "hook", hook).__module__ == parametrizations.__name__:
-                del module._load_state_dict_pre_hooks[key]
+        remove_hooks(module, lambda hook: getattr(hook, "__module__", None) == parametrizations.__name__)
         prefix = f"{path}." if path else ""
         for name, value in values.items():
             module.register_parameter(name, nn.Parameter(value, requires_grad=False))
@@ -45,19 +44,22 @@ def _relabel(plan: Plan, old: str, read: str) -> None:
                 scope.sites[kind] = {renamed(key): site for key, site in sites.items()}
 
 
-def drop(model: nn.Module, ids: set[int]) -> None:
+def drop(model: nn.Module, ids: frozenset[int]) -> None:
     """Put a placeholder wherever the model has one of the tensors with these ids.
 
     It is a plain attribute, since code that saves, clones or casts a model's buffers would give it memory.
     """
     stand_ins: dict[int, Tensor] = {}
-    held = [(module, {**module._parameters, **module._buffers}) for module in model.modules()]
+    held = [
+        (module, {name: t for table in tensor_tables(module) for name, t in table.items()})
+        for module in model.modules()
+    ]
     for module, tensors in held:
         for name, tensor in tensors.items():
             if tensor is not None and id(tensor) in ids and tensor.is_floating_point():
                 delattr(module, name)
                 setattr(module, name, stand_ins.setdefault(id(tensor), placeholder(tensor)))
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and id(tensors.get("running_mean")) in ids:
+        if isinstance(module, BatchNorm) and id(tensors.get("running_mean")) in ids:
             module.track_running_stats, module.num_batches_tracked = False, None
         if isinstance(module, nn.RNNBase):
-            module._init_flat_weights()  # type: ignore[no-untyped-call]
+            refresh_recurrent(module)

@@ -10,6 +10,27 @@ from torch import Tensor
 FP8 = ir.DataType.FLOAT8E4M3FN
 
 
+class Dialect(NamedTuple):
+    """How a runtime wants its ONNX files written.
+
+    Attributes:
+        saturates: whether weights beyond ±64 are stored as uint8. On x86 without VNNI, uint8 × int8 kernels add pairs
+            of products in 16 bits, and ONNX Runtime's uint8 × uint8 kernels are exact.
+        computes_on_codes: whether Clip, Gather and MatMulInteger may work on integer codes.
+        unpacks: whether it folds a Cast of 4-bit codes to bytes, so that weights without blocks can be stored packed.
+        short_blocks: whether the last block of a row may be short. If not, the file holds smaller blocks that fit.
+        shows_codes: whether verification may read an activation's codes, rather than its values.
+        barriers: whether it has to be kept from ONNX Runtime's harmful optimizations.
+    """
+
+    saturates: bool = False
+    computes_on_codes: bool = False
+    unpacks: bool = True
+    short_blocks: bool = True
+    shows_codes: bool = True
+    barriers: bool = False
+
+
 class Quantized(NamedTuple):
     """The inputs of a DequantizeLinear."""
 

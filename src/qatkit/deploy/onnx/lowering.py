@@ -8,78 +8,86 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as onnx_passes
 
+from qatkit.deploy import signature
+from qatkit.deploy.frozen import FrozenActivation, FrozenModel
 from qatkit.deploy.onnx.barriers import add_barriers
-from qatkit.deploy.onnx.builder import FP8, Builder, Quantized
-from qatkit.deploy.onnx.dynamic import DynamicWriter, has_integer_product
-from qatkit.deploy.onnx.tracing import DOMAIN
+from qatkit.deploy.onnx.builder import FP8, Builder, Dialect, Quantized
+from qatkit.deploy.onnx.markers import DOMAIN
 from qatkit.deploy.onnx.weight_nodes import WeightNames, WeightWriter
-from qatkit.deploy.script import Activation, Script, Tap
-from qatkit.targets import Target
+
+_MIDDLE = 128  # The byte that stores a symmetric grid's zero.
 
 
-class Lowered(NamedTuple):
-    """For each use in the script: the activation's codes, and the layer's weight."""
+class Tap(NamedTuple):
+    """Where the file holds the codes of an activation, and the code of zero there; None if it holds the values.
 
-    taps: dict[int, Tap]
-    weights: dict[int, WeightNames]
+    Attributes:
+        scale: where it holds their scales, if it computes them.
+    """
+
+    value: str
+    dtype: int = int(ir.DataType.FLOAT)
+    zero_point: int | None = None
+    scale: str | None = None
+
+
+class _Storage(NamedTuple):
+    """The type that holds an activation's codes, the code of zero, and the least and greatest code that it can take."""
+
+    dtype: Any
+    zero: int
+    low: float
+    high: float
 
 
 class _Writer(Builder):
-    def __init__(self, model: ir.Model, script: Script, target: Target) -> None:
+    def __init__(self, model: ir.Model, frozen: FrozenModel, dialect: Dialect) -> None:
         super().__init__(model.graph)
-        self.script, self.target, self.dynamic = script, target, DynamicWriter(self)
-        self.weights = WeightWriter(self, script, target)
+        self.activations, self.dialect, self.signed = frozen.activations, dialect, frozen.target.signed
+        self.weights = WeightWriter(self, frozen.layers, dialect)
         self.taps: dict[int, Tap] = {}
-        self.quantized: dict[tuple[ir.Value, str, float, float], Quantized] = {}
+        self.quantized: dict[tuple[Any, ...], Quantized] = {}
 
     def lower(self, node: ir.Node) -> None:
-        self.place, use = node, node.attributes["use"].as_int()
-        fp8 = node.op_type == "Activation" and self.script.activations[use].grid.rounding == "e4m3"
-        if fp8:
-            result = self.fp8_activation(self.script.activations[use], node.inputs[0])
-        elif node.op_type == "Activation":
-            result = self.activation(use, node.inputs[0], bool(node.attributes["reshaped"].as_int()))
-        elif node.op_type == "Dynamic":
-            result, self.taps[use] = self.dynamic.values(self.script.activations[use], node.inputs[0])
+        self.place, index, flag = node, node.attributes["use"].as_int(), node.attributes.get_int
+        if node.op_type == "Activation":
+            result = self.activation(index, bool(flag("inner")), *node.inputs)
         elif node.op_type == "TokenProduct":
-            result = self.token_product(use, node.attributes["activation"].as_int(), node.inputs[0])
+            result = self.token_product(index, node.attributes["input"].as_int(), *node.inputs)
         elif node.op_type == "Tap":
-            result = self.emit("Identity", self.script.activations[use].name, node.inputs[0])
+            result = self.emit("Identity", self.activations[index].name, node.inputs[0])
         elif node.op_type == "Lookup":
-            result = self.weights.lookup(use, node.inputs[0])
+            result = self.weights.lookup(index, node.inputs[0])
         elif node.op_type == "Bias":
-            result = self.weights.bias(use)
+            result = self.weights.bias(index)
         else:
-            result = self.weights.weight(use, bool(node.attributes["transposed"].as_int()))
+            result = self.weights.weight(index, bool(flag("transposed")))
         marked = node.outputs[0]
         if result.const_value is None:
             result.type, result.shape = marked.type, marked.shape
         if marked.is_graph_output():
             result.name, marked.name = marked.name, self.fresh("marker")
-        if node.op_type == "Activation" and (fp8 or self.target.runtime == "openvino"):
-            # A second reader of the codes would keep OpenVINO from fusing Q/DQ, and so from its integer kernels.
-            # NumPy has no type in which a runtime could return FP8 codes.
-            tapped = not node.attributes["reshaped"].as_int()
-        else:
-            tapped = node.op_type == "Tap"
-        if tapped:
-            self.taps[use] = Tap(result.name or "", int(ir.DataType.FLOAT), None)
+        if node.op_type == "Tap" or flag("inner") == 0:
+            self.taps.setdefault(index, Tap(result.name or ""))
         marked.replace_all_uses_with(result, replace_graph_outputs=True)
         self.graph.remove(node, safe=True)
 
-    def activation(self, index: int, x: Any, reshaped: bool) -> ir.Value:
-        use = self.script.activations[index]
-        dtype, zero, low, high = _activation_codes(use, self.target.signed)
-        key = (x, use.name, low, high)
+    def activation(self, index: int, inner: bool, x: Any, computed_scale: Any = None) -> ir.Value:
+        """Write Q/DQ. Every quantizer of an activation in a file comes from here."""
+        use = self.activations[index]
+        storage = dtype, zero, low, high = _storage(use, self.signed)
+        is_integer, key = use.grid.levels == "int", (x, use.name, storage)
         if key not in self.quantized:
-            scale = self.constant(f"{use.name}.scale", use.grid.scale.float())
+            scale = computed_scale or self.constant(f"{use.name}.scale", use.grid.scale.float())
             zero_point = self.constant(f"{use.name}.zero_point", np.array(zero, dtype))
-            narrow = (low, high) != (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            # ONNX Runtime has no Clip for 16-bit codes.
-            on_codes = self.target.computes_on_codes and dtype == np.uint8
+            narrow = is_integer and (low, high) != (np.iinfo(dtype).min, np.iinfo(dtype).max) and use.constant
+            on_codes = self.dialect.computes_on_codes and dtype == np.uint8  # ONNX Runtime has no Clip for 16 bits.
             x = self.as_pooling(x)
-            if narrow and not on_codes and not reshaped:  # What was only reshaped is within the limits already.
-                x = self.clamped(use, x, low - zero, high - zero, unbounded=high == np.iinfo(dtype).max)
+            if narrow and not on_codes and not inner:
+                top = math.inf if (low, high) == (zero, np.iinfo(dtype).max) else high - zero
+                x = self.clamped(use, x, *(float(use.grid.scale.float() * end) for end in (low - zero, top)))
+            elif not is_integer and use.clip is not None and not inner:
+                x = self.clamped(use, x, *use.clip)
             codes = self.emit("QuantizeLinear", f"{use.name}.codes", x, scale, zero_point)
             if narrow and on_codes:
                 # On the codes, since a Clip before QuantizeLinear would keep the producer in float.
@@ -87,51 +95,44 @@ class _Writer(Builder):
                 codes = self.emit("Clip", f"{use.name}.clipped", codes, *limits)
             self.quantized[key] = Quantized(codes, scale, zero_point)
         result = self.emit("DequantizeLinear", f"{use.name}.values", *self.quantized[key])
-        if not reshaped:
+        if not inner and is_integer and self.dialect.shows_codes:  # NumPy has no type in which to return FP8 codes.
             element = int(ir.DataType.from_numpy(np.dtype(dtype)))
             self.taps[index] = Tap(self.quantized[key].codes.name or "", element, zero)
         # The ops that use this result ask for the same grid again, and get the same codes.
-        limits_again = _activation_codes(use._replace(clip=None), self.target.signed)[2:]
-        self.quantized[(result, use.name, *limits_again)] = self.quantized[key]
+        self.quantized[result, use.name, _storage(use._replace(clip=None), self.signed)] = self.quantized[key]
         return result
 
-    def fp8_activation(self, use: Activation, x: Any) -> ir.Value:
-        key = (x, use.name, *(use.clip or (-math.inf, math.inf)))
-        if key not in self.quantized:
-            scale = self.constant(f"{use.name}.scale", use.grid.scale.float())
-            zero_point = self.constant(f"{use.name}.zero_point", np.zeros((), FP8.numpy()))
-            if use.clip == (0.0, math.inf):
-                x = self.emit("Relu", f"{use.name}.clipped", x)
-            elif use.clip is not None:
-                limits = (self.constant(f"{use.name}.limit", np.array(end, np.float32)) for end in use.clip)
-                x = self.emit("Clip", f"{use.name}.clipped", x, *limits)
-            codes = self.emit("QuantizeLinear", f"{use.name}.codes", x, scale, zero_point)
-            self.quantized[key] = Quantized(codes, scale, zero_point)
-        result = self.emit("DequantizeLinear", f"{use.name}.values", *self.quantized[key])
-        self.quantized[result, use.name, -math.inf, math.inf] = self.quantized[key]
-        return result
-
-    def token_product(self, index: int, activation: int, x: Any) -> ir.Value:
-        """Multiply ``x``, which has a scale per token, by a matrix: as integers where the runtime can."""
-        site, frozen, _ = self.script.layers[index]
-        use = self.script.activations[activation]
-        # Stored with a row for each output, as a tied embedding is. The runtime transposes it when it loads the file.
-        weight = frozen.weight.transposed() if site.axis else frozen.weight
-        if not (self.target.computes_on_codes and has_integer_product(use.grid, weight)):
-            matrix = self.weights.weight(index, transposed=bool(site.axis))
-            return self.emit("MatMul", site.name, x, self.emit("Transpose", f"{weight.name}.columns", matrix))
-        codes, scale, zero = self.weights.stored(weight, packed=False)
-        self.weights.names[index] = WeightNames(codes.name or "", "")
-        columns = self.emit("Transpose", f"{weight.name}.columns", codes)
-        result, self.taps[activation] = self.dynamic.product(x, weight, columns, scale, zero)
-        return result
-
-    def clamped(self, use: Activation, x: ir.Value, low: int, high: int, *, unbounded: bool) -> ir.Value:
-        """Hold ``x`` between ``low`` and ``high`` steps, before it is quantized."""
-        if low == 0 and unbounded:
+    def clamped(self, use: FrozenActivation, x: ir.Value, low: float, high: float) -> ir.Value:
+        if (low, high) == (0, math.inf):
             return self.emit("Relu", f"{use.name}.clipped", x)
-        limits = (self.constant(f"{use.name}.limit", use.grid.scale.float().reshape(()) * end) for end in (low, high))
+        limits = (self.constant(f"{use.name}.limit", np.array(end, np.float32)) for end in (low, high))
         return self.emit("Clip", f"{use.name}.clipped", x, *limits)
+
+    def token_product(self, index: int, input: int, steps: Any, scales: Any, zero_points: Any = None) -> ir.Value:
+        """Multiply the codes of an activation that has a scale per token by a weight's. ``steps`` rounds to them."""
+        layer, source = self.weights.layers[index], self.activations[input].name
+        # Stored with a row for each output, as a tied embedding is. The runtime transposes it when it loads the file.
+        weight = layer.weight.transposed() if layer.site.axis else layer.weight
+        name, (stored, scale, zero) = f"{weight.name}.product", self.weights.stored(weight, packed=False)
+        self.weights.names[index] = WeightNames(stored.name or "", "")
+        if (steps, source) not in self.quantized:
+            offset = self.constant("number", np.array(_MIDDLE * (zero_points is None), np.uint8))
+            unit = self.constant("number", np.array(1, np.float32))
+            shifted = steps if zero_points is None else self.emit("Add", f"{source}.add", steps, zero_points)
+            codes = self.emit("QuantizeLinear", f"{source}.codes", shifted, unit, offset)
+            self.quantized[steps, source] = Quantized(codes, unit, offset)
+        codes, _, middle = self.quantized[steps, source]
+        sums = self.emit("MatMulInteger", name, codes, self.emit("Transpose", f"{name}.columns", stored), middle, zero)
+        if zero_points is None:
+            self.taps[input] = Tap(codes.name or "", int(ir.DataType.UINT8), _MIDDLE, scales.name)
+        else:
+            # The kernel takes one zero point for all rows, so each row's share comes off afterwards.
+            totals = self.constant(f"{weight.name}.totals", weight.centered().sum(1).int())
+            zeros = self.emit("Cast", name, zero_points, to=int(ir.DataType.INT32))
+            sums = self.emit("Sub", name, sums, self.emit("Mul", name, zeros, totals))
+            self.taps[input] = Tap(steps.name, zero_point=0, scale=scales.name)
+        floats = self.emit("Cast", name, sums, to=int(ir.DataType.FLOAT))
+        return self.emit("Mul", name, self.emit("Mul", name, floats, scales), scale)
 
     def as_pooling(self, x: Any) -> ir.Value:
         """Write a mean over all spatial axes as GlobalAveragePool, which has an integer kernel."""
@@ -145,27 +146,31 @@ class _Writer(Builder):
         return self.emit("GlobalAveragePool", "pooled", mean.inputs[0]) if spatial else x
 
 
-def _activation_codes(use: Activation, signed: bool) -> tuple[Any, int, int, int]:
-    """Return the type that stores an activation, the code of zero, and the least and greatest code that it can take."""
+def _storage(use: FrozenActivation, signed: bool) -> _Storage:
     grid = use.grid
+    if grid.levels != "int":
+        return _Storage(FP8.numpy(), 0, *(use.clip or (-math.inf, math.inf)))
     low, high, zero = int(grid.qmin), int(grid.qmax), 0 if grid.zero_point is None else int(grid.zero_point)
+    dtype, half = (np.uint8, 128) if high - low < 256 else (np.uint16, 32768)
+    is_centered = -half <= low < 0 and high < half
+    shift = half if is_centered else -min(low, 0)
     if use.clip is not None:
         # Rounding keeps order, so clamping before it is clamping to the codes of the ends after it.
         ends = torch.round(torch.tensor(use.clip) / grid.scale) + zero
         low, high = (int(end) for end in ends.clamp(low, high))
-    if signed and grid.qmin < 0 and grid.qmax < 128:
-        return np.int8, zero, low, high
-    dtype = np.uint8 if grid.qmax - grid.qmin < 256 else np.uint16
-    shift = np.iinfo(dtype).max // 2 + 1 if grid.qmin < 0 else 0
-    return dtype, zero + shift, low + shift, high + shift
+    if signed and is_centered and dtype == np.uint8:
+        return _Storage(np.int8, zero, low, high)
+    return _Storage(dtype, zero + shift, low + shift, high + shift)
 
 
-def lower(model: ir.Model, script: Script, target: Target) -> Lowered:
-    writer = _Writer(model, script, target)
+def lower(model: ir.Model, frozen: FrozenModel, dialect: Dialect) -> tuple[dict[int, Tap], dict[int, WeightNames]]:
+    """Return, by index, where each activation's codes and each layer's weight have gone."""
+    _name_axes(model, frozen)
+    writer = _Writer(model, frozen, dialect)
     for node in list(model.graph):
         if node.domain == DOMAIN:
             writer.lower(node)
-    if target.runtime == "onnxruntime":
+    if dialect.barriers:
         add_barriers(writer)
     model.graph.opset_imports.pop(DOMAIN, None)
     onnx_passes.RemoveUnusedNodesPass()(model)
@@ -179,4 +184,30 @@ def lower(model: ir.Model, script: Script, target: Target) -> Lowered:
         value.metadata_props.clear()
     model.producer_name, model.producer_version = "qatkit", None
     alive = {value.name for node in model.graph for value in node.outputs}
-    return Lowered({use: tap for use, tap in writer.taps.items() if tap.value in alive}, writer.weights.names)
+    return {index: tap for index, tap in writer.taps.items() if tap.value in alive}, writer.weights.names
+
+
+def _name_axes(proto: ir.Model, frozen: FrozenModel) -> None:
+    """Replace the tracer's symbols, such as s77, by the user's names or by "batch" and "sequence".
+
+    A runtime may assume that axes of one name are equal, so only a mask shares those of the input before it.
+    """
+    names: dict[str, str] = {}
+    axes = signature.dynamic_axes(frozen.model, frozen.example, frozen.dynamic_shapes)
+    inputs, shapes = list(proto.graph.inputs), [tensor.shape for tensor in frozen.inputs.values()]
+    for index, value in enumerate(inputs):
+        is_mask = index > 0 and "mask" in (value.name or "") and shapes[index] == shapes[index - 1]
+        for axis, size in enumerate(shape_of(value)):
+            if isinstance(size, str) and size.isidentifier() and size not in names:
+                taken, given = list(names.values()), getattr(axes[index].get(axis), "__name__", None)
+                shared = names.get(str(shape_of(inputs[index - 1])[axis])) if is_mask else None
+                name = "sequence" if axis else "batch"
+                name = signature.distinct([f"{value.name}_{name}" if name in taken else name], taken)[0]
+                names[size] = given or shared or name
+    for value in (*inputs, *(output for node in proto.graph for output in node.outputs)):
+        if value.shape is not None:
+            value.shape = type(value.shape)([names.get(n) if isinstance(n, str) else n for n in shape_of(value)])
+
+
+def shape_of(value: ir.Value) -> tuple[int | str, ...]:
+    return tuple(size if isinstance(size, int) else str(size) for size in value.shape or ())

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from qatkit.deploy.onnx.weight_nodes import WeightNames
 from qatkit.errors import QuantizationError, first_line
 
+NAME = "OpenVINO"
 _CONVERTER = "openvino.tools.ovc"
 _PRODUCTS = frozenset(
     {"Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul"}
@@ -18,7 +20,7 @@ _PRODUCTS = frozenset(
 _KERNELS = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul"})
 
 
-def load() -> Any:
+def require() -> Any:
     """Import OpenVINO without its model converter, whose import reports usage over the network."""
     hidden = "openvino" not in sys.modules and _CONVERTER not in sys.modules
     if hidden:
@@ -55,9 +57,9 @@ def _infer(compiled: Any, feeds: dict[str, np.ndarray]) -> Any:
     return compiled({port: feeds[min(port.names & feeds.keys())] for port in compiled.inputs})
 
 
-def run(path: Path, feeds: dict[str, np.ndarray], *, exact: bool = False) -> dict[str, np.ndarray]:
+def run(path: Path, feeds: dict[str, np.ndarray], *, exact: bool) -> dict[str, np.ndarray]:
     """Return a file's outputs by name. ``exact`` keeps the inputs of weight-only layers from being rounded."""
-    core = load().Core()
+    core = require().Core()
     try:
         compiled = _compile(core, core.read_model(path), exact)
         results = _infer(compiled, feeds)
@@ -69,14 +71,14 @@ def run(path: Path, feeds: dict[str, np.ndarray], *, exact: bool = False) -> dic
 
 def first_output(path: Path) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
     """Compile a file once, and return the function from its inputs to its first output."""
-    core = load().Core()
+    core = require().Core()
     compiled = _compile(core, core.read_model(path), exact=False)
     return lambda feeds: _infer(compiled, feeds)[0]
 
 
-def integer_weights(path: Path, weights: set[str]) -> set[str]:
-    """Return those of the dequantized ``weights``, by value name, that reach their kernels as integers."""
-    core = load().Core()
+def integer_weights(path: Path, weights: set[WeightNames]) -> set[WeightNames]:
+    """Return the weights that reach their kernels as integers."""
+    core = require().Core()
     model = core.read_model(path)
     kernels: dict[str, bool] = {}
     for op in _compile(core, model, exact=False).get_runtime_model().get_ops():
@@ -84,8 +86,9 @@ def integer_weights(path: Path, weights: set[str]) -> set[str]:
         if info["layerType"].astype(str) in _KERNELS:
             names = map(_stem, info["originalLayersNames"].astype(str).split(","))
             kernels |= dict.fromkeys(names, op.get_input_element_type(1).is_integral())
-    users = {name: _products(port) for op in model.get_ops() for port in op.outputs() for name in port.names & weights}
-    return {name for name, ops in users.items() if ops and all(_is_integer(op, kernels) for op in ops)}
+    ports = {name: port for op in model.get_ops() for port in op.outputs() for name in port.names}
+    users = {names: _products(ports[names.values]) for names in weights if names.values in ports}
+    return {names for names, ops in users.items() if ops and all(_is_integer(op, kernels) for op in ops)}
 
 
 def _stem(name: str) -> str:

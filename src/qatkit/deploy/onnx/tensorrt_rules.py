@@ -10,6 +10,10 @@ _WEIGHTED = ("Conv", "ConvTranspose", "Gemm")
 _READS_SHAPE = ("Shape", "Size")
 
 
+def sentences(path: Path) -> Iterator[tuple[str, str]]:
+    return ((node, f"it breaks a rule of TensorRT, as {node} {fault}") for node, fault in violations(path))
+
+
 def violations(path: Path) -> Iterator[tuple[str, str]]:
     """Yield the name of each node that breaks a rule, with what it does wrong."""
     graph = onnx.load(path, format="protobuf", load_external_data=False).graph

@@ -8,10 +8,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qatkit.deploy.onnx.builder import FP8, Builder, Quantized
-from qatkit.deploy.script import Script
-from qatkit.passes.freezing import FrozenWeight
-from qatkit.targets import Target
+from qatkit.deploy.onnx.builder import FP8, Builder, Dialect, Quantized
+from qatkit.formats.tensor import QuantizedTensor
+from qatkit.passes.freezing import FrozenLayer
 
 _SAFE_WEIGHT = 64  # 2 × 255 × 64 still fits the 16-bit sum of a pair of products.
 _SHORTEST_BLOCK = 8  # Below this, float32 scales outweigh their 4-bit codes.
@@ -25,33 +24,33 @@ class WeightNames(NamedTuple):
 
 
 class WeightWriter:
-    """Writes the script's layers, which it knows by index.
+    """Writes a frozen model's layers, which it knows by index.
 
     Attributes:
         names: where each layer's weight has gone.
     """
 
-    def __init__(self, builder: Builder, script: Script, target: Target) -> None:
-        self.constant, self.emit, self.script, self.target = builder.constant, builder.emit, script, target
+    def __init__(self, builder: Builder, layers: dict[int, FrozenLayer], dialect: Dialect) -> None:
+        self.constant, self.emit, self.layers, self.dialect = builder.constant, builder.emit, layers, dialect
         self.names: dict[int, WeightNames] = {}
         self.unpacked: dict[tuple[ir.Value, ir.Value | None], ir.Value] = {}
 
-    def stored(self, weight: FrozenWeight, *, packed: bool) -> Quantized:
+    def stored(self, weight: QuantizedTensor, *, packed: bool) -> Quantized:
         """Return a weight's initializers. Codes of 4 bits or fewer go two to a byte, and stay so if ``packed``."""
-        codes = (weight.codes.view(torch.uint8) if weight.is_fp8 else weight.codes).numpy()
+        codes = (weight.codes if weight.is_integer else weight.codes.view(torch.uint8)).numpy()
         zero = None if weight.zero_point is None else weight.zero_point.numpy()
-        if weight.is_fp8:
+        if not weight.is_integer:
             codes, zero = codes.view(FP8.numpy()), np.zeros(weight.scale.shape)
         elif weight.bits > 8:
             codes = codes.astype(np.int16 if zero is None else np.uint16)
-        elif zero is None and self.target.saturates and max(int(codes.max()), -int(codes.min())) > _SAFE_WEIGHT:
+        elif zero is None and self.dialect.saturates and max(int(codes.max()), -int(codes.min())) > _SAFE_WEIGHT:
             codes, zero = codes.view(np.uint8) ^ np.uint8(128), np.full(weight.scale.shape, 128)
         if zero is None and weight.groups.block is None:
             zero = np.zeros(weight.scale.shape)
         dtype, nibbles = codes.dtype, _nibble_type(weight)
         if nibbles is not None and packed:
             dtype = nibbles.numpy()
-        if nibbles is not None and not packed and self.target.unpacks:
+        if nibbles is not None and not packed and self.dialect.unpacks:
             stored = self.unpacking(weight, codes, nibbles)
         else:
             stored = self.constant(f"{weight.name}.codes", codes.astype(dtype, copy=False))
@@ -63,7 +62,7 @@ class WeightWriter:
             else self.constant(f"{weight.name}.zero_point", zero.astype(codes.dtype).astype(dtype)),
         )
 
-    def unpacking(self, weight: FrozenWeight, codes: np.ndarray, nibbles: ir.DataType) -> ir.Value:
+    def unpacking(self, weight: QuantizedTensor, codes: np.ndarray, nibbles: ir.DataType) -> ir.Value:
         """Store nibbles and return the bytes that integer kernels take. The runtime folds these nodes on loading."""
         wide, signs = int(ir.DataType.from_numpy(codes.dtype)), None
         if nibbles == ir.DataType.INT4 and codes.max() > 7:
@@ -83,10 +82,10 @@ class WeightWriter:
         return self.unpacked[small, factors]
 
     def weight(self, index: int, transposed: bool) -> ir.Value:
-        weight = self.script.layers[index].frozen.weight
+        weight = self.layers[index].weight
         weight = weight.transposed() if transposed else weight
         shape = weight.codes.shape
-        weight = weight if self.target.short_blocks else _in_whole_blocks(weight)
+        weight = weight if self.dialect.short_blocks else _in_whole_blocks(weight)
         layout = {"axis": weight.groups.axis, "block_size": weight.groups.block}
         attributes = {name: value for name, value in layout.items() if value is not None}
         stored = self.stored(weight, packed=weight.groups.block is not None)
@@ -98,7 +97,7 @@ class WeightWriter:
         return result
 
     def bias(self, index: int) -> ir.Value:
-        site, (_, bias, scale), _ = self.script.layers[index]
+        site, _, _, bias, scale, _ = self.layers[index]
         assert bias is not None
         stored = self.constant(f"{site.name}.bias", bias)
         if scale is None:
@@ -108,13 +107,13 @@ class WeightWriter:
 
     def lookup(self, index: int, ids: Any) -> ir.Value:
         """Gather the rows as integers and scale only those, since a runtime would dequantize the whole table."""
-        weight = self.script.layers[index].frozen.weight
+        weight = self.layers[index].weight
         name, (axis, block) = weight.name, weight.groups
-        if not self.target.computes_on_codes or weight.is_fp8:  # Gather takes no FP8.
+        if not self.dialect.computes_on_codes or not weight.is_integer:  # Gather takes no FP8.
             return self.emit("Gather", f"{name}.rows", self.weight(index, transposed=False), ids)
         # A product needs blocks as [inputs, outputs], so a table that is tied to one is stored that way round.
         turned = block is not None and any(
-            layer.site.kind == "linear" and layer.frozen.weight.name == name for layer in self.script.layers
+            layer.site.kind == "linear" and layer.weight.name == name for layer in self.layers.values()
         )
         if axis is not None and block is None:
             weight = weight._replace(groups=weight.groups._replace(axis=1, block=weight.codes.shape[1]))
@@ -136,7 +135,7 @@ class WeightWriter:
         return self.emit("DequantizeLinear", f"{name}.values", rows, *grid, axis=-1, block_size=weight.groups.block)
 
 
-def _in_whole_blocks(weight: FrozenWeight) -> FrozenWeight:
+def _in_whole_blocks(weight: QuantizedTensor) -> QuantizedTensor:
     """Return the weight in blocks that divide its rows: shorter ones with their scales repeated, or padded rows."""
     axis, block = weight.groups
     if axis is None or block is None or weight.codes.shape[axis] % block == 0:
@@ -154,7 +153,7 @@ def _in_whole_blocks(weight: FrozenWeight) -> FrozenWeight:
     return weight._replace(scale=repeated(weight.scale), zero_point=zero, groups=weight.groups._replace(block=shorter))
 
 
-def _nibble_type(weight: FrozenWeight) -> ir.DataType | None:
+def _nibble_type(weight: QuantizedTensor) -> ir.DataType | None:
     """Return the 4-bit type that holds a weight's codes, if one does."""
     if weight.bits > 4:
         return None

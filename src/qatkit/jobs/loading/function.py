@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from qatkit.deploy.deployable import unwrapped
+from qatkit.deploy.freezing import unwrapped
 from qatkit.errors import QuantizationError, first_line
 from qatkit.jobs.loading import hub
 from qatkit.jobs.loading.encoders import SentenceEncoder

@@ -4,16 +4,15 @@ import codecs
 import unicodedata
 from collections.abc import Iterator
 from functools import partial
-from itertools import filterfalse, starmap
+from itertools import chain, dropwhile, islice, starmap
 from pathlib import Path
-from typing import BinaryIO
 
 from qatkit import files
 from qatkit.errors import QuantizationError
 from qatkit.jobs.reading.samples import warn
 
 LONGEST_LINE = 10_000_000
-_BLOCK = 32  # Bytes. So few that a stray byte further on is named by its line, and does not change the encoding.
+_BLOCK = 64  # Bytes. So few that a stray byte further on is named by its line, and does not change the encoding.
 _NO_TEXT = {
     b"PK\x03\x04": "a spreadsheet or zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
@@ -32,10 +31,14 @@ class TextFile:
         if not path.is_file():
             raise QuantizationError(f"{path} is not a regular file; it is read more than once, so save it first")
         with path.open("rb") as file:
-            start = file.read(_BLOCK) if encoding else _excerpt(file)
+            blocks = chain([start := file.read(_BLOCK)], () if encoding else iter(partial(file.read, _BLOCK), b""))
+            sample = b"".join(islice(dropwhile(_is_plain, blocks), 2))
         if kind := next((kind for magic, kind in _NO_TEXT.items() if start.startswith(magic)), None):
             raise QuantizationError(f"{path} is {kind}; this model takes CSV, TSV, JSON Lines or plain text")
-        self.path, self.encoding = path, encoding or files.encoding_of(start, "utf-8" if start.isascii() else "cp1252")
+        self.path, self.encoding = (
+            path,
+            encoding or files.encoding_of(sample, "utf-8" if sample.isascii() else "cp1252"),
+        )
         try:
             "".encode(self.encoding)
         except LookupError as error:
@@ -69,9 +72,6 @@ class TextFile:
 codecs.register_error("qatkit-nul", lambda error: ("\0", getattr(error, "end", 0)))
 
 
-def _excerpt(file: BinaryIO) -> bytes:
-    """Return the file's start and its first bytes beyond ASCII, which in a huge file may come anywhere."""
-    blocks = iter(partial(file.read, _BLOCK), b"")
-    start = next(blocks, b"")
-    later = next(filterfalse(bytes.isascii, blocks), b"") if start.isascii() else b""
-    return start + later + next(blocks, b"")
+def _is_plain(block: bytes) -> bool:
+    """Whether it says nothing of the encoding. In a huge file, what does may come anywhere."""
+    return block.isascii() and 0 not in block

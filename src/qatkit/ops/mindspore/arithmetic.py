@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.kernels import Gradients, Grid, reference
+from qatkit.torch_internals import is_exporting
 
 EPSILON = 2.0**-23
 """The least step that ULQ, ARQ and IFMR accept."""
@@ -77,3 +78,19 @@ def differentiable(formula: Callable[..., Tensor], derivatives: Callable[..., tu
             return (*derivatives(g, *ctx.saved_tensors, ctx.settings), None, None)[:4]
 
     return Formula
+
+
+_library = torch.library.Library("qatkit", "FRAGMENT")
+_library.define("snapshot(Tensor state) -> Tensor")
+_library.impl("snapshot", torch.clone, "CompositeExplicitAutograd")
+
+
+def snapshot(state: Tensor) -> Tensor:
+    """Return a detached copy that backward can rely on.
+
+    torch.compile would drop a plain ``clone`` and recompute from the tensor itself in backward, after it has changed.
+    It can't see through an operator of our own.
+    """
+    if torch.compiler.is_compiling() and not is_exporting():
+        return torch.ops.qatkit.snapshot(state.detach())
+    return state.detach().clone()

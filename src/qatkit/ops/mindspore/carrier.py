@@ -6,8 +6,9 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from qatkit.checks import check_bool
 from qatkit.errors import QuantizationError
-from qatkit.ops.checks import check_bool, check_tensor
+from qatkit.ops.checks import check_tensor
 
 _NAME = "FakeQuantParam"
 

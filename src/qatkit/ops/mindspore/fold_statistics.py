@@ -10,9 +10,8 @@ from torch import Tensor
 from qatkit import kernels
 from qatkit.errors import QuantizationError
 from qatkit.ops.checks import check_tensor
-from qatkit.ops.mindspore.arithmetic import along, like, shaped, with_zero_gradients
+from qatkit.ops.mindspore.arithmetic import along, like, shaped, snapshot, with_zero_gradients
 from qatkit.ops.mindspore.operator import Operator
-from qatkit.ops.mindspore.state import snapshot
 
 
 def _count(x: Tensor) -> int:

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from qatkit.checks import check_integer
+from qatkit.checks import check_bool, check_integer
 from qatkit.errors import QuantizationError
-from qatkit.ops.checks import check_bool, check_float, check_positive, check_tensor
+from qatkit.ops.checks import check_float, check_positive, check_tensor
 from qatkit.ops.mindspore.arithmetic import along
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qatkit.checks import check_integer
+from qatkit.checks import check_integer, check_number
 from qatkit.errors import QuantizationError
 from qatkit.kernels import arithmetic_dtype
 from qatkit.ops.checks import FLOATS, check_tensor, readable
@@ -25,8 +25,7 @@ def check_bits(owner: str, name: str, bits: Any) -> None:
 
 
 def check_rate(owner: str, rate: Any) -> None:
-    if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate <= 1:
-        raise QuantizationError(f"{owner}: moving_rate must be a number from 0 to 1, not {rate!r}")
+    check_number(owner, "moving_rate", rate, 0, 1)
 
 
 def check_positive_number(owner: str, name: str, value: Any) -> None:

@@ -20,7 +20,7 @@ def top_code(bits: int) -> int:
 def broadcast_threshold(threshold: Tensor, x: Tensor, axis: int | None) -> Tensor:
     """Return one threshold, or one per slice along ``axis``, as a constant that broadcasts to ``x``."""
     threshold = threshold.detach().to(x.device, kernels.arithmetic_dtype(x))
-    return threshold.reshape(()) if axis is None else Groups(axis % x.dim()).spread(threshold, x.shape)
+    return threshold.reshape(()) if axis is None else Groups(axis % x.dim()).expand(threshold, x.shape)
 
 
 def threshold_grid(threshold: Tensor, top: int, round_type: int, *, codes: bool = False) -> Grid:

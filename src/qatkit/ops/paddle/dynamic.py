@@ -6,7 +6,7 @@ Each returns the quantized tensor and the threshold. A ``scale`` tensor, if give
 import torch
 from torch import Tensor
 
-from qatkit.ops.checks import check_bool
+from qatkit.checks import check_bool
 from qatkit.ops.paddle.arguments import channels_along, check_state, checked_top
 from qatkit.ops.paddle.arithmetic import quantize
 from qatkit.ops.paddle.thresholds import abs_max, may_write, peak

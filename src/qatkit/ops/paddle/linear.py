@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from qatkit.checks import check_integer
-from qatkit.ops.checks import check_bool, check_tensor
+from qatkit.checks import check_bool, check_integer
+from qatkit.ops.checks import check_tensor
 from qatkit.ops.paddle import arguments
 from qatkit.ops.paddle.arithmetic import dequantize, quantize, top_code
 from qatkit.ops.paddle.dynamic import measure

@@ -7,8 +7,8 @@ starts from its initial value and is dropped after the call.
 import torch
 from torch import Tensor
 
-from qatkit.checks import check_integer
-from qatkit.ops.checks import check_bool, check_tensor
+from qatkit.checks import check_bool, check_integer
+from qatkit.ops.checks import check_tensor
 from qatkit.ops.paddle.arguments import check_rate, check_state, checked_top, state_or_new
 from qatkit.ops.paddle.arithmetic import quantize
 from qatkit.ops.paddle.thresholds import INITIAL_SCALE, may_write, peak, update_moving_average, update_window

@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from qatkit.checks import check_bool
+from qatkit.nn.threshold import FUSED, ThresholdQuantizer
 from qatkit.ops.paddle.arguments import check_bits, check_rate
-from qatkit.passes import flow, placement
-from qatkit.passes.base import SKIP, Pass, as_strings, check_flag, is_skipped
+from qatkit.passes import flow
+from qatkit.passes.base import SKIP, Pass, as_strings, is_skipped
 from qatkit.passes.graph import Graph
 from qatkit.passes.paddle import op_types
-from qatkit.passes.paddle.linear import InsertQuantizeLinear
+from qatkit.passes.paddle.linear import Pairs
 from qatkit.passes.paddle.scales import check_names, checked_scales, quantizers_on
-from qatkit.passes.paddle.thresholds import FUSED, ThresholdQuantizer
 from qatkit.passes.paddle.transform import WITH_WEIGHT, WITHOUT_WEIGHT
+from qatkit.passes.placement import Placement
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import Recipe, as_recipe
 from qatkit.recording.dataflow import Node, Value
@@ -39,11 +41,11 @@ class AddQuantDequantPassV2(Pass):
     ) -> None:
         check_rate(self._name, moving_rate)
         check_bits(self._name, "quant_bits", quant_bits)
-        check_flag(self._name, "is_test", is_test, optional=True)
+        check_bool(self._name, "is_test", is_test, optional=True)
         self._skip = as_strings(self._name, "skip_pattern", skip_pattern)
         self._kinds = op_types.kinds_of(self._name, quantizable_op_type, op_types.ACTIVATION_TYPES)
         self._scales = checked_scales(self._name, "scale_dict", scale_dict)
-        self._builder = InsertQuantizeLinear(quant_bits=quant_bits, moving_rate=moving_rate, is_test=is_test)
+        self._pairs = Pairs(quant_bits, moving_rate, is_test)
 
     def _run(self, graph: Graph) -> None:
         check_names(graph, self._scales)
@@ -56,7 +58,7 @@ class AddQuantDequantPassV2(Pass):
                 value = node.inputs[index]
                 if _is_open(node, index) and value not in masked and not flow.applies_mask(node):
                     if value not in made:
-                        made[value] = graph._engine.add_opaque(self._make(graph, flow.input_name(node, index), value))
+                        made[value] = graph.engine.add(self._make(graph, flow.input_name(node, index), value))
                     node.site.inputs[index] = made[value]
             self._finish(node)
 
@@ -64,9 +66,9 @@ class AddQuantDequantPassV2(Pass):
         return node.attributes.get("quantization_type") != WITH_WEIGHT
 
     def _make(self, graph: Graph, name: str, value: Value) -> ThresholdQuantizer:
-        quantizer = self._builder._make(name, value, self._scales.get(value.name))
-        earlier = [q for q in quantizers_on(graph, value) if isinstance(q, ThresholdQuantizer) and q._calibrates]
-        if value.name not in self._scales and earlier and not earlier[0]._observes:
+        quantizer = self._pairs.make(name, value, self._scales.get(value.name))
+        earlier = [q for q in quantizers_on(graph, value) if isinstance(q, ThresholdQuantizer) and q.calibrates]
+        if value.name not in self._scales and earlier and not earlier[0].observes:
             for key, state in earlier[0].rule.named_buffers():
                 if earlier[0].rule.rule == quantizer.rule.rule or key == "scale":
                     getattr(quantizer.rule, key).copy_(state)
@@ -87,7 +89,7 @@ class AddQuantDequantPass(AddQuantDequantPassV2):
     def _make(self, graph: Graph, name: str, value: Value) -> ThresholdQuantizer:
         quantizer = super()._make(graph, name, value)
         quantizer.rule.round_type, quantizer.spelling = 1, FUSED
-        quantizer._describe_rule()
+        quantizer.follow_rule()
         return quantizer
 
     def _finish(self, node: Node) -> None:
@@ -117,8 +119,8 @@ class AddQuantDequantForResidual(Pass):
         recipe: str | Recipe | None = None,
     ) -> None:
         check_bits(self._name, "quant_bits", quant_bits)
-        check_flag(self._name, "is_test", is_test, optional=True)
-        self._builder = InsertQuantizeLinear(quant_bits=quant_bits, is_test=is_test)
+        check_bool(self._name, "is_test", is_test, optional=True)
+        self._pairs = Pairs(quant_bits, is_test=is_test)
         self._skip = as_strings(self._name, "skip_pattern", skip_pattern)
         self._recipe = None if recipe is None else as_recipe(recipe)
 
@@ -128,8 +130,7 @@ class AddQuantDequantForResidual(Pass):
         if is_skipped(node, self._skip) or flow.applies_mask(node):
             return
         if self._recipe is not None:
-            if not node.options["scaled"] and not node.site.inputs:
-                placement.quantize_sum(graph, node, Policy(self._recipe, target_named(graph._engine.plan.target)))
+            Placement(graph).quantize_op(node, Policy(self._recipe, target_named(graph.engine.plan.target)))
         elif _is_open(node, index := flow.shortcut(node)):
-            quantizer = self._builder._make(flow.input_name(node, index), node.inputs[index])
-            node.site.inputs[index] = graph._engine.add_opaque(quantizer)
+            quantizer = self._pairs.make(flow.input_name(node, index), node.inputs[index])
+            node.site.inputs[index] = graph.engine.add(quantizer)

@@ -6,6 +6,7 @@ from typing import Any
 
 from qatkit.errors import QuantizationError
 from qatkit.passes.base import as_strings
+from qatkit.recording.calls import ARITHMETIC
 from qatkit.recording.dataflow import Node
 
 
@@ -71,8 +72,7 @@ ACTIVATION_TYPES = _table(
 )
 ALL_TYPES = WEIGHT_TYPES | ACTIVATION_TYPES
 
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "pow"})
-_EVERY_OPERAND = _ARITHMETIC | {
+_EVERY_OPERAND = ARITHMETIC | {
     "matmul", "cat", "stack", "meshgrid", "where", "prelu", "embedding", "grid_sample", "grid_sampler", "roi_align",
     "logical_and", "eq", "ne", "gt", "ge", "lt", "le", "not_equal", "greater", "greater_equal", "less", "less_equal",
 }  # fmt: skip
@@ -91,7 +91,7 @@ def kinds_of(owner: str, types: Any, table: dict[str, frozenset[str]]) -> frozen
 
 
 def is_among(node: Node, kinds: Iterable[str]) -> bool:
-    if node.kind in _ARITHMETIC:
+    if node.kind in ARITHMETIC:
         return f"{node.kind}:{len(node.inputs)}" in kinds
     return (f"interpolate:{node.options['mode']}" if node.kind == "interpolate" else node.kind) in kinds
 

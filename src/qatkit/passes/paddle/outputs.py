@@ -4,16 +4,17 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from qatkit.checks import check_bool
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.nn.absmax import AbsMaxQuantizer
+from qatkit.nn.threshold import OBSERVER, ThresholdQuantizer
 from qatkit.ops.paddle.arguments import check_bits, check_rate
 from qatkit.passes import flow
-from qatkit.passes.base import Pass, check_flag
+from qatkit.passes.base import Pass
 from qatkit.passes.graph import Graph
 from qatkit.passes.paddle import op_types
-from qatkit.passes.paddle.linear import InsertQuantizeLinear
+from qatkit.passes.paddle.linear import Pairs
 from qatkit.passes.paddle.scales import check_names, checked_scales, quantizers_on, starting_at, threshold_of
-from qatkit.passes.paddle.thresholds import OBSERVER, ThresholdQuantizer
 from qatkit.recording.dataflow import Node, Value
 
 _ALL = op_types.kinds_of("", op_types.ALL_TYPES, op_types.ALL_TYPES)
@@ -39,19 +40,19 @@ class OutScaleForTrainingPass(Pass):
         self, *, moving_rate: float = 0.9, is_test: bool | None = None, scale_dict: Mapping[str, Any] | None = None
     ) -> None:
         check_rate(self._name, moving_rate)
-        check_flag(self._name, "is_test", is_test, optional=True)
+        check_bool(self._name, "is_test", is_test, optional=True)
         self._rate, self._is_test = moving_rate, is_test
         self._scales = checked_scales(self._name, "scale_dict", scale_dict)
 
     def _run(self, graph: Graph) -> None:
         check_names(graph, self._scales)
         for node, index, value in _outputs(graph):
-            if not any(getattr(quantizer, "_has_threshold", True) for quantizer in quantizers_on(graph, value)):
+            if not any(getattr(quantizer, "has_threshold", True) for quantizer in quantizers_on(graph, value)):
                 initial = starting_at(self._scales.get(value.name), 1.0)
                 rule = AbsMaxQuantizer("moving_average_abs_max", rate=self._rate, initial=initial, observe_only=True)
                 name = f"{value.name}.observer"
                 observer = ThresholdQuantizer(name, "activation", rule, OBSERVER, is_test=self._is_test)
-                node.site.observers[index] = graph._engine.add_opaque(observer)
+                node.site.observers[index] = graph.engine.add(observer)
 
 
 class OutScaleForInferencePass(Pass):
@@ -86,10 +87,10 @@ class AddQuantDequantForInferencePass(Pass):
         only_observer: bool = True,
     ) -> None:
         check_bits(self._name, "quant_bits", quant_bits)
-        check_flag(self._name, "only_observer", only_observer)
+        check_bool(self._name, "only_observer", only_observer)
         self._kinds = op_types.kinds_of(self._name, quantizable_op_type or op_types.ALL_TYPES, op_types.ALL_TYPES)
         self._scales = checked_scales(self._name, "calibration_range_dict", calibration_range_dict)
-        self._builder, self._only_observer = InsertQuantizeLinear(quant_bits=quant_bits), only_observer
+        self._pairs, self._only_observer = Pairs(quant_bits), only_observer
 
     def _run(self, graph: Graph) -> None:
         check_names(graph, self._scales)
@@ -98,15 +99,15 @@ class AddQuantDequantForInferencePass(Pass):
         if missing:
             message = f"{self._name} skips {len(missing)} tensors that have no range: {', '.join(missing[:5])}"
             warnings.warn(message, QuantizationWarning, stacklevel=3)
-        quantizers: Any = graph._engine.quantizers
+        quantizers: Any = graph.engine.quantizers
         for node in graph.nodes:
-            node.site.observers = {i: name for i, name in node.site.observers.items() if not quantizers[name]._observes}
+            node.site.observers = {i: name for i, name in node.site.observers.items() if not quantizers[name].observes}
         for value, threshold in found:
             threshold = self._scales.get(value.name) if threshold is None else threshold
             if threshold is None:
                 continue
-            pair = self._builder._make(f"{value.name}.quantized", value, threshold, observe_only=self._only_observer)
+            pair = self._pairs.make(f"{value.name}.quantized", value, threshold, observe_only=self._only_observer)
             for user in (user for user in value.consumers if op_types.is_among(user, _ALL)):
                 for index in op_types.data_inputs(user):
                     if user.inputs[index] is value and index not in user.site.inputs:
-                        user.site.inputs[index] = graph._engine.add_opaque(pair)
+                        user.site.inputs[index] = graph.engine.add(pair)

@@ -7,9 +7,9 @@ import torch
 
 from qatkit.errors import QuantizationError
 from qatkit.nn.absmax import InitialState
+from qatkit.nn.threshold import ThresholdQuantizer
 from qatkit.passes.flow import input_quantizers
 from qatkit.passes.graph import Graph
-from qatkit.passes.paddle.thresholds import ThresholdQuantizer
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.recording.dataflow import Value
 
@@ -47,7 +47,7 @@ def quantizers_on(graph: Graph, value: Value) -> list[Quantizer]:
     if value.producer is not None:
         site = value.producer.site
         names += filter(None, (site.output, site.observers.get(value.producer.outputs.index(value))))
-    return [graph._engine.quantizers[name] for name in names]
+    return [graph.engine.quantizers[name] for name in names]
 
 
 def threshold_of(graph: Graph, value: Value) -> float | None:
@@ -56,6 +56,6 @@ def threshold_of(graph: Graph, value: Value) -> float | None:
         if not isinstance(quantizer, ThresholdQuantizer):
             ends = torch.tensor([quantizer.qmin, quantizer.qmax]) - quantizer.zero_point.cpu()
             return float(ends.abs().max() * quantizer.scale.cpu())
-        if quantizer._has_threshold:
+        if quantizer.has_threshold:
             return float(quantizer.threshold.max())
     return None

@@ -1,22 +1,25 @@
 """The passes that quantize the inputs and weights of weighted ops."""
 
+import copy
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from qatkit.checks import check_choice, check_integer
+from qatkit.checks import check_bool, check_choice, check_integer
 from qatkit.errors import QuantizationError
 from qatkit.formats.format import Role
 from qatkit.nn.absmax import RULES, AbsMaxQuantizer
+from qatkit.nn.threshold import LEGACY, QDQ, ThresholdQuantizer
 from qatkit.ops.paddle.arguments import check_bits, check_rate
-from qatkit.passes import flow, placement
-from qatkit.passes.base import SKIP, Pass, as_strings, check_flag, is_skipped
+from qatkit.passes import flow
+from qatkit.passes.base import SKIP, Pass, as_strings, is_skipped
 from qatkit.passes.graph import Graph
 from qatkit.passes.paddle import op_types
-from qatkit.passes.paddle.thresholds import LEGACY, QDQ, ThresholdQuantizer, check_function
+from qatkit.passes.placement import Placement, adopt_policy
 from qatkit.passes.policy import Policy
-from qatkit.passes.recipe import Recipe, as_recipe, check_patterns
+from qatkit.passes.recipe import Recipe, as_recipe
 from qatkit.recording.calls import output_axis
 from qatkit.recording.dataflow import Node, Value
 from qatkit.recording.frames import lookup
@@ -66,11 +69,17 @@ class QuantizationTransformPass(Pass):
         check_choice(owner, "activation_quantize_type", activation_quantize_type, per_tensor)
         check_integer(owner, "window_size", window_size, 1)
         check_rate(owner, moving_rate)
-        check_flag(owner, "is_test", is_test, optional=True)
-        check_function(owner, "weight_quantize_func", weight_quantize_func)
-        check_function(owner, "act_quantize_func", act_quantize_func)
-        check_function(owner, "weight_preprocess_func", weight_preprocess_func)
-        check_function(owner, "act_preprocess_func", act_preprocess_func)
+        check_bool(owner, "is_test", is_test, optional=True)
+        for name, function in (
+            ("weight_quantize_func", weight_quantize_func),
+            ("act_quantize_func", act_quantize_func),
+            ("weight_preprocess_func", weight_preprocess_func),
+            ("act_preprocess_func", act_preprocess_func),
+        ):
+            if function is not None and not callable(function):
+                raise QuantizationError(
+                    f"{owner}: {name} must be a function, a module or a module's class, not {function!r}"
+                )
         self._settings = {
             "weight": (weight_quantize_type, weight_bits, weight_preprocess_func, weight_quantize_func),
             "activation": (activation_quantize_type, activation_bits, act_preprocess_func, act_quantize_func),
@@ -96,9 +105,9 @@ class QuantizationTransformPass(Pass):
     def _quantize(self, graph: Graph, node: Node, made: dict[tuple[Value, int | None], str]) -> None:
         if node.site.weights:
             for name in (*node.site.weights, *node.site.inputs.values()):
-                if isinstance(earlier := graph._engine.quantizers.get(name or ""), ThresholdQuantizer):
-                    earlier._is_test = self._is_test
-                    earlier.train(graph._engine.root.training)
+                if isinstance(earlier := graph.engine.quantizers.get(name or ""), ThresholdQuantizer):
+                    earlier.is_test = self._is_test
+                    earlier.train(graph.engine.root.training)
             return
         x, weight = node.inputs[node.data], node.weights[0]
         axis = node.site.axis if self._settings["weight"][0].startswith("channel") else None
@@ -106,7 +115,7 @@ class QuantizationTransformPass(Pass):
             made[x, None] = self._add(graph, flow.input_name(node, node.data), x, "activation", None)
         if (weight, axis) not in made:
             name = flow.weight_name(node, weight)
-            name = flow.own_weight_name(node, weight) if name in graph._engine.quantizers else name
+            name = flow.own_weight_name(node, weight) if name in graph.engine.quantizers else name
             made[weight, axis] = self._add(graph, name, weight, "weight", axis)
         node.site.inputs[node.data], node.site.weights = made[x, None], [made[weight, axis]]
 
@@ -121,12 +130,13 @@ class QuantizationTransformPass(Pass):
             rate=self._rate,
             window=self._window,
         )
-        graph._engine.add_opaque(
-            ThresholdQuantizer(
-                name, role, rule, self._spelling, is_test=self._is_test, preprocess=preprocess, replacement=replacement
-            )
-        )
-        stored = lookup(graph._engine.root, value.path) if value.producer is None and value.path else None
+        quantizer = ThresholdQuantizer(name, role, rule, self._spelling, self._is_test)
+        if replacement is not None:
+            quantizer.replace_rule(_instance(replacement))
+            quantizer.spelling = "custom({})"
+        quantizer.preprocess = None if preprocess is None else _instance(preprocess)
+        graph.engine.add(quantizer)
+        stored = lookup(graph.engine.root, value.path) if value.producer is None and value.path else None
         if rule.dynamic and isinstance(stored, Tensor):
             rule.to(stored.device).update(stored)
         return name
@@ -150,14 +160,7 @@ class QuantizationTransformPassV2(QuantizationTransformPass):
 
     def _run(self, graph: Graph) -> None:
         if self._policy is not None:
-            recipe, engine = self._policy.recipe, graph._engine
-            check_patterns(recipe.rules, [path for path, _ in engine.root.named_modules(remove_duplicate=False)])
-            for node in graph.nodes:
-                if node.weights:
-                    self._policy.format(node, "weight")  # The target refuses now, before anything is placed.
-            engine.plan.target = self._policy.target.name
-            engine.plan.quant_delay, engine.plan.freeze_bn = recipe.quant_delay, recipe.freeze_bn
-            engine.plan.dampening = recipe.dampening
+            adopt_policy(graph, self._policy)
         super()._run(graph)
 
     def _selects(self, node: Node) -> bool:
@@ -166,5 +169,16 @@ class QuantizationTransformPassV2(QuantizationTransformPass):
     def _quantize(self, graph: Graph, node: Node, made: dict[tuple[Value, int | None], str]) -> None:
         if self._policy is None:
             super()._quantize(graph, node, made)
-        elif not node.site.quantizers():
-            placement.quantize_layer(graph, node, self._policy)
+        else:
+            Placement(graph).quantize_layer(node, self._policy)
+
+
+def _instance(function: Callable[..., Any]) -> Any:
+    """Return one tensor's own copy of a user's function: a module is copied, and a class or a factory is called."""
+    if isinstance(function, nn.Module):
+        return copy.deepcopy(function)
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError):
+        return function
+    return function()

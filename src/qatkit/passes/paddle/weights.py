@@ -6,19 +6,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qatkit.checks import check_choice
+from qatkit.checks import check_bool, check_choice
 from qatkit.errors import QuantizationError
 from qatkit.nn.absmax import RULES, AbsMaxQuantizer
+from qatkit.nn.threshold import Dequantizer, ThresholdQuantizer
 from qatkit.ops.paddle.arguments import check_bits
-from qatkit.ops.paddle.arithmetic import spread, top_code
-from qatkit.passes.base import Pass, check_flag
+from qatkit.ops.paddle.arithmetic import broadcast_threshold, top_code
+from qatkit.passes.base import Pass
 from qatkit.passes.graph import Graph
-from qatkit.passes.paddle.thresholds import Dequantizer, ThresholdQuantizer
+from qatkit.plan import Site
 from qatkit.quantizers import thresholded
+from qatkit.recording.calls import Call
 from qatkit.recording.dataflow import Node, Value
-from qatkit.recording.frames import ScopedForward, lookup
-from qatkit.recording.inputs import device_of, evaluating
-from qatkit.recording.record import keeping_buffers
+from qatkit.recording.frames import lookup
+from qatkit.run.attachment import PlannedForward
+from qatkit.run.observing import Observe
+from qatkit.run.simulation import SIMULATE
+from qatkit.snapshots import device_of, evaluating
+from qatkit.torch_internals import tensor_tables
 
 
 class _Weight(NamedTuple):
@@ -40,10 +45,10 @@ def _weights(graph: Graph, round_type: int) -> list[_Weight]:
     for node in graph.nodes:
         holder: Any
         if node.site.weights:
-            holder, value = graph._engine.quantizers[node.site.weight], node.weights[0]
+            holder, value = graph.engine.quantizers[node.site.weight], node.weights[0]
             rule = getattr(holder, "rule", None)
         elif node.kind == "fake_quantize" and not node.key and node.inputs[0].origin == "weight":
-            holder, value, rule = node.module, node.inputs[0], lookup(graph._engine.root, node.module)
+            holder, value, rule = node.module, node.inputs[0], lookup(graph.engine.root, node.module)
         else:
             continue
         if isinstance(rule, AbsMaxQuantizer) and rule.round_type == round_type and not rule.observe_only:
@@ -54,11 +59,18 @@ def _weights(graph: Graph, round_type: int) -> list[_Weight]:
 def _current_values(graph: Graph, weights: list[_Weight]) -> dict[nn.Module, Tensor]:
     """Run the example, and return the tensor that each quantizer gets: after parametrizations and preprocessing."""
     seen: dict[nn.Module, Tensor] = {}
+
+    def note(site: Site, call: Call, grid: Any) -> None:
+        if any(site.weights) and isinstance(quantizer := graph.engine.quantizers[site.weight], ThresholdQuantizer):
+            weight = call.weights()[0]
+            if quantizer.rounds:
+                seen[quantizer.rule] = weight if quantizer.transform is None else quantizer.transform(weight, True)
+
     hooks = [w.rule.register_forward_pre_hook(lambda rule, args: seen.update({rule: args[0]})) for w in weights]
     model = graph.module()
     try:
-        with evaluating(model), keeping_buffers(model):
-            graph._example.copied().map(lambda tensor: tensor.to(device_of(model))).call(model)
+        with evaluating(model), graph.engine.running(Observe(SIMULATE, on_site=note)):
+            graph.example.copied().map(lambda tensor: tensor.to(device_of(model))).call(model)
     finally:
         for hook in hooks:
             hook.remove()
@@ -74,7 +86,7 @@ def _replace(root: nn.Module, old: Tensor, codes: Tensor) -> None:
     """Put ``codes`` wherever the model holds ``old``."""
     new = nn.Parameter(codes, requires_grad=False)
     for module in root.modules():
-        for held in (module._parameters, module._buffers):
+        for held in tensor_tables(module):
             held.update({name: new for name, tensor in held.items() if tensor is old})
 
 
@@ -83,13 +95,13 @@ class _Freezing(Pass):
     _needs: str
 
     def __init__(self, bias_correction: bool, *, as_integers: bool, holds_codes: bool = False) -> None:
-        check_flag(self._name, "bias_correction", bias_correction)
+        check_bool(self._name, "bias_correction", bias_correction)
         self._corrects, self._as_integers, self._holds_codes = bias_correction, as_integers, holds_codes
 
     def _run(self, graph: Graph) -> None:
         if not _weights(graph, self._round_type):
             raise QuantizationError(f"{self._name} found no weight to freeze; apply {self._needs} first")
-        graph._detach_from_user()
+        graph.leave_original()
         weights = _weights(graph, self._round_type)
         tensors = _current_values(graph, weights)
         frozen = [
@@ -108,7 +120,7 @@ class _Freezing(Pass):
                 raise QuantizationError(f"{self._name}: round_type='adaround' needs weights that hold codes already")
             return tensor.detach(), rule.scale.clone()
         threshold = rule.threshold(wide)
-        shaped = spread(threshold, wide, rule.axis)
+        shaped = broadcast_threshold(threshold, wide, rule.axis)
         codes = thresholded.to_codes(wide, shaped, top, full_range=rule.round_type == 0).round()
         if self._corrects:
             codes = thresholded.corrected(wide, codes, shaped, top).round()
@@ -116,7 +128,7 @@ class _Freezing(Pass):
 
     def _install(self, graph: Graph, weight: _Weight, codes: Tensor, threshold: Tensor) -> None:
         holder, rule, value, readers = weight
-        root = graph._engine.root
+        root = graph.engine.root
         # The codes take the weight's own place, unless something else reads it or it is computed.
         in_place = value.producer is None and value.path is not None and set(value.consumers) <= set(readers)
         if in_place:
@@ -124,14 +136,15 @@ class _Freezing(Pass):
         frozen = Dequantizer(threshold, rule.bits, rule.axis, codes, value.path if in_place else None)
         if isinstance(holder, str):
             parent, _, name = holder.rpartition(".")
-            frozen.forward = ScopedForward(frozen, holder, graph._engine)  # type: ignore[method-assign]
+            frozen.forward = PlannedForward(frozen, holder, graph.engine)  # type: ignore[method-assign]
             setattr(lookup(root, parent), name, frozen)
             return
-        holder.rule, holder.preprocess = frozen, None
+        holder.replace_rule(frozen)
+        holder.preprocess = None
         holder.spelling = "dequantize_linear({})" if self._round_type == 0 else "fake_dequantize({})"
-        sources = [graph._engine.quantizers[name] for node in readers for name in node.site.inputs.values()]
-        has_codes = len(sources) == len(readers) and all(getattr(source, "_has_threshold", False) for source in sources)
-        holder._multiplies_codes = self._round_type == 1 and has_codes
+        sources = [graph.engine.quantizers[name] for node in readers for name in node.site.inputs.values()]
+        has_codes = len(sources) == len(readers) and all(getattr(source, "has_threshold", False) for source in sources)
+        holder.multiplies_codes = self._round_type == 1 and has_codes
 
 
 class QuantizationFreezePass(_Freezing):
@@ -177,7 +190,7 @@ class QuantWeightPass(_Freezing):
 
     def __init__(self, *, bias_correction: bool = False, quant_bits: int = 8, save_int_weight: bool = True) -> None:
         check_bits(self._name, "quant_bits", quant_bits)
-        check_flag(self._name, "save_int_weight", save_int_weight)
+        check_bool(self._name, "save_int_weight", save_int_weight)
         super().__init__(bias_correction, as_integers=save_int_weight)
 
 
@@ -188,7 +201,7 @@ class ConvertToInt8Pass(Pass):
         pass
 
     def _run(self, graph: Graph) -> None:
-        root = graph._engine.root
+        root = graph.engine.root
         frozen = [module for module in root.modules() if isinstance(module, Dequantizer)]
         if not frozen:
             raise QuantizationError(f"{self._name} found no frozen weight; apply QuantizationFreezePass first")

@@ -12,6 +12,7 @@ from torch import nn
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, VerificationError
 from qatkit.deploy.onnx import tensorrt_rules
+from qatkit.deploy.onnx.writer import OPENVINO, TENSORRT
 from qatkit.targets import TARGETS
 from tests.support import ConvNet, calibrated, images, run_file, runtime_ops, snr
 
@@ -60,10 +61,14 @@ def test_seven_bit_weights_are_stored_signed_and_run_on_integer_kernels(path, ta
     assert max(abs(numpy_helper.to_array(tensor).astype(int)).max() for tensor in weights(path)) <= 64
 
 
+def saturating(writer):
+    return dataclasses.replace(writer, dialect=writer.dialect._replace(saturates=True))
+
+
 @needs_openvino
 def test_openvino_names_the_layers_that_it_runs_in_float(path, monkeypatch):
     # It has no integer kernel for the uint8 weights that suit ONNX Runtime.
-    unsigned = dataclasses.replace(TARGETS["openvino"], saturates=True, seven_bit_weights=False)
+    unsigned = dataclasses.replace(TARGETS["openvino"], writer=saturating(OPENVINO), seven_bit_weights=False)
     monkeypatch.setitem(TARGETS, "openvino", unsigned)
     result = qatkit.export(calibrated(ConvNet(), images(), target="openvino"), images(), path)
     assert "OpenVINO has no integer kernel" in result.float_layers["blocks.0.conv1:conv#0"]
@@ -72,7 +77,7 @@ def test_openvino_names_the_layers_that_it_runs_in_float(path, monkeypatch):
 @needs_openvino
 def test_openvino_is_imported_without_its_telemetry():
     code = (
-        "import sys; from qatkit.deploy import openvino_runtime; openvino_runtime.load().Core(); "
+        "import sys; from qatkit.deploy.onnx import openvino_runtime as o; o.require().Core(); "
         "assert not [name for name in sys.modules if name.startswith(('openvino_telemetry', 'openvino.tools.ovc'))]"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -118,7 +123,7 @@ def test_a_file_that_breaks_tensorrts_rules_is_not_written(path, monkeypatch):
         "applies Clip to integer codes",
     }
     path.unlink()
-    monkeypatch.setitem(TARGETS, "tensorrt", dataclasses.replace(TARGETS["tensorrt"], saturates=True))
+    monkeypatch.setitem(TARGETS, "tensorrt", dataclasses.replace(TARGETS["tensorrt"], writer=saturating(TENSORRT)))
     x = torch.randn(3, 8)
     with pytest.raises(VerificationError, match=r"breaks a rule of TensorRT.*weight\.values has codes that are not"):
         qatkit.export(calibrated(nn.Linear(8, 4), x, target="tensorrt"), x, path, verify=False)

@@ -4,16 +4,16 @@ import warnings
 
 from qatkit.errors import QuantizationWarning
 from qatkit.nn.absmax import AbsMaxQuantizer
+from qatkit.nn.threshold import FUSED, OBSERVER, QDQ, ThresholdQuantizer
 from qatkit.ops.paddle.arguments import check_bits
 from qatkit.passes.base import Pass
 from qatkit.passes.graph import Graph
-from qatkit.passes.paddle.thresholds import FUSED, OBSERVER, QDQ, ThresholdQuantizer
 from qatkit.recording.dataflow import Node
 from qatkit.recording.frames import lookup
 
 
 def _placed_by_passes(graph: Graph) -> list[ThresholdQuantizer]:
-    return [quantizer for quantizer in graph._engine.quantizers.values() if isinstance(quantizer, ThresholdQuantizer)]
+    return [quantizer for quantizer in graph.engine.quantizers.values() if isinstance(quantizer, ThresholdQuantizer)]
 
 
 class TransformForMobilePass(Pass):
@@ -40,12 +40,12 @@ class ReplaceFakeQuantDequantPass(Pass):
         self._bits = quant_bits
 
     def _run(self, graph: Graph) -> None:
-        graph._detach_from_user()
+        graph.leave_original()
         layers = [node for node in graph.nodes if node.kind in ("fake_quantize", "observer") and not node.key]
         bypassed = {node.module for node in layers} - {node.module for node in layers if not _reads_observer(node)}
         rules: list[AbsMaxQuantizer] = []
         for node in layers:
-            rule = lookup(graph._engine.root, node.module)
+            rule = lookup(graph.engine.root, node.module)
             if node.module in bypassed:
                 rule.observe_only, node.attributes["format"] = True, "bypassed"
             else:
@@ -60,7 +60,7 @@ class ReplaceFakeQuantDequantPass(Pass):
         for rule in rules:
             rule.bits, rule.round_type, rule.observe_only = self._bits if rule.observe_only else rule.bits, 0, False
         for quantizer in _placed_by_passes(graph):
-            quantizer._describe_rule()
+            quantizer.follow_rule()
         if rules:
             warnings.warn(
                 f"{len(set(rules))} quantizers now round ties to even and use the lowest code; {observers} of them "

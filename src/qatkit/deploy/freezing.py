@@ -1,0 +1,169 @@
+"""Freezing a model: one eager run of its example, which writes down every scale and every integer weight."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from qatkit import kernels
+from qatkit.deploy import hand_placed, signature
+from qatkit.deploy.frozen import FrozenActivation, FrozenModel
+from qatkit.kernels import Grid
+from qatkit.passes.freezing import FrozenLayer, freeze_layer
+from qatkit.plan import DISABLED, UNREACHED, Plan, Site
+from qatkit.quantizers.quantizer import Clip, Quantizer
+from qatkit.recording.calls import READS_FIRST, READS_VALUES, ROLES, WEIGHTED, Call, tensors_in
+from qatkit.recording.frames import unwrap, wrap
+from qatkit.recording.inputs import as_inputs
+from qatkit.run.attachment import PlannedForward
+from qatkit.run.engine import Engine, check_module, find_engine
+from qatkit.run.observing import Observe
+from qatkit.run.runner import OnGrid, Runner
+from qatkit.run.simulation import SIMULATE
+from qatkit.sharding import is_sharded
+from qatkit.snapshots import copy_model, evaluating
+from qatkit.targets import target_named
+from qatkit.torch_internals import is_compiled
+
+_INPUT = frozenset({0})  # Among a tensor's sources, it stands for the model's inputs.
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside DDP, ``DataParallel`` and ``torch.compile``."""
+    check_module(model)
+    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or is_compiled(model):
+        model = next(model.children())
+    return model
+
+
+def deployable(model: nn.Module, *, copy: bool = False) -> nn.Module:
+    """Return the model without its wrappers and sharding, in float32 on the CPU, copied if need be."""
+    model = unwrapped(model)
+    tensors = (*model.parameters(), *model.buffers())
+    suits = all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors)
+    return model if suits and not copy and not is_sharded(model) else copy_model(model).to("cpu", torch.float32)
+
+
+@contextlib.contextmanager
+def freeze(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) -> Iterator[FrozenModel]:
+    """Yield the frozen form of a prepared model, or of one with hand-placed layers. Afterwards it is as it was."""
+    model = deployable(model)
+    example = as_inputs(example_inputs).map(
+        lambda t: t.detach().to("cpu", torch.float32 if t.is_floating_point() else None)
+    )
+    with contextlib.ExitStack() as stack:
+        if (engine := find_engine(model)) is None:
+            engine = Engine(model, Plan())
+            stack.callback(unwrap, model, engine)
+            wrap(model, engine, PlannedForward)
+        stack.enter_context(evaluating(model))
+        target = target_named(engine.plan.target)
+        frozen = FrozenModel(model=model, engine=engine, target=target, example=example, dynamic_shapes=dynamic_shapes)
+        _Freezer(frozen).fill()
+        yield frozen
+
+
+class _Freezer:
+    """Follows each parameter and buffer until a layer takes it, or until it has a part in an activation.
+
+    Attributes:
+        sources: for each tensor, the ids of the stored ones that it is computed from.
+        taken: the operands of the running op that its frozen layer stands for.
+        normalized: the results that have their batch norm folded in, as that of the running op has if it ``folds``.
+        needed: the ids of the stored tensors whose float values something reads.
+    """
+
+    def __init__(self, frozen: FrozenModel) -> None:
+        self.frozen, self.engine = frozen, frozen.engine
+        self.sources, self.normalized = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self.taken: list[Tensor] = []
+        self.needed: set[int] = set()
+        self.parameters = {id(parameter) for parameter in frozen.model.parameters()}
+        self.path, self.hand_placed, self.folds = "", 0, False
+        for tensor in (*frozen.model.parameters(), *frozen.model.buffers()):
+            self.sources[tensor] = frozenset({id(tensor)})
+
+    def fill(self) -> None:
+        frozen = self.frozen
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            self.note((args, kwargs), _INPUT)
+            return frozen.model(*args, **kwargs)
+
+        frozen.float_layers = dict(self.engine.plan.floats)
+        with self.engine.running(Observe(SIMULATE, self.activation, self.site, self.unplanned, self.op)):
+            result = frozen.example.run(forward)
+        frozen.replaced -= self.needed | self.sources_of(result)
+        frozen.inputs = dict(signature.named_inputs(frozen.model, frozen.example))
+        frozen.outputs = dict(signature.named_outputs(result, list(frozen.inputs)))
+
+    def sources_of(self, value: Any) -> frozenset[int]:
+        return frozenset().union(*(self.sources.get(tensor, ()) for tensor in tensors_in(value)))
+
+    def note(self, value: Any, sources: frozenset[int]) -> None:
+        for tensor in tensors_in(value):
+            self.sources[tensor] = sources | self.sources_of(tensor)
+
+    def op(self, run: Runner, call: Call) -> Any:
+        self.path = self.path if run.frame is None else run.frame.path
+        if call.func is kernels.fake_quantize:
+            self.placed_by_hand(*call.args[:2])
+        operands = call.operands()[: 1 if call.kind in READS_FIRST else None]
+        outer, self.taken = self.taken, []
+        result = run.dispatch(call)
+        taken, self.taken = self.taken, outer
+        self.frozen.replaced |= self.sources_of(taken)
+        for tensor in taken:
+            del operands[next(index for index, operand in enumerate(operands) if operand is tensor)]
+        read, written = self.sources_of(operands), operands[:1] if call.kind == "setitem" else list(tensors_in(result))
+        if taken or read >= _INPUT or call.is_in_place() or (call.kind in {*READS_VALUES, "index"} and not written):
+            self.needed |= read
+        is_activation = taken or read >= _INPUT or call.kind in WEIGHTED - {"matmul"}
+        self.note(written, _INPUT | (read - self.needed) if is_activation else read)
+        if self.folds:
+            self.normalized[result], self.folds = True, False
+        return result
+
+    def unplanned(self, name: str) -> None:
+        self.frozen.float_layers[name] = UNREACHED if self.engine.plan.scopes else "it has no quantizer"
+
+    def activation(self, quantizer: Quantizer, result: OnGrid, clip: Clip) -> None:
+        self.note(result.values, _INPUT)
+        if (grid := result.grid) is not None:
+            constant = None if quantizer.dynamic else grid if quantizer.keeps_range else hand_placed.as_constant(grid)
+            grid, per_token = (constant or grid).map(_copied), quantizer.format.granularity == "token"
+            self.frozen.uses.append(FrozenActivation(quantizer.name, grid, clip, constant is not None, per_token))
+
+    def site(self, site: Site, call: Call, input_grid: Grid | None) -> None:
+        if site.folded and call.operands()[0] in self.normalized:
+            self.taken += call.operands()[1:]
+        for name, weight in zip(site.weights, call.weights(), strict=False):
+            quantizer = self.engine.quantizers.get(name or "")
+            if quantizer is None or not quantizer.rounds:
+                if quantizer is not None and not quantizer.enabled and site.kind in ROLES:
+                    self.frozen.float_layers[site.name] = DISABLED
+                continue
+            bias = call.get(ROLES[site.kind].bias) if site.kind in ROLES else None
+            layer = freeze_layer(quantizer, self.engine.root, site, weight, bias, input_grid)
+            self.folds = site.fold is not None
+            self.frozen.sources[len(self.frozen.uses)] = self.sources_of(weight)
+            self.frozen.uses.append(layer)
+            self.taken += [weight, bias] if layer.own_bias and bias is not None else [weight]
+
+    def placed_by_hand(self, x: Tensor, grid: Grid) -> None:
+        name, sources = f"{self.path}:fake_quantize#{self.hand_placed}", self.sources_of(x)
+        self.hand_placed += 1
+        is_fixed, is_weight = not self.sources_of(grid) >= _INPUT, sources & self.parameters and not sources >= _INPUT
+        if is_fixed and is_weight and (weight := hand_placed.as_codes(name, x, grid)):
+            self.frozen.uses.append(FrozenLayer(Site(name, "layer"), weight, hand_placed=True))
+        else:
+            constant = hand_placed.as_constant(grid) if is_fixed else None
+            use = FrozenActivation(name, (constant or grid).map(_copied), None, constant is not None, hand_placed=True)
+            self.frozen.uses.append(use)
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()

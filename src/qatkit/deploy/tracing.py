@@ -1,0 +1,166 @@
+"""Tracing a frozen model with ``torch.export``, with a writer's own ops wherever it has an activation or a weight."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatkit import kernels
+from qatkit.deploy import signature
+from qatkit.deploy.frozen import Cursor, FrozenModel
+from qatkit.errors import QuantizationError, first_line
+from qatkit.kernels import Grid, reference
+from qatkit.plan import Site
+from qatkit.quantizers.quantizer import Clip, Quantizer
+from qatkit.recording.calls import ROLES, Call, tensors_in
+from qatkit.recording.inputs import Inputs
+from qatkit.run.runner import Grids, Handler, OnGrid, Runner, Write, clamp
+from qatkit.run.simulation import in_float, replace_weights
+
+
+class Lowering:
+    """The ops that stand for each of a frozen model's uses in a trace. These are PyTorch's own, on floats."""
+
+    def __init__(self, frozen: FrozenModel) -> None:
+        self.activations, self.layers = frozen.activations, frozen.layers
+
+    def activation(self, index: int, x: Tensor, grid: Grid) -> Tensor:
+        """Return ``x`` on ``grid``, whose tensors are themselves traced unless the use is ``constant``."""
+        return reference.quantize(x, grid._replace(clip=self.activations[index].clip)).values
+
+    def weight(self, index: int) -> Tensor:
+        return self.layers[index].weight.dequantize()
+
+    def layer(self, index: int, call: Call, input: int | None) -> Any:
+        """Run a weighted op, whose input has just been through the activation of index ``input``, if any."""
+        layer, roles = self.layers[index], ROLES[call.kind]
+        bias = layer.bias if layer.bias is None or layer.bias_scale is None else layer.bias * layer.bias_scale
+        return call.run_on(call.get(roles.input), self.weight(index), bias if layer.own_bias else call.get(roles.bias))
+
+    def op(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        """Run any op, or another in its place."""
+        return run(call)
+
+
+class _Trace(Handler):
+    requantizes = True
+
+    def __init__(self, frozen: FrozenModel, lowering: Lowering) -> None:
+        self.lowering, self.cursor = lowering, Cursor(frozen)
+
+    def op(self, run: Runner, call: Call) -> Any:
+        if call.func is kernels.min_max:
+            return _min_max(*call.args)
+        if call.func is not kernels.fake_quantize:
+            return self.lowering.op(call, run.dispatch)
+        (x, grid), index = call.args[:2], self.cursor.next(None)
+        if use := self.lowering.activations.get(index):
+            return self.lowering.activation(index, x, use.grid if use.constant else grid)
+        is_whole = all(isinstance(size, int) for size in x.shape)  # Or else a slice of a table, as long as the input.
+        return self.lowering.weight(index) if is_whole else reference.quantize(x, grid).values
+
+    def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
+        x = run.transformed(quantizer, x, write)
+        if not quantizer.rounds:
+            return OnGrid(clamp(x, clip, write))
+        index = self.cursor.next(quantizer.name)
+        grid = (use := self.lowering.activations[index]).grid
+        if not use.constant:
+            grid = run.without_sites(quantizer.grid, x).map(lambda scales: quantizer.groups.expand(scales, x.shape))
+        y = self.lowering.activation(index, x, grid)
+        return OnGrid(x.copy_(y) if write == "must" else y, grid)
+
+    def compute(self, run: Runner, site: Site, call: Call, grids: Grids) -> Any:
+        if not any(site.weights):
+            return call.run()
+        if site.kind not in ROLES:
+            replace_weights(run, site, call, lambda *_: self.lowering.weight(self.cursor.next(site.name)))
+            return call.run()
+        if not run.engine.quantizers[site.weight].rounds:
+            return in_float(run, site, call)
+        input = None if next(iter(grids.values()), None) is None else self.cursor.index
+        result = self.lowering.layer(self.cursor.next(site.name), call, input)
+        if site.fold is not None:
+            run.folded[id(result)] = result
+        return result
+
+    def unplanned(self, run: Runner, name: str) -> None:
+        pass
+
+
+def _min_max(x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    padded = [1] * (x.dim() - len(shape)) + list(shape)
+    axes = [axis for axis, size in enumerate(padded) if isinstance(size, int) and size == 1]
+    low, high = (x.amin(axes, True), x.amax(axes, True)) if axes else (x, x)
+    return (low, high) if len(shape) == x.dim() else (low.reshape(shape), high.reshape(shape))
+
+
+class _Flat(nn.Module):
+    """The model as a function from tensors to tensors."""
+
+    def __init__(self, model: nn.Module, example: Inputs) -> None:
+        super().__init__()
+        self.model = model
+        self.rebuild = lambda tensors: signature.with_tensors(example, tensors)
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        # The copies keep a model that overwrites its arguments from making them outputs.
+        return tuple(tensors_in(self.rebuild([tensor.clone() for tensor in tensors]).call(self.model)))
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back an exporter's notes on its own internals, and the partial graph that it prints when it fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def trace(frozen: FrozenModel, lowering: Lowering) -> torch.export.ExportedProgram:
+    """Return the program from the frozen model's input tensors to its outputs, with its dynamic axes."""
+    axes = signature.dynamic_axes(frozen.model, frozen.example, frozen.dynamic_shapes)
+    for grown in signature.roomier(frozen.example, axes):
+        with contextlib.suppress(QuantizationError):
+            if _accepts(program := _trace(frozen, lowering, grown, axes), frozen.example):
+                return program
+    return _trace(frozen, lowering, frozen.example, axes)
+
+
+def _trace(frozen: FrozenModel, lowering: Lowering, example: Inputs, axes: list[signature.Axes]) -> Any:
+    handler = _Trace(frozen, lowering)
+    try:
+        with quietly(), frozen.engine.running(handler):
+            # Strict mode drops sites without a word.
+            flat, tensors = _Flat(frozen.model, example).eval(), tuple(example.copied().tensors())
+            program = torch.export.export(flat, tensors, dynamic_shapes=(tuple(axes),), strict=False)
+    except QuantizationError:
+        raise
+    except Exception as error:
+        if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
+            raise QuantizationError(
+                "the model branches on the values of a tensor, and the file would hold only the example's branch; "
+                f"compute both and use torch.where, or export each branch by itself ({first_line(error)})"
+            ) from error
+        raise QuantizationError(f"torch.export could not trace the model ({first_line(error)})") from error
+    handler.cursor.finish()
+    return program
+
+
+def _accepts(program: Any, example: Inputs) -> bool:
+    """Whether a program that was traced on other sizes takes the example's."""
+    names = program.graph_signature.user_inputs
+    traced = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder" and node.name in names]
+    return all(
+        str(symbol) == str(size) or not str(symbol).isdigit()
+        for fake, real in zip(traced, example.tensors(), strict=True)
+        for symbol, size in zip(fake.shape, real.shape, strict=True)
+    )

@@ -1,0 +1,83 @@
+"""What a runtime's folder has to offer: writing a frozen model as its file, and running that."""
+
+import math
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from qatkit.deploy.frozen import FrozenModel
+from qatkit.formats.format import Format, type_of
+from qatkit.targets.target import Target
+
+
+@dataclass
+class Written:
+    """A model on disk.
+
+    Attributes:
+        files: all in one folder, with the model's own last.
+        inputs: each input's shape by name. A dynamic axis is a name.
+        fault: a node that breaks a rule of the runtime, and a sentence on that.
+    """
+
+    files: list[Path]
+    inputs: dict[str, tuple[int | str, ...]]
+    fault: tuple[str, str] | None = None
+
+
+class Outputs(NamedTuple):
+    """What a runtime computed.
+
+    Attributes:
+        shipped: the outputs by name, with the runtime's default settings.
+        probed: the same from the run that gave ``activations``.
+        activations: the values of as many of the frozen model's activations as the runtime can show, by index.
+    """
+
+    shipped: dict[str, Tensor]
+    probed: dict[str, Tensor]
+    activations: dict[int, Tensor]
+
+
+class Writer:
+    """A subclass has to define ``write`` and ``run``.
+
+    Attributes:
+        stand_in: the runtime that runs the file in place of the target's own, if one does.
+    """
+
+    stand_in: str | None = None
+
+    def require_runtime(self) -> None:
+        """Raise if ``run`` lacks a package, before any work is done."""
+
+    def write(self, frozen: FrozenModel, path: Path) -> Written:
+        raise NotImplementedError
+
+    def run(self, frozen: FrozenModel, written: Any, inputs: dict[str, Tensor]) -> Outputs:
+        raise NotImplementedError
+
+    def first_output(self, path: Path) -> Callable[[dict[str, Any]], Any]:
+        """For ``qatkit quantize``: load a file once, and return the function from its inputs to its first output."""
+        raise NotImplementedError
+
+    def float_kernels(self, frozen: FrozenModel, written: Any) -> dict[int, str | None] | None:
+        """Return for each layer why the runtime computes it in float, or None if it does not; None if it can't say."""
+        return None
+
+    def weight_bytes(self, kind: str, count: int, scales: int, format: Format) -> int:
+        """Return what a file stores for ``count`` weights of an op of this kind, with so many ``scales``."""
+        grid = type_of(format).scale_dtype.itemsize + (not format.symmetric) * format.bits / 8
+        return math.ceil(count * format.bits / 8 + scales * grid)
+
+    def graph_bytes(self, path: Path) -> int:
+        """Return how many bytes of a file are not the values of tensors."""
+        return 0
+
+
+def writer_of(target: Target) -> Writer:
+    return pkgutil.resolve_name(target.writer) if isinstance(target.writer, str) else target.writer

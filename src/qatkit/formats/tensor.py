@@ -1,0 +1,55 @@
+"""A tensor as its codes, which is how training hands a weight to every writer."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from qatkit.formats.groups import Groups
+from qatkit.formats.types import NUMBER_TYPES, SMALLEST_SCALE
+from qatkit.kernels import Grid
+
+
+class QuantizedTensor(NamedTuple):
+    """``(codes - zero_point) * scale``, with the scales laid out by ``groups``.
+
+    Attributes:
+        zero_point: None for signed codes around 0.
+        type: the codes' row in the table of number types.
+    """
+
+    name: str
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+    groups: Groups
+    bits: int
+    type: str = "int"
+
+    @classmethod
+    def of(cls, name: str, x: Tensor, grid: Grid, groups: Groups, bits: int, type: str = "int") -> "QuantizedTensor":
+        """Return ``x`` on a grid that has zero among its levels, and tensors in the shape of stored scales."""
+        codes, zero = groups.codes(x, grid), grid.zero_point
+        dtype = NUMBER_TYPES[type].dtype(bits, zero is None)
+        if zero is not None:
+            codes, zero = codes + groups.expand(zero, x.shape), zero.to(dtype)
+        scale = grid.output_step.detach().float().clamp_min(SMALLEST_SCALE)
+        return cls(name, codes.to(dtype), scale, zero, groups, bits, type)
+
+    @property
+    def is_integer(self) -> bool:
+        return NUMBER_TYPES[self.type].is_integer
+
+    def centered(self) -> Tensor:
+        """Return the codes less their zero point, as int32 if they are integers and otherwise as floats."""
+        codes = self.codes.int() if self.is_integer else self.codes.float()
+        return codes if self.zero_point is None else codes - self.groups.expand(self.zero_point.int(), codes.shape)
+
+    def dequantize(self) -> Tensor:
+        """Return the float32 values, bit for bit those that the model trained with."""
+        return self.centered() * self.groups.expand(self.scale, self.codes.shape)
+
+    def transposed(self) -> "QuantizedTensor":
+        axis, block = self.groups
+        zero = None if self.zero_point is None else self.zero_point.t()
+        groups = Groups(None if axis is None else 1 - axis, block)
+        return self._replace(codes=self.codes.t(), scale=self.scale.t(), zero_point=zero, groups=groups)

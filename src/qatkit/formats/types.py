@@ -1,0 +1,96 @@
+"""The table of number types: which levels a code has, how scales are stored, and how they follow from a range."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qatkit.kernels.grid import Levels
+
+SMALLEST_SCALE = 2.0**-60
+"""The scale of a tensor of zeros. The product of two such scales, which a bias uses, is still a normal float32."""
+
+_LARGEST_BOUND = 2.0**126  # Leaves room for the half step by which a grid can overhang its range.
+
+
+def with_zero(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """Stretch a range to hold zero, which padding needs exactly. The empty range (inf, -inf) becomes (0, 0)."""
+    return low.clamp(-_LARGEST_BOUND, 0.0), high.clamp(0.0, _LARGEST_BOUND)
+
+
+def cover(low: Tensor, high: Tensor, qmin: float, qmax: float, symmetric: bool) -> tuple[Tensor, Tensor | None]:
+    """Return the scale and the zero point (None if symmetric) of the grid that covers a range and zero."""
+    if symmetric:
+        return (torch.maximum(-low, high) / qmax).clamp(SMALLEST_SCALE, _LARGEST_BOUND / qmax), None
+    low, high = with_zero(low, high)
+    scale = ((high - low) / (qmax - qmin)).clamp_min(SMALLEST_SCALE)
+    return scale, (qmin - torch.round(low / scale)).clamp(float(qmin), float(qmax))
+
+
+class NumberType(NamedTuple):
+    """One choice of ``Format.type``.
+
+    Attributes:
+        levels: the kernels' name for the values that a code can take.
+        bits: the widths that it comes in.
+        zero_points: whether a grid may be asymmetric.
+        limits: maps a width, and whether codes are signed, to the least and the greatest code.
+        dtype: maps the same two to the type of the tensor that holds the codes.
+        label: maps the same two to its name in a report.
+        precision: maps a width to that of integers which would round typical values as finely.
+        place: maps a level to its place among the levels, counted from zero.
+        scale_dtype: what a scale is stored as, and so rounded to in training.
+        fit: maps a range, the least and the greatest code and the symmetry to a scale and a zero point.
+    """
+
+    levels: Levels
+    bits: range
+    zero_points: bool
+    limits: Callable[[int, bool], tuple[int, int]]
+    dtype: Callable[[int, bool], torch.dtype]
+    label: Callable[[int, bool], str]
+    precision: Callable[[int], int] = lambda bits: bits
+    place: Callable[[Tensor], Tensor] = lambda level: level
+    scale_dtype: torch.dtype = torch.float32
+    fit: Callable[[Tensor, Tensor, float, float, bool], tuple[Tensor, Tensor | None]] = cover
+
+    @property
+    def is_integer(self) -> bool:
+        return self.levels == "int"
+
+    def stored(self, scale: Tensor) -> Tensor:
+        """Return ``scale`` as a file will hold it, with its own gradient."""
+        if self.scale_dtype == torch.float32:
+            return scale
+        limits = torch.finfo(self.scale_dtype)
+        rounded = scale.detach().clamp(limits.tiny, limits.max).to(self.scale_dtype).to(scale.dtype)
+        return rounded + (scale - scale.detach())
+
+
+def _e4m3_place(level: Tensor) -> Tensor:
+    """Each doubling from 2^-6 on holds eight levels, as does all below."""
+    exponent = torch.frexp(level.abs().clamp_min(2.0**-6)).exponent
+    return level.sign() * (8 * (exponent + 5) + level.abs() / torch.exp2(exponent - 4.0))
+
+
+NUMBER_TYPES = {
+    "int": NumberType(
+        levels="int",
+        bits=range(2, 17),
+        zero_points=True,
+        limits=lambda bits, signed: (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if signed else (0, 2**bits - 1),
+        dtype=lambda bits, signed: torch.int32 if bits > 8 else torch.int8 if signed else torch.uint8,
+        label=lambda bits, signed: f"{'int' if signed else 'uint'}{bits}",
+    ),
+    "e4m3": NumberType(
+        levels="e4m3",
+        bits=range(8, 9),
+        zero_points=False,
+        limits=lambda bits, signed: (-448, 448),
+        dtype=lambda bits, signed: torch.float8_e4m3fn,
+        label=lambda bits, signed: "FP8",
+        precision=lambda bits: 6,
+        place=_e4m3_place,
+    ),
+}

@@ -1,0 +1,58 @@
+"""Pickling, and so deep copying, as versioned state. A pickled model names ``blank`` and none of qatkit's classes."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from qatkit.errors import QuantizationError
+
+VERSION = 1
+
+State = dict[str, Any]
+
+_KINDS: dict[str, type["Versioned"]] = {}
+UPGRADES: dict[str, Callable[[State], State]] = {}
+"""By kind, what turns the attributes that an object was pickled with, before there were versions, into its state."""
+
+
+def blank(kind: str, version: int) -> Any:
+    if version > VERSION:
+        raise QuantizationError(f"the pickle has format version {version}, and this qatkit reads {VERSION}; upgrade it")
+    return object.__new__(_KINDS[kind])
+
+
+class Versioned:
+    """An object that lives in a user's model. Its ``kind`` and the keys of its state are a stored format."""
+
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "kind" in vars(cls):
+            _KINDS[cls.kind] = cls
+
+    def state(self) -> State:
+        """Return plain data, tensors, the user's own objects and other versioned ones."""
+        return dict(vars(self))
+
+    def restore(self, state: State) -> None:
+        """Initialize a blank object. The modules around it may still be blank themselves."""
+        vars(self).update(state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return blank, (self.kind, VERSION), {"state": self.state()}
+
+    def __setstate__(self, stored: State) -> None:
+        self.restore(stored["state"] if list(stored) == ["state"] else UPGRADES.get(self.kind, dict)(stored))
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and buffers themselves, which an optimizer in the same pickle may share."""
+    return dict([*module.named_parameters(), *module.named_buffers()])
+
+
+def put_tensors(module: nn.Module, tensors: dict[str, Tensor]) -> None:
+    for path, tensor in tensors.items():
+        parent, _, name = path.rpartition(".")
+        setattr(module.get_submodule(parent), name, tensor)

@@ -1,0 +1,293 @@
+"""One run of a plan on the user's module: finding the site of each call, and handing it to a handler."""
+
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qatkit import torch_internals
+from qatkit.errors import QuantizationWarning
+from qatkit.kernels import Codes, Grid
+from qatkit.plan import UNREACHED, Scope, Site
+from qatkit.quantizers.quantizer import Clip, Quantizer
+from qatkit.recording.calls import ROLES, WEIGHTED, Call
+from qatkit.recording.frames import Frame, Interceptor, ScopedForward
+from qatkit.run.engine import Engine
+from qatkit.torch_internals import in_backward, in_function_forward, saved_tensor_hooks, version
+
+Write = Literal["never", "may", "must"]
+"""Whether a quantizer's result goes into the memory of its input."""
+Grids = dict[int, Grid | None]
+
+_UNKNOWN = Scope()
+# Autograd does not save the results of these, so the quantizer after them can overwrite them.
+_UNSAVED_RESULT = frozenset({"conv", "conv_transpose", "batch_norm", "add", "cat", "avg_pool", "mean"})
+
+
+class OnGrid(NamedTuple):
+    """A quantized tensor and its grid; no grid if it was left in float."""
+
+    values: Tensor
+    grid: Grid | None = None
+    codes: Codes | None = None
+
+
+class Handler:
+    """Says what happens at a site. This one computes the float model; each other use of a plan has a subclass.
+
+    Attributes:
+        requantizes: whether, in eval, an input that an earlier site has quantized is handed over again.
+        sites: the names of the sites to handle, or None for all. The others run in float.
+        op: if set, it gets the runner and every call, and goes on with ``Runner.dispatch``.
+    """
+
+    requantizes = False
+    sites: Collection[str] | None = None
+    op: Any = None
+
+    def forward(self, run: "Runner", call: Callable[[], Any]) -> Any:
+        """Make the outermost call."""
+        return call()
+
+    def activation(self, run: "Runner", quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
+        """Clamp ``x`` to ``clip``, which is a ReLU that the quantizer has absorbed, and quantize it."""
+        x = clamp(x, clip, write)
+        return OnGrid(run.transformed(quantizer, x, write, quantizing=False))
+
+    def grid_upstream(self, run: "Runner", quantizer: Quantizer, x: Tensor) -> Grid | None:
+        """Return the grid that an earlier site put ``x`` on."""
+        return None
+
+    def compute(self, run: "Runner", site: Site, call: Call, grids: Grids) -> Any:
+        """Run the op on inputs that have been through their quantizers."""
+        if any(site.weights) and (quantizer := run.engine.quantizers[site.weight]).transform is not None:
+            weight = ROLES[site.kind].weight
+            call.set(weight, quantizer.transform(call.get(weight), False))
+        return call.run()
+
+    def unplanned(self, run: "Runner", name: str) -> None:
+        """Take note of a weighted op that has no site."""
+        if not torch.compiler.is_compiling() and name not in run.engine.unplanned:
+            run.engine.unplanned.add(name)
+            warnings.warn(f"{name} runs in float: {UNREACHED}", QuantizationWarning, stacklevel=2)
+
+
+FLOAT = Handler()
+
+
+def clamp(x: Tensor, clip: Clip, write: Write) -> Tensor:
+    """Do by itself the ReLU that a quantizer would have absorbed."""
+    if clip is None:
+        return x
+    if clip == (0.0, math.inf):
+        return F.relu(x, inplace=write == "must")
+    return F.hardtanh(x, *clip, inplace=write == "must")
+
+
+class _LiveFrame(Frame):
+    """A frame that logs the keys it gives out, so that a checkpoint's rerun can be given the same."""
+
+    def __init__(self, path: str, module: nn.Module, name: str | None, scope: Scope) -> None:
+        super().__init__(path, module, name, scope)
+        self.log: list[str] = []
+        self.replayed: int | None = None
+        self.hooks = None if torch.compiler.is_compiling() else saved_tensor_hooks()
+
+    def next_key(self, what: str, labels: str) -> str:
+        if self.replayed is not None and self.replayed < len(self.log):
+            self.replayed += 1
+            return self.log[self.replayed - 1]
+        self.log.append(super().next_key(what, labels))
+        return self.log[-1]
+
+
+class Runner(Interceptor):
+    """Plays the plan for one outermost call.
+
+    Attributes:
+        training: the mode of the outermost module. A batch norm put in eval by itself does not stop the ranges.
+        compiled: whether torch.compile is tracing this call.
+        rerun: whether this is a checkpoint's second forward, within a backward.
+        folded: by id, the results into which a handler has folded the batch norm that follows, which is then skipped.
+        extremes: by quantizer, a tensor-parallel weight and its extremes, which were found for all such at once.
+    """
+
+    def __init__(self, engine: Engine, handler: Handler, training: bool) -> None:
+        super().__init__(engine, engine.root)
+        self.engine, self.handler, self.training = engine, handler, training
+        self.compiled = torch.compiler.is_dynamo_compiling()
+        self.rerun = not torch.compiler.is_compiling() and in_backward()
+        self.folded: dict[int, Tensor] = {}
+        self.extremes: dict[str, tuple[Tensor, tuple[Tensor, Tensor]]] = {}
+        self._notes: dict[int, tuple[Any, Any, Any]] = {}
+
+    def run_outermost(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
+        def call() -> Any:
+            with self:
+                return self.run_module(forward, args, kwargs)
+
+        try:
+            return self.handler.forward(self, call)
+        finally:
+            self._notes.clear()
+
+    # Finding the site.
+
+    def open_frame(self, forward: ScopedForward, label: str) -> Frame:
+        scopes, path, name = self.engine.plan.scopes, forward.path, None
+        if self.frame is not None:
+            self._follow_checkpoints(entering=True)
+            name = self.frame.scope.calls.get(self.frame.child_key(path, label))
+        # A call that was not recorded may use its module's first scope if its weights say which sites these are, or
+        # if the user called the module directly and it has no other.
+        if name is None and (forward.has_weights or (self.frame is None and f"{path}@1" not in scopes)):
+            name = path
+        return _LiveFrame(path, forward.module, name, _UNKNOWN if name is None else scopes.get(name, _UNKNOWN))
+
+    def run_op(self, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.handler.op is not None:
+            return self.handler.op(self, Call(func, kind, args, kwargs))
+        if self.frame is None or (kind not in self.frame.scope.sites and kind not in WEIGHTED):
+            return func(*args, **kwargs)
+        return self.dispatch(Call(func, kind, args, kwargs))
+
+    def dispatch(self, call: Call) -> Any:
+        """Run ``call`` at its site, or as it is if it has none."""
+        frame, kind = self.frame, call.kind
+        if frame is None:
+            return call.run()
+        if (sites := frame.scope.sites.get(kind)) is not None:
+            self._follow_checkpoints(entering=False)
+            key = frame.op_key(call)
+            site = sites.get(key)
+            if site is None and kind in WEIGHTED and "()#" not in key:
+                # The same weight, used more often than in the example.
+                site = sites.get(key.rpartition("#")[0] + "#0")
+            if site is not None:
+                return self._run_site(site, call)
+        if kind in WEIGHTED and any(isinstance(weight, nn.Parameter) and weight.dim() > 1 for weight in call.weights()):
+            self.handler.unplanned(self, f"{frame.path}:{kind}")
+        return call.run()
+
+    def _follow_checkpoints(self, *, entering: bool) -> None:
+        """Have each checkpoint that began in the running module's own forward rerun with this frame restored.
+
+        Backward reruns it with that module off the stack. Its ops would run in float and its children could not tell
+        which of their calls this is, and the gradients would be wrong without a sign.
+        """
+        frame = self.frame
+        if not isinstance(frame, _LiveFrame) or torch.compiler.is_compiling():
+            return
+        if saved_tensor_hooks() == frame.hooks and not in_function_forward():
+            return
+        place, log = (frame.path, frame.module, frame.name, frame.scope), frame.log
+        position, settings = len(log) if frame.replayed is None else frame.replayed, (self.handler, self.training)
+        engine = self.engine
+
+        def resuming(function: Callable[..., Any]) -> Callable[..., Any]:
+            def resumed(*args: Any, **kwargs: Any) -> Any:
+                runner, again = Runner(engine, *settings), _LiveFrame(*place)
+                runner.frame, again.log, again.replayed = again, log, position
+                with runner:
+                    return function(*args, **kwargs)
+
+            return resumed
+
+        # A child that is being entered does not count as running yet.
+        for holder, attribute in torch_internals.running_checkpoints(Interceptor.run_module.__code__, 1 + entering):
+            if not getattr(holder, "qatkit_wrapped", False):
+                setattr(holder, attribute, resuming(getattr(holder, attribute)))
+                holder.qatkit_wrapped = True
+
+    # Running it.
+
+    def _run_site(self, site: Site, call: Call) -> Any:
+        handler = self.handler if self.handler.sites is None or site.name in self.handler.sites else FLOAT
+        quantizers, in_place = self.engine.quantizers, call.is_in_place()
+        grids: Grids = {}
+
+        def quantize_input(index: int, x: Tensor) -> Tensor:
+            if index not in site.inputs:
+                return x
+            quantizer = quantizers[site.inputs[index]]
+            if quantizer.name in self.engine.produced and (self.training or not handler.requantizes):
+                grids[index] = handler.grid_upstream(self, quantizer, x)  # Dropout may have scaled it since.
+                return x
+            result = handler.activation(self, quantizer, x, None, "must" if in_place and not index else "never")
+            grids[index] = result.grid
+            return result.values
+
+        if site.inputs:
+            call.map_operands(quantize_input)
+        if site.output is None:
+            result = self._compute(handler, site, call, grids)
+        else:
+            result = self._with_output(handler, site, call, grids, in_place)
+        return self._observed(handler, site, result, in_place) if site.observers else result
+
+    def _compute(self, handler: Handler, site: Site, call: Call, grids: Grids) -> Any:
+        if site.folded and self.folded and id(call.operands()[0]) in self.folded:
+            return self.folded.pop(id(call.operands()[0]))
+        return handler.compute(self, site, call, grids)
+
+    def _with_output(self, handler: Handler, site: Site, call: Call, grids: Grids, in_place: bool) -> Tensor:
+        quantizer, clip, first = self.engine.quantizers[site.output or ""], call.clip(), call.operands()[0]
+        if clip is not None:
+            return handler.activation(self, quantizer, first, clip, "must" if in_place else "never").values
+        if call.kind in _UNSAVED_RESULT:
+            y = self._compute(handler, site, call, grids)
+            return handler.activation(self, quantizer, y, None, "must" if in_place else "may").values
+        if in_place:
+            call.map_operands(lambda index, x: x if index else x.clone())
+        y = handler.activation(self, quantizer, self._compute(handler, site, call, grids), None, "never").values
+        return first.copy_(y) if in_place else y
+
+    def _observed(self, handler: Handler, site: Site, result: Any, in_place: bool) -> Any:
+        leaves, structure = torch_internals.tree_flatten(result)
+        places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        for index, name in site.observers.items():
+            if index < len(places):
+                x = leaves[places[index]]
+                y = handler.activation(self, self.engine.quantizers[name], x, None, "never").values
+                if in_place and y is not x:
+                    # Through .data in training: the op may have saved its result, and the gradient is the identity.
+                    (x.data if x.requires_grad else x).copy_(y.detach())
+                else:
+                    leaves[places[index]] = y
+        return torch_internals.tree_unflatten(leaves, structure)
+
+    # For handlers.
+
+    def transformed(
+        self, quantizer: Quantizer, x: Tensor, write: Write = "never", *, quantizing: bool = True
+    ) -> Tensor:
+        """Return ``x`` as it reaches the quantizer's grid."""
+        if quantizer.transform is None:
+            return x
+        y = self.without_sites(quantizer.transform, x.clone() if write == "must" else x, quantizing)
+        return x.copy_(y) if write == "must" else y
+
+    def without_sites(self, function: Callable[..., Any], *args: Any) -> Any:
+        """From within a site, let the handler see the calls of code that is no part of the recorded model."""
+        frame, self.frame = self.frame, None
+        try:
+            with self:
+                return function(*args)
+        finally:
+            self.frame = frame
+
+    def remember(self, x: Tensor, key: Any, note: Any) -> None:
+        """Keep ``note`` for as long as this run lasts, ``x`` lives and nothing writes to it."""
+        if not x.is_inference():
+            address, notes = id(x), self._notes
+            notes[address] = weakref.ref(x, lambda _: notes.pop(address, None)), (key, version(x)), note
+
+    def recall(self, x: Tensor, key: Any) -> Any:
+        """Return the last note on ``x`` if it was made under ``key``, or else None."""
+        found = self._notes.get(id(x))
+        return found[2] if found is not None and found[1] == (key, version(x)) else None

@@ -1,0 +1,111 @@
+"""The one way to copy a model, and the one way to undo a change to it."""
+
+import contextlib
+import copy
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from qatkit.errors import explained
+from qatkit.pickling import tensors_of
+from qatkit.quantizers.quantizer import Quantizer
+from qatkit.sharding import is_dtensor, original_classes, own_part, reshard, whole
+from qatkit.torch_internals import hook_tables, tensor_tables
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def copy_model(model: Model, *, share_parameters: bool = False, memo: dict[int, Any] | None = None) -> Model:
+    """Return a copy of ``model`` with whole tensors and no gradients. If it is sharded, every rank has to call this.
+
+    ``memo`` is that of ``copy.deepcopy``, for the caller to copy more that refers to the model.
+    """
+    reshard(model)
+    memo = {} if memo is None else memo
+    for module in model.modules():
+        memo |= {id(value): None for key, value in vars(module).items() if key.startswith("__composable_api")}
+        # A weight that a hook computed in training has a history, which deepcopy refuses.
+        memo |= {id(t): t.detach().clone() for t in vars(module).values() if isinstance(t, Tensor) and not t.is_leaf}
+        for hooks in hook_tables(module):
+            if any(map(_is_torchs, hooks.values())):
+                memo[id(hooks)] = OrderedDict((key, hook) for key, hook in hooks.items() if not _is_torchs(hook))
+    memo |= {id(parameter): parameter for parameter in model.parameters() if share_parameters}
+    with torch.no_grad():
+        for parameter in filter(is_dtensor, model.parameters()):
+            memo[id(parameter)] = nn.Parameter(whole(parameter.detach()).clone(), parameter.requires_grad)
+    memo |= {id(parameter.grad): None for parameter in model.parameters() if parameter.grad is not None}
+    with explained("this works on a copy, so make copy.deepcopy accept the model"), original_classes(model):
+        return copy.deepcopy(model, memo)
+
+
+def _is_torchs(hook: Any) -> bool:
+    function = getattr(hook, "hook", getattr(hook, "func", hook))
+    return getattr(function, "__module__", "").startswith("torch.distributed")
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    reshard(model)
+    return tensors_of(model)
+
+
+class Snapshot:
+    """The values of a model's parameters and buffers. As a context, it restores them if the block fails."""
+
+    def __init__(self, model: nn.Module, values: dict[str, Tensor] | None = None, *, parameters: bool = True) -> None:
+        """Copy the model's values, unless earlier ones are given."""
+        if values is None:
+            tensors = named_tensors(model) if parameters else dict(model.named_buffers())
+            values = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+        self.model, self.values, self._parameters = model, values, parameters
+        self._buffers = [(table, dict(table)) for _, table in map(tensor_tables, model.modules()) if table]
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """Write into the same tensors, but only where they differ: a graph that waits for its backward may hold one."""
+        for table, buffers in self._buffers:
+            table.update(buffers)
+        for name, tensor in (
+            named_tensors(self.model) if self._parameters else dict(self.model.named_buffers())
+        ).items():
+            value = self.values.get(name)
+            if value is None or value.shape != tensor.shape or tensor.is_meta:
+                continue
+            if not torch.equal(own_part(tensor), own_part(value).to(tensor.device)):
+                tensor.copy_(value)
+        for module in self.model.modules():
+            if isinstance(module, Quantizer):
+                module.has_range(recheck=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure is not None:
+            self.restore()
+
+
+def device_of(model: nn.Module) -> torch.device:
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module, *, keep_buffers: bool = True) -> Iterator[None]:
+    """Run in eval mode without gradients. Then restore the modes, the random state, and what forward did to buffers."""
+    modes = [(module, module.training) for module in model.modules()]
+    device, buffers = device_of(model), Snapshot(model, parameters=False) if keep_buffers else None
+    accelerators = [] if device.type in ("cpu", "meta") else [device]
+    with torch.no_grad(), torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+        try:
+            model.eval()
+            yield
+        finally:
+            if buffers is not None:
+                buffers.restore()
+            model.train(modes[0][1])  # Some models drop their eval caches here.
+            for module, training in modes:
+                module.training = training

@@ -1,0 +1,19 @@
+"""ONNX Runtime on a CPU."""
+
+import dataclasses
+
+from qatkit.targets.target import MOVES_VALUES, WEIGHTS_ONLY, Op, Target
+
+OPS = {
+    "conv": Op("always", "always", fuses=("batch_norm", "relu"), integer_bias=True),
+    # Matrix products have integer kernels with float outputs, which are more accurate.
+    **dict.fromkeys(("conv_transpose", "linear"), Op("always", fuses=("batch_norm",), integer_bias=True)),
+    **dict.fromkeys(("matmul", "addmm"), Op("always", integer_bias=True)),
+    "add": Op("if_quantized", "always", fuses=("relu",)),
+    **dict.fromkeys(("relu", "cat", "avg_pool"), Op(output="if_wanted")),
+    **WEIGHTS_ONLY,
+    **MOVES_VALUES,
+}
+
+TARGET = Target(name="onnxruntime", ops=OPS, writer="qatkit.deploy.onnx.writer:ONNXRUNTIME")
+SEVEN_BIT = dataclasses.replace(TARGET, name="onnxruntime-7bit", seven_bit_weights=True)

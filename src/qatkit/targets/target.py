@@ -1,0 +1,132 @@
+"""What a runtime needs from a plan: the formats that it runs, and a table of its ops."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from qatkit.errors import QuantizationError
+from qatkit.formats.format import Format, Role, in_words, is_dynamic, resolve, rule_of, type_of
+from qatkit.recording.calls import CELLS, REARRANGES, RECURRENT, SELECTS
+
+
+class Op(NamedTuple):
+    """How a runtime runs one kind of op on codes. An op that its table lacks runs in float, weights and all.
+
+    Attributes:
+        inputs: when the activations that it takes are quantized: ``"always"``; ``"if_quantized"``, when all of them
+            are for other ops already; ``"shortcut"``, only the skip branch of a sum that fuses into a convolution.
+        output: when its result is: ``"always"``, if its inputs are; ``"if_wanted"``, when every user of the result
+            quantizes it alike. A ``"shared"`` result stays on the grid of its input.
+        fuses: what it runs as one with: a ``"batch_norm"`` after it, which is folded, and then a ``"relu"``.
+        integer_bias: whether its bias is stored, and so trained, as int32 at input scale × weight scale.
+    """
+
+    inputs: Literal["never", "always", "if_quantized", "shortcut"] = "never"
+    output: Literal["never", "always", "if_wanted", "shared"] = "never"
+    fuses: tuple[str, ...] = ()
+    integer_bias: bool = False
+
+
+WEIGHTS_ONLY = dict.fromkeys(("embedding", *RECURRENT, *CELLS), Op())
+MOVES_VALUES = dict.fromkeys((*REARRANGES, *SELECTS, "pad", "interpolate"), Op(output="shared"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """A runtime.
+
+    Attributes:
+        ops: by the kind that a recording gives each op. ``"relu"`` covers ReLU6, and a product of two activations is
+            an ``"activation_product"``.
+        writer: a ``deploy.writer.Writer``, or where one is, as ``"module:name"``, so that only an export imports it.
+        arithmetic: likewise the module that says how it requantizes, which ``convert`` follows.
+        seven_bit_weights: whether 8-bit weights that meet quantized inputs get 7 bits. On x86 without VNNI,
+            uint8 × int8 kernels add pairs of products in 16 bits, which wider weights overflow.
+        signed: whether codes must be signed, with zero points of 0.
+        weight_bits: the widths of weights that it runs.
+        activation_bits: the widths of activations that it runs.
+        block_bits: the widths of weights in blocks that it runs.
+        block_sizes: the lengths of blocks that it runs; None for any.
+        blocks_with_activations: whether weights in blocks may meet quantized inputs.
+        dynamic: whether an activation's scale may be computed at run time.
+        mixes_types: whether one layer may have both FP8 and integer operands.
+    """
+
+    name: str
+    ops: Mapping[str, Op]
+    writer: Any
+    arithmetic: str = "qatkit.deploy.integer.arithmetic"
+    seven_bit_weights: bool = False
+    signed: bool = False
+    weight_bits: range = range(2, 17)
+    activation_bits: range = range(2, 17)
+    block_bits: range = range(2, 17)
+    block_sizes: tuple[int, ...] | None = None
+    blocks_with_activations: bool = True
+    dynamic: bool = True
+    mixes_types: bool = True
+
+    def formats(self, weight: Format | None, activation: Format | None, site: str) -> dict[Role, Format | None]:
+        """Return a layer's formats with their defaults filled in, or raise if this runtime can't run them."""
+        weight = weight and resolve(weight, "weight")
+        activation = activation and resolve(activation, "activation", symmetric_activations=self.signed)
+        refusal = (weight and self._refuse_weight(weight, activation)) or (
+            activation and self._refuse_activation(activation)
+        )
+        if refusal:
+            raise QuantizationError(f"{site}: {self.name} {refusal}")
+        if self.seven_bit_weights and weight and activation and weight.bits == 8 and type_of(weight).is_integer:
+            weight = dataclasses.replace(weight, bits=7)
+        return {"weight": weight, "activation": activation}
+
+    def nearest_weight(self, weight: Format) -> Format:
+        """Return a weight's format with the symmetry and the length of blocks that this runtime needs."""
+        if self.signed and not resolve(weight, "weight").symmetric:
+            rule = "learned" if rule_of(weight).symmetric is False else weight.range
+            weight = dataclasses.replace(weight, symmetric=True, range=rule)
+        if (size := weight.block_size) and self.block_sizes:
+            weight = dataclasses.replace(weight, block_size=min(self.block_sizes, key=lambda n: abs(n - size)))
+        return weight
+
+    def _refuse_weight(self, weight: Format, activation: Format | None) -> str | None:
+        alone = "activation=None to quantize the weights alone"
+        if weight.bits not in self.weight_bits:
+            return f"can't run {weight.bits}-bit weights; use {in_words(self.weight_bits)}, or weight=None for float"
+        if self.signed and not weight.symmetric:
+            return f"needs weights with a zero point of 0; {_make_symmetric(weight)}"
+        if activation and activation.type != weight.type and not self.mixes_types:
+            return f"can't multiply {activation.type} inputs by {weight.type} weights; give both one type, or {alone}"
+        per_tensor = activation and activation.granularity == "tensor"
+        if per_tensor and not weight.symmetric and weight.granularity != "tensor":
+            return (
+                f"has no integer kernel for weights with a zero point per {weight.granularity}; "
+                f"use symmetric=True, or {alone}"
+            )
+        if weight.granularity != "block":
+            return None
+        if weight.bits not in self.block_bits:
+            return f"can't run {weight.bits}-bit weights in blocks; use {in_words(self.block_bits)}, or no block_size"
+        if self.block_sizes is not None and weight.block_size not in self.block_sizes:
+            sizes = " or ".join(map(str, self.block_sizes))
+            return f"can't run blocks of {weight.block_size} weights; use block_size={sizes}"
+        if activation and not self.blocks_with_activations:
+            return f"can't run weights in blocks on quantized inputs; use no block_size, or {alone}"
+        return None
+
+    def _refuse_activation(self, activation: Format) -> str | None:
+        if activation.bits not in self.activation_bits:
+            widths = in_words(self.activation_bits)
+            return f"can't run {activation.bits}-bit activations; use {widths}, or activation=None for float"
+        if self.signed and not activation.symmetric:
+            return f"needs activations with a zero point of 0; {_make_symmetric(activation)}"
+        if not self.dynamic and activation.granularity == "token":
+            return "needs constant scales, and granularity='token' computes them at run time; use granularity='tensor'"
+        if not self.dynamic and is_dynamic(activation):
+            return f"needs constant scales, and range={activation.range!r} computes them at run time; use another range"
+        return None
+
+
+def _make_symmetric(format: Format) -> str:
+    needs_offset = rule_of(format).symmetric is False
+    return f"use another range than {format.range!r}" if needs_offset else "use symmetric=True"
