@@ -1,0 +1,39 @@
+"""A pickled model holds versioned state, and names none of qatkit's classes."""
+
+import pickle
+import pickletools
+
+import pytest
+import torch
+
+import qatkit
+from qatkit import pickling
+from tests.released import models
+
+
+def modules_named(model):
+    return {word.split()[0] for op, word, _ in pickletools.genops(pickle.dumps(model, 2)) if op.name == "GLOBAL"}
+
+
+@pytest.mark.parametrize("name", ["residual", "tied-w4", "converted", "paddle", "paddle-frozen"])
+def test_one_function_is_all_that_a_pickle_names(name):
+    model = models.prepared(name) if name in models.PREPARED else models.OTHERS[name][0]()
+    assert {module for module in modules_named(model) if module.startswith("qatkit")} == {"qatkit.pickling"}
+
+
+def test_a_newer_pickle_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(pickling, "VERSION", 2)
+        data = pickle.dumps(models.prepared("fp8"))
+    with pytest.raises(qatkit.QuantizationError, match="format version 2"):
+        pickle.loads(data)
+
+
+def test_switches_and_an_optimizer_in_the_same_pickle_survive():
+    model = models.prepared("residual")
+    first, second, *_ = qatkit.quantizers(model).values()
+    first.enabled, second.frozen = False, True
+    model, optimizer = pickle.loads(pickle.dumps((model, torch.optim.SGD(model.parameters(), 0.1))))
+    assert {id(p) for p in optimizer.param_groups[0]["params"]} == {id(p) for p in model.parameters()}
+    first, second, *_ = qatkit.quantizers(model).values()
+    assert (first.enabled, first.frozen, second.enabled, second.frozen) == (False, False, True, True)
