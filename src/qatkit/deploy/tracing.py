@@ -96,8 +96,9 @@ class _Trace(Handler):
 def _min_max(x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     padded = [1] * (x.dim() - len(shape)) + list(shape)
     axes = [axis for axis, size in enumerate(padded) if isinstance(size, int) and size == 1]
-    low, high = (x.amin(axes, True), x.amax(axes, True)) if axes else (x, x)
-    return (low, high) if len(shape) == x.dim() else (low.reshape(shape), high.reshape(shape))
+    keep = len(shape) == x.dim()
+    low, high = (x.amin(axes, keep), x.amax(axes, keep)) if axes else (x, x)
+    return (low, high) if keep or not shape else (low.reshape(shape), high.reshape(shape))
 
 
 class _Flat(nn.Module):

@@ -71,7 +71,7 @@ class Markers(Lowering):
             self.tokens[index] = (ratio, grid.scale) if zero is None else (steps, grid.scale, zero)
             y = steps * grid.scale
         elif index in self.one_scale:
-            step = grid.output_step.reshape(()).clamp_min(SMALLEST_SCALE)
+            step = grid.output_step.squeeze().clamp_min(SMALLEST_SCALE)
             inside = (x if grid.shift is None else x - grid.shift.reshape(())).clamp(grid.qmin * step, grid.qmax * step)
             y = marker("Activation", (inside, step), x.shape, use=index, inner=1)
             y = y if grid.shift is None else y + grid.shift.reshape(())
