@@ -1,7 +1,7 @@
 """Tensors in, tensors out. Kernels trust their callers with the meaning of arguments, and check only their sizes."""
 
 from qatkit.kernels.dispatch import fused_kernels
-from qatkit.kernels.functional import checksum, fake_quantize, gradients, min_max, observe
+from qatkit.kernels.functional import checksum, divide, fake_quantize, gradients, min_max, observe
 from qatkit.kernels.grid import Codes, Gradients, Grid
 from qatkit.kernels.reference import arithmetic_dtype, narrow, round_by, round_to, widen
 
@@ -11,6 +11,7 @@ __all__ = [
     "Grid",
     "arithmetic_dtype",
     "checksum",
+    "divide",
     "fake_quantize",
     "fused_kernels",
     "gradients",

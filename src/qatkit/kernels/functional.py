@@ -12,7 +12,7 @@ from qatkit.kernels.dispatch import backend_for, has_memory, is_traced
 from qatkit.kernels.grid import Codes, Gradients, Grid, Quantized, fits_a_byte
 from qatkit.kernels.layout import BitMask
 from qatkit.kernels.ownership import counting, is_sole_holder
-from qatkit.torch_internals import bare_apply, in_functorch_transform, owns_storage
+from qatkit.torch_internals import bare_apply, in_functorch_transform, is_exporting, owns_storage
 
 
 def fake_quantize(
@@ -146,6 +146,15 @@ def min_max(x: Tensor, shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
 def observe(x: Tensor, seen: Tensor) -> None:
     """Fold ``x`` into ``seen``: the least finite value, the greatest, and a count of the other values."""
     (reference if is_traced() else backend_for(x, seen)).observe(x.detach(), seen)
+
+
+def divide(x: Tensor, number: float) -> Tensor:
+    """Return ``x / number`` as the CPU computes it. A GPU would multiply by the reciprocal, which moves ties."""
+    if x.is_cpu:
+        return x / number
+    if torch.compiler.is_compiling() and not is_exporting():  # The compiler would do so for any constant.
+        return torch.ops.qatkit.divide(x, float(number))
+    return reference.divide(x, number)
 
 
 def checksum(x: Tensor) -> bytes | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from qatkit.kernels.dispatch import backend_for
 from qatkit.kernels.grid import Grid, Levels
 from qatkit.kernels.layout import with_strides
-from qatkit.kernels.reference import arithmetic_dtype
+from qatkit.kernels.reference import arithmetic_dtype, divide
 
 _GRID = (
     "Tensor scale, Tensor? zero_point, Tensor? shift, Tensor? gain, Tensor? step, Tensor? low, Tensor? high, "
@@ -26,6 +26,7 @@ _library = torch.library.Library("qatkit", "FRAGMENT")
 _library.define(f"fake_quantize(Tensor x, {_GRID}) -> Tensor")
 _library.define(f"fake_quantize_backward(Tensor g, Tensor x, {_GRID}) -> (Tensor, Tensor, Tensor, Tensor)")
 _library.define("min_max(Tensor x, SymInt[] shape) -> (Tensor, Tensor)")
+_library.define("divide(Tensor x, float number) -> Tensor")
 
 
 def flatten(grid: Grid) -> tuple[Any, ...]:
@@ -89,6 +90,7 @@ def _min_max(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:
 _library.impl("fake_quantize", _forward, "CompositeExplicitAutograd")
 _library.impl("fake_quantize_backward", _backward, "CompositeExplicitAutograd")
 _library.impl("min_max", _min_max, "CompositeExplicitAutograd")
+_library.impl("divide", divide, "CompositeExplicitAutograd")
 
 
 @torch.library.register_fake("qatkit::fake_quantize", lib=_library)
@@ -120,3 +122,9 @@ def _differentiate(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
 
 
 torch.library.register_autograd("qatkit::fake_quantize", _differentiate, setup_context=_save, lib=_library)
+torch.library.register_autograd(
+    "qatkit::divide",
+    lambda ctx, g: (g / ctx.number, None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "number", inputs[1]),
+    lib=_library,
+)

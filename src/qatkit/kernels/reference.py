@@ -25,6 +25,13 @@ def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def divide(x: Tensor, number: float) -> Tensor:
+    """Divide by a tensor on the device of ``x``, of a type that holds ``number``."""
+    wide = widen(x)
+    quotient = wide / wide.new_full((), number)
+    return narrow(quotient, x.dtype) if x.is_floating_point() else quotient
+
+
 def _round_away(v: Tensor) -> Tensor:
     whole = torch.trunc(v)
     return torch.where((v - whole).abs() >= 0.5, whole + torch.sign(v), whole)

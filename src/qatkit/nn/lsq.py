@@ -155,7 +155,7 @@ class FakeQuantActLSQPlus(LearnedStepQuantizer):
         if self.ranks is not None:
             depth, high = self.ranks.max(torch.stack([-low, high])).unbind()
             low = -depth
-        return (high - low) / (self.qmax - self.qmin), low
+        return kernels.divide(high - low, self.qmax - self.qmin), low
 
 
 class FakeQuantWeightLSQPlus(LearnedStepQuantizer):
@@ -199,4 +199,4 @@ class FakeQuantWeightLSQPlus(LearnedStepQuantizer):
         count = total(finite.long())
         mean = total(rows) / count
         deviation = (total((rows - mean).square()) / (count - 1).clamp(min=1)).sqrt()
-        return ((mean.abs() + 3 * deviation) / (self.qmax - self.qmin)).reshape(self.s.shape), None
+        return kernels.divide(mean.abs() + 3 * deviation, self.qmax - self.qmin).reshape(self.s.shape), None

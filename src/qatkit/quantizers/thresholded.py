@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from qatkit import kernels
+
 _TINY = 1e-8
 
 
@@ -19,7 +21,7 @@ def to_codes(weight: Tensor, threshold: Tensor, top: int, *, full_range: bool = 
 
 def corrected(weight: Tensor, codes: Tensor, threshold: Tensor, top: int) -> Tensor:
     """Return unrounded codes whose values have the mean and the deviation of ``weight``, for each threshold."""
-    values = codes * threshold / top
+    values = kernels.divide(codes * threshold, top)
     shape = [1] * (weight.dim() - threshold.dim()) + list(threshold.shape)
     axes = [axis for axis, size in enumerate(shape) if size == 1]
     wanted, found = (tensor.std(axes, correction=0, keepdim=True) for tensor in (weight, values))

@@ -35,14 +35,9 @@ def like(values: Tensor, vector: Tensor) -> Tensor:
     return values.reshape(vector.shape).to(vector.dtype)
 
 
-def divide(x: Tensor, number: float) -> Tensor:
-    """Return ``x / number``. On a GPU, PyTorch would multiply by a plain number's reciprocal, which moves ties."""
-    return x / x.new_full((), number)
-
-
 def step_between(low: Tensor, high: Tensor, steps: int) -> Tensor:
     """Return the scale of a grid that goes from ``low`` to ``high`` in this many steps."""
-    return divide(high - low, steps)
+    return kernels.divide(high - low, steps)
 
 
 def needs_gradient(*tensors: Tensor) -> bool:

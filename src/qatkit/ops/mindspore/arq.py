@@ -7,9 +7,9 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.errors import QuantizationError
-from qatkit.kernels import Grid
+from qatkit.kernels import Grid, divide
 from qatkit.ops.checks import check_ordered, check_tensor
-from qatkit.ops.mindspore.arithmetic import EPSILON, divide, shaped, with_zero_gradients
+from qatkit.ops.mindspore.arithmetic import EPSILON, shaped, with_zero_gradients
 from qatkit.ops.mindspore.operator import Operator, bits_among
 
 

@@ -141,7 +141,8 @@ class BatchNormFoldD(_Statistics):
         self, x: Tensor, x_sum: Tensor, x_square_sum: Tensor, mean: Tensor, variance: Tensor
     ) -> tuple[Tensor, ...]:
         self._check(x, x_sum=x_sum, x_square_sum=x_square_sum, mean=mean, variance=variance)
-        first, second = (sums / _count(x) for sums in shaped(x, (-1,), x_sum.detach(), x_square_sum.detach()))
+        sums = shaped(x, (-1,), x_sum.detach(), x_square_sum.detach())
+        first, second = (kernels.divide(part, _count(x)) for part in sums)
         results = _fold(x, (first, second - first * first), mean, variance, always(x), self.momentum, self.epsilon)
         batch = [with_zero_gradients(result, x_sum, x_square_sum, mean, variance) for result in results[:2]]
         return x.clone(), *batch, *results[2:]

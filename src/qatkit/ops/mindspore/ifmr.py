@@ -8,8 +8,9 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.errors import QuantizationError
+from qatkit.kernels import divide
 from qatkit.ops.checks import check_ordered, check_tensor
-from qatkit.ops.mindspore.arithmetic import EPSILON, divide, shaped, step_between
+from qatkit.ops.mindspore.arithmetic import EPSILON, shaped, step_between
 from qatkit.ops.mindspore.arq import signed_grid, signed_offset
 from qatkit.ops.mindspore.operator import Operator
 

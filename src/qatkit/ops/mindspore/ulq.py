@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
-from qatkit.kernels import Grid
+from qatkit.kernels import Grid, divide
 from qatkit.ops.checks import check_tensor
-from qatkit.ops.mindspore.arithmetic import EPSILON, divide, shaped, step_between
+from qatkit.ops.mindspore.arithmetic import EPSILON, shaped, step_between
 from qatkit.ops.mindspore.operator import Operator, bits_among
 
 _STEPS = 255

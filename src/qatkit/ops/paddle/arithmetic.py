@@ -32,7 +32,7 @@ def threshold_grid(threshold: Tensor, top: int, round_type: int, *, codes: bool 
     """
     ones, vanishes = torch.ones_like(threshold), threshold <= _VANISHING
     gain = top * torch.where(vanishes, threshold + _NUDGE, threshold).reciprocal()
-    step = ones if codes else threshold / top
+    step = ones if codes else kernels.divide(threshold, top)
     if round_type == 0:
         return Grid(ones, None, -top - 1, top, "even", "all", gain=gain, step=step)
     # Clamping the code equals clipping x to the threshold, except that a vanishing threshold leaves only the code 0.
@@ -59,7 +59,7 @@ def dequantize(codes: Tensor, threshold: Tensor, top: float, axis: int | None = 
 class _Rescale(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, codes: Tensor, threshold: Tensor, top: float) -> Tensor:
-        return kernels.narrow(kernels.widen(codes) * threshold / top, codes.dtype)
+        return kernels.narrow(kernels.divide(kernels.widen(codes) * threshold, top), codes.dtype)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
