@@ -11,9 +11,10 @@ from torch import nn
 
 from qatkit import files
 from qatkit.errors import QuantizationError
+from qatkit.passes.stacks import with_stacks
 from qatkit.plan import Plan
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.recording.calls import ROLES, output_axis
+from qatkit.recording.calls import ROLES, STACK, output_axis
 from qatkit.recording.dataflow import Node, Value
 from qatkit.recording.frames import ScopedForward
 from qatkit.recording.inputs import Inputs, as_inputs
@@ -119,11 +120,12 @@ class Graph:
     def unquantizable(self) -> dict[str, str]:
         """Return the layers that no pass can quantize, with the reason."""
         found, reached, target = {}, set(), target_named(self.engine.plan.target)
+        stacks = {node.weights[0].path for node in self.nodes if node.kind == STACK}
+        matrices = self._parameters.keys() - stacks
         for node in self.nodes:
             reached |= {value.name for value in node.inputs}
             matrix = any(
-                value.origin == "weight" and len(value.shape) > 1 and value.path in self._parameters
-                for value in node.inputs
+                value.origin == "weight" and len(value.shape) > 1 and value.path in matrices for value in node.inputs
             )
             if node.kind in _PRODUCTS and matrix and not node.weights and node.outputs[0].origin == "activation":
                 found[node.name] = f"there is no integer form of this {node.kind} with a weight"
@@ -175,4 +177,11 @@ def capture(model: nn.Module, example_inputs: Any) -> Graph:
     check_plain(model)
     example = as_inputs(example_inputs)
     recording = record(model, example)
-    return Graph(model, example.copied(), recording.nodes, Plan(scopes=recording.scopes, example=example.describe()))
+    nodes = with_stacks(recording.nodes, dict(model.named_parameters()))
+    # A method that ran no module and no op with a weight has nothing to quantize.
+    layers = {path for scope in recording.scopes.values() for path in scope.calls} | {n.key for n in nodes if n.weights}
+    stems = {key.rpartition("#")[0] for key in layers}
+    methods = {name: entry for name, entry in recording.methods.items() if stems & entry["counts"].keys()}
+    return Graph(
+        model, example.copied(), nodes, Plan(scopes=recording.scopes, example=example.describe(), methods=methods)
+    )

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from qatkit.errors import QuantizationError, QuantizationWarning
@@ -78,6 +79,9 @@ def _warn_of_surprises(graph: Graph, skipped: list[Rule]) -> None:
         for name, reason in graph.unquantizable().items()
         if not any(matches(rule.pattern, name.partition(":")[0]) for rule in skipped)
     }
+    if isinstance(graph.engine.root, torch.fx.GraphModule):
+        message = "a copy or a pickle of a torch.fx.GraphModule loses what prepare adds; keep to its state_dict"
+        warnings.warn(message, QuantizationWarning, stacklevel=3)
     if left:
         shown = "; ".join(f"{name} ({reason})" for name, reason in list(left.items())[:5])
         more = f"; and {len(left) - 5} more" if len(left) > 5 else ""

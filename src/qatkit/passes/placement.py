@@ -13,7 +13,7 @@ from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import check_patterns
 from qatkit.plan import Fold
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.recording.calls import ARITHMETIC, ROLES, WEIGHTED, output_axis
+from qatkit.recording.calls import ARITHMETIC, ROLES, STACK, WEIGHTED, output_axis
 from qatkit.recording.dataflow import Node, Value
 from qatkit.targets import target_named
 from qatkit.targets.target import Op
@@ -66,6 +66,11 @@ class Placement:
             mean, variance, gamma, beta = norm.options["tensors"]
             node.site.fold = Fold(norm.module, mean, variance, gamma, beta, norm.options["eps"])
             norm.site.folded = True
+            weight = self.graph.engine.quantizers[node.site.weight]
+            is_shared = sum(weight.name in other.site.weights for other in node.weights[0].consumers) > 1
+            if is_shared and weight.keeps_range and not weight.commutes_with_fold:  # Each fold has a range of its own.
+                name = flow.own_weight_name(node, node.weights[0])
+                node.site.weights = [self._add(name, weight.format, "weight", weight.groups.axis, weight.size)]
 
     def quantize_result(self, node: Node) -> None:
         """``layer → [batch norm] → [ReLU] → quantize``, where the layer's integer kernel needs an integer output."""
@@ -187,6 +192,9 @@ class Placement:
             # No runtime has a kernel for blocks in a convolution, and a depthwise one would get a scale per weight.
             format = dataclasses.replace(format, granularity="channel", block_size=None)
         axis = {"tensor": None, "channel": node.site.axis, "block": 1 - node.site.axis}[format.granularity or ""]
+        if node.kind == STACK:  # A channel of one expert is a block as long as its row.
+            axis = node.options["summed"]
+            format = dataclasses.replace(format, granularity="block", block_size=format.block_size or value.shape[axis])
         name = flow.weight_name(node, value)
         earlier = self.graph.engine.quantizers.get(name)
         if earlier is not None and (earlier.format, earlier.groups.axis) == (format, axis):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from qatkit.formats.format import Format, Role, type_of
 from qatkit.passes.flow import is_edge
 from qatkit.passes.recipe import Recipe, Rule, matches
+from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
 from qatkit.targets.target import Target
 
@@ -20,7 +21,7 @@ class Policy:
     def format(self, node: Node, role: Role) -> Format | None:
         if node not in self._answers:
             weight, activation = self.recipe.weight, self.recipe.activation
-            if self.recipe.edge_bits and node.weights and is_edge(node):
+            if self.recipe.edge_bits and node.weights and node.kind != STACK and is_edge(node):
                 weight, activation = (_widened(format, self.recipe.edge_bits) for format in (weight, activation))
             for rule in self.rules:
                 if any(matches(rule.pattern, path) for path in _paths(node)):
@@ -28,6 +29,7 @@ class Policy:
                     activation = activation if rule.activation is ... else rule.activation
             if node.weights and node.kind not in self.target.ops:
                 weight = activation = None
+            activation = None if node.kind == STACK else activation
             has_tokens = node.weights and not node.kind.startswith("conv")
             if activation and activation.granularity == "token" and not has_tokens:
                 # A convolution sums over its last axis among others, so a scale per row would not factor out.

@@ -10,6 +10,7 @@ from typing import Any
 from qatkit.errors import QuantizationError
 
 FORMAT_VERSION = 1
+_OPTIONAL = ("in_training", "methods")
 
 # Reasons for a layer to run in float that arise after the plan is made.
 UNREACHED = "the example given to prepare never reached it"
@@ -72,11 +73,23 @@ class Scope:
         reads: the weights that its own ops use: an attribute's name, or "/" and a path from the root.
         sites: by op kind, then by key (see ``frames``).
         calls: the names of the scopes of the modules that it calls, by key.
+        in_training: where training makes more calls than eval: the keys that they get there, and what they stand for.
+            A call that stands for "" runs only in training.
     """
 
     reads: list[str] = field(default_factory=list)
     sites: dict[str, dict[str, Site]] = field(default_factory=dict)
     calls: dict[str, str] = field(default_factory=dict)
+    in_training: dict[str, str] = field(default_factory=dict)
+
+    def relabel(self, old: str, new: str) -> None:
+        """Have the keys know by another label what they knew as ``old``."""
+        label = re.compile(rf"(?<=[(,]){re.escape(old)}(?=[,)])")
+
+        def renamed(by_key: dict[str, Any]) -> dict[str, Any]:
+            return {label.sub(lambda _: new, key): value for key, value in by_key.items()}
+
+        self.calls, self.sites = renamed(self.calls), {kind: renamed(sites) for kind, sites in self.sites.items()}
 
 
 @dataclass
@@ -89,6 +102,8 @@ class Plan:
         quantizers: the arguments that rebuild each quantizer, by name.
         floats: each weighted op that stays in float, with the reason.
         example: how batches are passed: the number of positional arguments, or the keywords.
+        methods: by "path:name", each other method that ran within a forward, to be taken up there when it is called
+            by itself: the ``path`` and ``scope`` of that forward, its ``counts``, and the labels of the ``arguments``.
     """
 
     request: dict[str, Any] = field(default_factory=dict)
@@ -100,6 +115,7 @@ class Plan:
     quantizers: dict[str, dict[str, Any]] = field(default_factory=dict)
     floats: dict[str, str] = field(default_factory=dict)
     example: dict[str, Any] = field(default_factory=dict)
+    methods: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def sites(self) -> Iterator[Site]:
         for scope in self.scopes.values():
@@ -107,7 +123,9 @@ class Plan:
                 yield from by_key.values()
 
     def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, separators=(",", ":"))
+        # Where the optional fields are left out, releases without them can read the plan.
+        data = dataclasses.asdict(self, dict_factory=lambda items: {k: v for k, v in items if v or k not in _OPTIONAL})
+        return json.dumps({"version": FORMAT_VERSION, **data}, separators=(",", ":"))
 
     @staticmethod
     def from_json(text: str) -> "Plan":

@@ -29,19 +29,19 @@ def advance(quantizers: Sequence[Quantizer]) -> None:
     if not quantizers:
         return
     pending = [quantizer.statistics() for quantizer in quantizers]
-    seen = reduce_statistics(torch.stack([_local(q, row) for q, row in zip(quantizers, pending, strict=True)]))
+    seen = reduce_statistics(_stacked([_local(q, row) for q, row in zip(quantizers, pending, strict=True)]))
     copy_each(pending, [empty_statistics(seen.device)] * len(pending))
-    alike: dict[tuple[Format, bool], list[int]] = defaultdict(list)
+    alike: dict[tuple[Format, bool, torch.device], list[int]] = defaultdict(list)
     for index, quantizer in enumerate(quantizers):
-        alike[quantizer.format, quantizer.frozen].append(index)
+        alike[quantizer.format, quantizer.frozen, pending[index].device].append(index)
     for indices in alike.values():
         rows = seen if len(alike) == 1 else torch.stack([seen[index] for index in indices])
-        _advance_alike([quantizers[index] for index in indices], rows)
+        _advance_alike([quantizers[index] for index in indices], rows.to(pending[indices[0]].device))
 
 
 def statistics_of(quantizers: Sequence[Quantizer]) -> Tensor | None:
     """Return a copy of what these activation quantizers have gathered in this step."""
-    return torch.stack([quantizer.statistics() for quantizer in quantizers]) if quantizers else None
+    return _stacked([quantizer.statistics() for quantizer in quantizers]) if quantizers else None
 
 
 @torch.no_grad()
@@ -52,6 +52,12 @@ def put_back_statistics(quantizers: Sequence[Quantizer], earlier: Tensor | None)
         seen.copy_(empty_statistics(seen.device) if earlier is None else earlier[index])
         if quantizer.range().counts[0] == 0 and seen[0] > seen[1]:
             quantizer.reset()
+
+
+def _stacked(rows: list[Tensor]) -> Tensor:
+    """The layers of one model may lie on several devices."""
+    device = rows[0].device
+    return torch.stack([row if row.device == device else row.to(device) for row in rows])
 
 
 def _local(quantizer: Quantizer, seen: Tensor) -> Tensor:

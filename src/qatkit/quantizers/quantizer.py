@@ -91,6 +91,7 @@ class Quantizer(Versioned, KeepsPrecision):
         self.dynamic = is_dynamic(format) or (role == "weight" and not rule.learn)
         self.keeps_range, self._ready = not self.dynamic, self.dynamic
         self._seen: Tensor | None = None
+        self._followed: Tensor | None = None
         self._latest: tuple[Tensor, Tensor | None] | None = None
         if self.keeps_range:
             self.register_buffer("_range", torch.zeros(*shape, 2, dtype=torch.float32))
@@ -160,7 +161,7 @@ class Quantizer(Versioned, KeepsPrecision):
         if extremes is None:
             extremes = shards.extremes([(x, self.groups)])[0] if is_dtensor(x) else self.groups.min_max(x)
         grid = self.covering(*extremes)._replace(inside="all")  # Nothing is clipped, so all gradients pass.
-        if not is_traced() and (self.role != "weight" or x.shape == self.size):
+        if not is_traced():
             self._latest = grid.scale, grid.zero_point
         return grid
 
@@ -181,6 +182,8 @@ class Quantizer(Versioned, KeepsPrecision):
 
     def stored_grid(self, kept: tuple[Tensor, Tensor, Tensor] | None = None) -> Grid:
         """Return the grid of the range that is kept, or of a copy of its ends, scale and zero point."""
+        if kept is None and not self.training and not is_traced():
+            self._follow_range()
         ends, scale, stored_zero = kept or (self._range, self._step, self._zero)
         rule, number = rule_of(self.format), type_of(self.format)
         zero = None if self.format.symmetric else stored_zero.float()
@@ -190,6 +193,17 @@ class Quantizer(Versioned, KeepsPrecision):
             scale, zero = rule.learn(Fitted(ends.clone(), scale.clone(), zero, self.qmin, self.qmax), offsets)
             scale = number.stored(scale)
         return Grid(scale, zero, self.qmin, self.qmax, inside=rule.inside, levels=number.levels)
+
+    @torch.no_grad()
+    def _follow_range(self) -> None:
+        """Fit the scale and the zero point to the range, which an average of a model's floats moves without them."""
+        ends = self._range
+        if not (ends.is_cpu and self._followed is not None and torch.equal(ends, self._followed)):
+            grid = self.covering(*ends.unbind(-1))
+            self._step.data.copy_(grid.scale)  # Through .data, since a waiting graph may hold these very values.
+            if grid.zero_point is not None:
+                self._zero.data.copy_(grid.zero_point)
+            self._followed = ends.clone() if ends.is_cpu else None
 
     def quantize(self, x: Tensor, grid: Grid, codes: Codes | None = None) -> Tensor:
         if is_dtensor(x):
@@ -214,6 +228,11 @@ class Quantizer(Versioned, KeepsPrecision):
         """The offsets from the calibrated grid that an optimizer trains."""
         return self._learned
 
+    def cast_learned(self, fn: Callable[[Tensor], Tensor]) -> None:
+        """Let a cast of the model reach the offsets. The grid that they give is still computed in float32."""
+        assert self._learned is not None
+        self._learned.grad, self._learned.data = None, fn(self._learned.data)
+
     @property
     def search(self) -> str | None:
         """The search that finds a first range. Learning is slow to undo a start at the extremes of a coarse grid."""
@@ -227,11 +246,18 @@ class Quantizer(Versioned, KeepsPrecision):
         """With ``recheck``, for after the buffers were put back, an earlier yes does not count."""
         # The flag spares a GPU the wait for the counter. Buffers can be filled behind our back, as in an EMA copy.
         if self.keeps_range and (recheck or not self._ready):
-            self._ready = bool(self._counts[0] != UNSEEN)
+            self._ready = bool((self._counts[0] != UNSEEN) | self._range.any())
         return self._ready
 
     def require_range(self, x: Tensor, *, may_start: bool) -> None:
         """If there is no range yet, take it from ``x``: always for a weight, and otherwise only with ``may_start``."""
+        if self._step.device != x.device and not x.is_meta:  # The model is spread over devices.
+            self.to(x.device)
+        if self.role == "weight" and x.shape != self.size and self.groups.shape(x.shape) != self._step.shape:
+            raise QuantizationError(
+                f"the shape of {self.name} has changed since prepare, from {list(self.size)} to {list(x.shape)}, and "
+                "its learned steps no longer fit; prepare the model at this size, or use range='minmax' for it"
+            )
         if self.has_range():
             return
         if not may_start and self.role != "weight":
@@ -260,7 +286,7 @@ class Quantizer(Versioned, KeepsPrecision):
         if self._memory is not None:
             self._memory.copy_(rule_of(self.format).remember(self.format, self._range[None])[0])
         self._counts[0].fill_(updates)
-        self._ready = updates != UNSEEN
+        self._ready, self._followed = updates != UNSEEN, None
 
     @torch.no_grad()
     def reset(self) -> None:
@@ -319,7 +345,7 @@ class Quantizer(Versioned, KeepsPrecision):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         if any(key.startswith(prefix) for key in state_dict):
-            self._ready, self._seen = not self.keeps_range, None
+            self._ready, self._seen, self._followed = not self.keeps_range, None, None
 
 
 def _arguments(spec: dict[str, Any]) -> dict[str, Any]:

@@ -63,7 +63,9 @@ ROLES = {
     "matmul": Roles(Argument(0, ("input",)), Argument(1, ("other", "mat2"))),
     "addmm": Roles(Argument(1, ("mat1",)), Argument(2, ("mat2",)), Argument(0, ("input",))),
 }
-WEIGHTED = frozenset(ROLES) | RECURRENT | CELLS
+STACK = "stack_of_weights"
+"""No op of PyTorch's, but the reading of a parameter that holds a matrix for each expert."""
+WEIGHTED = frozenset({*ROLES, *RECURRENT, *CELLS, STACK})
 
 ATTENTION = "scaled_dot_product_attention"
 ATTENTION_MASK = Argument(3, ("attn_mask",))
@@ -178,6 +180,8 @@ class Call:
             # The list comes one place later for a packed sequence.
             flat = self.args[2] if isinstance(self.args[3], bool) else self.args[3]
             return [tensor for tensor in flat if tensor.dim() == 2]
+        if self.kind == STACK:
+            return self.args[:1]
         if self.kind in CELLS:
             return self.args[2:4]
         weight = self.get(ROLES[self.kind].weight) if self.kind in ROLES else None

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qatkit.plan import Scope
+from qatkit.recording import equivalents
 from qatkit.recording.calls import WEIGHTED, Call, kind_of, operands_of, tensors_in
 from qatkit.sharding import is_dtensor
 from qatkit.torch_internals import function_modes, has_forward_hooks, open_attention
@@ -42,6 +43,7 @@ class Frame:
         self.path, self.module, self.name, self.scope = path, module, name, scope
         self.labels: dict[Any, str] = {}
         self.counts: dict[str, int] = {}
+        self.arguments: dict[str, list[str]] = {}  # Labels for the tensors of some, in place of their names.
 
     def label(self, tensor: Tensor) -> str:
         return self.labels.get(_identity(tensor), "")
@@ -90,18 +92,32 @@ class Interceptor(TorchFunctionMode):
         """Run an op. There is no frame while code runs that is no part of the recorded model."""
         raise NotImplementedError
 
+    def run_forward(self, forward: "ScopedForward", args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a module whose frame is open."""
+        raise NotImplementedError
+
+    def opens_bags(self, frame: Frame) -> bool:
+        """Whether an ``embedding_bag`` in this frame runs as an embedding and a reduction."""
+        return "embedding" in frame.scope.sites
+
     def run_module(self, forward: "ScopedForward", args: Any, kwargs: dict[str, Any]) -> Any:
         parent = self.frame
-        named = [*zip(forward.names, args, strict=False), *enumerate(args[len(forward.names) :]), *kwargs.items()]
         given = "" if parent is None else parent.first_label(operands_of(args, {}) or operands_of((), kwargs))
         frame = self.open_frame(forward, given)
-        for name, value in reversed(named):
+        for name, value in reversed(named_arguments(forward.names, args, kwargs)):
             frame.mark(value, f"<{name}>")
+            for tensor, label in (
+                zip(tensors_in(value), frame.arguments.get(str(name), ()), strict=False) if frame.arguments else ()
+            ):
+                frame.mark(tensor, label)
         for read in frame.scope.reads:
-            frame.mark(lookup(self.root, read[1:]) if read[0] == "/" else getattr(frame.module, read, None), read)
+            try:
+                frame.mark(lookup(self.root, read[1:]) if read[0] == "/" else getattr(frame.module, read), read)
+            except AttributeError:  # Such as the mask of a pruning that has been made permanent.
+                continue
         self.frame = frame
         try:
-            result = forward.original(*args, **kwargs)
+            result = self.run_forward(forward, args, kwargs)
         finally:
             self.frame = parent
         if parent is not None:
@@ -120,6 +136,9 @@ class Interceptor(TorchFunctionMode):
         if func is F.multi_head_attention_forward:
             with self:
                 return open_attention(*args, **kwargs)
+        if func is F.embedding_bag and not args[0].is_nested and self.opens_bags(frame):
+            with self:
+                return equivalents.embedding_bag(*args, **kwargs)
         result = self.run_op(func, kind, args, kwargs)
         if isinstance(result, Tensor) or (isinstance(result, tuple | list) and not isinstance(result, torch.Size)):
             operands = operands_of(args, kwargs)
@@ -140,16 +159,18 @@ def _mark_after_hooks(module: nn.Module, frame: Frame, label: str) -> None:
 class ScopedForward:
     """Stands in a module's ``forward`` attribute. Unlike a hook it covers direct calls, and unwinds on any exit."""
 
+    method = "forward"
+
     def __init__(self, module: nn.Module, path: str, owner: Any) -> None:
         self.module, self.path, self.owner = module, path, owner
-        self.replaced: Callable[..., Any] | None = module.__dict__.get("forward")
+        self.replaced: Callable[..., Any] | None = module.__dict__.get(self.method)
         self.has_weights = next(module.parameters(), None) is not None
-        self.names = positional_names(module.forward)
+        self.names = positional_names(getattr(module, self.method))
 
     def original(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
-        return type(self.module).forward(self.module, *args, **kwargs)
+        return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for mode in reversed(function_modes()):
@@ -166,8 +187,13 @@ class ScopedForward:
         # Libraries read a forward's signature, name and code to learn what it accepts.
         if name not in ("__wrapped__", "__name__", "__qualname__", "__code__", "__annotations__", "__globals__"):
             raise AttributeError(name)
-        wrapped = self.replaced or types.MethodType(type(self.module).forward, self.module)
+        wrapped = self.replaced or types.MethodType(getattr(type(self.module), self.method), self.module)
         return wrapped if name == "__wrapped__" else getattr(wrapped, name)
+
+
+def named_arguments(names: tuple[str, ...], args: Any, kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """Return the arguments of a call with their names or, past ``names``, their numbers."""
+    return [*zip(names, args, strict=False), *enumerate(args[len(names) :]), *kwargs.items()]
 
 
 def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
@@ -185,8 +211,8 @@ def wrap(root: nn.Module, owner: Any, kind: type[ScopedForward] = ScopedForward)
 
 def unwrap(root: nn.Module, owner: Any) -> None:
     for module in root.modules():
-        forward = module.__dict__.get("forward")
-        if isinstance(forward, ScopedForward) and forward.owner is owner:
-            del module.__dict__["forward"]
-            if forward.replaced is not None:
-                module.__dict__["forward"] = forward.replaced
+        for name, forward in list(vars(module).items()):
+            if isinstance(forward, ScopedForward) and forward.owner is owner and forward.method == name:
+                del module.__dict__[name]
+                if forward.replaced is not None:
+                    module.__dict__[name] = forward.replaced

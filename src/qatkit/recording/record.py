@@ -1,12 +1,15 @@
 """Record one eager run of a model into a dataflow graph."""
 
+import contextlib
+import warnings
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from qatkit.errors import QuantizationError, first_line
+from qatkit.errors import QuantizationError, explained
 from qatkit.nn.absmax import AbsMaxQuantizer
 from qatkit.plan import Scope, Site
 from qatkit.recording.adapters import merge_adapters
@@ -21,21 +24,35 @@ from qatkit.recording.calls import (
     tensors_in,
 )
 from qatkit.recording.dataflow import Node, Origin, Value
-from qatkit.recording.frames import Frame, Interceptor, ScopedForward, unwrap, wrap
+from qatkit.recording.equivalents import computes_frozen_norm, frozen_norm
+from qatkit.recording.frames import Frame, Interceptor, ScopedForward, lookup, unwrap, wrap
 from qatkit.recording.inputs import Inputs
+from qatkit.recording.methods import is_users, noting_methods
+from qatkit.recording.training import Event, match_training, place_in_code
 from qatkit.snapshots import evaluating
-from qatkit.torch_internals import base, tensor_tables
+from qatkit.torch_internals import BatchNorm, base, tensor_tables
 
+_FORMS = "pass what its forward takes: a tensor, a tuple of positional arguments or a mapping of keyword arguments"
 _MASKED = -9984.0  # -1e4, as bfloat16 rounds it.
 # These take only a type or a shape from their tensors.
 _READS_NOTHING = frozenset({"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full"})
 
 
 class Recorder(Interceptor):
-    """Builds the nodes and scopes of one run."""
+    """Builds the nodes and scopes of one run.
 
-    def __init__(self, root: nn.Module) -> None:
+    Attributes:
+        events: by scope, the calls that it made.
+        trial: whether this run only shows which calls training makes, and so must write to none of the model's tensors.
+        experts: by the list that holds them, the arguments of one expert's call.
+    """
+
+    def __init__(self, root: nn.Module, *, trial: bool = False) -> None:
         super().__init__(self, root)
+        self.trial, self.frozen_norms = trial, set[nn.Module]()
+        self.events: dict[str, list[Event]] = {}
+        self.methods: dict[str, dict[str, Any]] = {}
+        self.experts: dict[str, tuple[type, Inputs]] = {}
         self.nodes: list[Node] = []
         self.scopes: dict[str, Scope] = {}
         self.values = WeakIdKeyDictionary()
@@ -46,9 +63,13 @@ class Recorder(Interceptor):
         use = self.uses[forward.path]
         self.uses[forward.path] += 1
         name = f"{forward.path}@{use}" if use else forward.path
-        self.scopes[name] = Scope()
+        self.scopes[name], self.events[name] = Scope(), []
         if self.frame is not None:
-            self.frame.scope.calls[self.frame.child_key(forward.path, label)] = name
+            key = self.frame.child_key(forward.path, label)
+            self.frame.scope.calls[key] = name
+            self.events[self.frame.name or ""].append(
+                Event(f"/{forward.path}", key, place_in_code(entering=True), name)
+            )
         return Frame(forward.path, forward.module, name, self.scopes[name])
 
     def run_module(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -70,6 +91,27 @@ class Recorder(Interceptor):
         if parent is not None:
             parent.mark(y, parent.label(x))
         return y
+
+    def run_forward(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
+        if "expert" in (holder := forward.path.rpartition(".")[0]).rpartition(".")[2].lower():
+            self.experts.setdefault(holder, (type(forward.module), Inputs(args, kwargs)))
+        if forward.module in self.frozen_norms:
+            return frozen_norm(forward.module, *args, *kwargs.values())
+        return forward.original(*args, **kwargs)
+
+    def opens_bags(self, frame: Frame) -> bool:
+        return True
+
+    def run_idle_experts(self) -> None:
+        """Run each expert that the example sent nothing to, on what another one got."""
+        for holder, (kind, inputs) in list(self.experts.items()):
+            for name, expert in lookup(self.root, holder).named_children():
+                if type(expert) is kind and not self.uses[f"{holder}.{name}"]:
+                    given = inputs.copied()
+                    for tensor in given.tensors():
+                        self.start(tensor, f"{holder}.{name}:input", "activation").depth = 1
+                    with contextlib.suppress(Exception):  # It has other sizes, and stays in float.
+                        given.call(expert)
 
     def value(self, tensor: Tensor) -> Value:
         if tensor not in self.values:
@@ -100,6 +142,12 @@ class Recorder(Interceptor):
         key = frame.op_key(call)
         inputs = [self.value(tensor) for tensor in operands]
         weights = [self.value(tensor) for tensor in call.weights()]
+        self.events[frame.name or ""].append(Event(kind, key, place_in_code(entering=False)))
+        if self.trial and (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+            raise QuantizationError("other ranks may never join a collective")
+        if self.trial and (call.is_in_place() or kind == "set") and inputs and inputs[0].origin == "weight":
+            return operands[0]
+        labels = {index: frame.label(x) for index, x in enumerate(operands) if id(x) in self.stored and x.dim() == 3}
         result = call.run()
         results = operands[:1] if kind == "setitem" else list(tensors_in(result))
         if not results and kind not in READS_VALUES:
@@ -108,6 +156,7 @@ class Recorder(Interceptor):
         self.uses[frame.name, kind] += 1
         node = Node(Site(f"{frame.name}:{kind}#{index}", kind), frame.path, frame.name or "", key, inputs)
         self._describe(node, call, operands, weights)
+        node.options["labels"] = labels
         read = [] if kind in _READS_NOTHING else inputs[:1] if kind in READS_FIRST else inputs
         self._add(node, read, results)
         written = call.is_in_place() and node.outputs and node.outputs[0].origin == "activation"
@@ -154,6 +203,13 @@ class Recorder(Interceptor):
             node.options["scaled"] = call.kwargs.get("alpha", 1) != 1 or call.kwargs.get("beta", 1) != 1
         elif kind == ATTENTION and (mask := call.get(ATTENTION_MASK)) is not None:
             node.mask = self.value(mask)
+        elif kind in ("transpose", "permute"):
+            sizes = [
+                axis for value in call.args[1:] for axis in (value if isinstance(value, tuple | list) else [value])
+            ]
+            node.options["axes"] = sizes
+        elif kind == "einsum":
+            node.options["equation"] = str(call.args[0])
         elif kind == "pad":
             node.options["value"] = call.option(3, "value")
         elif kind == "interpolate":
@@ -174,25 +230,50 @@ def _is_mask(value: Any) -> bool:
     return isinstance(value, int | float) and value <= _MASKED
 
 
-def record(model: nn.Module, example: Inputs) -> Recorder:
-    """Run ``model`` once in eval mode, which is the form that gets deployed, and leave it as it was."""
-    recording, example = Recorder(model), example.copied()
-    for index, tensor in enumerate(example.tensors()):
-        recording.start(tensor, f"input{index}", "activation")
-    adapters = merge_adapters(model)
-    try:
-        wrap(model, recording)
-        with evaluating(model):
-            result = example.call(model)
-    except Exception as error:
-        raise QuantizationError(
-            f"the model rejected example_inputs ({first_line(error)}); pass what its forward takes: a tensor, a tuple "
-            "of positional arguments or a mapping of keyword arguments"
-        ) from error
-    finally:
-        unwrap(model, recording)
-        for layer in adapters:
-            del layer.__dict__["forward"]
+def record(model: nn.Module, example: Inputs, *, whole: bool = True) -> Recorder:
+    """Run ``model`` once in eval mode, which is the form that gets deployed, and leave it as it was.
+
+    With ``whole``, the idle experts run too, and the user's own modules once more in training mode.
+    """
+    recorder, own = Recorder(model), [module for module in model.modules() if is_users(type(module))]
+    with _recording(recorder, example) as inputs:
+        with explained("the model rejected example_inputs", advice=_FORMS), noting_methods(recorder, recorder.methods):
+            result = inputs.call(model)
+        if whole:
+            recorder.run_idle_experts()
     for tensor in tensors_in(result):
-        recording.value(tensor).escapes = True
-    return recording
+        recorder.value(tensor).escapes = True
+    if whole and own:
+        trial, before = Recorder(model, trial=True), [dict(vars(module)) for module in own]
+        # Training may need more than the example has, such as targets. What ran until then still counts.
+        with (
+            contextlib.suppress(Exception),
+            warnings.catch_warnings(action="ignore"),
+            _recording(trial, example) as inputs,
+        ):
+            for module in own:
+                module.training = not isinstance(module, BatchNorm)
+            inputs.call(model)
+        for module, attributes in zip(own, before, strict=True):
+            vars(module).clear()
+            vars(module).update(attributes)
+        if "" in recorder.events and "" in trial.events:
+            match_training(recorder.scopes, "", "", recorder.events, trial.events)
+    return recorder
+
+
+@contextlib.contextmanager
+def _recording(recorder: Recorder, example: Inputs) -> Iterator[Inputs]:
+    model, example = recorder.root, example.copied()
+    for index, tensor in enumerate(example.tensors()):
+        recorder.start(tensor, f"input{index}", "activation")
+    with evaluating(model):
+        recorder.frozen_norms = set(filter(computes_frozen_norm, model.modules()))
+        adapters = merge_adapters(model)
+        try:
+            wrap(model, recorder)
+            yield example
+        finally:
+            unwrap(model, recorder)
+            for layer in adapters:
+                del layer.__dict__["forward"]

@@ -1,16 +1,19 @@
 """Putting an engine on the user's model, and taking it off."""
 
+import functools
 from typing import Any
 
 import torch
+from torch import nn
 
 from qatkit.pickling import Versioned
 from qatkit.recording.adapters import merge_adapters
-from qatkit.recording.frames import ScopedForward, unwrap, wrap
-from qatkit.run.engine import ATTRIBUTE, Engine
+from qatkit.recording.frames import Interceptor, ScopedForward, lookup, unwrap, wrap
+from qatkit.run.edits import Edits
+from qatkit.run.engine import ATTRIBUTE, ENGINES, Engine
 from qatkit.run.runner import Runner
 from qatkit.run.simulation import SIMULATE
-from qatkit.torch_internals import before_load_state_dict, children, remove_hooks
+from qatkit.torch_internals import before_load_state_dict, children, constant_result, function_modes, remove_hooks
 
 
 class PlannedForward(Versioned, ScopedForward):
@@ -23,20 +26,59 @@ class PlannedForward(Versioned, ScopedForward):
         handler = engine.handlers[-1] if engine.handlers else engine.usual_handler() or SIMULATE
         if handler is None:
             return self.original(*args, **kwargs)
-        if not engine.has_adapters and not torch.compiler.is_compiling() and "peft_config" in vars(engine.root):
-            engine.has_adapters = True
-            merge_adapters(engine.root)
-        return Runner(engine, handler, self.module.training and not engine.handlers).run_outermost(self, args, kwargs)
+        has_late_hooks = follow_edits(engine.number)
+        runner = Runner(engine, handler, self.module.training and not engine.handlers)
+        if not has_late_hooks or torch.compiler.is_compiling():
+            return runner.run_outermost(self, args, kwargs)
+        with engine.edits.watching_late_hooks():
+            return runner.run_outermost(self, args, kwargs)
+
+
+class PlannedMethod(PlannedForward):
+    """Another method that the recorded forward called. Called by itself, it runs as it did there."""
+
+    kind = "method"
+
+    def __init__(self, module: nn.Module, path: str, owner: Engine, method: str) -> None:
+        self.method = method
+        super().__init__(module, path, owner)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_running = any(isinstance(mode, Interceptor) and mode.owner is self.owner for mode in function_modes())
+        if is_running or f"{self.path}:{self.method}" not in self.owner.plan.methods:
+            return self.original(*args, **kwargs)
+        return self.outermost(args, kwargs)
+
+
+@constant_result  # So torch.compile runs it once, before it traces the model.
+def follow_edits(number: int) -> bool:
+    """Check an engine's plan against its model, and return whether hooks have been added since the last time."""
+    engine = ENGINES[number]
+    if not engine.has_adapters and "peft_config" in vars(engine.root):
+        engine.has_adapters = True
+        merge_adapters(engine.root)
+    engine.edits = engine.edits or Edits(engine, functools.partial(_wrap, engine))
+    engine.edits.check()
+    return engine.edits.has_late_hooks
+
+
+def _wrap(engine: Engine, module: nn.Module, path: str) -> ScopedForward:
+    forward = vars(module)["forward"] = PlannedForward(module, path, engine)
+    return forward
 
 
 def attach(engine: Engine) -> None:
-    root, host = engine.root, engine.host()[1]
-    if children(host).get(ATTRIBUTE) is not engine:
+    root = engine.root
+    if children(engine.host()[1]).get(ATTRIBUTE) is not engine:
         merge_adapters(root)
         wrap(root, engine, PlannedForward)
-        host.add_module(ATTRIBUTE, engine.train(root.training))
+        for path, _, method in (name.rpartition(":") for name in engine.plan.methods):
+            if hasattr(module := lookup(root, path), method):
+                vars(module)[method] = PlannedMethod(module, path, engine, method)
+        engine.train(root.training).mount()
         before_load_state_dict(root, engine.before_load)
         root.register_load_state_dict_post_hook(engine.after_load)
+        follow_edits(engine.number)
 
 
 def detach(engine: Engine) -> None:

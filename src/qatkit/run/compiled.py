@@ -14,8 +14,10 @@ from qatkit.quantizers.quantizer import Quantizer
 from qatkit.run.engine import ENGINES, Engine
 from qatkit.torch_internals import in_backward, tree_flatten, tree_unflatten
 
+_RUNS_PYTHON = (torch.Tag.cudagraph_unsafe,)  # A CUDA graph would replay their kernels, and skip the rest.
 
-@torch.library.custom_op("qatkit::current_grid", mutates_args=())
+
+@torch.library.custom_op("qatkit::current_grid", mutates_args=(), tags=_RUNS_PYTHON)
 def _current_grid(
     x: Tensor, engine: int, name: str, shape: list[int], training: bool, observes: bool, clip: list[float] | None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,7 +45,7 @@ def grid_of(
     return quantizer.stored_grid(state)
 
 
-@torch.library.custom_op("qatkit::tell_clock", mutates_args=())
+@torch.library.custom_op("qatkit::tell_clock", mutates_args=(), tags=_RUNS_PYTHON)
 def _tell_clock(x: Tensor, engine: int, event: str) -> Tensor:
     getattr(ENGINES[engine].clock, event)()
     return x.clone()

@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +41,9 @@ class Engine(Versioned, KeepsPrecision):
         handlers: those that ``running`` has put in the place of the usual one.
         unplanned: the weighted ops that have run without a site.
         multiplied: the quantizers whose results a weighted op saves for backward.
-        produced: the quantizers that sit on an op's output.
+        by_rows: the quantizers on the inputs of matrix products, which have a row for each position of a sequence.
+        layers: by path, each prepared module's class and whether it had weights.
+        edits: what notices changes to the model, from the first call on.
         learned_weights: the quantizers of weights whose steps are learned.
         has_adapters: whether LoRA layers that were added after ``prepare`` have been looked for and merged.
         meshes: by quantizer, the device mesh of each tensor-parallel weight that has run.
@@ -57,6 +59,8 @@ class Engine(Versioned, KeepsPrecision):
         self.plan, self.steps, self.number, self.has_adapters = plan, 0, next(_numbers), False
         ENGINES[self.number] = self
         self.handlers: list[Any] = []
+        self.layers: dict[str, tuple[str, bool]] = {}
+        self.edits: Any = None
         self.unplanned: set[str] = set()
         self.meshes: dict[str, Any] = {}
         self.cache: dict[str, Any] = {}
@@ -71,7 +75,8 @@ class Engine(Versioned, KeepsPrecision):
         children(self).clear()
         children(self).update({child_name(name): quantizer for name, quantizer in self.quantizers.items()})
         self.multiplied = {name for site in self.plan.sites() if any(site.weights) for name in site.inputs.values()}
-        self.produced = {site.output for site in self.plan.sites() if site.output}
+        products = (site for site in self.plan.sites() if site.kind in ("linear", "matmul", "addmm"))
+        self.by_rows = {name for site in products for name in site.inputs.values()}
         self.learned_weights = [q for q in self.quantizers.values() if q.role == "weight" and q.learned is not None]
         self._count(self.steps)
 
@@ -131,8 +136,21 @@ class Engine(Versioned, KeepsPrecision):
             quantizer.reset()
 
     def host(self) -> tuple[str, nn.Module]:
-        """Return the root, or the first module in it that is no container: one would count us among its layers."""
-        return next(entry for entry in self.root.named_modules() if not isinstance(entry[1], _CONTAINERS))
+        """Return our parent: the root, or the first module in it that is no container, which would count us."""
+        modules = list(self.root.named_modules())
+        ours = (entry for entry in modules if children(entry[1]).get(ATTRIBUTE) is self)
+        return next(itertools.chain(ours, (entry for entry in modules if not isinstance(entry[1], _CONTAINERS))))
+
+    def mount(self) -> None:
+        """Become a part of the model, at first or after the layer that held us was replaced."""
+        self.host()[1].add_module(ATTRIBUTE, self)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # A model's first parameter is how code tells its type. That is ours if our host and all before it have none.
+        first = next(self.root.parameters(), None)
+        if any(first is parameter for parameter in itertools.islice(self.parameters(), 1)) and first is not None:
+            next(q for q in self.quantizers.values() if q.learned is first).cast_learned(fn)
+        return super()._apply(fn, recurse)
 
     @property
     def prefix(self) -> str:
@@ -144,11 +162,11 @@ class Engine(Versioned, KeepsPrecision):
 
     def state(self) -> State:
         held = {"root": self.root, "plan": self.plan.to_json(), "quantizers": list(self.quantizers.values())}
-        return held | {"steps": self.steps, "training": self.training}
+        return held | {"steps": self.steps, "training": self.training, "layers": self.layers}
 
     def restore(self, state: State) -> None:
         Engine.__init__(self, state["root"], Plan.from_json(state["plan"]), state["quantizers"])
-        self.training = state["training"]
+        self.training, self.layers = state["training"], dict(state.get("layers", {}))
         self._count(state["steps"])
 
     def before_load(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -176,6 +194,8 @@ class Engine(Versioned, KeepsPrecision):
         quantizers = [kept[name] if name in kept else self._build(name, spec) for name, spec in plan.quantizers.items()]
         self.plan = plan
         self.hold(quantizers)
+        if self.edits is not None:
+            self.edits.seen = None
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         text = bytearray(self.plan.to_json().encode())
@@ -220,6 +240,9 @@ def check_module(model: Any) -> None:
 
 def find_engine(model: nn.Module) -> Engine | None:
     check_module(model)
+    owner = getattr(vars(model).get("forward"), "owner", None)
+    if isinstance(owner, Engine) and owner.root is model:
+        owner.mount()
     return next((module for module in model.modules() if isinstance(module, Engine)), None)
 
 
@@ -238,7 +261,7 @@ def quantizers(model: nn.Module) -> dict[str, Quantizer]:
     stored = dict(engine.root.named_parameters())
     for name, quantizer in engine.quantizers.items():
         # Bring up to date the scales that follow a parameter, unless they also depend on a batch norm.
-        follows_parameter = quantizer.role == "weight" and name in stored and stored[name].shape == quantizer.size
+        follows_parameter = quantizer.role == "weight" and name in stored and stored[name].dim() == len(quantizer.size)
         if follows_parameter and (quantizer.commutes_with_fold or name not in folded):
             quantizer.grid(whole(lookup(engine.root, name).detach()))
     return dict(engine.quantizers)

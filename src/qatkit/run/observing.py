@@ -19,7 +19,7 @@ class Observe(Handler):
 
     Attributes:
         on_activation: gets each quantizer with its result and the ReLU that it absorbed. In the float model it gets
-            a tensor once, however many ops take it.
+            a tensor once, however many ops take it, and without the rows that are padding.
         on_site: gets each site with its call and its input's grid, just before the op runs.
         on_unplanned: gets the name of each weighted op without a site, in place of a warning.
     """
@@ -43,6 +43,9 @@ class Observe(Handler):
             if run.recall(shown, quantizer.name):
                 return result
             run.remember(shown, quantizer.name, True)
+            if (real := run.real_rows(quantizer, x)) is not None:
+                self.on_activation(quantizer, OnGrid(result.values[real]), clip)
+                return result
         self.on_activation(quantizer, result, clip)
         return result
 

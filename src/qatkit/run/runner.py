@@ -9,14 +9,17 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function
 
 from qatkit import torch_internals
-from qatkit.errors import QuantizationWarning
+from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.kernels import Codes, Grid
 from qatkit.plan import UNREACHED, Scope, Site
 from qatkit.quantizers.quantizer import Clip, Quantizer
-from qatkit.recording.calls import ROLES, WEIGHTED, Call
-from qatkit.recording.frames import Frame, Interceptor, ScopedForward
+from qatkit.recording.calls import READS_FIRST, ROLES, STACK, WEIGHTED, Call
+from qatkit.recording.equivalents import frozen_norm, is_frozen_norm
+from qatkit.recording.frames import Frame, Interceptor, ScopedForward, lookup, named_arguments
+from qatkit.run import padding
 from qatkit.run.engine import Engine
 from qatkit.torch_internals import in_backward, in_function_forward, saved_tensor_hooks, version
 
@@ -27,6 +30,7 @@ Grids = dict[int, Grid | None]
 _UNKNOWN = Scope()
 # Autograd does not save the results of these, so the quantizer after them can overwrite them.
 _UNSAVED_RESULT = frozenset({"conv", "conv_transpose", "batch_norm", "add", "cat", "avg_pool", "mean"})
+_READS_LAYOUT = frozenset({"shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "stride", "data_ptr"})
 
 
 class OnGrid(NamedTuple):
@@ -89,6 +93,18 @@ def clamp(x: Tensor, clip: Clip, write: Write) -> Tensor:
     return F.hardtanh(x, *clip, inplace=write == "must")
 
 
+def _batch_norm(result: Tensor, training: bool = True) -> Tensor:
+    return result
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return isinstance(module, torch_internals.BatchNorm) or is_frozen_norm(module)
+
+
+def _is_matrix(weight: Tensor) -> bool:
+    return isinstance(weight, nn.Parameter) and weight.dim() > 1
+
+
 class _LiveFrame(Frame):
     """A frame that logs the keys it gives out, so that a checkpoint's rerun can be given the same."""
 
@@ -96,6 +112,7 @@ class _LiveFrame(Frame):
         super().__init__(path, module, name, scope)
         self.log: list[str] = []
         self.replayed: int | None = None
+        self.auxiliary = False  # Whether only training makes this call, which then uses no activation's range.
         self.hooks = None if torch.compiler.is_compiling() else saved_tensor_hooks()
 
     def next_key(self, what: str, labels: str) -> str:
@@ -105,6 +122,11 @@ class _LiveFrame(Frame):
         self.log.append(super().next_key(what, labels))
         return self.log[-1]
 
+    def recorded(self, key: str) -> str:
+        """Return the key that this call had in eval, or "" if it had none."""
+        keys = self.scope.in_training
+        return keys.get(key, key) if keys and self.module.training else key
+
 
 class Runner(Interceptor):
     """Plays the plan for one outermost call.
@@ -113,6 +135,8 @@ class Runner(Interceptor):
         training: the mode of the outermost module. A batch norm put in eval by itself does not stop the ranges.
         compiled: whether torch.compile is tracing this call.
         rerun: whether this is a checkpoint's second forward, within a backward.
+        made: the quantizers that have run on an op's result, so that the ops after it get a tensor on their grid.
+        masks: which positions of the batch are no padding.
         folded: by id, the results into which a handler has folded the batch norm that follows, which is then skipped.
         extremes: by quantizer, a tensor-parallel weight and its extremes, which were found for all such at once.
     """
@@ -122,15 +146,26 @@ class Runner(Interceptor):
         self.engine, self.handler, self.training = engine, handler, training
         self.compiled = torch.compiler.is_dynamo_compiling()
         self.rerun = not torch.compiler.is_compiling() and in_backward()
+        self.made: set[str] = set()
+        self.masks: list[Tensor] = []
         self.folded: dict[int, Tensor] = {}
+        self._folding: dict[int, str] = {}
         self.extremes: dict[str, tuple[Tensor, tuple[Tensor, Tensor]]] = {}
         self._notes: dict[int, tuple[Any, Any, Any]] = {}
 
     def run_outermost(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
         def call() -> Any:
             with self:
-                return self.run_module(forward, args, kwargs)
+                result = self.run_module(forward, args, kwargs)
+            if self.folded and (forward.module is self.root or torch_internals.is_exporting()):
+                raise QuantizationError(
+                    f"{self._folding[next(iter(self.folded))]} has a batch norm folded in, but a hook or a layer now "
+                    "comes between the two, or the batch norm does not run; make such changes before prepare"
+                )
+            return result
 
+        if self.training or not self.handler.requantizes:
+            self.masks = padding.real_positions(named_arguments(forward.names, args, kwargs))
         try:
             return self.handler.forward(self, call)
         finally:
@@ -139,40 +174,78 @@ class Runner(Interceptor):
     # Finding the site.
 
     def open_frame(self, forward: ScopedForward, label: str) -> Frame:
-        scopes, path, name = self.engine.plan.scopes, forward.path, None
-        if self.frame is not None:
+        plan, path, parent, name, auxiliary = self.engine.plan, forward.path, self.frame, None, False
+        if forward.method != "forward":
+            method = plan.methods[f"{path}:{forward.method}"]
+            path, name = method["path"], method["scope"]
+            frame = _LiveFrame(path, lookup(self.root, path), name, plan.scopes[name])
+            frame.counts, frame.arguments = dict(method["counts"]), method["arguments"]
+            return frame
+        if isinstance(parent, _LiveFrame):
             self._follow_checkpoints(entering=True)
-            name = self.frame.scope.calls.get(self.frame.child_key(path, label))
+            key = parent.recorded(parent.child_key(path, label))
+            name, auxiliary = parent.scope.calls.get(key), parent.auxiliary or not key
         # A call that was not recorded may use its module's first scope if its weights say which sites these are, or
         # if the user called the module directly and it has no other.
-        if name is None and (forward.has_weights or (self.frame is None and f"{path}@1" not in scopes)):
+        if name is None and (forward.has_weights or (parent is None and f"{path}@1" not in plan.scopes)):
             name = path
-        return _LiveFrame(path, forward.module, name, _UNKNOWN if name is None else scopes.get(name, _UNKNOWN))
+        frame = _LiveFrame(path, forward.module, name, _UNKNOWN if name is None else plan.scopes.get(name, _UNKNOWN))
+        frame.auxiliary = auxiliary
+        return frame
+
+    def run_forward(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
+        frame, module = self.frame, forward.module
+        if not isinstance(frame, _LiveFrame) or "batch_norm" not in frame.scope.sites:
+            return forward.original(*args, **kwargs)
+        if is_frozen_norm(module):
+            return frozen_norm(module, *args, *kwargs.values())
+        if not (isinstance(module, nn.SyncBatchNorm) and module.training):
+            return forward.original(*args, **kwargs)
+        try:
+            vars(module)["training"] = not self.engine.batch_norm_frozen
+            result = forward.original(*args, **kwargs)
+        finally:
+            vars(module)["training"] = True
+        # Among ranks it runs an autograd Function that no mode sees, so the site is shown its result.
+        is_seen = any(key.startswith("batch_norm(") for key in frame.log)
+        return result if is_seen else handle_torch_function(_batch_norm, (result,), result)
 
     def run_op(self, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.handler.op is not None:
             return self.handler.op(self, Call(func, kind, args, kwargs))
-        if self.frame is None or (kind not in self.frame.scope.sites and kind not in WEIGHTED):
+        sites = _UNKNOWN.sites if self.frame is None else self.frame.scope.sites
+        if kind not in sites and kind not in WEIGHTED and STACK not in sites:
             return func(*args, **kwargs)
         return self.dispatch(Call(func, kind, args, kwargs))
 
     def dispatch(self, call: Call) -> Any:
         """Run ``call`` at its site, or as it is if it has none."""
         frame, kind = self.frame, call.kind
-        if frame is None:
+        if not isinstance(frame, _LiveFrame):
             return call.run()
-        if (sites := frame.scope.sites.get(kind)) is not None:
+        stacks, sites = frame.scope.sites.get(STACK), frame.scope.sites.get(kind)
+        if sites is not None or stacks is not None:
             self._follow_checkpoints(entering=False)
-            key = frame.op_key(call)
-            site = sites.get(key)
+        key = "" if sites is None else frame.op_key(call)
+        if stacks is not None and kind not in _READS_LAYOUT:
+            call.map_operands(lambda index, x: x if index and kind in READS_FIRST else self._stack(stacks, x))
+        if sites is not None:
+            site = sites.get(recorded := frame.recorded(key))
             if site is None and kind in WEIGHTED and "()#" not in key:
                 # The same weight, used more often than in the example.
                 site = sites.get(key.rpartition("#")[0] + "#0")
+            if site is None and kind == "batch_norm" and _is_norm(frame.module):
+                site = next(iter(sites.values()))  # It has taken the place of another kind of batch norm.
             if site is not None:
-                return self._run_site(site, call)
-        if kind in WEIGHTED and any(isinstance(weight, nn.Parameter) and weight.dim() > 1 for weight in call.weights()):
+                return self._run_site(site, call, frame.auxiliary or not recorded)
+        if kind in WEIGHTED and stacks is None and any(_is_matrix(weight) for weight in call.weights()):
             self.handler.unplanned(self, f"{frame.path}:{kind}")
         return call.run()
+
+    def _stack(self, sites: dict[str, Site], x: Tensor) -> Tensor:
+        """Return ``x``, through its site if it is a stack of experts' weights."""
+        site = sites.get(self.frame.label(x)) if self.frame and isinstance(x, nn.Parameter) else None
+        return x if site is None else self._run_site(site, Call(lambda stack: stack, STACK, [x], {}), False)
 
     def _follow_checkpoints(self, *, entering: bool) -> None:
         """Have each checkpoint that began in the running module's own forward rerun with this frame restored.
@@ -187,12 +260,13 @@ class Runner(Interceptor):
             return
         place, log = (frame.path, frame.module, frame.name, frame.scope), frame.log
         position, settings = len(log) if frame.replayed is None else frame.replayed, (self.handler, self.training)
-        engine = self.engine
+        engine, made, auxiliary = self.engine, self.made, frame.auxiliary
 
         def resuming(function: Callable[..., Any]) -> Callable[..., Any]:
             def resumed(*args: Any, **kwargs: Any) -> Any:
                 runner, again = Runner(engine, *settings), _LiveFrame(*place)
-                runner.frame, again.log, again.replayed = again, log, position
+                runner.frame, runner.made = again, made
+                again.log, again.replayed, again.auxiliary = log, position, auxiliary
                 with runner:
                     return function(*args, **kwargs)
 
@@ -206,8 +280,10 @@ class Runner(Interceptor):
 
     # Running it.
 
-    def _run_site(self, site: Site, call: Call) -> Any:
+    def _run_site(self, site: Site, call: Call, auxiliary: bool) -> Any:
         handler = self.handler if self.handler.sites is None or site.name in self.handler.sites else FLOAT
+        if auxiliary:
+            return handler.compute(self, site, call, {})
         quantizers, in_place = self.engine.quantizers, call.is_in_place()
         grids: Grids = {}
 
@@ -215,7 +291,7 @@ class Runner(Interceptor):
             if index not in site.inputs:
                 return x
             quantizer = quantizers[site.inputs[index]]
-            if quantizer.name in self.engine.produced and (self.training or not handler.requantizes):
+            if quantizer.name in self.made and (self.training or not handler.requantizes):
                 grids[index] = handler.grid_upstream(self, quantizer, x)  # Dropout may have scaled it since.
                 return x
             result = handler.activation(self, quantizer, x, None, "must" if in_place and not index else "never")
@@ -228,12 +304,16 @@ class Runner(Interceptor):
             result = self._compute(handler, site, call, grids)
         else:
             result = self._with_output(handler, site, call, grids, in_place)
+            self.made.add(site.output)
         return self._observed(handler, site, result, in_place) if site.observers else result
 
     def _compute(self, handler: Handler, site: Site, call: Call, grids: Grids) -> Any:
         if site.folded and self.folded and id(call.operands()[0]) in self.folded:
             return self.folded.pop(id(call.operands()[0]))
-        return handler.compute(self, site, call, grids)
+        result = handler.compute(self, site, call, grids)
+        if site.fold is not None and self.folded:
+            self._folding[id(result)] = site.name
+        return result
 
     def _with_output(self, handler: Handler, site: Site, call: Call, grids: Grids, in_place: bool) -> Tensor:
         quantizer, clip, first = self.engine.quantizers[site.output or ""], call.clip(), call.operands()[0]
@@ -280,6 +360,10 @@ class Runner(Interceptor):
                 return function(*args)
         finally:
             self.frame = frame
+
+    def real_rows(self, quantizer: Quantizer, x: Tensor) -> Tensor | None:
+        """Return which rows along the last axis of a quantizer's tensor are no padding, if some may be."""
+        return padding.real_rows(self.masks, x) if self.masks and quantizer.name in self.engine.by_rows else None
 
     def remember(self, x: Tensor, key: Any, note: Any) -> None:
         """Keep ``note`` for as long as this run lasts, ``x`` lives and nothing writes to it."""

@@ -1,25 +1,30 @@
 """What a site computes in training and evaluation: the deployed model's arithmetic, in floats, with gradients."""
 
+import functools
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qatkit import kernels
 from qatkit.collectives import is_distributed
+from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.kernels import Codes, Grid
 from qatkit.plan import Site
 from qatkit.quantizers.advance import put_back_statistics, statistics_of
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.quantizers.shards import on_parts
 from qatkit.recording.calls import ROLES, Argument, Call
+from qatkit.recording.equivalents import is_frozen_norm
 from qatkit.recording.frames import lookup
 from qatkit.run import compiled, folding, parallel
+from qatkit.run.engine import Engine
 from qatkit.run.runner import FLOAT, Grids, Handler, OnGrid, Runner, Write, clamp
 from qatkit.run.saving import run_saving_codes
-from qatkit.run.weights import multiply_codes, simulate_bias, simulate_weight
+from qatkit.run.weights import multiply_codes, simulate_bias, simulate_weight, within_norm
 from qatkit.sharding import is_dtensor
 from qatkit.torch_internals import base, saved_tensor_hooks, version
 
@@ -93,7 +98,7 @@ class Simulate(Handler):
             return FLOAT.compute(run, site, call, grids)
         if site.kind in ROLES:
             return _layer(run, site, call, next(iter(grids.values()), None))
-        replace_weights(run, site, call, lambda q, weight: simulate_weight(run, q, weight, site.axis).values)
+        replace_weights(run, site, call, functools.partial(_weight_alone, run))
         return call.run()
 
 
@@ -107,6 +112,7 @@ def _step(run: Runner, call: Callable[[], Any]) -> Any:
         return compiled.ending_step(engine, call()) if run.training else call()
     steps = run.training and not run.rerun
     if steps:
+        _check_capture(engine)
         clock.forward_began()
     elif run.training:
         clock.backward_began()
@@ -125,25 +131,38 @@ def _step(run: Runner, call: Callable[[], Any]) -> Any:
     return result
 
 
+def _check_capture(engine: Engine) -> None:
+    """A CUDA graph replays the kernels that move the ranges, but none of the Python that counts steps."""
+    waiting = engine.delaying or (engine.plan.freeze_bn is not None and not engine.batch_norm_frozen)
+    if waiting and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise QuantizationError(
+            "a replayed CUDA graph counts no steps, so quant_delay and freeze_bn would never come to an end; capture "
+            "the step after they have, or leave them out of the recipe"
+        )
+
+
 def _quantize(run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
     if quantizer.transform is not None:
         x = run.transformed(quantizer, x, write)
     if not quantizer.rounds:
         return OnGrid(clamp(x, clip, write))
     engine, delayed = run.engine, run.training and run.engine.delaying
+    # Every range holds zero, so padding that is set to that moves none.
+    real = run.real_rows(quantizer, x) if run.training and not run.rerun and quantizer.keeps_range else None
+    shown = x if real is None else x.detach().masked_fill(~real.unsqueeze(-1), 0)
     if run.compiled:
-        grid = compiled.grid_of(engine, quantizer, x, run.training, clip)
+        grid = compiled.grid_of(engine, quantizer, shown, run.training, clip)
         if delayed:  # The result has to depend on the grid, or the compiler would drop the observation with it.
             y = clamp(x, clip, "never") + (0 * grid.scale.detach()).to(x.dtype)
             return OnGrid(x.copy_(y) if write == "must" else y)
         return OnGrid(quantizer.groups.fake_quantize(x, grid._replace(clip=clip), inplace=write == "must"), grid)
     observes = run.training and not run.rerun
-    if delayed:
-        x = clamp(x, clip, write)
-        if observes:
-            quantizer.observe(x)
-        return OnGrid(x)
-    first = clip is not None and not quantizer.has_range()
+    if observes and (delayed or real is not None):
+        quantizer.observe(shown.detach(), clip)
+        observes = False
+    first = not quantizer.has_range()
+    if delayed or (first and _is_idle(run, quantizer, x)):
+        return OnGrid(clamp(x, clip, write))
     grid = quantizer.next_grid(clamp(x.detach(), clip, "never") if first else x, run.training)
     seen = quantizer.statistics() if observes and quantizer.keeps_range else None
     work = grid if clip is None else grid._replace(clip=clip)
@@ -155,6 +174,16 @@ def _quantize(run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: W
     inplace = write == "must" or (write == "may" and base(x) is None and not grid.scale.requires_grad)
     codes = Codes() if torch.is_grad_enabled() and quantizer.name in engine.multiplied else None
     return OnGrid(quantizer.groups.fake_quantize(x, work, codes, inplace=inplace, seen=seen), grid, codes)
+
+
+def _is_idle(run: Runner, quantizer: Quantizer, x: Tensor) -> bool:
+    """Whether a quantizer without a range lies on a branch that the data never took, and so is passed over."""
+    if x.numel() and (run.training or not any(other.has_range() for other in run.engine.activations())):
+        return False
+    if x.numel():
+        message = f"{quantizer.name} stays in float, since no data reached it in calibration or training"
+        warnings.warn(message, QuantizationWarning, stacklevel=2)
+    return True
 
 
 def replace_weights(run: Runner, site: Site, call: Call, replace: Callable[[Quantizer, Tensor], Tensor]) -> None:
@@ -171,6 +200,16 @@ def replace_weights(run: Runner, site: Site, call: Call, replace: Callable[[Quan
     call.map_operands(one)
 
 
+def _weight_alone(run: Runner, quantizer: Quantizer, weight: Tensor) -> Tensor:
+    """Quantize a weight that has no bias or batch norm, once for all the ops that read it, such as each expert's."""
+    if (earlier := _earlier(run, quantizer, weight)) is not None and earlier.values is not None:
+        return earlier.values
+    values = simulate_weight(run, quantizer, weight, 0).values
+    if not torch.compiler.is_compiling():
+        run.remember(weight, _conditions(quantizer), _Earlier(values, 0, None))
+    return values
+
+
 def in_float(run: Runner, site: Site, call: Call) -> Any:
     """Run a layer whose weight is put on no grid. It may go through a function of the user's."""
     role, quantizer = ROLES[site.kind].weight, run.engine.quantizers[site.weight]
@@ -178,6 +217,10 @@ def in_float(run: Runner, site: Site, call: Call) -> Any:
         return call.run()
     call.set(role, run.transformed(quantizer, call.get(role)))
     return run.without_sites(call.run)
+
+
+def _follows_batch(norm: nn.Module) -> bool:
+    return norm.training and not is_frozen_norm(norm)
 
 
 def _has_row_scales(quantizer: Quantizer) -> bool:
@@ -198,11 +241,17 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
         # Each row has scales of its own, so quantizing the rows that were looked up spares the rest of the table.
         result = call.run()
         rows = result.reshape(-1, result.shape[-1])
-        return quantizer.quantize(rows, quantizer.grid(rows)).view(result.shape)
+        grid = quantizer.covering(*quantizer.groups.min_max(rows))._replace(inside="all")
+        return quantizer.quantize(rows, grid).view(result.shape)
+    elif site.kind == "embedding" and call.option(3, "max_norm") is not None:
+        stored = within_norm(call, stored)
+        call.set(Argument(3, ("max_norm",)), None)
     if quantizer.multiplies_codes and input_grid is not None:
         return multiply_codes(call, input_grid, quantizer.to_codes(stored))
     # While a batch norm uses the batch's statistics, the op's bias is not the deployed one.
-    is_deployed = site.fold is None or engine.batch_norm_frozen or not lookup(run.root, site.fold.module).training
+    is_deployed = (
+        site.fold is None or engine.batch_norm_frozen or not _follows_batch(lookup(run.root, site.fold.module))
+    )
     rounds_bias = site.integer_bias and input_grid is not None and is_deployed
     affine = None
     if site.fold is not None and (rounds_bias or not quantizer.commutes_with_fold):

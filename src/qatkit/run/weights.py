@@ -71,6 +71,14 @@ def _cached(run: Runner, quantizer: Quantizer, weight: Tensor) -> SimulatedWeigh
     return cached[1]
 
 
+def within_norm(call: Call, table: Tensor) -> Tensor:
+    """Return a weight as an embedding with ``max_norm`` shows it, which shortens each row when that is first used."""
+    if call.kind != "embedding" or (limit := call.option(3, "max_norm")) is None:
+        return table
+    norms = torch.linalg.vector_norm(table.detach(), call.option(4, "norm_type", 2.0), 1, keepdim=True)
+    return table * torch.where(norms > limit, limit / (norms + 1e-7), 1.0)
+
+
 def multiply_codes(call: Call, grid: Grid, weight: QuantizedTensor) -> Tensor:
     """Multiply the codes of an input that lies on ``grid`` by the weight's, then scale the sums and add the bias."""
     roles, step = ROLES[call.kind], grid.output_step

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from qatkit.recording.calls import STACK
 from qatkit.targets.target import MOVES_VALUES, WEIGHTS_ONLY, Op, Target
 
 OPS = {
@@ -11,6 +12,7 @@ OPS = {
     **dict.fromkeys(("matmul", "addmm"), Op("always", integer_bias=True)),
     "add": Op("if_quantized", "always", fuses=("relu",)),
     **dict.fromkeys(("relu", "cat", "avg_pool"), Op(output="if_wanted")),
+    STACK: Op(),
     **WEIGHTS_ONLY,
     **MOVES_VALUES,
 }

@@ -50,19 +50,21 @@ def is_calibrated(engine: Engine) -> bool:
 
 def set_ranges(engine: Engine, batches: Iterable[Inputs], method: str = DEFAULT_METHOD) -> None:
     activations = [quantizer for quantizer in engine.quantizers.values() if quantizer.calibrates]
-    seen = {quantizer.name: empty_statistics(device_of(engine.root)) for quantizer in activations}
+    device = device_of(engine.root)
+    seen = {quantizer.name: empty_statistics(device) for quantizer in activations}
     searches = {q.name: SEARCHES[name] for q in activations if (name := rule_of(q.format).search or method) in SEARCHES}
     histograms = {name: Histogram() for name in searches}
 
     def observe(quantizer: Quantizer, result: OnGrid, clip: Clip) -> None:
         if quantizer.name in seen:
+            seen[quantizer.name] = seen[quantizer.name].to(result.values.device)  # Layers may lie on several devices.
             kernels.observe(own_part(result.values), seen[quantizer.name])
         if quantizer.name in histograms:
             histograms[quantizer.name].add(own_part(result.values))
 
     with evaluating(engine.root):
         count = run_batches(engine, Observe(on_activation=observe), batches)
-    rows = reduce_statistics(torch.stack(list(seen.values()))) if seen else torch.empty(0, 3)
+    rows = reduce_statistics(torch.stack([row.to(device) for row in seen.values()])) if seen else torch.empty(0, 3)
     found = (rows[:, 0] <= rows[:, 1]).tolist()
     if not (any(found) if seen else count):
         cause = "they held no finite value" if count else "there were none (a generator can be read only once)"

@@ -11,7 +11,7 @@ from qatkit.deploy.integer.engine import IntegerEngine
 from qatkit.deploy.integer.stripping import bake_parametrizations, drop
 from qatkit.errors import QuantizationError
 from qatkit.recording.calls import tensors_in
-from qatkit.run.engine import engine_of, find_engine
+from qatkit.run.engine import find_engine
 from qatkit.snapshots import copy_model, evaluating
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,7 +31,7 @@ def convert(model: Model, example_inputs: Any) -> Model:
     _check(model)
     with torch.inference_mode(False):
         converted = deployable(model, copy=True).eval().requires_grad_(False)
-        bake_parametrizations(converted, engine_of(converted).plan)
+        bake_parametrizations(converted)
         with freeze(converted, example_inputs) as frozen:
             _check_coverage(frozen)
         IntegerEngine.take_over(frozen)

@@ -1,20 +1,17 @@
 """Taking the float weights out of a copy of a model, in such a way that its plan still finds every site."""
 
-import re
-
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations, parametrize
 
 from qatkit.deploy.integer.storage import placeholder
-from qatkit.plan import Plan
 from qatkit.torch_internals import BatchNorm, children, refresh_recurrent, remove_hooks, tensor_tables
 
 
 @torch.no_grad()
-def bake_parametrizations(model: nn.Module, plan: Plan) -> None:
+def bake_parametrizations(model: nn.Module) -> None:
     """Replace each parametrized tensor by its value. PyTorch can't pickle a module that has one."""
-    for path, module in list(model.named_modules()):
+    for module in list(model.modules()):
         if not parametrize.is_parametrized(module):
             continue
         chains = module.get_submodule("parametrizations")
@@ -23,25 +20,8 @@ def bake_parametrizations(model: nn.Module, plan: Plan) -> None:
         module.__class__ = parametrize.type_before_parametrizations(module)
         del module.parametrizations
         remove_hooks(module, lambda hook: getattr(hook, "__module__", None) == parametrizations.__name__)
-        prefix = f"{path}." if path else ""
         for name, value in values.items():
             module.register_parameter(name, nn.Parameter(value, requires_grad=False))
-            _relabel(plan, f"{prefix}parametrizations.{name}", f"/{prefix}{name}")
-
-
-def _relabel(plan: Plan, old: str, read: str) -> None:
-    """Give the keys that knew a tensor as a module's result the label of a stored one."""
-    label = re.compile(rf"(?<=[(,]){re.escape(old)}(?=[,)])")
-
-    def renamed(key: str) -> str:
-        return label.sub(lambda _: read, key)
-
-    for scope in plan.scopes.values():
-        if any(key.startswith(f"{old}(") for key in scope.calls):
-            scope.reads.append(read)
-            scope.calls = {renamed(key): name for key, name in scope.calls.items()}
-            for kind, sites in scope.sites.items():
-                scope.sites[kind] = {renamed(key): site for key, site in sites.items()}
 
 
 def drop(model: nn.Module, ids: frozenset[int]) -> None:

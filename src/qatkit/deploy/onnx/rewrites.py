@@ -1,5 +1,6 @@
-"""Stand-ins, during tracing, for the ops that torch.export traces at one length only, or that fail to translate."""
+"""Stand-ins, during tracing, for the ops that torch.export traces at one length only, or that translate badly."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,28 +28,76 @@ def _recurrent(func: Any) -> Callable[..., Any]:
         if not isinstance(args[3], bool):  # A packed sequence.
             return func(*args)
         x, state, flat, has_bias, layers, _, _, bidirectional, batch_first = args
-        states, directions, each = list(state) if op == "LSTM" else [state], 1 + bidirectional, 4 if has_bias else 2
-        if len(flat) != layers * directions * each:  # Projections, which ONNX's LSTM lacks.
-            return func(*args)
-        x, hidden, finals = x.transpose(0, 1) if batch_first else x, flat[1].shape[1], []
+        states, directions = list(state) if op == "LSTM" else [state], 1 + bidirectional
+        each, hidden, finals = len(flat) // (layers * directions), states[-1].shape[-1], []
+        projects, x = each % 2, x.transpose(0, 1) if batch_first else x
         settings = {
             name: value * directions if isinstance(value, list) else value for name, value in attributes.items()
         }
         settings |= {"hidden_size": hidden, "direction": "bidirectional" if bidirectional else "forward"}
         for layer in range(layers):
             own = flat[layer * directions * each : (layer + 1) * directions * each]
-            w, r, *biases = (torch.stack([gates(tensor) for tensor in own[k::each]]) for k in range(each))
+            w, r, *biases = (torch.stack([gates(tensor) for tensor in own[k::each]]) for k in range(each - projects))
             initial = [part[layer * directions : (layer + 1) * directions] for part in states]
+            if projects:
+                projection = torch.stack(own[each - 1 :: each])
+                x, w = _with_first_state(x, w, r, initial[0])
+                r, initial[0] = r @ projection, torch.zeros_like(initial[1])
             y, *final = torch.onnx.ops.symbolic_multi_out(
                 op,
-                (x, w, r, torch.cat(biases, 1) if biases else None, None, *initial),
+                (x, w, r, torch.cat(biases, 1) if has_bias else None, None, *initial),
                 settings,
                 dtypes=[x.dtype] * (1 + len(states)),
                 shapes=[(x.shape[0], directions, x.shape[1], hidden), *(part.shape for part in initial)],
             )
+            if projects:
+                y, final[0] = y @ projection.mT, final[0] @ projection.mT
             x = y.transpose(1, 2).flatten(2)
             finals.append(final)
         return x.transpose(0, 1) if batch_first else x, *(torch.cat(parts) for parts in zip(*finals, strict=True))
+
+    return run
+
+
+def _with_first_state(x: Tensor, w: Tensor, r: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+    """Return an LSTM's input and input weights with its first state as more features, which one step alone has.
+
+    ONNX's LSTM has no ``proj_size``, so the projection goes into the recurrent weights. The first state has not been
+    through it.
+    """
+    steps = torch.arange(x.shape[0]).view(-1, 1, 1)
+    states = [state * (steps == step) for state, step in zip(first, (0, x.shape[0] - 1), strict=False)]
+    sides = torch.eye(len(first)).view(-1, len(first), 1, 1)
+    return torch.cat([x, *states], 2), torch.cat([w, *(r * side for side in sides)], 2)
+
+
+def _average_pool(func: Any, rank: int) -> Callable[..., Any]:
+    """Runtimes count the part of a window that hangs over the padded edge, and ONNX has no ``divisor_override``."""
+
+    def run(
+        input: Tensor,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Tensor:
+        if not ceil_mode and divisor_override is None:
+            return func(input, kernel_size, stride or kernel_size, padding, False, count_include_pad)
+        given = (kernel_size, stride or kernel_size, padding)
+        kernels, strides, pads = ([*v] * (rank // len(v)) if isinstance(v, tuple | list) else [v] * rank for v in given)
+        # So much more on the right lets whole windows cover what ceil_mode does, whatever the size.
+        extra = [min(s - 1, k - 1 - p) * ceil_mode for k, s, p in zip(kernels, strides, pads, strict=True)]
+        margins = [side for pad in reversed(pads) for side in (pad, pad)]
+        overhang = [side for more in reversed(extra) for side in (0, more)]
+
+        def mean(x: Tensor, fill: float) -> Tensor:
+            return func(F.pad(F.pad(x, margins, value=fill), overhang), kernels, strides)
+
+        if divisor_override is not None:
+            return mean(input, 0.0) * (math.prod(kernels) / divisor_override)
+        return mean(input, 0.0) / mean(input.new_ones(1, 1, *input.shape[-rank:]), float(count_include_pad))[0]
 
     return run
 
@@ -76,6 +125,7 @@ def _subtract_from(x: Tensor, other: Any) -> Tensor:
 
 REWRITES: dict[Any, Callable[..., Any]] = {
     **{func: _recurrent(func) for func in _RECURRENT},
+    **{func: _average_pool(func, rank) for rank, func in enumerate((F.avg_pool1d, F.avg_pool2d, F.avg_pool3d), 1)},
     Tensor.__rsub__: _subtract_from,
     F.max_pool1d: _max_pool1d,
     torch.max_pool1d: _max_pool1d,

@@ -1,0 +1,177 @@
+"""The one check of the plan against the model: following what has changed since ``prepare``, or saying what has.
+
+Each outermost call compares the modules' children and hooks with those of the last. That is cheap, and the check itself
+runs only if they differ.
+"""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from qatkit.errors import QuantizationError, QuantizationWarning
+from qatkit.plan import Scope, module_of
+from qatkit.recording.calls import tensors_in
+from qatkit.recording.frames import ScopedForward, lookup
+from qatkit.run.engine import Engine
+from qatkit.torch_internals import children, hook_tables, version
+
+Modules = dict[str, nn.Module]
+
+_ADVICE = "calibrate again, or better make the change before prepare"
+
+
+class Edits:
+    """Watches the model of one engine.
+
+    Attributes:
+        seen: the children and the hooks of every module at the last check, or None to have the next call check.
+        paths: for each prepared module, the path that the plan knows it by. Wrappers such as LoRA's move a module.
+    """
+
+    def __init__(self, engine: Engine, wrap: Callable[[nn.Module, str], ScopedForward]) -> None:
+        self.engine, self.wrap = engine, wrap
+        self.seen: list[Any] | None = None
+        self.paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._tables: list[tuple[Any, ...]] = []
+        self._hooks: set[int] | None = None
+        self._said: set[str] = set()
+        self._late: list[tuple[str, dict[int, Any], int]] = []
+
+    def _now(self) -> list[Any]:
+        return [(*parts.values(), *after, *before) for parts, after, before in self._tables]
+
+    def check(self) -> None:
+        if self.seen is not None and self.seen == self._now():
+            return
+        engine, ours = self.engine, set(self.engine.modules())
+        modules = {path: module for path, module in engine.root.named_modules() if module not in ours}
+        for module in modules.values():
+            for forward in vars(module).values():
+                if isinstance(forward, ScopedForward) and forward.owner is engine and forward.method == "forward":
+                    self.paths[module] = forward.path
+                    engine.layers.setdefault(forward.path, (_class_of(module), forward.has_weights))
+        prepared = {self.paths[module]: module for module in modules.values() if module in self.paths}
+        fresh = {path: module for path, module in modules.items() if module not in self.paths}
+        replaced = {path: module for path, module in fresh.items() if path in engine.layers and path not in prepared}
+        self._check_folds(prepared | replaced)
+        doubts = [doubt for doubt in self._doubts(prepared, fresh, replaced) if doubt not in self._said]
+        self._said.update(doubts)
+        for path, module in replaced.items():
+            self.paths[module], self.wrap(module, path).has_weights = path, engine.layers[path][1]
+        self._follow_parametrizations(prepared | replaced)
+        engine.mount()
+        self._tables = [(children(module), *hook_tables(module)[:2]) for module in modules.values()]
+        hooks = [(path, table, key) for path, m in modules.items() for table in hook_tables(m)[:2] for key in table]
+        self._late += [entry for entry in hooks if self._hooks is not None and entry[2] not in self._hooks]
+        self._hooks, self.seen = {key for *_, key in hooks}, self._now()
+        if doubts:
+            more = f" (and {len(doubts) - 1} more changes)" * (len(doubts) > 1)
+            warnings.warn(f"{doubts[0]}{more}; {_ADVICE}", QuantizationWarning, stacklevel=2)
+
+    def _scopes(self) -> Iterator[tuple[str, Scope]]:
+        return ((module_of(name, self.engine.layers), scope) for name, scope in self.engine.plan.scopes.items())
+
+    def _check_folds(self, present: Modules) -> None:
+        for path, scope in self._scopes():
+            for site in (site for sites in scope.sites.values() for site in sites.values() if site.fold):
+                if path not in present or site.fold is None:
+                    continue
+                try:
+                    norm, mean = present[site.fold.module], lookup(self.engine.root, site.fold.mean)
+                except (KeyError, AttributeError):
+                    mean = None
+                is_its_own = site.fold.mean.rpartition(".")[0] == site.fold.module
+                if not isinstance(mean, Tensor) or (is_its_own and not any(mean is t for t in norm.buffers())):
+                    raise QuantizationError(
+                        f"the batch norm {site.fold.module}, which is folded into {site.name}, was moved, removed or "
+                        "replaced after prepare. export folds it by itself; make other changes before prepare"
+                    )
+
+    def _doubts(self, prepared: Modules, fresh: Modules, replaced: Modules) -> Iterator[str]:
+        """Say each change after which a range may no longer fit."""
+        engine = self.engine
+        sites = [
+            (path, site) for path, scope in self._scopes() for keyed in scope.sites.values() for site in keyed.values()
+        ]
+        read = {name for path, site in sites if path in prepared or path in replaced for name in site.inputs.values()}
+        for path, module in replaced.items():
+            before, now = engine.layers[path][0], _class_of(module)
+            names = [name for owner, site in sites if owner == path for name in site.quantizers()]
+            is_alike = before == now or ("BatchNorm" in before and "BatchNorm" in now)
+            if any(engine.quantizers[name].learned is not None and name not in read for name in names) and is_alike:
+                yield f"{path} was replaced after prepare, and its learned steps are still those of the old layer"
+            elif not is_alike and (now != "Identity" or any(s.output in read for p, s in sites if p == path)):
+                yield f"{path} was replaced after prepare, a {before} by a {now}, so the ranges after it no longer fit"
+        for path, site in sites:
+            if site.output in read and path not in prepared and path not in replaced:
+                yield f"{path} was removed after prepare, so the ranges after it no longer fit"
+        for path, module in fresh.items():
+            is_new = path not in replaced and not any(part in self.paths for part in module.modules())
+            holder = lookup(engine.root, path.rpartition(".")[0])
+            if is_new and holder in self.paths and isinstance(holder, nn.Sequential | nn.ModuleList):
+                yield f"{path} was added after prepare, so it runs in float and the ranges after it no longer fit"
+
+    def _follow_parametrizations(self, present: Modules) -> None:
+        """A site knows a weight by its attribute or, if it is computed, by the module that computes it."""
+        root = self.engine.root
+        for path, scope in self._scopes():
+            for read in list(scope.reads) if path in present else ():
+                owner, _, name = read[1:].rpartition(".") if read[0] == "/" else (path, "", read)
+                if owner in present and parametrize.is_parametrized(present[owner], name):
+                    chain = f"{owner}.parametrizations.{name}".lstrip(".")
+                    scope.reads.remove(read)
+                    scope.relabel(read, chain)
+                    scope.calls[f"{chain}()#0"] = chain
+                    if (module := lookup(present[owner], f"parametrizations.{name}")) not in self.paths:
+                        self.paths[module], self.wrap(module, chain).has_weights = chain, True
+            for chain in {key.rpartition("(")[0] for key in scope.calls if "parametrizations." in key}:
+                owner, _, name = f".{chain}".rpartition(".parametrizations.")
+                if (
+                    "." not in name
+                    and owner[1:] in present
+                    and not parametrize.is_parametrized(present[owner[1:]], name)
+                ):
+                    read = f"/{owner[1:]}.{name}".replace("/.", "/")
+                    if read not in scope.reads and isinstance(lookup(root, read[1:]), Tensor):
+                        scope.reads.append(read)
+                        scope.relabel(chain, read)
+
+    @contextlib.contextmanager
+    def watching_late_hooks(self) -> Iterator[None]:
+        """For one call, see whether the hooks that have come since the last check only look, or change something."""
+        late, self._late = [(path, table, key, table[key]) for path, table, key in self._late if key in table], []
+        late = [entry for entry in late if not getattr(entry[3], "__module__", "").startswith("torch.")]
+
+        def watched(path: str, hook: Any) -> Any:
+            def call(module: nn.Module, *given: Any) -> Any:
+                tensors = [tensor for tensor in tensors_in(given) if not tensor.is_inference()]
+                before, result = list(map(version, tensors)), hook(module, *given)
+                is_new = any(all(tensor is not other for other in tensors_in(given)) for tensor in tensors_in(result))
+                if path and (is_new or before != list(map(version, tensors))):
+                    message = f"a hook that came after prepare changes what {path} takes or gives; {_ADVICE}"
+                    warnings.warn(message, QuantizationWarning, stacklevel=2)
+                return result
+
+            return call
+
+        try:
+            for path, table, key, hook in late:
+                table[key] = watched(path, hook)
+            yield
+        finally:
+            for _, table, key, hook in late:
+                if key in table:
+                    table[key] = hook
+
+    @property
+    def has_late_hooks(self) -> bool:
+        return bool(self._late)
+
+
+def _class_of(module: nn.Module) -> str:
+    return parametrize.type_before_parametrizations(module).__name__
