@@ -4,7 +4,7 @@ import codecs
 import unicodedata
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, dropwhile, islice, starmap
+from itertools import chain, dropwhile, starmap
 from pathlib import Path
 
 from qatkit import files
@@ -13,6 +13,7 @@ from qatkit.jobs.reading.samples import warn
 
 LONGEST_LINE = 10_000_000
 _BLOCK = 64  # Bytes. So few that a stray byte further on is named by its line, and does not change the encoding.
+_LONGEST_CHARACTER = 4
 _NO_TEXT = {
     b"PK\x03\x04": "a spreadsheet or zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
@@ -32,7 +33,9 @@ class TextFile:
             raise QuantizationError(f"{path} is not a regular file; it is read more than once, so save it first")
         with path.open("rb") as file:
             blocks = chain([start := file.read(_BLOCK)], () if encoding else iter(partial(file.read, _BLOCK), b""))
-            sample = b"".join(islice(dropwhile(_is_plain, blocks), 2))
+            telling = dropwhile(_is_plain, blocks)
+            sample = next(telling, b"")
+            sample += next(telling, b"")[: _BLOCK if 0 in sample else _LONGEST_CHARACTER]
         if kind := next((kind for magic, kind in _NO_TEXT.items() if start.startswith(magic)), None):
             raise QuantizationError(f"{path} is {kind}; this model takes CSV, TSV, JSON Lines or plain text")
         self.path, self.encoding = (
