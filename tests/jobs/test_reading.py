@@ -1,7 +1,10 @@
 import csv
 import io
 import json
+import os
+import sys
 import tracemalloc
+import types
 from collections import Counter, deque
 
 import numpy as np
@@ -163,6 +166,85 @@ def test_a_class_may_have_the_name_of_a_split(tmp_path):
     assert {sample.label for sample in photos.read(tmp_path)} == {"car", "train"}
 
 
+@pytest.mark.parametrize(
+    ("layout", "classes"),
+    [
+        ("train/cat=cat val/dog=dog annotations/notes.txt README.md empty/more/a.xml", ""),
+        ("train/cat=cat train/dog=dog val/cat=cat previews= extra/dog=dog", ""),
+        ("train/cat=cat train/dog=dog previews=", ""),
+        ("train/cat=cat test= previews=", ""),
+        ("train/cat=cat other/dog=dog", "cat dog"),
+        ("fold1/cat=cat fold2/dog=dog", "cat dog"),
+        ("train= val=", "car train"),
+        ("train/car=car train/train=train val/train=train", ""),
+        ("train/car=car train/train=train val/train=train", "car train"),
+        ("train/car=car train/train=train", "car train"),
+        ("car=car train=train docs/notes.txt", ""),
+        ("car=car train=train test=test", ""),
+        ("car/day=car car/night=car train/day=train train/night=train", ""),
+        ("car=car train/steam=train train/diesel=train", "car train"),
+        ("train=train", "car train"),
+        ("cat/train=cat cat/val=cat dog/train=dog", ""),
+        ("cat/day=cat cat/night=cat", "cat dog"),
+        ("zip/pets/images/Training_Set/cat=cat zip/pets/images/val2017/dog=dog zip/docs/a.txt", ""),
+        ("seg_train/seg_train/cat=cat seg_test/seg_test/dog=dog", ""),
+        ("train/cat/images=cat train/dog/images=dog test/images=", ""),
+    ],
+)
+def test_an_image_gets_the_label_that_a_person_would_give(tmp_path, layout, classes):
+    """``folder=label`` is a folder with an image, and anything else is a stray file."""
+    expected = {}
+    for name, is_folder, label in (entry.partition("=") for entry in layout.split()):
+        path = tmp_path / name / "a.jpg" if is_folder else tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        expected |= {path: label or None} if is_folder else {}
+    found = photos.read(tmp_path, [[name] for name in classes.split()])
+    assert {sample.content: sample.label for sample in found} == expected
+
+
+def json_lines(records):
+    return "\n".join(map(json.dumps, records))
+
+
+@pytest.mark.filterwarnings("ignore::qatkit.QuantizationWarning")
+@pytest.mark.parametrize(
+    ("early", "late", "wanted", "expected"),
+    [
+        ({"text": "a"}, {"text": "b", "label": 1}, ColumnNames(), ("b", "1")),
+        ({"text": "a"}, {"text": "b", "note": 1, "stars": 2}, ColumnNames(label="Stars"), ("b", "2")),
+        ({"text": "a", "stars": None}, {"text": "b", "stars": 2}, ColumnNames(), ("b", "2")),
+        ({"source": "a crawl"}, {"text": "b", "label": 0}, ColumnNames(), ("b", "0")),
+        ({"text": "a"}, {"Satz": "b", "y": 0}, ColumnNames(["Satz"]), ("b", "0")),
+        ({"premise": "a"}, {"premise": "b", "hypothesis": "c", "label": 1}, ColumnNames(), ("b", "c", "1")),
+        ({"Satz": "a text", "y": 1}, {"Satz": "b", "y": 0, "note": "a long remark" * 10}, ColumnNames(), ("b", "0")),
+    ],
+)
+def test_a_json_key_counts_wherever_it_first_appears(tmp_path, early, late, wanted, expected):
+    assert read(tmp_path, json_lines([early] * 500 + [late] * 2), "a.jsonl", wanted)[-1] == expected
+
+
+def test_json_lines_without_the_text_are_counted_aloud(tmp_path):
+    with pytest.warns(QuantizationWarning, match="no key 'text': 2, from line 2 on"):
+        assert read(tmp_path, json_lines([{"text": "a"}, {"id": 1}, {"id": 2, "y": 0}]), "a.jsonl") == [("a", None)]
+
+
+def test_a_new_json_key_on_every_line_takes_no_more_memory(tmp_path):
+    def peak(count):
+        records = [{"text": "a", f"key{i}": i} for i in range(count)]
+        (tmp_path / "a.jsonl").write_text(json_lines([*records, {"text": "b", "label": 1}]))
+        tracemalloc.start()
+        last = deque(
+            texts.read(lines.TextFile(tmp_path / "a.jsonl", "utf-8"), ColumnNames(), tokens=8, passages=False), 1
+        )
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert last[0].label == "1"
+        return used
+
+    assert peak(500) * 1.5 > peak(4000)
+
+
 def test_a_sorted_table_is_sampled_evenly_in_fixed_memory(tmp_path):
     def peak(count):
         (tmp_path / "a.csv").write_text(table(rows=[(f"text {i}", 2 * i // count) for i in range(count)]))
@@ -242,3 +324,52 @@ def test_strays_are_ignored_and_unreadable_photos_named(tmp_path, monkeypatch):
     cut, huge = (str(warning.message) for warning in caught)
     assert "cut.jpg" in cut
     assert "huge.png: it has 20 × 20 pixels" in huge
+
+
+HEIC = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"
+
+
+@pytest.fixture
+def plugin(monkeypatch):
+    """Return a function that sets what importing ``pillow_heif`` gives, for a Pillow without HEIF and AVIF."""
+    extensions = {end: name for end, name in Image.registered_extensions().items() if name not in ("HEIF", "AVIF")}
+    for name, table in {"EXTENSION": extensions, "OPEN": dict(Image.OPEN), "ID": list(Image.ID)}.items():
+        monkeypatch.setattr(Image, name, table)
+    photos._formats.cache_clear()
+    yield lambda module: monkeypatch.setitem(sys.modules, "pillow_heif", module)
+    photos._formats.cache_clear()
+
+
+def test_images_that_are_passed_over_are_counted_with_the_way_to_get_them_read(tmp_path, plugin):
+    plugin(None)
+    for index in range(5):
+        (tmp_path / f"{index}.HEIC").write_bytes(HEIC)
+    with pytest.raises(QuantizationError, match=r"only 5 images \(.*0.HEIC.*pip install pillow-heif"):
+        list(photos.read(tmp_path))
+    for name in ("a.png", "converted.heic", "download"):
+        Image.new("RGB", (4, 4)).save(tmp_path / name, "PNG")
+    others = {"renamed.jpg": HEIC, "b.avif": HEIC.replace(b"heic", b"avif"), "c.DNG": b"", "LICENSE": b"MIT"}
+    for name, content in others.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.warns(QuantizationWarning) as caught:
+        kept = photos.readable(list(photos.read(tmp_path)))
+    assert {sample.content.name for sample in kept} == {"a.png", "converted.heic"}
+    assert {str(warning.message).replace(f"{tmp_path}{os.sep}", "") for warning in caught} == {
+        "skipping 5 images (0.HEIC, 1.HEIC, 2.HEIC, …): to read HEIC, run pip install pillow-heif",
+        "skipping renamed.jpg: to read HEIC, run pip install pillow-heif",
+        "skipping 1 image (b.avif): to read AVIF, run pip install -U pillow",
+        "skipping 1 image (c.DNG): convert .dng to JPEG or PNG",
+        "skipping 1 image (download): end the names in .png",
+    }
+
+
+def test_heic_is_read_if_its_plugin_is_installed(tmp_path, plugin):
+    def register():
+        Image.new("RGB", (2, 2), "red").save(red := io.BytesIO(), "PNG")
+        Image.register_open("HEIF", lambda *_: Image.open(red), lambda start: b"heic" in start)
+        Image.register_extension("HEIF", ".heic")
+
+    plugin(types.SimpleNamespace(register_heif_opener=register))
+    (tmp_path / "a.heic").write_bytes(HEIC)
+    (sample,) = photos.read(tmp_path)
+    assert photos.load(sample.content, "RGB").getpixel((0, 0)) == (255, 0, 0)

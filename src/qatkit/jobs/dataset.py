@@ -102,7 +102,7 @@ def _draw(loaded: LoadedModel, options: Options, path: Path, count: int) -> Subs
         given, takes = ("file", "a folder of images") if wants_images else ("folder", _TEXT_FILES)
         raise QuantizationError(f"{path} is a {given}, and this {loaded.kind} takes {takes}")
     if wants_images:
-        samples = photos.read(path)
+        samples = photos.read(path, loaded.classes)
     else:
         wanted = columns.ColumnNames(options.text_column or (), options.label_column)
         passages = loaded.kind == "language model"

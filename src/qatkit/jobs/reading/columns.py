@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from qatkit.errors import QuantizationError
 from qatkit.jobs.reading.samples import warn
 
+HEAD_ROWS, HEAD_CHARACTERS = 100, 1000  # How much of a column is looked at.
 _TEXTS = (
     "text", "sentence", "review", "reviewtext", "content", "body", "message", "comment", "commenttext", "tweet",
     "phrase", "utterance", "document", "input", "prompt", "question", "query", "description", "headline", "title",
@@ -25,6 +27,14 @@ class ColumnNames(NamedTuple):
     label: str | None = None
 
 
+class Column(NamedTuple):
+    """A name, and the first values under it. Each of those stands for ``weight`` in the file."""
+
+    name: str
+    values: list[str]
+    weight: float = 1
+
+
 def plain(name: str) -> str:
     """Return a name without its letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
@@ -33,6 +43,12 @@ def plain(name: str) -> str:
 def _find(names: Sequence[str], known: Sequence[str]) -> int | None:
     spelt = [plain(name) for name in names]
     return next((spelt.index(form) for name in known for form in (name, f"{name}s") if form in spelt), None)
+
+
+def all_names(wanted: ColumnNames) -> set[str]:
+    """Return, in their plain spelling, the names that are looked for."""
+    names = (*_TEXTS, *chain(*_PAIRS), *_LABELS, *map(plain, filter(None, (*wanted.texts, wanted.label))))
+    return {form for name in names for form in (name, f"{name}s")}
 
 
 def known_names(cells: Sequence[str], wanted: ColumnNames) -> int:
@@ -53,13 +69,15 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:12])
 
 
-def choose(names: Sequence[str], rows: Sequence[Sequence[str]], wanted: ColumnNames) -> tuple[list[int], int | None]:
-    """Find the texts and the label by the user's names, then the usual ones, then what the first ``rows`` hold."""
-    values = [[row[i] for row in rows if i < len(row) and row[i]] for i in range(len(names))]
+def choose(columns: Sequence[Column], wanted: ColumnNames) -> tuple[list[int], int | None]:
+    """Find the texts and the label by the user's names, then the usual ones, then what the columns hold."""
+    names, values = [column.name for column in columns], [column.values for column in columns]
     label = _named(names, wanted.label, "--label-column") if wanted.label else _find(names, _LABELS)
     texts = [_named(names, name, "--text-column") for name in wanted.texts] or _usual_texts(names)
-    letters = {i: sum(c.isalpha() for v in column for c in v[:1000]) for i, column in enumerate(values)}
-    best = sorted((i for i in letters if i != label and letters[i]), key=lambda i: -letters[i])
+    letters = [
+        column.weight * sum(c.isalpha() for v in column.values for c in v[:HEAD_CHARACTERS]) for column in columns
+    ]
+    best = sorted((i for i in range(len(names)) if i != label and letters[i]), key=lambda i: -letters[i])
     if texts and not wanted.texts and best and letters[best[0]] > max(letters[i] for i in texts):
         warn(
             f"taking the column {names[texts[0]][:40]!r} as the text, though {names[best[0]][:40]!r} holds more; "

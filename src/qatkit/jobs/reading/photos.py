@@ -1,69 +1,85 @@
 """Samples from a folder of images, and each image as its viewer shows it."""
 
-import itertools
-import os
+import contextlib
+import importlib
+import mimetypes
 import warnings
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from qatkit.errors import QuantizationError
+from qatkit.jobs.reading import folders
 from qatkit.jobs.reading.samples import Sample, warn
+from qatkit.printing import counted
 from qatkit.progress import track
 
 MOST_PIXELS = 250_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
-_SUFFIXES = {
-    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif",
-    ".heic", ".heif",
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")
+_OTHER_SUFFIXES = {
+    ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".pef", ".srw", ".jxl", ".jp2", ".j2k", ".svg",
+    ".psd", ".tga", ".exr", ".hdr", ".dcm", ".ico", ".pcx", ".qoi",
 }  # fmt: skip
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+_DECODERS = {"HEIF": "to read HEIC, run pip install pillow-heif", "AVIF": "to read AVIF, run pip install -U pillow"}
 _LARGE_SIDE = 2048  # A JPEG at least twice as large is decoded at a fraction of its size.
-_MOST_NAMED = 20
+_MOST_NAMED, _EXAMPLES = 20, 3
 
 
-def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        yield from (e for e in entries if not e.name.startswith(".") and e.name not in ("__MACOSX", "@eaDir"))
+@cache
+def _formats() -> list[str]:
+    """Return those that have a decoder here."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("pillow_heif").register_heif_opener()
+    return [name for name in _FORMATS if name in Image.registered_extensions().values()]
 
 
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    return os.path.splitext(entry.name)[1].lower() in _SUFFIXES and not entry.is_dir()
+def _missing_decoder(path: Path) -> str | None:
+    """Say how to get a phone's photo read. Its start tells its format, since apps convert photos and keep the name."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        start = file.read(32)
+        kind = "AVIF" if b"avif" in start or b"avis" in start else "HEIF"
+        if start[4:8] == b"ftyp" and kind not in _formats():
+            return _DECODERS[kind]
+    return None
 
 
-def _images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    if (real := folder.resolve()) not in above:  # A link may lead back up.
-        for entry in _entries(folder):
-            if _is_image(entry):
-                yield Path(entry.path)
-            elif entry.is_dir():
-                yield from _images(Path(entry.path), above | {real})
+def _obstacle(path: Path) -> str | None:
+    """Say what to do about an image that is passed over. Return None for any other file."""
+    suffix = path.suffix.lower()
+    if suffix in folders.SUFFIXES:
+        return _missing_decoder(path) if suffix in folders.PHONE_SUFFIXES and path.is_file() else None
+    kind = mimetypes.guess_type(f"a{suffix}")[0]
+    if suffix in _OTHER_SUFFIXES or (kind or "").startswith("image/"):
+        return f"convert {suffix} to JPEG or PNG"
+    if kind is None and path.is_file():
+        with contextlib.suppress(Exception), Image.open(path, formats=_formats()) as image:
+            return f"end the names in .{str(image.format).lower()}"
+    return None
 
 
-def _unwrapped(folder: Path) -> Path:
-    """Step into the one folder that unpacking an archive puts around the classes."""
-
-    def some_folders(parent: Path) -> list[Path]:
-        filled = (Path(e.path) for e in _entries(parent) if e.is_dir() and any(_entries(Path(e.path))))
-        return list(itertools.islice(filled, 2))
-
-    inner = some_folders(folder)
-    if len(inner) != 1:
-        return folder
-    return inner[0] if len(some_folders(inner[0])) > 1 or not any(map(_is_image, _entries(inner[0]))) else folder
-
-
-def read(folder: Path) -> Iterator[Sample]:
-    """Yield the images at any depth. The first folder on the way to each, below any split, is its label."""
-    root = _unwrapped(folder)
-    # Beside other folders, "train" is a class.
-    depth = int(all(entry.name.casefold() in _SPLITS for entry in _entries(root) if entry.is_dir()))
-    for path in _images(folder):
-        inside = path.relative_to(root if path.is_relative_to(root) else folder)
-        label = next(iter(inside.parts[depth:-1]), None)
-        yield Sample(path, label, inside.with_suffix("").as_posix())
+def read(folder: Path, classes: Sequence[Sequence[str]] = ()) -> Iterator[Sample]:
+    """Yield the images at any depth, and count aloud those that are passed over. ``classes`` are the model's."""
+    layout, found = folders.Layout(folder, classes), False
+    counts, examples = Counter[str](), defaultdict[str, list[str]](list)
+    for path in folders.files_in(folder):
+        if advice := _obstacle(path):
+            counts[advice] += 1
+            examples[advice] = sorted([*examples[advice], str(path)])[:_EXAMPLES]
+        elif folders.is_image(path):
+            found = True
+            yield layout.sample(path)
+    notes = [
+        f"{counted(count, 'image')} ({', '.join(examples[advice] + ['…'] * (count > _EXAMPLES))}): {advice}"
+        for advice, count in counts.most_common()
+    ]
+    if notes and not found:
+        raise QuantizationError(f"{folder} holds no readable image, only {'; and '.join(notes)}")
+    for note in notes:
+        warn(f"skipping {note}")
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
@@ -77,12 +93,10 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 def load(path: Path, mode: str, *, side: int = _LARGE_SIDE) -> Image.Image:
     """Return an image upright, with 8 bits in each channel of ``mode``, and with white behind what is transparent."""
     Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is below what a phone takes.
-    Image.init()
     try:
         if not path.is_file():
             raise OSError("it is not a regular file")
-        formats = [name for name in _FORMATS if name in Image.OPEN]
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as file:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_formats()) as file:
             if file.width * file.height > MOST_PIXELS:
                 raise ValueError(f"it has {file.width} × {file.height} pixels, and the limit is {MOST_PIXELS:,}")
             file.draft(None, (side, side))
@@ -93,7 +107,10 @@ def load(path: Path, mode: str, *, side: int = _LARGE_SIDE) -> Image.Image:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert(mode)
     except Image.UnidentifiedImageError as error:
-        raise QuantizationError(f"{path}: it is damaged, or none of {', '.join(_FORMATS)}") from error
+        advice = _missing_decoder(path) or f"it is damaged, or none of {', '.join(_formats())}"
+        raise QuantizationError(f"{path}: {advice}") from error
+    except MemoryError:
+        raise
     except Exception as error:  # Damaged files raise nearly anything from the decoders.
         raise QuantizationError(f"{path}: {error}") from error
 

@@ -12,6 +12,8 @@ from qatkit.errors import QuantizationWarning
 
 _MOST_LABELS = 100_000
 
+Record = tuple[list[str], str | None]  # A row's texts and its label.
+
 
 class Sample(NamedTuple):
     """An image's path, or one or two texts.
