@@ -1,5 +1,6 @@
 """Tiny models and checks that several test files share."""
 
+import contextlib
 import copy
 import os
 import subprocess
@@ -8,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import onnxruntime
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -115,3 +117,15 @@ def torchrun(ranks, *arguments):
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, *launcher, *map(str, arguments)]
     return subprocess.run(command, cwd=Path(__file__).parents[1], env=env, capture_output=True, text=True, timeout=500)
+
+
+@contextlib.contextmanager
+def file_size_limit(size):
+    """Make writes fail as on a full disk, in native code too."""
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

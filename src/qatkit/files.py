@@ -1,6 +1,7 @@
 """Writing files so that a failure leaves the old ones as they were, and telling how a text file is encoded."""
 
 import contextlib
+import errno
 import os
 import tempfile
 from collections.abc import Iterator
@@ -9,6 +10,13 @@ from typing import Any
 
 from qatkit.errors import QuantizationError
 
+NO_ROOM = {
+    errno.ENOSPC: "free some space on its disk",
+    errno.EDQUOT: "free some space within your quota",
+    errno.EFBIG: "raise the limit on a file's size (ulimit -f), or use another disk",
+}
+_ADVICE: dict[int | None, str] = {errno.EACCES: "check its permissions, and close any program that has it open"}
+_ADVICE.update(NO_ROOM.items())
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
@@ -24,13 +32,50 @@ def destination(path: Any) -> Path:
 
 
 @contextlib.contextmanager
+def writing(path: Path | str) -> Iterator[None]:
+    """Raise the system's refusals as a failure to write ``path``."""
+    try:
+        yield
+    except OSError as error:
+        advice = f"; {_ADVICE[error.errno]}" if error.errno in _ADVICE else ""
+        raise QuantizationError(f"could not write {path}: {error.strerror or error}{advice}") from error
+
+
+def scratch(parent: Path | None = None) -> "tempfile.TemporaryDirectory[str]":
+    """Return a temporary folder. Windows deletes no open file, which must not fail the work or hide an error."""
+    return tempfile.TemporaryDirectory(prefix=".qatkit-", dir=parent, ignore_cleanup_errors=True)
+
+
+@contextlib.contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
     """Yield a temporary folder on the file system of ``path``, from which a rename is atomic."""
-    try:
-        with tempfile.TemporaryDirectory(prefix=".qatkit-", dir=path.parent) as folder:
-            yield Path(folder)
-    except OSError as error:
-        raise QuantizationError(f"could not write {path}: {error.strerror or error}") from error
+    with writing(path), scratch(path.parent) as folder:
+        yield Path(folder)
+
+
+def require_room(folder: Path) -> None:
+    """Raise if the files in a scratch folder can't grow. A library that failed to write one may not say why."""
+    for path in filter(Path.is_file, folder.iterdir()):
+        with path.open("ab") as file:
+            file.write(bytes(1 << 16))
+
+
+@contextlib.contextmanager
+def locked(lock: Path, refusal: str) -> Iterator[None]:
+    """Keep other processes out. The system holds the lock, so it ends with its process, however that ends."""
+    import filelock
+
+    with writing(lock):
+        try:
+            held = filelock.FileLock(lock).acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise QuantizationError(refusal) from error
+    with held:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # On Windows, releasing it deletes it.
+                lock.unlink()
 
 
 def publish(written: Path, path: Path) -> None:
@@ -39,10 +84,17 @@ def publish(written: Path, path: Path) -> None:
     os.replace(written, path)
 
 
+def publish_all(folder: Path, path: Path) -> None:
+    """Move a folder's files beside ``path``, and the one of that name last, since it refers to the others."""
+    with writing(path):
+        for file in sorted(folder.iterdir(), key=lambda file: file.name == path.name):
+            publish(file, path.with_name(file.name))
+
+
 def write(path: Path, data: bytes) -> None:
-    with scratch_beside(path) as scratch:
-        (scratch / path.name).write_bytes(data)
-        publish(scratch / path.name, path)
+    with scratch_beside(path) as folder:
+        (folder / path.name).write_bytes(data)
+        publish(folder / path.name, path)
 
 
 def encoding_of(data: bytes, otherwise: str = "utf-8") -> str:

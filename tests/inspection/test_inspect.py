@@ -14,6 +14,7 @@ import qatkit
 from qatkit import Format, Rule
 from qatkit.cli import main
 from qatkit.inspection.risks import vnni
+from tests.support import file_size_limit
 
 F32, U8, I8 = np.float32, np.uint8, np.int8
 INT4 = helper.tensor_dtype_to_np_dtype(TensorProto.INT4)
@@ -191,7 +192,8 @@ def test_static_files_from_onnx_runtime(path, float_file, examine, form, weights
 
 
 def test_a_dynamic_file_from_onnx_runtime(path, float_file, examine):
-    quantization.quantize_dynamic(float_file, path, per_channel=True, reduce_range=True)
+    weights = quantization.QuantType.QUInt8  # ONNX Runtime 1.23 has no ConvInteger for int8.
+    quantization.quantize_dynamic(float_file, path, per_channel=True, reduce_range=True, weight_type=weights)
     found = examine(path)
     assert column(found, "kernel") == ["ConvInteger", "DynamicQuantizeMatMul"]
     assert [given["scaling"] for given in column(found, "input")] == ["dynamic"] * 2
@@ -435,3 +437,14 @@ def test_names_stay_whole_and_stay_text(path, run, columns):
     assert (status, out.count(shown), "\x1b" in out) == (0, 2, False)
     assert all(len(line) <= columns for line in out.splitlines()[1:] if shown not in line)
     assert ("Layer  " in out) == (columns == 400)
+
+
+@pytest.mark.parametrize("room", [1000, 10_000], ids=["for the copy", "for the optimized file"])
+def test_a_lack_of_room_is_not_blamed_on_the_file(path, run, room):
+    nodes = [node("Expand", "v shape", "w"), node("MatMul", "x w", "y")]
+    write(path, nodes, {"v": np.ones(500, F32), "shape": np.array([32, 500])})
+    with file_size_limit(room):
+        status, out, err = run(path)
+    assert (status, out) == (1, "")
+    assert err.startswith("error: could not write a copy")
+    assert "TMPDIR" in err

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from qatkit.cli import main
+from tests.jobs import samples
 
 
 @pytest.fixture
@@ -18,3 +19,9 @@ def command(capsys, tmp_path, monkeypatch):
         return stopped.value.code, json.loads(out) if "--json" in arguments and out else out, err
 
     return run
+
+
+@pytest.fixture
+def colours(tmp_path):
+    (tmp_path / "net.py").write_text(samples.NETWORK)
+    samples.photos(tmp_path / "photos")

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from safetensors.torch import save_file
 WORDS = ["good", "bad", "fine", "dull", "film", "plot", "the", "very"]
 BERT = {"vocab_size": 13, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 
-COLOURS = """
+COLOURS = ("quantize", "net.py:build", "--data", "photos", "-o", "out.onnx", "--batch-size", 4)
+NETWORK = """
 import os, signal, torch, numpy
 from torch import nn
 
@@ -35,6 +37,10 @@ def build():
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(128, 3)
     return Network(*layers), transform
 """
+
+
+def left_behind():
+    return {path.name for path in Path().iterdir()} - {"net.py", "photos", "__pycache__"}
 
 
 def photos(folder, count=20, classes=("Blue", "green", "red")):

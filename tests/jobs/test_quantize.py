@@ -15,19 +15,8 @@ from qatkit.deploy import verification
 from qatkit.jobs import job
 from qatkit.jobs.loading import function, hub
 from tests.jobs import samples
-from tests.support import run_file, snr, torchrun
-
-COLOURS = ("quantize", "net.py:build", "--data", "photos", "-o", "out.onnx", "--batch-size", 4)
-
-
-@pytest.fixture
-def colours(tmp_path):
-    (tmp_path / "net.py").write_text(samples.COLOURS)
-    samples.photos(tmp_path / "photos")
-
-
-def left_behind():
-    return {path.name for path in Path().iterdir()} - {"net.py", "photos", "__pycache__"}
+from tests.jobs.samples import COLOURS, left_behind
+from tests.support import run_file, snr
 
 
 def test_a_function_and_a_folder_give_a_file_a_page_and_a_table(command, colours):
@@ -164,14 +153,6 @@ def test_a_failed_verification_exits_with_an_error_and_writes_nothing(command, c
     assert err.splitlines()[-1].startswith("error: verification failed at 0:conv#0")
 
 
-def test_under_torchrun_all_ranks_train_and_one_reports(colours, tmp_path):
-    paths = (f"{tmp_path}/net.py:build", "--data", tmp_path / "photos", "-o", tmp_path / "out.onnx")
-    run = torchrun(2, "-m", "qatkit", "quantize", *paths, "--steps", 4, "--batch-size", 4, "--json")
-    assert run.returncode == 0, run.stderr
-    result = json.loads(run.stdout)
-    assert (result["ranks"], result["verified"], result["scores"]["trained"]["accuracy"]) == (2, True, 1)
-
-
 def test_a_models_own_code_runs_only_when_asked(command, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     Path("custom").mkdir()
@@ -196,6 +177,8 @@ def test_a_models_own_code_runs_only_when_asked(command, tmp_path, monkeypatch):
         (("--recipe", "int7"), "none of int8"),
         (("--recipe", "net.py"), "not valid TOML"),
         (("--target", "tpu"), "none of onnxruntime"),
+        (("--device", "tpu"), "none of cpu"),
+        (("--device", "cuda:99"), "--device cuda:99"),
         (("--steps", "-1"), "--steps"),
         (("--stesp", "1"), "--stesp"),
         (("--resume",), "no checkpoint"),

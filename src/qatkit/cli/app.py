@@ -12,6 +12,7 @@ from qatkit.cli.demo import demo
 from qatkit.cli.inspect import inspect
 from qatkit.cli.quantize import quantize
 from qatkit.errors import QuantizationError, QuantizationWarning
+from qatkit.jobs import shortages
 from qatkit.printing import printable
 from qatkit.progress import is_first_process
 
@@ -37,13 +38,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         warnings.simplefilter("default", QuantizationWarning)
         warnings.showwarning = _show_warning
         try:
-            sys.exit(app(args=arguments, prog_name="qatkit", standalone_mode=False) or 0)
+            with shortages.named("close other programs, or use a larger machine"):
+                sys.exit(app(args=arguments, prog_name="qatkit", standalone_mode=False) or 0)
         except _UsageError as error:
             _fail(f"{error.format_message()} (see --help)", 2)
         except (QuantizationError, OSError) as error:
             _fail(error, 1)
-        except MemoryError:
-            _fail("out of memory; try a smaller --batch-size", 1)
         except (KeyboardInterrupt, typer.Abort):
             sys.exit(INTERRUPTED)
 

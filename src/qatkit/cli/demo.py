@@ -1,7 +1,5 @@
 """``qatkit demo``: the whole job on a small network, offline."""
 
-import contextlib
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -19,9 +17,7 @@ def demo(
 ) -> None:
     """Train a digit classifier, quantize it to int8, and compare the two in ONNX Runtime."""
     console = Console(highlight=False, markup=False)
-    with contextlib.nullcontext(output) if output else tempfile.TemporaryDirectory(prefix="qatkit-demo-") as folder:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        scores, samples, export = run(Path(folder), console.print)
+    scores, samples, export = run(output, console.print)
     console.print(score_table(scores, size_title="File size"))
     console.print(
         f"Accuracy is on {samples} held-out digits, and latency is for a batch of {TIMED_BATCH}.\n"

@@ -11,12 +11,15 @@ from typer import Argument, Option
 
 from qatkit.cli import summary
 from qatkit.errors import QuantizationError
+from qatkit.jobs import shortages
 from qatkit.jobs.job import Job
 from qatkit.jobs.options import Options
 from qatkit.passes.recipe import RECIPES
 from qatkit.printing import printable
 from qatkit.progress import is_first_process
 from qatkit.targets import TARGETS
+
+_LESS_MEMORY = "try a smaller --batch-size or --max-length, or another --device"
 
 
 def quantize(
@@ -57,12 +60,16 @@ def quantize(
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
     ] = False,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="To train on: cpu, cuda, cuda:N or mps. By default cuda, if present.")
+    ] = None,
 ) -> None:
     """Calibrate, fine-tune, export and verify a model, and compare it with the float one."""
     given = {name: value for name, value in locals().items() if name != "as_json"}
     try:
-        job = Job(Options(**given), _say)
-        with contextlib.redirect_stdout(sys.stderr):  # What a model prints must not get into the result.
+        # What a model prints must not get into the result.
+        with shortages.named(_LESS_MEMORY), contextlib.redirect_stdout(sys.stderr):
+            job = Job(Options(**given), _say)
             has_results = job.run()
     except (QuantizationError, OSError) as error:
         if as_json and is_first_process():

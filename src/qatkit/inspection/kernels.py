@@ -15,6 +15,7 @@ from pathlib import Path
 
 from onnx import ModelProto, NodeProto
 
+from qatkit import files
 from qatkit.deploy.onnx.runtimes import optimized_graph
 from qatkit.inspection import loading
 from qatkit.inspection.dtypes import is_integer, type_name
@@ -31,13 +32,16 @@ _MARKER = re.compile(rf"~{_TAG}:(\d+):(\d+)~")
 
 def assign(model: ModelProto, graph: Graph, layers: list[WeightedNode], path: Path) -> tuple[Counter[str], str | None]:
     """Give the layers their kernels on this CPU. Return the integer ones without weights, and the runtime's error."""
-    with tempfile.TemporaryDirectory(prefix="qatkit-inspect-") as folder:
+    with files.writing(f"a copy of {path} into {tempfile.gettempdir()} (TMPDIR)"), files.scratch() as folder:
         copy = Path(folder) / "model.onnx"
         try:
             _write(_marked(model, graph, layers), path.parent, copy)
             with contextlib.redirect_stdout(io.StringIO()):  # It prints some of its failures.
                 optimized = Graph(optimized_graph(copy, copy.parent), copy.parent)
+        except (OSError, MemoryError):
+            raise
         except Exception as error:  # Its errors have no common base.
+            files.require_room(copy.parent)
             return Counter(), _gist(_MARKER.sub("", str(error)).replace(str(copy), path.name)) or type(error).__name__
     _match(optimized, layers)
     for layer in layers:
@@ -73,12 +77,12 @@ def _marked(original: ModelProto, graph: Graph, layers: list[WeightedNode]) -> M
 
 def _write(model: ModelProto, source: Path, copy: Path) -> None:
     """Save the model with copies of its external data: ONNX Runtime follows no link out of a model's folder."""
-    files = {location: f"weights{index}" for index, location in enumerate(loading.external_files(model))}
-    for location, name in files.items():
+    names = {location: f"weights{index}" for index, location in enumerate(loading.external_files(model))}
+    for location, name in names.items():
         shutil.copyfile(source / location, copy.with_name(name))
     for tensor in loading.external_tensors(model):
         for entry in tensor.external_data:
-            entry.value = files[entry.value] if entry.key == "location" else entry.value
+            entry.value = names[entry.value] if entry.key == "location" else entry.value
     copy.write_bytes(model.SerializeToString())
 
 

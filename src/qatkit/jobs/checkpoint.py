@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from qatkit.deploy.checkpoints import write_tensors
 from qatkit.errors import QuantizationError, explained
+from qatkit.jobs.reading.samples import warn
 from qatkit.tuning.finetuning import State
 
 VERSION = 1
@@ -31,7 +32,8 @@ class Checkpoint:
         self.settings: dict[str, Any] = {}
         self.state: State | None = None
         self._stored: dict[str, Any] = {}
-        if not self.path.exists():
+        self._is_ours = self.path.exists()
+        if not self._is_ours:
             if resume:
                 raise QuantizationError(f"--resume: there is no checkpoint {self.path}; leave it out to start afresh")
             return
@@ -39,7 +41,8 @@ class Checkpoint:
         with explained(damaged, (SafetensorError, ValueError, TypeError, KeyError)), safe_open(self.path, "pt") as file:
             notes, names = json.loads(file.metadata()[_KEY]), list(file.keys())
             newer, stored = notes["version"] > VERSION, dict(notes["settings"])
-            state = {name: file.get_tensor(name) for name in names} if resume else {}
+            # Copies, since these map the file, and Windows neither replaces nor deletes one that is mapped.
+            state = {name: file.get_tensor(name).clone() for name in names} if resume else {}
         if newer:
             raise QuantizationError(f"{self.path} has format version {notes['version']}; upgrade qatkit")
         if names and not resume:
@@ -62,5 +65,15 @@ class Checkpoint:
                 raise QuantizationError(f"--resume: {self.path} is of another model, without this {name}; delete it")
 
     def write(self, state: State) -> None:
+        if not self._is_ours and self.path.exists():
+            raise QuantizationError(f"{self.path} has appeared, and is another run's; choose another --output")
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
         write_tensors(tensors, {_KEY: json.dumps({"version": VERSION, "settings": self.settings})}, self.path)
+        self._is_ours = True
+
+    def delete(self) -> None:
+        try:
+            if self._is_ours:
+                self.path.unlink(missing_ok=True)
+        except OSError as error:
+            warn(f"{self.path} is no longer needed, but could not be deleted: {error.strerror}")

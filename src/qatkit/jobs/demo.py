@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import qatkit
+from qatkit.files import publish_all, scratch
 from qatkit.jobs import sessions
 from qatkit.jobs.scoring import Score
 from qatkit.jobs.sessions import export_float
@@ -25,8 +26,18 @@ class Digits(NamedTuple):
     labels: Tensor
 
 
-def run(folder: Path, say: Callable[[str], None]) -> tuple[dict[str, Score], int, qatkit.ExportResult]:
-    """Write float.onnx and int8.onnx. Return the scores by model, how many digits they are on, and the export."""
+def run(folder: Path | None, say: Callable[[str], None]) -> tuple[dict[str, Score], int, qatkit.ExportResult]:
+    """Return the scores by model, how many digits they are on, and the export. Keep the two files in ``folder``."""
+    if folder is not None:
+        folder.mkdir(parents=True, exist_ok=True)
+    with scratch(folder) as staged:
+        results = _run(Path(staged), say)
+        if folder is not None:
+            publish_all(Path(staged), folder / "int8.onnx")
+    return results
+
+
+def _run(folder: Path, say: Callable[[str], None]) -> tuple[dict[str, Score], int, qatkit.ExportResult]:
     torch.manual_seed(0)
     train, test = load_digits()
     example = train.images[:BATCH_SIZE]

@@ -1,8 +1,9 @@
 """One run of ``qatkit quantize``, from the model's name to the scores."""
 
 import contextlib
+import dataclasses
 import hashlib
-import tempfile
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ import torch
 from torch import nn
 
 import qatkit
+from qatkit import files
 from qatkit.errors import QuantizationError
-from qatkit.jobs import loading, ranks, scoring, training
+from qatkit.jobs import devices, loading, ranks, scoring, training
 from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import CALIBRATION_BATCHES, Dataset
 from qatkit.jobs.options import Options
@@ -20,7 +22,7 @@ from qatkit.jobs.reading import labels
 from qatkit.jobs.sessions import export_float
 from qatkit.passes.recipe import as_data
 from qatkit.printing import counted
-from qatkit.progress import is_first_process, waiting
+from qatkit.progress import waiting
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import find_engine
@@ -39,23 +41,25 @@ class Job:
 
     def __init__(self, options: Options, say: Callable[[str], None]) -> None:
         self.options, self.say, self.recipe = options, say, options.chosen_recipe()
-        self.checkpoint = Checkpoint(options.output, resume=options.resume)
-        self.checkpoint.require({"--steps": options.steps, "--target": options.target})
-        self.checkpoint.require({"--recipe": as_data(self.recipe)}, shown=isinstance(self.recipe, str))
+        self.device = devices.choose(options.device)
         self.stop = training.StopSignals()
         self.files: dict[str, tuple[Path, int]] = {}
         self.report: qatkit.Report | None = None
 
     def run(self) -> bool:
         """Return whether this process has the results."""
-        with self._resumable(), tempfile.TemporaryDirectory(prefix=".qatkit-", dir=self.options.output.parent) as temp:
-            with ranks.joined() as self.process:
-                self._load()
-                calibrated = self._quantize(Path(temp))
+        with self.stop.listening(), contextlib.ExitStack() as stack:
+            self.process = ranks.join(self.device)
+            if self.process.rank == 0:
+                stack.enter_context(self._claimed())
+            stack.enter_context(self._resumable())
+            self._load()
+            calibrated = self._quantize()
+            self.process.leave()
             if self.process.rank:
                 return False
             self._finish(calibrated)
-        self.checkpoint.path.unlink(missing_ok=True)
+            self.checkpoint.delete()
         return True
 
     def as_data(self) -> dict[str, Any]:
@@ -74,15 +78,32 @@ class Job:
             "integer_layers": self.export.integer_layers,
             "float_layers": self.export.float_layers,
             "scores": {name: score.as_data() for name, score in self.scores.items()},
+            "device": str(self.device),
         }
 
     @contextlib.contextmanager
-    def _resumable(self) -> Iterator[None]:
-        try:
-            with self.stop.listening():
+    def _claimed(self) -> Iterator[None]:
+        """Keep other runs from the output and its checkpoint, and make a folder for what is not finished."""
+        output = self.options.output
+        self.folder = output.with_name(f".{output.stem}.qatkit")
+        refusal = f"another run is writing {output}; wait for it, or choose another --output"
+        with files.locked(output.with_name(f"{self.folder.name}.lock"), refusal):
+            shutil.rmtree(self.folder, ignore_errors=True)  # A killed run leaves it.
+            try:
                 yield
+            finally:
+                shutil.rmtree(self.folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _resumable(self) -> Iterator[None]:
+        options = self.options
+        self.checkpoint = Checkpoint(options.output, resume=options.resume)
+        self.checkpoint.require({"--steps": options.steps, "--target": options.target})
+        self.checkpoint.require({"--recipe": as_data(self.recipe)}, shown=isinstance(self.recipe, str))
+        try:
+            yield
         except KeyboardInterrupt:
-            if is_first_process() and not self.checkpoint.path.exists():
+            if self.process.rank == 0 and not self.checkpoint.path.exists():
                 self.checkpoint.write({})
             self.say(f"Stopped. Run the same command with --resume to go on from {self.checkpoint.path}")
             raise
@@ -109,27 +130,35 @@ class Job:
             f"{len(self.dataset.scoring.samples):,} to score"
         )
 
-    def _quantize(self, folder: Path) -> Snapshot | None:
+    def _quantize(self) -> Snapshot | None:
         """Calibrate and train. Return the calibrated state if the report needs it."""
         options, model, process = self.options, self.model, self.process
         batches = self.dataset.training.share(process.rank, process.ranks)
-        if process.rank == 0:
-            with waiting("Exporting the float model"):
-                written = export_float(model, self.example, folder / "float" / options.output.name)
-            self.files["float"] = written[-1], sum(file.stat().st_size for file in written)
+        process.on_first(self._export_float)
         qatkit.prepare(model, self.example, self.recipe, target=options.target)
         qatkit.calibrate(model.to(process.device), batches.first(CALIBRATION_BATCHES))
         if not options.steps:
             return None
-        if process.rank == 0:  # Before training, so that a model that does not export costs no more time than this.
-            self._export("calibrated", folder / options.output.name)
+        # Before training, so that a model that does not export costs no more time than this.
+        process.on_first(lambda: self._export("calibrated"))
         calibrated = Snapshot(model) if options.report and process.rank == 0 else None
         if self.checkpoint.state is not None:
             self.say(f"Resuming after step {int(self.checkpoint.state['progress'][0])} of {options.steps}")
         training.train(model, batches, options.steps, self.checkpoint, process, self.stop)
         return calibrated
 
-    def _export(self, name: str, path: Path) -> None:
+    def _place(self, name: str) -> Path:
+        with files.writing(self.options.output):
+            (self.folder / name).mkdir(parents=True, exist_ok=True)
+        return self.folder / name / self.options.output.name
+
+    def _export_float(self) -> None:
+        with waiting("Exporting the float model"):
+            written = export_float(self.model, self.example, self._place("float"))
+        self.files["float"] = written[-1], sum(file.stat().st_size for file in written)
+
+    def _export(self, name: str) -> None:
+        path = self._place(name)
         with waiting(f"Exporting and verifying the {name} model"):
             try:
                 self.export = qatkit.export(self.model, self.example, path)
@@ -143,13 +172,16 @@ class Job:
         self.files[name] = path, self.export.size
 
     def _finish(self, calibrated: Snapshot | None) -> None:
+        """Replace the user's files only when all that needs room or memory is done."""
         options, batches = self.options, self.dataset.scoring
-        self._export("trained" if options.steps else "calibrated", options.output)
+        self._export("trained" if options.steps else "calibrated")
         self.scores = scoring.compare(self.files, batches, self.outputs, options.target)
         if calibrated is not None:
             calibrated.restore()
         if options.report:
             self.report = qatkit.report(self.model, batches.first(_REPORTED_BATCHES), options.report)
+        files.publish_all(self.export.path.parent, options.output)
+        self.export = dataclasses.replace(self.export, path=options.output)
 
 
 @torch.no_grad()

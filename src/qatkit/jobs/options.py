@@ -29,6 +29,7 @@ class Options:
     label_column: str | None
     encoding: str | None
     trust_remote_code: bool
+    device: str | None = None
 
     def __post_init__(self) -> None:
         for option, path in (("--data", self.data), ("--eval", self.eval)):

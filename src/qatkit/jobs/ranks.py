@@ -1,31 +1,59 @@
 """Joining the other processes that torchrun has started, if there are any."""
 
-import contextlib
 import os
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from qatkit.errors import explained
+
+_LONGEST_WAIT = timedelta(days=1)
+
 
 class Process(NamedTuple):
+    """One of the ranks.
+
+    Attributes:
+        patient: the group in which they wait for each other. NCCL gives up after ten minutes, while gloo waits on the
+            CPU for as long as it is told to, and notices at once when a process has ended.
+    """
+
     rank: int
     ranks: int
     device: torch.device
+    patient: "dist.ProcessGroup | None" = None
+
+    def on_first(self, work: Callable[[], None]) -> None:
+        """Have rank 0 do something that may take long, and the others wait for it."""
+        if self.rank == 0:
+            work()
+        self._meet()
+
+    def leave(self) -> None:
+        """Not for after a failure, when another rank may be waiting in a collective."""
+        if self.patient is not None:
+            self._meet()
+            dist.destroy_process_group()
+
+    def _meet(self) -> None:
+        if self.patient is not None:
+            with explained(f"rank {self.rank} lost another rank", (RuntimeError,), advice="see that one's message"):
+                dist.all_reduce(torch.zeros(1), group=self.patient)
 
 
-@contextlib.contextmanager
-def joined() -> Iterator[Process]:
-    ranks, device = int(os.environ.get("WORLD_SIZE", 1)), torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+def count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "MASTER_ADDR" in os.environ else 1
+
+
+def join(device: torch.device) -> Process:
+    if device.type == "cuda":
         torch.cuda.set_device(device)
-    if ranks == 1 or "MASTER_ADDR" not in os.environ:
-        yield Process(0, 1, device)
-        return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield Process(dist.get_rank(), ranks, device)
-    # Not after a failure, when another rank may be waiting in a collective.
-    dist.barrier()
-    dist.destroy_process_group()
+    if count() == 1:
+        return Process(0, 1, device)
+    with explained("the ranks could not connect", advice="name their network interface in GLOO_SOCKET_IFNAME"):
+        dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
+        patient: Any = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    return Process(dist.get_rank(), count(), device, patient)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qatkit import files
 from qatkit.deploy.freezing import freeze
 from qatkit.deploy.writer import writer_of
 from qatkit.targets import target_named
@@ -20,8 +21,7 @@ Session = Callable[[dict[str, Any]], Any]
 
 def export_float(model: nn.Module, example_inputs: Any, path: Path) -> list[Path]:
     """Write an unprepared model as ``export`` would, with the same names and dynamic axes, and return its files."""
-    path.parent.mkdir(exist_ok=True)
-    with freeze(model, example_inputs) as frozen:
+    with freeze(model, example_inputs) as frozen, files.writing(path):
         return writer_of(frozen.target).write(frozen, path).files
 
 
@@ -40,9 +40,9 @@ def predict(path: Path, batches: Iterable[Batch]) -> Tensor:
     return torch.cat([torch.from_numpy(session(feeds(batch))) for batch in batches])
 
 
-def latencies(files: Mapping[str, Path | Session], batch: Batch, *, rounds: int) -> dict[str, float]:
+def latencies(rivals: Mapping[str, Path | Session], batch: Batch, *, rounds: int) -> dict[str, float]:
     """Return the median seconds that each file takes for ``batch``."""
-    sessions = {name: open_session(file) if isinstance(file, Path) else file for name, file in files.items()}
+    sessions = {name: open_session(file) if isinstance(file, Path) else file for name, file in rivals.items()}
     return median_seconds({name: partial(session, feeds(batch)) for name, session in sessions.items()}, rounds=rounds)
 
 

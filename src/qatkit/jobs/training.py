@@ -20,6 +20,7 @@ from qatkit.snapshots import named_tensors
 from qatkit.tuning.finetuning import Finetuning
 
 _SAVE_EVERY = 600  # Seconds. This much is lost to a kill.
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGBREAK")  # On Windows nothing can catch SIGTERM, and programs send Ctrl-Break.
 
 
 class StopSignals:
@@ -39,7 +40,8 @@ class StopSignals:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        names = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
         handlers, hook = {number: signal.signal(number, self._handle) for number in numbers}, sys.unraisablehook
 
         def send_again(lost: Any) -> None:
@@ -65,17 +67,17 @@ def train(
     checkpoint.require_tensors(named_tensors(model))
     run, saved_at = Finetuning(model, batches, steps=steps), time.monotonic()
 
-    def is_asked_to_stop() -> bool:
-        return bool(max_over_ranks(torch.tensor(int(stop.requested), device=process.device)))
+    def on_any_rank(*conditions: bool) -> list[int]:
+        return max_over_ranks(torch.tensor(conditions, dtype=torch.int32, device=process.device)).tolist()
 
     def save() -> None:
-        if process.rank == 0:
-            checkpoint.write(run.state())
+        process.on_first(lambda: checkpoint.write(run.state()))
 
     def between_steps() -> None:
         nonlocal saved_at
-        stop.deferred, stopping = True, is_asked_to_stop()
-        if stopping or time.monotonic() > saved_at + _SAVE_EVERY:
+        stop.deferred = True
+        stopping, is_due = on_any_rank(stop.requested, time.monotonic() > saved_at + _SAVE_EVERY)
+        if stopping or is_due:
             save()
             saved_at = time.monotonic()
         if stopping:
@@ -84,6 +86,6 @@ def train(
     run.run(state=checkpoint.state, between_steps=between_steps)
     stop.deferred = True
     save()
-    if is_asked_to_stop():
+    if any(on_any_rank(stop.requested)):
         raise KeyboardInterrupt
     stop.deferred = False
