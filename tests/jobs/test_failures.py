@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import weakref
 from pathlib import Path
 
@@ -107,6 +108,13 @@ def test_out_of_memory_is_itself_inside_any_other_error(error):
     refused = pytest.raises(qatkit.QuantizationError, match=r"^out of memory \(.*\); take less$")
     with refused, shortages.named("outer"), shortages.named("take less"), explained("the model rejected batch 0"):
         raise error
+
+
+def test_no_room_for_temporary_files_is_not_blamed_on_the_model(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    refused = pytest.raises(qatkit.QuantizationError, match=r"^could not write a temporary file; .*TMPDIR")
+    with refused, shortages.named(""), explained("could not trace the model"), file_size_limit(0):
+        tempfile.gettempdir()
 
 
 @pytest.mark.parametrize("place", ["model", "image"])

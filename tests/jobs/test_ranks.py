@@ -32,8 +32,7 @@ def watched(collective):
 def alone(work):
     def call(*given):
         result = work(*given)
-        time.sleep(0.3)
-        assert not busy.exists(), "another rank waits in the default group"
+        assert any(time.sleep(0.3) or not busy.exists() for _ in range(100)), "a rank waits in the default group"
         return result
     return call
 

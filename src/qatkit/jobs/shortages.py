@@ -34,6 +34,8 @@ def named(less_memory: str) -> Iterator[None]:
             words, number = first_line(cause), getattr(cause, "errno", None)
             if number == errno.ENOMEM or (number is None and _NO_MEMORY.search(words)):
                 raise QuantizationError(f"out of memory ({words[:200]}); {less_memory}") from error
+            if "No usable temporary directory" in words:
+                raise QuantizationError("could not write a temporary file; free some space, or set TMPDIR") from error
             for full, advice in files.NO_ROOM.items():
                 if (number == full or os.strerror(full) in words) and advice not in str(error):
                     what = re.match(r"could not write .*?(?=: )", str(error))
