@@ -1,7 +1,16 @@
 """What qatkit raises and warns with."""
 
 import contextlib
+import errno
+import re
 from collections.abc import Iterator
+
+# How the allocators of PyTorch (CPU, CUDA, MPS), of C++ and of the runtimes say it. Most have no type for it.
+_NO_MEMORY = re.compile(
+    r"out of memory|not enough memory|(can't|cannot|failed to) allocate memory|bad[_ ]alloc|_ALLOC_FAILED"
+    r"|Invalid buffer size",
+    re.IGNORECASE,
+)
 
 
 class QuantizationError(ValueError):
@@ -18,14 +27,27 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether an allocation failed, on any device, in ``error`` or in what it was raised from."""
+    if error is None or isinstance(error, QuantizationError):
+        return False
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    said = error.errno == errno.ENOMEM if isinstance(error, OSError) else _NO_MEMORY.search(str(error))
+    return bool(said) or is_out_of_memory(error.__cause__)
+
+
 @contextlib.contextmanager
 def explained(
     message: str, kinds: tuple[type[Exception], ...] = (Exception,), *, advice: str | None = None
 ) -> Iterator[None]:
-    """Raise other libraries' exceptions as ``message``, with their first line in brackets. Ours pass as they are."""
+    """Raise other libraries' exceptions as ``message``, with their first line in brackets.
+
+    Ours pass as they are, and so does running out of memory.
+    """
     try:
         yield
-    except (QuantizationError, MemoryError):
-        raise
     except kinds as error:
+        if isinstance(error, QuantizationError) or is_out_of_memory(error):
+            raise
         raise QuantizationError(f"{message} ({first_line(error)})" + (f"; {advice}" if advice else "")) from error
