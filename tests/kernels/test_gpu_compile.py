@@ -13,7 +13,9 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
 from qatkit.kernels.gpu import backend as gpu  # noqa: E402
-from qatkit.kernels.gpu import programs  # noqa: E402
+from qatkit.kernels.gpu import fallback, programs  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("error::qatkit.errors.QuantizationWarning")  # A fallback is a failure.
 
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.uint8: "*u8"}
 KERNELS = ("quantize", "dequantize", "masked", "gradients", "statistics", "accumulate")
@@ -55,6 +57,7 @@ class Compiler:
 @pytest.fixture
 def compilers(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(fallback, "_failed", False)
     found = {name: Compiler(getattr(programs, name)) for name in KERNELS}
     for name, compiler in found.items():
         monkeypatch.setattr(programs, name, compiler)

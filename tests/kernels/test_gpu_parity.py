@@ -8,12 +8,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from qatkit.errors import QuantizationWarning
 from qatkit.kernels import Grid, reference
 
 pytest.importorskip("triton")
 
 from qatkit.kernels.gpu import backend as gpu
-from qatkit.kernels.gpu import launch
+from qatkit.kernels.gpu import fallback, launch, programs
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -38,6 +39,13 @@ LAYOUTS = {
     "permuted scales": ((2, 3, 4, 5), (2, 3, 4, 1), "channels_last"),
     "gaps": ((6, 17), (6, 1), "gaps"),
 }
+
+
+@pytest.fixture(autouse=True)
+def _no_silent_fallback(monkeypatch):
+    monkeypatch.setattr(fallback, "_failed", False)
+    yield
+    assert not fallback._failed
 
 
 @pytest.fixture(autouse=True)
@@ -199,3 +207,31 @@ def test_sizes_that_do_not_fit_never_reach_a_kernel():
     mask = gpu.quantize(x, grid, mask=True).mask
     with pytest.raises(ValueError, match="mask was changed"):
         gpu.masked(x, mask._replace(bits=mask.bits[1:]))
+
+
+class Broken:
+    def __init__(self, error):
+        self.error = error
+
+    def __getitem__(self, grid):
+        raise self.error
+
+
+@pytest.mark.parametrize("kernel", ["quantize", "accumulate", "masked", "dequantize", "gradients", "statistics"])
+def test_after_a_kernel_fails_the_reference_takes_over_with_one_notice(kernel, monkeypatch):
+    monkeypatch.setattr(programs, kernel, Broken(RuntimeError("ptxas failed")))
+    for name in LAYOUTS:
+        x, grid = make_case(name)
+        with pytest.warns(QuantizationWarning, match="ptxas failed") as notices:
+            check_forward(x, grid, inplace=True)
+            check_forward(x, grid)
+            check_backward(*make_case(name, special=False))
+            assert_equal(gpu.min_max(moved(x), ()), reference.min_max(x, ()))
+        assert sum(notice.category is QuantizationWarning for notice in notices) == 1
+        fallback._failed = False
+
+
+def test_running_out_of_memory_is_no_reason_to_fall_back(monkeypatch):
+    monkeypatch.setattr(programs, "quantize", Broken(RuntimeError("Triton Error [CUDA]: out of memory")))
+    with pytest.raises(RuntimeError, match="out of memory"):
+        check_forward(*make_case("tensor"))

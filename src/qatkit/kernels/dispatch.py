@@ -30,7 +30,7 @@ def fused_kernels(enabled: bool) -> Iterator[None]:
         _fused = before
 
 
-def _notify(device: str, reason: str) -> None:
+def notify(device: str, reason: str) -> None:
     message = f"the fused {device} kernels are unavailable ({reason}); using the slower reference"
     warnings.warn(message, QuantizationWarning, stacklevel=3)
 
@@ -40,7 +40,7 @@ def _load(device: str) -> Any:
     try:
         return importlib.import_module(f"qatkit.kernels.{device}.backend")
     except ImportError as error:
-        _notify(device, first_line(error))
+        notify(device, first_line(error))
         return None
 
 
@@ -48,7 +48,7 @@ def _load(device: str) -> Any:
 def _load_for_gpu(index: int) -> Any:
     backend = _load("gpu")
     if backend is not None and (reason := backend.obstacle(index)):
-        _notify("gpu", reason)
+        notify("gpu", reason)
         return None
     return backend
 

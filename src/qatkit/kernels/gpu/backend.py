@@ -10,7 +10,8 @@ from torch import Tensor
 
 from qatkit.errors import first_line
 from qatkit.kernels import reference
-from qatkit.kernels.gpu import programs
+from qatkit.kernels.gpu import fallback, programs
+from qatkit.kernels.gpu.fallback import or_else
 from qatkit.kernels.gpu.launch import Tiling, launch, over_tiles, tiling
 from qatkit.kernels.grid import Gradients, Grid, Quantized, checked_rules
 from qatkit.kernels.layout import (
@@ -72,10 +73,12 @@ def _rules(grid: Grid, cut: Tiling) -> dict[str, Any]:
     }
 
 
+@or_else(fallback.accumulate)
 def _accumulate(partial: Tensor, seen: Tensor) -> None:
     launch(programs.accumulate, 1, partial, seen, partial.numel() // 3, BLOCK=2048, num_warps=8)
 
 
+@or_else(fallback.quantize)
 def quantize(
     x: Tensor, grid: Grid, *, inplace: bool = False, mask: bool = False, codes: bool = False, seen: Tensor | None = None
 ) -> Quantized:
@@ -95,6 +98,7 @@ def quantize(
     return finish_quantize(x, y, layout, bits, indices, inplace)
 
 
+@or_else(reference.dequantize)
 def dequantize(codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     codes, layout = dense_codes(codes, grid.scale.shape)
     cut, y = tiling(layout), torch.empty_like(codes, dtype=dtype)
@@ -102,6 +106,7 @@ def dequantize(codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
     return y
 
 
+@or_else(fallback.masked)
 def masked(g: Tensor, mask: BitMask) -> Tensor:
     cut = tiling(mask.layout)
     bits = mask.checked(cut.mask_bytes, g)
@@ -115,6 +120,7 @@ def _partials(x: Tensor, cut: Tiling) -> tuple[Tensor, int]:
     return x.new_empty((3, *cut.partials), dtype=torch.float32), math.prod(cut.partials)
 
 
+@or_else(reference.gradients)
 def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
     x, layout = dense(x, grid.scale.shape)
     source = with_strides(g if g.dtype == x.dtype else g.to(x.dtype), x.shape, x.stride())
@@ -134,6 +140,7 @@ def _statistics(x: Tensor, layout: Layout) -> Tensor:
     return partial
 
 
+@or_else(reference.min_max)
 def min_max(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     shape = tuple(shape)
     x, layout = dense(x, shape)
@@ -146,6 +153,7 @@ def min_max(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     return layout.restore(low).reshape(shape), layout.restore(high).reshape(shape)
 
 
+@or_else(reference.observe)
 def observe(x: Tensor, seen: Tensor) -> None:
     check_seen(seen, x)
     _accumulate(_statistics(*dense(x, ())), seen)

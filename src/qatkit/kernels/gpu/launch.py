@@ -6,11 +6,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from qatkit.errors import first_line, is_out_of_memory
 from qatkit.kernels.layout import Layout
 
 _TILE = 2048
 _SMALLEST_TILE = 128  # With more threads than elements, a thread could read what its twin has overwritten in place.
 _MOST_PROGRAMS = 2**31 - 1  # CUDA's limit on the first axis of a launch.
+
+
+class LaunchError(Exception):
+    """Triton could not compile, load or start a kernel."""
 
 
 class Tiling(NamedTuple):
@@ -67,8 +72,13 @@ def tiling(layout: Layout) -> Tiling:
 def launch(kernel: Any, programs: int, x: Tensor, *args: Any, **constants: Any) -> None:
     """Queue ``kernel`` on the current stream of the device that holds ``x``, its first argument."""
     with torch.cuda.device(x.get_device()):
-        # A fused multiply-add rounds once where the reference rounds twice.
-        kernel[(programs,)](x, *args, **constants, enable_fp_fusion=False)
+        try:
+            # A fused multiply-add rounds once where the reference rounds twice.
+            kernel[(programs,)](x, *args, **constants, enable_fp_fusion=False)
+        except Exception as error:  # Those of Triton, its assembler and the C compiler have no common base.
+            if is_out_of_memory(error):
+                raise
+            raise LaunchError(first_line(error)) from error
 
 
 def over_tiles(kernel: Any, cut: Tiling, *args: Any, **constants: Any) -> None:
