@@ -461,5 +461,73 @@ def test_pytorchs_openmp_team_runs_a_function_on_each_thread(threads):
     threads(2)
     calls = []
     callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(calls.append)
-    internals.openmp_parallel()(callback, None, 0, 0)  # 0 threads means the team's own number, which PyTorch set.
-    assert len(calls) == 2
+    internals.openmp_parallel()(callback, 7)
+    assert calls == [7, 7]
+
+
+@pytest.mark.parametrize(
+    ("platform", "library", "symbol"),
+    [
+        ("win32", "libiomp5md.dll", "_vcomp_fork"),
+        ("win32", "vcomp140.dll", "_vcomp_fork"),
+        ("darwin", "libomp.dylib", "GOMP_parallel"),
+    ],
+)
+def test_openmp_is_found_on_other_systems(platform, library, symbol, monkeypatch):
+    calls, present = [], [library]
+
+    def load(path):
+        if Path(path).name not in present:
+            raise OSError(path)
+        return types.SimpleNamespace(**{symbol: lambda *arguments: calls.append(arguments)})
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        patch.setattr(ctypes, "CDLL", load)
+        internals.openmp_parallel()("loop", "job")
+        present.clear()
+        assert internals.openmp_parallel() is None
+    assert calls == [(1, 1, "loop", "job") if platform == "win32" else ("loop", "job", torch.get_num_threads(), 0)]
+
+
+def precisions():
+    backends, found = torch.backends, []
+    for older in (torch.get_float32_matmul_precision, lambda: backends.cudnn.allow_tf32):
+        try:
+            found.append(older())
+        except RuntimeError:
+            found.append("mixed")
+    parts = (backends, backends.cudnn, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    return found + [part.fp32_precision for part in (*parts, backends.mkldnn.matmul, backends.mkldnn.conv)]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "",
+        "cuda.matmul.allow_tf32 = True",
+        "cudnn.allow_tf32 = False",
+        "torch.set_float32_matmul_precision('medium')",
+        "torch.set_float32_matmul_precision('medium'); cuda.matmul.allow_tf32 = False",
+        "cuda.matmul.fp32_precision = 'tf32'",
+        "cudnn.conv.fp32_precision = 'ieee'",
+        "cudnn.fp32_precision = 'tf32'",
+        "torch.backends.fp32_precision = 'tf32'",
+        "torch.backends.fp32_precision = 'ieee'",
+    ],
+)
+def test_full_precision_holds_for_both_kinds_of_setting_and_restores_them(setting):
+    backends, start = torch.backends, precisions()
+    with internals.full_precision():  # This one undoes the test's own setting.
+        backends.cudnn.allow_tf32, backends.cuda.matmul.fp32_precision = True, "none"
+        exec(setting, {"torch": torch, "cuda": backends.cuda, "cudnn": backends.cudnn})
+        before = precisions()
+        with pytest.raises(KeyError), internals.full_precision():
+            assert precisions()[:2] == ["highest", False] and not backends.cuda.matmul.allow_tf32
+            assert set(precisions()[2:]) <= {"ieee", "none"}
+            raise KeyError
+        assert precisions() == before
+        if setting.startswith("torch.backends"):  # What followed its family's setting still does.
+            backends.fp32_precision = "none"
+            assert backends.cuda.matmul.fp32_precision == "none"
+    assert precisions() == start

@@ -1,10 +1,12 @@
 """Every use of PyTorch's private API. Each has a test that fails when a release of PyTorch changes it."""
 
+import contextlib
 import ctypes
 import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -229,9 +231,53 @@ def assume(condition: Any) -> None:
 # Threads.
 
 
-def openmp_parallel() -> Any:
-    """Return ``GOMP_parallel`` of the OpenMP runtime that PyTorch's operators run on, or None if there is none."""
-    try:
-        return ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (OSError, AttributeError):
-        return None
+def openmp_parallel() -> Callable[[Any, Any], None] | None:
+    """Return what calls a C function with one pointer on each of PyTorch's OpenMP threads, or None if it has none."""
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    if sys.platform == "win32":  # No runtime there has GNU's entry points. Intel's has Microsoft's, which torch calls.
+        fork = _c_function(["libiomp5md.dll", "vcomp140.dll"], "_vcomp_fork", number, number, pointer, pointer)
+        return fork and (lambda function, data: fork(1, 1, function, data))
+    # A symbol is looked up in what a library links to, as well: GNU's runtime on Linux, and LLVM's on macOS.
+    libraries = [torch._C.__file__, str(Path(torch.__file__).with_name("lib") / "libomp.dylib")]
+    parallel = _c_function(libraries, "GOMP_parallel", pointer, pointer, number, number)
+    return parallel and (lambda function, data: parallel(function, data, torch.get_num_threads(), 0))
+
+
+def _c_function(libraries: list[str], name: str, *arguments: Any) -> Any:
+    for library in libraries:
+        with contextlib.suppress(OSError, AttributeError):
+            function = getattr(ctypes.CDLL(library), name)
+            function.argtypes, function.restype = arguments, None
+            return function
+    return None
+
+
+# Precision.
+
+_FAMILIES = (("generic", "all"), ("cuda", "all"), ("mkldnn", "all"))
+_OPERATORS = tuple((backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn"))
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Have float32 products use all their bits, not those of TF32 or bfloat16, and then restore the user's settings.
+
+    PyTorch keeps an older and a newer kind of setting, and raises on reading an older one that the newer contradict.
+    A newer one that is ``"none"`` reads as its family's.
+    """
+    get, put = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    effective = {key: get(*key) for key in _OPERATORS}
+    with contextlib.ExitStack() as undo:
+        for key in (*_FAMILIES, *_OPERATORS):
+            own = get(*key)
+            undo.callback(put, *key, own if own == effective.get(key, own) else "none")
+            put(*key, "ieee" if key in effective else "none")
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        try:
+            allowed = torch.backends.cudnn.allow_tf32
+        except RuntimeError:
+            allowed = True
+        undo.callback(torch._C._set_cudnn_allow_tf32, allowed)
+        torch._C._set_cudnn_allow_tf32(False)
+        yield

@@ -2,6 +2,8 @@
 
 import math
 import multiprocessing
+import os
+import threading
 
 import pytest
 import torch
@@ -153,7 +155,11 @@ def test_python_threads_serve_where_openmp_is_missing(threads, monkeypatch):
     threads(3)
     monkeypatch.setattr(job, "_team", lambda: job._python_threads)
     x, grid = torch.randn(300_000), Grid(torch.tensor(0.1), None, -8, 7)
-    assert_equal(cpu.quantize(x, grid).values, reference.quantize(x, grid).values)
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(start(thread)))
+    for _ in range(os.cpu_count() + 1):
+        assert_equal(cpu.quantize(x, grid).values, reference.quantize(x, grid).values)
+    assert len(started) <= os.cpu_count()
 
 
 def _quantize_in_child(x, grid, expected):

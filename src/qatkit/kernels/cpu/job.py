@@ -1,11 +1,12 @@
 """The block of arguments that a loop reads, and the threads that run it."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import struct
-import threading
 from collections.abc import Callable
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,20 +90,23 @@ def _team() -> Callable[[Any, Any, int], None]:
     parallel = openmp_parallel()
     if parallel is None:
         return _python_threads
-    parallel.argtypes, parallel.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
     # The whole team wakes, however few shares there are: OpenMP would rebuild it for each change of size.
-    return lambda loop, job, _: parallel(loop.address, job, torch.get_num_threads(), 0)
+    return lambda loop, job, _: parallel(loop.address, job)
+
+
+_pool = futures.ThreadPoolExecutor(os.cpu_count(), "qatkit")  # It starts a thread when it has no idle one.
 
 
 def _python_threads(loop: Any, job: Any, threads: int) -> None:
-    workers = [threading.Thread(target=loop.ctypes, args=(job,)) for _ in range(threads - 1)]
-    for worker in workers:
-        worker.start()
+    helpers = []
     try:
+        with contextlib.suppress(RuntimeError):  # Python is shutting down.
+            for _ in range(threads - 1):
+                helpers.append(_pool.submit(loop.ctypes, job))
         loop.ctypes(job)
     finally:
-        for worker in workers:
-            worker.join()
+        # All shares are taken by now, so a helper that has not begun is not needed.
+        futures.wait([helper for helper in helpers if not helper.cancel()])
 
 
 _forked = False
