@@ -98,6 +98,21 @@ def test_a_checksum_sees_every_element():
     assert len(sums) == 4
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_checksum_sees_changes_that_cancel_in_a_sum(dtype):
+    eye = torch.eye(64, dtype=dtype)
+    swapped = [eye[[b if i == a else a if i == b else i for i in range(64)]] for a in range(64) for b in range(a)]
+    signs = [torch.cat([-eye[:rows], eye[rows:]]) for rows in range(1, 65)]
+    variants = [eye, *swapped, *signs, *(eye.roll(rows, 0) for rows in range(1, 64))]
+    assert len({kernels.checksum(x) for x in variants}) == len(variants)
+
+
+@pytest.mark.parametrize("size", [1, 3, 4, 2049])
+def test_a_checksum_reads_the_tensors_own_bytes_at_any_address(size):
+    x = torch.randn(size + 2).bfloat16()
+    assert kernels.checksum(x[1:-1]) == kernels.checksum(x[1:-1].clone()) != kernels.checksum(-x[1:-1])
+
+
 @pytest.mark.parametrize(
     ("kind", "recipe"), [("images", Recipe()), ("text", LEARNED), ("text", Recipe(quant_delay=9))], ids=range(3)
 )

@@ -1,43 +1,58 @@
-"""A checksum that tells whether a tensor has been written to, for writes that autograd's version counter misses."""
+"""A checksum that tells whether a tensor has been written to, for writes that autograd's version counter misses.
 
+It is UMAC's NH hash: add a random key to each 64-bit word, multiply the word's halves, and sum. Whatever the change,
+at most one key in 2³² misses it. A second sum with the keys shifted makes that one in 2⁶⁴. Each block keeps its sums.
+"""
+
+import ctypes
 import functools
+import os
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qatkit.kernels.cpu import job, loops
-from qatkit.kernels.cpu.job import CHUNK, JOB
+from qatkit.kernels.cpu import job
+from qatkit.kernels.cpu.compiling import compile_loop, fingerprint
+from qatkit.kernels.cpu.job import JOB
 from qatkit.kernels.cpu.lanes import record, view
 from qatkit.kernels.cpu.loops import claim_share
 from qatkit.kernels.layout import dense
 
+_BLOCK, _SHIFT = 1024, 8  # In words. The keys stay in the first cache, and the copy aligns them with its lines.
+_KEYS = torch.frombuffer(bytearray(os.urandom(8 * (_BLOCK + _SHIFT))), dtype=torch.int64).clone()
+
 
 @functools.cache
-def _loop(bits: int) -> Any:
-    storage, version = np.uint32 if bits == 32 else np.uint16, loops.fingerprint()
+def _loop() -> Any:
+    version = fingerprint()
 
     def loop(address: Any) -> None:
         _ = version
         task = record(address, JOB)
-        x, sums = view(task.x, task.x_size, storage), view(task.partial, task.partial_size, np.uint64)
+        words, keys = view(task.x, task.length, np.uint64), view(task.table, task.table_size, np.uint64)
+        sums = view(task.partial, task.partial_size, np.uint64)
+        half, low, shift = np.uint64(32), np.uint64(0xFFFFFFFF), np.uint64(_SHIFT)
         begin, end = claim_share(address, task)
         while begin < end:
             for item in range(begin, end):
-                total = np.uint64(0)
-                for i in range(np.uint64(item * CHUNK), np.uint64(min((item + 1) * CHUNK, x.size))):
-                    # An odd factor per place: any change to one element shows, and so does a swap of two.
-                    total += np.uint64(x[i]) * np.uint64(np.uint32(np.uint32(i) * np.uint32(0x9E3779B2) + np.uint32(1)))
-                sums[item] = total
+                start, first, second = np.uint64(item * _BLOCK), np.uint64(0), np.uint64(0)
+                for i in range(np.uint64(min(_BLOCK, words.size - item * _BLOCK))):
+                    a, b = words[start + i] + keys[i], words[start + i] + keys[shift + i]
+                    first += (a & low) * (a >> half)
+                    second += (b & low) * (b >> half)
+                sums[2 * item], sums[2 * item + 1] = first, second
             begin, end = claim_share(address, task)
 
-    return loops.compile_loop(loop)
+    return compile_loop(loop)
 
 
 def checksum(x: Tensor) -> bytes:
-    x, layout = dense(x, ())
-    cut = job.tiling(layout)
-    sums = torch.empty(cut.items, dtype=torch.int64, device="cpu")
-    job.run(_loop(8 * x.element_size()), cut, x.numel(), (x, None, None, None, None, None, None, sums, None))
-    return sums.numpy().tobytes()
+    x = dense(x, ())[0]
+    words, rest = divmod(x.nbytes, 8)
+    blocks = -(-words // _BLOCK)
+    sums = torch.empty(2 * blocks, dtype=torch.int64, device="cpu")
+    cut = job.Tiling(blocks, words, blocks, 1, 1, 1, 1)
+    job.run(_loop(), cut, x.numel(), (x, None, None, None, None, _KEYS, None, sums, None))
+    return sums.numpy().tobytes() + ctypes.string_at(x.data_ptr() + 8 * words, rest)

@@ -5,15 +5,12 @@ the number of threads. The loops check no bounds: ``backend`` derives every size
 """
 
 import functools
-import hashlib
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numba import types
 
-from qatkit.kernels.cpu import lanes
+from qatkit.kernels.cpu.compiling import OPTIONS, compile_loop, fingerprint
 from qatkit.kernels.cpu.job import CHUNK, JOB
 from qatkit.kernels.cpu.lanes import (
     WIDTH,
@@ -47,9 +44,7 @@ INT, E4M3 = range(2)
 EVEN, UP, AWAY = range(3)
 CODE, UNROUNDED, BOUNDS, ALL = range(4)
 _STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.int16}
-# Without reference counts: the arrays are views of memory that the caller owns.
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-_inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+_inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
 class Fields(NamedTuple):
@@ -176,25 +171,6 @@ def _fold(x: Any, count: int, low: Any, high: Any, others: Any) -> Any:
     if count != WIDTH:
         finite = where(first(count), finite, splat(np.nan))
     return lesser(finite, low), greater(finite, high), others
-
-
-@functools.cache
-def fingerprint() -> str:
-    # Numba's disk cache notices changes to this file only, and not whether bounds are checked.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(lanes.__file__).parent.glob("*.py")))
-    return hashlib.sha256(sources).hexdigest() + str(numba.config.BOUNDSCHECK)
-
-
-def compile_loop(loop: Any) -> Any:
-    # Numba numbers a function's cached variants without a lock, so processes that compile two of them at once can each
-    # load the other's. A name for each variant gives it a file of its own.
-    variant = repr([cell.cell_contents for cell in loop.__closure__])
-    loop.__qualname__ += "_" + hashlib.sha256(variant.encode()).hexdigest()[:16]
-    signature = types.void(types.voidptr)
-    try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(loop)
-    except (RuntimeError, OSError):  # No folder to cache in, or a full one.
-        return numba.cfunc(signature, **_OPTIONS)(loop)
 
 
 @_inline
