@@ -26,10 +26,8 @@ def max_over_ranks(values: Tensor, group: "dist.ProcessGroup | None" = None) -> 
 def average_over_ranks(tensors: list[Tensor]) -> None:
     """Replace each tensor by its mean over all ranks, in one collective."""
     if is_distributed() and tensors:
-        flat = (
-            torch.cat([tensor.to(torch.promote_types(tensor.dtype, torch.float32)).flatten() for tensor in tensors])
-            / dist.get_world_size()
-        )
+        parts = [t.to(tensors[0].device, torch.promote_types(t.dtype, torch.float32)).flatten() for t in tensors]
+        flat = torch.cat(parts) / dist.get_world_size()
         dist.all_reduce(flat)
         for tensor, mean in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(mean.view(tensor.shape))

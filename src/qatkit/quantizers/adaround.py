@@ -1,11 +1,12 @@
 """AdaRound: learn whether each weight rounds up or down, so that the layer's output changes least."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from qatkit.quantizers.rounding import Choice, Rows
+from qatkit.quantizers.rounding import Choice, Rounding, Rows
 
 ITERATIONS = 1000
 _RATE = 1e-3
@@ -40,7 +41,11 @@ def reconstruction_loss(difference: Tensor) -> Tensor:
     return difference.square().sum(-1).mean()
 
 
-def learned_rounding(choice: Choice, rows: Rows) -> Tensor:
+def learned_rounding(rows: Rows) -> Rounding:
+    return partial(_codes, rows)
+
+
+def _codes(rows: Rows, choice: Choice) -> Tensor:
     """Return the codes, each the one below its weight or the one above."""
     position = choice.position.clamp(choice.lowest, choice.highest)
     below, alpha = position.floor(), first_alpha(position).requires_grad_()

@@ -14,6 +14,13 @@ BINS = 8192
 _LEAST_EXPONENT, _GREATEST_EXPONENT = -60, 120
 
 
+def _count(x: Tensor, span: float) -> Tensor:
+    if not torch.are_deterministic_algorithms_enabled():  # CUDA's histc raises then.
+        return torch.histc(x, BINS, -span, span)
+    places = (x[x.abs() <= span] + span) * (BINS / 2 / span)
+    return places.int().clamp_(max=BINS - 1).bincount(minlength=BINS)
+
+
 class Histogram:
     """Counts of the finite values in equal bins over ``[-2**exponent, 2**exponent]``.
 
@@ -31,7 +38,7 @@ class Histogram:
         self._cover(low.item(), high.item())
         span = 2.0**self.exponent
         for part in x.detach().flatten().split(1 << 24):  # histc counts in float32.
-            self.counts += torch.histc(part.float(), BINS, -span, span).cpu()
+            self.counts += _count(part.float(), span).cpu()
         self.zeros += x.numel() - x.count_nonzero().cpu()
         return self
 

@@ -1,8 +1,11 @@
 """What a method that chooses how a layer's weights round is given."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
+
+_WIDEST, _SPAN, _INPUTS_PER_OUTPUT = 5120, 1024, 4
 
 
 class Choice(NamedTuple):
@@ -28,3 +31,15 @@ class Rows(NamedTuple):
     def errors(self, values: Tensor, weights: Tensor, some: Tensor | slice) -> Tensor:
         """Return how far ``some`` outputs are from the float model's, with ``values`` in place of its ``weights``."""
         return self.quantized[:, some] @ values.mT - self.exact[:, some] @ weights.mT
+
+
+Rounding = Callable[[Choice], Tensor]
+"""Returns the codes, for any chunk of a layer's outputs."""
+
+Rounder = Callable[[Rows], Rounding]
+
+
+def span_of(outputs: int, inputs: int) -> int:
+    """Return how many inputs to weigh against each other: all, unless their square dwarfs the weight."""
+    most = _INPUTS_PER_OUTPUT * outputs
+    return inputs if inputs <= max(_WIDEST, most) else max(_SPAN, most)

@@ -18,6 +18,7 @@ from qatkit.report.tensors import tally_tensors
 from qatkit.run.engine import Engine, engine_of
 from qatkit.sharding import is_sharded
 from qatkit.snapshots import copy_model, evaluating
+from qatkit.torch_internals import full_precision
 from qatkit.tuning.batches import first_batches
 from qatkit.tuning.sensitivity import WORST, Probe, damage, shares
 
@@ -38,7 +39,7 @@ def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str
     if is_sharded(engine.root):
         engine = engine_of(copy_model(engine.root))
     data = first_batches(engine, batches, _MOST_BATCHES, "report")
-    with evaluating(engine.root):
+    with evaluating(engine.root), full_precision():
         probe = Probe(engine, data)
         probe.require_signal()
         error = probe.total_error(engine)

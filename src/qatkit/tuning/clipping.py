@@ -5,21 +5,21 @@ projection of the outputs, an error e in an activation costs (Σ g·e)² on aver
 they are summed within a row of the batch before they are squared. Rounding errors are independent.
 """
 
-import contextlib
 import math
+import warnings
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from qatkit.collectives import copy_from_first_rank
+from qatkit.errors import QuantizationWarning, first_line, is_out_of_memory
 from qatkit.formats.format import type_of
 from qatkit.progress import track
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.run.runner import Handler, OnGrid, Runner, Write, clamp
-from qatkit.snapshots import device_of
 from qatkit.tuning.batches import run_batch
 from qatkit.tuning.distillation import compared_outputs
 from qatkit.tuning.sensitivity import undone_if_worse
@@ -33,26 +33,29 @@ _LEAST_GAIN = 0.8  # A cost must fall below this share, or the gain may be the p
 
 
 class _Costs:
-    """What each pair of ends would cost one quantizer. Tensors with a first axis of 2 have the low side first."""
+    """What each pair of ends would cost one quantizer. Tensors with a first axis of 2 have the low side first.
+
+    The sums are kept on the CPU: MPS has no float64, and CUDA's ``cumsum`` is not deterministic in every release.
+    """
 
     def __init__(self, quantizer: Quantizer) -> None:
         grid = quantizer.stored_grid()
         zero = 0 if grid.zero_point is None else grid.zero_point.round()
         ends = torch.stack([(zero - grid.qmin) * grid.scale, (grid.qmax - zero) * grid.scale]).view(2, 1)
         self.quantizer, self.ends = quantizer, ends
-        self.edges = ends.double() * torch.exp2(1 - torch.arange(_BINS, device=ends.device) / _PER_OCTAVE)
+        self.edges = ends.cpu().double() * torch.exp2(1 - torch.arange(_BINS, device="cpu") / _PER_OCTAVE)
         self.clipping = self.edges.new_zeros(_CANDIDATES, _CANDIDATES)
         self.weight, self.power = self.edges.new_zeros(2, _BINS), self.edges.new_zeros(2, _BINS)
 
     def add(self, x: Tensor, gradient: Tensor) -> None:
         """Bin k of a side holds the magnitudes between its edges k and k − 1."""
         x, gradient = (t.float().nan_to_num(0, 0, 0).reshape(len(x) if x.dim() > 1 else 1, -1) for t in (x, gradient))
-        above = x > 0
-        octaves = (x.abs() / torch.where(above, self.ends[1], self.ends[0])).nan_to_num_(0).clamp_(min=1e-9).log2_()
+        above, (depth, height) = x > 0, self.ends.to(x.device)
+        octaves = (x.abs() / torch.where(above, height, depth)).nan_to_num_(0).clamp_(min=1e-9).log2_()
         bins = octaves.neg_().add_(1).mul_(_PER_OCTAVE).ceil_().clamp_(0, _BINS - 1).add_(above, alpha=_BINS).long()
 
         def by_bin(values: Tensor) -> Tensor:
-            return values.new_zeros(len(x), 2 * _BINS).scatter_add_(1, bins, values).view(-1, 2, _BINS).double()
+            return values.new_zeros(len(x), 2 * _BINS).scatter_add_(1, bins, values).view(-1, 2, _BINS).cpu().double()
 
         moments = gradient * x
         ends = (self.edges * self.edges.new_tensor([[-1], [1]]))[:, :_CANDIDATES]
@@ -80,14 +83,16 @@ class _Costs:
 class _Tapping(Handler):
     """Runs the float model, and adds a zero to each activation, through which its gradient comes back."""
 
-    def __init__(self, costs: dict[str, _Costs], zero: Tensor) -> None:
-        self.costs, self.zero = costs, zero
+    def __init__(self, costs: dict[str, _Costs]) -> None:
+        self.costs, self.zeros = costs, dict[torch.device, Tensor]()
 
     def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
         if quantizer.name in self.costs and x.numel():
             tapped = None if write == "must" else run.recall(x, (quantizer.name, clip))
             if tapped is None:
-                tapped = x.add_(self.zero) if write == "must" else x + self.zero
+                if x.device not in self.zeros:
+                    self.zeros[x.device] = torch.zeros((), device=x.device, requires_grad=True)
+                tapped = x.add_(self.zeros[x.device]) if write == "must" else x + self.zeros[x.device]
                 if tapped.requires_grad:
                     values = clamp(tapped.detach().clone(), clip, "must")
                     tapped.register_hook(partial(self.costs[quantizer.name].add, values))
@@ -103,17 +108,23 @@ def _is_searched(quantizer: Quantizer) -> bool:
 
 
 def _measure(engine: Engine, batches: list[Inputs], costs: dict[str, _Costs]) -> None:
-    generator = torch.Generator().manual_seed(0)
-    with torch.inference_mode(False), torch.enable_grad():
-        zero = torch.zeros((), device=device_of(engine.root), requires_grad=True)
-        with engine.running(_Tapping(costs, zero)):
-            for index, inputs in enumerate(track(batches, "Weighing ranges")):
-                result = run_batch(engine.root, inputs, index)
-                outputs = [output for _, output in compared_outputs(result, inputs) if output.requires_grad]
-                signs = [torch.randint(2, y.shape, generator=generator, device="cpu").to(y) * 2 - 1 for y in outputs]
-                # A model that can't be differentiated gathers no costs, and so keeps its ranges.
-                with contextlib.suppress(RuntimeError):
-                    torch.autograd.grad(outputs, zero, signs, allow_unused=True)
+    generator, tapping = torch.Generator().manual_seed(0), _Tapping(costs)
+
+    def signs(y: Tensor) -> Tensor:
+        return torch.randint(2, y.shape, generator=generator, dtype=torch.int8, device="cpu").mul_(2).sub_(1).to(y)
+
+    with torch.inference_mode(False), torch.enable_grad(), engine.running(tapping):
+        for index, inputs in enumerate(track(batches, "Weighing ranges")):
+            outputs = [y for _, y in compared_outputs(run_batch(engine.root, inputs, index), inputs) if y.requires_grad]
+            if not (outputs and tapping.zeros):
+                continue
+            try:
+                torch.autograd.grad(outputs, [*tapping.zeros.values()], [*map(signs, outputs)], allow_unused=True)
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
+                message = f"clipping keeps the ranges that the model's backward did not reach ({first_line(error)})"
+                warnings.warn(message, QuantizationWarning, stacklevel=2)
 
 
 def choose_clipping(engine: Engine, batches: list[Inputs]) -> None:

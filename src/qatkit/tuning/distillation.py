@@ -28,7 +28,10 @@ def compared_outputs(result: Any, inputs: Inputs) -> list[tuple[str, Tensor]]:
     mask = inputs.kwargs.get("decoder_attention_mask", inputs.kwargs.get("attention_mask"))
     if not isinstance(mask, Tensor) or mask.all():
         return _compared(result)
-    return [(name, y[mask.bool()] if y.dim() > 2 and mask.shape == y.shape[:2] else y) for name, y in _compared(result)]
+    return [
+        (name, y[mask.to(y.device, torch.bool)] if y.dim() > 2 and mask.shape == y.shape[:2] else y)
+        for name, y in _compared(result)
+    ]
 
 
 def distillation_loss(ours: Any, theirs: Any, inputs: Inputs, *, predictions_first: bool = False) -> Tensor:
@@ -44,9 +47,10 @@ def distillation_loss(ours: Any, theirs: Any, inputs: Inputs, *, predictions_fir
         )
     pairs = zip(compared_outputs(ours, inputs), compared_outputs(theirs, inputs), strict=True)
     terms = [
-        _distance(y.float(), target.float(), "logits" in name, predictions_first) for (name, y), (_, target) in pairs
+        _distance(y.float(), target.to(y.device, torch.float32), "logits" in name, predictions_first)
+        for (name, y), (_, target) in pairs
     ]
-    return torch.stack(terms).sum()
+    return torch.stack([term.to(terms[0].device) for term in terms]).sum()
 
 
 def _distance(output: Tensor, target: Tensor, is_logits: bool, predictions_first: bool) -> Tensor:

@@ -80,7 +80,7 @@ class _SampledOp:
 
     def per_input(self, factors: Tensor) -> Tensor:
         """Return a factor for each input, of which a flattened channel spans several."""
-        return factors.repeat_interleave(self.statistics.shape[1] // len(factors))
+        return factors.to(self.weight.device).repeat_interleave(self.statistics.shape[1] // len(factors))
 
     def over_weight(self, factors: Tensor) -> Tensor:
         """Return the factors of the input channels in a shape that broadcasts to the weight."""
@@ -118,14 +118,14 @@ class _SampledOp:
         expected = [self._run(x, weight) for x in self.samples]
         for factors in candidates:
             if as_producer:
-                shaped = folding.per_channel(factors, weight, self.axis)
+                shaped = folding.per_channel(factors.to(weight.device), weight, self.axis)
                 samples, tried = self.samples, _quantized(self.weight_quantizer, weight / shaped) * shaped
             else:
                 samples = self._quantized_samples(self.per_input(factors))
                 tried = _quantized(self.weight_quantizer, weight * self.over_weight(factors))
             errors.append(sum((self._run(x, tried) - y).square().sum() for x, y in zip(samples, expected, strict=True)))
         power = sum(float(y.square().sum()) for y in expected)
-        return torch.tensor([float(error) / (power or 1) for error in errors], device=weight.device)
+        return torch.tensor([float(error) / (power or 1) for error in errors], device="cpu")
 
     def _quantized_samples(self, factors: Tensor) -> list[Tensor]:
         samples = [x / folding.per_channel(factors, x, 1) for x in self.samples]
@@ -159,7 +159,7 @@ def _quantized(quantizer: Quantizer | None, weight: Tensor) -> Tensor:
 def equalize(engine: Engine, batches: list[Inputs]) -> None:
     """Rescale channels wherever that leaves the float model as it is and lowers the error of the quantized layers.
 
-    Call it in eval mode without gradients, and calibrate afterwards: the ranges no longer fit.
+    Call it in eval mode, in full precision and without gradients. Calibrate afterwards: the ranges no longer fit.
     """
     with engine.running(None):
         pairs = find_pairs(engine.root, record(engine.root, batches[0]).nodes)
@@ -215,23 +215,24 @@ def _best_factors(pair: Pair, layers: dict[int, _SampledOp]) -> Tensor | None:
     errors = torch.stack([sink.errors(candidates) for sink in sinks]).sum(0)
     if producer is not None:
         errors += producer.errors(candidates, as_producer=True)
-    errors = max_over_ranks(errors.nan_to_num(math.inf, math.inf))
+    errors = max_over_ranks(errors.nan_to_num(math.inf, math.inf).to(candidates[0].device))
     best = int(errors.argmin())
     return candidates[best] if errors[best] < _LEAST_GAIN * errors[0] else None
 
 
 def _candidates(channels: int, sinks: list[_SampledOp], producer: _SampledOp | None) -> Iterator[Tensor]:
     """Yield the binary logarithms of the factors to try."""
-    statistics = torch.stack([sink.statistics.view(3, channels, -1).amax(2) for sink in sinks]).amax(0)
+    device = sinks[0].weight.device
+    statistics = torch.stack([sink.statistics.view(3, channels, -1).amax(2).to(device) for sink in sinks]).amax(0)
     peak, rms = _centered(statistics[:2].amax(0), _QUIET), _centered(statistics[2], _QUIET)
-    weight = _centered(torch.stack([sink.input_peaks(channels) for sink in sinks]).amax(0), _LIMIT)
+    weight = _centered(torch.stack([sink.input_peaks(channels).to(device) for sink in sinks]).amax(0), _LIMIT)
     for strength in (0.25, 0.5, 0.75, 1.0):  # SmoothQuant: move the outliers of the input into the weights.
         yield strength * peak - (1 - strength) * weight
     for strength in (0.25, 0.5):  # AWQ: give finer steps to the weights that meet loud inputs.
         yield strength * rms
     yield 0.25 * rms - 0.5 * weight
     if producer is not None:  # Cross-layer equalization: give a channel the same range in both weights.
-        rows = producer.deployed().abs().movedim(producer.axis, 0).flatten(1).amax(1)
+        rows = producer.deployed().abs().movedim(producer.axis, 0).flatten(1).amax(1).to(device)
         yield (_centered(rows, _LIMIT) - weight) / 2
 
 
@@ -254,7 +255,7 @@ class _Edits:
 
     def apply(self, pair: Pair, factors: Tensor) -> None:
         for tensor, axis in pair.sources:
-            tensor.div_(folding.per_channel(factors, tensor, axis % tensor.dim()))
+            tensor.div_(folding.per_channel(factors.to(tensor.device), tensor, axis % tensor.dim()))
         for tensor, _ in pair.sinks:
             tensor.mul_(self.layers[id(tensor)].over_weight(factors))
         self.changes.append((pair, factors))
@@ -269,9 +270,7 @@ class _Edits:
         """Undo the changes that moved the float outputs by more than rounding does, found by halving."""
         if not self.changes:
             return
-        # A GPU multiplies float32 with the mantissa of float16.
-        rounding = max(torch.finfo(t.dtype).eps if t.is_cpu or t.element_size() != 4 else 2e-3 for t in self.tensors)
-        tolerance = max(1e-4, rounding)
+        tolerance = max(1e-4, *(torch.finfo(tensor.dtype).eps for tensor in self.tensors))
         if probe.error(engine) <= tolerance:
             return
         kept: list[Change] = []

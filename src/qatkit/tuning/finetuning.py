@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qatkit.checks import check_integer
-from qatkit.collectives import average_over_ranks
+from qatkit.collectives import average_over_ranks, is_distributed
 from qatkit.errors import QuantizationError
 from qatkit.progress import track
 from qatkit.quantizers.gptq import compensated_rounding
@@ -19,12 +19,14 @@ from qatkit.run.engine import Engine, engine_of
 from qatkit.run.runner import FLOAT
 from qatkit.sharding import is_sharded, reshard
 from qatkit.snapshots import Snapshot, copy_model, device_of, evaluating
+from qatkit.torch_internals import full_precision
 from qatkit.tuning import norms
 from qatkit.tuning.batches import Batch, Feed, rows_of, run_batch
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.clipping import choose_clipping
 from qatkit.tuning.distillation import distillation_loss
 from qatkit.tuning.optimizer import Optimizer, is_very_coarse
+from qatkit.tuning.pruning import find_pruned
 from qatkit.tuning.refinement import correct_layers
 from qatkit.tuning.stages import find_layers
 
@@ -49,7 +51,7 @@ def finetune(
 
     It calibrates the model if need be, makes ``refine``'s default corrections, and trains without dropout. The state
     on entry competes too, so the model never gets worse. Ctrl-C leaves the best state so far; any other failure leaves
-    the model as it was.
+    the model as it was. Pruned zeros stay.
 
     Args:
         batches: as for ``calibrate``, and read again as often as ``steps`` needs. Labels are not needed.
@@ -97,6 +99,7 @@ class Finetuning:
         # The corrections and estimates that precede training should not outlast it.
         self.sample = [batch.inputs for batch in self.feed.sample[: max(8, steps // 4)]]
         self.very_coarse = is_very_coarse(self.engine)
+        self.pruned = find_pruned(self.engine)
         self.best: Snapshot | None = None
         self.best_score = -math.inf
         self.step = self.live_until = 0
@@ -131,7 +134,7 @@ class Finetuning:
         parts = {"best": self.best.values}
         if self.step < self.steps:
             parts |= {"model": Snapshot(self.model).values, "adam": self.optimizer.state()}
-        progress = torch.tensor([self.step, self.live_until, self.best_score], dtype=torch.float64)
+        progress = torch.tensor([self.step, self.live_until, self.best_score], dtype=torch.float64, device="cpu")
         return {f"{part}/{name}": t for part in parts for name, t in parts[part].items()} | {"progress": progress}
 
     def _resume(self, state: State) -> None:
@@ -152,7 +155,8 @@ class Finetuning:
         self._make_optimizer()
 
     def _make_optimizer(self) -> None:
-        self.optimizer = Optimizer(self.engine, self.steps, relearns=self.very_coarse and self.live_until > 0)
+        relearns = self.very_coarse and self.live_until > 0
+        self.optimizer = Optimizer(self.engine, self.steps, self.pruned, relearns=relearns)
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
@@ -163,8 +167,10 @@ class Finetuning:
             for module in (self.model, self.teacher):
                 if isinstance(module, nn.Module):
                     stack.enter_context(evaluating(module, keep_buffers=False))
-            if device_of(self.model).type == "cuda" and any(isinstance(m, nn.RNNBase) for m in self.model.modules()):
-                stack.enter_context(torch.backends.cudnn.flags(enabled=False))  # It has no backward in eval mode.
+            if any(p.is_cuda for m in self.model.modules() if isinstance(m, nn.RNNBase) for p in m.parameters()):
+                # cuDNN has no backward in eval mode. Its ``flags`` would reset the user's other settings.
+                stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+                torch.backends.cudnn.enabled = False
             try:
                 self.model.zero_grad()
                 yield
@@ -173,6 +179,7 @@ class Finetuning:
                 for parameter, gradient in gradients.items():
                     parameter.grad = gradient
 
+    @full_precision()
     def _correct(self, original: Engine) -> None:
         """Make ``refine``'s default corrections to what may be trained, and keep them if they help."""
         choose_clipping(self.engine, self.sample)
@@ -180,7 +187,7 @@ class Finetuning:
         layers = [layer for layer in find_layers(self.engine, self.sample) if layer.weight.requires_grad]
         for layer in layers:
             layer.biases = [bias if bias is not None and bias.requires_grad else None for bias in layer.biases]
-        correct_layers(self.engine, original, layers, self.sample, [compensated_rounding], bias=True)
+        correct_layers(self.engine, original, layers, self.sample, [compensated_rounding], self.pruned, bias=True)
         self._keep_if_best()
         self._restore_best()
 
@@ -231,10 +238,13 @@ class Finetuning:
             raise QuantizationError(f"finetune: loss must return a tensor of one element, not {found}")
         return loss.reshape(())
 
+    @full_precision()
     def _mean_loss(self, batches: list[Batch]) -> float:
         return self._over_ranks(sum(float(self._loss(b, index)) for index, b in enumerate(batches)) / len(batches))
 
     def _over_ranks(self, value: float) -> float:
+        if not is_distributed():  # MPS has no float64, and no collectives either.
+            return float(value)
         shared = torch.tensor(value, dtype=torch.float64, device=device_of(self.model))
         average_over_ranks([shared])
         return float(shared)

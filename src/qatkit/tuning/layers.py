@@ -9,9 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qatkit.plan import Site
+from qatkit.quantizers.rounding import span_of
 from qatkit.recording.calls import ROLES, Call
 
-_LEAST_ROWS, _ROWS_PER_INPUT = 8192, 4
+_USUAL_ROWS, _ROWS_PER_INPUT, _FEWEST_ROWS = 8192, 4, 64
+_SAMPLE, _WIDE_SAMPLE = 1 << 28, 1 << 25  # In elements.
+_VOCABULARY, _OUTPUTS_PER_INPUT = 16000, 8  # A layer with more outputs than either is worked on in chunks.
+_MOST_CHUNKS, _LEAST_CHUNK = 8, 1 << 20
 
 
 @dataclass(eq=False)
@@ -33,15 +37,36 @@ class Layer:
         return self.weight.numel() // self.weight.shape[self.site.axis]
 
     @property
-    def most_rows(self) -> int:
-        return max(_LEAST_ROWS, _ROWS_PER_INPUT * self.inputs)
+    def outputs(self) -> int:
+        return self.weight.shape[self.site.axis] // self.groups
 
-    def as_matrices(self, like_weight: Tensor) -> Tensor:
-        whole = like_weight.expand(self.weight.shape)
-        return whole.movedim(self.site.axis, 0).reshape(self.groups, -1, self.inputs)
+    @property
+    def most_rows(self) -> int:
+        room = _SAMPLE
+        if span_of(self.outputs, self.inputs) < self.inputs:
+            room = min(room, max(_WIDE_SAMPLE, _ROWS_PER_INPUT * self.weight.numel()))
+        wanted = max(_USUAL_ROWS, _ROWS_PER_INPUT * self.inputs)
+        return min(wanted, max(room // (self.groups * self.inputs), _FEWEST_ROWS))
+
+    def chunks(self) -> list[slice]:
+        """Cut the outputs of a tall layer, since rounding takes a dozen copies of what it works on."""
+        if self.groups > 1 or self.outputs <= min(_VOCABULARY, _OUTPUTS_PER_INPUT * self.inputs):
+            return [slice(None)]
+        size = max(-(-self.outputs // _MOST_CHUNKS), -(-_LEAST_CHUNK // self.inputs))
+        return [slice(start, start + size) for start in range(0, self.outputs, size)]
+
+    def part(self, like_weight: Tensor, chunk: slice) -> Tensor:
+        """Return a view of what a chunk of the outputs gets of a tensor that broadcasts to the weight."""
+        axis = like_weight.dim() - self.weight.dim() + self.site.axis
+        return (
+            like_weight if axis < 0 or like_weight.shape[axis] == 1 else like_weight[(slice(None),) * axis + (chunk,)]
+        )
+
+    def as_matrices(self, weight: Tensor) -> Tensor:
+        return weight.movedim(self.site.axis, 0).reshape(self.groups, -1, self.inputs)
 
     def as_weight(self, matrices: Tensor) -> Tensor:
-        return matrices.reshape(self.weight.movedim(self.site.axis, 0).shape).movedim(0, self.site.axis)
+        return matrices.reshape(-1, *self.weight.movedim(self.site.axis, 0).shape[1:]).movedim(0, self.site.axis)
 
 
 class Sample:
@@ -74,7 +99,7 @@ class Sample:
             kept[held:].nonzero()[:, 0],
         )
         fresh = windows[torch.unravel_index(new.to(x.device), places)].reshape(len(new), layer.groups, layer.inputs)
-        self._rows[slots.to(x.device)] = fresh.float().nan_to_num(0, 0, 0)
+        self._rows[slots.to(self._rows.device)] = fresh.to(self._rows).nan_to_num_(0, 0, 0)
         self._arrivals[slots] = self._arrived + new
         self._arrived += len(drawn)
         self.keys = keys[:count].index_copy(0, slots, drawn[new])

@@ -9,7 +9,8 @@ from torch import Tensor
 from qatkit.collectives import average_over_ranks, is_distributed, max_over_ranks
 from qatkit.formats.format import Format, type_of
 from qatkit.run.engine import Engine
-from qatkit.sharding import is_dtensor, own_part, reshard, whole
+from qatkit.sharding import beside, is_dtensor, own_part, reshard, whole
+from qatkit.tuning.pruning import Pruned
 
 _MATRIX_RATE = 0.15  # In steps of a weight's grid, over the root of how many such weights add up in an output.
 _VECTOR_RATE = 0.003
@@ -55,10 +56,11 @@ def _rates(engine: Engine, relearns: bool) -> dict[Tensor, float]:
 class Optimizer:
     """Trains every parameter that asks for a gradient. 16-bit ones get float32 twins, in which steps add up."""
 
-    def __init__(self, engine: Engine, steps: int, *, relearns: bool = False) -> None:
+    def __init__(self, engine: Engine, steps: int, pruned: Pruned, *, relearns: bool = False) -> None:
         reshard(engine.root)
         rates = _rates(engine, relearns)
         self.parameters, self.rates, self.steps = list(rates), list(rates.values()), steps
+        self.pruned = pruned
         self.twins = [p if p.element_size() > 2 else p.detach().float() for p in self.parameters]
         fused = all(type(twin) in (Tensor, torch.nn.Parameter) and twin.is_floating_point() for twin in self.twins)
         groups = [{"params": [twin]} for twin in self.twins]
@@ -68,7 +70,7 @@ class Optimizer:
         """Return the rates, which follow from the weights at the start, and Adam's moments."""
         moments = self.adam.state_dict()["state"]
         flat = {f"{index}/{name}": tensor for index, named in moments.items() for name, tensor in named.items()}
-        return flat | {"rates": torch.tensor(self.rates, dtype=torch.float64)}
+        return flat | {"rates": torch.tensor(self.rates, dtype=torch.float64, device="cpu")}
 
     def load(self, state: dict[str, Tensor]) -> None:
         moments: dict[int, dict[str, Tensor]] = {}
@@ -83,6 +85,9 @@ class Optimizer:
     def step(self, loss: Tensor, step: int) -> None:
         """Descend ``loss``, averaged over all ranks. The rates rise briefly, then fall in a straight line to zero."""
         loss.backward()
+        for parameter, zeros in self.pruned.items():
+            if parameter.grad is not None:  # Adam moves no value whose gradient has always been zero.
+                parameter.grad.masked_fill_(beside(parameter, zeros), 0)
         # FSDP has averaged the gradients of what it shards.
         plain = [parameter for parameter in self.parameters if not is_dtensor(parameter)] if is_distributed() else []
         for parameter in plain:

@@ -16,6 +16,7 @@ from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import Rule, matches
 from qatkit.progress import track
 from qatkit.recording.dataflow import Node
+from qatkit.torch_internals import full_precision
 from qatkit.tuning import sizes
 from qatkit.tuning.knapsack import frontier
 from qatkit.tuning.sensitivity import WORST, Probe, output_error, rule_address
@@ -65,7 +66,7 @@ def choose_bits(
     name, budget = ("error", error) if size is None else ("size", size)
     if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
         raise QuantizationError(f"choose_bits: {name} must be a positive, finite number, not {budget!r}")
-    with quietly():
+    with quietly(), full_precision():
         search = _Search(Trials(model, batches, MAX_BATCHES), allows_float=size is None)
         return search.rules(search.within_error(float(budget)) if size is None else search.within_size(float(budget)))
 

@@ -11,17 +11,20 @@ from qatkit.errors import QuantizationError
 from qatkit.progress import track
 from qatkit.quantizers.adaround import learned_rounding
 from qatkit.quantizers.gptq import compensated_rounding
+from qatkit.quantizers.rounding import Rounder
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine, engine_of
 from qatkit.sharding import is_sharded
 from qatkit.snapshots import Snapshot, copy_model, evaluating
+from qatkit.torch_internals import full_precision
 from qatkit.tuning.batches import first_batches
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.clipping import choose_clipping
-from qatkit.tuning.corrections import Rounder, correct
+from qatkit.tuning.corrections import correct
 from qatkit.tuning.equalization import equalize
 from qatkit.tuning.layers import Layer
 from qatkit.tuning.norms import reestimate
+from qatkit.tuning.pruning import Pruned, find_pruned
 from qatkit.tuning.sensitivity import undone_if_worse
 from qatkit.tuning.stages import find_layers, with_rows
 
@@ -36,7 +39,7 @@ def refine(
 ) -> None:
     """Change a prepared model's weights, in place and without training, so that quantization costs less.
 
-    A model without ranges is calibrated first. If anything fails, the model is left as it was.
+    A model without ranges is calibrated first. Pruned zeros stay. If anything fails, the model is left as it was.
 
     Args:
         batches: as for ``calibrate``. The first 64 are used.
@@ -52,7 +55,7 @@ def refine(
     if is_sharded(engine.root):
         raise QuantizationError("refine needs whole weights; call it before you shard the model")
     data = first_batches(engine, batches, MOST_BATCHES, "refine")
-    with Snapshot(engine.root), evaluating(engine.root, keep_buffers=False):
+    with Snapshot(engine.root), evaluating(engine.root, keep_buffers=False), full_precision():
         if "equalization" in chosen:
             equalize(engine, data)
         if "equalization" in chosen or not is_calibrated(engine):
@@ -63,15 +66,23 @@ def refine(
         if rounders or "bias" in chosen:
             original = engine_of(copy_model(engine.root))
             with undone_if_worse(engine, data[:_JUDGED_BATCHES], engine.root, slack=_SLACK):
-                correct_layers(engine, original, find_layers(engine, data), data, rounders, bias="bias" in chosen)
+                layers, pruned = find_layers(engine, data), find_pruned(engine)
+                correct_layers(engine, original, layers, data, rounders, pruned, bias="bias" in chosen)
         if "batch_norm" in chosen:
             reestimate(engine, data)
 
 
 def correct_layers(
-    engine: Engine, original: Engine, layers: list[Layer], data: list[Inputs], rounders: list[Rounder], *, bias: bool
+    engine: Engine,
+    original: Engine,
+    layers: list[Layer],
+    data: list[Inputs],
+    rounders: list[Rounder],
+    pruned: Pruned,
+    *,
+    bias: bool,
 ) -> None:
     """Correct ``layers`` in turn, toward the float model of ``original``. All ranks end with the first one's result."""
     for layer, rows in track(with_rows(engine, original, layers, data), "Refining", total=len(layers)):
-        correct(engine, layer, rows, rounders, bias=bias)
+        correct(engine, layer, rows, rounders, pruned, bias=bias)
     copy_from_first_rank([*engine.root.parameters(), *engine.root.buffers()])

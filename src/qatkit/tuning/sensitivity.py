@@ -37,7 +37,7 @@ def _sample(output: Tensor) -> Tensor:
     if output.numel() <= SAMPLE:
         return output.flatten().float().clone()
     places = torch.randint(output.numel(), (SAMPLE,), generator=torch.Generator().manual_seed(0), device="cpu")
-    return output.take(places.to(output.device)).float() * math.sqrt(output.numel() / SAMPLE)
+    return output.flatten()[places.to(output.device)].float() * math.sqrt(output.numel() / SAMPLE)
 
 
 def _relative_error(engine: Engine, runs: Iterable[tuple[list[Tensor], list[Tensor]]]) -> float:

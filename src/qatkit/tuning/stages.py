@@ -91,8 +91,11 @@ def with_rows(
         quantized = _sample(engine, Simulate(None, {layer.name for layer in rest}, requantizes=False), batches, stage)
         done += len(stage)
         for layer in stage:
-            ours, theirs = quantized.pop(layer.name), exact.pop(layer.name)
-            # Where quantization changes the routing, as among experts, the two runs' rows do not pair up.
-            paired = ours.keys.equal(theirs.keys)
-            if len(theirs.keys):
-                yield layer, Rows(ours.rows if paired else theirs.rows, theirs.rows)
+            rows = _paired(quantized.pop(layer.name), exact.pop(layer.name))
+            if rows.exact.shape[1]:
+                yield layer, rows
+
+
+def _paired(ours: Sample, theirs: Sample) -> Rows:
+    # Where quantization changes the routing, as among experts, the two runs' rows do not pair up.
+    return Rows(ours.rows if ours.keys.equal(theirs.keys) else theirs.rows, theirs.rows)

@@ -1,0 +1,94 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+import qatkit
+from qatkit.quantizers import adaround
+from qatkit.run.engine import engine_of
+from qatkit.tuning.pruning import find_pruned
+from qatkit.tuning.refinement import METHODS
+from tests.support import ConvNet, calibrated, images, snr
+from tests.tuning.test_refinement import correlated
+
+
+def two_of_four(layer):
+    ranks = layer.weight.abs().view(-1, 4).argsort(1).argsort(1)
+    prune.custom_from_mask(layer, "weight", (ranks >= 2).view_as(layer.weight))
+
+
+def channels(layer):
+    prune.ln_structured(layer, "weight", 0.25, 2, 0)
+    prune.custom_from_mask(layer, "bias", layer.weight_mask[:, 0])
+
+
+PATTERNS = {
+    "unstructured": lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
+    "2:4": two_of_four,
+    "channels": channels,
+    "one input": lambda layer: prune.ln_structured(layer, "weight", 1, 2, 1),
+}
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4))
+
+
+def trained(model, batches):
+    """Fine-tune, and keep the last state whatever it scores."""
+    return qatkit.finetune(model, batches, steps=6, evaluate=lambda _: 0)
+
+
+@pytest.mark.parametrize(("removed", "recipe"), [(False, "w4a8"), (True, "w4"), (True, "w4a8")])
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_pruned_zeros_outlast_refine_and_finetune(pattern, removed, recipe, monkeypatch):
+    monkeypatch.setattr(adaround, "ITERATIONS", 10)
+    model, x = mlp(), correlated()
+    layer = model[2]
+    PATTERNS[pattern](layer)
+    for name in ("weight", "bias"):
+        if removed and hasattr(layer, f"{name}_mask"):
+            prune.remove(layer, name)
+    zeros, weight = [layer.weight == 0, layer.bias == 0], layer.weight.detach().clone()
+    calibrated(model, x, recipe)
+    for call in (*(lambda m, b, one=one: qatkit.refine(m, b, methods=one) for one in METHODS), trained):
+        call(model, [x])
+        model(x)
+        assert torch.equal(layer.weight == 0, zeros[0]) and torch.equal(layer.bias == 0, zeros[1])
+    assert not torch.equal(layer.weight, weight)
+
+
+def test_rounding_still_helps_a_pruned_layer():
+    model, x = nn.Linear(32, 16), correlated()
+    two_of_four(model)
+    expected = prune.remove(model, "weight")(x)
+    before = snr(expected, calibrated(model, x, "w4")(x))
+    qatkit.refine(model, [x], methods="gptq")
+    assert snr(expected, model(x)) > before + 2
+
+
+def test_a_channel_that_its_norm_switched_off_stays_off():
+    model = ConvNet()
+    norm = model.blocks[0].bn1
+    norm.weight.data[:2], norm.bias.data[:] = 0, 0
+    trained(calibrated(model, images(), "w4a8"), [images(16)])
+    assert not norm.weight[:2].any() and not norm.bias[:2].any() and norm.bias[2:].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_what_refine_rounds_to_zero_is_not_pruned(dtype):
+    model, x = nn.Linear(32, 16).to(dtype), correlated().to(dtype)
+    qatkit.refine(calibrated(model, x, "w4"), [x])
+    (quantizer,) = qatkit.quantizers(model).values()
+    at_zero = quantizer(model.weight) == 0
+    assert at_zero.sum() > 20 and model.weight[at_zero].abs().max() < 1e-7
+    assert not find_pruned(engine_of(model))
+
+
+@pytest.mark.parametrize("initialize", [nn.init.zeros_, nn.init.eye_])
+def test_a_layer_that_starts_as_zeros_or_an_identity_learns(initialize):
+    model, x = mlp(), correlated()
+    initialize(model[2].weight)
+    nn.init.zeros_(model[2].bias)
+    qatkit.finetune(calibrated(model, x, "w4"), [x], steps=6, teacher=mlp(), evaluate=lambda _: 0)
+    assert (model[2].weight.abs() > 1e-6).float().mean() > 0.9 and model[2].bias.all()
