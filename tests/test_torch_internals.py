@@ -456,6 +456,14 @@ def test_export_takes_a_branch_on_an_assumed_size(assumed):
         torch.export.export(Lambda(forward), (torch.ones(3),))
 
 
+def test_a_trace_tells_what_it_assumed_of_a_size():
+    model = Lambda(lambda x: x + 1 if x.shape[0] % 3 == 2 and x.shape[0] // 2 < 50 else x)
+    program = torch.export.export(model, (torch.ones(5),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    size = next(iter(program.graph.nodes)).meta["val"].shape[0]
+    name, guards = str(internals.size_formula(size)), list(map(internals.size_function, internals.size_guards(size)))
+    assert [all(holds({name: n}) for holds in guards) for n in (5, 6, 98, 101)] == [True, False, True, False]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only PyTorch's Linux builds use GNU OpenMP")
 def test_pytorchs_openmp_team_runs_a_function_on_each_thread(threads):
     threads(2)

@@ -226,6 +226,27 @@ def assume(condition: Any) -> None:
     torch._check(condition)
 
 
+def size_guards(size: torch.SymInt) -> list[Any]:
+    """Return, as SymPy's relations, all that the trace which ``size`` comes from has taken for granted."""
+    sizes: Any = size.node.shape_env
+    checks = [check for checks in sizes.deferred_runtime_asserts.values() for check in checks]
+    return [sizes.replace(guard.expr) for guard in (*sizes.guards, *checks)]
+
+
+def size_formula(size: torch.SymInt) -> Any:
+    """Return a traced size as SymPy's expression."""
+    return size.node.expr
+
+
+def size_function(formula: Any) -> Callable[[dict[str, int]], Any]:
+    """Return a formula or a guard as a function of its symbols' values by name. SymPy's own is far slower."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+    from torch.utils._sympy.printers import PythonPrinter
+
+    code, names = compile(PythonPrinter().doprint(formula), "size", "eval"), dict(SYMPY_INTERP)
+    return lambda values: eval(code, names, values)
+
+
 # Threads.
 
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, numpy_helper
@@ -11,7 +12,7 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, VerificationError
-from qatkit.deploy.onnx import tensorrt_rules
+from qatkit.deploy.onnx import runtimes, tensorrt_rules, writer
 from qatkit.deploy.onnx.writer import OPENVINO, TENSORRT
 from qatkit.targets import TARGETS
 from tests.support import ConvNet, calibrated, images, run_file, runtime_ops, snr
@@ -61,6 +62,26 @@ def test_seven_bit_weights_are_stored_signed_and_run_on_integer_kernels(path, ta
     assert max(abs(numpy_helper.to_array(tensor).astype(int)).max() for tensor in weights(path)) <= 64
 
 
+def test_vnni_stores_all_eight_bits_signed_in_a_file_that_takes_the_exact_kernels_too(path):
+    model = calibrated(ConvNet(), images(16), target="onnxruntime-vnni")
+    result = qatkit.export(model, images(), path)
+    assert (result.verified, result.float_layers, len(result.integer_layers), result.float_ops) == (True, {}, 6, {})
+    assert types(path) == {TensorProto.INT8}
+    assert max(numpy_helper.to_array(tensor).max() for tensor in weights(path)) == 127
+    options, x = onnxruntime.SessionOptions(), images()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    assert snr(model.eval()(x), onnxruntime.InferenceSession(path, options).run(None, {"x": x.numpy()})[0]) > 45
+
+
+def test_vnni_verifies_on_a_cpu_that_saturates_with_shared_and_external_weights(path, monkeypatch):
+    monkeypatch.setattr(runtimes, "saturates", lambda: True)
+    monkeypatch.setattr(writer, "EXTERNAL_DATA_FROM", 1000)
+    layer, x = nn.Linear(64, 64), 1 + torch.rand(3, 64) / 10
+    layer.weight.data.uniform_(0.9, 1)
+    result = qatkit.export(calibrated(nn.Sequential(layer, layer), x, target="onnxruntime-vnni"), x, path)
+    assert result.snr > 60 and not result.float_layers
+
+
 def saturating(writer):
     return dataclasses.replace(writer, dialect=writer.dialect._replace(saturates=True))
 
@@ -72,6 +93,14 @@ def test_openvino_names_the_layers_that_it_runs_in_float(path, monkeypatch):
     monkeypatch.setitem(TARGETS, "openvino", unsigned)
     result = qatkit.export(calibrated(ConvNet(), images(), target="openvino"), images(), path)
     assert "OpenVINO has no integer kernel" in result.float_layers["blocks.0.conv1:conv#0"]
+
+
+@needs_openvino
+def test_openvino_names_the_ops_that_it_runs_in_float_between_integer_layers(path):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Softmax(1), nn.Linear(8, 8), nn.LayerNorm(8)), torch.randn(4, 8)
+    result = qatkit.export(calibrated(model, x, target="openvino"), x, path)
+    assert result.runtime.startswith("OpenVINO 20") and not result.uncompared_layers
+    assert result.float_ops and "MVN" not in result.float_ops
 
 
 @needs_openvino
@@ -110,6 +139,15 @@ def test_tensorrt_dequantizes_a_table_before_it_gathers(path):
     model = calibrated(Tied(), tokens(), blocks(64), target="tensorrt")
     assert qatkit.export(model, tokens(), path).verified
     assert types(path) == {TensorProto.INT4}
+
+
+def test_tensorrt_gets_whole_blocks(path, monkeypatch):
+    x = torch.randn(4, 100)
+    model = calibrated(nn.Linear(100, 8), x, "w4", target="tensorrt")
+    assert qatkit.export(model, x, path).verified and [list(t.dims) for t in weights(path)] == [[128, 8]]
+    monkeypatch.setattr(TENSORRT, "dialect", TENSORRT.dialect._replace(blocks="short"))
+    with pytest.raises(VerificationError, match="has a block that is not whole"):
+        qatkit.export(model, x, path, verify=False)
 
 
 def test_a_file_that_breaks_tensorrts_rules_is_not_written(path, monkeypatch):
@@ -171,6 +209,13 @@ def test_a_blocked_product_of_matrices_with_a_bias_becomes_matmulnbits(path):
     x = torch.randn(4, 64)
     qatkit.export(calibrated(nn.Sequential(nn.Linear(64, 64), nn.ReLU()), x, blocks(32)), x, path)
     assert runtime_ops(path)["MatMulNBits"] == 1
+
+
+def test_blocks_of_512_are_stored_in_halves_that_every_release_of_onnx_runtime_runs(path):
+    x = torch.randn(4, 1100)
+    assert qatkit.export(calibrated(nn.Linear(1100, 8), x, blocks(512)), x, path).snr > 35
+    nodes = runtimes.optimized_graph(path, path.parent).node
+    assert [a.i for n in nodes if n.op_type == "MatMulNBits" for a in n.attribute if a.name == "block_size"] == [256]
 
 
 def test_tied_weights_are_stored_once(path):

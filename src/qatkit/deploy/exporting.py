@@ -1,18 +1,22 @@
 """``export``: freeze the model, write the file, run it, compare, and only then put the file in place."""
 
-import dataclasses
 import os
+import warnings
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from qatkit import files
-from qatkit.deploy import verification
+from qatkit.deploy import state, verification
 from qatkit.deploy.freezing import freeze
 from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.result import ExportResult, VerificationError
+from qatkit.deploy.sizes import Axis
+from qatkit.deploy.trials import Trials
 from qatkit.deploy.writer import Writer, Written, writer_of
-from qatkit.errors import QuantizationError
+from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.run.engine import find_engine
 
 
@@ -24,14 +28,16 @@ def export(
     dynamic_shapes: Any = None,
     verify: bool = True,
 ) -> ExportResult:
-    """Write a prepared model, or one of hand-placed layers, as the file that its target runs.
+    """Write a prepared model, a part of one, or a model of hand-placed layers, as the file that its target runs.
 
-    The model is left as it was. Inputs are named after ``forward``'s arguments, and outputs keep their order.
+    The model is left as it was. Inputs are named after ``forward``'s arguments, and outputs keep their order. A buffer
+    that ``forward`` changes becomes one more of each.
 
     Args:
         example_inputs: as for ``prepare``. Real data makes the verification mean more.
         dynamic_shapes: as for ``torch.export.export``. By default batch and sequence axes are dynamic.
-        verify: run the file in its target's runtime and compare it with the model, layer by layer.
+        verify: run the file in its target's runtime and compare it with the model, layer by layer: on the example, on
+            a second input and at other sizes. An axis at whose other sizes the file would be wrong is fixed.
 
     Raises:
         VerificationError: if the file disagrees with the model. Nothing is written then.
@@ -47,50 +53,109 @@ def export(
         writer = writer_of(frozen.target)
         if verify:
             writer.require_runtime()
-        written = writer.write(frozen, scratch / path.name)
-        result = ExportResult(
-            path=path,
-            target=frozen.target.name,
-            size=sum(file.stat().st_size for file in written.files),
-            float_size=float_size(frozen.model),
-            inputs=written.inputs,
-            outputs=tuple(frozen.outputs),
-            float_layers=frozen.float_layers,
-        )
-        if written.fault is not None:
-            node, sentence = written.fault
-            raise VerificationError(
-                f"{path} was not written: {sentence}. Skip that layer in prepare, or remove its hand-placed quantizer",
-                dataclasses.replace(result, first_mismatch=node),
-            )
-        if verify:
-            result = _verified(result, frozen, writer, written)
+            if name := verification.not_finite(frozen):
+                raise VerificationError(
+                    f"{path} was not written: {name} is not finite; training has diverged, so go back to an earlier "
+                    "checkpoint"
+                )
+        if (fault := state.carry_state(frozen)) and verify:
+            raise VerificationError(f"{path} was not written: {fault}")
+        while True:
+            written = writer.write(frozen, scratch / path.name)
+            result = _described(frozen, written, path)
+            result, wrong = _verified(result, frozen, writer, written) if verify else (result, {})
+            if not wrong:
+                break
+            frozen.fixed |= wrong
+        for axis, reason in result.fixed_axes.items():
+            message = f"{axis} has a fixed size in {path}, since {reason}. Export once for each size that you need"
+            warnings.warn(message, QuantizationWarning, stacklevel=2)
         for file in written.files:
             files.publish(file, path.with_name(file.name))
     return result
 
 
-def _verified(result: ExportResult, frozen: FrozenModel, writer: Writer, written: Written) -> ExportResult:
-    verdict = verification.verify(frozen, writer.run(frozen, written, frozen.inputs))
-    kernels = writer.float_kernels(frozen, written)
-    reasons = [(frozen.uses[index].name, reason) for index, reason in (kernels or {}).items()]
-    result = dataclasses.replace(
+def _described(frozen: FrozenModel, written: Written, path: Path) -> ExportResult:
+    result = ExportResult(
+        path=path,
+        target=frozen.target.name,
+        size=sum(file.stat().st_size for file in written.files),
+        float_size=float_size(frozen.model),
+        inputs=written.inputs,
+        outputs=tuple(frozen.outputs),
+        float_layers=frozen.float_layers,
+        fixed_axes={frozen.axis_name(axis): reason for axis, reason in sorted(frozen.fixed.items())},
+        state=dict(zip(frozen.state_inputs, frozen.state_outputs, strict=True)),
+    )
+    if written.fault is not None:
+        node, sentence = written.fault
+        raise VerificationError(
+            f"{path} was not written: {sentence}. Skip that layer in prepare, or remove its hand-placed quantizer",
+            replace(result, first_mismatch=node),
+        )
+    state.check_state_fits(frozen, written.inputs)
+    return result
+
+
+def _verified(
+    result: ExportResult, frozen: FrozenModel, writer: Writer, written: Written
+) -> tuple[ExportResult, dict[Axis, str]]:
+    """Return the result with its evidence, or else the axes to fix before the file is written again."""
+    run = writer.runner(frozen, written)
+    # An axis of length 1 was traced at 2, so a branch on it shows on the example itself.
+    ones = [axis for axis in frozen.traced.formulas if frozen.traced.size(axis) == 1] if frozen.traced else []
+    grown = dict.fromkeys(ones, "at size 1, forward takes another branch")
+    try:
+        verdict = verification.verify(frozen, run(frozen.inputs))
+    except QuantizationError:
+        if not grown:
+            raise
+        return result, grown
+    if verdict.fault and grown:
+        return result, grown
+    trials = Trials(frozen, run)
+    fault, when = (verdict.fault, "") if verdict.fault else (trials.second_input(), " on a second input")
+    if not fault and (wrong := trials.wrong_axes()):
+        return result, wrong
+
+    shown = verdict.compared | {index for index, use in written.shown_by.items() if use in verdict.compared}
+    layers = {layer.name: None for layer in frozen.layers.values()}
+    missed = {layer.name: None for index, layer in frozen.layers.items() if index not in shown}
+    example = [tuple(x.shape) for x in frozen.inputs.values()]
+    result = replace(
         result,
-        float_layers=result.float_layers | {name: reason for name, reason in reasons if reason},
-        integer_layers=None if kernels is None else tuple({name: None for name, reason in reasons if not reason}),
-        verified=verdict.mismatch is None,
+        verified=fault is None,
         snr=verdict.snr,
         agreement=verdict.agreement,
-        first_mismatch=verdict.mismatch,
+        first_mismatch=fault and fault.where,
         stand_in=writer.stand_in,
+        runtime=writer.runtime_name(),
+        compared_layers=tuple(name for name in layers if name not in missed),
+        uncompared_layers=tuple(missed | dict.fromkeys(frozen.float_layers)),
+        compared_shapes=tuple(dict(zip(frozen.inputs, shapes, strict=True)) for shapes in (example, *trials.shapes)),
+        untried=tuple(trials.untried),
     )
-    if not result.verified:
+    del run, trials  # They hold the runtime's sessions.
+    result = _with_kernels(result, frozen, writer, written)
+    if fault:
         raise VerificationError(
-            f"the exported file disagrees with the model, so {result.path} was not written: {verdict.mismatch} "
-            f"{verdict.detail}. Skip that layer in prepare, or pass verify=False to inspect the file",
+            f"the exported file disagrees with the model{when}, so {result.path} was not written: {fault.where} "
+            f"{fault.detail}. Skip that layer in prepare, or pass verify=False to inspect the file",
             result,
         )
-    return result
+    return result, {}
+
+
+def _with_kernels(result: ExportResult, frozen: FrozenModel, writer: Writer, written: Written) -> ExportResult:
+    if (kernels := writer.float_kernels(frozen, written)) is None:
+        return result
+    reasons = [(frozen.uses[index].name, reason) for index, reason in kernels.items()]
+    return replace(
+        result,
+        float_layers=result.float_layers | {name: reason for name, reason in reasons if reason},
+        integer_layers=tuple({name: None for name, reason in reasons if not reason}),
+        float_ops=writer.float_ops(written),
+    )
 
 
 def float_size(model: nn.Module) -> int:

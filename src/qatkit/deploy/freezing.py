@@ -1,6 +1,7 @@
 """Freezing a model: one eager run of its example, which writes down every scale and every integer weight."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qatkit import kernels
-from qatkit.deploy import hand_placed, signature
+from qatkit.deploy import hand_placed, signature, source, state
 from qatkit.deploy.frozen import FrozenActivation, FrozenModel
+from qatkit.errors import QuantizationError
 from qatkit.kernels import Grid
 from qatkit.passes.freezing import FrozenLayer, freeze_layer
 from qatkit.plan import DISABLED, UNREACHED, Plan, Site
@@ -19,12 +21,11 @@ from qatkit.recording.calls import READS_FIRST, READS_VALUES, ROLES, WEIGHTED, C
 from qatkit.recording.frames import unwrap, wrap
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.attachment import PlannedForward
-from qatkit.run.engine import Engine, check_module, find_engine
+from qatkit.run.engine import Engine, check_module
 from qatkit.run.observing import Observe
 from qatkit.run.runner import OnGrid, Runner
 from qatkit.run.simulation import SIMULATE
-from qatkit.sharding import is_sharded
-from qatkit.snapshots import copy_model, evaluating
+from qatkit.snapshots import evaluating
 from qatkit.targets import target_named
 from qatkit.torch_internals import is_compiled
 
@@ -42,26 +43,25 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def deployable(model: nn.Module, *, copy: bool = False) -> nn.Module:
     """Return the model without its wrappers and sharding, in float32 on the CPU, copied if need be."""
     model = unwrapped(model)
-    tensors = (*model.parameters(), *model.buffers())
-    suits = all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors)
-    return model if suits and not copy and not is_sharded(model) else copy_model(model).to("cpu", torch.float32)
+    return model if source.suits(model) and not copy else source.float_copy(model)[0]
 
 
 @contextlib.contextmanager
 def freeze(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) -> Iterator[FrozenModel]:
     """Yield the frozen form of a prepared model, or of one with hand-placed layers. Afterwards it is as it was."""
-    model = deployable(model)
-    example = as_inputs(example_inputs).map(
-        lambda t: t.detach().to("cpu", torch.float32 if t.is_floating_point() else None)
-    )
+    model, example = unwrapped(model), as_inputs(example_inputs)
+    model, trained = (model, {}) if source.suits(model) else source.float_copy(model, example)
+    example = example.map(lambda t: t.detach().to("cpu", torch.float32 if t.is_floating_point() else None))
     with contextlib.ExitStack() as stack:
-        if (engine := find_engine(model)) is None:
+        if (engine := source.engine_for(model)) is None:
             engine = Engine(model, Plan())
             stack.callback(unwrap, model, engine)
             wrap(model, engine, PlannedForward)
         stack.enter_context(evaluating(model))
+        stack.enter_context(state.kept(model))
         target = target_named(engine.plan.target)
         frozen = FrozenModel(model=model, engine=engine, target=target, example=example, dynamic_shapes=dynamic_shapes)
+        frozen.trained, frozen.buffers = trained, {name: t.clone() for name, t in state.buffers(model).items()}
         _Freezer(frozen).fill()
         yield frozen
 
@@ -83,6 +83,7 @@ class _Freezer:
         self.needed: set[int] = set()
         self.parameters = {id(parameter) for parameter in frozen.model.parameters()}
         self.path, self.hand_placed, self.folds = "", 0, False
+        self.as_trained = frozen.as_trained()
         for tensor in (*frozen.model.parameters(), *frozen.model.buffers()):
             self.sources[tensor] = frozenset({id(tensor)})
 
@@ -93,12 +94,17 @@ class _Freezer:
             self.note((args, kwargs), _INPUT)
             return frozen.model(*args, **kwargs)
 
-        frozen.float_layers = dict(self.engine.plan.floats)
+        frozen.float_layers = {name: why for name, why in self.engine.plan.floats.items() if self.holds(name)}
         with self.engine.running(Observe(SIMULATE, self.activation, self.site, self.unplanned, self.op)):
             result = frozen.example.run(forward)
         frozen.replaced -= self.needed | self.sources_of(result)
         frozen.inputs = dict(signature.named_inputs(frozen.model, frozen.example))
-        frozen.outputs = dict(signature.named_outputs(result, list(frozen.inputs)))
+        frozen.outputs = {name: y.clone() for name, y in signature.named_outputs(result, list(frozen.inputs))}
+
+    def holds(self, *names: str) -> bool:
+        """Whether these sites or modules lie in the part of the prepared model that is being frozen."""
+        paths = (name.partition(":")[0].partition("@")[0] for name in names)
+        return source.is_part(self.frozen.model, self.engine, *paths)
 
     def sources_of(self, value: Any) -> frozenset[int]:
         return frozenset().union(*(self.sources.get(tensor, ()) for tensor in tensors_in(value)))
@@ -112,6 +118,8 @@ class _Freezer:
         if call.func is kernels.fake_quantize:
             self.placed_by_hand(*call.args[:2])
         operands = call.operands()[: 1 if call.kind in READS_FIRST else None]
+        for stored in {*map(id, operands), *self.sources_of(operands)}:
+            self.frozen.readers.setdefault(stored, set()).add(call.kind)
         outer, self.taken = self.taken, []
         result = run.dispatch(call)
         taken, self.taken = self.taken, outer
@@ -138,6 +146,7 @@ class _Freezer:
             self.frozen.uses.append(FrozenActivation(quantizer.name, grid, clip, constant is not None, per_token))
 
     def site(self, site: Site, call: Call, input_grid: Grid | None) -> None:
+        self.as_trained(site, call)
         if site.folded and call.operands()[0] in self.normalized:
             self.taken += call.operands()[1:]
         for name, weight in zip(site.weights, call.weights(), strict=False):
@@ -146,6 +155,13 @@ class _Freezer:
                 if quantizer is not None and not quantizer.enabled and site.kind in ROLES:
                     self.frozen.float_layers[site.name] = DISABLED
                 continue
+            if site.fold is not None and not self.holds(site.name, site.fold.module):
+                if not quantizer.commutes_with_fold:
+                    raise QuantizationError(
+                        f"the weight of {site.name} is quantized with its batch norm {site.fold.module} folded in; "
+                        "export a module that holds both"
+                    )
+                site = dataclasses.replace(site, fold=None)
             bias = call.get(ROLES[site.kind].bias) if site.kind in ROLES else None
             layer = freeze_layer(quantizer, self.engine.root, site, weight, bias, input_grid)
             self.folds = site.fold is not None

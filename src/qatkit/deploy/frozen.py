@@ -1,17 +1,32 @@
 """The frozen model: every number that a file needs, in no runtime's terms. A writer reads this and nothing else."""
 
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from qatkit.errors import QuantizationError
+from qatkit.deploy import signature
+from qatkit.deploy.sizes import Axis, Shapes, Traced
+from qatkit.errors import QuantizationError, explained
 from qatkit.kernels import Grid
 from qatkit.passes.freezing import FrozenLayer
+from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Clip
+from qatkit.recording.calls import Call, tensors_in
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.targets.target import Target
+
+Trained = dict[tuple[str, str], list[Tensor]]
+"""By site and quantizer, each weight that a model in 16 bits has computed."""
+
+
+class OtherPathError(QuantizationError):
+    """The model did not take the path that it took when it was frozen."""
 
 
 class FrozenActivation(NamedTuple):
@@ -39,12 +54,17 @@ class FrozenModel:
 
     Attributes:
         dynamic_shapes: as given to ``export``.
-        inputs: the example's tensors by name.
-        outputs: what the model returned for them, by name.
+        inputs: the example's tensors by name, and then the state.
+        outputs: what the model returned for them, by name, and then the next state.
         uses: the activations and the layers, in the order in which they ran. Writers know them by their index.
         float_layers: the weighted ops that ran in float, with the reason.
         sources: for each layer, the ids of the parameters and buffers that its weight is computed from.
         replaced: the ids of those whose float values nothing needs any more.
+        readers: by a tensor's id, the kinds of the ops that took it.
+        buffers: the model's, as they were before the example.
+        state_inputs: by the name of an input, the buffer that forward changes. ``state_outputs`` is alike.
+        fixed: the axes that must not be dynamic, with the reason.
+        traced: the last trace that a writer has made.
     """
 
     model: nn.Module
@@ -58,6 +78,13 @@ class FrozenModel:
     float_layers: dict[str, str] = field(default_factory=dict)
     sources: dict[int, frozenset[int]] = field(default_factory=dict)
     replaced: frozenset[int] = frozenset()
+    readers: dict[int, set[str]] = field(default_factory=dict)
+    trained: Trained = field(default_factory=dict)
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    state_inputs: dict[str, str] = field(default_factory=dict)
+    state_outputs: dict[str, str] = field(default_factory=dict)
+    fixed: dict[Axis, str] = field(default_factory=dict)
+    traced: Traced | None = None
 
     @property
     def activations(self) -> dict[int, FrozenActivation]:
@@ -66,6 +93,54 @@ class FrozenModel:
     @property
     def layers(self) -> dict[int, FrozenLayer]:
         return {index: use for index, use in enumerate(self.uses) if isinstance(use, FrozenLayer)}
+
+    def call(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Return the outputs for these inputs, which a model that overwrites its arguments does not get to change."""
+        supply = (tensor.clone() for tensor in tensors)
+        example = self.example.map(lambda _: next(supply))
+        if not self.state_inputs:
+            return list(tensors_in(example.call(self.model)))
+        state = dict(zip(self.state_inputs.values(), supply, strict=True))
+        result = torch.func.functional_call(self.model, state, example.args, example.kwargs)
+        return [*tensors_in(result), *(tensor.clone() for tensor in state.values())]
+
+    def run(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        with explained("the model rejected its inputs"):
+            outputs = [tensor.clone() for tensor in self.call(inputs.values())]  # One may be a buffer.
+        if len(outputs) != len(self.outputs):
+            raise _other_path(f"{len(outputs)} outputs", str(len(self.outputs)))
+        return dict(zip(self.outputs, outputs, strict=True))
+
+    def dynamic_axes(self) -> list[signature.Axes]:
+        """Return those of each input, in torch.export's form."""
+        axes = signature.dynamic_axes(self.model, self.example, self.dynamic_shapes)
+        axes += [signature.default_axes(self.inputs[name]) for name in self.state_inputs]
+        return [{axis: dim for axis, dim in own.items() if (i, axis) not in self.fixed} for i, own in enumerate(axes)]
+
+    def allows(self, shapes: Shapes) -> bool:
+        """Whether these lie within the bounds that ``dynamic_shapes`` has set."""
+        dims = [
+            (shape[axis], dim)
+            for shape, own in zip(shapes, self.dynamic_axes(), strict=True)
+            for axis, dim in own.items()
+        ]
+        return all((getattr(dim, "min", 0) or 1) <= n <= (getattr(dim, "max", 0) or n) for n, dim in dims)
+
+    def axis_name(self, axis: Axis) -> str:
+        return f"axis {axis[1]} of {list(self.inputs)[axis[0]]}"
+
+    def as_trained(self) -> Callable[[Site, Call], None]:
+        """Return the function that gives each call of one run the weights that the model computed in its own type."""
+        turns: dict[Any, Any] = defaultdict(itertools.count)
+
+        def overwrite(site: Site, call: Call) -> None:
+            for name, weight in zip(site.weights, call.weights(), strict=False):
+                if found := self.trained.get((site.name, name or "")):
+                    trained = found[next(turns[site.name, name]) % len(found)].float()
+                    if trained.shape == weight.shape and not trained.equal(weight):
+                        weight.data = trained
+
+        return overwrite
 
 
 class Cursor:
@@ -87,8 +162,8 @@ class Cursor:
             raise _other_path("the end", self.uses[self.index + 1].name)
 
 
-def _other_path(found: str, expected: str) -> QuantizationError:
-    return QuantizationError(
+def _other_path(found: str, expected: str) -> OtherPathError:
+    return OtherPathError(
         f"the model takes different paths on the same input: it reached {found} in place of {expected}; make its "
         "forward deterministic in eval mode"
     )

@@ -1,7 +1,8 @@
 """What ``export`` returns, and what it raises when the file is not the model."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from qatkit.errors import QuantizationError
@@ -30,6 +31,14 @@ class ExportResult:
         agreement: the share of the example's predictions (the first output's argmax) on which the two agree.
         first_mismatch: the first layer whose result, from the same input, is not the model's within one step.
         stand_in: the runtime that ran the file in place of the target's own, if one did.
+        runtime: the name and version of the runtime that ran the file.
+        compared_layers: the weighted ops whose own results were compared, each from the same input.
+        uncompared_layers: the others, which count only through what comes after them.
+        compared_shapes: for each run that was compared, the shapes of its inputs. The example's are first.
+        untried: the runs that could not be made, since the model took no input that was derived for them.
+        fixed_axes: the axes that are not dynamic since the file would be wrong at another size, with the evidence.
+        state: for each input that is a buffer which forward changes, the output that holds its next value.
+        float_ops: how many of each op the runtime computes in float between integer layers.
     """
 
     path: Path
@@ -45,6 +54,14 @@ class ExportResult:
     agreement: float | None = None
     first_mismatch: str | None = None
     stand_in: str | None = None
+    runtime: str | None = None
+    compared_layers: tuple[str, ...] = ()
+    uncompared_layers: tuple[str, ...] = ()
+    compared_shapes: tuple[dict[str, tuple[int, ...]], ...] = ()
+    untried: tuple[str, ...] = ()
+    fixed_axes: dict[str, str] = field(default_factory=dict)
+    state: dict[str, str] = field(default_factory=dict)
+    float_ops: dict[str, int] | None = None
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{name} [{', '.join(map(str, shape))}]" for name, shape in self.inputs.items())
@@ -54,21 +71,41 @@ class ExportResult:
             f"  size      {format_bytes(self.size)}, {ratio:.2f} of float ({format_bytes(self.float_size)})",
             f"  inputs    {inputs}",
             f"  outputs   {', '.join(self.outputs)}",
+            *(f"  state     {name}: pass {output} to the next call" for name, output in self.state.items()),
+            *(f"  fixed     {axis}: {reason}" for axis, reason in self.fixed_axes.items()),
             f"  verified  {self._verdict()}",
+            *(f"            {line}" for line in self._evidence()),
         ]
         if self.target != "onnxruntime":
             stand_in = f" (not run; {self.stand_in} stood in for it)" if self.stand_in else ""
             lines.insert(1, f"  target    {self.target}{stand_in}")
         if self.integer_layers is not None:
             lines.append(f"  layers    {len(self.integer_layers)} integer, {len(self.float_layers)} float")
+        if self.float_ops:
+            ops = ", ".join(f"{count} {op}" for op, count in self.float_ops.items())
+            lines.append(f"  between   in float between integer layers: {ops}")
         return "\n".join(lines + [f"  float     {name}: {reason}" for name, reason in self.float_layers.items()])
 
     def _verdict(self) -> str:
         if self.snr is None:
             return "no: the file was not run"
-        layers = "yes: every layer is within one step" if self.verified else f"NO: {self.first_mismatch} differs"
+        count, missed = len(self.compared_layers), len(self.uncompared_layers)
+        which = "every layer matches" if count and not missed else f"{count} of {count + missed} layers compared"
+        layers = f"yes: {which}" if self.verified else f"NO: {self.first_mismatch} differs"
         outputs = "identical" if math.isinf(self.snr) and self.snr > 0 else f"at {self.snr:.1f} dB"
         return f"{layers}; outputs {outputs}" + ("" if self.agreement is None else f", {self.agreement:.1%} agree")
+
+    def _evidence(self) -> list[str]:
+        runs = Counter(" ".join(dict.fromkeys(str(list(s)) for s in run.values())) for run in self.compared_shapes)
+        shapes = ", ".join(f"{shape} ({count} inputs)" if count > 1 else shape for shape, count in runs.items())
+        missed = self.uncompared_layers
+        more = f" and {len(missed) - 3} more" if len(missed) > 3 else ""
+        lines = [
+            shapes and f"run in {self.runtime or self.target} at {shapes}",
+            missed and f"not compared, except through later results: {', '.join(missed[:3])}{more}",
+            self.untried and f"not tried: {'; '.join(self.untried)}",
+        ]
+        return [line for line in lines if line]
 
 
 class VerificationError(QuantizationError):

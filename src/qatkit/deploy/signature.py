@@ -58,13 +58,7 @@ def named_outputs(result: Any, inputs: list[str]) -> Iterator[tuple[str, Tensor]
     return zip(distinct([name for name, _ in found], inputs), (tensor for _, tensor in found), strict=True)
 
 
-def with_tensors(example: Inputs, tensors: Any) -> Inputs:
-    """Return ``example`` with its tensors replaced, in order."""
-    supply = iter(tensors)
-    return example.map(lambda _: next(supply))
-
-
-def _default_axes(tensor: Tensor) -> Axes:
+def default_axes(tensor: Tensor) -> Axes:
     """Offer the axes that can be a batch or a sequence. Tracing fixes those that the model's weights decide."""
     count = 1 if tensor.dim() > 3 and tensor.is_floating_point() else tensor.dim()
     return dict.fromkeys(range(count), torch.export.Dim.AUTO)
@@ -73,7 +67,7 @@ def _default_axes(tensor: Tensor) -> Axes:
 def dynamic_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> list[Axes]:
     """Return the dynamic axes of each input tensor, from a specification in torch.export's form if there is one."""
     if dynamic_shapes is None:
-        return [_default_axes(tensor) for tensor in example.tensors()]
+        return [default_axes(tensor) for tensor in example.tensors()]
     arguments = _arguments(model, example)
     if isinstance(dynamic_shapes, tuple | list) and len(dynamic_shapes) <= len(arguments):
         dynamic_shapes = dict(zip(arguments, dynamic_shapes, strict=False))
@@ -103,12 +97,12 @@ def dynamic_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> list
         raise QuantizationError(f"dynamic_shapes does not have the structure of example_inputs ({error})") from error
 
 
-def roomier(example: Inputs, axes: list[Axes]) -> Iterator[Inputs]:
-    """Yield copies of ``example`` with dynamic axes of length 1 doubled, since tracing takes a 1 for a constant.
+def roomier(tensors: list[Tensor], axes: list[Axes]) -> Iterator[list[Tensor]]:
+    """Yield copies of ``tensors`` with dynamic axes of length 1 doubled, since tracing takes a 1 for a constant.
 
     Not every 1 is a batch or a sequence, so the copies grow fewer and fewer axes.
     """
-    tensors, tried = example.tensors(), [[tensor.shape for tensor in example.tensors()]]
+    tried = [[tensor.shape for tensor in tensors]]
     for allowed in ((0, 1, 2), (0, 1), (0,), (1,)):
         grown = [
             tensor.repeat(
@@ -121,4 +115,4 @@ def roomier(example: Inputs, axes: list[Axes]) -> Iterator[Inputs]:
         ]
         if [tensor.shape for tensor in grown] not in tried:
             tried.append([tensor.shape for tensor in grown])
-            yield with_tensors(example, grown)
+            yield grown

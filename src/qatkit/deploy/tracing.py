@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from qatkit import kernels
 from qatkit.deploy import signature
-from qatkit.deploy.frozen import Cursor, FrozenModel
-from qatkit.errors import QuantizationError, first_line
+from qatkit.deploy.frozen import Cursor, FrozenModel, OtherPathError
+from qatkit.deploy.sizes import Traced
+from qatkit.deploy.writer import writer_of
+from qatkit.errors import QuantizationError, explained, first_line
 from qatkit.kernels import Grid, reference
 from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Clip, Quantizer
-from qatkit.recording.calls import ROLES, Call, tensors_in
-from qatkit.recording.inputs import Inputs
+from qatkit.recording.calls import ROLES, Call
 from qatkit.run.runner import Grids, Handler, OnGrid, Runner, Write, clamp
 from qatkit.run.simulation import in_float, replace_weights
 
@@ -52,6 +53,7 @@ class _Trace(Handler):
 
     def __init__(self, frozen: FrozenModel, lowering: Lowering) -> None:
         self.lowering, self.cursor = lowering, Cursor(frozen)
+        self.probe = writer_of(frozen.target).probe
 
     def op(self, run: Runner, call: Call) -> Any:
         if call.func is kernels.min_max:
@@ -79,12 +81,19 @@ class _Trace(Handler):
         if not any(site.weights):
             return call.run()
         if site.kind not in ROLES:
+            index = self.cursor.index + 1
             replace_weights(run, site, call, lambda *_: self.lowering.weight(self.cursor.next(site.name)))
-            return call.run()
+            result = call.run()
+            if index > self.cursor.index:
+                return result
+            return (
+                (self.probe(index, result[0]), *result[1:]) if isinstance(result, tuple) else self.probe(index, result)
+            )
         if not run.engine.quantizers[site.weight].rounds:
             return in_float(run, site, call)
         input = None if next(iter(grids.values()), None) is None else self.cursor.index
-        result = self.lowering.layer(self.cursor.next(site.name), call, input)
+        index = self.cursor.next(site.name)
+        result = self.probe(index, self.lowering.layer(index, call, input))
         if site.fold is not None:
             run.folded[id(result)] = result
         return result
@@ -104,14 +113,12 @@ def _min_max(x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
 class _Flat(nn.Module):
     """The model as a function from tensors to tensors."""
 
-    def __init__(self, model: nn.Module, example: Inputs) -> None:
+    def __init__(self, frozen: FrozenModel) -> None:
         super().__init__()
-        self.model = model
-        self.rebuild = lambda tensors: signature.with_tensors(example, tensors)
+        self.model, self.call = frozen.model, frozen.call
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        # The copies keep a model that overwrites its arguments from making them outputs.
-        return tuple(tensors_in(self.rebuild([tensor.clone() for tensor in tensors]).call(self.model)))
+        return tuple(self.call(tensors))
 
 
 @contextlib.contextmanager
@@ -128,40 +135,32 @@ def quietly() -> Iterator[None]:
 
 def trace(frozen: FrozenModel, lowering: Lowering) -> torch.export.ExportedProgram:
     """Return the program from the frozen model's input tensors to its outputs, with its dynamic axes."""
-    axes = signature.dynamic_axes(frozen.model, frozen.example, frozen.dynamic_shapes)
-    for grown in signature.roomier(frozen.example, axes):
+    axes, inputs = frozen.dynamic_axes(), list(frozen.inputs.values())
+
+    def again(tensors: list[Tensor]) -> Traced:
+        return Traced(_trace(frozen, lowering, tensors, axes), tensors, again)
+
+    for grown in signature.roomier(inputs, axes):
         with contextlib.suppress(QuantizationError):
-            if _accepts(program := _trace(frozen, lowering, grown, axes), frozen.example):
+            frozen.traced = Traced(program := _trace(frozen, lowering, grown, axes), inputs, again)
+            if frozen.traced.fits:
                 return program
-    return _trace(frozen, lowering, frozen.example, axes)
-
-
-def _trace(frozen: FrozenModel, lowering: Lowering, example: Inputs, axes: list[signature.Axes]) -> Any:
-    handler = _Trace(frozen, lowering)
-    try:
-        with quietly(), frozen.engine.running(handler):
-            # Strict mode drops sites without a word.
-            flat, tensors = _Flat(frozen.model, example).eval(), tuple(example.copied().tensors())
-            program = torch.export.export(flat, tensors, dynamic_shapes=(tuple(axes),), strict=False)
-    except QuantizationError:
-        raise
-    except Exception as error:
-        if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
-            raise QuantizationError(
-                "the model branches on the values of a tensor, and the file would hold only the example's branch; "
-                f"compute both and use torch.where, or export each branch by itself ({first_line(error)})"
-            ) from error
-        raise QuantizationError(f"torch.export could not trace the model ({first_line(error)})") from error
-    handler.cursor.finish()
+    frozen.traced = Traced(program := _trace(frozen, lowering, [x.clone() for x in inputs], axes), inputs, again)
     return program
 
 
-def _accepts(program: Any, example: Inputs) -> bool:
-    """Whether a program that was traced on other sizes takes the example's."""
-    names = program.graph_signature.user_inputs
-    traced = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder" and node.name in names]
-    return all(
-        str(symbol) == str(size) or not str(symbol).isdigit()
-        for fake, real in zip(traced, example.tensors(), strict=True)
-        for symbol, size in zip(fake.shape, real.shape, strict=True)
-    )
+def _trace(frozen: FrozenModel, lowering: Lowering, tensors: list[Tensor], axes: list[signature.Axes]) -> Any:
+    handler, distinct = _Trace(frozen, lowering), tuple(tensor.detach() for tensor in tensors)
+    with explained("torch.export could not trace the model"), quietly(), frozen.engine.running(handler):
+        try:
+            # Strict mode drops sites without a word.
+            program = torch.export.export(_Flat(frozen).eval(), distinct, dynamic_shapes=(tuple(axes),), strict=False)
+        except Exception as error:
+            if "DataDependent" not in type(error).__name__ and "data-dependent" not in str(error):
+                raise
+            raise OtherPathError(
+                "the model branches on the values of a tensor, and the file would hold only the example's branch; "
+                f"compute both and use torch.where, or export each branch by itself ({first_line(error)})"
+            ) from error
+    handler.cursor.finish()
+    return program

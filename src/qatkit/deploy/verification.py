@@ -1,8 +1,8 @@
 """Prove that a file computes what the model does.
 
 One code that lands on the other side of a tie changes everything after it, so comparing outputs alone can't tell
-rounding from a fault. The model is therefore run with each activation replaced by the runtime's own: every layer then
-has the same input on both sides, and must agree within one step.
+rounding from a fault. The model is therefore run with each activation, and each layer's result in float, replaced by
+the runtime's own: every layer then has the same input on both sides, and must agree within one step, or within 40 dB.
 """
 
 import math
@@ -12,26 +12,34 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
+from qatkit.deploy import state
 from qatkit.deploy.frozen import Cursor, FrozenModel
 from qatkit.deploy.writer import Outputs
 from qatkit.formats.types import NUMBER_TYPES, SMALLEST_SCALE
 from qatkit.kernels import Grid
 from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Clip, Quantizer
-from qatkit.recording.calls import Call, tensors_in
-from qatkit.run.observing import Observe
-from qatkit.run.runner import OnGrid, Runner
-from qatkit.run.simulation import SIMULATE
+from qatkit.recording.calls import WEIGHTED, Call, tensors_in
+from qatkit.run.runner import Grids, OnGrid, Runner, Write
+from qatkit.run.simulation import Simulate
 
 _LEAST_SNR = 40.0  # For outputs from equal codes. Float rounding stays above 80 dB; one 8-bit step is near 35.
 _MOST_FLIPPED = 0.25  # Rounding flips a few codes in a thousand. Many more, all by one step, is a wrong offset.
+_LIMITS = frozenset({"clamp", "clamp_max", "minimum", "min", "where"})
+
+
+class Fault(NamedTuple):
+    where: str
+    detail: str
 
 
 class Verdict(NamedTuple):
+    """``compared`` holds the indices of the uses that the runtime showed."""
+
     snr: float
     agreement: float | None
-    mismatch: str | None
-    detail: str = ""
+    fault: Fault | None
+    compared: set[int]
 
 
 def snr(expected: list[Tensor], found: list[Tensor]) -> float:
@@ -50,12 +58,36 @@ def snr(expected: list[Tensor], found: list[Tensor]) -> float:
     return worst
 
 
-class _Comparison:
-    """Follows a run of the model. ``theirs`` holds, by use, the runtime's values."""
+def not_finite(frozen: FrozenModel) -> str | None:
+    """Name a stored tensor that is not finite. A mask may hold -inf, and a limit +inf."""
+    for name, parameter in frozen.model.named_parameters():
+        is_mask = "mask" in name and not parameter.requires_grad
+        if not (parameter.isfinite() | (is_mask & parameter.isneginf())).all():
+            return name
+    for name, tensor in (state.buffers(frozen.model) | state.attributes(frozen.model)).items():
+        if (kinds := frozen.readers.get(id(tensor))) and isinstance(tensor, Tensor) and tensor.is_floating_point():
+            may_mask = not any(kind in {*WEIGHTED, "mul", "div"} or kind.endswith("norm") for kind in kinds)
+            allowed = (may_mask & tensor.isneginf()) | (bool(kinds & _LIMITS) & tensor.isposinf())
+            if not (tensor.isfinite() | allowed).all():
+                return name
+    grids = ((use.name, use.grid.scale) for use in frozen.activations.values() if use.constant)
+    scales = (*grids, *((layer.weight.name, layer.weight.scale) for layer in frozen.layers.values()))
+    return next((f"the scale of {name}" for name, scale in scales if not scale.isfinite().all()), None)
+
+
+class _Comparison(Simulate):
+    """Follows a run of the model. ``theirs`` holds, by use, the runtime's values.
+
+    Attributes:
+        unfolded: by id, each result whose batch norm the file has folded and is yet to run, with the layer's index.
+    """
 
     def __init__(self, frozen: FrozenModel, theirs: dict[int, Tensor]) -> None:
-        self.cursor, self.theirs, self.quantizers = Cursor(frozen), theirs, frozen.engine.quantizers
-        self.faults: list[tuple[str, str]] = []
+        super().__init__()
+        self.cursor, self.theirs, self.layers = Cursor(frozen), theirs, frozen.layers
+        self.as_trained, self.unfolded = frozen.as_trained(), dict[int, tuple[Tensor, int]]()
+        self.faults: list[Fault] = []
+        self.compared: set[int] = set()
 
     def op(self, run: Runner, call: Call) -> Any:
         result = run.dispatch(call)
@@ -63,55 +95,89 @@ class _Comparison:
             self.compare(self.cursor.next(None), result, call.args[1])
         return result
 
-    def site(self, site: Site, call: Call, input_grid: Grid | None) -> None:
-        for name in site.weights:
-            if name and self.quantizers[name].rounds:
-                self.cursor.next(site.name)
+    def unplanned(self, run: Runner, name: str) -> None:
+        pass
 
-    def activation(self, quantizer: Quantizer, result: OnGrid, clip: Clip) -> None:
+    def compute(self, run: Runner, site: Site, call: Call, grids: Grids) -> Any:
+        self.as_trained(site, call)
+        uses = [self.cursor.next(site.name) for name in site.weights if name and run.engine.quantizers[name].rounds]
+        waiting = self.unfolded.pop(id(call.operands()[0]), None) if site.folded else None
+        result = super().compute(run, site, call, grids)
+        if uses and self.layers[uses[0]].site.fold is not None:
+            self.unfolded[id(result)] = result, uses[0]
+        elif uses:
+            self.compare(uses[0], next(tensors_in(result)))
+            self.compared.update(uses if uses[0] in self.compared else ())
+        elif waiting is not None:
+            self.compare(waiting[1], result)
+        return result
+
+    def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
+        result = super().activation(run, quantizer, x, clip, write)
         if result.grid is not None:
             grid = result.grid.map(lambda scales: quantizer.groups.expand(scales, result.values.shape))
             self.compare(self.cursor.next(quantizer.name), result.values, grid)
+        return result
 
-    def compare(self, index: int, values: Tensor, grid: Grid) -> None:
-        """Note a fault if the runtime's values are not ours within a step, then take them for ours."""
+    def compare(self, index: int, values: Tensor, grid: Grid | None = None) -> None:
+        """Note a fault if the runtime's values are not ours, then take them for ours."""
         name, theirs = self.cursor.uses[index].name, self.theirs.get(index)
         if theirs is None or not values.numel():
             return
+        self.compared.add(index)
+        if fault := _difference(values, theirs) if grid is None or theirs.shape != values.shape else None:
+            self.faults.append(Fault(name, fault))
         if theirs.shape != values.shape:
-            self.faults.append((name, f"has shape {list(theirs.shape)} in the file, not {list(values.shape)}"))
             return
-        step = grid.output_step.abs().clamp_min(SMALLEST_SCALE)
-        place = next(number.place for number in NUMBER_TYPES.values() if number.levels == grid.levels)
-        steps = torch.round(place(values / step) - place(theirs / step)).abs().nan_to_num(math.inf)
-        flipped, total = int(steps.count_nonzero()), steps.numel()
-        if steps.max() > 1 or flipped > max(_MOST_FLIPPED * total, 16):
-            self.faults.append((name, f"differs in {flipped} of {total} codes, by up to {steps.max():.0f} steps"))
+        if grid is not None:
+            step = grid.output_step.abs().clamp_min(SMALLEST_SCALE)
+            place = next(number.place for number in NUMBER_TYPES.values() if number.levels == grid.levels)
+            steps = torch.round(place(values / step) - place(theirs / step)).abs().nan_to_num(math.inf)
+            flipped, total = int(steps.count_nonzero()), steps.numel()
+            if steps.max() > 1 or flipped > max(_MOST_FLIPPED * total, 16):
+                detail = f"differs in {flipped} of {total} codes, by up to {steps.max():.0f} steps"
+                self.faults.append(Fault(name, detail))
         # Through .data, so that the ops that share this tensor still find it quantized.
         values.data.copy_(theirs)
 
 
+def _difference(ours: Tensor, theirs: Tensor) -> str | None:
+    if theirs.shape != ours.shape:
+        return f"has shape {list(theirs.shape)} in the file, not {list(ours.shape)}"
+    ratio = snr([ours], [theirs])
+    return f"is only {ratio:.1f} dB from the model's, given the same input" if ratio < _LEAST_SNR else None
+
+
+def compare(frozen: FrozenModel, inputs: dict[str, Tensor], found: Outputs | None) -> _Comparison:
+    """Compare, layer by layer, what a runtime made of ``inputs``. Without that, only see that the model takes them."""
+    comparison = _Comparison(frozen, {} if found is None else found.activations)
+    with frozen.engine.running(comparison):
+        forced = frozen.run(inputs)
+    comparison.cursor.finish()
+    if found is not None:
+        for name, ours in forced.items():
+            if fault := _difference(ours, found.probed[name]):
+                comparison.faults.append(Fault(name, fault))
+            elif (shipped := found.shipped[name]).shape != ours.shape or shipped.isnan().any() > ours.isnan().any():
+                comparison.faults.append(Fault(name, "has NaN or another shape once the runtime optimizes the file"))
+    return comparison
+
+
 def verify(frozen: FrozenModel, found: Outputs) -> Verdict:
-    """Compare what a runtime made of the example with what the model makes of it."""
-    expected, comparison = frozen.outputs, _Comparison(frozen, found.activations)
-    wanted, faults = list(expected.values()), comparison.faults
+    """Compare what a runtime made of the example with what the model makes of it, end to end as well."""
+    with state.kept(frozen.model):
+        comparison = compare(frozen, frozen.inputs, found)
+    expected, faults = frozen.outputs, comparison.faults
+    wanted = list(expected.values())
     shipped, probed = ([run[name] for name in expected] for run in (found.shipped, found.probed))
-    with frozen.engine.running(
-        Observe(SIMULATE, comparison.activation, comparison.site, lambda _: None, comparison.op)
-    ):
-        forced = list(tensors_in(frozen.example.run(frozen.model)))
-    for name, ours, theirs in zip(expected, forced, probed, strict=True):
-        if (ratio := snr([ours], [theirs])) < _LEAST_SNR:
-            faults.append((name, f"is only {ratio:.1f} dB from the model's, given the same codes before it"))
     overall = snr(wanted, shipped)
     # Returning the codes can keep the runtime from an optimization, so the file as it ships has to be as good.
     if overall < min(snr(wanted, probed) - 10, 20):
-        faults.append(
-            (next(iter(expected)), f"is only {overall:.1f} dB from the model's once the runtime optimizes it")
-        )
+        detail = f"is only {overall:.1f} dB from the model's once the runtime optimizes it"
+        faults.append(Fault(next(iter(expected)), detail))
     first, ours = shipped[0], wanted[0]
     agreement = None
     if ours.is_floating_point() and ours.shape == first.shape and ours.dim() and ours.numel():
         axis = 1 if ours.dim() > 3 else -1
         agreement = (ours.argmax(axis) == first.argmax(axis)).float().mean().item()
-    return Verdict(overall, agreement, *(faults[0] if faults else (None, "")))
+    return Verdict(overall, agreement, next(iter(faults), None), comparison.compared)

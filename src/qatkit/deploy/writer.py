@@ -1,9 +1,10 @@
 """What a runtime's folder has to offer: writing a frozen model as its file, and running that."""
 
+import functools
 import math
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,11 +23,13 @@ class Written:
         files: all in one folder, with the model's own last.
         inputs: each input's shape by name. A dynamic axis is a name.
         fault: a node that breaks a rule of the runtime, and a sentence on that.
+        shown_by: for a layer whose result goes straight into an activation, the index of that.
     """
 
     files: list[Path]
     inputs: dict[str, tuple[int | str, ...]]
     fault: tuple[str, str] | None = None
+    shown_by: dict[int, int] = field(default_factory=dict)
 
 
 class Outputs(NamedTuple):
@@ -35,7 +38,8 @@ class Outputs(NamedTuple):
     Attributes:
         shipped: the outputs by name, with the runtime's default settings.
         probed: the same from the run that gave ``activations``.
-        activations: the values of as many of the frozen model's activations as the runtime can show, by index.
+        activations: the values of as many of the frozen model's activations, and of its layers' results, as the
+            runtime can show, by index.
     """
 
     shipped: dict[str, Tensor]
@@ -61,12 +65,28 @@ class Writer:
     def run(self, frozen: FrozenModel, written: Any, inputs: dict[str, Tensor]) -> Outputs:
         raise NotImplementedError
 
+    def runner(self, frozen: FrozenModel, written: Any) -> Callable[[dict[str, Tensor]], Outputs]:
+        """Return ``run`` for one file. A runtime that is slow to load a file defines this in its place."""
+        return functools.partial(self.run, frozen, written)
+
+    def runtime_name(self) -> str | None:
+        """Return the name and version of what runs the file."""
+        return None
+
+    def probe(self, index: int, result: Tensor) -> Tensor:
+        """In a trace, mark a layer's result so that ``run`` can show it."""
+        return result
+
     def first_output(self, path: Path) -> Callable[[dict[str, Any]], Any]:
         """For ``qatkit quantize``: load a file once, and return the function from its inputs to its first output."""
         raise NotImplementedError
 
     def float_kernels(self, frozen: FrozenModel, written: Any) -> dict[int, str | None] | None:
         """Return for each layer why the runtime computes it in float, or None if it does not; None if it can't say."""
+        return None
+
+    def float_ops(self, written: Any) -> dict[str, int] | None:
+        """Count the ops that the runtime computes in float between integer layers; None if it can't say."""
         return None
 
     def weight_bytes(self, kind: str, count: int, scales: int, format: Format) -> int:

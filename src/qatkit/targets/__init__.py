@@ -16,6 +16,6 @@ def target_named(name: str) -> Target:
     return TARGETS[name]
 
 
-register(onnxruntime.TARGET, onnxruntime.SEVEN_BIT)
+register(onnxruntime.TARGET, onnxruntime.SEVEN_BIT, onnxruntime.VNNI)
 register(openvino.TARGET)
 register(tensorrt.TARGET)

@@ -17,3 +17,4 @@ OPS = {
 
 TARGET = Target(name="onnxruntime", ops=OPS, writer="qatkit.deploy.onnx.writer:ONNXRUNTIME")
 SEVEN_BIT = dataclasses.replace(TARGET, name="onnxruntime-7bit", seven_bit_weights=True)
+VNNI = dataclasses.replace(TARGET, name="onnxruntime-vnni", writer="qatkit.deploy.onnx.writer:VNNI")

@@ -64,3 +64,18 @@ def add_barriers(writer: Builder) -> None:
         if _needs_barrier(node):
             writer.place = node
             node.replace_input_with(0, writer.emit("Sum", "kept_apart", node.inputs[0]))
+
+
+def unshare(graph: ir.Graph, part: str = "") -> None:
+    """Give each reader its own copy of the int8 initializers with ``part`` in their names.
+
+    Under ``session.x64quantprecision``, ONNX Runtime 1.32 fails to load a file in which two layers share one.
+    """
+    for name, value in list(graph.initializers.items()):
+        if value.dtype == ir.DataType.INT8 and part in name:
+            for count, (node, index) in enumerate(list(value.uses())[1:]):
+                copy = ir.Value(
+                    name=f"{name}.{count}", shape=value.shape, type=value.type, const_value=value.const_value
+                )
+                graph.register_initializer(copy)
+                node.replace_input_with(index, copy)

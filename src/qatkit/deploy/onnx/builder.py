@@ -1,7 +1,7 @@
 """Adding nodes and initializers to an ONNX graph."""
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +18,9 @@ class Dialect(NamedTuple):
             of products in 16 bits, and ONNX Runtime's uint8 × uint8 kernels are exact.
         computes_on_codes: whether Clip, Gather and MatMulInteger may work on integer codes.
         unpacks: whether it folds a Cast of 4-bit codes to bytes, so that weights without blocks can be stored packed.
-        short_blocks: whether the last block of a row may be short. If not, the file holds smaller blocks that fit.
+        blocks: what becomes of a row that ends in a short block: it stays ``"short"``, is ``"split"`` into smaller
+            blocks that fit, or is ``"padded"``.
+        longest_block: blocks of a multiple of this length are split.
         shows_codes: whether verification may read an activation's codes, rather than its values.
         barriers: whether it has to be kept from ONNX Runtime's harmful optimizations.
     """
@@ -26,9 +28,13 @@ class Dialect(NamedTuple):
     saturates: bool = False
     computes_on_codes: bool = False
     unpacks: bool = True
-    short_blocks: bool = True
+    blocks: Literal["short", "split", "padded"] = "short"
+    longest_block: int | None = None
     shows_codes: bool = True
     barriers: bool = False
+
+    def stored_block(self, block: int) -> int:
+        return self.longest_block if self.longest_block and block % self.longest_block == 0 else block
 
 
 class Quantized(NamedTuple):

@@ -1,7 +1,7 @@
 """Replace the markers of a traced model by QuantizeLinear, DequantizeLinear and integer initializers."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -10,12 +10,14 @@ from onnx_ir.passes import common as onnx_passes
 
 from qatkit.deploy import signature
 from qatkit.deploy.frozen import FrozenActivation, FrozenModel
-from qatkit.deploy.onnx.barriers import add_barriers
+from qatkit.deploy.onnx.barriers import add_barriers, unshare
 from qatkit.deploy.onnx.builder import FP8, Builder, Dialect, Quantized
 from qatkit.deploy.onnx.markers import DOMAIN
 from qatkit.deploy.onnx.weight_nodes import WeightNames, WeightWriter
 
 _MIDDLE = 128  # The byte that stores a symmetric grid's zero.
+# A runtime runs these as one with the layer before and the quantizer after, unless a result in between is asked for.
+_FUSED = frozenset({"Relu", "Clip", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "MaxPool"})
 
 
 class Tap(NamedTuple):
@@ -46,6 +48,7 @@ class _Writer(Builder):
         self.activations, self.dialect, self.signed = frozen.activations, dialect, frozen.target.signed
         self.weights = WeightWriter(self, frozen.layers, dialect)
         self.taps: dict[int, Tap] = {}
+        self.shown_by: dict[int, int] = {}
         self.quantized: dict[tuple[Any, ...], Quantized] = {}
 
     def lower(self, node: ir.Node) -> None:
@@ -56,6 +59,10 @@ class _Writer(Builder):
             result = self.token_product(index, node.attributes["input"].as_int(), *node.inputs)
         elif node.op_type == "Tap":
             result = self.emit("Identity", self.activations[index].name, node.inputs[0])
+        elif node.op_type == "Probe":
+            result = cast(ir.Value, node.inputs[0])
+            if (shown := _quantized_at(node.outputs[0])) is not None:
+                self.shown_by[index] = shown
         elif node.op_type == "Lookup":
             result = self.weights.lookup(index, node.inputs[0])
         elif node.op_type == "Bias":
@@ -67,7 +74,7 @@ class _Writer(Builder):
             result.type, result.shape = marked.type, marked.shape
         if marked.is_graph_output():
             result.name, marked.name = marked.name, self.fresh("marker")
-        if node.op_type == "Tap" or flag("inner") == 0:
+        if node.op_type in ("Tap", "Probe") or flag("inner") == 0:
             self.taps.setdefault(index, Tap(result.name or ""))
         marked.replace_all_uses_with(result, replace_graph_outputs=True)
         self.graph.remove(node, safe=True)
@@ -146,6 +153,16 @@ class _Writer(Builder):
         return self.emit("GlobalAveragePool", "pooled", mean.inputs[0]) if spatial else x
 
 
+def _quantized_at(value: ir.Value) -> int | None:
+    """Return the activation that a layer's result goes straight into, if there is one."""
+    for node in value.consumers():
+        if (node.domain, node.op_type) == (DOMAIN, "Activation") and not node.attributes.get_int("inner"):
+            return node.attributes["use"].as_int()
+        if node.op_type in _FUSED and (found := _quantized_at(node.outputs[0])) is not None:
+            return found
+    return None
+
+
 def _storage(use: FrozenActivation, signed: bool) -> _Storage:
     grid = use.grid
     if grid.levels != "int":
@@ -163,8 +180,10 @@ def _storage(use: FrozenActivation, signed: bool) -> _Storage:
     return _Storage(dtype, zero + shift, low + shift, high + shift)
 
 
-def lower(model: ir.Model, frozen: FrozenModel, dialect: Dialect) -> tuple[dict[int, Tap], dict[int, WeightNames]]:
-    """Return, by index, where each activation's codes and each layer's weight have gone."""
+def lower(
+    model: ir.Model, frozen: FrozenModel, dialect: Dialect
+) -> tuple[dict[int, int], dict[int, Tap], dict[int, WeightNames]]:
+    """Return, by index, the activation that shows a layer's result, where other results are, and where weights are."""
     _name_axes(model, frozen)
     writer = _Writer(model, frozen, dialect)
     for node in list(model.graph):
@@ -172,6 +191,8 @@ def lower(model: ir.Model, frozen: FrozenModel, dialect: Dialect) -> tuple[dict[
             writer.lower(node)
     if dialect.barriers:
         add_barriers(writer)
+    if dialect.barriers and not dialect.saturates:
+        unshare(model.graph, ".zero_point")
     model.graph.opset_imports.pop(DOMAIN, None)
     onnx_passes.RemoveUnusedNodesPass()(model)
     # The exporter's notes hold stack traces with the paths of the user's machine, and outweigh a small model.
@@ -184,7 +205,8 @@ def lower(model: ir.Model, frozen: FrozenModel, dialect: Dialect) -> tuple[dict[
         value.metadata_props.clear()
     model.producer_name, model.producer_version = "qatkit", None
     alive = {value.name for node in model.graph for value in node.outputs}
-    return {index: tap for index, tap in writer.taps.items() if tap.value in alive}, writer.weights.names
+    taps = {index: tap for index, tap in writer.taps.items() if tap.value in alive and index not in writer.shown_by}
+    return writer.shown_by, taps, writer.weights.names
 
 
 def _name_axes(proto: ir.Model, frozen: FrozenModel) -> None:
@@ -193,7 +215,7 @@ def _name_axes(proto: ir.Model, frozen: FrozenModel) -> None:
     A runtime may assume that axes of one name are equal, so only a mask shares those of the input before it.
     """
     names: dict[str, str] = {}
-    axes = signature.dynamic_axes(frozen.model, frozen.example, frozen.dynamic_shapes)
+    axes = frozen.dynamic_axes()
     inputs, shapes = list(proto.graph.inputs), [tensor.shape for tensor in frozen.inputs.values()]
     for index, value in enumerate(inputs):
         is_mask = index > 0 and "mask" in (value.name or "") and shapes[index] == shapes[index - 1]

@@ -1,16 +1,18 @@
 """Running a file in OpenVINO on the CPU, and asking what it made of it."""
 
+import contextlib
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from qatkit.deploy.float_ops import Step
 from qatkit.deploy.onnx.weight_nodes import WeightNames
-from qatkit.errors import QuantizationError, first_line
+from qatkit.errors import QuantizationError, explained, first_line
 
 NAME = "OpenVINO"
 _CONVERTER = "openvino.tools.ovc"
@@ -18,6 +20,11 @@ _PRODUCTS = frozenset(
     {"Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul"}
 )
 _KERNELS = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul"})
+_MOVES = frozenset({"Reorder", "Convert", "FakeQuantize", "Reshape", "Transpose", "StridedSlice", "Split", "Gather"})
+
+
+def version() -> str:
+    return require().__version__.partition("-")[0]
 
 
 def require() -> Any:
@@ -57,16 +64,27 @@ def _infer(compiled: Any, feeds: dict[str, np.ndarray]) -> Any:
     return compiled({port: feeds[min(port.names & feeds.keys())] for port in compiled.inputs})
 
 
-def run(path: Path, feeds: dict[str, np.ndarray], *, exact: bool) -> dict[str, np.ndarray]:
-    """Return a file's outputs by name. ``exact`` keeps the inputs of weight-only layers from being rounded."""
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    with explained("OpenVINO could not run the exported model"):
+        try:
+            yield
+        except RuntimeError as error:  # The first line holds only a place in OpenVINO's source.
+            raise RuntimeError(" ".join(str(error).split())[:400]) from error
+
+
+def load(path: Path, *, exact: bool) -> Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]:
+    """Return the function to a file's outputs by name. ``exact`` keeps weight-only layers from rounding inputs."""
     core = require().Core()
-    try:
+    with _explained():
         compiled = _compile(core, core.read_model(path), exact)
-        results = _infer(compiled, feeds)
-    except Exception as error:
-        reason = " ".join(str(error).split())[:400]  # The first line holds only a place in OpenVINO's source.
-        raise QuantizationError(f"OpenVINO could not run the exported model ({reason})") from error
-    return {name: results[port] for port in compiled.outputs for name in port.names}
+
+    def run(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with _explained():
+            results = _infer(compiled, feeds)
+        return {name: results[port] for port in compiled.outputs for name in port.names}
+
+    return run
 
 
 def first_output(path: Path) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
@@ -76,19 +94,23 @@ def first_output(path: Path) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
     return lambda feeds: _infer(compiled, feeds)[0]
 
 
-def integer_weights(path: Path, weights: set[WeightNames]) -> set[WeightNames]:
-    """Return the weights that reach their kernels as integers."""
+def kernels(path: Path, weights: set[WeightNames]) -> tuple[set[WeightNames], list[Step]]:
+    """Return the weights that reach their kernels as integers, and the steps that the runtime takes."""
     core = require().Core()
     model = core.read_model(path)
-    kernels: dict[str, bool] = {}
-    for op in _compile(core, model, exact=False).get_runtime_model().get_ops():
+    kernels, steps = dict[str, bool](), []
+    for op in _compile(core, model, exact=False).get_runtime_model().get_ordered_ops():
         info = op.get_rt_info()
-        if info["layerType"].astype(str) in _KERNELS:
-            names = map(_stem, info["originalLayersNames"].astype(str).split(","))
-            kernels |= dict.fromkeys(names, op.get_input_element_type(1).is_integral())
+        kind, precision = (info[key].astype(str) for key in ("layerType", "runtimePrecision"))
+        role: Any = "shape" if kind == "ShapeOf" else "float" if "f" in precision and kind not in _MOVES else "other"
+        if kind in _KERNELS:
+            is_integer = op.get_input_element_type(1).is_integral()
+            kernels |= dict.fromkeys(map(_stem, info["originalLayersNames"].astype(str).split(",")), is_integer)
+            role = "integer" if is_integer else role
+        steps.append(Step(kind, role, [port.get_node().get_name() for port in op.input_values()], [op.get_name()]))
     ports = {name: port for op in model.get_ops() for port in op.outputs() for name in port.names}
     users = {names: _products(ports[names.values]) for names in weights if names.values in ports}
-    return {names for names, ops in users.items() if ops and all(_is_integer(op, kernels) for op in ops)}
+    return {names for names, ops in users.items() if ops and all(_is_integer(op, kernels) for op in ops)}, steps
 
 
 def _stem(name: str) -> str:

@@ -6,6 +6,8 @@ from pathlib import Path
 import onnx
 from onnx import NodeProto, TensorProto, numpy_helper
 
+from qatkit.targets.tensorrt import TARGET
+
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm")
 _READS_SHAPE = ("Shape", "Size")
 
@@ -47,7 +49,12 @@ def _grid_faults(node: NodeProto, constants: dict[str, TensorProto], folder: Pat
         return
     scale, *zero = (constants[name] for name in node.input[1:])
     typed = zero or [constants[name] for name in node.input[:1] if name in constants]
-    blocked = any(attribute.name == "block_size" and attribute.i for attribute in node.attribute)
+    options = {attribute.name: attribute.i for attribute in node.attribute}
+    if blocked := options.get("block_size"):
+        if blocked not in (TARGET.block_sizes or ()):
+            yield f"has blocks of {blocked}"
+        if node.input[0] in constants and constants[node.input[0]].dims[options.get("axis", 1)] % blocked:
+            yield "has a block that is not whole"
     wanted = (TensorProto.INT4,) if blocked else (TensorProto.INT8, TensorProto.FLOAT8E4M3FN)
     if not typed or typed[0].data_type not in wanted:
         yield f"has codes that are not {' or '.join(TensorProto.DataType.Name(kind).lower() for kind in wanted)}"

@@ -85,7 +85,7 @@ class WeightWriter:
         weight = self.layers[index].weight
         weight = weight.transposed() if transposed else weight
         shape = weight.codes.shape
-        weight = weight if self.dialect.short_blocks else _in_whole_blocks(weight)
+        weight = _in_blocks_for(self.dialect, weight)
         layout = {"axis": weight.groups.axis, "block_size": weight.groups.block}
         attributes = {name: value for name, value in layout.items() if value is not None}
         stored = self.stored(weight, packed=weight.groups.block is not None)
@@ -135,16 +135,17 @@ class WeightWriter:
         return self.emit("DequantizeLinear", f"{name}.values", rows, *grid, axis=-1, block_size=weight.groups.block)
 
 
-def _in_whole_blocks(weight: QuantizedTensor) -> QuantizedTensor:
-    """Return the weight in blocks that divide its rows: shorter ones with their scales repeated, or padded rows."""
+def _in_blocks_for(dialect: Dialect, weight: QuantizedTensor) -> QuantizedTensor:
+    """Return the weight in blocks that a runtime takes: shorter ones with their scales repeated, or padded rows."""
     axis, block = weight.groups
-    if axis is None or block is None or weight.codes.shape[axis] % block == 0:
+    if axis is None or block is None:
         return weight
-    shorter = math.gcd(block, weight.codes.shape[axis])
-    if shorter < _SHORTEST_BLOCK:
+    length = weight.codes.shape[axis]
+    shorter = math.gcd(block, length) if dialect.blocks == "split" else dialect.stored_block(block)
+    if length % block and (dialect.blocks == "padded" or (dialect.blocks == "split" and shorter < _SHORTEST_BLOCK)):
         filler = weight.codes.narrow(axis, -1, 1)
-        return weight._replace(codes=torch.cat([weight.codes, *[filler] * (-weight.codes.shape[axis] % block)], axis))
-    count = weight.codes.shape[axis] // shorter
+        return weight._replace(codes=torch.cat([weight.codes, *[filler] * (-length % block)], axis))
+    count = math.ceil(length / shorter)
 
     def repeated(table: Tensor) -> Tensor:
         return table.repeat_interleave(block // shorter, axis).narrow(axis, 0, count)

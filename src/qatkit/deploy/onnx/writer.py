@@ -12,15 +12,15 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qatkit.deploy.frozen import FrozenModel
+from qatkit.deploy.float_ops import Step, between_integers
+from qatkit.deploy.frozen import FrozenActivation, FrozenModel
 from qatkit.deploy.onnx import lowering, openvino_runtime, runtimes, tensorrt_rules
 from qatkit.deploy.onnx.builder import Dialect
 from qatkit.deploy.onnx.lowering import Tap
-from qatkit.deploy.onnx.markers import marked_graph
+from qatkit.deploy.onnx.markers import marked_graph, marker
 from qatkit.deploy.onnx.weight_nodes import WeightNames
 from qatkit.deploy.writer import Outputs, Writer, Written
 from qatkit.formats.format import Format
-from qatkit.kernels import Grid
 from qatkit.recording.calls import ROLES
 
 EXTERNAL_DATA_FROM = 2**31 - 2**26
@@ -29,10 +29,11 @@ EXTERNAL_DATA_FROM = 2**31 - 2**26
 
 @dataclass
 class OnnxFile(Written):
-    """Where it holds each activation and each weight, by index."""
+    """Where it holds each result and each weight, by index. ``float_kernels`` notes the runtime's steps."""
 
     taps: dict[int, Tap] = field(default_factory=dict)
     weights: dict[int, WeightNames] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
 
 
 @dataclass
@@ -40,7 +41,8 @@ class OnnxWriter(Writer):
     """One runtime's writer.
 
     Attributes:
-        runtime: the module that runs a file. A ``stand_in`` runs it with its graph optimizations off.
+        runtime: the module that runs a file.
+        options: for the runtime, whenever it runs a file.
         violations: yields each node of a file that breaks one of the runtime's rules, with a sentence on that.
     """
 
@@ -48,42 +50,48 @@ class OnnxWriter(Writer):
     runtime: Any = runtimes
     stand_in: str | None = None
     violations: Callable[[Path], Iterator[tuple[str, str]]] = lambda path: iter(())
-
-    @property
-    def _options(self) -> dict[str, bool]:
-        return {"optimizes": False} if self.stand_in else {}
+    options: dict[str, bool] = field(default_factory=dict)
 
     def require_runtime(self) -> None:
         self.runtime.require()
 
+    def runtime_name(self) -> str:
+        return f"{self.runtime.NAME} {self.runtime.version()}"
+
+    def probe(self, index: int, result: Tensor) -> Tensor:
+        return marker("Probe", (result,), result.shape, use=index)
+
     def write(self, frozen: FrozenModel, path: Path) -> OnnxFile:
         model = marked_graph(frozen, self.dialect)
-        taps, weights = lowering.lower(model, frozen, self.dialect)
+        shown_by, taps, weights = lowering.lower(model, frozen, self.dialect)
         size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
         data = f"{path.name}.data" if size >= EXTERNAL_DATA_FROM else None
         ir.save(model, path, format="protobuf", external_data=data)
         inputs = {name: lowering.shape_of(value) for name, value in zip(frozen.inputs, model.graph.inputs, strict=True)}
         files = [path] if data is None else [path.with_name(data), path]
-        return OnnxFile(files, inputs, next(self.violations(path), None), taps, weights)
+        return OnnxFile(files, inputs, next(self.violations(path), None), shown_by, taps, weights)
 
-    def run(self, frozen: FrozenModel, written: OnnxFile, inputs: dict[str, Tensor]) -> Outputs:
-        path, feeds = written.files[-1], {name: tensor.clone().numpy() for name, tensor in inputs.items()}
-        plain = self.runtime.run(path, feeds, exact=False, **self._options)
-        tapped = self.runtime.run(_with_taps(path, written.taps), feeds, exact=True, **self._options)
-        shipped, probed = (
-            {name: torch.from_numpy(np.asarray(run[name])) for name in frozen.outputs} for run in (plain, tapped)
-        )
-        uses = frozen.activations
-        return Outputs(shipped, probed, {i: _values(tapped, tap, uses[i].grid) for i, tap in written.taps.items()})
+    def runner(self, frozen: FrozenModel, written: OnnxFile) -> Callable[[dict[str, Tensor]], Outputs]:
+        path, uses = written.files[-1], frozen.activations
+        plain = self.runtime.load(path, exact=False, **self.options)
+        tapped = self.runtime.load(_with_taps(path, written.taps), exact=True, **self.options)
+
+        def run(inputs: dict[str, Tensor]) -> Outputs:
+            feeds = {name: tensor.clone().numpy() for name, tensor in inputs.items()}
+            runs = plain(feeds), tapped(feeds)
+            shipped, probed = ({name: torch.tensor(found[name]) for name in frozen.outputs} for found in runs)
+            return Outputs(shipped, probed, {i: _values(runs[1], tap, uses.get(i)) for i, tap in written.taps.items()})
+
+        return run
 
     def first_output(self, path: Path) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
-        return self.runtime.first_output(path, **self._options)
+        return self.runtime.first_output(path, **self.options)
 
     def float_kernels(self, frozen: FrozenModel, written: OnnxFile) -> dict[int, str | None] | None:
         if self.stand_in:
             return None
-        name, fused = self.runtime.NAME, self.runtime.integer_weights(written.files[-1], set(written.weights.values()))
-        layers, reasons = frozen.layers, dict[int, str | None]()
+        fused, written.steps = self.runtime.kernels(written.files[-1], set(written.weights.values()))
+        name, layers, reasons = self.runtime.NAME, frozen.layers, dict[int, str | None]()
         for index, names in written.weights.items():
             site = layers[index].site
             if not layers[index].weight.is_integer:
@@ -98,8 +106,13 @@ class OnnxWriter(Writer):
                 )
         return reasons
 
+    def float_ops(self, written: OnnxFile) -> dict[str, int]:
+        return between_integers(written.steps)
+
     def weight_bytes(self, kind: str, count: int, scales: int, format: Format) -> int:
         dialect, blocked = self.dialect, format.granularity == "block"
+        if format.block_size and kind != "embedding":
+            scales *= format.block_size // dialect.stored_block(format.block_size)
         packs = dialect.unpacks or (blocked and (kind != "embedding" or not dialect.computes_on_codes))
         width = 0.5 if format.bits <= 4 and packs else math.ceil(format.bits / 8)
         has_zero_points = not blocked or not format.symmetric or (dialect.saturates and format.bits == 8)
@@ -126,14 +139,21 @@ def _with_taps(path: Path, taps: dict[int, Tap]) -> Path:
     return copy
 
 
-def _values(tapped: dict[str, np.ndarray], tap: Tap, grid: Grid) -> Tensor:
+def _values(tapped: dict[str, np.ndarray], tap: Tap, use: FrozenActivation | None) -> Tensor:
     found = torch.from_numpy(np.array(tapped[tap.value], np.float32))
-    if tap.zero_point is None:
+    if tap.zero_point is None or use is None:
         return found
-    return (found - tap.zero_point) * (torch.tensor(tapped[tap.scale]) if tap.scale else grid.scale.reshape(()))
+    return (found - tap.zero_point) * (torch.tensor(tapped[tap.scale]) if tap.scale else use.grid.scale.reshape(()))
 
 
-ONNXRUNTIME = OnnxWriter(Dialect(saturates=True, computes_on_codes=True, barriers=True))
+# ONNX Runtime 1.23 makes a MatMulNBits of blocks of 512, and has no kernel for that.
+ONNXRUNTIME = OnnxWriter(Dialect(saturates=True, computes_on_codes=True, longest_block=256, barriers=True))
+VNNI = OnnxWriter(ONNXRUNTIME.dialect._replace(saturates=False), options={"vnni": True})
 # A second reader of an activation's codes would keep OpenVINO from fusing Q/DQ, and so from its integer kernels.
-OPENVINO = OnnxWriter(Dialect(short_blocks=False, shows_codes=False), openvino_runtime)
-TENSORRT = OnnxWriter(Dialect(unpacks=False), stand_in=runtimes.NAME, violations=tensorrt_rules.sentences)
+OPENVINO = OnnxWriter(Dialect(blocks="split", shows_codes=False), openvino_runtime)
+TENSORRT = OnnxWriter(
+    Dialect(unpacks=False, blocks="padded"),
+    stand_in=runtimes.NAME,
+    violations=tensorrt_rules.sentences,
+    options={"optimizes": False},
+)
