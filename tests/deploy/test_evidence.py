@@ -75,13 +75,20 @@ def test_a_branch_on_a_size_fixes_that_axis_alone(path, is_special, batch, shape
     assert snr(model(x), run_file(path, x=x)[0]) > 80
 
 
+def test_a_branch_on_two_sizes_being_equal_fixes_both(path):
+    x = torch.randn(3, 3, 8)
+    model = calibrated(Net(lambda self, x: self.fc(x) * (1 if x.shape[0] == x.shape[1] else 2)), x)
+    with pytest.warns(QuantizationWarning, match="fixed size"):
+        assert qatkit.export(model, x, path).inputs == {"x": (3, 3, 8)}
+
+
 def test_sizes_that_the_model_or_the_user_rules_out_are_no_fault(path):
     def forward(self, x):
-        y = self.fc(x + self.positions[: x.shape[1]]).unflatten(1, (-1, 2))
+        y = self.fc(x + self.positions[:, : x.shape[1]].contiguous().mean(0)).unflatten(1, (-1, 2))
         return -y if x.shape[0] == 1 else y
 
     x, dim = torch.randn(4, 6, 8), torch.export.Dim
-    model = calibrated(Net(forward, positions=torch.randn(512, 8)), x)
+    model = calibrated(Net(forward, positions=torch.randn(4, 512, 8)), x)
     result = qatkit.export(model, x, path, dynamic_shapes=({0: dim("rows", min=2), 1: dim.AUTO},))
     assert result.inputs["x"][0] == "rows" and isinstance(result.inputs["x"][1], str) and not result.untried
     assert {"x": (4, 12, 8)} in result.compared_shapes

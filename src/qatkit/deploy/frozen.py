@@ -118,13 +118,15 @@ class FrozenModel:
         return [{axis: dim for axis, dim in own.items() if (i, axis) not in self.fixed} for i, own in enumerate(axes)]
 
     def allows(self, shapes: Shapes) -> bool:
-        """Whether these lie within the bounds that ``dynamic_shapes`` has set."""
+        """Whether these lie within the bounds of ``dynamic_shapes``, with one size for each of its names."""
         dims = [
             (shape[axis], dim)
             for shape, own in zip(shapes, self.dynamic_axes(), strict=True)
             for axis, dim in own.items()
         ]
-        return all((getattr(dim, "min", 0) or 1) <= n <= (getattr(dim, "max", 0) or n) for n, dim in dims)
+        named = {(dim.__name__, n) for n, dim in dims if hasattr(dim, "__name__")}
+        within = all((getattr(dim, "min", 0) or 1) <= n <= (getattr(dim, "max", 0) or n) for n, dim in dims)
+        return within and len(named) == len(dict(named))
 
     def axis_name(self, axis: Axis) -> str:
         return f"axis {axis[1]} of {list(self.inputs)[axis[0]]}"

@@ -1,5 +1,6 @@
 """What a trace has assumed about the sizes of its inputs, and the sizes at which that does not hold."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ Axis = tuple[int, int]
 Shapes = list[tuple[int, ...]]
 
 _SCANNED, _DOUBLINGS = 1024, 24
+# A trace leaves these out at the sizes at which they change nothing.
+_MAY_DO_NOTHING = ("aten.alias.", "aten.contiguous.", "aten.slice.")
 
 
 class Group(NamedTuple):
@@ -28,24 +31,21 @@ class Traced:
     """One trace, on tensors that stand for ``inputs``.
 
     Attributes:
-        ops: its ops and their constants, equal for two traces that took the same branches.
+        fits: whether it takes ``inputs``, if it was made at other sizes.
         again: traces the model on other tensors.
     """
 
     def __init__(self, program: Any, inputs: Sequence[Tensor], again: Callable[[list[Tensor]], "Traced"]) -> None:
         nodes, names = list(program.graph.nodes), program.graph_signature.user_inputs
-        self.shapes, self.again, self.ops = [tuple(x.shape) for x in inputs], again, _ops(program)
+        self.shapes, self.again, self.program = [tuple(x.shape) for x in inputs], again, program
         fakes = [node.meta["val"] for node in nodes if node.op == "placeholder" and node.name in names]
         sizes = {(i, axis): size for i, fake in enumerate(fakes) for axis, size in enumerate(fake.shape)}
         dynamic = {axis: s for axis, s in sizes.items() if isinstance(s, torch.SymInt) and size_formula(s).free_symbols}
         self.fits = all(axis in dynamic or int(size) == self.size(axis) for axis, size in sizes.items())
         self.symbols = {axis: set(map(str, size_formula(size).free_symbols)) for axis, size in dynamic.items()}
         self.formulas = {axis: size_function(size_formula(size)) for axis, size in dynamic.items()}
-        self.values = {str(s): self.size(axis) for axis, s in dynamic.items() if size_formula(s).is_symbol}
-        for axis, formula in self.formulas.items():  # A symbol may appear only in a formula, such as 2 * s.
-            for name in self.symbols[axis] - self.values.keys():
-                tries = (dict.fromkeys(self.symbols[axis], n) | self.values for n in range(self.size(axis) + _SCANNED))
-                self.values |= next((v for v in tries if formula(v) == self.size(axis)), {name: 2})
+        self.bare = {str(size_formula(size)): axis for axis, size in dynamic.items() if size_formula(size).is_symbol}
+        self.values = self.values_at(self.shapes)
         guards = {guard for size in list(dynamic.values())[:1] for guard in size_guards(size)}
         known = sorted((g for g in guards if set(map(str, g.free_symbols)) <= self.values.keys()), key=str)
         self.guards = [holds for holds in map(size_function, known) if _holds(holds, self.values)]
@@ -53,6 +53,14 @@ class Traced:
 
     def size(self, axis: Axis) -> int:
         return self.shapes[axis[0]][axis[1]]
+
+    def values_at(self, shapes: Shapes) -> dict[str, int]:
+        values = {name: shapes[i][axis] for name, (i, axis) in self.bare.items()}
+        for (i, axis), formula in self.formulas.items():  # A symbol may appear only in a formula, such as 2 * s.
+            if unknown := self.symbols[i, axis] - values.keys():
+                tries = (dict.fromkeys(unknown, n) | values for n in range(shapes[i][axis] + _SCANNED))
+                values = next((v for v in tries if formula(v) == shapes[i][axis]), dict.fromkeys(unknown, 2) | values)
+        return values
 
     def groups(self, *, tied: bool = True) -> list[Group]:
         """Return the axes by symbol. If ``tied``, those in one place and of one size go together, as ids and masks."""
@@ -88,21 +96,34 @@ class Traced:
             if found := [size for size, guards in broken.items() if guard in guards]:
                 yield min(found, key=lambda size: (len(broken[size]), abs(size - group.size)))
 
+    def ops_at(self, shapes: Shapes) -> list[int]:
+        """Describe what the program computes at these sizes. Two that took the same branches give equal lists."""
+        values, described = self.values_at(shapes), dict[Any, Any]()
+
+        @functools.cache
+        def evaluated(formula: Any) -> int | None:
+            return size_function(formula)(values) if set(map(str, formula.free_symbols)) <= values.keys() else None
+
+        def number(size: Any) -> Any:
+            return evaluated(size_formula(size)) if isinstance(size, torch.SymInt) else size
+
+        ops = [hash(str(t.flatten()[:16].tolist())) for t in self.program.constants.values() if type(t) is Tensor]
+        for node in self.program.graph.nodes:
+            result, arguments = node.meta.get("val"), torch.fx.node.map_arg((node.args, node.kwargs), described.get)
+            if isinstance(result, int | torch.SymInt):
+                described[node] = number(result)
+                continue
+            shape = tuple(map(number, result.shape)) if isinstance(result, Tensor) else None
+            if str(node.target).startswith(_MAY_DO_NOTHING) and arguments[0][0][1] == shape:
+                described[node] = arguments[0][0]
+            else:
+                described[node] = hash((str(node.target), str(arguments))), shape
+                ops += [hash(described[node])] * (shape is not None or node.op == "output")
+        return ops
+
 
 def _holds(guard: Callable[[dict[str, int]], Any], values: dict[str, int]) -> bool:
     try:
         return bool(guard(values))
     except (ArithmeticError, ValueError):
         return False
-
-
-def _ops(program: Any) -> list[Any]:
-    """Describe a program without its checks of sizes, which differ from one range of sizes to another."""
-    described: dict[Any, int] = {}
-    ops: list[Any] = [t.flatten()[:16].tolist() for t in program.constants.values() if type(t) is Tensor]
-    for node in program.graph.nodes:
-        arguments = torch.fx.node.map_arg((node.args, node.kwargs), described.__getitem__)
-        described[node] = hash((str(node.target), str(arguments)))
-        if node.op == "output" or isinstance(node.meta.get("val"), Tensor):
-            ops.append(described[node])
-    return ops

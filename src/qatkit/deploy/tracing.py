@@ -151,7 +151,9 @@ def trace(frozen: FrozenModel, lowering: Lowering) -> torch.export.ExportedProgr
 
 def _trace(frozen: FrozenModel, lowering: Lowering, tensors: list[Tensor], axes: list[signature.Axes]) -> Any:
     handler, distinct = _Trace(frozen, lowering), tuple(tensor.detach() for tensor in tensors)
-    with explained("torch.export could not trace the model"), quietly(), frozen.engine.running(handler):
+    state = ", ".join(frozen.state_inputs.values())
+    advice = f"forward changes {state}: assign to a buffer or use copy_, and avoid .data" if state else None
+    with explained("torch.export could not trace the model", advice=advice), quietly(), frozen.engine.running(handler):
         try:
             # Strict mode drops sites without a word.
             program = torch.export.export(_Flat(frozen).eval(), distinct, dynamic_shapes=(tuple(axes),), strict=False)

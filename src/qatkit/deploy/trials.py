@@ -55,12 +55,15 @@ class Trials:
             if reason := self._second_size(traced, group) or self._branches(traced, group):
                 wrong |= dict.fromkeys(group.axes, reason)
         # A mask of another length than its ids is a misuse, so here a file may refuse. It may not be wrong.
+        names = list(self.frozen.inputs)
         for group in traced.groups(tied=False):
-            if group not in tied and not group.axes & wrong.keys():
-                for size in sorted({group.size + 1, *traced.breaking(group)}):
-                    if reason := self._try(traced, group, size, may_refuse=True):
-                        wrong |= dict.fromkeys(group.axes, reason)
-                        break
+            tries = [] if group in tied else [(group, n) for n in sorted({group.size + 1, *traced.breaking(group)})]
+            # Axes share a symbol if the trace took them for equal, which may have been a branch.
+            if len(equal := [axis for axis in sorted(group.axes) if "mask" not in names[axis[0]]]) > 1:
+                tries += [(group._replace(axes=frozenset({axis})), group.size + 1) for axis in equal]
+            for part, size in tries:
+                if not group.axes & wrong.keys() and (reason := self._try(traced, part, size, may_refuse=True)):
+                    wrong |= dict.fromkeys(group.axes, reason)
         return wrong
 
     def _second_size(self, traced: Traced, group: Group) -> str | None:
@@ -116,7 +119,7 @@ class Trials:
         beyond = self._traced_at(shapes)
         if not isinstance(beyond, Traced):
             return beyond
-        return "agrees" if self.frozen.traced and beyond.ops == self.frozen.traced.ops else _BRANCH
+        return "agrees" if self.frozen.traced and beyond.ops_at(shapes) == self.frozen.traced.ops_at(shapes) else _BRANCH
 
     def _traced_at(self, shapes: Shapes) -> Traced | Outcome:
         assert self.frozen.traced is not None

@@ -14,7 +14,7 @@ import torch
 from qatkit.deploy.float_ops import Step
 from qatkit.deploy.onnx.barriers import unshare
 from qatkit.deploy.onnx.weight_nodes import WeightNames
-from qatkit.errors import explained
+from qatkit.errors import QuantizationError, explained
 
 NAME = "ONNX Runtime"
 _LAYERS = ("QLinearConv", "QLinearMatMul", "QGemm", "MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul")
@@ -79,7 +79,13 @@ def first_output(path: Path, **options: Any) -> Callable[[dict[str, np.ndarray]]
     """Load a file once, and return the function from its inputs to its first output."""
     session = _session(path, {}, **options)
     inputs, first = [entry.name for entry in session.get_inputs()], session.get_outputs()[0].name
-    return lambda feeds: session.run([first], {name: feeds[name] for name in inputs})[0]
+
+    def run(feeds: dict[str, np.ndarray]) -> np.ndarray:
+        if missing := [name for name in inputs if name not in feeds]:
+            raise QuantizationError(f"the file keeps state in {missing[0]}, so it can't be scored; use qatkit.export")
+        return session.run([first], {name: feeds[name] for name in inputs})[0]
+
+    return run
 
 
 def load(path: Path, *, exact: bool, **options: Any) -> Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]:
