@@ -68,6 +68,19 @@ class TextNet(nn.Module):
         return {"logits": self.head(x[:, 0]) * (2 if double else 1), "hidden": x}
 
 
+class Net(nn.Module):
+    """A model with these parts, whose forward is ``function(self, x)``."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
 def images(count=4):
     return torch.randn(count, 3, 12, 12)
 
@@ -104,6 +117,19 @@ def scales(model):
 def run_file(path, **feeds):
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     return [torch.from_numpy(out) for out in session.run(None, {k: v.numpy() for k, v in feeds.items()})]
+
+
+@torch.no_grad()
+def output(model, *inputs):
+    return model.eval()(*inputs)
+
+
+def assert_ships(model, example, folder, *others):
+    """Export, and compare the file with the model on the example and on other inputs."""
+    result = qatkit.export(model, example, folder / "model.onnx")
+    for x in (example, *others):
+        assert snr(output(model, x), run_file(result.path, **{next(iter(result.inputs)): x})[0]) > 35
+    return result
 
 
 def runtime_ops(path):

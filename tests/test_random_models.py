@@ -16,7 +16,8 @@ from tests.support import calibrated, run_file, snr
 
 WIDTH = 8
 SEEDS = range(int(os.environ.get("QATKIT_SWEEP", "24")))
-RECIPES = ["int8", "int8", "w4a8", "w4a4", "int8-dynamic", qatkit.Recipe(activation=qatkit.Format(range="learned"))]
+ACTIVATIONS = [qatkit.Format(granularity="token"), qatkit.Format(range="learned")]
+RECIPES = ["int8", "int8", "w4a8", "w4a4", *(qatkit.Recipe(activation=format) for format in ACTIVATIONS)]
 
 
 class Step(nn.Module):

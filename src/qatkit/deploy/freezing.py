@@ -25,6 +25,7 @@ from qatkit.run.engine import Engine, check_module
 from qatkit.run.observing import Observe
 from qatkit.run.runner import OnGrid, Runner
 from qatkit.run.simulation import SIMULATE
+from qatkit.run.weights import within_norm
 from qatkit.snapshots import evaluating
 from qatkit.targets import target_named
 from qatkit.torch_internals import is_compiled
@@ -140,6 +141,10 @@ class _Freezer:
 
     def activation(self, quantizer: Quantizer, result: OnGrid, clip: Clip) -> None:
         self.note(result.values, _INPUT)
+        if result.grid is None and quantizer.rounds and quantizer.keeps_range:
+            raise QuantizationError(
+                f"{quantizer.name} has no range, since no data reached it; calibrate on data that does, or skip it"
+            )
         if (grid := result.grid) is not None:
             constant = None if quantizer.dynamic else grid if quantizer.keeps_range else hand_placed.as_constant(grid)
             grid, per_token = (constant or grid).map(_copied), quantizer.format.granularity == "token"
@@ -163,7 +168,7 @@ class _Freezer:
                     )
                 site = dataclasses.replace(site, fold=None)
             bias = call.get(ROLES[site.kind].bias) if site.kind in ROLES else None
-            layer = freeze_layer(quantizer, self.engine.root, site, weight, bias, input_grid)
+            layer = freeze_layer(quantizer, self.engine.root, site, within_norm(call, weight), bias, input_grid)
             self.folds = site.fold is not None
             self.frozen.sources[len(self.frozen.uses)] = self.sources_of(weight)
             self.frozen.uses.append(layer)

@@ -94,7 +94,7 @@ class _Trace(Handler):
         input = None if next(iter(grids.values()), None) is None else self.cursor.index
         index = self.cursor.next(site.name)
         result = self.probe(index, self.lowering.layer(index, call, input))
-        if site.fold is not None:
+        if self.lowering.layers[index].site.fold is not None:
             run.folded[id(result)] = result
         return result
 

@@ -58,11 +58,13 @@ class Trials:
         names = list(self.frozen.inputs)
         for group in traced.groups(tied=False):
             tries = [] if group in tied else [(group, n) for n in sorted({group.size + 1, *traced.breaking(group)})]
-            # Axes share a symbol if the trace took them for equal, which may have been a branch.
-            if len(equal := [axis for axis in sorted(group.axes) if "mask" not in names[axis[0]]]) > 1:
+            # Axes share a symbol if the trace took them for equal, which may have been a branch. Batches are equal.
+            equal = [axis for axis in sorted(group.axes) if "mask" not in names[axis[0]]]
+            if len(equal) > 1 and any(axis for _, axis in equal):
                 tries += [(group._replace(axes=frozenset({axis})), group.size + 1) for axis in equal]
+            is_shared = len({index for index, _ in group.axes}) > 1 or group not in tied
             for part, size in tries:
-                if not group.axes & wrong.keys() and (reason := self._try(traced, part, size, may_refuse=True)):
+                if not group.axes & wrong.keys() and (reason := self._try(traced, part, size, may_refuse=is_shared)):
                     wrong |= dict.fromkeys(group.axes, reason)
         return wrong
 
@@ -119,7 +121,9 @@ class Trials:
         beyond = self._traced_at(shapes)
         if not isinstance(beyond, Traced):
             return beyond
-        return "agrees" if self.frozen.traced and beyond.ops_at(shapes) == self.frozen.traced.ops_at(shapes) else _BRANCH
+        return (
+            "agrees" if self.frozen.traced and beyond.ops_at(shapes) == self.frozen.traced.ops_at(shapes) else _BRANCH
+        )
 
     def _traced_at(self, shapes: Shapes) -> Traced | Outcome:
         assert self.frozen.traced is not None

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from qatkit.kernels import divide
 from qatkit.kernels.grid import Inside
 
 _START_WEIGHT = 4.0  # How many steps the first range counts for in a moving average.
@@ -114,7 +115,7 @@ def _learned_clamps(start: Fitted, offsets: Tensor) -> tuple[Tensor, Tensor | No
     levels = start.qmax - start.qmin
     low, high = (start.range + offsets * (start.scale * levels).unsqueeze(-1)).unbind(-1)
     low = low.clamp(max=0)
-    scale = torch.maximum((high.clamp(min=0) - low) / levels, start.scale * math.exp(-_LOG_LIMIT))
+    scale = torch.maximum(divide(high.clamp(min=0) - low, levels), start.scale * math.exp(-_LOG_LIMIT))
     return scale, _rounded(start.qmin - low / scale, start)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qatkit.kernels import divide
 from qatkit.kernels.grid import Levels
 
 SMALLEST_SCALE = 2.0**-60
@@ -22,9 +23,9 @@ def with_zero(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
 def cover(low: Tensor, high: Tensor, qmin: float, qmax: float, symmetric: bool) -> tuple[Tensor, Tensor | None]:
     """Return the scale and the zero point (None if symmetric) of the grid that covers a range and zero."""
     if symmetric:
-        return (torch.maximum(-low, high) / qmax).clamp(SMALLEST_SCALE, _LARGEST_BOUND / qmax), None
+        return divide(torch.maximum(-low, high), qmax).clamp(SMALLEST_SCALE, _LARGEST_BOUND / qmax), None
     low, high = with_zero(low, high)
-    scale = ((high - low) / (qmax - qmin)).clamp_min(SMALLEST_SCALE)
+    scale = divide(high - low, qmax - qmin).clamp_min(SMALLEST_SCALE)
     return scale, (qmin - torch.round(low / scale)).clamp(float(qmin), float(qmax))
 
 

@@ -57,6 +57,8 @@ def follow_edits(number: int) -> bool:
     if not engine.has_adapters and "peft_config" in vars(engine.root):
         engine.has_adapters = True
         merge_adapters(engine.root)
+    if not engine.plan.scopes and not engine.layers:  # Export's own, for a model of hand-placed layers or of none.
+        return False
     engine.edits = engine.edits or Edits(engine, functools.partial(_wrap, engine))
     engine.edits.check()
     return engine.edits.has_late_hooks

@@ -86,7 +86,7 @@ class Edits:
                 except (KeyError, AttributeError):
                     mean = None
                 is_its_own = site.fold.mean.rpartition(".")[0] == site.fold.module
-                if not isinstance(mean, Tensor) or (is_its_own and not any(mean is t for t in norm.buffers())):
+                if not isinstance(mean, Tensor) or (is_its_own and not _holds(norm, mean)):
                     raise QuantizationError(
                         f"the batch norm {site.fold.module}, which is folded into {site.name}, was moved, removed or "
                         "replaced after prepare. export folds it by itself; make other changes before prepare"
@@ -171,6 +171,11 @@ class Edits:
     @property
     def has_late_hooks(self) -> bool:
         return bool(self._late)
+
+
+def _holds(module: nn.Module, tensor: Tensor) -> bool:
+    """A converted model has plain attributes in place of its buffers."""
+    return any(tensor is held for held in (*module.buffers(), *vars(module).values()))
 
 
 def _class_of(module: nn.Module) -> str:

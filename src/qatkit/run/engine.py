@@ -241,7 +241,7 @@ def check_module(model: Any) -> None:
 def find_engine(model: nn.Module) -> Engine | None:
     check_module(model)
     owner = getattr(vars(model).get("forward"), "owner", None)
-    if isinstance(owner, Engine) and owner.root is model:
+    if isinstance(owner, Engine) and owner.root is model and owner.layers:
         owner.mount()
     return next((module for module in model.modules() if isinstance(module, Engine)), None)
 

@@ -162,7 +162,7 @@ def equalize(engine: Engine, batches: list[Inputs]) -> None:
     Call it in eval mode, in full precision and without gradients. Calibrate afterwards: the ranges no longer fit.
     """
     with engine.running(None):
-        pairs = find_pairs(engine.root, record(engine.root, batches[0]).nodes)
+        pairs = find_pairs(engine.root, record(engine.root, batches[0], whole=False).nodes)
     layers: dict[int, _SampledOp] = {}
     wanted = {id(sink.tensor) for pair in pairs for sink in pair.sinks}
     wanted |= {id(pair.producer) for pair in pairs if pair.producer is not None}

@@ -67,6 +67,4 @@ def _check_coverage(frozen: FrozenModel) -> None:
     engine, reached = frozen.engine, {layer.name for layer in frozen.layers.values()}
     for site in engine.plan.sites():
         if site.name not in reached and any(name and engine.quantizers[name].enabled for name in site.weights):
-            raise QuantizationError(
-                f"example_inputs never reach {site.name}; pass an example like the one given to prepare"
-            )
+            raise QuantizationError(f"example_inputs never reach {site.name}; pass an example that does")

@@ -155,10 +155,15 @@ class Integer(Handler):
 
 def _look_up(call: Call, table: IntegerWeight) -> Any:
     ids = call.get(ROLES["embedding"].input)
-    rows = table.unpacked(ids.reshape(-1)).dequantize()
-    limit = call.option(3, "max_norm")
-    if limit is not None:
-        rows = rows.renorm(call.option(4, "norm_type", 2.0), 0, limit)
+    stored = table.unpacked(ids.reshape(-1))
+    rows = stored.dequantize()
+    if (limit := call.option(3, "max_norm")) is not None:
+        # convert shortens the rows. One that is longer than rounding explains was stored by a release that did not.
+        p, half_steps = (
+            call.option(4, "norm_type", 2.0),
+            stored.groups.expand(stored.scale, rows.shape).expand_as(rows) / 2,
+        )
+        rows = torch.where(rows.norm(p, 1, True) > limit + half_steps.norm(p, 1, True), rows.renorm(p, 0, limit), rows)
     return rows.view(*ids.shape, rows.shape[1])
 
 
