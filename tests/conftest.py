@@ -1,8 +1,10 @@
+import functools
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from qatkit import kernels
 
@@ -10,6 +12,9 @@ settings.register_profile(
     "qatkit", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("qatkit")
+
+# The exporter would build the same table for each file, which takes longer than all else for a tiny model.
+ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers fill the cores already.

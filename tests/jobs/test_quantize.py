@@ -146,8 +146,8 @@ def test_ctrl_c_before_training_can_be_resumed_too(command, colours, monkeypatch
 
 
 def test_a_failed_verification_exits_with_an_error_and_writes_nothing(command, colours, monkeypatch):
-    real = verification.verify
-    monkeypatch.setattr(verification, "verify", lambda *given: real(*given)._replace(mismatch="0:conv#0"))
+    real, fault = verification.verify, verification.Fault("0:conv#0", "differs")
+    monkeypatch.setattr(verification, "verify", lambda *given: real(*given)._replace(fault=fault))
     status, result, err = command(*COLOURS, "--steps", 0, "--json")
     assert (status, result["verified"], left_behind()) == (1, False, set())
     assert err.splitlines()[-1].startswith("error: verification failed at 0:conv#0")
