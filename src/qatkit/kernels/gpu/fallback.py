@@ -17,7 +17,8 @@ from qatkit.kernels.gpu.launch import LaunchError, tiling
 from qatkit.kernels.grid import Grid, Quantized
 from qatkit.kernels.layout import BitMask, dense, finish_quantize, with_strides
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 _failed = False
 
 
