@@ -16,6 +16,7 @@ from qatkit.report import Report, report
 from qatkit.run.engine import disabled, quantizers
 from qatkit.tuning.calibration import calibrate
 from qatkit.tuning.finetuning import finetune
+from qatkit.tuning.generation import generate_batches
 from qatkit.tuning.precision import choose_bits
 from qatkit.tuning.refinement import refine
 
@@ -39,6 +40,7 @@ __all__ = [
     "export",
     "fake_quantize",
     "finetune",
+    "generate_batches",
     "load",
     "nn",
     "ops",

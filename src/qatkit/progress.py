@@ -1,8 +1,9 @@
-"""Progress bars on standard error, drawn only for a person who is watching."""
+"""Progress bars on standard error, drawn for a person who is watching. Long work also writes lines into a log."""
 
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import TYPE_CHECKING, TypeVar
 
@@ -10,6 +11,8 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 T = TypeVar("T")
+
+_QUIET = 15  # Seconds between two lines.
 
 
 def is_first_process() -> bool:
@@ -32,8 +35,13 @@ def waiting(description: str) -> contextlib.AbstractContextManager[object]:
     return Console(file=sys.stderr).status(description) if _watched_console() else contextlib.nullcontext()
 
 
-def track(items: Iterable[T], description: str, total: int | None = None, *, done: int = 0) -> Iterator[T]:
-    """Yield ``items`` under a bar that shows the count and the time left. The count starts at ``done``."""
+def track(
+    items: Iterable[T], description: str, total: int | None = None, *, done: int = 0, piped: bool = False
+) -> Iterator[T]:
+    """Yield ``items`` under a bar that shows the count and the time left. The count starts at ``done``.
+
+    With ``piped``, where no bar can be drawn, a line tells the count now and then.
+    """
     from rich import progress
 
     console = _watched_console()
@@ -50,6 +58,15 @@ def track(items: Iterable[T], description: str, total: int | None = None, *, don
         disable=console is None,
     ) as bar:
         task = bar.add_task(description, total=total, completed=done)
-        for item in items:
+        said = time.monotonic()
+        for count, item in enumerate(items, done + 1):
             yield item
             bar.advance(task)
+            if (
+                piped
+                and console is None
+                and is_first_process()
+                and (count == total or time.monotonic() > said + _QUIET)
+            ):
+                print(f"{description}: {count} of {total}", file=sys.stderr, flush=True)
+                said = time.monotonic()

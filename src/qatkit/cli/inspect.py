@@ -1,6 +1,7 @@
 """``qatkit inspect``. Names are never cut or wrapped, so that they can be searched for."""
 
 import json
+import re
 import textwrap
 from collections import defaultdict
 from pathlib import Path
@@ -11,6 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from qatkit.deploy.result import format_bytes
+from qatkit.inspection.gguf_file import GgufFindings, is_gguf
 from qatkit.printing import counted, printable
 
 if TYPE_CHECKING:
@@ -49,17 +51,52 @@ class _Page:
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="An ONNX file, from qatkit or any other tool.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="An ONNX or a GGUF file, from qatkit or any other tool.")
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON, and nothing else.")] = False,
 ) -> None:
-    """Show an ONNX file's formats, integer kernels and risks, layer by layer."""
+    """Show a file's formats, integer kernels and risks, layer by layer."""
     from qatkit.inspection.findings import Findings  # It imports onnx and onnxruntime, which --help does not need.
 
-    found = Findings(file)
+    found = GgufFindings(file) if is_gguf(file) else Findings(file)
     if as_json:
         typer.echo(json.dumps(found.as_data(), indent=2))
+    elif isinstance(found, GgufFindings):
+        _show_gguf(found)
     else:
         _show(found)
+
+
+def _show_gguf(found: GgufFindings) -> None:
+    page, facts = _Page(), found.facts
+    page.line(str(found.path), "bold")
+    parameters = sum(tensor.parameters for tensor in found.tensors)
+    bits = 8 * sum(tensor.size for tensor in found.tensors) / max(parameters, 1)
+    page.prose("file", f"{format_bytes(found.size)}, GGUF, {facts['recipe'] or 'no recipe'}, {bits:.2f} bits a weight")
+    sizes = (
+        (facts["block_count"], "{} blocks"),
+        (facts["embedding_length"], "width {}"),
+        (facts["context_length"], "context {}"),
+    )
+    known = "".join(f", {text.format(size)}" for size, text in sizes if size)
+    page.prose("model", f"{facts['name'] or 'unnamed'}: {facts['architecture']}, {parameters:,} parameters{known}")
+    if facts["tokens"]:
+        template = "with" if facts["chat_template"] else "no"
+        kind = f"{facts['tokenizer']}, split as {facts['pre_tokenizer']}"
+        page.prose("tokens", f"{facts['tokens']:,}, {kind}; {template} chat template")
+    for type, total in found.by_type().items():
+        page.heading(f"{type}: {counted(total['tensors'], 'tensor')}, {format_bytes(total['size'])}")
+        blocks = defaultdict(list)
+        for tensor in (tensor for tensor in found.tensors if tensor.type == type):
+            place = re.fullmatch(r"blk\.(\d+)\.(.+)", tensor.name)
+            blocks[f"blk.*.{place[2]}" if place else tensor.name] += place.groups()[:1] if place else ()
+        some = {name: own and len(own) != facts["block_count"] for name, own in blocks.items()}
+        page.listing("tensors", [name + f" in {', '.join(own)}" * bool(some[name]) for name, own in blocks.items()])
+    for risk in found.risks:
+        page.heading(f"Risk: {risk['kind'].replace('_', ' ')}", "bold yellow")
+        page.prose("what", risk["summary"])
+        page.prose("to do", risk["advice"])
 
 
 def _show(found: "Findings") -> None:

@@ -12,8 +12,9 @@ from typer import Argument, Option
 from qatkit.cli import summary
 from qatkit.errors import QuantizationError
 from qatkit.jobs import shortages
+from qatkit.jobs.gguf_job import GgufJob
 from qatkit.jobs.job import Job
-from qatkit.jobs.options import Options
+from qatkit.jobs.options import Options, defaults_for
 from qatkit.passes.recipe import RECIPES
 from qatkit.printing import printable
 from qatkit.progress import is_first_process
@@ -23,19 +24,28 @@ _LESS_MEMORY = "try a smaller --batch-size or --max-length, or another --device"
 
 
 def quantize(
+    context: typer.Context,
     model: Annotated[
         str, Argument(metavar="MODEL", help="A Hugging Face or timm name, a folder, or file.py:function.")
     ],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="To write: .onnx, or .gguf for llama.cpp.")],
     data: Annotated[
-        Path, Option(metavar="PATH", help="A folder of images; a CSV, TSV or JSON Lines table; or plain text.")
-    ],
-    output: Annotated[Path, Option("--output", "-o", metavar="OUT.onnx", help="The file to write.")],
+        Path | None,
+        Option(
+            metavar="PATH",
+            help="A folder of images; a CSV, TSV or JSON Lines table; or plain text. A .gguf file needs none.",
+        ),
+    ] = None,
     eval: Annotated[
         Path | None, Option(metavar="PATH", help="Data to score on. By default a fifth of --data is held out.")
     ] = None,
-    recipe: Annotated[str, Option(metavar="NAME|FILE", help=f"{', '.join(RECIPES)}, or a TOML file.")] = "int8",
+    recipe: Annotated[
+        str, Option(metavar="NAME|FILE", help=f"{', '.join(RECIPES)}, or a TOML file. For .gguf, q4_k_m by default.")
+    ] = "int8",
     target: Annotated[str, Option(metavar="NAME", help=f"{', '.join(TARGETS)}.")] = "onnxruntime",
-    steps: Annotated[int, Option(min=0, metavar="N", help="Of fine-tuning. 0 only calibrates.")] = 100,
+    steps: Annotated[
+        int, Option(min=0, metavar="N", help="Of fine-tuning; 16 for .gguf. 0 only calibrates or rounds.")
+    ] = 100,
     report: Annotated[
         Path | None, Option(metavar="PAGE.html", help="Also write a page that shows where the error comes from.")
     ] = None,
@@ -65,11 +75,14 @@ def quantize(
     ] = None,
 ) -> None:
     """Calibrate, fine-tune, export and verify a model, and compare it with the float one."""
-    given = {name: value for name, value in locals().items() if name != "as_json"}
+    given = {name: value for name, value in locals().items() if name not in ("as_json", "context")}
+    unset = {name for name in given if getattr(context.get_parameter_source(name), "name", "") == "DEFAULT"}
+    given |= {name: value for name, value in defaults_for(output).items() if name in unset}
     try:
         # What a model prints must not get into the result.
         with shortages.named(_LESS_MEMORY), contextlib.redirect_stdout(sys.stderr):
-            job = Job(Options(**given), _say)
+            options = Options(**given)
+            job = (GgufJob if TARGETS[options.target].ggml else Job)(options, _say)
             has_results = job.run()
     except (QuantizationError, OSError) as error:
         if as_json and is_first_process():
@@ -78,7 +91,7 @@ def quantize(
     if has_results and as_json:
         typer.echo(json.dumps(job.as_data(), indent=2))
     elif has_results:
-        summary.show(job)
+        summary.show_gguf(job) if isinstance(job, GgufJob) else summary.show(job)
 
 
 def _say(message: str) -> None:

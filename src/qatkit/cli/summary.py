@@ -4,6 +4,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from qatkit.deploy.result import format_bytes
+from qatkit.jobs.gguf_job import GgufJob
 from qatkit.jobs.job import Job
 from qatkit.jobs.scoring import Score
 from qatkit.printing import counted, printable
@@ -15,6 +16,7 @@ _MEASURES = {
     "cosine": ("Cosine", "{:.4f}"),
     "snr": ("SNR", "{:.1f} dB"),
 }
+_TEXT_TITLES = ("KL divergence", "Same top token", "Perplexity", "Size", "Tokens/s")
 _RUNTIMES = {"openvino": "OpenVINO", "tensorrt": "ONNX Runtime without optimizations, in place of TensorRT"}
 
 
@@ -48,3 +50,18 @@ def show(job: Job) -> None:
     for line in lines:
         console.print(printable(line), soft_wrap=True)
     console.print(score_table(job.scores))
+
+
+def show_gguf(job: GgufJob) -> None:
+    console, result = Console(highlight=False, markup=False, emoji=False), job.export
+    table = Table("Model", *(Column(title, justify="right") for title in _TEXT_TITLES))
+    for row, score in job.scores.items():
+        size, speed = score.size and format_bytes(score.size), score.tokens_per_second
+        measures = f"{score.divergence:.4f}", f"{score.agreement:.1%}", f"{score.perplexity:.2f}"
+        table.add_row(row, *measures, size or "", f"{speed:.0f}" if speed else "")
+    verdict = f"verified in {result.runtime}" if result.verified else f"read back but not run; for {result.untried[0]}"
+    tokens = sum(int(batch["attention_mask"].sum()) for batch in job.scored)
+    lines = f"Wrote {result.path}, {verdict}.", f"Scores are from PyTorch, on {tokens:,} tokens {job.origin}."
+    for line in lines:
+        console.print(printable(line), soft_wrap=True)
+    console.print(table)

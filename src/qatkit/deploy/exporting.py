@@ -18,6 +18,8 @@ from qatkit.deploy.trials import Trials
 from qatkit.deploy.writer import Writer, Written, writer_of
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.run.engine import find_engine
+from qatkit.targets import TARGETS
+from qatkit.targets.target import Target
 
 
 def export(
@@ -27,6 +29,7 @@ def export(
     *,
     dynamic_shapes: Any = None,
     verify: bool = True,
+    tokenizer: Any = None,
 ) -> ExportResult:
     """Write a prepared model, a part of one, or a model of hand-placed layers, as the file that its target runs.
 
@@ -38,6 +41,7 @@ def export(
         dynamic_shapes: as for ``torch.export.export``. By default batch and sequence axes are dynamic.
         verify: run the file in its target's runtime and compare it with the model, layer by layer: on the example, on
             a second input and at other sizes. An axis at whose other sizes the file would be wrong is fixed.
+        tokenizer: for a file that holds one. By default that of the model's own name or folder.
 
     Raises:
         VerificationError: if the file disagrees with the model. Nothing is written then.
@@ -50,7 +54,8 @@ def export(
             )
         if not frozen.outputs:
             raise QuantizationError("the model returns no tensor, so there is nothing to export")
-        writer = writer_of(frozen.target)
+        writer, frozen.tokenizer = writer_of(frozen.target), tokenizer
+        _check_suffix(path, frozen.target)
         if verify:
             writer.require_runtime()
             if name := verification.not_finite(frozen):
@@ -58,7 +63,7 @@ def export(
                     f"{path} was not written: {name} is not finite; training has diverged, so go back to an earlier "
                     "checkpoint"
                 )
-        if (fault := state.carry_state(frozen)) and verify:
+        if writer.traces and (fault := state.carry_state(frozen)) and verify:
             raise VerificationError(f"{path} was not written: {fault}")
         while True:
             written = writer.write(frozen, scratch / path.name)
@@ -73,6 +78,15 @@ def export(
         for file in written.files:
             files.publish(file, path.with_name(file.name))
     return result
+
+
+def _check_suffix(path: Path, target: Target) -> None:
+    others = [other.name for other in TARGETS.values() if other.suffix == path.suffix.lower() != target.suffix]
+    if others:
+        raise QuantizationError(
+            f"the model was prepared for {target.name}, whose files end in {target.suffix}; for {path.name}, prepare "
+            f"it with target={others[0]!r} and a recipe of that target's"
+        )
 
 
 def _described(frozen: FrozenModel, written: Written, path: Path) -> ExportResult:
@@ -101,6 +115,8 @@ def _verified(
     result: ExportResult, frozen: FrozenModel, writer: Writer, written: Written
 ) -> tuple[ExportResult, dict[Axis, str]]:
     """Return the result with its evidence, or else the axes to fix before the file is written again."""
+    if not writer.traces:
+        return writer.judged(result, frozen, written), {}
     run = writer.runner(frozen, written)
     # An axis of length 1 was traced at 2, so a branch on it shows on the example itself.
     ones = [axis for axis in frozen.traced.formulas if frozen.traced.size(axis) == 1] if frozen.traced else []

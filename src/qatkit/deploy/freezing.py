@@ -12,12 +12,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qatkit import kernels
 from qatkit.deploy import hand_placed, signature, source, state
 from qatkit.deploy.frozen import FrozenActivation, FrozenModel
+from qatkit.deploy.writer import writer_of
 from qatkit.errors import QuantizationError
 from qatkit.kernels import Grid
 from qatkit.passes.freezing import FrozenLayer, freeze_layer
 from qatkit.plan import DISABLED, UNREACHED, Plan, Site
 from qatkit.quantizers.quantizer import Clip, Quantizer
-from qatkit.recording.calls import READS_FIRST, READS_VALUES, ROLES, WEIGHTED, Call, tensors_in
+from qatkit.recording.calls import READS_FIRST, READS_VALUES, ROLES, WEIGHTED, Call, output_axis, tensors_in
 from qatkit.recording.frames import unwrap, wrap
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.attachment import PlannedForward
@@ -26,7 +27,8 @@ from qatkit.run.observing import Observe
 from qatkit.run.runner import OnGrid, Runner
 from qatkit.run.simulation import SIMULATE
 from qatkit.run.weights import within_norm
-from qatkit.snapshots import evaluating
+from qatkit.sharding import is_sharded
+from qatkit.snapshots import device_of, evaluating
 from qatkit.targets import target_named
 from qatkit.torch_internals import is_compiled
 
@@ -51,8 +53,11 @@ def deployable(model: nn.Module, *, copy: bool = False) -> nn.Module:
 def freeze(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) -> Iterator[FrozenModel]:
     """Yield the frozen form of a prepared model, or of one with hand-placed layers. Afterwards it is as it was."""
     model, example = unwrapped(model), as_inputs(example_inputs)
-    model, trained = (model, {}) if source.suits(model) else source.float_copy(model, example)
-    example = example.map(lambda t: t.detach().to("cpu", torch.float32 if t.is_floating_point() else None))
+    engine = source.engine_for(model)
+    as_is = engine is not None and not writer_of(target_named(engine.plan.target)).traces and not is_sharded(model)
+    model, trained = (model, {}) if as_is or source.suits(model) else source.float_copy(model, example)
+    dtype, device = None if as_is else torch.float32, device_of(model)
+    example = example.map(lambda t: t.detach().to(device, dtype if t.is_floating_point() else None))
     with contextlib.ExitStack() as stack:
         if (engine := source.engine_for(model)) is None:
             engine = Engine(model, Plan())
@@ -121,9 +126,12 @@ class _Freezer:
         operands = call.operands()[: 1 if call.kind in READS_FIRST else None]
         for stored in {*map(id, operands), *self.sources_of(operands)}:
             self.frozen.readers.setdefault(stored, set()).add(call.kind)
-        outer, self.taken = self.taken, []
+        outer, self.taken, given = self.taken, [], call.weights() if call.kind in ROLES else []
         result = run.dispatch(call)
         taken, self.taken = self.taken, outer
+        if not taken and given and given[0].dim() == 2 and self.sources_of(given) & self.parameters:
+            self.float_layer(call, given[0])
+        self.engine.cache.clear()  # It would hold a float copy of every weight.
         self.frozen.replaced |= self.sources_of(taken)
         for tensor in taken:
             del operands[next(index for index, operand in enumerate(operands) if operand is tensor)]
@@ -135,6 +143,11 @@ class _Freezer:
         if self.folds:
             self.normalized[result], self.folds = True, False
         return result
+
+    def float_layer(self, call: Call, weight: Tensor) -> None:
+        takes_data = call.kind == "embedding" or self.sources_of(call.get(ROLES[call.kind].input)) >= _INPUT
+        if takes_data and not self.sources_of(weight) >= _INPUT:
+            self.frozen.float_weights[self.path] = weight.t() if output_axis(call.kind) else weight
 
     def unplanned(self, name: str) -> None:
         self.frozen.float_layers[name] = UNREACHED if self.engine.plan.scopes else "it has no quantizer"

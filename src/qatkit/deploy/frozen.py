@@ -54,10 +54,12 @@ class FrozenModel:
 
     Attributes:
         dynamic_shapes: as given to ``export``.
+        tokenizer: likewise.
         inputs: the example's tensors by name, and then the state.
         outputs: what the model returned for them, by name, and then the next state.
         uses: the activations and the layers, in the order in which they ran. Writers know them by their index.
         float_layers: the weighted ops that ran in float, with the reason.
+        float_weights: their weights by module, with a row for each output.
         sources: for each layer, the ids of the parameters and buffers that its weight is computed from.
         replaced: the ids of those whose float values nothing needs any more.
         readers: by a tensor's id, the kinds of the ops that took it.
@@ -72,10 +74,12 @@ class FrozenModel:
     target: Target
     example: Inputs
     dynamic_shapes: Any = None
+    tokenizer: Any = None
     inputs: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
     uses: list[FrozenActivation | FrozenLayer] = field(default_factory=list)
     float_layers: dict[str, str] = field(default_factory=dict)
+    float_weights: dict[str, Tensor] = field(default_factory=dict)
     sources: dict[int, frozenset[int]] = field(default_factory=dict)
     replaced: frozenset[int] = frozenset()
     readers: dict[int, set[str]] = field(default_factory=dict)

@@ -39,6 +39,8 @@ class ExportResult:
         fixed_axes: the axes that are not dynamic since the file would be wrong at another size, with the evidence.
         state: for each input that is a buffer which forward changes, the output that holds its next value.
         float_ops: how many of each op the runtime computes in float between integer layers.
+        read_back: what was read from the file and found equal to the model's, whether or not the file was run.
+        divergence: for a language model, the KL divergence of the runtime's next tokens from the model's.
     """
 
     path: Path
@@ -62,6 +64,8 @@ class ExportResult:
     fixed_axes: dict[str, str] = field(default_factory=dict)
     state: dict[str, str] = field(default_factory=dict)
     float_ops: dict[str, int] | None = None
+    read_back: str | None = None
+    divergence: float | None = None
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{name} [{', '.join(map(str, shape))}]" for name, shape in self.inputs.items())
@@ -88,7 +92,10 @@ class ExportResult:
 
     def _verdict(self) -> str:
         if self.snr is None:
-            return "no: the file was not run"
+            return "no: the file was not run" + ", only read back" * bool(self.read_back)
+        if self.divergence is not None:
+            same = f"the same token ids; KL divergence {self.divergence:.2g}, same top token {self.agreement:.1%}"
+            return f"yes: {same}" if self.verified else f"NO: {self.first_mismatch} differ"
         count, missed = len(self.compared_layers), len(self.uncompared_layers)
         which = "every layer matches" if count and not missed else f"{count} of {count + missed} layers compared"
         layers = f"yes: {which}" if self.verified else f"NO: {self.first_mismatch} differs"
@@ -101,6 +108,7 @@ class ExportResult:
         missed = self.uncompared_layers
         more = f" and {len(missed) - 3} more" if len(missed) > 3 else ""
         lines = [
+            self.read_back and f"read back: {self.read_back}",
             shapes and f"run in {self.runtime or self.target} at {shapes}",
             missed and f"not compared, except through later results: {', '.join(missed[:3])}{more}",
             self.untried and f"not tried: {'; '.join(self.untried)}",

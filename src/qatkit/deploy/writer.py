@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from qatkit.deploy.frozen import FrozenModel
+from qatkit.deploy.result import ExportResult
 from qatkit.formats.format import Format, type_of
 from qatkit.targets.target import Target
 
@@ -52,9 +53,12 @@ class Writer:
 
     Attributes:
         stand_in: the runtime that runs the file in place of the target's own, if one does.
+        traces: whether the file holds a graph. If not, the model is frozen in its own type and on its own device, and
+            the subclass defines ``judged`` in place of ``run``.
     """
 
     stand_in: str | None = None
+    traces = True
 
     def require_runtime(self) -> None:
         """Raise if ``run`` lacks a package, before any work is done."""
@@ -68,6 +72,10 @@ class Writer:
     def runner(self, frozen: FrozenModel, written: Any) -> Callable[[dict[str, Tensor]], Outputs]:
         """Return ``run`` for one file. A runtime that is slow to load a file defines this in its place."""
         return functools.partial(self.run, frozen, written)
+
+    def judged(self, result: ExportResult, frozen: FrozenModel, written: Any) -> ExportResult:
+        """Return the result with its evidence, or raise ``VerificationError``."""
+        raise NotImplementedError
 
     def runtime_name(self) -> str | None:
         """Return the name and version of what runs the file."""

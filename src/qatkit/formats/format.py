@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from qatkit.checks import check_bool, check_choice, check_integer, check_number
 from qatkit.errors import QuantizationError
@@ -21,7 +21,8 @@ class Format:
 
     Attributes:
         bits: the width of a code, 2 to 16.
-        type: ``"int"``, or ``"e4m3"`` for FP8, which has 8 bits and is symmetric.
+        type: ``"int"``, or ``"e4m3"`` for FP8, which has 8 bits and is symmetric. For weights also one of ggml's,
+            such as ``"q4_k"``, which settles all other fields.
         granularity: one scale per ``"tensor"`` (the default for activations), per output ``"channel"`` (the default
             for weights), per ``"block"`` of ``block_size`` input channels, or per ``"token"``: each row along an
             activation's last axis, computed at run time. A convolution's input keeps one static scale.
@@ -69,6 +70,11 @@ class Format:
     def _check_type(self) -> None:
         check_choice("Format", "type", self.type, NUMBER_TYPES)
         number, name = NUMBER_TYPES[self.type], f"type={self.type!r}"
+        if number.blocks is not None:
+            for field, value in _settled(number).items():
+                if getattr(self, field) not in (value, getattr(Format, field)):
+                    raise QuantizationError(f"Format: {name} has {field}={value!r}; leave {field} out")
+            return
         if self.bits not in number.bits:
             raise QuantizationError(f"Format: {name} needs {in_words(number.bits)}, not {self.bits}")
         if not number.zero_points and self.symmetric is False:
@@ -77,6 +83,12 @@ class Format:
             raise QuantizationError(
                 f"Format: range={self.range!r} learns a zero point, and {name} has none; use range='learned'"
             )
+
+
+def _settled(number: NumberType) -> dict[str, Any]:
+    assert number.blocks is not None
+    blocks = {"granularity": "block", "block_size": number.blocks.size, "symmetric": not number.blocks.shifts}
+    return {"bits": number.bits[0], **blocks, "range": "learned"}
 
 
 def in_words(bits: range) -> str:
@@ -99,6 +111,10 @@ def is_dynamic(format: Format) -> bool:
 def resolve(format: Format, role: Role, *, symmetric_activations: bool = False) -> Format:
     """Return ``format`` with the defaults of its role filled in, or raise if it does not suit the role."""
     weight, token = role == "weight", format.granularity == "token"
+    if type_of(format).blocks is not None:
+        if not weight:
+            raise QuantizationError(f"type={format.type!r} is for weights only; use activation=None")
+        return dataclasses.replace(format, **_settled(type_of(format)))
     rule = format.range or ("minmax" if weight or token else "moving_minmax")
     granularity = format.granularity or ("block" if format.block_size else "channel" if weight else "tensor")
     usual = weight or token or not type_of(format).zero_points or symmetric_activations

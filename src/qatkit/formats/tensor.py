@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from qatkit.formats.blocks import BlockScales
 from qatkit.formats.groups import Groups
 from qatkit.formats.types import NUMBER_TYPES, SMALLEST_SCALE
 from qatkit.kernels import Grid
@@ -15,6 +16,7 @@ class QuantizedTensor(NamedTuple):
     Attributes:
         zero_point: None for signed codes around 0.
         type: the codes' row in the table of number types.
+        blocks: for ggml's types, the scales as they are stored, with any shifts.
     """
 
     name: str
@@ -24,6 +26,7 @@ class QuantizedTensor(NamedTuple):
     groups: Groups
     bits: int
     type: str = "int"
+    blocks: BlockScales | None = None
 
     @classmethod
     def of(cls, name: str, x: Tensor, grid: Grid, groups: Groups, bits: int, type: str = "int") -> "QuantizedTensor":
@@ -46,6 +49,8 @@ class QuantizedTensor(NamedTuple):
 
     def dequantize(self) -> Tensor:
         """Return the float32 values, bit for bit those that the model trained with."""
+        if self.blocks is not None:
+            return self.blocks.values(self.codes) if self.groups.axis else self.blocks.values(self.codes.t()).t()
         return self.centered() * self.groups.expand(self.scale, self.codes.shape)
 
     def transposed(self) -> "QuantizedTensor":

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qatkit.formats.blocks import Blocks
 from qatkit.kernels import divide
 from qatkit.kernels.grid import Levels
 
@@ -43,6 +44,7 @@ class NumberType(NamedTuple):
         place: maps a level to its place among the levels, counted from zero.
         scale_dtype: what a scale is stored as, and so rounded to in training.
         fit: maps a range, the least and the greatest code and the symmetry to a scale and a zero point.
+        blocks: for ggml's types, which fix their blocks and get their scales from a search.
     """
 
     levels: Levels
@@ -55,6 +57,7 @@ class NumberType(NamedTuple):
     place: Callable[[Tensor], Tensor] = lambda level: level
     scale_dtype: torch.dtype = torch.float32
     fit: Callable[[Tensor, Tensor, float, float, bool], tuple[Tensor, Tensor | None]] = cover
+    blocks: Blocks | None = None
 
     @property
     def is_integer(self) -> bool:
@@ -75,6 +78,37 @@ def _e4m3_place(level: Tensor) -> Tensor:
     return level.sign() * (8 * (exponent + 5) + level.abs() / torch.exp2(exponent - 4.0))
 
 
+def _ggml(name: str, bits: int, blocks: Blocks) -> tuple[str, NumberType]:
+    half, is_table = 2 ** (bits - 1), name.startswith("iq")
+    # Some of ggml's dot products negate a code, so -128 is left out.
+    limits = (-127, 113) if is_table else (0, 2 * half - 1) if blocks.shifts else (max(-half, -127), half - 1)
+    return name, NumberType(
+        levels="iq4" if is_table else "int",
+        bits=range(bits, bits + 1),
+        zero_points=blocks.shifts,
+        limits=lambda bits, signed: limits,
+        dtype=lambda bits, signed: torch.int8,
+        label=lambda bits, signed: name.upper(),
+        scale_dtype=torch.float16,
+        blocks=blocks,
+    )
+
+
+GGML_TYPES = dict([
+    _ggml("q8_0", 8, Blocks(32, 34)),
+    _ggml("q6_k", 6, Blocks(16, 210, group=16, multipliers=(-128, 127))),
+    _ggml("q5_1", 5, Blocks(32, 24, shifts=True)),
+    _ggml("q5_0", 5, Blocks(32, 22)),
+    _ggml("q5_k", 5, Blocks(32, 176, shifts=True, group=8, multipliers=(0, 63))),
+    _ggml("q4_1", 4, Blocks(32, 20, shifts=True)),
+    _ggml("q4_0", 4, Blocks(32, 18)),
+    _ggml("q4_k", 4, Blocks(32, 144, shifts=True, group=8, multipliers=(0, 63))),
+    _ggml("iq4_nl", 4, Blocks(32, 18)),
+    _ggml("iq4_xs", 4, Blocks(32, 136, group=8, multipliers=(-32, 31))),
+    _ggml("q3_k", 3, Blocks(16, 110, group=16, multipliers=(-32, 31))),
+    _ggml("q2_k", 2, Blocks(16, 84, shifts=True, group=16, multipliers=(0, 15))),
+])  # fmt: skip
+
 NUMBER_TYPES = {
     "int": NumberType(
         levels="int",
@@ -94,4 +128,5 @@ NUMBER_TYPES = {
         precision=lambda bits: 6,
         place=_e4m3_place,
     ),
+    **GGML_TYPES,
 }

@@ -1,7 +1,8 @@
 """The file from which ``--resume`` goes on.
 
-It is a safetensors file with the tensors of ``Finetuning.state``, or with none if training had not begun. Its metadata
-has one key, ``"qatkit_run"``, whose JSON holds ``version``, which is 1, and the ``settings`` that must stay the same.
+It is a safetensors file with the tensors of ``Finetuning.state`` or ``BlockwiseTuning.state``, or with none if
+training had not begun. Its metadata has one key, ``"qatkit_run"``, whose JSON holds ``version``, which is 1, and the
+``settings`` that must stay the same.
 """
 
 import json

@@ -68,6 +68,7 @@ class Dataset:
         generates = loaded.kind == "language model"
         size = options.batch_size or (4 if generates else 16)
         scored = options.eval_samples or (200 if generates else 1000)
+        assert options.data is not None
         read = partial(_draw, loaded, options)
         needed = min((options.steps + CALIBRATION_BATCHES) * size * ranks, _MOST_TRAINING_SAMPLES)
         if options.eval is not None:
@@ -106,7 +107,9 @@ def _draw(loaded: LoadedModel, options: Options, path: Path, count: int) -> Subs
     else:
         wanted = columns.ColumnNames(options.text_column or (), options.label_column)
         passages = loaded.kind == "language model"
-        samples = texts.read(TextFile(path, options.encoding), wanted, tokens=loaded.tokens, passages=passages)
+        samples = texts.read(
+            TextFile(path, options.encoding), wanted, tokens=loaded.tokens, passages=passages, chat=loaded.as_text
+        )
     drawn = draw(track(samples, "Reading"), count)
     kept = photos.readable(drawn.samples) if wants_images else drawn.samples
     if not kept:

@@ -63,6 +63,9 @@ class Job:
         return True
 
     def as_data(self) -> dict[str, Any]:
+        return self._described(len(self.dataset.scoring.samples))
+
+    def _described(self, samples: int) -> dict[str, Any]:
         options = self.options
         return {
             "model": options.model,
@@ -71,7 +74,7 @@ class Job:
             "target": options.target,
             "steps": options.steps,
             "ranks": self.process.ranks,
-            "samples": len(self.dataset.scoring.samples),
+            "samples": samples,
             "output": str(self.export.path),
             "report": options.report and str(options.report),
             "verified": self.export.verified,
@@ -108,15 +111,19 @@ class Job:
             self.say(f"Stopped. Run the same command with --resume to go on from {self.checkpoint.path}")
             raise
 
-    def _load(self) -> None:
-        options, count = self.options, self.process.ranks
+    def _load_model(self, tokens: int | None, dtype: Any) -> None:
+        options = self.options
         torch.manual_seed(0)  # For a function that leaves some weights random: all ranks must get the same.
         self.loaded = loading.load(
-            options.model, data=options.data, trust=options.trust_remote_code, tokens=options.max_length
+            options.model, data=options.data, trust=options.trust_remote_code, tokens=tokens, dtype=dtype
         )
         self.model = self.loaded.model.eval()
         if find_engine(self.model) is not None:
             raise QuantizationError(f"{options.model} is prepared already; return the float model")
+
+    def _load(self) -> None:
+        options, count = self.options, self.process.ranks
+        self._load_model(options.max_length, torch.float32)
         self.dataset = Dataset(self.loaded, options, count)
         self.example = self.dataset.example()
         outputs = _count_outputs(self.model, self.example)
@@ -124,7 +131,7 @@ class Job:
         self.outputs = labels.match(self.dataset.labels, self.loaded.classes, outputs) if classifies else {}
         batches = self.dataset.training
         self.checkpoint.require({"--batch-size": batches.size, "--max-length": self.loaded.tokens, "ranks": count})
-        self.checkpoint.require({"MODEL": _digest(self.model), "--data": self.dataset.digest()}, shown=False)
+        self.checkpoint.require({"MODEL": digest(self.model), "--data": self.dataset.digest()}, shown=False)
         self.say(
             f"{options.model}: {self.loaded.kind}, {counted(len(batches.samples), 'sample')} to learn from and "
             f"{len(self.dataset.scoring.samples):,} to score"
@@ -197,9 +204,9 @@ def _count_outputs(model: nn.Module, example: Any) -> int:
     return first.shape[1] if first.dim() > 1 and first[0].numel() == first.shape[1] else 0
 
 
-def _digest(model: nn.Module) -> str:
+def digest(model: nn.Module) -> str:
     """Tell one float model from another by a few values of each parameter."""
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for name, parameter in model.named_parameters():
-        digest.update(name.encode() + parameter.detach().flatten()[:256].numpy().tobytes())
-    return digest.hexdigest()
+        hashed.update(name.encode() + parameter.detach().flatten()[:256].view(torch.uint8).numpy().tobytes())
+    return hashed.hexdigest()

@@ -17,6 +17,7 @@ from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import Batches
 from qatkit.jobs.ranks import Process
 from qatkit.snapshots import named_tensors
+from qatkit.tuning.blockwise.tuning import BlockwiseTuning
 from qatkit.tuning.finetuning import Finetuning
 
 _SAVE_EVERY = 600  # Seconds. This much is lost to a kill.
@@ -65,13 +66,17 @@ def train(
 ) -> None:
     """Leave the model in its best state, and that state in the checkpoint."""
     checkpoint.require_tensors(named_tensors(model))
-    run, saved_at = Finetuning(model, batches, steps=steps), time.monotonic()
+    run(Finetuning(model, batches, steps=steps), checkpoint, process, stop)
+
+
+def run(tuning: Finetuning | BlockwiseTuning, checkpoint: Checkpoint, process: Process, stop: StopSignals) -> None:
+    saved_at = time.monotonic()
 
     def on_any_rank(*conditions: bool) -> list[int]:
         return max_over_ranks(torch.tensor(conditions, dtype=torch.int32, device=process.device)).tolist()
 
     def save() -> None:
-        process.on_first(lambda: checkpoint.write(run.state()))
+        process.on_first(lambda: checkpoint.write(tuning.state()))
 
     def between_steps() -> None:
         nonlocal saved_at
@@ -83,9 +88,11 @@ def train(
         if stopping:
             raise KeyboardInterrupt
 
-    run.run(state=checkpoint.state, between_steps=between_steps)
-    stop.deferred = True
-    save()
+    def at_end() -> None:
+        stop.deferred = True
+        save()
+
+    tuning.run(state=checkpoint.state, between_steps=between_steps, at_end=at_end)
     if any(on_any_rank(stop.requested)):
         raise KeyboardInterrupt
     stop.deferred = False

@@ -1,15 +1,20 @@
 """The one description of a quantization grid that every kernel takes."""
 
 import functools
+import itertools
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-Levels = Literal["int", "e4m3"]
+Levels = Literal["int", "e4m3", "iq4"]
 Rounding = Literal["even", "up", "away"]
 Inside = Literal["code", "unrounded", "bounds", "all"]
 _NUMBERS = (int, float)
+
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+IQ4_EDGES = (-139.0, *((a + b) / 2 for a, b in itertools.pairwise(IQ4_LEVELS)), 125.0)
+"""A value over one of these, up to the next, gets the level between them. Beyond the outer two it is off the grid."""
 
 
 class Grid(NamedTuple):
@@ -29,7 +34,8 @@ class Grid(NamedTuple):
             c lies within ``bounds``, or always (``all``). Only elements inside pass a gradient to x.
         clip: a fused ReLU or ReLU6. As in PyTorch, an element on either end passes no gradient.
         step: the distance between levels of y, where it is not ``scale``. A step of 1 yields the codes.
-        levels: what v is rounded to: the integers (``int``), or the values of FP8 (``e4m3``).
+        levels: what v is rounded to: the integers (``int``), the values of FP8 (``e4m3``), or ggml's table of 16
+            (``iq4``), whose ties go down.
     """
 
     scale: Tensor

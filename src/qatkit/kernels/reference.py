@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qatkit.kernels.grid import Gradients, Grid, Levels, Quantized, Rounding, check_name
+from qatkit.kernels.grid import IQ4_EDGES, IQ4_LEVELS, Gradients, Grid, Levels, Quantized, Rounding, check_name
 
 
 def arithmetic_dtype(x: Tensor) -> torch.dtype:
@@ -57,7 +57,14 @@ def _round_e4m3(v: Tensor, rounding: Rounding) -> Tensor:
     return round_by(v / quantum, rounding) * quantum
 
 
-_LEVELS: dict[Levels, Callable[[Tensor, Rounding], Tensor]] = {"int": round_by, "e4m3": _round_e4m3}
+def _round_iq4(v: Tensor, rounding: Rounding) -> Tensor:
+    rounded = v
+    for edge, level in zip(IQ4_EDGES, (*IQ4_LEVELS, v), strict=True):
+        rounded = torch.where(v > edge, level, rounded)
+    return rounded
+
+
+_LEVELS: dict[Levels, Callable[[Tensor, Rounding], Tensor]] = {"int": round_by, "e4m3": _round_e4m3, "iq4": _round_iq4}
 
 
 def round_to(v: Tensor, grid: Grid) -> Tensor:

@@ -15,7 +15,8 @@ from qatkit.passes.graph import Graph, capture
 from qatkit.passes.placement import Placement, adopt_policy
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches
-from qatkit.targets import target_named
+from qatkit.run.engine import check_module
+from qatkit.targets import USUAL, target_for, target_named
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,7 +26,7 @@ def prepare(
     example_inputs: Any,
     recipe: str | os.PathLike[str] | Recipe = "int8",
     *,
-    target: str = "onnxruntime",
+    target: str = USUAL,
     skip: Iterable[str] | str = (),
     rules: Iterable[Rule] = (),
 ) -> Model:
@@ -38,15 +39,18 @@ def prepare(
         example_inputs: a tensor, a tuple of positional arguments or a mapping of keyword arguments. Only the path
             that they take through the model matters, not their values.
         recipe: a recipe's name, a ``Recipe``, or the path of a ``.toml`` file.
-        target: the runtime that the model is for.
+        target: the runtime that the model is for. A recipe of ggml's types, such as ``"q4_k_m"``, needs none.
         skip: glob patterns of the paths of modules to leave in float.
         rules: other formats for some modules. The last rule that matches wins, and ``skip`` wins over all.
     """
+    target = target_for(target, as_recipe(recipe).weight)
     chosen, rules = as_recipe(recipe, target_named(target)), as_rules(rules)
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     skipped = [Rule(pattern, weight=None, activation=None) for pattern in patterns]
     whole = dataclasses.replace(chosen, rules=(*chosen.rules, *rules, *skipped))
-    graph, policy = capture(model, example_inputs), Policy(whole, target_named(target))
+    check_module(model)
+    policy = Policy(whole, target_named(target), model=model)
+    graph = capture(model, example_inputs)
     adopt_policy(graph, policy)
     placement = Placement(graph)
     layers, ops = partial(placement.quantize_layer, policy=policy), partial(placement.quantize_op, policy=policy)

@@ -12,7 +12,7 @@ from qatkit.passes.graph import Graph
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import check_patterns
 from qatkit.plan import Fold
-from qatkit.quantizers.quantizer import Quantizer
+from qatkit.quantizers.block_quantizer import quantizer_for
 from qatkit.recording.calls import ARITHMETIC, ROLES, STACK, WEIGHTED, output_axis
 from qatkit.recording.dataflow import Node, Value
 from qatkit.targets import target_named
@@ -185,7 +185,7 @@ class Placement:
 
     @torch.inference_mode(False)
     def _add(self, name: str, format: Format, role: Role, axis: int | None = None, size: tuple[int, ...] = ()) -> str:
-        return self.graph.engine.add(Quantizer(name=name, format=format, role=role, axis=axis, size=size))
+        return self.graph.engine.add(quantizer_for(format, name=name, role=role, axis=axis, size=size))
 
     def _quantize_weight(self, node: Node, value: Value, format: Format) -> str:
         if format.granularity == "block" and node.kind.startswith("conv"):

@@ -3,6 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
+from torch import nn
+
+from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format, Role, type_of
 from qatkit.passes.flow import is_edge
 from qatkit.passes.recipe import Recipe, Rule, matches
@@ -14,7 +17,12 @@ from qatkit.targets.target import Target
 class Policy:
     """Answers the placement passes' one question: which format, if any, does this op's weight or input get?"""
 
-    def __init__(self, recipe: Recipe, target: Target, rules: Sequence[Rule] = ()) -> None:
+    def __init__(
+        self, recipe: Recipe, target: Target, rules: Sequence[Rule] = (), *, model: nn.Module | None = None
+    ) -> None:
+        if target.fitter and model is None:
+            raise QuantizationError(f"no pass places quantizers for {target.name}; use qatkit.prepare")
+        self.fit = target.fitter(model) if target.fitter and model is not None else None
         self.recipe, self.target, self.rules = recipe, target, (*recipe.rules, *rules)
         self._answers: dict[Node, dict[Role, Format | None]] = {}
 
@@ -23,12 +31,16 @@ class Policy:
             weight, activation = self.recipe.weight, self.recipe.activation
             if self.recipe.edge_bits and node.weights and node.kind != STACK and is_edge(node):
                 weight, activation = (_widened(format, self.recipe.edge_bits) for format in (weight, activation))
+            is_recipes = True
             for rule in self.rules:
                 if any(matches(rule.pattern, path) for path in _paths(node)):
+                    is_recipes &= rule.weight is ...
                     weight = weight if rule.weight is ... else rule.weight
                     activation = activation if rule.activation is ... else rule.activation
             if node.weights and node.kind not in self.target.ops:
                 weight = activation = None
+            if self.fit and weight and node.weights:
+                weight = self.fit(node, weight, is_recipes)
             activation = None if node.kind == STACK else activation
             has_tokens = node.weights and not node.kind.startswith("conv")
             if activation and activation.granularity == "token" and not has_tokens:

@@ -12,6 +12,7 @@ from typing import Any
 from qatkit.checks import check_choice, check_integer, check_number
 from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format, Role, resolve
+from qatkit.formats.types import GGML_TYPES
 from qatkit.passes import recipe_file
 from qatkit.targets.target import Target
 
@@ -120,6 +121,11 @@ RECIPES = {
     "w4a4": Recipe(weight=_LEARNED_4, activation=_LEARNED_4, edge_bits=8),
     "w4": Recipe(weight=Format(bits=4, block_size=32), activation=None),
     "fp8": Recipe(weight=Format(type="e4m3"), activation=Format(type="e4m3")),
+    # llama.cpp's target mixes other types in, as llama-quantize does under these names.
+    **{
+        name + "_m" * (name in ("q3_k", "q4_k", "q5_k")): Recipe(weight=Format(type=name), activation=None)
+        for name in GGML_TYPES
+    },
 }
 
 
@@ -133,6 +139,7 @@ def as_recipe(recipe: Any, target: Target | None = None) -> Recipe:
         return recipe
     if is_file(recipe):
         return Recipe.load(recipe)
+    recipe = recipe.lower() if isinstance(recipe, str) else recipe  # llama.cpp's are known in capitals.
     check_choice("prepare", "recipe", recipe, RECIPES)
     named = RECIPES[recipe]
     if target is None or named.weight is None:

@@ -86,13 +86,16 @@ class Quantizer(Versioned, KeepsPrecision):
         self.qmin, self.qmax = code_range(format, role)
         self.role, self.size = role, tuple(size)
         self.groups = Tokens() if format.granularity == "token" else Groups(axis, format.block_size)
-        rule, shape = rule_of(format), self.groups.shape(self.size)
         # A dynamic grid is computed from each tensor. Any other has its range in these buffers, or in a subclass's.
-        self.dynamic = is_dynamic(format) or (role == "weight" and not rule.learn)
+        self.dynamic = is_dynamic(format) or (role == "weight" and not rule_of(format).learn)
         self.keeps_range, self._ready = not self.dynamic, self.dynamic
         self._seen: Tensor | None = None
         self._followed: Tensor | None = None
         self._latest: tuple[Tensor, Tensor | None] | None = None
+        self._make_state()
+
+    def _make_state(self) -> None:
+        format, rule, shape = self.format, rule_of(self.format), self.groups.shape(self.size)
         if self.keeps_range:
             self.register_buffer("_range", torch.zeros(*shape, 2, dtype=torch.float32))
             self.register_buffer("_step", torch.ones(shape, dtype=torch.float32))
@@ -321,20 +324,20 @@ class Quantizer(Versioned, KeepsPrecision):
             del fields["type"]  # Releases without the field can then read the plan.
         return {"format": fields, "role": self.role, "axis": self.groups.axis, "size": list(self.size)}
 
-    @staticmethod
-    def from_spec(name: str, spec: dict[str, Any]) -> "Quantizer":
-        return Quantizer(name=name, **_arguments(spec))
+    @classmethod
+    def from_spec(cls, name: str, spec: dict[str, Any]) -> "Quantizer":
+        return cls(name=name, **arguments_of(spec))
 
     def fits(self, spec: dict[str, Any]) -> bool:
         """Whether this quantizer can take the state of the one that a stored plan describes."""
-        return "format" in spec and _arguments(spec) == _arguments(self.spec())
+        return "format" in spec and arguments_of(spec) == arguments_of(self.spec())
 
     def state(self) -> State:
         switches = {"enabled": self.enabled, "frozen": self.frozen, "training": self.training}
         return {"name": self.name, "spec": self.spec(), "tensors": tensors_of(self), "latest": self._latest} | switches
 
     def restore(self, state: State) -> None:
-        Quantizer.__init__(self, name=state["name"], **_arguments(state["spec"]))
+        Quantizer.__init__(self, name=state["name"], **arguments_of(state["spec"]))
         self._take(state)
 
     def _take(self, state: State) -> None:
@@ -348,7 +351,7 @@ class Quantizer(Versioned, KeepsPrecision):
             self._ready, self._seen, self._followed = not self.keeps_range, None, None
 
 
-def _arguments(spec: dict[str, Any]) -> dict[str, Any]:
+def arguments_of(spec: dict[str, Any]) -> dict[str, Any]:
     """Return a stored quantizer's arguments, with defaults for the format's fields that its writer did not have."""
     with explained("the checkpoint has a format that is unknown here; upgrade qatkit", (TypeError,)):
         return {**spec, "format": Format(**spec["format"])}

@@ -14,7 +14,8 @@ from qatkit.nn.threshold import ThresholdQuantizer
 from qatkit.pickling import State, Versioned
 from qatkit.plan import Plan
 from qatkit.quantizers.advance import advance
-from qatkit.quantizers.quantizer import KeepsPrecision, Quantizer
+from qatkit.quantizers.block_quantizer import quantizer_for
+from qatkit.quantizers.quantizer import KeepsPrecision, Quantizer, arguments_of
 from qatkit.recording.frames import lookup
 from qatkit.run.clock import StepClock
 from qatkit.run.watch import OptimizerWatch
@@ -91,7 +92,11 @@ class Engine(Versioned, KeepsPrecision):
             raise QuantizationError(
                 f"the checkpoint has {name} from a pass; apply the same passes, and then use load_state_dict"
             )
-        quantizer = (Quantizer if "format" in spec else ThresholdQuantizer).from_spec(name, spec)
+        quantizer = (
+            quantizer_for(name=name, **arguments_of(spec))
+            if "format" in spec
+            else ThresholdQuantizer.from_spec(name, spec)
+        )
         return quantizer.to(device_of(self.root)).train(self.training)
 
     def _count(self, steps: int) -> None:

@@ -1,14 +1,29 @@
 """The runtimes that a model can be trained for: a file for each, and a line here."""
 
 from qatkit.checks import check_choice
-from qatkit.targets import onnxruntime, openvino, tensorrt
+from qatkit.formats.format import Format, type_of
+from qatkit.targets import llama_cpp, onnxruntime, openvino, tensorrt
 from qatkit.targets.target import Target
 
 TARGETS: dict[str, Target] = {}
 
 
+class _Unspecified(str):
+    """A default that can be told from the same name given on purpose."""
+
+
+USUAL = _Unspecified(onnxruntime.TARGET.name)
+
+
 def register(*targets: Target) -> None:
     TARGETS.update({target.name: target for target in targets})
+
+
+def target_for(name: str, weight: Format | None) -> str:
+    """Return the target that was asked for or, if none was, the usual one for a recipe's weights."""
+    if name is not USUAL:
+        return name
+    return llama_cpp.TARGET.name if weight is not None and type_of(weight).blocks else str(name)
 
 
 def target_named(name: str) -> Target:
@@ -19,3 +34,4 @@ def target_named(name: str) -> Target:
 register(onnxruntime.TARGET, onnxruntime.SEVEN_BIT, onnxruntime.VNNI)
 register(openvino.TARGET)
 register(tensorrt.TARGET)
+register(llama_cpp.TARGET)

@@ -1,13 +1,19 @@
 """What a runtime needs from a plan: the formats that it runs, and a table of its ops."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+from torch import nn
 
 from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format, Role, in_words, is_dynamic, resolve, rule_of, type_of
 from qatkit.recording.calls import CELLS, REARRANGES, RECURRENT, SELECTS
+from qatkit.recording.dataflow import Node
+
+Fit = Callable[[Node, Format, bool], Format | None]
+"""Returns the format that a layer's weight gets for one that was asked for: by the recipe itself, or else by a rule."""
 
 
 class Op(NamedTuple):
@@ -41,6 +47,9 @@ class Target:
             an ``"activation_product"``.
         writer: a ``deploy.writer.Writer``, or where one is, as ``"module:name"``, so that only an export imports it.
         arithmetic: likewise the module that says how it requantizes, which ``convert`` follows.
+        suffix: that of its files.
+        ggml: whether it takes weights in ggml's types, and nothing else.
+        fitter: for a runtime that knows models by their architecture. It raises for others, before any work is done.
         seven_bit_weights: whether 8-bit weights that meet quantized inputs get 7 bits. On x86 without VNNI,
             uint8 × int8 kernels add pairs of products in 16 bits, which wider weights overflow.
         signed: whether codes must be signed, with zero points of 0.
@@ -57,6 +66,9 @@ class Target:
     ops: Mapping[str, Op]
     writer: Any
     arithmetic: str = "qatkit.deploy.integer.arithmetic"
+    suffix: str = ".onnx"
+    ggml: bool = False
+    fitter: Callable[[nn.Module], Fit] | None = None
     seven_bit_weights: bool = False
     signed: bool = False
     weight_bits: range = range(2, 17)
@@ -91,6 +103,9 @@ class Target:
 
     def _refuse_weight(self, weight: Format, activation: Format | None) -> str | None:
         alone = "activation=None to quantize the weights alone"
+        if self.ggml != (type_of(weight).blocks is not None):
+            advice = "use a recipe such as 'q4_k_m' or 'q8_0'" if self.ggml else "they are for target='llama.cpp'"
+            return f"can't run {weight.type} weights; {advice}"
         if weight.bits not in self.weight_bits:
             return f"can't run {weight.bits}-bit weights; use {in_words(self.weight_bits)}, or weight=None for float"
         if self.signed and not weight.symmetric:
@@ -115,6 +130,8 @@ class Target:
         return None
 
     def _refuse_activation(self, activation: Format) -> str | None:
+        if self.ggml:
+            return "rounds activations by itself; use activation=None"
         if activation.bits not in self.activation_bits:
             widths = in_words(self.activation_bits)
             return f"can't run {activation.bits}-bit activations; use {widths}, or activation=None for float"

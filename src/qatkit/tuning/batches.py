@@ -63,6 +63,7 @@ class Feed:
 
     Attributes:
         sample: the other batches among those first ones.
+        length: how many those are, if there are no more batches, or else None.
     """
 
     def __init__(self, engine: Engine, batches: Iterable[Any], *, holds_back: bool) -> None:
@@ -78,7 +79,13 @@ class Feed:
             raise QuantizationError("finetune needs batches, but there were none (a generator can be read only once)")
         self._held_places = range(0, len(head) if holds_back and len(head) > 1 else 0, _HELD_EVERY)
         self.sample = [batch for place, batch in enumerate(head) if place not in self._held_places]
+        self.length = len(self.sample) if self._is_spent() else None
         self.held = [head[place] for place in self._held_places] or head[:1]
+
+    def _is_spent(self) -> bool:
+        following = list(itertools.islice(self._rest, 1))
+        self._rest = itertools.chain(following, self._rest)
+        return not following
 
     def _read(self, batches: Iterable[Any]) -> Iterator[Batch]:
         device = device_of(self._engine.root)

@@ -1,6 +1,7 @@
 """``finetune``: quantization-aware training without labels, by distillation."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import math
@@ -22,6 +23,7 @@ from qatkit.snapshots import Snapshot, copy_model, device_of, evaluating
 from qatkit.torch_internals import full_precision
 from qatkit.tuning import norms
 from qatkit.tuning.batches import Batch, Feed, rows_of, run_batch
+from qatkit.tuning.blockwise.tuning import BlockwiseTuning, has_blocks, obstacle
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.clipping import choose_clipping
 from qatkit.tuning.distillation import distillation_loss
@@ -53,6 +55,9 @@ def finetune(
     on entry competes too, so the model never gets worse. Ctrl-C leaves the best state so far; any other failure leaves
     the model as it was. Pruned zeros stay.
 
+    A language model in ggml's types is rounded block by block, and then only its scales, norms and biases train, for
+    at most one pass over ``batches``. With a ``teacher``, a ``loss`` or adapters, it trains as any other model does.
+
     Args:
         batches: as for ``calibrate``, and read again as often as ``steps`` needs. Labels are not needed.
         teacher: takes the model's arguments. By default a float copy of the model as it is now.
@@ -60,8 +65,44 @@ def finetune(
         evaluate: ``evaluate(model)`` gives a score, and higher is better. By default the loss on batches that are
             held back decides.
     """
-    Finetuning(model, batches, steps=steps, teacher=teacher, loss=loss, evaluate=evaluate).run()
+    engine = engine_of(model)
+    _check(engine.root, steps, teacher, loss, evaluate)
+    if teacher is None and loss is None and has_blocks(engine) and not obstacle(engine):
+        score = evaluate and functools.partial(_evaluated, evaluate, engine.root)
+        BlockwiseTuning(engine, batches, steps=steps, frozen_stay=True, evaluate=score).run()
+    else:
+        Finetuning(model, batches, steps=steps, teacher=teacher, loss=loss, evaluate=evaluate).run()
     return model
+
+
+def _check(model: nn.Module, steps: int, teacher: Any, loss: Any, evaluate: Any) -> None:
+    check_integer("finetune", "steps", steps, 0)
+    for name, value in (("teacher", teacher), ("loss", loss), ("evaluate", evaluate)):
+        if value is not None and not callable(value):
+            raise QuantizationError(f"finetune: {name} must be callable or None, not {type(value).__name__}")
+    trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
+    if isinstance(teacher, nn.Module) and set(teacher.parameters()) & trained:
+        raise QuantizationError("finetune: the teacher shares parameters with the model; pass a copy, or None")
+    if not trained:
+        raise QuantizationError("finetune: no parameter of the model requires a gradient")
+
+
+def _evaluated(evaluate: Callable[[nn.Module], float], model: nn.Module) -> float:
+    try:
+        score = evaluate(model)
+    finally:
+        model.eval()
+    if not isinstance(score, Tensor | int | float) and not hasattr(score, "__float__"):
+        raise QuantizationError(f"finetune: evaluate must return a number, not {type(score).__name__}")
+    return _over_ranks(float(score), model)
+
+
+def _over_ranks(value: float, model: nn.Module) -> float:
+    if not is_distributed():  # MPS has no float64, and no collectives either.
+        return float(value)
+    shared = torch.tensor(value, dtype=torch.float64, device=device_of(model))
+    average_over_ranks([shared])
+    return float(shared)
 
 
 class Finetuning:
@@ -83,16 +124,6 @@ class Finetuning:
     ) -> None:
         self.engine = engine_of(model)
         self.model = self.engine.root
-        check_integer("finetune", "steps", steps, 0)
-        for name, value in (("teacher", teacher), ("loss", loss), ("evaluate", evaluate)):
-            if value is not None and not callable(value):
-                raise QuantizationError(f"finetune: {name} must be callable or None, not {type(value).__name__}")
-        if isinstance(teacher, nn.Module) and set(teacher.parameters()) & {
-            p for p in model.parameters() if p.requires_grad
-        }:
-            raise QuantizationError("finetune: the teacher shares parameters with the model; pass a copy, or None")
-        if not any(parameter.requires_grad for parameter in self.model.parameters()):
-            raise QuantizationError("finetune: no parameter of the model requires a gradient")
         self.steps, self.teacher, self.user_loss, self.evaluate = steps, teacher, loss, evaluate
         self.loss_takes_batch = loss is not None and _required_arguments(loss) > 2
         self.feed = Feed(self.engine, batches, holds_back=evaluate is None)
@@ -104,7 +135,13 @@ class Finetuning:
         self.best_score = -math.inf
         self.step = self.live_until = 0
 
-    def run(self, *, state: State | None = None, between_steps: Callable[[], None] = lambda: None) -> None:
+    def run(
+        self,
+        *,
+        state: State | None = None,
+        between_steps: Callable[[], None] = lambda: None,
+        at_end: Callable[[], None] = lambda: None,
+    ) -> None:
         """Train, from the start or from the ``state`` of a run with the same float model, batches and steps."""
         interrupt = None
         with Snapshot(self.model), self._undisturbed():
@@ -127,6 +164,7 @@ class Finetuning:
             self._restore_best()
         if interrupt is not None:
             raise interrupt
+        at_end()
 
     def state(self) -> State:
         """Return what ``run`` needs to go on from here. Call it between steps, or after the last."""
@@ -182,6 +220,12 @@ class Finetuning:
     @full_precision()
     def _correct(self, original: Engine) -> None:
         """Make ``refine``'s default corrections to what may be trained, and keep them if they help."""
+        if has_blocks(self.engine):
+            if not obstacle(self.engine):
+                BlockwiseTuning(self.engine, [b.whole for b in self.feed.sample], steps=0, frozen_stay=True).run()
+                self._keep_if_best()
+                self._restore_best()
+            return
         choose_clipping(self.engine, self.sample)
         self._keep_if_best()
         layers = [layer for layer in find_layers(self.engine, self.sample) if layer.weight.requires_grad]
@@ -216,7 +260,7 @@ class Finetuning:
         last = int(_FREEZE_AT * self.steps)
         last = last if self.engine.plan.freeze_bn is None else min(last, self.engine.plan.freeze_bn)
         some = self.feed.sample[:1]
-        lacks_variance = self._over_ranks(rows_of(some[0].inputs) < 2)
+        lacks_variance = _over_ranks(rows_of(some[0].inputs) < 2, self.model)
         if not last or not norms.batch_norms(self.model) or lacks_variance:
             return 0
         some += [batch for batch in self.feed.sample[1:4] if rows_of(batch.inputs) > 1]
@@ -240,25 +284,11 @@ class Finetuning:
 
     @full_precision()
     def _mean_loss(self, batches: list[Batch]) -> float:
-        return self._over_ranks(sum(float(self._loss(b, index)) for index, b in enumerate(batches)) / len(batches))
-
-    def _over_ranks(self, value: float) -> float:
-        if not is_distributed():  # MPS has no float64, and no collectives either.
-            return float(value)
-        shared = torch.tensor(value, dtype=torch.float64, device=device_of(self.model))
-        average_over_ranks([shared])
-        return float(shared)
+        total = sum(float(self._loss(batch, index)) for index, batch in enumerate(batches))
+        return _over_ranks(total / len(batches), self.model)
 
     def _score(self) -> float:
-        if self.evaluate is None:
-            return -self._mean_loss(self.feed.held)
-        try:
-            score = self.evaluate(self.model)
-        finally:
-            self.model.eval()
-        if not isinstance(score, Tensor | int | float) and not hasattr(score, "__float__"):
-            raise QuantizationError(f"finetune: evaluate must return a number, not {type(score).__name__}")
-        return self._over_ranks(float(score))
+        return -self._mean_loss(self.feed.held) if self.evaluate is None else _evaluated(self.evaluate, self.model)
 
     def _keep_if_best(self) -> None:
         """Among equals the later state wins, as it is closer to the teacher."""

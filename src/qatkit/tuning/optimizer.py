@@ -53,6 +53,19 @@ def _rates(engine: Engine, relearns: bool) -> dict[Tensor, float]:
     return {parameter: rate(name, parameter) for name, parameter in stored.items()}
 
 
+def adam_state(adam: torch.optim.Adam) -> dict[str, Tensor]:
+    moments = adam.state_dict()["state"]
+    return {f"{index}/{name}": tensor for index, named in moments.items() for name, tensor in named.items()}
+
+
+def load_adam(adam: torch.optim.Adam, state: dict[str, Tensor]) -> None:
+    moments: dict[int, dict[str, Tensor]] = {}
+    for key, tensor in state.items():
+        index, name = key.split("/")
+        moments.setdefault(int(index), {})[name] = tensor
+    adam.load_state_dict(adam.state_dict() | {"state": moments})
+
+
 class Optimizer:
     """Trains every parameter that asks for a gradient. 16-bit ones get float32 twins, in which steps add up."""
 
@@ -68,19 +81,11 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         """Return the rates, which follow from the weights at the start, and Adam's moments."""
-        moments = self.adam.state_dict()["state"]
-        flat = {f"{index}/{name}": tensor for index, named in moments.items() for name, tensor in named.items()}
-        return flat | {"rates": torch.tensor(self.rates, dtype=torch.float64, device="cpu")}
+        return adam_state(self.adam) | {"rates": torch.tensor(self.rates, dtype=torch.float64, device="cpu")}
 
     def load(self, state: dict[str, Tensor]) -> None:
-        moments: dict[int, dict[str, Tensor]] = {}
-        for key, tensor in state.items():
-            if key == "rates":
-                self.rates = tensor.tolist()
-            else:
-                index, name = key.split("/")
-                moments.setdefault(int(index), {})[name] = tensor
-        self.adam.load_state_dict(self.adam.state_dict() | {"state": moments})
+        self.rates = state.pop("rates").tolist() if "rates" in state else self.rates
+        load_adam(self.adam, state)
 
     def step(self, loss: Tensor, step: int) -> None:
         """Descend ``loss``, averaged over all ranks. The rates rise briefly, then fall in a straight line to zero."""

@@ -16,11 +16,15 @@ from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import Rule, matches
 from qatkit.progress import track
 from qatkit.recording.dataflow import Node
+from qatkit.run.engine import find_engine
 from qatkit.torch_internals import full_precision
 from qatkit.tuning import sizes
+from qatkit.tuning.batches import first_batches
+from qatkit.tuning.blockwise.sizing import choose_types
+from qatkit.tuning.blockwise.tuning import has_blocks, obstacle
 from qatkit.tuning.knapsack import frontier
 from qatkit.tuning.sensitivity import WORST, Probe, output_error, rule_address
-from qatkit.tuning.trials import Trials, quietly
+from qatkit.tuning.trials import Trials, quietly, requested_rules
 
 MAX_BATCHES = 8
 
@@ -50,6 +54,7 @@ def choose_bits(
     """Choose each layer's weight width, and return rules for ``prepare(fresh_model, example, recipe, rules=...)``.
 
     The model is left as it was. Each layer is tried alone at each width, usually two, on the first 8 batches.
+    For llama.cpp the choice is among ggml's types, and only for a ``size``.
 
     Args:
         model: a prepared model, whose recipe, target, rules and skips are kept, or a float one, for ``"int8"``.
@@ -67,6 +72,12 @@ def choose_bits(
     if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
         raise QuantizationError(f"choose_bits: {name} must be a positive, finite number, not {budget!r}")
     with quietly(), full_precision():
+        if (engine := find_engine(model)) is not None and has_blocks(engine):
+            if reason := obstacle(engine) or (size is None and "its types are chosen for a size, and not for an error"):
+                raise QuantizationError(f"choose_bits can't choose for this model, since {reason}")
+            chosen = choose_types(engine, first_batches(engine, batches, MAX_BATCHES, "choose_bits"), float(budget))
+            rules, skipped = requested_rules(engine.plan.request)
+            return [*rules, *chosen, *skipped]
         search = _Search(Trials(model, batches, MAX_BATCHES), allows_float=size is None)
         return search.rules(search.within_error(float(budget)) if size is None else search.within_size(float(budget)))
 

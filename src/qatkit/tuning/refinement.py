@@ -18,6 +18,7 @@ from qatkit.sharding import is_sharded
 from qatkit.snapshots import Snapshot, copy_model, evaluating
 from qatkit.torch_internals import full_precision
 from qatkit.tuning.batches import first_batches
+from qatkit.tuning.blockwise.tuning import BlockwiseTuning, has_blocks, obstacle
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.clipping import choose_clipping
 from qatkit.tuning.corrections import correct
@@ -40,6 +41,7 @@ def refine(
     """Change a prepared model's weights, in place and without training, so that quantization costs less.
 
     A model without ranges is calibrated first. Pruned zeros stay. If anything fails, the model is left as it was.
+    A language model in ggml's types is rounded block by block, by GPTQ, and the other methods do not apply to it.
 
     Args:
         batches: as for ``calibrate``. The first 64 are used.
@@ -54,6 +56,13 @@ def refine(
         check_choice("refine", "method", method, METHODS)
     if is_sharded(engine.root):
         raise QuantizationError("refine needs whole weights; call it before you shard the model")
+    if has_blocks(engine):
+        if reason := obstacle(engine):
+            raise QuantizationError(f"refine can't round this model's weights, since {reason}")
+        if "gptq" not in chosen:
+            raise QuantizationError("of refine's methods, only 'gptq' applies to ggml's types; leave methods out")
+        BlockwiseTuning(engine, batches, steps=0).run()
+        return
     data = first_batches(engine, batches, MOST_BATCHES, "refine")
     with Snapshot(engine.root), evaluating(engine.root, keep_buffers=False), full_precision():
         if "equalization" in chosen:

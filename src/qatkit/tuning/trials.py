@@ -42,8 +42,7 @@ class Trials:
             )
         self.recipe = _recipe(request.get("recipe_content", request["recipe"]))
         self.target = target_named(request["target"])
-        self.rules = [Rule(**_with_formats(rule)) for rule in request["rules"]]
-        self.skipped = [Rule(pattern, weight=None, activation=None) for pattern in request["skip"]]
+        self.rules, self.skipped = requested_rules(request)
         self.batches: list[Inputs] = []
         names = positional_names(self.root.forward)
         form = None if engine is None else engine.plan.example
@@ -105,6 +104,12 @@ def quietly() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", QuantizationWarning)
         yield
+
+
+def requested_rules(request: dict[str, Any]) -> tuple[list[Rule], list[Rule]]:
+    """Return the rules that ``prepare`` was given, and its ``skip`` as rules."""
+    skipped = [Rule(pattern, weight=None, activation=None) for pattern in request["skip"]]
+    return [Rule(**_with_formats(rule)) for rule in request["rules"]], skipped
 
 
 def _as_batch(inputs: Inputs) -> Any:

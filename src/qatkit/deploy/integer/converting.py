@@ -13,6 +13,7 @@ from qatkit.errors import QuantizationError
 from qatkit.recording.calls import tensors_in
 from qatkit.run.engine import find_engine
 from qatkit.snapshots import copy_model, evaluating
+from qatkit.targets import target_named
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -56,6 +57,8 @@ def _check(model: nn.Module) -> None:
         )
     if isinstance(engine, IntegerEngine):
         raise QuantizationError("this model is converted already; use it as it is, or convert the prepared model")
+    if target_named(engine.plan.target).ggml:
+        raise QuantizationError("convert has no integer arithmetic for ggml's types; export the model as a .gguf file")
     for name, quantizer in engine.quantizers.items():
         if "format" not in quantizer.spec():
             raise QuantizationError(f"{name} was placed by a Paddle-style pass; {_USE_PASSES}")

@@ -26,7 +26,7 @@ _SMALL_SIDE, _LOOKED_AT = 128, 8
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def load(path: Path, function: str, *, data: Path, trust: bool, tokens: int | None) -> LoadedModel:
+def load(path: Path, function: str, *, data: Path | None, trust: bool, tokens: int | None, dtype: Any) -> LoadedModel:
     """Call the function, which returns a model or ``(model, preprocess)``."""
     result = _call(path, function)
     model, preprocess = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
@@ -35,9 +35,9 @@ def load(path: Path, function: str, *, data: Path, trust: bool, tokens: int | No
         raise QuantizationError(f"{path}:{function} must return a torch.nn.Module or (module, preprocess), not {found}")
     if isinstance(model, torch.jit.ScriptModule):
         raise QuantizationError(f"{path}:{function} returns TorchScript; return the model that it was made from")
-    model = unwrapped(model).to("cpu", torch.float32)
+    model = unwrapped(model).to("cpu", None if dtype == "auto" else dtype)
     head = hub.head_of(type(model).__name__) if hasattr(model, "save_pretrained") else None
-    kind = head[0] if head else "image classifier" if data.is_dir() else "text classifier"
+    kind = head[0] if head else "image classifier" if data and data.is_dir() else "text classifier"
     if preprocess is None and head and (source := getattr(model, "name_or_path", "")):
         try:
             preprocess = hub.preprocessor(source, kind, trust=trust)
@@ -75,10 +75,10 @@ def _call(path: Path, function: str) -> Any:
     raise QuantizationError(f"{path} has no function {function!r}; it defines {', '.join(own) or 'none'}")
 
 
-def _usual_preprocessing(folder: Path) -> tuple[Callable[[Image.Image], Tensor], str]:
+def _usual_preprocessing(folder: Path | None) -> tuple[Callable[[Image.Image], Tensor], str]:
     """Small images of one size were made for a model. Others are photos, which most models take as ImageNet's."""
     sizes = set()
-    for sample in draw(photos.read(folder), _LOOKED_AT).samples if folder.is_dir() else ():
+    for sample in draw(photos.read(folder), _LOOKED_AT).samples if folder and folder.is_dir() else ():
         with contextlib.suppress(QuantizationError):
             sizes.add(photos.load(Path(str(sample.content)), "L").size)
     if len(sizes) == 1 and max(size := sizes.pop()) <= _SMALL_SIDE:

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from qatkit.errors import QuantizationError, explained, first_line
@@ -59,9 +58,9 @@ def preprocessor(name: str, kind: Task, *, trust: bool) -> Any:
     return found
 
 
-def load(name: str, *, trust: bool, tokens: int | None) -> LoadedModel:
+def load(name: str, *, trust: bool, tokens: int | None, dtype: Any) -> LoadedModel:
     try:
-        return _load(name.removeprefix("hf-hub:").removeprefix("hf_hub:"), trust, tokens)
+        return _load(name.removeprefix("hf-hub:").removeprefix("hf_hub:"), trust, tokens, dtype)
     except QuantizationError as error:
         raise QuantizationError(f"{name}: {error}") from error
     except Exception as error:
@@ -79,7 +78,7 @@ def _fetch(name: str, file: str) -> Path | None:
     return found and Path(found)
 
 
-def _load(name: str, trust: bool, tokens: int | None) -> LoadedModel:
+def _load(name: str, trust: bool, tokens: int | None, dtype: Any) -> LoadedModel:
     local = Path(name).is_dir()
     if not local and "/" not in name and library("timm").is_model(name):
         return timm_model(library("timm").create_model(name, pretrained=True))
@@ -90,10 +89,10 @@ def _load(name: str, trust: bool, tokens: int | None) -> LoadedModel:
         raise QuantizationError("it has no config.json; give a folder that save_pretrained wrote, or file.py:function")
     if "architecture" in stored and stored.get("model_type") != "timm_wrapper" and "pretrained_cfg" in stored:
         return timm_model(library("timm").create_model(f"{'local-dir' if local else 'hf-hub'}:{name}", pretrained=True))
-    return _from_transformers(name, fetch, trust, tokens)
+    return _from_transformers(name, fetch, trust, tokens, dtype)
 
 
-def _from_transformers(name: str, fetch: encoders.Fetch, trust: bool, tokens: int | None) -> LoadedModel:
+def _from_transformers(name: str, fetch: encoders.Fetch, trust: bool, tokens: int | None, dtype: Any) -> LoadedModel:
     transformers = library("transformers")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
     architecture = (config.architectures or ["Model"])[0]
@@ -106,7 +105,7 @@ def _from_transformers(name: str, fetch: encoders.Fetch, trust: bool, tokens: in
         raise QuantizationError(f"it is a {architecture}, and not {_KINDS}; quantize it from Python, with prepare")
     preprocess = preprocessor(name, kind, trust=trust)
     model, notes = getattr(transformers, auto).from_pretrained(
-        name, config=config, dtype=torch.float32, trust_remote_code=trust, output_loading_info=True
+        name, config=config, dtype=dtype, trust_remote_code=trust, output_loading_info=True
     )
     if missing := sorted(key for key in notes["missing_keys"] if "pooler" not in key):
         warn(f"{name} has no values for {len(missing)} tensors, such as {missing[0]}, so those are random")

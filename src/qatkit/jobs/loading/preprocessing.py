@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from qatkit.errors import explained
 from qatkit.jobs.loading.encoders import SentenceEncoder
 
 Task = Literal["image classifier", "text classifier", "sentence encoder", "language model"]
@@ -24,6 +25,7 @@ class LoadedModel:
         encode: from a list of images, or of tuples of one or two texts, to a batch.
         classes: each output's names. It is empty if the model has none.
         tokens: the most that a text keeps.
+        tokenizer: that of a language model.
     """
 
     model: nn.Module
@@ -31,6 +33,16 @@ class LoadedModel:
     encode: Callable[[list[Any]], Any]
     classes: Sequence[Sequence[str]] = ()
     tokens: int = _LONGEST_TEXT
+    tokenizer: Any = None
+
+    def as_text(self, turns: list[dict[str, Any]]) -> str | None:
+        """Return a chat in the model's template, if it has one, for ``encode``."""
+        if not getattr(self.tokenizer, "chat_template", None):
+            return None
+        with explained("the model's chat template rejected a conversation"):
+            text = self.tokenizer.apply_chat_template(turns, tokenize=False)
+        adds_first = self.tokenizer("a").input_ids[0] == self.tokenizer.bos_token_id
+        return text.removeprefix(self.tokenizer.bos_token) if adds_first else text
 
     @property
     def image_mode(self) -> str:
@@ -106,7 +118,8 @@ def text_model(model: Any, kind: Task, tokenizer: Any, tokens: int | None) -> Lo
             batch.pop("token_type_ids", None)  # GPT-2 would add them to its tokens.
         return _accepted(model, batch) | constants
 
-    return LoadedModel(model, kind, encode, class_names(model) if kind == "text classifier" else (), length)
+    classes = class_names(model) if kind == "text classifier" else ()
+    return LoadedModel(model, kind, encode, classes, length, tokenizer if kind == "language model" else None)
 
 
 def _accepted(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:

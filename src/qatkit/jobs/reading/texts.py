@@ -18,7 +18,9 @@ _LONGEST_LABEL = 200
 _ROW = re.compile(r"^-?\d{1,9} ?[,;|]|[,;|] ?-?\d{1,9}$")
 
 
-def read(file: TextFile, wanted: columns.ColumnNames, *, tokens: int, passages: bool) -> Iterator[Sample]:
+def read(
+    file: TextFile, wanted: columns.ColumnNames, *, tokens: int, passages: bool, chat: jsonl.Chat = lambda turns: None
+) -> Iterator[Sample]:
     """Yield the samples of a file, for a model that takes up to ``tokens`` of each.
 
     Plain text gives a sample for each line or, with ``passages``, for each stretch of about that many tokens.
@@ -26,7 +28,7 @@ def read(file: TextFile, wanted: columns.ColumnNames, *, tokens: int, passages: 
     suffix = file.path.suffix.lower()
     try:
         if suffix in _JSON or next((line for line in file if line.strip()), "").lstrip().startswith('{"'):
-            found = jsonl.read(file, wanted)
+            found = jsonl.read(file, wanted, chat)
         elif (table := tables.read(file, wanted, may_be_prose=suffix not in _TABLES)) is not None and not (
             passages and suffix not in _TABLES and table.names[:1] == ["1"]
         ):

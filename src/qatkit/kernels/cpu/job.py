@@ -66,18 +66,26 @@ def run(
 
     ``spans`` holds x, g, y, mask, codes, table, zero, partial and results; ``numbers`` qmin, qmax and the clip.
     """
-    threads = 1 if size < 2 * _GRAIN or _forked else min(torch.get_num_threads(), size // _GRAIN)
+    threads = threads_for(size)
     fields: list[int] = []
     for tensor in spans:
         fields += (0, 0) if tensor is None else (tensor.data_ptr(), tensor.numel())
     job = _Buffer()
     _PACKING.pack_into(job, 0, 0, threads, *cut, *fields, *numbers)
+    launch(loop, job, threads)
+    if then is not None:
+        then.ctypes(job)
+
+
+def threads_for(size: int) -> int:
+    return 1 if size < 2 * _GRAIN or _forked else min(torch.get_num_threads(), size // _GRAIN)
+
+
+def launch(loop: Any, job: Any, threads: int) -> None:
     if threads == 1:
         loop.ctypes(job)
     else:
         _team()(loop, job, threads)
-    if then is not None:
-        then.ctypes(job)
 
 
 @functools.cache

@@ -38,13 +38,15 @@ from qatkit.kernels.cpu.lanes import (
     view,
     where,
 )
+from qatkit.kernels.grid import IQ4_EDGES, IQ4_LEVELS
 
 # The choices of a grid's levels, rounding and inside, as ``checked_rules`` numbers them.
-INT, E4M3 = range(2)
+INT, E4M3, IQ4 = range(3)
 EVEN, UP, AWAY = range(3)
 CODE, UNROUNDED, BOUNDS, ALL = range(4)
+_IQ4_EDGES, _IQ4_LEVELS = np.array(IQ4_EDGES, np.float32), np.array(IQ4_LEVELS, np.float32)
 _STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.int16}
-_inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
 class Fields(NamedTuple):
@@ -60,7 +62,7 @@ class Fields(NamedTuple):
     high: Any
 
 
-@_inline
+@inline
 def _locate(job: Any, item: int, across: bool) -> tuple[int, int, int, int, int, int]:
     """Return an item's rows, its columns, its first group and the place of its partial results."""
     slab = item // job.chunks
@@ -74,18 +76,18 @@ def _locate(job: Any, item: int, across: bool) -> tuple[int, int, int, int, int,
     return slab, slab + 1, start, stop, group, item
 
 
-@_inline
+@inline
 def _parameter(table: Any, index: int, count: int, across: bool) -> Any:
     return load(table, index, count) if across else splat(table[index])
 
 
-@_inline
+@inline
 def _tables(job: Any) -> Any:
     """Read the grid's place once: for all LLVM knows, each store in a loop could change the job."""
     return view(job.table, job.table_size, np.float32), view(job.zero, job.zero_size, np.float32), job.qmin, job.qmax
 
 
-@_inline
+@inline
 def _fields(tables: Any, group: int, count: int, across: bool, affine: bool) -> Fields:
     table, zeros, qmin, qmax = tables
     scale = _parameter(table, group, count, across)
@@ -108,7 +110,7 @@ def _fields(tables: Any, group: int, count: int, across: bool, affine: bool) -> 
     )
 
 
-@_inline
+@inline
 def _write(y: Any, start: int, count: int, values: Any, streams: bool) -> None:
     if streams:
         stream(y, start, values)
@@ -116,7 +118,7 @@ def _write(y: Any, start: int, count: int, values: Any, streams: bool) -> None:
         store(y, start, count, values)
 
 
-@_inline
+@inline
 def _write_gradient(y: Any, start: int, count: int, g: Any, passes: Any, streams: bool) -> None:
     """Write g or zero. A product, so that an overflowed gradient stays visible."""
     kept = g * where(passes, splat(1.0), splat(0.0))
@@ -126,7 +128,7 @@ def _write_gradient(y: Any, start: int, count: int, g: Any, passes: Any, streams
         store_exact(y, start, count, kept)
 
 
-@_inline
+@inline
 def _round_by(v: Any, rounding: int) -> Any:
     if rounding == EVEN:
         return rint(v)
@@ -136,21 +138,26 @@ def _round_by(v: Any, rounding: int) -> Any:
     return trunc(v + copysign(splat(0.49999997), v))
 
 
-@_inline
-def _round_to(v: Any, levels: int, rounding: int) -> Any:
+@inline
+def round_to(v: Any, levels: int, rounding: int) -> Any:
     if levels == E4M3:
         quantum = lesser(greater(leading_power(v), splat(2.0**-6)), splat(2.0**9)) * splat(0.125)
         return _round_by(v / quantum, rounding) * quantum
+    if levels == IQ4:
+        rounded = v
+        for index in range(len(_IQ4_LEVELS)):
+            rounded = where(v > splat(_IQ4_EDGES[index]), splat(_IQ4_LEVELS[index]), rounded)
+        return where(v > splat(_IQ4_EDGES[-1]), v, rounded)
     return _round_by(v, rounding)
 
 
-@_inline
+@inline
 def _evaluate(x: Any, at: Fields, ends: Any, affine: bool, rules: Any, clip: bool) -> Any:
     """Return c, v, q, the value that the gradient rule tests, and which elements are inside and pass a gradient."""
     levels, rounding, rule = rules
     c = lesser(ends[1], greater(ends[0], x)) if clip else x
     v = c / at.scale if affine else (c - at.shift) / at.scale * at.gain
-    rounded = _round_to(v, levels, rounding)
+    rounded = round_to(v, levels, rounding)
     q = lesser(at.hi, greater(at.lo, rounded))
     tested = rounded if rule == CODE else v if rule == UNROUNDED else c
     inside = first(WIDTH) if rule == ALL else q == rounded if rule == CODE else (tested >= at.low) & (tested <= at.high)
@@ -158,12 +165,12 @@ def _evaluate(x: Any, at: Fields, ends: Any, affine: bool, rules: Any, clip: boo
     return c, v, q, tested, inside, passes
 
 
-@_inline
+@inline
 def _values(q: Any, at: Fields, affine: bool) -> Any:
     return q * at.scale if affine else q * at.step + at.shift
 
 
-@_inline
+@inline
 def _fold(x: Any, count: int, low: Any, high: Any, others: Any) -> Any:
     """Fold the finite lanes into a running minimum and maximum, and count the others."""
     finite = x + (x - x)  # NaN for infinities too
@@ -173,7 +180,7 @@ def _fold(x: Any, count: int, low: Any, high: Any, others: Any) -> Any:
     return lesser(finite, low), greater(finite, high), others
 
 
-@_inline
+@inline
 def claim_share(address: Any, job: Any) -> tuple[int, int]:
     """Claim the next share of the items. It is empty once all are taken."""
     ticket = min(next_ticket(address), job.shares)

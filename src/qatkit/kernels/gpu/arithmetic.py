@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 
 from qatkit.kernels.gpu.tiles import locate_groups
+from qatkit.kernels.grid import IQ4_EDGES, IQ4_LEVELS
+
+_IQ4_EDGES, _IQ4_LEVELS = tl.constexpr(IQ4_EDGES), tl.constexpr(tuple(map(float, IQ4_LEVELS)))
 
 
 @triton.jit
@@ -81,6 +84,11 @@ def _round_to(v: tl.tensor, LEVELS: tl.constexpr, ROUNDING: tl.constexpr) -> tl.
         leading_power = (v.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         quantum = tl.minimum(tl.maximum(leading_power, 0.015625), 512.0) * 0.125
         rounded = _round_by(tl.div_rn(v, quantum), ROUNDING) * quantum
+    elif LEVELS == "iq4":
+        rounded = v
+        for index in tl.static_range(16):
+            rounded = tl.where(v > _IQ4_EDGES[index], _IQ4_LEVELS[index], rounded)
+        rounded = tl.where(v > _IQ4_EDGES[16], v, rounded)
     else:
         rounded = _round_by(v, ROUNDING)
     return rounded

@@ -1,0 +1,1 @@
+"""The writer of GGUF files, for llama.cpp."""

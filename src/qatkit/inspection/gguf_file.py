@@ -1,0 +1,96 @@
+"""What a GGUF file holds, from qatkit or any other tool."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qatkit.deploy.gguf.writer import library
+from qatkit.errors import explained
+
+_MAGIC = b"GGUF"
+_SIZES = ("context_length", "embedding_length", "block_count")
+
+
+class GgufTensor(NamedTuple):
+    """``shape`` is as in PyTorch, with the rows first."""
+
+    name: str
+    type: str
+    shape: list[int]
+    parameters: int
+    size: int
+
+
+def is_gguf(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(32)
+    return start.startswith(_MAGIC) or (
+        path.suffix.lower() == ".gguf" and not start.startswith(b"version https://git-lfs")
+    )
+
+
+class GgufFindings:
+    """Reads the header alone.
+
+    Attributes:
+        facts: the file's name for the model, its architecture, recipe, sizes and tokenizer. What it lacks is None.
+        risks: each with a ``kind``, a ``summary`` and ``advice``.
+    """
+
+    def __init__(self, path: Path) -> None:
+        gguf, self.path, self.size = library(), path, path.stat().st_size
+        with explained(f"{path} is not a GGUF file, or is cut short", advice="export or download it again"):
+            reader = gguf.GGUFReader(path)
+
+            def value(key: str) -> Any:
+                return reader.fields[key].contents() if key in reader.fields else None
+
+            architecture, tokens = value("general.architecture"), reader.fields.get("tokenizer.ggml.tokens")
+            recipes = {int(kind): kind.name.removeprefix("MOSTLY_") for kind in gguf.LlamaFileType}
+            self.facts: dict[str, Any] = {
+                "name": value("general.name"),
+                "architecture": architecture,
+                "recipe": recipes.get(value("general.file_type")),
+                **{key: value(f"{architecture}.{key}") for key in _SIZES},
+                "tokenizer": value("tokenizer.ggml.model"),
+                "pre_tokenizer": value("tokenizer.ggml.pre"),
+                "tokens": tokens and len(tokens.data),
+                "chat_template": "tokenizer.chat_template" in reader.fields,
+            }
+            self.tensors = [
+                GgufTensor(t.name, t.tensor_type.name, t.shape[::-1].tolist(), int(t.n_elements), int(t.n_bytes))
+                for t in reader.tensors
+            ]
+        self.risks = self._risks()
+
+    def _risks(self) -> list[dict[str, str]]:
+        facts, risks = self.facts, []
+        if facts["tokenizer"] == "gpt2" and facts["pre_tokenizer"] in (None, "default"):
+            summary = (
+                "the file names no rule for splitting text, so llama.cpp may give other token ids than in training"
+            )
+            risks.append({"kind": "no_pre_tokenizer", "summary": summary, "advice": "convert the model again"})
+        loose = sum(
+            t.parameters for t in self.tensors if t.name.startswith("blk.") and len(t.shape) > 1 and t.shape[-1] % 256
+        )
+        if loose and any(mark in (facts["recipe"] or "") for mark in ("_K", "_XS")):
+            summary = (
+                f"{loose:,} weights lie in rows that are no multiple of 256, and so are not in the recipe's own type"
+            )
+            risks.append(
+                {"kind": "fallback_types", "summary": summary, "advice": "for a smaller file use iq4_nl or q4_0"}
+            )
+        return risks
+
+    def by_type(self) -> dict[str, dict[str, int]]:
+        totals: dict[str, Counter[str]] = {}
+        for tensor in self.tensors:
+            totals.setdefault(tensor.type, Counter()).update(tensors=1, parameters=tensor.parameters, size=tensor.size)
+        return {type: dict(total) for type, total in sorted(totals.items(), key=lambda item: -item[1]["size"])}
+
+    def as_data(self) -> dict[str, Any]:
+        tensors = [tensor._asdict() for tensor in self.tensors]
+        head = {"file": str(self.path), "size": self.size, "format": "gguf", **self.facts}
+        return head | {"types": self.by_type(), "tensors": tensors, "risks": self.risks}

@@ -1,0 +1,113 @@
+"""One run of ``qatkit quantize`` for llama.cpp. It needs no data, and writes one file, once."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+import qatkit
+from qatkit import files
+from qatkit.deploy.gguf import programs, writer
+from qatkit.errors import QuantizationError
+from qatkit.jobs import training
+from qatkit.jobs.dataset import Dataset
+from qatkit.jobs.job import Job, digest
+from qatkit.jobs.text_scoring import TextScore, TextScorer
+from qatkit.printing import counted
+from qatkit.progress import waiting
+from qatkit.run.engine import engine_of
+from qatkit.targets.ggml_models import language_model
+from qatkit.targets.ggml_tokenizers import tokenization
+from qatkit.tuning import generation
+from qatkit.tuning.blockwise.tuning import BlockwiseTuning, obstacle
+
+_ROWS, _LENGTH = 2, 256
+_SCORED_ROWS, _FEWEST_STEPS = 8, 28  # With the dataset's own batches for calibration, as many as are generated.
+_TIMED_TOKENS = 64
+_GPU_SHARE = 0.5  # A model that takes less of a GPU's free memory moves there whole.
+
+
+class GgufJob(Job):
+    """``scores`` has "float", "rounded" for the nearest levels, and "tuned"."""
+
+    scores: dict[str, TextScore]  # type: ignore[assignment]
+
+    def _load(self) -> None:
+        options, count = self.options, self.process.ranks
+        writer.library()
+        self._load_model(options.max_length or _LENGTH, "auto")
+        model, tokenizer = self.model, self.loaded.tokenizer
+        language_model(model)
+        tokenization(tokenizer)
+        self.example = self.loaded.encode([("Hello, world.",)])
+        qatkit.prepare(model, self.example, self.recipe, target=options.target)
+        if reason := obstacle(engine_of(model)):
+            raise QuantizationError(f"{options.model} can't be tuned, since {reason}")
+        self.checkpoint.require(
+            {"--batch-size": options.batch_size, "--max-length": self.loaded.tokens, "ranks": count}
+        )
+        self.checkpoint.require({"MODEL": digest(model)}, shown=False)
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        if self.device.type != "cuda" or size < _GPU_SHARE * torch.cuda.mem_get_info(self.device)[0]:
+            model.to(self.device)
+        self._read() if options.data else self._generate()
+
+    def _read(self) -> None:
+        options, process = self.options, self.process
+        sizes = {"batch_size": options.batch_size or _ROWS, "eval_samples": options.eval_samples or _SCORED_ROWS}
+        dataset = Dataset(
+            self.loaded, dataclasses.replace(options, steps=max(options.steps, _FEWEST_STEPS), **sizes), 1
+        )
+        self.checkpoint.require({"--data": dataset.digest()}, shown=False)
+        self.batches: Any = dataset.training.share(process.rank, process.ranks)
+        self.scored, self.origin = list(dataset.scoring), dataset.origin
+        self.say(f"{options.model}: {counted(len(dataset.training.samples), 'sample')} to learn from")
+
+    def _generate(self) -> None:
+        options, process = self.options, self.process
+        self.checkpoint.require({"--data": None}, shown=False)
+        self.say(f"{options.model}: without --data, the model writes the text to learn from")
+        rows = 0 if options.eval else options.eval_samples or _SCORED_ROWS
+        count = max(generation.TOKENS, options.steps * _ROWS * _LENGTH) // process.ranks + rows * _LENGTH
+        made = generation.generated(self.model, self.loaded.tokenizer, count, process.rank, self.device)
+        kept = len(made) - math.ceil(rows / _ROWS)
+        self.batches, self.scored, self.origin = made[:kept], made[kept:], "that the model wrote, held out"
+        if options.eval:
+            sizes = {"batch_size": _ROWS, "eval_samples": options.eval_samples or _SCORED_ROWS}
+            dataset = Dataset(self.loaded, dataclasses.replace(options, data=options.eval, **sizes), 1)
+            self.scored, self.origin = list(dataset.scoring), dataset.origin
+
+    def _quantize(self) -> None:
+        options, engine = self.options, engine_of(self.model)
+
+        def score() -> None:
+            with waiting("Scoring the float model and plain rounding"):
+                self.scorer = TextScorer(engine, self.scored, self.device)
+                self.scores = {"float": self.scorer.exact, "rounded": self.scorer.quantized()}
+
+        self.process.on_first(score)
+        if self.checkpoint.state is not None:
+            self.say(f"Resuming from {self.checkpoint.path}")
+        tuning = BlockwiseTuning(engine, self.batches, steps=options.steps, device=self.device)
+        training.run(tuning, self.checkpoint, self.process, self.stop)
+        self.steps = tuning.steps
+
+    def _finish(self, calibrated: None) -> None:  # type: ignore[override]
+        options, path = self.options, self._place("tuned")
+        with waiting("Writing and verifying the file"):
+            tuned = self.scorer.quantized()
+            try:
+                self.export = qatkit.export(self.model, self.example, path, tokenizer=self.loaded.tokenizer)
+            except qatkit.VerificationError as error:
+                raise qatkit.VerificationError(
+                    str(error).replace(str(path), str(options.output)), error.result
+                ) from error
+            speed = programs.tokens_per_second(path, _TIMED_TOKENS) if programs.installed("bench") else None
+        self.scores["tuned"] = dataclasses.replace(tuned, size=self.export.size, tokens_per_second=speed)
+        files.publish_all(path.parent, options.output)
+        self.export = dataclasses.replace(self.export, path=options.output)
+
+    def as_data(self) -> dict[str, Any]:
+        evidence = {"runtime": self.export.runtime, "read_back": self.export.read_back}
+        return self._described(sum(len(batch["input_ids"]) for batch in self.scored)) | evidence | {"steps": self.steps}

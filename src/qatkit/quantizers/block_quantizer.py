@@ -1,0 +1,124 @@
+"""The quantizer of a weight in one of ggml's types, whose state is the scales that the file will hold."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatkit.errors import QuantizationError
+from qatkit.formats.blocks import BlockScales
+from qatkit.formats.format import Format, type_of
+from qatkit.formats.ranges import bounded
+from qatkit.formats.tensor import QuantizedTensor
+from qatkit.kernels import Grid
+from qatkit.quantizers import shards
+from qatkit.quantizers.block_rounding import round_blocks
+from qatkit.quantizers.quantizer import UNSEEN, Quantizer, Range
+from qatkit.sharding import own_part, whole
+
+
+class BlockQuantizer(Quantizer):
+    """A search on the first weight that it sees sets the scales, and training moves their units from there."""
+
+    kind = "block quantizer"
+    _units: Tensor
+    _multipliers: Tensor | None
+
+    def _make_state(self) -> None:
+        blocks, axis = type_of(self.format).blocks, self.groups.axis
+        assert blocks is not None and axis is not None
+        rows, length, parts = self.size[1 - axis], self.size[axis], 1 + blocks.shifts
+        # In floats, which an average of two models follows.
+        multipliers = torch.ones(rows, length // blocks.size, parts, dtype=torch.float16) if blocks.group > 1 else None
+        self.register_buffer("_units", torch.zeros(rows, length // blocks.span, parts, dtype=torch.float16))
+        self.register_buffer("_multipliers", multipliers)
+        self.register_buffer("_counts", torch.tensor([UNSEEN, 0]))
+        self._learned = nn.Parameter(torch.zeros(self._units.shape, dtype=torch.float32))
+
+    def as_rows(self, like_weight: Tensor) -> Tensor:
+        """Turn the weight, or its scales, so that blocks run along rows; or back."""
+        return like_weight if self.groups.axis else like_weight.transpose(0, 1)
+
+    def scales(self, start: BlockScales | None = None) -> BlockScales:
+        assert self._learned is not None
+        units, multipliers = start or (self._units, self._multipliers)
+        offsets = bounded(shards.gathered(self._learned.detach() if self.frozen else self._learned))
+        return BlockScales(units, None if multipliers is None else multipliers.round()).moved(offsets)
+
+    @torch.no_grad()
+    def set_scales(self, scales: BlockScales) -> None:
+        """Learned offsets are left as they are: a graph may hold them."""
+        self._units.copy_(scales.units)
+        if self._multipliers is not None and scales.multipliers is not None:
+            self._multipliers.copy_(scales.multipliers)
+        self._counts[0].fill_(1)
+        self._ready = True
+
+    def stored_grid(self, kept: tuple[Tensor, Tensor, Tensor] | None = None) -> Grid:
+        start = None
+        if kept is not None:
+            parts, group = (
+                self._units.shape[2],
+                self.groups.shape(self.size)[self.groups.axis or 0] // self._units.shape[1],
+            )
+            units = self.as_rows(torch.stack(kept[1:], 2))[:, ::group, :parts]
+            start = BlockScales(units, None if self._multipliers is None else self.as_rows(kept[0])[..., :parts])
+        scale, shift = (None if t is None else self.as_rows(t) for t in self.scales(start).per_block())
+        assert scale is not None
+        return Grid(scale, None, self.qmin, self.qmax, shift=shift, levels=type_of(self.format).levels)
+
+    def range(self) -> Range:
+        """Return the state block by block, for a compiled graph: the multipliers, and the two units."""
+        multipliers = torch.ones_like(self._units) if self._multipliers is None else self._multipliers
+        units = self._units.repeat_interleave(multipliers.shape[1] // self._units.shape[1], 1)
+        ends, units = (self.as_rows(t.float().expand(-1, -1, 2)).contiguous() for t in (multipliers, units))
+        return Range(ends, units[..., 0].contiguous(), units[..., 1].contiguous(), self._counts, None)
+
+    def _current(self) -> tuple[Tensor, Tensor | None]:
+        return self.stored_grid()[:2] if self.has_range() else (torch.ones(self.groups.shape(self.size)), None)
+
+    @property
+    def commutes_with_fold(self) -> bool:
+        return False
+
+    def extra_repr(self) -> str:
+        return f"{self.name}: {self.format.type}"
+
+    def has_range(self, *, recheck: bool = False) -> bool:
+        if recheck or not self._ready:
+            self._ready = bool(self._units.any())
+        return self._ready
+
+    def require_range(self, x: Tensor, *, may_start: bool) -> None:
+        if self._units.device != x.device and not x.is_meta:
+            self.to(x.device)
+        if x.shape != self.size:
+            raise QuantizationError(
+                f"the shape of {self.name} has changed since prepare, from {list(self.size)} to {list(x.shape)}, and "
+                "its scales no longer fit; make such changes, as resize_token_embeddings, before prepare"
+            )
+        if not self.has_range():
+            self.set_scales(round_blocks(self.as_rows(whole(x.detach())), type_of(self.format)).scales)
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        assert self._learned is not None
+        self._units.zero_()
+        self._counts[0].fill_(UNSEEN)
+        own_part(self._learned).zero_()
+        self._ready = False
+
+    @torch.no_grad()
+    def to_codes(self, weight: Tensor) -> QuantizedTensor:
+        if not weight.isfinite().all():
+            raise QuantizationError(f"{self.name} is not finite, which no code can store; training has diverged")
+        grid, format = self.grid(weight), self.format
+        if grid.shift is not None:
+            weight = weight.float() - self.groups.expand(grid.shift, weight.shape)
+        codes = self.groups.codes(weight, grid._replace(shift=None))
+        fields = self.name, codes.to(torch.int8), grid.scale, None, self.groups, format.bits, format.type
+        return QuantizedTensor(*fields, blocks=self.scales())
+
+
+def quantizer_for(format: Format, **arguments: Any) -> Quantizer:
+    return (Quantizer if type_of(format).blocks is None else BlockQuantizer)(format=format, **arguments)

@@ -1,0 +1,67 @@
+"""llama.cpp, and with it Ollama and LM Studio: weights in ggml's types, mixed as ``llama-quantize`` mixes them."""
+
+from torch import nn
+
+from qatkit.errors import QuantizationError
+from qatkit.formats.format import Format, type_of
+from qatkit.recording.calls import output_axis
+from qatkit.recording.dataflow import Node
+from qatkit.targets.ggml_models import language_model, plain_path
+from qatkit.targets.ggml_tokenizers import own_tokenizer, tokenization
+from qatkit.targets.target import Fit, Op, Target
+
+# For rows that are no whole number of a type's blocks. After these comes float16.
+_FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+
+
+def mixed(base: str, tensor: str, layer: int, layers: int, heads_per_key: int) -> str:
+    """Return the type of one tensor in a file that is named after the type ``base``."""
+    is_values, is_down = tensor in ("attn_v", "attn_qkv"), tensor == "ffn_down"
+    if tensor == "output":
+        return "q8_0" if base == "q8_0" else "q6_k"
+    if base in ("q4_k", "q5_k") and (is_values or is_down):
+        is_outer = layer < layers // 8 or layer >= 7 * layers // 8
+        return "q6_k" if is_outer or (layer - layers // 8) % 3 == 2 else base
+    if base == "q3_k" and (is_values or is_down or tensor == "attn_output"):
+        return "q5_k" if (is_values and layer < 2) or (is_down and layer < layers // 16) else "q4_k"
+    if base == "q2_k" and (is_values or is_down or tensor == "attn_output"):
+        return "q4_k" if is_values and heads_per_key >= 4 else "q3_k"
+    return "q5_k" if base.startswith("iq4") and is_values and heads_per_key >= 4 else base
+
+
+def _fitter(root: nn.Module) -> Fit:
+    model = language_model(root)
+    if (tokenizer := own_tokenizer(model.module, downloads=False)) is not None:
+        tokenization(tokenizer)
+    config, names = model.config, {path: name for name, path in model.tensors()}
+    is_tied = model.module.get_input_embeddings().weight is model.module.get_output_embeddings().weight
+
+    def fit(node: Node, format: Format, is_recipes: bool) -> Format | None:
+        if (name := names.get(plain_path(node.module))) is None:
+            raise QuantizationError(f"{node.name} is no layer of {model.architecture.name} as llama.cpp runs it")
+        if name == "position_embd":
+            return None
+        if type_of(format).blocks is None:
+            return format  # To be refused.
+        *block, tensor = ("output" if is_tied and name == "token_embd" else name).split(".")
+        place = (
+            int(block[1]) if block else 0,
+            config.num_hidden_layers,
+            config.num_attention_heads // model.shared_heads,
+        )
+        wanted = mixed(format.type, tensor, *place) if is_recipes else format.type
+        length = node.weights[0].shape[1 - output_axis(node.kind)]
+        choices = (Format(type=type) for type in (wanted, _FALLBACKS.get(wanted, wanted)))
+        return next((f for f in choices if (blocks := type_of(f).blocks) and length % blocks.span == 0), None)
+
+    return fit
+
+
+TARGET = Target(
+    name="llama.cpp",
+    ops=dict.fromkeys(("linear", "addmm", "embedding"), Op()),
+    writer="qatkit.deploy.gguf.writer:WRITER",
+    suffix=".gguf",
+    ggml=True,
+    fitter=_fitter,
+)

@@ -1,0 +1,164 @@
+"""Running a language model, or one of its blocks, in float32 on weights that are made as they are needed.
+
+The model's own tensors are never written to, and only those of the block at work are on the device.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from qatkit.quantizers.block_quantizer import BlockQuantizer
+from qatkit.recording.inputs import Inputs
+from qatkit.run.engine import Engine
+from qatkit.torch_internals import tensor_tables
+
+Weights = Callable[[str], Tensor]
+"""Returns a parameter by its name, in any float type and on any device."""
+Watcher = Callable[[str, Tensor, Tensor], None]
+"""Gets the name of a layer's weight, and the layer's input and output."""
+
+_SAVED_BYTES = 1.2e9  # Backward runs each block again rather than keep more than this.
+_MISSING = object()
+
+
+class _Done(BaseException):
+    """Ends a forward with its result. No ``except Exception`` in the model can swallow it."""
+
+
+@contextlib.contextmanager
+def _swapped(changes: list[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    before = [(table, key, table.get(key, _MISSING)) for table, key, _ in changes]
+    try:
+        for table, key, value in changes:
+            table[key] = value
+        yield
+    finally:
+        for table, key, value in reversed(before):
+            if value is _MISSING:
+                table.pop(key, None)
+            else:
+                table[key] = value
+
+
+class Stack:
+    """A causal language model as an embedding, a list of blocks and a head. The engine has to be off while it runs.
+
+    Attributes:
+        layers: for each block, its layers that have a quantizer, by the name of their weight.
+        embedding: the name of that weight, and ``head`` likewise. They are the same if the two are tied.
+    """
+
+    def __init__(self, engine: Engine, device: torch.device) -> None:
+        self.model: Any = engine.root
+        self.device, self.parameters = device, dict(self.model.named_parameters())
+        self._names = {parameter: name for name, parameter in self.parameters.items()}
+        self.quantizers = {n: q for n, q in engine.quantizers.items() if isinstance(q, BlockQuantizer) and q.enabled}
+        lists = (module for module in self.model.modules() if isinstance(module, nn.ModuleList))
+        self.blocks = list(max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters())))
+        self.layers = [
+            {name: layer for layer in block.modules() if (name := self._weight_of(layer)) in self.quantizers}
+            for block in self.blocks
+        ]
+        self._first, self._last = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        self.embedding, self.head = self._weight_of(self._first), self._weight_of(self._last)
+        inner = {module for part in (*self.blocks, engine, self._first, self._last) for module in part.modules()}
+        self._outer = [module for module in self.model.modules() if module not in inner]
+        self._sides = sum(sum(self.parameters[name].shape) for layers in self.layers for name in layers)
+        self._count = sum(parameter.numel() for block in self.blocks for parameter in block.parameters())
+
+    def _weight_of(self, module: nn.Module) -> str:
+        return self._names.get(tensor_tables(module)[0].get("weight"), "")
+
+    def here(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, torch.float32 if tensor.is_floating_point() else None)
+
+    def _on(self, modules: Any, weights: Weights) -> contextlib.AbstractContextManager[None]:
+        """Have these modules compute with ``weights``."""
+        tables = [tensor_tables(module) for module in modules]
+        own = [(t, key, self.here(weights(self._names[p]))) for t, _ in tables for key, p in t.items() if p is not None]
+        return _swapped(own + [(t, key, self.here(b)) for _, t in tables for key, b in t.items() if b is not None])
+
+    def run(self, inputs: Inputs, weights: Weights, *, embedded: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Return what the head takes. ``embedded`` sees the embedding's result, and may replace it."""
+        tokens = next(iter(inputs.tensors())).numel()
+        fits = 4 * (tokens * self._sides + self._count) < _SAVED_BYTES
+        reruns = torch.is_grad_enabled() and not (fits and self.parameters[self.embedding].device == self.device)
+
+        def block(index: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            def call(*args: Any) -> Any:
+                with self._on(self.blocks[index].modules(), weights):
+                    return forward(*args, **kwargs)
+
+            return checkpoint(call, *args, use_reentrant=False) if reruns else call(*args)
+
+        return self._forward(inputs, weights, block, embedded)
+
+    def first_input(self, inputs: Inputs, weights: Weights) -> Tensor:
+        """Return what the first block takes."""
+
+        def block(index: int, forward: Any, hidden: Tensor, /, *_: Any, **__: Any) -> Any:
+            raise _Done(hidden)
+
+        return self._forward(inputs, weights, block)
+
+    @contextlib.contextmanager
+    def block(self, index: int, weights: Weights) -> Iterator[Callable[[Inputs, Tensor], Tensor]]:
+        """Yield the function from a batch and what one block takes of it to what the block gives.
+
+        The model's own forward makes the block's other arguments, such as masks.
+        """
+
+        def run(inputs: Inputs, hidden: Tensor) -> Tensor:
+            def block(at: int, forward: Any, given: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+                if at < index:
+                    return given
+                raise _Done(forward(self.here(hidden), *args, **kwargs))
+
+            return self._forward(inputs, self.parameters.__getitem__, block)
+
+        with self._on(self.blocks[index].modules(), weights):
+            yield run
+
+    def _forward(self, inputs: Inputs, weights: Weights, block: Callable[..., Any], embedded: Any = None) -> Tensor:
+        look_up = self._first.forward
+
+        def embedding(ids: Tensor) -> Tensor:
+            table = weights(self.embedding)
+            rows = self.here(table[ids.flatten().to(table.device)])
+            with _swapped([(tensor_tables(self._first)[0], "weight", rows), (vars(self._first), "padding_idx", None)]):
+                result = look_up(torch.arange(ids.numel(), device=self.device).view(ids.shape))
+            return result if embedded is None else embedded(result)
+
+        def head(hidden: Tensor) -> None:
+            raise _Done(hidden)
+
+        forwards = {b: functools.partial(block, index, b.forward) for index, b in enumerate(self.blocks)}
+        forwards |= {self._first: embedding, self._last: head}  # type: ignore[dict-item]
+        inputs = inputs.map(lambda tensor: tensor.to(self.device))
+        given = {key: value for key, value in inputs.kwargs.items() if key != "labels"}
+        try:
+            with self._on(self._outer, weights), _swapped([(vars(m), "forward", f) for m, f in forwards.items()]):
+                Inputs(inputs.args, given | {"use_cache": "past_key_values" in given}).run(
+                    self.model, "the model rejected a batch"
+                )
+        except _Done as done:
+            return done.args[0]
+        raise AssertionError("the model never called its head")
+
+    @contextlib.contextmanager
+    def watching(self, layers: dict[str, nn.Module], watcher: Watcher) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for name, layer in layers.items():
+                stack.enter_context(layer.register_forward_hook(lambda _, x, y, name=name: watcher(name, x[0], y)))
+            yield
+
+    def real(self, inputs: Inputs) -> Tensor:
+        """Return, flat, 1 for each token of a batch and 0 for padding."""
+        mask = inputs.kwargs.get("attention_mask", inputs.args[1] if len(inputs.args) > 1 else None)
+        ids = inputs.kwargs.get("input_ids", inputs.args[0] if inputs.args else None)
+        return self.here((torch.ones_like(ids) if mask is None else mask != 0).float().flatten())

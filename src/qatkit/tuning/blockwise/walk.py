@@ -1,0 +1,105 @@
+"""Rounding one block after another, each on what the rounded blocks before it give."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from qatkit.collectives import average_over_ranks, copy_from_first_rank
+from qatkit.formats.format import type_of
+from qatkit.progress import track
+from qatkit.quantizers.block_rounding import Feedback, round_blocks
+from qatkit.recording.inputs import Inputs
+from qatkit.tuning.blockwise.curvature import Curvature
+from qatkit.tuning.blockwise.stack import Stack, Weights
+from qatkit.tuning.blockwise.store import Store
+from qatkit.tuning.pruning import Pruned
+
+_EVEN_SHARE = 0.5  # Of a token's weight. The rest follows its gradient, which one draw tells only roughly.
+_INPUT_DAMPING, _OUTPUT_DAMPING = (0.2, 0.001), (0.1, 0.1)  # Times the median of the diagonal, and times itself.
+
+
+def _feedback(moment: Tensor, damping: tuple[float, float], block: int = 1) -> Feedback:
+    """Overwrites ``moment``."""
+    moment.nan_to_num_(0, 0, 0)
+    energy = moment.diagonal(dim1=-2, dim2=-1)
+    moment /= energy.amax(-1)[..., None, None].clamp_min(1e-30)
+    median = energy.sort(-1).values[..., energy.shape[-1] // 2, None]  # CUDA has no deterministic median along an axis.
+    energy += damping[0] * median + damping[1] * energy + 1e-9
+    while True:
+        try:
+            return Feedback.of(moment, block)
+        except torch.linalg.LinAlgError:  # Rounding has made a moment of few tokens indefinite.
+            energy += 0.1 * energy + 1e-5
+
+
+class Walk:
+    """Fills ``store``. What that holds already, from a run that was stopped, is only run through."""
+
+    def __init__(self, stack: Stack, curvature: Curvature, store: Store, names: set[str], pruned: Pruned) -> None:
+        self.stack, self.curvature, self.store, self.names, self.pruned = stack, curvature, store, names, pruned
+
+    def run(self, batches: list[Inputs], weights: Weights, between_steps: Callable[[], None]) -> None:
+        """``weights`` gives those in the store as they are there."""
+        stack = self.stack
+        for name, moment in self.curvature.tables.items():
+            if self._waits(name):
+                self._round(name, moment, None)
+        remembering = functools.cache(weights)
+        stream = [stack.first_input(inputs, remembering).cpu() for inputs in batches]
+        del remembering
+        for index in track(range(len(stack.blocks)), "Rounding blocks", piped=True):
+            between_steps()
+            if layers := {name: layer for name, layer in stack.layers[index].items() if self._waits(name)}:
+                moments = self._moments(index, layers, batches, stream)
+                for name in layers:
+                    self._round(name, moments.pop(name), self.curvature.outputs.pop(name))
+            with stack.block(index, weights) as run:
+                for place, inputs in enumerate(batches if index + 1 < len(stack.blocks) else ()):
+                    stream[place].copy_(run(inputs, stream[place]))
+
+    def _waits(self, name: str) -> bool:
+        return name in self.names and name not in self.store.paths
+
+    def _moments(
+        self, index: int, layers: dict[str, nn.Module], batches: list[Inputs], stream: list[Tensor]
+    ) -> dict[str, Tensor]:
+        """Return the second moment of each layer's input, in which a token counts for as much as it matters."""
+        stack, moments, shares = self.stack, dict[str, Tensor](), {}
+        reals = [stack.real(inputs).cpu() for inputs in batches]
+        for name in layers:
+            sizes = self.curvature.tokens.pop(name)
+            means = torch.stack([torch.cat(sizes).mean(), torch.cat(reals).mean()]).to(stack.device)
+            average_over_ranks([means])
+            unit = float(means[0] / means[1]) or 1.0
+            shares[name] = iter(
+                [_EVEN_SHARE * r + (1 - _EVEN_SHARE) * s / unit for r, s in zip(reals, sizes, strict=True)]
+            )
+
+        def watch(name: str, x: Tensor, y: Tensor) -> None:
+            rows = x.flatten(0, -2) * next(shares[name]).to(x.device).sqrt().unsqueeze(1)
+            if name not in moments:
+                moments[name] = rows.new_zeros(rows.shape[1], rows.shape[1])
+            moments[name].addmm_(rows.T, rows)
+
+        with stack.block(index, stack.parameters.__getitem__) as run, stack.watching(layers, watch):
+            for inputs, hidden in zip(batches, stream, strict=True):
+                run(inputs, hidden)
+        for moment in moments.values():
+            average_over_ranks([moment])
+        return moments
+
+    def _round(self, name: str, inputs: Tensor, outputs: Tensor | None) -> None:
+        stack = self.stack
+        quantizer, weight = stack.quantizers[name], stack.parameters[name]
+        pruned = quantizer.as_rows(self.pruned[weight]).to(stack.device) if weight in self.pruned else None
+        rounded = round_blocks(
+            quantizer.as_rows(weight).to(stack.device),
+            type_of(quantizer.format),
+            _feedback(inputs, _INPUT_DAMPING, quantizer.format.block_size or 1),
+            None if outputs is None else _feedback(outputs, _OUTPUT_DAMPING),
+            pruned,
+        )
+        copy_from_first_rank([tensor for tensor in (rounded.levels, *rounded.scales) if tensor is not None])
+        self.store.put(name, rounded)

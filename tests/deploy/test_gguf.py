@@ -1,0 +1,197 @@
+"""GGUF files: read back by the gguf package and, where it is installed, run by llama.cpp."""
+
+import copy
+import re
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+
+import qatkit
+from qatkit import Format, QuantizationError, QuantizationWarning, Rule, VerificationError
+from qatkit.deploy.gguf import programs
+from qatkit.formats.types import GGML_TYPES
+from qatkit.passes.recipe import RECIPES
+from qatkit.targets.ggml_models import language_model
+from tests.language_models import MODELS, TEMPLATE, batches, build, needs_llama_cpp, tokenizers, transformers
+from tests.support import ConvNet, images
+
+gguf = pytest.importorskip("gguf")
+pytestmark = pytest.mark.filterwarnings("error::qatkit.QuantizationWarning")
+GGUF_RECIPES = [name for name, recipe in RECIPES.items() if recipe.weight.type in GGML_TYPES]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.gguf"
+
+
+@pytest.fixture
+def example():
+    return batches(1)[0]
+
+
+def read(path):
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+
+
+def values(tensor):
+    return torch.tensor(gguf.quants.dequantize(tensor.data, tensor.tensor_type))
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("name", MODELS)
+def test_llama_cpp_computes_what_the_model_does(name, path, example):
+    model, tokenizer = build(name)
+    result = qatkit.export(qatkit.prepare(model, example, "q4_0"), example, path, tokenizer=tokenizer)
+    assert result.verified and result.runtime.startswith("llama.cpp") and result.snr > 25
+    assert set(result.compared_layers) >= {site.name for site in model.qatkit.plan.sites() if any(site.weights)}
+    assert "the same token ids" in str(result)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("type", GGML_TYPES)
+def test_the_file_holds_the_bits_that_the_model_trained_with(type, name, path, example):
+    model, tokenizer = build(name, 256, num_hidden_layers=1)
+    layer = model.transformer.h[0].mlp.c_proj if name == "gpt2" else model.model.layers[0].mlp.down_proj
+    layer.weight.data[:32, :32], layer.weight.data[40, 40] = 0, 30
+    qatkit.prepare(model, example, "q8_0", rules=[Rule("*", weight=Format(type=type))])
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    model.train()(**example, labels=example["input_ids"]).loss.backward()
+    optimizer.step()
+    assert all(q.learned.any() for q in qatkit.quantizers(model).values())
+    result, stored = qatkit.export(model, example, path, tokenizer=tokenizer), read(path)["blk.0.ffn_down.weight"]
+    assert stored.tensor_type.name == type.upper() and result.verified == programs.installed("perplexity")
+    with torch.no_grad():
+        if layer.bias is not None:
+            layer.bias.zero_()
+        assert torch.equal(layer(torch.eye(int(stored.shape[0]))).T, values(stored))
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("llama3", {"num_key_value_heads": 1, "intermediate_size": 96}), ("gpt2", {"n_inner": 256}), ("phi3", {})],
+)
+def test_the_recipes_mix_types_as_llama_quantize_does(name, changes, path, example):
+    model, tokenizer = build(name, 256, num_hidden_layers=8, **changes)
+    prepared = qatkit.prepare(copy.deepcopy(model), example, "q8_0", skip="*.[0-7]")
+    for quantizer in prepared.qatkit.quantizers.values():
+        quantizer.enabled = False
+    qatkit.export(prepared, example, path, tokenizer=tokenizer, verify=False)
+    names = {f"{module}.weight": f"{tensor}.weight" for tensor, module in language_model(model).tensors()}
+    for recipe in GGUF_RECIPES:
+        log = subprocess.run(["llama-quantize", "--dry-run", path, recipe], check=True, capture_output=True, text=True)
+        theirs = dict(re.findall(r"\] (\S+) .* -> .*\((\w+)\)", log.stderr.lower()))
+        chosen = qatkit.prepare(copy.deepcopy(model), example, recipe).qatkit.quantizers
+        ours = {names[name]: quantizer.format.type for name, quantizer in chosen.items()}
+        if recipe.startswith("iq"):  # Only without an importance matrix does it widen this one.
+            del ours["blk.0.ffn_down.weight"], theirs["blk.0.ffn_down.weight"]
+        assert ours == theirs, recipe
+
+
+def test_without_llama_cpp_the_file_is_read_back_and_says_so(path, example, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    model, tokenizer = build()
+    result = qatkit.export(qatkit.prepare(model, example, "Q4_K_M"), example, path, tokenizer=tokenizer)
+    assert not result.verified and result.target == "llama.cpp" and result.size == path.stat().st_size
+    assert all(words in str(result) for words in ("was not run", "bit for bit", "conda install"))
+    fields = gguf.GGUFReader(path).fields
+    assert fields["tokenizer.chat_template"].contents() == TEMPLATE and "output.weight" not in read(path)
+    assert fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_K_M
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("fault", ["hook", "rope", "tokenizer"])
+def test_what_the_file_cannot_hold_fails_verification(fault, path, example):
+    model, tokenizer = build()
+    if fault == "hook":
+        model.model.layers[1].mlp.register_forward_hook(lambda _, args, y: 0.8 * y)
+    elif fault == "rope":
+        model.model.rotary_emb.inv_freq *= 1.1
+    else:
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.add_tokens([tokenizers.AddedToken("world", lstrip=True)])
+    with pytest.raises(VerificationError, match="token ids" if fault == "tokenizer" else "KL divergence"):
+        qatkit.export(qatkit.prepare(model, example, "q8_0"), example, path, tokenizer=tokenizer)
+    assert not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_adapters_are_merged_also_where_a_layer_is_skipped(dtype, path, example):
+    peft = pytest.importorskip("peft")
+    model, tokenizer = build("qwen2")
+    settings = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = qatkit.prepare(peft.get_peft_model(model.to(dtype), settings), example, "q4_0", skip="*.0.self_attn.v_proj")
+    model.train()(**example, labels=example["input_ids"]).loss.backward()
+    attention = model.base_model.model.model.layers[0].self_attn
+    assert attention.q_proj.lora_B.default.weight.grad.any()
+    qatkit.export(model, example, path, tokenizer=tokenizer)
+    for layer, name in ((attention.q_proj, "attn_q"), (attention.v_proj, "attn_v")):
+        layer.base_layer.bias.data.zero_()
+        found = values(read(path)[f"blk.0.{name}.weight"]).to(dtype)
+        assert torch.equal(layer.eval()(torch.eye(64, dtype=dtype)).T, found)
+    assert {p.dtype for name, p in model.named_parameters() if "_proj.base" in name} == {dtype}
+
+
+def test_the_tokenizer_comes_from_the_models_folder(tmp_path, path, example):
+    for part in build("gpt2"):
+        part.save_pretrained(tmp_path / "tiny")
+    model = qatkit.prepare(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tiny"), example, "q8_0")
+    qatkit.export(model, example, path)
+    assert gguf.GGUFReader(path).fields["tokenizer.ggml.pre"].contents() == "gpt-2"
+    with pytest.raises(QuantizationError, match="pass tokenizer="):
+        qatkit.export(qatkit.prepare(build()[0], example, "q8_0"), example, path)
+
+
+def test_a_sliding_window_that_llama_cpp_ignores_limits_the_context(path, example):
+    model, tokenizer = build("mistral", sliding_window=48)
+    with pytest.warns(QuantizationWarning, match="sliding window"):
+        qatkit.export(qatkit.prepare(model, example, "q8_0"), example, path, tokenizer=tokenizer)
+    assert gguf.GGUFReader(path).fields["llama.context_length"].contents() == 48
+
+
+def test_rows_of_no_whole_block_are_float16(path, example):
+    model, tokenizer = build(intermediate_size=72)
+    qatkit.export(qatkit.prepare(model, example, "q4_k_m"), example, path, tokenizer=tokenizer)
+    types = {name: tensor.tensor_type.name for name, tensor in read(path).items()}
+    assert (types["blk.0.ffn_down.weight"], types["blk.0.ffn_up.weight"]) == ("F16", "Q5_0")
+    assert np.isfinite(values(read(path)["blk.0.ffn_down.weight"]).numpy()).all()
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "said"),
+    [
+        (lambda: build(hidden_act="relu")[0], {}, "hidden_act='silu'"),
+        (lambda: build(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})[0], {}, "rope_type"),
+        (lambda: build("gemma3", query_pre_attn_scalar=7)[0], {}, "query_pre_attn_scalar"),
+        (lambda: build()[0], {"target": "onnxruntime"}, "target='llama.cpp'"),
+        (lambda: build()[0], {"recipe": "w4", "target": "llama.cpp"}, "such as 'q4_k_m'"),
+        (ConvNet, {}, "can't write a ConvNet"),
+    ],
+)
+def test_what_llama_cpp_cannot_run_is_refused_by_prepare(make, options, said, example):
+    model = make()
+    with pytest.raises(QuantizationError, match=said):
+        qatkit.prepare(model, images() if isinstance(model, ConvNet) else example, **{"recipe": "q4_0"} | options)
+    assert "forward" not in vars(model)
+
+
+def test_an_unknown_tokenizer_is_refused_before_any_work(tmp_path, example):
+    model, tokenizer = build()
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    with pytest.raises(QuantizationError, match="Lowercase"):
+        qatkit.prepare(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), example, "q4_0")
+    with pytest.raises(QuantizationError, match="Lowercase"):
+        qatkit.generate_batches(qatkit.prepare(model, example, "q4_0"), tokenizer)
+
+
+def test_a_suffix_of_another_target_is_refused(tmp_path, example):
+    with pytest.raises(QuantizationError, match=r"end in \.gguf"):
+        qatkit.export(qatkit.prepare(build()[0], example, "q4_0"), example, tmp_path / "model.onnx")
+    with pytest.raises(QuantizationError, match=r"target='llama\.cpp'"):
+        qatkit.export(qatkit.prepare(build()[0], example, "w4"), example, tmp_path / "model.gguf")

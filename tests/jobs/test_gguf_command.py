@@ -1,0 +1,96 @@
+"""``qatkit quantize`` and ``qatkit inspect`` with GGUF files."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from qatkit.deploy.gguf import programs, writer
+from qatkit.jobs.loading import preprocessing
+from qatkit.tuning import generation
+from qatkit.tuning.blockwise.walk import Walk
+from tests.language_models import build
+from tests.support import torchrun
+
+QUANTIZE = ("quantize", "tiny", "-o", "tiny.gguf", "--steps", 1, "--eval-samples", 2)
+
+
+@pytest.fixture(autouse=True)
+def _tiny(tmp_path, monkeypatch):
+    model, tokenizer = build()
+    for part in (model.to(torch.bfloat16), tokenizer):
+        part.save_pretrained(tmp_path / "tiny")
+    monkeypatch.setattr(generation, "TOKENS", 512)
+    monkeypatch.setattr(generation, "_LENGTH", 32)
+
+
+def chats(count=40):
+    turns = [[{"role": "user", "content": f"Is it {n}?"}, {"role": "assistant", "content": "It is."}] for n in range(count)]
+    Path("chats.jsonl").write_text("\n".join(json.dumps({"id": n, "messages": chat}) for n, chat in enumerate(turns)))
+    return "chats.jsonl"
+
+
+def test_one_command_with_no_data_writes_one_file_once(command, monkeypatch):
+    written, write = [], writer.GgufWriter.write
+    monkeypatch.setattr(writer.GgufWriter, "write", lambda *given: written.append(given[1].model.dtype) or write(*given))
+    status, out, err = command(*QUANTIZE, "--recipe", "Q4_0")
+    assert (status, written, sorted(os.listdir())) == (0, [torch.bfloat16], ["tiny", "tiny.gguf"]), err
+    assert all(word in out for word in ("KL", "Perplexity", "Tokens/s", "rounded", "tuned"))
+    assert ("verified in llama.cpp" if programs.installed("perplexity") else "not run") in out
+    assert "Rounding blocks: 2 of 2" in err
+    status, found, _ = command("inspect", "tiny.gguf", "--json")
+    assert (found["architecture"], found["recipe"], found["chat_template"]) == ("llama", "Q4_0", True)
+    assert {type: total["tensors"] for type, total in found["types"].items()} == {"Q4_0": 14, "Q8_0": 1, "F32": 5}
+    assert "blk.*.ffn_down.weight" in command("inspect", "tiny.gguf")[1]
+    Path("cut.gguf").write_bytes(Path("tiny.gguf").read_bytes()[:-99])
+    status, _, err = command("inspect", "cut.gguf")
+    assert status == 1 and "cut short" in err
+
+
+def test_chats_go_through_the_template(command, monkeypatch):
+    seen, as_text = [], preprocessing.LoadedModel.as_text
+    monkeypatch.setattr(preprocessing.LoadedModel, "as_text", lambda *given: seen.append(as_text(*given)) or seen[-1])
+    status, result, err = command(*QUANTIZE, "--data", chats(), "--json")
+    assert status == 0 and "warning" not in err, err
+    assert "<|user|>user: Is it 7?</s><|user|>assistant: It is.</s>" in seen
+    assert (result["target"], result["recipe"], result["samples"]) == ("llama.cpp", "q4_k_m", 2)
+    scores = result["scores"]
+    assert scores["float"]["divergence"] == 0 < scores["tuned"]["divergence"] < scores["rounded"]["divergence"]
+    assert scores["tuned"]["size"] == Path("tiny.gguf").stat().st_size
+
+
+def test_ctrl_c_and_resume_give_the_same_file(command, monkeypatch):
+    assert command(*QUANTIZE, "--data", chats())[0] == 0
+    whole, moments = Path("tiny.gguf").read_bytes(), Walk._moments
+    Path("tiny.gguf").unlink()
+    with monkeypatch.context() as stopping:
+        stopping.setattr(Walk, "_moments", lambda *given: os.kill(os.getpid(), signal.SIGINT) or moments(*given))
+        assert command(*QUANTIZE, "--data", chats())[0] == 130
+    status, _, err = command(*QUANTIZE, "--data", chats(), "--resume")
+    assert status == 0 and "Resuming" in err and Path("tiny.gguf").read_bytes() == whole
+
+
+def test_ranks_share_the_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = tmp_path / "tiny", "-o", tmp_path / "tiny.gguf", "--data", tmp_path / chats(), "--steps", 2, "--json"
+    done = torchrun(2, "-m", "qatkit", "quantize", *given)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert result["ranks"] == 2 and result["scores"]["tuned"]["divergence"] < result["scores"]["rounded"]["divergence"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (("-o", "x.gguf", "--recipe", "int8"), "such as q4_k_m"),
+        (("-o", "x.onnx"), "--data is needed"),
+        (("-o", "x.onnx", "--data", "tiny", "--recipe", "q4_0"), "end --output in .gguf"),
+        (("-o", "x.onnx", "--target", "llama.cpp"), "must end in .gguf"),
+    ],
+)
+def test_options_that_do_not_go_together_are_named(command, arguments, said):
+    status, _, err = command("quantize", "tiny", *arguments)
+    assert status == 1 and said in err and os.listdir() == ["tiny"]

@@ -1,0 +1,193 @@
+"""Tuning a language model in ggml's types, and the text that it writes for that."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import qatkit
+from qatkit import QuantizationError
+from qatkit.run.engine import engine_of
+from qatkit.tuning import generation
+from qatkit.tuning.blockwise import logits, stack
+from qatkit.tuning.blockwise.tuning import BlockwiseTuning
+from tests.language_models import VOCABULARY, batches, build
+from tests.support import assert_same_state, snapshot
+
+
+def prepared(name="llama", recipe="q4_0", width=64, dtype=torch.float32, **changes):
+    """Return the model, a float copy, and its tokenizer. A few features dominate, as they do in a trained model."""
+    model, tokenizer = build(name, width, **changes)
+    for parameter in (p for path, p in model.named_parameters() if "norm" in path or "ln_" in path):
+        parameter.data *= torch.logspace(-1, 0.4, len(parameter))
+    exact = copy.deepcopy(model.to(dtype)).float()
+    return qatkit.prepare(model, batches(1)[0], recipe), exact, tokenizer
+
+
+@torch.no_grad()
+def divergence(model, exact):
+    ids = torch.randint(3, 600, (8, 32), generator=torch.Generator().manual_seed(1))
+    ours, theirs = (each(input_ids=ids).logits.float().log_softmax(-1) for each in (model, exact))
+    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "width", "dtype"),
+    [
+        ("llama", "q4_0", 64, torch.float32),
+        ("gemma3", "iq4_nl", 64, torch.float32),
+        ("phi3", "q4_1", 64, torch.bfloat16),
+        ("gpt2", "q2_k", 256, torch.float32),
+    ],
+)
+def test_tuning_brings_the_model_closer_and_the_file_holds_the_result(name, recipe, width, dtype, tmp_path):
+    model, exact, tokenizer = prepared(name, recipe, width, dtype)
+    before, parameters = divergence(model, exact), list(model.parameters())
+    qatkit.finetune(model, batches(18, 4), steps=4)
+    assert divergence(model, exact) < 0.75 * before
+    assert all(a is b and a.grad is None for a, b in zip(parameters, model.parameters(), strict=True))
+    assert model.dtype == dtype
+    qatkit.export(model, batches(1)[0], tmp_path / "model.gguf", tokenizer=tokenizer)
+    qatkit.save(model, tmp_path / "model.safetensors")
+    loaded = qatkit.load(exact.to(dtype), tmp_path / "model.safetensors")
+    assert abs(divergence(loaded, model)) < 1e-6
+
+
+def test_the_model_computes_what_was_judged():
+    model, exact, _ = prepared("qwen2", "q4_k_m", 256, num_hidden_layers=1)
+    data = batches(9)
+    tuning = BlockwiseTuning(engine_of(model), data, steps=8)
+    tuning.run()
+    with torch.no_grad():
+        ours, theirs = (each(**data[0]).logits.log_softmax(-1) for each in (model, exact))
+    assert list(tuning.scores) == ["start", "rounded", "distilled"]
+    assert float((theirs.exp() * (theirs - ours)).sum(-1).mean()) == pytest.approx(min(tuning.scores.values()), rel=1e-3)
+
+
+def test_distillation_lowers_the_divergence():
+    model, _, _ = prepared(recipe="q4_0")
+    tuning = BlockwiseTuning(engine_of(model), batches(1, 8), steps=30)
+    tuning.steps = 30
+    tuning.run()
+    assert tuning.scores["distilled"] < 0.95 * tuning.scores["rounded"]
+
+
+def test_a_result_that_is_no_better_is_not_kept():
+    model, _, _ = prepared()
+    qatkit.refine(model, batches())
+    before = snapshot(model)
+    qatkit.finetune(model, batches(), steps=2)  # The teacher is on the grid now, so nothing can be closer.
+    assert_same_state(model, before)
+    model, scores = prepared()[0], iter([3.0, 2.0, 1.0])
+    qatkit.quantizers(model)
+    before = snapshot(model)
+    qatkit.finetune(model, batches(), steps=2, evaluate=lambda model: next(scores))
+    assert_same_state(model, before)
+
+
+def test_a_failure_leaves_the_model_as_it_was():
+    model, _, _ = prepared()
+    qatkit.quantizers(model)
+    before, data = snapshot(model), batches()
+    data[5]["input_ids"][0, 0] = VOCABULARY
+    with pytest.raises(QuantizationError, match="rejected a batch"):
+        qatkit.finetune(model, data)
+    assert_same_state(model, before)
+    assert model(**data[0]).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("stop", [2, 5], ids=["rounding", "distilling"])
+def test_a_stopped_run_resumes_to_the_same_result(stop):
+    models, data, kept = [prepared()[0] for _ in range(3)], batches(), {}
+    whole, first, second = (BlockwiseTuning(engine_of(model), data, steps=5) for model in models)
+    turns = iter(range(100))
+
+    def between_steps():
+        if next(turns) == stop:
+            kept.update(copy.deepcopy(first.state()))
+            raise KeyboardInterrupt
+
+    whole.run()
+    with pytest.raises(KeyboardInterrupt):
+        first.run(between_steps=between_steps)
+    second.run(state=kept)
+    assert second.scores == whole.scores
+    assert_same_state(models[2], snapshot(models[0]))
+
+
+def test_running_each_block_again_in_backward_changes_nothing(monkeypatch):
+    models, data = [prepared("gemma3")[0] for _ in range(2)], batches(3)
+    qatkit.finetune(models[0], data, steps=2)
+    monkeypatch.setattr(stack, "_SAVED_BYTES", 0)
+    qatkit.finetune(models[1], data, steps=2)
+    assert_same_state(models[1], snapshot(models[0]))
+
+
+def test_padding_and_labels_do_not_count():
+    data, models = batches(), [prepared()[0] for _ in range(2)]
+    mask = (torch.arange(32) < 20).long().expand(2, -1)
+    for model, filler in zip(models, (5, 77), strict=True):
+        model.qatkit.plan.example["keywords"].append("attention_mask")
+        padded = [{"input_ids": b["input_ids"].masked_fill(mask == 0, filler), "attention_mask": mask} for b in data]
+        qatkit.finetune(model, [batch | {"labels": batch["input_ids"]} for batch in padded], steps=2)
+    assert_same_state(models[1], snapshot(models[0]))
+
+
+def test_no_tensor_has_the_logits_of_a_whole_batch(monkeypatch):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.shape[-1:] == (VOCABULARY,):
+                rows.append(result.numel() // VOCABULARY)
+            return result
+
+    model, rows = prepared()[0], []
+    monkeypatch.setattr(logits, "_CHUNK", 1)
+    with Watch():
+        qatkit.finetune(model, batches(2, 4, 64), steps=1)
+    assert 0 < max(rows) < 4 * 64
+
+
+def test_pruned_zeros_and_frozen_weights_stay():
+    model, _, _ = prepared()
+    pruned, frozen = model.model.layers[0].mlp.up_proj.weight, model.model.layers[1].mlp.up_proj.weight
+    pruned.data[:, ::2], before = 0, frozen.requires_grad_(False).clone()
+    qatkit.finetune(model, batches(), steps=2)
+    assert not pruned[:, ::2].any() and pruned[:, 1::2].all() and torch.equal(frozen, before)
+
+
+def test_a_loss_of_the_users_trains_the_rounded_model():
+    model, exact, _ = prepared()
+    before = divergence(model, exact)
+    qatkit.finetune(model, batches(18, 4), steps=2, loss=lambda a, b: (a.logits - b.logits).square().mean())
+    assert divergence(model, exact) < 0.75 * before
+
+
+def test_choose_bits_fills_a_size_with_ggml_types(tmp_path):
+    model, exact, tokenizer = prepared("qwen2", "q4_k_m", 256)
+    found = {}
+    for size in (750_000, 1_100_000):
+        rules = qatkit.choose_bits(model, batches(2), size=size)
+        fresh = qatkit.prepare(copy.deepcopy(exact), batches(1)[0], "q4_k_m", rules=rules)
+        result = qatkit.export(fresh, batches(1)[0], tmp_path / "model.gguf", tokenizer=tokenizer, verify=False)
+        assert size - 70_000 < result.size <= size and len({rule.weight for rule in rules}) > 1
+        found[size] = divergence(fresh, exact)
+    assert found[1_100_000] < 0.5 * found[750_000]
+    with pytest.raises(QuantizationError, match="smallest reachable"):
+        qatkit.choose_bits(model, batches(2), size=0.01)
+
+
+def test_generated_text_is_the_float_models_and_repeats_by_seed(monkeypatch):
+    model, exact, tokenizer = prepared()
+    state = torch.get_rng_state()
+    made = qatkit.generate_batches(model.train(), tokenizer, tokens=200)
+    assert model.training and torch.equal(state, torch.get_rng_state())
+    ids = torch.cat([batch["input_ids"] for batch in made])
+    assert 200 <= ids.numel() < 250 and tokenizer.decode(ids[1]).startswith("<|user|>user:")
+    torch.testing.assert_close(qatkit.generate_batches(exact, tokenizer, tokens=200), made)
+    assert not torch.equal(qatkit.generate_batches(exact, tokenizer, tokens=200, seed=1)[0]["input_ids"], ids[:2])
+    monkeypatch.setattr(generation, "_multiplies_fast", lambda dtype: False)
+    widened = qatkit.generate_batches(model.bfloat16(), tokenizer, tokens=200)
+    exact.load_state_dict({name: p for name, p in model.state_dict().items() if "qatkit" not in name})
+    assert torch.equal(widened[0]["input_ids"][:, :8], qatkit.generate_batches(exact, tokenizer, tokens=200)[0]["input_ids"][:, :8])
