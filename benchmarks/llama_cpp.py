@@ -5,7 +5,6 @@ llama.cpp's programs have to be on PATH. Results collect in OUTPUT/gguf.json, fr
 
 import argparse
 import json
-import os
 import re
 import subprocess
 import sys
@@ -41,10 +40,14 @@ def write_float(name: str, path: Path) -> None:
 def run_qatkit(name: str, recipe: str, path: Path) -> dict[str, float]:
     begin = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "qatkit", "quantize", name, "--recipe", recipe, "-o", path])
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    peak = 0
+    while process.poll() is None:  # getrusage would count what this process held when it started that one.
+        found = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+        peak = max([peak, *map(int, found)])
+        time.sleep(0.5)
+    if process.returncode:
         sys.exit(f"qatkit failed on {name}")
-    return {"minutes": (time.perf_counter() - begin) / 60, "peak_gb": usage.ru_maxrss * 1024 / 1e9}
+    return {"minutes": (time.perf_counter() - begin) / 60, "peak_gb": peak * 1024 / 1e9}
 
 
 def measure(name: str, recipes: list[str], texts: dict[str, Path], args: argparse.Namespace) -> list[dict]:

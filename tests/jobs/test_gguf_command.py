@@ -28,14 +28,18 @@ def _tiny(tmp_path, monkeypatch):
 
 
 def chats(count=40):
-    turns = [[{"role": "user", "content": f"Is it {n}?"}, {"role": "assistant", "content": "It is."}] for n in range(count)]
+    turns = [
+        [{"role": "user", "content": f"Is it {n}?"}, {"role": "assistant", "content": "It is."}] for n in range(count)
+    ]
     Path("chats.jsonl").write_text("\n".join(json.dumps({"id": n, "messages": chat}) for n, chat in enumerate(turns)))
     return "chats.jsonl"
 
 
 def test_one_command_with_no_data_writes_one_file_once(command, monkeypatch):
     written, write = [], writer.GgufWriter.write
-    monkeypatch.setattr(writer.GgufWriter, "write", lambda *given: written.append(given[1].model.dtype) or write(*given))
+    monkeypatch.setattr(
+        writer.GgufWriter, "write", lambda *given: written.append(given[1].model.dtype) or write(*given)
+    )
     status, out, err = command(*QUANTIZE, "--recipe", "Q4_0")
     assert (status, written, sorted(os.listdir())) == (0, [torch.bfloat16], ["tiny", "tiny.gguf"]), err
     assert all(word in out for word in ("KL", "Perplexity", "Tokens/s", "rounded", "tuned"))

@@ -15,6 +15,7 @@ from qatkit import kernels
 from qatkit.kernels import Grid, library, reference
 from qatkit.kernels.cpu import backend as cpu
 from qatkit.kernels.cpu import job, loops, memory
+from qatkit.kernels.grid import IQ4_LEVELS
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SPECIAL = [math.inf, -math.inf, math.nan, 3e38, -3e38, 1e-42, 0.0, -0.0]
@@ -83,6 +84,15 @@ def test_e4m3_levels_take_any_tie_rule(rounding, ties):
     assert found[:2].tolist() == ties
     assert_equal(found[2:], x[2:].clamp(-448, 448).to(torch.float8_e4m3fn).float())
     assert_equal(found, reference.quantize(x, grid).values)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_iq4_levels_are_the_nearest_of_the_table(sign):
+    x, levels = torch.cat([torch.arange(-160, 160, 0.25), torch.tensor(SPECIAL)]), torch.tensor(IQ4_LEVELS).float()
+    grid = Grid(torch.tensor(sign / 4), None, -127, 113, levels="iq4")
+    check_parity(x * grid.scale, grid)
+    found = cpu.quantize(x[:1280] * grid.scale, grid).values / grid.scale
+    assert_equal(found, levels[(x[:1280, None] - levels).abs().argmin(1)])
 
 
 @pytest.mark.parametrize("backend", [cpu, reference])

@@ -12,6 +12,7 @@ from qatkit.run.engine import engine_of
 from qatkit.tuning import generation
 from qatkit.tuning.blockwise import logits, stack
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning
+from tests.devices import CPU, FIRST, Devices
 from tests.language_models import VOCABULARY, batches, build
 from tests.support import assert_same_state, snapshot
 
@@ -62,7 +63,9 @@ def test_the_model_computes_what_was_judged():
     with torch.no_grad():
         ours, theirs = (each(**data[0]).logits.log_softmax(-1) for each in (model, exact))
     assert list(tuning.scores) == ["start", "rounded", "distilled"]
-    assert float((theirs.exp() * (theirs - ours)).sum(-1).mean()) == pytest.approx(min(tuning.scores.values()), rel=1e-3)
+    assert float((theirs.exp() * (theirs - ours)).sum(-1).mean()) == pytest.approx(
+        min(tuning.scores.values()), rel=1e-3
+    )
 
 
 def test_distillation_lowers_the_divergence():
@@ -97,7 +100,7 @@ def test_a_failure_leaves_the_model_as_it_was():
     assert model(**data[0]).logits.isfinite().all()
 
 
-@pytest.mark.parametrize("stop", [2, 5], ids=["rounding", "distilling"])
+@pytest.mark.parametrize("stop", [1, 4], ids=["rounding", "distilling"])
 def test_a_stopped_run_resumes_to_the_same_result(stop):
     models, data, kept = [prepared()[0] for _ in range(3)], batches(), {}
     whole, first, second = (BlockwiseTuning(engine_of(model), data, steps=5) for model in models)
@@ -190,4 +193,21 @@ def test_generated_text_is_the_float_models_and_repeats_by_seed(monkeypatch):
     monkeypatch.setattr(generation, "_multiplies_fast", lambda dtype: False)
     widened = qatkit.generate_batches(model.bfloat16(), tokenizer, tokens=200)
     exact.load_state_dict({name: p for name, p in model.state_dict().items() if "qatkit" not in name})
-    assert torch.equal(widened[0]["input_ids"][:, :8], qatkit.generate_batches(exact, tokenizer, tokens=200)[0]["input_ids"][:, :8])
+    assert torch.equal(
+        widened[0]["input_ids"][:, :8], qatkit.generate_batches(exact, tokenizer, tokens=200)[0]["input_ids"][:, :8]
+    )
+
+
+def test_only_the_block_at_work_goes_to_another_device(monkeypatch):
+    tensor = torch.tensor
+    monkeypatch.setattr(torch, "tensor", lambda data, device=CPU, **options: tensor(data, **options).to(device))
+    data, results = batches(3), []
+    for device in (CPU, FIRST):
+        model = prepared()[0]
+        qatkit.quantizers(model)
+        with Devices():
+            tuning = BlockwiseTuning(engine_of(model), data, steps=1, device=device)
+            tuning.run()
+        assert all(type(parameter) is torch.nn.Parameter and parameter.is_cpu for parameter in model.parameters())
+        results.append(tuning.scores)
+    assert results[1] == pytest.approx(results[0], rel=0.2)

@@ -102,10 +102,26 @@ def _multiplies_fast(dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def _continued(model: Any, stack: Stack | None, rows: Tensor, generator: torch.Generator, description: str) -> Tensor:
-    import transformers
+def _cache(config: Any, length: int) -> Any:
+    """Return a key/value cache that grows in place. The usual one copies itself for each token."""
+    from transformers import cache_utils
 
-    rows, cache = rows.to(device_of(model), copy=True), transformers.DynamicCache(config=model.config)
+    class Layer(cache_utils.DynamicLayer):
+        def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+            if not (start := self.get_seq_length()):
+                self.lazy_initialization(keys, values)
+                self.room = [x.new_empty(*x.shape[:2], length, x.shape[3]) for x in (keys, values)]
+            self.keys, self.values = (room[:, :, : start + keys.shape[2]] for room in self.room)
+            self.keys[:, :, start:], self.values[:, :, start:] = keys, values
+            return self.keys, self.values
+
+    cache = cache_utils.DynamicCache(config=config)
+    cache.layers = [Layer() if type(layer) is cache_utils.DynamicLayer else layer for layer in cache.layers]
+    return cache
+
+
+def _continued(model: Any, stack: Stack | None, rows: Tensor, generator: torch.Generator, description: str) -> Tensor:
+    rows, cache = rows.to(device_of(model), copy=True), _cache(model.config, rows.shape[1])
     head = None if stack is None else stack.here(stack.parameters[stack.head])
     for place in track(range(1, rows.shape[1]), description, piped=True):
         inputs = Inputs((), {"input_ids": rows[:, place - 1 : place], "past_key_values": cache, "use_cache": True})

@@ -1,12 +1,12 @@
 """Where errors matter: one backward pass of the float model shows which tokens and outputs the predictions rest on."""
 
 import functools
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from qatkit.collectives import average_over_ranks
+from qatkit.progress import track
 from qatkit.recording.inputs import Inputs
 from qatkit.tuning.blockwise import logits
 from qatkit.tuning.blockwise.stack import Stack
@@ -26,8 +26,8 @@ class Curvature:
         targets: for each batch, what the float model's head takes.
     """
 
-    def __init__(self, stack: Stack, batches: Iterable[Inputs], *, with_inputs: bool = False) -> None:
-        self.stack, self.targets = stack, list[Tensor]()
+    def __init__(self, stack: Stack, batches: list[Inputs], *, with_inputs: bool = False) -> None:
+        self.stack, counts = stack, [len(stack.real(inputs)) for inputs in batches]
         layers = {name: layer for block in stack.layers for name, layer in block.items()}
         table = stack.parameters[stack.embedding]
         heights = {name: stack.quantizers[name].as_rows(stack.parameters[name]).shape[0] for name in layers}
@@ -38,12 +38,14 @@ class Curvature:
             side = max(side for side in range(1, limit + 1) if height % side == 0)
             self.outputs[name] = zeros(height // side, side, side)
         self.tables = {name: zeros(table.shape[1], table.shape[1]) for name in (stack.embedding, stack.head)}
-        self.tokens = {name: list[Tensor]() for name in layers}
+        # Made beforehand: small tensors that outlast a batch would keep its freed memory from being used again.
+        self.tokens = {name: torch.zeros(sum(counts), device="cpu").split(counts) for name in layers}
+        self.targets = torch.zeros(sum(counts), table.shape[1], device="cpu").split(counts)
         self.inputs = {name: zeros(stack.parameters[name].numel() // heights[name]) for name in layers if with_inputs}
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator, self._batch = torch.Generator().manual_seed(0), 0
         head = stack.here(stack.parameters[stack.head].detach())
         with stack.watching(layers, self._watch):
-            for inputs in batches:
+            for self._batch, inputs in enumerate(track(batches, "Weighing errors", piped=True)):
                 self._add(inputs, head)
         for moment in (*self.outputs.values(), *self.tables.values(), *self.inputs.values()):
             average_over_ranks([moment])
@@ -56,7 +58,7 @@ class Curvature:
             parts = rows.unflatten(1, moment.shape[:2]).transpose(0, 1)
             moment.baddbmm_(parts.mT, parts)
             sizes = torch.linalg.vector_norm(rows, dim=1).square()
-            self.tokens[name].append(sizes.cpu())
+            self.tokens[name][self._batch].copy_(sizes)
             if squares is not None:
                 self.inputs[name] += sizes @ squares
 
@@ -76,4 +78,4 @@ class Curvature:
         first = torch.autograd.grad(hidden, starts, gradient * real)[0].flatten(0, -2)
         self.tables[stack.embedding].addmm_(first.T, first)
         self.tables[stack.head].addmm_(hidden.detach().T, hidden.detach() * sizes.unsqueeze(1) * real)
-        self.targets.append(hidden.detach().cpu())
+        self.targets[self._batch].copy_(hidden.detach())

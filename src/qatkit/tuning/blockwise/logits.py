@@ -29,7 +29,7 @@ def sampled_gradient(hidden: Tensor, head: Tensor, generator: torch.Generator) -
     gradient, sizes = torch.empty_like(hidden), hidden.new_empty(len(hidden))
     for some in _chunks(hidden, head):
         slope = (hidden[some] @ head.T).softmax(1).nan_to_num_(0)
-        slope[torch.arange(len(slope)), draw(slope, generator)] -= 1
+        slope[torch.arange(len(slope), device=slope.device), draw(slope, generator)] -= 1
         gradient[some], sizes[some] = slope @ head, torch.linalg.vector_norm(slope, dim=1).square()
     return gradient, sizes
 

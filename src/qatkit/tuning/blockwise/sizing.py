@@ -40,7 +40,7 @@ def choose_types(engine: Engine, batches: list[Inputs], size: float) -> list[Rul
             "what stays in float; raise size, or skip fewer layers"
         )
     with evaluating(engine.root), engine.running(None):
-        curvature = Curvature(stack, track(batches, "Weighing errors"), with_inputs=True)
+        curvature = Curvature(stack, batches, with_inputs=True)
         items = [
             list(zip(sizes[name].values(), _damage(stack, curvature, name, list(sizes[name])), strict=True))
             for name in track(sizes, "Measuring layers")

@@ -22,7 +22,7 @@ Weights = Callable[[str], Tensor]
 Watcher = Callable[[str, Tensor, Tensor], None]
 """Gets the name of a layer's weight, and the layer's input and output."""
 
-_SAVED_BYTES = 1.2e9  # Backward runs each block again rather than keep more than this.
+_SAVED_BYTES = 4e8  # Backward runs blocks again rather than keep more than about this.
 _MISSING = object()
 
 
@@ -86,14 +86,15 @@ class Stack:
     def run(self, inputs: Inputs, weights: Weights, *, embedded: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """Return what the head takes. ``embedded`` sees the embedding's result, and may replace it."""
         tokens = next(iter(inputs.tensors())).numel()
-        fits = 4 * (tokens * self._sides + self._count) < _SAVED_BYTES
-        reruns = torch.is_grad_enabled() and not (fits and self.parameters[self.embedding].device == self.device)
+        room = _SAVED_BYTES if self.parameters[self.embedding].device == self.device else 0
+        kept = len(self.blocks) * room / (4 * (tokens * self._sides + self._count))
 
         def block(index: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
             def call(*args: Any) -> Any:
                 with self._on(self.blocks[index].modules(), weights):
                     return forward(*args, **kwargs)
 
+            reruns = torch.is_grad_enabled() and index + 1 > kept
             return checkpoint(call, *args, use_reentrant=False) if reruns else call(*args)
 
         return self._forward(inputs, weights, block, embedded)

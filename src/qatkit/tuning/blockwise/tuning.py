@@ -112,10 +112,10 @@ class BlockwiseTuning:
         with self._in_float():
             self.held = [(batch.inputs, self._target(batch.inputs)) for batch in self.feed.held]
         self._judge("start", Student(stack))
-        targets: list[Tensor] = []
+        targets: tuple[Tensor, ...] = ()
         if self.names - self.store.paths.keys():
             with self._in_float():
-                curvature = Curvature(stack, _paced(self.sample, "Weighing errors", between_steps))
+                curvature = Curvature(stack, self.sample)
                 Walk(stack, curvature, self.store, self.names, self.pruned).run(
                     self.sample, Student(stack, self.store), between_steps
                 )
@@ -191,12 +191,6 @@ class BlockwiseTuning:
                 quantizer.set_scales(rounded.scales)
             elif name in student.offsets:
                 parameter.copy_(student(name))
-
-
-def _paced(batches: list[Inputs], description: str, between_steps: Callable[[], None]) -> Iterator[Inputs]:
-    """Ranks may have different numbers of batches, so they can meet only before the first."""
-    between_steps()
-    yield from track(batches, description, piped=True)
 
 
 def _nested(state: State, *, last: bool = False) -> dict[str, State]:

@@ -47,7 +47,7 @@ class Walk:
             if self._waits(name):
                 self._round(name, moment, None)
         remembering = functools.cache(weights)
-        stream = [stack.first_input(inputs, remembering).cpu() for inputs in batches]
+        stream = [stack.first_input(inputs, remembering).to("cpu", copy=True) for inputs in batches]
         del remembering
         for index in track(range(len(stack.blocks)), "Rounding blocks", piped=True):
             between_steps()
