@@ -211,3 +211,27 @@ def test_only_the_block_at_work_goes_to_another_device(monkeypatch):
         assert all(type(parameter) is torch.nn.Parameter and parameter.is_cpu for parameter in model.parameters())
         results.append(tuning.scores)
     assert results[1] == pytest.approx(results[0], rel=0.2)
+
+
+@pytest.mark.filterwarnings("error::qatkit.QuantizationWarning")
+@pytest.mark.parametrize("form", ["tensor", "labelled"])
+def test_generated_text_suits_any_form_of_the_example_and_calibrate_keeps_the_result(form):
+    (model, tokenizer), ids = build(), batches(1)[0]["input_ids"]
+    exact = copy.deepcopy(model)
+    qatkit.prepare(model, ids if form == "tensor" else {"input_ids": ids, "labels": ids}, "q4_0")
+    before, text = divergence(model, exact), qatkit.generate_batches(model, tokenizer, tokens=800)
+    qatkit.calibrate(qatkit.finetune(model, text, steps=1), text)
+    assert divergence(model, exact) < 0.9 * before
+
+
+def test_with_adapters_finetune_trains_those():
+    peft = pytest.importorskip("peft")
+    exact, data = build()[0], batches(1, 8)
+    model = peft.get_peft_model(copy.deepcopy(exact), peft.LoraConfig(r=8, target_modules="all-linear"))
+    qatkit.prepare(model, data[0], "q4_0")
+    with pytest.raises(QuantizationError, match="adapters"):
+        qatkit.refine(model, data)
+    layer, scores = model.base_model.model.model.layers[0].mlp.up_proj, iter(range(9))
+    qatkit.finetune(model, data, steps=2, evaluate=lambda model: next(scores))
+    assert layer.lora_B.default.weight.any()
+    assert torch.equal(layer.base_layer.weight, exact.model.layers[0].mlp.up_proj.weight)

@@ -32,8 +32,8 @@ class Feedback(NamedTuple):
         order = energy.argsort(dim=-1, descending=True, stable=True).take_along_dim(blocks, -2) + blocks * block
         # Backwards, which turns Cholesky's lower triangle into the upper one.
         backwards = order.flatten(-2).flip(-1)
-        moment = moment.take_along_dim(backwards.unsqueeze(-1), -2)
-        moment = moment.take_along_dim(backwards.unsqueeze(-2), -1)
+        moment = moment.gather(-2, backwards.unsqueeze(-1).expand_as(moment))
+        moment = moment.gather(-1, backwards.unsqueeze(-2).expand_as(moment))
         moment = torch.linalg.cholesky(moment)
         moment = moment.flip(-2, -1)
         roots = moment.diagonal(dim1=-2, dim2=-1).clone()

@@ -100,6 +100,8 @@ def _doubt(batch: Inputs, example: dict[str, Any], names: tuple[str, ...]) -> No
         )
         warnings.warn(message, QuantizationWarning, stacklevel=2)
     for key in (key for key in batch.kwargs.keys() - taken if isinstance(key, str) and not _LABELS.search(key)):
+        if key == "attention_mask" and isinstance(mask := batch.kwargs[key], Tensor) and bool((mask == 1).all()):
+            continue
         close = difflib.get_close_matches(key, taken - batch.kwargs.keys(), n=1)
         if close or (key in names and isinstance(batch.kwargs[key], Tensor)):
             advice = (

@@ -21,6 +21,7 @@ from qatkit.run.observing import Observe
 from qatkit.run.runner import OnGrid
 from qatkit.sharding import own_part
 from qatkit.snapshots import device_of, evaluating
+from qatkit.targets import target_named
 from qatkit.tuning.batches import inputs_of, run_batches
 
 METHODS = ("minmax", *SEARCHES)
@@ -40,6 +41,8 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = DEFAULT
     """
     engine = engine_of(model)
     check_choice("calibrate", "method", method, METHODS)
+    if target_named(engine.plan.target).ggml:
+        return  # It has no ranges, and its scales may have been tuned.
     set_ranges(engine, inputs_of(engine, track(check_batches(batches), "Calibrating")), method)
 
 

@@ -67,7 +67,12 @@ def generated(model: Any, tokenizer: Any, tokens: int, seed: int, device: torch.
         rows = [
             _continued(model, stack, part, generator, f"Writing text, part {n + 1} of {rounds}") for n, part in parts
         ]
-    return [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in torch.cat(rows).split(_ROWS)]
+    keys = (
+        ("input_ids", "labels")
+        if engine is not None and "labels" in engine.plan.example["keywords"]
+        else ("input_ids",)
+    )
+    return [dict.fromkeys(keys, ids) | {"attention_mask": torch.ones_like(ids)} for ids in torch.cat(rows).split(_ROWS)]
 
 
 def _starts(model: Any, tokenizer: Any, count: int, length: int, generator: torch.Generator) -> Tensor:
