@@ -87,7 +87,7 @@ def _show_gguf(found: GgufFindings) -> None:
         page.prose("tokens", f"{facts['tokens']:,}, {kind}; {template} chat template")
     for type, total in found.by_type().items():
         page.heading(f"{type}: {counted(total['tensors'], 'tensor')}, {format_bytes(total['size'])}")
-        blocks = defaultdict(list)
+        blocks: dict[str, list[str]] = defaultdict(list)
         for tensor in (tensor for tensor in found.tensors if tensor.type == type):
             place = re.fullmatch(r"blk\.(\d+)\.(.+)", tensor.name)
             blocks[f"blk.*.{place[2]}" if place else tensor.name] += place.groups()[:1] if place else ()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -53,15 +54,21 @@ class GgufJob(Job):
             model.to(self.device)
         self._read() if options.data else self._generate()
 
+    def _dataset(self, data: Path | None) -> Dataset:
+        """Read text, and take the rows to score from it."""
+        options = self.options
+        rows, scored = options.batch_size or _ROWS, options.eval_samples or _SCORED_ROWS
+        steps = max(options.steps, _FEWEST_STEPS)
+        options = dataclasses.replace(options, data=data, steps=steps, batch_size=rows, eval_samples=scored)
+        dataset = Dataset(self.loaded, options, 1)
+        self.scored, self.origin = list(dataset.scoring), dataset.origin
+        return dataset
+
     def _read(self) -> None:
         options, process = self.options, self.process
-        sizes = {"batch_size": options.batch_size or _ROWS, "eval_samples": options.eval_samples or _SCORED_ROWS}
-        dataset = Dataset(
-            self.loaded, dataclasses.replace(options, steps=max(options.steps, _FEWEST_STEPS), **sizes), 1
-        )
+        dataset = self._dataset(options.data)
         self.checkpoint.require({"--data": dataset.digest()}, shown=False)
         self.batches: Any = dataset.training.share(process.rank, process.ranks)
-        self.scored, self.origin = list(dataset.scoring), dataset.origin
         self.say(f"{options.model}: {counted(len(dataset.training.samples), 'sample')} to learn from")
 
     def _generate(self) -> None:
@@ -74,9 +81,7 @@ class GgufJob(Job):
         kept = len(made) - math.ceil(rows / _ROWS)
         self.batches, self.scored, self.origin = made[:kept], made[kept:], "that the model wrote, held out"
         if options.eval:
-            sizes = {"batch_size": _ROWS, "eval_samples": options.eval_samples or _SCORED_ROWS}
-            dataset = Dataset(self.loaded, dataclasses.replace(options, data=options.eval, **sizes), 1)
-            self.scored, self.origin = list(dataset.scoring), dataset.origin
+            self._dataset(options.eval)
 
     def _quantize(self) -> None:
         options, engine = self.options, engine_of(self.model)

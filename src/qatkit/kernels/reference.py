@@ -59,9 +59,9 @@ def _round_e4m3(v: Tensor, rounding: Rounding) -> Tensor:
 
 def _round_iq4(v: Tensor, rounding: Rounding) -> Tensor:
     rounded = v
-    for edge, level in zip(IQ4_EDGES, (*IQ4_LEVELS, v), strict=True):
+    for edge, level in zip(IQ4_EDGES, IQ4_LEVELS, strict=False):
         rounded = torch.where(v > edge, level, rounded)
-    return rounded
+    return torch.where(v > IQ4_EDGES[-1], v, rounded)
 
 
 _LEVELS: dict[Levels, Callable[[Tensor, Rounding], Tensor]] = {"int": round_by, "e4m3": _round_e4m3, "iq4": _round_iq4}

@@ -1,7 +1,7 @@
 """The bytes of ggml's blocks."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import NUMBER_TYPES
 from qatkit.kernels.grid import IQ4_LEVELS
 
-Bytes = NDArray[np.uint8]
+Bytes = NDArray[Any]  # Of uint8.
 
 
 class _Fields(NamedTuple):

@@ -6,7 +6,7 @@ The model's own tensors are never written to, and only those of the block at wor
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -54,9 +54,9 @@ class Stack:
     """
 
     def __init__(self, engine: Engine, device: torch.device) -> None:
-        self.model: Any = engine.root
+        self.model = cast(Any, engine.root)
         self.device, self.parameters = device, dict(self.model.named_parameters())
-        self._names = {parameter: name for name, parameter in self.parameters.items()}
+        self._names: dict[Any, str] = {parameter: name for name, parameter in self.parameters.items()}
         self.quantizers = {n: q for n, q in engine.quantizers.items() if isinstance(q, BlockQuantizer) and q.enabled}
         lists = (module for module in self.model.modules() if isinstance(module, nn.ModuleList))
         self.blocks = list(max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters())))
@@ -64,7 +64,8 @@ class Stack:
             {name: layer for layer in block.modules() if (name := self._weight_of(layer)) in self.quantizers}
             for block in self.blocks
         ]
-        self._first, self._last = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        self._first: nn.Module = self.model.get_input_embeddings()
+        self._last: nn.Module = self.model.get_output_embeddings()
         self.embedding, self.head = self._weight_of(self._first), self._weight_of(self._last)
         inner = {module for part in (*self.blocks, engine, self._first, self._last) for module in part.modules()}
         self._outer = [module for module in self.model.modules() if module not in inner]
@@ -161,5 +162,5 @@ class Stack:
     def real(self, inputs: Inputs) -> Tensor:
         """Return, flat, 1 for each token of a batch and 0 for padding."""
         mask = inputs.kwargs.get("attention_mask", inputs.args[1] if len(inputs.args) > 1 else None)
-        ids = inputs.kwargs.get("input_ids", inputs.args[0] if inputs.args else None)
+        ids: Any = inputs.kwargs.get("input_ids", inputs.args[0] if inputs.args else None)
         return self.here((torch.ones_like(ids) if mask is None else mask != 0).float().flatten())

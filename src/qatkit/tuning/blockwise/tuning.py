@@ -74,6 +74,7 @@ class BlockwiseTuning:
         most = -int(max_over_ranks(torch.tensor(-(self.feed.length or steps), device=stack.device)))
         self.steps, self.pruned, self.scores = min(steps, most), find_pruned(engine), dict[str, float]()
         self.distillation: Distillation | None = None
+        self.best: Student | None = None
 
     def run(
         self,
@@ -85,7 +86,7 @@ class BlockwiseTuning:
         """Tune, from the start or from the ``state`` of a run with the same float model, batches and steps."""
         with torch.inference_mode(False), evaluating(self.engine.root, keep_buffers=False), files.scratch() as folder:
             self.store = Store(Path(folder))
-            self.student, self.best = Student(self.stack, self.store), None
+            self.student = Student(self.stack, self.store)
             parts = _nested(state or {})
             for name, tensors in _nested(parts.pop("rounded", {}), last=True).items():
                 self.store.write(name, tensors)
