@@ -102,6 +102,14 @@ def _average_pool(func: Any, rank: int) -> Callable[..., Any]:
     return run
 
 
+def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The exporter takes four axes and no fewer."""
+    missing = 4 - max(x.dim() for x in (query, key, value))
+    operands = (x[(None,) * (4 - x.dim())] if x.dim() < 4 else x for x in (query, key, value))
+    result = F.scaled_dot_product_attention(*operands, *args, **kwargs)
+    return result[(0,) * missing] if missing > 0 else result
+
+
 def _max_pool1d(
     input: Tensor,
     kernel_size: Any,
@@ -126,6 +134,7 @@ def _subtract_from(x: Tensor, other: Any) -> Tensor:
 REWRITES: dict[Any, Callable[..., Any]] = {
     **{func: _recurrent(func) for func in _RECURRENT},
     **{func: _average_pool(func, rank) for rank, func in enumerate((F.avg_pool1d, F.avg_pool2d, F.avg_pool3d), 1)},
+    F.scaled_dot_product_attention: _attention,
     Tensor.__rsub__: _subtract_from,
     F.max_pool1d: _max_pool1d,
     torch.max_pool1d: _max_pool1d,
