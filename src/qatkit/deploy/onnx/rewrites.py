@@ -105,8 +105,8 @@ def _average_pool(func: Any, rank: int) -> Callable[..., Any]:
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The exporter takes four axes and no fewer."""
     missing = 4 - max(x.dim() for x in (query, key, value))
-    operands = (x[(None,) * (4 - x.dim())] if x.dim() < 4 else x for x in (query, key, value))
-    result = F.scaled_dot_product_attention(*operands, *args, **kwargs)
+    query, key, value = (x[(None,) * (4 - x.dim())] if x.dim() < 4 else x for x in (query, key, value))
+    result = F.scaled_dot_product_attention(query, key, value, *args, **kwargs)
     return result[(0,) * missing] if missing > 0 else result
 
 
