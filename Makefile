@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/qatkit demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # The CPU kernels check no bounds. This runs their property tests on a build that does.
 test-bounds: .venv/.installed-dev

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -18,6 +19,9 @@ ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torc
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers fill the cores already.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+gc.set_threshold(100_000)  # Tracing makes millions of objects, and each full collection walks all of PyTorch's.
 
 
 @pytest.fixture(autouse=True)

@@ -33,7 +33,8 @@ def lookup(root: nn.Module, path: str) -> Any:
 
 def _identity(tensor: Tensor) -> Any:
     # An id keeps no tensor alive, and every op overwrites the label at its result's id. Dynamo has no ids to give.
-    return tensor if torch.compiler.is_dynamo_compiling() else id(tensor)
+    # After a graph break a frame has both kinds of key, and a tensor's hash is its id.
+    return tensor if torch.compiler.is_dynamo_compiling() else -id(tensor)
 
 
 class Frame:

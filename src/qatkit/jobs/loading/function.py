@@ -26,7 +26,9 @@ _SMALL_SIDE, _LOOKED_AT = 128, 8
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def load(path: Path, function: str, *, data: Path | None, trust: bool, tokens: int | None, dtype: Any) -> LoadedModel:
+def load(
+    path: Path, function: str, *, data: Path | None, trust: bool, tokens: int | None, dtype: Any = torch.float32
+) -> LoadedModel:
     """Call the function, which returns a model or ``(model, preprocess)``."""
     result = _call(path, function)
     model, preprocess = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)

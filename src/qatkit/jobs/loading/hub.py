@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from qatkit.errors import QuantizationError, explained, first_line
@@ -58,7 +59,7 @@ def preprocessor(name: str, kind: Task, *, trust: bool) -> Any:
     return found
 
 
-def load(name: str, *, trust: bool, tokens: int | None, dtype: Any) -> LoadedModel:
+def load(name: str, *, trust: bool, tokens: int | None, dtype: Any = torch.float32) -> LoadedModel:
     try:
         return _load(name.removeprefix("hf-hub:").removeprefix("hf_hub:"), trust, tokens, dtype)
     except QuantizationError as error:
