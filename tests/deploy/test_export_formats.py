@@ -8,7 +8,7 @@ from onnx import TensorProto
 from torch import nn
 
 import qatkit
-from qatkit import Format, Recipe, Rule
+from qatkit import Format, QuantizationError, Recipe, Rule
 from qatkit.deploy.onnx import lowering
 from qatkit.formats.types import NUMBER_TYPES
 from tests.support import ConvNet, calibrated, images, run_file, runtime_ops, snr
