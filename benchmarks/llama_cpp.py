@@ -21,7 +21,11 @@ RUNS = {
     "openai-community/gpt2": ["q4_k_m", "q3_k_m", "q2_k"],
 }
 CONTEXT, CALIBRATION_CHUNKS = 512, 16
-TOOLS = {"llama-quantize": "#8a8f98", "qatkit": "#1f6feb"}
+TOOLS = {"llama-quantize": "#6b7078", "qatkit": "#1f6feb"}
+MARKS = {
+    "llama-quantize": {"marker": "s", "markersize": 9, "fillstyle": "none", "linestyle": ""},
+    "qatkit": {"marker": "o", "markersize": 5, "linestyle": ""},
+}
 
 
 def llama(program: str, *arguments: object) -> str:
@@ -81,22 +85,28 @@ def plot(rows: list[dict], path: Path) -> None:
     from matplotlib import pyplot, ticker
 
     models = list(dict.fromkeys(row["model"] for row in rows))
-    figure, panels = pyplot.subplots(1, len(models), figsize=(4.6 * len(models), 3.4), squeeze=False, layout="tight")
+    figure, panels = pyplot.subplots(
+        1, len(models), figsize=(4.6 * len(models), 3.4), squeeze=False, sharex=True, layout="constrained"
+    )
     for model, panel in zip(models, panels[0], strict=True):
         for tool, colour in TOOLS.items():
             own = [row for row in rows if (row["model"], row["tool"]) == (model, tool)]
             label = f"{tool}, {'no data' if tool == 'qatkit' else 'importance matrix'}"
-            panel.plot([r["size"] / 1e6 for r in own], [r["wikitext"] for r in own], "o", color=colour, label=label)
+            panel.plot(
+                [r["size"] / 1e6 for r in own], [r["wikitext"] for r in own], color=colour, label=label, **MARKS[tool]
+            )
+            side = 1 if tool == "qatkit" else -1
+            words = {"fontsize": 8, "ha": "left" if side > 0 else "right"}
             for row in own:
                 place = row["size"] / 1e6, row["wikitext"]
-                panel.annotate(row["recipe"], place, (6, -3), textcoords="offset points", color=colour, fontsize=8)
+                panel.annotate(row["recipe"], place, (side * 8, -3), textcoords="offset points", color=colour, **words)
         panel.set(title=model, xlabel="file size, MB", ylabel="KL divergence on WikiText-2", yscale="log")
         panel.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         panel.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
         panel.yaxis.set_minor_formatter(ticker.NullFormatter())
         panel.margins(0.25, 0.15)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0][-1].legend(frameon=False, fontsize=8)
+    figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=130)
 
 
