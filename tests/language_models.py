@@ -6,7 +6,8 @@ import json
 import pytest
 import torch
 
-from qatkit.deploy.gguf import judging, programs
+from qatkit.deploy import predictions
+from qatkit.deploy.gguf import programs
 from qatkit.targets.ggml_tokenizers import SPLITS
 
 transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
@@ -15,7 +16,7 @@ pytest.importorskip("gguf")
 needs_llama_cpp = pytest.mark.skipif(
     not programs.installed("tokenize", "perplexity", "quantize", "bench"), reason="llama.cpp is not on PATH"
 )
-TEXT = [judging._PROSE, judging._AWKWARD]
+TEXT = [predictions.PROSE, predictions.AWKWARD]
 TEMPLATE = "{% for m in messages %}<|user|>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 VOCABULARY = 640
 

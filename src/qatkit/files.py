@@ -78,9 +78,13 @@ def locked(lock: Path, refusal: str) -> Iterator[None]:
                 lock.unlink()
 
 
-def publish(written: Path, path: Path) -> None:
-    with written.open("rb+") as file:
+def sync(path: Path) -> None:
+    with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def publish(written: Path, path: Path) -> None:
+    sync(written)
     os.replace(written, path)
 
 

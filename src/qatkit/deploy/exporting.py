@@ -1,5 +1,6 @@
 """``export``: freeze the model, write the file, run it, compare, and only then put the file in place."""
 
+import functools
 import os
 import warnings
 from dataclasses import replace
@@ -8,9 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from qatkit import files
-from qatkit.deploy import state, verification
-from qatkit.deploy.freezing import freeze
+from qatkit import files, folders
+from qatkit.deploy import layouts, state, verification
+from qatkit.deploy.freezing import freeze, unwrapped
+from qatkit.deploy.source import engine_for
+from qatkit.plan import Plan
 from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.result import ExportResult, VerificationError
 from qatkit.deploy.sizes import Axis
@@ -18,7 +21,7 @@ from qatkit.deploy.trials import Trials
 from qatkit.deploy.writer import Writer, Written, writer_of
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.run.engine import find_engine
-from qatkit.targets import TARGETS
+from qatkit.targets import TARGETS, target_named
 from qatkit.targets.target import Target
 
 
@@ -41,13 +44,39 @@ def export(
         dynamic_shapes: as for ``torch.export.export``. By default batch and sequence axes are dynamic.
         verify: run the file in its target's runtime and compare it with the model, layer by layer: on the example, on
             a second input and at other sizes. An axis at whose other sizes the file would be wrong is fixed.
-        tokenizer: for a file that holds one. By default that of the model's own name or folder.
+        tokenizer: for a file or folder that holds one, or a processor. By default that of the model's own name or folder.
 
     Raises:
         VerificationError: if the file disagrees with the model. Nothing is written then.
     """
-    path = files.destination(path)
-    with freeze(model, example_inputs, dynamic_shapes) as frozen, files.scratch_beside(path) as scratch:
+    model = unwrapped(model)
+    engine = engine_for(model)
+    target = target_named(Plan.target if engine is None else engine.plan.target)
+    if target.suffix and not (target.suffix == ".onnx" and layouts.wants_folder(model, path)):
+        path = files.destination(path)
+        with files.scratch_beside(path) as scratch:
+            result, written = _export(model, example_inputs, scratch / path.name, path, dynamic_shapes, verify, tokenizer)
+            for file in written.files:
+                files.publish(file, path.with_name(file.name))
+        return result
+    path = folders.destination(path)
+    with files.scratch_beside(path.resolve()) as scratch:
+        (folder := scratch / "folder").mkdir()
+        if target.suffix:
+            one_file = functools.partial(_export, shown=path, verify=verify)
+            result = layouts.export(model, example_inputs, folder, one_file, dynamic_shapes, tokenizer)
+        else:
+            result = _export(model, example_inputs, folder, path, dynamic_shapes, verify, tokenizer)[0]
+        folders.publish(folder, path)
+    return result
+
+
+def _export(
+    model: nn.Module, example_inputs: Any, place: Path, shown: Path, dynamic_shapes: Any, verify: bool, tokenizer: Any = None
+) -> tuple[ExportResult, Written]:
+    """Write and verify at ``place`` what messages call ``shown``."""
+    path = shown
+    with freeze(model, example_inputs, dynamic_shapes) as frozen:
         if not frozen.engine.plan.scopes and not frozen.uses:
             raise QuantizationError(
                 "this model is not prepared and has no hand-placed quantizer; call qatkit.prepare first"
@@ -66,7 +95,7 @@ def export(
         if writer.traces and (fault := state.carry_state(frozen)) and verify:
             raise VerificationError(f"{path} was not written: {fault}")
         while True:
-            written = writer.write(frozen, scratch / path.name)
+            written = writer.write(frozen, place)
             result = _described(frozen, written, path)
             result, wrong = _verified(result, frozen, writer, written) if verify else (result, {})
             if not wrong:
@@ -74,17 +103,16 @@ def export(
             frozen.fixed |= wrong
         for axis, reason in result.fixed_axes.items():
             message = f"{axis} has a fixed size in {path}, since {reason}. Export once for each size that you need"
-            warnings.warn(message, QuantizationWarning, stacklevel=2)
-        for file in written.files:
-            files.publish(file, path.with_name(file.name))
-    return result
+            warnings.warn(message, QuantizationWarning, stacklevel=3)
+    return result, written
 
 
 def _check_suffix(path: Path, target: Target) -> None:
     others = [other.name for other in TARGETS.values() if other.suffix == path.suffix.lower() != target.suffix]
-    if others:
+    if others and path.suffix:
+        form = f"whose files end in {target.suffix}" if target.suffix else "which takes a folder"
         raise QuantizationError(
-            f"the model was prepared for {target.name}, whose files end in {target.suffix}; for {path.name}, prepare "
+            f"the model was prepared for {target.name}, {form}; for {path.name}, prepare "
             f"it with target={others[0]!r} and a recipe of that target's"
         )
 
@@ -96,7 +124,7 @@ def _described(frozen: FrozenModel, written: Written, path: Path) -> ExportResul
         size=sum(file.stat().st_size for file in written.files),
         float_size=float_size(frozen.model),
         inputs=written.inputs,
-        outputs=tuple(frozen.outputs),
+        outputs=written.outputs or tuple(frozen.outputs),
         float_layers=frozen.float_layers,
         fixed_axes={frozen.axis_name(axis): reason for axis, reason in sorted(frozen.fixed.items())},
         state=dict(zip(frozen.state_inputs, frozen.state_outputs, strict=True)),

@@ -24,6 +24,7 @@ from qatkit.recording.inputs import as_inputs
 from qatkit.run.attachment import PlannedForward
 from qatkit.run.engine import Engine, check_module
 from qatkit.run.observing import Observe
+from qatkit.run.parallel import start_learned_weights
 from qatkit.run.runner import OnGrid, Runner
 from qatkit.run.simulation import SIMULATE
 from qatkit.run.weights import within_norm
@@ -65,6 +66,8 @@ def freeze(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) ->
             wrap(model, engine, PlannedForward)
         stack.enter_context(evaluating(model))
         stack.enter_context(state.kept(model))
+        if engine.plan.fused:  # What they share has to be settled before the first of them is frozen.
+            start_learned_weights(engine)
         target = target_named(engine.plan.target)
         frozen = FrozenModel(model=model, engine=engine, target=target, example=example, dynamic_shapes=dynamic_shapes)
         frozen.trained, frozen.buffers = trained, {name: t.clone() for name, t in state.buffers(model).items()}

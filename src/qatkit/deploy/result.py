@@ -17,9 +17,9 @@ class ExportResult:
     """A written file. Print it for a summary. What only a run can tell is None under ``verify=False``.
 
     Attributes:
-        path: the file.
+        path: the file or folder.
         target: the runtime that it is for.
-        size: its bytes, external data included.
+        size: its bytes, with external data, and without the config and tokenizer of a folder.
         float_size: the bytes of the model's parameters and buffers as float32.
         inputs: each input's shape by name. A dynamic axis is a name.
         outputs: the names of the outputs, in order.
@@ -41,6 +41,7 @@ class ExportResult:
         float_ops: how many of each op the runtime computes in float between integer layers.
         read_back: what was read from the file and found equal to the model's, whether or not the file was run.
         divergence: for a language model, the KL divergence of the runtime's next tokens from the model's.
+        same_token_ids: whether the runtime's own tokenizer gave the same ids on awkward text. None if it has none.
     """
 
     path: Path
@@ -66,6 +67,7 @@ class ExportResult:
     float_ops: dict[str, int] | None = None
     read_back: str | None = None
     divergence: float | None = None
+    same_token_ids: bool | None = None
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{name} [{', '.join(map(str, shape))}]" for name, shape in self.inputs.items())
@@ -94,7 +96,8 @@ class ExportResult:
         if self.snr is None:
             return "no: the file was not run" + ", only read back" * bool(self.read_back)
         if self.divergence is not None:
-            same = f"the same token ids; KL divergence {self.divergence:.2g}, same top token {self.agreement:.1%}"
+            same = "the same token ids; " * bool(self.same_token_ids)
+            same += f"KL divergence {self.divergence:.2g}, same top token {self.agreement:.1%}"
             return f"yes: {same}" if self.verified else f"NO: {self.first_mismatch} differ"
         count, missed = len(self.compared_layers), len(self.uncompared_layers)
         which = "every layer matches" if count and not missed else f"{count} of {count + missed} layers compared"

@@ -125,7 +125,7 @@ class _Comparison(Simulate):
         if theirs is None or not values.numel():
             return
         self.compared.add(index)
-        if fault := _difference(values, theirs) if grid is None or theirs.shape != values.shape else None:
+        if fault := difference(values, theirs) if grid is None or theirs.shape != values.shape else None:
             self.faults.append(Fault(name, fault))
         if theirs.shape != values.shape:
             return
@@ -141,7 +141,7 @@ class _Comparison(Simulate):
         values.data.copy_(theirs)
 
 
-def _difference(ours: Tensor, theirs: Tensor) -> str | None:
+def difference(ours: Tensor, theirs: Tensor) -> str | None:
     if theirs.shape != ours.shape:
         return f"has shape {list(theirs.shape)} in the file, not {list(ours.shape)}"
     ratio = snr([ours], [theirs])
@@ -156,7 +156,7 @@ def compare(frozen: FrozenModel, inputs: dict[str, Tensor], found: Outputs | Non
     comparison.cursor.finish()
     if found is not None:
         for name, ours in forced.items():
-            if fault := _difference(ours, found.probed[name]):
+            if fault := difference(ours, found.probed[name]):
                 comparison.faults.append(Fault(name, fault))
             elif (shipped := found.shipped[name]).shape != ours.shape or shipped.isnan().any() > ours.isnan().any():
                 comparison.faults.append(Fault(name, "has NaN or another shape once the runtime optimizes the file"))

@@ -25,12 +25,14 @@ class Written:
         inputs: each input's shape by name. A dynamic axis is a name.
         fault: a node that breaks a rule of the runtime, and a sentence on that.
         shown_by: for a layer whose result goes straight into an activation, the index of that.
+        outputs: their names, if they are not the model's.
     """
 
     files: list[Path]
     inputs: dict[str, tuple[int | str, ...]]
     fault: tuple[str, str] | None = None
     shown_by: dict[int, int] = field(default_factory=dict)
+    outputs: tuple[str, ...] | None = None
 
 
 class Outputs(NamedTuple):
@@ -64,6 +66,7 @@ class Writer:
         """Raise if ``run`` lacks a package, before any work is done."""
 
     def write(self, frozen: FrozenModel, path: Path) -> Written:
+        """For a target without a suffix, ``path`` is an empty folder."""
         raise NotImplementedError
 
     def run(self, frozen: FrozenModel, written: Any, inputs: dict[str, Tensor]) -> Outputs:
@@ -88,6 +91,10 @@ class Writer:
     def first_output(self, path: Path) -> Callable[[dict[str, Any]], Any]:
         """For ``qatkit quantize``: load a file once, and return the function from its inputs to its first output."""
         raise NotImplementedError
+
+    def tokens_per_second(self, path: Path, count: int) -> float | None:
+        """For ``qatkit quantize``: time a language model's runtime on this machine, if it runs here."""
+        return None
 
     def float_kernels(self, frozen: FrozenModel, written: Any) -> dict[int, str | None] | None:
         """Return for each layer why the runtime computes it in float, or None if it does not; None if it can't say."""

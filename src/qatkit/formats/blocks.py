@@ -1,6 +1,6 @@
-"""How ggml's types store the scales of their blocks."""
+"""How the scales of a weight's blocks are stored. Each is a float16, which may use fewer of its bits."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,13 +9,17 @@ SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
 
 
 class Blocks(NamedTuple):
-    """A value is ``level * scale + shift``. Scales and shifts have signs.
+    """A value is ``level * scale + shift``.
 
     Attributes:
         size: how many weights share a scale.
         stored_bytes: what a file takes for ``span`` weights.
         group: how many blocks share one unit in float16. Each has its scale, and its shift, as a multiple of a unit.
         multipliers: the least and the greatest of those.
+        mantissa: how many bits a unit has under its leading one: 10 for float16, 3 for E4M3, 0 for E8M0.
+        signs: whether a scale may be negative.
+        tensor_scale: whether the units are stored as E4M3 over one power of two for the tensor.
+        whole_rows: whether a block is a row, however long.
     """
 
     size: int
@@ -23,11 +27,24 @@ class Blocks(NamedTuple):
     shifts: bool = False
     group: int = 1
     multipliers: tuple[int, int] = (1, 1)
+    mantissa: int = 10
+    signs: bool = True
+    tensor_scale: bool = False
+    whole_rows: bool = False
 
     @property
     def span(self) -> int:
         """What the length of a row must be a multiple of."""
         return self.size * self.group
+
+
+def tensor_scale_for(greatest: Tensor) -> Tensor:
+    """Return the power of two that takes the greatest unit to 224 or more, and to less than E4M3's 448."""
+    return 256 / _leading_power(greatest.float().clamp_min(SMALLEST_HALF) / 0.875)
+
+
+def _leading_power(size: Tensor) -> Tensor:
+    return (size.view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
 class BlockScales(NamedTuple):
@@ -41,12 +58,13 @@ class BlockScales(NamedTuple):
     units: Tensor
     multipliers: Tensor | None = None
 
-    def moved(self, offsets: Tensor) -> "BlockScales":
-        """Return the scales with each unit times ``exp(offsets)``, rounded to float16, with the offsets' gradient."""
+    def moved(self, offsets: Tensor, mantissa: int, tensor_scale: Tensor | None = None) -> "BlockScales":
+        """Return the scales with each unit times ``exp(offsets)``, rounded as stored, with the offsets' gradient."""
         exact = self.units.float() * offsets.exp()
-        size = exact.detach().abs().clamp(SMALLEST_HALF, LARGEST_HALF)
+        least: Any = SMALLEST_HALF if tensor_scale is None else (2.0**-9 / tensor_scale).clamp_min(SMALLEST_HALF)
+        size = exact.detach().abs().clamp_max(2.0**15 * (2 - 2.0**-mantissa)).clamp_min(least)
         # Spelled out, since a compiler drops a cast there and back.
-        quantum = (size.view(torch.int32) & 0x7F800000).view(torch.float32).mul(2.0**-10).clamp_min(SMALLEST_HALF)
+        quantum = _leading_power(size).mul(2.0**-mantissa).clamp_min(least)
         return self._replace(units=(size / quantum).round() * quantum * self.units.sign() + (exact - exact.detach()))
 
     def per_block(self) -> tuple[Tensor, Tensor | None]:
@@ -59,6 +77,7 @@ class BlockScales(NamedTuple):
     def values(self, levels: Tensor) -> Tensor:
         """Return the float32 matrix that has these levels."""
         scale, shift = self.per_block()
+        levels = levels.float() if levels.is_floating_point() else levels
         values = levels.unflatten(1, (scale.shape[1], -1)) * scale.unsqueeze(2)
         return (values if shift is None else values + shift.unsqueeze(2)).flatten(1)
 

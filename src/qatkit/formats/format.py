@@ -6,12 +6,14 @@ from typing import Any, Literal, get_args
 
 from qatkit.checks import check_bool, check_choice, check_integer, check_number
 from qatkit.errors import QuantizationError
+from qatkit.formats.blocks import Blocks
 from qatkit.formats.ranges import RANGE_RULES, RangeRule
 from qatkit.formats.types import NUMBER_TYPES, NumberType
 
 Granularity = Literal["tensor", "channel", "block", "token"]
 Role = Literal["weight", "activation"]
 
+_SHARED_MANTISSA = 7  # A scale with so many bits is exact in both bfloat16 and float16.
 _TOKEN_RULES = ("minmax", "abs_max")
 
 
@@ -21,8 +23,8 @@ class Format:
 
     Attributes:
         bits: the width of a code, 2 to 16.
-        type: ``"int"``, or ``"e4m3"`` for FP8, which has 8 bits and is symmetric. For weights also one of ggml's,
-            such as ``"q4_k"``, which settles all other fields.
+        type: ``"int"``, or ``"e4m3"`` for FP8, which has 8 bits and is symmetric. For weights also ``"mxfp4"``,
+            ``"nvfp4"`` or one of ggml's, such as ``"q4_k"``, each of which settles all other fields.
         granularity: one scale per ``"tensor"`` (the default for activations), per output ``"channel"`` (the default
             for weights), per ``"block"`` of ``block_size`` input channels, or per ``"token"``: each row along an
             activation's last axis, computed at run time. A convolution's input keeps one static scale.
@@ -99,6 +101,22 @@ def type_of(format: Format) -> NumberType:
     return NUMBER_TYPES[format.type]
 
 
+def is_searched(format: Format) -> bool:
+    """Whether a search sets a weight's scales, which are kept as the file will hold them."""
+    return type_of(format).blocks is not None or format.range == "searched"
+
+
+def searched_type(format: Format, length: int) -> NumberType:
+    """Return the type of such a weight, with its blocks. A scale per channel makes one block of a row's ``length``."""
+    number, size = type_of(format), format.block_size or length
+    if number.blocks is not None:
+        return number
+    rows = format.block_size is None
+    blocks = Blocks(size, size * format.bits // 8 + 2, mantissa=_SHARED_MANTISSA, signs=not rows, whole_rows=rows)
+    limits = code_range(format, "weight")
+    return number._replace(bits=range(format.bits, format.bits + 1), limits=lambda *_: limits, blocks=blocks)
+
+
 def rule_of(format: Format) -> RangeRule:
     return RANGE_RULES[format.range or "minmax"]
 
@@ -124,6 +142,8 @@ def resolve(format: Format, role: Role, *, symmetric_activations: bool = False) 
         raise QuantizationError(
             f"activations can't have a scale per {granularity}; use granularity='tensor' or 'token'"
         )
+    if rule == "searched" and (not weight or granularity == "tensor"):
+        raise QuantizationError("range='searched' is for weights with a scale per channel or block")
     if weight and token:
         raise QuantizationError("weights can't have a scale per token; use granularity='channel'")
     if weight and RANGE_RULES[rule].search:

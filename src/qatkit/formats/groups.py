@@ -18,6 +18,11 @@ class Groups(NamedTuple):
     axis: int | None = None
     block: int | None = None
 
+    @property
+    def in_rows(self) -> bool:
+        """Whether the elements of a matrix that share a scale lie along a row."""
+        return self.axis == (self.block is not None)
+
     def shape(self, size: tuple[int, ...]) -> tuple[int, ...]:
         """Return the shape of the scales of a tensor of ``size``."""
         if self.axis is None:

@@ -16,7 +16,7 @@ class QuantizedTensor(NamedTuple):
     Attributes:
         zero_point: None for signed codes around 0.
         type: the codes' row in the table of number types.
-        blocks: for ggml's types, the scales as they are stored, with any shifts.
+        blocks: for searched scales, these as they are stored, with any shifts.
     """
 
     name: str
@@ -50,7 +50,7 @@ class QuantizedTensor(NamedTuple):
     def dequantize(self) -> Tensor:
         """Return the float32 values, bit for bit those that the model trained with."""
         if self.blocks is not None:
-            return self.blocks.values(self.codes) if self.groups.axis else self.blocks.values(self.codes.t()).t()
+            return self.blocks.values(self.codes) if self.groups.in_rows else self.blocks.values(self.codes.t()).t()
         return self.centered() * self.groups.expand(self.scale, self.codes.shape)
 
     def transposed(self) -> "QuantizedTensor":

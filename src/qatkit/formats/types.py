@@ -44,7 +44,7 @@ class NumberType(NamedTuple):
         place: maps a level to its place among the levels, counted from zero.
         scale_dtype: what a scale is stored as, and so rounded to in training.
         fit: maps a range, the least and the greatest code and the symmetry to a scale and a zero point.
-        blocks: for ggml's types, which fix their blocks and get their scales from a search.
+        blocks: for the types that fix their blocks and get their scales from a search.
     """
 
     levels: Levels
@@ -109,6 +109,19 @@ GGML_TYPES = dict([
     _ggml("q2_k", 2, Blocks(16, 84, shifts=True, group=16, multipliers=(0, 15))),
 ])  # fmt: skip
 
+def _fp4(name: str, blocks: Blocks) -> NumberType:
+    return NumberType(
+        levels="e2m1",
+        bits=range(4, 5),
+        zero_points=False,
+        limits=lambda bits, signed: (-6, 6),
+        dtype=lambda bits, signed: torch.float8_e4m3fn,  # It holds every level, and PyTorch can compute with it.
+        label=lambda bits, signed: name,
+        scale_dtype=torch.float16,
+        blocks=blocks,
+    )
+
+
 NUMBER_TYPES = {
     "int": NumberType(
         levels="int",
@@ -128,5 +141,7 @@ NUMBER_TYPES = {
         precision=lambda bits: 6,
         place=_e4m3_place,
     ),
+    "mxfp4": _fp4("MXFP4", Blocks(32, 17, mantissa=0, signs=False)),
+    "nvfp4": _fp4("NVFP4", Blocks(16, 9, mantissa=3, signs=False, tensor_scale=True)),
     **GGML_TYPES,
 }

@@ -49,11 +49,11 @@ class TextScorer:
 
     def quantized(self) -> TextScore:
         weights = Student(self.stack)
-        return self._score(self._hidden(weights), weights(self.stack.head), 0)
+        return self._score(self._hidden(weights, rounds=True), weights(self.stack.head), 0)
 
-    def _hidden(self, weights: Weights) -> list[torch.Tensor]:
+    def _hidden(self, weights: Weights, *, rounds: bool = False) -> list[torch.Tensor]:
         with evaluating(self.engine.root), self.engine.running(None), full_precision():
-            return [self.stack.run(inputs, weights).cpu() for inputs in self.batches]
+            return [self.stack.run(inputs, weights, rounds=rounds).cpu() for inputs in self.batches]
 
     @full_precision()
     def _score(self, hidden: list[torch.Tensor], head: torch.Tensor, size: int) -> TextScore:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-Levels = Literal["int", "e4m3", "iq4"]
+Levels = Literal["int", "e4m3", "iq4", "e2m1"]
 Rounding = Literal["even", "up", "away"]
 Inside = Literal["code", "unrounded", "bounds", "all"]
 _NUMBERS = (int, float)
@@ -34,8 +34,8 @@ class Grid(NamedTuple):
             c lies within ``bounds``, or always (``all``). Only elements inside pass a gradient to x.
         clip: a fused ReLU or ReLU6. As in PyTorch, an element on either end passes no gradient.
         step: the distance between levels of y, where it is not ``scale``. A step of 1 yields the codes.
-        levels: what v is rounded to: the integers (``int``), the values of FP8 (``e4m3``), or ggml's table of 16
-            (``iq4``), whose ties go down.
+        levels: what v is rounded to: the integers (``int``), the values of FP8 (``e4m3``) or FP4 (``e2m1``), or
+            ggml's table of 16 (``iq4``), whose ties go down.
     """
 
     scale: Tensor

@@ -57,6 +57,11 @@ def _round_e4m3(v: Tensor, rounding: Rounding) -> Tensor:
     return round_by(v / quantum, rounding) * quantum
 
 
+def _round_e2m1(v: Tensor, rounding: Rounding) -> Tensor:
+    quantum = torch.where(v.abs() < 2, 0.5, torch.where(v.abs() < 4, 1.0, 2.0)).to(v.dtype)
+    return round_by(v / quantum, rounding) * quantum
+
+
 def _round_iq4(v: Tensor, rounding: Rounding) -> Tensor:
     rounded = v
     for edge, level in zip(IQ4_EDGES, IQ4_LEVELS, strict=False):
@@ -64,7 +69,7 @@ def _round_iq4(v: Tensor, rounding: Rounding) -> Tensor:
     return torch.where(v > IQ4_EDGES[-1], v, rounded)
 
 
-_LEVELS: dict[Levels, Callable[[Tensor, Rounding], Tensor]] = {"int": round_by, "e4m3": _round_e4m3, "iq4": _round_iq4}
+_LEVELS: dict[Levels, Callable[[Tensor, Rounding], Tensor]] = {"int": round_by, "e4m3": _round_e4m3, "iq4": _round_iq4, "e2m1": _round_e2m1,}
 
 
 def round_to(v: Tensor, grid: Grid) -> Tensor:

@@ -12,6 +12,7 @@ from torch import nn
 
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.passes.graph import Graph, capture
+from qatkit.passes.joined import joined_layers, slow_shapes
 from qatkit.passes.placement import Placement, adopt_policy
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches
@@ -39,7 +40,7 @@ def prepare(
         example_inputs: a tensor, a tuple of positional arguments or a mapping of keyword arguments. Only the path
             that they take through the model matters, not their values.
         recipe: a recipe's name, a ``Recipe``, or the path of a ``.toml`` file.
-        target: the runtime that the model is for. A recipe of ggml's types, such as ``"q4_k_m"``, needs none.
+        target: the runtime that the model is for. A recipe that only one runs, such as ``"q4_k_m"``, needs none.
         skip: glob patterns of the paths of modules to leave in float.
         rules: other formats for some modules. The last rule that matches wins, and ``skip`` wins over all.
     """
@@ -52,11 +53,13 @@ def prepare(
     policy = Policy(whole, target_named(target), model=model)
     graph = capture(model, example_inputs)
     adopt_policy(graph, policy)
+    joined = joined_layers(graph.nodes, policy) if policy.target.fuses else []
     placement = Placement(graph)
     layers, ops = partial(placement.quantize_layer, policy=policy), partial(placement.quantize_op, policy=policy)
     for step in (layers, placement.fold, placement.quantize_result, ops, placement.hoist):
         for node in graph.nodes:
             step(node)
+    graph.engine.plan.fused = [[node.site.weight for node in layers] for layers in joined if len(layers) > 1]
     plan = graph.settle().engine.plan
     if not plan.quantizers:
         raise QuantizationError(
@@ -72,8 +75,21 @@ def prepare(
         "rules": as_data(rules),
     }
     _warn_of_surprises(graph, skipped)
+    for message in filter(None, (slow_shapes(joined, policy), _static_in_language_model(graph))):
+        warnings.warn(message, QuantizationWarning, stacklevel=2)
     graph.module()
     return model
+
+
+def _static_in_language_model(graph: Graph) -> str | None:
+    engine = graph.engine
+    static = [q for q in engine.activations() if q.name in engine.by_rows and q.format.type == "int" and q.format.bits <= 8]
+    if not static or not any(hasattr(module, "generation_config") and module.can_generate() for module in engine.root.modules()):  # type: ignore[operator]
+        return None
+    return (
+        "this is a language model, in which a few outliers ruin activations with one static scale; use the recipe "
+        "'w8a8', which has a scale per token, or 'w4'"
+    )
 
 
 def _warn_of_surprises(graph: Graph, skipped: list[Rule]) -> None:

@@ -41,6 +41,8 @@ class Policy:
                 weight = activation = None
             if self.fit and weight and node.weights:
                 weight = self.fit(node, weight, is_recipes)
+            if self.fit and weight is None:  # These runtimes quantize an input only for a quantized weight.
+                activation = None
             activation = None if node.kind == STACK else activation
             has_tokens = node.weights and not node.kind.startswith("conv")
             if activation and activation.granularity == "token" and not has_tokens:

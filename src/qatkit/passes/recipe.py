@@ -117,10 +117,12 @@ class Recipe:
 _LEARNED_4 = Format(bits=4, range="learned")
 RECIPES = {
     "int8": Recipe(),
+    "w8a8": Recipe(activation=Format(granularity="token")),
     "w4a8": Recipe(weight=_LEARNED_4, edge_bits=8),
     "w4a4": Recipe(weight=_LEARNED_4, activation=_LEARNED_4, edge_bits=8),
     "w4": Recipe(weight=Format(bits=4, block_size=32), activation=None),
     "fp8": Recipe(weight=Format(type="e4m3"), activation=Format(type="e4m3")),
+    **{name: Recipe(weight=Format(type=name), activation=None) for name in ("mxfp4", "nvfp4")},
     # llama.cpp's target mixes other types in, as llama-quantize does under these names.
     **{
         name + "_m" * (name in ("q3_k", "q4_k", "q5_k")): Recipe(weight=Format(type=name), activation=None)

@@ -10,7 +10,7 @@ from typing import Any
 from qatkit.errors import QuantizationError
 
 FORMAT_VERSION = 1
-_OPTIONAL = ("in_training", "methods")
+_OPTIONAL = ("in_training", "methods", "fused")
 
 # Reasons for a layer to run in float that arise after the plan is made.
 UNREACHED = "the example given to prepare never reached it"
@@ -104,6 +104,7 @@ class Plan:
         example: how batches are passed: the number of positional arguments, or the keywords.
         methods: by "path:name", each other method that ran within a forward, to be taken up there when it is called
             by itself: the ``path`` and ``scope`` of that forward, its ``counts``, and the labels of the ``arguments``.
+        fused: the quantizers of each set of weights that the runtime joins into one matrix.
     """
 
     request: dict[str, Any] = field(default_factory=dict)
@@ -116,6 +117,7 @@ class Plan:
     floats: dict[str, str] = field(default_factory=dict)
     example: dict[str, Any] = field(default_factory=dict)
     methods: dict[str, dict[str, Any]] = field(default_factory=dict)
+    fused: list[list[str]] = field(default_factory=list)
 
     def sites(self) -> Iterator[Site]:
         for scope in self.scopes.values():

@@ -1,4 +1,4 @@
-"""The quantizer of a weight in one of ggml's types, whose state is the scales that the file will hold."""
+"""The quantizer of a weight whose state is the very scales that the file will hold."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from qatkit.errors import QuantizationError
-from qatkit.formats.blocks import BlockScales
-from qatkit.formats.format import Format, type_of
+from qatkit.formats.blocks import BlockScales, tensor_scale_for
+from qatkit.formats.format import Format, is_searched, searched_type
 from qatkit.formats.ranges import bounded
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Grid
@@ -18,16 +18,23 @@ from qatkit.sharding import own_part, whole
 
 
 class BlockQuantizer(Quantizer):
-    """A search on the first weight that it sees sets the scales, and training moves their units from there."""
+    """A search on the first weight that it sees sets the scales, and training moves their units from there.
+
+    Attributes:
+        number: its type, with the ``blocks`` that it has.
+        fused: the quantizers of the weights that the runtime joins with this one, and this one.
+    """
 
     kind = "block quantizer"
     _units: Tensor
     _multipliers: Tensor | None
 
     def _make_state(self) -> None:
-        blocks, axis = type_of(self.format).blocks, self.groups.axis
-        assert blocks is not None and axis is not None
-        rows, length, parts = self.size[1 - axis], self.size[axis], 1 + blocks.shifts
+        rows, length = self.size if self.groups.in_rows else self.size[::-1]
+        self.number, self.fused = searched_type(self.format, length), [self]
+        assert self.number.blocks is not None
+        self.blocks = blocks = self.number.blocks
+        parts = 1 + blocks.shifts
         # In floats, which an average of two models follows.
         multipliers = torch.ones(rows, length // blocks.size, parts, dtype=torch.float16) if blocks.group > 1 else None
         self.register_buffer("_units", torch.zeros(rows, length // blocks.span, parts, dtype=torch.float16))
@@ -37,13 +44,26 @@ class BlockQuantizer(Quantizer):
 
     def as_rows(self, like_weight: Tensor) -> Tensor:
         """Turn the weight, or its scales, so that blocks run along rows; or back."""
-        return like_weight if self.groups.axis else like_weight.transpose(0, 1)
+        return like_weight if self.groups.in_rows else like_weight.transpose(0, 1)
 
     def scales(self, start: BlockScales | None = None) -> BlockScales:
-        assert self._learned is not None
         units, multipliers = start or (self._units, self._multipliers)
-        offsets = bounded(shards.gathered(self._learned.detach() if self.frozen else self._learned))
-        return BlockScales(units, None if multipliers is None else multipliers.round()).moved(offsets)
+        scales = BlockScales(units, None if multipliers is None else multipliers.round())
+        return scales.moved(self._offsets(), self.blocks.mantissa, self.tensor_scale(units))
+
+    def _offsets(self) -> Tensor:
+        assert self._learned is not None
+        return bounded(shards.gathered(self._learned.detach() if self.frozen else self._learned))
+
+    def greatest_unit(self, units: Tensor | None = None) -> Tensor:
+        return ((self._units if units is None else units).float() * self._offsets().detach().exp()).amax()
+
+    def tensor_scale(self, units: Tensor | None = None) -> Tensor | None:
+        """Return the one that this weight shares with those that it is fused with, if its type has one."""
+        if not self.blocks.tensor_scale:
+            return None
+        peaks = [other.greatest_unit(units if other is self else None).to(self._units.device) for other in self.fused]
+        return tensor_scale_for(torch.stack(peaks).amax())
 
     @torch.no_grad()
     def set_scales(self, scales: BlockScales) -> None:
@@ -57,15 +77,13 @@ class BlockQuantizer(Quantizer):
     def stored_grid(self, kept: tuple[Tensor, Tensor, Tensor] | None = None) -> Grid:
         start = None
         if kept is not None:
-            parts, group = (
-                self._units.shape[2],
-                self.groups.shape(self.size)[self.groups.axis or 0] // self._units.shape[1],
-            )
+            parts, group = self._units.shape[2], self.blocks.group
             units = self.as_rows(torch.stack(kept[1:], 2))[:, ::group, :parts]
             start = BlockScales(units, None if self._multipliers is None else self.as_rows(kept[0])[..., :parts])
         scale, shift = (None if t is None else self.as_rows(t) for t in self.scales(start).per_block())
         assert scale is not None
-        return Grid(scale, None, self.qmin, self.qmax, shift=shift, levels=type_of(self.format).levels)
+        scale = scale if self.groups.block else scale.flatten()
+        return Grid(scale, None, self.qmin, self.qmax, shift=shift, levels=self.number.levels)
 
     def range(self) -> Range:
         """Return the state block by block, for a compiled graph: the multipliers, and the two units."""
@@ -82,7 +100,7 @@ class BlockQuantizer(Quantizer):
         return False
 
     def extra_repr(self) -> str:
-        return f"{self.name}: {self.format.type}"
+        return super().extra_repr() if self.format.range == "searched" else f"{self.name}: {self.format.type}"
 
     def has_range(self, *, recheck: bool = False) -> bool:
         if recheck or not self._ready:
@@ -98,7 +116,7 @@ class BlockQuantizer(Quantizer):
                 "its scales no longer fit; make such changes, as resize_token_embeddings, before prepare"
             )
         if not self.has_range():
-            self.set_scales(round_blocks(self.as_rows(whole(x.detach())), type_of(self.format)).scales)
+            self.set_scales(round_blocks(self.as_rows(whole(x.detach())), self.number).scales)
 
     @torch.no_grad()
     def reset(self) -> None:
@@ -116,9 +134,9 @@ class BlockQuantizer(Quantizer):
         if grid.shift is not None:
             weight = weight.float() - self.groups.expand(grid.shift, weight.shape)
         codes = self.groups.codes(weight, grid._replace(shift=None))
-        fields = self.name, codes.to(torch.int8), grid.scale, None, self.groups, format.bits, format.type
-        return QuantizedTensor(*fields, blocks=self.scales())
+        fields = self.name, codes.to(self.number.dtype(format.bits, True)), grid.scale, None, self.groups
+        return QuantizedTensor(*fields, format.bits, format.type, self.scales())
 
 
 def quantizer_for(format: Format, **arguments: Any) -> Quantizer:
-    return (Quantizer if type_of(format).blocks is None else BlockQuantizer)(format=format, **arguments)
+    return (BlockQuantizer if is_searched(format) else Quantizer)(format=format, **arguments)

@@ -1,4 +1,4 @@
-"""Choosing the codes and the scales of a matrix in one of ggml's types.
+"""Choosing the codes and the scales of a matrix whose scales are searched.
 
 The error D = weight - rounded costs tr(Dᵀ G D H), where H is the second moment of the layer's inputs and G that of the
 loss's gradient at its outputs. Weights are rounded in turn, and those still to come make up for each error. With H
@@ -14,6 +14,7 @@ from qatkit.formats.blocks import LARGEST_HALF, SMALLEST_HALF, BlockScales
 from qatkit.formats.types import NumberType
 
 _HEIGHT, _WIDTH = 64, 256  # Of a tile. Errors cross from tile to tile by matrix products.
+RUN = 8  # Of the blocks in which a row with one scale is walked. Its length has to be a multiple.
 _CHUNK = 1 << 22  # Elements of independent rows that are worked on at once.
 
 
@@ -41,7 +42,7 @@ class Feedback(NamedTuple):
 
 
 class Rounded(NamedTuple):
-    """A matrix as int8 levels and their scales."""
+    """A matrix as levels of a byte and their scales."""
 
     levels: Tensor
     scales: BlockScales
@@ -54,6 +55,8 @@ def _tries(number: NumberType) -> Tensor:
     """Return the candidates for a block's scale and shift, from some that clip to some that leave levels unused."""
     assert number.blocks is not None
     low, high = number.limits(number.bits[0], not number.blocks.shifts)
+    if number.levels == "e2m1":  # Its levels thin out toward the ends, so the peak may be better off at 4, or at 3.
+        return 1 / torch.linspace(3, 7.5, 24 if number.blocks.mantissa else 8).expand(2, -1)
     step = (high - low) / (2 ** number.bits[0] - 1)
     if number.blocks.shifts:
         cuts = torch.cartesian_prod(torch.linspace(-0.3, 0.7, 7), torch.linspace(-0.3, 0.7, 7))[1:]
@@ -95,6 +98,11 @@ def _round(
     blocks = number.blocks
     assert blocks is not None
     parts = 1 + blocks.shifts
+    if blocks.whole_rows:
+        scales = _row_scales(weight, number, inputs)
+        runs = number._replace(blocks=blocks._replace(size=RUN))
+        each = scales.units.float().expand(-1, weight.shape[1] // RUN, 2)
+        return Rounded(_walk(weight, runs, inputs, outputs, pruned, each)[0], scales)
     if blocks.group == 1:
         levels, scales = _walk(weight, number, inputs, outputs, pruned, None)
         return Rounded(levels, BlockScales(scales[..., :parts].half()))
@@ -107,6 +115,18 @@ def _round(
     each = units.float().repeat_interleave(blocks.group, 1)
     levels, scales = _walk(weight, number, inputs, outputs, pruned, each)
     return Rounded(levels, BlockScales(units[..., :parts].clone(), (scales / each)[..., :parts].round().to(torch.int8)))
+
+
+def _row_scales(weight: Tensor, number: NumberType, inputs: Feedback | None) -> BlockScales:
+    """Return one scale for each row. Under 8 bits it may clip."""
+    assert number.blocks is not None
+    low, high = number.limits(number.bits[0], True)
+    peaks = BlockScales((weight.abs().amax(1) / high).clamp_min(SMALLEST_HALF).view(-1, 1, 1))
+    offsets = torch.linspace(0, -0.9, 16 if number.bits[0] < 8 else 1, device=weight.device)
+    tries = peaks.moved(offsets, number.blocks.mantissa).units
+    costs = weight.new_ones(weight.shape[1]) if inputs is None else inputs.costs[inputs.order.argsort()]
+    errors = [((weight / scale).round().clamp(low, high) * scale - weight).square() @ costs for scale in tries.unbind(2)]
+    return BlockScales(tries.take_along_dim(torch.stack(errors, 1).argmin(1).view(-1, 1, 1), 2).half())
 
 
 def _walk(
@@ -135,8 +155,9 @@ def _walk(
     weight, pruned = (None if t is None else t[rows][..., columns] for t in (weight, pruned))  # type: ignore[assignment]
     block_order = columns[::size] // size
     units = None if units is None else units[rows][:, :, block_order]
-    levels, scales = torch.empty_like(weight, dtype=torch.int8), weight.new_empty(*rows.shape, width // size, 2)
-    misses, tries = torch.empty_like(weight), _tries(number)
+    levels = torch.empty_like(weight, dtype=number.dtype(number.bits[0], True))
+    scales, misses = weight.new_empty(*rows.shape, width // size, 2), torch.empty_like(weight)
+    tries = _tries(number) if units is None or blocks.group > 1 else torch.ones(2, RUN)
     limits = (*number.limits(number.bits[0], not blocks.shifts), *blocks.multipliers)
     for left in range(0, width, _WIDTH):
         across, in_blocks = slice(left, left + _WIDTH), slice(left // size, (left + _WIDTH) // size)
@@ -153,6 +174,8 @@ def _walk(
                 levels=number.levels,
                 limits=limits,
                 shifts=blocks.shifts,
+                signs=blocks.signs,
+                mantissa=blocks.mantissa,
                 tries=tries,
                 costs=costs[across],
                 kept=None if pruned is None else pruned[:, down, across],
@@ -162,6 +185,7 @@ def _walk(
             )
         if spread is not None:
             scale, shift = scales[:, :, in_blocks].unsqueeze(3).unbind(4)
-            misses[..., across] = panel - (levels[..., across].unflatten(2, (-1, size)) * scale + shift).flatten(2)
+            values = levels[..., across].float().unflatten(2, (-1, size)) * scale + shift
+            misses[..., across] = panel - values.flatten(2)
     back = rows.flatten().argsort()
     return levels.flatten(0, 1)[back][:, columns.argsort()], scales.flatten(0, 1)[back][:, block_order.argsort()]

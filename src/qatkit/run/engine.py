@@ -14,7 +14,7 @@ from qatkit.nn.threshold import ThresholdQuantizer
 from qatkit.pickling import State, Versioned
 from qatkit.plan import Plan
 from qatkit.quantizers.advance import advance
-from qatkit.quantizers.block_quantizer import quantizer_for
+from qatkit.quantizers.block_quantizer import BlockQuantizer, quantizer_for
 from qatkit.quantizers.quantizer import KeepsPrecision, Quantizer, arguments_of
 from qatkit.recording.frames import lookup
 from qatkit.run.clock import StepClock
@@ -79,6 +79,10 @@ class Engine(Versioned, KeepsPrecision):
         products = (site for site in self.plan.sites() if site.kind in ("linear", "matmul", "addmm"))
         self.by_rows = {name for site in products for name in site.inputs.values()}
         self.learned_weights = [q for q in self.quantizers.values() if q.role == "weight" and q.learned is not None]
+        for names in self.plan.fused:
+            joined = [q for q in map(self.quantizers.get, names) if isinstance(q, BlockQuantizer)]
+            for quantizer in joined:
+                quantizer.fused = joined
         self._count(self.steps)
 
     def add(self, quantizer: Quantizer) -> str:
@@ -133,12 +137,13 @@ class Engine(Versioned, KeepsPrecision):
         self._watch.step(self.root, self.quantizers.values())
         self._count(self.steps + 1)
 
-    def reset(self) -> None:
-        """Forget the ranges."""
+    def reset(self, *, keep_searched: bool = False) -> None:
+        """Forget the ranges. Searched scales may have been tuned together with their weights."""
         reshard(self.root)
         self.clock.forget()
         for quantizer in self.quantizers.values():
-            quantizer.reset()
+            if not (keep_searched and isinstance(quantizer, BlockQuantizer)):
+                quantizer.reset()
 
     def host(self) -> tuple[str, nn.Module]:
         """Return our parent: the root, or the first module in it that is no container, which would count us."""

@@ -1,8 +1,8 @@
 """The runtimes that a model can be trained for: a file for each, and a line here."""
 
 from qatkit.checks import check_choice
-from qatkit.formats.format import Format, type_of
-from qatkit.targets import llama_cpp, onnxruntime, openvino, tensorrt
+from qatkit.formats.format import Format
+from qatkit.targets import genai, llama_cpp, onnxruntime, openvino, tensorrt, vllm
 from qatkit.targets.target import Target
 
 TARGETS: dict[str, Target] = {}
@@ -21,9 +21,9 @@ def register(*targets: Target) -> None:
 
 def target_for(name: str, weight: Format | None) -> str:
     """Return the target that was asked for or, if none was, the usual one for a recipe's weights."""
-    if name is not USUAL:
-        return name
-    return llama_cpp.TARGET.name if weight is not None and type_of(weight).blocks else str(name)
+    if name is not USUAL or weight is None:
+        return str(name) if name is USUAL else name
+    return next((target.name for target in TARGETS.values() if weight.type in target.types), str(name))
 
 
 def target_named(name: str) -> Target:
@@ -35,3 +35,5 @@ register(onnxruntime.TARGET, onnxruntime.SEVEN_BIT, onnxruntime.VNNI)
 register(openvino.TARGET)
 register(tensorrt.TARGET)
 register(llama_cpp.TARGET)
+register(genai.TARGET)
+register(vllm.TARGET)

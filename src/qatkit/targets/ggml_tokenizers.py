@@ -1,6 +1,5 @@
 """The tokenizers that llama.cpp has. It takes a vocabulary from the file, but knows rules of splitting only by name."""
 
-import contextlib
 import json
 from typing import Any, NamedTuple
 
@@ -87,17 +86,3 @@ def tokenization(tokenizer: Any) -> Tokenization:
         f"this tokenizer ({model['type']}, after {list(steps)}) is none that qatkit knows llama.cpp to have, and a "
         f"guess would give other token ids; known are SentencePiece BPE and the rules {', '.join(SPLITS.values())}"
     )
-
-
-def own_tokenizer(model: Any, *, downloads: bool) -> Any:
-    """Return the tokenizer that the model's name or folder holds, or None."""
-    import transformers
-
-    with contextlib.suppress(Exception):
-        if name := model.config.name_or_path:
-            found = transformers.AutoTokenizer.from_pretrained(
-                name, local_files_only=not downloads, trust_remote_code=False
-            )
-            # Without its files, a tokenizer is built with no vocabulary but the special tokens.
-            return found if len(found) > len(found.all_special_tokens) else None
-    return None

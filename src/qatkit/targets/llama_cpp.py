@@ -4,10 +4,13 @@ from torch import nn
 
 from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format, type_of
+from qatkit.formats.types import GGML_TYPES
+from qatkit.pretrained import own_preprocessor
 from qatkit.recording.calls import output_axis
 from qatkit.recording.dataflow import Node
-from qatkit.targets.ggml_models import language_model, plain_path
-from qatkit.targets.ggml_tokenizers import own_tokenizer, tokenization
+from qatkit.targets.decoders import plain_path
+from qatkit.targets.ggml_models import language_model
+from qatkit.targets.ggml_tokenizers import tokenization
 from qatkit.targets.target import Fit, Op, Target
 
 # For rows that are no whole number of a type's blocks. After these comes float16.
@@ -31,19 +34,18 @@ def mixed(base: str, tensor: str, layer: int, layers: int, heads_per_key: int) -
 
 def _fitter(root: nn.Module) -> Fit:
     model = language_model(root)
-    if (tokenizer := own_tokenizer(model.module, downloads=False)) is not None:
+    if (tokenizer := own_preprocessor(model.module, downloads=False)) is not None:
         tokenization(tokenizer)
     config, names = model.config, {path: name for name, path in model.tensors()}
-    is_tied = model.module.get_input_embeddings().weight is model.module.get_output_embeddings().weight
 
     def fit(node: Node, format: Format, is_recipes: bool) -> Format | None:
         if (name := names.get(plain_path(node.module))) is None:
             raise QuantizationError(f"{node.name} is no layer of {model.architecture.name} as llama.cpp runs it")
         if name == "position_embd":
             return None
-        if type_of(format).blocks is None:
+        if format.type not in GGML_TYPES:
             return format  # To be refused.
-        *block, tensor = ("output" if is_tied and name == "token_embd" else name).split(".")
+        *block, tensor = ("output" if model.is_tied and name == "token_embd" else name).split(".")
         place = (
             int(block[1]) if block else 0,
             config.num_hidden_layers,
@@ -62,6 +64,8 @@ TARGET = Target(
     ops=dict.fromkeys(("linear", "addmm", "embedding"), Op()),
     writer="qatkit.deploy.gguf.writer:WRITER",
     suffix=".gguf",
-    ggml=True,
+    types=GGML_TYPES,
+    recipes=("q4_k_m", "q8_0"),
+    objection=lambda weight, activation: activation and "rounds activations by itself; use activation=None",
     fitter=_fitter,
 )

@@ -1,7 +1,7 @@
 """What a runtime needs from a plan: the formats that it runs, and a table of its ops."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +9,9 @@ from torch import nn
 
 from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format, Role, in_words, is_dynamic, resolve, rule_of, type_of
-from qatkit.recording.calls import CELLS, REARRANGES, RECURRENT, SELECTS
+from qatkit.formats.types import GGML_TYPES
+from qatkit.quantizers.block_rounding import RUN
+from qatkit.recording.calls import CELLS, REARRANGES, RECURRENT, SELECTS, output_axis
 from qatkit.recording.dataflow import Node
 
 Fit = Callable[[Node, Format, bool], Format | None]
@@ -47,9 +49,13 @@ class Target:
             an ``"activation_product"``.
         writer: a ``deploy.writer.Writer``, or where one is, as ``"module:name"``, so that only an export imports it.
         arithmetic: likewise the module that says how it requantizes, which ``convert`` follows.
-        suffix: that of its files.
-        ggml: whether it takes weights in ggml's types, and nothing else.
+        suffix: that of its files, or "" if it takes a folder.
+        types: the number types of the weights that it runs.
+        recipes: the named ones to suggest, the usual one first.
         fitter: for a runtime that knows models by their architecture. It raises for others, before any work is done.
+        fuses: the names of the sibling layers that it joins into one matrix, and so needs in one format.
+        objection: returns why it can't run a layer's weight and activation formats, beyond what the fields here say.
+        slow_shape: returns, for a matrix of so many rows and columns in a format, what its fast kernels would need.
         seven_bit_weights: whether 8-bit weights that meet quantized inputs get 7 bits. On x86 without VNNI,
             uint8 × int8 kernels add pairs of products in 16 bits, which wider weights overflow.
         signed: whether codes must be signed, with zero points of 0.
@@ -67,8 +73,12 @@ class Target:
     writer: Any
     arithmetic: str = "qatkit.deploy.integer.arithmetic"
     suffix: str = ".onnx"
-    ggml: bool = False
+    types: Collection[str] = ("int", "e4m3")
+    recipes: tuple[str, ...] = ("int8", "w8a8", "w4")
     fitter: Callable[[nn.Module], Fit] | None = None
+    fuses: tuple[tuple[str, ...], ...] = ()
+    objection: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
+    slow_shape: Callable[[int, int, Format, Format | None], str | None] = lambda *_: None
     seven_bit_weights: bool = False
     signed: bool = False
     weight_bits: range = range(2, 17)
@@ -79,12 +89,18 @@ class Target:
     dynamic: bool = True
     mixes_types: bool = True
 
+    @property
+    def ggml(self) -> bool:
+        return self.types is GGML_TYPES
+
     def formats(self, weight: Format | None, activation: Format | None, site: str) -> dict[Role, Format | None]:
         """Return a layer's formats with their defaults filled in, or raise if this runtime can't run them."""
         weight = weight and resolve(weight, "weight")
         activation = activation and resolve(activation, "activation", symmetric_activations=self.signed)
-        refusal = (weight and self._refuse_weight(weight, activation)) or (
-            activation and self._refuse_activation(activation)
+        refusal = (
+            (weight and self._refuse_weight(weight, activation))
+            or (activation and self._refuse_activation(activation))
+            or self.objection(weight, activation)
         )
         if refusal:
             raise QuantizationError(f"{site}: {self.name} {refusal}")
@@ -94,18 +110,21 @@ class Target:
 
     def nearest_weight(self, weight: Format) -> Format:
         """Return a weight's format with the symmetry and the length of blocks that this runtime needs."""
-        if self.signed and not resolve(weight, "weight").symmetric:
+        if self.signed and weight.type in self.types and not resolve(weight, "weight").symmetric:
             rule = "learned" if rule_of(weight).symmetric is False else weight.range
             weight = dataclasses.replace(weight, symmetric=True, range=rule)
-        if (size := weight.block_size) and self.block_sizes:
+        if (size := weight.block_size) and self.block_sizes and weight.type == "int":
             weight = dataclasses.replace(weight, block_size=min(self.block_sizes, key=lambda n: abs(n - size)))
         return weight
 
     def _refuse_weight(self, weight: Format, activation: Format | None) -> str | None:
         alone = "activation=None to quantize the weights alone"
-        if self.ggml != (type_of(weight).blocks is not None):
-            advice = "use a recipe such as 'q4_k_m' or 'q8_0'" if self.ggml else "they are for target='llama.cpp'"
-            return f"can't run {weight.type} weights; {advice}"
+        if weight.type not in self.types:
+            home = "llama.cpp" if weight.type in GGML_TYPES else "vllm"
+            advice = f"they are for target={home!r}, and here " * (weight.type != "int")
+            return f"can't run {weight.type} weights; {advice}use a recipe such as {' or '.join(map(repr, self.recipes))}"
+        if weight.range == "searched" and self.fitter is None:
+            return "has no use for range='searched', which is for the runtimes of language models; use 'learned'"
         if weight.bits not in self.weight_bits:
             return f"can't run {weight.bits}-bit weights; use {in_words(self.weight_bits)}, or weight=None for float"
         if self.signed and not weight.symmetric:
@@ -130,8 +149,6 @@ class Target:
         return None
 
     def _refuse_activation(self, activation: Format) -> str | None:
-        if self.ggml:
-            return "rounds activations by itself; use activation=None"
         if activation.bits not in self.activation_bits:
             widths = in_words(self.activation_bits)
             return f"can't run {activation.bits}-bit activations; use {widths}, or activation=None for float"
@@ -142,6 +159,24 @@ class Target:
         if not self.dynamic and is_dynamic(activation):
             return f"needs constant scales, and range={activation.range!r} computes them at run time; use another range"
         return None
+
+
+def searched(node: Node, format: Format) -> Format:
+    """Return a layer's format with searched scales, for a runtime that keeps them in 16 bits and has whole blocks."""
+    if type_of(format).blocks is None:
+        if format.range not in (None, "learned", "searched") or format.granularity == "tensor":
+            raise QuantizationError(
+                f"{node.name}: this target takes weights with range='searched', per channel or block; leave range "
+                "and granularity out"
+            )
+        format = format if format.symmetric is False else dataclasses.replace(format, range="searched")
+    length, block = node.weights[0].shape[1 - output_axis(node.kind)], resolve(format, "weight").block_size or RUN
+    if length % block:
+        raise QuantizationError(
+            f"{node.name} has rows of {length} weights, and this target needs a multiple of {block}; use a "
+            "block_size that divides them, or skip the layer"
+        )
+    return format
 
 
 def _make_symmetric(format: Format) -> str:

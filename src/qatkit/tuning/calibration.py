@@ -41,8 +41,8 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = DEFAULT
     """
     engine = engine_of(model)
     check_choice("calibrate", "method", method, METHODS)
-    if target_named(engine.plan.target).ggml:
-        return  # It has no ranges, and its scales may have been tuned.
+    if target_named(engine.plan.target).fitter and not engine.activations():
+        return
     set_ranges(engine, inputs_of(engine, track(check_batches(batches), "Calibrating")), method)
 
 
@@ -72,7 +72,7 @@ def set_ranges(engine: Engine, batches: Iterable[Inputs], method: str = DEFAULT_
     if not (any(found) if seen else count):
         cause = "they held no finite value" if count else "there were none (a generator can be read only once)"
         raise QuantizationError(f"calibration needs batches of real inputs, but {cause}")
-    engine.reset()
+    engine.reset(keep_searched=True)
     for quantizer, row, has_data in zip(activations, rows, found, strict=True):
         if has_data and quantizer.name in searches:
             histogram = histograms[quantizer.name].over_ranks(row)

@@ -55,8 +55,9 @@ def finetune(
     on entry competes too, so the model never gets worse. Ctrl-C leaves the best state so far; any other failure leaves
     the model as it was. Pruned zeros stay.
 
-    A language model in ggml's types is rounded block by block, and then only its scales, norms and biases train, for
-    at most one pass over ``batches``. With a ``teacher``, a ``loss`` or adapters, it trains as any other model does.
+    A language model for llama.cpp, onnxruntime-genai or vLLM is rounded block by block, and then only its scales, norms
+    and biases train, for at most one pass over ``batches``. With a ``teacher``, a ``loss`` or adapters, it trains as
+    any other model does.
 
     Args:
         batches: as for ``calibrate``, and read again as often as ``steps`` needs. Labels are not needed.

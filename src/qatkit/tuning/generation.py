@@ -17,7 +17,7 @@ from qatkit.targets import target_named
 from qatkit.targets.ggml_tokenizers import tokenization
 from qatkit.tuning.blockwise.logits import draw
 from qatkit.tuning.blockwise.stack import Stack
-from qatkit.tuning.blockwise.tuning import obstacle
+from qatkit.tuning.blockwise.tuning import has_blocks, obstacle
 
 TOKENS = 18_432
 MOST_TOKENS = 100_000_000
@@ -45,7 +45,7 @@ def generate_batches(
 
 
 def generated(model: Any, tokenizer: Any, tokens: int, seed: int, device: torch.device) -> list[dict[str, Tensor]]:
-    """A model that is prepared for llama.cpp need not be on ``device``: its blocks then go there in turn."""
+    """A model that is tuned block by block need not be on ``device``: its blocks then go there in turn."""
     engine, stack = find_engine(model), None
     check_integer("generate_batches", "tokens", tokens, 1, MOST_TOKENS)
     check_integer("generate_batches", "seed", seed, 0)
@@ -56,6 +56,7 @@ def generated(model: Any, tokenizer: Any, tokens: int, seed: int, device: torch.
         raise QuantizationError(f"generate_batches needs a tokenizer of transformers, not {type(tokenizer).__name__}")
     if engine is not None and target_named(engine.plan.target).ggml:
         tokenization(tokenizer)  # Before any work is spent on a model that could not be written.
+    if engine is not None and has_blocks(engine):
         is_slow = device.type == "cpu" and model.dtype != torch.float32 and not _multiplies_fast(model.dtype)
         stack = Stack(engine, device) if (is_slow or device != device_of(model)) and not obstacle(engine) else None
     length = min(_LENGTH, getattr(config, "max_position_embeddings", None) or _LENGTH, max(16, tokens // 8))

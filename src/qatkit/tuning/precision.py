@@ -17,6 +17,7 @@ from qatkit.passes.recipe import Rule, matches
 from qatkit.progress import track
 from qatkit.recording.dataflow import Node
 from qatkit.run.engine import find_engine
+from qatkit.targets import target_named
 from qatkit.torch_internals import full_precision
 from qatkit.tuning import sizes
 from qatkit.tuning.batches import first_batches
@@ -73,6 +74,8 @@ def choose_bits(
         raise QuantizationError(f"choose_bits: {name} must be a positive, finite number, not {budget!r}")
     with quietly(), full_precision():
         if (engine := find_engine(model)) is not None and has_blocks(engine):
+            if not target_named(engine.plan.target).ggml:
+                raise QuantizationError(f"choose_bits has no widths to choose for {engine.plan.target}; write rules")
             if reason := obstacle(engine) or (size is None and "its types are chosen for a size, and not for an error"):
                 raise QuantizationError(f"choose_bits can't choose for this model, since {reason}")
             chosen = choose_types(engine, first_batches(engine, batches, MAX_BATCHES, "choose_bits"), float(budget))

@@ -41,7 +41,7 @@ def refine(
     """Change a prepared model's weights, in place and without training, so that quantization costs less.
 
     A model without ranges is calibrated first. Pruned zeros stay. If anything fails, the model is left as it was.
-    A language model in ggml's types is rounded block by block, by GPTQ, and the other methods do not apply to it.
+    A language model for llama.cpp, onnxruntime-genai or vLLM is rounded block by block, by GPTQ, whatever else is named.
 
     Args:
         batches: as for ``calibrate``. The first 64 are used.
@@ -60,7 +60,7 @@ def refine(
         if reason := obstacle(engine):
             raise QuantizationError(f"refine can't round this model's weights, since {reason}")
         if "gptq" not in chosen:
-            raise QuantizationError("of refine's methods, only 'gptq' applies to ggml's types; leave methods out")
+            raise QuantizationError("of refine's methods, only 'gptq' applies to this target; leave methods out")
         BlockwiseTuning(engine, batches, steps=0).run()
         return
     data = first_batches(engine, batches, MOST_BATCHES, "refine")

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from qatkit.errors import QuantizationError, QuantizationWarning
-from qatkit.targets.ggml_models import LanguageModel
+from qatkit.targets.decoders import LanguageModel
 from qatkit.targets.ggml_tokenizers import tokenization
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)

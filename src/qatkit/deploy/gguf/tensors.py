@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from qatkit.deploy.frozen import FrozenModel
+from qatkit.deploy.named_layers import NamedLayers
 from qatkit.deploy.gguf.packing import packed
-from qatkit.errors import QuantizationError
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import NUMBER_TYPES
-from qatkit.plan import module_of
-from qatkit.targets.ggml_models import LanguageModel, plain_path
+from qatkit.targets.decoders import LanguageModel
 
 _FLOATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
@@ -54,7 +53,7 @@ class Stored(NamedTuple):
         if isinstance(self.source, Tensor):
             return self._permuted(self.source.float().numpy(force=True))
         values = self.source.dequantize().numpy(force=True)
-        return self._permuted(values if self.source.groups.axis else values.T)
+        return self._permuted(values if self.source.groups.in_rows else values.T)
 
     def _permuted(self, rows: Any) -> Any:
         if not self.heads:
@@ -63,14 +62,9 @@ class Stored(NamedTuple):
 
 
 def stored_tensors(frozen: FrozenModel, model: LanguageModel) -> list[Stored]:
-    weights: dict[str, tuple[str, QuantizedTensor | Tensor]] = {
-        plain_path(path): (path, weight) for path, weight in frozen.float_weights.items()
-    }
-    for layer in frozen.layers.values():
-        weights[plain_path(module_of(layer.name.rpartition(":")[0], ()))] = layer.name, layer.weight
-    stored = {tensor.name: tensor for tensor in _all(frozen, model, weights)}
-    if weights:
-        raise QuantizationError(f"{min(weights)} is no layer of {model.architecture.name} as llama.cpp runs it")
+    layers = NamedLayers(frozen)
+    stored = {tensor.name: tensor for tensor in _all(frozen, model, layers)}
+    layers.finish()
     first, last = stored["token_embd.weight"], stored["output.weight"]
     if _is_same(first.source, last.source):
         stored[first.name] = first._replace(sites=first.sites + stored.pop(last.name).sites)
@@ -83,8 +77,7 @@ def _is_same(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> bool:
     return a.name == b.name and a.codes.equal(b.codes)
 
 
-def _all(frozen: FrozenModel, model: LanguageModel, weights: dict[str, Any]) -> Iterator[Stored]:
-    """Takes out of ``weights`` what it uses."""
+def _all(frozen: FrozenModel, model: LanguageModel, layers: NamedLayers) -> Iterator[Stored]:
     architecture = model.architecture
     permuted = {"attn_q": model.config.num_attention_heads, "attn_k": model.shared_heads}
     for name, path in model.tensors():
@@ -92,10 +85,8 @@ def _all(frozen: FrozenModel, model: LanguageModel, weights: dict[str, Any]) -> 
         heads = permuted.get(name.rpartition(".")[2], 0) * architecture.permutes
         if name.endswith("norm"):
             yield Stored(f"{name}.weight", module.weight.float() + architecture.norm_offset)
-        elif path not in weights:
-            raise QuantizationError(f"the example never reached {path}, which llama.cpp runs")
         else:
-            site, weight = weights.pop(path)
+            site, weight, _ = layers.take(path)
             if isinstance(weight, Tensor):
                 narrow = torch.float16 if weight.shape[1] % 32 else weight.dtype  # As llama-quantize falls back.
                 weight = weight.to(torch.float32 if name == "position_embd" or narrow not in _FLOATS else narrow)

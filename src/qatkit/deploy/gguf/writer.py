@@ -12,13 +12,13 @@ from torch import nn
 
 from qatkit import files
 from qatkit.deploy.frozen import FrozenModel
-from qatkit.deploy.gguf import judging, metadata
+from qatkit.deploy.gguf import judging, metadata, programs
 from qatkit.deploy.gguf.tensors import Stored, stored_tensors
 from qatkit.deploy.result import ExportResult
 from qatkit.deploy.writer import Writer, Written
-from qatkit.errors import QuantizationError, explained
+from qatkit.errors import explained
 from qatkit.targets.ggml_models import language_model
-from qatkit.targets.ggml_tokenizers import own_tokenizer
+from qatkit.pretrained import own_preprocessor, required_tokenizer
 
 _FILE_TYPES = {"q3_k": "Q3_K_M", "q4_k": "Q4_K_M", "q5_k": "Q5_K_M"}
 _QUANTIZATION_VERSION = 2
@@ -39,11 +39,12 @@ class GgufFile(Written):
 class GgufWriter(Writer):
     traces = False
 
+    def require_runtime(self) -> None:
+        library()
+
     def write(self, frozen: FrozenModel, path: Path) -> GgufFile:
         gguf, model = library(), language_model(frozen.model)
-        tokenizer = own_tokenizer(model.module, downloads=True) if frozen.tokenizer is None else frozen.tokenizer
-        if tokenizer is None:
-            raise QuantizationError("a GGUF file holds the tokenizer, and the model's name gave none; pass tokenizer=")
+        tokenizer = required_tokenizer(model.module, frozen.tokenizer, "a GGUF file")
         tensors, file = stored_tensors(frozen, model), gguf.GGUFWriter(path, model.architecture.name)
         metadata.add_sizes(file, model)
         metadata.add_tokenizer(file, model, tokenizer)
@@ -64,12 +65,15 @@ class GgufWriter(Writer):
         model = language_model(frozen.model)
         return judging.judged(result, frozen, model, written.files[0], written.tensors, written.tokenizer)
 
+    def tokens_per_second(self, path: Path, count: int) -> float | None:
+        return programs.tokens_per_second(path, count) if programs.installed("bench") else None
+
 
 def most_header_bytes(root: nn.Module) -> int:
     """Return a bound on the bytes that are not weights, with the model's own tokenizer or else with any."""
     model = language_model(root)
     rows, tensors = model.module.get_input_embeddings().weight.shape[0], 2 * len(list(model.tensors()))
-    if (tokenizer := own_tokenizer(model.module, downloads=True)) is None:
+    if (tokenizer := own_preprocessor(model.module)) is None:
         return rows * _TOKEN_BYTES + tensors * _TENSOR_BYTES + _TEMPLATE_BYTES
     with files.scratch() as folder:
         file = library().GGUFWriter(path := Path(folder, "header"), model.architecture.name)

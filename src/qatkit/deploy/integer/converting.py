@@ -57,8 +57,8 @@ def _check(model: nn.Module) -> None:
         )
     if isinstance(engine, IntegerEngine):
         raise QuantizationError("this model is converted already; use it as it is, or convert the prepared model")
-    if target_named(engine.plan.target).ggml:
-        raise QuantizationError("convert has no integer arithmetic for ggml's types; export the model as a .gguf file")
+    if target_named(engine.plan.target).fitter:
+        raise QuantizationError(f"convert has no integer arithmetic for {engine.plan.target}; export the model")
     for name, quantizer in engine.quantizers.items():
         if "format" not in quantizer.spec():
             raise QuantizationError(f"{name} was placed by a Paddle-style pass; {_USE_PASSES}")

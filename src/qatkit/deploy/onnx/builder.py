@@ -1,6 +1,7 @@
 """Adding nodes and initializers to an ONNX graph."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx_ir as ir
 from torch import Tensor
 
 FP8 = ir.DataType.FLOAT8E4M3FN
+CONTRIB = "com.microsoft"
 
 
 class Dialect(NamedTuple):
@@ -46,14 +48,14 @@ class Quantized(NamedTuple):
 
 
 class Builder:
-    """Puts new nodes before ``place``, under names that the graph does not have yet."""
+    """Puts new nodes before ``place``, or at the end, under names that the graph does not have yet."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
         self.names = {value.name for node in self.graph for value in node.outputs} | set(self.graph.initializers)
         self.names |= {value.name for value in self.graph.inputs}
         self.constants: dict[Any, ir.Value] = {}
-        self.place: ir.Node
+        self.place: ir.Node | None = None
 
     def fresh(self, name: str) -> str:
         unique, count = name, 1
@@ -77,7 +79,23 @@ class Builder:
         return self.constants[key]
 
     def emit(self, op: str, name: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        node = ir.node(op, [value for value in inputs if value is not None], attributes)
-        node.outputs[0].name = node.name = self.fresh(name)
-        self.graph.insert_before(self.place, node)
-        return node.outputs[0]
+        return self.emit_many(1, op, name, *inputs, **attributes)[0]
+
+    def emit_many(self, count: int, op: str, name: str, *inputs: ir.Value | None, **attributes: Any) -> Sequence[ir.Value]:
+        """Add a node with ``count`` outputs. An op of ONNX Runtime's own is written as ``"ort.Name"``."""
+        domain, op = (CONTRIB, op.removeprefix("ort.")) if op.startswith("ort.") else ("", op)
+        if domain:
+            self.graph.opset_imports[domain] = 1
+        last = max((index for index, value in enumerate(inputs) if value is not None), default=-1)
+        node = ir.node(op, inputs[: last + 1], attributes, domain=domain, num_outputs=count)
+        for output in node.outputs:
+            output.name = self.fresh(name)
+        node.name = node.outputs[0].name
+        if self.place is None:
+            self.graph.append(node)
+        else:
+            self.graph.insert_before(self.place, node)
+        return node.outputs
+
+    def numbers(self, values: Any, dtype: Any = np.int64) -> ir.Value:
+        return self.constant("number", np.array(values, dtype))

@@ -41,7 +41,7 @@ from qatkit.kernels.cpu.lanes import (
 from qatkit.kernels.grid import IQ4_EDGES, IQ4_LEVELS
 
 # The choices of a grid's levels, rounding and inside, as ``checked_rules`` numbers them.
-INT, E4M3, IQ4 = range(3)
+INT, E4M3, IQ4, E2M1 = range(4)
 EVEN, UP, AWAY = range(3)
 CODE, UNROUNDED, BOUNDS, ALL = range(4)
 _IQ4_EDGES, _IQ4_LEVELS = np.array(IQ4_EDGES, np.float32), np.array(IQ4_LEVELS, np.float32)
@@ -142,6 +142,9 @@ def _round_by(v: Any, rounding: int) -> Any:
 def round_to(v: Any, levels: int, rounding: int) -> Any:
     if levels == E4M3:
         quantum = lesser(greater(leading_power(v), splat(2.0**-6)), splat(2.0**9)) * splat(0.125)
+        return _round_by(v / quantum, rounding) * quantum
+    if levels == E2M1:
+        quantum = lesser(greater(leading_power(v), splat(1.0)), splat(4.0)) * splat(0.5)
         return _round_by(v / quantum, rounding) * quantum
     if levels == IQ4:
         rounded = v

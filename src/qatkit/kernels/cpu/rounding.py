@@ -30,20 +30,20 @@ from qatkit.kernels.grid import Levels, checked_rules
 
 _SPANS = ("weights", "own", "others", "kept", "inputs", "costs", "outputs", "units", "tries", "codes", "scales", "room")
 _COUNTS = ("ticket", "shares", "items", "height", "width", "block")
-_NUMBERS = ("qmin", "qmax", "least", "most")
+_NUMBERS = ("qmin", "qmax", "least", "most", "spacing")
 _JOB = np.dtype(
     [(name, "i8") for name in _COUNTS]
     + [(field, "i8") for name in _SPANS for field in (name, f"{name}_size")]
     + [(name, "f4") for name in _NUMBERS],
     align=True,
 )
-_SMALLEST_HALF, _LARGEST_HALF = 2.0**-24, 65504.0
+_SMALLEST_HALF, _TOP_POWER = 2.0**-24, 2.0**15
 
 
 @inline
-def _as_half(x: Any, least: float) -> Any:
-    size = lesser(greater(copysign(x, splat(1.0)), splat(least)), splat(_LARGEST_HALF))
-    quantum = greater(leading_power(size) * splat(2.0**-10), splat(_SMALLEST_HALF))
+def _as_half(x: Any, least: float, spacing: float) -> Any:
+    size = lesser(greater(copysign(x, splat(1.0)), splat(least)), splat(_TOP_POWER * (2 - spacing)))
+    quantum = greater(leading_power(size) * splat(spacing), splat(_SMALLEST_HALF))
     return copysign(rint(size / quantum) * quantum, x)
 
 
@@ -62,7 +62,7 @@ def _add_multiple(to: Any, start: int, of: Any, source: int, count: int, factor:
 
 
 @functools.cache
-def _loop(levels: int, shifts: bool) -> Any:
+def _loop(levels: int, shifts: bool, signs: bool) -> Any:
     version = fingerprint()
 
     def loop(address: Any) -> None:
@@ -74,7 +74,7 @@ def _loop(levels: int, shifts: bool) -> Any:
         costs = view(task.costs, task.costs_size, np.float32)
         outputs = view(task.outputs, task.outputs_size, np.float32)
         units, tries = view(task.units, task.units_size, np.float32), view(task.tries, task.tries_size, np.float32)
-        codes = view(task.codes, task.codes_size, np.int8)
+        codes, spacing = view(task.codes, task.codes_size, np.float32), task.spacing
         scales, room = view(task.scales, task.scales_size, np.float32), view(task.room, task.room_size, np.float32)
         height, width, block, count = task.height, task.width, task.block, tries.size // 2
         qmin, qmax, least, most = task.qmin, task.qmax, task.least, task.most
@@ -105,7 +105,8 @@ def _loop(levels: int, shifts: bool) -> Any:
                                 scale = _as_multiple(scale, units[slot], least, most, True)
                                 shift = _as_multiple(shift, units[slot + 1], least, most, False) if shifts else shift
                             else:
-                                scale, shift = _as_half(scale, _SMALLEST_HALF), _as_half(shift, 0.0)
+                                scale, shift = _as_half(scale, _SMALLEST_HALF, spacing), _as_half(shift, 0.0, spacing)
+                                scale = scale if signs else copysign(scale, splat(1.0))
                             store(room, last + c, WIDTH, scale)
                             store(room, last + count + c, WIDTH, shift)
                             store(room, last + 2 * count + c, WIDTH, splat(0.0))
@@ -133,7 +134,7 @@ def _loop(levels: int, shifts: bool) -> Any:
                         scales[slot], scales[slot + 1] = room[last + best], room[last + count + best]
                         for j in range(block):
                             code = room[base + j * count + best]
-                            codes[at + j] = np.int8(code)
+                            codes[at + j] = code
                             left = weights[at + j] - (code * scales[slot] + scales[slot + 1])
                             if inputs.size:
                                 _add_multiple(own, at, inputs, (start + j) * width + start, width - start, left)
@@ -156,6 +157,8 @@ def round_tile(
     levels: Levels,
     limits: tuple[int, int, int, int],
     shifts: bool,
+    signs: bool,
+    mantissa: int,
     tries: Tensor,
     costs: Tensor,
     kept: Tensor | None,
@@ -171,6 +174,8 @@ def round_tile(
         own: what the errors of each row's earlier weights ask of these.
         others: likewise, those of earlier rows.
         limits: the least and the greatest code, then the same of a multiplier.
+        signs: whether a scale may be negative.
+        mantissa: how many of float16's ten bits a scale may use.
         tries: ``[2, candidates]``: scales in units of a block's signed peak or, with ``shifts``, of its range; and
             shifts from its low end, in units of its range.
         costs: of a squared error, by column.
@@ -196,11 +201,11 @@ def round_tile(
         for t in given
     ]
     like = torch.empty(0, dtype=torch.float32, device="cpu")
-    codes, scales = like.new_empty(weights.shape, dtype=torch.int8), like.new_empty(per_block)
+    codes, scales = like.new_empty(weights.shape), like.new_empty(per_block)
     spans += [codes, scales, like.new_empty(items, block + 3, tries.shape[1])]
     threads = job.threads_for(weights.numel() * tries.shape[1])
     places = [number for t in spans for number in ((0, 0) if t is None else (t.data_ptr(), t.numel()))]
-    task = np.array([(0, min(threads, items), items, height, width, block, *places, *limits)], _JOB)
-    job.launch(_loop(checked_rules(levels, "even", "code")[0], shifts), task.ctypes.data, min(threads, items))
+    task = np.array([(0, min(threads, items), items, height, width, block, *places, *limits, 2.0**-mantissa)], _JOB)
+    job.launch(_loop(checked_rules(levels, "even", "code")[0], shifts, signs), task.ctypes.data, min(threads, items))
     assert spans[1] is not None
     return codes.to(weights.device), scales.to(weights.device), spans[1].to(weights.device)

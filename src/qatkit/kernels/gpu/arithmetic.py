@@ -84,6 +84,9 @@ def _round_to(v: tl.tensor, LEVELS: tl.constexpr, ROUNDING: tl.constexpr) -> tl.
         leading_power = (v.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         quantum = tl.minimum(tl.maximum(leading_power, 0.015625), 512.0) * 0.125
         rounded = _round_by(tl.div_rn(v, quantum), ROUNDING) * quantum
+    elif LEVELS == "e2m1":
+        quantum = tl.where(tl.abs(v) < 2.0, 0.5, tl.where(tl.abs(v) < 4.0, 1.0, 2.0))
+        rounded = _round_by(tl.div_rn(v, quantum), ROUNDING) * quantum
     elif LEVELS == "iq4":
         rounded = v
         for index in tl.static_range(16):

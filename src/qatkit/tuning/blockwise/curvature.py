@@ -9,7 +9,7 @@ from qatkit.collectives import average_over_ranks
 from qatkit.progress import track
 from qatkit.recording.inputs import Inputs
 from qatkit.tuning.blockwise import logits
-from qatkit.tuning.blockwise.stack import Stack
+from qatkit.tuning.blockwise.stack import Stack, Weights
 
 _MOMENT_BYTES = 1 << 28  # For the outputs of all layers together.
 _WIDEST = 1024
@@ -26,8 +26,8 @@ class Curvature:
         targets: for each batch, what the float model's head takes.
     """
 
-    def __init__(self, stack: Stack, batches: list[Inputs], *, with_inputs: bool = False) -> None:
-        self.stack, counts = stack, [len(stack.real(inputs)) for inputs in batches]
+    def __init__(self, stack: Stack, batches: list[Inputs], weights: Weights, *, with_inputs: bool = False) -> None:
+        self.stack, self.weights, counts = stack, weights, [len(stack.real(inputs)) for inputs in batches]
         layers = {name: layer for block in stack.layers for name, layer in block.items()}
         table = stack.parameters[stack.embedding]
         heights = {name: stack.quantizers[name].as_rows(stack.parameters[name]).shape[0] for name in layers}
@@ -72,7 +72,7 @@ class Curvature:
             return starts[0].clone()
 
         with torch.enable_grad():
-            hidden = stack.run(inputs, lambda name: stack.parameters[name].detach(), embedded=embedded).flatten(0, -2)
+            hidden = stack.run(inputs, self.weights, embedded=embedded).flatten(0, -2)
         real = stack.real(inputs).unsqueeze(1)
         gradient, sizes = logits.sampled_gradient(hidden, head, self._generator)
         first = torch.autograd.grad(hidden, starts, gradient * real)[0].flatten(0, -2)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from qatkit.collectives import average_over_ranks
-from qatkit.formats.format import type_of
 from qatkit.quantizers.block_rounding import Rounded
 from qatkit.recording.inputs import Inputs
 from qatkit.tuning.blockwise import logits
+from qatkit.tuning.blockwise.smoothing import Smoothed
 from qatkit.tuning.blockwise.stack import Stack
 from qatkit.tuning.blockwise.store import Store
 from qatkit.tuning.pruning import Pruned
@@ -23,10 +23,11 @@ class Student:
     Attributes:
         offsets: by the name of a weight, the logarithm of a factor on each of its units. For a norm or a bias, what
             is added to it.
+        floats: those that the store's were rounded from.
     """
 
-    def __init__(self, stack: Stack, store: Store | None = None) -> None:
-        self.stack, self.store, self.offsets = stack, store, State()
+    def __init__(self, stack: Stack, store: Store | None = None, floats: Smoothed | None = None) -> None:
+        self.stack, self.store, self.floats, self.offsets = stack, store, floats or Smoothed(stack), State()
         self.stored = {} if store is None else store.paths
 
     def rounded(self, name: str) -> Rounded:
@@ -34,13 +35,14 @@ class Student:
         levels, scales = self.store.get(name)
         scales = scales.to(self.stack.device)
         if name in self.offsets:
-            scales = scales.moved(self.offsets[name].to(self.stack.device))
+            scales = scales.moved(self.offsets[name].to(self.stack.device), self.stack.quantizers[name].blocks.mantissa)
         return Rounded(levels.to(self.stack.device), scales)
 
     def __call__(self, name: str) -> Tensor:
-        stack, stored = self.stack, self.stack.parameters[name].detach()
+        stack = self.stack
         if name in self.stored:
             return stack.quantizers[name].as_rows(self.rounded(name).values())
+        stored = self.floats(name)
         if name in stack.quantizers:
             with torch.no_grad():
                 return stack.quantizers[name](stored.float())
@@ -56,7 +58,7 @@ class Distillation:
     def __init__(self, student: Student, steps: int, pruned: Pruned) -> None:
         self.student, self.steps, self.pruned, stack = student, steps, pruned, student.stack
         names = [name for layers in stack.layers for name in layers if name in student.stored]
-        shares = {name: 2.0 ** -type_of(stack.quantizers[name].format).bits[0] for name in names}
+        shares = {name: 2.0 ** -stack.quantizers[name].format.bits for name in names}
         typical, self.rates = sum(shares.values()) / max(len(shares), 1), dict[str, float]()
         for name in names:
             student.offsets[name] = torch.zeros_like(stack.quantizers[name].learned)  # type: ignore[arg-type]
@@ -64,7 +66,7 @@ class Distillation:
         for name, vector in stack.parameters.items():
             if vector.dim() == 1 and vector.requires_grad:
                 student.offsets[name] = torch.zeros_like(vector, dtype=torch.float32)
-                self.rates[name] = _RATE * typical * float(vector.detach().abs().float().cpu().median())
+                self.rates[name] = _RATE * typical * float(student.floats(name).abs().float().cpu().median())
         groups = [{"params": [offset.requires_grad_()]} for offset in student.offsets.values()]
         self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12)
         self.table = student(stack.embedding)
@@ -76,7 +78,7 @@ class Distillation:
     def step(self, inputs: Inputs, target: Tensor, step: int) -> None:
         stack, offsets = self.student.stack, self.student.offsets
         with torch.enable_grad():
-            hidden = stack.run(inputs, self.weights).flatten(0, -2)
+            hidden = stack.run(inputs, self.weights, rounds=True).flatten(0, -2)
         gradient = logits.divergence(hidden, self.heads[0], stack.here(target), self.heads[1], with_gradient=True)[1]
         real = stack.real(inputs).unsqueeze(1)
         hidden.backward(gradient * real / real.sum().clamp_min(1))

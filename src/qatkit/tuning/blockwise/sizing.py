@@ -19,6 +19,7 @@ from qatkit.run.engine import Engine
 from qatkit.snapshots import device_of, evaluating
 from qatkit.tuning.blockwise import logits
 from qatkit.tuning.blockwise.curvature import Curvature
+from qatkit.tuning.blockwise.smoothing import Smoothed
 from qatkit.tuning.blockwise.stack import Stack
 from qatkit.tuning.knapsack import frontier
 
@@ -40,7 +41,7 @@ def choose_types(engine: Engine, batches: list[Inputs], size: float) -> list[Rul
             "what stays in float; raise size, or skip fewer layers"
         )
     with evaluating(engine.root), engine.running(None):
-        curvature = Curvature(stack, batches, with_inputs=True)
+        curvature = Curvature(stack, batches, Smoothed(stack), with_inputs=True)
         items = [
             list(zip(sizes[name].values(), _damage(stack, curvature, name, list(sizes[name])), strict=True))
             for name in track(sizes, "Measuring layers")

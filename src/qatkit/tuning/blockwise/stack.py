@@ -22,7 +22,7 @@ Weights = Callable[[str], Tensor]
 Watcher = Callable[[str, Tensor, Tensor], None]
 """Gets the name of a layer's weight, and the layer's input and output."""
 
-_SAVED_BYTES = 4e8  # Backward runs blocks again rather than keep more than about this.
+_SAVED_BYTES = 3e8  # Backward runs blocks again rather than keep more than about this.
 _MISSING = object()
 
 
@@ -50,6 +50,7 @@ class Stack:
 
     Attributes:
         layers: for each block, its layers that have a quantizer, by the name of their weight.
+        inputs: by the same name, the quantizer of a layer's input.
         embedding: the name of that weight, and ``head`` likewise. They are the same if the two are tied.
     """
 
@@ -58,6 +59,8 @@ class Stack:
         self.device, self.parameters = device, dict(self.model.named_parameters())
         self._names: dict[Any, str] = {parameter: name for name, parameter in self.parameters.items()}
         self.quantizers = {n: q for n, q in engine.quantizers.items() if isinstance(q, BlockQuantizer) and q.enabled}
+        sites = (site for site in engine.plan.sites() if any(site.weights))
+        self.inputs = {site.weight: engine.quantizers[name] for site in sites for name in site.inputs.values()}
         lists = (module for module in self.model.modules() if isinstance(module, nn.ModuleList))
         self.blocks = list(max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters())))
         self.layers = [
@@ -84,21 +87,35 @@ class Stack:
         own = [(t, key, self.here(weights(self._names[p]))) for t, _ in tables for key, p in t.items() if p is not None]
         return _swapped(own + [(t, key, self.here(b)) for _, t in tables for key, b in t.items() if b is not None])
 
-    def run(self, inputs: Inputs, weights: Weights, *, embedded: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """Return what the head takes. ``embedded`` sees the embedding's result, and may replace it."""
+    @contextlib.contextmanager
+    def _rounding_inputs(self, layers: dict[str, nn.Module]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for name in layers.keys() & self.inputs.keys():
+                stack.enter_context(layers[name].register_forward_pre_hook(lambda _, x, q=self.inputs[name]: q(x[0])))
+            yield
+
+    def run(
+        self, inputs: Inputs, weights: Weights, *, rounds: bool = False, embedded: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        """Return what the head takes, with quantized activations if it ``rounds``.
+
+        ``embedded`` sees the embedding's result, and may replace it.
+        """
         tokens = next(iter(inputs.tensors())).numel()
         room = _SAVED_BYTES if self.parameters[self.embedding].device == self.device else 0
         kept = len(self.blocks) * room / (4 * (tokens * self._sides + self._count))
 
         def block(index: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
             def call(*args: Any) -> Any:
-                with self._on(self.blocks[index].modules(), weights):
+                layers = self.layers[index] if rounds else {}
+                with self._on(self.blocks[index].modules(), weights), self._rounding_inputs(layers):
                     return forward(*args, **kwargs)
 
             reruns = torch.is_grad_enabled() and index + 1 > kept
             return checkpoint(call, *args, use_reentrant=False) if reruns else call(*args)
 
-        return self._forward(inputs, weights, block, embedded)
+        hidden = self._forward(inputs, weights, block, embedded)
+        return self.inputs[self.head](hidden) if rounds and self.head in self.inputs else hidden
 
     def first_input(self, inputs: Inputs, weights: Weights) -> Tensor:
         """Return what the first block takes."""

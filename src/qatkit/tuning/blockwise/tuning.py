@@ -18,16 +18,22 @@ from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.sharding import is_sharded
 from qatkit.snapshots import Snapshot, device_of, evaluating
+from qatkit.targets import target_named
 from qatkit.torch_internals import full_precision
 from qatkit.tuning.batches import Feed
 from qatkit.tuning.blockwise import logits
 from qatkit.tuning.blockwise.curvature import Curvature
 from qatkit.tuning.blockwise.distilling import Distillation, State, Student
+from qatkit.tuning.blockwise.smoothing import Smoothed
 from qatkit.tuning.blockwise.stack import Stack, Weights
 from qatkit.tuning.blockwise.store import Store
 from qatkit.tuning.blockwise.walk import Walk
+from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.optimizer import adam_state, load_adam
 from qatkit.tuning.pruning import find_pruned, off_zero
+
+
+_CALIBRATED_BATCHES = 8
 
 
 def has_blocks(engine: Engine) -> bool:
@@ -35,13 +41,13 @@ def has_blocks(engine: Engine) -> bool:
 
 
 def obstacle(engine: Engine) -> str | None:
-    """Say why a model in ggml's types can't be tuned block by block."""
+    """Say why a model with searched scales can't be tuned block by block."""
     stored = dict(engine.root.named_parameters())
     if is_sharded(engine.root):
         return "it is sharded"
     if hasattr(engine.root, "peft_config"):
         return "it has adapters; merge them, and prepare the merged model"
-    if computed := [name for name in engine.quantizers if name not in stored]:
+    if computed := [name for name in engine.quantizers if engine.quantizers[name].role == "weight" and name not in stored]:
         return f"{computed[0]} is not a parameter of its own, but computed or tied to one in another format"
     return None
 
@@ -87,6 +93,7 @@ class BlockwiseTuning:
         with torch.inference_mode(False), evaluating(self.engine.root, keep_buffers=False), files.scratch() as folder:
             self.store = Store(Path(folder))
             self.student = Student(self.stack, self.store)
+            quantizers = Snapshot(self.engine) if not is_calibrated(self.engine) else None
             parts = _nested(state or {})
             for name, tensors in _nested(parts.pop("rounded", {}), last=True).items():
                 self.store.write(name, tensors)
@@ -96,6 +103,10 @@ class BlockwiseTuning:
                 self._tune(parts, between_steps)
             except KeyboardInterrupt:
                 self._finish()
+                raise
+            except BaseException:
+                if quantizers is not None:
+                    quantizers.restore()
                 raise
             at_end()
             self._finish()
@@ -110,19 +121,23 @@ class BlockwiseTuning:
 
     def _tune(self, parts: dict[str, State], between_steps: Callable[[], None]) -> None:
         stack, student = self.stack, self.student
+        if not is_calibrated(self.engine):
+            set_ranges(self.engine, self.sample[:_CALIBRATED_BATCHES])
         with self._in_float():
             self.held = [(batch.inputs, self._target(batch.inputs)) for batch in self.feed.held]
+            # A static range would no longer fit its channels.
+            if not target_named(self.engine.plan.target).ggml and not self.engine.activations():
+                student.floats = Smoothed(stack, self.sample, self.names)
+        rounded = Student(stack, self.store, student.floats)
         self._judge("start", Student(stack))
         targets: tuple[Tensor, ...] = ()
         if self.names - self.store.paths.keys():
             with self._in_float():
-                curvature = Curvature(stack, self.sample)
-                Walk(stack, curvature, self.store, self.names, self.pruned).run(
-                    self.sample, Student(stack, self.store), between_steps
-                )
+                curvature = Curvature(stack, self.sample, student.floats)
+                Walk(stack, curvature, self.store, self.names, self.pruned).run(self.sample, rounded, between_steps)
             targets = curvature.targets
             del curvature
-        self._judge("rounded", Student(stack, self.store))
+        self._judge("rounded", rounded)
         if not self.steps:
             return
         with self._in_float():
@@ -168,7 +183,7 @@ class BlockwiseTuning:
     def _divergence(self, weights: Weights) -> float:
         stack = self.stack
         with self._in_float():
-            found = [stack.run(inputs, weights).flatten(0, -2) for inputs, _ in self.held]
+            found = [stack.run(inputs, weights, rounds=True).flatten(0, -2) for inputs, _ in self.held]
             heads = stack.here(weights(stack.head)), stack.here(stack.parameters[stack.head])
             sums = torch.zeros(2, device=stack.device)
             for hidden, (inputs, target) in zip(found, self.held, strict=True):
@@ -190,7 +205,7 @@ class BlockwiseTuning:
                 parameter.copy_(levels.masked_fill_(self.pruned[parameter], 0) if parameter in self.pruned else levels)
                 quantizer.reset()
                 quantizer.set_scales(rounded.scales)
-            elif name in student.offsets:
+            elif name in student.offsets or name in student.floats.factors:
                 parameter.copy_(student(name))
 
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from qatkit.collectives import average_over_ranks, copy_from_first_rank
-from qatkit.formats.format import type_of
 from qatkit.progress import track
-from qatkit.quantizers.block_rounding import Feedback, round_blocks
+from qatkit.quantizers.block_rounding import RUN, Feedback, round_blocks
 from qatkit.recording.inputs import Inputs
 from qatkit.tuning.blockwise.curvature import Curvature
 from qatkit.tuning.blockwise.stack import Stack, Weights
@@ -83,7 +82,7 @@ class Walk:
                 moments[name] = rows.new_zeros(rows.shape[1], rows.shape[1])
             moments[name].addmm_(rows.T, rows)
 
-        with stack.block(index, stack.parameters.__getitem__) as run, stack.watching(layers, watch):
+        with stack.block(index, self.curvature.weights) as run, stack.watching(layers, watch):
             for inputs, hidden in zip(batches, stream, strict=True):
                 run(inputs, hidden)
         for moment in moments.values():
@@ -95,11 +94,11 @@ class Walk:
         quantizer, weight = stack.quantizers[name], stack.parameters[name]
         pruned = quantizer.as_rows(self.pruned[weight]).to(stack.device) if weight in self.pruned else None
         rounded = round_blocks(
-            quantizer.as_rows(weight).to(stack.device),
-            type_of(quantizer.format),
-            _feedback(inputs, _INPUT_DAMPING, quantizer.format.block_size or 1),
+            quantizer.as_rows(self.curvature.weights(name)).to(stack.device),
+            quantizer.number,
+            _feedback(inputs, _INPUT_DAMPING, quantizer.format.block_size or RUN),
             None if outputs is None else _feedback(outputs, _OUTPUT_DAMPING),
             pruned,
         )
-        copy_from_first_rank([tensor for tensor in (rounded.levels, *rounded.scales) if tensor is not None])
+        copy_from_first_rank([t for t in (rounded.levels.view(torch.int8), *rounded.scales) if t is not None])
         self.store.put(name, rounded)

@@ -1,0 +1,1 @@
+"""The folder of compressed-tensors that vLLM and transformers load."""

@@ -1,0 +1,74 @@
+"""Whether a folder is the model: layer by layer in ONNX Runtime, and end to end in onnxruntime-genai."""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from torch import Tensor
+
+from qatkit.deploy.frozen import FrozenModel
+from qatkit.deploy.genai import runtime
+from qatkit.deploy.genai.layers import Tap
+from qatkit.deploy.onnx import runtimes
+from qatkit.deploy.predictions import AWKWARD, PROSE, AsFile, other_token, require_layers, sample_tokens, scored
+from qatkit.deploy.result import ExportResult
+from qatkit.errors import QuantizationWarning, explained, first_line
+from qatkit.targets.genai import NAME, language_model
+
+_PROMPT, _STEPS = 80, 8
+
+
+def _layer_results(path: Path, taps: dict[str, Tap], tokens: Tensor, prompt: int) -> dict[str, Tensor]:
+    """Run a copy of the graph that returns each layer's result, and does not round the inputs of weights in blocks."""
+    graph = (model := onnx.load(path, format="protobuf", load_external_data=False)).graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 1
+    for name in {tap.value for tap in taps.values()} - {"logits"}:
+        graph.output.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None))
+    shapes = {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in graph.input[2:]}
+    cache = {name: np.zeros((1, *shape[1:]), np.float32) for name, shape in shapes.items()}
+    (copy := path.with_name("tapped.onnx")).write_bytes(model.SerializeToString())
+    found = runtime.graph_outputs(runtimes.load(copy, exact=True), cache, tokens, prompt)
+    copy.unlink()
+    return {site: found[tap.value][..., tap.columns] for site, tap in taps.items()}
+
+
+def _tokenizer_fault(model: Any, tokenizer: Any) -> str | None:
+    try:
+        theirs = runtime.library().Tokenizer(model)
+        theirs.update_options(add_special_tokens="true")
+        places = [other_token(tokenizer, text, theirs.encode(text).tolist()) for text in (PROSE.strip(), AWKWARD)]
+    except RuntimeError as error:
+        return f"can't load this tokenizer ({first_line(error)})"
+    return next((f"gives other token ids than the tokenizer, at {at}" for at in places if at), None)
+
+
+def judged(result: ExportResult, frozen: FrozenModel, path: Path, taps: dict[str, Tap], tokenizer: Any) -> ExportResult:
+    decoder = language_model(frozen.model)
+    length = min(_PROMPT + _STEPS, decoder.config.max_position_embeddings - 1)
+    # At this length LongRoPE changes its angles, which leaves a cache stale. The steps must not cross it.
+    turn = decoder.rope().get("original_max_position_embeddings", 0)
+    length = turn if length - _STEPS <= turn < length else length
+    tokens, prompt = sample_tokens(tokenizer, length), max(length - _STEPS, 1)
+    sites = tuple(layer.name for layer in frozen.layers.values())
+    result = replace(
+        result,
+        runtime=f"{NAME} {runtime.library().__version__}",
+        compared_layers=sites,
+        uncompared_layers=tuple(frozen.float_layers),
+        compared_shapes=({"input_ids": (1, prompt)}, *[{"input_ids": (1, 1)}] * (length - prompt)),
+    )
+    require_layers(result, AsFile(frozen, theirs=_layer_results(path, taps, tokens, prompt)), tokens)
+    with explained(f"{NAME} could not run the exported model"):
+        model = runtime.load(path.parent)
+        found = runtime.logits(model, tokens, prompt)
+    if fault := _tokenizer_fault(model, tokenizer):
+        warnings.warn(f"{NAME} {fault}; give it ids from transformers' tokenizer", QuantizationWarning, stacklevel=2)
+    del model
+    result = replace(result, same_token_ids=not fault)
+    otherwise = AsFile(frozen, planned=False, blockwise=True).logits(tokens)
+    return scored(result, AsFile(frozen).logits(tokens), found, otherwise)

@@ -1,0 +1,2 @@
+def wants_folder(model, path):
+    return False
