@@ -31,13 +31,17 @@ class Bench:
         self.name, self.output = args.model, args.output
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name)
         lines = (args.sst2 / "validation.tsv").read_text(encoding="utf-8").splitlines()[1:]
-        (reviews := self.output / "reviews.txt").write_text("\n".join(line.partition("\t")[0] for line in lines), encoding="utf-8")
+        (reviews := self.output / "reviews.txt").write_text(
+            "\n".join(line.partition("\t")[0] for line in lines), encoding="utf-8"
+        )
         texts = {"WikiText-2": args.wikitext / "test.txt", "reviews": reviews}
         rows = {name: data.token_rows(path, self.tokenizer, LENGTH) for name, path in texts.items()}
         self.texts = {name: every[:: len(every) // ROWS][:ROWS].split(1) for name, every in rows.items()}
         with torch.no_grad():
             model = self.load(self.name, torch.float32)
-            self.floats = {name: [model(row).logits.log_softmax(-1) for row in rows] for name, rows in self.texts.items()}
+            self.floats = {
+                name: [model(row).logits.log_softmax(-1) for row in rows] for name, rows in self.texts.items()
+            }
 
     def load(self, name: str | Path, dtype: torch.dtype | str = "auto") -> transformers.PreTrainedModel:
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
@@ -46,7 +50,9 @@ class Bench:
     def divergences(self, logits: Callable[[Tensor], Tensor]) -> str:
         def mean(name: str) -> float:
             pairs = zip(self.floats[name], self.texts[name], strict=True)
-            return statistics.mean(float((p.exp() * (p - logits(row).log_softmax(-1))).sum(-1).mean()) for p, row in pairs)
+            return statistics.mean(
+                float((p.exp() * (p - logits(row).log_softmax(-1))).sum(-1).mean()) for p, row in pairs
+            )
 
         return "KL " + ", ".join(f"{mean(name):.4f} on {name}" for name in self.texts)
 
@@ -68,7 +74,14 @@ class Bench:
     def genai(self, recipes: list[str]) -> None:
         if not (theirs := self.output / "builder").exists():
             options = "-m", self.name, "-o", theirs, "-p", "int4", "-e", "cpu", "-c", self.output / "cache"
-            command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *options, "--extra_options", "hf_token=false"]
+            command = [
+                sys.executable,
+                "-m",
+                "onnxruntime_genai.models.builder",
+                *options,
+                "--extra_options",
+                "hf_token=false",
+            ]
             subprocess.run(command, check=True, capture_output=True)
         folders = {"builder, int4": theirs} | {recipe: self.ours(recipe) for recipe in recipes}
         models = {name: runtime.load(folder) for name, folder in folders.items()}

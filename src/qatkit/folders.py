@@ -37,7 +37,9 @@ def destination(path: Any) -> Path:
     except (OSError, ValueError, KeyError, TypeError):
         ours = set()
     if other := next((name for name in _names(real) if name not in ours), None):
-        raise QuantizationError(f"{path} holds files that qatkit did not write, such as {other}; choose a new or empty folder")
+        raise QuantizationError(
+            f"{path} holds files that qatkit did not write, such as {other}; choose a new or empty folder"
+        )
     return path
 
 

@@ -1,7 +1,8 @@
-"""What a folder holds beside the weights: the config and the tokenizer or processor, as transformers saves them."""
+"""What comes with a model of transformers beside its weights: the config, and the tokenizer or processor."""
 
 import contextlib
 import copy
+import inspect
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,6 +32,12 @@ def required_tokenizer(model: Any, given: Any, holder: str) -> Any:
     return tokenizer
 
 
+def cache_keyword(model: Any) -> str:
+    """Return the name under which a model takes its keys and values."""
+    inner = getattr(model, "get_base_model", lambda: model)()
+    return "cache" if "cache" in inspect.signature(type(inner).forward).parameters else "past_key_values"
+
+
 @contextlib.contextmanager
 def edited(path: Path) -> Iterator[dict[str, Any]]:
     content = json.loads(path.read_bytes())
@@ -41,7 +48,9 @@ def edited(path: Path) -> Iterator[dict[str, Any]]:
 def save(model: Any, preprocessor: Any, folder: Path, **settings: Any) -> None:
     """``settings`` go into the config. The files also open in transformers 4, which optimum needs."""
     if preprocessor is not None and not hasattr(preprocessor, "save_pretrained"):
-        raise QuantizationError(f"tokenizer must be a tokenizer or processor of transformers, not {type(preprocessor).__name__}")
+        raise QuantizationError(
+            f"tokenizer must be a tokenizer or processor of transformers, not {type(preprocessor).__name__}"
+        )
     copy.deepcopy(model.config).save_pretrained(folder)
     with edited(folder / "config.json") as config:
         config |= {"architectures": config.get("architectures") or [type(model).__name__]} | settings

@@ -90,3 +90,75 @@ def sentence_encoder(folder):
         (folder / name).write_text(json.dumps(content))
     save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
     return model, weight
+
+
+def with_head(folder, head, **settings):
+    config = transformers.BertConfig(**BERT, initializer_range=0.3, **settings)
+    return with_tokenizer(getattr(transformers, f"BertFor{head}")(config), folder)
+
+
+def t5(folder):
+    sizes = {"vocab_size": 13, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0, eos_token_id=3)
+    return with_tokenizer(transformers.T5ForConditionalGeneration(config), folder)
+
+
+def whisper(folder):
+    """It hears one second."""
+    sides = {
+        f"{side}_{key}": n
+        for side in ("encoder", "decoder")
+        for key, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))
+    }
+    ids = {
+        "pad_token_id": 0,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+        "decoder_start_token_id": 1,
+        "begin_suppress_tokens": None,
+    }
+    config = transformers.WhisperConfig(
+        **sides,
+        **ids,
+        vocab_size=10,
+        d_model=32,
+        num_mel_bins=16,
+        max_source_positions=50,
+        max_target_positions=12,
+        init_std=0.3,
+    )
+    vocabulary = {
+        word: index for index, word in enumerate(["<|endoftext|>", "<|startoftranscript|>", *(f"Ġ{w}" for w in WORDS)])
+    }
+    extractor = transformers.WhisperFeatureExtractor(feature_size=16, chunk_length=1)
+    transformers.WhisperProcessor(
+        extractor, transformers.WhisperTokenizer(vocab=vocabulary, merges=[])
+    ).save_pretrained(folder)
+    (model := transformers.WhisperForConditionalGeneration(config).eval()).save_pretrained(folder)
+    return model
+
+
+def wav2vec2(folder):
+    convolutions = {"conv_dim": (16, 16), "conv_stride": (10, 8), "conv_kernel": (10, 8), "num_conv_pos_embeddings": 8}
+    model = transformers.Wav2Vec2ForCTC(
+        transformers.Wav2Vec2Config(**BERT, **convolutions, num_conv_pos_embedding_groups=2)
+    )
+    model.eval().save_pretrained(folder)
+    (folder / "vocab.json").write_text(
+        json.dumps({s: i for i, s in enumerate(["<pad>", "<s>", "</s>", "<unk>", *"|abdefgil"])})
+    )
+    tokenizer = transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json")
+    transformers.Wav2Vec2Processor(transformers.Wav2Vec2FeatureExtractor(), tokenizer).save_pretrained(folder)
+
+
+def recordings(folder, count=12):
+    import soundfile
+
+    folder.mkdir()
+    rng, texts = np.random.default_rng(0), sentences(count)
+    for index in range(count):
+        soundfile.write(folder / f"{index}.wav", rng.normal(0, 0.1, (4000 + 300 * index, 1 + index % 2)), 8000)
+    (folder / "metadata.csv").write_text(
+        "file_name,transcription\n" + "".join(f"{i}.wav,{t}\n" for i, t in enumerate(texts))
+    )
+    return folder

@@ -90,7 +90,6 @@ def test_ranks_share_the_work(tmp_path, monkeypatch):
     ("arguments", "said"),
     [
         (("-o", "x.gguf", "--recipe", "int8"), "such as q4_k_m"),
-        (("-o", "x.onnx"), "--data is needed"),
         (("-o", "x.onnx", "--data", "tiny", "--recipe", "q4_0"), "end --output in .gguf"),
         (("-o", "x.onnx", "--target", "llama.cpp"), "must end in .gguf"),
     ],

@@ -12,9 +12,9 @@ from typer import Argument, Option
 from qatkit.cli import summary
 from qatkit.errors import QuantizationError
 from qatkit.jobs import shortages
-from qatkit.jobs.gguf_job import GgufJob
-from qatkit.jobs.job import Job
-from qatkit.jobs.options import Options, defaults_for
+from qatkit.jobs.choosing import job_for
+from qatkit.jobs.language_job import LanguageJob
+from qatkit.jobs.options import Options
 from qatkit.passes.recipe import RECIPES
 from qatkit.printing import printable
 from qatkit.progress import is_first_process
@@ -28,23 +28,39 @@ def quantize(
     model: Annotated[
         str, Argument(metavar="MODEL", help="A Hugging Face or timm name, a folder, or file.py:function.")
     ],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="To write: .onnx, or .gguf for llama.cpp.")],
+    output: Annotated[
+        Path,
+        Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="To write: .onnx; .gguf for llama.cpp; or a folder, to serve a model of transformers.",
+        ),
+    ],
     data: Annotated[
         Path | None,
         Option(
             metavar="PATH",
-            help="A folder of images; a CSV, TSV or JSON Lines table; or plain text. A .gguf file needs none.",
+            help="A folder of images or recordings; CSV, TSV or JSON Lines; or text. A language model needs none.",
         ),
     ] = None,
     eval: Annotated[
         Path | None, Option(metavar="PATH", help="Data to score on. By default a fifth of --data is held out.")
     ] = None,
     recipe: Annotated[
-        str, Option(metavar="NAME|FILE", help=f"{', '.join(RECIPES)}, or a TOML file. For .gguf, q4_k_m by default.")
+        str,
+        Option(metavar="NAME|FILE", help=f"{', '.join(RECIPES)}, or a TOML file.", show_default="what suits the model"),
     ] = "int8",
-    target: Annotated[str, Option(metavar="NAME", help=f"{', '.join(TARGETS)}.")] = "onnxruntime",
+    target: Annotated[
+        str, Option(metavar="NAME", help=f"{', '.join(TARGETS)}.", show_default="what suits the output")
+    ] = "onnxruntime",
     steps: Annotated[
-        int, Option(min=0, metavar="N", help="Of fine-tuning; 16 for .gguf. 0 only calibrates or rounds.")
+        int,
+        Option(
+            min=0,
+            metavar="N",
+            help="Of fine-tuning; 16 for a language model's .gguf or folder. 0 only calibrates or rounds.",
+        ),
     ] = 100,
     report: Annotated[
         Path | None, Option(metavar="PAGE.html", help="Also write a page that shows where the error comes from.")
@@ -52,13 +68,13 @@ def quantize(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint that Ctrl-C left.")] = False,
     batch_size: Annotated[
-        int | None, Option(min=1, metavar="N", help="For each rank: 16, or 4 for a language model.")
+        int | None, Option(min=1, metavar="N", help="For each rank: 16, or fewer for some kinds of model.")
     ] = None,
     max_length: Annotated[
         int | None, Option(min=4, metavar="N", help="Tokens of a text: up to 512, or 128 for a language model.")
     ] = None,
     eval_samples: Annotated[
-        int | None, Option(min=1, metavar="N", help="The most to score: 1000, or 200 for a language model.")
+        int | None, Option(min=1, metavar="N", help="The most to score: 1000, or fewer for some kinds of model.")
     ] = None,
     text_column: Annotated[
         list[str] | None, Option(metavar="NAME", help="The column with the text. Give it twice for pairs.")
@@ -76,13 +92,11 @@ def quantize(
 ) -> None:
     """Calibrate, fine-tune, export and verify a model, and compare it with the float one."""
     given = {name: value for name, value in locals().items() if name not in ("as_json", "context")}
-    unset = {name for name in given if getattr(context.get_parameter_source(name), "name", "") == "DEFAULT"}
-    given |= {name: value for name, value in defaults_for(output).items() if name in unset}
+    unset = frozenset(name for name in given if getattr(context.get_parameter_source(name), "name", "") == "DEFAULT")
     try:
         # What a model prints must not get into the result.
         with shortages.named(_LESS_MEMORY), contextlib.redirect_stdout(sys.stderr):
-            options = Options(**given)
-            job = (GgufJob if TARGETS[options.target].ggml else Job)(options, _say)
+            job = job_for(Options(**given, unset=unset), _say)
             has_results = job.run()
     except (QuantizationError, OSError) as error:
         if as_json and is_first_process():
@@ -91,7 +105,7 @@ def quantize(
     if has_results and as_json:
         typer.echo(json.dumps(job.as_data(), indent=2))
     elif has_results:
-        summary.show_gguf(job) if isinstance(job, GgufJob) else summary.show(job)
+        summary.show_language_model(job) if isinstance(job, LanguageJob) else summary.show(job)
 
 
 def _say(message: str) -> None:

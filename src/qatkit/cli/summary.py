@@ -4,16 +4,22 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from qatkit.deploy.result import format_bytes
-from qatkit.jobs.gguf_job import GgufJob
 from qatkit.jobs.job import Job
+from qatkit.jobs.language_job import LanguageJob
 from qatkit.jobs.scoring import Score
 from qatkit.printing import counted, printable
 
 _MEASURES = {
     "accuracy": ("Accuracy", "{:.2%}"),
     "perplexity": ("Perplexity", "{:.2f}"),
+    "f1": ("F1", "{:.2%}"),
+    "ndcg": ("nDCG@10", "{:.4f}"),
+    "bleu": ("BLEU", "{:.1f}"),
+    "rouge_l": ("ROUGE-L", "{:.1%}"),
+    "wer": ("Word errors", "{:.2%}"),
     "agreement": ("Agreement", "{:.1%}"),
     "cosine": ("Cosine", "{:.4f}"),
+    "correlation": ("Correlation", "{:.4f}"),
     "snr": ("SNR", "{:.1f} dB"),
 }
 _TEXT_TITLES = ("KL divergence", "Same top token", "Perplexity", "Size", "Tokens/s")
@@ -22,7 +28,9 @@ _RUNTIMES = {"openvino": "OpenVINO", "tensorrt": "ONNX Runtime without optimizat
 
 def score_table(scores: dict[str, Score], size_title: str = "Size") -> Table:
     shown = [name for name in _MEASURES if any(getattr(score, name) is not None for score in scores.values())]
-    shown = shown[:2]  # The SNR is there for a model with no second measure.
+    shown = [
+        name for place, name in enumerate(shown) if place < 2 or name != "snr"
+    ]  # The SNR is there for a model with no second measure.
     titles = (*(_MEASURES[name][0] for name in shown), size_title, "Latency")
     table = Table(Column("Model", no_wrap=True), *(Column(title, justify="right") for title in titles))
     for row, score in scores.items():
@@ -52,7 +60,7 @@ def show(job: Job) -> None:
     console.print(score_table(job.scores))
 
 
-def show_gguf(job: GgufJob) -> None:
+def show_language_model(job: LanguageJob) -> None:
     console, result = Console(highlight=False, markup=False, emoji=False), job.export
     table = Table("Model", *(Column(title, justify="right") for title in _TEXT_TITLES))
     for row, score in job.scores.items():
@@ -60,6 +68,7 @@ def show_gguf(job: GgufJob) -> None:
         measures = f"{score.divergence:.4f}", f"{score.agreement:.1%}", f"{score.perplexity:.2f}"
         table.add_row(row, *measures, size or "", f"{speed:.0f}" if speed else "")
     verdict = f"verified in {result.runtime}" if result.verified else f"read back but not run; for {result.untried[0]}"
+    verdict += f"; {result.target} itself was not run" if result.stand_in else ""
     tokens = sum(int(batch["attention_mask"].sum()) for batch in job.scored)
     lines = f"Wrote {result.path}, {verdict}.", f"Scores are from PyTorch, on {tokens:,} tokens {job.origin}."
     for line in lines:

@@ -1,6 +1,5 @@
 """``export``: freeze the model, write the file, run it, compare, and only then put the file in place."""
 
-import functools
 import os
 import warnings
 from dataclasses import replace
@@ -9,17 +8,18 @@ from typing import Any
 
 from torch import nn
 
-from qatkit import files, folders
+from qatkit import files, folders, pretrained
 from qatkit.deploy import layouts, state, verification
 from qatkit.deploy.freezing import freeze, unwrapped
-from qatkit.deploy.source import engine_for
-from qatkit.plan import Plan
 from qatkit.deploy.frozen import FrozenModel
-from qatkit.deploy.result import ExportResult, VerificationError
+from qatkit.deploy.result import ExportResult, VerificationError, joined
+from qatkit.deploy.shared_data import SharedData
 from qatkit.deploy.sizes import Axis
+from qatkit.deploy.source import engine_for
 from qatkit.deploy.trials import Trials
 from qatkit.deploy.writer import Writer, Written, writer_of
 from qatkit.errors import QuantizationError, QuantizationWarning
+from qatkit.plan import Plan
 from qatkit.run.engine import find_engine
 from qatkit.targets import TARGETS, target_named
 from qatkit.targets.target import Target
@@ -40,22 +40,25 @@ def export(
     that ``forward`` changes becomes one more of each.
 
     Args:
+        path: a file, or a folder for onnxruntime-genai and vLLM. For ONNX, a model of transformers gets a folder in
+            optimum's layout if ``path`` is a folder or ends in "/", and an encoder-decoder unless it ends in ".onnx".
+            A folder is written whole or not at all, and replaces only one that qatkit wrote.
         example_inputs: as for ``prepare``. Real data makes the verification mean more.
         dynamic_shapes: as for ``torch.export.export``. By default batch and sequence axes are dynamic.
         verify: run the file in its target's runtime and compare it with the model, layer by layer: on the example, on
             a second input and at other sizes. An axis at whose other sizes the file would be wrong is fixed.
-        tokenizer: for a file or folder that holds one, or a processor. By default that of the model's own name or folder.
+        tokenizer: for a file or folder that holds one, or a processor. By default that of the model's name.
 
     Raises:
         VerificationError: if the file disagrees with the model. Nothing is written then.
     """
     model = unwrapped(model)
-    engine = engine_for(model)
+    engine, whole = engine_for(model), layouts.Graph("", model, example_inputs, dynamic_shapes)
     target = target_named(Plan.target if engine is None else engine.plan.target)
     if target.suffix and not (target.suffix == ".onnx" and layouts.wants_folder(model, path)):
         path = files.destination(path)
         with files.scratch_beside(path) as scratch:
-            result, written = _export(model, example_inputs, scratch / path.name, path, dynamic_shapes, verify, tokenizer)
+            result, written = _export(whole, scratch / path.name, path, verify, tokenizer=tokenizer)
             for file in written.files:
                 files.publish(file, path.with_name(file.name))
         return result
@@ -63,27 +66,50 @@ def export(
     with files.scratch_beside(path.resolve()) as scratch:
         (folder := scratch / "folder").mkdir()
         if target.suffix:
-            one_file = functools.partial(_export, shown=path, verify=verify)
-            result = layouts.export(model, example_inputs, folder, one_file, dynamic_shapes, tokenizer)
+            result = _export_for_optimum(whole, folder, path, verify, tokenizer)
         else:
-            result = _export(model, example_inputs, folder, path, dynamic_shapes, verify, tokenizer)[0]
+            result = _export(whole, folder, path, verify, tokenizer=tokenizer)[0]
         folders.publish(folder, path)
     return result
 
 
+def _export_for_optimum(whole: layouts.Graph, folder: Path, path: Path, verify: bool, tokenizer: Any) -> ExportResult:
+    """The files are verified beside ``folder``, since that leaves others behind."""
+    inner = layouts.pretrained_in(whole.module)
+    if inner.can_generate() and not inner.config.is_encoder_decoder:
+        raise QuantizationError(
+            "a language model's folder needs a key/value cache; prepare it with target='onnxruntime-genai', whose "
+            "folder optimum loads too"
+        )
+    graphs = layouts.graphs(*whole[1:])
+    shared = SharedData(folder.with_name(layouts.SHARED_DATA)) if len(graphs) > 1 else None
+    pretrained.save(inner, pretrained.own_preprocessor(inner) if tokenizer is None else tokenizer, folder)
+    parts = [_export(graph, folder.with_name(graph.file), path, verify, shared=shared) for graph in graphs]
+    written = [file for _, part in parts for file in part.files] + ([shared.path] if shared else [])
+    size = sum(file.stat().st_size for file in written)
+    for file in written:
+        file.rename(folder / file.name)
+    return replace(joined([result for result, _ in parts]), size=size)
+
+
 def _export(
-    model: nn.Module, example_inputs: Any, place: Path, shown: Path, dynamic_shapes: Any, verify: bool, tokenizer: Any = None
+    graph: layouts.Graph,
+    place: Path,
+    path: Path,
+    verify: bool,
+    *,
+    tokenizer: Any = None,
+    shared: SharedData | None = None,
 ) -> tuple[ExportResult, Written]:
-    """Write and verify at ``place`` what messages call ``shown``."""
-    path = shown
-    with freeze(model, example_inputs, dynamic_shapes) as frozen:
+    """Write and verify at ``place`` what messages call ``path``."""
+    with freeze(*graph[1:]) as frozen:
         if not frozen.engine.plan.scopes and not frozen.uses:
             raise QuantizationError(
                 "this model is not prepared and has no hand-placed quantizer; call qatkit.prepare first"
             )
         if not frozen.outputs:
             raise QuantizationError("the model returns no tensor, so there is nothing to export")
-        writer, frozen.tokenizer = writer_of(frozen.target), tokenizer
+        writer, frozen.tokenizer, frozen.shared_data = writer_of(frozen.target), tokenizer, shared
         _check_suffix(path, frozen.target)
         if verify:
             writer.require_runtime()

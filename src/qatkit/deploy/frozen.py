@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qatkit.deploy import signature
+from qatkit.deploy.shared_data import SharedData
 from qatkit.deploy.sizes import Axis, Shapes, Traced
 from qatkit.errors import QuantizationError, explained
 from qatkit.kernels import Grid
@@ -55,6 +56,7 @@ class FrozenModel:
     Attributes:
         dynamic_shapes: as given to ``export``.
         tokenizer: likewise.
+        shared_data: where the weights go, if the file is one of several graphs of a model.
         inputs: the example's tensors by name, and then the state.
         outputs: what the model returned for them, by name, and then the next state.
         uses: the activations and the layers, in the order in which they ran. Writers know them by their index.
@@ -75,6 +77,7 @@ class FrozenModel:
     example: Inputs
     dynamic_shapes: Any = None
     tokenizer: Any = None
+    shared_data: SharedData | None = None
     inputs: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
     uses: list[FrozenActivation | FrozenLayer] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""A frozen model's layers by the paths of their modules, for the writers that know an architecture and trace nothing."""
+"""A frozen model's layers by the paths of their modules, for the writers that trace nothing."""
 
 from typing import NamedTuple
 

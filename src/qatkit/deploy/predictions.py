@@ -51,7 +51,12 @@ class AsFile(Handler):
     """
 
     def __init__(
-        self, frozen: FrozenModel, *, planned: bool = True, blockwise: bool = False, theirs: dict[str, Tensor] | None = None
+        self,
+        frozen: FrozenModel,
+        *,
+        planned: bool = True,
+        blockwise: bool = False,
+        theirs: dict[str, Tensor] | None = None,
     ) -> None:
         self.frozen, self.planned, self.blockwise, self.theirs = frozen, planned, blockwise, theirs or {}
         self.layers = {layer.name: layer for layer in frozen.layers.values()}

@@ -1,9 +1,12 @@
 """What ``export`` returns, and what it raises when the file is not the model."""
 
 import math
+import re
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from qatkit.errors import QuantizationError
 
@@ -70,13 +73,13 @@ class ExportResult:
     same_token_ids: bool | None = None
 
     def __str__(self) -> str:
-        inputs = ", ".join(f"{name} [{', '.join(map(str, shape))}]" for name, shape in self.inputs.items())
+        inputs = _listed(f"{name} [{', '.join(map(str, shape))}]" for name, shape in self.inputs.items())
         ratio = self.size / max(self.float_size, 1)
         lines = [
             str(self.path),
             f"  size      {format_bytes(self.size)}, {ratio:.2f} of float ({format_bytes(self.float_size)})",
             f"  inputs    {inputs}",
-            f"  outputs   {', '.join(self.outputs)}",
+            f"  outputs   {_listed(self.outputs)}",
             *(f"  state     {name}: pass {output} to the next call" for name, output in self.state.items()),
             *(f"  fixed     {axis}: {reason}" for axis, reason in self.fixed_axes.items()),
             f"  verified  {self._verdict()}",
@@ -117,6 +120,27 @@ class ExportResult:
             self.untried and f"not tried: {'; '.join(self.untried)}",
         ]
         return [line for line in lines if line]
+
+
+def _listed(names: Iterable[str]) -> str:
+    """Name a cache once for all layers."""
+    return ", ".join(dict.fromkeys(re.sub(r"^(past_key_values|present)\.\d+\.", r"\1.*.", name) for name in names))
+
+
+def joined(parts: list[ExportResult]) -> ExportResult:
+    """Return the result for several graphs of one model, with the worst of their figures."""
+
+    def merged(name: str) -> Any:
+        values = [value for part in parts if (value := getattr(part, name)) is not None]
+        if not values or isinstance(values[0], float):
+            return min(values, default=None)
+        if isinstance(values[0], dict):
+            return {key: value for table in values for key, value in table.items()}
+        return sum(values, ()) if name == "compared_shapes" else tuple(dict.fromkeys(sum(values, ())))
+
+    layers = "float_layers", "integer_layers", "compared_layers", "uncompared_layers"
+    names = "inputs", "outputs", "snr", "agreement", "compared_shapes", "untried", "fixed_axes", "state", "float_ops"
+    return replace(parts[0], **{name: merged(name) for name in (*layers, *names)})
 
 
 class VerificationError(QuantizationError):

@@ -32,7 +32,7 @@ class Written:
     inputs: dict[str, tuple[int | str, ...]]
     fault: tuple[str, str] | None = None
     shown_by: dict[int, int] = field(default_factory=dict)
-    outputs: tuple[str, ...] | None = None
+    outputs: tuple[str, ...] | None = field(default=None, kw_only=True)
 
 
 class Outputs(NamedTuple):
@@ -90,6 +90,10 @@ class Writer:
 
     def first_output(self, path: Path) -> Callable[[dict[str, Any]], Any]:
         """For ``qatkit quantize``: load a file once, and return the function from its inputs to its first output."""
+        raise NotImplementedError
+
+    def all_outputs(self, path: Path) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        """Likewise, for all outputs by name."""
         raise NotImplementedError
 
     def tokens_per_second(self, path: Path, count: int) -> float | None:

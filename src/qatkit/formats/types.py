@@ -109,6 +109,7 @@ GGML_TYPES = dict([
     _ggml("q2_k", 2, Blocks(16, 84, shifts=True, group=16, multipliers=(0, 15))),
 ])  # fmt: skip
 
+
 def _fp4(name: str, blocks: Blocks) -> NumberType:
     return NumberType(
         levels="e2m1",

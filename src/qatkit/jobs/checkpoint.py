@@ -26,13 +26,14 @@ class Checkpoint:
     Attributes:
         settings: those that are known so far, by the option that sets each.
         state: what it held at the start, if training had begun.
+        stored: the settings of that.
     """
 
     def __init__(self, output: Path, *, resume: bool) -> None:
         self.path = output.with_name(f"{output.stem}.checkpoint.safetensors")
         self.settings: dict[str, Any] = {}
         self.state: State | None = None
-        self._stored: dict[str, Any] = {}
+        self.stored: dict[str, Any] = {}
         self._is_ours = self.path.exists()
         if not self._is_ours:
             if resume:
@@ -49,13 +50,13 @@ class Checkpoint:
         if names and not resume:
             raise QuantizationError(f"{self.path} holds an unfinished run; pass --resume to go on, or delete it")
         if state:
-            self.state, self._stored = state, stored
+            self.state, self.stored = state, stored
 
     def require(self, settings: dict[str, Any], *, shown: bool = True) -> None:
         """Note these settings, and refuse a stored run that had others."""
         for option, value in json.loads(json.dumps(settings)).items():
-            if self._stored.get(option, value) != value:
-                was = f"{option} {self._stored[option]}, not {value}" if shown else f"another {option}"
+            if self.stored.get(option, value) != value:
+                was = f"{option} {self.stored[option]}, not {value}" if shown else f"another {option}"
                 raise QuantizationError(f"--resume: {self.path} was made with {was}; give the same, or delete it")
             self.settings[option] = value
 

@@ -12,11 +12,13 @@ import torch
 from torch import nn
 
 import qatkit
-from qatkit import files
+from qatkit import files, folders
+from qatkit.deploy import layouts
 from qatkit.errors import QuantizationError
-from qatkit.jobs import devices, loading, ranks, scoring, training
+from qatkit.jobs import devices, loading, measures, ranks, scoring, training
 from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import CALIBRATION_BATCHES, Dataset
+from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.options import Options
 from qatkit.jobs.reading import labels
 from qatkit.jobs.sessions import export_float
@@ -27,6 +29,7 @@ from qatkit.recording.calls import tensors_in
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import find_engine
 from qatkit.snapshots import Snapshot
+from qatkit.targets import TARGETS
 
 _REPORTED_BATCHES = 2
 
@@ -40,7 +43,7 @@ class Job:
     """
 
     def __init__(self, options: Options, say: Callable[[str], None]) -> None:
-        self.options, self.say, self.recipe = options, say, options.chosen_recipe()
+        self.options, self.say = options, say
         self.device = devices.choose(options.device)
         self.stop = training.StopSignals()
         self.files: dict[str, tuple[Path, int]] = {}
@@ -69,7 +72,7 @@ class Job:
         options = self.options
         return {
             "model": options.model,
-            "kind": self.loaded.kind,
+            "kind": self.loaded.task.name,
             "recipe": options.recipe,
             "target": options.target,
             "steps": options.steps,
@@ -88,9 +91,9 @@ class Job:
     def _claimed(self) -> Iterator[None]:
         """Keep other runs from the output and its checkpoint, and make a folder for what is not finished."""
         output = self.options.output
-        self.folder = output.with_name(f".{output.stem}.qatkit")
+        self.folder = self.options.base.with_name(f".{self.options.base.stem}.qatkit")
         refusal = f"another run is writing {output}; wait for it, or choose another --output"
-        with files.locked(output.with_name(f"{self.folder.name}.lock"), refusal):
+        with files.locked(self.folder.with_name(f"{self.folder.name}.lock"), refusal):
             shutil.rmtree(self.folder, ignore_errors=True)  # A killed run leaves it.
             try:
                 yield
@@ -100,9 +103,10 @@ class Job:
     @contextlib.contextmanager
     def _resumable(self) -> Iterator[None]:
         options = self.options
-        self.checkpoint = Checkpoint(options.output, resume=options.resume)
+        self.checkpoint = Checkpoint(options.base, resume=options.resume)
         self.checkpoint.require({"--steps": options.steps, "--target": options.target})
-        self.checkpoint.require({"--recipe": as_data(self.recipe)}, shown=isinstance(self.recipe, str))
+        if "recipe" not in options.unset:
+            self._settle_recipe()
         try:
             yield
         except KeyboardInterrupt:
@@ -110,6 +114,18 @@ class Job:
                 self.checkpoint.write({})
             self.say(f"Stopped. Run the same command with --resume to go on from {self.checkpoint.path}")
             raise
+
+    def _settle_recipe(self) -> None:
+        self.recipe = self.options.chosen_recipe()
+        self.checkpoint.require({"--recipe": as_data(self.recipe)}, shown=isinstance(self.recipe, str))
+
+    def _pick_recipe(self) -> None:
+        """Take the one that suits the model and the target. A stopped run keeps the one that it had."""
+        task, target, stored = self.loaded.task, TARGETS[self.options.target], self.checkpoint.stored.get("--recipe")
+        name = self.options.recipe if target.fitter or not target.dynamic else task.recipe
+        self.options = dataclasses.replace(self.options, recipe=stored if isinstance(stored, str) else name)
+        self.say(f"Without --recipe, this {task.name} gets {self.options.recipe} for {target.name}")
+        self._settle_recipe()
 
     def _load_model(self, tokens: int | None, dtype: Any) -> None:
         options = self.options
@@ -120,29 +136,52 @@ class Job:
         self.model = self.loaded.model.eval()
         if find_engine(self.model) is not None:
             raise QuantizationError(f"{options.model} is prepared already; return the float model")
+        if "recipe" in options.unset:
+            self._pick_recipe()
 
     def _load(self) -> None:
-        options, count = self.options, self.process.ranks
-        self._load_model(options.max_length, torch.float32)
+        self._load_model(self.options.max_length, torch.float32)
+        options, count, task = self.options, self.process.ranks, self.loaded.task
+        self._fit_to_output()
+        task.measure.require()
         self.dataset = Dataset(self.loaded, options, count)
+        if task.writes:
+            self.dataset.training = self.dataset.training.with_replies(self.process.device)
         self.example = self.dataset.example()
         outputs = _count_outputs(self.model, self.example)
-        classifies = self.loaded.kind.endswith("classifier")
-        self.outputs = labels.match(self.dataset.labels, self.loaded.classes, outputs) if classifies else {}
+        if task.measure is measures.CLASSES:
+            self.loaded.outputs = labels.match(self.dataset.labels, self.loaded.classes, outputs)
         batches = self.dataset.training
         self.checkpoint.require({"--batch-size": batches.size, "--max-length": self.loaded.tokens, "ranks": count})
         self.checkpoint.require({"MODEL": digest(self.model), "--data": self.dataset.digest()}, shown=False)
         self.say(
-            f"{options.model}: {self.loaded.kind}, {counted(len(batches.samples), 'sample')} to learn from and "
+            f"{options.model}: {task.name}, {counted(len(batches.samples), 'sample')} to learn from and "
             f"{len(self.dataset.scoring.samples):,} to score"
         )
+
+    def _fit_to_output(self) -> None:
+        options, task, self.skip = self.options, self.loaded.task, list[str]()
+        if task.writes and not options.is_folder:
+            raise QuantizationError(f"a {task.name} becomes three graphs; give a folder as --output")
+        if options.is_folder and task.reads == "passages":
+            raise QuantizationError(
+                "a language model's folder is for --target onnxruntime-genai, which optimum loads too, or vllm"
+            )
+        if options.is_folder and layouts.pretrained_in(self.model) is None:
+            raise QuantizationError(
+                f"--output: only a model of transformers gets a folder; end the name in .onnx, unlike {options.output}"
+            )
+        if options.is_folder and isinstance(self.model, SentenceEncoder):
+            # sentence-transformers runs the layers after the pooling by itself, from their own files.
+            self.model.shows_tokens, self.skip = True, ["head"]
+            self.model.head.requires_grad_(False)
 
     def _quantize(self) -> Snapshot | None:
         """Calibrate and train. Return the calibrated state if the report needs it."""
         options, model, process = self.options, self.model, self.process
         batches = self.dataset.training.share(process.rank, process.ranks)
         process.on_first(self._export_float)
-        qatkit.prepare(model, self.example, self.recipe, target=options.target)
+        qatkit.prepare(model, self.example, self.recipe, target=options.target, skip=self.skip)
         qatkit.calibrate(model.to(process.device), batches.first(CALIBRATION_BATCHES))
         if not options.steps:
             return None
@@ -155,20 +194,21 @@ class Job:
         return calibrated
 
     def _place(self, name: str) -> Path:
+        path = self.folder / name / self.options.output.name
         with files.writing(self.options.output):
-            (self.folder / name).mkdir(parents=True, exist_ok=True)
-        return self.folder / name / self.options.output.name
+            (path if self.options.is_folder else path.parent).mkdir(parents=True, exist_ok=True)
+        return path
 
     def _export_float(self) -> None:
         with waiting("Exporting the float model"):
-            written = export_float(self.model, self.example, self._place("float"))
-        self.files["float"] = written[-1], sum(file.stat().st_size for file in written)
+            written = export_float(self.model, self.example, path := self._place("float"))
+        self.files["float"] = path, sum(file.stat().st_size for file in written)
 
     def _export(self, name: str) -> None:
         path = self._place(name)
         with waiting(f"Exporting and verifying the {name} model"):
             try:
-                self.export = qatkit.export(self.model, self.example, path)
+                self.export = qatkit.export(self.model, self.example, path, tokenizer=self.loaded.preprocessor)
             except qatkit.VerificationError as error:
                 layer = error.result.first_mismatch if error.result else None
                 raise qatkit.VerificationError(
@@ -182,13 +222,25 @@ class Job:
         """Replace the user's files only when all that needs room or memory is done."""
         options, batches = self.options, self.dataset.scoring
         self._export("trained" if options.steps else "calibrated")
-        self.scores = scoring.compare(self.files, batches, self.outputs, options.target)
+        self.scores = scoring.compare(self.files, batches, options.target)
         if calibrated is not None:
             calibrated.restore()
         if options.report:
-            self.report = qatkit.report(self.model, batches.first(_REPORTED_BATCHES), options.report)
-        files.publish_all(self.export.path.parent, options.output)
-        self.export = dataclasses.replace(self.export, path=options.output)
+            shown = self.dataset.training if self.loaded.task.writes else batches
+            self.report = qatkit.report(self.model, shown.first(_REPORTED_BATCHES), options.report)
+        self._publish()
+
+    def _publish(self) -> None:
+        written, output = self.export.path, self.options.output
+        if self.options.is_folder:
+            with files.writing(output):
+                for name, source in self.loaded.extras.items():
+                    (written / name).parent.mkdir(exist_ok=True)
+                    shutil.copyfile(source, written / name)
+            folders.publish(written, output)
+        else:
+            files.publish_all(written.parent, output)
+        self.export = dataclasses.replace(self.export, path=output)
 
 
 @torch.no_grad()

@@ -1,19 +1,25 @@
 """What the user asked ``qatkit quantize`` for."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qatkit import files
+from qatkit import files, folders
 from qatkit.errors import QuantizationError
-from qatkit.formats.format import type_of
 from qatkit.passes.recipe import RECIPES, Recipe, as_recipe
-from qatkit.targets import TARGETS
+from qatkit.targets import TARGETS, USUAL, genai, llama_cpp, target_for, vllm
+
+_BLOCKWISE_STEPS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The command's arguments, checked as far as that is quick."""
+    """The command's arguments, checked as far as that is quick.
+
+    Attributes:
+        unset: those that were left at their defaults, which the output and the kind of model may change.
+    """
 
     model: str
     data: Path | None
@@ -32,6 +38,7 @@ class Options:
     encoding: str | None
     trust_remote_code: bool
     device: str | None = None
+    unset: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         for option, path in (("--data", self.data), ("--eval", self.eval)):
@@ -41,31 +48,55 @@ class Options:
             raise QuantizationError(f"--target: {self.target!r} is none of {', '.join(TARGETS)}")
         if len(self.text_column or ()) > 2:
             raise QuantizationError("--text-column: a model takes one text or a pair, so give it at most twice")
-        target = TARGETS[self.target]
-        if self.data is None and not target.ggml:
-            raise QuantizationError("--data is needed for an ONNX file; a language model's .gguf file needs none")
-        if self.report is not None and target.ggml:
-            raise QuantizationError("--report is for ONNX files; for a .gguf file, qatkit inspect shows the types")
-        for option, path, ends in (
-            ("--output", self.output, (target.suffix,)),
-            ("--report", self.report, (".html", ".htm")),
-        ):
-            if path is not None and files.destination(path).suffix.lower() not in ends:
-                raise QuantizationError(f"{option}: the name must end in {ends[0]}, and {path} does not")
+        for option, path in (("--output", self.output), ("--report", self.report)):
             if path is not None and path.resolve() in {given.resolve() for given in (self.data, self.eval) if given}:
                 raise QuantizationError(f"{option}: {path} is the data; choose another name")
+        if self.report is not None and files.destination(self.report).suffix.lower() not in (".html", ".htm"):
+            raise QuantizationError(f"--report: the name must end in .html, and {self.report} does not")
+        if self.report is not None and self.is_folder and self.report.resolve().is_relative_to(self.output.resolve()):
+            raise QuantizationError(f"--report: {self.output} is replaced whole; put the report beside it")
+        (folders if self.is_folder else files).destination(self.output)
+
+    @property
+    def is_folder(self) -> bool:
+        """A name such as Qwen2.5-0.5B has no suffix."""
+        suffix = self.output.suffix.lower()
+        return suffix not in {target.suffix for target in TARGETS.values()} - {""} and (
+            self.output.is_dir() or not suffix[1:].isalpha()
+        )
+
+    @property
+    def base(self) -> Path:
+        """What the names of the checkpoint and the unfinished files come from: its folder and its stem."""
+        if not self.is_folder:
+            return self.output
+        whole = self.output.resolve() if self.output.is_symlink() else self.output
+        return whole.with_name(f"{whole.name}.folder")
 
     def chosen_recipe(self) -> str | Recipe:
         if self.recipe.lower() not in RECIPES and not Path(self.recipe).is_file():
             raise QuantizationError(f"--recipe: {self.recipe!r} is no file, and none of {', '.join(RECIPES)}")
-        chosen = self.recipe.lower() if self.recipe.lower() in RECIPES else Recipe.load(self.recipe)
-        weight, target = as_recipe(chosen).weight, TARGETS[self.target]
-        if weight is not None and target.ggml != (type_of(weight).blocks is not None):
-            advice = "use one such as q4_k_m" if target.ggml else "end --output in .gguf"
-            raise QuantizationError(f"--recipe {self.recipe} gives no {target.suffix} file; {advice}")
-        return chosen
+        return self.recipe.lower() if self.recipe.lower() in RECIPES else Recipe.load(self.recipe)
 
-
-def defaults_for(output: Path) -> dict[str, Any]:
-    """Return the options whose defaults the output's suffix changes."""
-    return {"target": "llama.cpp", "recipe": "q4_k_m", "steps": 16} if output.suffix.lower() == ".gguf" else {}
+    def settled(self, is_language_model: Callable[[], bool]) -> "Options":
+        """Return the options with the target that the output needs and its defaults, or raise if they don't fit."""
+        name, weight = self.target, as_recipe(self.chosen_recipe()).weight
+        if "target" in self.unset and self.output.suffix.lower() == llama_cpp.TARGET.suffix:
+            name = llama_cpp.TARGET.name
+        elif "target" in self.unset and self.is_folder and is_language_model():
+            name = genai.NAME if weight is None or weight.type == "int" else vllm.TARGET.name
+        target = TARGETS[name]
+        usual: dict[str, Any] = {"recipe": target.recipes[0], "steps": _BLOCKWISE_STEPS} if target.fitter else {}
+        options = replace(self, target=name, **{key: value for key, value in usual.items() if key in self.unset})
+        if not target.suffix and not self.is_folder:
+            raise QuantizationError(f"--output: {name} takes a folder, and {self.output} is the name of a file")
+        if target.suffix and self.output.suffix.lower() != target.suffix and not (self.is_folder and not target.fitter):
+            raise QuantizationError(f"--output: the name must end in {target.suffix}, and {self.output} does not")
+        if self.report is not None and target.fitter:
+            raise QuantizationError(f"--report is for the targets of ONNX files, and not for {name}")
+        if (weight := as_recipe(options.chosen_recipe()).weight) is not None and weight.type not in target.types:
+            home = TARGETS[target_for(USUAL, weight)]
+            advice = f"end --output in {home.suffix}" if home.suffix else f"give a folder as --output, for {home.name}"
+            advice = f"use one such as {target.recipes[0]}" if target.fitter else advice
+            raise QuantizationError(f"--recipe {self.recipe} is not for {name}; {advice}")
+        return options

@@ -1,26 +1,25 @@
 """Running the float file and the quantized ones side by side."""
 
+import functools
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from qatkit.deploy import signature
+from qatkit.deploy import layouts, signature
 from qatkit.errors import explained
-from qatkit.jobs import sessions
+from qatkit.jobs import decoding, sessions
 from qatkit.jobs.dataset import Batches
-from qatkit.jobs.loading.preprocessing import Task
+from qatkit.jobs.loading.preprocessing import LoadedModel
+from qatkit.jobs.measures import Seen
 from qatkit.progress import track
 from qatkit.recording.inputs import as_inputs
 
-_ROUNDS = 9
+_ROUNDS, _WRITTEN_TOKENS = 9, 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +27,9 @@ class Score:
     """One file's row. What does not apply to the model or the data is None.
 
     Attributes:
-        agreement: the share of predictions, or of next tokens, that are the float file's.
+        agreement: the share of predictions, of next tokens or of words that are the float file's.
         cosine: the mean similarity of its embeddings to the float file's.
+        correlation: Spearman's, with the float file's scores.
         snr: in dB, against the float file's outputs.
         size: in bytes, or 0 for a model that was not written.
         latency_ms: the median for one sample.
@@ -37,8 +37,14 @@ class Score:
 
     accuracy: float | None = None
     perplexity: float | None = None
+    f1: float | None = None
+    ndcg: float | None = None
+    bleu: float | None = None
+    rouge_l: float | None = None
+    wer: float | None = None
     agreement: float | None = None
     cosine: float | None = None
+    correlation: float | None = None
     snr: float | None = None
     size: int
     latency_ms: float
@@ -47,55 +53,55 @@ class Score:
         return {key: value if value is not None and math.isfinite(value) else None for key, value in vars(self).items()}
 
 
-def _measures(kind: Task, output: Tensor, reference: Tensor, truth: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Yield, by name, the values of one batch that are averaged over all."""
-    yield "signal", torch.linalg.vector_norm(reference).square()
-    yield "noise", torch.dist(output, reference).square()
-    if kind == "sentence encoder":
-        yield "cosine", F.cosine_similarity(output, reference, dim=-1)
-    elif output.dim() > 1 and output.shape[1] > 1:
-        yield "agreement", output.argmax(1) == reference.argmax(1)
-        if kind == "language model":
-            yield "loss", F.cross_entropy(output, truth, reduction="none")
-        elif (known := truth >= 0).any():
-            yield "accuracy", output.argmax(1)[known] == truth[known]
+def _opened(path: Path, loaded: LoadedModel, target: str) -> Callable[[dict[str, Tensor]], list[Tensor]]:
+    """Return the function from a batch to the outputs that its task scores."""
+    task = loaded.task
+    if task.writes:
+        names = layouts.ENCODER, layouts.DECODER, layouts.WITH_PAST
+        graphs = {name: sessions.open_graph(path / name, target) for name in names}
+        return lambda batch: [decoding.greedy(graphs, loaded.model, batch, _WRITTEN_TOKENS)]
+    path = path / layouts.WHOLE if path.is_dir() else path
+    if task.outputs:
+        graph = sessions.open_graph(path, target)
+        return lambda batch: list(map(graph(batch).__getitem__, task.outputs))
+    session = sessions.open_session(path, target)
+    return lambda batch: [torch.from_numpy(session(sessions.feeds(batch)))]
 
 
-def _score(sums: dict[str, np.ndarray], size: int, seconds: float) -> Score:
-    means = {name: float(total / count) for name, (total, count) in sums.items() if count}
-    signal, noise, loss = means.pop("signal"), means.pop("noise"), means.pop("loss", None)
-    snr = 10 * math.log10(signal / noise) if signal and noise and math.isfinite(noise) else None
-    perplexity = None if loss is None else math.exp(min(loss, 700))
-    return Score(**means, perplexity=perplexity, snr=snr, size=size, latency_ms=1e3 * seconds)
+def _without_padding(output: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+    mask = inputs.get("attention_mask")
+    return output[mask.bool()] if mask is not None and output.dim() > 2 and output.shape[:2] == mask.shape else output
 
 
-def compare(
-    files: dict[str, tuple[Path, int]], batches: Batches, outputs: dict[str, int], target: str
-) -> dict[str, Score]:
-    """Score files, given with their sizes, of which one is called "float". ``outputs`` has each label's output."""
-    loaded = batches.loaded
+def compare(files: dict[str, tuple[Path, int]], batches: Batches, target: str) -> dict[str, Score]:
+    """Score files or folders, given with their sizes, of which one is called "float"."""
+    loaded, measure = batches.loaded, batches.loaded.task.measure
 
-    def feeds(batch: Any) -> dict[str, Tensor]:
-        return dict(signature.named_inputs(loaded.model, as_inputs(batch)))
+    def feeds(samples: list[Any]) -> dict[str, Tensor]:
+        return dict(signature.named_inputs(loaded.model, as_inputs(batches.encode(samples))))
 
-    def run(name: str, named: dict[str, Tensor]) -> Tensor:
-        with explained(f"the {name} file failed on a batch of the data"):
-            return torch.from_numpy(opened[name](sessions.feeds(named)))
-
-    opened = {name: sessions.open_session(path, target) for name, (path, _) in files.items()}
-    sums = {name: defaultdict[str, np.ndarray](lambda: np.zeros(2)) for name in files}  # Each with its count.
-    for batch, labels in track(batches.labelled(), "Scoring", len(batches)):
-        named = feeds(batch)
-        results = {name: run(name, named) for name in files}
-        truth = torch.tensor([outputs.get(label or "", -1) for label in labels])
-        if loaded.kind == "language model":
-            ids = next(iter(named.values()))
-            real = named.get("attention_mask", torch.ones_like(ids))[:, 1:].bool()
-            results, truth = {name: logits[:, :-1][real] for name, logits in results.items()}, ids[:, 1:][real]
-        elif results["float"].squeeze().dim() <= 1 + (len(labels) > 1):  # Such as [N, classes, 1, 1], or squeezed.
-            results = {name: output.reshape(len(labels), -1) for name, output in results.items()}
-        for name, output in results.items():
-            for measure, values in _measures(loaded.kind, output, results["float"], truth):
-                sums[name][measure] += float(values.float().sum()), values.numel()
-    seconds = sessions.latencies(opened, feeds(batches.encode(batches.samples[:1])), rounds=_ROUNDS)
-    return {name: _score(sums[name], size, seconds[name]) for name, (_, size) in files.items()}
+    opened = {name: _opened(path, loaded, target) for name, (path, _) in files.items()}
+    found: dict[str, list[Any]] = {name: [] for name in files}
+    signal, noise = 0.0, dict.fromkeys(files, 0.0)
+    for samples in track(batches.parts(), "Scoring", len(batches)):
+        seen, firsts = Seen(loaded, samples, feeds(samples)), {}
+        for name, run in opened.items():
+            with explained(f"the {name} file failed on a batch of the data"):
+                outputs = run(seen.inputs)
+            found[name] += measure.predict(seen, *outputs)
+            firsts[name] = _without_padding(outputs[0], seen.inputs)
+        if not loaded.task.writes:
+            signal += float(torch.linalg.vector_norm(firsts["float"]).square())
+            noise = {name: noise[name] + float(torch.dist(y, firsts["float"]).square()) for name, y in firsts.items()}
+    one = feeds(batches.samples[:1])
+    rivals = {name: functools.partial(run, one) for name, run in opened.items()}
+    seconds = sessions.median_seconds(rivals, rounds=2 if loaded.task.writes else _ROUNDS)
+    return {
+        name: Score(
+            **measure.score(found[name], found["float"], batches.samples, loaded),
+            snr=10 * math.log10(signal / noise[name]) if signal and 0 < noise[name] < math.inf else None,
+            size=size,
+            latency_ms=1e3 * seconds[name],
+        )
+        for name, (_, size) in files.items()
+    }

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from qatkit import files
+from qatkit.deploy import layouts
 from qatkit.deploy.freezing import freeze
+from qatkit.deploy.shared_data import SharedData
 from qatkit.deploy.writer import writer_of
 from qatkit.targets import target_named
 
@@ -21,13 +23,26 @@ Session = Callable[[dict[str, Any]], Any]
 
 def export_float(model: nn.Module, example_inputs: Any, path: Path) -> list[Path]:
     """Write an unprepared model as ``export`` would, with the same names and dynamic axes, and return its files."""
-    with freeze(model, example_inputs) as frozen, files.writing(path):
-        return writer_of(frozen.target).write(frozen, path).files
+    graphs = layouts.graphs(model, example_inputs) if path.is_dir() else [layouts.Graph("", model, example_inputs)]
+    with files.writing(path):
+        shared = SharedData(path / layouts.SHARED_DATA) if len(graphs) > 1 else None
+        written = [shared.path] if shared else []
+        for graph in graphs:
+            with freeze(*graph[1:]) as frozen:
+                frozen.shared_data = shared
+                written += writer_of(frozen.target).write(frozen, path / graph.file).files
+    return written
 
 
 def open_session(path: Path, target: str = "onnxruntime") -> Session:
     """Return the function from a file's inputs to its first output, on as many threads as PyTorch uses."""
     return writer_of(target_named(target)).first_output(path)
+
+
+def open_graph(path: Path, target: str) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
+    """Likewise, from tensors to all its outputs."""
+    run = writer_of(target_named(target)).all_outputs(path)
+    return lambda batch: {name: torch.from_numpy(y) for name, y in run(feeds(batch)).items()}
 
 
 def feeds(batch: Batch) -> dict[str, Any]:

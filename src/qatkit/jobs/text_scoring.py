@@ -23,7 +23,7 @@ class TextScore:
         divergence: the mean KL divergence of the next token from the float model's.
         agreement: the share of places with the float model's top token.
         size: in bytes, or 0 for a model that was not written.
-        tokens_per_second: that llama.cpp generates on this machine.
+        tokens_per_second: that its runtime generates on this machine.
     """
 
     divergence: float

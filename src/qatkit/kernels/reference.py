@@ -69,7 +69,12 @@ def _round_iq4(v: Tensor, rounding: Rounding) -> Tensor:
     return torch.where(v > IQ4_EDGES[-1], v, rounded)
 
 
-_LEVELS: dict[Levels, Callable[[Tensor, Rounding], Tensor]] = {"int": round_by, "e4m3": _round_e4m3, "iq4": _round_iq4, "e2m1": _round_e2m1,}
+_LEVELS: dict[Levels, Callable[[Tensor, Rounding], Tensor]] = {
+    "int": round_by,
+    "e4m3": _round_e4m3,
+    "iq4": _round_iq4,
+    "e2m1": _round_e2m1,
+}
 
 
 def round_to(v: Tensor, grid: Grid) -> Tensor:

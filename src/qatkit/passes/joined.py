@@ -29,7 +29,9 @@ def slow_shapes(joined: list[list[Node]], policy: Policy) -> str | None:
         weight, activation = (policy.format(layers[0], role) for role in ("weight", "activation"))
         shape = sum(node.weights[0].shape[0] for node in layers), layers[0].weights[0].shape[-1]
         if weight and (needs := policy.target.slow_shape(*shape, weight, activation)):
-            slow.append(f"{' + '.join(node.module for node in layers)} is {shape[0]} × {shape[1]}, and they need {needs}")
+            slow.append(
+                f"{' + '.join(node.module for node in layers)} is {shape[0]} × {shape[1]}, and they need {needs}"
+            )
     if not slow:
         return None
     return (

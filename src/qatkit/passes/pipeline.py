@@ -83,8 +83,10 @@ def prepare(
 
 def _static_in_language_model(graph: Graph) -> str | None:
     engine = graph.engine
-    static = [q for q in engine.activations() if q.name in engine.by_rows and q.format.type == "int" and q.format.bits <= 8]
-    if not static or not any(hasattr(module, "generation_config") and module.can_generate() for module in engine.root.modules()):  # type: ignore[operator]
+    static = [
+        q for q in engine.activations() if q.name in engine.by_rows and q.format.type == "int" and q.format.bits <= 8
+    ]
+    if not static or not any(getattr(type(module), "can_generate", bool)() for module in engine.root.modules()):
         return None
     return (
         "this is a language model, in which a few outliers ruin activations with one static scale; use the recipe "

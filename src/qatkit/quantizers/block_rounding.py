@@ -99,10 +99,10 @@ def _round(
     assert blocks is not None
     parts = 1 + blocks.shifts
     if blocks.whole_rows:
-        scales = _row_scales(weight, number, inputs)
+        fixed = _row_scales(weight, number, inputs)
         runs = number._replace(blocks=blocks._replace(size=RUN))
-        each = scales.units.float().expand(-1, weight.shape[1] // RUN, 2)
-        return Rounded(_walk(weight, runs, inputs, outputs, pruned, each)[0], scales)
+        each = fixed.units.float().expand(-1, weight.shape[1] // RUN, 2)
+        return Rounded(_walk(weight, runs, inputs, outputs, pruned, each)[0], fixed)
     if blocks.group == 1:
         levels, scales = _walk(weight, number, inputs, outputs, pruned, None)
         return Rounded(levels, BlockScales(scales[..., :parts].half()))
@@ -125,7 +125,9 @@ def _row_scales(weight: Tensor, number: NumberType, inputs: Feedback | None) -> 
     offsets = torch.linspace(0, -0.9, 16 if number.bits[0] < 8 else 1, device=weight.device)
     tries = peaks.moved(offsets, number.blocks.mantissa).units
     costs = weight.new_ones(weight.shape[1]) if inputs is None else inputs.costs[inputs.order.argsort()]
-    errors = [((weight / scale).round().clamp(low, high) * scale - weight).square() @ costs for scale in tries.unbind(2)]
+    errors = [
+        ((weight / scale).round().clamp(low, high) * scale - weight).square() @ costs for scale in tries.unbind(2)
+    ]
     return BlockScales(tries.take_along_dim(torch.stack(errors, 1).argmin(1).view(-1, 1, 1), 2).half())
 
 

@@ -172,7 +172,9 @@ Condition = tuple[str, Any, tuple[Any, ...]]
 """A setting, its value, and the values that a runtime can follow."""
 
 
-def find_decoder(root: nn.Module, runtime: str, conditions: Callable[[LanguageModel], Iterable[Condition]]) -> LanguageModel:
+def find_decoder(
+    root: nn.Module, runtime: str, conditions: Callable[[LanguageModel], Iterable[Condition]]
+) -> LanguageModel:
     """Find the language model, or raise if the runtime would not compute what it does."""
     module, path, kind = unwrapped(root, ARCHITECTURES, runtime)
     model = LanguageModel(module, path, architecture := ARCHITECTURES[kind])

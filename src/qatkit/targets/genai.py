@@ -19,7 +19,11 @@ def _conditions(model: LanguageModel) -> Iterator[Condition]:
     rotated = int(model.head_size * (model.rope().get("partial_rotary_factor") or 1))
     yield f"rotated features % {multiple}", rotated % multiple, (0,)
     for layers in ("full_attention", "sliding_attention"):
-        yield "rope_type", model.rope(layers).get("rope_type", "default"), ("default", "linear", "yarn", "llama3", "longrope")
+        yield (
+            "rope_type",
+            model.rope(layers).get("rope_type", "default"),
+            ("default", "linear", "yarn", "llama3", "longrope"),
+        )
 
 
 def language_model(root: nn.Module) -> LanguageModel:

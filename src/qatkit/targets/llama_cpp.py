@@ -66,6 +66,6 @@ TARGET = Target(
     suffix=".gguf",
     types=GGML_TYPES,
     recipes=("q4_k_m", "q8_0"),
-    objection=lambda weight, activation: activation and "rounds activations by itself; use activation=None",
+    objection=lambda weight, activation: "rounds activations by itself; use activation=None" if activation else None,
     fitter=_fitter,
 )

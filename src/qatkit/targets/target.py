@@ -122,7 +122,9 @@ class Target:
         if weight.type not in self.types:
             home = "llama.cpp" if weight.type in GGML_TYPES else "vllm"
             advice = f"they are for target={home!r}, and here " * (weight.type != "int")
-            return f"can't run {weight.type} weights; {advice}use a recipe such as {' or '.join(map(repr, self.recipes))}"
+            return (
+                f"can't run {weight.type} weights; {advice}use a recipe such as {' or '.join(map(repr, self.recipes))}"
+            )
         if weight.range == "searched" and self.fitter is None:
             return "has no use for range='searched', which is for the runtimes of language models; use 'learned'"
         if weight.bits not in self.weight_bits:

@@ -31,9 +31,9 @@ def _fitter(root: nn.Module) -> Fit:
 
 
 def _objection(weight: Format | None, activation: Format | None) -> str | None:
-    if weight and type_of(weight).blocks is None and weight.block_size:
-        if weight.type != "int" or weight.block_size not in (32, 64, 128):
-            return "takes blocks only of 32, 64 or 128 integers; use such a block_size, or none"
+    has_free_blocks = weight and weight.block_size and type_of(weight).blocks is None
+    if weight and has_free_blocks and (weight.type != "int" or weight.block_size not in (32, 64, 128)):
+        return "takes blocks only of 32, 64 or 128 integers; use such a block_size, or none"
     if weight and weight.bits not in ((8,) if activation else (4, 8)):
         return "takes weights of 8 bits, or of 4 with activation=None; use a recipe such as 'w4' or 'w8a8'"
     if activation and is_dynamic(activation) and activation.granularity != "token":

@@ -156,13 +156,14 @@ def _quantized(quantizer: Quantizer | None, weight: Tensor) -> Tensor:
     return weight if quantizer is None else _afresh(quantizer, weight.device)(weight)
 
 
-def equalize(engine: Engine, batches: list[Inputs]) -> None:
+def equalize(engine: Engine, batches: list[Inputs], *, frozen_stay: bool = False) -> None:
     """Rescale channels wherever that leaves the float model as it is and lowers the error of the quantized layers.
 
     Call it in eval mode, in full precision and without gradients. Calibrate afterwards: the ranges no longer fit.
     """
     with engine.running(None):
         pairs = find_pairs(engine.root, record(engine.root, batches[0], whole=False).nodes)
+    pairs = [p for p in pairs if not frozen_stay or all(tensor.requires_grad for tensor, _ in (*p.sources, *p.sinks))]
     layers: dict[int, _SampledOp] = {}
     wanted = {id(sink.tensor) for pair in pairs for sink in pair.sinks}
     wanted |= {id(pair.producer) for pair in pairs if pair.producer is not None}

@@ -27,6 +27,7 @@ from qatkit.tuning.blockwise.tuning import BlockwiseTuning, has_blocks, obstacle
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.clipping import choose_clipping
 from qatkit.tuning.distillation import distillation_loss
+from qatkit.tuning.equalization import equalize
 from qatkit.tuning.optimizer import Optimizer, is_very_coarse
 from qatkit.tuning.pruning import find_pruned
 from qatkit.tuning.refinement import correct_layers
@@ -35,7 +36,7 @@ from qatkit.tuning.stages import find_layers
 Model = TypeVar("Model", bound=nn.Module)
 State = dict[str, Tensor]
 
-_CHECKS = 4
+_CHECKS, _EQUALIZED_BATCHES = 4, 8
 _FREEZE_AT = 0.9  # The share of the steps after which batch norms keep still, for the weights to settle against.
 _BATCH_NOISE = 1.25  # How much worse the loss may be on batch statistics for training to use them.
 
@@ -227,6 +228,8 @@ class Finetuning:
                 self._keep_if_best()
                 self._restore_best()
             return
+        if any(quantizer.format.granularity == "token" for quantizer in self.engine.quantizers.values()):
+            original = self._equalized()
         choose_clipping(self.engine, self.sample)
         self._keep_if_best()
         layers = [layer for layer in find_layers(self.engine, self.sample) if layer.weight.requires_grad]
@@ -235,6 +238,17 @@ class Finetuning:
         correct_layers(self.engine, original, layers, self.sample, [compensated_rounding], self.pruned, bias=True)
         self._keep_if_best()
         self._restore_best()
+
+    def _equalized(self) -> Engine:
+        """Even out the loud channels, each of which sets a whole token's scale. Return the new float model."""
+        equalize(self.engine, self.sample[:_EQUALIZED_BATCHES], frozen_stay=True)
+        if self.engine.activations():
+            set_ranges(self.engine, self.sample)
+        self._keep_if_best()
+        self._restore_best()
+        original = engine_of(copy_model(self.model))
+        original.handlers.append(FLOAT)
+        return original
 
     def _train(self, between_steps: Callable[[], None]) -> None:
         if self.step == self.steps:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from qatkit.checks import check_integer
 from qatkit.errors import QuantizationError, explained
+from qatkit.pretrained import cache_keyword
 from qatkit.progress import track
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import check_module, find_engine
@@ -130,7 +131,7 @@ def _continued(model: Any, stack: Stack | None, rows: Tensor, generator: torch.G
     rows, cache = rows.to(device_of(model), copy=True), _cache(model.config, rows.shape[1])
     head = None if stack is None else stack.here(stack.parameters[stack.head])
     for place in track(range(1, rows.shape[1]), description, piped=True):
-        inputs = Inputs((), {"input_ids": rows[:, place - 1 : place], "past_key_values": cache, "use_cache": True})
+        inputs = Inputs((), {"input_ids": rows[:, place - 1 : place], cache_keyword(model): cache, "use_cache": True})
         if stack is None or head is None:
             logits = inputs.run(model, "the model could not generate").logits
         else:

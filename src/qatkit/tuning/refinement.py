@@ -41,7 +41,7 @@ def refine(
     """Change a prepared model's weights, in place and without training, so that quantization costs less.
 
     A model without ranges is calibrated first. Pruned zeros stay. If anything fails, the model is left as it was.
-    A language model for llama.cpp, onnxruntime-genai or vLLM is rounded block by block, by GPTQ, whatever else is named.
+    A language model for llama.cpp, onnxruntime-genai or vLLM is rounded block by block, and needs "gptq".
 
     Args:
         batches: as for ``calibrate``. The first 64 are used.

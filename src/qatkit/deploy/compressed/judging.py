@@ -42,7 +42,9 @@ def _loaded(result: ExportResult, folder: Path, dtype: torch.dtype) -> Any:
     return model
 
 
-def _run(model: Any, tokens: Tensor, layers: dict[str, NamedLayer], *, rounds: bool) -> tuple[Tensor, dict[str, Tensor]]:
+def _run(
+    model: Any, tokens: Tensor, layers: dict[str, NamedLayer], *, rounds: bool
+) -> tuple[Tensor, dict[str, Tensor]]:
     """Return the logits, and each layer's result by site."""
     found, hooks = dict[str, Tensor](), []
     for path, layer in layers.items():
@@ -55,7 +57,9 @@ def _run(model: Any, tokens: Tensor, layers: dict[str, NamedLayer], *, rounds: b
     return logits.float(), found
 
 
-def judged(result: ExportResult, frozen: FrozenModel, folder: Path, layers: dict[str, NamedLayer], tokenizer: Any) -> ExportResult:
+def judged(
+    result: ExportResult, frozen: FrozenModel, folder: Path, layers: dict[str, NamedLayer], tokenizer: Any
+) -> ExportResult:
     import transformers
 
     model = _loaded(result, folder, next(iter(layers.values())).weight.dtype)  # type: ignore[union-attr]
@@ -64,7 +68,9 @@ def judged(result: ExportResult, frozen: FrozenModel, folder: Path, layers: dict
         ours = layer.weight if isinstance(layer.weight, Tensor) else layer.weight.dequantize()
         if not torch.equal(theirs, ours.to(theirs)):
             raise refusal(result, layer.site, f"the weight of {path} reads back with other values")
-    rounded = {name: buffer for name, buffer in language_model(frozen.model)[0].named_buffers() if buffer.element_size() == 2}
+    rounded = {
+        name: buffer for name, buffer in language_model(frozen.model)[0].named_buffers() if buffer.element_size() == 2
+    }
     for name, buffer in model.named_buffers():  # A cast of the model has also rounded its rotary frequencies.
         if name in rounded and torch.equal(buffer.to(rounded[name]), rounded[name]):
             buffer.copy_(rounded[name])

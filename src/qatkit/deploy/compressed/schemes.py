@@ -21,8 +21,14 @@ def scheme(weight: QuantizedTensor, input: FrozenActivation | None) -> dict[str,
     block = weight.groups.block
     weights = common | {"strategy": "group" if block else "channel", "group_size": block, "dynamic": False}
     inputs = input and common | {"strategy": "token" if input.per_token else "tensor", "dynamic": input.per_token}
-    layout = f"{weight.type}-pack" if weight.type in _FP4 else "pack" if weight.is_integer and not input else common["type"]
-    return {"weights": weights | _FP4.get(weight.type, {}), "input_activations": inputs, "format": f"{layout}-quantized"}
+    layout = (
+        f"{weight.type}-pack" if weight.type in _FP4 else "pack" if weight.is_integer and not input else common["type"]
+    )
+    return {
+        "weights": weights | _FP4.get(weight.type, {}),
+        "input_activations": inputs,
+        "format": f"{layout}-quantized",
+    }
 
 
 def tensors(weight: QuantizedTensor, input: FrozenActivation | None, tensor_scale: Tensor | None) -> dict[str, Tensor]:

@@ -51,7 +51,11 @@ class CompressedWriter(Writer):
         _check_joined(frozen, layers)
         tensors, is_tied = _tensors(frozen, module, empty, layers)
         huggingface_hub.save_torch_state_dict(tensors, path)
-        ignored = [n for n, layer in layers.items() if isinstance(layer.weight, Tensor) and isinstance(empty.get_submodule(n), torch.nn.Linear)]
+        ignored = [
+            n
+            for n, layer in layers.items()
+            if isinstance(layer.weight, Tensor) and isinstance(empty.get_submodule(n), torch.nn.Linear)
+        ]
         settings = _settings(layers, ignored)
         # transformers unpacks FP4 to bfloat16, whatever type the rest has.
         dtype = torch.bfloat16 if "fp4" in json.dumps(settings) else module.get_input_embeddings().weight.dtype
@@ -72,10 +76,14 @@ def _check_joined(frozen: FrozenModel, layers: dict[str, NamedLayer]) -> None:
         for other in next((names for names in frozen.target.fuses if name in names), ()):
             sibling = layers.get(f"{parent}.{other}", layer)
             if (type(sibling.weight), sibling.input is None) != (type(layer.weight), layer.input is None):
-                raise QuantizationError(f"vllm runs {path} and {other} as one matrix; enable the quantizers of both or neither")
+                raise QuantizationError(
+                    f"vllm runs {path} and {other} as one matrix; enable the quantizers of both or neither"
+                )
 
 
-def _tensors(frozen: FrozenModel, module: Any, empty: Any, layers: dict[str, NamedLayer]) -> tuple[dict[str, Tensor], bool]:
+def _tensors(
+    frozen: FrozenModel, module: Any, empty: Any, layers: dict[str, NamedLayer]
+) -> tuple[dict[str, Tensor], bool]:
     """Return the tensors by name, and whether the head is the embedding and so is left out."""
     found: dict[str, Tensor] = {}
     for key in empty.state_dict():
@@ -101,7 +109,9 @@ def _settings(layers: dict[str, NamedLayer], ignored: list[str]) -> dict[str, An
             targets[json.dumps(schemes.scheme(weight, input))].append(path)
     if not targets:
         raise QuantizationError("every quantizer is disabled, so there is nothing to compress; use save_pretrained")
-    groups = [{"targets": paths if len(targets) > 1 else ["Linear"]} | json.loads(text) for text, paths in targets.items()]
+    groups = [
+        {"targets": paths if len(targets) > 1 else ["Linear"]} | json.loads(text) for text, paths in targets.items()
+    ]
     layouts = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",

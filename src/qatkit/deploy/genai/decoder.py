@@ -29,7 +29,10 @@ class Decoder(Layers):
     def __init__(self, frozen: FrozenModel, model: LanguageModel) -> None:
         self.model, self.config, self.root = model, model.config, frozen.model
         self.layers, self.paths = NamedLayers(frozen), dict(model.tensors())
-        ids, mask = _value("input_ids", _TYPES.INT64, "batch", "sequence"), _value("attention_mask", _TYPES.INT64, "batch", "total")
+        ids, mask = (
+            _value("input_ids", _TYPES.INT64, "batch", "sequence"),
+            _value("attention_mask", _TYPES.INT64, "batch", "total"),
+        )
         super().__init__(ir.Graph([ids, mask], [], nodes=[], opset_imports={"": OPSET}, name=model.architecture.name))
         self.angles = functools.cache(self._angles)
         self._read_mask(ids, mask)
@@ -42,7 +45,9 @@ class Decoder(Layers):
         self.onnx = ir.Model(self.graph, ir_version=_IR_VERSION, producer_name="qatkit")
 
     def _output(self, place: int, value: ir.Value, name: str, *shape: Any) -> None:
-        self.taps = {site: tap._replace(value=name) if tap.value == value.name else tap for site, tap in self.taps.items()}
+        self.taps = {
+            site: tap._replace(value=name) if tap.value == value.name else tap for site, tap in self.taps.items()
+        }
         value.name, value.type, value.shape = name, ir.TensorType(_TYPES.FLOAT), ir.Shape(shape)
         self.graph.outputs.insert(place, value)
 
@@ -69,7 +74,9 @@ class Decoder(Layers):
             x = self.emit("Mul", "embedded", x, self.numbers(float(gain.to(table.weight.dtype)), np.float32))
         if "position_embd" not in self.paths:
             return x, None
-        counts = self.emit("Slice", "counts", self.seen, self.emit("Neg", "first", self.new), self.numbers([2**62]), self.numbers([1]))
+        counts = self.emit(
+            "Slice", "counts", self.seen, self.emit("Neg", "first", self.new), self.numbers([2**62]), self.numbers([1])
+        )
         places = self.emit("Max", "places", self.emit("Sub", "places", counts, self.numbers(1)), self.numbers(0))
         return x, self.lookup("position_embd", self.layers.take(self.paths["position_embd"]), places)
 
@@ -143,16 +150,20 @@ class Decoder(Layers):
         return y
 
     def _angles(self, layers: str) -> tuple[ir.Value, ...]:
-        """Return the cosines and sines by position. The runtime works them out on loading, unless they depend on the length."""
+        """Return the cosines and sines by position. But for LongRoPE's, the runtime works them out on loading."""
         rotary, rope = self.model.module.model.rotary_emb, self.model.rope(layers)
         prefix = f"{layers}_" if hasattr(rotary, f"{layers}_inv_freq") else ""
         frequencies = getattr(rotary, f"{prefix}inv_freq").float().cpu()
         count = self.numbers(self.config.max_position_embeddings, np.float32)
         if rope.get("rope_type") == "longrope":
             plain = rope["rope_theta"] ** -(torch.arange(len(frequencies), device="cpu") / len(frequencies))
-            long, short = (self.floats("frequencies", plain / plain.new_tensor(rope[f"{n}_factor"])) for n in ("long", "short"))
+            long, short = (
+                self.floats("frequencies", plain / plain.new_tensor(rope[f"{n}_factor"])) for n in ("long", "short")
+            )
             count = self.emit("Cast", "count", self.total, to=int(_TYPES.FLOAT))
-            is_long = self.emit("Greater", "is_long", count, self.numbers(rope["original_max_position_embeddings"], np.float32))
+            is_long = self.emit(
+                "Greater", "is_long", count, self.numbers(rope["original_max_position_embeddings"], np.float32)
+            )
             speeds = self.emit("Where", "frequencies", is_long, long, short)
         else:
             speeds = self.floats("frequencies", frequencies)

@@ -60,7 +60,7 @@ def judged(result: ExportResult, frozen: FrozenModel, path: Path, taps: dict[str
         runtime=f"{NAME} {runtime.library().__version__}",
         compared_layers=sites,
         uncompared_layers=tuple(frozen.float_layers),
-        compared_shapes=({"input_ids": (1, prompt)}, *[{"input_ids": (1, 1)}] * (length - prompt)),
+        compared_shapes=tuple({"input_ids": piece.shape} for piece in runtime.pieces(tokens, prompt)),
     )
     require_layers(result, AsFile(frozen, theirs=_layer_results(path, taps, tokens, prompt)), tokens)
     with explained(f"{NAME} could not run the exported model"):

@@ -67,10 +67,14 @@ class Layers(Builder):
         heights = [len(w if isinstance(w, Tensor) else w.codes) for w in weights]
         bias = None
         if any(part is not None for part in biases):
-            whole = [torch.zeros(n, device="cpu") if b is None else b.cpu() for b, n in zip(biases, heights, strict=True)]
+            whole = [
+                torch.zeros(n, device="cpu") if b is None else b.cpu() for b, n in zip(biases, heights, strict=True)
+            ]
             bias = self.floats(f"{name}.bias", torch.cat(whole).float())
         if isinstance(first := weights[0], Tensor):
-            y = self.emit("MatMul", name, x, self.emit("Transpose", name, self.floats(f"{name}.weight", torch.cat(weights))))
+            y = self.emit(
+                "MatMul", name, x, self.emit("Transpose", name, self.floats(f"{name}.weight", torch.cat(weights)))
+            )
         elif first.groups.block:
             sizes = {"K": first.codes.shape[1], "N": sum(heights), "bits": first.bits, "block_size": first.groups.block}
             stored = self._stored(name, weights)
@@ -87,14 +91,21 @@ class Layers(Builder):
         """Both operands are uint8, whose kernels are exact on every CPU."""
         middle, columns = self.numbers(_MIDDLE, np.uint8), self.emit("Transpose", f"{name}.columns", codes)
         if not rounds:
-            centered = self.emit("Sub", name, self.emit("Cast", name, columns, to=_FLOAT), self.numbers(_MIDDLE, np.float32))
+            centered = self.emit(
+                "Sub", name, self.emit("Cast", name, columns, to=_FLOAT), self.numbers(_MIDDLE, np.float32)
+            )
             return self.emit("MatMul", name, x, self.emit("Mul", name, centered, scales))
         peaks = self.emit("ReduceMax", name, self.emit("Abs", name, x), self.numbers([-1]))
         steps = self.emit("Div", name, peaks, self.numbers(127, np.float32))
         steps = self.emit("Max", f"{name}.steps", steps, self.numbers(SMALLEST_SCALE, np.float32))
         one = self.numbers(1, np.float32)
         ratios = self.emit("QuantizeLinear", name, self.emit("Div", name, x, steps), one, middle)
-        return self.emit("Mul", name, self.emit("ort.MatMulIntegerToFloat", name, ratios, columns, one, scales, middle, middle), steps)
+        return self.emit(
+            "Mul",
+            name,
+            self.emit("ort.MatMulIntegerToFloat", name, ratios, columns, one, scales, middle, middle),
+            steps,
+        )
 
     def _stored(self, name: str, weights: list[QuantizedTensor]) -> tuple[ir.Value, ir.Value]:
         """Return unsigned codes around their middle, two to a byte if they have 4 bits, and their scales."""

@@ -23,7 +23,9 @@ def library() -> Any:
 def load(folder: Path) -> Any:
     """Return the model, on as many threads as PyTorch uses."""
     config = library().Config(str(folder))
-    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": torch.get_num_threads()}}}}))
+    config.overlay(
+        json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": torch.get_num_threads()}}}})
+    )
     return library().Model(config)
 
 
@@ -48,7 +50,9 @@ def logits(model: Any, tokens: Tensor, prompt: int) -> Tensor:
     return torch.cat(found, 1)
 
 
-def graph_outputs(run: Callable[[dict[str, Any]], dict[str, Any]], cache: dict[str, Any], tokens: Tensor, prompt: int) -> dict[str, Tensor]:
+def graph_outputs(
+    run: Callable[[dict[str, Any]], dict[str, Any]], cache: dict[str, Any], tokens: Tensor, prompt: int
+) -> dict[str, Tensor]:
     """Do the same with the graph alone, from an empty ``cache``. Return all its outputs but the cache."""
     steps, total = [], 0
     for piece in pieces(tokens, prompt):

@@ -53,7 +53,9 @@ def judged(
     except VerificationError:
         raise
     except QuantizationError as error:
-        raise refusal(result, "the file", f"{error}; an older llama.cpp may not know {model.architecture.name}") from error
+        raise refusal(
+            result, "the file", f"{error}; an older llama.cpp may not know {model.architecture.name}"
+        ) from error
     if (first := tokenizer("a").input_ids[0]) != tokenizer("a", add_special_tokens=False).input_ids[0]:
         tokens[:, 0] = first
     result = replace(result, runtime=programs.version(), compared_shapes=({"input_ids": tuple(tokens.shape)},))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from qatkit.deploy.frozen import FrozenModel
-from qatkit.deploy.named_layers import NamedLayers
 from qatkit.deploy.gguf.packing import packed
+from qatkit.deploy.named_layers import NamedLayers
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import NUMBER_TYPES
 from qatkit.targets.decoders import LanguageModel

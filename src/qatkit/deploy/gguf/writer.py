@@ -17,8 +17,8 @@ from qatkit.deploy.gguf.tensors import Stored, stored_tensors
 from qatkit.deploy.result import ExportResult
 from qatkit.deploy.writer import Writer, Written
 from qatkit.errors import explained
-from qatkit.targets.ggml_models import language_model
 from qatkit.pretrained import own_preprocessor, required_tokenizer
+from qatkit.targets.ggml_models import language_model
 
 _FILE_TYPES = {"q3_k": "Q3_K_M", "q4_k": "Q4_K_M", "q5_k": "Q5_K_M"}
 _QUANTIZATION_VERSION = 2

@@ -59,7 +59,7 @@ class IntegerEngine(Engine):
     def running(self, handler: Any) -> NoReturn:
         raise QuantizationError(_CONVERTED)
 
-    def reset(self) -> NoReturn:
+    def reset(self, *, keep_searched: bool = False) -> NoReturn:
         raise QuantizationError(_CONVERTED)
 
     def _adopt(self, plan: Plan) -> None:

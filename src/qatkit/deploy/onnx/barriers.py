@@ -64,6 +64,8 @@ def add_barriers(writer: Builder) -> None:
         if _needs_barrier(node):
             writer.place = node
             node.replace_input_with(0, writer.emit("Sum", "kept_apart", node.inputs[0]))
+        if node.op_type == "LayerNormalization" and (source := _producer(node, 0)) and source.op_type == "Add":
+            source.op_type = "Sum"  # It would make a SkipLayerNormalization, which takes twice as long as the two.
 
 
 def unshare(graph: ir.Graph, part: str = "") -> None:

@@ -25,6 +25,7 @@ class Dialect(NamedTuple):
         longest_block: blocks of a multiple of this length are split.
         shows_codes: whether verification may read an activation's codes, rather than its values.
         barriers: whether it has to be kept from ONNX Runtime's harmful optimizations.
+        fuses: whether it has ONNX Runtime's own ops.
     """
 
     saturates: bool = False
@@ -34,6 +35,7 @@ class Dialect(NamedTuple):
     longest_block: int | None = None
     shows_codes: bool = True
     barriers: bool = False
+    fuses: bool = False
 
     def stored_block(self, block: int) -> int:
         return self.longest_block if self.longest_block and block % self.longest_block == 0 else block
@@ -81,7 +83,9 @@ class Builder:
     def emit(self, op: str, name: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.emit_many(1, op, name, *inputs, **attributes)[0]
 
-    def emit_many(self, count: int, op: str, name: str, *inputs: ir.Value | None, **attributes: Any) -> Sequence[ir.Value]:
+    def emit_many(
+        self, count: int, op: str, name: str, *inputs: ir.Value | None, **attributes: Any
+    ) -> Sequence[ir.Value]:
         """Add a node with ``count`` outputs. An op of ONNX Runtime's own is written as ``"ort.Name"``."""
         domain, op = (CONTRIB, op.removeprefix("ort.")) if op.startswith("ort.") else ("", op)
         if domain:

@@ -10,6 +10,7 @@ from onnx_ir.passes import common as onnx_passes
 
 from qatkit.deploy import signature
 from qatkit.deploy.frozen import FrozenActivation, FrozenModel
+from qatkit.deploy.onnx.attention import fuse_attention
 from qatkit.deploy.onnx.barriers import add_barriers, unshare
 from qatkit.deploy.onnx.builder import FP8, Builder, Dialect, Quantized
 from qatkit.deploy.onnx.markers import DOMAIN
@@ -57,6 +58,8 @@ class _Writer(Builder):
             result = self.activation(index, bool(flag("inner")), *node.inputs)
         elif node.op_type == "TokenProduct":
             result = self.token_product(index, node.attributes["input"].as_int(), *node.inputs)
+        elif node.op_type == "Product":
+            result = self.product(index, node.inputs[0])
         elif node.op_type == "Tap":
             result = self.emit("Identity", self.activations[index].name, node.inputs[0])
         elif node.op_type == "Probe":
@@ -115,13 +118,29 @@ class _Writer(Builder):
         limits = (self.constant(f"{use.name}.limit", np.array(end, np.float32)) for end in (low, high))
         return self.emit("Clip", f"{use.name}.clipped", x, *limits)
 
+    def columns(self, index: int) -> Quantized:
+        """Return a weight with a column for each output.
+
+        It is stored with a row for each, as a tied embedding is. The runtime transposes it when it loads the file.
+        """
+        layer = self.weights.layers[index]
+        stored = self.weights.stored(layer.weight.transposed() if layer.site.axis else layer.weight, packed=False)
+        self.weights.names[index] = WeightNames(stored.codes.name or "", "")
+        return stored._replace(codes=self.emit("Transpose", f"{layer.weight.name}.columns", stored.codes))
+
+    def product(self, index: int, x: Any) -> ir.Value:
+        """Multiply the codes that ``x`` is dequantized from by a weight's, with any number of axes."""
+        layer, weight, (codes, scale, zero) = self.weights.layers[index], self.columns(index), x.producer().inputs
+        steps = 1 if layer.bias_scale is None else layer.bias_scale
+        bias = None if layer.bias is None else self.constant(f"{layer.name}.bias", layer.bias * steps)
+        operands = codes, weight.codes, scale, weight.scale, zero, weight.zero_point, bias
+        return self.emit("ort.MatMulIntegerToFloat", f"{layer.weight.name}.product", *operands)
+
     def token_product(self, index: int, input: int, steps: Any, scales: Any, zero_points: Any = None) -> ir.Value:
         """Multiply the codes of an activation that has a scale per token by a weight's. ``steps`` rounds to them."""
         layer, source = self.weights.layers[index], self.activations[input].name
-        # Stored with a row for each output, as a tied embedding is. The runtime transposes it when it loads the file.
-        weight = layer.weight.transposed() if layer.site.axis else layer.weight
-        name, (stored, scale, zero) = f"{weight.name}.product", self.weights.stored(weight, packed=False)
-        self.weights.names[index] = WeightNames(stored.name or "", "")
+        weight = layer.weight
+        name, (columns, scale, zero) = f"{weight.name}.product", self.columns(index)
         if (steps, source) not in self.quantized:
             offset = self.constant("number", np.array(_MIDDLE * (zero_points is None), np.uint8))
             unit = self.constant("number", np.array(1, np.float32))
@@ -129,12 +148,12 @@ class _Writer(Builder):
             codes = self.emit("QuantizeLinear", f"{source}.codes", shifted, unit, offset)
             self.quantized[steps, source] = Quantized(codes, unit, offset)
         codes, _, middle = self.quantized[steps, source]
-        sums = self.emit("MatMulInteger", name, codes, self.emit("Transpose", f"{name}.columns", stored), middle, zero)
+        sums = self.emit("MatMulInteger", name, codes, columns, middle, zero)
         if zero_points is None:
             self.taps[input] = Tap(codes.name or "", int(ir.DataType.UINT8), _MIDDLE, scales.name)
         else:
             # The kernel takes one zero point for all rows, so each row's share comes off afterwards.
-            totals = self.constant(f"{weight.name}.totals", weight.centered().sum(1).int())
+            totals = self.constant(f"{weight.name}.totals", weight.centered().sum(1 - layer.site.axis).int())
             zeros = self.emit("Cast", name, zero_points, to=int(ir.DataType.INT32))
             sums = self.emit("Sub", name, sums, self.emit("Mul", name, zeros, totals))
             self.taps[input] = Tap(steps.name, zero_point=0, scale=scales.name)
@@ -189,6 +208,8 @@ def lower(
     for node in list(model.graph):
         if node.domain == DOMAIN:
             writer.lower(node)
+    if dialect.fuses:
+        fuse_attention(writer)
     if dialect.barriers:
         add_barriers(writer)
     if dialect.barriers and not dialect.saturates:

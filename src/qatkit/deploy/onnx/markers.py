@@ -11,14 +11,14 @@ from torch import Tensor
 from qatkit.deploy import hand_placed
 from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.onnx.builder import Dialect
-from qatkit.deploy.onnx.rewrites import REWRITES
+from qatkit.deploy.onnx.rewrites import REWRITES, spelled_out_attention
 from qatkit.deploy.tracing import Lowering, quietly, trace
 from qatkit.errors import QuantizationError, first_line
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import SMALLEST_SCALE
 from qatkit.kernels import Grid
 from qatkit.kernels.grid import fits_a_byte
-from qatkit.recording.calls import ROLES, Call
+from qatkit.recording.calls import ATTENTION, ROLES, Call
 from qatkit.torch_internals import assume
 
 OPSET = 21
@@ -49,11 +49,14 @@ class Markers(Lowering):
         super().__init__(frozen)
         self.tokens: dict[int, tuple[Tensor, ...]] = {}
         self.hand_placed: list[Tensor] = []
+        self.rewrites = REWRITES | ({F.scaled_dot_product_attention: spelled_out_attention} if dialect.fuses else {})
         # Worked out now, since tensors have no values during the trace.
+        attends = dialect.fuses and any(kinds & {ATTENTION, "softmax"} for kinds in frozen.readers.values())
         self.integer_products = {
             index
             for index, layer in self.layers.items()
-            if dialect.computes_on_codes and (input := self.activations.get(index - 1)) and input.per_token
+            if dialect.computes_on_codes and (input := self.activations.get(index - 1))
+            if input.per_token or (attends and input.constant and layer.site.integer_bias)
             if layer.weight.codes.dim() == 2 and _has_integer_product(input.grid, layer.weight, layer.site.axis)
         }
         self.one_scale = {index for index, use in self.activations.items() if hand_placed.has_one_scale(use.grid)}
@@ -99,7 +102,10 @@ class Markers(Lowering):
         if layer.weight.groups.block is not None:
             # Blocked weights reach an integer kernel only as the right operand of a plain MatMul.
             y = x @ self.weight(index, transposed=axis == 0)
-        elif input is not None and index in self.integer_products:
+        elif input is not None and index in self.integer_products and input not in self.tokens and x.dim() > 2:
+            # A transformer would otherwise spend a tenth of its time on reshaping for Gemm.
+            y, bias = marker("Product", (x,), (*x.shape[:-1], outputs), use=index), None
+        elif input in self.tokens and index in self.integer_products:
             y = marker("TokenProduct", self.tokens[input], (*x.shape[:-1], outputs), use=index, input=input)
         elif input is not None and self.activations[input].per_token:
             y = x @ self.weight(index, transposed=axis == 1).t()
@@ -121,7 +127,7 @@ class Markers(Lowering):
             x, weight, bias = map(call.get, ROLES["linear"])
             y = F.linear(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
             return y if bias is None else y + bias
-        call.func = REWRITES.get(call.func, call.func)
+        call.func = self.rewrites.get(call.func, call.func)
         return run(call)
 
 

@@ -110,6 +110,33 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: 
     return result[(0,) * missing] if missing > 0 else result
 
 
+def spelled_out_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The form that ``attention.py`` fuses. As in PyTorch, a query that may see no key gets zeros."""
+    if dropout_p or any(x.dim() != 4 for x in (query, key, value)):
+        return _attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores, lowest = query @ key.mT * (query.shape[3] ** -0.5 if scale is None else scale), torch.finfo(query.dtype).min
+    if is_causal:
+        causal = torch.arange(query.shape[2]).unsqueeze(1) >= torch.arange(key.shape[2])
+        if attn_mask is None:
+            return (scores + torch.where(causal, 0.0, lowest)).softmax(-1) @ value
+        attn_mask = attn_mask & causal if attn_mask.dtype == torch.bool else torch.where(causal, attn_mask, -math.inf)
+    if attn_mask is None:
+        return scores.softmax(-1) @ value
+    bias = torch.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype == torch.bool else attn_mask
+    return (scores + bias.clamp_min(lowest)).softmax(-1) @ value * (bias.amax(-1, keepdim=True) > -math.inf)
+
+
 def _max_pool1d(
     input: Tensor,
     kernel_size: Any,

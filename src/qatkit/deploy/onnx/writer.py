@@ -19,12 +19,14 @@ from qatkit.deploy.onnx.builder import Dialect
 from qatkit.deploy.onnx.lowering import Tap
 from qatkit.deploy.onnx.markers import marked_graph, marker
 from qatkit.deploy.onnx.weight_nodes import WeightNames
+from qatkit.deploy.shared_data import SharedData
 from qatkit.deploy.writer import Outputs, Writer, Written
 from qatkit.formats.format import Format
 from qatkit.recording.calls import ROLES
 
 EXTERNAL_DATA_FROM = 2**31 - 2**26
 """Protobuf holds 2 GiB at most. From this many bytes of weights on they go into ``<file>.data``."""
+_SHARED_FROM = 1024  # Bytes. A runtime has to find shapes in the graph itself.
 
 
 @dataclass
@@ -65,7 +67,9 @@ class OnnxWriter(Writer):
         model = marked_graph(frozen, self.dialect)
         shown_by, taps, weights = lowering.lower(model, frozen, self.dialect)
         size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
-        data = f"{path.name}.data" if size >= EXTERNAL_DATA_FROM else None
+        data = f"{path.name}.data" if size >= EXTERNAL_DATA_FROM and frozen.shared_data is None else None
+        if frozen.shared_data is not None:
+            _move_weights(model, frozen.shared_data)
         ir.save(model, path, format="protobuf", external_data=data)
         inputs = {name: lowering.shape_of(value) for name, value in zip(frozen.inputs, model.graph.inputs, strict=True)}
         files = [path] if data is None else [path.with_name(data), path]
@@ -86,6 +90,9 @@ class OnnxWriter(Writer):
 
     def first_output(self, path: Path) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
         return self.runtime.first_output(path, **self.options)
+
+    def all_outputs(self, path: Path) -> Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]:
+        return self.runtime.load(path, exact=False, **self.options)
 
     def float_kernels(self, frozen: FrozenModel, written: OnnxFile) -> dict[int, str | None] | None:
         if self.stand_in:
@@ -123,6 +130,15 @@ class OnnxWriter(Writer):
         return path.stat().st_size - sum(len(tensor.raw_data) for tensor in tensors)
 
 
+def _move_weights(model: ir.Model, data: SharedData) -> None:
+    for name, value in model.graph.initializers.items():
+        if (tensor := value.const_value) is not None and tensor.nbytes >= _SHARED_FROM:
+            place = data.path.name, data.offset_of(tensor.tobytes()), tensor.nbytes, tensor.dtype
+            value.const_value = ir.ExternalTensor(
+                *place, shape=ir.Shape(tensor.shape.numpy()), name=name, base_dir=data.path.parent
+            )
+
+
 def _with_taps(path: Path, taps: dict[int, Tap]) -> Path:
     """Write, beside the file and its external data, a copy that also returns the codes of its activations."""
     if not taps:
@@ -147,7 +163,7 @@ def _values(tapped: dict[str, np.ndarray], tap: Tap, use: FrozenActivation | Non
 
 
 # ONNX Runtime 1.23 makes a MatMulNBits of blocks of 512, and has no kernel for that.
-ONNXRUNTIME = OnnxWriter(Dialect(saturates=True, computes_on_codes=True, longest_block=256, barriers=True))
+ONNXRUNTIME = OnnxWriter(Dialect(saturates=True, computes_on_codes=True, longest_block=256, barriers=True, fuses=True))
 VNNI = OnnxWriter(ONNXRUNTIME.dialect._replace(saturates=False), options={"vnni": True})
 # A second reader of an activation's codes would keep OpenVINO from fusing Q/DQ, and so from its integer kernels.
 OPENVINO = OnnxWriter(Dialect(blocks="split", shows_codes=False), openvino_runtime)

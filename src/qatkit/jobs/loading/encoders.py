@@ -1,6 +1,7 @@
 """Sentence encoders: a transformer, and the pooling and layers that its ``modules.json`` lists."""
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,13 @@ class _Normalize(nn.Module):
 
 
 class SentenceEncoder(nn.Module):
-    """Gives one vector for each text. Rules name the transformer's modules with ``model.`` before them."""
+    """Gives one vector for each text. Rules name the transformer's modules with ``model.`` before them.
+
+    Attributes:
+        shows_tokens: whether it first returns the tokens' vectors, for sentence-transformers to pool by itself.
+    """
+
+    shows_tokens = False
 
     def __init__(self, model: Any, poolings: tuple[str, ...] = ("mean",), head: nn.Module | None = None) -> None:
         super().__init__()
@@ -52,7 +59,8 @@ class SentenceEncoder(nn.Module):
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **more: Tensor) -> dict[str, Tensor]:
         tokens = self.model(input_ids=input_ids, attention_mask=attention_mask, **more)[0]
         mask = attention_mask.unsqueeze(-1).to(tokens.dtype)
-        return {"sentence_embedding": self.head(torch.cat([_POOLINGS[p](tokens, mask) for p in self.poolings], -1))}
+        pooled = {"sentence_embedding": self.head(torch.cat([_POOLINGS[p](tokens, mask) for p in self.poolings], -1))}
+        return {"last_hidden_state": tokens, **pooled} if self.shows_tokens else pooled
 
 
 def settings(fetch: Fetch, name: str) -> Any:
@@ -77,6 +85,16 @@ def assemble(transformer: nn.Module, fetch: Fetch) -> SentenceEncoder:
                 f"its module {module['type']} is not supported; build the model in file.py:function"
             )
     return SentenceEncoder(transformer, poolings, nn.Sequential(*head) if head else None)
+
+
+def module_files(fetch: Fetch) -> dict[str, Path]:
+    """Return what sentence-transformers reads beside the transformer and its tokenizer, by name."""
+    names = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+    for folder in filter(None, (module["path"] for module in settings(fetch, "modules.json"))):
+        if not re.fullmatch(r"\w[\w.-]*", folder):
+            raise QuantizationError(f"its modules.json names {folder!r}, which is no folder inside the model's")
+        names += [f"{folder}/{file}" for file in ("config.json", "model.safetensors", "pytorch_model.bin")]
+    return {name: path for name in names if (path := fetch(name))}
 
 
 def _poolings(config: dict[str, Any]) -> tuple[str, ...]:

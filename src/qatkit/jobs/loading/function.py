@@ -17,9 +17,10 @@ from qatkit.deploy.freezing import unwrapped
 from qatkit.errors import QuantizationError, first_line
 from qatkit.jobs.loading import hub
 from qatkit.jobs.loading.encoders import SentenceEncoder
-from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, text_model
+from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, speech_model, text_model
 from qatkit.jobs.reading import photos
 from qatkit.jobs.reading.samples import draw, warn
+from qatkit.jobs.tasks import TASKS, task_of
 
 _SIDE, _CROPPED_SHARE = 224, 0.875
 _SMALL_SIDE, _LOOKED_AT = 128, 8
@@ -38,19 +39,23 @@ def load(
     if isinstance(model, torch.jit.ScriptModule):
         raise QuantizationError(f"{path}:{function} returns TorchScript; return the model that it was made from")
     model = unwrapped(model).to("cpu", None if dtype == "auto" else dtype)
-    head = hub.head_of(type(model).__name__) if hasattr(model, "save_pretrained") else None
-    kind = head[0] if head else "image classifier" if data and data.is_dir() else "text classifier"
+    head = task_of(type(model).__name__, getattr(model, "config", None)) if hasattr(model, "save_pretrained") else None
+    task = head or TASKS["image classifier" if data and data.is_dir() else "text classifier"]
     if preprocess is None and head and (source := getattr(model, "name_or_path", "")):
         try:
-            preprocess = hub.preprocessor(source, kind, trust=trust)
+            preprocess = hub.preprocessor(source, task, trust=trust)
         except Exception as error:
             raise QuantizationError(
                 f"the preprocessing of {source} could not be loaded ({first_line(error)}); return (model, preprocess)"
             ) from error
-    if kind != "image classifier":
+    if task.reads == "sounds":
+        return speech_model(model, task, preprocess)
+    if task.reads != "images":
         if preprocess is None:
             raise QuantizationError(f"for text, {path}:{function} must return (model, tokenizer)")
-        return text_model(SentenceEncoder(model) if kind == "sentence encoder" else model, kind, preprocess, tokens)
+        return text_model(
+            SentenceEncoder(model) if task.name == "sentence encoder" else model, task, preprocess, tokens
+        )
     if preprocess is None and hasattr(model, "pretrained_cfg"):
         return hub.timm_model(model)
     if preprocess is None:

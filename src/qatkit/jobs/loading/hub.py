@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -13,16 +12,9 @@ from torch import nn
 
 from qatkit.errors import QuantizationError, explained, first_line
 from qatkit.jobs.loading import encoders
-from qatkit.jobs.loading.preprocessing import LoadedModel, Task, image_model, text_model
+from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, speech_model, text_model
 from qatkit.jobs.reading.samples import warn
-
-_HEADS: tuple[tuple[str, Task, str], ...] = (
-    ("ForImageClassification(WithTeacher)?$", "image classifier", "AutoModelForImageClassification"),
-    ("ForSequenceClassification$", "text classifier", "AutoModelForSequenceClassification"),
-    ("(ForCausalLM|LMHeadModel)$", "language model", "AutoModelForCausalLM"),
-    ("(Model|ForMaskedLM|ForPreTraining)$", "sentence encoder", "AutoModel"),
-)
-_KINDS = "an image or text classifier, a sentence encoder or a causal language model"
+from qatkit.jobs.tasks import TASKS, Task, task_of
 
 
 def library(name: str) -> Any:
@@ -39,22 +31,17 @@ def library(name: str) -> Any:
     return module
 
 
-def head_of(class_name: str) -> tuple[Task, str] | None:
-    """Return what a class of Hugging Face's is, and the auto class that loads it."""
-    return next(((kind, auto) for pattern, kind, auto in _HEADS if re.search(pattern, class_name)), None)
-
-
 def timm_model(model: nn.Module) -> LoadedModel:
     data = library("timm").data
     return image_model(model, data.create_transform(**data.resolve_model_data_config(model)))
 
 
-def preprocessor(name: str, kind: Task, *, trust: bool) -> Any:
+def preprocessor(name: str, task: Task, *, trust: bool) -> Any:
     transformers = library("transformers")
-    auto = transformers.AutoImageProcessor if kind == "image classifier" else transformers.AutoTokenizer
-    found = auto.from_pretrained(name, trust_remote_code=trust)
+    auto = {"images": "AutoImageProcessor", "sounds": "AutoProcessor"}.get(task.reads, "AutoTokenizer")
+    found = getattr(transformers, auto).from_pretrained(name, trust_remote_code=trust)
     # Without its files, a tokenizer is built with no vocabulary but the special tokens.
-    if kind != "image classifier" and len(found) <= len(found.all_special_tokens):
+    if auto == "AutoTokenizer" and len(found) <= len(found.all_special_tokens):
         raise QuantizationError("it has no tokenizer files; save the tokenizer beside the model")
     return found
 
@@ -97,24 +84,29 @@ def _from_transformers(name: str, fetch: encoders.Fetch, trust: bool, tokens: in
     transformers = library("transformers")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
     architecture = (config.architectures or ["Model"])[0]
-    head, listed = head_of(architecture), fetch("modules.json") is not None
-    if listed and head and head[0] == "language model":
-        head = head_of("Model")
-    kind, auto = head or (None, "")
-    lacks_text = kind == "sentence encoder" and getattr(config, "vocab_size", None) is None
-    if kind is None or lacks_text or (config.is_encoder_decoder and kind != "text classifier"):
-        raise QuantizationError(f"it is a {architecture}, and not {_KINDS}; quantize it from Python, with prepare")
-    preprocess = preprocessor(name, kind, trust=trust)
-    model, notes = getattr(transformers, auto).from_pretrained(
+    task, listed = task_of(architecture, config), fetch("modules.json") is not None
+    task = TASKS["sentence encoder"] if listed and task is TASKS["language model"] else task
+    lacks_text = task is TASKS["sentence encoder"] and getattr(config, "vocab_size", None) is None
+    if task is None or lacks_text or (config.is_encoder_decoder != task.writes and not task.pairs):
+        raise QuantizationError(
+            f"it is a {architecture}, and the command takes only these kinds: {', '.join(TASKS)}; quantize it from "
+            "Python, with prepare"
+        )
+    preprocess = preprocessor(name, task, trust=trust)
+    model, notes = getattr(transformers, f"AutoModel{task.auto}").from_pretrained(
         name, config=config, dtype=dtype, trust_remote_code=trust, output_loading_info=True
     )
     if missing := sorted(key for key in notes["missing_keys"] if "pooler" not in key):
         warn(f"{name} has no values for {len(missing)} tensors, such as {missing[0]}, so those are random")
-    if kind == "image classifier":
+    if task.reads == "images":
         return image_model(model, preprocess)
-    if kind == "sentence encoder":
+    if task.reads == "sounds":
+        return speech_model(model, task, preprocess)
+    if task.name == "sentence encoder":
         if not listed:
             warn(f"{name} names no pooling, so it is taken as a sentence encoder with the mean of its tokens")
         model = encoders.assemble(model, fetch)
         tokens = tokens or encoders.settings(fetch, "sentence_bert_config.json").get("max_seq_length")
-    return text_model(model, kind, preprocess, tokens)
+    loaded = text_model(model, task, preprocess, tokens)
+    loaded.extras = encoders.module_files(fetch) if listed else {}
+    return loaded

@@ -3,16 +3,16 @@
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from qatkit.errors import explained
+from qatkit.errors import QuantizationError, explained
 from qatkit.jobs.loading.encoders import SentenceEncoder
-
-Task = Literal["image classifier", "text classifier", "sentence encoder", "language model"]
+from qatkit.jobs.tasks import TASKS, Task
 
 _LONGEST_TEXT, _PASSAGE = 512, 128
 
@@ -22,27 +22,38 @@ class LoadedModel:
     """What gets quantized.
 
     Attributes:
-        encode: from a list of images, or of tuples of one or two texts, to a batch.
+        encode: from a list of images, of sounds, or of tuples of one or two texts, to a batch.
         classes: each output's names. It is empty if the model has none.
         tokens: the most that a text keeps.
-        tokenizer: that of a language model.
+        preprocessor: its tokenizer or processor, if that is one of transformers.
+        tokenize: from the tuples of texts to all that the tokenizer returns.
+        outputs: the output of each label in the data.
+        extras: by their names in its folder, the files that sentence-transformers reads.
     """
 
     model: nn.Module
-    kind: Task
+    task: Task
     encode: Callable[[list[Any]], Any]
     classes: Sequence[Sequence[str]] = ()
     tokens: int = _LONGEST_TEXT
-    tokenizer: Any = None
+    preprocessor: Any = None
+    tokenize: Callable[[list[Any]], Any] | None = None
+    outputs: dict[str, int] = field(default_factory=dict)
+    extras: dict[str, Path] = field(default_factory=dict)
 
     def as_text(self, turns: list[dict[str, Any]]) -> str | None:
         """Return a chat in the model's template, if it has one, for ``encode``."""
-        if not getattr(self.tokenizer, "chat_template", None):
+        tokenizer = self.preprocessor
+        if self.task.reads != "passages" or not getattr(tokenizer, "chat_template", None):
             return None
         with explained("the model's chat template rejected a conversation"):
-            text = self.tokenizer.apply_chat_template(turns, tokenize=False)
-        adds_first = self.tokenizer("a").input_ids[0] == self.tokenizer.bos_token_id
-        return text.removeprefix(self.tokenizer.bos_token) if adds_first else text
+            text = tokenizer.apply_chat_template(turns, tokenize=False)
+        adds_first = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+        return text.removeprefix(tokenizer.bos_token) if adds_first else text
+
+    @property
+    def sampling_rate(self) -> int:
+        return self.preprocessor.feature_extractor.sampling_rate
 
     @property
     def image_mode(self) -> str:
@@ -89,14 +100,30 @@ def image_model(model: nn.Module, preprocess: Any) -> LoadedModel:
             return _accepted(model, preprocess(images=images, return_tensors="pt"))
         return torch.stack([torch.as_tensor(preprocess(image)) for image in images])
 
-    return LoadedModel(model, "image classifier", encode, class_names(model))
+    saved = preprocess if hasattr(preprocess, "save_pretrained") else None
+    return LoadedModel(model, TASKS["image classifier"], encode, class_names(model), preprocessor=saved)
 
 
-def text_model(model: Any, kind: Task, tokenizer: Any, tokens: int | None) -> LoadedModel:
+def speech_model(model: Any, task: Task, processor: Any) -> LoadedModel:
+    if not hasattr(processor, "feature_extractor"):
+        raise QuantizationError("a speech model needs its processor, from transformers.AutoProcessor")
+    extractor = processor.feature_extractor
+    options = {"padding": "max_length" if hasattr(extractor, "n_samples") else True, "return_tensors": "pt"}
+
+    def encode(waves: list[Any]) -> Any:
+        batch = _accepted(model, extractor(waves, sampling_rate=extractor.sampling_rate, **options))
+        return {model.main_input_name: batch[model.main_input_name], "use_cache": False} if task.writes else batch
+
+    return LoadedModel(model, task, encode, preprocessor=processor)
+
+
+def text_model(model: Any, task: Task, tokenizer: Any, tokens: int | None) -> LoadedModel:
     """``tokenizer`` is a Hugging Face one, or a function from a list of texts to a batch."""
     if not hasattr(tokenizer, "model_max_length"):
-        return LoadedModel(model, kind, lambda rows: tokenizer([" ".join(row) for row in rows]), class_names(model))
-    config = getattr(model, "config", None)
+        if task.name not in ("text classifier", "reranker", "sentence encoder", "language model"):
+            raise QuantizationError(f"a {task.name} needs its tokenizer, from transformers.AutoTokenizer")
+        return LoadedModel(model, task, lambda rows: tokenizer([" ".join(row) for row in rows]), class_names(model))
+    config, kind = getattr(model, "config", None), task.name
     limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 10**9)
     for path, table in model.named_modules():  # RoBERTa's positions start after its padding index.
         if path.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
@@ -105,21 +132,24 @@ def text_model(model: Any, kind: Task, tokenizer: Any, tokens: int | None) -> Lo
     length = min(tokens or usual, limit if limit > 0 else usual)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-    if kind == "text classifier" and config is not None and getattr(config, "pad_token_id", None) is None:
+    if task.pairs and config is not None and getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = tokenizer.pad_token_id  # By this a decoder finds each text's last token.
     if kind == "language model":
         tokenizer.padding_side = "right"
     constants = {"use_cache": False} if getattr(config, "use_cache", False) and kind != "sentence encoder" else {}
 
+    def tokenize(rows: list[tuple[str, ...]]) -> Any:
+        texts = zip(*rows, strict=True) if task.pairs else [["\n".join(row) for row in rows]]
+        return tokenizer(*map(list, texts), padding=True, truncation=True, max_length=length, return_tensors="pt")
+
     def encode(rows: list[tuple[str, ...]]) -> Any:
-        texts = zip(*rows, strict=True) if kind == "text classifier" else [["\n".join(row) for row in rows]]
-        batch = tokenizer(*map(list, texts), padding=True, truncation=True, max_length=length, return_tensors="pt")
+        batch = tokenize(rows)
         if kind == "language model":
             batch.pop("token_type_ids", None)  # GPT-2 would add them to its tokens.
         return _accepted(model, batch) | constants
 
     classes = class_names(model) if kind == "text classifier" else ()
-    return LoadedModel(model, kind, encode, classes, length, tokenizer if kind == "language model" else None)
+    return LoadedModel(model, task, encode, classes, length, tokenizer, tokenize)
 
 
 def _accepted(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:

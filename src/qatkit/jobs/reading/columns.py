@@ -21,10 +21,17 @@ _LABELS = ("label", "goldlabel", "class", "target", "category", "sentiment", "po
 
 
 class ColumnNames(NamedTuple):
-    """The columns that the user has named."""
+    """The columns that the user has named.
+
+    Attributes:
+        usual: the names that the texts have for this kind of model, which come before those of any other.
+        usual_labels: likewise. A label that is a text is never guessed.
+    """
 
     texts: Sequence[str] = ()
     label: str | None = None
+    usual: Sequence[Sequence[str]] = ()
+    usual_labels: Sequence[str] = ()
 
 
 class Column(NamedTuple):
@@ -47,14 +54,21 @@ def _find(names: Sequence[str], known: Sequence[str]) -> int | None:
 
 def all_names(wanted: ColumnNames) -> set[str]:
     """Return, in their plain spelling, the names that are looked for."""
-    names = (*_TEXTS, *chain(*_PAIRS), *_LABELS, *map(plain, filter(None, (*wanted.texts, wanted.label))))
+    names = (
+        *_TEXTS,
+        *chain(*_PAIRS),
+        *_LABELS,
+        *chain(*wanted.usual),
+        *wanted.usual_labels,
+        *map(plain, filter(None, (*wanted.texts, wanted.label))),
+    )
     return {form for name in names for form in (name, f"{name}s")}
 
 
 def known_names(cells: Sequence[str], wanted: ColumnNames) -> int:
     """Return for how many of the text and the label a row has a name, as a header would."""
-    texts = [plain(wanted.texts[0])] if wanted.texts else [*_TEXTS, *(first for first, _ in _PAIRS)]
-    label = [plain(wanted.label)] if wanted.label else _LABELS
+    texts = [plain(wanted.texts[0])] if wanted.texts else [*_TEXTS, *(names[0] for names in (*_PAIRS, *wanted.usual))]
+    label = [plain(wanted.label)] if wanted.label else (*wanted.usual_labels, *_LABELS)
     return sum(_find(cells, names) is not None for names in (texts, label))
 
 
@@ -72,13 +86,17 @@ def _listed(names: Sequence[str]) -> str:
 def choose(columns: Sequence[Column], wanted: ColumnNames) -> tuple[list[int], int | None]:
     """Find the texts and the label by the user's names, then the usual ones, then what the columns hold."""
     names, values = [column.name for column in columns], [column.values for column in columns]
-    label = _named(names, wanted.label, "--label-column") if wanted.label else _find(names, _LABELS)
-    texts = [_named(names, name, "--text-column") for name in wanted.texts] or _usual_texts(names)
+    label = (
+        _named(names, wanted.label, "--label-column")
+        if wanted.label
+        else _find(names, (*wanted.usual_labels, *_LABELS))
+    )
+    texts = [_named(names, name, "--text-column") for name in wanted.texts] or _usual_texts(names, wanted)
     letters = [
         column.weight * sum(c.isalpha() for v in column.values for c in v[:HEAD_CHARACTERS]) for column in columns
     ]
     best = sorted((i for i in range(len(names)) if i != label and letters[i]), key=lambda i: -letters[i])
-    if texts and not wanted.texts and best and letters[best[0]] > max(letters[i] for i in texts):
+    if texts and not wanted.texts and not wanted.usual and best and letters[best[0]] > max(letters[i] for i in texts):
         warn(
             f"taking the column {names[texts[0]][:40]!r} as the text, though {names[best[0]][:40]!r} holds more; "
             "pass --text-column to choose"
@@ -91,7 +109,7 @@ def choose(columns: Sequence[Column], wanted: ColumnNames) -> tuple[list[int], i
         texts = best[:1]
         if len(best) > 1:
             warn(f"taking the column {names[best[0]][:40]!r} as the text; pass --text-column for another")
-    if label is None:
+    if label is None and not wanted.usual_labels:
         # Labels repeat, unlike numbers of rows. Whether they are the model's classes is checked later.
         repeating = [i for i, column in enumerate(values) if i not in texts and len(set(column)) < len(column)]
         label = repeating[0] if len(repeating) == 1 else None
@@ -100,10 +118,10 @@ def choose(columns: Sequence[Column], wanted: ColumnNames) -> tuple[list[int], i
     return texts, label
 
 
-def _usual_texts(names: Sequence[str]) -> list[int]:
-    for pair in _PAIRS:
-        first, second = (_find(names, [name]) for name in pair)
-        if first is not None and second is not None:
-            return [first, second]
+def _usual_texts(names: Sequence[str], wanted: ColumnNames) -> list[int]:
+    for together in (*wanted.usual, *_PAIRS):
+        found = [index for name in together if (index := _find(names, [name])) is not None]
+        if len(found) == len(together):
+            return found
     index = _find(names, _TEXTS)
     return [] if index is None else [index]

@@ -15,8 +15,8 @@ from PIL import Image, ImageOps
 from qatkit.errors import QuantizationError
 from qatkit.jobs.reading import folders
 from qatkit.jobs.reading.samples import Sample, warn
+from qatkit.jobs.reading.samples import readable as only_readable
 from qatkit.printing import counted
-from qatkit.progress import track
 
 MOST_PIXELS = 250_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")
@@ -26,7 +26,7 @@ _OTHER_SUFFIXES = {
 }  # fmt: skip
 _DECODERS = {"HEIF": "to read HEIC, run pip install pillow-heif", "AVIF": "to read AVIF, run pip install -U pillow"}
 _LARGE_SIDE = 2048  # A JPEG at least twice as large is decoded at a fraction of its size.
-_MOST_NAMED, _EXAMPLES = 20, 3
+_EXAMPLES = 3
 
 
 @cache
@@ -116,17 +116,4 @@ def load(path: Path, mode: str, *, side: int = _LARGE_SIDE) -> Image.Image:
 
 
 def readable(samples: list[Sample]) -> list[Sample]:
-    """Name and leave out the images that can't be decoded."""
-    kept, skipped = [], 0
-    for sample in track(samples, "Checking images"):
-        try:
-            assert isinstance(sample.content, Path)
-            load(sample.content, "RGB", side=1)
-            kept.append(sample)
-        except QuantizationError as error:
-            skipped += 1
-            if skipped <= _MOST_NAMED:
-                warn(f"skipping {error}")
-    if skipped > _MOST_NAMED:
-        warn(f"skipping {skipped - _MOST_NAMED:,} more images that can't be read")
-    return kept
+    return only_readable(samples, lambda path: load(path, "RGB", side=1), "image")

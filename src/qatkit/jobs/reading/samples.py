@@ -4,27 +4,33 @@ import hashlib
 import heapq
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from qatkit.errors import QuantizationWarning
+from qatkit.errors import QuantizationError, QuantizationWarning
+from qatkit.progress import track
 
-_MOST_LABELS = 100_000
+_MOST_LABELS, LONGEST_CLASS = 100_000, 200
+MOST_NAMED = 20
 
 Record = tuple[list[str], str | None]  # A row's texts and its label.
 
 
 class Sample(NamedTuple):
-    """An image's path, or one or two texts.
+    """The path of an image or a sound, or one or two texts.
 
     Attributes:
         identity: what decides its place in the random order, whatever the file's order and format.
+        group: if set, it decides in the place of that, so that a query's documents stay together.
+        reply: for an encoder-decoder, the tokens that the float model writes for it.
     """
 
     content: Path | tuple[str, ...]
     label: str | None
     identity: str
+    group: str = ""
+    reply: tuple[int, ...] = ()
 
 
 class Subset(NamedTuple):
@@ -43,9 +49,9 @@ def draw(samples: Iterable[Sample], count: int) -> Subset:
     total, labels, copies = 0, Counter[str](), Counter[str]()
     heap: list[tuple[int, int, int, Sample]] = []  # Negated, so that the last in the order is on top.
     for total, sample in enumerate(samples, 1):
-        if sample.label is not None and len(labels) < _MOST_LABELS:
+        if sample.label is not None and len(labels) < _MOST_LABELS and len(sample.label) <= LONGEST_CLASS:
             labels[sample.label] += 1
-        digest = hashlib.blake2b(sample.identity.encode(errors="backslashreplace"), digest_size=8).digest()
+        digest = b"".join(map(_hashed, (sample.group or sample.identity, sample.identity)))
         heapq.heappush(heap, (-copies[sample.identity], -int.from_bytes(digest), -total, sample))
         copies[sample.identity] += 1
         if len(heap) > count:
@@ -54,6 +60,26 @@ def draw(samples: Iterable[Sample], count: int) -> Subset:
             if not copies[dropped]:
                 del copies[dropped]
     return Subset([entry[-1] for entry in sorted(heap, reverse=True)], total, labels)
+
+
+def _hashed(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
+
+
+def readable(samples: list[Sample], load: Callable[[Any], object], noun: str) -> list[Sample]:
+    """Name and leave out the files that can't be decoded."""
+    kept, skipped = [], 0
+    for sample in track(samples, f"Checking {noun}s"):
+        try:
+            load(sample.content)
+            kept.append(sample)
+        except QuantizationError as error:
+            skipped += 1
+            if skipped <= MOST_NAMED:
+                warn(f"skipping {error}")
+    if skipped > MOST_NAMED:
+        warn(f"skipping {skipped - MOST_NAMED:,} more {noun}s that can't be read")
+    return kept
 
 
 def warn(message: str) -> None:

@@ -8,13 +8,12 @@ from collections.abc import Iterable, Iterator
 from qatkit.errors import QuantizationError
 from qatkit.jobs.reading import columns, jsonl, tables
 from qatkit.jobs.reading.lines import TextFile
-from qatkit.jobs.reading.samples import Record, Sample, warn
+from qatkit.jobs.reading.samples import LONGEST_CLASS, Record, Sample, warn
 
 _TABLES = (".csv", ".tsv", ".tab")
 _JSON = (".jsonl", ".ndjson", ".json")
 _PASSAGE_PER_TOKEN = 5  # Characters. Most passages then fill their row.
 _KEPT_PER_TOKEN = 64  # Characters. The tokenizer would cut off the rest anyway.
-_LONGEST_LABEL = 200
 _ROW = re.compile(r"^-?\d{1,9} ?[,;|]|[,;|] ?-?\d{1,9}$")
 
 
@@ -25,7 +24,7 @@ def read(
 
     Plain text gives a sample for each line or, with ``passages``, for each stretch of about that many tokens.
     """
-    suffix = file.path.suffix.lower()
+    suffix, longest = file.path.suffix.lower(), tokens * _KEPT_PER_TOKEN if wanted.usual_labels else LONGEST_CLASS
     try:
         if suffix in _JSON or next((line for line in file if line.strip()), "").lstrip().startswith('{"'):
             found = jsonl.read(file, wanted, chat)
@@ -40,7 +39,7 @@ def read(
             found = (([text], None) for text in texts)
         for parts, label in found if passages else _watched(found, file):
             content = tuple(part[: tokens * _KEPT_PER_TOKEN] for part in parts)
-            yield Sample(content, label[:_LONGEST_LABEL] if label else None, "\n".join(content))
+            yield Sample(content, label[:longest] if label else None, "\n".join(content))
     except QuantizationError as error:
         if str(error).startswith(str(file.path)):
             raise

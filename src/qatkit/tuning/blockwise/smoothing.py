@@ -67,7 +67,9 @@ class Smoothed:
         if len(energy) != pair.channels:
             return
         ratios = (energy / columns).nan_to_num(0, 0, 0).cpu()
-        factors = torch.where(ratios > 0, (ratios / ratios.median()).nan_to_num(1, 1) ** 0.25, 1).clamp(1 / _REACH, _REACH)
+        factors = torch.where(ratios > 0, (ratios / ratios.median()).nan_to_num(1, 1) ** 0.25, 1).clamp(
+            1 / _REACH, _REACH
+        )
         if any(tensor.dim() == 1 and tensor.element_size() < 4 for tensor, _ in pair.sources):
             factors = _exact_in(pair, factors)
         for tensor, axis in pair.sources:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from qatkit.pretrained import cache_keyword
 from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
@@ -95,7 +96,12 @@ class Stack:
             yield
 
     def run(
-        self, inputs: Inputs, weights: Weights, *, rounds: bool = False, embedded: Callable[[Tensor], Tensor] | None = None
+        self,
+        inputs: Inputs,
+        weights: Weights,
+        *,
+        rounds: bool = False,
+        embedded: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         """Return what the head takes, with quantized activations if it ``rounds``.
 
@@ -162,7 +168,7 @@ class Stack:
         given = {key: value for key, value in inputs.kwargs.items() if key != "labels"}
         try:
             with self._on(self._outer, weights), _swapped([(vars(m), "forward", f) for m, f in forwards.items()]):
-                Inputs(inputs.args, given | {"use_cache": "past_key_values" in given}).run(
+                Inputs(inputs.args, given | {"use_cache": cache_keyword(self.model) in given}).run(
                     self.model, "the model rejected a batch"
                 )
         except _Done as done:

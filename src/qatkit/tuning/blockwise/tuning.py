@@ -32,7 +32,6 @@ from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.optimizer import adam_state, load_adam
 from qatkit.tuning.pruning import find_pruned, off_zero
 
-
 _CALIBRATED_BATCHES = 8
 
 
@@ -47,7 +46,9 @@ def obstacle(engine: Engine) -> str | None:
         return "it is sharded"
     if hasattr(engine.root, "peft_config"):
         return "it has adapters; merge them, and prepare the merged model"
-    if computed := [name for name in engine.quantizers if engine.quantizers[name].role == "weight" and name not in stored]:
+    if computed := [
+        name for name in engine.quantizers if engine.quantizers[name].role == "weight" and name not in stored
+    ]:
         return f"{computed[0]} is not a parameter of its own, but computed or tied to one in another format"
     return None
 

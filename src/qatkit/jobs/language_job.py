@@ -1,6 +1,7 @@
-"""One run of ``qatkit quantize`` for llama.cpp. It needs no data, and writes one file, once."""
+"""One run of ``qatkit quantize`` for a runtime of language models. It needs no data, and writes once."""
 
 import dataclasses
+import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -8,17 +9,16 @@ from typing import Any
 import torch
 
 import qatkit
-from qatkit import files
-from qatkit.deploy.gguf import programs, writer
+from qatkit.deploy.writer import writer_of
 from qatkit.errors import QuantizationError
 from qatkit.jobs import training
-from qatkit.jobs.dataset import Dataset
+from qatkit.jobs.dataset import CALIBRATION_BATCHES, Dataset
 from qatkit.jobs.job import Job, digest
 from qatkit.jobs.text_scoring import TextScore, TextScorer
 from qatkit.printing import counted
 from qatkit.progress import waiting
 from qatkit.run.engine import engine_of
-from qatkit.targets.ggml_models import language_model
+from qatkit.targets import TARGETS
 from qatkit.targets.ggml_tokenizers import tokenization
 from qatkit.tuning import generation
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning, obstacle
@@ -29,18 +29,21 @@ _TIMED_TOKENS = 64
 _GPU_SHARE = 0.5  # A model that takes less of a GPU's free memory moves there whole.
 
 
-class GgufJob(Job):
+class LanguageJob(Job):
     """``scores`` has "float", "rounded" for the nearest levels, and "tuned"."""
 
     scores: dict[str, TextScore]  # type: ignore[assignment]
 
     def _load(self) -> None:
-        options, count = self.options, self.process.ranks
-        writer.library()
-        self._load_model(options.max_length or _LENGTH, "auto")
-        model, tokenizer = self.model, self.loaded.tokenizer
-        language_model(model)
-        tokenization(tokenizer)
+        target = TARGETS[self.options.target]
+        self.writer = writer_of(target)
+        self.writer.require_runtime()
+        self._load_model(self.options.max_length or _LENGTH, "auto")
+        options, count, model = self.options, self.process.ranks, self.model
+        assert target.fitter is not None
+        target.fitter(model)
+        if target.ggml:
+            tokenization(self.loaded.preprocessor)
         self.example = self.loaded.encode([("Hello, world.",)])
         qatkit.prepare(model, self.example, self.recipe, target=options.target)
         if reason := obstacle(engine_of(model)):
@@ -77,7 +80,7 @@ class GgufJob(Job):
         self.say(f"{options.model}: without --data, the model writes the text to learn from")
         rows = 0 if options.eval else options.eval_samples or _SCORED_ROWS
         count = max(generation.TOKENS, options.steps * _ROWS * _LENGTH) // process.ranks + rows * _LENGTH
-        made = generation.generated(self.model, self.loaded.tokenizer, count, process.rank, self.device)
+        made = generation.generated(self.model, self.loaded.preprocessor, count, process.rank, self.device)
         kept = len(made) - math.ceil(rows / _ROWS)
         self.batches, self.scored, self.origin = made[:kept], made[kept:], "that the model wrote, held out"
         if options.eval:
@@ -85,6 +88,8 @@ class GgufJob(Job):
 
     def _quantize(self) -> None:
         options, engine = self.options, engine_of(self.model)
+
+        qatkit.calibrate(self.model, itertools.islice(self.batches, CALIBRATION_BATCHES))
 
         def score() -> None:
             with waiting("Scoring the float model and plain rounding"):
@@ -100,19 +105,22 @@ class GgufJob(Job):
 
     def _finish(self, calibrated: None) -> None:  # type: ignore[override]
         options, path = self.options, self._place("tuned")
-        with waiting("Writing and verifying the file"):
+        with waiting("Writing and verifying"):
             tuned = self.scorer.quantized()
             try:
-                self.export = qatkit.export(self.model, self.example, path, tokenizer=self.loaded.tokenizer)
+                self.export = qatkit.export(self.model, self.example, path, tokenizer=self.loaded.preprocessor)
             except qatkit.VerificationError as error:
                 raise qatkit.VerificationError(
                     str(error).replace(str(path), str(options.output)), error.result
                 ) from error
-            speed = programs.tokens_per_second(path, _TIMED_TOKENS) if programs.installed("bench") else None
+            speed = self.writer.tokens_per_second(path, _TIMED_TOKENS)
         self.scores["tuned"] = dataclasses.replace(tuned, size=self.export.size, tokens_per_second=speed)
-        files.publish_all(path.parent, options.output)
-        self.export = dataclasses.replace(self.export, path=options.output)
+        self._publish()
 
     def as_data(self) -> dict[str, Any]:
-        evidence = {"runtime": self.export.runtime, "read_back": self.export.read_back}
+        evidence = {
+            "runtime": self.export.runtime,
+            "read_back": self.export.read_back,
+            "stand_in": self.export.stand_in,
+        }
         return self._described(sum(len(batch["input_ids"]) for batch in self.scored)) | evidence | {"steps": self.steps}

@@ -1,0 +1,76 @@
+"""A folder of recordings. Transcripts are in a table, in a text file beside each, or in LibriSpeech's lists."""
+
+import importlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from qatkit.errors import QuantizationError, explained
+from qatkit.jobs.reading import columns, texts
+from qatkit.jobs.reading.folders import files_in
+from qatkit.jobs.reading.lines import TextFile
+from qatkit.jobs.reading.samples import Sample, warn
+from qatkit.jobs.reading.samples import readable as only_readable
+
+LONGEST = 30  # Seconds. The rest of a recording is cut off.
+_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"}
+_UNREAD = {".m4a", ".aac", ".wma", ".webm", ".amr"}
+_TABLES = {".csv", ".tsv", ".jsonl"}
+_NAMES = ("filename", "file", "path", "audio", "audiofilepath", "audiopath")
+_TRANSCRIPTS = ("transcription", "transcript", "text", "sentence")
+_TOKENS = 512
+
+
+def _library(name: str) -> Any:
+    with explained(f"reading sound needs {name}; run pip install 'qatkit[hub]'", (ImportError,)):
+        return importlib.import_module(name)
+
+
+def read(folder: Path, wanted: columns.ColumnNames, encoding: str | None) -> Iterator[Sample]:
+    paths = sorted(files_in(folder))
+    sounds = [path for path in paths if path.suffix.lower() in _SUFFIXES]
+    if unread := [path for path in paths if path.suffix.lower() in _UNREAD]:
+        warn(f"skipping {len(unread):,} recordings in other formats, such as {unread[0]}; convert them to WAV or FLAC")
+    stems = {path.with_suffix("") for path in sounds}
+    wanted = wanted._replace(usual=[(name,) for name in _NAMES], usual_labels=_TRANSCRIPTS)
+    said: dict[Path, str | None] = {}
+    for path in paths:
+        file, suffix = (
+            TextFile(path, encoding) if path.suffix.lower() in {*_TABLES, ".txt"} else None,
+            path.suffix.lower(),
+        )
+        if file and suffix in _TABLES:
+            for (name, *_), transcript, *_ in texts.read(file, wanted, tokens=_TOKENS, passages=False):  # type: ignore[misc]
+                named = path.parent / name.replace("\\", "/")
+                said[named.with_suffix("") if named.suffix.lower() in _SUFFIXES else named] = transcript
+        elif file and path.with_suffix("") in stems:
+            said[path.with_suffix("")] = " ".join(map(str.strip, file)).strip()
+        elif file and path.name.lower().endswith(".trans.txt"):
+            said |= {path.parent / name: words for name, _, words in (line.strip().partition(" ") for line in file)}
+    by_name = {path.name: words for path, words in said.items()} if len({p.name for p in stems}) == len(stems) else {}
+    labels = [said.get(path.with_suffix(""), by_name.get(path.stem)) or None for path in sounds]
+    if said and not any(labels):
+        warn(f"no transcript in {folder} names one of its recordings, so the word error rate is not measured")
+    for path, label in zip(sounds, labels, strict=True):
+        yield Sample(path, label, path.relative_to(folder).with_suffix("").as_posix())
+
+
+def load(path: Path, rate: int) -> Any:
+    """Return one channel at so many samples a second."""
+    soundfile, soxr = _library("soundfile"), _library("soxr")
+    with explained(f"{path}, which is no readable recording"), soundfile.SoundFile(path) as file:
+        wave = soxr.resample(
+            file.read(LONGEST * file.samplerate, "float32", always_2d=True).mean(1), file.samplerate, rate
+        )
+    if len(wave) < rate / 10:
+        raise QuantizationError(f"{path}, which is shorter than a tenth of a second")
+    return wave
+
+
+def readable(samples: list[Sample], rate: int) -> list[Sample]:
+    """Leave out the damaged recordings, and the transcripts of those that are cut off."""
+    soundfile, _ = _library("soundfile"), _library("soxr")
+    kept = only_readable(samples, lambda path: load(path, rate), "recording")
+    if cut := {sample.identity for sample in kept if soundfile.info(sample.content).duration > LONGEST}:
+        warn(f"{len(cut):,} recordings, such as {min(cut)}, are cut to {LONGEST} seconds, and lose their transcripts")
+    return [sample._replace(label=None) if sample.identity in cut else sample for sample in kept]

@@ -1,0 +1,94 @@
+"""The kinds of model that the command takes: how each is loaded, fed and scored."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from qatkit.jobs import measures
+from qatkit.jobs.measures import Measure
+
+
+class Task(NamedTuple):
+    """One kind.
+
+    Attributes:
+        classes: matches the names of its classes in transformers.
+        auto: the class that loads them, after "AutoModel".
+        reads: what its data is.
+        measure: from its outputs to its scores.
+        outputs: the names of those, if the first is not all.
+        usual: the usual names of its text columns, and ``labels`` of the one to score by, if not a classifier's.
+        pairs: whether two texts go to the tokenizer as a pair. Otherwise they are joined.
+        writes: whether it is an encoder-decoder that writes its answer token by token.
+        recipe: the default.
+        batch: the default size of a batch, and ``scored`` how many samples are scored.
+    """
+
+    name: str
+    classes: str
+    auto: str
+    reads: Literal["images", "sounds", "texts", "passages", "tags"]
+    measure: Measure
+    outputs: tuple[str, ...] = ()
+    usual: Sequence[Sequence[str]] = ()
+    labels: Sequence[str] = ()
+    pairs: bool = False
+    writes: bool = False
+    recipe: str = "int8"
+    batch: int = 16
+    scored: int = 1000
+
+
+_DOCUMENTS = ("passage", "document", "doc", "text", "context", "answer", "sentence")
+_LARGE: dict[str, Any] = {
+    "recipe": "w8a8",
+    "batch": 4,
+    "scored": 200,
+}  # Outliers in their activations ruin a static scale.
+_ROWS = (
+    Task(
+        "image classifier", "ForImageClassification(WithTeacher)?$", "ForImageClassification", "images",
+        measures.CLASSES,
+    ),
+    Task(
+        "text classifier", "ForSequenceClassification$", "ForSequenceClassification", "texts", measures.CLASSES,
+        pairs=True,
+    ),
+    Task(
+        "reranker", "(?!)", "ForSequenceClassification", "texts", measures.RANKS, pairs=True,
+        usual=[(query, document) for query in ("query", "question") for document in _DOCUMENTS],
+        labels=("relevance", "relevant", "isselected", "score"),
+    ),
+    Task(
+        "token classifier", "ForTokenClassification$", "ForTokenClassification", "tags", measures.ENTITIES,
+        usual=[("token",), ("word",)], labels=("nertag", "tag", "ner", "postag"),
+    ),
+    Task(
+        "question answerer", "ForQuestionAnswering$", "ForQuestionAnswering", "texts", measures.ANSWERS, pairs=True,
+        outputs=("start_logits", "end_logits"), batch=8, scored=500, labels=("answer", "answertext"),
+        usual=[("question", context) for context in ("context", "passage", "paragraph", "text")],
+    ),
+    Task("language model", "(ForCausalLM|LMHeadModel)$", "ForCausalLM", "passages", measures.NEXT_TOKENS, **_LARGE),
+    Task(
+        "speech recognizer", "^(Whisper|Speech2Text|Moonshine)ForConditionalGeneration$", "ForSpeechSeq2Seq", "sounds",
+        measures.TRANSCRIPTS, writes=True, **_LARGE,
+    ),
+    Task("CTC speech recognizer", "ForCTC$", "ForCTC", "sounds", measures.FRAMES, **_LARGE),
+    Task(
+        "sequence-to-sequence model", "(ForConditionalGeneration|MarianMTModel)$", "ForSeq2SeqLM", "texts",
+        measures.TEXTS, writes=True, **_LARGE,
+        usual=[(name,) for name in ("source", "src", "input", "inputtext", "article", "document", "dialogue")],
+        labels=("target", "tgt", "targettext", "output", "summary", "highlight", "translation", "reference"),
+    ),
+    Task(
+        "sentence encoder", "(Model|ForMaskedLM|ForPreTraining)$", "", "texts", measures.EMBEDDINGS,
+        outputs=("sentence_embedding",),
+    ),
+)  # fmt: skip
+TASKS = {task.name: task for task in _ROWS}
+
+
+def task_of(class_name: str, config: object) -> Task | None:
+    """Return what a model of transformers is."""
+    task = next((task for task in _ROWS if re.search(task.classes, class_name)), None)
+    return TASKS["reranker"] if task is TASKS["text classifier"] and getattr(config, "num_labels", 0) == 1 else task

@@ -1,0 +1,118 @@
+"""Folders of compressed-tensors, loaded as a user of transformers would."""
+
+import copy
+import json
+import pickle
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import qatkit
+from qatkit import Format, QuantizationError, QuantizationWarning, Rule
+from qatkit.deploy.verification import snr
+from qatkit.targets import vllm
+from tests.language_models import batches, build, tokenizer, transformers
+
+pytest.importorskip("compressed_tensors")
+pytestmark = pytest.mark.filterwarnings("ignore:the fast kernels")
+LAYOUTS = {"w4": "pack", "w8a8": "int", "fp8": "float", "mxfp4": "mxfp4-pack", "nvfp4": "nvfp4-pack"}
+ATTENTION = "model.layers.0.self_attn"
+
+
+def trained(recipe, dtype=torch.float32, **options):
+    model, data = build("llama_biases")[0].to(dtype), batches(3)
+    with torch.no_grad():
+        model.model.layers[0].self_attn.v_proj.weight.mul_(9)
+    qatkit.calibrate(qatkit.prepare(model, data[0], recipe, target="vllm", **options), data)
+    optimizer = torch.optim.Adam(model.train().parameters(), 3e-3)
+    for batch in data:
+        model(**batch, labels=batch["input_ids"]).loss.backward()
+        optimizer.step()
+    return model.eval(), data[0]
+
+
+@pytest.mark.parametrize("recipe", LAYOUTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_folder_holds_what_was_trained(recipe, dtype, tmp_path):
+    model, batch = trained(recipe, dtype)
+    result = qatkit.export(model, batch, tmp_path / "out", tokenizer=tokenizer())
+    assert result.verified and "vllm (not run; transformers stood in" in str(result)
+    settings = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
+    assert (settings["format"], settings["ignore"]) == (f"{LAYOUTS[recipe]}-quantized", ["lm_head"])
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert snr([model(**batch).logits], [loaded(**batch).logits]) > (14 if recipe == "fp8" else 22)
+    name = f"{ATTENTION}.v_proj.weight"
+    ours, theirs = qatkit.quantizers(model)[name](model.get_parameter(name)), loaded.get_parameter(name)
+    assert torch.equal(ours.to(theirs), theirs)
+
+
+@pytest.mark.parametrize(("recipe", "shared"), [("nvfp4", "weight_global_scale"), ("fp8", "input_scale")])
+def test_joined_layers_share_a_scale_also_after_a_pickle(recipe, shared, tmp_path):
+    model, batch = trained(recipe)
+    qatkit.export(pickle.loads(pickle.dumps(model)), batch, tmp_path / "out", tokenizer=tokenizer())
+    stored = load_file(tmp_path / "out/model.safetensors")
+    assert len({float(stored[f"{ATTENTION}.{part}_proj.{shared}"]) for part in "qkv"}) == 1
+
+
+def test_blocks_far_below_a_joined_layers_train_as_e4m3_will_hold_them(tmp_path):
+    model, batch = build()[0], batches(1)[0]
+    with torch.no_grad():
+        model.model.layers[0].self_attn.q_proj.weight[:8] *= 1e-4
+        model.model.layers[0].self_attn.v_proj.weight[0] *= 300
+    assert qatkit.export(qatkit.prepare(model, batch, "nvfp4"), batch, tmp_path / "out", tokenizer=tokenizer()).verified
+
+
+@pytest.mark.parametrize("kind", vllm.CLASSES)
+def test_each_architecture_is_tuned_and_loads(kind, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
+    family = getattr(transformers, kind)
+    config = family.config_class(
+        **sizes, num_key_value_heads=4, vocab_size=640, pad_token_id=0, bos_token_id=1, eos_token_id=2
+    )
+    model, data = family(config), batches(3, length=16)
+    qatkit.finetune(qatkit.prepare(model, data[0], "w4", target="vllm"), data, steps=1)
+    assert qatkit.export(model, data[0], tmp_path / "out", tokenizer=tokenizer()).verified
+
+
+@pytest.mark.parametrize("recipe", ["mxfp4", "nvfp4", "fp8"])
+def test_refining_beats_the_nearest_levels(recipe):
+    model, data, scored = build()[0], batches(36), batches(1, rows=16)[0]
+    floats = copy.deepcopy(model)(**scored).logits
+    qatkit.calibrate(qatkit.prepare(model, data[0], recipe, target="vllm"), data[:4])
+    before = snr([floats], [model(**scored).logits])
+    qatkit.refine(model, data)
+    qatkit.calibrate(model, data[:4])
+    assert snr([floats], [model(**scored).logits]) > before
+
+
+def test_mixed_formats(tmp_path):
+    rules = [Rule("*.down_proj", weight=Format(bits=8)), Rule("*.o_proj", weight=Format(bits=4))]
+    model, batch = trained("w4", rules=rules, skip="*.layers.1.self_attn")
+    assert qatkit.export(model, batch, tmp_path / "out", tokenizer=tokenizer()).verified
+    settings = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
+    assert len(settings["config_groups"]) == 3 and len(settings["ignore"]) == 5
+
+
+def test_a_hook_that_the_folder_lacks_is_caught(tmp_path):
+    model, batch = build()[0], batches(1)[0]
+    model.model.layers[1].input_layernorm.register_forward_hook(lambda _, x, y: 1.05 * y)
+    with pytest.raises(qatkit.VerificationError, match=r"layers\.1\.self_attn\.q_proj"):
+        qatkit.export(qatkit.prepare(model, batch, "mxfp4"), batch, tmp_path / "out", tokenizer=tokenizer())
+    assert not list(tmp_path.iterdir())
+
+
+def test_prepare_warns_and_refuses():
+    batch = batches(1)[0]
+    with pytest.warns(QuantizationWarning, match="128 × 64, and they need a multiple of 64 outputs and of 128 inputs"):
+        qatkit.prepare(build()[0], batch, "w4", target="vllm")
+    with pytest.warns(QuantizationWarning, match="language model.*'w8a8'"):
+        qatkit.prepare(build()[0], batch)
+    for name, options, said in (
+        ("gpt2", {}, "can't write a GPT2LMHeadModel"),
+        ("llama", {"skip": "*.k_proj"}, "as one matrix"),
+        ("llama", {"rules": [Rule("*", weight=Format(bits=3, block_size=32))]}, "of 8 bits, or of 4"),
+        ("llama", {"rules": [Rule("*", weight=Format(bits=4, symmetric=False))]}, "symmetric=True"),
+    ):
+        with pytest.raises(QuantizationError, match=said):
+            qatkit.prepare(build(name)[0], batch, "w4", target="vllm", **options)
