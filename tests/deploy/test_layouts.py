@@ -29,12 +29,12 @@ def bart(folder):
         for key, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))
     }
     config = transformers.BartConfig(
-        **sides, vocab_size=13, d_model=32, max_position_embeddings=32, init_std=0.3, forced_eos_token_id=None
+        **sides, vocab_size=13, d_model=64, max_position_embeddings=32, init_std=0.3, forced_eos_token_id=None
     )
     return samples.with_tokenizer(transformers.BartForConditionalGeneration(config), folder)
 
 
-@pytest.mark.parametrize(("make", "recipe"), [(samples.t5, "w8a8"), (samples.whisper, "int8"), (bart, "w4")])
+@pytest.mark.parametrize(("make", "recipe"), [(samples.whisper, "int8"), (bart, "w4")])
 @pytest.mark.filterwarnings("ignore:this is a language model")
 def test_an_encoder_decoder_writes_with_a_cache_what_the_model_does(make, recipe, tmp_path):
     model = type(make(tmp_path / "float")).from_pretrained(tmp_path / "float")

@@ -82,8 +82,14 @@ def sentence_encoder(folder):
     kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
     dense = {"in_features": 32, "out_features": 8, "bias": False, "activation_function": "torch.nn.Identity"}
     for name, content in {
-        "modules.json": [{"path": path, "type": f"sentence_transformers.models.{k}"} for path, k in kinds.items()],
-        "1_Pooling/config.json": {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False},
+        "modules.json": [
+            {"name": path, "path": path, "type": f"sentence_transformers.models.{k}"} for path, k in kinds.items()
+        ],
+        "1_Pooling/config.json": {
+            "word_embedding_dimension": 32,
+            "pooling_mode_cls_token": True,
+            "pooling_mode_mean_tokens": False,
+        },
         "2_Dense/config.json": dense,
     }.items():
         (folder / name).parent.mkdir(exist_ok=True)

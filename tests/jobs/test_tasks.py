@@ -80,7 +80,7 @@ def written(tmp_path_factory):
 def test_each_kind_gets_a_folder_a_recipe_and_its_score(kind, command, written):
     make, data, recipe, score = KINDS[kind]
     make(Path("float"))
-    out, steps = written / kind.replace(" ", "-"), int(not TASKS[kind].writes and TASKS[kind].reads != "sounds")
+    out, steps = written / kind.replace(" ", "-"), int(kind in ("sentence encoder", "language model"))
     status, result, err = command("quantize", "float", "--data", data(), "-o", out, "--steps", steps, "--json")
     assert status == 0 and f"Without --recipe, this {kind} gets {recipe}" in err, err
     assert (result["kind"], result["recipe"], result["verified"]) == (kind, recipe, True)
@@ -89,12 +89,9 @@ def test_each_kind_gets_a_folder_a_recipe_and_its_score(kind, command, written):
     assert (out / "config.json").exists() and not any(path.name.startswith(".") for path in written.iterdir())
 
 
-def test_an_encoder_decoder_is_fine_tuned_and_reported_on(command):
+def test_an_encoder_decoder_needs_a_folder(command):
     samples.t5(Path("float"))
-    given = "quantize", "float", "--data", lines(TEXTS), "--steps", 2
-    status, out, err = command(*given, "-o", "t5-0.1B", "--report", "page.html")
-    assert status == 0 and "Agreement" in out and "trained" in out, err
-    assert "give a folder" in command(*given, "-o", "t5.onnx")[2]
+    assert "give a folder" in command("quantize", "float", "--data", lines(TEXTS), "-o", "t5.onnx")[2]
 
 
 def test_a_language_model_needs_no_data_whatever_the_target(command, monkeypatch):

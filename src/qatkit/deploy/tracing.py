@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -25,7 +25,13 @@ from qatkit.run.simulation import in_float, replace_weights
 
 
 class Lowering:
-    """The ops that stand for each of a frozen model's uses in a trace. These are PyTorch's own, on floats."""
+    """The ops that stand for each of a frozen model's uses in a trace. These are PyTorch's own, on floats.
+
+    Attributes:
+        own_grids: the activations whose grids the writer's ops compute, so that the trace need not.
+    """
+
+    own_grids: Collection[int] = ()
 
     def __init__(self, frozen: FrozenModel) -> None:
         self.activations, self.layers = frozen.activations, frozen.layers
@@ -72,7 +78,7 @@ class _Trace(Handler):
             return OnGrid(clamp(x, clip, write))
         index = self.cursor.next(quantizer.name)
         grid = (use := self.lowering.activations[index]).grid
-        if not use.constant:
+        if not use.constant and index not in self.lowering.own_grids:
             grid = run.without_sites(quantizer.grid, x).map(lambda scales: quantizer.groups.expand(scales, x.shape))
         y = self.lowering.activation(index, x, grid)
         return OnGrid(x.copy_(y) if write == "must" else y, grid)

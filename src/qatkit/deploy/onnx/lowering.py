@@ -15,6 +15,7 @@ from qatkit.deploy.onnx.barriers import add_barriers, unshare
 from qatkit.deploy.onnx.builder import FP8, Builder, Dialect, Quantized
 from qatkit.deploy.onnx.markers import DOMAIN
 from qatkit.deploy.onnx.weight_nodes import WeightNames, WeightWriter
+from qatkit.formats.types import SMALLEST_SCALE
 
 _MIDDLE = 128  # The byte that stores a symmetric grid's zero.
 # A runtime runs these as one with the layer before and the quantizer after, unless a result in between is asked for.
@@ -51,13 +52,18 @@ class _Writer(Builder):
         self.taps: dict[int, Tap] = {}
         self.shown_by: dict[int, int] = {}
         self.quantized: dict[tuple[Any, ...], Quantized] = {}
+        self.on_own_grid: dict[tuple[ir.Value, str], ir.Value] = {}
+        self.tokens: dict[Any, tuple[ir.Value, ir.Value]] = {}
 
     def lower(self, node: ir.Node) -> None:
         self.place, index, flag = node, node.attributes["use"].as_int(), node.attributes.get_int
         if node.op_type == "Activation":
             result = self.activation(index, bool(flag("inner")), *node.inputs)
+        elif node.op_type == "Tokens":
+            result = self.per_token(index, node.inputs[0])
         elif node.op_type == "TokenProduct":
-            result = self.token_product(index, node.attributes["input"].as_int(), *node.inputs)
+            operands = self.tokens.get(node.inputs[0], node.inputs)
+            result = self.token_product(index, node.attributes["input"].as_int(), *operands)
         elif node.op_type == "Product":
             result = self.product(index, node.inputs[0])
         elif node.op_type == "Tap":
@@ -77,7 +83,7 @@ class _Writer(Builder):
             result.type, result.shape = marked.type, marked.shape
         if marked.is_graph_output():
             result.name, marked.name = marked.name, self.fresh("marker")
-        if node.op_type in ("Tap", "Probe") or flag("inner") == 0:
+        if node.op_type in ("Tap", "Tokens", "Probe") or flag("inner") == 0:
             self.taps.setdefault(index, Tap(result.name or ""))
         marked.replace_all_uses_with(result, replace_graph_outputs=True)
         self.graph.remove(node, safe=True)
@@ -117,6 +123,18 @@ class _Writer(Builder):
             return self.emit("Relu", f"{use.name}.clipped", x)
         limits = (self.constant(f"{use.name}.limit", np.array(end, np.float32)) for end in (low, high))
         return self.emit("Clip", f"{use.name}.clipped", x, *limits)
+
+    def per_token(self, index: int, x: Any) -> ir.Value:
+        """Put each token on its own symmetric grid. A product takes ``tokens`` of the result in its place."""
+        use = self.activations[index]
+        if (x, use.name) not in self.on_own_grid:
+            top, least = (self.numbers(number, np.float32) for number in (use.grid.qmax, SMALLEST_SCALE))
+            peaks = self.emit("ReduceMax", f"{use.name}.peaks", self.emit("Abs", use.name, x), self.numbers([-1]))
+            scales = self.emit("Max", f"{use.name}.scales", self.emit("Div", use.name, peaks, top), least)
+            ratios = self.emit("Div", f"{use.name}.ratios", x, scales)
+            y = self.emit("Mul", f"{use.name}.values", self.emit("Round", use.name, ratios), scales)
+            self.on_own_grid[x, use.name], self.tokens[y] = y, (ratios, scales)
+        return self.on_own_grid[x, use.name]
 
     def columns(self, index: int) -> Quantized:
         """Return a weight with a column for each output.
