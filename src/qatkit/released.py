@@ -50,7 +50,7 @@ for _name, _members in _MODULES.items():
 
 
 def _engine(old: State) -> State:
-    old["plan"].methods = {}
+    old["plan"].methods, old["plan"].fused = {}, []
     for scope in old["plan"].scopes.values():
         scope.in_training = {}
     state = {"plan": old["plan"].to_json(), "quantizers": list(old["quantizers"].values())}

@@ -116,3 +116,18 @@ def test_prepare_warns_and_refuses():
     ):
         with pytest.raises(QuantizationError, match=said):
             qatkit.prepare(build(name)[0], batch, "w4", target="vllm", **options)
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen2", "gemma3", "phi3_long"])
+def test_the_config_has_its_rope_as_both_versions_of_transformers_read_it(name, tmp_path):
+    (model, own), batch = build(name), batches(1)[0]
+    own("a long text", truncation=True, max_length=2)
+    assert qatkit.export(
+        qatkit.prepare(model, batch, "w4", target="vllm"), batch, tmp_path / "out", tokenizer=own
+    ).verified
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert config["rope_theta"] == 500 and config["rope_scaling"] and "rope_parameters" not in config
+    assert json.loads((tmp_path / "out/tokenizer.json").read_text())["truncation"] is None
+    assert all(
+        (t > 0).all() for key, t in load_file(tmp_path / "out/model.safetensors").items() if key.endswith("scale")
+    )

@@ -14,7 +14,10 @@ import qatkit
 from qatkit import Format, QuantizationError, Rule
 from qatkit.deploy.genai import decoder, runtime
 from qatkit.deploy.verification import snr
+from qatkit.run.engine import engine_of
+from qatkit.tuning.blockwise.tuning import BlockwiseTuning
 from tests.language_models import MODELS, batches, build
+from tests.support import assert_same_state
 
 pytest.importorskip("onnxruntime_genai")
 pytestmark = pytest.mark.filterwarnings("ignore:onnxruntime-genai gives other token ids")
@@ -135,3 +138,11 @@ def test_prepare_refuses(model, recipe, said):
     with pytest.raises(QuantizationError, match=said):
         qatkit.prepare(model, batches(1)[0]["input_ids"], recipe, target=TARGET)
     assert not any("qatkit" in key for key in model.state_dict())
+
+
+def test_a_run_that_resumes_on_other_text_keeps_its_factors():
+    models = [qatkit.prepare(build()[0], batches(1)[0], "w4", target=TARGET) for _ in range(2)]
+    first, state = BlockwiseTuning(engine_of(models[0]), batches(), steps=0), {}
+    first.run(at_end=lambda: state.update(first.state()))
+    BlockwiseTuning(engine_of(models[1]), batches(), steps=0).run(state=state)
+    assert_same_state(models[1], models[0].state_dict())

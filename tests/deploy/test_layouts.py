@@ -66,7 +66,9 @@ def test_an_encoder_reaches_the_fused_kernels(attention, tmp_path):
     config = transformers.BertConfig(**samples.BERT | {"num_hidden_layers": 2}, attn_implementation=attention)
     model, batch = transformers.BertForTokenClassification(config).eval(), padded()
     qatkit.calibrate(qatkit.prepare(model, batch), [batch])
-    result = qatkit.export(model, batch, f"{tmp_path}/out/")
+    with pytest.warns(qatkit.QuantizationWarning, match="gets no tokenizer"):
+        result = qatkit.export(model, batch["input_ids"], f"{tmp_path}/out/")
+    assert list(result.inputs) == ["input_ids", "attention_mask", "token_type_ids"]
     assert result.verified and not result.float_layers and (tmp_path / "out/config.json").exists()
     ops = [node.op_type for node in optimized_graph(tmp_path / "out/model.onnx", tmp_path).node]
     assert [ops.count(op) for op in ("MultiHeadAttention", "Gelu", "LayerNormalization", "MatMulIntegerToFloat")] == [

@@ -83,7 +83,7 @@ def sentence_encoder(folder):
     dense = {"in_features": 32, "out_features": 8, "bias": False, "activation_function": "torch.nn.Identity"}
     for name, content in {
         "modules.json": [
-            {"name": path, "path": path, "type": f"sentence_transformers.models.{k}"} for path, k in kinds.items()
+            {"name": k, "path": path, "type": f"sentence_transformers.models.{k}"} for path, k in kinds.items()
         ],
         "1_Pooling/config.json": {
             "word_embedding_dimension": 32,

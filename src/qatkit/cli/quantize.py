@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -29,7 +30,7 @@ def quantize(
         str, Argument(metavar="MODEL", help="A Hugging Face or timm name, a folder, or file.py:function.")
     ],
     output: Annotated[
-        Path,
+        str,
         Option(
             "--output",
             "-o",
@@ -93,6 +94,7 @@ def quantize(
     """Calibrate, fine-tune, export and verify a model, and compare it with the float one."""
     given = {name: value for name, value in locals().items() if name not in ("as_json", "context")}
     unset = frozenset(name for name in given if getattr(context.get_parameter_source(name), "name", "") == "DEFAULT")
+    given |= {"output": Path(output), "has_slash": output.endswith(("/", os.sep))}
     try:
         # What a model prints must not get into the result.
         with shortages.named(_LESS_MEMORY), contextlib.redirect_stdout(sys.stderr):

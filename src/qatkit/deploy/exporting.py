@@ -83,7 +83,10 @@ def _export_for_optimum(whole: layouts.Graph, folder: Path, path: Path, verify: 
         )
     graphs = layouts.graphs(*whole[1:])
     shared = SharedData(folder.with_name(layouts.SHARED_DATA)) if len(graphs) > 1 else None
-    pretrained.save(inner, pretrained.own_preprocessor(inner) if tokenizer is None else tokenizer, folder)
+    if (tokenizer := pretrained.own_preprocessor(inner) if tokenizer is None else tokenizer) is None:
+        message = f"{path} gets no tokenizer or processor, since the model's name gave none; pass tokenizer="
+        warnings.warn(message, QuantizationWarning, stacklevel=3)
+    pretrained.save(inner, tokenizer, folder)
     parts = [_export(graph, folder.with_name(graph.file), path, verify, shared=shared) for graph in graphs]
     written = [file for _, part in parts for file in part.files] + ([shared.path] if shared else [])
     size = sum(file.stat().st_size for file in written)

@@ -4,6 +4,7 @@ An encoder-decoder has three, so that its encoder runs once and its decoder keep
 """
 
 import contextlib
+import inspect
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ WHOLE = "model.onnx"
 ENCODER, DECODER, WITH_PAST = "encoder_model.onnx", "decoder_model.onnx", "decoder_with_past_model.onnx"
 SHARED_DATA = f"{ENCODER}_data"  # optimum downloads a file of this name with the encoder.
 _SIDES, _PARTS = ("decoder", "encoder"), ("key", "value")
+_LABELS = ("labels", "start_positions", "end_positions")
 _PAST, _NEW = 3, 2  # Tokens in the example.
 
 
@@ -45,7 +47,9 @@ def is_encoder_decoder(model: nn.Module) -> bool:
 
 
 def wants_folder(model: nn.Module, path: Any) -> bool:
-    if not isinstance(path, str | os.PathLike) or pretrained_in(model) is None or Path(path).suffix.lower() == ".onnx":
+    if not isinstance(path, str | os.PathLike) or pretrained_in(model) is None:
+        return False
+    if Path(path).suffix.lower() == ".onnx" or Path(path).is_file():
         return False
     return is_encoder_decoder(model) or Path(path).is_dir() or os.fspath(path).endswith(("/", os.sep))
 
@@ -96,9 +100,26 @@ def as_past(outputs: dict[str, Any]) -> dict[str, Any]:
     return {name.replace("present", "past_key_values"): x for name, x in outputs.items() if name != "logits"}
 
 
+def _whole(model: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Graph:
+    """The graph has to take all that a tokenizer gives, since optimum drops the rest without a word, and no labels."""
+    inner, example = pretrained_in(model), as_inputs(example_inputs)
+    if getattr(model, "get_base_model", lambda: model)() is not inner:
+        return Graph(WHOLE, model, example_inputs, dynamic_shapes)
+    names = list(inspect.signature(type(inner).forward).parameters)[1:]
+    given = dict(zip(names, example.args, strict=False)) | example.kwargs
+    wanted = {name: x for name, x in given.items() if x is not None and name not in _LABELS}
+    if (ids := given.get("input_ids")) is not None:
+        kinds = {"token_type_ids": torch.zeros_like(ids)} if getattr(inner.config, "type_vocab_size", 0) > 1 else {}
+        usual = {"attention_mask": torch.ones_like(ids), **kinds}
+        wanted |= {name: x for name, x in usual.items() if name in names and name not in wanted}
+    if dynamic_shapes is not None and (differing := wanted.keys() ^ given.keys()):
+        raise QuantizationError(f"a folder takes a tokenizer's inputs and no others, so add or remove {min(differing)}")
+    return Graph(WHOLE, model, wanted, dynamic_shapes)
+
+
 def graphs(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) -> list[Graph]:
     if not is_encoder_decoder(model):
-        return [Graph(WHOLE, model, example_inputs, dynamic_shapes)]
+        return [_whole(model, example_inputs, dynamic_shapes)]
     if dynamic_shapes is not None:
         raise QuantizationError(
             "optimum's layout sets the dynamic axes of an encoder-decoder; leave dynamic_shapes out"

@@ -14,6 +14,7 @@ Granularity = Literal["tensor", "channel", "block", "token"]
 Role = Literal["weight", "activation"]
 
 _SHARED_MANTISSA = 7  # A scale with so many bits is exact in both bfloat16 and float16.
+SEARCHED = ("searched", "searched_signed")
 _TOKEN_RULES = ("minmax", "abs_max")
 
 
@@ -103,7 +104,7 @@ def type_of(format: Format) -> NumberType:
 
 def is_searched(format: Format) -> bool:
     """Whether a search sets a weight's scales, which are kept as the file will hold them."""
-    return type_of(format).blocks is not None or format.range == "searched"
+    return type_of(format).blocks is not None or format.range in SEARCHED
 
 
 def searched_type(format: Format, length: int) -> NumberType:
@@ -111,8 +112,8 @@ def searched_type(format: Format, length: int) -> NumberType:
     number, size = type_of(format), format.block_size or length
     if number.blocks is not None:
         return number
-    rows = format.block_size is None
-    blocks = Blocks(size, size * format.bits // 8 + 2, mantissa=_SHARED_MANTISSA, signs=not rows, whole_rows=rows)
+    rows, signs = format.block_size is None, format.range == "searched_signed"
+    blocks = Blocks(size, size * format.bits // 8 + 2, mantissa=_SHARED_MANTISSA, signs=signs, whole_rows=rows)
     limits = code_range(format, "weight")
     return number._replace(bits=range(format.bits, format.bits + 1), limits=lambda *_: limits, blocks=blocks)
 
@@ -142,8 +143,8 @@ def resolve(format: Format, role: Role, *, symmetric_activations: bool = False) 
         raise QuantizationError(
             f"activations can't have a scale per {granularity}; use granularity='tensor' or 'token'"
         )
-    if rule == "searched" and (not weight or granularity == "tensor"):
-        raise QuantizationError("range='searched' is for weights with a scale per channel or block")
+    if rule in SEARCHED and (not weight or granularity == "tensor"):
+        raise QuantizationError(f"range={rule!r} is for weights with a scale per channel or block")
     if weight and token:
         raise QuantizationError("weights can't have a scale per token; use granularity='channel'")
     if weight and RANGE_RULES[rule].search:

@@ -132,6 +132,7 @@ RANGE_RULES = {
     "window_abs_max": RangeRule(_windowed, _first_window, symmetric=True),
     "learned": RangeRule(learn=_learned_step, learned=1),
     "searched": RangeRule(learn=_learned_step, learned=1, symmetric=True),
+    "searched_signed": RangeRule(learn=_learned_step, learned=1, symmetric=True),
     "learned_offset": RangeRule(learn=_learned_offset, learned=2, symmetric=False),
     "ulq": RangeRule(learn=_learned_clamps, learned=2, symmetric=False, inside="unrounded"),
     "arq": RangeRule(_union, full_range=True, inside="all"),

@@ -18,6 +18,7 @@ class Options:
     """The command's arguments, checked as far as that is quick.
 
     Attributes:
+        has_slash: whether the output's name ended in one.
         unset: those that were left at their defaults, which the output and the kind of model may change.
     """
 
@@ -38,6 +39,7 @@ class Options:
     encoding: str | None
     trust_remote_code: bool
     device: str | None = None
+    has_slash: bool = False
     unset: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
@@ -62,7 +64,7 @@ class Options:
         """A name such as Qwen2.5-0.5B has no suffix."""
         suffix = self.output.suffix.lower()
         return suffix not in {target.suffix for target in TARGETS.values()} - {""} and (
-            self.output.is_dir() or not suffix[1:].isalpha()
+            self.has_slash or self.output.is_dir() or not suffix[1:].isalpha()
         )
 
     @property

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from qatkit.errors import QuantizationError
 from qatkit.formats.blocks import BlockScales, tensor_scale_for
-from qatkit.formats.format import Format, is_searched, searched_type
+from qatkit.formats.format import SEARCHED, Format, is_searched, searched_type
 from qatkit.formats.ranges import bounded
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Grid
@@ -100,7 +100,7 @@ class BlockQuantizer(Quantizer):
         return False
 
     def extra_repr(self) -> str:
-        return super().extra_repr() if self.format.range == "searched" else f"{self.name}: {self.format.type}"
+        return super().extra_repr() if self.format.range in SEARCHED else f"{self.name}: {self.format.type}"
 
     def has_range(self, *, recheck: bool = False) -> bool:
         if recheck or not self._ready:

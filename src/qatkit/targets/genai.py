@@ -37,7 +37,8 @@ def _fitter(root: nn.Module) -> Fit:
     def fit(node: Node, format: Format, is_recipes: bool) -> Format | None:
         if (name := names.get(plain_path(node.module))) is None:
             raise QuantizationError(f"{node.name} is no layer of {model.architecture.name} as {NAME} runs it")
-        return None if name == "position_embd" else searched(node, format)
+        rule = "searched_signed" if format.block_size else "searched"
+        return None if name == "position_embd" else searched(node, format, rule)
 
     return fit
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from qatkit.errors import QuantizationError
-from qatkit.formats.format import Format, Role, in_words, is_dynamic, resolve, rule_of, type_of
+from qatkit.formats.format import SEARCHED, Format, Role, in_words, is_dynamic, resolve, rule_of, type_of
 from qatkit.formats.types import GGML_TYPES
 from qatkit.quantizers.block_rounding import RUN
 from qatkit.recording.calls import CELLS, REARRANGES, RECURRENT, SELECTS, output_axis
@@ -125,8 +125,8 @@ class Target:
             return (
                 f"can't run {weight.type} weights; {advice}use a recipe such as {' or '.join(map(repr, self.recipes))}"
             )
-        if weight.range == "searched" and self.fitter is None:
-            return "has no use for range='searched', which is for the runtimes of language models; use 'learned'"
+        if weight.range in SEARCHED and self.fitter is None:
+            return f"has no use for range={weight.range!r}, which is for the runtimes of language models; use 'learned'"
         if weight.bits not in self.weight_bits:
             return f"can't run {weight.bits}-bit weights; use {in_words(self.weight_bits)}, or weight=None for float"
         if self.signed and not weight.symmetric:
@@ -163,15 +163,19 @@ class Target:
         return None
 
 
-def searched(node: Node, format: Format) -> Format:
+def searched(node: Node, format: Format, rule: str = "searched") -> Format:
     """Return a layer's format with searched scales, for a runtime that keeps them in 16 bits and has whole blocks."""
     if type_of(format).blocks is None:
-        if format.range not in (None, "learned", "searched") or format.granularity == "tensor":
+        if format.range not in (None, "learned", "searched", rule) or format.granularity == "tensor":
             raise QuantizationError(
                 f"{node.name}: this target takes weights with range='searched', per channel or block; leave range "
                 "and granularity out"
             )
-        format = format if format.symmetric is False else dataclasses.replace(format, range="searched")
+        format = (
+            format
+            if format.symmetric is False
+            else dataclasses.replace(format, range="searched" if format.range == "searched" else rule)
+        )
     length, block = node.weights[0].shape[1 - output_axis(node.kind)], resolve(format, "weight").block_size or RUN
     if length % block:
         raise QuantizationError(

@@ -19,6 +19,7 @@ from qatkit.recording.calls import Call, kind_of
 from qatkit.targets.vllm import language_model
 
 _LENGTH = 88
+_ON_BLACKWELL = "inputs in FP4, to which vLLM rounds those of MXFP4 layers on Blackwell GPUs, unlike NVFP4's"
 
 
 def library() -> Any:
@@ -82,6 +83,7 @@ def judged(
         read_back=f"all {len(layers)} matrices, bit for bit",
         compared_layers=tuple(layer.name for layer in frozen.layers.values()),
         uncompared_layers=tuple(frozen.float_layers),
+        untried=(_ON_BLACKWELL,) * any(layer.weight.type == "mxfp4" for layer in frozen.layers.values()),
         compared_shapes=({"input_ids": tuple(tokens.shape)},),
     )
     # It divides a token's peak by 127.5, and vLLM and training by 127, so layers are compared with inputs in float.

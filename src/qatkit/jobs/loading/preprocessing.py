@@ -1,5 +1,6 @@
 """A model together with what turns samples into its batches."""
 
+import copy
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -130,9 +131,11 @@ def text_model(model: Any, task: Task, tokenizer: Any, tokens: int | None) -> Lo
             limit = min(limit, table.num_embeddings - table.padding_idx - 1)
     usual = _PASSAGE if kind == "language model" else _LONGEST_TEXT
     length = min(tokens or usual, limit if limit > 0 else usual)
+    as_stored, tokenizer = tokenizer, copy.deepcopy(tokenizer)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
     if task.pairs and config is not None and getattr(config, "pad_token_id", None) is None:
+        as_stored.pad_token = tokenizer.pad_token
         config.pad_token_id = tokenizer.pad_token_id  # By this a decoder finds each text's last token.
     if kind == "language model":
         tokenizer.padding_side = "right"
@@ -149,7 +152,7 @@ def text_model(model: Any, task: Task, tokenizer: Any, tokens: int | None) -> Lo
         return _accepted(model, batch) | constants
 
     classes = class_names(model) if kind == "text classifier" else ()
-    return LoadedModel(model, task, encode, classes, length, tokenizer, tokenize)
+    return LoadedModel(model, task, encode, classes, length, as_stored, tokenize)
 
 
 def _accepted(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:

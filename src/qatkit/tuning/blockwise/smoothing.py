@@ -49,6 +49,14 @@ class Smoothed:
             values = values * per_channel(factors, values, axis % values.dim())
         return values if stored.dim() > 1 else values.to(stored)
 
+    def state(self) -> dict[str, Tensor]:
+        return {f"{name}/{axis}": factors for name, axes in self.factors.items() for axis, factors in axes}
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        for key, factors in state.items():
+            name, _, axis = key.rpartition("/")
+            self.factors[name].append((int(axis), self.stack.here(factors)))
+
     def _energies(self, batches: list[Inputs]) -> dict[str, Tensor]:
         stack, sums = self.stack, dict[str, Tensor]()
 

@@ -116,6 +116,7 @@ class BlockwiseTuning:
         """Return what ``run`` needs to go on from here. Call it between steps."""
         state = {f"rounded/{n}/{part}": t for n in self.store.paths for part, t in self.store.read(n).items()}
         state |= {f"offsets/{name}": offset.detach() for name, offset in self.student.offsets.items()}
+        state |= {f"factors/{key}": factors for key, factors in self.student.floats.state().items()}
         if self.distillation is not None:
             state |= {f"adam/{key}": tensor for key, tensor in adam_state(self.distillation.adam).items()}
         return state | {"progress": torch.tensor([self.step], device="cpu")}
@@ -126,8 +127,10 @@ class BlockwiseTuning:
             set_ranges(self.engine, self.sample[:_CALIBRATED_BATCHES])
         with self._in_float():
             self.held = [(batch.inputs, self._target(batch.inputs)) for batch in self.feed.held]
+            if self.store.paths:  # Its weights have the factors of the run that was stopped.
+                student.floats.load(parts.get("factors", {}))
             # A static range would no longer fit its channels.
-            if not target_named(self.engine.plan.target).ggml and not self.engine.activations():
+            elif not target_named(self.engine.plan.target).ggml and not self.engine.activations():
                 student.floats = Smoothed(stack, self.sample, self.names)
         rounded = Student(stack, self.store, student.floats)
         self._judge("start", Student(stack))
