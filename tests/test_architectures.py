@@ -21,7 +21,7 @@ def outputs(model, inputs):
     return list(tensors_in(as_inputs(inputs).call(model)))
 
 
-@pytest.mark.filterwarnings("error::qatkit.QuantizationWarning")
+@pytest.mark.filterwarnings("error::qatkit.QuantizationWarning", "ignore:this is a language model")
 @pytest.mark.parametrize("name", ZOO)
 def test_prepares_trains_and_exports(name, tmp_path):
     model, make = ZOO[name](full=False)
@@ -60,7 +60,7 @@ def test_a_transformer_encoder_is_quantized_on_its_fast_path_too():
     assert len(qatkit.quantizers(model)) == 16
 
 
-@pytest.mark.filterwarnings("error::qatkit.QuantizationWarning")
+@pytest.mark.filterwarnings("error::qatkit.QuantizationWarning", "ignore:this is a language model")
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "whisper"])
 def test_generate_gives_the_same_tokens_with_and_without_a_cache(name):
     model, make = ZOO[name](full=False)

@@ -131,3 +131,15 @@ def test_the_config_has_its_rope_as_both_versions_of_transformers_read_it(name, 
     assert all(
         (t > 0).all() for key, t in load_file(tmp_path / "out/model.safetensors").items() if key.endswith("scale")
     )
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "w8a8"])
+def test_a_compiled_graph_and_a_saved_file_give_the_same(recipe, tmp_path):
+    model, batch = trained(recipe)
+    qatkit.save(model, tmp_path / "saved.safetensors")
+    others = (
+        qatkit.load(build("llama_biases")[0], tmp_path / "saved.safetensors"),
+        torch.compile(model, backend="eager"),
+    )
+    for other in others:
+        torch.testing.assert_close(other(**batch, use_cache=False).logits, model(**batch).logits)

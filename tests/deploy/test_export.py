@@ -55,7 +55,7 @@ def test_a_text_model_keeps_its_names_and_takes_other_lengths(path):
     assert (list(result.inputs), result.outputs, result.float_layers) == (["ids", "mask"], ("logits", "hidden"), {})
     for expected, found in zip(model(**other, double=True).values(), run_file(path, **other), strict=True):
         assert snr(expected, found) > 60
-    assert runtime_ops(path)["QGemm"] == 4
+    assert (runtime_ops(path)["QGemm"], runtime_ops(path)["MatMulIntegerToFloat"]) == (1, 3)
 
 
 def test_dynamic_shapes_are_the_users_to_choose(path):

@@ -74,6 +74,7 @@ CASES = {
         meta(64, 8, 32, dtype=torch.bfloat16),
         Grid(meta(64, 8, 1), None, -448, 448, "even", "all", levels="e4m3"),
     ),
+    "fp4": (meta(64, 8, 16), Grid(meta(64, 8, 1), None, -6, 6, levels="e2m1")),
     "table": (meta(64, 8, 32), Grid(meta(64, 8, 1), None, -127, 113, levels="iq4")),
     "3x3": (meta(4, 96, 9, dtype=torch.float16), Grid(meta(96, 1), None, -8, 7, "away", "unrounded")),
     "across": (meta(100, 96), Grid(meta(96), None, 0, 15, "up", "bounds", shift=meta(96), bounds=(meta(), meta()))),

@@ -133,7 +133,8 @@ def test_every_layout_equals_the_reference(name, dtype):
 @pytest.mark.parametrize("general", [False, True])
 @pytest.mark.parametrize("inside", ["code", "unrounded", "bounds", "all"])
 @pytest.mark.parametrize(
-    ("levels", "rounding"), [("int", "even"), ("int", "up"), ("int", "away"), ("e4m3", "even"), ("iq4", "even")]
+    ("levels", "rounding"),
+    [("int", "even"), ("int", "up"), ("int", "away"), ("e4m3", "even"), ("iq4", "even"), ("e2m1", "even")],
 )
 def test_every_rule_equals_the_reference(levels, rounding, inside, general):
     x, grid = make_case("leading blocks" if inside in ("code", "all") else "all four sizes")

@@ -86,6 +86,15 @@ def test_e4m3_levels_take_any_tie_rule(rounding, ties):
     assert_equal(found, reference.quantize(x, grid).values)
 
 
+def test_e2m1_levels_tie_to_the_even_code():
+    x, grid = (
+        torch.tensor([0.25, 0.3, 0.75, 1.25, 1.75, 2.5, 2.6, 3.5, 5, 5.1, 99]),
+        Grid(torch.tensor(1.0), None, -6, 6, levels="e2m1"),
+    )
+    check_parity(torch.cat([x, -x, torch.arange(-9, 9, 0.125), torch.tensor(SPECIAL)]), grid)
+    assert cpu.quantize(x, grid).values.tolist() == [0, 0.5, 1, 1, 2, 2, 3, 4, 4, 6, 6]
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_iq4_levels_are_the_nearest_of_the_table(sign):
     x, levels = torch.cat([torch.arange(-160, 160, 0.25), torch.tensor(SPECIAL)]), torch.tensor(IQ4_LEVELS).float()

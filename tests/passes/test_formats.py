@@ -7,7 +7,7 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, Rule
-from qatkit.formats.ranges import RANGE_RULES
+from qatkit.formats.ranges import RANGE_RULES, SEARCHED
 from qatkit.passes.recipe import RECIPES
 from qatkit.tuning.calibration import METHODS
 from tests.support import ConvNet, TextNet, calibrated, images, snr, text
@@ -40,7 +40,9 @@ def test_formats_that_make_no_sense_are_refused(fields, message):
         Recipe(weight=Format(**fields))
 
 
-@pytest.mark.parametrize("rule", [name for name, rule in RANGE_RULES.items() if rule.symmetric is not False])
+@pytest.mark.parametrize(
+    "rule", [name for name, rule in RANGE_RULES.items() if rule.symmetric is not False and name not in SEARCHED]
+)
 def test_fp8_trains_under_each_rule_and_rounds_as_pytorchs_type(rule):
     format, x = Format(type="e4m3", range=rule), torch.randn(32, 16)
     weight = Format(type="e4m3") if RANGE_RULES[rule].search else format

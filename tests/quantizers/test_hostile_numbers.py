@@ -8,11 +8,11 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, Recipe
-from qatkit.formats.ranges import RANGE_RULES
+from qatkit.formats.ranges import RANGE_RULES, SEARCHED
 from qatkit.tuning.calibration import METHODS
 from tests.support import calibrated, run_file, scales
 
-FORMATS = {name: Format(range=name) for name in RANGE_RULES} | {
+FORMATS = {name: Format(range=name) for name in RANGE_RULES if name not in SEARCHED} | {
     "4-bit learned": Format(bits=4, range="learned"),
     "token": Format(granularity="token"),
     "fp8": Format(type="e4m3"),

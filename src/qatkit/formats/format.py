@@ -7,14 +7,13 @@ from typing import Any, Literal, get_args
 from qatkit.checks import check_bool, check_choice, check_integer, check_number
 from qatkit.errors import QuantizationError
 from qatkit.formats.blocks import Blocks
-from qatkit.formats.ranges import RANGE_RULES, RangeRule
+from qatkit.formats.ranges import RANGE_RULES, SEARCHED, RangeRule
 from qatkit.formats.types import NUMBER_TYPES, NumberType
 
 Granularity = Literal["tensor", "channel", "block", "token"]
 Role = Literal["weight", "activation"]
 
 _SHARED_MANTISSA = 7  # A scale with so many bits is exact in both bfloat16 and float16.
-SEARCHED = ("searched", "searched_signed")
 _TOKEN_RULES = ("minmax", "abs_max")
 
 

@@ -124,6 +124,9 @@ def bounded(offsets: Tensor) -> Tensor:
     return offsets.float().nan_to_num().clamp(-_LOG_LIMIT, _LOG_LIMIT)
 
 
+SEARCHED = ("searched", "searched_signed")
+"""The rules under which a weight keeps its very scales, and no range."""
+
 RANGE_RULES = {
     "minmax": RangeRule(_union),
     "moving_minmax": RangeRule(_moving, lambda settings, first: torch.full_like(first[:, :1], _START_WEIGHT)),
@@ -131,10 +134,9 @@ RANGE_RULES = {
     "moving_abs_max": RangeRule(_averaged, lambda settings, first: torch.ones_like(first[:, :1]), symmetric=True),
     "window_abs_max": RangeRule(_windowed, _first_window, symmetric=True),
     "learned": RangeRule(learn=_learned_step, learned=1),
-    "searched": RangeRule(learn=_learned_step, learned=1, symmetric=True),
-    "searched_signed": RangeRule(learn=_learned_step, learned=1, symmetric=True),
     "learned_offset": RangeRule(learn=_learned_offset, learned=2, symmetric=False),
     "ulq": RangeRule(learn=_learned_clamps, learned=2, symmetric=False, inside="unrounded"),
     "arq": RangeRule(_union, full_range=True, inside="all"),
     "ifmr": RangeRule(search="ifmr"),
+    **dict.fromkeys(SEARCHED, RangeRule(learn=_learned_step, learned=1, symmetric=True)),
 }

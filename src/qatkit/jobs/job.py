@@ -124,8 +124,11 @@ class Job:
         task, target, stored = self.loaded.task, TARGETS[self.options.target], self.checkpoint.stored.get("--recipe")
         name = self.options.recipe if target.fitter or not target.dynamic else task.recipe
         self.options = dataclasses.replace(self.options, recipe=stored if isinstance(stored, str) else name)
-        self.say(f"Without --recipe, this {task.name} gets {self.options.recipe} for {target.name}")
         self._settle_recipe()
+
+    def _say_recipe(self) -> None:
+        if "recipe" in (options := self.options).unset:
+            self.say(f"Without --recipe, this {self.loaded.task.name} gets {options.recipe} for {options.target}")
 
     def _load_model(self, tokens: int | None, dtype: Any) -> None:
         options = self.options
@@ -158,6 +161,7 @@ class Job:
             f"{options.model}: {task.name}, {counted(len(batches.samples), 'sample')} to learn from and "
             f"{len(self.dataset.scoring.samples):,} to score"
         )
+        self._say_recipe()
 
     def _fit_to_output(self) -> None:
         options, task, self.skip = self.options, self.loaded.task, list[str]()
@@ -205,10 +209,10 @@ class Job:
         self.files["float"] = path, sum(file.stat().st_size for file in written)
 
     def _export(self, name: str) -> None:
-        path = self._place(name)
+        path, beside = self._place(name), {"tokenizer": self.loaded.preprocessor} if self.options.is_folder else {}
         with waiting(f"Exporting and verifying the {name} model"):
             try:
-                self.export = qatkit.export(self.model, self.example, path, tokenizer=self.loaded.preprocessor)
+                self.export = qatkit.export(self.model, self.example, path, **beside)
             except qatkit.VerificationError as error:
                 layer = error.result.first_mismatch if error.result else None
                 raise qatkit.VerificationError(

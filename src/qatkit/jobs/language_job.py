@@ -55,6 +55,7 @@ class LanguageJob(Job):
         size = sum(parameter.nbytes for parameter in model.parameters())
         if self.device.type != "cuda" or size < _GPU_SHARE * torch.cuda.mem_get_info(self.device)[0]:
             model.to(self.device)
+        self._say_recipe()
         self._read() if options.data else self._generate()
 
     def _dataset(self, data: Path | None) -> Dataset:

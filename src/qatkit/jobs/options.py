@@ -96,7 +96,7 @@ class Options:
             raise QuantizationError(f"--output: the name must end in {target.suffix}, and {self.output} does not")
         if self.report is not None and target.fitter:
             raise QuantizationError(f"--report is for the targets of ONNX files, and not for {name}")
-        if (weight := as_recipe(options.chosen_recipe()).weight) is not None and weight.type not in target.types:
+        if (weight := as_recipe(options.chosen_recipe()).weight) is not None and not target.runs(weight):
             home = TARGETS[target_for(USUAL, weight)]
             advice = f"end --output in {home.suffix}" if home.suffix else f"give a folder as --output, for {home.name}"
             advice = f"use one such as {target.recipes[0]}" if target.fitter else advice

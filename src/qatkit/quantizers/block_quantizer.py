@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from qatkit.errors import QuantizationError
 from qatkit.formats.blocks import BlockScales, tensor_scale_for
-from qatkit.formats.format import SEARCHED, Format, is_searched, searched_type
-from qatkit.formats.ranges import bounded
+from qatkit.formats.format import Format, is_searched, searched_type
+from qatkit.formats.ranges import SEARCHED, bounded
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Grid
 from qatkit.quantizers import shards

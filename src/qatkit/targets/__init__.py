@@ -23,7 +23,7 @@ def target_for(name: str, weight: Format | None) -> str:
     """Return the target that was asked for or, if none was, the usual one for a recipe's weights."""
     if name is not USUAL or weight is None:
         return str(name) if name is USUAL else name
-    return next((target.name for target in TARGETS.values() if weight.type in target.types), str(name))
+    return next((target.name for target in TARGETS.values() if target.runs(weight)), str(name))
 
 
 def target_named(name: str) -> Target:

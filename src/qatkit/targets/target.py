@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from qatkit.errors import QuantizationError
-from qatkit.formats.format import SEARCHED, Format, Role, in_words, is_dynamic, resolve, rule_of, type_of
+from qatkit.formats.format import Format, Role, in_words, is_dynamic, resolve, rule_of, type_of
+from qatkit.formats.ranges import SEARCHED
 from qatkit.formats.types import GGML_TYPES
 from qatkit.quantizers.block_rounding import RUN
 from qatkit.recording.calls import CELLS, REARRANGES, RECURRENT, SELECTS, output_axis
@@ -50,7 +51,7 @@ class Target:
         writer: a ``deploy.writer.Writer``, or where one is, as ``"module:name"``, so that only an export imports it.
         arithmetic: likewise the module that says how it requantizes, which ``convert`` follows.
         suffix: that of its files, or "" if it takes a folder.
-        types: the number types of the weights that it runs.
+        types: the number types of the weights that it runs; None for all that fix no blocks.
         recipes: the named ones to suggest, the usual one first.
         fitter: for a runtime that knows models by their architecture. It raises for others, before any work is done.
         fuses: the names of the sibling layers that it joins into one matrix, and so needs in one format.
@@ -73,7 +74,7 @@ class Target:
     writer: Any
     arithmetic: str = "qatkit.deploy.integer.arithmetic"
     suffix: str = ".onnx"
-    types: Collection[str] = ("int", "e4m3")
+    types: Collection[str] | None = None
     recipes: tuple[str, ...] = ("int8", "w8a8", "w4")
     fitter: Callable[[nn.Module], Fit] | None = None
     fuses: tuple[tuple[str, ...], ...] = ()
@@ -93,6 +94,9 @@ class Target:
     def ggml(self) -> bool:
         return self.types is GGML_TYPES
 
+    def runs(self, weight: Format) -> bool:
+        return type_of(weight).blocks is None if self.types is None else weight.type in self.types
+
     def formats(self, weight: Format | None, activation: Format | None, site: str) -> dict[Role, Format | None]:
         """Return a layer's formats with their defaults filled in, or raise if this runtime can't run them."""
         weight = weight and resolve(weight, "weight")
@@ -110,7 +114,7 @@ class Target:
 
     def nearest_weight(self, weight: Format) -> Format:
         """Return a weight's format with the symmetry and the length of blocks that this runtime needs."""
-        if self.signed and weight.type in self.types and not resolve(weight, "weight").symmetric:
+        if self.signed and self.runs(weight) and not resolve(weight, "weight").symmetric:
             rule = "learned" if rule_of(weight).symmetric is False else weight.range
             weight = dataclasses.replace(weight, symmetric=True, range=rule)
         if (size := weight.block_size) and self.block_sizes and weight.type == "int":
@@ -119,9 +123,9 @@ class Target:
 
     def _refuse_weight(self, weight: Format, activation: Format | None) -> str | None:
         alone = "activation=None to quantize the weights alone"
-        if weight.type not in self.types:
+        if not self.runs(weight):
             home = "llama.cpp" if weight.type in GGML_TYPES else "vllm"
-            advice = f"they are for target={home!r}, and here " * (weight.type != "int")
+            advice = f"they are for target={home!r}, and here " * (type_of(weight).blocks is not None)
             return (
                 f"can't run {weight.type} weights; {advice}use a recipe such as {' or '.join(map(repr, self.recipes))}"
             )
