@@ -77,8 +77,8 @@ class BlockQuantizer(Quantizer):
     def stored_grid(self, kept: tuple[Tensor, Tensor, Tensor] | None = None) -> Grid:
         start = None
         if kept is not None:
-            parts, group = self._units.shape[2], self.blocks.group
-            units = self.as_rows(torch.stack(kept[1:], 2))[:, ::group, :parts]
+            parts, both = self._units.shape[2], torch.stack(kept[1:], -1)
+            units = (self.as_rows(both) if self.groups.block else both.unsqueeze(1))[:, :: self.blocks.group, :parts]
             start = BlockScales(units, None if self._multipliers is None else self.as_rows(kept[0])[..., :parts])
         scale, shift = (None if t is None else self.as_rows(t) for t in self.scales(start).per_block())
         assert scale is not None
@@ -89,7 +89,8 @@ class BlockQuantizer(Quantizer):
         """Return the state block by block, for a compiled graph: the multipliers, and the two units."""
         multipliers = torch.ones_like(self._units) if self._multipliers is None else self._multipliers
         units = self._units.repeat_interleave(multipliers.shape[1] // self._units.shape[1], 1)
-        ends, units = (self.as_rows(t.float().expand(-1, -1, 2)).contiguous() for t in (multipliers, units))
+        shape = (*self.groups.shape(self.size), 2)
+        ends, units = (self.as_rows(t.float().expand(-1, -1, 2)).contiguous().view(shape) for t in (multipliers, units))
         return Range(ends, units[..., 0].contiguous(), units[..., 1].contiguous(), self._counts, None)
 
     def _current(self) -> tuple[Tensor, Tensor | None]:
