@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import glob
 import hashlib
 import shutil
 from collections.abc import Callable, Iterator
@@ -185,7 +186,10 @@ class Job:
         options, model, process = self.options, self.model, self.process
         batches = self.dataset.training.share(process.rank, process.ranks)
         process.on_first(self._export_float)
-        qatkit.prepare(model, self.example, self.recipe, target=options.target, skip=self.skip)
+        spares = self.loaded.task.float_convolutions and "recipe" in options.unset
+        paths = [path for path, module in model.named_modules() if spares and isinstance(module, nn.Conv1d)]
+        rules = [qatkit.Rule(glob.escape(path), activation=None) for path in paths]
+        qatkit.prepare(model, self.example, self.recipe, target=options.target, skip=self.skip, rules=rules)
         qatkit.calibrate(model.to(process.device), batches.first(CALIBRATION_BATCHES))
         if not options.steps:
             return None

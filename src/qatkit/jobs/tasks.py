@@ -21,6 +21,7 @@ class Task(NamedTuple):
         pairs: whether two texts go to the tokenizer as a pair. Otherwise they are joined.
         writes: whether it is an encoder-decoder that writes its answer token by token.
         recipe: the default.
+        float_convolutions: whether that leaves their inputs in float. On a raw waveform, no static scale fits them.
         batch: the default size of a batch, and ``scored`` how many samples are scored.
     """
 
@@ -35,6 +36,7 @@ class Task(NamedTuple):
     pairs: bool = False
     writes: bool = False
     recipe: str = "int8"
+    float_convolutions: bool = False
     batch: int = 16
     scored: int = 1000
 
@@ -73,7 +75,7 @@ _ROWS = (
         "speech recognizer", "^(Whisper|Speech2Text|Moonshine)ForConditionalGeneration$", "ForSpeechSeq2Seq", "sounds",
         measures.TRANSCRIPTS, writes=True, **_LARGE,
     ),
-    Task("CTC speech recognizer", "ForCTC$", "ForCTC", "sounds", measures.FRAMES, **_LARGE),
+    Task("CTC speech recognizer", "ForCTC$", "ForCTC", "sounds", measures.FRAMES, float_convolutions=True, **_LARGE),
     Task(
         "sequence-to-sequence model", "(ForConditionalGeneration|MarianMTModel)$", "ForSeq2SeqLM", "texts",
         measures.TEXTS, writes=True, **_LARGE,

@@ -86,8 +86,7 @@ def _static_in_language_model(graph: Graph) -> str | None:
     static = [
         q for q in engine.activations() if q.name in engine.by_rows and q.format.type == "int" and q.format.bits <= 8
     ]
-    writers: list[Any] = [module for module in engine.root.modules() if getattr(type(module), "can_generate", bool)()]
-    if not static or not writers or writers[0].config.is_encoder_decoder:
+    if not static or not any(getattr(type(module), "can_generate", bool)() for module in engine.root.modules()):
         return None
     return (
         "this is a language model, in which a few outliers ruin activations with one static scale; use the recipe "
