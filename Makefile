@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-bounds lint gpu
+.PHONY: demo test test-slow test-bounds lint gpu
 
 demo: .venv/.installed
 	$(BIN)/qatkit demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # The CPU kernels check no bounds. This runs their property tests on a build that does.
 test-bounds: .venv/.installed-dev

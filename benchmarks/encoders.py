@@ -19,7 +19,6 @@ from qatkit.jobs.sessions import feeds, latencies, open_session
 MODELS = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "AutoModelForSequenceClassification",
     "sentence-transformers/all-MiniLM-L6-v2": "AutoModel",
-    "dslim/bert-base-NER": "AutoModelForTokenClassification",
 }
 SHAPES = ((1, 16, 30), (1, 128, 12), (8, 64, 6))
 
@@ -47,9 +46,9 @@ def measure(name: str, source: Path, exports: Path, folder: Path) -> None:
     train = [inputs for inputs, _ in data.sentences(source / "train.tsv", tokenizer, batch_size=16, seed=0)][:16]
     scored = [inputs for inputs, _ in data.sentences(source / "validation.tsv", tokenizer, batch_size=1)][:300]
     files = {"float": exports / name / "model.onnx", "rival": folder / "rival.onnx", "qatkit": folder / "ours.onnx"}
-    report.show(name, f"the rival fused {write_rival(files['float'], model.config, files['rival'])}")
+    report.show("rival", f"{name}: fused {write_rival(files['float'], model.config, files['rival'])}")
     ours = qatkit.prepare(FirstOutput(model), train[0], target="onnxruntime-7bit")
-    qatkit.refine(ours, train, methods=("equalization", "clipping", "gptq", "bias"))
+    qatkit.refine(ours, train)
     qatkit.export(ours, train[0], files["qatkit"])
     scored = [batch | {"token_type_ids": torch.zeros_like(batch["input_ids"])} for batch in scored]
     outputs = {tool: torch.cat([y.flatten() for y in predict_each(path, scored)]) for tool, path in files.items()}

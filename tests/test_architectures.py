@@ -23,6 +23,7 @@ def outputs(model, inputs):
 
 @pytest.mark.filterwarnings("error::qatkit.QuantizationWarning", "ignore:this is a language model")
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.slow
 def test_prepares_trains_and_exports(name, tmp_path):
     model, make = ZOO[name](full=False)
     qatkit.prepare(model, make(1, 6))

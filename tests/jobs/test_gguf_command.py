@@ -77,6 +77,7 @@ def test_ctrl_c_and_resume_give_the_same_file(command, monkeypatch):
     assert status == 0 and "Resuming" in err and Path("tiny.gguf").read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_ranks_share_the_work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     given = tmp_path / "tiny", "-o", tmp_path / "tiny.gguf", "--data", tmp_path / chats(), "--steps", 2, "--json"

@@ -44,6 +44,7 @@ job.export_float, job.qatkit.export, job.Checkpoint.write = map(
 """
 
 
+@pytest.mark.slow
 def test_under_torchrun_all_ranks_train_and_none_waits_in_their_group_while_one_writes(colours, tmp_path):
     with (tmp_path / "net.py").open("a") as file:
         file.write(SLOW_EXPORTS)

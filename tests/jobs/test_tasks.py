@@ -77,6 +77,7 @@ def written(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_each_kind_gets_a_folder_a_recipe_and_its_score(kind, command, written):
     make, data, recipe, score = KINDS[kind]
     make(Path("float"))
@@ -94,6 +95,7 @@ def test_an_encoder_decoder_needs_a_folder(command):
     assert "give a folder" in command("quantize", "float", "--data", lines(TEXTS), "-o", "t5.onnx")[2]
 
 
+@pytest.mark.slow
 def test_a_language_model_needs_no_data_whatever_the_target(command, monkeypatch):
     tiny_llama(Path("float"))
     monkeypatch.setattr(generation, "TOKENS", 512)

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -137,3 +139,20 @@ def test_a_failure_leaves_the_model_as_it_was():
         assert_same_state(model, before)
     with pytest.raises(QuantizationError, match="not prepared"):
         qatkit.refine(nn.Linear(2, 2), [images()])
+
+
+def test_padding_has_no_say_in_the_corrections():
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+
+        def forward(self, x, attention_mask):
+            return self.layers(x)
+
+    model, x, mask = Masked(), torch.randn(16, 12, 8), (torch.arange(12) < 6).expand(16, -1).long()
+    models = [copy.deepcopy(model) for _ in range(2)]
+    for model, filler in zip(models, (0, 50), strict=True):
+        batch = {"x": x.masked_fill(mask[..., None] == 0, filler), "attention_mask": mask}
+        qatkit.refine(qatkit.prepare(model, batch), [batch], methods=("gptq", "bias"))
+    assert all(map(torch.equal, *(model.parameters() for model in models)))

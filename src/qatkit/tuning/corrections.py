@@ -54,6 +54,8 @@ def correct(
         rounded = (_rounded(quantizer, layer, affine, rounder(rows), pruned.get(layer.weight)) for rounder in rounders)
         best = min([best, *rounded], key=error)
     if bias and offset is not None:
+        if layer.takes_tokens:  # In a transformer each layer would make up for the same earlier error, and overshoot.
+            means = means._replace(exact=means.quantized)
         drift = means.errors(values(best), original, slice(None)).flatten().nan_to_num(0, 0, 0).to(offset)
         drift = drift.masked_fill(pruned[offset], 0) if offset in pruned else drift
         offset.add_(drift, alpha=-1 if site.fold is None else 1)

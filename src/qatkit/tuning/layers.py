@@ -11,6 +11,7 @@ from torch import Tensor
 from qatkit.plan import Site
 from qatkit.quantizers.rounding import span_of
 from qatkit.recording.calls import ROLES, Call
+from qatkit.run.padding import real_rows
 
 _USUAL_ROWS, _ROWS_PER_INPUT, _FEWEST_ROWS = 8192, 4, 64
 _SAMPLE, _WIDE_SAMPLE = 1 << 28, 1 << 25  # In elements.
@@ -24,6 +25,7 @@ class Layer:
 
     Attributes:
         biases: for each use in one run, the parameter that is its bias, if there is one.
+        takes_tokens: whether it is a product over the positions of a sequence.
     """
 
     name: str
@@ -31,6 +33,7 @@ class Layer:
     weight: Tensor
     groups: int
     biases: list[Tensor | None] = field(default_factory=list)
+    takes_tokens: bool = False
 
     @property
     def inputs(self) -> int:
@@ -86,8 +89,11 @@ class Sample:
         """``[groups, n, inputs]``, in the order in which they came."""
         return self._rows[self._arrivals[: len(self.keys)].argsort().to(self._rows.device)].transpose(0, 1)
 
-    def add(self, call: Call) -> None:
+    def add(self, call: Call, masks: list[Tensor]) -> None:
+        """Padding is left out. It has set no range, and making up for its large errors would harm the rest."""
         layer, x, held = self.layer, call.get(ROLES[call.kind].input), len(self.keys)
+        if call.kind != "conv" and (real := real_rows(masks, x)) is not None:
+            x = x[real]
         windows = _windows(x, call) if call.kind == "conv" else x.reshape(-1, layer.inputs)
         places = windows.shape[: windows.dim() - (layer.weight.dim() - 1)]
         drawn = torch.rand(math.prod(places), generator=self._random, dtype=torch.float64, device="cpu")

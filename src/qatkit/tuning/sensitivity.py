@@ -11,8 +11,10 @@ from qatkit.collectives import max_over_ranks
 from qatkit.errors import QuantizationError
 from qatkit.plan import Site
 from qatkit.recording.calls import tensors_in
+from qatkit.recording.frames import named_arguments, positional_names
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
+from qatkit.run.padding import real_positions, real_rows
 from qatkit.run.runner import FLOAT, Handler
 from qatkit.run.simulation import SIMULATE, Simulate
 from qatkit.snapshots import Snapshot, device_of, evaluating
@@ -29,7 +31,9 @@ def _outputs(engine: Engine, handler: Handler, inputs: Inputs, index: int) -> li
     # The float model, too, runs under a handler. Without one nn.TransformerEncoder returns zeros for padding.
     with engine.running(handler):
         result = run_batch(engine.root, inputs, index)
-    return [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
+    masks = real_positions(named_arguments(positional_names(engine.root.forward), *inputs))
+    outputs = [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
+    return [y if y.dim() < 3 or (real := real_rows(masks, y)) is None else y[real] for y in outputs]
 
 
 def _sample(output: Tensor) -> Tensor:

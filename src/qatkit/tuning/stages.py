@@ -10,9 +10,11 @@ from qatkit.kernels import Grid
 from qatkit.plan import Site
 from qatkit.quantizers.rounding import Rows
 from qatkit.recording.calls import ROLES, Call
+from qatkit.recording.frames import named_arguments, positional_names
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.run.observing import Observe
+from qatkit.run.padding import real_positions
 from qatkit.run.runner import FLOAT, Handler
 from qatkit.run.simulation import Simulate
 from qatkit.tuning.batches import run_batch, run_batches
@@ -41,6 +43,7 @@ def find_layers(engine: Engine, batches: list[Inputs]) -> list[Layer]:
             plain = isinstance(bias, nn.Parameter) and bias.shape == (weight.shape[site.axis],)
             plain = plain and not {"alpha", "beta"} & call.kwargs.keys()
             layers.setdefault(name, Layer(name, site, weight, groups)).biases.append(bias if plain else None)
+            layers[name].takes_tokens = site.kind != "conv" and call.get(ROLES[site.kind].input).dim() > 2
 
     run_batches(engine, Observe(on_site=note), batches[:1])
     return list(layers.values())
@@ -53,7 +56,7 @@ def _sample(engine: Engine, handler: Handler, batches: list[Inputs], layers: lis
     def add(site: Site, call: Call, input_grid: Grid | None) -> None:
         if site.kind in _PRODUCTS and any(site.weights) and (name := site.weight) in samples:
             if site.axis == samples[name].layer.site.axis:
-                samples[name].add(call)
+                samples[name].add(call, masks)
             missing[name] -= 1
             if not +missing:
                 raise _FarEnough
@@ -61,6 +64,7 @@ def _sample(engine: Engine, handler: Handler, batches: list[Inputs], layers: lis
     with engine.running(Observe(handler, on_site=add)):
         for index, inputs in enumerate(batches):
             missing = Counter({layer.name: len(layer.biases) for layer in layers})
+            masks = real_positions(named_arguments(positional_names(engine.root.forward), *inputs))
             with contextlib.suppress(_FarEnough):
                 run_batch(engine.root, inputs, index)
     return samples
