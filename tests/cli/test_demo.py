@@ -10,6 +10,7 @@ from qatkit.cli import main
 from qatkit.jobs import demo, sessions
 
 
+@pytest.mark.slow
 def test_demo_reports_the_files_that_it_wrote(tmp_path):
     folder = tmp_path / "new" / "[files]"
     command = [sys.executable, "-c", "from qatkit.cli import main; main()", "demo", "--output", str(folder)]

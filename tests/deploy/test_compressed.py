@@ -134,6 +134,7 @@ def test_the_config_has_its_rope_as_both_versions_of_transformers_read_it(name, 
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "w8a8"])
+@pytest.mark.slow
 def test_a_compiled_graph_and_a_saved_file_give_the_same(recipe, tmp_path):
     model, batch = trained(recipe)
     qatkit.save(model, tmp_path / "saved.safetensors")

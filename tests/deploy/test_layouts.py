@@ -36,6 +36,7 @@ def bart(folder):
 
 @pytest.mark.parametrize(("make", "recipe"), [(samples.whisper, "int8"), (bart, "w4")])
 @pytest.mark.filterwarnings("ignore:this is a language model")
+@pytest.mark.slow
 def test_an_encoder_decoder_writes_with_a_cache_what_the_model_does(make, recipe, tmp_path):
     model = type(make(tmp_path / "float")).from_pretrained(tmp_path / "float")
     source = {"input_features": torch.randn(3, 16, 100)} if make is samples.whisper else padded()

@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from tests.distributed.scenarios import SCENARIOS
 from tests.support import torchrun
 
 
+@pytest.mark.slow
 def test_every_scenario_passes_on_every_rank(tmp_path):
     for ranks in (4, 2):
         finished = torchrun(ranks, "-m", "tests.distributed.scenarios", tmp_path)

@@ -41,6 +41,7 @@ def stored(model, folder):
     return folder
 
 
+@pytest.mark.slow
 def test_trainer_resumes_bit_for_bit_and_survives_save_pretrained(example, tmp_path):
     config = transformers.DistilBertConfig(vocab_size=6, dim=16, hidden_dim=32, n_layers=1, n_heads=2)
     folder = stored(transformers.DistilBertForSequenceClassification(config), tmp_path / "tiny")
@@ -96,6 +97,7 @@ def test_lora_computes_what_the_merged_model_does(first, recipe):
     assert model[0].lora_A["default"].weight.grad.any() and model[0].base_layer.weight.grad is None
 
 
+@pytest.mark.slow
 def test_the_distributed_example_trains_and_exports(tmp_path):
     finished = torchrun(2, EXAMPLES / "distributed.py", "--steps", 30, "--output", tmp_path)
     assert finished.returncode == 0, finished.stderr

@@ -17,6 +17,7 @@ from qatkit.errors import explained
 def library() -> Any:
     with explained("this needs onnxruntime-genai; run pip install 'qatkit[genai]'", (ImportError,)):
         module = importlib.import_module("onnxruntime_genai")
+    module.disable_telemetry_events()
     return module
 
 

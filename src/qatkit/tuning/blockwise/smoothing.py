@@ -50,7 +50,7 @@ class Smoothed:
         return values if stored.dim() > 1 else values.to(stored)
 
     def state(self) -> dict[str, Tensor]:
-        return {f"{name}/{axis}": factors for name, axes in self.factors.items() for axis, factors in axes}
+        return {f"{name}/{axis}": factors.clone() for name, axes in self.factors.items() for axis, factors in axes}
 
     def load(self, state: dict[str, Tensor]) -> None:
         for key, factors in state.items():
