@@ -50,9 +50,9 @@ for _name, _members in _MODULES.items():
 
 
 def _engine(old: State) -> State:
-    old["plan"].methods, old["plan"].fused = {}, []
+    old["plan"].methods, old["plan"].fused, old["plan"].float_ops = {}, [], {}
     for scope in old["plan"].scopes.values():
-        scope.in_training = {}
+        scope.in_training, scope.opens = {}, []
     state = {"plan": old["plan"].to_json(), "quantizers": list(old["quantizers"].values())}
     if "_stored_as" in old:
         held = (dict(old["_modules"][f"integer_{part}"].items()) for part in ("weights", "biases"))

@@ -223,6 +223,13 @@ def constant_result(function: Function) -> Function:
     return function
 
 
+def quantized_ops() -> Any:
+    """Return the quantize and dequantize ops that the backends of ``torch.export`` know."""
+    import torch.ao.quantization.fx._decomposed
+
+    return torch.ops.quantized_decomposed
+
+
 def assume(condition: Any) -> None:
     """Tell ``torch.export`` that a condition on sizes holds."""
     torch._check(condition)

@@ -1,7 +1,10 @@
 """``export``: freeze the model, write the file, run it, compare, and only then put the file in place."""
 
+import contextlib
+import functools
 import os
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from qatkit import files, folders, pretrained
-from qatkit.deploy import layouts, state, verification
+from qatkit.deploy import cutting, layouts, state, verification
 from qatkit.deploy.freezing import freeze, unwrapped
 from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.result import ExportResult, VerificationError, joined
@@ -20,7 +23,8 @@ from qatkit.deploy.trials import Trials
 from qatkit.deploy.writer import Writer, Written, writer_of
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.plan import Plan
-from qatkit.run.engine import find_engine
+from qatkit.recording.inputs import as_inputs
+from qatkit.run.engine import Engine, find_engine
 from qatkit.targets import TARGETS, target_named
 from qatkit.targets.target import Target
 
@@ -33,6 +37,7 @@ def export(
     dynamic_shapes: Any = None,
     verify: bool = True,
     tokenizer: Any = None,
+    outputs: str | Sequence[str] | None = None,
 ) -> ExportResult:
     """Write a prepared model, a part of one, or a model of hand-placed layers, as the file that its target runs.
 
@@ -44,10 +49,13 @@ def export(
             optimum's layout if ``path`` is a folder or ends in "/", and an encoder-decoder unless it ends in ".onnx".
             A folder is written whole or not at all, and replaces only one that qatkit wrote.
         example_inputs: as for ``prepare``. Real data makes the verification mean more.
-        dynamic_shapes: as for ``torch.export.export``. By default batch and sequence axes are dynamic.
+        dynamic_shapes: as for ``torch.export.export``. By default batch and sequence axes are dynamic, except
+            for phones, where only ExecuTorch takes any.
         verify: run the file in its target's runtime and compare it with the model, layer by layer: on the example, on
             a second input and at other sizes. An axis at whose other sizes the file would be wrong is fixed.
         tokenizer: for a file or folder that holds one, or a processor. By default that of the model's name.
+        outputs: glob patterns of the modules whose results the file returns, in place of the model's. Without it, a
+            detector that picks its boxes is exported up to its post-processing, with a warning.
 
     Raises:
         VerificationError: if the file disagrees with the model. Nothing is written then.
@@ -55,13 +63,16 @@ def export(
     model = unwrapped(model)
     engine, whole = engine_for(model), layouts.Graph("", model, example_inputs, dynamic_shapes)
     target = target_named(Plan.target if engine is None else engine.plan.target)
-    if target.suffix and not (target.suffix == ".onnx" and layouts.wants_folder(model, path)):
+    if target.suffix and not (target.has_folders and layouts.wants_folder(model, path)):
         path = files.destination(path)
         with files.scratch_beside(path) as scratch:
-            result, written = _export(whole, scratch / path.name, path, verify, tokenizer=tokenizer)
+            write = functools.partial(_export, place=scratch / path.name, path=path, verify=verify, tokenizer=tokenizer)
+            result, written = _up_to_outputs(write, whole, engine, target, outputs)
             for file in written.files:
                 files.publish(file, path.with_name(file.name))
         return result
+    if outputs is not None:
+        raise QuantizationError("outputs is for a single file, and a folder holds the whole model; leave it out")
     path = folders.destination(path)
     with files.scratch_beside(path.resolve()) as scratch:
         (folder := scratch / "folder").mkdir()
@@ -71,6 +82,39 @@ def export(
             result = _export(whole, folder, path, verify, tokenizer=tokenizer)[0]
         folders.publish(folder, path)
     return result
+
+
+def _up_to_outputs(
+    write: Callable[[layouts.Graph], tuple[ExportResult, Written]],
+    whole: layouts.Graph,
+    engine: Engine | None,
+    target: Target,
+    outputs: Any,
+) -> tuple[ExportResult, Written]:
+    """A phone can't pick boxes. Elsewhere the whole model is tried first, and only cut if that fails."""
+    if engine is None or not writer_of(target).traces:
+        if outputs is not None:
+            raise QuantizationError("outputs is for a model that prepare has made ready for ONNX or a phone")
+        return write(whole)
+    failure = None
+    if outputs is None and not target.static_shapes:
+        try:
+            return write(whole)
+        except QuantizationError as error:
+            failure = error
+    found = None
+    with contextlib.suppress(*[QuantizationError] * (outputs is None)):
+        found = cutting.cut(whole.module, engine, as_inputs(whole.example), outputs)
+    if found is None:
+        if failure is not None:
+            raise failure
+        return write(whole)
+    result, written = write(layouts.Graph("", *found, whole.dynamic_shapes))
+    result = replace(result, ends_at=tuple(found[0].ends))
+    if outputs is None:
+        message = f"{result.path} ends at {result.ending()}. Pass outputs= to accept that, or to choose other modules"
+        warnings.warn(message, QuantizationWarning, stacklevel=3)
+    return result, written
 
 
 def _export_for_optimum(whole: layouts.Graph, folder: Path, path: Path, verify: bool, tokenizer: Any) -> ExportResult:
@@ -114,6 +158,8 @@ def _export(
             raise QuantizationError("the model returns no tensor, so there is nothing to export")
         writer, frozen.tokenizer, frozen.shared_data = writer_of(frozen.target), tokenizer, shared
         _check_suffix(path, frozen.target)
+        if frozen.target.static_shapes and frozen.dynamic_shapes is not None and not writer.resizes:
+            raise QuantizationError(f"{frozen.target.name} needs static shapes; leave dynamic_shapes out, and export once for each size")
         if verify:
             writer.require_runtime()
             if name := verification.not_finite(frozen):
@@ -156,6 +202,8 @@ def _described(frozen: FrozenModel, written: Written, path: Path) -> ExportResul
         outputs=written.outputs or tuple(frozen.outputs),
         float_layers=frozen.float_layers,
         fixed_axes={frozen.axis_name(axis): reason for axis, reason in sorted(frozen.fixed.items())},
+        float_reasons=frozen.engine.plan.float_ops,
+        left_out=_left_out(frozen),
         state=dict(zip(frozen.state_inputs, frozen.state_outputs, strict=True)),
     )
     if written.fault is not None:
@@ -166,6 +214,13 @@ def _described(frozen: FrozenModel, written: Written, path: Path) -> ExportResul
         )
     state.check_state_fits(frozen, written.inputs)
     return result
+
+
+def _left_out(frozen: FrozenModel) -> tuple[str, ...]:
+    if not isinstance(frozen.model, cutting.UpTo):
+        return ()
+    held = {layer.name for layer in frozen.layers.values()}
+    return tuple(site.name.partition(":")[0] for site in frozen.engine.plan.sites() if any(site.weights) and site.name not in held)
 
 
 def _verified(
@@ -202,6 +257,7 @@ def _verified(
         agreement=verdict.agreement,
         first_mismatch=fault and fault.where,
         stand_in=writer.stand_in,
+        slack=writer.slack,
         runtime=writer.runtime_name(),
         compared_layers=tuple(name for name in layers if name not in missed),
         uncompared_layers=tuple(missed | dict.fromkeys(frozen.float_layers)),

@@ -101,6 +101,20 @@ class FrozenModel:
     def layers(self) -> dict[int, FrozenLayer]:
         return {index: use for index, use in enumerate(self.uses) if isinstance(use, FrozenLayer)}
 
+    def results(self) -> dict[int, int]:
+        """Return, for each layer with an integer output, the activation that its result goes straight into."""
+        found, upcoming = {}, dict[str | None, int]()
+        for index, use in reversed(list(enumerate(self.uses))):
+            if isinstance(use, FrozenActivation):
+                upcoming[use.name] = index
+            elif use.site.result in upcoming:
+                found[index] = upcoming[use.site.result]
+        return found
+
+    def takes_tokens(self, index: int) -> bool:
+        """Whether a layer's input has a scale per token."""
+        return index > 0 and getattr(self.uses[index - 1], "per_token", False)
+
     def call(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         """Return the outputs for these inputs, which a model that overwrites its arguments does not get to change."""
         supply = (tensor.clone() for tensor in tensors)
@@ -120,6 +134,8 @@ class FrozenModel:
 
     def dynamic_axes(self) -> list[signature.Axes]:
         """Return those of each input, in torch.export's form."""
+        if self.target.static_shapes and self.dynamic_shapes is None:
+            return [{} for _ in self.inputs]
         axes = signature.dynamic_axes(self.model, self.example, self.dynamic_shapes)
         axes += [signature.default_axes(self.inputs[name]) for name in self.state_inputs]
         return [{axis: dim for axis, dim in own.items() if (i, axis) not in self.fixed} for i, own in enumerate(axes)]

@@ -45,6 +45,10 @@ class ExportResult:
         read_back: what was read from the file and found equal to the model's, whether or not the file was run.
         divergence: for a language model, the KL divergence of the runtime's next tokens from the model's.
         same_token_ids: whether the runtime's own tokenizer gave the same ids on awkward text. None if it has none.
+        slack: if not 0, the runtime's kernels approximate, and layers were allowed so many 256ths of their ranges.
+        float_reasons: why the model's ops without weights stay in float, by their kind.
+        ends_at: if the file stops before the model's post-processing, the modules whose results it returns.
+        left_out: the quantized layers that come after those.
     """
 
     path: Path
@@ -71,6 +75,10 @@ class ExportResult:
     read_back: str | None = None
     divergence: float | None = None
     same_token_ids: bool | None = None
+    slack: int = 0
+    float_reasons: dict[str, str] = field(default_factory=dict)
+    ends_at: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         inputs = _listed(f"{name} [{', '.join(map(str, shape))}]" for name, shape in self.inputs.items())
@@ -80,6 +88,7 @@ class ExportResult:
             f"  size      {format_bytes(self.size)}, {ratio:.2f} of float ({format_bytes(self.float_size)})",
             f"  inputs    {inputs}",
             f"  outputs   {_listed(self.outputs)}",
+            *([f"  ends at   {self.ending()}"] if self.ends_at else []),
             *(f"  state     {name}: pass {output} to the next call" for name, output in self.state.items()),
             *(f"  fixed     {axis}: {reason}" for axis, reason in self.fixed_axes.items()),
             f"  verified  {self._verdict()}",
@@ -93,7 +102,14 @@ class ExportResult:
         if self.float_ops:
             ops = ", ".join(f"{count} {op}" for op, count in self.float_ops.items())
             lines.append(f"  between   in float between integer layers: {ops}")
+            kinds = {why: [k for k, same in self.float_reasons.items() if same == why] for why in self.float_reasons.values()}
+            lines += [f"            {', '.join(names)}: {why}" for why, names in kinds.items()]
         return "\n".join(lines + [f"  float     {name}: {reason}" for name, reason in self.float_layers.items()])
+
+    def ending(self) -> str:
+        """Say where the file stops, and which layers it lacks."""
+        later = f"; not in the file: {', '.join(self.left_out)}" * bool(self.left_out)
+        return f"{', '.join(self.ends_at)}, before the post-processing{later}"
 
     def _verdict(self) -> str:
         if self.snr is None:
@@ -108,7 +124,7 @@ class ExportResult:
         outputs = "identical" if math.isinf(self.snr) and self.snr > 0 else f"at {self.snr:.1f} dB"
         return f"{layers}; outputs {outputs}" + ("" if self.agreement is None else f", {self.agreement:.1%} agree")
 
-    def _evidence(self) -> list[str]:
+    def _evidence(self) -> list[Any]:
         runs = Counter(" ".join(dict.fromkeys(str(list(s)) for s in run.values())) for run in self.compared_shapes)
         shapes = ", ".join(f"{shape} ({count} inputs)" if count > 1 else shape for shape, count in runs.items())
         missed = self.uncompared_layers
@@ -116,6 +132,7 @@ class ExportResult:
         lines = [
             self.read_back and f"read back: {self.read_back}",
             shapes and f"run in {self.runtime or self.target} at {shapes}",
+            self.slack and f"its kernels approximate, so a layer may be off by {self.slack}/256 of its range",
             missed and f"not compared, except through later results: {', '.join(missed[:3])}{more}",
             self.untried and f"not tried: {'; '.join(self.untried)}",
         ]

@@ -41,13 +41,13 @@ def distinct(names: list[str], taken: list[str]) -> list[str]:
     return result
 
 
-def _arguments(model: nn.Module, example: Inputs) -> dict[str, Any]:
+def arguments(model: nn.Module, example: Inputs) -> dict[str, Any]:
     names = positional_names(model.forward)
     return {names[i] if i < len(names) else f"input_{i}": arg for i, arg in enumerate(example.args)} | example.kwargs
 
 
 def named_inputs(model: nn.Module, example: Inputs) -> Iterator[tuple[str, Tensor]]:
-    found = [name for key, value in _arguments(model, example).items() for name, _ in named_tensors_in(value, key, key)]
+    found = [name for key, value in arguments(model, example).items() for name, _ in named_tensors_in(value, key, key)]
     if len(found) != len(example.tensors()):
         raise QuantizationError("example_inputs hold tensors inside objects; pass them in tuples, lists or dicts")
     return zip(distinct(found, []), example.tensors(), strict=True)
@@ -68,12 +68,12 @@ def dynamic_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> list
     """Return the dynamic axes of each input tensor, from a specification in torch.export's form if there is one."""
     if dynamic_shapes is None:
         return [default_axes(tensor) for tensor in example.tensors()]
-    arguments = _arguments(model, example)
-    if isinstance(dynamic_shapes, tuple | list) and len(dynamic_shapes) <= len(arguments):
-        dynamic_shapes = dict(zip(arguments, dynamic_shapes, strict=False))
-    if not isinstance(dynamic_shapes, Mapping) or not set(dynamic_shapes) <= set(arguments):
+    named = arguments(model, example)
+    if isinstance(dynamic_shapes, tuple | list) and len(dynamic_shapes) <= len(named):
+        dynamic_shapes = dict(zip(named, dynamic_shapes, strict=False))
+    if not isinstance(dynamic_shapes, Mapping) or not set(dynamic_shapes) <= set(named):
         raise QuantizationError(
-            f"dynamic_shapes must be a tuple, or a dict with keys from {list(arguments)}, not {dynamic_shapes!r}"
+            f"dynamic_shapes must be a tuple, or a dict with keys from {list(named)}, not {dynamic_shapes!r}"
         )
 
     def walk(value: Any, spec: Any) -> Iterator[Axes]:
@@ -92,7 +92,7 @@ def dynamic_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> list
                 yield from walk(item, part)
 
     try:
-        return [axes for name, value in arguments.items() for axes in walk(value, dynamic_shapes.get(name))]
+        return [axes for name, value in named.items() for axes in walk(value, dynamic_shapes.get(name))]
     except (TypeError, ValueError, AttributeError, AssertionError) as error:
         raise QuantizationError(f"dynamic_shapes does not have the structure of example_inputs ({error})") from error
 

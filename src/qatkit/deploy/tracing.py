@@ -46,8 +46,8 @@ class Lowering:
     def layer(self, index: int, call: Call, input: int | None) -> Any:
         """Run a weighted op, whose input has just been through the activation of index ``input``, if any."""
         layer, roles = self.layers[index], ROLES[call.kind]
-        bias = layer.bias if layer.bias is None or layer.bias_scale is None else layer.bias * layer.bias_scale
-        return call.run_on(call.get(roles.input), self.weight(index), bias if layer.own_bias else call.get(roles.bias))
+        bias = layer.float_bias() if layer.own_bias else call.get(roles.bias)
+        return call.run_on(call.get(roles.input), self.weight(index), bias)
 
     def op(self, call: Call, run: Callable[[Call], Any]) -> Any:
         """Run any op, or another in its place."""

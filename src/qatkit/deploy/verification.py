@@ -14,7 +14,7 @@ from torch import Tensor
 from qatkit import kernels
 from qatkit.deploy import state
 from qatkit.deploy.frozen import Cursor, FrozenModel
-from qatkit.deploy.writer import Outputs
+from qatkit.deploy.writer import Outputs, writer_of
 from qatkit.formats.types import NUMBER_TYPES, SMALLEST_SCALE
 from qatkit.kernels import Grid
 from qatkit.plan import Site
@@ -25,6 +25,7 @@ from qatkit.run.simulation import Simulate
 
 _LEAST_SNR = 40.0  # For outputs from equal codes. Float rounding stays above 80 dB; one 8-bit step is near 35.
 _MOST_FLIPPED = 0.25  # Rounding flips a few codes in a thousand. Many more, all by one step, is a wrong offset.
+_MOST_OFFSET = 0.6  # In 256ths of a range. A kernel that truncates is off by half a step, and a wrong zero point by one.
 _LIMITS = frozenset({"clamp", "clamp_max", "minimum", "min", "where"})
 
 
@@ -86,6 +87,7 @@ class _Comparison(Simulate):
         super().__init__()
         self.cursor, self.theirs, self.layers = Cursor(frozen), theirs, frozen.layers
         self.as_trained, self.unfolded = frozen.as_trained(), dict[int, tuple[Tensor, int]]()
+        self.slack = writer_of(frozen.target).slack
         self.faults: list[Fault] = []
         self.compared: set[int] = set()
 
@@ -134,7 +136,13 @@ class _Comparison(Simulate):
             place = next(number.place for number in NUMBER_TYPES.values() if number.levels == grid.levels)
             steps = torch.round(place(values / step) - place(theirs / step)).abs().nan_to_num(math.inf)
             flipped, total = int(steps.count_nonzero()), steps.numel()
-            if steps.max() > 1 or flipped > max(_MOST_FLIPPED * total, 16):
+            if self.slack:
+                unit = math.ceil((grid.qmax - grid.qmin + 1) / 256)
+                offset = float(((values - theirs) / step).mean().abs()) / unit
+                is_wrong = steps.max() > self.slack * unit or (offset > _MOST_OFFSET and flipped > 16)
+            else:
+                is_wrong = steps.max() > 1 or flipped > max(_MOST_FLIPPED * total, 16)
+            if is_wrong:
                 detail = f"differs in {flipped} of {total} codes, by up to {steps.max():.0f} steps"
                 self.faults.append(Fault(name, detail))
         # Through .data, so that the ops that share this tensor still find it quantized.

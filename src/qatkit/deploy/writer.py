@@ -57,10 +57,13 @@ class Writer:
         stand_in: the runtime that runs the file in place of the target's own, if one does.
         traces: whether the file holds a graph. If not, the model is frozen in its own type and on its own device, and
             the subclass defines ``judged`` in place of ``run``.
+        resizes: whether it takes ``dynamic_shapes``, although its target's are static by default.
+        slack: for a runtime whose kernels approximate, by how many 256ths of its range a result may be off. With 0 it
+            may be off by one step, and only where rounding is close.
     """
 
     stand_in: str | None = None
-    traces = True
+    traces, resizes, slack = True, False, 0
 
     def require_runtime(self) -> None:
         """Raise if ``run`` lacks a package, before any work is done."""

@@ -146,6 +146,8 @@ def resolve(format: Format, role: Role, *, symmetric_activations: bool = False) 
         raise QuantizationError(f"range={rule!r} is for weights with a scale per channel or block")
     if weight and token:
         raise QuantizationError("weights can't have a scale per token; use granularity='channel'")
+    if weight and RANGE_RULES[rule].fixed:
+        raise QuantizationError(f"range={rule!r} is that function's fixed range, so it is for activations only")
     if weight and RANGE_RULES[rule].search:
         raise QuantizationError(f"range={rule!r} searches calibration data, so it is for activations only")
     return dataclasses.replace(format, granularity=granularity, symmetric=symmetric, range=rule)

@@ -50,6 +50,7 @@ class RangeRule(NamedTuple):
         search: the calibration method that finds the range, in place of the extremes.
         full_range: whether a symmetric grid reaches one code further below zero than above.
         inside: which elements pass a gradient, as in ``Grid``.
+        fixed: the lower end and the length of a range that no data moves. Its upper end is a step beyond the last level.
     """
 
     update: Callable[[Settings, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
@@ -61,6 +62,7 @@ class RangeRule(NamedTuple):
     search: str | None = None
     full_range: bool = False
     inside: Inside = "code"
+    fixed: tuple[float, float] | None = None
 
 
 def _peak(ranges: Tensor) -> Tensor:
@@ -138,5 +140,7 @@ RANGE_RULES = {
     "ulq": RangeRule(learn=_learned_clamps, learned=2, symmetric=False, inside="unrounded"),
     "arq": RangeRule(_union, full_range=True, inside="all"),
     "ifmr": RangeRule(search="ifmr"),
+    "sigmoid": RangeRule(symmetric=False, fixed=(0.0, 1.0)),
+    "tanh": RangeRule(symmetric=False, fixed=(-1.0, 2.0)),
     **dict.fromkeys(SEARCHED, RangeRule(learn=_learned_step, learned=1, symmetric=True)),
 }

@@ -1,9 +1,65 @@
 """Questions about dataflow that several passes ask."""
 
 import math
+from collections.abc import Callable, Iterable
 
-from qatkit.recording.calls import REARRANGES, SELECTS
+from qatkit.recording.calls import REARRANGES, SELECTS, WEIGHTED
 from qatkit.recording.dataflow import Node, Value
+
+_CASTS = frozenset({"to", "float", "type_as", "detach"})
+_MAGNIFY = frozenset({"sqrt", "rsqrt", "log", "log2", "reciprocal", "rtruediv", "rdiv"})
+_STATISTICS = frozenset({"mean", "sum", "clamp", "clamp_min", "pow", "square", "abs"})
+
+
+def table_kind(node: Node) -> str:
+    """Return the row of a target's table that an op falls under, where runtimes tell apart what PyTorch does not."""
+    kind, alone = node.kind, len(node.inputs) == 1
+    if kind in WEIGHTED and not node.weights:
+        return "activation_product" if kind == "matmul" else f"{kind} of activations"
+    if node.options.get("clip"):
+        return "relu" if is_rectifier(node) else "clamp"
+    if kind == "avg_pool" and node.options["whole"] and math.prod(node.outputs[0].shape[2:]) == 1:
+        return "mean"
+    if kind == "interpolate" and not rearranges(node):
+        return "resize" if node.options["mode"] == "bilinear" else f"{node.options['mode']} resize"
+    if kind in ("pad", "clamp") and not keeps_grid(node):
+        return f"{kind} with a value"
+    if kind in ("max", "min") and len(node.inputs) == 2:
+        return f"{kind}imum"
+    return "mul" if kind == "div" and alone else "clone" if kind in _CASTS and rearranges(node) else kind
+
+
+def upstream(nodes: Iterable[Node], through: Callable[[Node], bool] = lambda node: True) -> set[Node]:
+    """Return the ops whose results reach ``nodes``, as far as an unbroken chain of ops that pass ``through``."""
+    return _reached(nodes, lambda node: (value.producer for value in node.inputs if node in value.consumers), through)
+
+
+def downstream(nodes: Iterable[Node], through: Callable[[Node], bool] = lambda node: True) -> set[Node]:
+    return _reached(nodes, lambda node: (user for value in node.outputs for user in value.consumers), through)
+
+
+def _reached(
+    nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node | None]], through: Callable[[Node], bool]
+) -> set[Node]:
+    found, pending = set[Node](), list(nodes)
+    while pending:
+        for node in neighbours(pending.pop()):
+            if node is not None and node not in found and through(node):
+                found.add(node)
+                pending.append(node)
+    return found
+
+
+def divisors(nodes: list[Node]) -> set[Node]:
+    """Return the ops that work out a variance, a norm or the like, whose rounding to zero would be a disaster."""
+
+    def is_statistic(node: Node) -> bool:
+        one_tensor = len({value for value in node.inputs if value.origin == "activation"}) == 1
+        return node.kind in _STATISTICS or (node.kind in ("add", "mul", "div") and one_tensor) or keeps_grid(node)
+
+    taken = [n.inputs[-1] for n in nodes if n.kind in _MAGNIFY or n.kind == "pow" or (n.kind == "div" and n.inputs[1:])]
+    last = {value.producer for value in taken if value.producer is not None and is_statistic(value.producer)}
+    return last | upstream(last, is_statistic)
 
 
 def rearranges(node: Node) -> bool:
@@ -12,7 +68,7 @@ def rearranges(node: Node) -> bool:
         return not node.options["value"]
     if node.kind == "interpolate":
         return node.options["mode"].startswith("nearest")
-    return node.kind in REARRANGES and all(value.dtype == node.inputs[0].dtype for value in node.outputs)
+    return node.kind in REARRANGES | _CASTS and all(value.dtype == node.inputs[0].dtype for value in node.outputs)
 
 
 def keeps_grid(node: Node) -> bool:
@@ -61,15 +117,8 @@ def is_edge(layer: Node) -> bool:
     """Whether no other layer comes before this one, or none after it."""
     if not any(value.depth for value in layer.inputs):
         return True
-    pending, seen = [layer], {layer}
-    while pending:
-        for user in (user for value in pending.pop().outputs for user in value.consumers):
-            if user.weights:
-                return False
-            if user not in seen:
-                seen.add(user)
-                pending.append(user)
-    return True
+    between = downstream([layer], lambda node: not node.weights)
+    return not any(user.weights for node in (layer, *between) for value in node.outputs for user in value.consumers)
 
 
 def applies_mask(node: Node) -> bool:

@@ -34,6 +34,9 @@ class FrozenLayer(NamedTuple):
     def name(self) -> str:
         return self.site.name
 
+    def float_bias(self) -> Tensor | None:
+        return self.bias if self.bias is None or self.bias_scale is None else self.bias * self.bias_scale
+
 
 @torch.no_grad()
 def freeze_layer(

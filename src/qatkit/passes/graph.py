@@ -18,7 +18,7 @@ from qatkit.recording.calls import ROLES, STACK, output_axis
 from qatkit.recording.dataflow import Node, Value
 from qatkit.recording.frames import ScopedForward
 from qatkit.recording.inputs import Inputs, as_inputs
-from qatkit.recording.record import record
+from qatkit.recording.record import Opens, record
 from qatkit.run.attachment import attach
 from qatkit.run.engine import Engine, find_engine
 from qatkit.sharding import is_sharded
@@ -129,7 +129,7 @@ class Graph:
             )
             if node.kind in _PRODUCTS and matrix and not node.weights and node.outputs[0].origin == "activation":
                 found[node.name] = f"there is no integer form of this {node.kind} with a weight"
-            elif node.weights and node.kind not in target.ops:
+            elif node.weights and not target.has_layer(node):
                 found[node.name] = f"{target.name} has no integer form of {node.kind}"
         for path, shape in self._parameters.items():
             if len(shape) > 1 and path not in reached and ".lora_" not in f".{path}":
@@ -174,9 +174,14 @@ def check_plain(model: nn.Module) -> None:
 
 def capture(model: nn.Module, example_inputs: Any) -> Graph:
     """Record one run of ``model`` in eval mode. The model is unchanged until ``graph.module()`` is called."""
+    return capture_with(model, example_inputs, {})
+
+
+def capture_with(model: nn.Module, example_inputs: Any, opens: Opens) -> Graph:
+    """Likewise, with some ops spelled out."""
     check_plain(model)
     example = as_inputs(example_inputs)
-    recording = record(model, example)
+    recording = record(model, example, opens=opens)
     nodes = with_stacks(recording.nodes, dict(model.named_parameters()))
     # A method that ran no module and no op with a weight has nothing to quantize.
     layers = {path for scope in recording.scopes.values() for path in scope.calls} | {n.key for n in nodes if n.weights}

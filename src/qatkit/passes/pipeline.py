@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from qatkit.errors import QuantizationError, QuantizationWarning
-from qatkit.passes.graph import Graph, capture
+from qatkit.passes import float_ops, flow
+from qatkit.passes.graph import Graph, capture, capture_with
 from qatkit.passes.joined import joined_layers, slow_shapes
 from qatkit.passes.placement import Placement, adopt_policy
 from qatkit.passes.policy import Policy
@@ -52,6 +53,8 @@ def prepare(
     check_module(model)
     policy = Policy(whole, target_named(target), model=model)
     graph = capture(model, example_inputs)
+    if opens := _ops_to_open(graph, policy):
+        graph = capture_with(model, example_inputs, opens)
     adopt_policy(graph, policy)
     joined = joined_layers(graph.nodes, policy) if policy.target.fuses else []
     placement = Placement(graph)
@@ -59,6 +62,9 @@ def prepare(
     for step in (layers, placement.fold, placement.quantize_result, ops, placement.hoist):
         for node in graph.nodes:
             step(node)
+    placement.share_ranges()
+    in_float = float_ops.find(placement, policy)
+    graph.engine.plan.float_ops = float_ops.reasons(in_float)
     graph.engine.plan.fused = [[node.site.weight for node in layers] for layers in joined if len(layers) > 1]
     plan = graph.settle().engine.plan
     if not plan.quantizers:
@@ -75,10 +81,23 @@ def prepare(
         "rules": as_data(rules),
     }
     _warn_of_surprises(graph, skipped)
-    for message in filter(None, (slow_shapes(joined, policy), _static_in_language_model(graph))):
+    doubts = slow_shapes(joined, policy), _static_in_language_model(graph), float_ops.warning(in_float, placement)
+    for message in filter(None, doubts):
         warnings.warn(message, QuantizationWarning, stacklevel=2)
     graph.module()
     return model
+
+
+def _ops_to_open(graph: Graph, policy: Policy) -> dict[str, list[str]]:
+    """Return, by module, the kinds of op that become integer once they are spelled out."""
+    target, found = policy.target, dict[str, dict[str, None]]()
+    for node in graph.nodes:
+        if node.kind in target.opens and node.options.get("spells_out") and node.activations:
+            format = policy.format(node, "activation")
+            is_wanted = target.all_integer or flow.convolution_behind(node.inputs[0]) is not None
+            if is_wanted and format is not None and format.type == "int":
+                found.setdefault(node.module, {})[node.kind] = None
+    return {path: list(kinds) for path, kinds in found.items()}
 
 
 def _static_in_language_model(graph: Graph) -> str | None:

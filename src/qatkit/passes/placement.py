@@ -6,14 +6,14 @@ from functools import cached_property
 
 import torch
 
-from qatkit.formats.format import Format, Role, type_of
-from qatkit.passes import flow
+from qatkit.formats.format import Format, Role, resolve, rule_of, type_of
+from qatkit.passes import flow, heads
 from qatkit.passes.graph import Graph
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import check_patterns
 from qatkit.plan import Fold
 from qatkit.quantizers.block_quantizer import quantizer_for
-from qatkit.recording.calls import ARITHMETIC, ROLES, STACK, WEIGHTED, output_axis
+from qatkit.recording.calls import ARITHMETIC, ROLES, STACK, output_axis
 from qatkit.recording.dataflow import Node, Value
 from qatkit.targets import target_named
 from qatkit.targets.target import Op
@@ -38,7 +38,7 @@ class Placement:
 
     def quantize_layer(self, node: Node, policy: Policy) -> None:
         """Quantize a weighted op's weights and input. Embeddings and recurrent layers get their weights done alone."""
-        if not node.weights or node.site.quantizers():
+        if not node.weights or node.site.quantizers() or node in self.outside:
             return
         node.site.axis = output_axis(node.kind)
         weight, activation = policy.format(node, "weight"), policy.format(node, "activation")
@@ -80,12 +80,17 @@ class Placement:
     def quantize_op(self, node: Node, policy: Policy) -> None:
         """Make an op without weights integer. One with a float operand, such as a mask or an epsilon, is left alone."""
         op, indices = self._op(node), node.activations
-        if node.weights or node.site.inputs or op.inputs == "never" or not indices:
+        is_placed = node.site.inputs or node.site.output or node.site.folded
+        if node.weights or is_placed or op.inputs == "never" or not indices or not node.outputs:
             return
         operands = [value for value in node.inputs if value.dtype.is_floating_point and value is not node.mask]
-        too_few = len(indices) < max(len(operands), 2 * (node.kind in ARITHMETIC))
+        if op.inputs == "if_fed":
+            # A batch norm's other tensors become a weight and a bias.
+            indices = [0] if node.kind == "batch_norm" else list(range(len(node.inputs)))
+        elif len(indices) < max(len(operands), 2 * (node.kind in ARITHMETIC)):
+            return
         format = policy.format(node, "activation")
-        if format is None or too_few or node.options.get("scaled") or flow.applies_mask(node):
+        if format is None or self.obstacle(node):
             return
         names = {index: self._usable_quantizer(node.inputs[index]) for index in indices}
         if op.inputs == "shortcut":  # The sum fuses into the convolution of the main branch, whose output stays float.
@@ -94,7 +99,12 @@ class Placement:
             if main is None or not self._is_static_layer(main):
                 return
             names, format = {skip: names[skip]}, self._format(main.site.inputs[main.data])
-        elif op.inputs == "if_quantized":
+        elif op.inputs == "if_fed":
+            if not any(self._source(node.inputs[i]) or not node.inputs[i].depth for i in node.activations):
+                return
+        elif op.inputs in ("if_quantized", "between"):
+            if op.inputs == "between" and node not in self._before_layers:
+                return
             integers = all(name and type_of(self._format(name)).is_integer for name in names.values())
             if not integers or not any(self._source(node.inputs[index]) for index in indices):
                 return
@@ -105,15 +115,41 @@ class Placement:
                 node.site.inputs[index] = name
             else:
                 self._quantize_input(node, index, dataclasses.replace(format, bits=max(format.bits, 8)))
-        if op.output == "always":
-            first = self._format(next(iter(node.site.inputs.values())))
-            node.site.result = self._quantize_output(self._fused_end(node), first)
+        first = self._format(next(iter(node.site.inputs.values())))
+        if op.fixes:
+            self._fix_output(node, Format(bits=first.bits, range=op.fixes))
+        elif op.output in ("always", "shared"):
+            free = dataclasses.replace(format, bits=first.bits) if rule_of(first).fixed else first
+            node.site.result = self._quantize_output(self._fused_end(node), free)
+
+    def share_ranges(self) -> None:
+        """Leave one quantizer for the inputs and the result of each op that can't change a tensor's grid."""
+        merged: dict[str, str] = {}
+
+        def kept(name: str) -> str:
+            while name in merged:
+                name = merged[name]
+            return name
+
+        tied = [node.site for node in self.graph.nodes if self._op(node).output == "shared" and node.site.result]
+        for site in tied:
+            names = dict.fromkeys(map(kept, (*site.inputs.values(), site.result or "")))
+            # A fixed range serves the result if all inputs have it. Otherwise its tensor is requantized on the way in.
+            free = [name for name in names if not rule_of(self._format(name)).fixed]
+            inputs = {self._format(kept(name)) for name in site.inputs.values()}
+            group = list(names) if len(inputs) == 1 and rule_of(*inputs).fixed else free
+            merged |= dict.fromkeys(group[1:], group[0])
+            site.inputs = dict.fromkeys(site.inputs, group[0])
+        for site in (node.site for node in self.graph.nodes if merged):
+            site.inputs = {index: kept(name) for index, name in site.inputs.items()}
+            site.output, site.result = site.output and kept(site.output), site.result and kept(site.result)
 
     def hoist(self, node: Node) -> None:
         """Move a quantizer from the ops that use a tensor up to the op that makes it, where the two then fuse."""
         if node.site.output is not None or len(node.outputs) != 1 or not node.outputs[0].is_float_activation:
             return
-        if self._op(node).output != "if_wanted" or not (flow.is_rectifier(node) or all(map(self._source, node.inputs))):
+        op = self._op(node)
+        if op.output != "if_wanted" or node.kind == "mean" or not (flow.is_rectifier(node) or all(map(self._source, node.inputs))):
             return
         users = self._uses(node.outputs[0], through_selections=False)
         names = [user and user[0].site.inputs.get(user[1]) for user in users]
@@ -123,13 +159,55 @@ class Placement:
 
     # Questions about what is placed so far.
 
+    def obstacle(self, node: Node) -> str | None:
+        """Return why an op without weights has to stay in float, whatever its inputs are."""
+        op, kind = self._op(node), flow.table_kind(node)
+        if node in self.outside:
+            return "it is pre- or post-processing, whose values need ranges of their own"
+        if flow.applies_mask(node) or node.mask is not None or (self.target.all_integer and self._masked.intersection(node.inputs)):
+            return "no grid holds a mask's huge values"
+        if self._lacks(node):
+            return f"{self.target.name} has no integer kernel for {'this form of ' * (kind in self.target.ops)}it"
+        if op.inputs != "shortcut" and node in self._divisors:
+            return "it is part of a divisor, which must not round to zero"
+        return None
+
+    def is_integer(self, node: Node) -> bool:
+        """Whether an op without weights is no step in float: it is quantized, fused, or only moves values."""
+        return bool(node.site.output or node.site.inputs or node.site.folded) or self._shares_grid(node)
+
+    def _lacks(self, node: Node) -> bool:
+        op = self._op(node)
+        if op.inputs == "never" and op.output == "never":
+            return True
+        others = op.inputs == "if_fed" and not all(value.dtype.is_floating_point for value in (*node.inputs, *node.outputs))
+        lives = node.kind == "batch_norm" and "tensors" not in node.options
+        return bool(node.options.get("scaled")) or others or lives or not op.takes(node)
+
+    @cached_property
+    def outside(self) -> set[Node]:
+        """The post-processing, and the ops before the first layer unless all of them can be integer."""
+        if not self.target.all_integer:
+            return set()
+        nodes = [node for node in self.graph.nodes if any(value.is_float_activation for value in node.outputs)]
+        before = {node for node in nodes if not node.weights and not any(value.depth for value in node.inputs)}
+        is_mixed = any(self._lacks(node) and not self._masked.intersection(node.outputs) for node in before)
+        return heads.post_processing(self.graph.nodes) | (before if is_mixed else set())
+
+    @cached_property
+    def _before_layers(self) -> set[Node]:
+        return flow.upstream(node for node in self.graph.nodes if self._is_static_layer(node))
+
+    @cached_property
+    def _divisors(self) -> set[Node]:
+        return flow.divisors(self.graph.nodes)
+
     @cached_property
     def _masked(self) -> set[Value]:
         return flow.masked_values(self.graph.nodes)
 
     def _op(self, node: Node) -> Op:
-        kind = "activation_product" if node.kind in WEIGHTED and not node.weights else node.kind
-        return self.target.ops.get("relu" if flow.is_rectifier(node) else kind, Op())
+        return self.target.ops.get(flow.table_kind(node), Op())
 
     def _format(self, name: str) -> Format:
         return self.graph.engine.quantizers[name].format
@@ -206,6 +284,14 @@ class Placement:
         """Quantize one operand of ``node``. Ops that take the same tensor in the same format share a quantizer."""
         shared = [name for name in flow.input_quantizers(node.inputs[index]) if self._format(name) == format]
         node.site.inputs[index] = shared[0] if shared else self._add(flow.input_name(node, index), format, "activation")
+
+    def _fix_output(self, node: Node, format: Format) -> None:
+        """Put a result on the runtime's own grid, which then serves every layer that takes it."""
+        users = list(filter(None, self._uses(node.outputs[0])))
+        node.site.output = node.site.result = self._add(node.name, resolve(format, "activation"), "activation")
+        for user, index in users:
+            if (name := user.site.inputs.get(index)) and self._is_static(name):
+                user.site.inputs[index] = node.site.output
 
     def _quantize_output(self, node: Node, fallback: Format) -> str:
         """Quantize the result of ``node`` at its source, in place of the quantizers that its users have for it."""

@@ -37,11 +37,12 @@ class Policy:
                     is_recipes &= rule.weight is ...
                     weight = weight if rule.weight is ... else rule.weight
                     activation = activation if rule.activation is ... else rule.activation
-            if node.weights and node.kind not in self.target.ops:
+            if node.weights and not self.target.has_layer(node):
                 weight = activation = None
             if self.fit and weight and node.weights:
                 weight = self.fit(node, weight, is_recipes)
-            if self.fit and weight is None:  # These runtimes quantize an input only for a quantized weight.
+            if (self.fit or (self.target.all_integer and node.weights)) and weight is None:
+                # These runtimes quantize an input only for a quantized weight.
                 activation = None
             activation = None if node.kind == STACK else activation
             has_tokens = node.weights and not node.kind.startswith("conv")

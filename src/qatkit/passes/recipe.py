@@ -118,6 +118,7 @@ _LEARNED_4 = Format(bits=4, range="learned")
 RECIPES = {
     "int8": Recipe(),
     "w8a8": Recipe(activation=Format(granularity="token")),
+    "w8a16": Recipe(activation=Format(bits=16)),
     "w4a8": Recipe(weight=_LEARNED_4, edge_bits=8),
     "w4a4": Recipe(weight=_LEARNED_4, activation=_LEARNED_4, edge_bits=8),
     "w4": Recipe(weight=Format(bits=4, block_size=32), activation=None),

@@ -10,7 +10,7 @@ from typing import Any
 from qatkit.errors import QuantizationError
 
 FORMAT_VERSION = 1
-_OPTIONAL = ("in_training", "methods", "fused")
+_OPTIONAL = ("in_training", "methods", "fused", "opens", "float_ops")
 
 # Reasons for a layer to run in float that arise after the plan is made.
 UNREACHED = "the example given to prepare never reached it"
@@ -75,12 +75,14 @@ class Scope:
         calls: the names of the scopes of the modules that it calls, by key.
         in_training: where training makes more calls than eval: the keys that they get there, and what they stand for.
             A call that stands for "" runs only in training.
+        opens: the kinds of op that run here as the simpler ones that the runtime has.
     """
 
     reads: list[str] = field(default_factory=list)
     sites: dict[str, dict[str, Site]] = field(default_factory=dict)
     calls: dict[str, str] = field(default_factory=dict)
     in_training: dict[str, str] = field(default_factory=dict)
+    opens: list[str] = field(default_factory=list)
 
     def relabel(self, old: str, new: str) -> None:
         """Have the keys know by another label what they knew as ``old``."""
@@ -105,6 +107,7 @@ class Plan:
         methods: by "path:name", each other method that ran within a forward, to be taken up there when it is called
             by itself: the ``path`` and ``scope`` of that forward, its ``counts``, and the labels of the ``arguments``.
         fused: the quantizers of each set of weights that the runtime joins into one matrix.
+        float_ops: why ops without weights stay in float among integer ones, by their kind.
     """
 
     request: dict[str, Any] = field(default_factory=dict)
@@ -118,6 +121,7 @@ class Plan:
     example: dict[str, Any] = field(default_factory=dict)
     methods: dict[str, dict[str, Any]] = field(default_factory=dict)
     fused: list[list[str]] = field(default_factory=list)
+    float_ops: dict[str, str] = field(default_factory=dict)
 
     def sites(self) -> Iterator[Site]:
         for scope in self.scopes.values():

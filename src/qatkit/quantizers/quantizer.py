@@ -178,7 +178,10 @@ class Quantizer(Versioned, KeepsPrecision):
     def covering(self, low: Tensor, high: Tensor) -> Grid:
         """Return the grid that this quantizer would have for a range."""
         format, number = self.format, type_of(self.format)
-        if format.symmetric and rule_of(format).full_range:
+        if fixed := rule_of(format).fixed:
+            start, length = fixed
+            low, high = torch.full_like(low, start), torch.full_like(high, start + length * (1 - 2.0**-format.bits))
+        elif format.symmetric and rule_of(format).full_range:
             low = low * (self.qmax / -self.qmin)
         scale, zero = number.fit(low, high, self.qmin, self.qmax, bool(format.symmetric))
         return Grid(number.stored(scale), zero, self.qmin, self.qmax, levels=number.levels)

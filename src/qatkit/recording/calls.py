@@ -33,6 +33,7 @@ CELLS = frozenset({"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"})
 REARRANGES = frozenset({
     "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "t", "T", "movedim",
     "contiguous", "clone", "dropout", "channel_shuffle", "pixel_shuffle", "pixel_unshuffle", "view_as", "reshape_as",
+    "mT", "swapaxes", "moveaxis",
 })  # fmt: skip
 SELECTS = frozenset({"max_pool", "getitem", "chunk", "split", "narrow", "select", "unbind"})
 # These hand a tensor's values to Python.
@@ -201,6 +202,11 @@ class Call:
             return 0.0, math.inf
         if self.kind == "relu6":
             return 0.0, 6.0
+        if self.kind == "clamp" and len(self.operands()) == 1:
+            low, high = self.option(1, "min"), self.option(2, "max")
+            is_fixed = all(end is None or isinstance(end, int | float) for end in (low, high))
+            ends = -math.inf if low is None else low, math.inf if high is None else high
+            return (float(ends[0]), float(ends[1])) if is_fixed and ends[0] < ends[1] else None
         if self.kind == "hardtanh":
             return float(self.option(1, "min_val", -1.0)), float(self.option(2, "max_val", 1.0))
         return None

@@ -1,11 +1,14 @@
 """Layers and ops that run, while qatkit is at work, as others that compute the same and that it knows."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from qatkit.recording.calls import ATTENTION, ATTENTION_MASK, Call
 
 _STATISTICS = ("running_mean", "running_var", "weight", "bias")
 
@@ -65,3 +68,37 @@ def embedding_bag(
         bags = empty.scatter_reduce(0, bag.expand_as(rows), rows, "amax" if mode == "max" else "sum")
         bags, counts = (bags[:-1], counts[:-1]) if include_last_offset else (bags, counts)
     return bags / counts.clamp_min(1) if mode == "mean" else bags.masked_fill(counts == 0, 0.0)
+
+
+def _silu(input: Tensor, inplace: bool = False) -> Tensor:
+    return input.mul_(input.sigmoid()) if inplace else input * input.sigmoid()
+
+
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return F.relu6(input.add_(3), inplace=True).mul_(1 / 6) if inplace else F.relu6(input + 3) * (1 / 6)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    scaled = query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    weights = (scaled @ key.transpose(-2, -1)).softmax(-1)
+    return (F.dropout(weights, dropout_p) if dropout_p else weights) @ value
+
+
+SPELLED_OUT: dict[str, Callable[..., Tensor]] = {"silu": _silu, "hardsigmoid": _hardsigmoid, ATTENTION: _attention}
+"""By kind, the ops that some runtimes compute as several. A target says which."""
+
+
+def can_spell_out(call: Call) -> bool:
+    """Attention with a mask stays one op, in float: no grid holds a mask's huge values."""
+    if call.kind != ATTENTION:
+        return call.kind in SPELLED_OUT
+    return call.get(ATTENTION_MASK) is None and not call.option(5, "is_causal") and not call.option(7, "enable_gqa")

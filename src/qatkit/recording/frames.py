@@ -140,6 +140,9 @@ class Interceptor(TorchFunctionMode):
         if func is F.embedding_bag and not args[0].is_nested and self.opens_bags(frame):
             with self:
                 return equivalents.embedding_bag(*args, **kwargs)
+        if kind in frame.scope.opens and equivalents.can_spell_out(Call(func, kind, args, kwargs)):
+            with self:
+                return equivalents.SPELLED_OUT[kind](*args, **kwargs)
         result = self.run_op(func, kind, args, kwargs)
         if isinstance(result, Tensor) or (isinstance(result, tuple | list) and not isinstance(result, torch.Size)):
             operands = operands_of(args, kwargs)

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,18 +19,21 @@ from qatkit.recording.calls import (
     READS_FIRST,
     READS_VALUES,
     ROLES,
+    Argument,
     Call,
     operands_of,
     tensors_in,
 )
 from qatkit.recording.dataflow import Node, Origin, Value
-from qatkit.recording.equivalents import computes_frozen_norm, frozen_norm
+from qatkit.recording.equivalents import can_spell_out, computes_frozen_norm, frozen_norm
 from qatkit.recording.frames import Frame, Interceptor, ScopedForward, lookup, unwrap, wrap
 from qatkit.recording.inputs import Inputs
 from qatkit.recording.methods import is_users, noting_methods
 from qatkit.recording.training import Event, match_training, place_in_code
 from qatkit.snapshots import evaluating
 from qatkit.torch_internals import BatchNorm, base, tensor_tables
+
+Opens = Mapping[str, list[str]]
 
 _FORMS = "pass what its forward takes: a tensor, a tuple of positional arguments or a mapping of keyword arguments"
 _MASKED = -9984.0  # -1e4, as bfloat16 rounds it.
@@ -45,10 +48,13 @@ class Recorder(Interceptor):
         events: by scope, the calls that it made.
         trial: whether this run only shows which calls training makes, and so must write to none of the model's tensors.
         experts: by the list that holds them, the arguments of one expert's call.
+        opens: by module, the kinds of op to spell out.
+        results: by scope, what that call returned.
     """
 
-    def __init__(self, root: nn.Module, *, trial: bool = False) -> None:
+    def __init__(self, root: nn.Module, opens: Opens, *, trial: bool = False) -> None:
         super().__init__(self, root)
+        self.opens, self.results = opens, dict[str, list[Value]]()
         self.trial, self.frozen_norms = trial, set[nn.Module]()
         self.events: dict[str, list[Event]] = {}
         self.methods: dict[str, dict[str, Any]] = {}
@@ -63,7 +69,7 @@ class Recorder(Interceptor):
         use = self.uses[forward.path]
         self.uses[forward.path] += 1
         name = f"{forward.path}@{use}" if use else forward.path
-        self.scopes[name], self.events[name] = Scope(), []
+        self.scopes[name], self.events[name] = Scope(opens=list(self.opens.get(forward.path, ()))), []
         if self.frame is not None:
             key = self.frame.child_key(forward.path, label)
             self.frame.scope.calls[key] = name
@@ -96,8 +102,12 @@ class Recorder(Interceptor):
         if "expert" in (holder := forward.path.rpartition(".")[0]).rpartition(".")[2].lower():
             self.experts.setdefault(holder, (type(forward.module), Inputs(args, kwargs)))
         if forward.module in self.frozen_norms:
-            return frozen_norm(forward.module, *args, *kwargs.values())
-        return forward.original(*args, **kwargs)
+            result = frozen_norm(forward.module, *args, *kwargs.values())
+        else:
+            result = forward.original(*args, **kwargs)
+        if self.frame is not None:
+            self.results[self.frame.name or ""] = [self.value(tensor) for tensor in tensors_in(result)]
+        return result
 
     def opens_bags(self, frame: Frame) -> bool:
         return True
@@ -194,12 +204,21 @@ class Recorder(Interceptor):
                 weights = weights if is_layer and len(weights[0].shape) == 2 else []
         if all(w.origin != "activation" and w.dtype.is_floating_point and len(w.shape) > 1 for w in weights):
             node.weights = weights
-        node.options["clip"] = call.clip()
+        node.options["clip"], node.options["spells_out"] = call.clip(), can_spell_out(call)
         if kind in ("add", "masked_fill", "where"):
             node.options["masks"] = any(_is_mask(value) for value in (*call.args, *call.kwargs.values()))
         if kind == "conv_transpose":
             node.options["groups"] = call.option(6, "groups", 1)
-        elif kind in ("add", "addmm"):
+            node.options["dilated"] = call.option(7, "dilation", 1) not in (1, (1, 1), [1, 1])
+        elif kind == "div":
+            node.options["scaled"] = call.kwargs.get("rounding_mode") is not None
+        elif kind == "avg_pool":
+            node.options["whole"] = call.func.__name__.startswith("adaptive")
+            node.options["scaled"] = bool(call.option(4, "ceil_mode") or call.option(6, "divisor_override"))
+        elif kind == "mean":
+            axes = call.get(Argument(1, ("dim", "axis")))
+            node.options["axes"] = [] if axes is None else list(axes) if isinstance(axes, tuple | list) else [axes]
+        elif kind in ("add", "sub", "addmm"):
             node.options["scaled"] = call.kwargs.get("alpha", 1) != 1 or call.kwargs.get("beta", 1) != 1
         elif kind == ATTENTION and (mask := call.get(ATTENTION_MASK)) is not None:
             node.mask = self.value(mask)
@@ -230,12 +249,12 @@ def _is_mask(value: Any) -> bool:
     return isinstance(value, int | float) and value <= _MASKED
 
 
-def record(model: nn.Module, example: Inputs, *, whole: bool = True) -> Recorder:
+def record(model: nn.Module, example: Inputs, *, whole: bool = True, opens: Opens | None = None) -> Recorder:
     """Run ``model`` once in eval mode, which is the form that gets deployed, and leave it as it was.
 
     With ``whole``, the idle experts run too, and the user's own modules once more in training mode.
     """
-    recorder, own = Recorder(model), [module for module in model.modules() if is_users(type(module))]
+    recorder, own = Recorder(model, opens or {}), [module for module in model.modules() if is_users(type(module))]
     with _recording(recorder, example) as inputs:
         with explained("the model rejected example_inputs", advice=_FORMS), noting_methods(recorder, recorder.methods):
             result = inputs.call(model)
@@ -244,7 +263,7 @@ def record(model: nn.Module, example: Inputs, *, whole: bool = True) -> Recorder
     for tensor in tensors_in(result):
         recorder.value(tensor).escapes = True
     if whole and own:
-        trial, before = Recorder(model, trial=True), [dict(vars(module)) for module in own]
+        trial, before = Recorder(model, recorder.opens, trial=True), [dict(vars(module)) for module in own]
         # Training may need more than the example has, such as targets. What ran until then still counts.
         with (
             contextlib.suppress(Exception),

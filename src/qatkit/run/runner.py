@@ -29,7 +29,9 @@ Grids = dict[int, Grid | None]
 
 _UNKNOWN = Scope()
 # Autograd does not save the results of these, so the quantizer after them can overwrite them.
-_UNSAVED_RESULT = frozenset({"conv", "conv_transpose", "batch_norm", "add", "cat", "avg_pool", "mean"})
+_UNSAVED_RESULT = frozenset({
+    "conv", "conv_transpose", "batch_norm", "add", "sub", "mul", "cat", "avg_pool", "mean", "hardswish", "gelu",
+})  # fmt: skip
 _READS_LAYOUT = frozenset({"shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "stride", "data_ptr"})
 
 

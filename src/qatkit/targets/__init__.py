@@ -2,7 +2,7 @@
 
 from qatkit.checks import check_choice
 from qatkit.formats.format import Format
-from qatkit.targets import genai, llama_cpp, onnxruntime, openvino, tensorrt, vllm
+from qatkit.targets import executorch, genai, litert, llama_cpp, onnxruntime, openvino, qnn, tensorrt, vllm
 from qatkit.targets.target import Target
 
 TARGETS: dict[str, Target] = {}
@@ -37,3 +37,6 @@ register(tensorrt.TARGET)
 register(llama_cpp.TARGET)
 register(genai.TARGET)
 register(vllm.TARGET)
+register(executorch.TARGET)
+register(litert.TARGET)
+register(qnn.TARGET)

@@ -3,20 +3,26 @@
 import dataclasses
 
 from qatkit.recording.calls import STACK
-from qatkit.targets.target import MOVES_VALUES, WEIGHTS_ONLY, Op, Target
+from qatkit.targets.target import INTEGER_LAYER, MOVES_VALUES, WEIGHTS_ONLY, Op, Target, over_an_image
 
 OPS = {
-    "conv": Op("always", "always", fuses=("batch_norm", "relu"), integer_bias=True),
+    "conv": INTEGER_LAYER,
     # Matrix products have integer kernels with float outputs, which are more accurate.
     **dict.fromkeys(("conv_transpose", "linear"), Op("always", fuses=("batch_norm",), integer_bias=True)),
     **dict.fromkeys(("matmul", "addmm"), Op("always", integer_bias=True)),
     "add": Op("if_quantized", "always", fuses=("relu",)),
-    **dict.fromkeys(("relu", "cat", "avg_pool"), Op(output="if_wanted")),
+    **dict.fromkeys(("relu", "cat", "avg_pool", "mean"), Op(output="if_wanted")),
     STACK: Op(),
     **WEIGHTS_ONLY,
     **MOVES_VALUES,
 }
 
-TARGET = Target(name="onnxruntime", ops=OPS, writer="qatkit.deploy.onnx.writer:ONNXRUNTIME")
+# Between two convolutions these spare a trip through floats, in another order of axes.
+_GATES = {
+    **dict.fromkeys(("sigmoid", "mul", "leaky_relu"), Op("between", "always")),
+    "mean": Op("between", "always", takes=over_an_image),
+}
+
+TARGET = Target(name="onnxruntime", ops=OPS | _GATES, opens=("silu",), writer="qatkit.deploy.onnx.writer:ONNXRUNTIME")
 SEVEN_BIT = dataclasses.replace(TARGET, name="onnxruntime-7bit", seven_bit_weights=True)
 VNNI = dataclasses.replace(TARGET, name="onnxruntime-vnni", writer="qatkit.deploy.onnx.writer:VNNI")

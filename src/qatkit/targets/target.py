@@ -24,21 +24,46 @@ class Op(NamedTuple):
 
     Attributes:
         inputs: when the activations that it takes are quantized: ``"always"``; ``"if_quantized"``, when all of them
-            are for other ops already; ``"shortcut"``, only the skip branch of a sum that fuses into a convolution.
+            are for other ops already; ``"between"``, likewise, but only if a layer comes after it;
+            ``"if_fed"``, when one of them is, and then its constants are too; ``"shortcut"``, only the skip branch of a sum that fuses into a convolution.
         output: when its result is: ``"always"``, if its inputs are; ``"if_wanted"``, when every user of the result
-            quantizes it alike. A ``"shared"`` result stays on the grid of its input.
+            quantizes it alike. A ``"shared"`` result stays on the grid of its inputs, which all get one.
         fuses: what it runs as one with: a ``"batch_norm"`` after it, which is folded, and then a ``"relu"``.
         integer_bias: whether its bias is stored, and so trained, as int32 at input scale × weight scale.
+        fixes: the range rule that the runtime imposes on its result.
+        takes: whether the integer kernel takes a call of these shapes and options.
     """
 
-    inputs: Literal["never", "always", "if_quantized", "shortcut"] = "never"
+    inputs: Literal["never", "always", "if_quantized", "between", "if_fed", "shortcut"] = "never"
     output: Literal["never", "always", "if_wanted", "shared"] = "never"
     fuses: tuple[str, ...] = ()
     integer_bias: bool = False
+    fixes: str | None = None
+    takes: Callable[[Node], bool] = lambda node: True
 
 
 WEIGHTS_ONLY = dict.fromkeys(("embedding", *RECURRENT, *CELLS), Op())
 MOVES_VALUES = dict.fromkeys((*REARRANGES, *SELECTS, "pad", "interpolate"), Op(output="shared"))
+INTEGER_LAYER = Op("always", "always", fuses=("batch_norm", "relu"), integer_bias=True)
+
+
+def over_an_image(node: Node) -> bool:
+    """Whether a mean is over the two last axes of four."""
+    axes = node.options.get("axes", (2, 3))
+    return len(node.inputs[0].shape) == 4 and all(isinstance(a, int) for a in axes) and {a % 4 for a in axes} == {2, 3}
+
+
+def only_int8(weight: Format | None, activation: Format | None) -> str | None:
+    """The objection of a runtime whose kernels take integer codes on both sides, and weights around zero."""
+    if any(format and format.type != "int" for format in (weight, activation)):
+        return "has no FP8; use the recipe 'int8'"
+    if weight and not activation:
+        return "has no kernels for weights alone; use the recipe 'int8', or weight=None for float"
+    if weight and not weight.symmetric:
+        return f"needs weights with a zero point of 0; {_make_symmetric(weight)}"
+    if weight and rule_of(weight).full_range:
+        return f"needs weights from -127 to 127; use another range than {weight.range!r}"
+    return "has no kernels for weights in blocks; leave block_size out" if weight and weight.block_size else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +71,10 @@ class Target:
     """A runtime.
 
     Attributes:
-        ops: by the kind that a recording gives each op. ``"relu"`` covers ReLU6, and a product of two activations is
-            an ``"activation_product"``.
+        ops: by the kind that a recording gives each op, or by the finer one of ``flow.table_kind``.
+        opens: the kinds of op that it runs on codes only as several simpler ones, which training then runs too.
+        all_integer: whether an op in float is costly or impossible there, so that ``prepare`` names each.
+        static_shapes: whether its files take only the example's shapes.
         writer: a ``deploy.writer.Writer``, or where one is, as ``"module:name"``, so that only an export imports it.
         arithmetic: likewise the module that says how it requantizes, which ``convert`` follows.
         suffix: that of its files, or "" if it takes a folder.
@@ -59,6 +86,7 @@ class Target:
         slow_shape: returns, for a matrix of so many rows and columns in a format, what its fast kernels would need.
         seven_bit_weights: whether 8-bit weights that meet quantized inputs get 7 bits. On x86 without VNNI,
             uint8 × int8 kernels add pairs of products in 16 bits, which wider weights overflow.
+        token_zero_points: whether a scale per token always comes with a zero point.
         signed: whether codes must be signed, with zero points of 0.
         weight_bits: the widths of weights that it runs.
         activation_bits: the widths of activations that it runs.
@@ -72,6 +100,10 @@ class Target:
     name: str
     ops: Mapping[str, Op]
     writer: Any
+    opens: tuple[str, ...] = ()
+    all_integer: bool = False
+    static_shapes: bool = False
+    token_zero_points: bool = False
     arithmetic: str = "qatkit.deploy.integer.arithmetic"
     suffix: str = ".onnx"
     types: Collection[str] | None = None
@@ -94,12 +126,22 @@ class Target:
     def ggml(self) -> bool:
         return self.types is GGML_TYPES
 
+    @property
+    def has_folders(self) -> bool:
+        """Whether a model of transformers can be written in optimum's layout."""
+        return self.suffix == ".onnx" and not self.static_shapes
+
+    def has_layer(self, node: Node) -> bool:
+        return node.kind in self.ops and self.ops[node.kind].takes(node)
+
     def runs(self, weight: Format) -> bool:
         return type_of(weight).blocks is None if self.types is None else weight.type in self.types
 
     def formats(self, weight: Format | None, activation: Format | None, site: str) -> dict[Role, Format | None]:
         """Return a layer's formats with their defaults filled in, or raise if this runtime can't run them."""
         weight = weight and resolve(weight, "weight")
+        if self.token_zero_points and activation and activation.granularity == "token" and activation.symmetric is None:
+            activation = dataclasses.replace(activation, symmetric=activation.range == "abs_max")
         activation = activation and resolve(activation, "activation", symmetric_activations=self.signed)
         refusal = (
             (weight and self._refuse_weight(weight, activation))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qatkit.collectives import copy_from_first_rank
 from qatkit.errors import QuantizationWarning, first_line, is_out_of_memory
-from qatkit.formats.format import type_of
+from qatkit.formats.format import rule_of, type_of
 from qatkit.progress import track
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.inputs import Inputs
@@ -104,6 +104,7 @@ class _Tapping(Handler):
 
 def _is_searched(quantizer: Quantizer) -> bool:
     settled = quantizer.frozen or not quantizer.enabled or quantizer.learned is not None
+    settled |= rule_of(quantizer.format).fixed is not None
     return not settled and type_of(quantizer.format).is_integer and quantizer.has_range()
 
 

@@ -26,6 +26,7 @@ class Dialect(NamedTuple):
         shows_codes: whether verification may read an activation's codes, rather than its values.
         barriers: whether it has to be kept from ONNX Runtime's harmful optimizations.
         fuses: whether it has ONNX Runtime's own ops.
+        units: whether an op is integer only between a DQ and a Q of its own.
     """
 
     saturates: bool = False
@@ -36,6 +37,7 @@ class Dialect(NamedTuple):
     shows_codes: bool = True
     barriers: bool = False
     fuses: bool = False
+    units: bool = False
 
     def stored_block(self, block: int) -> int:
         return self.longest_block if self.longest_block and block % self.longest_block == 0 else block

@@ -14,6 +14,7 @@ from qatkit.deploy.onnx.attention import fuse_attention
 from qatkit.deploy.onnx.barriers import add_barriers, unshare
 from qatkit.deploy.onnx.builder import FP8, Builder, Dialect, Quantized
 from qatkit.deploy.onnx.markers import DOMAIN
+from qatkit.deploy.onnx.units import complete_units
 from qatkit.deploy.onnx.weight_nodes import WeightNames, WeightWriter
 from qatkit.formats.types import SMALLEST_SCALE
 
@@ -100,6 +101,9 @@ class _Writer(Builder):
             on_codes = self.dialect.computes_on_codes and dtype == np.uint8  # ONNX Runtime has no Clip for 16 bits.
             x = self.as_pooling(x)
             if narrow and not on_codes and not inner:
+                if self.dialect.units and getattr(x.producer(), "op_type", "") != "DequantizeLinear":  # A Clip is a unit of its own.
+                    unclamped = self.emit("QuantizeLinear", f"{use.name}.unclamped", x, scale, zero_point)
+                    x = self.emit("DequantizeLinear", f"{use.name}.unclamped", unclamped, scale, zero_point)
                 top = math.inf if (low, high) == (zero, np.iinfo(dtype).max) else high - zero
                 x = self.clamped(use, x, *(float(use.grid.scale.float() * end) for end in (low - zero, top)))
             elif not is_integer and use.clip is not None and not inner:
@@ -228,6 +232,8 @@ def lower(
             writer.lower(node)
     if dialect.fuses:
         fuse_attention(writer)
+    if dialect.units:
+        complete_units(writer)
     if dialect.barriers:
         add_barriers(writer)
     if dialect.barriers and not dialect.saturates:

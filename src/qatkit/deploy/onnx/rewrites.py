@@ -155,7 +155,7 @@ def _max_pool1d(
 
 def _subtract_from(x: Tensor, other: Any) -> Tensor:
     """The exporter can't promote the types of a float less an integer tensor."""
-    return -x.to(torch.result_type(x, other)) + other
+    return torch.rsub(x, other) if x.is_floating_point() else -x.to(torch.result_type(x, other)) + other
 
 
 REWRITES: dict[Any, Callable[..., Any]] = {

@@ -92,9 +92,12 @@ def load(path: Path, *, exact: bool, **options: Any) -> Callable[[dict[str, np.n
     """Return the function to a file's outputs by name. ``exact`` keeps weight-only layers from rounding inputs."""
     with explained(f"{NAME} could not load the exported model"):
         session = _session(path, {"qdq_matmulnbits_accuracy_level": "1"} if exact else {}, **options)
+    return by_name(session, NAME)
 
+
+def by_name(session: Any, runtime: str) -> Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]:
     def run(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        with explained(f"{NAME} could not run the exported model"):
+        with explained(f"{runtime} could not run the exported model"):
             results = session.run(None, {entry.name: feeds[entry.name] for entry in session.get_inputs()})
         return {entry.name: result for entry, result in zip(session.get_outputs(), results, strict=True)}
 

@@ -88,7 +88,9 @@ class WeightWriter:
         weight = _in_blocks_for(self.dialect, weight)
         layout = {"axis": weight.groups.axis, "block_size": weight.groups.block}
         attributes = {name: value for name, value in layout.items() if value is not None}
-        stored = self.stored(weight, packed=weight.groups.block is not None)
+        # A negative gamma turns -8 into 8, and such a layer stays in bytes.
+        has_nibbles = self.dialect.units and int(weight.codes.max()) < 8
+        stored = self.stored(weight, packed=weight.groups.block is not None or has_nibbles)
         result = self.emit("DequantizeLinear", f"{weight.name}.values", *stored, **attributes)
         self.names[index] = WeightNames(stored.codes.name or "", result.name or "")
         if weight.codes.shape != shape:

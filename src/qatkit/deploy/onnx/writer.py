@@ -1,6 +1,7 @@
 """The writer of ONNX files with Q/DQ nodes, in the dialect of each runtime that reads them."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from qatkit.deploy.float_ops import Step, between_integers
 from qatkit.deploy.frozen import FrozenActivation, FrozenModel
-from qatkit.deploy.onnx import lowering, openvino_runtime, runtimes, tensorrt_rules
+from qatkit.deploy.onnx import lowering, openvino_runtime, qnn_runtime, runtimes, tensorrt_rules
 from qatkit.deploy.onnx.builder import Dialect
 from qatkit.deploy.onnx.lowering import Tap
 from qatkit.deploy.onnx.markers import marked_graph, marker
@@ -53,6 +54,7 @@ class OnnxWriter(Writer):
     stand_in: str | None = None
     violations: Callable[[Path], Iterator[tuple[str, str]]] = lambda path: iter(())
     options: dict[str, bool] = field(default_factory=dict)
+    slack: int = 0
 
     def require_runtime(self) -> None:
         self.runtime.require()
@@ -114,6 +116,8 @@ class OnnxWriter(Writer):
         return reasons
 
     def float_ops(self, written: OnnxFile) -> dict[str, int]:
+        if self.dialect.units:  # On an NPU those at the edges count as well.
+            return dict(Counter(step.op for step in written.steps))
         return between_integers(written.steps)
 
     def weight_bytes(self, kind: str, count: int, scales: int, format: Format) -> int:
@@ -167,6 +171,8 @@ ONNXRUNTIME = OnnxWriter(Dialect(saturates=True, computes_on_codes=True, longest
 VNNI = OnnxWriter(ONNXRUNTIME.dialect._replace(saturates=False), options={"vnni": True})
 # A second reader of an activation's codes would keep OpenVINO from fusing Q/DQ, and so from its integer kernels.
 OPENVINO = OnnxWriter(Dialect(blocks="split", shows_codes=False), openvino_runtime)
+# The NPU's resizing is off by up to two steps at 8 bits, and at 16 bits its products keep about 10.
+QNN = OnnxWriter(Dialect(unpacks=False, units=True), qnn_runtime, slack=2)
 TENSORRT = OnnxWriter(
     Dialect(unpacks=False, blocks="padded"),
     stand_in=runtimes.NAME,

@@ -1,0 +1,60 @@
+"""Naming the ops without weights that a plan leaves in float, with the reason and what to do about it."""
+
+from collections import defaultdict
+
+from qatkit.passes import flow
+from qatkit.passes.placement import Placement
+from qatkit.passes.policy import Policy
+from qatkit.recording.calls import ATTENTION
+from qatkit.recording.dataflow import Node
+
+_FOLLOWS = "its input is in float"
+_ADVICE = {
+    **dict.fromkeys(("layer_norm", "group_norm", "instance_norm", "rms_norm"), "a batch norm would fold away"),
+    **dict.fromkeys(
+        ("silu", "hardswish", "gelu", "mish", "elu", "selu", "prelu", "leaky_relu", "softplus"), "a ReLU would fuse"
+    ),
+    "avg_pool": "a strided convolution or a max pool would be integer",
+    "batch_norm": "right after a convolution it would fold away",
+    ATTENTION: "without a mask, litert and qnn run it in integers",
+}
+_MOST_NAMED = 8
+
+Found = dict[tuple[str, str], list[Node]]
+
+
+def find(placement: Placement, policy: Policy) -> Found:
+    """Return them by kind and reason. What the user has left out, and the edges of the model, are no surprise."""
+    nodes, found = placement.graph.nodes, defaultdict(list)
+    quantized = [node for node in nodes if node.site.inputs]
+    counted = flow.downstream(quantized)
+    counted &= counted if placement.target.all_integer else flow.upstream(quantized)
+    for node in nodes:
+        computes = not node.weights and any(value.is_float_activation for value in node.outputs) and node.activations
+        if computes and node in counted and not placement.is_integer(node) and policy.format(node, "activation"):
+            found[flow.table_kind(node), placement.obstacle(node) or _FOLLOWS].append(node)
+    return found
+
+
+def reasons(found: Found) -> dict[str, str]:
+    by_kind = defaultdict(list)
+    for kind, reason in found:
+        by_kind[kind].append(reason)
+    return {kind: ", or ".join(all_reasons) for kind, all_reasons in by_kind.items()}
+
+
+def warning(found: Found, placement: Placement) -> str | None:
+    """Name those that are the cause, and not the ones that only follow them."""
+    causes = [(key, nodes) for key, nodes in found.items() if key[1] != _FOLLOWS and nodes[0] not in placement.outside]
+    if not placement.target.all_integer or not causes:
+        return None
+    named = [
+        f"{kind} ({f'{len(nodes)} times, first ' * (len(nodes) > 1)}at {nodes[0].name}): {reason}"
+        + (f", and {_ADVICE[kind]}" if kind in _ADVICE else "")
+        for (kind, reason), nodes in causes[:_MOST_NAMED]
+    ]
+    more = f"; and {', '.join(kind for (kind, _), _ in causes[_MOST_NAMED:])}" * (len(causes) > _MOST_NAMED)
+    return (
+        f"these ops run in float on {placement.target.name}: {'; '.join(named)}{more}. For a file that is integer "
+        "throughout, replace them before you train. To accept them, list their modules in skip"
+    )

@@ -1,0 +1,44 @@
+"""ExecuTorch with its XNNPACK backend, which runs on the CPUs of phones. It has float kernels for what is not here."""
+
+from qatkit.formats.format import Format
+from qatkit.recording.calls import REARRANGES, SELECTS
+from qatkit.recording.dataflow import Node
+from qatkit.targets.target import INTEGER_LAYER, Op, Target, only_int8, over_an_image
+
+
+def _is_flat(node: Node) -> bool:
+    return len(node.weights[0].shape) < 5
+
+
+def _objection(weight: Format | None, activation: Format | None) -> str | None:
+    if activation and activation.granularity == "token":
+        if activation.symmetric:
+            return "gives each token a zero point; leave symmetric and range out"
+        if weight and weight.granularity == "tensor":
+            return "needs a scale per channel for weights that meet a scale per token; leave granularity out"
+    elif activation and activation.range == "abs_max":
+        return "computes scales at run time only per token; use granularity='token', or another range"
+    return only_int8(weight, activation)
+
+
+TARGET = Target(
+    name="executorch",
+    ops={
+        **dict.fromkeys(("conv", "conv_transpose"), INTEGER_LAYER._replace(takes=_is_flat)),
+        **dict.fromkeys(("linear", "matmul", "addmm"), INTEGER_LAYER),
+        "add": Op("if_quantized", "always", fuses=("relu",)),
+        **dict.fromkeys(("sub", "mul", "relu"), Op("if_quantized", "always")),
+        "mean": Op("if_quantized", "always", takes=over_an_image),
+        "cat": Op("if_quantized", "shared"),
+        **dict.fromkeys((*REARRANGES, *SELECTS), Op(output="shared")),
+    },
+    writer="qatkit.deploy.executorch.writer:WRITER",
+    suffix=".pte",
+    recipes=("int8", "w8a8"),
+    objection=_objection,
+    all_integer=True,
+    static_shapes=True,
+    token_zero_points=True,
+    weight_bits=range(2, 9),
+    activation_bits=range(8, 9),
+)

@@ -1,0 +1,37 @@
+"""Qualcomm's NPU, through ONNX Runtime's QNN provider. An op is integer there if it stands between DQ and Q."""
+
+from qatkit.formats.format import Format
+from qatkit.recording.calls import ATTENTION
+from qatkit.targets.target import INTEGER_LAYER, MOVES_VALUES, Op, Target, only_int8
+
+_OWN_RANGE = Op("if_fed", "always")
+
+
+def _objection(weight: Format | None, activation: Format | None) -> str | None:
+    if activation and activation.bits not in (8, 16):
+        return f"can't run {activation.bits}-bit activations; use bits=8 or bits=16"
+    return only_int8(weight, activation)
+
+
+TARGET = Target(
+    name="qnn",
+    ops={
+        **dict.fromkeys(("conv", "conv_transpose", "linear", "matmul", "addmm"), INTEGER_LAYER),
+        **dict.fromkeys(("add", "sub", "mul", "batch_norm"), _OWN_RANGE._replace(fuses=("relu",))),
+        **dict.fromkeys(("relu", "hardswish", "leaky_relu", "gelu", "mean", "activation_product"), _OWN_RANGE),
+        **dict.fromkeys(("avg_pool", "resize", "maximum", "minimum", "layer_norm"), _OWN_RANGE),
+        # It would requantize in these, but by several steps too many where the ranges are far apart.
+        **dict.fromkeys(("cat", "clamp"), Op("if_fed", "shared")),
+        **dict.fromkeys(("sigmoid", "softmax"), _OWN_RANGE._replace(fixes="sigmoid")),
+        "tanh": _OWN_RANGE._replace(fixes="tanh"),
+        **MOVES_VALUES,
+    },
+    opens=("silu", "hardsigmoid", ATTENTION),
+    writer="qatkit.deploy.onnx.writer:QNN",
+    recipes=("int8", "w8a16", "w4a8"),
+    objection=_objection,
+    all_integer=True,
+    static_shapes=True,
+    weight_bits=range(2, 9),
+    dynamic=False,
+)
