@@ -31,3 +31,26 @@ def network() -> nn.Sequential:
         width = outputs
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10))
     return model.to(memory_format=torch.channels_last)
+
+
+def gated_network() -> nn.Sequential:
+    """Return MobileNetV3's kind of blocks, with hardswish, squeeze-excite and sums."""
+    from torchvision.models.mobilenetv3 import InvertedResidual, InvertedResidualConfig
+
+    def block(inputs: int, wide: int, outputs: int, stride: int) -> nn.Module:
+        return InvertedResidual(
+            InvertedResidualConfig(inputs, 3, wide, outputs, True, "HS", stride, 1, 1.0), nn.BatchNorm2d
+        )
+
+    def layer(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
+        return [
+            nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.Hardswish(),
+        ]
+
+    blocks = block(16, 32, 24, 2), block(24, 64, 24, 1), block(24, 64, 48, 2), block(48, 128, 48, 1)
+    model = nn.Sequential(
+        *layer(1, 16, 3, 2), *blocks, *layer(48, 128, 1, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)
+    )
+    return model.to(memory_format=torch.channels_last)

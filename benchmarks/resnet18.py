@@ -15,16 +15,9 @@ from torch import Tensor, nn
 import qatkit
 from benchmarks import data, report
 from benchmarks.metrics import accuracy, closeness
+from benchmarks.vendors import Reader
 from qatkit.jobs.sessions import export_float, predict
 from qatkit.tuning.calibration import METHODS
-
-
-class _Reader(quantization.CalibrationDataReader):
-    def __init__(self, batches: list[Tensor]) -> None:
-        self.feeds = ({"x": batch.numpy()} for batch in batches)
-
-    def get_next(self) -> dict[str, object] | None:
-        return next(self.feeds, None)
 
 
 class Bench:
@@ -67,7 +60,7 @@ class Bench:
         unsigned = quantization.QuantType.QUInt8  # Signed weights saturate without VNNI.
         quantization.quantize_static(
             *self.files.values(),
-            _Reader(self.calibration),
+            Reader(self.calibration),
             per_channel=True,
             activation_type=unsigned,
             weight_type=unsigned,

@@ -7,6 +7,7 @@ from qatkit.deploy.result import format_bytes
 from qatkit.jobs.job import Job
 from qatkit.jobs.language_job import LanguageJob
 from qatkit.jobs.scoring import Score
+from qatkit.jobs.speed import in_words
 from qatkit.printing import counted, printable
 
 _MEASURES = {
@@ -23,7 +24,13 @@ _MEASURES = {
     "snr": ("SNR", "{:.1f} dB"),
 }
 _TEXT_TITLES = ("KL divergence", "Same top token", "Perplexity", "Size", "Tokens/s")
-_RUNTIMES = {"openvino": "OpenVINO", "tensorrt": "ONNX Runtime without optimizations, in place of TensorRT"}
+_RUNTIMES = {
+    "openvino": "OpenVINO",
+    "executorch": "ExecuTorch",
+    "litert": "LiteRT",
+    "qnn": "ONNX Runtime on the CPU, in place of the NPU",
+    "tensorrt": "ONNX Runtime without optimizations, in place of TensorRT",
+}
 
 
 def score_table(scores: dict[str, Score], size_title: str = "Size") -> Table:
@@ -35,10 +42,10 @@ def score_table(scores: dict[str, Score], size_title: str = "Size") -> Table:
     table = Table(Column("Model", no_wrap=True), *(Column(title, justify="right") for title in titles))
     for row, score in scores.items():
         values = ((name, getattr(score, name)) for name in shown)
-        costs = (
-            f"{format_bytes(score.size)} ({score.size / scores['float'].size:.2f}×)",
-            f"{score.latency_ms:,.2f} ms ({score.latency_ms / scores['float'].latency_ms:.2f}×)",
-        )
+        costs = [format_bytes(score.size), f"{score.latency_ms:,.2f} ms"]
+        if row != "float" and score.size:
+            costs[0] += "\n" + in_words(score.size, scores["float"].size, "smaller", "larger", "as large")
+            costs[1] += "\n" + in_words(score.latency_ms, scores["float"].latency_ms, "faster", "slower", "as fast")
         measures = ("" if value is None else _MEASURES[name][1].format(value) for name, value in values)
         table.add_row(row, *measures, *(costs if score.size else ()))
     return table
@@ -58,6 +65,8 @@ def show(job: Job) -> None:
     for line in lines:
         console.print(printable(line), soft_wrap=True)
     console.print(score_table(job.scores))
+    if job.slowness:
+        console.print(printable(job.slowness), soft_wrap=True)
 
 
 def show_language_model(job: LanguageJob) -> None:

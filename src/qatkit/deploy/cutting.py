@@ -81,8 +81,13 @@ def cut(model: nn.Module, engine: Engine, example: Inputs, outputs: Any) -> tupl
         chosen = [module_of(scope, paths) for scope in _before_selection(recording)]
     else:
         named = [path for path in calls if any(fnmatchcase(path, pattern) for pattern in outputs)]
-        if idle := [pattern for pattern in outputs if not any(fnmatchcase(path, pattern) for path in named)] or not outputs:
-            raise QuantizationError(f"outputs must name modules that the example runs, and {idle if outputs else outputs} does not")
+        if (
+            idle := [pattern for pattern in outputs if not any(fnmatchcase(path, pattern) for path in named)]
+            or not outputs
+        ):
+            raise QuantizationError(
+                f"outputs must name modules that the example runs, and {idle if outputs else outputs} does not"
+            )
         chosen = [path for path in named if not any(path.startswith(f"{outer}.") for outer in named)]
     if not chosen:
         return None

@@ -32,7 +32,11 @@ def of_batch_norm(
 def of_transposed(weight: QuantizedTensor, stride: Sequence[int]) -> QuantizedTensor:
     """Return a transposed convolution's weight for a plain one, which has a set of outputs for each place in a stride."""
     (rows, columns), (height, width) = stride, weight.codes.shape[2:]
-    codes = F.pad(weight.codes, (0, -width % columns, 0, -height % rows)).unflatten(3, (-1, columns)).unflatten(2, (-1, rows))
+    codes = (
+        F.pad(weight.codes, (0, -width % columns, 0, -height % rows))
+        .unflatten(3, (-1, columns))
+        .unflatten(2, (-1, rows))
+    )
     codes = codes.flip(2, 4).permute(3, 5, 1, 0, 2, 4).flatten(0, 2).contiguous()
     if weight.groups.axis is None:
         return weight._replace(codes=codes)

@@ -22,7 +22,7 @@ from qatkit.deploy.source import engine_for
 from qatkit.deploy.trials import Trials
 from qatkit.deploy.writer import Writer, Written, writer_of
 from qatkit.errors import QuantizationError, QuantizationWarning
-from qatkit.plan import Plan
+from qatkit.plan import POST_PROCESSING, Plan
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import Engine, find_engine
 from qatkit.targets import TARGETS, target_named
@@ -159,7 +159,9 @@ def _export(
         writer, frozen.tokenizer, frozen.shared_data = writer_of(frozen.target), tokenizer, shared
         _check_suffix(path, frozen.target)
         if frozen.target.static_shapes and frozen.dynamic_shapes is not None and not writer.resizes:
-            raise QuantizationError(f"{frozen.target.name} needs static shapes; leave dynamic_shapes out, and export once for each size")
+            raise QuantizationError(
+                f"{frozen.target.name} needs static shapes; leave dynamic_shapes out, and export once for each size"
+            )
         if verify:
             writer.require_runtime()
             if name := verification.not_finite(frozen):
@@ -193,6 +195,7 @@ def _check_suffix(path: Path, target: Target) -> None:
 
 
 def _described(frozen: FrozenModel, written: Written, path: Path) -> ExportResult:
+    is_cut = isinstance(frozen.model, cutting.UpTo)
     result = ExportResult(
         path=path,
         target=frozen.target.name,
@@ -202,7 +205,9 @@ def _described(frozen: FrozenModel, written: Written, path: Path) -> ExportResul
         outputs=written.outputs or tuple(frozen.outputs),
         float_layers=frozen.float_layers,
         fixed_axes={frozen.axis_name(axis): reason for axis, reason in sorted(frozen.fixed.items())},
-        float_reasons=frozen.engine.plan.float_ops,
+        float_reasons={
+            kind: why for kind, why in frozen.engine.plan.float_ops.items() if not (is_cut and why == POST_PROCESSING)
+        },
         left_out=_left_out(frozen),
         state=dict(zip(frozen.state_inputs, frozen.state_outputs, strict=True)),
     )
@@ -220,7 +225,11 @@ def _left_out(frozen: FrozenModel) -> tuple[str, ...]:
     if not isinstance(frozen.model, cutting.UpTo):
         return ()
     held = {layer.name for layer in frozen.layers.values()}
-    return tuple(site.name.partition(":")[0] for site in frozen.engine.plan.sites() if any(site.weights) and site.name not in held)
+    return tuple(
+        site.name.partition(":")[0]
+        for site in frozen.engine.plan.sites()
+        if any(site.weights) and site.name not in held
+    )
 
 
 def _verified(

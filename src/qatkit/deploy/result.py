@@ -102,7 +102,9 @@ class ExportResult:
         if self.float_ops:
             ops = ", ".join(f"{count} {op}" for op, count in self.float_ops.items())
             lines.append(f"  between   in float between integer layers: {ops}")
-            kinds = {why: [k for k, same in self.float_reasons.items() if same == why] for why in self.float_reasons.values()}
+            kinds = {
+                why: [k for k, same in self.float_reasons.items() if same == why] for why in self.float_reasons.values()
+            }
             lines += [f"            {', '.join(names)}: {why}" for why, names in kinds.items()]
         return "\n".join(lines + [f"  float     {name}: {reason}" for name, reason in self.float_layers.items()])
 

@@ -78,7 +78,11 @@ class Weight(NamedTuple):
         """With ``from_floats``, ``codes`` holds the weight's values, and the graph quantizes them first."""
         weight, ops = self.tensor, quantized_ops()
         (axis, block), codes, zero = weight.groups, weight.codes, weight.zero_point
-        if not weight.is_integer or weight.bits > 8 or (block and (axis != 1 or codes.shape[1] % block or codes.dim() > 2)):
+        if (
+            not weight.is_integer
+            or weight.bits > 8
+            or (block and (axis != 1 or codes.shape[1] % block or codes.dim() > 2))
+        ):
             return weight.dequantize()
         limits = (-127, 127, torch.int8) if self.signed else (0, 255, torch.uint8)
         if block:

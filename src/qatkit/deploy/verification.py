@@ -25,7 +25,9 @@ from qatkit.run.simulation import Simulate
 
 _LEAST_SNR = 40.0  # For outputs from equal codes. Float rounding stays above 80 dB; one 8-bit step is near 35.
 _MOST_FLIPPED = 0.25  # Rounding flips a few codes in a thousand. Many more, all by one step, is a wrong offset.
-_MOST_OFFSET = 0.6  # In 256ths of a range. A kernel that truncates is off by half a step, and a wrong zero point by one.
+_MOST_OFFSET = (
+    0.6  # In 256ths of a range. A kernel that truncates is off by half a step, and a wrong zero point by one.
+)
 _LIMITS = frozenset({"clamp", "clamp_max", "minimum", "min", "where"})
 
 

@@ -20,6 +20,7 @@ from qatkit.jobs.reading.lines import TextFile
 from qatkit.jobs.reading.samples import Sample, Subset, draw, warn
 from qatkit.progress import track
 from qatkit.recording.inputs import as_inputs
+from qatkit.targets import TARGETS
 from qatkit.tuning import generation
 
 CALIBRATION_BATCHES = 8
@@ -91,6 +92,7 @@ class Dataset:
     Attributes:
         labels: how often each label comes in the data that is scored from.
         origin: where the scored samples come from, in words.
+        static: whether the file takes one sample at a time.
     """
 
     def __init__(self, loaded: LoadedModel, options: Options, ranks: int) -> None:
@@ -113,12 +115,15 @@ class Dataset:
                 self.origin = "that also calibrated"
         # Padding changes what a speech model without a mask hears.
         self.training = Batches(loaded, training, size)
-        self.scoring = Batches(loaded, scoring, 1 if loaded.task.reads == "sounds" else size)
+        self.static = TARGETS[options.target].static_shapes
+        self.scoring = Batches(loaded, scoring, 1 if loaded.task.reads == "sounds" or self.static else size)
         self.labels = judged.labels
 
     def example(self) -> Any:
-        """Return a batch of at least two, since tracing takes a size of one for a constant."""
-        return self.training.encode((self.training.samples * 2)[: min(max(self.training.size, 2), 8)])
+        """Return a batch of at least two, since tracing takes a size of one for a constant. A phone takes one."""
+        return self.training.encode(
+            (self.training.samples * 2)[: 1 if self.static else min(max(self.training.size, 2), 8)]
+        )
 
     def digest(self) -> str:
         names = "\0".join(sample.identity for sample in self.training.samples)

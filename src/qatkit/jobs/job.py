@@ -15,8 +15,9 @@ from torch import nn
 import qatkit
 from qatkit import files, folders
 from qatkit.deploy import layouts
+from qatkit.deploy.writer import writer_of
 from qatkit.errors import QuantizationError
-from qatkit.jobs import devices, loading, measures, ranks, scoring, training
+from qatkit.jobs import devices, loading, measures, ranks, scoring, speed, training
 from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import CALIBRATION_BATCHES, Dataset
 from qatkit.jobs.loading.encoders import SentenceEncoder
@@ -49,6 +50,7 @@ class Job:
         self.stop = training.StopSignals()
         self.files: dict[str, tuple[Path, int]] = {}
         self.report: qatkit.Report | None = None
+        self.slowness: str | None = None
 
     def run(self) -> bool:
         """Return whether this process has the results."""
@@ -85,6 +87,7 @@ class Job:
             "integer_layers": self.export.integer_layers,
             "float_layers": self.export.float_layers,
             "scores": {name: score.as_data() for name, score in self.scores.items()},
+            "why_slower": self.slowness,
             "device": str(self.device),
         }
 
@@ -166,6 +169,13 @@ class Job:
 
     def _fit_to_output(self) -> None:
         options, task, self.skip = self.options, self.loaded.task, list[str]()
+        if (target := TARGETS[options.target]).static_shapes:
+            if task.reads != "images":
+                raise QuantizationError(
+                    f"a file for {target.name} takes inputs of one size, and those of this {task.name} vary; pad them "
+                    "to one length, and use qatkit.prepare and qatkit.export"
+                )
+            writer_of(target).require_runtime()
         if task.writes and not options.is_folder:
             raise QuantizationError(f"a {task.name} becomes three graphs; give a folder as --output")
         if options.is_folder and task.reads == "passages":
@@ -209,7 +219,7 @@ class Job:
 
     def _export_float(self) -> None:
         with waiting("Exporting the float model"):
-            written = export_float(self.model, self.example, path := self._place("float"))
+            written = export_float(self.model, self.example, path := self._place("float"), self.options.target)
         self.files["float"] = path, sum(file.stat().st_size for file in written)
 
     def _export(self, name: str) -> None:
@@ -231,6 +241,7 @@ class Job:
         options, batches = self.options, self.dataset.scoring
         self._export("trained" if options.steps else "calibrated")
         self.scores = scoring.compare(self.files, batches, options.target)
+        self.slowness = speed.why_slower(self.export, self.scores)
         if calibrated is not None:
             calibrated.restore()
         if options.report:

@@ -8,7 +8,7 @@ from typing import Any
 from qatkit import files, folders
 from qatkit.errors import QuantizationError
 from qatkit.passes.recipe import RECIPES, Recipe, as_recipe
-from qatkit.targets import TARGETS, USUAL, genai, llama_cpp, target_for, vllm
+from qatkit.targets import TARGETS, USUAL, genai, target_for, vllm
 
 _BLOCKWISE_STEPS = 16
 
@@ -83,8 +83,9 @@ class Options:
     def settled(self, is_language_model: Callable[[], bool]) -> "Options":
         """Return the options with the target that the output needs and its defaults, or raise if they don't fit."""
         name, weight = self.target, as_recipe(self.chosen_recipe()).weight
-        if "target" in self.unset and self.output.suffix.lower() == llama_cpp.TARGET.suffix:
-            name = llama_cpp.TARGET.name
+        fitting = [target.name for target in TARGETS.values() if target.suffix == self.output.suffix.lower() != ""]
+        if "target" in self.unset and len(fitting) == 1:
+            name = fitting[0]
         elif "target" in self.unset and self.is_folder and is_language_model():
             name = genai.NAME if weight is None or weight.type == "int" else vllm.TARGET.name
         target = TARGETS[name]
@@ -92,10 +93,14 @@ class Options:
         options = replace(self, target=name, **{key: value for key, value in usual.items() if key in self.unset})
         if not target.suffix and not self.is_folder:
             raise QuantizationError(f"--output: {name} takes a folder, and {self.output} is the name of a file")
-        if target.suffix and self.output.suffix.lower() != target.suffix and not (self.is_folder and not target.fitter):
+        if (
+            target.suffix
+            and self.output.suffix.lower() != target.suffix
+            and not (self.is_folder and target.has_folders)
+        ):
             raise QuantizationError(f"--output: the name must end in {target.suffix}, and {self.output} does not")
         if self.report is not None and target.fitter:
-            raise QuantizationError(f"--report is for the targets of ONNX files, and not for {name}")
+            raise QuantizationError(f"--report is for the targets of ONNX files and of phones, and not for {name}")
         if (weight := as_recipe(options.chosen_recipe()).weight) is not None and not target.runs(weight):
             home = TARGETS[target_for(USUAL, weight)]
             advice = f"end --output in {home.suffix}" if home.suffix else f"give a folder as --output, for {home.name}"

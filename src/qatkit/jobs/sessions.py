@@ -21,7 +21,7 @@ Batch = Mapping[str, Tensor]
 Session = Callable[[dict[str, Any]], Any]
 
 
-def export_float(model: nn.Module, example_inputs: Any, path: Path) -> list[Path]:
+def export_float(model: nn.Module, example_inputs: Any, path: Path, target: str = "onnxruntime") -> list[Path]:
     """Write an unprepared model as ``export`` would, with the same names and dynamic axes, and return its files."""
     graphs = layouts.graphs(model, example_inputs) if path.is_dir() else [layouts.Graph("", model, example_inputs)]
     with files.writing(path):
@@ -30,6 +30,8 @@ def export_float(model: nn.Module, example_inputs: Any, path: Path) -> list[Path
         for graph in graphs:
             with freeze(*graph[1:]) as frozen:
                 frozen.shared_data = shared
+                if target_named(target).suffix != frozen.target.suffix:
+                    frozen.target = target_named(target)
                 written += writer_of(frozen.target).write(frozen, path / graph.file).files
     return written
 

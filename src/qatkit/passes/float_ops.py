@@ -5,6 +5,7 @@ from collections import defaultdict
 from qatkit.passes import flow
 from qatkit.passes.placement import Placement
 from qatkit.passes.policy import Policy
+from qatkit.plan import POST_PROCESSING
 from qatkit.recording.calls import ATTENTION
 from qatkit.recording.dataflow import Node
 
@@ -28,7 +29,7 @@ def find(placement: Placement, policy: Policy) -> Found:
     nodes, found = placement.graph.nodes, defaultdict(list)
     quantized = [node for node in nodes if node.site.inputs]
     counted = flow.downstream(quantized)
-    counted &= counted if placement.target.all_integer else flow.upstream(quantized)
+    counted = counted | placement.outside if placement.target.all_integer else counted & flow.upstream(quantized)
     for node in nodes:
         computes = not node.weights and any(value.is_float_activation for value in node.outputs) and node.activations
         if computes and node in counted and not placement.is_integer(node) and policy.format(node, "activation"):
@@ -37,10 +38,11 @@ def find(placement: Placement, policy: Policy) -> Found:
 
 
 def reasons(found: Found) -> dict[str, str]:
-    by_kind = defaultdict(list)
-    for kind, reason in found:
-        by_kind[kind].append(reason)
-    return {kind: ", or ".join(all_reasons) for kind, all_reasons in by_kind.items()}
+    """Return one for each kind: the first that is a cause, and not just a consequence."""
+    by_kind: dict[str, str] = {}
+    for kind, reason in sorted(found, key=lambda key: (key[1] == POST_PROCESSING, key[1] == _FOLLOWS)):
+        by_kind.setdefault(kind, reason)
+    return by_kind
 
 
 def warning(found: Found, placement: Placement) -> str | None:

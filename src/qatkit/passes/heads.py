@@ -13,8 +13,13 @@ def selects(node: Node) -> bool:
     """Whether the values of a layer's results decide how many results this op has, or where it reads."""
     by_values = [value for value in node.inputs if value.origin == "activation" and value.depth]
     by_mask = node.kind == "getitem" and any(str(value.dtype) == "torch.bool" for value in by_values)
-    finds = node.kind in _SELECTIONS or (node.kind == "where" and len(node.inputs) == 1 and len(node.outputs) > 0
-        and not node.outputs[0].dtype.is_floating_point and node.outputs[0].shape != node.inputs[0].shape)
+    finds = node.kind in _SELECTIONS or (
+        node.kind == "where"
+        and len(node.inputs) == 1
+        and len(node.outputs) > 0
+        and not node.outputs[0].dtype.is_floating_point
+        and node.outputs[0].shape != node.inputs[0].shape
+    )
     return bool(by_values) and (by_mask or finds or is_box_op(node))
 
 
@@ -78,7 +83,9 @@ def post_processing(nodes: list[Node]) -> set[Node]:
     picks = selections(nodes)
     after = {*picks, *flow.downstream(picks)}
     inside = flow.upstream([node for node in layers if node not in after])
-    tail = [node for node in nodes if node not in inside and not _is_learned(node) and any(v.depth for v in node.inputs)]
+    tail = [
+        node for node in nodes if node not in inside and not _is_learned(node) and any(v.depth for v in node.inputs)
+    ]
     seeds = {*picks, *(node for node in tail if mixes(node))}
     if not seeds:
         return set()

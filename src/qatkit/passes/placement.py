@@ -11,7 +11,7 @@ from qatkit.passes import flow, heads
 from qatkit.passes.graph import Graph
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import check_patterns
-from qatkit.plan import Fold
+from qatkit.plan import POST_PROCESSING, Fold
 from qatkit.quantizers.block_quantizer import quantizer_for
 from qatkit.recording.calls import ARITHMETIC, ROLES, STACK, output_axis
 from qatkit.recording.dataflow import Node, Value
@@ -149,7 +149,11 @@ class Placement:
         if node.site.output is not None or len(node.outputs) != 1 or not node.outputs[0].is_float_activation:
             return
         op = self._op(node)
-        if op.output != "if_wanted" or node.kind == "mean" or not (flow.is_rectifier(node) or all(map(self._source, node.inputs))):
+        if (
+            op.output != "if_wanted"
+            or node.kind == "mean"
+            or not (flow.is_rectifier(node) or all(map(self._source, node.inputs)))
+        ):
             return
         users = self._uses(node.outputs[0], through_selections=False)
         names = [user and user[0].site.inputs.get(user[1]) for user in users]
@@ -163,8 +167,15 @@ class Placement:
         """Return why an op without weights has to stay in float, whatever its inputs are."""
         op, kind = self._op(node), flow.table_kind(node)
         if node in self.outside:
-            return "it is pre- or post-processing, whose values need ranges of their own"
-        if flow.applies_mask(node) or node.mask is not None or (self.target.all_integer and self._masked.intersection(node.inputs)):
+            is_late = any(value.depth for value in node.inputs)
+            return (
+                POST_PROCESSING if is_late else "it comes before the first layer, among ops without an integer kernel"
+            )
+        if (
+            flow.applies_mask(node)
+            or node.mask is not None
+            or (self.target.all_integer and self._masked.intersection(node.inputs))
+        ):
             return "no grid holds a mask's huge values"
         if self._lacks(node):
             return f"{self.target.name} has no integer kernel for {'this form of ' * (kind in self.target.ops)}it"
@@ -180,7 +191,9 @@ class Placement:
         op = self._op(node)
         if op.inputs == "never" and op.output == "never":
             return True
-        others = op.inputs == "if_fed" and not all(value.dtype.is_floating_point for value in (*node.inputs, *node.outputs))
+        others = op.inputs == "if_fed" and not all(
+            value.dtype.is_floating_point for value in (*node.inputs, *node.outputs)
+        )
         lives = node.kind == "batch_norm" and "tensors" not in node.options
         return bool(node.options.get("scaled")) or others or lives or not op.takes(node)
 

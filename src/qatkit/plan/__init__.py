@@ -16,6 +16,8 @@ _OPTIONAL = ("in_training", "methods", "fused", "opens", "float_ops")
 UNREACHED = "the example given to prepare never reached it"
 DISABLED = "its weight quantizer is disabled"
 
+POST_PROCESSING = "it is post-processing, in which boxes and scores need ranges of their own"
+
 
 @dataclass
 class Fold:

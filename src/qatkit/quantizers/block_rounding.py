@@ -40,6 +40,22 @@ class Feedback(NamedTuple):
         roots = moment.diagonal(dim1=-2, dim2=-1).clone()
         return Feedback(order.flatten(-2), moment.div_(roots.unsqueeze(-2)), roots.square())
 
+    @staticmethod
+    def damped(moment: Tensor, damping: tuple[float, float], block: int = 1) -> "Feedback":
+        """Overwrite ``moment``, whose diagonal gets ``damping`` times its median and times itself, and factor it."""
+        moment.nan_to_num_(0, 0, 0)
+        energy = moment.diagonal(dim1=-2, dim2=-1)
+        moment /= energy.amax(-1)[..., None, None].clamp_min(1e-30)
+        median = energy.sort(-1).values[
+            ..., energy.shape[-1] // 2, None
+        ]  # CUDA has no deterministic median on an axis.
+        energy += damping[0] * median + damping[1] * energy + 1e-9
+        while True:
+            try:
+                return Feedback.of(moment, block)
+            except torch.linalg.LinAlgError:  # Rounding has made a moment of few rows indefinite.
+                energy += 0.1 * energy + 1e-5
+
 
 class Rounded(NamedTuple):
     """A matrix as levels of a byte and their scales."""
@@ -90,6 +106,16 @@ def round_blocks(
     units, multipliers = zip(*(part.scales for part in parts), strict=True)
     scales = BlockScales(torch.cat(units), None if multipliers[0] is None else torch.cat(multipliers))
     return Rounded(torch.cat([part.levels for part in parts]), scales)
+
+
+def round_steps(
+    positions: Tensor, number: NumberType, inputs: Feedback, outputs: Feedback | None, pruned: Tensor | None
+) -> Tensor:
+    """Return the levels of a matrix that is given in steps of scales that are settled."""
+    assert number.blocks is not None
+    runs = number._replace(blocks=number.blocks._replace(size=RUN))
+    ones = positions.new_ones(()).expand(len(positions), positions.shape[1] // RUN, 2)
+    return _walk(positions, runs, inputs, outputs, pruned, ones)[0]
 
 
 def _round(

@@ -74,6 +74,7 @@ class Report:
         snr: the same in dB.
         layers: worst first.
         float_layers: each weighted op that is not quantized, with the reason.
+        float_ops: each kind of op without weights that stays in float among integer ones, with the reason.
         advice: what to do next, in sentences.
         rules: the same for ``prepare(fresh_model, example, recipe, rules=[*your_rules, *rules])``.
     """
@@ -87,6 +88,7 @@ class Report:
     float_layers: dict[str, str]
     advice: tuple[str, ...]
     rules: tuple[Rule, ...]
+    float_ops: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = [str(self.path or self.model), f"  outputs  {format_decibels(self.snr)} against float"]

@@ -53,6 +53,7 @@ def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str
         snr=decibels(error),
         layers=tuple(suspect.layer for suspect in ranked),
         float_layers=_float_layers(engine),
+        float_ops=dict(engine.plan.float_ops),
         advice=tuple(advice),
         rules=tuple(rules),
     )

@@ -16,6 +16,7 @@ from qatkit.run.engine import Engine
 from qatkit.run.runner import Runner
 from qatkit.run.simulation import SIMULATE
 from qatkit.run.weights import simulate_weight
+from qatkit.tuning import curvature
 from qatkit.tuning.layers import Layer
 from qatkit.tuning.pruning import Pruned, off_zero
 
@@ -24,11 +25,18 @@ _OUTLYING = 4  # Times the upper quartile of the rows' squared errors.
 
 
 def correct(
-    engine: Engine, layer: Layer, rows: Rows, rounders: Sequence[Rounder], pruned: Pruned, *, bias: bool
+    engine: Engine,
+    layer: Layer,
+    rows: Rows,
+    rounders: Sequence[Rounder],
+    pruned: Pruned,
+    *,
+    bias: bool,
+    moments: curvature.Moments | None = None,
 ) -> None:
     """Give the layer the best of the roundings, its present one included, then take out the mean error.
 
-    It overwrites ``rows``.
+    With ``moments``, those choose the rounding and the scales instead. It overwrites ``rows``.
     """
     site, quantizer = layer.site, engine.quantizers[layer.name]
     affine = None if site.fold is None else folding.affine_of(engine.root, site.fold)
@@ -51,8 +59,13 @@ def correct(
     if rounders and type_of(quantizer.format).is_integer:
         if bias:  # An error that is the same for all rows is the bias's to correct.
             rows = Rows(*(part.sub_(mean) for part, mean in zip(rows, means, strict=True)))
-        rounded = (_rounded(quantizer, layer, affine, rounder(rows), pruned.get(layer.weight)) for rounder in rounders)
-        best = min([best, *rounded], key=error)
+        zeros = pruned.get(layer.weight)
+        if moments is None:
+            rounded = (_rounded(quantizer, layer, affine, rounder(rows), zeros) for rounder in rounders)
+            best = min([best, *rounded], key=error)
+        else:
+            levels = curvature.rounded(quantizer, layer, rows, moments, zeros)
+            best = off_zero(levels, folding.per_channel(quantizer.scale, levels, site.axis), layer.weight)
     if bias and offset is not None:
         if layer.takes_tokens:  # In a transformer each layer would make up for the same earlier error, and overshoot.
             means = means._replace(exact=means.quantized)

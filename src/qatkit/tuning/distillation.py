@@ -73,3 +73,13 @@ def _distance(output: Tensor, target: Tensor, is_logits: bool, predictions_first
         return squared + divergence
     # Rows that may be logits, embeddings or regressions. The geometric mean weighs both measures alike at any scale.
     return (squared + _TINY).sqrt() * (squared + divergence.clamp_min(0) + _TINY).sqrt()
+
+
+def sampled_gradient(output: Tensor, random: torch.Generator) -> Tensor:
+    """Return a random gradient whose second moment weighs errors in ``output``: for a classifier, as its KL does."""
+    noise = torch.randn(output.shape, generator=random, device="cpu").to(output.device)
+    shares = output.float().softmax(-1) if output.dim() == 2 else None
+    if shares is None or not _SURE[0] < shares.amax(-1).mean() < _SURE[1]:
+        return noise.to(output.dtype)
+    noise *= shares.sqrt()
+    return (noise - shares * noise.sum(-1, keepdim=True)).to(output.dtype)

@@ -94,7 +94,7 @@ class Sample:
         layer, x, held = self.layer, call.get(ROLES[call.kind].input), len(self.keys)
         if call.kind != "conv" and (real := real_rows(masks, x)) is not None:
             x = x[real]
-        windows = _windows(x, call) if call.kind == "conv" else x.reshape(-1, layer.inputs)
+        windows = windows_of(x, call) if call.kind == "conv" else x.reshape(-1, layer.inputs)
         places = windows.shape[: windows.dim() - (layer.weight.dim() - 1)]
         drawn = torch.rand(math.prod(places), generator=self._random, dtype=torch.float64, device="cpu")
         keys = torch.cat([self.keys, drawn])
@@ -111,7 +111,7 @@ class Sample:
         self.keys = keys[:count].index_copy(0, slots, drawn[new])
 
 
-def _windows(x: Tensor, call: Call) -> Tensor:
+def windows_of(x: Tensor, call: Call) -> Tensor:
     """Return a view of a convolution's input as ``[batch, *positions, channels, *kernel]``."""
     kernel = call.get(ROLES["conv"].weight).shape[2:]
 

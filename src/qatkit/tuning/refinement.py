@@ -1,5 +1,6 @@
 """``refine``: the corrections that change weights without training."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ from qatkit.run.engine import Engine, engine_of
 from qatkit.sharding import is_sharded
 from qatkit.snapshots import Snapshot, copy_model, evaluating
 from qatkit.torch_internals import full_precision
+from qatkit.tuning import curvature
 from qatkit.tuning.batches import first_batches
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning, has_blocks, obstacle
 from qatkit.tuning.calibration import is_calibrated, set_ranges
@@ -27,7 +29,7 @@ from qatkit.tuning.layers import Layer
 from qatkit.tuning.norms import reestimate
 from qatkit.tuning.pruning import Pruned, find_pruned
 from qatkit.tuning.sensitivity import undone_if_worse
-from qatkit.tuning.stages import find_layers, with_rows
+from qatkit.tuning.stages import find_layers, with_float_rows, with_rows
 
 ROUNDERS: dict[str, Rounder] = {"gptq": compensated_rounding, "adaround": learned_rounding}
 METHODS = ("equalization", "clipping", *ROUNDERS, "bias", "batch_norm")
@@ -92,6 +94,10 @@ def correct_layers(
     bias: bool,
 ) -> None:
     """Correct ``layers`` in turn, toward the float model of ``original``. All ranks end with the first one's result."""
-    for layer, rows in track(with_rows(engine, original, layers, data), "Refining", total=len(layers)):
-        correct(engine, layer, rows, rounders, pruned, bias=bias)
+    moments = curvature.measure(engine, original, layers, data) if rounders == [compensated_rounding] else {}
+    # Coarse layers that all made up for the same earlier errors would overshoot, and double the divergence.
+    coarse, rest = ([layer for layer in layers if (layer.name in moments) == side] for side in (True, False))
+    walk = itertools.chain(with_float_rows(original, coarse, data), with_rows(engine, original, rest, data))
+    for layer, rows in track(walk, "Refining", total=len(layers)):
+        correct(engine, layer, rows, rounders, pruned, bias=bias, moments=moments.pop(layer.name, None))
     copy_from_first_rank([*engine.root.parameters(), *engine.root.buffers()])

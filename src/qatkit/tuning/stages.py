@@ -100,6 +100,16 @@ def with_rows(
                 yield layer, rows
 
 
+def with_float_rows(original: Engine, layers: list[Layer], batches: list[Inputs]) -> Iterator[tuple[Layer, Rows]]:
+    """Yield each layer with the float model's rows on both sides, so that it makes up for no error but its own."""
+    while layers:
+        samples = _sample(original, FLOAT, batches, some := _fitting(layers))
+        layers = layers[len(some) :]
+        for layer in some:
+            if (rows := samples.pop(layer.name).rows).shape[1]:
+                yield layer, Rows(rows, rows.clone())
+
+
 def _paired(ours: Sample, theirs: Sample) -> Rows:
     # Where quantization changes the routing, as among experts, the two runs' rows do not pair up.
     return Rows(ours.rows if ours.keys.equal(theirs.keys) else theirs.rows, theirs.rows)

@@ -1,7 +1,6 @@
 """A ``.pte`` file for XNNPACK, made by ExecuTorch's own partitioner and run by its runtime."""
 
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +33,14 @@ class ExecuTorchWriter(ProgramWriter):
             edge.to_executorch().write_to_file(file)
         return dict(in_float)
 
-    def load(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Session:
+    def load(self, path: Path) -> Session:
         from executorch.runtime import Runtime
 
         program = Runtime.get().load_program(path)
         method = program.load_method("forward")
 
-        def run(tensors: Sequence[Tensor], program: Any = program) -> list[Tensor]:
-            return [y.clone() for y in method.execute([x.contiguous() for x in tensors])]
+        def run(tensors: dict[str, Tensor], program: Any = program) -> list[Tensor]:
+            return [y.clone() for y in method.execute([x.contiguous() for x in tensors.values()])]
 
         return run
 
@@ -60,7 +59,9 @@ def _in_float(module: fx.GraphModule, delegated: bool = False) -> Counter[str]:
 
 
 def _name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", "").removeprefix("aten.").removeprefix("quantized_decomposed.").split(".")[0]
+    return (
+        getattr(node.target, "__name__", "").removeprefix("aten.").removeprefix("quantized_decomposed.").split(".")[0]
+    )
 
 
 def _results(node: fx.Node) -> list[Tensor]:
@@ -76,11 +77,31 @@ def _is_unit(node: fx.Node) -> bool:
         return _is_unit(source)
     if _name(source) == "dequantize_per_token":
         return True
-    ends = [end for user in node.users for end in (user.users if _name(user) in ("relu", "hardtanh", "getitem") else [user])]
+    ends = [
+        end for user in node.users for end in (user.users if _name(user) in ("relu", "hardtanh", "getitem") else [user])
+    ]
     has_kernel = name in _INTEGER
-    return has_kernel and _name(source).startswith("dequantize") and all(_name(end).startswith("quantize") for end in ends)
+    return (
+        has_kernel and _name(source).startswith("dequantize") and all(_name(end).startswith("quantize") for end in ends)
+    )
 
 
-_INTEGER = frozenset({"convolution", "linear", "addmm", "mm", "add", "sub", "mul", "cat", "relu", "hardtanh", "clamp", "max_pool2d", "mean"})
+_INTEGER = frozenset(
+    {
+        "convolution",
+        "linear",
+        "addmm",
+        "mm",
+        "add",
+        "sub",
+        "mul",
+        "cat",
+        "relu",
+        "hardtanh",
+        "clamp",
+        "max_pool2d",
+        "mean",
+    }
+)
 
 WRITER = ExecuTorchWriter()

@@ -24,7 +24,8 @@ def convert(model: Model, example_inputs: Any) -> Model:
     """Return a copy of a prepared model that stores integer weights, sums products exactly and then requantizes.
 
     The copy has the model's class, and is in eval mode on the CPU. It has neither the float weights nor the folded
-    batch norms, so it can't be trained, calibrated or exported. The model itself is left as it was.
+    batch norms, so it can't be trained, calibrated or given to ``export``. ``torch.export.export`` takes it, and gives
+    standard quantize and dequantize ops. The model itself is left as it was.
 
     Args:
         example_inputs: as for ``prepare``. They must reach every quantized layer; their values don't matter.

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from qatkit.deploy.frozen import FrozenModel
+from qatkit.deploy.integer.exported import Exported, Numbers
 from qatkit.deploy.integer.handler import Integer
 from qatkit.deploy.integer.storage import IntegerBias, Integers, IntegerWeight
 from qatkit.errors import QuantizationError
@@ -15,6 +16,7 @@ from qatkit.pickling import State
 from qatkit.plan import Plan
 from qatkit.run.engine import RECIPE_KEYS, Engine, child_name
 from qatkit.targets import target_named
+from qatkit.torch_internals import is_exporting
 
 _CONVERTED = (
     "this model is converted, so its float weights are gone and its ranges are final; "
@@ -42,6 +44,7 @@ class IntegerEngine(Engine):
     def store(self, integers: Integers) -> None:
         self.integers = integers
         self.integer_weights, self.integer_biases = nn.ModuleDict(integers.weights), nn.ModuleDict(integers.biases)
+        self.numbers = Numbers.of(self.activations(), integers)
 
     def state(self) -> State:
         return super().state() | {"integers": tuple(self.integers)}
@@ -50,8 +53,14 @@ class IntegerEngine(Engine):
         super().restore(state)
         self.store(Integers(*state["integers"]))
 
-    def usual_handler(self) -> Integer:
+    def usual_handler(self) -> Integer | Exported:
+        if is_exporting():
+            return Exported(self.integers, self.numbers)
         return Integer(self.integers, pkgutil.resolve_name(target_named(self.plan.target).arithmetic))
+
+    def after_load(self, module: nn.Module, incompatible: Any) -> None:
+        super().after_load(module, incompatible)
+        self.numbers = Numbers.of(self.activations(), self.integers)
 
     def __repr__(self) -> str:
         return f"IntegerEngine({len(self.integer_weights)} integer weights)"

@@ -3,7 +3,6 @@
 import contextlib
 import io
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,16 +51,18 @@ class LiteRTWriter(ProgramWriter):
             litert_torch.convert(named, sample_kwargs=inputs, quant_config=config).export(str(path))
         return _in_float(path)
 
-    def load(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Session:
+    def load(self, path: Path) -> Session:
         from ai_edge_litert.interpreter import Interpreter
 
         interpreter = Interpreter(model_content=path.read_bytes(), num_threads=torch.get_num_threads())
         signature = interpreter.get_signature_runner()
         takes, gives = signature.get_input_details(), signature.get_output_details()
 
-        def run(tensors: Sequence[Tensor]) -> list[Tensor]:
-            given = zip(inputs, tensors, strict=True)
-            found = signature(**{name: _codes(x, takes[name]) for name, x in given if name in takes})
+        names = {details["index"]: name for name, details in gives.items()}
+        outputs = [names[details["index"]] for details in interpreter.get_output_details()]
+
+        def run(tensors: dict[str, Tensor]) -> list[Tensor]:
+            found = signature(**{name: _codes(x, takes[name]) for name, x in tensors.items() if name in takes})
             return [_values(found[name], gives[name]) for name in outputs]
 
         return run

@@ -101,7 +101,9 @@ class _Writer(Builder):
             on_codes = self.dialect.computes_on_codes and dtype == np.uint8  # ONNX Runtime has no Clip for 16 bits.
             x = self.as_pooling(x)
             if narrow and not on_codes and not inner:
-                if self.dialect.units and getattr(x.producer(), "op_type", "") != "DequantizeLinear":  # A Clip is a unit of its own.
+                if (
+                    self.dialect.units and getattr(x.producer(), "op_type", "") != "DequantizeLinear"
+                ):  # A Clip is a unit of its own.
                     unclamped = self.emit("QuantizeLinear", f"{use.name}.unclamped", x, scale, zero_point)
                     x = self.emit("DequantizeLinear", f"{use.name}.unclamped", unclamped, scale, zero_point)
                 top = math.inf if (low, high) == (zero, np.iinfo(dtype).max) else high - zero

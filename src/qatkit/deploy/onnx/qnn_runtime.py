@@ -23,7 +23,9 @@ _NO_CPU = "an op may have no form on the NPU; prepare's warning names those that
 @functools.cache
 def require() -> tuple[Any, list[Any]]:
     """Return the package, and the devices of its provider."""
-    with explained("verifying for qnn needs onnxruntime-qnn; run pip install 'qatkit[qnn]', or pass verify=False", (ImportError,)):
+    with explained(
+        "verifying for qnn needs onnxruntime-qnn; run pip install 'qatkit[qnn]', or pass verify=False", (ImportError,)
+    ):
         import onnxruntime_qnn as qnn
 
     def devices() -> list[Any]:

@@ -66,7 +66,9 @@ def _unshare(builder: Builder) -> None:
         for node in readers[1:]:
             if node.inputs[1:] != readers[0].inputs[1:]:
                 name = builder.fresh(value.name or "")
-                copy = ir.Value(name=name, shape=value.shape, type=value.type, const_value=ir.tensor(_constant(value), name=name))
+                copy = ir.Value(
+                    name=name, shape=value.shape, type=value.type, const_value=ir.tensor(_constant(value), name=name)
+                )
                 builder.graph.register_initializer(copy)
                 node.replace_input_with(0, copy)
 

@@ -110,18 +110,26 @@ class _Rebuilder(fx.Interpreter):
         if name in ("clone", "alias", "detach") or (name in ("copy", "_to_copy") and _changes_nothing(node)):
             return args[name == "copy"]
         # Without its clone, a tensor may not be one that can be viewed.
-        target: Any = aten.reshape.default if name in ("view", "_unsafe_view") and isinstance(args[1], list) else node.target
+        target: Any = (
+            aten.reshape.default if name in ("view", "_unsafe_view") and isinstance(args[1], list) else node.target
+        )
         if isinstance(args[0], _Coded) and (result := self.on_codes(node, name, target, args, kwargs)) is not None:
             return result
         if name in _WITH_NUMBER:
             args = [self.with_rank(value, _value(node)) for value in args]
-        is_float_layer = name.startswith(("conv", "linear", "addmm", "matmul")) and any(isinstance(v, Tensor) for v in args[1:2])
+        is_float_layer = name.startswith(("conv", "linear", "addmm", "matmul")) and any(
+            isinstance(v, Tensor) for v in args[1:2]
+        )
         is_planned = self.grid_after(node) and not any(isinstance(value, fx.Proxy) for value in given)
         is_at_risk = self.dialect.eager and (is_float_layer or (name in self.dialect.eager and not is_planned))
         args, kwargs = fx.node.map_aggregate((tuple(args), kwargs), self.off_grid if is_at_risk else self.plain)
         result = self.tracer.create_proxy("call_function", target, args, kwargs)
         # It would also round the input of a blend on the grid of its result.
-        return aten.add.Tensor(result, _NEXT_TO_NOTHING) if is_at_risk and name.endswith(("pool2d", "linear2d")) else result
+        return (
+            aten.add.Tensor(result, _NEXT_TO_NOTHING)
+            if is_at_risk and name.endswith(("pool2d", "linear2d"))
+            else result
+        )
 
     def on_codes(self, node: fx.Node, name: str, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Return what an op on a quantized tensor becomes, or None if it stays as it is."""
@@ -138,7 +146,12 @@ class _Rebuilder(fx.Interpreter):
             return None
         if name == "conv_transpose2d" and not self.dialect.transposed and node.args[1].target is _MARKED:  # type: ignore[union-attr]
             return self.transposed(node, *args, **kwargs)
-        if name in _WITH_NUMBER and self.dialect.numbers and isinstance(args[1], int | float) and not (kwargs or args[2:]):
+        if (
+            name in _WITH_NUMBER
+            and self.dialect.numbers
+            and isinstance(args[1], int | float)
+            and not (kwargs or args[2:])
+        ):
             code, scale = exact.of_number(1 / args[1] if name == "div" else args[1])
             number = self.coded(torch.full([1] * len(shape), code * scale), Affine(scale, 0, -128, 127, torch.int8))
             return _WITH_NUMBER[name](self.plain(x), self.plain(number))
@@ -163,28 +176,46 @@ class _Rebuilder(fx.Interpreter):
     def reshaped(self, x: _Coded, shape: Any) -> _Coded:
         return self.moved(x, aten.reshape.default, [size if isinstance(size, int) else -1 for size in shape])
 
-    def batch_norm(self, x: _Coded, shape: Any, weight: Any, bias: Any, mean: Any, variance: Any, eps: float, result: fx.Node) -> Any:
+    def batch_norm(
+        self, x: _Coded, shape: Any, weight: Any, bias: Any, mean: Any, variance: Any, eps: float, result: fx.Node
+    ) -> Any:
         gain, offset = exact.of_batch_norm(weight, bias, mean, variance, eps, x.grid.scale)
         image = x if len(shape) == 4 else self.reshaped(x, [*shape[:2], shape[2:].numel(), 1])
-        y = aten.conv2d.default(self.plain(image), self.dequantized(gain), self.constant(offset), [1, 1], [0, 0], [1, 1], shape[1])
+        y = aten.conv2d.default(
+            self.plain(image), self.dequantized(gain), self.constant(offset), [1, 1], [0, 0], [1, 1], shape[1]
+        )
         if len(shape) == 4:
             return y
         use, grid = self.use_after(result), self.grid_after(result)
         assert use and grid
         return self.reshaped(_Coded(grid.quantize(y, use.clip), grid), shape)
 
-    def transposed(self, node: Any, x: _Coded, _: Any, bias: Any = None, stride: Any = (1, 1), padding: Any = (0, 0), *rest: Any) -> _Coded:
+    def transposed(
+        self, node: Any, x: _Coded, _: Any, bias: Any = None, stride: Any = (1, 1), padding: Any = (0, 0), *rest: Any
+    ) -> _Coded:
         """Compute each place within a stride as more channels, and interleave those. No step has over four axes."""
         use, weight = self.use_after(node), exact.of_transposed(self.markers.weights[node.args[1].args[2]], stride)
         grid = self.grid_after(node)
         assert use and grid
-        (batch, channels, *wanted), sizes, kernel = _value(node).shape, _value(node.args[0]).shape[2:], weight.codes.shape[2:]
+        (batch, channels, *wanted), sizes, kernel = (
+            _value(node).shape,
+            _value(node.args[0]).shape[2:],
+            weight.codes.shape[2:],
+        )
         # With output_padding, the result may reach beyond the last window.
-        more = [int(p + n > (size + k - 1) * s) for p, n, size, k, s in zip(padding, wanted, sizes, kernel, stride, strict=True)]
+        more = [
+            int(p + n > (size + k - 1) * s)
+            for p, n, size, k, s in zip(padding, wanted, sizes, kernel, stride, strict=True)
+        ]
         margins = [k - 1 + extra for k, extra in zip(kernel, more, strict=True)]
         height, width = (size + 2 * margin - k + 1 for size, margin, k in zip(sizes, margins, kernel, strict=True))
         bias = None if bias is None else self.constant(bias.repeat(stride[0] * stride[1]))
-        y = _Coded(grid.quantize(aten.conv2d.default(self.plain(x), self.dequantized(weight), bias, [1, 1], margins), use.clip), grid)
+        y = _Coded(
+            grid.quantize(
+                aten.conv2d.default(self.plain(x), self.dequantized(weight), bias, [1, 1], margins), use.clip
+            ),
+            grid,
+        )
         y = self.reshaped(self.moved(y, aten.permute.default, [0, 2, 3, 1]), [batch * height, width, stride[0], -1])
         y = self.reshaped(self.moved(y, aten.permute.default, [0, 2, 1, 3]), [batch, height * stride[0], -1, channels])
         for axis, (pad, extra, step, size) in enumerate(zip(padding, more, stride, wanted, strict=True), 1):
@@ -209,7 +240,9 @@ class _Rebuilder(fx.Interpreter):
             return _Coded(grid.quantize(self.plain(x), clip), grid)
         codes = grid.quantize(x, clip)
         values = grid.dequantize(codes)
-        return _Coded(grid.quantize(self.constant(values)) if self.dialect.float_constants else self.constant(codes), grid, values)
+        return _Coded(
+            grid.quantize(self.constant(values)) if self.dialect.float_constants else self.constant(codes), grid, values
+        )
 
     def dequantized(self, weight: QuantizedTensor) -> Any:
         floats = self.dialect.float_constants

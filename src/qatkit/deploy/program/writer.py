@@ -2,10 +2,9 @@
 
 import importlib
 import importlib.metadata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from qatkit.deploy.tracing import quietly
 from qatkit.deploy.writer import Outputs, Writer, Written
 from qatkit.errors import QuantizationError, explained
 
-Session = Callable[[Sequence[Tensor]], list[Tensor]]
+Session = Callable[[dict[str, Tensor]], list[Tensor]]
 
 
 @dataclass
@@ -54,8 +53,8 @@ class ProgramWriter(Writer):
         """Write the file, and count its ops in float."""
         raise NotImplementedError
 
-    def load(self, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Session:
-        """Return the function from a file's inputs to its outputs, all as the model has them."""
+    def load(self, path: Path) -> Session:
+        """Return the function from a file's inputs to its outputs, in the model's order and types."""
         raise NotImplementedError
 
     def require_runtime(self) -> None:
@@ -92,26 +91,31 @@ class ProgramWriter(Writer):
         path, program = written.files[-1], written.tapped()
         self._converted(frozen, program, copy := path.with_name(f"tapped.{path.name}"))
         with explained(f"{self.name} could not load the exported model"):
-            plain = self.load(path, list(frozen.inputs), list(frozen.outputs))
-            tapped = self.load(copy, list(frozen.inputs), _names(frozen, program))
+            plain, tapped = self.load(path), self.load(copy)
 
         def run(inputs: dict[str, Tensor]) -> Outputs:
             with explained(f"{self.name} could not run the exported model"):
-                runs = plain(list(inputs.values())), tapped(list(inputs.values()))
+                runs = plain(inputs), tapped(inputs)
             shipped, probed = (dict(zip(frozen.outputs, found, strict=False)) for found in runs)
             return Outputs(shipped, probed, {index: runs[1][place] for index, place in program.taps.items()})
 
         return run
 
     def first_output(self, path: Path) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
-        raise NotImplementedError
+        def run(feeds: dict[str, np.ndarray]) -> np.ndarray:
+            return session({name: torch.from_numpy(x) for name, x in feeds.items()})[0].numpy()
+
+        session = self.load(path)
+        return run
 
     def float_kernels(self, frozen: FrozenModel, written: ProgramFile) -> dict[int, str | None]:
         """The converters keep no names, so a layer in float is told by elimination, where that is possible."""
         extra = sum(written.in_float.get(op, 0) for op in self.layers) - len(frozen.float_layers)
         doubt = f"{self.name} runs some layers in float, and this may be one"
         open_ended = [i for i, layer in frozen.layers.items() if not (layer.site.result or frozen.takes_tokens(i))]
-        return {index: doubt if extra > 0 and index in (open_ended or frozen.layers) else None for index in frozen.layers}
+        return {
+            index: doubt if extra > 0 and index in (open_ended or frozen.layers) else None for index in frozen.layers
+        }
 
     def float_ops(self, written: ProgramFile) -> dict[str, int]:
         return written.in_float

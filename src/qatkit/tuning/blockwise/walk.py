@@ -19,20 +19,6 @@ _EVEN_SHARE = 0.5  # Of a token's weight. The rest follows its gradient, which o
 _INPUT_DAMPING, _OUTPUT_DAMPING = (0.2, 0.001), (0.1, 0.1)  # Times the median of the diagonal, and times itself.
 
 
-def _feedback(moment: Tensor, damping: tuple[float, float], block: int = 1) -> Feedback:
-    """Overwrites ``moment``."""
-    moment.nan_to_num_(0, 0, 0)
-    energy = moment.diagonal(dim1=-2, dim2=-1)
-    moment /= energy.amax(-1)[..., None, None].clamp_min(1e-30)
-    median = energy.sort(-1).values[..., energy.shape[-1] // 2, None]  # CUDA has no deterministic median along an axis.
-    energy += damping[0] * median + damping[1] * energy + 1e-9
-    while True:
-        try:
-            return Feedback.of(moment, block)
-        except torch.linalg.LinAlgError:  # Rounding has made a moment of few tokens indefinite.
-            energy += 0.1 * energy + 1e-5
-
-
 class Walk:
     """Fills ``store``. What that holds already, from a run that was stopped, is only run through."""
 
@@ -96,8 +82,8 @@ class Walk:
         rounded = round_blocks(
             quantizer.as_rows(self.curvature.weights(name)).to(stack.device),
             quantizer.number,
-            _feedback(inputs, _INPUT_DAMPING, quantizer.format.block_size or RUN),
-            None if outputs is None else _feedback(outputs, _OUTPUT_DAMPING),
+            Feedback.damped(inputs, _INPUT_DAMPING, quantizer.format.block_size or RUN),
+            None if outputs is None else Feedback.damped(outputs, _OUTPUT_DAMPING),
             pruned,
         )
         copy_from_first_rank([t for t in (rounded.levels.view(torch.int8), *rounded.scales) if t is not None])
