@@ -30,7 +30,7 @@ def of_batch_norm(
 
 
 def of_transposed(weight: QuantizedTensor, stride: Sequence[int]) -> QuantizedTensor:
-    """Return a transposed convolution's weight for a plain one, which has a set of outputs for each place in a stride."""
+    """Return a transposed convolution's weight for a plain one with a set of outputs per place in a stride."""
     (rows, columns), (height, width) = stride, weight.codes.shape[2:]
     codes = (
         F.pad(weight.codes, (0, -width % columns, 0, -height % rows))

@@ -1,7 +1,7 @@
 """Grids and integer weights as PyTorch's ``quantized_decomposed`` ops."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -51,6 +51,7 @@ class Affine(NamedTuple):
 def per_token(x: Tensor, grid: Grid | None) -> Tensor:
     """Put each token on ``grid``, or without one on the asymmetric int8 grid that the backend works out."""
     ops = quantized_ops()
+    arguments: tuple[Any, ...]
     if grid is None:
         chosen = ops.choose_qparams_per_token_asymmetric(x, torch.int8)
         arguments = chosen[0], chosen[1], -128, 127, torch.int8

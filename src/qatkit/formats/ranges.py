@@ -50,7 +50,7 @@ class RangeRule(NamedTuple):
         search: the calibration method that finds the range, in place of the extremes.
         full_range: whether a symmetric grid reaches one code further below zero than above.
         inside: which elements pass a gradient, as in ``Grid``.
-        fixed: the lower end and the length of a range that no data moves. Its upper end is a step beyond the last level.
+        fixed: the start and the length of a range that no data moves. It ends a step beyond the last level.
     """
 
     update: Callable[[Settings, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None

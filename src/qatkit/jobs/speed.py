@@ -19,7 +19,7 @@ def why_slower(result: ExportResult, scores: dict[str, Score]) -> str | None:
     ours, floats = [*scores.values()][-1].latency_ms, scores["float"].latency_ms
     if ours < _SAME * floats:
         return None
-    return f"On this CPU the file is {in_words(ours, floats, 'faster', 'slower', '')} than float: {_cause(result, floats)}."
+    return f"On this CPU the file is {ours / floats:.1f}x slower than float: {_cause(result, floats)}."
 
 
 def _cause(result: ExportResult, float_ms: float) -> str:
@@ -29,7 +29,7 @@ def _cause(result: ExportResult, float_ms: float) -> str:
     if len(layers) > len(result.integer_layers or ()):
         return f"{len(layers)} layers compute in float ({next(iter(layers.values()))}). Use --recipe int8"
     if target == "onnxruntime" and runtimes.has_vnni():
-        return "its uint8 weights, which are exact on every CPU, miss this one's VNNI kernels. Use --target onnxruntime-vnni"
+        return "its uint8 weights, exact on every CPU, miss this one's VNNI kernels. Use --target onnxruntime-vnni"
     if float_ms < _TINY_MS:
         return (
             "the model is so small that converting to integers costs more than they save. Use float, unless size counts"

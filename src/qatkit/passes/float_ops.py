@@ -8,6 +8,7 @@ from qatkit.passes.policy import Policy
 from qatkit.plan import POST_PROCESSING
 from qatkit.recording.calls import ATTENTION
 from qatkit.recording.dataflow import Node
+from qatkit.targets.target import Op
 
 _FOLLOWS = "its input is in float"
 _ADVICE = {
@@ -32,8 +33,12 @@ def find(placement: Placement, policy: Policy) -> Found:
     counted = counted | placement.outside if placement.target.all_integer else counted & flow.upstream(quantized)
     for node in nodes:
         computes = not node.weights and any(value.is_float_activation for value in node.outputs) and node.activations
-        if computes and node in counted and not placement.is_integer(node) and policy.format(node, "activation"):
-            found[flow.table_kind(node), placement.obstacle(node) or _FOLLOWS].append(node)
+        if not computes or node not in counted or not policy.format(node, "activation"):
+            continue
+        if placement.target.ops.get(kind := flow.table_kind(node), Op()).in_float:
+            found[kind, f"{placement.target.name} has no integer kernel for it"].append(node)
+        elif not placement.is_integer(node):
+            found[kind, placement.obstacle(node) or _FOLLOWS].append(node)
     return found
 
 

@@ -78,7 +78,7 @@ def mixes(node: Node) -> bool:
 
 
 def post_processing(nodes: list[Node]) -> set[Node]:
-    """Return the ops that decode and pick the results of the last layers. Each result keeps its own range up to there."""
+    """Return the ops that decode and pick the results of the last layers."""
     layers = [node for node in nodes if _is_learned(node)]
     picks = selections(nodes)
     after = {*picks, *flow.downstream(picks)}

@@ -151,7 +151,7 @@ class Placement:
         op = self._op(node)
         if (
             op.output != "if_wanted"
-            or node.kind == "mean"
+            or not op.takes(node)
             or not (flow.is_rectifier(node) or all(map(self._source, node.inputs)))
         ):
             return

@@ -11,15 +11,17 @@ OPS = {
     **dict.fromkeys(("conv_transpose", "linear"), Op("always", fuses=("batch_norm",), integer_bias=True)),
     **dict.fromkeys(("matmul", "addmm"), Op("always", integer_bias=True)),
     "add": Op("if_quantized", "always", fuses=("relu",)),
-    **dict.fromkeys(("relu", "cat", "avg_pool", "mean"), Op(output="if_wanted")),
+    **dict.fromkeys(("relu", "cat", "avg_pool"), Op(output="if_wanted")),
     STACK: Op(),
     **WEIGHTS_ONLY,
     **MOVES_VALUES,
+    "mean": Op(output="if_wanted", takes=lambda node: node.kind == "avg_pool"),
 }
 
 # Between two convolutions these spare a trip through floats, in another order of axes.
 _GATES = {
     **dict.fromkeys(("sigmoid", "mul", "leaky_relu"), Op("between", "always")),
+    **dict.fromkeys(("hardswish", "hardsigmoid"), Op("between", "always", in_float=True)),
     "mean": Op("between", "always", takes=over_an_image),
 }
 

@@ -25,12 +25,14 @@ class Op(NamedTuple):
     Attributes:
         inputs: when the activations that it takes are quantized: ``"always"``; ``"if_quantized"``, when all of them
             are for other ops already; ``"between"``, likewise, but only if a layer comes after it;
-            ``"if_fed"``, when one of them is, and then its constants are too; ``"shortcut"``, only the skip branch of a sum that fuses into a convolution.
+            ``"if_fed"``, when one of them is, and then its constants are too; ``"shortcut"``, only the skip
+            branch of a sum that fuses into a convolution.
         output: when its result is: ``"always"``, if its inputs are; ``"if_wanted"``, when every user of the result
             quantizes it alike. A ``"shared"`` result stays on the grid of its inputs, which all get one.
         fuses: what it runs as one with: a ``"batch_norm"`` after it, which is folded, and then a ``"relu"``.
         integer_bias: whether its bias is stored, and so trained, as int32 at input scale × weight scale.
         fixes: the range rule that the runtime imposes on its result.
+        in_float: whether it computes in float all the same, and is quantized for the sake of the ops after it.
         takes: whether the integer kernel takes a call of these shapes and options.
     """
 
@@ -39,6 +41,7 @@ class Op(NamedTuple):
     fuses: tuple[str, ...] = ()
     integer_bias: bool = False
     fixes: str | None = None
+    in_float: bool = False
     takes: Callable[[Node], bool] = lambda node: True
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from qatkit.deploy.frozen import FrozenModel
-from qatkit.deploy.program.units import Dialect
+from qatkit.deploy.program.coded import Dialect
 from qatkit.deploy.program.writer import ProgramWriter, Session
 
 _MOVES = ("view", "permute", "squeeze", "unsqueeze", "slice", "select", "split", "expand", "clone", "_clone", "alias")
@@ -17,7 +17,10 @@ _MOVES = ("view", "permute", "squeeze", "unsqueeze", "slice", "select", "split",
 class ExecuTorchWriter(ProgramWriter):
     name, extra, distribution = "ExecuTorch", "executorch", "executorch"
     modules = ("executorch.runtime", "executorch.backends.xnnpack.partition.xnnpack_partitioner")
-    dialect = Dialect(float_moves=frozenset({"pad", "constant_pad_nd", "upsample_nearest2d"}))
+    dialect = Dialect(
+        float_moves=frozenset({"pad", "constant_pad_nd", "upsample_nearest2d"}),
+        substitutes=frozenset({"mean", "adaptive_avg_pool2d"}),
+    )
     layers = frozenset({"convolution", "linear", "addmm", "mm"})
     resizes = True
 

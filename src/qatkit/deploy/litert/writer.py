@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from qatkit.deploy.frozen import FrozenModel
-from qatkit.deploy.program.units import Dialect
+from qatkit.deploy.program.coded import Dialect
+from qatkit.deploy.program.substitutes import SUBSTITUTES
 from qatkit.deploy.program.writer import ProgramWriter, Session
 
 _EDGES = frozenset({"QUANTIZE", "DEQUANTIZE"})
@@ -35,7 +36,7 @@ class _Named(nn.Module):
 class LiteRTWriter(ProgramWriter):
     name, extra, distribution = "LiteRT", "litert", "ai-edge-litert"
     modules = ("litert_torch", "ai_edge_litert.interpreter")
-    dialect = Dialect(float_constants=True, numbers=True, transposed=False, flat_softmax=True, eager=_TAKE_GRIDS)
+    dialect = Dialect(float_constants=True, substitutes=frozenset(SUBSTITUTES), eager=_TAKE_GRIDS)
     layers = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D", "FULLY_CONNECTED"})
 
     def convert(self, frozen: FrozenModel, module: fx.GraphModule, outputs: list[str], path: Path) -> dict[str, int]:

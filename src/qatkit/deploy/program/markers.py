@@ -21,9 +21,7 @@ marked.register_fake(lambda x, role, index: torch.empty_like(x))
 
 
 class Markers(Lowering):
-    """Attributes:
-    weights: each as its op takes it. A matrix has a row for each output.
-    """
+    """``weights`` has each as its op takes it. A matrix has a row for each output."""
 
     def __init__(self, frozen: FrozenModel) -> None:
         super().__init__(frozen)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, fx
 
 from qatkit.deploy.frozen import FrozenModel
+from qatkit.deploy.program.coded import Dialect
 from qatkit.deploy.program.markers import Markers, marked_graph
-from qatkit.deploy.program.units import Dialect, Program, rebuilt
+from qatkit.deploy.program.units import Program, rebuilt
 from qatkit.deploy.tracing import quietly
 from qatkit.deploy.writer import Outputs, Writer, Written
 from qatkit.errors import QuantizationError, explained
@@ -22,10 +23,7 @@ Session = Callable[[dict[str, Tensor]], list[Tensor]]
 
 @dataclass
 class ProgramFile(Written):
-    """Attributes:
-    tapped: returns the same graph with every activation among its outputs.
-    in_float: the ops that the runtime computes in float, counted by its own names.
-    """
+    """``tapped`` returns the graph with every activation among its outputs. ``in_float`` counts ops by name."""
 
     tapped: Callable[[], Program] = field(kw_only=True)
     in_float: dict[str, int] = field(kw_only=True)
