@@ -29,6 +29,15 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+
+
+def are_checkpoints(hooks: Any) -> bool:
+    """Whether a pair of ``saved_tensors_hooks`` is that of a checkpoint's first run or of its second."""
+    return getattr(hooks[0], "__module__", None) == checkpoint.__name__
+
+
 def allows_saved_tensor_hooks() -> bool:
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 

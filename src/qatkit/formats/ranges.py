@@ -13,8 +13,8 @@ from torch import Tensor
 from qatkit.kernels import divide
 from qatkit.kernels.grid import Inside
 
-_START_WEIGHT = 4.0  # How many steps the first range counts for in a moving average.
-_LOG_LIMIT = 12.0  # How far, as a logarithm, a learned step can move from its calibrated value.
+START_WEIGHT = 4.0  # How many steps the first range counts for in a moving average.
+LOG_LIMIT = 12.0  # How far, as a logarithm, a learned step can move from its calibrated value.
 
 
 class Settings(Protocol):
@@ -117,13 +117,13 @@ def _learned_clamps(start: Fitted, offsets: Tensor) -> tuple[Tensor, Tensor | No
     levels = start.qmax - start.qmin
     low, high = (start.range + offsets * (start.scale * levels).unsqueeze(-1)).unbind(-1)
     low = low.clamp(max=0)
-    scale = torch.maximum(divide(high.clamp(min=0) - low, levels), start.scale * math.exp(-_LOG_LIMIT))
+    scale = torch.maximum(divide(high.clamp(min=0) - low, levels), start.scale * math.exp(-LOG_LIMIT))
     return scale, _rounded(start.qmin - low / scale, start)
 
 
 def bounded(offsets: Tensor) -> Tensor:
     """Return learned offsets that give a positive, finite scale whatever the optimizer has done to them."""
-    return offsets.float().nan_to_num().clamp(-_LOG_LIMIT, _LOG_LIMIT)
+    return offsets.float().nan_to_num().clamp(-LOG_LIMIT, LOG_LIMIT)
 
 
 SEARCHED = ("searched", "searched_signed")
@@ -131,7 +131,7 @@ SEARCHED = ("searched", "searched_signed")
 
 RANGE_RULES = {
     "minmax": RangeRule(_union),
-    "moving_minmax": RangeRule(_moving, lambda settings, first: torch.full_like(first[:, :1], _START_WEIGHT)),
+    "moving_minmax": RangeRule(_moving, lambda settings, first: torch.full_like(first[:, :1], START_WEIGHT)),
     "abs_max": RangeRule(symmetric=True, dynamic=True),
     "moving_abs_max": RangeRule(_averaged, lambda settings, first: torch.ones_like(first[:, :1]), symmetric=True),
     "window_abs_max": RangeRule(_windowed, _first_window, symmetric=True),

@@ -9,22 +9,20 @@ from torch import Tensor
 from qatkit.formats.blocks import Blocks
 from qatkit.kernels import divide
 from qatkit.kernels.grid import Levels
+from qatkit.kernels.rows import LARGEST_BOUND
+from qatkit.kernels.rows import SMALLEST_SCALE as SMALLEST_SCALE
 
-SMALLEST_SCALE = 2.0**-60
-"""The scale of a tensor of zeros. The product of two such scales, which a bias uses, is still a normal float32."""
-
-_LARGEST_BOUND = 2.0**126  # Leaves room for the half step by which a grid can overhang its range.
 
 
 def with_zero(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """Stretch a range to hold zero, which padding needs exactly. The empty range (inf, -inf) becomes (0, 0)."""
-    return low.clamp(-_LARGEST_BOUND, 0.0), high.clamp(0.0, _LARGEST_BOUND)
+    return low.clamp(-LARGEST_BOUND, 0.0), high.clamp(0.0, LARGEST_BOUND)
 
 
 def cover(low: Tensor, high: Tensor, qmin: float, qmax: float, symmetric: bool) -> tuple[Tensor, Tensor | None]:
     """Return the scale and the zero point (None if symmetric) of the grid that covers a range and zero."""
     if symmetric:
-        return divide(torch.maximum(-low, high), qmax).clamp(SMALLEST_SCALE, _LARGEST_BOUND / qmax), None
+        return divide(torch.maximum(-low, high), qmax).clamp(SMALLEST_SCALE, LARGEST_BOUND / qmax), None
     low, high = with_zero(low, high)
     scale = divide(high - low, qmax - qmin).clamp_min(SMALLEST_SCALE)
     return scale, (qmin - torch.round(low / scale)).clamp(float(qmin), float(qmax))

@@ -30,6 +30,10 @@ def fused_kernels(enabled: bool) -> Iterator[None]:
         _fused = before
 
 
+def fused_kernels_allowed() -> bool:
+    return _fused
+
+
 def notify(device: str, reason: str) -> None:
     message = f"the fused {device} kernels are unavailable ({reason}); using the slower reference"
     warnings.warn(message, QuantizationWarning, stacklevel=3)

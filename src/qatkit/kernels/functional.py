@@ -7,30 +7,37 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from qatkit.kernels import library, reference
+from qatkit.kernels import library, reference, whole
 from qatkit.kernels.dispatch import backend_for, has_memory, is_traced
 from qatkit.kernels.grid import Codes, Gradients, Grid, Quantized, fits_a_byte
-from qatkit.kernels.layout import BitMask
+from qatkit.kernels.layout import BitMask, check_seen
 from qatkit.kernels.ownership import counting, is_sole_holder
 from qatkit.torch_internals import bare_apply, in_functorch_transform, is_exporting, owns_storage
 
 
 def fake_quantize(
-    x: Tensor, grid: Grid, *, inplace: bool = False, seen: Tensor | None = None, codes: Codes | None = None
+    x: Tensor, grid: Grid, *, inplace: bool = False, seen: Tensor | None = None, codes: Codes | None = None, compact: bool = False
 ) -> Tensor:
     """Put ``x`` on ``grid``, with gradients for x and, if they ask for one, the scale, zero point and shift.
 
     The scale's gradient is ``Gradients.residual``, which is its derivative for grids without ``gain`` and ``step``.
-    ``seen`` is updated as by ``observe``, and ``codes`` filled, in the same pass.
+    ``seen`` is updated as by ``observe``, and ``codes`` filled, in the same pass. With ``compact``, the backward of one
+    learned scale keeps 17 bits for each element of a large ``x``, and not x itself.
     """
     if has_torch_function_unary(x):  # One call to a TorchFunctionMode, which is how export finds hand-placed layers.
-        return handle_torch_function(fake_quantize, (x,), x, grid, inplace=inplace, seen=seen, codes=codes)
+        return handle_torch_function(fake_quantize, (x,), x, grid, inplace=inplace, seen=seen, codes=codes, compact=compact)
     if is_traced() or in_functorch_transform():
         if seen is not None:
             observe(x if grid.clip is None else x.clamp(*grid.clip), seen)
         y = torch.ops.qatkit.fake_quantize(x.clone() if inplace else x, *library.flatten(grid))
         return x.copy_(y) if inplace else y
-    work = _Work(backend_for(x, *grid.tensors()), grid, inplace, seen, codes)
+    backend = backend_for(x, *grid.tensors())
+    bound = None if backend is reference else whole.bind(x, grid, backend)
+    if bound is not None and ((compact and bound.learns) or not (grid.scale.requires_grad and torch.is_grad_enabled())):
+        if seen is not None:
+            check_seen(seen, x)
+        return whole.fake_quantize(bound, x, grid, inplace, seen, codes)
+    work = _Work(backend, grid, inplace, seen, codes)
     if torch.is_grad_enabled():
         scale, zero, shift = grid.scale, grid.zero_point, grid.shift
         if (
@@ -68,7 +75,7 @@ class _Fixed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, work: _Work) -> Tensor:
         backend, needs_mask = work.backend, work.grid.inside != "all" or work.grid.clip is not None
-        y, mask, _ = work.run(x, needs_mask)
+        y, mask, *_ = work.run(x, needs_mask)
         if work.inplace:
             ctx.mark_dirty(x)
         ctx.backend = backend if needs_mask else None

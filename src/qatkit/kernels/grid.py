@@ -103,6 +103,12 @@ class Quantized(NamedTuple):
     values: Tensor
     mask: Any = None
     codes: Tensor | None = None
+    residuals: Tensor | None = None
+
+
+RESIDUAL_UNIT, BELOW, ABOVE = 65000.0, -32767.0, 32767.0
+"""For a learned scale's gradient, an element's q − v is kept in 16 bits: in these units, or as one of two marks for the
+elements off the grid. That is as fine as float32 knows v itself at the top of an 8-bit grid."""
 
 
 class Gradients(NamedTuple):
@@ -128,16 +134,27 @@ class Codes:
     by then.
     """
 
-    __slots__ = ("backend", "data", "dtype", "grid")
+    __slots__ = ("backend", "data", "dtype", "grid", "steady")
 
-    def __init__(self) -> None:
+    def __init__(self, *, steady: bool = False) -> None:
+        """``steady`` says that nothing will write to the grid's tensors."""
         self.data: Tensor | None = None
+        self.steady = steady
 
     def fill(self, data: Tensor, grid: Grid, dtype: torch.dtype, backend: Any) -> None:
-        # The scale may be a buffer that moves on before the last backward.
-        zero = None if grid.zero_point is None else grid.zero_point.detach()
-        self.grid = Grid(grid.scale.detach().clone(), zero, grid.qmin, grid.qmax)
-        self.data, self.dtype, self.backend = data, dtype, backend
+        if not self.steady:  # The scale may be a buffer that moves on before the last backward.
+            zero = None if grid.zero_point is None else grid.zero_point.detach()
+            grid = Grid(grid.scale.detach().clone(), zero, grid.qmin, grid.qmax)
+        self.data, self.grid, self.dtype, self.backend = data, grid, dtype, backend
+
+    def without_data(self) -> "Codes":
+        """Return what turns the codes into values, for when something else holds them."""
+        rest = Codes()
+        rest.grid, rest.dtype, rest.backend = self.grid, self.dtype, self.backend
+        return rest
+
+    def values(self, data: Tensor) -> Tensor:
+        return self.backend.dequantize(data, self.grid, self.dtype)
 
 
 def fits_a_byte(grid: Grid) -> bool:

@@ -1,16 +1,17 @@
 """Move the ranges of many quantizers one step on, after one collective."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from qatkit.collectives import max_over_ranks
-from qatkit.formats.format import Format, rule_of
+from qatkit.collectives import is_distributed, max_over_ranks
+from qatkit.formats.format import rule_of
+from qatkit.formats.ranges import START_WEIGHT
 from qatkit.formats.types import with_zero
+from qatkit.kernels.dispatch import backend_for, is_traced
+from qatkit.quantizers.bank import Bank
 from qatkit.quantizers.quantizer import UNSEEN, Quantizer, empty_statistics
-from qatkit.torch_internals import copy_each
 
 
 def reduce_statistics(seen: Tensor) -> Tensor:
@@ -20,23 +21,19 @@ def reduce_statistics(seen: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def advance(quantizers: Sequence[Quantizer]) -> None:
+def advance(banks: Sequence[Bank]) -> None:
     """Fold the statistics gathered since the last call into the ranges of these activation quantizers.
 
     Every quantizer takes part, whether this rank ran it or not, so the collective never depends on local data. Nothing
     here reads a value back from the device.
     """
-    if not quantizers:
-        return
-    pending = [quantizer.statistics() for quantizer in quantizers]
-    seen = reduce_statistics(_stacked([_local(q, row) for q, row in zip(quantizers, pending, strict=True)]))
-    copy_each(pending, [empty_statistics(seen.device)] * len(pending))
-    alike: dict[tuple[Format, bool, torch.device], list[int]] = defaultdict(list)
-    for index, quantizer in enumerate(quantizers):
-        alike[quantizer.format, quantizer.frozen, pending[index].device].append(index)
-    for indices in alike.values():
-        rows = seen if len(alike) == 1 else torch.stack([seen[index] for index in indices])
-        _advance_alike([quantizers[index] for index in indices], rows.to(pending[indices[0]].device))
+    pending = [_local(bank) for bank in banks]
+    if banks and is_distributed():
+        everyones = reduce_statistics(torch.cat([rows.to(pending[0].device) for rows in pending]))
+        pending = [rows.to(own.device) for rows, own in zip(everyones.split(list(map(len, pending))), pending, strict=True)]
+    for bank, seen in zip(banks, pending, strict=True):
+        if not _advance_fused(bank, seen):
+            _advance(bank, seen)
 
 
 def statistics_of(quantizers: Sequence[Quantizer]) -> Tensor | None:
@@ -60,35 +57,41 @@ def _stacked(rows: list[Tensor]) -> Tensor:
     return torch.stack([row if row.device == device else row.to(device) for row in rows])
 
 
-def _local(quantizer: Quantizer, seen: Tensor) -> Tensor:
+def _local(bank: Bank) -> Tensor:
     """Return what this rank puts forward: the extremes, or the range that it found if the rule searches for one."""
-    if not quantizer.search:
-        return seen
-    kept = quantizer.range()
-    return torch.where(kept.counts[0] == UNSEEN, seen, torch.cat([kept.ends, seen[2:]]))
+    if not bank.quantizers[0].search:
+        return bank.seen
+    return torch.where(bank.kept.counts[:, :1] == UNSEEN, bank.seen, torch.cat([bank.kept.ends, bank.seen[:, 2:]], 1))
 
 
-def _advance_alike(quantizers: list[Quantizer], seen: Tensor) -> None:
-    sample, rule = quantizers[0], rule_of(quantizers[0].format)
-    ends, scales, zero_points, counts, memories = zip(*(quantizer.range() for quantizer in quantizers), strict=True)
-    old, (updates, nonfinite) = torch.stack(ends), torch.stack(counts).unbind(1)
-    has_data, first = seen[:, 0] <= seen[:, 1], updates <= 0
-    batch = torch.stack(with_zero(seen[:, 0], seen[:, 1]), dim=1)
+def _advance_fused(bank: Bank, seen: Tensor) -> bool:
+    """On a GPU the thirty operators below would be as many launches, so the usual rules have one kernel."""
+    sample, backend = bank.quantizers[0], backend_for(seen)
+    rule, format = rule_of(sample.format), sample.format
+    moves = rule.update is not None and not sample.frozen
+    is_usual = (rule.update is None or format.range == "moving_minmax") and not rule.fixed and format.type == "int"
+    if not (is_usual and hasattr(backend, "advance")) or is_traced():
+        return False
+    numbers = 1 - format.decay, START_WEIGHT, sample.qmin, sample.qmax
+    return backend.advance(seen, bank.seen, bank.kept, numbers, moves, bool(format.symmetric))
+
+
+def _advance(bank: Bank, seen: Tensor) -> None:
+    sample, (old, scales, zero_points, counts, kept) = bank.quantizers[0], bank.kept
+    rule, (updates, nonfinite), (low, high, others) = rule_of(sample.format), counts.unbind(1), seen.unbind(1)
+    has_data, first = (low <= high).unsqueeze(1), (updates <= 0).unsqueeze(1)
+    batch = torch.stack(with_zero(low, high), dim=1)
     fresh = rule.remember(sample.format, batch)
-    memory = fresh if memories[0] is None else torch.stack(memories)
+    memory = fresh if kept is None else kept
     update = None if sample.frozen else rule.update
     moved, remembered = (old, memory) if update is None else update(sample.format, old, batch, memory)
-
-    def choose(kept: Tensor, started: Tensor, continued: Tensor) -> Tensor:
-        return torch.where(has_data[:, None], torch.where(first[:, None], started, continued), kept)
-
-    ranges = choose(old, batch, moved)
-    updates = torch.where(has_data, updates.clamp_min(0) + 1, updates)
-    grid = sample.covering(ranges[:, 0], ranges[:, 1])
-    copy_each(ends, ranges.unbind())
-    copy_each(scales, torch.where(updates == UNSEEN, 1.0, grid.scale).unbind())
-    copy_each(counts, torch.stack([updates, nonfinite + seen[:, 2].long()], dim=1).unbind())
+    torch.where(has_data, torch.where(first, batch, moved), old, out=old)
+    if kept is not None:
+        torch.where(has_data, torch.where(first, fresh, remembered), kept, out=kept)
+    updates.copy_(torch.where(has_data[:, 0], updates.clamp_min(0) + 1, updates))
+    nonfinite += others.long()
+    grid = sample.covering(*old.unbind(1))
+    scales.copy_(grid.scale.masked_fill(updates == UNSEEN, 1.0))
     if grid.zero_point is not None:
-        copy_each(zero_points, grid.zero_point.int().unbind())
-    if memories[0] is not None:
-        copy_each(memories, choose(memory, fresh, remembered).unbind())
+        zero_points.copy_(grid.zero_point)
+    bank.seen.copy_(bank.nothing)

@@ -189,7 +189,7 @@ class Quantizer(Versioned, KeepsPrecision):
     def stored_grid(self, kept: tuple[Tensor, Tensor, Tensor] | None = None) -> Grid:
         """Return the grid of the range that is kept, or of a copy of its ends, scale and zero point."""
         if kept is None and not self.training and not is_traced():
-            self._follow_range()
+            self.follow_range()
         ends, scale, stored_zero = kept or (self._range, self._step, self._zero)
         rule, number = rule_of(self.format), type_of(self.format)
         zero = None if self.format.symmetric else stored_zero.float()
@@ -201,7 +201,7 @@ class Quantizer(Versioned, KeepsPrecision):
         return Grid(scale, zero, self.qmin, self.qmax, inside=rule.inside, levels=number.levels)
 
     @torch.no_grad()
-    def _follow_range(self) -> None:
+    def follow_range(self) -> None:
         """Fit the scale and the zero point to the range, which an average of a model's floats moves without them."""
         ends = self._range
         if not (ends.is_cpu and self._followed is not None and torch.equal(ends, self._followed)):
@@ -247,6 +247,20 @@ class Quantizer(Versioned, KeepsPrecision):
 
     def range(self) -> Range:
         return Range(self._range, self._step, self._zero, self._counts, self._memory)
+
+    def addresses(self) -> list[Any]:
+        """Return where the buffers and the statistics lie."""
+        return [None if t is None else t.data_ptr() for t in (*self._buffers.values(), self._seen)]
+
+    def calibrated_scale(self) -> Tensor:
+        """Return the scale that learned offsets start from."""
+        if not self.training:
+            self.follow_range()
+        return self._buffers["_step"]  # type: ignore[return-value]
+
+    def show(self, scale: Tensor) -> None:
+        """Have ``scale`` be the latest one of a weight whose grid was worked out elsewhere."""
+        vars(self)["_latest"] = scale, None
 
     def has_range(self, *, recheck: bool = False) -> bool:
         """With ``recheck``, for after the buffers were put back, an earlier yes does not count."""

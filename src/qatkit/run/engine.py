@@ -14,6 +14,7 @@ from qatkit.nn.threshold import ThresholdQuantizer
 from qatkit.pickling import State, Versioned
 from qatkit.plan import Plan
 from qatkit.quantizers.advance import advance
+from qatkit.quantizers.bank import Bank, banks_of
 from qatkit.quantizers.block_quantizer import BlockQuantizer, quantizer_for
 from qatkit.quantizers.quantizer import KeepsPrecision, Quantizer, arguments_of
 from qatkit.recording.frames import lookup
@@ -49,6 +50,7 @@ class Engine(Versioned, KeepsPrecision):
         has_adapters: whether LoRA layers that were added after ``prepare`` have been looked for and merged.
         meshes: by quantizer, the device mesh of each tensor-parallel weight that has run.
         cache: by quantizer, the quantized weight while it is evaluated and does not change.
+        bound: the layers whose weights a training step rounds together, as the steps so far have met them.
     """
 
     kind = "engine"
@@ -83,6 +85,8 @@ class Engine(Versioned, KeepsPrecision):
             joined = [q for q in map(self.quantizers.get, names) if isinstance(q, BlockQuantizer)]
             for quantizer in joined:
                 quantizer.fused = joined
+        self._banks: list[Bank] | None = None
+        self.bound: Any = None
         self._count(self.steps)
 
     def add(self, quantizer: Quantizer) -> str:
@@ -119,6 +123,12 @@ class Engine(Versioned, KeepsPrecision):
         """Return the quantizers whose ranges come from data and move at the end of a step."""
         return [q for q in self.quantizers.values() if q.role == "activation" and q.keeps_range]
 
+    def banks(self) -> list[Bank]:
+        """Return those quantizers with their state in flat buffers."""
+        if self._banks is None or not all(bank.holds() for bank in self._banks):
+            self._banks = banks_of(self.activations())
+        return self._banks
+
     def usual_handler(self) -> Any:
         """Return the handler for one outermost call, or None to simulate."""
         return None
@@ -133,7 +143,7 @@ class Engine(Versioned, KeepsPrecision):
             self.handlers.pop()
 
     def _end_step(self) -> None:
-        advance(self.activations())
+        advance(self.banks())
         self._watch.step(self.root, self.quantizers.values())
         self._count(self.steps + 1)
 

@@ -1,8 +1,9 @@
 """The arithmetic of a folded batch norm and of an int32 bias, shared by training and deployment."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qatkit.plan import Fold, Site
@@ -28,6 +29,23 @@ def affine_of(root: nn.Module, fold: Fold) -> Affine:
         gain = gain * whole(lookup(root, fold.gamma)).float()
     offset = -gain * lookup(root, fold.mean).float()
     return Affine(gain, offset if fold.beta is None else offset + whole(lookup(root, fold.beta)).float())
+
+
+@torch.no_grad()
+def affine_of_many(root: nn.Module, folds: list[Any], before: int) -> Affine:
+    """Return the same for several batch norms in a row, after ``before`` channels that have none."""
+
+    def joined(field: str, default: float = 0.0) -> Tensor:
+        paths = [(getattr(fold, field), fold.mean) for fold in folds]
+        return torch.cat([lookup(root, path) if path else torch.full_like(lookup(root, mean), default) for path, mean in paths]).float()
+
+    if len({fold.eps for fold in folds}) == 1:
+        variance = joined("variance") + folds[0].eps
+    else:
+        variance = torch.cat([lookup(root, fold.variance).float() + fold.eps for fold in folds])
+    gain = torch.rsqrt(variance) * joined("gamma", 1.0)
+    offset = -gain * joined("mean") + joined("beta")
+    return Affine(F.pad(gain, (before, 0), value=1.0), F.pad(offset, (before, 0))) if before else Affine(gain, offset)
 
 
 def as_quantized(root: nn.Module, site: Site, quantizer: Quantizer, weight: Tensor) -> Tensor:

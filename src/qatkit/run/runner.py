@@ -21,6 +21,7 @@ from qatkit.recording.equivalents import frozen_norm, is_frozen_norm
 from qatkit.recording.frames import Frame, Interceptor, ScopedForward, lookup, named_arguments
 from qatkit.run import padding
 from qatkit.run.engine import Engine
+from qatkit.run.saving import run_max_pool
 from qatkit.torch_internals import in_backward, in_function_forward, saved_tensor_hooks, version
 
 Write = Literal["never", "may", "must"]
@@ -137,6 +138,7 @@ class Runner(Interceptor):
         training: the mode of the outermost module. A batch norm put in eval by itself does not stop the ranges.
         compiled: whether torch.compile is tracing this call.
         rerun: whether this is a checkpoint's second forward, within a backward.
+        step: what a simulation with gradients has worked out for all sites at once.
         made: the quantizers that have run on an op's result, so that the ops after it get a tensor on their grid.
         masks: which positions of the batch are no padding.
         folded: by id, the results into which a handler has folded the batch norm that follows, which is then skipped.
@@ -148,6 +150,7 @@ class Runner(Interceptor):
         self.engine, self.handler, self.training = engine, handler, training
         self.compiled = torch.compiler.is_dynamo_compiling()
         self.rerun = not torch.compiler.is_compiling() and in_backward()
+        self.step: Any = None
         self.made: set[str] = set()
         self.masks: list[Tensor] = []
         self.folded: dict[int, Tensor] = {}
@@ -172,6 +175,7 @@ class Runner(Interceptor):
             return self.handler.forward(self, call)
         finally:
             self._notes.clear()
+            self.step = None
 
     # Finding the site.
 
@@ -217,6 +221,10 @@ class Runner(Interceptor):
             return self.handler.op(self, Call(func, kind, args, kwargs))
         sites = _UNKNOWN.sites if self.frame is None else self.frame.scope.sites
         if kind not in sites and kind not in WEIGHTED and STACK not in sites:
+            if kind == "data" and self.step is not None:
+                self.step.stale = True
+            elif kind == "max_pool" and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                return run_max_pool(Call(func, kind, args, kwargs))
             return func(*args, **kwargs)
         return self.dispatch(Call(func, kind, args, kwargs))
 

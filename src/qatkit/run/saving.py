@@ -1,65 +1,81 @@
-"""Have an op save its quantized operands for backward as their codes, a quarter of the size.
+"""Have an op save less than its operands for backward: codes, a quarter of the size, or nothing.
 
 Only the innermost ``saved_tensors_hooks`` apply, so ours pass what they keep on to the hooks around them:
 checkpointing, offloading and the user's own see the codes.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from qatkit.kernels import Codes, Grid
+from qatkit.kernels import Codes
 from qatkit.recording.calls import Call
-from qatkit.torch_internals import allows_saved_tensor_hooks, saved_tensor_hooks, storage_id, version
+from qatkit.torch_internals import allows_saved_tensor_hooks, pop_saved_tensor_hooks, push_saved_tensor_hooks, saved_tensor_hooks, storage_id, version
+
+Again = Callable[[], Tensor]
+"""Computes a tensor again, from what lives on anyway."""
 
 
-class _Coded(NamedTuple):
-    """A view of a quantized tensor, and what it takes to compute that tensor again."""
-
-    kept: Any
-    grid: Grid
-    dtype: torch.dtype
-    backend: Any
-    layout: tuple[Any, Any]
-    view: tuple[Any, Any, Any]
-
-
-def run_saving_codes(call: Call, operands: list[tuple[Tensor, Codes | None]]) -> Any:
-    coded = {
-        storage_id(values): (values.storage_offset(), codes)
-        for values, codes in operands
-        if codes is not None and codes.data is not None
+def run_saving_codes(call: Call, operands: list[tuple[Tensor, Codes | Again | None]]) -> Any:
+    sources = {
+        storage_id(values): (values.storage_offset(), values.numel(), source)
+        for values, source in operands
+        if source is not None and (type(source) is not Codes or source.data is not None)
     }
-    if not coded or not allows_saved_tensor_hooks():
+    if not sources or not allows_saved_tensor_hooks():
         return call.run()
     keep, fetch = saved_tensor_hooks() or (None, None)
 
     def pack(tensor: Tensor) -> Any:
-        offset, codes = coded.get(storage_id(tensor) if type(tensor) is Tensor else 0, (0, None))
-        data = None if codes is None else codes.data
-        if codes is None or data is None or tensor.numel() != data.numel():
-            return (tensor, version(tensor)) if keep is None else keep(tensor)
+        offset, size, source = sources.get(storage_id(tensor) if type(tensor) is Tensor else 0, _NO_SOURCE)
+        if tensor.numel() != size:
+            return None, (tensor, version(tensor)) if keep is None else keep(tensor), None
         view = tensor.shape, tensor.stride(), tensor.storage_offset() - offset
-        kept = data if keep is None else keep(data)
-        return _Coded(kept, codes.grid, codes.dtype, codes.backend, (data.shape, data.stride()), view)
+        if type(source) is not Codes:
+            return source, None, view
+        if keep is None:
+            return source, source.data, view
+        return source.without_data(), (keep(source.data), source.data.shape, source.data.stride()), view
 
     def unpack(packed: Any) -> Tensor:
-        if not isinstance(packed, _Coded):
-            return _unchanged(*packed) if fetch is None else fetch(packed)
-        data = packed.kept if fetch is None else fetch(packed.kept)
-        if data.stride() != packed.layout[1]:
-            data = data.new_empty_strided(*packed.layout).copy_(data)
-        return packed.backend.dequantize(data, packed.grid, packed.dtype).as_strided(*packed.view)
+        source, kept, view = packed
+        if source is None:
+            return unchanged(*kept) if fetch is None else fetch(kept)
+        if type(source) is not Codes:
+            values = source()
+        elif fetch is None:
+            values = source.values(kept)
+        else:
+            data = fetch(kept[0])
+            is_same = data.dtype == torch.uint8 and data.shape == kept[1] and data.device == source.grid.scale.device
+            if not is_same:
+                raise ValueError("the codes were changed between forward and backward")
+            values = source.values(data if data.stride() == kept[2] else data.new_empty_strided(*kept[1:]).copy_(data))
+        return values.as_strided(view[0], view[1], view[2] + values.storage_offset())
 
+    push_saved_tensor_hooks(pack, unpack)
     try:
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            return call.run()
+        return call.run()
     finally:
-        coded.clear()  # The graph holds on to ``pack``, and must not hold the codes through it.
+        pop_saved_tensor_hooks()
+        sources.clear()  # The graph holds on to ``pack``, and must not hold the codes through it.
 
 
-def _unchanged(tensor: Tensor, saved: int) -> Tensor:
+_NO_SOURCE: tuple[int, int, Any] = (0, -1, None)
+
+
+def run_max_pool(call: Call) -> Any:
+    """Its backward reads the indices, and of the input no more than the layout."""
+    x = call.args[0] if call.args else None
+    if type(x) is not Tensor or not x.requires_grad or not x.is_floating_point():
+        return call.run()
+    layout, options = (x.shape, x.stride()), {"dtype": x.dtype, "device": x.device}
+    return run_saving_codes(call, [(x, lambda: torch.empty_strided(*layout, **options))])  # type: ignore[arg-type]
+
+
+def unchanged(tensor: Tensor, saved: int) -> Tensor:
     """Make the check that autograd skips for a tensor that went through hooks."""
     if version(tensor) != saved:
         raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")

@@ -13,6 +13,7 @@ from qatkit import kernels
 from qatkit.collectives import is_distributed
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.kernels import Codes, Grid
+from qatkit.kernels.dispatch import fused_kernels_allowed, is_traced
 from qatkit.plan import Site
 from qatkit.quantizers.advance import put_back_statistics, statistics_of
 from qatkit.quantizers.quantizer import Clip, Quantizer
@@ -21,12 +22,14 @@ from qatkit.recording.calls import ROLES, Argument, Call
 from qatkit.recording.equivalents import is_frozen_norm
 from qatkit.recording.frames import lookup
 from qatkit.run import compiled, folding, parallel
+from qatkit.run.bound import Step
+from qatkit.run.bound_weights import Bound
 from qatkit.run.engine import Engine
 from qatkit.run.runner import FLOAT, Grids, Handler, OnGrid, Runner, Write, clamp
 from qatkit.run.saving import run_saving_codes
 from qatkit.run.weights import multiply_codes, simulate_bias, simulate_weight, within_norm
 from qatkit.sharding import is_dtensor
-from qatkit.torch_internals import base, saved_tensor_hooks, version
+from qatkit.torch_internals import are_checkpoints, base, in_functorch_transform, saved_tensor_hooks, version
 
 
 class _Earlier(NamedTuple):
@@ -70,6 +73,8 @@ class Simulate(Handler):
             return compiled.grid_of(run.engine, quantizer, x, True, observes=False)
         if (earlier := _earlier(run, quantizer, x)) is not None:
             return earlier.grid
+        if run.step is not None and (grid := run.step.grids.get(quantizer.name)) is not None:
+            return grid
         with torch.no_grad():
             return quantizer.next_grid(x, True)
 
@@ -119,6 +124,8 @@ def _step(run: Runner, call: Callable[[], Any]) -> Any:
     if is_distributed() and not run.rerun and not torch.compiler.is_compiling():
         parallel.start_learned_weights(engine)
         run.extremes = parallel.weight_extremes(engine)
+    if torch.is_grad_enabled() and not (run.rerun or is_traced() or in_functorch_transform() or engine.meshes):
+        _bind(run)
     earlier = statistics_of(engine.activations()) if steps and clock.gathered else None
     try:
         result = call()
@@ -129,6 +136,15 @@ def _step(run: Runner, call: Callable[[], Any]) -> Any:
     if steps:
         clock.forward_ended(result)
     return result
+
+
+def _bind(run: Runner) -> None:
+    engine, hooks = run.engine, saved_tensor_hooks()
+    if fused_kernels_allowed() and not (run.training and engine.delaying) and not (hooks and are_checkpoints(hooks)):
+        engine.bound = engine.bound or Bound(engine)
+        engine.bound.regroup(engine)
+        engine.cache.clear()
+        run.step = Step(engine, engine.training)
 
 
 def _check_capture(engine: Engine) -> None:
@@ -142,6 +158,11 @@ def _check_capture(engine: Engine) -> None:
 
 
 def _quantize(run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
+    if run.step is not None and not run.masks and quantizer.enabled and (grid := run.step.grid(quantizer, x)) is not None:
+        codes = Codes(steady=True) if quantizer.name in run.engine.multiplied else None
+        inplace = write == "must" or (write == "may" and base(x) is None and not grid.scale.requires_grad)
+        work, seen = grid if clip is None else Grid(*grid[:6], clip, *grid[7:]), quantizer.statistics() if run.training else None
+        return OnGrid(kernels.fake_quantize(x, work, inplace=inplace, seen=seen, codes=codes, compact=True), grid, codes)
     if quantizer.transform is not None:
         x = run.transformed(quantizer, x, write)
     if not quantizer.rounds:
@@ -163,7 +184,7 @@ def _quantize(run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: W
     first = not quantizer.has_range()
     if delayed or (first and _is_idle(run, quantizer, x)):
         return OnGrid(clamp(x, clip, write))
-    grid = quantizer.next_grid(clamp(x.detach(), clip, "never") if first else x, run.training)
+    grid = (run.step and run.step.grid(quantizer, x)) or quantizer.next_grid(clamp(x.detach(), clip, "never") if first else x, run.training)
     seen = quantizer.statistics() if observes and quantizer.keeps_range else None
     work = grid if clip is None else grid._replace(clip=clip)
     if is_dtensor(x):
@@ -173,7 +194,7 @@ def _quantize(run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: W
         work = parallel.averaged(engine, work)
     inplace = write == "must" or (write == "may" and base(x) is None and not grid.scale.requires_grad)
     codes = Codes() if torch.is_grad_enabled() and quantizer.name in engine.multiplied else None
-    return OnGrid(quantizer.groups.fake_quantize(x, work, codes, inplace=inplace, seen=seen), grid, codes)
+    return OnGrid(quantizer.groups.fake_quantize(x, work, codes, inplace=inplace, seen=seen, compact=True), grid, codes)
 
 
 def _is_idle(run: Runner, quantizer: Quantizer, x: Tensor) -> bool:
@@ -253,6 +274,14 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
         site.fold is None or engine.batch_norm_frozen or not _follows_batch(lookup(run.root, site.fold.module))
     )
     rounds_bias = site.integer_bias and input_grid is not None and is_deployed
+    source = next(iter(site.inputs.values()), None)
+    if run.step is not None and site.kind in ("conv", "linear") and not engine.plan.dampening:
+        ready = engine.bound.ready(engine, run.step, site, stored, call.get(roles.bias), source if rounds_bias else None)
+        if ready is not None:
+            call.set(roles.weight, ready.weight)
+            if rounds_bias:
+                call.set(roles.bias, ready.bias)
+            return _run_layer(run, call, source, ready.weight, ready.again)
     affine = None
     if site.fold is not None and (rounds_bias or not quantizer.commutes_with_fold):
         affine = folding.affine_of(run.root, site.fold)
@@ -263,6 +292,10 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
         call.set(roles.bias, simulate_bias(call.get(roles.bias), step, affine, weight.values.dtype))
     if run.compiled or not torch.is_grad_enabled():
         return call.run()
-    x, source = call.get(roles.input), next(iter(site.inputs.values()), None)
-    earlier = None if source is None else _earlier(run, engine.quantizers[source], x)
-    return run_saving_codes(call, [(x, None if earlier is None else earlier.codes), (weight.values, weight.codes)])
+    return _run_layer(run, call, source, weight.values, weight.codes)
+
+
+def _run_layer(run: Runner, call: Call, source: str | None, weight: Tensor, saved: Any) -> Any:
+    x = call.get(ROLES[call.kind].input)
+    earlier = None if source is None else _earlier(run, run.engine.quantizers[source], x)
+    return run_saving_codes(call, [(x, None if earlier is None else earlier.codes), (weight, saved)])

@@ -3,19 +3,22 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qatkit import kernels
 from qatkit.collectives import is_distributed
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Codes, Grid
+from qatkit.kernels.dispatch import has_memory
 from qatkit.quantizers.oscillation import dampened
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.recording.calls import ROLES, Call
 from qatkit.run import compiled, folding
 from qatkit.run.folding import Affine
 from qatkit.run.runner import Runner
+from qatkit.run.saving import Again, unchanged
 from qatkit.sharding import beside
+from qatkit.torch_internals import version
 
 
 class SimulatedWeight(NamedTuple):
@@ -23,7 +26,7 @@ class SimulatedWeight(NamedTuple):
 
     values: Tensor
     step: Tensor
-    codes: Codes | None = None
+    codes: Codes | Again | None = None
 
 
 def simulate_weight(
@@ -39,15 +42,29 @@ def simulate_weight(
         return SimulatedWeight(values, grid.scale.detach())
     # A cache would keep whole, on every rank, the weights that FSDP shards.
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or is_distributed():
-        grid, codes = _grid(run, quantizer, weight), None
+        grid, codes, again = _grid(run, quantizer, weight), None, None
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             run.engine.cache.clear()
-            codes = Codes()
+            again = _again(quantizer, weight, grid)
+            codes = None if again else Codes()
         weight = dampened(weight, quantizer, grid, axis, dampening)
-        result = SimulatedWeight(quantizer.quantize(weight, grid, codes), grid.scale.detach(), codes)
+        result = SimulatedWeight(quantizer.quantize(weight, grid, codes), grid.scale.detach(), again or codes)
     else:
         result = _cached(run, quantizer, weight)
     return result if affine is None else result._replace(step=result.step * affine.gain.abs())
+
+
+def _again(quantizer: Quantizer, weight: Tensor, grid: Grid) -> Again | None:
+    """A parameter lives on anyway, so backward rounds it again and nothing is saved. Blocks' scales would outweigh that."""
+    if type(weight) is not nn.Parameter or quantizer.groups.block is not None or weight.is_inference() or not has_memory(weight):
+        return None
+    kept, saved = grid.map(lambda field: field.detach().clone() if quantizer.keeps_range else field), version(weight)
+
+    def again() -> Tensor:
+        with torch.no_grad():
+            return quantizer.quantize(unchanged(weight, saved), kept)
+
+    return again
 
 
 def _grid(run: Runner, quantizer: Quantizer, weight: Tensor) -> Grid:

@@ -1,19 +1,22 @@
-"""A vector of 8 floats as a Numba type, with the operators that the loops need.
+"""A vector of 8 floats, or 16 with AVX-512, as a Numba type, with the operators that the loops need.
 
 LLVM's auto-vectorizer gives up on bit masks, on min/max that skip NaN and on sums that keep their order. Explicit
-vectors get all three, lower to whatever SIMD the CPU has, and give the same bits on every CPU.
+vectors get all three, and lower to whatever SIMD the CPU has. Only the order of a sum depends on their width.
 """
 
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-from numba import types
+import numpy as np
+from llvmlite import binding, ir
+from numba import config, from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-WIDTH = 8
+_FEATURES = config.CPU_FEATURES if config.CPU_FEATURES is not None else binding.get_host_cpu_features().flatten()
+WIDTH = 16 if "+avx512bw" in _FEATURES and not config.CPU_NAME else 8
+WORD = np.dtype(f"u{WIDTH // 8}").type  # It holds one bit for each lane.
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 _BITS = ir.VectorType(ir.IntType(1), WIDTH)
 _INTS = ir.VectorType(ir.IntType(32), WIDTH)
@@ -22,6 +25,7 @@ _HALVES = ir.VectorType(ir.HalfType(), WIDTH)
 _BYTES = ir.VectorType(ir.IntType(8), WIDTH)
 
 # NumPy has no bfloat16 and Numba no float16 on the CPU, so the two travel as uint16 and int16.
+_SHORT_INTEGER = "integer"
 _STORED = {types.float32: _FLOATS, types.uint16: _SHORTS, types.int16: _SHORTS, types.uint8: _BYTES}
 
 
@@ -99,7 +103,7 @@ def _reduce(combine: Callable[..., Any]) -> Any:
     """Make a function that folds the lanes pairwise, in a fixed order."""
 
     def emit(builder: Any, v: Any) -> Any:
-        for half in (4, 2, 1):
+        for half in (8, 4, 2, 1)[WIDTH == 8 :]:
             partner = ir.Constant(_INTS, [(lane + half) % WIDTH for lane in range(WIDTH)])
             v = combine(builder, v, builder.shuffle_vector(v, v, partner))
         return builder.extract_element(v, ir.IntType(32)(0))
@@ -125,6 +129,8 @@ def _first(builder: Any, count: Any) -> Any:
 
 
 def _unpack(builder: Any, word: Any) -> Any:
+    if WIDTH == 16:  # A mask register.
+        return builder.bitcast(word, _BITS)
     bits = ir.Constant(_INTS, [1 << lane for lane in range(WIDTH)])
     return builder.icmp_unsigned(
         "==", builder.and_(_broadcast(builder, builder.zext(word, ir.IntType(32))), bits), bits
@@ -138,12 +144,12 @@ where = _primitive(Lanes, lambda builder, flags, a, b: builder.select(flags, a, 
 lesser = _primitive(Lanes, _lesser)
 greater = _primitive(Lanes, _greater)
 is_nan = _primitive(Flags, lambda builder, v: builder.fcmp_unordered("uno", v, v))
-rint = _primitive(Lanes, lambda builder, v: _llvm(builder, "rint.v8f32", _FLOATS, v))
-floor = _primitive(Lanes, lambda builder, v: _llvm(builder, "floor.v8f32", _FLOATS, v))
-trunc = _primitive(Lanes, lambda builder, v: _llvm(builder, "trunc.v8f32", _FLOATS, v))
-copysign = _primitive(Lanes, lambda builder, a, b: _llvm(builder, "copysign.v8f32", _FLOATS, a, b))
+rint = _primitive(Lanes, lambda builder, v: _llvm(builder, f"rint.v{WIDTH}f32", _FLOATS, v))
+floor = _primitive(Lanes, lambda builder, v: _llvm(builder, f"floor.v{WIDTH}f32", _FLOATS, v))
+trunc = _primitive(Lanes, lambda builder, v: _llvm(builder, f"trunc.v{WIDTH}f32", _FLOATS, v))
+copysign = _primitive(Lanes, lambda builder, a, b: _llvm(builder, f"copysign.v{WIDTH}f32", _FLOATS, a, b))
 leading_power = _primitive(Lanes, _leading_power)
-pack = _primitive(types.uint8, lambda builder, flags: builder.bitcast(flags, ir.IntType(WIDTH)))
+pack = _primitive(from_dtype(np.dtype(WORD)), lambda builder, flags: builder.bitcast(flags, ir.IntType(WIDTH)))
 unpack = _primitive(Flags, _unpack)
 total = _reduce(lambda builder, a, b: builder.fadd(a, b))
 least = _reduce(_lesser)
@@ -151,6 +157,8 @@ greatest = _reduce(_greater)
 
 
 def _to_floats(builder: Any, raw: Any, dtype: Any) -> Any:
+    if dtype == _SHORT_INTEGER:
+        return builder.sitofp(raw, _FLOATS)
     if dtype == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(raw, _INTS), _constant(_INTS, 16)), _FLOATS)
     if dtype == types.int16:
@@ -159,6 +167,8 @@ def _to_floats(builder: Any, raw: Any, dtype: Any) -> Any:
 
 
 def _from_floats(builder: Any, v: Any, dtype: Any, exact: bool = False) -> Any:
+    if dtype == _SHORT_INTEGER:
+        return builder.trunc(builder.fptosi(v, _INTS), _SHORTS)
     if dtype == types.uint16 and exact:
         return builder.trunc(builder.lshr(builder.bitcast(v, _INTS), _constant(_INTS, 16)), _SHORTS)
     if dtype == types.uint16:
@@ -183,13 +193,10 @@ def _access(context: Any, builder: Any, array_type: Any, array: Any, start: Any,
             cgutils.do_boundscheck(context, builder, index, fields.nitems)
     vector = _STORED[array_type.dtype]
     address = builder.bitcast(builder.gep(fields.data, [start]), vector.as_pointer())
-    return address, builder.icmp_signed("==", count, count.type(WIDTH)), f"v8{vector.element.intrinsic_name}.p0"
+    return address, builder.icmp_signed("==", count, count.type(WIDTH)), f"v{WIDTH}{vector.element.intrinsic_name}.p0"
 
 
-@intrinsic
-def load(_: Any, array: Any, start: Any, count: Any) -> Any:
-    """Read ``count`` elements from ``start`` as floats. The other lanes are zero and their memory is not touched."""
-
+def _load(array: Any, kind: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address, full, suffix = _access(context, builder, array, *args)
         vector = _STORED[array.dtype]
@@ -200,19 +207,31 @@ def load(_: Any, array: Any, start: Any, count: Any) -> Any:
             with part:
                 rest = ir.IntType(32)(1), _first(builder, args[2]), ir.Constant(vector, None)
                 builder.store(_llvm(builder, f"masked.load.{suffix}", vector, address, *rest), raw)
-        return _to_floats(builder, builder.load(raw), array.dtype)
+        return _to_floats(builder, builder.load(raw), kind)
 
     return Lanes(array, types.int64, types.int64), emit
 
 
-def _store(exact: bool) -> Any:
+@intrinsic
+def load(_: Any, array: Any, start: Any, count: Any) -> Any:
+    """Read ``count`` elements from ``start`` as floats. The other lanes are zero and their memory is not touched."""
+    return _load(array, array.dtype)
+
+
+@intrinsic
+def load_integers(_: Any, array: Any, start: Any, count: Any) -> Any:
+    """Likewise from an int16 array that holds what its type says."""
+    return _load(array, _SHORT_INTEGER)
+
+
+def _store(exact: bool, kind: Any = None) -> Any:
     @intrinsic
     def store(_: Any, array: Any, start: Any, count: Any, values: Any) -> Any:
         """Write the first ``count`` lanes from ``start``, in the array's type."""
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             address, full, suffix = _access(context, builder, array, *args[:3])
-            raw = _from_floats(builder, args[3], array.dtype, exact)
+            raw = _from_floats(builder, args[3], kind or array.dtype, exact)
             with builder.if_else(full, likely=True) as (whole, part):
                 with whole:
                     builder.store(raw, address, align=1)
@@ -227,6 +246,7 @@ def _store(exact: bool) -> Any:
 
 
 store = _store(exact=False)
+store_integers = _store(exact=True, kind=_SHORT_INTEGER)
 store_exact = _store(exact=True)  # For values that the array's type holds as they are, which need no rounding.
 
 
@@ -236,7 +256,7 @@ def stream(_: Any, array: Any, start: Any, values: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = _access(context, builder, array, args[0], args[1], args[1].type(WIDTH))[0]
-        written = builder.store(_from_floats(builder, args[2], array.dtype), address, align=array.dtype.bitwidth)
+        written = builder.store(_from_floats(builder, args[2], array.dtype), address, align=array.dtype.bitwidth * WIDTH // 8)
         written.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
         return context.get_dummy_value()
 

@@ -14,6 +14,7 @@ from qatkit.kernels.cpu.compiling import OPTIONS, compile_loop, fingerprint
 from qatkit.kernels.cpu.job import CHUNK, JOB
 from qatkit.kernels.cpu.lanes import (
     WIDTH,
+    WORD,
     copysign,
     first,
     floor,
@@ -24,6 +25,7 @@ from qatkit.kernels.cpu.lanes import (
     least,
     lesser,
     load,
+    load_integers,
     next_ticket,
     pack,
     record,
@@ -31,6 +33,7 @@ from qatkit.kernels.cpu.lanes import (
     splat,
     store,
     store_exact,
+    store_integers,
     stream,
     total,
     trunc,
@@ -38,19 +41,19 @@ from qatkit.kernels.cpu.lanes import (
     view,
     where,
 )
-from qatkit.kernels.grid import IQ4_EDGES, IQ4_LEVELS
+from qatkit.kernels.grid import ABOVE, BELOW, IQ4_EDGES, IQ4_LEVELS, RESIDUAL_UNIT
 
 # The choices of a grid's levels, rounding and inside, as ``checked_rules`` numbers them.
 INT, E4M3, IQ4, E2M1 = range(4)
 EVEN, UP, AWAY = range(3)
 CODE, UNROUNDED, BOUNDS, ALL = range(4)
 _IQ4_EDGES, _IQ4_LEVELS = np.array(IQ4_EDGES, np.float32), np.array(IQ4_LEVELS, np.float32)
-_STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.int16}
+STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.int16}
 inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
 class Fields(NamedTuple):
-    """The fields of a ``Grid`` for 8 neighbouring elements, in the order of the table that ``backend`` stacks."""
+    """The fields of a ``Grid`` for a vector of neighbouring elements, in the order of the table that ``backend`` stacks."""
 
     scale: Any
     lo: Any
@@ -174,7 +177,7 @@ def _values(q: Any, at: Fields, affine: bool) -> Any:
 
 
 @inline
-def _fold(x: Any, count: int, low: Any, high: Any, others: Any) -> Any:
+def fold(x: Any, count: int, low: Any, high: Any, others: Any) -> Any:
     """Fold the finite lanes into a running minimum and maximum, and count the others."""
     finite = x + (x - x)  # NaN for infinities too
     others = others + where(is_nan(finite), splat(1.0), splat(0.0))
@@ -192,16 +195,19 @@ def claim_share(address: Any, job: Any) -> tuple[int, int]:
 
 @functools.cache
 def quantize(
-    dtype: str, across: bool, affine: bool, rules: tuple[int, ...], clip: bool, observes: bool, streams: bool
+    dtype: str, across: bool, affine: bool, rules: tuple[int, ...], clip: bool, observes: bool, streams: bool, keeps: bool
 ) -> Any:
-    """x → y, with the mask and the codes where the job has room for them, and each item's statistics."""
-    storage, version = _STORAGE[dtype], fingerprint()
+    """x → y, with the mask and the codes where the job has room for them, and each item's statistics.
+
+    With ``keeps``, the residuals go into g.
+    """
+    storage, version = STORAGE[dtype], fingerprint()
 
     def loop(address: Any) -> None:
         _ = version
         job = record(address, JOB)
         x, y = view(job.x, job.x_size, storage), view(job.y, job.y_size, storage)
-        mask = view(job.mask, job.mask_size, np.uint8)
+        mask, residuals = view(job.mask, job.mask_size, WORD), view(job.g, job.g_size, np.int16)
         codes, partial = view(job.codes, job.codes_size, np.uint8), view(job.partial, job.partial_size, np.float32)
         ends, length, items = (splat(job.floor), splat(job.ceiling)), job.length, job.items
         words = (length + WIDTH - 1) // WIDTH
@@ -218,13 +224,16 @@ def quantize(
                     def vector(i: int, n: int, word: int, low: Any, high: Any, others: Any) -> Any:
                         at = _fields(tables, group + i, n, True, affine) if across else fixed  # noqa: B023
                         i += base  # noqa: B023
-                        c, _v, q, _t, _in, passes = _evaluate(load(x, i, n), at, ends, affine, rules, clip)
+                        c, v, q, _t, inside, passes = _evaluate(load(x, i, n), at, ends, affine, rules, clip)
                         _write(y, i, n, _values(q, at, affine), streams)
                         if mask.size:
                             mask[np.uint64(word)] = pack(passes)
                         if codes.size:
                             store(codes, i, n, q - at.lo)
-                        return _fold(c, n, low, high, others) if observes else (low, high, others)
+                        if keeps:
+                            outside = where(v < q, splat(BELOW), splat(ABOVE))
+                            store_integers(residuals, i, n, where(inside, rint((q - v) * splat(RESIDUAL_UNIT)), outside))
+                        return fold(c, n, low, high, others) if observes else (low, high, others)
 
                     i = start
                     while i + WIDTH <= stop:
@@ -243,7 +252,7 @@ def quantize(
 @functools.cache
 def gradients(dtype: str, across: bool, affine: bool, rules: tuple[int, ...], clip: bool, streams: bool) -> Any:
     """x and g → the gradient of x in y, and each item's three sums."""
-    storage, version = _STORAGE[dtype], fingerprint()
+    storage, version = STORAGE[dtype], fingerprint()
 
     def loop(address: Any) -> None:
         _ = version
@@ -300,7 +309,7 @@ def gradients(dtype: str, across: bool, affine: bool, rules: tuple[int, ...], cl
 @functools.cache
 def statistics(dtype: str, across: bool) -> Any:
     """x → each item's least and greatest finite value, and its count of other values."""
-    storage, version = _STORAGE[dtype], fingerprint()
+    storage, version = STORAGE[dtype], fingerprint()
 
     def loop(address: Any) -> None:
         _ = version
@@ -320,7 +329,7 @@ def statistics(dtype: str, across: bool) -> Any:
                             if row != top:
                                 low, high = load(partial, j, n), load(partial, third + j, n)
                                 others = load(partial, 2 * third + j, n)
-                        low, high, others = _fold(load(x, row * length + i, n), n, low, high, others)
+                        low, high, others = fold(load(x, row * length + i, n), n, low, high, others)
                         if across:
                             store(partial, j, n, low)
                             store(partial, third + j, n, high)
@@ -336,13 +345,13 @@ def statistics(dtype: str, across: bool) -> Any:
 @functools.cache
 def masked(dtype: str, streams: bool) -> Any:
     """g and a bit mask → their product in y."""
-    storage, version = _STORAGE[dtype], fingerprint()
+    storage, version = STORAGE[dtype], fingerprint()
 
     def loop(address: Any) -> None:
         _ = version
         job = record(address, JOB)
         g, y = view(job.g, job.g_size, storage), view(job.y, job.y_size, storage)
-        mask = view(job.mask, job.mask_size, np.uint8)
+        mask = view(job.mask, job.mask_size, WORD)
         length = job.length
         words = (length + WIDTH - 1) // WIDTH
         begin, end = claim_share(address, job)
@@ -362,9 +371,36 @@ def masked(dtype: str, streams: bool) -> Any:
 
 
 @functools.cache
+def from_residuals(dtype: str) -> Any:
+    """g, a bit mask and the residuals in x, all one row → the masked g in y, and each item's part of the scale's."""
+    storage, version = STORAGE[dtype], fingerprint()
+
+    def loop(address: Any) -> None:
+        _ = version
+        job = record(address, JOB)
+        incoming, y = view(job.g, job.g_size, storage), view(job.y, job.y_size, storage)
+        mask, residuals = view(job.mask, job.mask_size, WORD), view(job.x, job.x_size, np.int16)
+        partial, at = view(job.partial, job.partial_size, np.float32), _fields(_tables(job), 0, 1, False, True)
+        begin, end = claim_share(address, job)
+        while begin < end:
+            for item in range(begin, end):
+                sums, stop = splat(0.0), min((item + 1) * CHUNK, job.length)
+                for i in range(item * CHUNK, stop, WIDTH):
+                    n = min(stop - i, WIDTH)
+                    g, kept = load(incoming, i, n), load_integers(residuals, i, n)
+                    _write_gradient(y, i, n, g, unpack(mask[np.uint64(i // WIDTH)]), False)
+                    inside = where(kept == splat(ABOVE), at.hi, kept * splat(1 / RESIDUAL_UNIT))
+                    sums = sums + g * where(kept == splat(BELOW), at.lo, inside)
+                partial[item], partial[job.items + item], partial[2 * job.items + item] = total(sums), 0, 0
+            begin, end = claim_share(address, job)
+
+    return compile_loop(loop)
+
+
+@functools.cache
 def dequantize(dtype: str, across: bool, affine: bool) -> Any:
     """codes → y."""
-    storage, version = _STORAGE[dtype], fingerprint()
+    storage, version = STORAGE[dtype], fingerprint()
 
     def loop(address: Any) -> None:
         _ = version

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from qatkit.torch_internals import storage_users
 
-_POOLED, _POOL_BYTES = 1 << 20, 64 << 20
+POOLED, _POOL_BYTES = 1 << 20, 64 << 20
 _SCRATCH_BYTES = 128 << 20
 _LARGE = 4 << 20
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)
@@ -53,7 +53,7 @@ def empty_like(x: Tensor, dtype: torch.dtype | None = None, *, scratch: bool = F
     ``scratch`` is for a result that one op reads and drops. All those that are too large for the pool share one block.
     """
     size = x.numel() * (dtype or x.dtype).itemsize
-    if size < _POOLED:
+    if size < POOLED:
         return torch.empty_like(x, dtype=dtype)
     pooled = size <= _POOL_BYTES // 4
     # A thread that finds the pool busy does without, so a fork can't leave the child waiting.

@@ -13,7 +13,6 @@ from torch import Tensor
 from qatkit.kernels.cpu import job
 from qatkit.kernels.cpu.compiling import compile_loop, fingerprint
 from qatkit.kernels.cpu.lanes import (
-    WIDTH,
     copysign,
     greater,
     leading_power,
@@ -29,6 +28,7 @@ from qatkit.kernels.cpu.loops import EVEN, claim_share, inline, round_to
 from qatkit.kernels.grid import Levels, checked_rules
 
 _SPANS = ("weights", "own", "others", "kept", "inputs", "costs", "outputs", "units", "tries", "codes", "scales", "room")
+_LANES = 8  # Some blocks are no longer than this, so wider vectors are used in part.
 _COUNTS = ("ticket", "shares", "items", "height", "width", "block")
 _NUMBERS = ("qmin", "qmax", "least", "most", "spacing")
 _JOB = np.dtype(
@@ -57,8 +57,8 @@ def _as_multiple(x: Any, unit: float, least: float, most: float, skips_zero: boo
 
 @inline
 def _add_multiple(to: Any, start: int, of: Any, source: int, count: int, factor: float) -> None:
-    for k in range(0, count, WIDTH):
-        store(to, start + k, WIDTH, load(to, start + k, WIDTH) + splat(factor) * load(of, source + k, WIDTH))
+    for k in range(0, count, _LANES):
+        store(to, start + k, _LANES, load(to, start + k, _LANES) + splat(factor) * load(of, source + k, _LANES))
 
 
 @functools.cache
@@ -92,12 +92,12 @@ def _loop(levels: int, shifts: bool, signs: bool) -> Any:
                         for j in range(block):
                             target = weights[at + j] + own[at + j] + others[at + j]
                             low, high = min(low, target), max(high, target)
-                            for c in range(0, count, WIDTH):
-                                store(room, base + j * count + c, WIDTH, splat(target))
+                            for c in range(0, count, _LANES):
+                                store(room, base + j * count + c, _LANES, splat(target))
                         if units.size and shifts:
                             low = min(low, np.float32(0))
-                        for c in range(0, count, WIDTH):
-                            first, second = load(tries, c, WIDTH), load(tries, count + c, WIDTH)
+                        for c in range(0, count, _LANES):
+                            first, second = load(tries, c, _LANES), load(tries, count + c, _LANES)
                             scale, shift = splat(low if -low > high else high) * first, splat(0.0)
                             if shifts:
                                 scale, shift = splat(high - low) * first, splat(low) + splat(high - low) * second
@@ -107,27 +107,27 @@ def _loop(levels: int, shifts: bool, signs: bool) -> Any:
                             else:
                                 scale, shift = _as_half(scale, _SMALLEST_HALF, spacing), _as_half(shift, 0.0, spacing)
                                 scale = scale if signs else copysign(scale, splat(1.0))
-                            store(room, last + c, WIDTH, scale)
-                            store(room, last + count + c, WIDTH, shift)
-                            store(room, last + 2 * count + c, WIDTH, splat(0.0))
+                            store(room, last + c, _LANES, scale)
+                            store(room, last + count + c, _LANES, shift)
+                            store(room, last + 2 * count + c, _LANES, splat(0.0))
                         for j in range(block):
-                            for c in range(0, count, WIDTH):
+                            for c in range(0, count, _LANES):
                                 here = base + j * count + c
-                                scale, shift = load(room, last + c, WIDTH), load(room, last + count + c, WIDTH)
-                                target = load(room, here, WIDTH)
+                                scale, shift = load(room, last + c, _LANES), load(room, last + count + c, _LANES)
+                                target = load(room, here, _LANES)
                                 wanted = splat(0.0) if kept.size and kept[at + j] else target
                                 q = round_to((wanted - shift) / scale, levels, EVEN)
                                 q = lesser(greater(q, splat(qmin)), splat(qmax))
                                 value = q * scale + shift
-                                store(room, here, WIDTH, q)
+                                store(room, here, _LANES, q)
                                 error = (target - value) * (target - value) * splat(costs[start + j])
                                 store(
-                                    room, last + 2 * count + c, WIDTH, load(room, last + 2 * count + c, WIDTH) + error
+                                    room, last + 2 * count + c, _LANES, load(room, last + 2 * count + c, _LANES) + error
                                 )
                                 miss, line = splat(weights[at + j]) - value, (start + j) * width + start
                                 for k in range(j + 1, block if inputs.size else 0):
                                     there = base + k * count + c
-                                    store(room, there, WIDTH, load(room, there, WIDTH) + miss * splat(inputs[line + k]))
+                                    store(room, there, _LANES, load(room, there, _LANES) + miss * splat(inputs[line + k]))
                         best = 0
                         for c in range(1, count):
                             best = c if room[last + 2 * count + c] < room[last + 2 * count + best] else best
@@ -195,7 +195,7 @@ def round_tile(
     )
     given = (weights, own, others, kept, inputs, costs, outputs, units, tries)
     assert all(tensor is None or tensor.shape == shape for tensor, shape in zip(given, expected, strict=True))
-    assert width % block == block % WIDTH == tries.shape[1] % WIDTH == 0
+    assert width % block == block % _LANES == tries.shape[1] % _LANES == 0
     spans = [
         None if t is None else t.to("cpu", torch.uint8 if t is kept else torch.float32, copy=True).contiguous()
         for t in given

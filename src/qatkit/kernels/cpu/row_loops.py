@@ -1,0 +1,76 @@
+"""The loops over the rows of many weights. An item is one row, and the table of rows lies where codes usually do."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from qatkit.kernels.cpu.compiling import compile_loop, fingerprint
+from qatkit.kernels.cpu.job import JOB
+from qatkit.kernels.cpu.lanes import WIDTH, first, greater, greatest, least, lesser, load, record, rint, splat, store, store_exact, total, view, where
+from qatkit.kernels.cpu.loops import STORAGE, claim_share, fold
+from qatkit.kernels.rows import FIELDS, LARGEST_BOUND, SMALLEST_SCALE
+
+
+@functools.cache
+def quantize(dtype: str, fits: bool) -> Any:
+    """The weights from x on → y. If it ``fits`` the scales to the rows' extremes, it writes them to the table."""
+    storage, width, version = STORAGE[dtype], np.dtype(STORAGE[dtype]).itemsize, fingerprint()
+
+    def loop(address: Any) -> None:
+        _ = version
+        job = record(address, JOB)
+        rows, scales = view(job.codes, job.codes_size, np.int64), view(job.table, job.table_size, np.float32)
+        y = view(job.y, job.y_size, storage)
+        begin, end = claim_share(address, job)
+        while begin < end:
+            for row in range(begin, end):
+                source, target, length = rows[FIELDS * row], rows[FIELDS * row + 1], rows[FIELDS * row + 2]
+                qmin, qmax = np.float32(rows[FIELDS * row + 3]), np.float32(rows[FIELDS * row + 4])
+                x, whole = view(job.x + source * width, length, storage), length - length % WIDTH
+                if fits:
+                    low, high, others = splat(np.inf), splat(-np.inf), splat(0.0)
+                    for i in range(0, whole, WIDTH):
+                        low, high, others = fold(load(x, i, WIDTH), WIDTH, low, high, others)
+                    if whole < length:
+                        low, high, others = fold(load(x, whole, length - whole), length - whole, low, high, others)
+                    fitted = max(-least(low), greatest(high)) / qmax
+                    scales[row] = min(max(fitted, np.float32(SMALLEST_SCALE)), np.float32(LARGEST_BOUND / rows[FIELDS * row + 4]))
+                scale, lo, hi = splat(scales[row]), splat(qmin), splat(qmax)
+                for i in range(0, whole, WIDTH):
+                    store(y, target + i, WIDTH, lesser(hi, greater(lo, rint(load(x, i, WIDTH) / scale))) * scale)
+                if whole < length:
+                    n = length - whole
+                    store(y, target + whole, n, lesser(hi, greater(lo, rint(load(x, whole, n) / scale))) * scale)
+            begin, end = claim_share(address, job)
+
+    return compile_loop(loop)
+
+
+@functools.cache
+def gradients(dtype: str) -> Any:
+    """The weights from x on, and their gradients in y → those masked in place, and each scale's in the results."""
+    storage, width, version = STORAGE[dtype], np.dtype(STORAGE[dtype]).itemsize, fingerprint()
+
+    def loop(address: Any) -> None:
+        _ = version
+        job = record(address, JOB)
+        rows, scales = view(job.codes, job.codes_size, np.int64), view(job.table, job.table_size, np.float32)
+        y, results = view(job.y, job.y_size, storage), view(job.results, job.results_size, np.float32)
+        begin, end = claim_share(address, job)
+        while begin < end:
+            for row in range(begin, end):
+                source, target, length = rows[FIELDS * row], rows[FIELDS * row + 1], rows[FIELDS * row + 2]
+                lo, hi = splat(np.float32(rows[FIELDS * row + 3])), splat(np.float32(rows[FIELDS * row + 4]))
+                x, scale, sums = view(job.x + source * width, length, storage), splat(scales[row]), splat(0.0)
+                for i in range(0, length, WIDTH):
+                    n = min(length - i, WIDTH)
+                    g, v = load(y, target + i, n), load(x, i, n) / scale
+                    q = lesser(hi, greater(lo, rint(v)))
+                    inside = q == rint(v)
+                    store_exact(y, target + i, n, g * where(inside, splat(1.0), splat(0.0)))
+                    sums = sums + where(first(n), g * where(inside, q - v, q), splat(0.0))
+                results[row] = total(sums)
+            begin, end = claim_share(address, job)
+
+    return compile_loop(loop)

@@ -1,0 +1,53 @@
+"""The state of many activation quantizers in a few flat buffers, of which each one's own buffers are views."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from qatkit.quantizers.quantizer import Quantizer, Range, empty_statistics
+
+
+def _settings(quantizer: Quantizer) -> tuple[Any, ...]:
+    return quantizer.format, quantizer.frozen, quantizer.qmin, quantizer.qmax
+
+
+class Bank:
+    """Quantizers with one format on one device.
+
+    Attributes:
+        kept: their buffers, with a row for each.
+        seen: likewise their statistics, which are ``nothing`` before a step.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(self, quantizers: list[Quantizer]) -> None:
+        self.quantizers = quantizers
+        parts = zip(*((*q.range(), q.statistics()) for q in quantizers), strict=True)
+        *kept, self.seen = (_joined(tensors) for tensors in parts)
+        self.kept, self.nothing = Range(*kept), empty_statistics(self.seen.device)
+        self._was = self._now()
+
+    def _now(self) -> list[Any]:
+        return [(quantizer.addresses(), _settings(quantizer)) for quantizer in self.quantizers]
+
+    def holds(self) -> bool:
+        """Whether no buffer has been moved or replaced since, and no setting changed."""
+        return self._now() == self._was
+
+
+def _joined(tensors: Sequence[Any]) -> Any:
+    if tensors[0] is None:
+        return None
+    flat = torch.stack([tensor.detach() for tensor in tensors])
+    for tensor, row in zip(tensors, flat.unbind(), strict=True):
+        tensor.data = row  # The same object, which DDP and averages of the model may hold.
+    return flat
+
+
+def banks_of(quantizers: Sequence[Quantizer]) -> list[Bank]:
+    alike: dict[tuple[Any, ...], list[Quantizer]] = defaultdict(list)
+    for quantizer in quantizers:
+        alike[*_settings(quantizer), quantizer.range().ends.device].append(quantizer)
+    return list(map(Bank, alike.values()))
