@@ -43,7 +43,7 @@ class Trainer:
 
 
 def start(rival: Rival, workload: Workload, result: Result) -> Trainer | None:
-    """Prepare a copy of the model and take the untimed first step. A peer's failure goes into ``result``."""
+    """Prepare a copy of the model and take the untimed first two steps. A peer's failure goes into ``result``."""
     if not installed(rival.package):
         result.failure = "not installed"
         return None
@@ -51,7 +51,7 @@ def start(rival: Rival, workload: Workload, result: Result) -> Trainer | None:
     try:
         trainer = Trainer(rival.prepare(workload._replace(model=copy.deepcopy(workload.model))), workload)
         stage = "training"
-        if not trainer.step().isfinite():
+        if not (trainer.step() + trainer.step()).isfinite():
             raise FloatingPointError("the loss is not finite")
     except Exception as error:
         if rival is RIVALS["float"] or rival.package == "qatkit":
@@ -78,11 +78,11 @@ def measure(title: str, workload: Workload, names: list[str], rounds: int) -> li
         results[name].peak_bytes = memory.peak_bytes(trainer.step, device) + memory.state_bytes(trainer.model)
     gc.collect()
     # A GPU's steps are short, and the host may queue the next while one runs.
-    steps = 10 if device.type == "cuda" else 1
+    steps = 10 if device.type == "cuda" or title in workloads.SMALL.values() else 1
     for index in range(rounds):
         print(f"{title}: round {index + 1} of {rounds}", file=sys.stderr)
         for name, trainer in trainers.items():
-            if device.type == "cuda":
+            if steps > 1:
                 devices.finish(trainer.step, device)
             begin = time.perf_counter()
             devices.finish(trainer.step, device, steps)

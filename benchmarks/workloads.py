@@ -1,11 +1,15 @@
 """The models and batches that training is timed on. Weights and data are random, so nothing is downloaded."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 TITLES = {"resnet18": "ResNet-18", "mobilenet_v2": "MobileNetV2", "distilbert": "DistilBERT"}
+SMALL = {"six_convolutions": "Six convolutions", "small_bert": "Two-layer BERT"}
+"""These have sizes of their own: a batch of 8, at 16 px or 32 tokens."""
+TITLES |= SMALL
 
 
 class Workload(NamedTuple):
@@ -20,13 +24,15 @@ class Workload(NamedTuple):
 
 
 class TextClassifier(nn.Module):
-    """DistilBERT from token ids to logits, so that every workload is called alike."""
+    """DistilBERT, or a BERT of two layers, from token ids to logits, so that every workload is called alike."""
 
-    def __init__(self) -> None:
-        from transformers import DistilBertConfig, DistilBertForSequenceClassification
+    def __init__(self, *, small: bool) -> None:
+        import transformers
 
         super().__init__()
-        self.network = DistilBertForSequenceClassification(DistilBertConfig())
+        sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512}
+        config = transformers.BertConfig(vocab_size=1000, **sizes) if small else transformers.DistilBertConfig()
+        self.network = transformers.AutoModelForSequenceClassification.from_config(config)
 
     def forward(self, input_ids: Tensor) -> Tensor:
         return self.network(input_ids=input_ids).logits
@@ -34,8 +40,15 @@ class TextClassifier(nn.Module):
 
 def build(name: str, *, batch: int, size: int, tokens: int, device: torch.device) -> Workload:
     torch.manual_seed(0)
-    if name == "distilbert":
-        model = TextClassifier()
+    if name in SMALL:
+        batch, size, tokens = 8, 16, 32
+    if name == "six_convolutions":
+        widths = (3, 16, 16, 32, 32, 64, 64)
+        layers = [(nn.Conv2d(a, b, 3, padding=1, bias=False), nn.BatchNorm2d(b), nn.ReLU()) for a, b in itertools.pairwise(widths)]
+        model = nn.Sequential(*itertools.chain(*layers), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+        inputs, classes = torch.randn(batch, 3, size, size), 10
+    elif "bert" in name:
+        model = TextClassifier(small=name in SMALL)
         config = model.network.config
         inputs, classes = torch.randint(1, config.vocab_size, (batch, tokens)), config.num_labels
     else:

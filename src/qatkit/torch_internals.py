@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import functools
 import inspect
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -24,9 +26,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Autograd.
 
 
-def saved_tensor_hooks() -> Any:
-    """Return the innermost pair of ``saved_tensors_hooks``, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+"""Returns the innermost pair of ``saved_tensors_hooks``, or None."""
 
 
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
@@ -104,9 +105,8 @@ is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 is_functionalized = torch._is_functional_tensor
 
 
-def version(x: Tensor) -> int:
-    """Return the counter that each write in place raises."""
-    return x._version
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+"""Returns the counter that each write in place raises."""
 
 
 def base(x: Tensor) -> Tensor | None:
@@ -215,6 +215,8 @@ open_attention = types.FunctionType(
 
 # Tracers.
 
+mode_count, mode_at = torch._C._len_torch_function_stack, torch._C._get_function_stack_at
+pop_mode, push_mode = torch._C._pop_torch_function_stack, torch._C._push_on_torch_function_stack
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 in_functorch_transform = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing  # ``torch.jit.is_tracing`` adds two Python calls.

@@ -81,7 +81,9 @@ def _moving(settings: Settings, old: Tensor, new: Tensor, weight: Tensor) -> tup
     # A plain mean until that would move more slowly than the decay. Calibration sees eval mode, and under dropout or
     # fresh batch norms the ranges of training are others, which a decay of 0.99 would take hundreds of steps to reach.
     weight = weight + 1
-    return torch.lerp(old, new, (1 / weight).clamp_min(1 - settings.decay)), weight
+    # ``torch.lerp``, in steps that the fused kernels can take to the bit.
+    share, way = (1 / weight).clamp_min(1 - settings.decay), new - old
+    return torch.where(share < 0.5, old + share * way, new - way * (1 - share)), weight
 
 
 def _averaged(settings: Settings, old: Tensor, new: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -61,7 +61,7 @@ def has_memory(x: Tensor) -> bool:
     """Whether ``x`` is an ordinary tensor whose elements are the bytes at its address."""
     return (
         type(x) in _PLAIN
-        and x.layout == torch.strided
+        and x.layout is torch.strided
         and not x.is_nested
         and not x.is_neg()
         and not is_functorch_wrapped(x)

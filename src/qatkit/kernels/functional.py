@@ -75,7 +75,7 @@ class _Fixed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, work: _Work) -> Tensor:
         backend, needs_mask = work.backend, work.grid.inside != "all" or work.grid.clip is not None
-        y, mask, *_ = work.run(x, needs_mask)
+        y, mask, _ = work.run(x, needs_mask)
         if work.inplace:
             ctx.mark_dirty(x)
         ctx.backend = backend if needs_mask else None

@@ -103,7 +103,6 @@ class Quantized(NamedTuple):
     values: Tensor
     mask: Any = None
     codes: Tensor | None = None
-    residuals: Tensor | None = None
 
 
 RESIDUAL_UNIT, BELOW, ABOVE = 65000.0, -32767.0, 32767.0

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qatkit.kernels.grid import IQ4_EDGES, IQ4_LEVELS, Gradients, Grid, Levels, Quantized, Rounding, check_name
+from qatkit.kernels.grid import ABOVE, BELOW, IQ4_EDGES, IQ4_LEVELS, RESIDUAL_UNIT, Gradients, Grid, Levels, Quantized, Rounding, check_name
 
 
 def arithmetic_dtype(x: Tensor) -> torch.dtype:
@@ -92,7 +92,7 @@ class _Terms(NamedTuple):
     passes: Tensor
 
 
-def _evaluate(x: Tensor, grid: Grid) -> _Terms:
+def evaluate(x: Tensor, grid: Grid) -> _Terms:
     x = widen(x)
     c = x if grid.clip is None else x.clamp(*grid.clip)
     v = (c if grid.shift is None else c - grid.shift) / grid.scale
@@ -137,7 +137,7 @@ def quantize(
     """
     if seen is not None:
         observe(x if grid.clip is None else x.clamp(*grid.clip), seen)
-    terms = _evaluate(x, grid)
+    terms = evaluate(x, grid)
     y = _values(terms.q, grid).to(x.dtype)
     indices = (terms.q - code_limits(grid)[0]).nan_to_num(0.0).to(torch.uint8) if codes else None
     return Quantized(x.copy_(y) if inplace else y, terms.passes if mask else None, indices)
@@ -154,11 +154,17 @@ def masked(g: Tensor, mask: Tensor) -> Tensor:
 
 
 def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
-    terms = _evaluate(x, grid)
+    terms = evaluate(x, grid)
     wide = widen(g)
     residual = torch.where(terms.inside, terms.q - terms.v, terms.q)
     sums = ((wide * term).sum_to_size(grid.scale.shape) for term in (residual, terms.below, terms.above))
     return Gradients(masked(g, terms.passes), *sums)
+
+
+def slopes(residuals: Tensor, grid: Grid) -> Tensor:
+    """Return each element's derivative by a grid's one scale, from the 16 bits that a fused kernel has kept."""
+    low, high = code_limits(grid.map(lambda field: field.reshape(())))
+    return torch.where(residuals == BELOW, low, torch.where(residuals == ABOVE, high, residuals / RESIDUAL_UNIT))
 
 
 def min_max(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,18 @@
 """Many weights as one list of rows, each with a symmetric scale of its own, so that one kernel can round them all."""
 
+import copy
+import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from qatkit.kernels import reference
+from qatkit.kernels.dispatch import backend_for
 from qatkit.kernels.layout import find_layout
+from qatkit.torch_internals import bare_apply
 
 FIELDS = 5  # Of a row: where it starts in its weight and in the result, its length, its least code and its greatest.
 SMALLEST_SCALE = 2.0**-60
@@ -36,6 +42,7 @@ class Rows:
 
     def __init__(self, weights: Sequence[Tensor], limits: Sequence[tuple[int, int]]) -> None:
         self.weights, self.places, self.counts = list(weights), list(map(_place, weights)), list(map(len, weights))
+        self.limits = list(limits)
         *starts, self.size = itertools.accumulate((-(-w.numel() // _ALIGNED) * _ALIGNED for w in weights), initial=0)
         self.views = [(w.shape, w.stride(), start) for w, start in zip(weights, starts, strict=True)]
         first, parts = weights[0], []
@@ -51,3 +58,34 @@ class Rows:
 
     def split(self, flat: Tensor) -> list[Tensor]:
         return [flat.as_strided(*view) for view in self.views]
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Rows, backend: Any) -> Tensor:
+        y = backend.quantize_rows(rows, None)[0]
+        return y.set_(y.untyped_storage(), 0, x.shape)  # No view, which the model could not write to.
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return g, None, None
+
+
+_apply = bare_apply(_StraightThrough)
+
+
+def round_rows(x: Tensor, qmin: int, qmax: int) -> Tensor | None:
+    """Put each row of a matrix on the symmetric grid that covers it. Return None if no fused kernel takes it."""
+    if (backend := backend_for(x)) is reference or not x.is_contiguous():
+        return None
+    rows = copy.copy(_rows_of(x.shape, x.device, qmin, qmax))
+    rows.weights = [x]
+    return _apply(x, rows, backend)
+
+
+@functools.lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def _rows_of(shape: torch.Size, device: torch.device, qmin: int, qmax: int) -> Rows:
+    rows = Rows([torch.empty(shape, dtype=torch.uint8, device=device)], [(qmin, qmax)])
+    rows.weights = []
+    return rows

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qatkit.kernels import reference
 from qatkit.kernels.dispatch import backend_for
-from qatkit.kernels.grid import ABOVE, BELOW, RESIDUAL_UNIT, Codes, Grid, fits_a_byte
+from qatkit.kernels.grid import Codes, Grid, fits_a_byte
 from qatkit.kernels.layout import find_layout, with_strides
 from qatkit.kernels.ownership import counting, is_sole_holder
 from qatkit.torch_internals import bare_apply
@@ -17,7 +17,7 @@ _WORTH_RESIDUALS = 4096  # Elements. For fewer, a learned scale's backward keeps
 
 
 class Bound(NamedTuple):
-    """``loops`` is a backend's ``Whole``."""
+    """``loops`` is what a backend's ``whole_loops`` returns."""
 
     loops: Any
     backend: Any
@@ -26,6 +26,7 @@ class Bound(NamedTuple):
     dtype: torch.dtype
     has_codes: bool
     learns: bool
+    needs_mask: bool
 
 
 _bound: dict[tuple[Any, ...], Bound | None] = {}
@@ -46,18 +47,18 @@ def bind(x: Tensor, grid: Grid, backend: Any) -> Bound | None:
             _bound.clear()
         layout = None if inside == "bounds" else find_layout(x.shape, x.stride(), ())
         learns = (levels, inside) == ("int", "code") and x.numel() >= _WORTH_RESIDUALS
-        bound = _bound[key] = layout and Bound(backend.Whole(layout, x, grid), backend, *key[1:4], fits_a_byte(grid), learns)
+        bound = _bound[key] = layout and Bound(backend.whole_loops(layout, x, grid), backend, *key[1:4], fits_a_byte(grid), learns, inside != "all" or clip is not None)
     return bound  # type: ignore[return-value]
 
 
 def fake_quantize(bound: Bound, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None, codes: Codes | None) -> Tensor:
-    """A scale that asks for a gradient needs a ``bound`` that ``learns``."""
+    """A scale that asks for a gradient needs a ``bound`` that ``learns``. The clip is the bound one."""
     if torch.is_grad_enabled():
         if grid.scale.requires_grad:
             return _apply_learned(x, grid.scale, (bound, grid, inplace, seen, codes))
         if x.requires_grad:
             return _apply_fixed(x, (bound, grid, inplace, seen, codes))
-    return _run(x, bound, grid, inplace, seen, codes, False, False).values
+    return _run(x, bound, grid, inplace, seen, codes, False, False)[0]
 
 
 def _run(x: Tensor, bound: Bound, grid: Grid, inplace: bool, seen: Tensor | None, codes: Codes | None, mask: bool, keeps: bool) -> Any:
@@ -66,7 +67,7 @@ def _run(x: Tensor, bound: Bound, grid: Grid, inplace: bool, seen: Tensor | None
     if inplace:
         torch.autograd.graph.increment_version(x)  # Autograd did not see the kernel's write.
     if codes is not None and coded:
-        codes.fill(result.codes, grid, bound.dtype, bound.loops)
+        codes.fill(result[2], grid, bound.dtype, bound.loops)
     return result
 
 
@@ -90,7 +91,7 @@ class _Fixed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, work: tuple[Any, ...]) -> Tensor:
         bound, grid, inplace, seen, codes = work
-        needs_mask = grid.inside != "all" or grid.clip is not None
+        needs_mask = bound.needs_mask
         y, bits, _, _ = _run(x, bound, grid, inplace, seen, codes, needs_mask, False)
         if inplace:
             ctx.mark_dirty(x)
@@ -134,14 +135,8 @@ class _Learned(torch.autograd.Function):
             source = with_strides(g, bound.shape, bound.strides)
             dx, total = bound.loops.from_residuals(source, bits, residuals, grid, source is not g or is_sole_holder(counts))
         else:
-            dx, total = g * _flags(bound, bits), (g * unpacked(residuals, grid).as_strided(bound.shape, bound.strides)).sum()
+            dx, total = g * _flags(bound, bits), (g * reference.slopes(residuals, grid).as_strided(bound.shape, bound.strides)).sum()
         return dx, total.view(grid.scale.shape), None
-
-
-def unpacked(residuals: Tensor, grid: Grid) -> Tensor:
-    """Return each element's derivative by the scale."""
-    low, high = reference.code_limits(grid.map(lambda field: field.reshape(())))
-    return torch.where(residuals == BELOW, low, torch.where(residuals == ABOVE, high, residuals / RESIDUAL_UNIT))
 
 
 _apply_fixed, _apply_learned = bare_apply(_Fixed), bare_apply(_Learned)

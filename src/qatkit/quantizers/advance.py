@@ -9,6 +9,7 @@ from qatkit.collectives import is_distributed, max_over_ranks
 from qatkit.formats.format import rule_of
 from qatkit.formats.ranges import START_WEIGHT
 from qatkit.formats.types import with_zero
+from qatkit.kernels import reference
 from qatkit.kernels.dispatch import backend_for, is_traced
 from qatkit.quantizers.bank import Bank
 from qatkit.quantizers.quantizer import UNSEEN, Quantizer, empty_statistics
@@ -65,15 +66,15 @@ def _local(bank: Bank) -> Tensor:
 
 
 def _advance_fused(bank: Bank, seen: Tensor) -> bool:
-    """On a GPU the thirty operators below would be as many launches, so the usual rules have one kernel."""
+    """The usual rules have one kernel in the place of the forty operators below."""
     sample, backend = bank.quantizers[0], backend_for(seen)
     rule, format = rule_of(sample.format), sample.format
     moves = rule.update is not None and not sample.frozen
     is_usual = (rule.update is None or format.range == "moving_minmax") and not rule.fixed and format.type == "int"
-    if not (is_usual and hasattr(backend, "advance")) or is_traced():
+    if not is_usual or backend is reference or is_traced() or bank.kept.ends.dtype != torch.float32:
         return False
     numbers = 1 - format.decay, START_WEIGHT, sample.qmin, sample.qmax
-    return backend.advance(seen, bank.seen, bank.kept, numbers, moves, bool(format.symmetric))
+    return backend.advance(seen.contiguous(), bank.seen, bank.kept, numbers, moves, bool(format.symmetric))
 
 
 def _advance(bank: Bank, seen: Tensor) -> None:

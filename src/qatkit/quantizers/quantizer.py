@@ -321,7 +321,7 @@ class Quantizer(Versioned, KeepsPrecision):
 
     def statistics(self) -> Tensor:
         """Return this step's statistics. They stay out of the buffers, which DDP overwrites with rank 0's."""
-        if self._seen is None or self._seen.device != self._step.device:
+        if self._seen is None or self._seen.device != self._buffers["_step"].device:  # type: ignore[union-attr]
             self._seen = empty_statistics(self._step.device)
         return self._seen
 

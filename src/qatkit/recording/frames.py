@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from qatkit.plan import Scope
@@ -21,6 +22,8 @@ from qatkit.recording import equivalents
 from qatkit.recording.calls import WEIGHTED, Call, kind_of, operands_of, tensors_in
 from qatkit.sharding import is_dtensor
 from qatkit.torch_internals import function_modes, has_forward_hooks, open_attention
+
+_PLAIN = (bool, int, float, str)
 
 
 def lookup(root: nn.Module, path: str) -> Any:
@@ -34,7 +37,7 @@ def lookup(root: nn.Module, path: str) -> Any:
 def _identity(tensor: Tensor) -> Any:
     # An id keeps no tensor alive, and every op overwrites the label at its result's id. Dynamo has no ids to give.
     # After a graph break a frame has both kinds of key, and a tensor's hash is its id.
-    return tensor if torch.compiler.is_dynamo_compiling() else -id(tensor)
+    return tensor if is_dynamo_compiling() else -id(tensor)
 
 
 class Frame:
@@ -47,7 +50,7 @@ class Frame:
         self.arguments: dict[str, list[str]] = {}  # Labels for the tensors of some, in place of their names.
 
     def label(self, tensor: Tensor) -> str:
-        return self.labels.get(_identity(tensor), "")
+        return self.labels.get(tensor if is_dynamo_compiling() else -id(tensor), "")
 
     def first_label(self, tensors: list[Tensor]) -> str:
         for tensor in tensors:
@@ -104,8 +107,13 @@ class Interceptor(TorchFunctionMode):
     def run_module(self, forward: "ScopedForward", args: Any, kwargs: dict[str, Any]) -> Any:
         parent = self.frame
         given = "" if parent is None else parent.first_label(operands_of(args, {}) or operands_of((), kwargs))
-        frame = self.open_frame(forward, given)
+        return self.run_frame(self.open_frame(forward, given), forward, given, args, kwargs)
+
+    def run_frame(self, frame: Frame, forward: "ScopedForward", given: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        parent = self.frame
         for name, value in reversed(named_arguments(forward.names, args, kwargs)):
+            if value is None or type(value) in _PLAIN:
+                continue
             frame.mark(value, f"<{name}>")
             for tensor, label in (
                 zip(tensors_in(value), frame.arguments.get(str(name), ()), strict=False) if frame.arguments else ()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from qatkit.pickling import Versioned
 from qatkit.recording.adapters import merge_adapters
@@ -13,13 +14,20 @@ from qatkit.run.edits import Edits
 from qatkit.run.engine import ATTRIBUTE, ENGINES, Engine
 from qatkit.run.runner import Runner
 from qatkit.run.simulation import SIMULATE
-from qatkit.torch_internals import before_load_state_dict, children, constant_result, function_modes, remove_hooks
+from qatkit.torch_internals import before_load_state_dict, children, constant_result, function_modes, mode_at, mode_count, remove_hooks
 
 
 class PlannedForward(Versioned, ScopedForward):
     """The ``forward`` of each module of a prepared model. Its owner is the engine."""
 
     kind = "forward"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and (count := mode_count()):
+            run = mode_at(count - 1)
+            if type(run) is Runner and run.step is not None and run.engine is self.owner:
+                return run.run_bound(self, args, kwargs)
+        return ScopedForward.__call__(self, *args, **kwargs)
 
     def outermost(self, args: Any, kwargs: dict[str, Any]) -> Any:
         engine = self.owner

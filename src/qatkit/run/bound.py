@@ -4,19 +4,35 @@ A site whose call is not what the last step saw takes the plain path, which comp
 checkpoint, whose rerun has to save the same tensors, one site at a time.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qatkit.formats.format import rule_of, type_of
 from qatkit.formats.ranges import LOG_LIMIT, bounded
-from qatkit.kernels import Grid
-from qatkit.kernels.dispatch import has_memory
+from qatkit.kernels import Codes, Grid, reference, whole
+from qatkit.kernels.dispatch import backend_for, has_memory, is_traced
 from qatkit.quantizers.bank import Bank
-from qatkit.quantizers.quantizer import Quantizer
+from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.run.engine import Engine
-from qatkit.torch_internals import are_checkpoints, bare_apply, saved_tensor_hooks
+from qatkit.run.runner import OnGrid, Runner, Write
+from qatkit.torch_internals import are_checkpoints, bare_apply, base, saved_tensor_hooks, version
+
+
+class Earlier(NamedTuple):
+    """What a quantizer made of a tensor earlier in this run. ``values`` is None where that is the tensor itself."""
+
+    values: Tensor | None
+    version: int
+    grid: Grid | None
+    codes: Codes | None = None
+
+
+def conditions_of(quantizer: Quantizer) -> tuple[Any, ...]:
+    """Return what must be the same for a result to be used again."""
+    # A checkpoint's rerun knows nothing of what happened outside it, and has to save the same tensors.
+    return quantizer.name, torch.is_grad_enabled(), saved_tensor_hooks()
 
 
 def learned_scales(steps: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,3 +109,36 @@ class Step:
     def grid(self, quantizer: Quantizer, x: Tensor) -> Grid | None:
         grid = self.grids.get(quantizer.name)
         return grid if grid is not None and type(x) is Tensor and grid.scale.device == x.device and self.applies() else None
+
+    def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int) -> OnGrid | None:
+        """Do what ``Simulate.activation`` does, in the usual case."""
+        name, hooks = quantizer.name, saved_tensor_hooks()
+        grid = self.grids.get(name)
+        if grid is None or type(x) is not Tensor or not quantizer.enabled or (run.masks and name in run.engine.by_rows):
+            return None
+        if not torch.is_grad_enabled() or (hooks is not None and are_checkpoints(hooks)) or is_traced():
+            return None
+        conditions, scale = (name, True, hooks), grid.scale
+        if clip is None and (earlier := run.recall(x, conditions)) is not None:
+            if earlier.values is None:
+                return OnGrid(x, earlier.grid)
+            if write != "must" and version(earlier.values) == earlier.version:
+                return OnGrid(earlier.values, earlier.grid)
+        if x.device != scale.device or (backend := backend_for(x)) is reference:
+            return None
+        key = backend, x.shape, x.stride(), x.dtype, clip
+        if (kept := run.engine.bound.kernels.get(name)) is None or kept[0] != key or kept[1] != grid[2:4]:
+            kept = run.engine.bound.kernels[name] = key, grid[2:4], whole.bind(x, grid._replace(clip=clip), backend)
+        if (bound := kept[2]) is None or (scale.requires_grad and not bound.learns):
+            return None
+        codes = Codes(steady=True) if name in run.engine.multiplied and bound.loops.size > small else None
+        inplace = write == "must" or (write == "may" and base(x) is None)
+        y = whole.fake_quantize(bound, x, grid, inplace, quantizer.statistics() if run.training else None, codes)
+        run.remember(y, conditions, Earlier(None, 0, grid, codes))
+        if y is not x and clip is None:
+            run.remember(x, conditions, Earlier(y, version(y), grid))
+        return OnGrid(y, grid, codes)
+
+    def codes(self, run: Runner, name: str, x: Tensor) -> Codes | None:
+        earlier = run.recall(x, (name, True, saved_tensor_hooks()))
+        return None if earlier is None else earlier.codes

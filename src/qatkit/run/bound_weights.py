@@ -16,6 +16,8 @@ from qatkit.kernels.dispatch import backend_for, has_memory
 from qatkit.kernels.rows import Rows, has_rows
 from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Quantizer
+from qatkit.recording.equivalents import is_frozen_norm
+from qatkit.recording.frames import lookup
 from qatkit.run import folding
 from qatkit.run.bound import Step, learned_scales
 from qatkit.run.engine import Engine
@@ -38,6 +40,7 @@ class _Layer:
     bias: Tensor | None
     source: str | None
     settings: tuple[Any, ...]
+    norm: Any
     group: "_Group | None" = None
 
 
@@ -57,11 +60,13 @@ def _versions(layer: _Layer) -> tuple[int, int]:
 
 
 class Bound:
-    """The layers of one engine."""
+    """The layers of one engine, and by forward and scope, what ``leaves`` has for each call. ``kernels`` is by activation."""
 
     def __init__(self, engine: Engine) -> None:
         self.layers: dict[str, _Layer] = {}
         self.changes: Counter[str] = Counter()
+        self.kernels: dict[str, Any] = {}
+        self.leaves: dict[tuple[Any, str], Any] = {}
         self.is_grouped = True
         uses = Counter(name for site in engine.plan.sites() for name in site.weights)
         self.shared = {name for name, count in uses.items() if count > 1}
@@ -73,7 +78,7 @@ class Bound:
         if layer is None or not is_same or layer.settings != _settings(layer.quantizer, weight):
             self._note(engine, site, weight, bias, source)
             return None
-        if (group := layer.group) is None or step.stale or not step.applies():
+        if (group := layer.group) is None or step.stale:
             return None
         if id(group) not in step.groups:
             step.groups.add(id(group))
@@ -85,12 +90,14 @@ class Bound:
         return found if found is not None and found.versions == _versions(layer) else None
 
     def _note(self, engine: Engine, site: Site, weight: Tensor, bias: Tensor | None, source: str | None) -> None:
-        if self.layers.pop(site.name, None) is not None:
+        if (earlier := self.layers.pop(site.name, None)) is not None:
             self.is_grouped = False
         quantizer = engine.quantizers[site.weight]
         if self.changes[site.name] < _MOST_CHANGES and site.weight not in self.shared and _suits(quantizer, weight, bias):
-            self.changes[site.name] += 1
-            self.layers[site.name] = _Layer(site, quantizer, weight, bias, source, _settings(quantizer, weight))
+            self.changes[site.name] += earlier is not None and earlier.weight is not weight
+            norm = site.fold and lookup(engine.root, site.fold.module)
+            norm = None if norm is None or is_frozen_norm(norm) else norm
+            self.layers[site.name] = _Layer(site, quantizer, weight, bias, source, _settings(quantizer, weight), norm)
             self.is_grouped = False
 
     def regroup(self, engine: Engine) -> None:
@@ -116,11 +123,16 @@ class Bound:
                 layer.group = group
 
 
-def _suits(quantizer: Quantizer, weight: Tensor, bias: Tensor | None) -> bool:
-    format, learned = quantizer.format, quantizer.learned
+def rounds_as_rows(quantizer: Quantizer) -> bool:
+    """Whether it has a symmetric integer grid for each row, which is learned or follows from the row's extremes."""
+    format = quantizer.format
     is_usual = type(quantizer) is Quantizer and format.type == "int" and format.symmetric and quantizer.groups == (0, None)
-    is_usual = is_usual and (format.range == "learned" or (quantizer.dynamic and not rule_of(format).full_range))
-    if not is_usual or type(weight) is not nn.Parameter or weight.shape != quantizer.size or not has_rows(weight):
+    return bool(is_usual) and (format.range == "learned" or (quantizer.dynamic and not rule_of(format).full_range))
+
+
+def _suits(quantizer: Quantizer, weight: Tensor, bias: Tensor | None) -> bool:
+    learned = quantizer.learned
+    if not rounds_as_rows(quantizer) or type(weight) is not nn.Parameter or weight.shape != quantizer.size or not has_rows(weight):
         return False
     if learned is not None and not (has_memory(learned) and (learned.dtype, learned.device) == (torch.float32, weight.device)):
         return False
@@ -200,7 +212,7 @@ class _Work:
         views = [(weight.shape, weight.stride(), weight.dtype) for weight in group.rows.weights]
         if views != [place[1:] for place in group.rows.places] or not all(w.device == self.scales.device and has_memory(w) for w in group.rows.weights):
             raise RuntimeError("a weight needed for gradient computation has changed its layout since the forward")
-        return Rows(group.rows.weights, [layer.settings[:2] for layer in group.layers])
+        return Rows(group.rows.weights, group.rows.limits)
 
 
 class _Again(NamedTuple):

@@ -65,6 +65,7 @@ class Edits:
             self.paths[module], self.wrap(module, path).has_weights = path, engine.layers[path][1]
         self._follow_parametrizations(prepared | replaced)
         engine.mount()
+        engine.bound = None
         self._tables = [(children(module), *hook_tables(module)[:2]) for module in modules.values()]
         hooks = [(path, table, key) for path, m in modules.items() for table in hook_tables(m)[:2] for key in table]
         self._late += [entry for entry in hooks if self._hooks is not None and entry[2] not in self._hooks]

@@ -16,13 +16,14 @@ from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.kernels import Codes, Grid
 from qatkit.plan import UNREACHED, Scope, Site
 from qatkit.quantizers.quantizer import Clip, Quantizer
-from qatkit.recording.calls import READS_FIRST, ROLES, STACK, WEIGHTED, Call
+from qatkit.recording.calls import READS_FIRST, ROLES, STACK, WEIGHTED, Call, kind_of, operands_of
 from qatkit.recording.equivalents import frozen_norm, is_frozen_norm
 from qatkit.recording.frames import Frame, Interceptor, ScopedForward, lookup, named_arguments
 from qatkit.run import padding
 from qatkit.run.engine import Engine
+from qatkit.run.leaves import leaf_for
 from qatkit.run.saving import run_max_pool
-from qatkit.torch_internals import in_backward, in_function_forward, saved_tensor_hooks, version
+from qatkit.torch_internals import in_backward, in_function_forward, pop_mode, push_mode, saved_tensor_hooks, version
 
 Write = Literal["never", "may", "must"]
 """Whether a quantizer's result goes into the memory of its input."""
@@ -34,6 +35,16 @@ _UNSAVED_RESULT = frozenset({
     "conv", "conv_transpose", "batch_norm", "add", "sub", "mul", "cat", "avg_pool", "mean", "hardswish", "gelu",
 })  # fmt: skip
 _READS_LAYOUT = frozenset({"shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "stride", "data_ptr"})
+_SPECIAL = WEIGHTED | {"data", "max_pool", "multi_head_attention_forward", "embedding_bag"}
+_KINDS: dict[Any, str] = {}
+_MOST_KINDS = 4096
+
+
+def _remembered_kind(func: Any) -> str:
+    if len(_KINDS) >= _MOST_KINDS:
+        _KINDS.clear()
+    kind = _KINDS[func] = kind_of(func)
+    return kind
 
 
 class OnGrid(NamedTuple):
@@ -176,6 +187,56 @@ class Runner(Interceptor):
         finally:
             self._notes.clear()
             self.step = None
+
+    # A step that is bound is eager, so these two do what ``Interceptor`` does with far fewer calls.
+
+    def run_bound(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
+        parent: Any = self.frame
+        is_usual = parent is not None and not parent.auxiliary and saved_tensor_hooks() == parent.hooks
+        if not is_usual or not torch.is_grad_enabled() or (parent.hooks and not self.step.applies()):
+            return self.run_module(forward, args, kwargs)
+        x, path, labels = args[0] if args else None, forward.path, parent.labels
+        given = labels.get(-id(x), "") if type(x) is Tensor else ""
+        if not given and (kwargs or len(args) != 1 or type(x) is not Tensor):
+            given = parent.first_label(operands_of(args, {}) or operands_of((), kwargs))
+        stem = f"{path}({given})"
+        count = parent.counts.get(stem, 0)
+        key = f"{stem}#{count}"
+        name = parent.scope.calls.get(parent.recorded(key) if parent.scope.in_training else key)
+        scope = self.engine.plan.scopes.get(name)
+        if scope is None:
+            return self.run_module(forward, args, kwargs)
+        leaf, result = self.engine.bound.leaves.get((forward, name), False), None
+        if leaf is False:  # From the next step on.
+            self.engine.bound.leaves[forward, name] = leaf_for(forward, scope)
+        elif leaf is not None and type(x) is Tensor and len(args) == 1 and not kwargs:
+            pop_mode()
+            try:
+                result = leaf(self, x)
+            finally:
+                push_mode(self)
+        parent.counts[stem] = count + 1
+        parent.log.append(key)
+        if result is None:
+            return self.run_frame(_LiveFrame(path, forward.module, name, scope), forward, given, args, kwargs)
+        labels[-id(result)] = path if forward.has_weights else given
+        return result
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        frame = self.frame
+        if self.step is None or frame is None:
+            return Interceptor.__torch_function__(self, func, types, args, kwargs)
+        if (kind := _KINDS.get(func)) is None:
+            kind = _remembered_kind(func)
+        scope = frame.scope
+        if kind in _SPECIAL or kind in scope.sites or scope.opens or STACK in scope.sites:
+            return Interceptor.__torch_function__(self, func, types, args, kwargs)
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if type(result) is Tensor and args and (label := frame.labels.get(-id(args[0]))) and isinstance(args[0], Tensor):
+            frame.labels[-id(result)] = label
+        elif isinstance(result, Tensor | tuple | list) and type(result) is not torch.Size:
+            frame.mark(result, frame.first_label(operands_of(args, kwargs or {})))
+        return result
 
     # Finding the site.
 

@@ -14,6 +14,7 @@ from qatkit.collectives import is_distributed
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.kernels import Codes, Grid
 from qatkit.kernels.dispatch import fused_kernels_allowed, is_traced
+from qatkit.kernels.rows import round_rows
 from qatkit.plan import Site
 from qatkit.quantizers.advance import put_back_statistics, statistics_of
 from qatkit.quantizers.quantizer import Clip, Quantizer
@@ -22,8 +23,8 @@ from qatkit.recording.calls import ROLES, Argument, Call
 from qatkit.recording.equivalents import is_frozen_norm
 from qatkit.recording.frames import lookup
 from qatkit.run import compiled, folding, parallel
-from qatkit.run.bound import Step
-from qatkit.run.bound_weights import Bound
+from qatkit.run.bound import Earlier, Step, conditions_of
+from qatkit.run.bound_weights import Bound, rounds_as_rows
 from qatkit.run.engine import Engine
 from qatkit.run.runner import FLOAT, Grids, Handler, OnGrid, Runner, Write, clamp
 from qatkit.run.saving import run_saving_codes
@@ -32,23 +33,8 @@ from qatkit.sharding import is_dtensor
 from qatkit.torch_internals import are_checkpoints, base, in_functorch_transform, saved_tensor_hooks, version
 
 
-class _Earlier(NamedTuple):
-    """What a quantizer made of a tensor earlier in this run. ``values`` is None where that is the tensor itself."""
-
-    values: Tensor | None
-    version: int
-    grid: Grid | None
-    codes: Codes | None = None
-
-
-def _conditions(quantizer: Quantizer) -> tuple[Any, ...]:
-    """Return what must be the same for a result to be used again."""
-    # A checkpoint's rerun knows nothing of what happened outside it, and has to save the same tensors.
-    return quantizer.name, torch.is_grad_enabled(), saved_tensor_hooks()
-
-
-def _earlier(run: Runner, quantizer: Quantizer, x: Tensor) -> _Earlier | None:
-    return None if torch.compiler.is_compiling() else run.recall(x, _conditions(quantizer))
+def _earlier(run: Runner, quantizer: Quantizer, x: Tensor) -> Earlier | None:
+    return None if torch.compiler.is_compiling() else run.recall(x, conditions_of(quantizer))
 
 
 @dataclass
@@ -78,10 +64,13 @@ class Simulate(Handler):
         with torch.no_grad():
             return quantizer.next_grid(x, True)
 
-    def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
+    def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int = 0) -> OnGrid:
+        """A tensor of up to ``small`` elements need not get codes."""
+        if run.step is not None and (result := run.step.activation(run, quantizer, x, clip, write, small)) is not None:
+            return result
         if torch.compiler.is_compiling() or not quantizer.enabled or (run.training and run.engine.delaying):
             return _quantize(run, quantizer, x, clip, write)
-        conditions = _conditions(quantizer)
+        conditions = conditions_of(quantizer)
         if clip is None and (earlier := run.recall(x, conditions)) is not None:
             if earlier.values is None:
                 return OnGrid(x, earlier.grid)
@@ -89,9 +78,9 @@ class Simulate(Handler):
                 return OnGrid(earlier.values, earlier.grid)
         y, grid, codes = result = _quantize(run, quantizer, x, clip, write)
         if not y.is_inference():
-            run.remember(y, conditions, _Earlier(None, 0, grid, codes))
+            run.remember(y, conditions, Earlier(None, 0, grid, codes))
             if y is not x and clip is None:
-                run.remember(x, conditions, _Earlier(y, version(y), grid))
+                run.remember(x, conditions, Earlier(y, version(y), grid))
         return result
 
     def compute(self, run: Runner, site: Site, call: Call, grids: Grids) -> Any:
@@ -140,7 +129,7 @@ def _step(run: Runner, call: Callable[[], Any]) -> Any:
 
 def _bind(run: Runner) -> None:
     engine, hooks = run.engine, saved_tensor_hooks()
-    if fused_kernels_allowed() and not (run.training and engine.delaying) and not (hooks and are_checkpoints(hooks)):
+    if type(run.handler) is Simulate and run.handler == SIMULATE and fused_kernels_allowed() and not (run.training and engine.delaying) and not (hooks and are_checkpoints(hooks)):
         engine.bound = engine.bound or Bound(engine)
         engine.bound.regroup(engine)
         engine.cache.clear()
@@ -158,11 +147,6 @@ def _check_capture(engine: Engine) -> None:
 
 
 def _quantize(run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
-    if run.step is not None and not run.masks and quantizer.enabled and (grid := run.step.grid(quantizer, x)) is not None:
-        codes = Codes(steady=True) if quantizer.name in run.engine.multiplied else None
-        inplace = write == "must" or (write == "may" and base(x) is None and not grid.scale.requires_grad)
-        work, seen = grid if clip is None else Grid(*grid[:6], clip, *grid[7:]), quantizer.statistics() if run.training else None
-        return OnGrid(kernels.fake_quantize(x, work, inplace=inplace, seen=seen, codes=codes, compact=True), grid, codes)
     if quantizer.transform is not None:
         x = run.transformed(quantizer, x, write)
     if not quantizer.rounds:
@@ -227,7 +211,7 @@ def _weight_alone(run: Runner, quantizer: Quantizer, weight: Tensor) -> Tensor:
         return earlier.values
     values = simulate_weight(run, quantizer, weight, 0).values
     if not torch.compiler.is_compiling():
-        run.remember(weight, _conditions(quantizer), _Earlier(values, 0, None))
+        run.remember(weight, conditions_of(quantizer), Earlier(values, 0, None))
     return values
 
 
@@ -262,6 +246,8 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
         # Each row has scales of its own, so quantizing the rows that were looked up spares the rest of the table.
         result = call.run()
         rows = result.reshape(-1, result.shape[-1])
+        if run.step is not None and rounds_as_rows(quantizer) and (rounded := round_rows(rows, quantizer.qmin, quantizer.qmax)) is not None:
+            return rounded.view(result.shape)
         grid = quantizer.covering(*quantizer.groups.min_max(rows))._replace(inside="all")
         return quantizer.quantize(rows, grid).view(result.shape)
     elif site.kind == "embedding" and call.option(3, "max_norm") is not None:
@@ -275,7 +261,7 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
     )
     rounds_bias = site.integer_bias and input_grid is not None and is_deployed
     source = next(iter(site.inputs.values()), None)
-    if run.step is not None and site.kind in ("conv", "linear") and not engine.plan.dampening:
+    if run.step is not None and site.kind in ("conv", "linear") and not engine.plan.dampening and run.step.applies():
         ready = engine.bound.ready(engine, run.step, site, stored, call.get(roles.bias), source if rounds_bias else None)
         if ready is not None:
             call.set(roles.weight, ready.weight)

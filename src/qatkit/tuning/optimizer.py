@@ -66,6 +66,11 @@ def load_adam(adam: torch.optim.Adam, state: dict[str, Tensor]) -> None:
     adam.load_state_dict(adam.state_dict() | {"state": moments})
 
 
+def _renumbered(state: dict[str, Tensor], numbers: dict[int, int]) -> dict[str, Tensor]:
+    """A checkpoint numbers the parameters in the model's order, and Adam in that of its groups."""
+    return {f"{numbers[int(key.partition('/')[0])]}/{key.partition('/')[2]}": tensor for key, tensor in state.items()}
+
+
 class Optimizer:
     """Trains every parameter that asks for a gradient. 16-bit ones get float32 twins, in which steps add up."""
 
@@ -75,17 +80,26 @@ class Optimizer:
         self.parameters, self.rates, self.steps = list(rates), list(rates.values()), steps
         self.pruned = pruned
         self.twins = [p if p.element_size() > 2 else p.detach().float() for p in self.parameters]
+        self._group()
+
+    def _group(self) -> None:
+        """Fused Adam makes one call for each group, so rates are rounded to a power of two and share one."""
+        alike: dict[float, list[int]] = {}
+        for index, rate in enumerate(self.rates):
+            alike.setdefault(2.0 ** round(math.log2(rate)) if 0 < rate < math.inf else rate, []).append(index)
+        self.order = [index for indices in alike.values() for index in indices]
+        groups = [{"params": [self.twins[i] for i in indices], "peak": rate} for rate, indices in alike.items()]
         fused = all(type(twin) in (Tensor, torch.nn.Parameter) and twin.is_floating_point() for twin in self.twins)
-        groups = [{"params": [twin]} for twin in self.twins]
         self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=fused)
 
     def state(self) -> dict[str, Tensor]:
         """Return the rates, which follow from the weights at the start, and Adam's moments."""
-        return adam_state(self.adam) | {"rates": torch.tensor(self.rates, dtype=torch.float64, device="cpu")}
+        return _renumbered(adam_state(self.adam), dict(enumerate(self.order))) | {"rates": torch.tensor(self.rates, dtype=torch.float64, device="cpu")}
 
     def load(self, state: dict[str, Tensor]) -> None:
         self.rates = state.pop("rates").tolist() if "rates" in state else self.rates
-        load_adam(self.adam, state)
+        self._group()
+        load_adam(self.adam, _renumbered(state, {index: place for place, index in enumerate(self.order)}))
 
     def step(self, loss: Tensor, step: int) -> None:
         """Descend ``loss``, averaged over all ranks. The rates rise briefly, then fall in a straight line to zero."""
@@ -101,8 +115,8 @@ class Optimizer:
         gradients = [own_part(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
         overflowed = max_over_ranks((~torch.nn.utils.get_total_norm(gradients).isfinite()).to(loss.device, torch.int32))
         share = min((step + 1) / (_WARM_UP * self.steps + 1), (self.steps - step) / ((1 - _WARM_UP) * self.steps + 1))
-        for group, rate in zip(self.adam.param_groups, self.rates, strict=True):
-            group["lr"] = rate * share
+        for group in self.adam.param_groups:
+            group["lr"] = group["peak"] * share
         apart = [(p, twin) for p, twin in zip(self.parameters, self.twins, strict=True) if p is not twin]
         for parameter, twin in apart:
             twin.grad, parameter.grad = None if parameter.grad is None else parameter.grad.float(), None

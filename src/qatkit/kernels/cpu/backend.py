@@ -1,10 +1,10 @@
 """The reference's functions on the fused loops. Every size that a loop trusts is worked out and checked here."""
 
-import ctypes
 import functools
 import math
 import platform
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +12,10 @@ from llvmlite import binding
 from torch import Tensor
 
 from qatkit.kernels import reference
-from qatkit.kernels.cpu import job, loops, row_loops
+from qatkit.kernels.cpu import job, loops, ranges, row_loops
 from qatkit.kernels.cpu.lanes import WIDTH
-from qatkit.kernels.cpu.memory import POOLED, empty_like
+from qatkit.kernels.cpu.memory import empty_like
+from qatkit.kernels.cpu.whole import Whole
 from qatkit.kernels.grid import Gradients, Grid, Quantized, checked_rules
 from qatkit.kernels.layout import (
     BitMask,
@@ -33,7 +34,6 @@ if platform.machine().lower() in ("x86_64", "amd64") and not binding.get_host_cp
     del DTYPES[torch.float16]  # Without the instructions LLVM calls a library that Numba does not link.
 
 _UNCACHED = 8 << 20
-_NO_MORE = (0,) * 14  # The spans after the mask, and the numbers.
 
 
 def _empty(size: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -116,6 +116,18 @@ def masked(g: Tensor, mask: BitMask, *, overwrite: bool = False) -> Tensor:
     return y
 
 
+def whole_loops(layout: Layout, x: Tensor, grid: Grid) -> Whole:
+    streams = x.nbytes >= _UNCACHED and layout.length % WIDTH == 0
+    return Whole(_variant(x, grid, layout), job.tiling(layout), x, grid, _mask_bytes(layout), streams)
+
+
+def advance(seen: Tensor, own: Tensor, kept: Sequence[Any], numbers: Any, moves: bool, symmetric: bool) -> bool:
+    """``numbers`` are the least share of a new range, the first weight of an average, qmin and qmax."""
+    spans = (seen, own, *kept, None, None)
+    job.run(ranges.advance(moves, symmetric), job.Tiling(*[1] * 7), 1, spans, (*numbers[2:], *numbers[:2]))
+    return True
+
+
 def quantize_rows(rows: Rows, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     first, count = rows.weights[0], len(rows.table)
     y, table = first.new_empty(rows.size), _empty(count) if scales is None else scales
@@ -129,58 +141,6 @@ def row_gradients(rows: Rows, g: Tensor, scales: Tensor) -> Tensor:
     spans = (first, None, g, None, rows.table, scales, None, None, sums)
     job.run(row_loops.gradients(DTYPES[first.dtype]), job.Tiling(len(sums), *[1] * 6), rows.size, spans)
     return sums
-
-
-class Whole:
-    """The loops for dense tensors of one shape on a grid with one scale, with all that a call would work out."""
-
-    def __init__(self, layout: Layout, x: Tensor, grid: Grid) -> None:
-        self.variant, self.size, self.cut = _variant(x, grid, layout), x.numel(), job.tiling(layout)
-        self.layout, self.numbers = layout, (float(grid.qmin), float(grid.qmax), *(grid.clip or (-math.inf, math.inf)))
-        self.mask_bytes, self.partials = _mask_bytes(layout), ctypes.c_float * (3 * self.cut.items)
-        self.is_small, self.dtype = x.nbytes < POOLED, x.dtype
-        self.combine = loops.combine(True, True)
-
-    def _result(self, like: Tensor) -> Tensor:
-        return torch.empty_like(like) if self.is_small else empty_like(like)
-
-    def quantize(self, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None, mask: bool, codes: bool, keeps: bool) -> Quantized:
-        size, y = self.size, x if inplace else self._result(x)
-        bits = x.new_empty(self.mask_bytes, dtype=torch.uint8) if mask else None
-        indices = torch.empty_like(x, dtype=torch.uint8) if codes else None
-        residuals = x.new_empty(size, dtype=torch.int16) if keeps else None
-        streams, partial = not self.is_small and _streams(y, x, self.layout), self.partials()
-        fields = (
-            *(x.data_ptr(), size, *_span(residuals, size), y.data_ptr(), size, *_span(bits, self.mask_bytes)),
-            *(*_span(indices, size), grid.scale.data_ptr(), 1, *_span(grid.zero_point, 1)),
-            *(ctypes.addressof(partial), len(partial), *_span(seen, 3), *self.numbers),
-        )
-        loop = loops.quantize(*self.variant, seen is not None, streams, keeps)
-        job.run_bound(loop, self.cut, size, fields, None if seen is None else self.combine)
-        return Quantized(y, bits, indices, residuals)
-
-    def masked(self, g: Tensor, bits: Tensor, overwrite: bool) -> Tensor:
-        size, y = self.size, g if overwrite else self._result(g)
-        fields = (0, 0, g.data_ptr(), size, y.data_ptr(), size, bits.data_ptr(), self.mask_bytes, *_NO_MORE)
-        job.run_bound(loops.masked(self.variant[0], not self.is_small and _streams(y, g, self.layout)), self.cut, size, fields)
-        return y
-
-    def from_residuals(self, g: Tensor, bits: Tensor, residuals: Tensor, grid: Grid, overwrite: bool) -> tuple[Tensor, Tensor]:
-        y, sums = g if overwrite else self._result(g), _empty(3)
-        spans = (residuals, g, y, bits, None, grid.scale, grid.zero_point, _empty(3 * self.cut.items), sums)
-        job.run(loops.from_residuals(self.variant[0]), self.cut, self.size, spans, self.numbers, loops.combine(False, False))
-        return y, sums[0]
-
-    def dequantize(self, codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
-        size, y = self.size, torch.empty_like(codes, dtype=dtype) if self.is_small else empty_like(codes, dtype, scratch=True)
-        fields = (0, 0, 0, 0, y.data_ptr(), size, 0, 0, codes.data_ptr(), size, grid.scale.data_ptr(), 1)
-        loop = loops.dequantize(self.variant[0], False, True)
-        job.run_bound(loop, self.cut, size, (*fields, *_span(grid.zero_point, 1), 0, 0, 0, 0, *self.numbers))
-        return y
-
-
-def _span(tensor: Tensor | None, size: int) -> tuple[int, int]:
-    return (0, 0) if tensor is None else (tensor.data_ptr(), size)
 
 
 def gradients(g: Tensor, x: Tensor, grid: Grid, *, overwrite: bool = False) -> Gradients:

@@ -76,7 +76,10 @@ def run_bound(loop: Any, cut: Tiling, size: int, fields: tuple[float, ...], then
     """Like ``run``, with each span as its address and its size already, and the four numbers after them."""
     job, threads = _Buffer(), 1 if size < 2 * _GRAIN else threads_for(size)
     _PACKING.pack_into(job, 0, 0, threads, *cut, *fields)
-    launch(loop, job, threads)
+    if threads == 1:
+        loop.ctypes(job)
+    else:
+        launch(loop, job, threads)
     if then is not None:
         then.ctypes(job)
 

@@ -48,7 +48,7 @@ def load_fields(
 
 
 @triton.jit
-def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     # Unlike minimum and maximum, selections keep NaN.
     return tl.where(x < low, low, tl.where(x > high, high, x))
 
@@ -60,7 +60,7 @@ def _with_sign(size: tl.tensor, v: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _nearest_even(v: tl.tensor) -> tl.tensor:
+def nearest_even(v: tl.tensor) -> tl.tensor:
     # From 2^23 on every float32 is whole, so the sum itself rounds.
     size = tl.abs(v)
     return _with_sign(tl.where(size < 8388608.0, (size + 8388608.0) - 8388608.0, size), v)
@@ -69,7 +69,7 @@ def _nearest_even(v: tl.tensor) -> tl.tensor:
 @triton.jit
 def _round_by(v: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
     if ROUNDING == "even":
-        rounded = _nearest_even(v)
+        rounded = nearest_even(v)
     elif ROUNDING == "up":
         rounded = tl.floor(v + 0.5)
     else:
@@ -113,7 +113,7 @@ def evaluate(
     floor, ceiling = ends
     c = x
     if CLIP:
-        c = _clamp(x, floor, ceiling)
+        c = clamp(x, floor, ceiling)
     scale = tl.broadcast_to(scale, x.shape)
     v = tl.div_rn(c, scale) if AFFINE else tl.div_rn(c - shift, scale) * gain  # Triton's "/" is an approximation.
     rounded = _round_to(v, LEVELS, ROUNDING)
@@ -134,7 +134,7 @@ def evaluate(
     passes = inside
     if CLIP:
         passes = inside & (x > floor) & (x < ceiling)
-    return c, v, _clamp(rounded, lo, hi), inside, below, above, passes
+    return c, v, clamp(rounded, lo, hi), inside, below, above, passes
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qatkit.errors import first_line
 from qatkit.kernels import reference
-from qatkit.kernels.gpu import fallback, programs
+from qatkit.kernels.gpu import fallback, programs, step
 from qatkit.kernels.gpu.fallback import or_else
 from qatkit.kernels.gpu.launch import Tiling, launch, over_tiles, tiling
 from qatkit.kernels.grid import Gradients, Grid, Quantized, checked_rules
@@ -26,6 +26,7 @@ from qatkit.kernels.layout import (
 )
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+whole_loops, quantize_rows, row_gradients, advance = step.Whole, step.quantize_rows, step.row_gradients, step.advance
 
 
 def obstacle(device: int) -> str | None:

@@ -51,7 +51,7 @@ def quantize(
 ) -> Quantized:
     source, layout = dense(x, grid.scale.shape)
     results = reference.quantize(source, grid, mask=mask, codes=codes, seen=seen)
-    y, bits, indices = (None if t is None else with_strides(t, source.shape, source.stride()) for t in results[:3])
+    y, bits, indices = (None if t is None else with_strides(t, source.shape, source.stride()) for t in results)
     if bits is not None:
         rows = F.pad(bits.as_strided((layout.rows, layout.length), (layout.length, 1)), (0, -layout.length % 8))
         bits = (rows.reshape(-1, 8).byte() << _places(x)).sum(1, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""The Triton kernels. Each program takes one tile and writes only its own results, so none needs an atomic.
+"""The Triton kernels for any layout. Each program takes one tile and writes only its own results.
 
 Triton compiles None and an integer argument of 1 as constants: those can be computed with, but have no methods.
 ``table``, ``zeros`` and ``numbers`` are the grid, as ``backend`` lays it out; ``ends`` is its clip.

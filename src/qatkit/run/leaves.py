@@ -1,0 +1,94 @@
+"""Running PyTorch's own layers without looking at their ops, once a step has shown which site each call is.
+
+Their forwards are known, so a call needs no frame, and the mode can be off while it runs. Each function here returns
+None, before it has done anything, if the call is not the usual one.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qatkit.plan import Scope, Site
+from qatkit.recording.calls import Call
+from qatkit.recording.frames import ScopedForward
+from qatkit.run.saving import run_saving_codes
+from qatkit.torch_internals import convolve, tensor_tables
+
+Leaf = Callable[[Any, Tensor], Tensor | None]
+"""Takes the runner and the layer's input."""
+
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_RECTIFIERS = {nn.ReLU: (0.0, math.inf), nn.ReLU6: (0.0, 6.0)}
+# One op each, whose result is a new tensor that autograd does not save.
+_ONE_OP = (*_NORMS, nn.AdaptiveAvgPool2d, nn.AvgPool2d, nn.Hardswish, nn.GELU)
+_OTHERS = (nn.Dropout, nn.Dropout2d, nn.Identity, nn.Flatten, nn.LayerNorm, nn.GroupNorm, nn.SiLU, nn.Sigmoid, nn.Tanh)
+_STOCK = {kind: kind.forward for kind in (*_ONE_OP, *_OTHERS, *_RECTIFIERS, *_CONVOLUTIONS, nn.Linear)}
+SMALL = 1 << 15  # Elements. Up to here a layer saves floats: codes would cost more time than the memory is worth.
+
+
+def leaf_for(forward: ScopedForward, scope: Scope) -> Leaf | None:
+    module, sites = forward.module, [site for by_key in scope.sites.values() for site in by_key.values()]
+    kind: Any = type(module)
+    if _STOCK.get(kind) is not kind.forward or forward.replaced or scope.opens or scope.calls or len(sites) > 1:
+        return None
+    site = sites[0] if sites else Site("", "")
+    if site.observers:
+        return None
+    if kind is nn.Linear or kind in _CONVOLUTIONS:
+        is_usual = any(site.weights) and set(site.inputs) <= {0} and getattr(module, "padding_mode", "zeros") == "zeros"
+        return partial(_layer, module, site, F.linear if kind is nn.Linear else partial(convolve, module)) if is_usual else None
+    if not site.quantizers():
+        return partial(_unquantized, module, kind.forward, kind in _NORMS)
+    if site.output is not None and set(site.inputs) <= {0} and (kind in _RECTIFIERS or kind in _ONE_OP):
+        return partial(_with_output, module, site, _RECTIFIERS.get(kind))
+    return None
+
+
+def _unquantized(module: nn.Module, forward: Any, is_norm: bool, run: Any, x: Tensor) -> Tensor | None:
+    return None if is_norm and module.training and run.engine.batch_norm_frozen else forward(module, x)
+
+
+def _with_output(module: Any, site: Site, clip: Any, run: Any, x: Tensor) -> Tensor | None:
+    engine, in_place = run.engine, module.__dict__.get("inplace", False)
+    if site.inputs and not (run.training and site.inputs[0] in run.made):
+        return None
+    if clip is None and (in_place or (module.training and engine.batch_norm_frozen)):
+        return None
+    if clip is not None and type(module) is nn.ReLU6 and (module.min_val, module.max_val) != clip:
+        return None
+    y = x if clip else type(module).forward(module, x)
+    run.made.add(site.output)
+    write = "must" if in_place else "never" if clip else "may"
+    return run.handler.activation(run, engine.quantizers[site.output], y, clip, write, SMALL).values
+
+
+def _layer(module: Any, site: Site, op: Any, run: Any, x: Tensor) -> Tensor | None:
+    engine, parameters = run.engine, tensor_tables(module)[0]
+    source, weight = site.inputs.get(0), parameters.get("weight")
+    layer = engine.bound.layers.get(site.name)
+    if layer is None or "bias" not in parameters or not layer.quantizer.enabled or engine.plan.dampening:
+        return None
+    if source is not None and not (source in run.step.grids and engine.quantizers[source].enabled):
+        return None
+    norm = layer.norm
+    rounds = site.integer_bias and (norm is None or engine.batch_norm_frozen or not norm.training)
+    ready = engine.bound.ready(engine, run.step, site, weight, parameters["bias"], source if rounds else None)
+    if ready is None:
+        return None
+    if source is not None and not (run.training and source in run.made):
+        x = run.handler.activation(run, engine.quantizers[source], x, None, "never", SMALL).values
+    if x.numel() <= SMALL and ready.weight.numel() <= SMALL:
+        y = op(x, ready.weight, ready.bias)
+    else:
+        codes = None if source is None else run.step.codes(run, source, x)
+        y = run_saving_codes(Call(op, site.kind, (x, ready.weight, ready.bias), {}), [(x, codes), (ready.weight, ready.again)])
+    if site.output is None:
+        return y
+    run.made.add(site.output)
+    write = "never" if site.kind == "linear" else "may"
+    return run.handler.activation(run, engine.quantizers[site.output], y, None, write, SMALL).values
