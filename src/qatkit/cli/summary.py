@@ -33,7 +33,7 @@ _RUNTIMES = {
 }
 
 
-def score_table(scores: dict[str, Score], size_title: str = "Size") -> Table:
+def score_table(scores: dict[str, Score], size_title: str = "Size", unwritten: str | None = None) -> Table:
     shown = [name for name in _MEASURES if any(getattr(score, name) is not None for score in scores.values())]
     shown = [
         name for place, name in enumerate(shown) if place < 2 or name != "snr"
@@ -47,7 +47,7 @@ def score_table(scores: dict[str, Score], size_title: str = "Size") -> Table:
             costs[0] += "\n" + in_words(score.size, scores["float"].size, "smaller", "larger", "as large")
             costs[1] += "\n" + in_words(score.latency_ms, scores["float"].latency_ms, "faster", "slower", "as fast")
         measures = ("" if value is None else _MEASURES[name][1].format(value) for name, value in values)
-        table.add_row(row, *measures, *(costs if score.size else ()))
+        table.add_row(row, *measures, *(costs if score.size and row != unwritten else ()))
     return table
 
 
@@ -62,9 +62,10 @@ def show(job: Job) -> None:
     samples = counted(len(job.dataset.scoring.samples), "sample")
     runtime = _RUNTIMES.get(job.options.target, "ONNX Runtime")
     lines.append(f"Scores are on {samples} {job.dataset.origin}, and latency is for one, in {runtime}.")
+    lines[-1] += " The calibrated model ran in PyTorch." * ("trained" in job.scores)
     for line in lines:
         console.print(printable(line), soft_wrap=True)
-    console.print(score_table(job.scores))
+    console.print(score_table(job.scores, unwritten="calibrated" if "trained" in job.scores else None))
     if job.slowness:
         console.print(printable(job.slowness), soft_wrap=True)
 

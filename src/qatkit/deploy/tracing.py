@@ -1,11 +1,13 @@
 """Tracing a frozen model with ``torch.export``, with a writer's own ops wherever it has an activation or a weight."""
 
 import contextlib
+import gc
 import io
 import logging
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +24,8 @@ from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.calls import ROLES, Call
 from qatkit.run.runner import Grids, Handler, OnGrid, Runner, Write, clamp
 from qatkit.run.simulation import in_float, replace_weights
+
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 class Lowering:
@@ -129,14 +133,19 @@ class _Flat(nn.Module):
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Hold back an exporter's notes on its own internals, and the partial graph that it prints when it fails."""
-    before = logging.root.manager.disable
+    """Hold back an exporter's notes on its own internals, and the partial graph that it prints when it fails.
+
+    It makes millions of objects, so the garbage collector runs less often meanwhile, and nodes get no stack traces.
+    """
+    before, thresholds = logging.root.manager.disable, gc.get_threshold()
     logging.disable(logging.ERROR)
+    gc.set_threshold(max(thresholds[0], _OBJECTS_PER_COLLECTION) if thresholds[0] else 0)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()), mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True):
             yield
     finally:
         logging.disable(before)
+        gc.set_threshold(*thresholds)
 
 
 def trace(frozen: FrozenModel, lowering: Lowering) -> torch.export.ExportedProgram:

@@ -192,7 +192,7 @@ class Job:
             self.model.head.requires_grad_(False)
 
     def _quantize(self) -> Snapshot | None:
-        """Calibrate and train. Return the calibrated state if the report needs it."""
+        """Calibrate and train. Return the calibrated state, if there were steps after it."""
         options, model, process = self.options, self.model, self.process
         batches = self.dataset.training.share(process.rank, process.ranks)
         process.on_first(self._export_float)
@@ -203,9 +203,7 @@ class Job:
         qatkit.calibrate(model.to(process.device), batches.first(CALIBRATION_BATCHES))
         if not options.steps:
             return None
-        # Before training, so that a model that does not export costs no more time than this.
-        process.on_first(lambda: self._export("calibrated"))
-        calibrated = Snapshot(model) if options.report and process.rank == 0 else None
+        calibrated = Snapshot(model) if process.rank == 0 else None
         if self.checkpoint.state is not None:
             self.say(f"Resuming after step {int(self.checkpoint.state['progress'][0])} of {options.steps}")
         training.train(model, batches, options.steps, self.checkpoint, process, self.stop)
@@ -240,10 +238,10 @@ class Job:
         """Replace the user's files only when all that needs room or memory is done."""
         options, batches = self.options, self.dataset.scoring
         self._export("trained" if options.steps else "calibrated")
-        self.scores = scoring.compare(self.files, batches, options.target)
-        self.slowness = speed.why_slower(self.export, self.scores)
         if calibrated is not None:
             calibrated.restore()
+        self.scores = scoring.compare(self.files, batches, options.target, None if calibrated is None else self.model)
+        self.slowness = speed.why_slower(self.export, self.scores)
         if options.report:
             shown = self.dataset.training if self.loaded.task.writes else batches
             self.report = qatkit.report(self.model, shown.first(_REPORTED_BATCHES), options.report)

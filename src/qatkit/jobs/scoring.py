@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qatkit.deploy import layouts, signature
 from qatkit.errors import explained
@@ -18,6 +18,7 @@ from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.measures import Seen
 from qatkit.progress import track
 from qatkit.recording.inputs import as_inputs
+from qatkit.snapshots import device_of
 
 _ROUNDS, _WRITTEN_TOKENS = 9, 128
 
@@ -68,40 +69,60 @@ def _opened(path: Path, loaded: LoadedModel, target: str) -> Callable[[dict[str,
     return lambda batch: [torch.from_numpy(session(sessions.feeds(batch)))]
 
 
+def _in_pytorch(model: nn.Module, loaded: LoadedModel) -> Callable[[dict[str, Tensor], Any], list[Tensor]]:
+    """Likewise for a prepared model, which also gets the batch as its preprocessing made it."""
+    task, device = loaded.task, device_of(model)
+
+    def run(inputs: dict[str, Tensor], batch: Any) -> list[Tensor]:
+        given = as_inputs(batch).map(lambda tensor: tensor.to(device, copy=True))
+        with torch.no_grad(), device:
+            if task.writes:
+                return [decoding.greedy(decoding.in_pytorch(model), model, given.kwargs, _WRITTEN_TOKENS).cpu()]
+            outputs = dict(signature.named_outputs(given.call(model), list(inputs)))
+        return [outputs[name].cpu() for name in task.outputs or list(outputs)[:1]]
+
+    return run
+
+
 def _without_padding(output: Tensor, inputs: dict[str, Tensor]) -> Tensor:
     mask = inputs.get("attention_mask")
     return output[mask.bool()] if mask is not None and output.dim() > 2 and output.shape[:2] == mask.shape else output
 
 
-def compare(files: dict[str, tuple[Path, int]], batches: Batches, target: str) -> dict[str, Score]:
-    """Score files or folders, given with their sizes, of which one is called "float"."""
+def compare(files: dict[str, tuple[Path, int]], batches: Batches, target: str, calibrated: nn.Module | None = None) -> dict[str, Score]:
+    """Score files or folders, given with their sizes, of which one is called "float".
+
+    A ``calibrated`` model runs in PyTorch. Its file would have the shapes, and so the size and speed, of the last one.
+    """
     loaded, measure = batches.loaded, batches.loaded.task.measure
 
-    def feeds(samples: list[Any]) -> dict[str, Tensor]:
-        return dict(signature.named_inputs(loaded.model, as_inputs(batches.encode(samples))))
+    def feeds(batch: Any) -> dict[str, Tensor]:
+        return dict(signature.named_inputs(loaded.model, as_inputs(batch)))
 
     opened = {name: _opened(path, loaded, target) for name, (path, _) in files.items()}
-    found: dict[str, list[Any]] = {name: [] for name in files}
-    signal, noise = 0.0, dict.fromkeys(files, 0.0)
+    simulated = None if calibrated is None else _in_pytorch(calibrated.eval(), loaded)
+    like = {"float": "float"} | ({"calibrated": [*files][-1]} if simulated else {}) | {name: name for name in files}
+    found: dict[str, list[Any]] = {name: [] for name in like}
+    signal, noise = 0.0, dict.fromkeys(like, 0.0)
     for samples in track(batches.parts(), "Scoring", len(batches)):
-        seen, firsts = Seen(loaded, samples, feeds(samples)), {}
-        for name, run in opened.items():
+        seen, firsts = Seen(loaded, samples, feeds(batch := batches.encode(samples))), {}
+        for name in like:
             with explained(f"the {name} file failed on a batch of the data"):
-                outputs = run(seen.inputs)
+                outputs = simulated(seen.inputs, batch) if simulated and name not in files else opened[name](seen.inputs)
             found[name] += measure.predict(seen, *outputs)
             firsts[name] = _without_padding(outputs[0], seen.inputs)
         if not loaded.task.writes:
             signal += float(torch.linalg.vector_norm(firsts["float"]).square())
             noise = {name: noise[name] + float(torch.dist(y, firsts["float"]).square()) for name, y in firsts.items()}
-    one = feeds(batches.samples[:1])
+    one = feeds(batches.encode(batches.samples[:1]))
     rivals = {name: functools.partial(run, one) for name, run in opened.items()}
     seconds = sessions.median_seconds(rivals, rounds=2 if loaded.task.writes else _ROUNDS)
     return {
         name: Score(
             **measure.score(found[name], found["float"], batches.samples, loaded),
             snr=10 * math.log10(signal / noise[name]) if signal and 0 < noise[name] < math.inf else None,
-            size=size,
-            latency_ms=1e3 * seconds[name],
+            size=files[file][1],
+            latency_ms=1e3 * seconds[file],
         )
-        for name, (_, size) in files.items()
+        for name, file in like.items()
     }

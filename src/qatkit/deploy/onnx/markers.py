@@ -12,6 +12,7 @@ from qatkit.deploy import hand_placed
 from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.onnx.builder import Dialect
 from qatkit.deploy.onnx.rewrites import REWRITES, spelled_out_attention
+from qatkit.deploy.onnx.simplifying import indexed_rules
 from qatkit.deploy.tracing import Lowering, quietly, trace
 from qatkit.errors import QuantizationError, first_line
 from qatkit.formats.tensor import QuantizedTensor
@@ -145,7 +146,7 @@ def marked_graph(frozen: FrozenModel, dialect: Dialect) -> ir.Model:
     program = trace(frozen, Markers(frozen, dialect))
     names = {"input_names": list(frozen.inputs), "output_names": list(frozen.outputs)}
     try:
-        with quietly():
+        with quietly(), indexed_rules():
             exported = torch.onnx.export(program, **names, opset_version=OPSET, dynamo=True, verbose=False)  # type: ignore[arg-type]
     except Exception as error:
         cause: BaseException = error
