@@ -44,7 +44,10 @@ def build(name: str, *, batch: int, size: int, tokens: int, device: torch.device
         batch, size, tokens = 8, 16, 32
     if name == "six_convolutions":
         widths = (3, 16, 16, 32, 32, 64, 64)
-        layers = [(nn.Conv2d(a, b, 3, padding=1, bias=False), nn.BatchNorm2d(b), nn.ReLU()) for a, b in itertools.pairwise(widths)]
+        layers = [
+            (nn.Conv2d(a, b, 3, padding=1, bias=False), nn.BatchNorm2d(b), nn.ReLU())
+            for a, b in itertools.pairwise(widths)
+        ]
         model = nn.Sequential(*itertools.chain(*layers), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
         inputs, classes = torch.randn(batch, 3, size, size), 10
     elif "bert" in name:

@@ -17,23 +17,24 @@ def test_demo_reports_the_files_that_it_wrote(tmp_path):
     run = subprocess.run(command, capture_output=True, encoding="utf-8")
     assert (run.returncode, run.stderr) == (0, "")
     assert str(folder) in run.stdout
-    assert "4 integer layers, 0 float" in run.stdout
+    assert "4 integer layers, 0 float" in " ".join(run.stdout.split())
 
-    shown = [float(found) for found in re.findall(r"([\d.]+)%", run.stdout)]
-    assert len(shown) == 3
-    assert min(shown) >= 98
-    assert max(shown) - min(shown) <= 1
-    assert len(re.findall(r"[\d.]+ ms", run.stdout)) == 2
+    floats, int8, rounded, trained = (float(found) for found in re.findall(r"([\d.]+)%", run.stdout))
+    assert min(floats, int8, trained) >= 97.5
+    assert abs(floats - int8) <= 0.5
+    assert rounded < floats - 2 and trained > floats - 1
+    assert len(re.findall(r"[\d.]+ ms", run.stdout)) == 3
 
-    files = [folder / "float.onnx", folder / "int8.onnx"]
+    files = [folder / name for name in demo.FILES.values()]
     assert sorted(folder.iterdir()) == files
     _, test = demo.load_digits()
-    for path, accuracy in zip(files, (shown[0], shown[2]), strict=True):
+    first_seeds = [float(found) for found in re.findall(r"% │ +([\d.]+)", run.stdout)]
+    for path, accuracy in zip(files, [*first_seeds[:2], first_seeds[3]], strict=True):
         right = sessions.predict(path, [{"input": test.images}]).argmax(1) == test.labels
-        assert 100 * right.float().mean().item() == pytest.approx(accuracy, abs=0.01)
-    ratio = files[1].stat().st_size / files[0].stat().st_size
-    assert ratio < 0.29
-    assert f"({ratio:.2f}×)" in run.stdout
+        assert 100 * right.float().mean().item() == pytest.approx(accuracy, abs=0.25)
+    ratio = files[0].stat().st_size / files[1].stat().st_size
+    assert ratio > 3.3
+    assert f"{ratio:.1f}x smaller" in run.stdout
     assert "QuantizeLinear" in {node.op_type for node in onnx.load(files[1]).graph.node}
 
 

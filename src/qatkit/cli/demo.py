@@ -1,28 +1,38 @@
 """``qatkit demo``: the whole job on a small network, offline."""
 
+import statistics
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
+from rich.table import Column, Table
 
-from qatkit.cli.summary import score_table
-from qatkit.jobs.demo import TIMED_BATCH, run
+from qatkit.cli.summary import costs
+from qatkit.jobs.demo import FILES, FLOAT, SEEDS, TIMED_BATCH, TRAINED, run
 
 
 def demo(
     output: Annotated[
-        Path | None, typer.Option(metavar="DIR", file_okay=False, help="Keep float.onnx and int8.onnx in this folder.")
+        Path | None,
+        typer.Option(metavar="DIR", file_okay=False, help=f"Keep {', '.join(FILES.values())} in this folder."),
     ] = None,
 ) -> None:
-    """Train a digit classifier, quantize it to int8, and compare the two in ONNX Runtime."""
+    """Train digit classifiers, and show what rounding to 2 bits loses and what training wins back."""
     console = Console(highlight=False, markup=False)
-    scores, samples, export = run(output, console.print)
-    console.print(score_table(scores, size_title="File size"))
+    accuracies, files, samples, export = run(output, console.print)
+    titles = "Accuracy", "By seed", "File size", "Latency"
+    table = Table(Column("Model", no_wrap=True), *(Column(title, justify="right") for title in titles))
+    for name, values in accuracies.items():
+        seeds = " ".join(f"{100 * value:.1f}" for value in values)
+        table.add_row(
+            name, f"{statistics.mean(values):.1%}", seeds, *(costs(files[name], files[FLOAT]) if name in files else ())
+        )
+    console.print(table)
     console.print(
-        f"Accuracy is on {samples} held-out digits, and latency is for a batch of {TIMED_BATCH}.\n"
-        "The files ran in ONNX Runtime, and the calibrated model in PyTorch.\n"
-        f"int8.onnx matches the trained model layer by layer: {len(export.integer_layers or ())} integer layers, "
+        f"Accuracy is the mean of all {SEEDS} seeds on {samples} held-out digits. "
+        f"Latency is for a batch of {TIMED_BATCH} in ONNX Runtime, which stores 2-bit weights in 4 bits. "
+        f"{FILES[TRAINED]} matches its model layer by layer: {len(export.integer_layers or ())} integer layers, "
         f"{len(export.float_layers)} float."
     )
     console.print(f"The files are in {output}" if output else "Pass --output DIR to keep the files.", soft_wrap=True)

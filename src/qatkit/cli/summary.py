@@ -33,21 +33,29 @@ _RUNTIMES = {
 }
 
 
-def score_table(scores: dict[str, Score], size_title: str = "Size", unwritten: str | None = None) -> Table:
+def costs(score: Score, floats: Score) -> list[str]:
+    """Return a file's size and latency, each with how it compares with the float file's."""
+    size, latency = format_bytes(score.size), f"{score.latency_ms:,.2f} ms"
+    if score is floats:
+        return [size, latency]
+    smaller = in_words(score.size, floats.size, "smaller", "larger", "as large")
+    return [
+        f"{size}\n{smaller}",
+        f"{latency}\n{in_words(score.latency_ms, floats.latency_ms, 'faster', 'slower', 'as fast')}",
+    ]
+
+
+def score_table(scores: dict[str, Score], unwritten: str | None = None) -> Table:
     shown = [name for name in _MEASURES if any(getattr(score, name) is not None for score in scores.values())]
     shown = [
         name for place, name in enumerate(shown) if place < 2 or name != "snr"
     ]  # The SNR is there for a model with no second measure.
-    titles = (*(_MEASURES[name][0] for name in shown), size_title, "Latency")
+    titles = (*(_MEASURES[name][0] for name in shown), "Size", "Latency")
     table = Table(Column("Model", no_wrap=True), *(Column(title, justify="right") for title in titles))
     for row, score in scores.items():
         values = ((name, getattr(score, name)) for name in shown)
-        costs = [format_bytes(score.size), f"{score.latency_ms:,.2f} ms"]
-        if row != "float" and score.size:
-            costs[0] += "\n" + in_words(score.size, scores["float"].size, "smaller", "larger", "as large")
-            costs[1] += "\n" + in_words(score.latency_ms, scores["float"].latency_ms, "faster", "slower", "as fast")
         measures = ("" if value is None else _MEASURES[name][1].format(value) for name, value in values)
-        table.add_row(row, *measures, *(costs if score.size and row != unwritten else ()))
+        table.add_row(row, *measures, *(() if row == unwritten else costs(score, scores["float"])))
     return table
 
 

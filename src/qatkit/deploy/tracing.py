@@ -141,7 +141,11 @@ def quietly() -> Iterator[None]:
     logging.disable(logging.ERROR)
     gc.set_threshold(max(thresholds[0], _OBJECTS_PER_COLLECTION) if thresholds[0] else 0)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()), mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stderr(io.StringIO()),
+            mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True),
+        ):
             yield
     finally:
         logging.disable(before)

@@ -13,7 +13,6 @@ from qatkit.kernels.rows import LARGEST_BOUND
 from qatkit.kernels.rows import SMALLEST_SCALE as SMALLEST_SCALE
 
 
-
 def with_zero(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """Stretch a range to hold zero, which padding needs exactly. The empty range (inf, -inf) becomes (0, 0)."""
     return low.clamp(-LARGEST_BOUND, 0.0), high.clamp(0.0, LARGEST_BOUND)

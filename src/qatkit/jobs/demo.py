@@ -1,5 +1,6 @@
-"""The demo's work: a small network is trained on the bundled handwritten digits, quantized and measured."""
+"""The demo's work: small networks are trained on the bundled handwritten digits, quantized and measured."""
 
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,11 @@ from qatkit.jobs.scoring import Score
 from qatkit.jobs.sessions import export_float
 from qatkit.progress import track
 
-BATCH_SIZE, TIMED_BATCH = 32, 64
+BATCH_SIZE, TIMED_BATCH, SEEDS = 32, 256, 3
+TARGET = "onnxruntime-7bit"  # Exact on every CPU, and on the fast kernels of each.
+TWO_BITS = qatkit.Recipe(weight=qatkit.Format(bits=2, range="learned"), edge_bits=8)
+FLOAT, INT8, ROUNDED, TRAINED = "float", "int8, rounded", "2-bit weights, rounded", "2-bit weights, trained"
+FILES = {FLOAT: "float.onnx", INT8: "int8.onnx", TRAINED: "w2a8.onnx"}
 
 
 class Digits(NamedTuple):
@@ -26,49 +31,58 @@ class Digits(NamedTuple):
     labels: Tensor
 
 
-def run(folder: Path | None, say: Callable[[str], None]) -> tuple[dict[str, Score], int, qatkit.ExportResult]:
-    """Return the scores by model, how many digits they are on, and the export. Keep the two files in ``folder``."""
+class Results(NamedTuple):
+    """``accuracies`` has each model's by seed. ``files`` scores the first seed's files, and ``export`` is its narrow one."""
+
+    accuracies: dict[str, list[float]]
+    files: dict[str, Score]
+    samples: int
+    export: qatkit.ExportResult
+
+
+def run(folder: Path | None, say: Callable[[str], None]) -> Results:
+    """Keep the files in ``folder``."""
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
     with scratch(folder) as staged:
         results = _run(Path(staged), say)
         if folder is not None:
-            publish_all(Path(staged), folder / "int8.onnx")
+            publish_all(Path(staged), folder / FILES[INT8])
     return results
 
 
-def _run(folder: Path, say: Callable[[str], None]) -> tuple[dict[str, Score], int, qatkit.ExportResult]:
-    torch.manual_seed(0)
+def _run(folder: Path, say: Callable[[str], None]) -> Results:
     train, test = load_digits()
-    example = train.images[:BATCH_SIZE]
-    files = {"float": folder / "float.onnx", "int8": folder / "int8.onnx"}
-
-    say(f"1/4 Training in float on {len(train.labels):,} handwritten digits")
-    model = _network()
-    _train(model, train, epochs=6, learning_rate=3e-3, description="Training")
-    export_float(model, {"input": example}, files["float"])
-
-    say("2/4 Preparing and calibrating")
-    qatkit.prepare(model, example)
-    qatkit.calibrate(model, train.images.split(BATCH_SIZE))
+    runs = []
+    for seed in range(SEEDS):
+        say(f"Seed {seed + 1} of {SEEDS}: training on {len(train.labels):,} handwritten digits, then at 2 bits")
+        torch.manual_seed(seed)
+        runs.append(_models(train))
     with torch.no_grad():
-        logits = {"calibrated": model(test.images)}
+        accuracies = {
+            name: [float((models[name](test.images).argmax(1) == test.labels).float().mean()) for models in runs]
+            for name in runs[0]
+        }
 
-    say("3/4 Fine-tuning with quantization")
-    _train(model, train, epochs=2, learning_rate=2e-4, description="Fine-tuning")
-
-    say("4/4 Exporting and verifying")
-    export = qatkit.export(model, example, files["int8"])
-    logits |= {name: sessions.predict(path, [{"input": test.images}]) for name, path in files.items()}
-    sizes = {name: path.stat().st_size for name, path in files.items()}
+    say("Exporting and verifying the first seed's models")
+    files, example = {name: folder / file for name, file in FILES.items()}, train.images[:BATCH_SIZE]
+    export_float(runs[0][FLOAT], {"input": example}, files[FLOAT])
+    exports = {name: qatkit.export(runs[0][name], example, files[name]) for name in (INT8, TRAINED)}
     seconds = sessions.latencies(files, {"input": test.images[:TIMED_BATCH]}, rounds=25)
+    scores = {name: Score(size=path.stat().st_size, latency_ms=1e3 * seconds[name]) for name, path in files.items()}
+    return Results(accuracies, scores, len(test.labels), exports[TRAINED])
 
-    def score(name: str) -> Score:
-        accuracy = float((logits[name].argmax(1) == test.labels).float().mean())
-        return Score(accuracy=accuracy, size=sizes.get(name, 0), latency_ms=1e3 * seconds.get(name, 0))
 
-    scores = {"float": score("float"), "int8, calibrated only": score("calibrated"), "int8, fine-tuned": score("int8")}
-    return scores, len(test.labels), export
+def _models(data: Digits) -> dict[str, nn.Module]:
+    model = _network()
+    _train(model, data, epochs=8, learning_rate=5e-3, description="Training")
+    models = {FLOAT: model}
+    for name, recipe in ((INT8, qatkit.Recipe()), (ROUNDED, TWO_BITS)):
+        models[name] = qatkit.prepare(copy.deepcopy(model), data.images[:BATCH_SIZE], recipe, target=TARGET)
+        qatkit.calibrate(models[name], data.images.split(256))
+    models[TRAINED] = copy.deepcopy(models[ROUNDED])
+    _train(models[TRAINED], data, epochs=5, learning_rate=2e-3, description="Training at 2 bits")
+    return models
 
 
 def load_digits() -> tuple[Digits, Digits]:
@@ -88,11 +102,11 @@ def _network() -> nn.Module:
 
     return nn.Sequential(
         block(1, 32),
-        block(32, 128, stride=2),
-        block(128, 256),
+        block(32, 64, stride=2),
+        block(64, 64),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
-        nn.Linear(256, 10),
+        nn.Linear(64, 10),
     )
 
 

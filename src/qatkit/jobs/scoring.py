@@ -89,7 +89,9 @@ def _without_padding(output: Tensor, inputs: dict[str, Tensor]) -> Tensor:
     return output[mask.bool()] if mask is not None and output.dim() > 2 and output.shape[:2] == mask.shape else output
 
 
-def compare(files: dict[str, tuple[Path, int]], batches: Batches, target: str, calibrated: nn.Module | None = None) -> dict[str, Score]:
+def compare(
+    files: dict[str, tuple[Path, int]], batches: Batches, target: str, calibrated: nn.Module | None = None
+) -> dict[str, Score]:
     """Score files or folders, given with their sizes, of which one is called "float".
 
     A ``calibrated`` model runs in PyTorch. Its file would have the shapes, and so the size and speed, of the last one.
@@ -108,7 +110,9 @@ def compare(files: dict[str, tuple[Path, int]], batches: Batches, target: str, c
         seen, firsts = Seen(loaded, samples, feeds(batch := batches.encode(samples))), {}
         for name in like:
             with explained(f"the {name} file failed on a batch of the data"):
-                outputs = simulated(seen.inputs, batch) if simulated and name not in files else opened[name](seen.inputs)
+                outputs = (
+                    simulated(seen.inputs, batch) if simulated and name not in files else opened[name](seen.inputs)
+                )
             found[name] += measure.predict(seen, *outputs)
             firsts[name] = _without_padding(outputs[0], seen.inputs)
         if not loaded.task.writes:

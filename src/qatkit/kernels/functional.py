@@ -16,7 +16,13 @@ from qatkit.torch_internals import bare_apply, in_functorch_transform, is_export
 
 
 def fake_quantize(
-    x: Tensor, grid: Grid, *, inplace: bool = False, seen: Tensor | None = None, codes: Codes | None = None, compact: bool = False
+    x: Tensor,
+    grid: Grid,
+    *,
+    inplace: bool = False,
+    seen: Tensor | None = None,
+    codes: Codes | None = None,
+    compact: bool = False,
 ) -> Tensor:
     """Put ``x`` on ``grid``, with gradients for x and, if they ask for one, the scale, zero point and shift.
 
@@ -25,7 +31,9 @@ def fake_quantize(
     learned scale keeps 17 bits for each element of a large ``x``, and not x itself.
     """
     if has_torch_function_unary(x):  # One call to a TorchFunctionMode, which is how export finds hand-placed layers.
-        return handle_torch_function(fake_quantize, (x,), x, grid, inplace=inplace, seen=seen, codes=codes, compact=compact)
+        return handle_torch_function(
+            fake_quantize, (x,), x, grid, inplace=inplace, seen=seen, codes=codes, compact=compact
+        )
     if is_traced() or in_functorch_transform():
         if seen is not None:
             observe(x if grid.clip is None else x.clamp(*grid.clip), seen)

@@ -7,7 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qatkit.kernels.grid import ABOVE, BELOW, IQ4_EDGES, IQ4_LEVELS, RESIDUAL_UNIT, Gradients, Grid, Levels, Quantized, Rounding, check_name
+from qatkit.kernels.grid import (
+    ABOVE,
+    BELOW,
+    IQ4_EDGES,
+    IQ4_LEVELS,
+    RESIDUAL_UNIT,
+    Gradients,
+    Grid,
+    Levels,
+    Quantized,
+    Rounding,
+    check_name,
+)
 
 
 def arithmetic_dtype(x: Tensor) -> torch.dtype:

@@ -50,7 +50,11 @@ class Rows:
             source, length = (weight.data_ptr() - first.data_ptr()) // first.itemsize, weight.numel() // len(weight)
             # Made on the device, since a copy from the host would wait for it.
             offsets = torch.arange(len(weight), device=first.device) * length
-            parts.append(torch.stack([offsets + source, offsets + start, *(torch.full_like(offsets, n) for n in (length, low, high))], 1))
+            parts.append(
+                torch.stack(
+                    [offsets + source, offsets + start, *(torch.full_like(offsets, n) for n in (length, low, high))], 1
+                )
+            )
         self.table = torch.cat(parts)
 
     def holds(self) -> bool:

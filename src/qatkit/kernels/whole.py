@@ -35,7 +35,14 @@ _bound: dict[tuple[Any, ...], Bound | None] = {}
 def bind(x: Tensor, grid: Grid, backend: Any) -> Bound | None:
     """Return None for any other case. The caller has seen that ``backend`` takes ``x`` and the grid's tensors."""
     scale, zero, qmin, qmax, rounding, inside, clip, shift, gain, step, bounds, levels = grid
-    if shift is not None or gain is not None or step is not None or bounds is not None or type(qmin) is Tensor or type(qmax) is Tensor:
+    if (
+        shift is not None
+        or gain is not None
+        or step is not None
+        or bounds is not None
+        or type(qmin) is Tensor
+        or type(qmax) is Tensor
+    ):
         return None
     if scale.numel() != 1 or scale.dtype != torch.float32 or scale.dim() > x.dim():
         return None
@@ -47,11 +54,20 @@ def bind(x: Tensor, grid: Grid, backend: Any) -> Bound | None:
             _bound.clear()
         layout = None if inside == "bounds" else find_layout(x.shape, x.stride(), ())
         learns = (levels, inside) == ("int", "code") and x.numel() >= _WORTH_RESIDUALS
-        bound = _bound[key] = layout and Bound(backend.whole_loops(layout, x, grid), backend, *key[1:4], fits_a_byte(grid), learns, inside != "all" or clip is not None)
+        bound = _bound[key] = layout and Bound(
+            backend.whole_loops(layout, x, grid),
+            backend,
+            *key[1:4],
+            fits_a_byte(grid),
+            learns,
+            inside != "all" or clip is not None,
+        )
     return bound  # type: ignore[return-value]
 
 
-def fake_quantize(bound: Bound, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None, codes: Codes | None) -> Tensor:
+def fake_quantize(
+    bound: Bound, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None, codes: Codes | None
+) -> Tensor:
     """A scale that asks for a gradient needs a ``bound`` that ``learns``. The clip is the bound one."""
     if torch.is_grad_enabled():
         if grid.scale.requires_grad:
@@ -61,7 +77,16 @@ def fake_quantize(bound: Bound, x: Tensor, grid: Grid, inplace: bool, seen: Tens
     return _run(x, bound, grid, inplace, seen, codes, False, False)[0]
 
 
-def _run(x: Tensor, bound: Bound, grid: Grid, inplace: bool, seen: Tensor | None, codes: Codes | None, mask: bool, keeps: bool) -> Any:
+def _run(
+    x: Tensor,
+    bound: Bound,
+    grid: Grid,
+    inplace: bool,
+    seen: Tensor | None,
+    codes: Codes | None,
+    mask: bool,
+    keeps: bool,
+) -> Any:
     coded = codes is not None and bound.has_codes
     result = bound.loops.quantize(x, grid, inplace, seen, mask, coded, keeps)
     if inplace:
@@ -133,9 +158,14 @@ class _Learned(torch.autograd.Function):
         residuals = _checked(bound, g, residuals, bound.shape.numel(), torch.int16)
         if _is_plain(bound, g):
             source = with_strides(g, bound.shape, bound.strides)
-            dx, total = bound.loops.from_residuals(source, bits, residuals, grid, source is not g or is_sole_holder(counts))
+            dx, total = bound.loops.from_residuals(
+                source, bits, residuals, grid, source is not g or is_sole_holder(counts)
+            )
         else:
-            dx, total = g * _flags(bound, bits), (g * reference.slopes(residuals, grid).as_strided(bound.shape, bound.strides)).sum()
+            dx, total = (
+                g * _flags(bound, bits),
+                (g * reference.slopes(residuals, grid).as_strided(bound.shape, bound.strides)).sum(),
+            )
         return dx, total.view(grid.scale.shape), None
 
 

@@ -31,7 +31,9 @@ def advance(banks: Sequence[Bank]) -> None:
     pending = [_local(bank) for bank in banks]
     if banks and is_distributed():
         everyones = reduce_statistics(torch.cat([rows.to(pending[0].device) for rows in pending]))
-        pending = [rows.to(own.device) for rows, own in zip(everyones.split(list(map(len, pending))), pending, strict=True)]
+        pending = [
+            rows.to(own.device) for rows, own in zip(everyones.split(list(map(len, pending))), pending, strict=True)
+        ]
     for bank, seen in zip(banks, pending, strict=True):
         if not _advance_fused(bank, seen):
             _advance(bank, seen)

@@ -14,7 +14,15 @@ from qatkit.run.edits import Edits
 from qatkit.run.engine import ATTRIBUTE, ENGINES, Engine
 from qatkit.run.runner import Runner
 from qatkit.run.simulation import SIMULATE
-from qatkit.torch_internals import before_load_state_dict, children, constant_result, function_modes, mode_at, mode_count, remove_hooks
+from qatkit.torch_internals import (
+    before_load_state_dict,
+    children,
+    constant_result,
+    function_modes,
+    mode_at,
+    mode_count,
+    remove_hooks,
+)
 
 
 class PlannedForward(Versioned, ScopedForward):

@@ -83,7 +83,11 @@ class Step:
         rule, number = rule_of(sample.format), type_of(sample.format)
         offsets: list[Any] = [quantizer.learned for quantizer in quantizers] if rule.learn else []
         is_usual = (not rule.learn or sample.format.range == "learned") and number.scale_dtype == torch.float32
-        if not is_usual or not has_memory(steps) or not all(has_memory(p) and p.dtype == torch.float32 and p.device == steps.device for p in offsets):
+        if (
+            not is_usual
+            or not has_memory(steps)
+            or not all(has_memory(p) and p.dtype == torch.float32 and p.device == steps.device for p in offsets)
+        ):
             return
         ready = [quantizer.has_range() for quantizer in quantizers]
         if not training:
@@ -108,9 +112,15 @@ class Step:
 
     def grid(self, quantizer: Quantizer, x: Tensor) -> Grid | None:
         grid = self.grids.get(quantizer.name)
-        return grid if grid is not None and type(x) is Tensor and grid.scale.device == x.device and self.applies() else None
+        return (
+            grid
+            if grid is not None and type(x) is Tensor and grid.scale.device == x.device and self.applies()
+            else None
+        )
 
-    def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int) -> OnGrid | None:
+    def activation(
+        self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int
+    ) -> OnGrid | None:
         """Do what ``Simulate.activation`` does, in the usual case."""
         name, hooks = quantizer.name, saved_tensor_hooks()
         grid = self.grids.get(name)

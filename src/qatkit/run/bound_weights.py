@@ -71,7 +71,9 @@ class Bound:
         uses = Counter(name for site in engine.plan.sites() for name in site.weights)
         self.shared = {name for name, count in uses.items() if count > 1}
 
-    def ready(self, engine: Engine, step: Step, site: Site, weight: Tensor, bias: Tensor | None, source: str | None) -> Ready | None:
+    def ready(
+        self, engine: Engine, step: Step, site: Site, weight: Tensor, bias: Tensor | None, source: str | None
+    ) -> Ready | None:
         """Return the operands as the deployed layer has them, or None if the plain path has to work them out."""
         layer = self.layers.get(site.name)
         is_same = layer is not None and layer.weight is weight and layer.bias is bias and layer.source == source
@@ -93,7 +95,11 @@ class Bound:
         if (earlier := self.layers.pop(site.name, None)) is not None:
             self.is_grouped = False
         quantizer = engine.quantizers[site.weight]
-        if self.changes[site.name] < _MOST_CHANGES and site.weight not in self.shared and _suits(quantizer, weight, bias):
+        if (
+            self.changes[site.name] < _MOST_CHANGES
+            and site.weight not in self.shared
+            and _suits(quantizer, weight, bias)
+        ):
             self.changes[site.name] += earlier is not None and earlier.weight is not weight
             norm = site.fold and lookup(engine.root, site.fold.module)
             norm = None if norm is None or is_frozen_norm(norm) else norm
@@ -126,17 +132,28 @@ class Bound:
 def rounds_as_rows(quantizer: Quantizer) -> bool:
     """Whether it has a symmetric integer grid for each row, which is learned or follows from the row's extremes."""
     format = quantizer.format
-    is_usual = type(quantizer) is Quantizer and format.type == "int" and format.symmetric and quantizer.groups == (0, None)
+    is_usual = (
+        type(quantizer) is Quantizer and format.type == "int" and format.symmetric and quantizer.groups == (0, None)
+    )
     return bool(is_usual) and (format.range == "learned" or (quantizer.dynamic and not rule_of(format).full_range))
 
 
 def _suits(quantizer: Quantizer, weight: Tensor, bias: Tensor | None) -> bool:
     learned = quantizer.learned
-    if not rounds_as_rows(quantizer) or type(weight) is not nn.Parameter or weight.shape != quantizer.size or not has_rows(weight):
+    if (
+        not rounds_as_rows(quantizer)
+        or type(weight) is not nn.Parameter
+        or weight.shape != quantizer.size
+        or not has_rows(weight)
+    ):
         return False
-    if learned is not None and not (has_memory(learned) and (learned.dtype, learned.device) == (torch.float32, weight.device)):
+    if learned is not None and not (
+        has_memory(learned) and (learned.dtype, learned.device) == (torch.float32, weight.device)
+    ):
         return False
-    is_beside = bias is None or (type(bias) is nn.Parameter and (bias.dtype, bias.device) == (weight.dtype, weight.device))
+    is_beside = bias is None or (
+        type(bias) is nn.Parameter and (bias.dtype, bias.device) == (weight.dtype, weight.device)
+    )
     return is_beside and backend_for(weight) is not reference and not weight.is_inference()
 
 
@@ -148,9 +165,18 @@ class _Group:
         self.rows = Rows([layer.weight for layer in layers], [layer.settings[:2] for layer in layers])
         rounded = [layer for layer in layers if layer.source and (layer.bias is not None or layer.site.fold)]
         self.rounded = sorted(rounded, key=lambda layer: layer.site.fold is not None)
-        self.lengths, self.plain = [len(layer.weight) for layer in self.rounded], sum(not layer.site.fold for layer in rounded)
+        self.lengths, self.plain = (
+            [len(layer.weight) for layer in self.rounded],
+            sum(not layer.site.fold for layer in rounded),
+        )
         if rounded:
-            places = dict(zip(layers, torch.arange(len(self.rows.table), device=layers[0].weight.device).split(self.rows.counts), strict=True))
+            places = dict(
+                zip(
+                    layers,
+                    torch.arange(len(self.rows.table), device=layers[0].weight.device).split(self.rows.counts),
+                    strict=True,
+                )
+            )
             self.places = torch.cat([places[layer] for layer in self.rounded])
             self.owners = torch.cat([torch.full_like(places[layer], index) for index, layer in enumerate(self.rounded)])
             self.zeros = {layer: layer.weight.new_zeros(len(layer.weight)) for layer in rounded if layer.bias is None}
@@ -161,7 +187,10 @@ class _Group:
             return False
         if self.learns and not all(layer.quantizer.has_range() for layer in self.layers):
             return False
-        return all(layer.source in step.grids and step.grids[layer.source or ""].scale.device == first.device for layer in self.rounded)
+        return all(
+            layer.source in step.grids and step.grids[layer.source or ""].scale.device == first.device
+            for layer in self.rounded
+        )
 
     def run(self, root: nn.Module, step: Step) -> dict[str, Ready]:
         layers, work = self.layers, _Work(self, root, step)
@@ -210,7 +239,9 @@ class _Work:
         if group.rows.holds():
             return group.rows
         views = [(weight.shape, weight.stride(), weight.dtype) for weight in group.rows.weights]
-        if views != [place[1:] for place in group.rows.places] or not all(w.device == self.scales.device and has_memory(w) for w in group.rows.weights):
+        if views != [place[1:] for place in group.rows.places] or not all(
+            w.device == self.scales.device and has_memory(w) for w in group.rows.weights
+        ):
             raise RuntimeError("a weight needed for gradient computation has changed its layout since the forward")
         return Rows(group.rows.weights, group.rows.limits)
 
@@ -242,7 +273,9 @@ class _Round(torch.autograd.Function):
                 layer.quantizer.show(scale)
         results = group.rows.split(flat) + (group.biases(*work.given, work.scales) if group.rounded else [])
         needs = ctx.needs_input_grad[1:]
-        wanted = [needs[i] or (group.learns and needs[count + i]) for i in range(count)] + [*needs[count * (1 + group.learns) :]]
+        wanted = [needs[i] or (group.learns and needs[count + i]) for i in range(count)] + [
+            *needs[count * (1 + group.learns) :]
+        ]
         ctx.mark_non_differentiable(*(result for result, want in zip(results, wanted, strict=True) if not want))
         ctx.set_materialize_grads(False)
         ctx.work = work
@@ -274,7 +307,9 @@ def _learned_gradients(work: _Work, given: tuple[Tensor | None, ...]) -> list[Te
 def _differentiable(work: _Work, given: tuple[Tensor | None, ...]) -> list[Tensor | None]:
     """For a second derivative, or a batch of gradients, the products have to be PyTorch's."""
     weights, offsets, counts = list[Tensor | None](), list[Tensor | None](), work.group.rows.counts
-    for layer, g, scale, slope in zip(work.group.layers, given, work.scales.split(counts), work.slopes.split(counts), strict=True):
+    for layer, g, scale, slope in zip(
+        work.group.layers, given, work.scales.split(counts), work.slopes.split(counts), strict=True
+    ):
         grid = Grid(layer.quantizer.groups.expand(scale, layer.weight.shape), None, *layer.settings[:2])
         found = None if g is None else reference.gradients(g, layer.weight, grid)
         weights.append(None if found is None else found.input)

@@ -37,7 +37,9 @@ def affine_of_many(root: nn.Module, folds: list[Any], before: int) -> Affine:
 
     def joined(field: str, default: float = 0.0) -> Tensor:
         paths = [(getattr(fold, field), fold.mean) for fold in folds]
-        return torch.cat([lookup(root, path) if path else torch.full_like(lookup(root, mean), default) for path, mean in paths]).float()
+        return torch.cat(
+            [lookup(root, path) if path else torch.full_like(lookup(root, mean), default) for path, mean in paths]
+        ).float()
 
     if len({fold.eps for fold in folds}) == 1:
         variance = joined("variance") + folds[0].eps

@@ -41,7 +41,11 @@ def leaf_for(forward: ScopedForward, scope: Scope) -> Leaf | None:
         return None
     if kind is nn.Linear or kind in _CONVOLUTIONS:
         is_usual = any(site.weights) and set(site.inputs) <= {0} and getattr(module, "padding_mode", "zeros") == "zeros"
-        return partial(_layer, module, site, F.linear if kind is nn.Linear else partial(convolve, module)) if is_usual else None
+        return (
+            partial(_layer, module, site, F.linear if kind is nn.Linear else partial(convolve, module))
+            if is_usual
+            else None
+        )
     if not site.quantizers():
         return partial(_unquantized, module, kind.forward, kind in _NORMS)
     if site.output is not None and set(site.inputs) <= {0} and (kind in _RECTIFIERS or kind in _ONE_OP):
@@ -86,7 +90,9 @@ def _layer(module: Any, site: Site, op: Any, run: Any, x: Tensor) -> Tensor | No
         y = op(x, ready.weight, ready.bias)
     else:
         codes = None if source is None else run.step.codes(run, source, x)
-        y = run_saving_codes(Call(op, site.kind, (x, ready.weight, ready.bias), {}), [(x, codes), (ready.weight, ready.again)])
+        y = run_saving_codes(
+            Call(op, site.kind, (x, ready.weight, ready.bias), {}), [(x, codes), (ready.weight, ready.again)]
+        )
     if site.output is None:
         return y
     run.made.add(site.output)

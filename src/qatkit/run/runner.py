@@ -232,7 +232,12 @@ class Runner(Interceptor):
         if kind in _SPECIAL or kind in scope.sites or scope.opens or STACK in scope.sites:
             return Interceptor.__torch_function__(self, func, types, args, kwargs)
         result = func(*args, **kwargs) if kwargs else func(*args)
-        if type(result) is Tensor and args and (label := frame.labels.get(-id(args[0]))) and isinstance(args[0], Tensor):
+        if (
+            type(result) is Tensor
+            and args
+            and (label := frame.labels.get(-id(args[0])))
+            and isinstance(args[0], Tensor)
+        ):
             frame.labels[-id(result)] = label
         elif isinstance(result, Tensor | tuple | list) and type(result) is not torch.Size:
             frame.mark(result, frame.first_label(operands_of(args, kwargs or {})))

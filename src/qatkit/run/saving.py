@@ -12,7 +12,14 @@ from torch import Tensor
 
 from qatkit.kernels import Codes
 from qatkit.recording.calls import Call
-from qatkit.torch_internals import allows_saved_tensor_hooks, pop_saved_tensor_hooks, push_saved_tensor_hooks, saved_tensor_hooks, storage_id, version
+from qatkit.torch_internals import (
+    allows_saved_tensor_hooks,
+    pop_saved_tensor_hooks,
+    push_saved_tensor_hooks,
+    saved_tensor_hooks,
+    storage_id,
+    version,
+)
 
 Again = Callable[[], Tensor]
 """Computes a tensor again, from what lives on anyway."""

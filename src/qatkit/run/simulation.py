@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +64,9 @@ class Simulate(Handler):
         with torch.no_grad():
             return quantizer.next_grid(x, True)
 
-    def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int = 0) -> OnGrid:
+    def activation(
+        self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int = 0
+    ) -> OnGrid:
         """A tensor of up to ``small`` elements need not get codes."""
         if run.step is not None and (result := run.step.activation(run, quantizer, x, clip, write, small)) is not None:
             return result
@@ -129,7 +131,13 @@ def _step(run: Runner, call: Callable[[], Any]) -> Any:
 
 def _bind(run: Runner) -> None:
     engine, hooks = run.engine, saved_tensor_hooks()
-    if type(run.handler) is Simulate and run.handler == SIMULATE and fused_kernels_allowed() and not (run.training and engine.delaying) and not (hooks and are_checkpoints(hooks)):
+    if (
+        type(run.handler) is Simulate
+        and run.handler == SIMULATE
+        and fused_kernels_allowed()
+        and not (run.training and engine.delaying)
+        and not (hooks and are_checkpoints(hooks))
+    ):
         engine.bound = engine.bound or Bound(engine)
         engine.bound.regroup(engine)
         engine.cache.clear()
@@ -168,7 +176,9 @@ def _quantize(run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: W
     first = not quantizer.has_range()
     if delayed or (first and _is_idle(run, quantizer, x)):
         return OnGrid(clamp(x, clip, write))
-    grid = (run.step and run.step.grid(quantizer, x)) or quantizer.next_grid(clamp(x.detach(), clip, "never") if first else x, run.training)
+    grid = (run.step and run.step.grid(quantizer, x)) or quantizer.next_grid(
+        clamp(x.detach(), clip, "never") if first else x, run.training
+    )
     seen = quantizer.statistics() if observes and quantizer.keeps_range else None
     work = grid if clip is None else grid._replace(clip=clip)
     if is_dtensor(x):
@@ -246,7 +256,11 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
         # Each row has scales of its own, so quantizing the rows that were looked up spares the rest of the table.
         result = call.run()
         rows = result.reshape(-1, result.shape[-1])
-        if run.step is not None and rounds_as_rows(quantizer) and (rounded := round_rows(rows, quantizer.qmin, quantizer.qmax)) is not None:
+        if (
+            run.step is not None
+            and rounds_as_rows(quantizer)
+            and (rounded := round_rows(rows, quantizer.qmin, quantizer.qmax)) is not None
+        ):
             return rounded.view(result.shape)
         grid = quantizer.covering(*quantizer.groups.min_max(rows))._replace(inside="all")
         return quantizer.quantize(rows, grid).view(result.shape)
@@ -262,7 +276,9 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
     rounds_bias = site.integer_bias and input_grid is not None and is_deployed
     source = next(iter(site.inputs.values()), None)
     if run.step is not None and site.kind in ("conv", "linear") and not engine.plan.dampening and run.step.applies():
-        ready = engine.bound.ready(engine, run.step, site, stored, call.get(roles.bias), source if rounds_bias else None)
+        ready = engine.bound.ready(
+            engine, run.step, site, stored, call.get(roles.bias), source if rounds_bias else None
+        )
         if ready is not None:
             call.set(roles.weight, ready.weight)
             if rounds_bias:

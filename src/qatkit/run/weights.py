@@ -56,7 +56,12 @@ def simulate_weight(
 
 def _again(quantizer: Quantizer, weight: Tensor, grid: Grid) -> Again | None:
     """A parameter lives on anyway, so backward rounds it again and nothing is saved. Blocks' scales would outweigh that."""
-    if type(weight) is not nn.Parameter or quantizer.groups.block is not None or weight.is_inference() or not has_memory(weight):
+    if (
+        type(weight) is not nn.Parameter
+        or quantizer.groups.block is not None
+        or weight.is_inference()
+        or not has_memory(weight)
+    ):
         return None
     kept, saved = grid.map(lambda field: field.detach().clone() if quantizer.keeps_range else field), version(weight)
 

@@ -94,7 +94,9 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         """Return the rates, which follow from the weights at the start, and Adam's moments."""
-        return _renumbered(adam_state(self.adam), dict(enumerate(self.order))) | {"rates": torch.tensor(self.rates, dtype=torch.float64, device="cpu")}
+        return _renumbered(adam_state(self.adam), dict(enumerate(self.order))) | {
+            "rates": torch.tensor(self.rates, dtype=torch.float64, device="cpu")
+        }
 
     def load(self, state: dict[str, Tensor]) -> None:
         self.rates = state.pop("rates").tolist() if "rates" in state else self.rates

@@ -11,6 +11,7 @@ from torch import Tensor
 from qatkit.deploy import hand_placed
 from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.onnx.builder import Dialect
+from qatkit.deploy.onnx.plain import ready
 from qatkit.deploy.onnx.rewrites import REWRITES, spelled_out_attention
 from qatkit.deploy.onnx.simplifying import indexed_rules
 from qatkit.deploy.tracing import Lowering, quietly, trace
@@ -147,7 +148,7 @@ def marked_graph(frozen: FrozenModel, dialect: Dialect) -> ir.Model:
     names = {"input_names": list(frozen.inputs), "output_names": list(frozen.outputs)}
     try:
         with quietly(), indexed_rules():
-            exported = torch.onnx.export(program, **names, opset_version=OPSET, dynamo=True, verbose=False)  # type: ignore[arg-type]
+            exported = torch.onnx.export(ready(program), **names, opset_version=OPSET, dynamo=True, verbose=False)  # type: ignore[arg-type]
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:

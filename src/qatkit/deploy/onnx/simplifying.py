@@ -16,7 +16,11 @@ _RULES = "_DEFAULT_REWRITE_RULES"
 def _indexed_rules() -> tuple[Any, ...]:
     """A rule with several results is left out. It searches the whole graph from each node, and only merges slices."""
     patterns = ((rule, vars(rule)["_target_pattern"]) for rule in getattr(rewriter, _RULES))
-    return tuple(_only_on(rule, pattern.output_node.op_identifier()) for rule, pattern in patterns if pattern.has_single_output_node)
+    return tuple(
+        _only_on(rule, pattern.output_node.op_identifier())
+        for rule, pattern in patterns
+        if pattern.has_single_output_node
+    )
 
 
 def _only_on(rule: Any, op: tuple[str, str, str] | None) -> Any:

@@ -256,7 +256,9 @@ def stream(_: Any, array: Any, start: Any, values: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = _access(context, builder, array, args[0], args[1], args[1].type(WIDTH))[0]
-        written = builder.store(_from_floats(builder, args[2], array.dtype), address, align=array.dtype.bitwidth * WIDTH // 8)
+        written = builder.store(
+            _from_floats(builder, args[2], array.dtype), address, align=array.dtype.bitwidth * WIDTH // 8
+        )
         written.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
         return context.get_dummy_value()
 

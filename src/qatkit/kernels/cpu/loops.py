@@ -195,7 +195,14 @@ def claim_share(address: Any, job: Any) -> tuple[int, int]:
 
 @functools.cache
 def quantize(
-    dtype: str, across: bool, affine: bool, rules: tuple[int, ...], clip: bool, observes: bool, streams: bool, keeps: bool
+    dtype: str,
+    across: bool,
+    affine: bool,
+    rules: tuple[int, ...],
+    clip: bool,
+    observes: bool,
+    streams: bool,
+    keeps: bool,
 ) -> Any:
     """x → y, with the mask and the codes where the job has room for them, and each item's statistics.
 
@@ -232,7 +239,9 @@ def quantize(
                             store(codes, i, n, q - at.lo)
                         if keeps:
                             outside = where(v < q, splat(BELOW), splat(ABOVE))
-                            store_integers(residuals, i, n, where(inside, rint((q - v) * splat(RESIDUAL_UNIT)), outside))
+                            store_integers(
+                                residuals, i, n, where(inside, rint((q - v) * splat(RESIDUAL_UNIT)), outside)
+                            )
                         return fold(c, n, low, high, others) if observes else (low, high, others)
 
                     i = start

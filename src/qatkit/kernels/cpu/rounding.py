@@ -127,7 +127,9 @@ def _loop(levels: int, shifts: bool, signs: bool) -> Any:
                                 miss, line = splat(weights[at + j]) - value, (start + j) * width + start
                                 for k in range(j + 1, block if inputs.size else 0):
                                     there = base + k * count + c
-                                    store(room, there, _LANES, load(room, there, _LANES) + miss * splat(inputs[line + k]))
+                                    store(
+                                        room, there, _LANES, load(room, there, _LANES) + miss * splat(inputs[line + k])
+                                    )
                         best = 0
                         for c in range(1, count):
                             best = c if room[last + 2 * count + c] < room[last + 2 * count + best] else best

@@ -7,7 +7,23 @@ import numpy as np
 
 from qatkit.kernels.cpu.compiling import compile_loop, fingerprint
 from qatkit.kernels.cpu.job import JOB
-from qatkit.kernels.cpu.lanes import WIDTH, first, greater, greatest, least, lesser, load, record, rint, splat, store, store_exact, total, view, where
+from qatkit.kernels.cpu.lanes import (
+    WIDTH,
+    first,
+    greater,
+    greatest,
+    least,
+    lesser,
+    load,
+    record,
+    rint,
+    splat,
+    store,
+    store_exact,
+    total,
+    view,
+    where,
+)
 from qatkit.kernels.cpu.loops import STORAGE, claim_share, fold
 from qatkit.kernels.rows import FIELDS, LARGEST_BOUND, SMALLEST_SCALE
 
@@ -35,7 +51,9 @@ def quantize(dtype: str, fits: bool) -> Any:
                     if whole < length:
                         low, high, others = fold(load(x, whole, length - whole), length - whole, low, high, others)
                     fitted = max(-least(low), greatest(high)) / qmax
-                    scales[row] = min(max(fitted, np.float32(SMALLEST_SCALE)), np.float32(LARGEST_BOUND / rows[FIELDS * row + 4]))
+                    scales[row] = min(
+                        max(fitted, np.float32(SMALLEST_SCALE)), np.float32(LARGEST_BOUND / rows[FIELDS * row + 4])
+                    )
                 scale, lo, hi = splat(scales[row]), splat(qmin), splat(qmax)
                 for i in range(0, whole, WIDTH):
                     store(y, target + i, WIDTH, lesser(hi, greater(lo, rint(load(x, i, WIDTH) / scale))) * scale)

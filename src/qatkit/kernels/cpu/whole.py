@@ -18,14 +18,18 @@ _NO_MORE = (0,) * 14  # The spans after the mask, and the numbers.
 class Whole:
     """``streams`` says whether a result that starts on a cache line is written past the caches."""
 
-    def __init__(self, variant: tuple[Any, ...], cut: job.Tiling, x: Tensor, grid: Grid, mask_bytes: int, streams: bool) -> None:
+    def __init__(
+        self, variant: tuple[Any, ...], cut: job.Tiling, x: Tensor, grid: Grid, mask_bytes: int, streams: bool
+    ) -> None:
         self.dtype, self.cut, self.size, self.mask_bytes, self.streams = variant[0], cut, x.numel(), mask_bytes, streams
         self.numbers = float(grid.qmin), float(grid.qmax), *(grid.clip or (-math.inf, math.inf))
         self.partials, self.is_small = ctypes.c_float * (3 * cut.items), x.nbytes < POOLED
         self.empty_like: Any = torch.empty_like if self.is_small else empty_like
         self.forward = functools.partial(loops.quantize, *variant)
 
-    def quantize(self, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None, mask: bool, codes: bool, keeps: bool) -> tuple[Any, ...]:
+    def quantize(
+        self, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None, mask: bool, codes: bool, keeps: bool
+    ) -> tuple[Any, ...]:
         """Return the values, the mask, the codes and the residuals."""
         size, y, zero, partial = self.size, x if inplace else self.empty_like(x), grid.zero_point, self.partials()
         bits = x.new_empty(self.mask_bytes, dtype=torch.uint8) if mask else None
@@ -50,10 +54,14 @@ class Whole:
     def masked(self, g: Tensor, bits: Tensor, overwrite: bool) -> Tensor:
         size, y = self.size, g if overwrite else self.empty_like(g)
         fields = (0, 0, g.data_ptr(), size, y.data_ptr(), size, bits.data_ptr(), self.mask_bytes, *_NO_MORE)
-        job.run_bound(loops.masked(self.dtype, self.streams and not overwrite and y.data_ptr() % 64 == 0), self.cut, size, fields)
+        job.run_bound(
+            loops.masked(self.dtype, self.streams and not overwrite and y.data_ptr() % 64 == 0), self.cut, size, fields
+        )
         return y
 
-    def from_residuals(self, g: Tensor, bits: Tensor, residuals: Tensor, grid: Grid, overwrite: bool) -> tuple[Tensor, Tensor]:
+    def from_residuals(
+        self, g: Tensor, bits: Tensor, residuals: Tensor, grid: Grid, overwrite: bool
+    ) -> tuple[Tensor, Tensor]:
         y, sums = g if overwrite else self.empty_like(g), grid.scale.new_empty(3 + 3 * self.cut.items)
         spans = (residuals, g, y, bits, None, grid.scale, grid.zero_point, sums[3:], sums[:3])
         job.run(loops.from_residuals(self.dtype), self.cut, self.size, spans, self.numbers, loops.combine(False, False))

@@ -18,7 +18,9 @@ from qatkit.kernels.rows import LARGEST_BOUND, SMALLEST_SCALE, Rows
 _BLOCK, _ROW_BLOCK = 2048, 512
 
 
-def _plain_quantize(whole: "Whole", x: Tensor, grid: Grid, inplace: bool, seen: Any, mask: bool, codes: bool, keeps: bool) -> tuple[Any, ...]:
+def _plain_quantize(
+    whole: "Whole", x: Tensor, grid: Grid, inplace: bool, seen: Any, mask: bool, codes: bool, keeps: bool
+) -> tuple[Any, ...]:
     grid, residuals = grid._replace(clip=whole.clip), None
     if keeps:
         terms = reference.evaluate(x.as_strided((x.numel(),), (1,)), grid.map(lambda field: field.reshape(())))
@@ -32,8 +34,12 @@ def _plain_masked(whole: "Whole", g: Tensor, bits: Tensor, overwrite: bool) -> T
     return fallback.masked(g, BitMask(bits, whole.layout, g.shape, g.stride()))
 
 
-def _plain_from_residuals(whole: "Whole", g: Tensor, bits: Tensor, residuals: Tensor, grid: Grid, overwrite: bool) -> tuple[Tensor, Tensor]:
-    return _plain_masked(whole, g, bits, False), (g * reference.slopes(residuals, grid).as_strided(g.shape, g.stride())).sum()
+def _plain_from_residuals(
+    whole: "Whole", g: Tensor, bits: Tensor, residuals: Tensor, grid: Grid, overwrite: bool
+) -> tuple[Tensor, Tensor]:
+    return _plain_masked(whole, g, bits, False), (
+        g * reference.slopes(residuals, grid).as_strided(g.shape, g.stride())
+    ).sum()
 
 
 class Whole:
@@ -52,12 +58,16 @@ class Whole:
         launch(kernel, self.programs, *args, self.size, self.numbers, **rules, BLOCK=_BLOCK, num_warps=4)
 
     @or_else(_plain_quantize)
-    def quantize(self, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None, mask: bool, codes: bool, keeps: bool) -> tuple[Any, ...]:
+    def quantize(
+        self, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None, mask: bool, codes: bool, keeps: bool
+    ) -> tuple[Any, ...]:
         y = x if inplace else torch.empty_like(x)
         bits = x.new_empty(self.mask_bytes, dtype=torch.uint8) if mask else None
         indices = torch.empty_like(x, dtype=torch.uint8) if codes else None
         residuals = x.new_empty(self.size, dtype=torch.int16) if keeps else None
-        self._launch(step_programs.quantize, x, y, bits, indices, residuals, seen, grid.scale, grid.zero_point, **self.rules)
+        self._launch(
+            step_programs.quantize, x, y, bits, indices, residuals, seen, grid.scale, grid.zero_point, **self.rules
+        )
         return y, bits, indices, residuals
 
     @or_else(_plain_masked)
@@ -66,14 +76,18 @@ class Whole:
         return y
 
     @or_else(_plain_from_residuals)
-    def from_residuals(self, g: Tensor, bits: Tensor, residuals: Tensor, grid: Grid, overwrite: bool) -> tuple[Tensor, Tensor]:
+    def from_residuals(
+        self, g: Tensor, bits: Tensor, residuals: Tensor, grid: Grid, overwrite: bool
+    ) -> tuple[Tensor, Tensor]:
         y, partial = g if overwrite else torch.empty_like(g), grid.scale.new_empty(self.programs)
         self._launch(step_programs.masked, g, y, bits, residuals, partial, grid.zero_point)
         return y, partial.sum()
 
     @or_else(lambda whole, codes, grid, dtype: reference.dequantize(codes, grid, dtype))
     def dequantize(self, codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
-        self._launch(step_programs.dequantize, codes, y := torch.empty_like(codes, dtype=dtype), grid.scale, grid.zero_point)
+        self._launch(
+            step_programs.dequantize, codes, y := torch.empty_like(codes, dtype=dtype), grid.scale, grid.zero_point
+        )
         return y
 
 
@@ -87,7 +101,9 @@ def _plain_rows(rows: Rows, scales: Tensor | None) -> tuple[Tensor, Tensor]:
         fitted = []
         for weight, (_, qmax) in zip(rows.weights, rows.limits, strict=True):
             low, high = reference.min_max(weight.detach(), (len(weight), *[1] * (weight.dim() - 1)))
-            fitted.append(reference.divide(torch.maximum(-low, high), qmax).clamp(SMALLEST_SCALE, LARGEST_BOUND / qmax).flatten())
+            fitted.append(
+                reference.divide(torch.maximum(-low, high), qmax).clamp(SMALLEST_SCALE, LARGEST_BOUND / qmax).flatten()
+            )
         scales = torch.cat(fitted)
     flat = rows.weights[0].new_empty(rows.size)
     for weight, grid, result in zip(rows.weights, _grids(rows, scales), rows.split(flat), strict=True):
@@ -108,7 +124,17 @@ def _plain_row_gradients(rows: Rows, g: Tensor, scales: Tensor) -> Tensor:
 def quantize_rows(rows: Rows, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     first, count = rows.weights[0], len(rows.table)
     flat, table = first.new_empty(rows.size), first.new_empty(count, dtype=torch.float32) if scales is None else scales
-    launch(step_programs.quantize_rows, count, first.detach(), flat, rows.table, table, FITS=scales is None, BLOCK=_ROW_BLOCK, num_warps=4)
+    launch(
+        step_programs.quantize_rows,
+        count,
+        first.detach(),
+        flat,
+        rows.table,
+        table,
+        FITS=scales is None,
+        BLOCK=_ROW_BLOCK,
+        num_warps=4,
+    )
     return flat, table
 
 
@@ -123,5 +149,7 @@ def row_gradients(rows: Rows, g: Tensor, scales: Tensor) -> Tensor:
 def advance(seen: Tensor, own: Tensor, kept: Sequence[Any], numbers: Any, moves: bool, symmetric: bool) -> bool:
     """Return whether it ran. With one thread for each range, none reads what another has written."""
     rules = {"MOVES": moves, "SYMMETRIC": symmetric, "BLOCK": 128, "num_warps": 4}
-    launch(step_programs.advance, -(-len(seen) // 128), seen, own, *kept, len(seen), tuple(map(float, numbers)), **rules)
+    launch(
+        step_programs.advance, -(-len(seen) // 128), seen, own, *kept, len(seen), tuple(map(float, numbers)), **rules
+    )
     return True

@@ -11,7 +11,11 @@ from qatkit.kernels import grid, rows
 from qatkit.kernels.gpu.arithmetic import clamp, evaluate, extremes, nearest_even, times
 
 UNIT, BELOW, ABOVE = tl.constexpr(grid.RESIDUAL_UNIT), tl.constexpr(grid.BELOW), tl.constexpr(grid.ABOVE)
-FIELDS, SMALLEST, LARGEST = tl.constexpr(rows.FIELDS), tl.constexpr(rows.SMALLEST_SCALE), tl.constexpr(rows.LARGEST_BOUND)
+FIELDS, SMALLEST, LARGEST = (
+    tl.constexpr(rows.FIELDS),
+    tl.constexpr(rows.SMALLEST_SCALE),
+    tl.constexpr(rows.LARGEST_BOUND),
+)
 
 
 @triton.jit
@@ -32,8 +36,21 @@ def _limits(zeros: tl.tensor, qmin: tl.tensor, qmax: tl.tensor) -> tuple[tl.tens
 
 @triton.jit
 def quantize(
-    source: tl.tensor, target: tl.tensor, bits: tl.tensor, codes: tl.tensor, residuals: tl.tensor, seen: tl.tensor, scales: tl.tensor, zeros: tl.tensor, size: tl.tensor, numbers: tl.tuple,
-    LEVELS: tl.constexpr, ROUNDING: tl.constexpr, INSIDE: tl.constexpr, CLIP: tl.constexpr, BLOCK: tl.constexpr,
+    source: tl.tensor,
+    target: tl.tensor,
+    bits: tl.tensor,
+    codes: tl.tensor,
+    residuals: tl.tensor,
+    seen: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    size: tl.tensor,
+    numbers: tl.tuple,
+    LEVELS: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    INSIDE: tl.constexpr,
+    CLIP: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """x → y, and where there is a place for them the mask, the codes, the residuals and the statistics."""
     offsets, exists, places, wanted = _tile(size, BLOCK)
@@ -63,7 +80,15 @@ def quantize(
 
 @triton.jit
 def masked(
-    incoming: tl.tensor, target: tl.tensor, bits: tl.tensor, residuals: tl.tensor, partial: tl.tensor, zeros: tl.tensor, size: tl.tensor, numbers: tl.tuple, BLOCK: tl.constexpr,
+    incoming: tl.tensor,
+    target: tl.tensor,
+    bits: tl.tensor,
+    residuals: tl.tensor,
+    partial: tl.tensor,
+    zeros: tl.tensor,
+    size: tl.tensor,
+    numbers: tl.tuple,
+    BLOCK: tl.constexpr,
 ) -> None:
     """g and a bit mask → their product and, with residuals, each tile's part of the scale's gradient."""
     offsets, exists, places, wanted = _tile(size, BLOCK)
@@ -80,7 +105,13 @@ def masked(
 
 @triton.jit
 def dequantize(
-    codes: tl.tensor, target: tl.tensor, scales: tl.tensor, zeros: tl.tensor, size: tl.tensor, numbers: tl.tuple, BLOCK: tl.constexpr,
+    codes: tl.tensor,
+    target: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    size: tl.tensor,
+    numbers: tl.tuple,
+    BLOCK: tl.constexpr,
 ) -> None:
     offsets, exists, _places, _wanted = _tile(size, BLOCK)
     lo, _hi = _limits(zeros, numbers[0], numbers[1])
@@ -95,7 +126,9 @@ def _row(table: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def quantize_rows(first: tl.tensor, flat: tl.tensor, table: tl.tensor, scales: tl.tensor, FITS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def quantize_rows(
+    first: tl.tensor, flat: tl.tensor, table: tl.tensor, scales: tl.tensor, FITS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     """One row of one weight → its place in ``flat``. If it ``FITS`` the scale to the row's extremes, it stores that."""
     source, target, length, qmin, qmax = _row(table)
     if FITS:
@@ -119,7 +152,9 @@ def quantize_rows(first: tl.tensor, flat: tl.tensor, table: tl.tensor, scales: t
 
 
 @triton.jit
-def row_gradients(first: tl.tensor, flat: tl.tensor, table: tl.tensor, scales: tl.tensor, results: tl.tensor, BLOCK: tl.constexpr) -> None:
+def row_gradients(
+    first: tl.tensor, flat: tl.tensor, table: tl.tensor, scales: tl.tensor, results: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """One row of one weight, and its gradient in ``flat`` → that masked in place, and its scale's."""
     source, target, length, qmin, qmax = _row(table)
     sums, done = tl.zeros((BLOCK,), tl.float32), length * 0
@@ -143,15 +178,33 @@ def _toward(old: tl.tensor, new: tl.tensor, share: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["count"])
 def advance(
-    seen: tl.tensor, own: tl.tensor, ends: tl.tensor, scales: tl.tensor, zeros: tl.tensor, counts: tl.tensor, weights: tl.tensor, count: tl.tensor, numbers: tl.tuple,
-    MOVES: tl.constexpr, SYMMETRIC: tl.constexpr, BLOCK: tl.constexpr,
+    seen: tl.tensor,
+    own: tl.tensor,
+    ends: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    counts: tl.tensor,
+    weights: tl.tensor,
+    count: tl.tensor,
+    numbers: tl.tuple,
+    MOVES: tl.constexpr,
+    SYMMETRIC: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Move ``count`` ranges one step on, as ``quantizers/advance.py`` does with operators."""
     least_share, start, qmin, qmax = numbers
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     exists, ones = i < count, tl.full((BLOCK,), 1.0, tl.float32)
-    bottom, top, others = tl.load(seen + 3 * i, exists, 0.0), tl.load(seen + 3 * i + 1, exists, 0.0), tl.load(seen + 3 * i + 2, exists, 0.0)
-    low, high, updates = tl.load(ends + 2 * i, exists, 0.0), tl.load(ends + 2 * i + 1, exists, 0.0), tl.load(counts + 2 * i, exists, 0)
+    bottom, top, others = (
+        tl.load(seen + 3 * i, exists, 0.0),
+        tl.load(seen + 3 * i + 1, exists, 0.0),
+        tl.load(seen + 3 * i + 2, exists, 0.0),
+    )
+    low, high, updates = (
+        tl.load(ends + 2 * i, exists, 0.0),
+        tl.load(ends + 2 * i + 1, exists, 0.0),
+        tl.load(counts + 2 * i, exists, 0),
+    )
     nonfinite = tl.load(counts + 2 * i + 1, exists, 0)
     has_data = bottom <= top
     begins, continues = has_data & (updates <= 0), has_data & (updates > 0)
@@ -161,7 +214,10 @@ def advance(
         if MOVES:
             weight = tl.where(continues, weight + 1.0, weight)
             share = tl.maximum(tl.div_rn(ones, weight), least_share)
-            low, high = tl.where(continues, _toward(low, bottom, share), low), tl.where(continues, _toward(high, top, share), high)
+            low, high = (
+                tl.where(continues, _toward(low, bottom, share), low),
+                tl.where(continues, _toward(high, top, share), high),
+            )
         tl.store(weights + i, tl.where(begins, start, weight), exists)
     low, high = tl.where(begins, bottom, low), tl.where(begins, top, high)
     updates = tl.where(has_data, tl.maximum(updates, 0) + 1, updates)

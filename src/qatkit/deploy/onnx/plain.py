@@ -1,0 +1,59 @@
+"""Sparing the exporter its second trace, which only decomposes, where a graph has no op that needs decomposing."""
+
+import copy
+import operator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+aten = torch.ops.aten
+
+# The exporter has an ONNX form for these as they are. None works in place.
+_READY = frozenset({
+    "add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor", "neg.default", "pow.Tensor_Scalar", "rsqrt.default",
+    "sin.default", "cos.default", "tanh.default", "sigmoid.default", "silu.default", "gelu.default", "relu.default",
+    "clamp_min.default", "mean.dim", "amax.default", "softmax.int", "layer_norm.default", "matmul.default",
+    "linear.default", "embedding.default", "le.Tensor", "ge.Tensor", "ge.Scalar", "gt.Scalar", "where.Scalar",
+    "where.self", "arange.default", "arange.start", "new_ones.default", "index.Tensor", "gather.default", "cat.default",
+    "slice.Tensor", "select.int", "view.default", "reshape.default", "expand.default", "unsqueeze.default",
+    "transpose.int", "permute.default", "t.default", "alias.default", "clone.default", "sym_size.int",
+    "_assert_tensor_metadata.default",
+})  # fmt: skip
+_MARKERS = "onnx_symbolic._symbolic.default"
+_SIZES = (operator.add, operator.sub, operator.mul, operator.floordiv)
+
+
+def _form(node: Any) -> tuple[Any, Any, Any] | None:
+    """Return a node's op and arguments as the exporter takes them, or None if it has to be decomposed."""
+    name, x = str(node.target).removeprefix("aten."), node.args[0] if node.args else None
+    if name in _READY or name == _MARKERS or node.target in _SIZES:
+        return node.target, node.args, node.kwargs
+    if name.startswith("to.") and (dtype := node.meta["val"].dtype) != x.meta["val"].dtype:  # type: ignore[union-attr]
+        return getattr(aten, "_to_copy").default, (x,), {"dtype": dtype}  # noqa: B009
+    if (
+        name.startswith("to.")
+        or name == "contiguous.default"
+        or (name == "dropout.default" and node.args[2:] == (False,))
+    ):
+        return aten.alias.default, (x,), {}
+    if name == "mT.default":
+        return aten.transpose.int, (x, -2, -1), {}
+    return (aten.bitwise_and.Tensor, node.args, {}) if name == "__and__.Tensor" else None
+
+
+class _Decomposed(ExportedProgram):
+    def run_decompositions(self, *_: Any, **__: Any) -> ExportedProgram:
+        return self
+
+
+def ready(program: ExportedProgram) -> ExportedProgram:
+    """Return a copy that the exporter takes as it is, or else the program itself."""
+    if not all(_form(node) for node in program.graph.nodes if node.op == "call_function"):
+        return program
+    graph = copy.deepcopy(program.graph)
+    for node in graph.nodes:
+        if node.op == "call_function" and (form := _form(node)):
+            node.target, node.args, node.kwargs = form
+    parts = program.graph_signature, program.state_dict, program.range_constraints, program.module_call_graph
+    return _Decomposed(program.graph_module, graph, *parts, constants=program.constants)
