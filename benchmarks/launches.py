@@ -1,4 +1,4 @@
-"""Kernel launches in a training step on a GPU, counted without one: the Triton kernels run in its interpreter.
+"""Kernel launches in a training step on a GPU, counted without one: CPU tensors take the path of the Triton kernels.
 
 Each of PyTorch's operators counts as one launch unless it only allocates or views, and a convolution's backward as one
 for each gradient. cuDNN often takes more, for the float model and the prepared one alike.
@@ -7,7 +7,6 @@ for each gradient. cuDNN often takes more, for the float model and the prepared 
 import argparse
 import contextlib
 import copy
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,10 +21,10 @@ from qatkit.kernels import dispatch, ownership
 from qatkit.run import bound_weights
 
 _FREE = {
-    "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "view", "view_as", "reshape", "_unsafe_view",
-    "_reshape_alias", "as_strided", "as_strided_", "t", "transpose", "permute", "expand", "unsqueeze", "squeeze", "select",
-    "slice", "narrow", "split", "split_with_sizes", "unbind", "flatten", "detach", "detach_", "alias", "set_", "resize_",
-    "resolve_conj", "resolve_neg", "lift_fresh", "_has_compatible_shallow_copy_type", "result_type",
+    "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "view", "view_as", "reshape", "t",
+    "_unsafe_view", "_reshape_alias", "as_strided", "as_strided_", "transpose", "permute", "expand", "unsqueeze",
+    "squeeze", "select", "slice", "narrow", "split", "split_with_sizes", "unbind", "flatten", "detach", "detach_",
+    "alias", "set_", "resize_", "resolve_conj", "resolve_neg", "lift_fresh", "result_type", "sum_to_size",
 }  # fmt: skip
 _WRAPPERS = {"to", "contiguous", "linear", "matmul", "dropout", "cross_entropy_loss", *_FREE}
 
@@ -78,7 +77,7 @@ def launches(step: Callable[[], object]) -> Counter[str]:
 
 
 def measure(workload: workloads.Workload, recipe: Any, *, runs: bool) -> tuple[Counter[str], Counter[str], int]:
-    """Return the launches of the float model's third step and the prepared one's, and how many variants that needs."""
+    """Return the launches of the float model's third step and the prepared one's, and its kernels' variants."""
     prepared = qatkit.prepare(copy.deepcopy(workload.model), workload.sample, recipe)
     qatkit.calibrate(prepared, [workload.sample])
     qatkit.quantizers(prepared)  # Learned weights get their first steps.
@@ -92,7 +91,9 @@ def measure(workload: workloads.Workload, recipe: Any, *, runs: bool) -> tuple[C
             optimizer.step()
 
         with interpreted(variants, runs=runs):
-            step(), step()
+            step()
+            variants.clear()
+            step()
             found.append(launches(step))
     return found[0], found[1], len(variants)
 
@@ -107,9 +108,7 @@ def main() -> None:
             workload = workloads.build(name, batch=2, size=224, tokens=64, device=torch.device("cpu"))
             floats, ours, variants = measure(workload, recipe, runs=False)
             ratio = f"{ours.total()} against {floats.total()} in float: {ours.total() / floats.total():.2f}"
-            report.show(f"{workloads.TITLES[name]}, {title}", f"{ratio}; {variants} variants in three steps")
-            if os.environ.get("VERBOSE"):
-                print(ours - floats)
+            report.show(f"{workloads.TITLES[name]}, {title}", f"{ratio}; {variants} variants")
 
 
 if __name__ == "__main__":

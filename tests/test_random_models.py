@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import qatkit
 from qatkit import kernels
+from qatkit.run import simulation
 from tests.support import calibrated, run_file, snr
 
 WIDTH = 8
@@ -136,6 +137,31 @@ def test_the_fused_kernels_train_as_the_reference_does(seed):
     with kernels.fused_kernels(False):
         expected = train(copy.deepcopy(model), x)
     torch.testing.assert_close(train(model, x), expected)
+
+
+@pytest.mark.filterwarnings("ignore::qatkit.QuantizationWarning")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_bound_step_trains_as_the_plain_path_does(seed, monkeypatch):
+    def steps(model):
+        torch.manual_seed(0)
+        for step, batch in enumerate((x, 2 * x, x.flip(0), x[:3], x.flip(1), x)):
+            model.train(step not in (3, 4))(batch).square().mean().backward()
+            for name, parameter in model.named_parameters():  # Learned steps stay, so that no tie hangs on a last bit.
+                parameter.data.mul_(1 + 0.05 * ("qatkit" not in name))
+        return {name: p.grad for name, p in model.named_parameters()}, dict(model.named_buffers())
+
+    torch.manual_seed(seed)
+    draw = random.Random(seed)
+    model = RandomModel(draw)
+    x, target = torch.randn(4, *model.shape), draw.choice(["onnxruntime", "litert"])
+    plain = copy.deepcopy(
+        calibrated(
+            model, x, draw.choice(RECIPES if target == "onnxruntime" else [*RECIPES[1:3], RECIPES[-1]]), target=target
+        )
+    )
+    found = steps(model)
+    monkeypatch.setattr(simulation, "_bind", lambda run: None)
+    torch.testing.assert_close(found, steps(plain))
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])

@@ -86,6 +86,36 @@ def test_saved_tensor_hooks_are_the_innermost_pair():
         assert internals.saved_tensor_hooks() == (torch.clone, torch.detach)
 
 
+def test_saved_tensor_hooks_are_pushed_and_popped():
+    internals.push_saved_tensor_hooks(torch.clone, same)
+    assert internals.saved_tensor_hooks() == (torch.clone, same)
+    internals.pop_saved_tensor_hooks()
+    assert internals.saved_tensor_hooks() is None
+
+
+def test_a_checkpoints_hooks_are_told_from_others_in_both_of_its_runs():
+    found = []
+
+    def function(x):
+        found.append(internals.are_checkpoints(internals.saved_tensor_hooks()))
+        return x.exp()
+
+    checkpoint(function, leaf(), use_reentrant=False).sum().backward()
+    assert found == [True, True] and not internals.are_checkpoints((same, same))
+
+
+def test_the_innermost_mode_can_be_taken_off_and_put_back():
+    with Recording() as mode:
+        assert (internals.mode_count(), internals.mode_at(0), internals.pop_mode()) == (1, mode, mode)
+        assert internals.mode_count() == 0
+        internals.push_mode(mode)
+
+
+def test_the_standard_quantize_ops_are_there():
+    codes = internals.quantized_ops().quantize_per_tensor(torch.tensor([0.5, 99.0]), 0.25, -3, -128, 127, torch.int8)
+    assert codes.tolist() == [-1, 127]
+
+
 def test_saved_tensor_hooks_can_be_forbidden():
     assert internals.allows_saved_tensor_hooks()
     with disable_saved_tensors_hooks("no"):

@@ -17,7 +17,7 @@ from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Grid
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.inputs import as_inputs
-from tests.support import ConvNet, TextNet, assert_same_state, calibrated, images, run_file, snapshot, snr, text
+from tests.support import Block, ConvNet, TextNet, assert_same_state, calibrated, images, run_file, snapshot, snr, text
 from tests.zoo import ZOO
 
 on_x86 = pytest.mark.skipif(
@@ -258,3 +258,22 @@ def test_refusals(tmp_path):
             misuse()
     with pytest.raises(QuantizationError, match="float weights are gone"):
         converted(x, "direct")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "op"),
+    [("int8", "per_tensor"), ("w4a4", "per_tensor"), ("w8a8", "per_token"), ("w4", "per_channel_group")],
+)
+def test_torch_export_gives_standard_ops_and_follows_a_checkpoint(recipe, op):
+    def converted():
+        layers = Block(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)
+        return qatkit.convert(calibrated(nn.Sequential(*layers), x, recipe), x)
+
+    x = torch.randn(4, 8, 4, 4)
+    model, other = converted(), converted()
+    model.load_state_dict(other.state_dict())
+    program = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    names = {str(node.target) for node in program.graph.nodes if node.op == "call_function"}
+    assert f"quantized_decomposed.dequantize_{op}.default" in names and not any("qatkit" in name for name in names)
+    x = torch.randn(9, 8, 4, 4)
+    assert snr(other(x), program.module()(x.clone())) > 35

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -25,6 +26,7 @@ def test_a_function_and_a_folder_give_a_file_a_page_and_a_table(command, colours
     assert status == 0
     assert left_behind() == {"out.onnx", "page.html"}
     rows = [[cell.strip() for cell in line.split("│")[1:-1]] for line in out.splitlines() if "│" in line]
+    assert re.fullmatch(r"\d+\.\dx (faster|slower)|as fast", rows.pop()[-1])
     assert [row[:3] for row in rows] == [[name, "100.00%", "100.0%"] for name in ("float", "calibrated", "trained")]
     assert rows[2][3].startswith(f"{Path('out.onnx').stat().st_size / 1e3:.1f} kB")
     assert "12 samples held out" in out

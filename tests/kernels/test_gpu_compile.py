@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from qatkit.kernels import Grid
+from qatkit.kernels.layout import find_layout
+from qatkit.kernels.rows import Rows
 
 triton = pytest.importorskip("triton")
 
@@ -13,11 +15,12 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
 from qatkit.kernels.gpu import backend as gpu  # noqa: E402
-from qatkit.kernels.gpu import fallback, programs  # noqa: E402
+from qatkit.kernels.gpu import fallback, programs, step_programs  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::qatkit.errors.QuantizationWarning")  # A fallback is a failure.
 
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.uint8: "*u8"}
+POINTERS |= {torch.int16: "*i16", torch.int32: "*i32", torch.int64: "*i64"}
 KERNELS = ("quantize", "dequantize", "masked", "gradients", "statistics", "accumulate")
 
 
@@ -95,3 +98,22 @@ def test_kernels_compile_to_exact_arithmetic(compilers, case):
         assert ("div.rn." in compiler.ptx) == (name in ("quantize", "gradients"))
     if x.numel() > 2**31:
         assert "ld.global.v4" in compilers["quantize"].ptx
+
+
+def test_the_kernels_of_a_step_compile_to_exact_arithmetic(compilers, monkeypatch):
+    names = "quantize", "masked", "dequantize", "quantize_rows", "row_gradients", "advance"
+    found = {name: Compiler(getattr(step_programs, name)) for name in names}
+    for name, compiler in found.items():
+        monkeypatch.setattr(step_programs, name, compiler)
+    x, grid = CASES["2^33 elements"]
+    loops, rows = gpu.whole_loops(find_layout(x.shape, x.stride(), ()), x, grid), Rows([meta(4, 9)], [(-8, 7)])
+    _, bits, codes, residuals = loops.quantize(x, grid, False, meta(3), True, True, True)
+    loops.from_residuals(x, bits, residuals, grid, False)
+    loops.dequantize(codes, grid, torch.bfloat16)
+    gpu.row_gradients(rows, *gpu.quantize_rows(rows, None))
+    kept = meta(5, 2), meta(5), meta(5, dtype=torch.int32), meta(5, 2, dtype=torch.int64), meta(5, 1)
+    assert gpu.advance(meta(5, 3), meta(5, 3), kept, (0.01, 4, 0, 255), True, False)
+    for name, compiler in found.items():
+        assert not re.search(r"\b(fma\.|div\.full|div\.approx|rcp\.)", compiler.ptx), name
+        assert ("atom." in compiler.ptx) == (name == "quantize")
+    assert "ld.global.v4" in found["quantize"].ptx

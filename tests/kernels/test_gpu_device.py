@@ -1,5 +1,7 @@
 """What only a real GPU can show."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch import nn
 import qatkit
 from qatkit import kernels
 from qatkit.kernels import Grid, dispatch, reference
+from tests.support import ConvNet
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -29,6 +32,31 @@ def test_a_training_step_never_waits_for_the_device(recipe):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
+
+
+@pytest.mark.parametrize("recipe", ["int8", "w4a4"])
+def test_a_cuda_graph_replays_a_step(recipe):
+    x = torch.randn(4, 3, 12, 12, device="cuda")
+    eager = qatkit.prepare(ConvNet().cuda(), x, recipe)
+    replayed, graph, stream = copy.deepcopy(eager), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def step(model):
+        model.zero_grad()
+        model(x).square().mean().backward()
+
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for model in [eager, replayed] * 3:
+            step(model)
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph):
+        step(replayed)
+    for _ in range(2):
+        x.mul_(1.5)
+        graph.replay()
+        step(eager)
+    torch.testing.assert_close(dict(replayed.named_buffers()), dict(eager.named_buffers()))
+    torch.testing.assert_close(replayed.head.weight.grad, eager.head.weight.grad)
 
 
 def test_sums_are_the_same_in_every_run():

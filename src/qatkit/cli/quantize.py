@@ -35,7 +35,7 @@ def quantize(
             "--output",
             "-o",
             metavar="PATH",
-            help="To write: .onnx; .gguf for llama.cpp; .pte or .tflite for phones; or a folder, to serve a model of transformers.",
+            help="To write: .onnx; .gguf for llama.cpp; .pte or .tflite for phones; or a folder, for a server.",
         ),
     ],
     data: Annotated[

@@ -100,6 +100,8 @@ def _up_to_outputs(
     if outputs is None and not target.static_shapes:
         try:
             return write(whole)
+        except VerificationError:
+            raise
         except QuantizationError as error:
             failure = error
     found = None

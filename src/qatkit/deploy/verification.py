@@ -116,7 +116,9 @@ class _Comparison(Simulate):
             self.compare(waiting[1], result)
         return result
 
-    def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
+    def activation(
+        self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int = 0
+    ) -> OnGrid:
         result = super().activation(run, quantizer, x, clip, write)
         if result.grid is not None:
             grid = result.grid.map(lambda scales: quantizer.groups.expand(scales, result.values.shape))

@@ -32,7 +32,7 @@ class Digits(NamedTuple):
 
 
 class Results(NamedTuple):
-    """``accuracies`` has each model's by seed. ``files`` scores the first seed's files, and ``export`` is its narrow one."""
+    """``accuracies`` has each model's by seed. ``files`` and the 2-bit ``export`` are the first seed's."""
 
     accuracies: dict[str, list[float]]
     files: dict[str, Score]

@@ -100,7 +100,18 @@ class Step:
         else:
             scales = _apply_learned(steps, *offsets)
         zeros = [None] * len(scales) if sample.format.symmetric else bank.kept.zero_point.float().unbind()
-        rest = sample.qmin, sample.qmax, "even", rule.inside, None, None, None, None, None, number.levels
+        rest: tuple[Any, ...] = (
+            sample.qmin,
+            sample.qmax,
+            "even",
+            rule.inside,
+            None,
+            None,
+            None,
+            None,
+            None,
+            number.levels,
+        )
         for quantizer, is_ready, scale, zero in zip(quantizers, ready, scales, zeros, strict=True):
             if is_ready:
                 self.grids[quantizer.name] = Grid(scale, zero, *rest)

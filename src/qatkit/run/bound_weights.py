@@ -5,6 +5,7 @@ The first step notes which parameters each site takes. Later ones round a group 
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -60,7 +61,7 @@ def _versions(layer: _Layer) -> tuple[int, int]:
 
 
 class Bound:
-    """The layers of one engine, and by forward and scope, what ``leaves`` has for each call. ``kernels`` is by activation."""
+    """The layers of one engine, with its ``leaves`` by forward and scope, and its ``kernels`` by activation."""
 
     def __init__(self, engine: Engine) -> None:
         self.layers: dict[str, _Layer] = {}
@@ -101,7 +102,7 @@ class Bound:
             and _suits(quantizer, weight, bias)
         ):
             self.changes[site.name] += earlier is not None and earlier.weight is not weight
-            norm = site.fold and lookup(engine.root, site.fold.module)
+            norm: Any = site.fold and lookup(engine.root, site.fold.module)
             norm = None if norm is None or is_frozen_norm(norm) else norm
             self.layers[site.name] = _Layer(site, quantizer, weight, bias, source, _settings(quantizer, weight), norm)
             self.is_grouped = False
@@ -158,7 +159,7 @@ def _suits(quantizer: Quantizer, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 class _Group:
-    """``rounded`` are the layers whose biases are: first those without a batch norm, and from ``plain`` on the others."""
+    """The biases of the layers in ``rounded`` are rounded. Those from ``plain`` on have a batch norm folded in."""
 
     def __init__(self, layers: list[_Layer]) -> None:
         self.layers, self.learns = layers, not layers[0].quantizer.dynamic
@@ -199,7 +200,9 @@ class _Group:
         results = _apply(work, *self.rows.weights, *offsets, *biases)
         moved = dict(zip(self.rounded, results[len(layers) :], strict=True))
         return {
-            layer.site.name: Ready(results[index], moved.get(layer, layer.bias), _Again(work, index), _versions(layer))
+            layer.site.name: Ready(
+                results[index], moved.get(layer, layer.bias), partial(_again, work, index), _versions(layer)
+            )
             for index, layer in enumerate(layers)
         }
 
@@ -246,16 +249,11 @@ class _Work:
         return Rows(group.rows.weights, group.rows.limits)
 
 
-class _Again(NamedTuple):
-    work: _Work
-    place: int
-
-    def __call__(self) -> Tensor:
-        work = self.work
-        work.check(self.place)
-        if work.flat is None:
-            work.flat = work.backend.quantize_rows(work.rows(), work.scales)[0]
-        return work.flat.as_strided(*work.group.rows.views[self.place])  # type: ignore[attr-defined]
+def _again(work: _Work, index: int) -> Tensor:
+    work.check(index)
+    if (flat := work.flat) is None:
+        flat = work.flat = work.backend.quantize_rows(work.rows(), work.scales)[0]
+    return flat.as_strided(*work.group.rows.views[index])
 
 
 class _Round(torch.autograd.Function):

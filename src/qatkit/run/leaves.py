@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qatkit.plan import Scope, Site
+from qatkit.quantizers.quantizer import Quantizer
 from qatkit.recording.calls import Call
 from qatkit.recording.frames import ScopedForward
 from qatkit.run.saving import run_saving_codes
@@ -27,17 +28,26 @@ _RECTIFIERS = {nn.ReLU: (0.0, math.inf), nn.ReLU6: (0.0, 6.0)}
 # One op each, whose result is a new tensor that autograd does not save.
 _ONE_OP = (*_NORMS, nn.AdaptiveAvgPool2d, nn.AvgPool2d, nn.Hardswish, nn.GELU)
 _OTHERS = (nn.Dropout, nn.Dropout2d, nn.Identity, nn.Flatten, nn.LayerNorm, nn.GroupNorm, nn.SiLU, nn.Sigmoid, nn.Tanh)
-_STOCK = {kind: kind.forward for kind in (*_ONE_OP, *_OTHERS, *_RECTIFIERS, *_CONVOLUTIONS, nn.Linear)}
+_STOCK = {
+    kind: getattr(kind, "forward", None) for kind in (*_ONE_OP, *_OTHERS, *_RECTIFIERS, *_CONVOLUTIONS, nn.Linear)
+}
 SMALL = 1 << 15  # Elements. Up to here a layer saves floats: codes would cost more time than the memory is worth.
 
 
-def leaf_for(forward: ScopedForward, scope: Scope) -> Leaf | None:
-    module, sites = forward.module, [site for by_key in scope.sites.values() for site in by_key.values()]
+def leaf_for(forward: ScopedForward, scope: Scope, quantizers: dict[str, Quantizer]) -> Leaf | None:
+    module: Any = forward.module
+    sites = [site for by_key in scope.sites.values() for site in by_key.values()]
     kind: Any = type(module)
-    if _STOCK.get(kind) is not kind.forward or forward.replaced or scope.opens or scope.calls or len(sites) > 1:
+    if (
+        _STOCK.get(kind) is not getattr(kind, "forward", 0)
+        or forward.replaced
+        or scope.opens
+        or scope.calls
+        or len(sites) > 1
+    ):
         return None
     site = sites[0] if sites else Site("", "")
-    if site.observers:
+    if site.observers or any(type(quantizers[name]) is not Quantizer for name in site.quantizers()):
         return None
     if kind is nn.Linear or kind in _CONVOLUTIONS:
         is_usual = any(site.weights) and set(site.inputs) <= {0} and getattr(module, "padding_mode", "zeros") == "zeros"

@@ -208,7 +208,7 @@ class Runner(Interceptor):
             return self.run_module(forward, args, kwargs)
         leaf, result = self.engine.bound.leaves.get((forward, name), False), None
         if leaf is False:  # From the next step on.
-            self.engine.bound.leaves[forward, name] = leaf_for(forward, scope)
+            self.engine.bound.leaves[forward, name] = leaf_for(forward, scope, self.engine.quantizers)
         elif leaf is not None and type(x) is Tensor and len(args) == 1 and not kwargs:
             pop_mode()
             try:

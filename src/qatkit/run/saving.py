@@ -44,7 +44,8 @@ def run_saving_codes(call: Call, operands: list[tuple[Tensor, Codes | Again | No
             return source, None, view
         if keep is None:
             return source, source.data, view
-        return source.without_data(), (keep(source.data), source.data.shape, source.data.stride()), view
+        data: Any = source.data
+        return source.without_data(), (keep(data), data.shape, data.stride()), view
 
     def unpack(packed: Any) -> Tensor:
         source, kept, view = packed

@@ -281,7 +281,7 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
         )
         if ready is not None:
             call.set(roles.weight, ready.weight)
-            if rounds_bias:
+            if rounds_bias and roles.bias is not None:
                 call.set(roles.bias, ready.bias)
             return _run_layer(run, call, source, ready.weight, ready.again)
     affine = None

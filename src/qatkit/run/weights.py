@@ -55,7 +55,7 @@ def simulate_weight(
 
 
 def _again(quantizer: Quantizer, weight: Tensor, grid: Grid) -> Again | None:
-    """A parameter lives on anyway, so backward rounds it again and nothing is saved. Blocks' scales would outweigh that."""
+    """A parameter lives on anyway, so backward rounds it again. Blocks keep their codes, which are cheaper."""
     if (
         type(weight) is not nn.Parameter
         or quantizer.groups.block is not None

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 class Unit(NamedTuple):
-    """An op on codes whose result goes straight onto ``grid``. ``shape`` is its input's, and ``wanted`` its result's."""
+    """An op on codes whose result, of the shape ``wanted``, goes straight onto ``grid``. ``shape`` is its input's."""
 
     build: Builder
     shape: Any

@@ -113,7 +113,7 @@ class _Rebuilder(fx.Interpreter):
         end = node if isinstance(value, Tensor) else next(iter(node.users), node)
         if name not in self.dialect.substitutes or (index := self.index_after(end)) is None:
             return None
-        source = node.args[1] if len(node.args) > 1 else None
+        source: Any = node.args[1] if len(node.args) > 1 else None
         weight = self.markers.weights[source.args[2]] if _is_marker(source, "weight") else None
         shapes, clip = (_value(node.args[0]).shape, _value(end).shape), self.markers.activations[index].clip
         return SUBSTITUTES[name](Unit(self.build, *shapes, self.grids[index], clip, weight), *args, **kwargs)

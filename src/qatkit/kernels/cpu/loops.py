@@ -53,7 +53,7 @@ inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wra
 
 
 class Fields(NamedTuple):
-    """The fields of a ``Grid`` for a vector of neighbouring elements, in the order of the table that ``backend`` stacks."""
+    """The fields of a ``Grid`` for a vector of elements, in the order of the table that ``backend`` stacks."""
 
     scale: Any
     lo: Any

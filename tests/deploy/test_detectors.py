@@ -1,0 +1,61 @@
+"""Exporting a model up to its post-processing."""
+
+import pytest
+import torch
+
+import qatkit
+from qatkit import QuantizationError, QuantizationWarning
+from tests.mobile import Detector, pictures
+from tests.support import calibrated, run_file, snr
+
+
+@torch.no_grad()
+def results_of(model, module, *inputs):
+    found = []
+    with module.register_forward_hook(lambda module, args, result: found.append(result)):
+        model.eval()(*inputs)
+    return found[0]
+
+
+def test_a_detector_that_picks_boxes_ends_at_its_head(tmp_path):
+    model = calibrated(Detector(picks=True), x := pictures(2))
+    with pytest.warns(QuantizationWarning, match="ends at head, before the post-processing"):
+        result = qatkit.export(model, x, tmp_path / "model.onnx")
+    assert (result.verified, result.ends_at, result.outputs) == (True, ("head",), ("boxes", "scores"))
+    other = pictures(3)
+    for ours, theirs in zip(
+        results_of(model, model.head, other).values(), run_file(result.path, images=other), strict=True
+    ):
+        assert snr(ours, theirs) > 35
+
+
+@pytest.mark.filterwarnings("error::qatkit.QuantizationWarning")
+def test_the_user_names_the_modules_that_end_the_file(tmp_path):
+    model = calibrated(Detector(), x := pictures(2))
+    result = qatkit.export(model, x, tmp_path / "model.onnx", outputs=["head.boxes.*"])
+    assert result.outputs == ("head_boxes_0", "head_boxes_1")
+    assert result.left_out == ("head.scores.0", "head.scores.1")
+    assert snr(results_of(model, model.head.boxes[1], x), run_file(result.path, images=x)[1]) > 35
+    for outputs, message in (
+        ("haed", "closest path is 'head'"),
+        ("head.boxes", "that the example runs"),
+        ([], "must name"),
+    ):
+        with pytest.raises(QuantizationError, match=message):
+            qatkit.export(model, x, tmp_path / "other.onnx", outputs=outputs)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::qatkit.QuantizationWarning")
+@pytest.mark.parametrize("kind", ["RetinaNet", "FasterRCNN"])
+def test_torchvisions_detectors_export_up_to_their_post_processing(kind, tmp_path):
+    detection = pytest.importorskip("torchvision.models.detection")
+    backbone = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 4, 4), torch.nn.ReLU())
+    backbone.out_channels, anchors = 8, detection.anchor_utils.AnchorGenerator(((16,),), ((1.0,),))
+    options = {"anchor_generator" if kind == "RetinaNet" else "rpn_anchor_generator": anchors}
+    model, image = getattr(detection, kind)(backbone, 3, min_size=32, max_size=32, **options), pictures()[0]
+    result = qatkit.export(calibrated(model, ([image],)), ([image],), tmp_path / "model.onnx")
+    assert result.verified
+    assert result.ends_at == (("head",) if kind == "RetinaNet" else ("backbone", "rpn.head"))
+    assert len(result.left_out) == (0 if kind == "RetinaNet" else 4)

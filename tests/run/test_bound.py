@@ -1,0 +1,121 @@
+"""A step that is decided once follows whatever changes afterwards, and gives the plain path's results."""
+
+import copy
+import gc
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import qatkit
+from qatkit import Format, Recipe
+from qatkit.kernels.cpu import backend as cpu
+from qatkit.run import simulation
+from qatkit.run.engine import engine_of
+from tests.run.test_shortcuts import saved_bytes
+from tests.support import ConvNet, Net, calibrated, images
+
+LEARNED = Recipe(weight=Format(range="learned"), activation=Format(range="learned"))
+
+
+def step(model, x):
+    model.zero_grad()
+    (y := model(x)).float().square().mean().backward()
+    return y.detach(), {name: p.grad for name, p in model.named_parameters()}
+
+
+def halve_in_a_hook(model):
+    model.head.register_forward_pre_hook(lambda module, args: module.weight.data.mul_(0.5) is None or None)
+
+
+def quantizer(name, **settings):
+    return lambda model: vars(qatkit.quantizers(model)[name]).update(settings)
+
+
+CHANGES = {
+    "new memory": lambda model: setattr(model.head.weight, "data", 2 * model.head.weight.data),
+    "new parameter": lambda model: setattr(model.head, "weight", nn.Parameter(2 * model.head.weight)),
+    "no bias": lambda model: setattr(model.head, "bias", None),
+    "channels last": lambda model: model.to(memory_format=torch.channels_last),
+    "frozen weight": lambda model: model.blocks[0].requires_grad_(False),
+    "frozen norm": lambda model: model.stem[1].eval(),
+    "write in forward": halve_in_a_hook,
+    "weight off": quantizer("head.weight", enabled=False),
+    "activation off": quantizer("stem.2:hardtanh#0", enabled=False),
+    "frozen range": quantizer("stem.2:hardtanh#0", frozen=True),
+    "calibration": lambda model: qatkit.calibrate(model, [torch.ones(2, 3, 12, 12)]),
+    "float64": lambda model: model.double(),
+}
+
+
+@pytest.mark.parametrize("recipe", [Recipe(), LEARNED], ids=["int8", "learned"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_steps_is_followed(change, recipe, monkeypatch):
+    def steps(model):
+        for _ in range(3):
+            step(model, x)
+        CHANGES[change](model)
+        return [copy.deepcopy(step(model, x.to(model.head.weight.dtype))) for _ in range(3)]
+
+    model = calibrated(ConvNet(), x := images(2), recipe)
+    plain, found = copy.deepcopy(model), steps(model)
+    monkeypatch.setattr(simulation, "_bind", lambda run: None)
+    assert_close(found, steps(plain))
+
+
+def test_all_weights_take_one_call_and_a_step_leaves_no_garbage(monkeypatch):
+    model, calls, original = calibrated(ConvNet(), x := images()), [], cpu.quantize_rows
+    monkeypatch.setattr(
+        cpu, "quantize_rows", lambda rows, scales: calls.append(len(rows.weights)) or original(rows, scales)
+    )
+    step(model, x), step(model, x), gc.collect(), calls.clear()
+    step(model, x)
+    assert calls == [6] and not gc.collect()
+
+
+def test_a_weight_that_changes_before_backward_is_an_error():
+    model = calibrated(nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)), x := torch.randn(4, 256))
+    for _ in range(3):
+        loss = model(x).sum()
+        with torch.no_grad():
+            model[1].weight.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_layer_that_does_not_run_gets_no_gradient():
+    def forward(net, x):
+        return net.first(x) if net.short else net.second(net.first(x))
+
+    model = calibrated(
+        Net(forward, first=nn.Linear(8, 8), second=nn.Linear(8, 8), short=False), x := torch.randn(4, 8), LEARNED
+    )
+    step(model, x), step(model, x)
+    model.short = True
+    assert {name for name, g in step(model, x)[1].items() if g is None} == {
+        name for name, _ in model.named_parameters() if "second" in name
+    }
+
+
+def test_ranges_lie_in_flat_buffers_and_are_stored_as_before(tmp_path):
+    model = calibrated(ConvNet(), x := images())
+    before = {name: (tensor.shape, tensor.dtype) for name, tensor in model.state_dict().items()}
+    step(model, x)
+    assert len({q.range().ends.untyped_storage().data_ptr() for q in engine_of(model).activations()}) == 1
+    assert {name: (tensor.shape, tensor.dtype) for name, tensor in model.state_dict().items()} == before
+    safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+    safetensors.torch.load_model(other := calibrated(ConvNet(), x), tmp_path / "model.safetensors")
+    assert_close(step(other, x), step(model, x), rtol=0, atol=0)
+
+
+def test_learned_steps_save_less_than_float_and_keep_their_gradients():
+    original, x = ConvNet(), torch.randn(8, 3, 32, 32)
+    model = calibrated(copy.deepcopy(original), x, LEARNED)
+    exact = copy.deepcopy(model)
+    assert saved_bytes(model, x) < 1.05 * saved_bytes(original, x)
+    with qatkit.kernels.fused_kernels(False):
+        exact(x).square().sum().backward()
+    ours, theirs = (torch.cat([q.learned.grad for q in engine_of(each).activations()]) for each in (model, exact))
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()

@@ -1,0 +1,157 @@
+"""Placement through the whole network, which needs none of the runtimes."""
+
+import copy
+import sys
+import warnings
+
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import qatkit
+from qatkit import Format, QuantizationError, QuantizationWarning, Recipe
+from qatkit.deploy.onnx import qnn_runtime, units
+from qatkit.run.engine import engine_of
+from qatkit.targets import TARGETS
+from tests.mobile import Attending, Detector, Gated, block, pictures
+from tests.support import Net, calibrated, output, run_file, runtime_ops, snr
+
+strict = pytest.mark.filterwarnings("error::qatkit.QuantizationWarning")
+
+
+def sites(model, kind):
+    return [site for site in engine_of(model).plan.sites() if site.kind == kind]
+
+
+@strict
+@pytest.mark.parametrize("target", ["litert", "qnn"])
+def test_a_mobile_network_has_no_op_in_float_and_still_trains(target):
+    original, x = Gated().eval(), pictures(8)
+    model = calibrated(copy.deepcopy(original), x, target=target)
+    assert not engine_of(model).plan.float_ops
+    assert 25 < snr(output(original, x), output(model, x)) < 70
+    with qatkit.disabled(model):
+        assert torch.equal(output(model, x), output(original, x))
+    for each in (original, model):
+        each.train()(x)[:, 0].sum().backward()
+    assert snr(original.head.weight.grad, model.head.weight.grad) > 15
+    assert model.stem[0].weight.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize(("target", "recipe", "levels"), [("litert", "int8", 2**8), ("qnn", "w8a16", 2**16)])
+def test_a_fixed_range_stays_through_calibration_tuning_and_training(target, recipe, levels):
+    layers = nn.Conv2d(3, 4, 1), nn.Sigmoid(), nn.Conv2d(4, 4, 1), nn.Tanh(), nn.AvgPool2d(2), nn.Conv2d(4, 2, 1)
+    model = calibrated(nn.Sequential(*layers), x := pictures(4), recipe, target=target)
+    qatkit.refine(model, [x])
+    for _ in range(3):
+        model.train()(x).sum().backward()
+    sigmoid, tanh = (qatkit.quantizers(model)[name] for name in ("1:sigmoid#0", "3:tanh#0"))
+    assert (sigmoid.scale, sigmoid.zero_point, tanh.scale, tanh.zero_point) == (1 / levels, 0, 2 / levels, levels // 2)
+    assert sites(model, "conv")[1].inputs == {0: sigmoid.name}
+
+
+@pytest.mark.parametrize("target", ["litert", "qnn", "executorch"])
+def test_a_concatenation_has_one_range_that_holds_all_its_parts(target):
+    def forward(net, x):
+        return net.last(torch.cat([net.small(x), net.large(x)], 1))
+
+    model = Net(forward, small=nn.Conv2d(3, 2, 1), large=nn.Conv2d(3, 2, 1), last=nn.Conv2d(4, 2, 1))
+    model.large.weight.data *= 20
+    x = pictures(4)
+    peak = model.large(x).abs().max()
+    (cat,) = sites(calibrated(model, x, target=target), "cat")
+    assert {cat.output} == {*cat.inputs.values()} == {site.output for site in sites(model, "conv")[:2]}
+    assert qatkit.quantizers(model)[cat.output].scale * 255 > 0.9 * peak
+
+
+def test_attention_is_two_integer_products_and_a_layer_norm_is_named():
+    with pytest.warns(QuantizationWarning, match=r"layer_norm \(at norm:layer_norm#0\): litert has no .* batch norm"):
+        model = calibrated(Attending(), x := pictures(4), target="litert")
+    assert [len(site.inputs) for site in sites(model, "matmul")] == [2, 2]
+    assert list(qatkit.report(model, [x]).float_ops) == ["layer_norm"]
+    with warnings.catch_warnings(action="error", category=QuantizationWarning):
+        qatkit.prepare(Attending(), x, target="litert", skip="norm")
+        qatkit.prepare(Attending(), x, target="qnn")
+
+
+def test_spelled_out_ops_survive_checkpoints_of_both_kinds(tmp_path):
+    model = calibrated(Gated(), x := pictures(4), target="litert")
+    qatkit.save(model, tmp_path / "model.safetensors")
+    for restored in (qatkit.load(Gated(), tmp_path / "model.safetensors"), copy.deepcopy(model)):
+        assert torch.equal(output(restored, x), output(model, x))
+
+
+def test_a_variance_and_a_mask_are_never_quantized():
+    def forward(net, x):
+        y = net.first(x)
+        y = y * torch.rsqrt((y * y).mean(-1, keepdim=True) + 1e-12)
+        return net.last((y @ y.mT + torch.full((5, 5), -1e9).triu(1)).softmax(-1) @ y)
+
+    original, x = Net(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8)), torch.randn(4, 5, 8)
+    x[0, 0], original.first.bias.data[:] = 0.01, 0
+    with pytest.warns(QuantizationWarning, match="part of a divisor.*mask's huge values"):
+        model = calibrated(copy.deepcopy(original), x, target="litert")
+    assert not sites(model, "mean") and not sites(model, "softmax")
+    assert output(model, x).isfinite().all()
+
+
+@strict
+@pytest.mark.parametrize("target", ["litert", "qnn", "executorch", "onnxruntime"])
+def test_boxes_and_scores_keep_ranges_of_their_own(target):
+    original, x = Detector().eval(), pictures(8)
+    model = calibrated(copy.deepcopy(original), x, target=target)
+    assert (output(model, x) - output(original, x))[:, 4:].abs().max() < 0.01
+    assert len(sites(model, "cat")) == (0 if target == "onnxruntime" else 2)
+
+
+def test_onnx_runtime_keeps_silu_and_gates_on_integers(tmp_path):
+    def forward(net, x):
+        x = net.first(x)
+        return net.last(x * net.gate(x.mean((2, 3), keepdim=True)).sigmoid()).sigmoid()
+
+    model = Net(forward, first=block(3, 8, nn.SiLU(inplace=True)), gate=nn.Conv2d(8, 8, 1), last=nn.Conv2d(8, 4, 1))
+    result = qatkit.export(calibrated(model, x := pictures(4)), x, tmp_path / "model.onnx")
+    ops = runtime_ops(result.path)
+    assert result.float_ops == {}
+    assert (ops["QLinearMul"], ops["QLinearSigmoid"], ops["QLinearGlobalAveragePool"], ops["Sigmoid"]) == (2, 2, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe", "message"),
+    [
+        ("litert", "w8a16", "can't run 16-bit activations"),
+        ("litert", "w8a8", "needs constant scales"),
+        ("litert", "w4", "no kernels for weights alone"),
+        ("qnn", "w4a4", "use bits=8 or bits=16"),
+        ("qnn", "fp8", "has no FP8"),
+        ("executorch", Recipe(activation=Format(granularity="token", symmetric=True)), "gives each token a zero point"),
+    ],
+)
+def test_a_format_that_a_phone_cannot_run_is_refused(target, recipe, message):
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2))
+    with pytest.raises(QuantizationError, match=message):
+        qatkit.prepare(model, torch.randn(2, 32), recipe, target=target)
+
+
+def test_a_file_for_qnn_is_static_and_all_units(tmp_path):
+    model = calibrated(Gated(), x := pictures(2), target="qnn")
+    result = qatkit.export(model, x, tmp_path / "model.onnx", verify=False)
+    assert result.inputs == {"x": (2, 3, 16, 16)}
+    assert units.in_float(onnx.load(result.path).graph) == []
+    assert snr(output(model, x), run_file(result.path, x=x)[0]) > 35
+    with pytest.raises(QuantizationError, match="qnn needs static shapes"):
+        qatkit.export(model, x, result.path, dynamic_shapes=({0: "batch"},), verify=False)
+
+
+@pytest.mark.parametrize(
+    ("target", "package"),
+    [("litert", "litert_torch"), ("executorch", "executorch.runtime"), ("qnn", "onnxruntime_qnn")],
+)
+def test_a_missing_runtime_gives_the_line_that_installs_it(target, package, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    qnn_runtime.require.cache_clear()
+    model = calibrated(nn.Sequential(nn.Conv2d(3, 2, 1)), x := pictures(), target=target)
+    with pytest.raises(QuantizationError, match=rf"pip install 'qatkit\[{target}\]'"):
+        qatkit.export(model, x, tmp_path / f"model{TARGETS[target].suffix}")
+    assert not list(tmp_path.iterdir())
