@@ -215,8 +215,10 @@ open_attention = types.FunctionType(
 
 # Tracers.
 
-mode_count, mode_at = torch._C._len_torch_function_stack, torch._C._get_function_stack_at
-pop_mode, push_mode = torch._C._pop_torch_function_stack, torch._C._push_on_torch_function_stack
+mode_count = torch._C._len_torch_function_stack
+mode_at = torch._C._get_function_stack_at
+pop_mode = torch._C._pop_torch_function_stack
+push_mode = torch._C._push_on_torch_function_stack
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 in_functorch_transform = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing  # ``torch.jit.is_tracing`` adds two Python calls.

@@ -36,14 +36,14 @@ def path(tmp_path):
 
 
 def test_the_result_lists_its_evidence(path):
-    layers = nn.Conv1d(4, 8, 3), nn.SiLU(), nn.Conv1d(8, 8, 3), nn.Tanh(), nn.Conv1d(8, 8, 1)
+    layers = nn.Conv1d(4, 8, 3), nn.ELU(), nn.Conv1d(8, 8, 3), nn.Tanh(), nn.Conv1d(8, 8, 1)
     x = torch.randn(4, 4, 9)
     result = qatkit.export(calibrated(nn.Sequential(*layers), x, skip="4"), x, path)
     assert result.runtime == f"ONNX Runtime {onnxruntime.__version__}"
     assert (result.compared_layers, result.uncompared_layers) == (("0:conv#0", "2:conv#0"), ("4:conv#0",))
     shapes = [run["input"] for run in result.compared_shapes]
     assert shapes[:2] == [(4, 4, 9)] * 2 and {(1, 4, 9), (3, 4, 9), (4, 4, 10)} <= set(shapes)
-    assert result.float_ops in ({"QuickGelu": 1}, {"Sigmoid": 1, "Mul": 1})
+    assert result.float_ops == {"Elu": 1}
     for words in (
         "2 of 3 layers",
         result.runtime,

@@ -58,7 +58,8 @@ def test_under_torchrun_all_ranks_train_and_none_waits_in_their_group_while_one_
 
 def test_the_death_of_the_first_rank_ends_the_others_without_a_launcher():
     program = (
-        "import os, torch; from qatkit.jobs import ranks; ranks.join(torch.device('cpu')).on_first(lambda: os._exit(9))"
+        "import os, torch; from qatkit.jobs import ranks; process = ranks.join(torch.device('cpu')); "
+        "process.on_first(lambda: None); process.on_first(lambda: os._exit(9))"
     )
     with socket.create_server(("127.0.0.1", 0)) as free:
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}

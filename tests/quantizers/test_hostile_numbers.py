@@ -12,7 +12,9 @@ from qatkit.formats.ranges import RANGE_RULES, SEARCHED
 from qatkit.tuning.calibration import METHODS
 from tests.support import calibrated, run_file, scales
 
-FORMATS = {name: Format(range=name) for name in RANGE_RULES if name not in SEARCHED} | {
+FORMATS = {
+    name: Format(range=name) for name, rule in RANGE_RULES.items() if name not in SEARCHED and not rule.fixed
+} | {
     "4-bit learned": Format(bits=4, range="learned"),
     "token": Format(granularity="token"),
     "fp8": Format(type="e4m3"),

@@ -78,6 +78,18 @@ def mlp():
     return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
 
 
+def gated():
+    return nn.Sequential(
+        SqueezeExcite(),
+        nn.SiLU(),
+        nn.Conv2d(4, 4, 1),
+        nn.LeakyReLU(),
+        nn.Conv2d(4, 4, 1),
+        nn.Flatten(),
+        nn.Linear(64, 3),
+    )
+
+
 def hand_placed():
     first = qatkit.nn.QuantizedLinear(nn.Linear(8, 16), activation_quantize_type="moving_average_abs_max")
     return nn.Sequential(
@@ -143,6 +155,7 @@ def _replaced():
 OTHERS = {
     "converted": (lambda: qatkit.convert(prepared("residual"), images()), images),
     "converted-tied": (lambda: qatkit.convert(prepared("tied-w4"), PREPARED["tied-w4"][1]()), PREPARED["tied-w4"][1]),
+    "converted-gated": (lambda: qatkit.convert(_trained(qatkit.prepare(gated(), images()), images), images()), images),
     "hand-placed": (lambda: _trained(hand_placed(), tokens), tokens),
     "replaced": (_replaced, tokens),
     "paddle": (lambda: _paddle(passes.QuantizationTransformPassV2(**_TRAINED, act_preprocess_func=Pact)), images),

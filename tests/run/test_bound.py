@@ -103,7 +103,8 @@ def test_ranges_lie_in_flat_buffers_and_are_stored_as_before(tmp_path):
     model = calibrated(ConvNet(), x := images())
     before = {name: (tensor.shape, tensor.dtype) for name, tensor in model.state_dict().items()}
     step(model, x)
-    assert len({q.range().ends.untyped_storage().data_ptr() for q in engine_of(model).activations()}) == 1
+    addresses = [q.range().ends.data_ptr() for q in engine_of(model).activations()]
+    assert addresses == list(range(addresses[0], addresses[-1] + 1, 8))
     assert {name: (tensor.shape, tensor.dtype) for name, tensor in model.state_dict().items()} == before
     safetensors.torch.save_model(model, tmp_path / "model.safetensors")
     safetensors.torch.load_model(other := calibrated(ConvNet(), x), tmp_path / "model.safetensors")

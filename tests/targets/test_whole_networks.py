@@ -34,7 +34,7 @@ def test_a_mobile_network_has_no_op_in_float_and_still_trains(target):
     with qatkit.disabled(model):
         assert torch.equal(output(model, x), output(original, x))
     for each in (original, model):
-        each.train()(x)[:, 0].sum().backward()
+        each(x)[:, 0].sum().backward()
     assert snr(original.head.weight.grad, model.head.weight.grad) > 15
     assert model.stem[0].weight.grad.abs().sum() > 0
 

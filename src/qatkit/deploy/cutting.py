@@ -9,7 +9,7 @@ from unittest import mock
 
 from torch import Tensor, nn
 
-from qatkit.deploy import signature
+from qatkit.deploy import signature, state
 from qatkit.errors import QuantizationError
 from qatkit.passes import flow, heads
 from qatkit.passes.recipe import Rule, check_patterns
@@ -73,7 +73,7 @@ def cut(model: nn.Module, engine: Engine, example: Inputs, outputs: Any) -> tupl
         check_patterns([Rule(pattern) for pattern in outputs], list(paths))
     parameter = next((p for p in model.parameters() if p.is_floating_point()), None)
     dtype = None if parameter is None else parameter.dtype
-    with engine.running(None):
+    with engine.running(None), state.kept(model):
         given = example.map(lambda x: x.to(device_of(model), dtype if x.is_floating_point() else None))
         recording = record(model, given, whole=False)
     calls = Counter(module_of(scope, paths) for scope in recording.results if scope)

@@ -181,7 +181,8 @@ def _trace(frozen: FrozenModel, lowering: Lowering, tensors: list[Tensor], axes:
                 raise
             raise OtherPathError(
                 "the model branches on the values of a tensor, and the file would hold only the example's branch; "
-                f"compute both and use torch.where, export each branch by itself, or stop before it with outputs= ({first_line(error)})"
+                "compute both and use torch.where, export each branch by itself, or stop before it with outputs= "
+                f"({first_line(error)})"
             ) from error
     handler.cursor.finish()
     return program

@@ -171,11 +171,8 @@ class Placement:
             return (
                 POST_PROCESSING if is_late else "it comes before the first layer, among ops without an integer kernel"
             )
-        if (
-            flow.applies_mask(node)
-            or node.mask is not None
-            or (self.target.all_integer and self._masked.intersection(node.inputs))
-        ):
+        is_masked = node.mask is not None or self._masked.intersection(node.inputs)
+        if flow.applies_mask(node) or (is_masked and (self.target.all_integer or self._lacks(node))):
             return "no grid holds a mask's huge values"
         if self._lacks(node):
             return f"{self.target.name} has no integer kernel for {'this form of ' * (kind in self.target.ops)}it"

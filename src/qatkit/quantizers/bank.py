@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from qatkit.kernels.dispatch import has_memory
 from qatkit.quantizers.quantizer import Quantizer, Range, empty_statistics
 
 
@@ -41,8 +42,12 @@ def _joined(tensors: Sequence[Any]) -> Any:
     if tensors[0] is None:
         return None
     flat = torch.stack([tensor.detach() for tensor in tensors])
-    for tensor, row in zip(tensors, flat.unbind(), strict=True):
-        tensor.data = row  # The same object, which DDP and averages of the model may hold.
+    memory, size = flat.untyped_storage(), flat[0].nbytes
+    for index, tensor in enumerate(tensors):
+        # The tensor stays the object that DDP and averages of the model may hold. It gets a storage of its own on that
+        # memory, since safetensors refuses tensors that share one.
+        own = memory[index * size : (index + 1) * size]
+        tensor.data = flat.new_empty(0).set_(own, 0, tensor.shape) if has_memory(flat) else flat[index]
     return flat
 
 

@@ -163,14 +163,17 @@ class Call:
         """Replace each tensor operand by ``function(index, operand)``."""
         count = [0]
 
-        def visit(value: Any, nested: bool = False) -> Any:
-            if isinstance(value, Tensor):
-                count[0] += 1
-                return function(count[0] - 1, value)
-            if not nested and isinstance(value, tuple | list) and any(isinstance(item, Tensor) for item in value):
-                items = [visit(item, True) for item in value]
+        def one(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            count[0] += 1
+            return function(count[0] - 1, value)
+
+        def visit(value: Any) -> Any:
+            if isinstance(value, tuple | list) and any(isinstance(item, Tensor) for item in value):
+                items = [one(item) for item in value]
                 return tuple(items) if isinstance(value, tuple) else items
-            return value
+            return one(value)
 
         self.args = [visit(value) for value in self.args]
         self.kwargs = {name: visit(value) for name, value in self.kwargs.items()}

@@ -72,7 +72,7 @@ class Step:
     def __init__(self, engine: Engine, training: bool) -> None:
         self.grids: dict[str, Grid] = {}
         self.layers: dict[str, Any] = {}
-        self.groups: set[int] = set()
+        self.groups: set[Any] = set()
         self.stale = False
         for bank in engine.banks():
             self._add(bank, training)

@@ -68,7 +68,7 @@ class Bound:
         self.changes: Counter[str] = Counter()
         self.kernels: dict[str, Any] = {}
         self.leaves: dict[tuple[Any, str], Any] = {}
-        self.is_grouped = True
+        self.is_grouped, self.is_sharded = True, is_sharded(engine.root)
         uses = Counter(name for site in engine.plan.sites() for name in site.weights)
         self.shared = {name for name, count in uses.items() if count > 1}
 
@@ -79,12 +79,15 @@ class Bound:
         layer = self.layers.get(site.name)
         is_same = layer is not None and layer.weight is weight and layer.bias is bias and layer.source == source
         if layer is None or not is_same or layer.settings != _settings(layer.quantizer, weight):
-            self._note(engine, site, weight, bias, source)
-            return None
+            layer = self._note(engine, site, weight, bias, source)
+            if layer is None or layer.quantizer.dynamic or self.is_sharded:
+                return None
+            # The plain path sums a learned step's gradient in another order, and a resumed run must repeat every bit.
+            layer.group = _Group([layer])
         if (group := layer.group) is None or step.stale:
             return None
-        if id(group) not in step.groups:
-            step.groups.add(id(group))
+        if group not in step.groups:
+            step.groups.add(group)
             if not group.holds(step):
                 self.is_grouped = False
                 return None
@@ -92,7 +95,9 @@ class Bound:
         found = step.layers.pop(site.name, None)
         return found if found is not None and found.versions == _versions(layer) else None
 
-    def _note(self, engine: Engine, site: Site, weight: Tensor, bias: Tensor | None, source: str | None) -> None:
+    def _note(
+        self, engine: Engine, site: Site, weight: Tensor, bias: Tensor | None, source: str | None
+    ) -> _Layer | None:
         if (earlier := self.layers.pop(site.name, None)) is not None:
             self.is_grouped = False
         quantizer = engine.quantizers[site.weight]
@@ -106,17 +111,18 @@ class Bound:
             norm = None if norm is None or is_frozen_norm(norm) else norm
             self.layers[site.name] = _Layer(site, quantizer, weight, bias, source, _settings(quantizer, weight), norm)
             self.is_grouped = False
+        return self.layers.get(site.name)
 
     def regroup(self, engine: Engine) -> None:
         """Call it before a forward. FSDP gathers each weight just before its layer, so there none is grouped."""
         if self.is_grouped:
             return
-        self.is_grouped, sharded = True, is_sharded(engine.root)
+        self.is_grouped, self.is_sharded = True, is_sharded(engine.root)
         groups: list[list[_Layer]] = []
         open_groups: dict[tuple[Any, ...], list[_Layer]] = {}
         for layer in self.layers.values():
             weight, layer.group = layer.weight, None
-            if sharded or not _suits(layer.quantizer, weight, layer.bias):
+            if self.is_sharded or not _suits(layer.quantizer, weight, layer.bias):
                 continue
             key = weight.device, weight.dtype, layer.quantizer.dynamic
             members, most = open_groups.get(key), _CPU_GROUP if weight.is_cpu else _GPU_GROUP

@@ -203,6 +203,10 @@ class Engine(Versioned, KeepsPrecision):
             incompatible.missing_keys[:] = [key for key in incompatible.missing_keys if not key.startswith(prefix)]
             if not incompatible.missing_keys:
                 self.reset()
+        self._loaded()
+
+    def _loaded(self) -> None:
+        """For a subclass. The hooks were bound before the engine became one."""
 
     def _adopt(self, plan: Plan) -> None:
         """Run ``plan`` from now on. An earlier release may have placed its quantizers otherwise."""

@@ -75,7 +75,7 @@ def refine(
             choose_clipping(engine, data)
         rounders = [rounder for name, rounder in ROUNDERS.items() if name in chosen]
         if rounders or "bias" in chosen:
-            original = engine_of(copy_model(engine.root))
+            original = engine_of(copy_model(engine.root).requires_grad_(False))
             with undone_if_worse(engine, data[:_JUDGED_BATCHES], engine.root, slack=_SLACK):
                 layers, pruned = find_layers(engine, data), find_pruned(engine)
                 correct_layers(engine, original, layers, data, rounders, pruned, bias="bias" in chosen)

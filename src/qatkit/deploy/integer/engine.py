@@ -14,7 +14,7 @@ from qatkit.errors import QuantizationError
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.pickling import State
 from qatkit.plan import Plan
-from qatkit.run.engine import RECIPE_KEYS, Engine, child_name
+from qatkit.run.engine import RECIPE_KEYS, Engine, check_same_request, child_name
 from qatkit.targets import target_named
 from qatkit.torch_internals import is_exporting
 
@@ -58,8 +58,7 @@ class IntegerEngine(Engine):
             return Exported(self.integers, self.numbers)
         return Integer(self.integers, pkgutil.resolve_name(target_named(self.plan.target).arithmetic))
 
-    def after_load(self, module: nn.Module, incompatible: Any) -> None:
-        super().after_load(module, incompatible)
+    def _loaded(self) -> None:
         self.numbers = Numbers.of(self.activations(), self.integers)
 
     def __repr__(self) -> str:
@@ -72,11 +71,30 @@ class IntegerEngine(Engine):
         raise QuantizationError(_CONVERTED)
 
     def _adopt(self, plan: Plan) -> None:
-        if plan.to_json() != self.plan.to_json():
+        # An earlier release may have placed the activations' quantizers otherwise. The integers must have their places.
+        if not _is_same_request(self.plan, plan) or _layers(plan) != _layers(self.plan):
             raise QuantizationError(
                 "the checkpoint is not of a model that was prepared and converted like this one; "
                 "load a prepared model's checkpoint into a prepared model, and convert that"
             )
+        super()._adopt(plan)
+        self.store(self.integers)
+
+
+def _is_same_request(ours: Plan, theirs: Plan) -> bool:
+    try:
+        check_same_request(ours, theirs)
+    except QuantizationError:
+        return False
+    return True
+
+
+def _layers(plan: Plan) -> dict[str, Any]:
+    return {
+        site.name: ([name and plan.quantizers[name] for name in site.weights], site.fold, site.integer_bias)
+        for site in plan.sites()
+        if any(site.weights)
+    }
 
 
 def _integers(frozen: FrozenModel) -> Integers:

@@ -30,11 +30,13 @@ class Numbers(NamedTuple):
         grids: by quantizer, each static grid that they can express.
         weights: by key, the scale and the zero point of each weight that has only one.
         biases: by key, in float. A backend takes no bias that the graph computes.
+        zeros: by key, the zero points of each weight that is symmetric per channel, which XNNPACK wants spelled out.
     """
 
     grids: Mapping[str, Affine | None]
     weights: Mapping[str, tuple[float, int] | None]
     biases: Mapping[str, Tensor | None]
+    zeros: Mapping[str, Tensor]
 
     @classmethod
     def of(cls, quantizers: list[Quantizer], integers: Integers) -> "Numbers":
@@ -45,11 +47,13 @@ class Numbers(NamedTuple):
             for key, bias in integers.biases.items()
         }
         whole = {key: w for key, w in integers.weights.items() if w.settings["groups"][0] is None}
-        return cls(
-            grids,
-            {key: (float(w.scale), 0 if w.zero_point is None else int(w.zero_point)) for key, w in whole.items()},
-            biases,
-        )
+        numbers = {key: (float(w.scale), 0 if w.zero_point is None else int(w.zero_point)) for key, w in whole.items()}
+        zeros = {
+            key: torch.zeros_like(w.scale, dtype=torch.int64)
+            for key, w in integers.weights.items()
+            if w.zero_point is None and w.scale.dim() == 1 and w.settings["type"] == "int" and w.settings["bits"] <= 8
+        }
+        return cls(grids, numbers, biases, zeros)
 
 
 class Exported(Handler):
@@ -124,4 +128,5 @@ class Exported(Handler):
         signed = stored.zero_point is None
         if stored.is_integer and stored.bits < 8:
             stored = stored._replace(codes=stored.codes.to(torch.int8 if signed else torch.uint8))
+        stored = stored._replace(zero_point=self.numbers.zeros.get(key, stored.zero_point))
         return Weight(stored, self.numbers.weights.get(key), signed).dequantize()

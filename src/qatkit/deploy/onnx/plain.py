@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 aten = torch.ops.aten
 
@@ -42,6 +43,10 @@ def _form(node: Any) -> tuple[Any, Any, Any] | None:
     return (aten.bitwise_and.Tensor, node.args, {}) if name == "__and__.Tensor" else None
 
 
+def _is_constant_symbol(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and is_concrete_int(size)
+
+
 class _Decomposed(ExportedProgram):
     def run_decompositions(self, *_: Any, **__: Any) -> ExportedProgram:
         return self
@@ -55,5 +60,8 @@ def ready(program: ExportedProgram) -> ExportedProgram:
     for node in graph.nodes:
         if node.op == "call_function" and (form := _form(node)):
             node.target, node.args, node.kwargs = form
+        # A size that tracing found to be constant is still a symbol, which the exporter would write as an unknown.
+        if isinstance(x := node.meta.get("val"), torch.Tensor) and any(map(_is_constant_symbol, x.shape)):
+            node.meta["val"] = x.new_empty([int(size) if is_concrete_int(size) else size for size in x.shape])
     parts = program.graph_signature, program.state_dict, program.range_constraints, program.module_call_graph
     return _Decomposed(program.graph_module, graph, *parts, constants=program.constants)
