@@ -47,7 +47,7 @@ def _joined(tensors: Sequence[Any]) -> Any:
         # The tensor stays the object that DDP and averages of the model may hold. It gets a storage of its own on that
         # memory, since safetensors refuses tensors that share one.
         own = memory[index * size : (index + 1) * size]
-        tensor.data = flat.new_empty(0).set_(own, 0, tensor.shape) if has_memory(flat) else flat[index]
+        tensor.data = flat.new_empty(0).set_(own).view(tensor.shape) if has_memory(flat) else flat[index]
     return flat
 
 

@@ -147,7 +147,7 @@ class Finetuning:
         """Train, from the start or from the ``state`` of a run with the same float model, batches and steps."""
         interrupt = None
         with Snapshot(self.model), self._undisturbed():
-            original = engine_of(copy_model(self.model))
+            original = engine_of(copy_model(self.model).requires_grad_(False))
             original.handlers.append(FLOAT)
             self.teacher = original.root if self.teacher is None else self.teacher
             if not is_calibrated(self.engine):

@@ -222,7 +222,7 @@ def advance(
     low, high = tl.where(begins, bottom, low), tl.where(begins, top, high)
     updates = tl.where(has_data, tl.maximum(updates, 0) + 1, updates)
     if SYMMETRIC:
-        scale = clamp(tl.div_rn(tl.maximum(-low, high), qmax * ones), SMALLEST, tl.div_rn(LARGEST * ones, qmax * ones))
+        scale = clamp(tl.div_rn(tl.maximum(-low, high), qmax * ones), SMALLEST, tl.div_rn(ones * LARGEST, qmax * ones))
     else:
         scale = tl.maximum(tl.div_rn(high - low, (qmax - qmin) * ones), SMALLEST)
         tl.store(zeros + i, clamp(qmin - nearest_even(tl.div_rn(low, scale)), qmin, qmax).to(tl.int32), exists)
