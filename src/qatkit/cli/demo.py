@@ -22,7 +22,8 @@ def demo(
     console = Console(highlight=False, markup=False)
     accuracies, files, samples, export = run(output, console.print)
     titles = "Accuracy", "By seed", "File size", "Latency"
-    table = Table(Column("Model", no_wrap=True), *(Column(title, justify="right") for title in titles))
+    columns = (Column(title, justify="right", no_wrap=True) for title in titles)
+    table = Table(Column("Model", no_wrap=True), *columns, show_edge=False, pad_edge=False)
     for name, values in accuracies.items():
         seeds = " ".join(f"{100 * value:.1f}" for value in values)
         table.add_row(

@@ -47,9 +47,8 @@ def costs(score: Score, floats: Score) -> list[str]:
 
 def score_table(scores: dict[str, Score], unwritten: str | None = None) -> Table:
     shown = [name for name in _MEASURES if any(getattr(score, name) is not None for score in scores.values())]
-    shown = [
-        name for place, name in enumerate(shown) if place < 2 or name != "snr"
-    ]  # The SNR is there for a model with no second measure.
+    # The SNR is there for a model with no second measure.
+    shown = [name for place, name in enumerate(shown) if place < 2 or name != "snr"]
     titles = (*(_MEASURES[name][0] for name in shown), "Size", "Latency")
     table = Table(Column("Model", no_wrap=True), *(Column(title, justify="right") for title in titles))
     for row, score in scores.items():
