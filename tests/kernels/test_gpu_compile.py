@@ -84,6 +84,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_kernels_compile_to_exact_arithmetic(compilers, case):
     x, grid = CASES[case]

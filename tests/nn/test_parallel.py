@@ -7,6 +7,7 @@ import subprocess
 import sys
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -72,6 +73,7 @@ def run_rank(rank, path):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_layer(tmp_path):
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     ranks = [subprocess.Popen([sys.executable, __file__, rank, str(tmp_path / "store")], env=env) for rank in "01"]

@@ -87,6 +87,7 @@ def test_each_token_gets_its_own_scale_without_calibration(backend, symmetric):
     assert layer(x[:0]).shape == (0, 3, 4)
 
 
+@pytest.mark.slow
 def test_tokens_and_fp8_compile_to_one_graph_for_any_length():
     rules = [Rule("2", weight=Format(type="e4m3"), activation=Format(type="e4m3"))]
     model = calibrated(mlp(), torch.randn(2, 5, 16), Recipe(activation=TOKEN), rules=rules).eval()

@@ -70,6 +70,7 @@ def test_it_trains_alike_on_the_reference_and_under_checkpointing(recipe):
     torch.testing.assert_close(trained(recomputing, data), losses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_pickles_state_dicts_and_compiled_graphs_give_the_same(name):
     data, file = batches(1)[0] | {"use_cache": False}, io.BytesIO()

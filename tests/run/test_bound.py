@@ -70,7 +70,9 @@ def test_all_weights_take_one_call_and_a_step_leaves_no_garbage(monkeypatch):
     monkeypatch.setattr(
         cpu, "quantize_rows", lambda rows, scales: calls.append(len(rows.weights)) or original(rows, scales)
     )
-    step(model, x), step(model, x), gc.collect(), calls.clear()
+    step(model, x), step(model, x), calls.clear()
+    while gc.collect():  # What earlier tests left can take several rounds.
+        pass
     step(model, x)
     assert calls == [6] and not gc.collect()
 

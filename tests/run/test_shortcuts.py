@@ -113,6 +113,7 @@ def test_a_checksum_reads_the_tensors_own_bytes_at_any_address(size):
     assert kernels.checksum(x[1:-1]) == kernels.checksum(x[1:-1].clone()) != kernels.checksum(-x[1:-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "recipe"), [("images", Recipe()), ("text", LEARNED), ("text", Recipe(quant_delay=9))], ids=range(3)
 )
