@@ -1,6 +1,7 @@
 """What makes a step fast and small changes none of its results."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -143,3 +144,15 @@ def test_multihead_attention_compiles_with_its_projections_quantized():
     batch = {"query": x, "key": x + 1, "value": x - 1, "key_padding_mask": torch.arange(5).expand(2, 5) > 3}
     model = calibrated(nn.MultiheadAttention(8, 2), batch).eval()
     assert_close(torch.compile(model, fullgraph=True, backend="eager")(**batch), model(**batch))
+
+
+def test_a_deeply_nested_model_compiles():
+    model, x, limit = nn.Linear(4, 4), torch.randn(2, 4), sys.getrecursionlimit()
+    for _ in range(12):
+        model = nn.Sequential(model)
+    calibrated(model, x).eval()
+    sys.setrecursionlimit(1000)
+    try:
+        assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
+    finally:
+        sys.setrecursionlimit(limit)

@@ -1,6 +1,7 @@
 """Putting an engine on the user's model, and taking it off."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -42,6 +43,8 @@ class PlannedForward(Versioned, ScopedForward):
         handler = engine.handlers[-1] if engine.handlers else engine.usual_handler() or SIMULATE
         if handler is None:
             return self.original(*args, **kwargs)
+        if is_dynamo_compiling():
+            allow_recursion(engine.number)
         has_late_hooks = follow_edits(engine.number)
         runner = Runner(engine, handler, self.module.training and not engine.handlers)
         if not has_late_hooks or torch.compiler.is_compiling():
@@ -78,6 +81,14 @@ def follow_edits(number: int) -> bool:
     engine.edits = engine.edits or Edits(engine, functools.partial(_wrap, engine))
     engine.edits.check()
     return engine.edits.has_late_hooks
+
+
+@constant_result
+def allow_recursion(number: int) -> bool:
+    """torch.compile takes a dozen frames to trace each call, and we add six calls around every module."""
+    depth = max(path.count(".") for path, _ in ENGINES[number].root.named_modules())
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), 2000 + 200 * depth))
+    return True
 
 
 def _wrap(engine: Engine, module: nn.Module, path: str) -> ScopedForward:
