@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import qatkit
 from qatkit import Format, Recipe, kernels
 from qatkit.run import simulation
-from tests.support import ConvNet, TextNet, calibrated, images, scales, text
+from tests.support import Block, ConvNet, Net, TextNet, calibrated, images, scales, text
 
 LEARNED = Recipe(weight=Format(range="learned"), activation=Format(range="learned"))
 
@@ -156,3 +156,25 @@ def test_a_deeply_nested_model_compiles():
         assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
     finally:
         sys.setrecursionlimit(limit)
+
+
+@pytest.mark.parametrize("part", ["method", "wrapper", "function"])
+def test_a_part_that_is_compiled_by_itself_keeps_its_quantizers(part):
+    def forward(net, x):
+        return net.head(net.join(net.blocks(x), net.side(x)))
+
+    layers = {"blocks": nn.Sequential(Block()), "side": nn.Conv2d(8, 8, 1), "head": nn.Conv2d(8, 2, 1)}
+    eager = calibrated(Net(forward, **layers, join=lambda a, b: (a + b).relu()), x := torch.randn(2, 8, 4, 4))
+    model = copy.deepcopy(eager)
+    torch.compiler.reset()
+    if part == "method":
+        model.blocks[0].compile(backend="eager")
+    elif part == "wrapper":
+        model.blocks[0] = torch.compile(model.blocks[0], backend="eager")
+    else:
+        model.join = torch.compile(model.join, backend="eager")
+    for _ in range(3):
+        with pytest.warns(qatkit.QuantizationWarning, match="compile the whole model"):
+            ours = model(x)
+        (ours + (theirs := eager(x))).sum().backward()
+        assert torch.equal(ours, theirs)

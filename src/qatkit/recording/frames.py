@@ -8,6 +8,7 @@ kind with the same labels. So an op that runs only in training or under some fla
 
 import inspect
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from qatkit.errors import QuantizationWarning
 from qatkit.plan import Scope
 from qatkit.recording import equivalents
 from qatkit.recording.calls import WEIGHTED, Call, kind_of, operands_of, tensors_in
@@ -38,6 +40,13 @@ def _identity(tensor: Tensor) -> Any:
     # An id keeps no tensor alive, and every op overwrites the label at its result's id. Dynamo has no ids to give.
     # After a graph break a frame has both kinds of key, and a tensor's hash is its id.
     return tensor if is_dynamo_compiling() else -id(tensor)
+
+
+def _uncompiled(function: Callable[..., Any], *args: Any) -> Any:
+    """Wrap it in ``torch.compiler.disable``. Dynamo can't read the labels of a frame that began outside its graph."""
+    message = "a compiled part of a prepared model runs uncompiled; compile the whole model, without graph breaks"
+    warnings.warn(message, QuantizationWarning, stacklevel=1)
+    return function(*args)
 
 
 class Frame:
@@ -81,11 +90,15 @@ class Frame:
 
 
 class Interceptor(TorchFunctionMode):
-    """Sees every op of one outermost call, and knows the frame that it runs in. A recorder is one, and a runner."""
+    """Sees every op of one outermost call, and knows the frame that it runs in. A recorder is one, and a runner.
+
+    Attributes:
+        compiled: whether torch.compile is tracing this call.
+    """
 
     def __init__(self, owner: Any, root: nn.Module) -> None:
         super().__init__()
-        self.owner, self.root = owner, root
+        self.owner, self.root, self.compiled = owner, root, is_dynamo_compiling()
         self.frame: Frame | None = None
 
     def open_frame(self, forward: "ScopedForward", label: str) -> Frame:
@@ -138,6 +151,8 @@ class Interceptor(TorchFunctionMode):
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.compiled and is_dynamo_compiling():
+            return torch.compiler.disable(_uncompiled)(self.__torch_function__, func, types, args, kwargs)
         kwargs = kwargs or {}
         frame, kind = self.frame, kind_of(func)
         if frame is None:
@@ -187,6 +202,8 @@ class ScopedForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for mode in reversed(function_modes()):
             if isinstance(mode, Interceptor) and mode.owner is self.owner:
+                if not mode.compiled and is_dynamo_compiling():
+                    return torch.compiler.disable(_uncompiled)(mode.run_module, self, args, kwargs)
                 return mode.run_module(self, args, kwargs)
         return self.outermost(args, kwargs)
 

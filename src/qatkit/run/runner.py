@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from qatkit import torch_internals
@@ -147,7 +148,6 @@ class Runner(Interceptor):
 
     Attributes:
         training: the mode of the outermost module. A batch norm put in eval by itself does not stop the ranges.
-        compiled: whether torch.compile is tracing this call.
         rerun: whether this is a checkpoint's second forward, within a backward.
         step: what a simulation with gradients has worked out for all sites at once.
         made: the quantizers that have run on an op's result, so that the ops after it get a tensor on their grid.
@@ -159,7 +159,6 @@ class Runner(Interceptor):
     def __init__(self, engine: Engine, handler: Handler, training: bool) -> None:
         super().__init__(engine, engine.root)
         self.engine, self.handler, self.training = engine, handler, training
-        self.compiled = torch.compiler.is_dynamo_compiling()
         self.rerun = not torch.compiler.is_compiling() and in_backward()
         self.step: Any = None
         self.made: set[str] = set()
@@ -224,7 +223,7 @@ class Runner(Interceptor):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         frame = self.frame
-        if self.step is None or frame is None:
+        if self.step is None or frame is None or is_dynamo_compiling():
             return Interceptor.__torch_function__(self, func, types, args, kwargs)
         if (kind := _KINDS.get(func)) is None:
             kind = _remembered_kind(func)
