@@ -46,6 +46,14 @@ def test_the_user_names_the_modules_that_end_the_file(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
 
 
+def test_a_model_that_shares_a_module_is_cut_too_and_lists_only_the_float_layers_in_its_file(tmp_path):
+    model = Detector()
+    model.second[-1] = model.first[-1]
+    calibrated(model, x := pictures(2), skip=["head.scores.1", "second.0"])
+    result = qatkit.export(model, x, tmp_path / "model.onnx", outputs="head.boxes.*")
+    assert result.verified and list(result.float_layers) == ["second.0:conv#0"]
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::qatkit.QuantizationWarning")
 @pytest.mark.parametrize("kind", ["RetinaNet", "FasterRCNN"])

@@ -39,11 +39,12 @@ class UpTo(nn.Module):
         self.model, self.ends, self.positional, self.training = model, ends, positional, model.training
 
     def forward(self, **arguments: Any) -> dict[str, Tensor]:
-        paths, missing = {self.model.get_submodule(path): path for path in self.ends}, Counter(self.ends)
+        # Where a model shares a module, torch.export calls proxies, which have only the attributes in common with it.
+        paths, missing = {id(vars(self.model.get_submodule(path))): path for path in self.ends}, Counter(self.ends)
         found: list[tuple[str, str, Tensor]] = []
 
         def keep(module: nn.Module, _: Any, result: Any) -> None:
-            if missing[path := paths.get(module, "")] > 0:
+            if missing[path := paths.get(id(vars(module)), "")] > 0:
                 found.extend((path, name, y.clone()) for name, y in signature.named_tensors_in(result, None, ""))
                 missing[path] -= 1
                 if not +missing:

@@ -75,6 +75,10 @@ def freeze(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) ->
         yield frozen
 
 
+def _path(name: str) -> str:
+    return name.partition(":")[0].partition("@")[0]
+
+
 class _Freezer:
     """Follows each parameter and buffer until a layer takes it, or until it has a part in an activation.
 
@@ -83,6 +87,7 @@ class _Freezer:
         taken: the operands of the running op that its frozen layer stands for.
         normalized: the results that have their batch norm folded in, as that of the running op has if it ``folds``.
         needed: the ids of the stored tensors whose float values something reads.
+        ran: the paths of the modules that have run an op.
     """
 
     def __init__(self, frozen: FrozenModel) -> None:
@@ -90,6 +95,7 @@ class _Freezer:
         self.sources, self.normalized = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self.taken: list[Tensor] = []
         self.needed: set[int] = set()
+        self.ran: set[str] = set()
         self.parameters = {id(parameter) for parameter in frozen.model.parameters()}
         self.path, self.hand_placed, self.folds = "", 0, False
         self.as_trained = frozen.as_trained()
@@ -106,14 +112,16 @@ class _Freezer:
         frozen.float_layers = {name: why for name, why in self.engine.plan.floats.items() if self.holds(name)}
         with self.engine.running(Observe(SIMULATE, self.activation, self.site, self.unplanned, self.op)):
             result = frozen.example.run(forward)
+        if frozen.model is not self.engine.root:  # Its forward may have ended before some.
+            floats = frozen.float_layers.items()
+            frozen.float_layers = {name: why for name, why in floats if why == UNREACHED or _path(name) in self.ran}
         frozen.replaced -= self.needed | self.sources_of(result)
         frozen.inputs = dict(signature.named_inputs(frozen.model, frozen.example))
         frozen.outputs = {name: y.clone() for name, y in signature.named_outputs(result, list(frozen.inputs))}
 
     def holds(self, *names: str) -> bool:
         """Whether these sites or modules lie in the part of the prepared model that is being frozen."""
-        paths = (name.partition(":")[0].partition("@")[0] for name in names)
-        return source.is_part(self.frozen.model, self.engine, *paths)
+        return source.is_part(self.frozen.model, self.engine, *map(_path, names))
 
     def sources_of(self, value: Any) -> frozenset[int]:
         return frozenset().union(*(self.sources.get(tensor, ()) for tensor in tensors_in(value)))
@@ -124,6 +132,7 @@ class _Freezer:
 
     def op(self, run: Runner, call: Call) -> Any:
         self.path = self.path if run.frame is None else run.frame.path
+        self.ran.add(_path(self.path))
         if call.func is kernels.fake_quantize:
             self.placed_by_hand(*call.args[:2])
         operands = call.operands()[: 1 if call.kind in READS_FIRST else None]
