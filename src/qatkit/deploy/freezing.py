@@ -16,7 +16,7 @@ from qatkit.deploy.writer import writer_of
 from qatkit.errors import QuantizationError
 from qatkit.kernels import Grid
 from qatkit.passes.freezing import FrozenLayer, freeze_layer
-from qatkit.plan import DISABLED, UNREACHED, Plan, Site
+from qatkit.plan import DISABLED, UNREACHED, Plan, Site, module_of
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.calls import READS_FIRST, READS_VALUES, ROLES, WEIGHTED, Call, output_axis, tensors_in
 from qatkit.recording.frames import unwrap, wrap
@@ -75,10 +75,6 @@ def freeze(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) ->
         yield frozen
 
 
-def _path(name: str) -> str:
-    return name.partition(":")[0].partition("@")[0]
-
-
 class _Freezer:
     """Follows each parameter and buffer until a layer takes it, or until it has a part in an activation.
 
@@ -113,15 +109,19 @@ class _Freezer:
         with self.engine.running(Observe(SIMULATE, self.activation, self.site, self.unplanned, self.op)):
             result = frozen.example.run(forward)
         if frozen.model is not self.engine.root:  # Its forward may have ended before some.
-            floats = frozen.float_layers.items()
-            frozen.float_layers = {name: why for name, why in floats if why == UNREACHED or _path(name) in self.ran}
+            floats, ran = frozen.float_layers.items(), set(map(self.module, self.ran))
+            frozen.float_layers = {name: why for name, why in floats if why == UNREACHED or self.module(name) in ran}
         frozen.replaced -= self.needed | self.sources_of(result)
         frozen.inputs = dict(signature.named_inputs(frozen.model, frozen.example))
         frozen.outputs = {name: y.clone() for name, y in signature.named_outputs(result, list(frozen.inputs))}
 
     def holds(self, *names: str) -> bool:
         """Whether these sites or modules lie in the part of the prepared model that is being frozen."""
-        return source.is_part(self.frozen.model, self.engine, *map(_path, names))
+        return source.is_part(self.frozen.model, self.engine, *map(self.module, names))
+
+    def module(self, name: str) -> str:
+        """Return the path of a site's module, or a module's own."""
+        return module_of(name.partition(":")[0], self.engine.layers)
 
     def sources_of(self, value: Any) -> frozenset[int]:
         return frozenset().union(*(self.sources.get(tensor, ()) for tensor in tensors_in(value)))
@@ -132,7 +132,7 @@ class _Freezer:
 
     def op(self, run: Runner, call: Call) -> Any:
         self.path = self.path if run.frame is None else run.frame.path
-        self.ran.add(_path(self.path))
+        self.ran.add(self.path)
         if call.func is kernels.fake_quantize:
             self.placed_by_hand(*call.args[:2])
         operands = call.operands()[: 1 if call.kind in READS_FIRST else None]
