@@ -54,6 +54,15 @@ def test_a_model_that_shares_a_module_is_cut_too_and_lists_only_the_float_layers
     assert result.verified and list(result.float_layers) == ["second.0:conv#0"]
 
 
+def test_a_cut_model_still_lists_a_layer_that_the_example_never_reached(tmp_path):
+    model = Detector()
+    model.head.spare = torch.nn.Linear(4, 4)
+    with pytest.warns(QuantizationWarning, match="never reached"):
+        calibrated(model, x := pictures(2))
+    result = qatkit.export(model, x, tmp_path / "model.onnx", outputs="head")
+    assert list(result.float_layers) == ["head.spare.weight"]
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::qatkit.QuantizationWarning")
 @pytest.mark.parametrize("kind", ["RetinaNet", "FasterRCNN"])

@@ -108,9 +108,9 @@ class _Freezer:
         frozen.float_layers = {name: why for name, why in self.engine.plan.floats.items() if self.holds(name)}
         with self.engine.running(Observe(SIMULATE, self.activation, self.site, self.unplanned, self.op)):
             result = frozen.example.run(forward)
-        if frozen.model is not self.engine.root:  # Its forward may have ended before some.
+        if frozen.model is not self.engine.root:  # It may end before some sites. Idle parameters stay listed.
             floats, ran = frozen.float_layers.items(), set(map(self.module, self.ran))
-            frozen.float_layers = {name: why for name, why in floats if why == UNREACHED or self.module(name) in ran}
+            frozen.float_layers = {name: why for name, why in floats if ":" not in name or self.module(name) in ran}
         frozen.replaced -= self.needed | self.sources_of(result)
         frozen.inputs = dict(signature.named_inputs(frozen.model, frozen.example))
         frozen.outputs = {name: y.clone() for name, y in signature.named_outputs(result, list(frozen.inputs))}
