@@ -10,7 +10,6 @@ from typing import Any
 from qatkit.errors import QuantizationError
 
 FORMAT_VERSION = 1
-_OPTIONAL = ("in_training", "methods", "fused", "opens", "float_ops")
 
 # Reasons for a layer to run in float that arise after the plan is made.
 UNREACHED = "the example given to prepare never reached it"
@@ -110,6 +109,7 @@ class Plan:
             by itself: the ``path`` and ``scope`` of that forward, its ``counts``, and the labels of the ``arguments``.
         fused: the quantizers of each set of weights that the runtime joins into one matrix.
         float_ops: why ops without weights stay in float among integer ones, by their kind.
+        tuned: whether ``refine`` or ``finetune`` has changed the weights, which are then no longer the float model's.
     """
 
     request: dict[str, Any] = field(default_factory=dict)
@@ -124,6 +124,7 @@ class Plan:
     methods: dict[str, dict[str, Any]] = field(default_factory=dict)
     fused: list[list[str]] = field(default_factory=list)
     float_ops: dict[str, str] = field(default_factory=dict)
+    tuned: bool = False
 
     def sites(self) -> Iterator[Site]:
         for scope in self.scopes.values():
@@ -131,9 +132,7 @@ class Plan:
                 yield from by_key.values()
 
     def to_json(self) -> str:
-        # Where the optional fields are left out, releases without them can read the plan.
-        data = dataclasses.asdict(self, dict_factory=lambda items: {k: v for k, v in items if v or k not in _OPTIONAL})
-        return json.dumps({"version": FORMAT_VERSION, **data}, separators=(",", ":"))
+        return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, separators=(",", ":"))
 
     @staticmethod
     def from_json(text: str) -> "Plan":

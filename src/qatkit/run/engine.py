@@ -1,6 +1,7 @@
 """The one module that ``prepare`` adds to a model: the plan, the quantizers and the step count."""
 
 import contextlib
+import copy
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -51,6 +52,8 @@ class Engine(Versioned, KeepsPrecision):
         meshes: by quantizer, the device mesh of each tensor-parallel weight that has run.
         cache: by quantizer, the quantized weight while it is evaluated and does not change.
         bound: the layers whose weights a training step rounds together, as the steps so far have met them.
+        float_weights: the weights from before ``refine`` or ``finetune``. Deep copies share them. They are not stored,
+            do not move with the model, and go when a ``state_dict`` is loaded.
     """
 
     kind = "engine"
@@ -67,6 +70,7 @@ class Engine(Versioned, KeepsPrecision):
         self.unplanned: set[str] = set()
         self.meshes: dict[str, Any] = {}
         self.cache: dict[str, Any] = {}
+        self.float_weights: dict[str, Tensor] | None = None
         self.clock, self._watch = StepClock(self._end_step), OptimizerWatch()
         self._prefix: str | None = None
         self.hold([self._build(*entry) for entry in plan.quantizers.items()] if quantizers is None else quantizers)
@@ -189,6 +193,12 @@ class Engine(Versioned, KeepsPrecision):
         self.training, self.layers = state["training"], dict(state.get("layers", {}))
         self._count(state["steps"])
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copied = memo[id(self)] = object.__new__(type(self))
+        copied.restore(copy.deepcopy(self.state(), memo))
+        copied.float_weights = self.float_weights
+        return copied
+
     def before_load(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         """Take over a checkpoint's plan, or refuse it, before any weight is overwritten."""
         prefix += self.prefix
@@ -198,11 +208,12 @@ class Engine(Versioned, KeepsPrecision):
 
     def after_load(self, module: nn.Module, incompatible: Any) -> None:
         """Accept a float checkpoint. Its weights are new, so the ranges that we hold no longer fit."""
-        prefix, self._prefix = self._prefix, None
+        prefix, self._prefix, self.float_weights = self._prefix, None, None
         if prefix is not None:
             incompatible.missing_keys[:] = [key for key in incompatible.missing_keys if not key.startswith(prefix)]
             if not incompatible.missing_keys:
                 self.reset()
+                self.plan.tuned = False
         self._loaded()
 
     def _loaded(self) -> None:

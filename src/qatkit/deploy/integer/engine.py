@@ -39,6 +39,7 @@ class IntegerEngine(Engine):
         for key in RECIPE_KEYS:
             engine.plan.request[key] = {"converted": engine.plan.request.get(key)}
         engine.cache.clear()
+        engine.float_weights = None
         engine.store(integers)
 
     def store(self, integers: Integers) -> None:
