@@ -68,7 +68,7 @@ def export(
         with files.scratch_beside(path) as scratch:
             write = functools.partial(_export, place=scratch / path.name, path=path, verify=verify, tokenizer=tokenizer)
             result, written = _up_to_outputs(write, whole, engine, target, outputs)
-            for file in written.files:
+            for file in (*written.notes, *written.files):
                 files.publish(file, path.with_name(file.name))
         return result
     if outputs is not None:

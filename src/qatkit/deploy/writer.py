@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.result import ExportResult
@@ -26,6 +26,8 @@ class Written:
         fault: a node that breaks a rule of the runtime, and a sentence on that.
         shown_by: for a layer whose result goes straight into an activation, the index of that.
         outputs: their names, if they are not the model's.
+        types: by name, the type of each input that does not have the example's.
+        notes: small files that are published beside the model, and do not count in its size.
     """
 
     files: list[Path]
@@ -33,6 +35,8 @@ class Written:
     fault: tuple[str, str] | None = None
     shown_by: dict[int, int] = field(default_factory=dict)
     outputs: tuple[str, ...] | None = field(default=None, kw_only=True)
+    types: dict[str, str] = field(default_factory=dict, kw_only=True)
+    notes: list[Path] = field(default_factory=list, kw_only=True)
 
 
 class Outputs(NamedTuple):
@@ -67,6 +71,9 @@ class Writer:
 
     def require_runtime(self) -> None:
         """Raise if ``run`` lacks a package, before any work is done."""
+
+    def check(self, model: nn.Module, tokenizer: Any) -> None:
+        """Raise what follows from the model's config and its tokenizer (None for its own), before any work is done."""
 
     def write(self, frozen: FrozenModel, path: Path) -> Written:
         """For a target without a suffix, ``path`` is an empty folder."""
