@@ -23,6 +23,7 @@ from qatkit.tuning.blockwise.tuning import has_blocks, obstacle
 TOKENS = 18_432
 MOST_TOKENS = 100_000_000
 _LENGTH, _ROWS = 256, 2  # Of a batch.
+_SHORTEST = 4
 _CACHE_BYTES, _MOST_ROWS = 1 << 29, 64  # For the rows that are written at once.
 _CHAT_EVERY = 4
 _COMMON_TOKENS = 20_000  # Vocabularies list the common ones first.
@@ -30,7 +31,7 @@ _MARK = "QATKITQUESTION"
 
 
 def generate_batches(
-    model: nn.Module, tokenizer: Any, *, tokens: int = TOKENS, seed: int = 0
+    model: nn.Module, tokenizer: Any, *, tokens: int = TOKENS, length: int | None = None, seed: int = 0
 ) -> list[dict[str, Tensor]]:
     """Sample text from a causal language model of transformers, in float, as batches for ``finetune`` or ``refine``.
 
@@ -38,18 +39,23 @@ def generate_batches(
     user's message, and the model writes both sides. The model and the global random state stay as they were.
 
     Args:
-        tokens: at least so many in all. A batch has ``input_ids`` and ``attention_mask`` of 2 rows of up to 256.
+        tokens: at least so many in all. A batch has ``input_ids`` and ``attention_mask`` of 2 rows.
+        length: the tokens in a row, if the model takes so many. By default 256, or fewer for few ``tokens``.
         seed: the same gives the same text on the same machine. Give each rank its own.
     """
     check_module(model)
-    return generated(model, tokenizer, tokens, seed, device_of(model))
+    return generated(model, tokenizer, tokens, seed, device_of(model), length)
 
 
-def generated(model: Any, tokenizer: Any, tokens: int, seed: int, device: torch.device) -> list[dict[str, Tensor]]:
+def generated(
+    model: Any, tokenizer: Any, tokens: int, seed: int, device: torch.device, length: int | None = None
+) -> list[dict[str, Tensor]]:
     """A model that is tuned block by block need not be on ``device``: its blocks then go there in turn."""
     engine, stack = find_engine(model), None
     check_integer("generate_batches", "tokens", tokens, 1, MOST_TOKENS)
     check_integer("generate_batches", "seed", seed, 0)
+    length = min(_LENGTH, max(16, tokens // 8)) if length is None else length
+    check_integer("generate_batches", "length", length, _SHORTEST, MOST_TOKENS)
     config = getattr(model, "config", None)
     if config is None or config.is_encoder_decoder or not getattr(model, "can_generate", bool)():
         raise QuantizationError(f"generate_batches needs a causal language model, not a {type(model).__name__}")
@@ -60,7 +66,7 @@ def generated(model: Any, tokenizer: Any, tokens: int, seed: int, device: torch.
     if engine is not None and has_blocks(engine):
         is_slow = device.type == "cpu" and model.dtype != torch.float32 and not _multiplies_fast(model.dtype)
         stack = Stack(engine, device) if (is_slow or device != device_of(model)) and not obstacle(engine) else None
-    length = min(_LENGTH, getattr(config, "max_position_embeddings", None) or _LENGTH, max(16, tokens // 8))
+    length = min(length, getattr(config, "max_position_embeddings", None) or length)
     generator = torch.Generator().manual_seed(seed)
     starts = _starts(model, tokenizer, -(-tokens // (length * _ROWS)) * _ROWS, length, generator)
     rounds = -(-len(starts) // _rows_at_once(model, length))
