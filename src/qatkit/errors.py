@@ -27,6 +27,14 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the errors of other libraries that led to this one."""
+    while error is not None:
+        if not isinstance(error, QuantizationError):
+            yield error
+        error = error.__cause__ or error.__context__
+
+
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Whether an allocation failed, on any device, in ``error`` or in what it was raised from."""
     if error is None or isinstance(error, QuantizationError):

@@ -3,12 +3,16 @@
 import contextlib
 import errno
 import os
+import platform
+import shutil
 import tempfile
+import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qatkit.errors import QuantizationError
+from qatkit.errors import QuantizationError, QuantizationWarning
 
 NO_ROOM = {
     errno.ENOSPC: "free some space on its disk",
@@ -17,6 +21,8 @@ NO_ROOM = {
 }
 _ADVICE: dict[int | None, str] = {errno.EACCES: "check its permissions, and close any program that has it open"}
 _ADVICE.update(NO_ROOM.items())
+_SEAL = b"# Written by qatkit, which replaces this file unless you edit it: "
+_OWNER, _WORK = "owner.lock", "work"
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
@@ -41,16 +47,41 @@ def writing(path: Path | str) -> Iterator[None]:
         raise QuantizationError(f"could not write {path}: {error.strerror or error}{advice}") from error
 
 
-def scratch(parent: Path | None = None) -> "tempfile.TemporaryDirectory[str]":
-    """Return a temporary folder. Windows deletes no open file, which must not fail the work or hide an error."""
-    return tempfile.TemporaryDirectory(prefix=".qatkit-", dir=parent, ignore_cleanup_errors=True)
+def _scratch_prefix() -> str:
+    """Name this machine, since a lock on a shared disk may not show on the others."""
+    return f".qatkit-{zlib.crc32(platform.node().encode()):08x}-"
+
+
+def clear_leftovers(parent: Path | None = None) -> None:
+    """Delete the scratch folders of processes that were killed. A living process holds its folder's lock."""
+    import filelock
+
+    for folder in Path(parent or tempfile.gettempdir()).glob(f"{_scratch_prefix()}*"):
+        with contextlib.suppress(OSError):  # It is in use, or another user's.
+            if not folder.is_symlink() and (folder / _WORK).exists():
+                filelock.FileLock(folder / _OWNER).acquire(blocking=False).lock.release()
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def scratch(parent: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary folder. Windows deletes no open file, which must not fail the work or hide an error."""
+    import filelock
+
+    clear_leftovers(parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_scratch_prefix(), dir=parent, ignore_cleanup_errors=True) as folder,
+        filelock.FileLock(Path(folder, _OWNER)),
+    ):
+        (work := Path(folder, _WORK)).mkdir()  # Only now can another process take the folder for a leftover.
+        yield work
 
 
 @contextlib.contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
     """Yield a temporary folder on the file system of ``path``, from which a rename is atomic."""
     with writing(path), scratch(path.parent) as folder:
-        yield Path(folder)
+        yield folder
 
 
 def require_room(folder: Path) -> None:
@@ -83,7 +114,24 @@ def sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def sealed(text: str) -> bytes:
+    """Return a text under a comment with its checksum, by which a later run can tell that nobody has edited it."""
+    return _SEAL + f"{zlib.crc32(text.encode()):08x}\n{text}".encode()
+
+
+def _is_sealed(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if (first := file.readline(len(sealed("")))).startswith(_SEAL):
+            return first + (rest := file.read()) == sealed(rest.decode(errors="replace"))
+    return False
+
+
 def publish(written: Path, path: Path) -> None:
+    """Move a finished file into place. A sealed one, which users may edit, replaces only another with a whole seal."""
+    if os.path.lexists(path) and _is_sealed(written) and not _is_sealed(path):
+        message = f"{path} is not as qatkit wrote it, so it was kept; delete it to get a new one"
+        warnings.warn(message, QuantizationWarning, stacklevel=2)
+        return
     sync(written)
     os.replace(written, path)
 

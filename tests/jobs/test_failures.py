@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import types
 import weakref
 from pathlib import Path
 
@@ -62,8 +63,8 @@ def test_a_checkpoint_that_appears_during_a_run_is_left_alone(tmp_path):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(job, "export_float"), (qatkit, "export"), (Checkpoint, "write"), (qatkit, "report")],
-    ids=["float", "quantized", "checkpoint", "report"],
+    [(job, "export_float"), (qatkit, "export"), (qatkit, "report")],
+    ids=["float", "quantized", "report"],
 )
 def test_running_out_of_room_is_one_line_and_keeps_the_old_files(command, colours, monkeypatch, owner, name):
     def cramped(*given):
@@ -75,12 +76,61 @@ def test_running_out_of_room_is_one_line_and_keeps_the_old_files(command, colour
     old = {"out.onnx", "page.html"}
     for file in old:
         Path(file).write_text("old")
-    status, result, err = command(*COLOURS, "--steps", int(name == "write"), "--report", "page.html", "--json")
+    status, result, err = command(*COLOURS, "--steps", 0, "--report", "page.html", "--json")
     assert (status, result["verified"], left_behind()) == (1, False, old)
     assert err.splitlines()[-1] == f"error: {result['error']}"
     assert result["error"].startswith("could not write")
     assert "File too large; raise the limit" in result["error"]
     assert {Path(file).read_text() for file in old} == {"old"}
+
+
+def test_a_checkpoint_that_cannot_be_written_does_not_cost_the_run(command, colours, monkeypatch):
+    def cramped(*given, **options):
+        with file_size_limit(1000):
+            real(*given, **options)
+
+    real = Checkpoint.write
+    monkeypatch.setattr(Checkpoint, "write", cramped)
+    status, _, err = command(*COLOURS, "--steps", 1)
+    assert (status, left_behind()) == (0, {"out.onnx"})
+    assert re.search("warning: could not write .*File too large.*the run goes on", err)
+
+
+def test_a_checkpoint_leaves_room_for_the_output_unless_the_run_stops(tmp_path):
+    checkpoint = Checkpoint(tmp_path / "out.onnx", resume=False)
+    checkpoint.reserve = 2 * shutil.disk_usage(tmp_path).total
+    with pytest.warns(qatkit.QuantizationWarning, match="no room for the output"):
+        checkpoint.write({"step": torch.ones(1)})
+    assert not checkpoint.path.exists()
+    checkpoint.write({"step": torch.ones(1)}, stopping=True)
+    assert checkpoint.path.exists()
+
+
+def test_a_disk_too_small_for_the_codes_is_refused_before_training(command, colours, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=100))
+    monkeypatch.setattr(training, "train", raising(AssertionError("it trained")))
+    status, result, _ = command(*COLOURS, "--json")
+    assert (status, left_behind()) == (1, set())
+    assert "free some space" in result["error"]
+
+
+def test_scratch_folders_of_killed_processes_go_and_those_in_use_stay(tmp_path):
+    with files.scratch(tmp_path) as living:
+        (living / "codes").touch()
+        killed = shutil.copytree(living.parent, f"{living.parent}-killed")  # Nobody holds the copy's lock.
+        with files.scratch(tmp_path):
+            assert (living / "codes").exists() and not Path(killed).exists()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_sealed_file_replaces_only_one_that_nobody_has_edited(tmp_path):
+    path = tmp_path / "Modelfile"
+    for text in ("first", "second"):
+        files.write(path, files.sealed(text))
+    path.write_bytes(edited := path.read_bytes() + b" and mine")
+    with pytest.warns(qatkit.QuantizationWarning, match="was kept"):
+        files.write(path, files.sealed("third"))
+    assert path.read_bytes() == edited and edited.endswith(b"second and mine")
 
 
 def test_a_demo_that_fails_keeps_the_old_files(command, monkeypatch):

@@ -20,6 +20,11 @@ from tests.jobs.samples import COLOURS, left_behind
 from tests.support import run_file, snr
 
 
+def changed(arguments, option, *value):
+    at = arguments.index(option) if option in arguments else len(arguments)
+    return (*arguments[:at], option, *value, *arguments[at + 2 :])
+
+
 def test_a_function_and_a_folder_give_a_file_a_page_and_a_table(command, colours):
     Path("photos/red/broken.JPG").write_bytes(b"no photo")
     status, out, err = command(*COLOURS, "--steps", 3, "--report", "page.html")
@@ -83,13 +88,13 @@ def test_image_models_in_folders_bring_their_preprocessing(tmp_path):
     config = transformers.ViTConfig(**sizes, image_size=16, patch_size=8, id2label={0: "cat", 1: "dog, hound"})
     transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "vit")
     transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(tmp_path / "vit")
-    vit = hub.load(str(tmp_path / "vit"), trust=False, tokens=None)
+    vit = hub.Repository(str(tmp_path / "vit")).load()
     assert vit.encode([image])["pixel_values"].mean((2, 3)).tolist() == [[1, -1, -1]]
     assert "hound" in vit.classes[1]
 
     model = timm.create_model("test_resnet")
     timm.models._hub.save_for_hf(model, tmp_path / "timm", safe_serialization=True)
-    resnet = hub.load(str(tmp_path / "timm"), trust=False, tokens=None)
+    resnet = hub.Repository(str(tmp_path / "timm")).load()
     x = resnet.encode([image])
     assert x.shape[1:] == model.pretrained_cfg["input_size"]
     assert torch.equal(resnet.model.eval()(x), model.eval()(x))
@@ -121,7 +126,7 @@ def test_ctrl_c_keeps_a_checkpoint_and_resuming_gives_the_same_file(command, col
     monkeypatch.delenv("STOP_AT")
     assert "pass --resume" in command(*run)[2]
     assert "--steps 12, not 13" in command(*run, "--resume", "--steps", 13)[2]
-    assert "another --data" in command(*run, "--resume", "--data", "photos/red")[2]
+    assert "another --data" in command(*changed(run, "--data", "photos/red"), "--resume")[2]
     status, _, err = command(*run, "--resume")
     assert (status, left_behind()) == (0, {"out.onnx"})
     assert "Resuming after step 5 of 12" in err
@@ -184,6 +189,10 @@ def test_a_models_own_code_runs_only_when_asked(command, tmp_path, monkeypatch):
         (("--steps", "-1"), "--steps"),
         (("--stesp", "1"), "--stesp"),
         (("--resume",), "no checkpoint"),
+        (("--output", "second.onnx"), "given 2 times"),
+        (("--data=photos",), "given 2 times"),
+        (("--recipe=w4a8", "--recipe=int8"), "given 2 times"),
+        (("--revision", "v2"), "--revision is for a name on the hub"),
         (("net.py",), "net.py:build"),
         (("net.py:make",), "no function 'make'"),
         (("bad.py:build",), "bad.py, line 2: ZeroDivisionError"),
@@ -200,7 +209,7 @@ def test_a_mistake_is_one_line(command, colours, change, message):
         "def narrow(): return torch.nn.Linear(3, 3), lambda image: torch.ones(4)"
     )
     before, is_option = left_behind(), change[0].startswith("-")
-    status, out, err = command(*COLOURS, *change) if is_option else command("quantize", *change, *COLOURS[2:])
+    status, out, err = command(*changed(COLOURS, *change)) if is_option else command("quantize", *change, *COLOURS[2:])
     (line,) = (line for line in err.splitlines() if line != "building")
     assert (status > 0, out, left_behind()) == (True, "", before)
     assert line.startswith("error: ")

@@ -10,7 +10,7 @@ import typer
 
 from qatkit.cli.demo import demo
 from qatkit.cli.inspect import inspect
-from qatkit.cli.quantize import quantize
+from qatkit.cli.quantize import Command, quantize
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.jobs import shortages
 from qatkit.printing import printable
@@ -20,7 +20,8 @@ INTERRUPTED = 130
 _UsageError: Any = typer.BadParameter.__base__  # Typer does not export it, and its home differs between releases.
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (quantize, inspect, demo):
+app.command(cls=Command)(quantize)
+for command in (inspect, demo):
     app.command()(command)
 
 

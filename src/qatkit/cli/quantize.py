@@ -4,11 +4,13 @@ import contextlib
 import json
 import os
 import sys
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from qatkit.cli import summary
 from qatkit.errors import QuantizationError
@@ -21,7 +23,19 @@ from qatkit.printing import printable
 from qatkit.progress import is_first_process
 from qatkit.targets import TARGETS
 
+RUINED = 3
 _LESS_MEMORY = "try a smaller --batch-size or --max-length, or another --device"
+_GIVEN_ONCE = ("output", "data", "eval", "recipe", "target", "report", "revision")
+
+
+class Command(TyperCommand):
+    """Refuses a second output, recipe or source of data. Otherwise the last would count, and the rest be dropped."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for option, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            if count > 1 and option.name in _GIVEN_ONCE:
+                raise typer.BadParameter(f"it is given {count} times, and one run takes one", ctx, option)
+        return super().parse_args(ctx, args)
 
 
 def quantize(
@@ -42,16 +56,16 @@ def quantize(
         Path | None,
         Option(
             metavar="PATH",
-            help="A folder of images or recordings; CSV, TSV or JSON Lines; or text. A language model needs none.",
+            help="A folder of images or recordings; CSV, TSV, Parquet, JSON or text, also gzipped. A language model needs none.",
         ),
     ] = None,
     eval: Annotated[
         Path | None, Option(metavar="PATH", help="Data to score on. By default a fifth of --data is held out.")
     ] = None,
     recipe: Annotated[
-        str,
+        str | None,
         Option(metavar="NAME|FILE", help=f"{', '.join(RECIPES)}, or a TOML file.", show_default="what suits the model"),
-    ] = "int8",
+    ] = None,
     target: Annotated[
         str, Option(metavar="NAME", help=f"{', '.join(TARGETS)}.", show_default="what suits the output")
     ] = "onnxruntime",
@@ -60,7 +74,7 @@ def quantize(
         Option(
             min=0,
             metavar="N",
-            help="Of fine-tuning; 16 for a language model's .gguf or folder. 0 only calibrates or rounds.",
+            help="Of fine-tuning; 16 for a language model's .gguf or folder. 0 rounds without training.",
         ),
     ] = 100,
     report: Annotated[
@@ -72,7 +86,7 @@ def quantize(
         int | None, Option(min=1, metavar="N", help="For each rank: 16, or fewer for some kinds of model.")
     ] = None,
     max_length: Annotated[
-        int | None, Option(min=4, metavar="N", help="Tokens of a text: up to 512, or 128 for a language model.")
+        int | None, Option(min=4, metavar="N", help="Tokens of a text, or of a language model's window.")
     ] = None,
     eval_samples: Annotated[
         int | None, Option(min=1, metavar="N", help="The most to score: 1000, or fewer for some kinds of model.")
@@ -89,6 +103,9 @@ def quantize(
     ] = False,
     device: Annotated[
         str | None, Option(metavar="NAME", help="To train on: cpu, cuda, cuda:N or mps. By default cuda, if present.")
+    ] = None,
+    revision: Annotated[
+        str | None, Option(metavar="NAME", help="The branch, tag or commit of a model on the hub.")
     ] = None,
 ) -> None:
     """Calibrate, fine-tune, export and verify a model, and compare it with the float one."""
@@ -108,6 +125,9 @@ def quantize(
         typer.echo(json.dumps(job.as_data(), indent=2))
     elif has_results:
         summary.show_language_model(job) if isinstance(job, LanguageJob) else summary.show(job)
+    if job.ruin:
+        _say(f"error: {job.ruin}")
+        raise typer.Exit(RUINED)
 
 
 def _say(message: str) -> None:

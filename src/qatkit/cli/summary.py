@@ -60,7 +60,7 @@ def score_table(scores: dict[str, Score], unwritten: str | None = None) -> Table
 
 def show(job: Job) -> None:
     console, result = Console(highlight=False, markup=False, emoji=False), job.export
-    lines = [f"Wrote {result.path}, verified layer by layer."]
+    lines = [f"Wrote {result.path}, verified against the quantized model layer by layer."]
     if result.integer_layers is not None:
         lines[0] += f" Layers: {len(result.integer_layers)} integer, {len(result.float_layers)} float."
     if job.report is not None:
@@ -69,6 +69,7 @@ def show(job: Job) -> None:
     samples = counted(len(job.dataset.scoring.samples), "sample")
     runtime = _RUNTIMES.get(job.options.target, "ONNX Runtime")
     lines.append(f"Scores are on {samples} {job.dataset.origin}, and latency is for one, in {runtime}.")
+    lines[-1] += " Agreement, cosine, correlation and SNR compare with the float model."
     lines[-1] += " The calibrated model ran in PyTorch." * ("trained" in job.scores)
     for line in lines:
         console.print(printable(line), soft_wrap=True)
@@ -84,10 +85,17 @@ def show_language_model(job: LanguageJob) -> None:
         size, speed = score.size and format_bytes(score.size), score.tokens_per_second
         measures = f"{score.divergence:.4f}", f"{score.agreement:.1%}", f"{score.perplexity:.2f}"
         table.add_row(row, *measures, size or "", f"{speed:.0f}" if speed else "")
-    verdict = f"verified in {result.runtime}" if result.verified else f"read back but not run; for {result.untried[0]}"
+    verdict = (
+        f"verified in {result.runtime} against the tuned model"
+        if result.verified
+        else f"read back but not run; for {result.untried[0]}"
+    )
     verdict += f"; {result.target} itself was not run" if result.stand_in else ""
     tokens = sum(int(batch["attention_mask"].sum()) for batch in job.scored)
-    lines = f"Wrote {result.path}, {verdict}.", f"Scores are from PyTorch, on {tokens:,} tokens {job.origin}."
+    lines = (
+        f"Wrote {result.path}, {verdict}.",
+        f"Scores are from PyTorch, on {tokens:,} tokens {job.origin}, and compare with the float model.",
+    )
     for line in lines:
         console.print(printable(line), soft_wrap=True)
     console.print(table)

@@ -6,12 +6,14 @@ training had not begun. Its metadata has one key, ``"qatkit_run"``, whose JSON h
 """
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from qatkit.deploy.checkpoints import write_tensors
+from qatkit.deploy.result import format_bytes
 from qatkit.errors import QuantizationError, explained
 from qatkit.jobs.reading.samples import warn
 from qatkit.tuning.finetuning import State
@@ -27,6 +29,7 @@ class Checkpoint:
         settings: those that are known so far, by the option that sets each.
         state: what it held at the start, if training had begun.
         stored: the settings of that.
+        reserve: the bytes that it must leave free on its disk, for the output.
     """
 
     def __init__(self, output: Path, *, resume: bool) -> None:
@@ -34,6 +37,7 @@ class Checkpoint:
         self.settings: dict[str, Any] = {}
         self.state: State | None = None
         self.stored: dict[str, Any] = {}
+        self.reserve = 0
         self._is_ours = self.path.exists()
         if not self._is_ours:
             if resume:
@@ -66,12 +70,24 @@ class Checkpoint:
             if self.state and getattr(self.state.get(f"best/{name}"), "shape", None) != tensor.shape:
                 raise QuantizationError(f"--resume: {self.path} is of another model, without this {name}; delete it")
 
-    def write(self, state: State) -> None:
+    def write(self, state: State, *, stopping: bool = False) -> None:
+        """A checkpoint is a precaution: where it can't be written, a warning says so and the run goes on."""
         if not self._is_ours and self.path.exists():
             raise QuantizationError(f"{self.path} has appeared, and is another run's; choose another --output")
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
-        write_tensors(tensors, {_KEY: json.dumps({"version": VERSION, "settings": self.settings})}, self.path)
-        self._is_ours = True
+        size, free = sum(tensor.nbytes for tensor in tensors.values()), shutil.disk_usage(self.path.parent).free
+        try:
+            if not stopping and size + self.reserve > free:
+                raise QuantizationError(
+                    f"{self.path} would take {format_bytes(size)}, and leave no room for the output"
+                )
+            write_tensors(tensors, {_KEY: json.dumps({"version": VERSION, "settings": self.settings})}, self.path)
+            self._is_ours = True
+        except QuantizationError as error:
+            warn(
+                f"{error}. The work since the last checkpoint can't be resumed"
+                + ", but the run goes on" * (not stopping)
+            )
 
     def delete(self) -> None:
         try:

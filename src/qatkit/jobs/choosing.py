@@ -12,11 +12,8 @@ from qatkit.targets import TARGETS
 
 def job_for(options: Options, say: Callable[[str], None]) -> Job:
     def is_language_model() -> bool:
-        with warnings.catch_warnings(action="ignore"):  # The job loads it again, in its own way.
-            loaded = loading.load(
-                options.model, data=options.data, trust=options.trust_remote_code, tokens=None, dtype="auto"
-            )
-        return loaded.task.reads == "passages"
+        with warnings.catch_warnings(action="ignore"):  # The job loads the model again, in its own way.
+            return loading.task(options).reads == "passages"
 
     settled = options.settled(is_language_model)
     return (LanguageJob if TARGETS[settled.target].fitter else Job)(settled, say)

@@ -45,9 +45,9 @@ def run(folder: Path | None, say: Callable[[str], None]) -> Results:
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
     with scratch(folder) as staged:
-        results = _run(Path(staged), say)
+        results = _run(staged, say)
         if folder is not None:
-            publish_all(Path(staged), folder / FILES[INT8])
+            publish_all(staged, folder / FILES[INT8])
     return results
 
 

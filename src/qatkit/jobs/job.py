@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import glob
 import hashlib
 import shutil
 from collections.abc import Callable, Iterator
@@ -15,21 +14,23 @@ from torch import nn
 import qatkit
 from qatkit import files, folders
 from qatkit.deploy import layouts
+from qatkit.deploy.result import format_bytes
 from qatkit.deploy.writer import writer_of
 from qatkit.errors import QuantizationError
-from qatkit.jobs import devices, loading, measures, ranks, scoring, speed, training
+from qatkit.jobs import devices, loading, measures, quality, ranks, scoring, speed, training
 from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import CALIBRATION_BATCHES, Dataset
 from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.options import Options
 from qatkit.jobs.reading import labels
 from qatkit.jobs.sessions import export_float
-from qatkit.passes.recipe import as_data
+from qatkit.passes import defaults
+from qatkit.passes.recipe import as_data, as_recipe
 from qatkit.printing import counted
 from qatkit.progress import waiting
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.inputs import as_inputs
-from qatkit.run.engine import find_engine
+from qatkit.run.engine import engine_of, find_engine
 from qatkit.snapshots import Snapshot
 from qatkit.targets import TARGETS
 
@@ -42,6 +43,7 @@ class Job:
     Attributes:
         export: the last file that was written.
         scores: after the run, under "float", "calibrated" and, if there were steps, "trained".
+        ruin: why nobody would ship the file, and what to try, if its scores say so.
     """
 
     def __init__(self, options: Options, say: Callable[[str], None]) -> None:
@@ -51,6 +53,7 @@ class Job:
         self.files: dict[str, tuple[Path, int]] = {}
         self.report: qatkit.Report | None = None
         self.slowness: str | None = None
+        self.ruin: str | None = None
 
     def run(self) -> bool:
         """Return whether this process has the results."""
@@ -84,6 +87,7 @@ class Job:
             "output": str(self.export.path),
             "report": options.report and str(options.report),
             "verified": self.export.verified,
+            "ruined": self.ruin,
             "integer_layers": self.export.integer_layers,
             "float_layers": self.export.float_layers,
             "scores": {name: score.as_data() for name, score in self.scores.items()},
@@ -99,6 +103,7 @@ class Job:
         refusal = f"another run is writing {output}; wait for it, or choose another --output"
         with files.locked(self.folder.with_name(f"{self.folder.name}.lock"), refusal):
             shutil.rmtree(self.folder, ignore_errors=True)  # A killed run leaves it.
+            files.clear_leftovers()
             try:
                 yield
             finally:
@@ -109,42 +114,63 @@ class Job:
         options = self.options
         self.checkpoint = Checkpoint(options.base, resume=options.resume)
         self.checkpoint.require({"--steps": options.steps, "--target": options.target})
-        if "recipe" not in options.unset:
-            self._settle_recipe()
+        self.recipe = options.chosen_recipe()
+        if self.recipe is not None:
+            self.checkpoint.require({"--recipe": as_data(self.recipe)}, shown=isinstance(self.recipe, str))
         try:
             yield
         except KeyboardInterrupt:
             if self.process.rank == 0 and not self.checkpoint.path.exists():
-                self.checkpoint.write({})
-            self.say(f"Stopped. Run the same command with --resume to go on from {self.checkpoint.path}")
+                self.checkpoint.write({}, stopping=True)
+            way_on = f" Run the same command with --resume to go on from {self.checkpoint.path}"
+            self.say("Stopped." + way_on * self.checkpoint.path.exists())
             raise
 
-    def _settle_recipe(self) -> None:
-        self.recipe = self.options.chosen_recipe()
-        self.checkpoint.require({"--recipe": as_data(self.recipe)}, shown=isinstance(self.recipe, str))
+    def _prepare(self, skip: list[str]) -> None:
+        """Without --recipe the library chooses one, but a stopped run keeps the one that it had."""
+        options, target = self.options, TARGETS[self.options.target]
+        qatkit.prepare(self.model, self.example, self._stored_recipe() or self.recipe, target=target.name, skip=skip)
+        if self.recipe is None:
+            name = self.checkpoint.stored.get("--recipe")
+            name = name if isinstance(name, str) else engine_of(self.model).plan.request["recipe"]
+            self.options = dataclasses.replace(options, recipe=name)
+            self.checkpoint.require({"--recipe": name})
+            self.say(f"Without --recipe, this {self.loaded.task.name} gets {name} for {options.target}")
+        self._require_room()
 
-    def _pick_recipe(self) -> None:
-        """Take the one that suits the model and the target. A stopped run keeps the one that it had."""
-        task, target, stored = self.loaded.task, TARGETS[self.options.target], self.checkpoint.stored.get("--recipe")
-        name = self.options.recipe if target.fitter or not target.dynamic else task.recipe
-        self.options = dataclasses.replace(self.options, recipe=stored if isinstance(stored, str) else name)
-        self._settle_recipe()
+    def _stored_recipe(self) -> str | qatkit.Recipe | None:
+        """Return a stopped run's named recipe, if ``prepare`` would not come to the same by itself."""
+        target, stored = TARGETS[self.options.target], self.checkpoint.stored
+        # A checkpoint without this setting is from before a target could choose the length of blocks.
+        block_size = stored.get("block size") if stored else target.named_block_size
+        self.checkpoint.require({"block size": block_size})
+        if not isinstance(name := stored.get("--recipe"), str):
+            return None
+        if block_size != target.named_block_size:
+            return as_recipe(name, dataclasses.replace(target, named_block_size=block_size))
+        if self.recipe is None and name != defaults.default_recipe(qatkit.capture(self.model, self.example), target)[0]:
+            return name
+        return None
 
-    def _say_recipe(self) -> None:
-        if "recipe" in (options := self.options).unset:
-            self.say(f"Without --recipe, this {self.loaded.task.name} gets {options.recipe} for {options.target}")
+    def _require_room(self) -> None:
+        """Refuse a disk on which not even the weights' codes fit, and keep checkpoints from filling it."""
+        output, quantizers = self.options.output, qatkit.quantizers(self.model)
+        weights = dict(self.model.named_parameters())
+        least = sum(w.numel() * quantizers[name].format.bits // 8 for name, w in weights.items() if name in quantizers)
+        self.checkpoint.reserve = sum(weight.nbytes for weight in weights.values())
+        if self.process.rank == 0 and (free := shutil.disk_usage(self.options.base.parent).free) < least:
+            raise QuantizationError(
+                f"{output} will take over {format_bytes(least)}, and its disk has {format_bytes(free)} left; free some "
+                "space, or choose another --output"
+            )
 
-    def _load_model(self, tokens: int | None, dtype: Any) -> None:
+    def _load_model(self, tokens: int | None, dtype: Any, check: Callable[[Any], None] | None = None) -> None:
         options = self.options
         torch.manual_seed(0)  # For a function that leaves some weights random: all ranks must get the same.
-        self.loaded = loading.load(
-            options.model, data=options.data, trust=options.trust_remote_code, tokens=tokens, dtype=dtype
-        )
+        self.loaded = loading.load(options, tokens, dtype, check)
         self.model = self.loaded.model.eval()
         if find_engine(self.model) is not None:
             raise QuantizationError(f"{options.model} is prepared already; return the float model")
-        if "recipe" in options.unset:
-            self._pick_recipe()
 
     def _load(self) -> None:
         self._load_model(self.options.max_length, torch.float32)
@@ -165,7 +191,6 @@ class Job:
             f"{options.model}: {task.name}, {counted(len(batches.samples), 'sample')} to learn from and "
             f"{len(self.dataset.scoring.samples):,} to score"
         )
-        self._say_recipe()
 
     def _fit_to_output(self) -> None:
         options, task, self.skip = self.options, self.loaded.task, list[str]()
@@ -192,18 +217,13 @@ class Job:
             self.model.head.requires_grad_(False)
 
     def _quantize(self) -> Snapshot | None:
-        """Calibrate and train. Return the calibrated state, if there were steps after it."""
+        """Calibrate, round and train. Return the calibrated state, if the scores or the report need it."""
         options, model, process = self.options, self.model, self.process
         batches = self.dataset.training.share(process.rank, process.ranks)
         process.on_first(self._export_float)
-        spares = self.loaded.task.float_convolutions and "recipe" in options.unset
-        paths = [path for path, module in model.named_modules() if spares and isinstance(module, nn.Conv1d)]
-        rules = [qatkit.Rule(glob.escape(path), activation=None) for path in paths]
-        qatkit.prepare(model, self.example, self.recipe, target=options.target, skip=self.skip, rules=rules)
+        self._prepare(self.skip)
         qatkit.calibrate(model.to(process.device), batches.first(CALIBRATION_BATCHES))
-        if not options.steps:
-            return None
-        calibrated = Snapshot(model) if process.rank == 0 else None
+        calibrated = Snapshot(model) if process.rank == 0 and (options.steps or options.report) else None
         if self.checkpoint.state is not None:
             self.say(f"Resuming after step {int(self.checkpoint.state['progress'][0])} of {options.steps}")
         training.train(model, batches, options.steps, self.checkpoint, process, self.stop)
@@ -240,12 +260,22 @@ class Job:
         self._export("trained" if options.steps else "calibrated")
         if calibrated is not None:
             calibrated.restore()
-        self.scores = scoring.compare(self.files, batches, options.target, None if calibrated is None else self.model)
+        self.scores = scoring.compare(self.files, batches, options.target, self.model if options.steps else None)
+        self._check_quality(len(batches.samples))
         self.slowness = speed.why_slower(self.export, self.scores)
         if options.report:
             shown = self.dataset.training if self.loaded.task.writes else batches
             self.report = qatkit.report(self.model, shown.first(_REPORTED_BATCHES), options.report)
         self._publish()
+
+    def _check_quality(self, samples: int) -> None:
+        options, (floats, *_, ours) = self.options, (score.as_data() for score in self.scores.values())
+        if fault := quality.ruin(ours, floats, samples, writes=self.loaded.task.writes):
+            recipe, target = str(options.recipe).lower(), TARGETS[options.target]
+            advice = quality.advice(recipe, target, trained=options.steps > 0, has_report=options.report is not None)
+            self.ruin = (
+                f"{options.output} computes what the quantized model does, but that is ruined: {fault}. {advice}"
+            )
 
     def _publish(self) -> None:
         written, output = self.export.path, self.options.output

@@ -38,14 +38,14 @@ class LanguageJob(Job):
         target = TARGETS[self.options.target]
         self.writer = writer_of(target)
         self.writer.require_runtime()
-        self._load_model(self.options.max_length or _LENGTH, "auto")
+        self._load_model(self.options.max_length or _LENGTH, "auto", target.require_architecture)
         options, count, model = self.options, self.process.ranks, self.model
         assert target.fitter is not None
         target.fitter(model)
         if target.ggml:
             tokenization(self.loaded.preprocessor)
         self.example = self.loaded.encode([("Hello, world.",)])
-        qatkit.prepare(model, self.example, self.recipe, target=options.target)
+        self._prepare([])
         if reason := obstacle(engine_of(model)):
             raise QuantizationError(f"{options.model} can't be tuned, since {reason}")
         self.checkpoint.require(
@@ -55,7 +55,6 @@ class LanguageJob(Job):
         size = sum(parameter.nbytes for parameter in model.parameters())
         if self.device.type != "cuda" or size < _GPU_SHARE * torch.cuda.mem_get_info(self.device)[0]:
             model.to(self.device)
-        self._say_recipe()
         self._read() if options.data else self._generate()
 
     def _dataset(self, data: Path | None) -> Dataset:
@@ -80,8 +79,9 @@ class LanguageJob(Job):
         self.checkpoint.require({"--data": None}, shown=False)
         self.say(f"{options.model}: without --data, the model writes the text to learn from")
         rows = 0 if options.eval else options.eval_samples or _SCORED_ROWS
-        count = max(generation.TOKENS, options.steps * _ROWS * _LENGTH) // process.ranks + rows * _LENGTH
-        made = generation.generated(self.model, self.loaded.preprocessor, count, process.rank, self.device)
+        length = self.loaded.tokens
+        count = max(generation.TOKENS, options.steps * _ROWS * length) // process.ranks + (rows + rows % _ROWS) * length
+        made = generation.generated(self.model, self.loaded.preprocessor, count, process.rank, self.device, length)
         kept = len(made) - math.ceil(rows / _ROWS)
         self.batches, self.scored, self.origin = made[:kept], made[kept:], "that the model wrote, held out"
         if options.eval:
@@ -116,6 +116,7 @@ class LanguageJob(Job):
                 ) from error
             speed = self.writer.tokens_per_second(path, _TIMED_TOKENS)
         self.scores["tuned"] = dataclasses.replace(tuned, size=self.export.size, tokens_per_second=speed)
+        self._check_quality(len(self.scored))
         self._publish()
 
     def as_data(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from qatkit.errors import explained
 from qatkit.jobs.reading.samples import Sample
 
-_LONGEST_ANSWER, _RANKED = 30, 10
+_LONGEST_ANSWER, _RANKED, _SMALLEST_MINORITY = 30, 10, 20
 Scores = dict[str, float | None]
 
 
@@ -51,6 +51,17 @@ def _mean(values: Iterable[Any]) -> float | None:
     return float(torch.cat(flat).mean()) if sum(map(len, flat)) else None
 
 
+def _agreement(found: list[Any], floats: list[Any]) -> Scores:
+    """Where most predictions are of one class, a model that always gives that class agrees on most of them too."""
+    pairs = list(zip(found, floats, strict=True))
+    usual = max(counts := Counter(floats), key=counts.__getitem__, default=None)
+    minority = [ours == theirs for ours, theirs in pairs if theirs != usual]
+    return {
+        "agreement": _mean([[ours == theirs for ours, theirs in pairs]]),
+        "minority_agreement": _mean([minority]) if len(minority) >= _SMALLEST_MINORITY else None,
+    }
+
+
 def _labelled(found: list[Any], samples: list[Sample]) -> list[tuple[Any, str]]:
     return [(prediction, sample.label) for prediction, sample in zip(found, samples, strict=True) if sample.label]
 
@@ -63,7 +74,8 @@ def _top_class(seen: Seen, output: Tensor) -> Iterable[Tensor]:
 
 def _classes(found: list[Tensor], floats: list[Tensor], samples: list[Sample], loaded: Any) -> Scores:
     known = (top == loaded.outputs[label] for top, label in _labelled(found, samples) if label in loaded.outputs)
-    return {"accuracy": _mean(known), "agreement": _mean(map(torch.eq, found, floats))}
+    ours, theirs = (torch.cat([top.flatten() for top in tops]).tolist() for tops in (found, floats))
+    return {"accuracy": _mean(known), **_agreement(ours, theirs)}
 
 
 def _next_tokens(seen: Seen, logits: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
@@ -133,8 +145,10 @@ def _entity_f1(found: list[list[str]], floats: list[list[str]], samples: list[Sa
         ]
         ours, theirs = _entities(tags), _entities(given)
         hits, total = hits + 2 * len(ours & theirs), total + len(ours) + len(theirs)
-    same = (a == b for a, b in zip(itertools.chain(*found), itertools.chain(*floats), strict=True))
-    return {"f1": hits / total if total else None, "agreement": _mean([list(same)])}
+    return {
+        "f1": hits / total if total else None,
+        **_agreement([*itertools.chain(*found)], [*itertools.chain(*floats)]),
+    }
 
 
 def _answer(seen: Seen, starts: Tensor, ends: Tensor) -> Iterable[str]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from qatkit import files, folders
 from qatkit.errors import QuantizationError
@@ -26,7 +25,7 @@ class Options:
     data: Path | None
     output: Path
     eval: Path | None
-    recipe: str
+    recipe: str | None
     target: str
     steps: int
     report: Path | None
@@ -39,6 +38,7 @@ class Options:
     encoding: str | None
     trust_remote_code: bool
     device: str | None = None
+    revision: str | None = None
     has_slash: bool = False
     unset: frozenset[str] = frozenset()
 
@@ -75,22 +75,24 @@ class Options:
         whole = self.output.resolve() if self.output.is_symlink() else self.output
         return whole.with_name(f"{whole.name}.folder")
 
-    def chosen_recipe(self) -> str | Recipe:
+    def chosen_recipe(self) -> str | Recipe | None:
+        if self.recipe is None:
+            return None
         if self.recipe.lower() not in RECIPES and not Path(self.recipe).is_file():
             raise QuantizationError(f"--recipe: {self.recipe!r} is no file, and none of {', '.join(RECIPES)}")
         return self.recipe.lower() if self.recipe.lower() in RECIPES else Recipe.load(self.recipe)
 
     def settled(self, is_language_model: Callable[[], bool]) -> "Options":
         """Return the options with the target that the output needs and its defaults, or raise if they don't fit."""
-        name, weight = self.target, as_recipe(self.chosen_recipe()).weight
+        name, recipe = self.target, self.chosen_recipe()
+        weight = None if recipe is None else as_recipe(recipe).weight
         fitting = [target.name for target in TARGETS.values() if target.suffix == self.output.suffix.lower() != ""]
         if "target" in self.unset and len(fitting) == 1:
             name = fitting[0]
         elif "target" in self.unset and self.is_folder and is_language_model():
             name = genai.NAME if weight is None or weight.type == "int" else vllm.TARGET.name
         target = TARGETS[name]
-        usual: dict[str, Any] = {"recipe": target.recipes[0], "steps": _BLOCKWISE_STEPS} if target.fitter else {}
-        options = replace(self, target=name, **{key: value for key, value in usual.items() if key in self.unset})
+        steps = _BLOCKWISE_STEPS if target.fitter and "steps" in self.unset else self.steps
         if not target.suffix and not self.is_folder:
             raise QuantizationError(f"--output: {name} takes a folder, and {self.output} is the name of a file")
         if (
@@ -101,9 +103,9 @@ class Options:
             raise QuantizationError(f"--output: the name must end in {target.suffix}, and {self.output} does not")
         if self.report is not None and target.fitter:
             raise QuantizationError(f"--report is for the targets of ONNX files and of phones, and not for {name}")
-        if (weight := as_recipe(options.chosen_recipe()).weight) is not None and not target.runs(weight):
+        if weight is not None and not target.runs(weight):
             home = TARGETS[target_for(USUAL, weight)]
             advice = f"end --output in {home.suffix}" if home.suffix else f"give a folder as --output, for {home.name}"
             advice = f"use one such as {target.recipes[0]}" if target.fitter else advice
             raise QuantizationError(f"--recipe {self.recipe} is not for {name}; {advice}")
-        return options
+        return replace(self, target=name, steps=steps)

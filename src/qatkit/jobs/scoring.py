@@ -29,6 +29,7 @@ class Score:
 
     Attributes:
         agreement: the share of predictions, of next tokens or of words that are the float file's.
+        minority_agreement: likewise, where the float file predicts another class than its most common one.
         cosine: the mean similarity of its embeddings to the float file's.
         correlation: Spearman's, with the float file's scores.
         snr: in dB, against the float file's outputs.
@@ -44,6 +45,7 @@ class Score:
     rouge_l: float | None = None
     wer: float | None = None
     agreement: float | None = None
+    minority_agreement: float | None = None
     cosine: float | None = None
     correlation: float | None = None
     snr: float | None = None

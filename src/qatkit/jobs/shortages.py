@@ -7,19 +7,11 @@ import re
 from collections.abc import Iterator
 
 from qatkit import files
-from qatkit.errors import QuantizationError, first_line
+from qatkit.errors import QuantizationError, causes, first_line
 
 _NO_MEMORY = re.compile(
     r"MemoryError|out of memory|(can't|cannot|failed to) allocate|not enough memory|bad.alloc|_ALLOC_FAILED", re.I
 )
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield the errors of other libraries that led to this one."""
-    while error is not None:
-        if not isinstance(error, QuantizationError):
-            yield error
-        error = error.__cause__ or error.__context__
 
 
 @contextlib.contextmanager
@@ -30,7 +22,7 @@ def named(less_memory: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, QuantizationError) and str(error).startswith("out of memory"):
             raise
-        for cause in _causes(error):
+        for cause in causes(error):
             words, number = first_line(cause), getattr(cause, "errno", None)
             if number == errno.ENOMEM or (number is None and _NO_MEMORY.search(words)):
                 raise QuantizationError(f"out of memory ({words[:200]}); {less_memory}") from error

@@ -20,8 +20,6 @@ class Task(NamedTuple):
         usual: the usual names of its text columns, and ``labels`` of the one to score by, if not a classifier's.
         pairs: whether two texts go to the tokenizer as a pair. Otherwise they are joined.
         writes: whether it is an encoder-decoder that writes its answer token by token.
-        recipe: the default.
-        float_convolutions: whether that leaves their inputs in float. On a raw waveform, no static scale fits them.
         batch: the default size of a batch, and ``scored`` how many samples are scored.
     """
 
@@ -35,18 +33,12 @@ class Task(NamedTuple):
     labels: Sequence[str] = ()
     pairs: bool = False
     writes: bool = False
-    recipe: str = "int8"
-    float_convolutions: bool = False
     batch: int = 16
     scored: int = 1000
 
 
 _DOCUMENTS = ("passage", "document", "doc", "text", "context", "answer", "sentence")
-_LARGE: dict[str, Any] = {
-    "recipe": "w8a8",
-    "batch": 4,
-    "scored": 200,
-}  # Outliers in their activations ruin a static scale.
+_LARGE: dict[str, Any] = {"batch": 4, "scored": 200}
 _ROWS = (
     Task(
         "image classifier", "ForImageClassification(WithTeacher)?$", "ForImageClassification", "images",
@@ -75,7 +67,7 @@ _ROWS = (
         "speech recognizer", "^(Whisper|Speech2Text|Moonshine)ForConditionalGeneration$", "ForSpeechSeq2Seq", "sounds",
         measures.TRANSCRIPTS, writes=True, **_LARGE,
     ),
-    Task("CTC speech recognizer", "ForCTC$", "ForCTC", "sounds", measures.FRAMES, float_convolutions=True, **_LARGE),
+    Task("CTC speech recognizer", "ForCTC$", "ForCTC", "sounds", measures.FRAMES, **_LARGE),
     Task(
         "sequence-to-sequence model", "(ForConditionalGeneration|MarianMTModel)$", "ForSeq2SeqLM", "texts",
         measures.TEXTS, writes=True, **_LARGE,

@@ -75,22 +75,23 @@ def run(tuning: Finetuning | BlockwiseTuning, checkpoint: Checkpoint, process: P
     def on_any_rank(*conditions: bool) -> list[int]:
         return max_over_ranks(torch.tensor(conditions, dtype=torch.int32, device=process.device)).tolist()
 
-    def save() -> None:
-        process.on_first(lambda: checkpoint.write(tuning.state()))
+    def save(*, stopping: bool = False) -> None:
+        process.on_first(lambda: checkpoint.write(tuning.state(), stopping=stopping))
 
     def between_steps() -> None:
         nonlocal saved_at
         stop.deferred = True
         stopping, is_due = on_any_rank(stop.requested, time.monotonic() > saved_at + _SAVE_EVERY)
         if stopping or is_due:
-            save()
+            save(stopping=bool(stopping))
             saved_at = time.monotonic()
         if stopping:
             raise KeyboardInterrupt
 
     def at_end() -> None:
         stop.deferred = True
-        save()
+        if tuning.steps or isinstance(tuning, BlockwiseTuning):  # Without steps, any other model is soon done again.
+            save()
 
     tuning.run(state=checkpoint.state, between_steps=between_steps, at_end=at_end)
     if any(on_any_rank(stop.requested)):

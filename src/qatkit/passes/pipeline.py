@@ -11,14 +11,15 @@ import torch
 from torch import nn
 
 from qatkit.errors import QuantizationError, QuantizationWarning
-from qatkit.passes import float_ops, flow
+from qatkit.passes import defaults, float_ops, flow
 from qatkit.passes.graph import Graph, capture, capture_with
-from qatkit.passes.joined import joined_layers, slow_shapes
+from qatkit.passes.joined import joined_layers
 from qatkit.passes.placement import Placement, adopt_policy
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches
 from qatkit.run.engine import check_module
 from qatkit.targets import USUAL, target_for, target_named
+from qatkit.targets.target import Target
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,7 +27,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def prepare(
     model: Model,
     example_inputs: Any,
-    recipe: str | os.PathLike[str] | Recipe = "int8",
+    recipe: str | os.PathLike[str] | Recipe | None = None,
     *,
     target: str = USUAL,
     skip: Iterable[str] | str = (),
@@ -40,19 +41,23 @@ def prepare(
     Args:
         example_inputs: a tensor, a tuple of positional arguments or a mapping of keyword arguments. Only the path
             that they take through the model matters, not their values.
-        recipe: a recipe's name, a ``Recipe``, or the path of a ``.toml`` file.
+        recipe: a recipe's name, a ``Recipe``, or the path of a ``.toml`` file. By default it follows from the model and
+            the target: ``"int8"``, but ``"w8a8"`` for language and speech models, and the target's usual one where that
+            is a runtime for language models.
         target: the runtime that the model is for. A recipe that only one runs, such as ``"q4_k_m"``, needs none.
         skip: glob patterns of the paths of modules to leave in float.
         rules: other formats for some modules. The last rule that matches wins, and ``skip`` wins over all.
     """
-    target = target_for(target, as_recipe(recipe).weight)
-    chosen, rules = as_recipe(recipe, target_named(target)), as_rules(rules)
+    target = target_for(target, None if recipe is None else as_recipe(recipe).weight)
+    runtime, rules, by_default = target_named(target), as_rules(rules), recipe is None
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     skipped = [Rule(pattern, weight=None, activation=None) for pattern in patterns]
-    whole = dataclasses.replace(chosen, rules=(*chosen.rules, *rules, *skipped))
     check_module(model)
-    policy = Policy(whole, target_named(target), model=model)
+    if runtime.fitter:
+        runtime.fitter(model)  # It refuses an architecture without running it.
     graph = capture(model, example_inputs)
+    recipe, chosen = defaults.default_recipe(graph, runtime) if recipe is None else (recipe, as_recipe(recipe, runtime))
+    policy = Policy(dataclasses.replace(chosen, rules=(*chosen.rules, *rules, *skipped)), runtime, model=model)
     if opens := _ops_to_open(graph, policy):
         graph = capture_with(model, example_inputs, opens)
     adopt_policy(graph, policy)
@@ -79,10 +84,12 @@ def prepare(
         "target": target,
         "skip": patterns,
         "rules": as_data(rules),
-    }
+    } | ({"by_default": True} if by_default else {})
     _warn_of_surprises(graph, skipped)
-    doubts = slow_shapes(joined, policy), _static_in_language_model(graph), float_ops.warning(in_float, placement)
-    for message in filter(None, doubts):
+    formats = dict.fromkeys((policy.format(node, "weight"), policy.format(node, "activation")) for node, *_ in joined)
+    doubts = [runtime.caution(*pair) for pair in formats]
+    doubts += _static_with_outliers(graph, runtime), float_ops.warning(in_float, placement)
+    for message in filter(None, dict.fromkeys(doubts)):
         warnings.warn(message, QuantizationWarning, stacklevel=2)
     graph.module()
     return model
@@ -100,16 +107,18 @@ def _ops_to_open(graph: Graph, policy: Policy) -> dict[str, list[str]]:
     return {path: list(kinds) for path, kinds in found.items()}
 
 
-def _static_in_language_model(graph: Graph) -> str | None:
+def _static_with_outliers(graph: Graph, target: Target) -> str | None:
     engine = graph.engine
     static = [
         q for q in engine.activations() if q.name in engine.by_rows and q.format.type == "int" and q.format.bits <= 8
     ]
-    if not static or not any(getattr(type(module), "can_generate", bool)() for module in engine.root.modules()):
+    if not static or not defaults.has_outliers(graph):
         return None
+    better = defaults.outlier_recipe(target)
+    advice = f"use the recipe {better!r}" if better else f"{target.name} has no other kind, so check the file's quality"
     return (
-        "this is a language model, in which a few outliers ruin activations with one static scale; use the recipe "
-        "'w8a8', which has a scale per token, or 'w4'"
+        "this is a language model or a speech model, in which a few outliers ruin 8-bit activations with one static "
+        f"scale; {advice}"
     )
 
 

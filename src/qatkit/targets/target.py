@@ -84,9 +84,11 @@ class Target:
         types: the number types of the weights that it runs; None for all that fix no blocks.
         recipes: the named ones to suggest, the usual one first.
         fitter: for a runtime that knows models by their architecture. It raises for others, before any work is done.
+        require_architecture: raises for a config of transformers that it can't run, before weights are downloaded.
         fuses: the names of the sibling layers that it joins into one matrix, and so needs in one format.
         objection: returns why it can't run a layer's weight and activation formats, beyond what the fields here say.
-        slow_shape: returns, for a matrix of so many rows and columns in a format, what its fast kernels would need.
+        caution: returns what ``prepare`` warns of for those formats, such as hardware that can't run them.
+        named_block_size: the length of blocks in a named recipe, where its fast kernels need another than the recipe's.
         seven_bit_weights: whether 8-bit weights that meet quantized inputs get 7 bits. On x86 without VNNI,
             uint8 × int8 kernels add pairs of products in 16 bits, which wider weights overflow.
         token_zero_points: whether a scale per token always comes with a zero point.
@@ -112,9 +114,12 @@ class Target:
     types: Collection[str] | None = None
     recipes: tuple[str, ...] = ("int8", "w8a8", "w4")
     fitter: Callable[[nn.Module], Fit] | None = None
+    require_architecture: Callable[[Any], None] = lambda config: None
     fuses: tuple[tuple[str, ...], ...] = ()
     objection: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
     slow_shape: Callable[[int, int, Format, Format | None], str | None] = lambda *_: None
+    caution: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
+    named_block_size: int | None = None
     seven_bit_weights: bool = False
     signed: bool = False
     weight_bits: range = range(2, 17)
@@ -162,6 +167,8 @@ class Target:
         if self.signed and self.runs(weight) and not resolve(weight, "weight").symmetric:
             rule = "learned" if rule_of(weight).symmetric is False else weight.range
             weight = dataclasses.replace(weight, symmetric=True, range=rule)
+        if weight.block_size and self.named_block_size and weight.type == "int":
+            weight = dataclasses.replace(weight, block_size=self.named_block_size)
         if (size := weight.block_size) and self.block_sizes and weight.type == "int":
             weight = dataclasses.replace(weight, block_size=min(self.block_sizes, key=lambda n: abs(n - size)))
         return weight

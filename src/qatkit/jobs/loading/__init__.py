@@ -1,6 +1,7 @@
 """From the MODEL argument to a float model with its preprocessing."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,35 @@ import torch
 from qatkit.errors import QuantizationError
 from qatkit.jobs.loading import function, hub
 from qatkit.jobs.loading.preprocessing import LoadedModel
+from qatkit.jobs.options import Options
+from qatkit.jobs.tasks import Task
+
+_FUNCTION = re.compile(r"(.+\.py):(\w+)")
 
 
-def load(name: str, *, data: Path | None, trust: bool, tokens: int | None, dtype: Any = torch.float32) -> LoadedModel:
-    """``dtype`` may be "auto", for the one that the model is stored in."""
-    if found := re.fullmatch(r"(.+\.py):(\w+)", name):
-        return function.load(Path(found[1]), found[2], data=data, trust=trust, tokens=tokens, dtype=dtype)
+def load(
+    options: Options, tokens: int | None, dtype: Any = torch.float32, check: Callable[[Any], None] | None = None
+) -> LoadedModel:
+    """``dtype`` may be "auto", for the one that the model is stored in. ``check`` sees a config before the weights."""
+    if options.revision and (_FUNCTION.fullmatch(options.model) or Path(options.model).exists()):
+        raise QuantizationError(f"--revision is for a name on the hub, and {options.model} is on this machine")
+    if found := _FUNCTION.fullmatch(options.model):
+        trust = options.trust_remote_code
+        return function.load(Path(found[1]), found[2], data=options.data, trust=trust, tokens=tokens, dtype=dtype)
+    return _repository(options).load(tokens, dtype, check)
+
+
+def task(options: Options) -> Task:
+    """Return the kind of model. Only a function has to build it for that."""
+    return load(options, None, "auto").task if _FUNCTION.fullmatch(options.model) else _repository(options).task()
+
+
+def _repository(options: Options) -> hub.Repository:
+    name = options.model
     if name.endswith(".py"):
         raise QuantizationError(f"name the function that builds the model, as in {name}:build")
     if Path(name).is_file():
-        raise QuantizationError(f"{name} is a file; give the model's folder, or load it in file.py:function")
+        raise QuantizationError(f"{name} is a file; give the float model's folder, or load it in file.py:function")
     if not Path(name).exists() and not re.fullmatch(r"(hf[-_]hub:)?\w[\w.-]*(/[\w.-]+)?", name):
         raise QuantizationError(f"there is no folder {name}")
-    return hub.load(name, trust=trust, tokens=tokens, dtype=dtype)
+    return hub.Repository(re.sub("^hf[-_]hub:", "", name), options.trust_remote_code, options.revision)

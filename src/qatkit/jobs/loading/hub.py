@@ -1,20 +1,27 @@
-"""Models of Hugging Face and timm, by name or from a folder."""
+"""Models of Hugging Face and timm, by name or from a folder. A config is checked before the weights download."""
 
+import contextlib
 import importlib
 import os
 import sys
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from qatkit.errors import QuantizationError, explained, first_line
+from qatkit.errors import QuantizationError, causes, explained, first_line
 from qatkit.jobs.loading import encoders
 from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, speech_model, text_model
 from qatkit.jobs.reading.samples import warn
 from qatkit.jobs.tasks import TASKS, Task, task_of
+
+_ONLY_FOR_PRETRAINING = (
+    "masked_spec_embed"  # wav2vec 2.0's published checkpoints lack it, and inference never reads it.
+)
 
 
 def library(name: str) -> Any:
@@ -36,77 +43,165 @@ def timm_model(model: nn.Module) -> LoadedModel:
     return image_model(model, data.create_transform(**data.resolve_model_data_config(model)))
 
 
-def preprocessor(name: str, task: Task, *, trust: bool) -> Any:
+def preprocessor(name: str, task: Task, *, trust: bool, revision: str | None = None) -> Any:
     transformers = library("transformers")
     auto = {"images": "AutoImageProcessor", "sounds": "AutoProcessor"}.get(task.reads, "AutoTokenizer")
-    found = getattr(transformers, auto).from_pretrained(name, trust_remote_code=trust)
+    found = getattr(transformers, auto).from_pretrained(name, trust_remote_code=trust, revision=revision)
     # Without its files, a tokenizer is built with no vocabulary but the special tokens.
     if auto == "AutoTokenizer" and len(found) <= len(found.all_special_tokens):
         raise QuantizationError("it has no tokenizer files; save the tokenizer beside the model")
     return found
 
 
-def load(name: str, *, trust: bool, tokens: int | None, dtype: Any = torch.float32) -> LoadedModel:
-    try:
-        return _load(name.removeprefix("hf-hub:").removeprefix("hf_hub:"), trust, tokens, dtype)
-    except QuantizationError as error:
-        raise QuantizationError(f"{name}: {error}") from error
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise QuantizationError(
-                f"{name} comes with code of its own, which was not run; read it, then pass --trust-remote-code"
-            ) from error
-        raise QuantizationError(f"{name} could not be loaded ({first_line(error)})") from error
+@dataclass
+class Repository:
+    """A model's folder, or its name on the hub or in timm.
 
+    Attributes:
+        trust: whether code that comes with the model may run.
+        revision: a branch, tag or commit on the hub.
+    """
 
-def _fetch(name: str, file: str) -> Path | None:
-    if Path(name).is_dir():
-        return Path(name, file) if Path(name, file).is_file() else None
-    found = library("transformers").utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-    return found and Path(found)
+    name: str
+    trust: bool = False
+    revision: str | None = None
 
+    def task(self) -> Task:
+        """Return the kind of model, without its weights."""
+        with self._named():
+            return TASKS["image classifier"] if self._timm_name else self._task
 
-def _load(name: str, trust: bool, tokens: int | None, dtype: Any) -> LoadedModel:
-    local = Path(name).is_dir()
-    if not local and "/" not in name and library("timm").is_model(name):
-        return timm_model(library("timm").create_model(name, pretrained=True))
-    fetch = partial(_fetch, name)
-    with explained("it is no folder and no timm model, and Hugging Face did not give it", (OSError,)):
-        stored = encoders.settings(fetch, "config.json")
-    if not stored:
-        raise QuantizationError("it has no config.json; give a folder that save_pretrained wrote, or file.py:function")
-    if "architecture" in stored and stored.get("model_type") != "timm_wrapper" and "pretrained_cfg" in stored:
-        return timm_model(library("timm").create_model(f"{'local-dir' if local else 'hf-hub'}:{name}", pretrained=True))
-    return _from_transformers(name, fetch, trust, tokens, dtype)
+    def load(
+        self, tokens: int | None = None, dtype: Any = torch.float32, check: Callable[[Any], None] | None = None
+    ) -> LoadedModel:
+        """``check`` may refuse a config of transformers."""
+        with self._named():
+            if self._timm_name:
+                return timm_model(library("timm").create_model(self._timm_name, pretrained=True))
+            if check is not None:
+                check(self._config)
+            return self._from_transformers(tokens, dtype)
 
+    @contextlib.contextmanager
+    def _named(self) -> Iterator[None]:
+        """Raise every failure with the model's name, and the hub's refusals as what they are."""
+        try:
+            yield
+        except Exception as error:
+            raise QuantizationError(f"{self.name}: {self._cause(error)}") from error
 
-def _from_transformers(name: str, fetch: encoders.Fetch, trust: bool, tokens: int | None, dtype: Any) -> LoadedModel:
-    transformers = library("transformers")
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
-    architecture = (config.architectures or ["Model"])[0]
-    task, listed = task_of(architecture, config), fetch("modules.json") is not None
-    task = TASKS["sentence encoder"] if listed and task is TASKS["language model"] else task
-    lacks_text = task is TASKS["sentence encoder"] and getattr(config, "vocab_size", None) is None
-    if task is None or lacks_text or (config.is_encoder_decoder != task.writes and not task.pairs):
-        raise QuantizationError(
-            f"it is a {architecture}, and the command takes only these kinds: {', '.join(TASKS)}; quantize it from "
-            "Python, with prepare"
+    def _cause(self, error: Exception) -> str:
+        hub = sys.modules.get("huggingface_hub.errors")
+        if hub and any(isinstance(cause, hub.GatedRepoError) for cause in causes(error)):
+            return f"it is gated; accept its terms at https://huggingface.co/{self.name}, then run hf auth login"
+        if hub and any(isinstance(cause, hub.RevisionNotFoundError) for cause in causes(error)):
+            return f"--revision {self.revision} is none of its branches, tags or commits"
+        if isinstance(error, QuantizationError):
+            return str(error)
+        if "trust_remote_code" in str(error):  # transformers raises a plain ValueError.
+            return "it comes with code of its own, which was not run; read it, then pass --trust-remote-code"
+        return f"it could not be loaded ({first_line(error)})"
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.trust, "revision": self.revision}
+
+    def _fetch(self, file: str) -> Path | None:
+        if Path(self.name).is_dir():
+            return Path(self.name, file) if Path(self.name, file).is_file() else None
+        found = library("transformers").utils.cached_file(
+            self.name, file, revision=self.revision, _raise_exceptions_for_missing_entries=False
         )
-    preprocess = preprocessor(name, task, trust=trust)
-    model, notes = getattr(transformers, f"AutoModel{task.auto}").from_pretrained(
-        name, config=config, dtype=dtype, trust_remote_code=trust, output_loading_info=True
-    )
-    if missing := sorted(key for key in notes["missing_keys"] if "pooler" not in key):
-        warn(f"{name} has no values for {len(missing)} tensors, such as {missing[0]}, so those are random")
-    if task.reads == "images":
-        return image_model(model, preprocess)
-    if task.reads == "sounds":
-        return speech_model(model, task, preprocess)
-    if task.name == "sentence encoder":
-        if not listed:
-            warn(f"{name} names no pooling, so it is taken as a sentence encoder with the mean of its tokens")
-        model = encoders.assemble(model, fetch)
-        tokens = tokens or encoders.settings(fetch, "sentence_bert_config.json").get("max_seq_length")
-    loaded = text_model(model, task, preprocess, tokens)
-    loaded.extras = encoders.module_files(fetch) if listed else {}
-    return loaded
+        return found and Path(found)
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        with explained("it is no folder and no timm model, and Hugging Face did not give it", (OSError,)):
+            stored = encoders.settings(self._fetch, "config.json")
+        if not stored and self._fetch("adapter_config.json"):
+            raise QuantizationError(
+                "it is a PEFT adapter; return PeftModel.from_pretrained(base, adapter).merge_and_unload() and the "
+                "tokenizer from a function, and give that as file.py:function"
+            )
+        if not stored and (self.name.lower().endswith("gguf") or any(Path(self.name).glob("*.gguf"))):
+            raise QuantizationError("it holds GGUF files and no config.json; give the model that they were made from")
+        if not stored:
+            raise QuantizationError(
+                "it has no config.json; give a folder that save_pretrained wrote, or file.py:function"
+            )
+        if method := _quantization_method(stored):
+            raise QuantizationError(
+                f"it is quantized already, with {method}; give the float model that it was made from"
+            )
+        return stored
+
+    @cached_property
+    def _timm_name(self) -> str | None:
+        """What timm calls the model, if it is one of timm's."""
+        local = Path(self.name).is_dir()
+        if not local and "/" not in self.name and library("timm").is_model(self.name):
+            if self.revision:
+                raise QuantizationError("--revision needs its full name on the hub, such as timm/resnet18.a1_in1k")
+            return self.name
+        stored = self._settings
+        if "architecture" in stored and stored.get("model_type") != "timm_wrapper" and "pretrained_cfg" in stored:
+            revision = f"@{self.revision}" if self.revision else ""
+            return f"local-dir:{self.name}" if local else f"hf-hub:{self.name}{revision}"
+        return None
+
+    @cached_property
+    def _config(self) -> Any:
+        return library("transformers").AutoConfig.from_pretrained(self.name, **self._options)
+
+    @cached_property
+    def _lists_modules(self) -> bool:
+        """Whether sentence-transformers saved the model."""
+        return self._fetch("modules.json") is not None
+
+    @cached_property
+    def _task(self) -> Task:
+        config = self._config
+        task = task_of(architecture := (config.architectures or ["Model"])[0], config)
+        task = TASKS["sentence encoder"] if task is TASKS["language model"] and self._lists_modules else task
+        lacks_text = task is TASKS["sentence encoder"] and getattr(config, "vocab_size", None) is None
+        if task is None or lacks_text or (config.is_encoder_decoder != task.writes and not task.pairs):
+            raise QuantizationError(
+                f"it is a {architecture}, and the command takes only these kinds: {', '.join(TASKS)}; quantize it from "
+                "Python, with prepare"
+            )
+        return task
+
+    def _from_transformers(self, tokens: int | None, dtype: Any) -> LoadedModel:
+        task = self._task
+        preprocess = preprocessor(self.name, task, trust=self.trust, revision=self.revision)
+        model, notes = getattr(library("transformers"), f"AutoModel{task.auto}").from_pretrained(
+            self.name, config=self._config, dtype=dtype, output_loading_info=True, **self._options
+        )
+        unused = (_ONLY_FOR_PRETRAINING, *["pooler"] * (task.name == "sentence encoder"))
+        if missing := sorted(key for key in notes["missing_keys"] if not set(key.split(".")).intersection(unused)):
+            more = f" and {len(missing) - 3:,} more tensors" * (len(missing) > 3)
+            raise QuantizationError(
+                f"its checkpoint lacks {', '.join(missing[:3])}{more}, which would be random; download or save it "
+                f"again, and check that its config.json names the right class, not {type(model).__name__}"
+            )
+        if task.reads == "images":
+            return image_model(model, preprocess)
+        if task.reads == "sounds":
+            return speech_model(model, task, preprocess)
+        if task.name == "sentence encoder":
+            if not self._lists_modules:
+                warn(f"{self.name} names no pooling, so it is taken as a sentence encoder with the mean of its tokens")
+            model = encoders.assemble(model, self._fetch)
+            tokens = tokens or encoders.settings(self._fetch, "sentence_bert_config.json").get("max_seq_length")
+        loaded = text_model(model, task, preprocess, tokens)
+        loaded.extras = encoders.module_files(self._fetch) if self._lists_modules else {}
+        return loaded
+
+
+def _quantization_method(settings: dict[str, Any]) -> str | None:
+    """Return what a config says that its weights were quantized with. MLX has a key of its own."""
+    for part in (settings, settings.get("text_config") or {}):
+        for key in ("quantization_config", "compression_config", "quantization"):
+            if isinstance(found := part.get(key), dict) and found:
+                return str(found.get("quant_method") or f"the {key} in its config.json")
+    return None

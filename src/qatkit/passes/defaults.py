@@ -1,0 +1,73 @@
+"""The recipe that a model gets when its user names none."""
+
+import dataclasses
+import glob
+
+from qatkit.errors import QuantizationError
+from qatkit.passes.graph import Graph
+from qatkit.passes.recipe import Recipe, Rule, as_recipe
+from qatkit.recording.calls import ATTENTION
+from qatkit.recording.dataflow import Node
+from qatkit.targets.target import Target
+
+_FOR_OUTLIERS = ("w8a8", "w8a16", "fp8")  # A scale per token, or else a number type with room for them.
+_SMALLEST_VOCABULARY = 256  # Bytes. With fewer rows, a table may match a layer's width by chance.
+
+
+def default_recipe(graph: Graph, target: Target) -> tuple[str, Recipe]:
+    """Return the named recipe that keeps the recorded model's accuracy on a target, and its content for this model."""
+    name = outlier_recipe(target) if has_outliers(graph) and target.fitter is None else None
+    name = name or target.recipes[0]
+    recipe = as_recipe(name, target)
+    if name == "w8a8" and takes(target, dataclasses.replace(recipe, activation=None)):
+        # A convolution has one static scale even in this recipe, and none fits the features of a raw waveform.
+        paths = dict.fromkeys(node.module for node in _waveform_convolutions(graph))
+        recipe = dataclasses.replace(recipe, rules=[Rule(glob.escape(path), activation=None) for path in paths])
+    return name, recipe
+
+
+def outlier_recipe(target: Target) -> str | None:
+    """Return the target's best 8-bit recipe for activations with outliers, if it has one."""
+    return next((name for name in _FOR_OUTLIERS if takes(target, as_recipe(name, target))), None)
+
+
+def takes(target: Target, recipe: Recipe) -> bool:
+    """Whether a target runs a recipe's formats."""
+    try:
+        target.formats(recipe.weight, recipe.activation, "")
+    except QuantizationError:
+        return False
+    return True
+
+
+def has_outliers(graph: Graph) -> bool:
+    """Whether the model is one whose activations have outliers that ruin a static 8-bit scale.
+
+    Those are transformers for speech, and language models with any head or none. The weights and the example may be
+    random, so this goes by the ops that ran, and by what a model of transformers says of itself.
+    """
+    modules, nodes = list(graph.engine.root.modules()), graph.nodes
+    if any(getattr(type(module), "can_generate", bool)() for module in modules):
+        return True
+    kinds = {node.kind for node in nodes}
+    if not kinds & {ATTENTION, "softmax"}:
+        return False
+    if any(getattr(module, "main_input_name", None) in ("input_values", "input_features") for module in modules):
+        return True
+    tables = [node for node in nodes if node.kind == "embedding" and node.weights and _reads_tokens(node)]
+    sizes = {size for node in tables if (size := node.weights[0].shape[0]) >= _SMALLEST_VOCABULARY}
+    last = [node for node in nodes if node.weights][-1:]
+    predicts_tokens = any(node.outputs[0].shape[-1] in sizes for node in last)
+    is_causal = any(getattr(module, "is_causal", False) is True for module in modules)
+    return predicts_tokens or (bool(tables) and (is_causal or bool(kinds & {"rms_norm", "rsqrt"})))
+
+
+def _reads_tokens(embedding: Node) -> bool:
+    return embedding.inputs[embedding.data].origin == "activation"
+
+
+def _waveform_convolutions(graph: Graph) -> list[Node]:
+    """Return the convolutions over time of a model whose first one takes a single channel."""
+    found = [node for node in graph.nodes if node.kind == "conv" and node.weights and len(node.weights[0].shape) == 3]
+    first = found[0].inputs[found[0].data] if found else None
+    return found if first and first.shape[-2] == 1 and not first.depth else []
