@@ -3,6 +3,9 @@
 import contextlib
 import copy
 import itertools
+import mmap
+import tempfile
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, Self, TypeVar
@@ -17,6 +20,10 @@ from qatkit.sharding import is_dtensor, original_classes, own_part, reshard, who
 from qatkit.torch_internals import hook_tables, tensor_tables
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_RESIDENT_BYTES = 1 << 27
+_ALIGNMENT = 64
+_mapped: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
 
 def copy_model(model: Model, *, share_parameters: bool = False, memo: dict[int, Any] | None = None) -> Model:
@@ -50,6 +57,31 @@ def _is_torchs(hook: Any) -> bool:
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     reshard(model)
     return tensors_of(model)
+
+
+@torch.inference_mode(False)
+def parked(tensors: dict[str, Tensor]) -> dict[str, Tensor] | None:
+    """Return copies on the CPU, to be read now and then, or None if the temporary folder has no room for them.
+
+    Many bytes go to a file without a name, which is mapped: the system reads it as needed, and frees it however the
+    process ends. What lies in such a file already stays there.
+    """
+    new = {name: tensor.detach() for name, tensor in tensors.items() if id(tensor) not in _mapped}
+    if sum(tensor.nbytes for tensor in new.values()) <= _RESIDENT_BYTES:
+        return tensors | {name: tensor.to("cpu", copy=True) for name, tensor in new.items()}
+    starts = {}
+    try:
+        with tempfile.TemporaryFile() as file:
+            for name, tensor in new.items():
+                starts[name] = file.seek(-file.tell() % _ALIGNMENT, 1)
+                file.write(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
+            file.flush()
+            data = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+    except OSError:
+        return None
+    copies = {name: data[starts[name] :][: t.nbytes].view(t.dtype).view(t.shape) for name, t in new.items()}
+    _mapped.update({id(tensor): tensor for tensor in copies.values()})
+    return tensors | copies
 
 
 class Snapshot:

@@ -1,0 +1,91 @@
+"""The float model of a prepared one, which tuning learns from and every error is measured against.
+
+``refine`` and ``finetune`` overwrite its weights, so the engine keeps the originals. The plan holds checksums of what
+they left. Once the weights differ from those, the user has trained the model, and it is its own float model again.
+"""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from qatkit.run.engine import Engine
+from qatkit.sharding import is_dtensor, own_part, whole
+from qatkit.snapshots import named_tensors, parked
+
+
+def own_tensors(engine: Engine) -> dict[str, Tensor]:
+    """Return the model's float tensors without the quantizers', by names that adding an adapter does not change."""
+    ours = {*engine.parameters(), *engine.buffers()}
+    tensors = ((name, t) for name, t in named_tensors(engine.root).items() if t not in ours and not t.is_meta)
+    return {name.replace(".base_layer.", "."): tensor for name, tensor in tensors if tensor.is_floating_point()}
+
+
+def _checksum(values: Tensor) -> int:
+    """It is of the values in bfloat16, so a cast to that type or from it changes nothing."""
+    return zlib.crc32(values.to("cpu", torch.bfloat16).contiguous().view(torch.int16).numpy().data)
+
+
+def float_weights(engine: Engine) -> dict[str, Tensor] | None:
+    """Return the float model's tensors where they differ from the model's, or None if they are no longer known."""
+    tensors = own_tensors(engine) if engine.plan.tuned else {}
+    for name, checksums in (engine.plan.tuned or {}).items():
+        if name not in tensors or _checksum(whole(tensors[name].detach())) not in checksums:
+            return {}
+    if not tensors or engine.float_weights is None:
+        return None if tensors else {}
+    return {n: kept for n, kept in engine.float_weights.items() if n in tensors and tensors[n].shape == kept.shape}
+
+
+@torch.no_grad()
+def remember(engine: Engine, floats: dict[str, Tensor] | None) -> None:
+    """Note that tuning has left the model as it is now, and that ``floats`` are the tensors of its float model."""
+    changed, checksums = {}, {}
+    for name, tensor in own_tensors(engine).items():
+        values = whole(tensor.detach())
+        if floats and name in floats and not torch.equal(values, floats[name].to(values)):
+            changed[name] = floats[name]
+        if isinstance(tensor, torch.nn.Parameter):
+            checksums[name] = [_checksum(values), _checksum(values.half())]
+    engine.plan.tuned = checksums if changed or floats is None else {}
+    engine.float_weights = parked(changed) if changed else None
+
+
+@contextlib.contextmanager
+def float_model(engine: Engine) -> Iterator[bool]:
+    """Have ``engine.root`` compute as the float model: quantizers off, and the weights from before tuning.
+
+    It yields False if the model was tuned and those weights are no longer known. The model's own then stay.
+    """
+    floats = float_weights(engine)
+    tensors = own_tensors(engine) if floats else {}
+    with contextlib.ExitStack() as stack:
+        for name, values in (floats or {}).items():
+            stack.enter_context(_holding(tensors[name], values))
+        stack.enter_context(engine.running(None))
+        yield floats is not None
+
+
+@contextlib.contextmanager
+def _holding(tensor: Tensor, values: Tensor) -> Iterator[None]:
+    """Go through ``data``, so that a graph which waits for its backward sees no change, and add nothing to a device."""
+    present = own_part(tensor.data)
+    if is_dtensor(tensor):
+        from torch.distributed.tensor import distribute_tensor
+
+        values = distribute_tensor(values.to(present), tensor.device_mesh, tensor.placements).to_local()  # type: ignore[attr-defined]
+    if tensor.is_cpu and not is_dtensor(tensor):
+        tensor.data = values.to(tensor.dtype, copy=not isinstance(tensor, torch.nn.Parameter))
+        try:
+            yield
+        finally:
+            tensor.data = present
+        return
+    before = present.to("cpu", copy=True)
+    try:
+        present.copy_(values)
+        yield
+    finally:
+        present.copy_(before)
