@@ -1,11 +1,13 @@
 """Tiny random language models of each architecture that llama.cpp runs, and small tokenizers of each kind."""
 
+import copy
 import functools
 import json
 
 import pytest
 import torch
 
+from qatkit import pretrained
 from qatkit.deploy import predictions
 from qatkit.deploy.gguf import programs
 from qatkit.targets.ggml_tokenizers import SPLITS
@@ -77,7 +79,8 @@ def tokenizer(kind="llama-bpe"):
     backend = tokenizers.Tokenizer.from_str(json.dumps(data))
     backend.decoder = tokenizers.decoders.Metaspace() if is_pieces else tokenizers.decoders.ByteLevel()
     if is_pieces:
-        backend.pre_tokenizer = split.Metaspace(prepend_scheme="never" if kind == "gemma" else "first", split=False)
+        marks = [tokenizers.normalizers.Prepend("▁")] * (kind == "pieces") + [tokenizers.normalizers.Replace(" ", "▁")]
+        backend.normalizer, backend.pre_tokenizer = tokenizers.normalizers.Sequence(marks), None
     if is_pieces or kind == "llama-bpe":
         backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     names = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
@@ -101,6 +104,29 @@ def build(name="llama", width=64, **changes):
             else:
                 parameter.add_(0.2 * torch.randn_like(parameter))
     return model, tokenizer(kind)
+
+
+def with_marks(own, *marks):
+    """Return a copy of a tokenizer with more special tokens, and their ids."""
+    own = copy.deepcopy(own)
+    own.add_tokens(list(marks), special_tokens=True)
+    return own, own.convert_tokens_to_ids([str(mark) for mark in marks])
+
+
+def always_says(model, token):
+    """Make ``token`` by far the likeliest after any text. The head must not be tied."""
+    model.get_input_embeddings().weight.data[:, 0] = 30
+    model.lm_head.weight.data[token, 0] = 2
+    return model
+
+
+def saved_as_smollm(folder):
+    """Save a model whose tokenizer.json splits digits, and whose config names a class that does not."""
+    for part in build("llama_biases"):
+        part.save_pretrained(folder)
+    with pretrained.edited(folder / "tokenizer_config.json") as config:
+        config["tokenizer_class"] = "GPT2Tokenizer"
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
 def batches(count=9, rows=2, length=32):

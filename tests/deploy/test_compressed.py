@@ -3,19 +3,20 @@
 import copy
 import json
 import pickle
+import re
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import qatkit
-from qatkit import Format, QuantizationError, QuantizationWarning, Rule
+from qatkit import Format, QuantizationError, QuantizationWarning, Recipe, Rule
 from qatkit.deploy.verification import snr
-from qatkit.targets import vllm
-from tests.language_models import batches, build, tokenizer, transformers
+from qatkit.targets import TARGETS, vllm
+from tests.language_models import batches, build, tokenizer, transformers, with_marks
 
 pytest.importorskip("compressed_tensors")
-pytestmark = pytest.mark.filterwarnings("ignore:the fast kernels")
+pytestmark = pytest.mark.filterwarnings("ignore:.*Blackwell")
 LAYOUTS = {"w4": "pack", "w8a8": "int", "fp8": "float", "mxfp4": "mxfp4-pack", "nvfp4": "nvfp4-pack"}
 ATTENTION = "model.layers.0.self_attn"
 
@@ -104,10 +105,8 @@ def test_a_hook_that_the_folder_lacks_is_caught(tmp_path):
 
 def test_prepare_warns_and_refuses():
     batch = batches(1)[0]
-    with pytest.warns(QuantizationWarning, match="128 × 64, and they need a multiple of 64 outputs and of 128 inputs"):
-        qatkit.prepare(build()[0], batch, "w4", target="vllm")
-    with pytest.warns(QuantizationWarning, match="language model.*'w8a8'"):
-        qatkit.prepare(build()[0], batch)
+    with pytest.warns(QuantizationWarning, match="Blackwell.*'fp8'"):
+        qatkit.prepare(build()[0], batch, "w8a8", target="vllm")
     for name, options, said in (
         ("gpt2", {}, "can't write a GPT2LMHeadModel"),
         ("llama", {"skip": "*.k_proj"}, "as one matrix"),
@@ -144,3 +143,66 @@ def test_a_compiled_graph_and_a_saved_file_give_the_same(recipe, tmp_path):
     )
     for other in others:
         torch.testing.assert_close(other(**batch, use_cache=False).logits, model(**batch).logits)
+
+
+@pytest.mark.filterwarnings("error::qatkit.QuantizationWarning")
+@pytest.mark.parametrize(("recipe", "usual"), [("w4", 64), (Recipe.named("w4"), 32)])
+def test_w4_gets_the_blocks_of_the_fastest_kernels_where_they_fit(recipe, usual, tmp_path):
+    (model, own), batch = build(intermediate_size=96), batches(1)[0]
+    sizes = {
+        name: q.format.block_size
+        for name, q in qatkit.quantizers(qatkit.prepare(model, batch, recipe, target="vllm")).items()
+    }
+    assert all(size == (32 if "down_proj" in name else usual) for name, size in sizes.items())
+    assert qatkit.export(model, batch, tmp_path / "out", tokenizer=own).verified
+
+
+def test_the_folder_has_all_end_tokens_and_yarns_context(tmp_path):
+    (model, own), batch = build("qwen2", max_position_embeddings=128), batches(1)[0]
+    own, (end,) = with_marks(own, "<|done|>")
+    own.eos_token = "<|done|>"
+    qatkit.export(qatkit.prepare(model, batch, "w4", target="vllm"), batch, tmp_path / "out", tokenizer=own)
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [end, 2]
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "out").max_position_embeddings == 512
+
+
+def test_the_folder_gets_the_code_that_auto_map_names(tmp_path):
+    (model, own), batch, source = build(), batches(1)[0], tmp_path / "source"
+    model.config.auto_map = {"AutoModelForCausalLM": "net.Net", "AutoModel": "gone.Net", "AutoConfig": "a/b--c.Config"}
+    own = copy.deepcopy(own)
+    own.init_kwargs["auto_map"] = {"AutoTokenizer": [None, "words.Words"]}
+    for part in (model, own):
+        part.save_pretrained(source)
+    code = {"net": "from .parts import a", "parts": "from .net import b", "words": "raise SystemExit", "unused": ""}
+    for name, text in code.items():
+        (source / f"{name}.py").write_text(text)
+    model = qatkit.prepare(transformers.LlamaForCausalLM.from_pretrained(source), batch, "w4", target="vllm")
+    assert qatkit.export(model, batch, tmp_path / "out", tokenizer=own).verified
+    assert {path.stem for path in (tmp_path / "out").glob("*.py")} == {"net", "parts", "words"}
+    assert set(json.loads((tmp_path / "out/config.json").read_text())["auto_map"]) == {
+        "AutoModelForCausalLM",
+        "AutoConfig",
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "target", "advised"),
+    [
+        ("Mixtral", {}, "llama.cpp", []),
+        ("Mixtral", {}, "vllm", []),
+        ("Llama", {"hidden_act": "relu"}, "onnxruntime-genai", []),
+        ("Granite", {}, "llama.cpp", ["vllm"]),
+        ("GPT2", {}, "vllm", ["llama.cpp", "onnxruntime-genai"]),
+        ("Llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "onnxruntime-genai", ["vllm"]),
+    ],
+)
+def test_a_config_is_refused_with_advice_that_works(family, settings, target, advised, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = getattr(transformers, f"{family}Config")(**sizes, num_key_value_heads=4, vocab_size=640, **settings)
+    with pytest.raises(QuantizationError) as refusal:
+        TARGETS[target].require_architecture(config)
+    assert sorted(re.findall(r"target='(.+?)'", str(refusal.value))) == advised
+    for other in advised:
+        model, batch = transformers.AutoModelForCausalLM.from_config(config), batches(1)[0]
+        path = tmp_path / f"out{TARGETS[other].suffix}"
+        assert qatkit.export(qatkit.prepare(model, batch, target=other), batch, path, tokenizer=tokenizer()).size

@@ -16,11 +16,11 @@ from qatkit.deploy.genai import decoder, runtime
 from qatkit.deploy.verification import snr
 from qatkit.run.engine import engine_of
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning
-from tests.language_models import MODELS, batches, build
+from tests.language_models import MODELS, always_says, batches, build, saved_as_smollm, transformers, with_marks
 from tests.support import assert_same_state
 
 pytest.importorskip("onnxruntime_genai")
-pytestmark = pytest.mark.filterwarnings("ignore:onnxruntime-genai gives other token ids")
+pytestmark = pytest.mark.filterwarnings("ignore:onnxruntime-genai gives other token ids", "ignore:LongRoPE")
 TARGET = "onnxruntime-genai"
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [1.0, 1, 2, 2, 3, 3, 4, 6]}
 CHANGES = {
@@ -146,3 +146,57 @@ def test_a_run_that_resumes_on_other_text_keeps_its_factors():
     first.run(at_end=lambda: state.update(first.state()))
     BlockwiseTuning(engine_of(models[1]), batches(), steps=0).run(state=state)
     assert_same_state(models[1], models[0].state_dict())
+
+
+def written(model, tokenizer, folder, **options):
+    batch = batches(1)[0]
+    qatkit.prepare(model, batch, "w8a8", target=TARGET)
+    return qatkit.export(model, batch, folder, tokenizer=tokenizer, **options)
+
+
+def test_the_runtime_stops_and_samples_as_the_model_does(tmp_path):
+    model, tokenizer = build("qwen3")
+    tokenizer, (end, other) = with_marks(tokenizer, "<|done|>", "<|tool|>")
+    tokenizer.eos_token = "<|done|>"
+    model.generation_config.update(eos_token_id=other, do_sample=True, temperature=0.5)
+    written(always_says(model, end), tokenizer, tmp_path / "out", verify=False)
+    config = json.loads((tmp_path / "out/genai_config.json").read_text())
+    assert config["model"]["eos_token_id"] == [end, other, 2]
+    assert config["search"].items() >= {"do_sample": True, "temperature": 0.5, "top_k": 50, "top_p": 1.0}.items()
+    loaded = runtime.load(tmp_path / "out")
+    generator = runtime.library().Generator(loaded, runtime.library().GeneratorParams(loaded))
+    generator.append_tokens(np.array([1, 50], np.int32))
+    generator.generate_next_token()
+    assert generator.is_done()
+
+
+@pytest.mark.parametrize("name", ["qwen2", "llama_biases"])
+def test_rope_scaling_lengthens_the_context(name, tmp_path):
+    (model, tokenizer), ids = build(name, max_position_embeddings=128), torch.randint(3, 600, (1, 500))
+    expected = model(input_ids=ids).logits.detach()
+    written(model, tokenizer, tmp_path / "out", verify=False)
+    assert snr([expected[:, -50:]], [runtime.logits(runtime.load(tmp_path / "out"), ids, 500)[:, -50:]]) > 25
+
+
+@pytest.mark.parametrize("name", ["llama3", "gemma3"])
+def test_a_cast_leaves_the_rotary_frequencies_in_the_file_exact(name, tmp_path):
+    def frequencies(folder):
+        tensors = onnx.load(folder / "model.onnx").graph.initializer
+        return [onnx.numpy_helper.to_array(tensor).tolist() for tensor in tensors if "frequencies" in tensor.name]
+
+    written(*build(name), tmp_path / "plain", verify=False)
+    model, tokenizer = build(name)
+    assert written(model.bfloat16(), tokenizer, tmp_path / "cast").verified
+    assert frequencies(tmp_path / "cast") == frequencies(tmp_path / "plain") != []
+    assert {buffer.dtype for buffer in model.model.rotary_emb.buffers()} == {torch.bfloat16}
+
+
+def test_longropes_switch_is_named(tmp_path):
+    with pytest.warns(qatkit.QuantizationWarning, match="after 64 tokens.*new Generator"):
+        exported(tmp_path / "out", "phi3_long")
+
+
+def test_a_folder_keeps_the_rules_of_tokenizer_json(tmp_path):
+    result, text = written(saved_as_smollm(tmp_path / "tiny"), None, tmp_path / "out"), "In  1234567, or  42"
+    ids = [transformers.AutoTokenizer.from_pretrained(tmp_path / name)(text).input_ids for name in ("tiny", "out")]
+    assert result.verified and ids[1] == build("llama_biases")[1](text).input_ids != ids[0]

@@ -1,5 +1,6 @@
 """GGUF files: read back by the gguf package and, where it is installed, run by llama.cpp."""
 
+import contextlib
 import copy
 import re
 import subprocess
@@ -11,10 +12,22 @@ import torch
 import qatkit
 from qatkit import Format, QuantizationError, QuantizationWarning, Rule, VerificationError
 from qatkit.deploy.gguf import programs
+from qatkit.deploy.gguf.writer import WRITER
 from qatkit.formats.types import GGML_TYPES
 from qatkit.passes.recipe import RECIPES
 from qatkit.targets.ggml_models import language_model
-from tests.language_models import MODELS, TEMPLATE, batches, build, needs_llama_cpp, tokenizers, transformers
+from tests.language_models import (
+    MODELS,
+    TEMPLATE,
+    always_says,
+    batches,
+    build,
+    needs_llama_cpp,
+    saved_as_smollm,
+    tokenizers,
+    transformers,
+    with_marks,
+)
 from tests.support import ConvNet, images
 
 gguf = pytest.importorskip("gguf")
@@ -36,6 +49,20 @@ def read(path):
     return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
 
+def written(model, tokenizer, path, **options):
+    example = batches(1)[0]
+    return qatkit.export(qatkit.prepare(model, example, "q8_0"), example, path, tokenizer=tokenizer, **options)
+
+
+def key(path, name):
+    return gguf.GGUFReader(path).fields[name].contents()
+
+
+def completion(path, *options):
+    command = ["llama-completion", "-m", path, "-p", "The", "-no-cnv", "-t", "1", "-n", "6", "--special", *options]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=True)
+
+
 def values(tensor):
     return torch.tensor(gguf.quants.dequantize(tensor.data, tensor.tensor_type))
 
@@ -44,7 +71,8 @@ def values(tensor):
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_computes_what_the_model_does(name, path, example):
     model, tokenizer = build(name)
-    result = qatkit.export(qatkit.prepare(model, example, "q4_0"), example, path, tokenizer=tokenizer)
+    with pytest.warns(QuantizationWarning, match="-c 64") if name == "phi3_long" else contextlib.nullcontext():
+        result = qatkit.export(qatkit.prepare(model, example, "q4_0"), example, path, tokenizer=tokenizer)
     assert result.verified and result.runtime.startswith("llama.cpp") and result.snr > 25
     assert set(result.compared_layers) >= {site.name for site in model.qatkit.plan.sites() if any(site.weights)}
     assert "the same token ids" in str(result)
@@ -195,3 +223,115 @@ def test_a_suffix_of_another_target_is_refused(tmp_path, example):
         qatkit.export(qatkit.prepare(build()[0], example, "q4_0"), example, tmp_path / "model.onnx")
     with pytest.raises(QuantizationError, match=r"target='llama\.cpp'"):
         qatkit.export(qatkit.prepare(build()[0], example, "w4"), example, tmp_path / "model.gguf")
+
+
+@needs_llama_cpp
+def test_llama_cpp_stops_at_every_end_token(path):
+    model, tokenizer = build("qwen3")
+    tokenizer, ends = with_marks(tokenizer, "<|im_end|>", *(f"<|{n}|>" for n in range(6)))
+    model.generation_config.eos_token_id, model.config.eos_token_id = ends[:5], ends[5]
+    written(always_says(model, ends[5]), tokenizer, path, verify=False)
+    assert key(path, "tokenizer.ggml.eos_token_ids") == [2, *ends[1:6], ends[0]]
+    assert completion(path, "--temp", "0").stdout.count("<|4|>") == 1
+    model.generation_config.eos_token_id = ends
+    with pytest.warns(QuantizationWarning, match=r"will not stop at <\|5\|>"):
+        qatkit.export(model, batches(1)[0], path, tokenizer=tokenizer, verify=False)
+
+
+def test_a_model_without_an_end_token_gets_one_that_it_never_writes(path):
+    model, tokenizer = build(eos_token_id=None)
+    (tokenizer := copy.deepcopy(tokenizer)).eos_token = None
+    written(model, tokenizer, path, verify=False)
+    assert key(path, "tokenizer.ggml.eos_token_id") == len(tokenizer)
+
+
+@needs_llama_cpp
+def test_the_sampling_settings_and_yarns_context_are_in_the_file(path):
+    model, tokenizer = build("qwen2", max_position_embeddings=128)
+    model.generation_config.update(do_sample=True, temperature=0.5, top_p=0.75, repetition_penalty=1.25)
+    written(model, tokenizer, path, verify=False)
+    said = completion(path).stderr
+    settings = "top_k = 50", "top_p = 0.750", "min_p = 0.000", "temp = 0.500", "repeat_penalty = 1.250", "n_ctx = 512"
+    assert [setting for setting in settings if setting not in said] == []
+    assert re.search(r"sampler chain:.*temp.*top-k.*top-p", said)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", ["first mark only", "lstrip", "rstrip"])
+def test_the_same_token_ids_are_claimed_only_where_added_tokens_agree(kind, path):
+    model, tokenizer = build("mistral" if kind == "first mark only" else "llama")
+    strips = {side: side == kind for side in ("lstrip", "rstrip")}
+    tokenizer, _ = with_marks(tokenizer, tokenizers.AddedToken("<|turn|>", special=True, **strips))
+    tokenizer.chat_template = "{% for m in messages %}<|turn|>\n{{ m.content }}{% endfor %}"
+    if kind == "first mark only":
+        tokenizer.backend_tokenizer.normalizer = None
+        tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("▁", "first", split=False)
+    with pytest.warns(QuantizationWarning, match="in a chat" if kind == "first mark only" else "next to an added"):
+        result = written(model, tokenizer, path)
+    assert result.verified and result.same_token_ids is False and "same token ids" not in str(result)
+
+
+@needs_llama_cpp
+def test_an_appended_end_token_and_two_tokens_with_one_text(path):
+    model, tokenizer = build("mistral")
+    (tokenizer := copy.deepcopy(tokenizer)).add_tokens(["▁rye▁flour", " rye flour", "[PAD639]"])
+    ends = tokenizers.processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)])
+    tokenizer.backend_tokenizer.post_processor = ends
+    with pytest.warns(QuantizationWarning, match="next to an added token"):
+        assert written(model, tokenizer, path).verified
+    assert not key(path, "tokenizer.ggml.add_eos_token")
+
+
+def test_tokens_without_a_row_are_named(path):
+    model, tokenizer = build(vocab_size=len(build()[1]))
+    tokenizer, _ = with_marks(tokenizer, "<|late|>")
+    with pytest.warns(QuantizationWarning, match=r"no row for <\|late\|>"):
+        written(copy.deepcopy(model), tokenizer, path, verify=False)
+    tokenizer.chat_template = "{{ messages[0].content }}<|late|>"
+    with pytest.raises(QuantizationError, match=r"no row for <\|late\|>.*resize_token_embeddings"):
+        WRITER.check(model, tokenizer)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    assert written(model, tokenizer, path, verify=False).size
+
+
+@needs_llama_cpp
+def test_check_tries_the_tokenizer_in_llama_cpp():
+    model, tokenizer = build()
+    WRITER.check(model, tokenizer := copy.deepcopy(tokenizer))
+    tokenizer.add_tokens([tokenizers.AddedToken("world", lstrip=True)])
+    with pytest.raises(QuantizationError, match=r"other token ids.*world"):
+        WRITER.check(model, tokenizer)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_the_rules_of_tokenizer_json_win_over_those_of_its_class(given, tmp_path, path):
+    model = saved_as_smollm(tmp_path / "tiny")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "tiny")
+    before = tokenizer("In  1234567").input_ids
+    written(model, tokenizer if given else None, path, verify=False)
+    assert key(path, "tokenizer.ggml.pre") == "smollm" and tokenizer("In  1234567").input_ids == before
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3"])
+def test_tokens_that_an_adapter_trained_are_in_the_file(name, path):
+    peft = pytest.importorskip("peft")
+    model, tokenizer = build(name)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj"], trainable_token_indices=[20]))
+    model.get_input_embeddings().token_adapter.trainable_tokens_delta.default.data.fill_(0.25)
+    assert written(model, tokenizer, path).verified == programs.installed("perplexity")
+    table = read(path)["token_embd.weight"]
+    assert table.tensor_type.name == "Q8_0" and ("output.weight" in read(path)) == (name == "qwen3")
+    torch.testing.assert_close(values(table)[20], torch.full((64,), 0.25), atol=0.002, rtol=0)
+
+
+def test_a_full_disk_is_named(path, example):
+    resource = pytest.importorskip("resource")
+    model, tokenizer = build("gpt2", max_position_embeddings=8192)
+    qatkit.export(qatkit.prepare(model, example, "q8_0"), example, path, tokenizer=tokenizer, verify=False)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, limits[1]))
+    try:
+        with pytest.raises(QuantizationError, match="too large"):
+            qatkit.export(model, example, path, tokenizer=tokenizer)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

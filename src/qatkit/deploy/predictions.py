@@ -1,22 +1,29 @@
 """What a language model's file should predict, for the writers that trace nothing: the frozen weights, in float32."""
 
+import contextlib
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qatkit import files
 from qatkit.deploy import verification
 from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.result import ExportResult, VerificationError
+from qatkit.errors import QuantizationWarning
 from qatkit.formats.types import NUMBER_TYPES
 from qatkit.plan import Site
+from qatkit.pretrained import exact_rotary
 from qatkit.recording.calls import ROLES, Call
 from qatkit.recording.inputs import Inputs
 from qatkit.run.runner import Grids, Handler, Runner
 from qatkit.snapshots import device_of
+from qatkit.targets import generating
 
 PROSE = (
     "The lighthouse keeper climbed the stairs every evening, trimmed the wick, and wrote down the weather. In winter "
@@ -27,6 +34,7 @@ AWKWARD = (
     '        return "\\n";  \n}\r\n naïve café Ünïcödé Привет, мир! 你好，世界。こんにちは 한국어 مرحبا 🙂👍🏽 '
     "https://example.org/a?b=c&d=%20 CamelCaseWord ... --- !!! \n \n end"
 )
+_TRIED_OF_A_KIND = 16
 _NOISE_ROOM = 4.0  # Times the divergence that rounding the activations causes in PyTorch.
 _FLOAT_ROOM = 1e-4  # As a share of the divergence of the predictions from chance.
 
@@ -63,7 +71,7 @@ class AsFile(Handler):
         self.fault: verification.Fault | None = None
 
     def logits(self, tokens: Tensor) -> Tensor:
-        with self.frozen.engine.running(self):
+        with exact_rotary(self.frozen.model), self.frozen.engine.running(self):
             logits = self.frozen.model(input_ids=tokens.to(device_of(self.frozen.model)), use_cache=False).logits
         return logits.float().cpu()
 
@@ -99,11 +107,47 @@ def sample_tokens(tokenizer: Any, length: int) -> Tensor:
     return torch.tensor([(ids * (length // len(ids) + 1))[:length]], device="cpu")
 
 
-def other_token(tokenizer: Any, text: str, ids: list[int]) -> str | None:
-    """Return the piece of ``text`` at which a runtime's ``ids`` part from the tokenizer's, if they do."""
-    wanted = tokenizer(text, verbose=False).input_ids
+def marked_texts(model: Any, tokenizer: Any) -> dict[str, str]:
+    """Return texts with added tokens, by what to call them: chats, and each kind of token amid spaces and letters."""
+    kinds: dict[Any, list[str]] = {}
+    for index, token in sorted(tokenizer.added_tokens_decoder.items()):
+        if index < generating.rows_of(model):
+            kind = token.special, token.lstrip, token.rstrip, token.single_word, token.normalized
+            kinds.setdefault(kind, []).append(token.content if token.special else token.content.replace("▁", " "))
+    marks = [mark for marks in kinds.values() for mark in marks[:: -(-len(marks) // _TRIED_OF_A_KIND)]]
+    texts = {
+        "in a chat": "".join(generating.sample_chats(tokenizer)),
+        "next to an added token": "".join(f"the {mark} oil{mark}sea\n{mark}\n{mark}{mark}." for mark in marks),
+    }
+    return {where: text for where, text in texts.items() if text}
+
+
+def other_token(tokenizer: Any, wanted: list[int], ids: list[int]) -> str | None:
+    """Return the tokens at which a runtime's ``ids`` part from the tokenizer's, if they do."""
     at = next((i for i, (a, b) in enumerate(zip(ids, wanted, strict=False)) if a != b), len(wanted) - 1)
-    return None if ids == wanted else repr(tokenizer.decode(wanted[at : at + 3]))
+    return None if ids == wanted else repr("".join(tokenizer.convert_ids_to_tokens(wanted[max(at - 1, 0) : at + 2])))
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, QuantizationWarning, stacklevel=3)
+
+
+def warn_of_rowless_tokens(model: Any, tokenizer: Any) -> None:
+    if texts := generating.without_rows(model, tokenizer):
+        warn(
+            f"the model's embedding has no row for {', '.join(texts[:5])}{' and others' * (len(texts) > 5)}, so keep "
+            "those out of prompts, or call model.resize_token_embeddings(len(tokenizer)) before prepare and train them"
+        )
+
+
+@contextlib.contextmanager
+def naming_a_full_disk(folder: Path) -> Iterator[None]:
+    """NumPy, safetensors and llama.cpp do not pass on why they could not write a file."""
+    try:
+        yield
+    except Exception:
+        files.require_room(folder)
+        raise
 
 
 def divergence(expected: Tensor, found: Tensor) -> float:

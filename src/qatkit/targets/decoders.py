@@ -4,7 +4,7 @@ Tensors go by llama.cpp's names, whichever runtime they are for.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -109,15 +109,15 @@ ARCHITECTURES = {
 
 
 class LanguageModel(NamedTuple):
-    """A model of the table, and its path within the model that was prepared, such as PEFT's."""
+    """A model of the table, and its path within the model that was prepared, such as PEFT's.
 
-    module: Any
-    path: str
+    Before the weights are loaded, there is only its config.
+    """
+
+    config: Any
     architecture: Architecture
-
-    @property
-    def config(self) -> Any:
-        return self.module.config
+    module: Any = None
+    path: str = ""
 
     @property
     def head_size(self) -> int:
@@ -130,6 +130,11 @@ class LanguageModel(NamedTuple):
     @property
     def is_tied(self) -> bool:
         return self.module.get_input_embeddings().weight is self.module.get_output_embeddings().weight
+
+    @property
+    def longrope_switch(self) -> int | None:
+        """The length beyond which LongRoPE takes its long factors."""
+        return self.rope()["original_max_position_embeddings"] if self.rope().get("rope_type") == "longrope" else None
 
     def window(self, layer: int) -> int | None:
         """Return how many tokens a layer's attention sees, if not all."""
@@ -150,40 +155,97 @@ class LanguageModel(NamedTuple):
                 yield f"blk.{index}.{name}", f"{prefix}{architecture.blocks}.{index}.{path}"
 
 
+def longest_text(config: Any) -> int:
+    """Return how many tokens a model takes. YaRN and linear scaling are often added to a config with the old length."""
+    length, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("linear", "yarn"):  # Gemma's come by the kind of layer, and its length has them.
+        return length
+    return max(length, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or length)))
+
+
 def plain_path(path: str) -> str:
     """Return a layer's path without the wrapper that PEFT has put around it."""
-    return re.sub(r"\.(base_layer|original_module|modules_to_save\.[^.]+)$", "", path)
-
-
-def unwrapped(root: nn.Module, known: Collection[str], runtime: str) -> tuple[Any, str, str]:
-    """Return the model inside PEFT's wrapper, its path, and the one of the ``known`` classes that it is, or raise."""
-    path = "base_model.model" if hasattr(root, "get_base_model") and hasattr(root.base_model, "model") else ""
-    module = root.get_submodule(path)
-    for kind in type(module).__mro__:
-        if kind.__name__ in known:
-            return module, path, kind.__name__
-    raise QuantizationError(
-        f"qatkit can't write a {type(module).__name__} for {runtime}; it knows {', '.join(known)}. "
-        "For other models use target='onnxruntime' with a recipe such as 'w4'"
-    )
+    return re.sub(r"(\.(base_layer|token_adapter|original_module|modules_to_save\.[^.]+))+$", "", path)
 
 
 Condition = tuple[str, Any, tuple[Any, ...]]
 """A setting, its value, and the values that a runtime can follow."""
 
 
-def find_decoder(
-    root: nn.Module, runtime: str, conditions: Callable[[LanguageModel], Iterable[Condition]]
-) -> LanguageModel:
-    """Find the language model, or raise if the runtime would not compute what it does."""
-    module, path, kind = unwrapped(root, ARCHITECTURES, runtime)
-    model = LanguageModel(module, path, architecture := ARCHITECTURES[kind])
-    settings = [(key, getattr(model.config, key, None), allowed) for key, allowed in architecture.settings.items()]
-    layers = "num_hidden_layers", model.config.num_hidden_layers, (len(module.get_submodule(architecture.blocks)),)
-    for key, value, allowed in (*settings, layers, *conditions(model)):
-        if value not in allowed:
-            raise QuantizationError(
-                f"{runtime} runs {architecture.name} only with {key}={' or '.join(map(repr, allowed))}, and this "
-                f"model has {value!r}; use target='onnxruntime' with a recipe such as 'w4'"
-            )
+class Runtime(NamedTuple):
+    """The models that one runtime takes.
+
+    Attributes:
+        output: how to ask for it, for the advice of the others.
+        conditions: for a config, and the name of its model's class.
+    """
+
+    name: str
+    output: str
+    classes: Collection[str]
+    conditions: Callable[[Any, str], Iterable[Condition]]
+
+    def objection(self, config: Any, kinds: Sequence[str]) -> str | None:
+        """``kinds`` name the model's class, and then those that it derives from."""
+        if (kind := next((kind for kind in kinds if kind in self.classes), None)) is None:
+            return f"qatkit can't write a {kinds[0]} for {self.name}; it knows {', '.join(self.classes)}"
+        for key, value, allowed in self.conditions(config, kind):
+            if value not in allowed:
+                values = " or ".join(map(repr, allowed))
+                return f"{self.name} runs a {kind} only with {key}={values}, and this model has {value!r}"
+        return None
+
+    def require(self, config: Any, kinds: Sequence[str] = ()) -> None:
+        """Raise if the runtime would not compute what a model of this config does, and name those that would."""
+        kinds = kinds or _classes_for(config)
+        if not (objection := self.objection(config, kinds)):
+            return
+        others = [
+            f"{other.output} with target={other.name!r}" for other in RUNTIMES if not other.objection(config, kinds)
+        ]
+        advice = (
+            f"Leave the recipe out, and write {' or '.join(others)}"
+            if others
+            else "Nor does another target for language models take it"
+        )
+        raise QuantizationError(f"{objection}. {advice}")
+
+    def find(self, root: nn.Module) -> tuple[Any, str, str]:
+        """Return the model inside PEFT's wrapper, its path, and the one of the ``classes`` that it is, or raise."""
+        path = "base_model.model" if hasattr(root, "get_base_model") and hasattr(root.base_model, "model") else ""
+        module = root.get_submodule(path)
+        self.require(getattr(module, "config", None), kinds := [kind.__name__ for kind in type(module).__mro__])
+        return module, path, next(kind for kind in kinds if kind in self.classes)
+
+
+RUNTIMES: list[Runtime] = []
+"""Each of their targets adds its own."""
+
+
+def _classes_for(config: Any) -> list[str]:
+    """Return the names of the classes that a model of this config is likely to have."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as known
+
+    if own := known.get(config.model_type):
+        return [own]
+    bases = (known.get(getattr(kind, "model_type", "")) for kind in type(config).__mro__)  # It has code of its own.
+    return [*(config.architectures or [type(config).__name__]), *filter(None, bases)]
+
+
+def table_runtime(name: str, output: str, conditions: Callable[[LanguageModel], Iterable[Condition]]) -> Runtime:
+    """Return a runtime that takes the ``ARCHITECTURES``, with their settings and its own ``conditions``."""
+
+    def all_conditions(config: Any, kind: str) -> Iterator[Condition]:
+        for key, allowed in ARCHITECTURES[kind].settings.items():
+            yield key, getattr(config, key, None), allowed
+        yield from conditions(LanguageModel(config, ARCHITECTURES[kind]))
+
+    return Runtime(name, output, ARCHITECTURES, all_conditions)
+
+
+def find_decoder(root: nn.Module, runtime: Runtime) -> LanguageModel:
+    module, path, kind = runtime.find(root)
+    model = LanguageModel(module.config, ARCHITECTURES[kind], module, path)
+    if (blocks := len(module.get_submodule(model.architecture.blocks))) != model.config.num_hidden_layers:
+        raise QuantizationError(f"the model has {blocks} blocks, and its config others; set num_hidden_layers={blocks}")
     return model

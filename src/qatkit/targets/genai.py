@@ -7,7 +7,7 @@ from torch import nn
 from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format
 from qatkit.recording.dataflow import Node
-from qatkit.targets.decoders import Condition, LanguageModel, find_decoder, plain_path
+from qatkit.targets.decoders import RUNTIMES, Condition, LanguageModel, find_decoder, plain_path, table_runtime
 from qatkit.targets.target import Fit, Op, Target, searched
 
 NAME = "onnxruntime-genai"
@@ -26,8 +26,12 @@ def _conditions(model: LanguageModel) -> Iterator[Condition]:
         )
 
 
+RUNTIMES.append(_RUNTIME := table_runtime(NAME, "a folder", _conditions))
+require_architecture = _RUNTIME.require
+
+
 def language_model(root: nn.Module) -> LanguageModel:
-    return find_decoder(root, NAME, _conditions)
+    return find_decoder(root, _RUNTIME)
 
 
 def _fitter(root: nn.Module) -> Fit:
@@ -59,6 +63,7 @@ TARGET = Target(
     types=("int",),
     recipes=("w4", "w8a8"),
     fitter=_fitter,
+    require_architecture=require_architecture,
     objection=_objection,
     signed=True,
     block_sizes=(16, 32, 64, 128, 256),

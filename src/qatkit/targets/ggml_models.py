@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from qatkit.targets.decoders import Condition, LanguageModel, find_decoder
+from qatkit.targets.decoders import RUNTIMES, Condition, LanguageModel, find_decoder, table_runtime
 
 _PLAIN_YARN = {"attention_factor": None, "mscale": None, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 _GLOBAL_EVERY, _GEMMA_27B_LAYERS = 6, 62
 
 
 def language_model(root: nn.Module) -> LanguageModel:
-    return find_decoder(root, "llama.cpp", _conditions)
+    return find_decoder(root, RUNTIME)
 
 
 def _conditions(model: LanguageModel) -> Iterator[Condition]:
@@ -31,3 +31,6 @@ def _conditions(model: LanguageModel) -> Iterator[Condition]:
         yield "the sliding layers' rope_type", model.rope("sliding_attention").get("rope_type", "default"), ("default",)
         scalar = even_share if layers == _GEMMA_27B_LAYERS else model.head_size
         yield "query_pre_attn_scalar", config.query_pre_attn_scalar, (scalar,)
+
+
+RUNTIMES.append(RUNTIME := table_runtime("llama.cpp", "a .gguf file", _conditions))

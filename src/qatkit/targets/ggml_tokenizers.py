@@ -38,13 +38,14 @@ class Tokenization(NamedTuple):
     model: str
     pre: str
     add_space_prefix: bool
+    composes: bool
     data: dict[str, Any]
 
 
 def _steps(stage: dict[str, Any] | None) -> list[str]:
     """Say what a normalizer or a pre-tokenizer does, in the words of the two tables where it does what they mean."""
     match stage:
-        case None | {"type": "NFC"}:  # llama.cpp expects composed text, as nearly all is.
+        case None | {"type": "NFC"}:  # It has a key of its own.
             return []
         case {"type": "Sequence"}:
             return [step for part in stage.get("normalizers", stage.get("pretokenizers", [])) for step in _steps(part)]
@@ -78,10 +79,13 @@ def tokenization(tokenizer: Any) -> Tokenization:
     steps = (*_steps(data["normalizer"]), *_steps(data["pre_tokenizer"]))
     steps += ("whole words first",) * bool(model.get("ignore_merges"))
     if model["type"] == "BPE" and not model["continuing_subword_prefix"] and not model["end_of_word_suffix"]:
+        composes = '"NFC"' in json.dumps(data["normalizer"])
+        if steps in SPLITS and not model["merges"]:
+            raise QuantizationError("the tokenizer has no merges, and llama.cpp loads no byte-level BPE without them")
         if steps in SPLITS:
-            return Tokenization("gpt2", SPLITS[steps], False, data)
+            return Tokenization("gpt2", SPLITS[steps], False, composes, data)
         if steps in _PIECES and model["byte_fallback"]:
-            return Tokenization("llama", "default", _PIECES[steps], data)
+            return Tokenization("llama", "default", _PIECES[steps], composes, data)
     raise QuantizationError(
         f"this tokenizer ({model['type']}, after {list(steps)}) is none that qatkit knows llama.cpp to have, and a "
         f"guess would give other token ids; known are SentencePiece BPE and the rules {', '.join(SPLITS.values())}"

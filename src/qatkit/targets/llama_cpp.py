@@ -9,12 +9,14 @@ from qatkit.pretrained import own_preprocessor
 from qatkit.recording.calls import output_axis
 from qatkit.recording.dataflow import Node
 from qatkit.targets.decoders import plain_path
-from qatkit.targets.ggml_models import language_model
+from qatkit.targets.ggml_models import RUNTIME, language_model
 from qatkit.targets.ggml_tokenizers import tokenization
 from qatkit.targets.target import Fit, Op, Target
 
 # For rows that are no whole number of a type's blocks. After these comes float16.
 _FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+
+require_architecture = RUNTIME.require
 
 
 def mixed(base: str, tensor: str, layer: int, layers: int, heads_per_key: int) -> str:
@@ -68,4 +70,5 @@ TARGET = Target(
     recipes=("q4_k_m", "q8_0"),
     objection=lambda weight, activation: "rounds activations by itself; use activation=None" if activation else None,
     fitter=_fitter,
+    require_architecture=require_architecture,
 )

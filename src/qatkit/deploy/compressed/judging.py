@@ -19,7 +19,8 @@ from qatkit.recording.calls import Call, kind_of
 from qatkit.targets.vllm import language_model
 
 _LENGTH = 88
-_ON_BLACKWELL = "inputs in FP4, to which vLLM rounds those of MXFP4 layers on Blackwell GPUs, unlike NVFP4's"
+_MXFP4 = "inputs in FP4, to which vLLM rounds those of MXFP4 layers on Blackwell GPUs, unlike NVFP4's"
+_INT8 = "Blackwell GPUs, on which vLLM fails on int8 activations; there, use the recipe 'fp8'"
 
 
 def library() -> Any:
@@ -32,11 +33,11 @@ class _Float32(TorchFunctionMode):
         return in_float32(Call(func, kind_of(func), args, kwargs or {}), Call.run)
 
 
-def _loaded(result: ExportResult, folder: Path, dtype: torch.dtype) -> Any:
+def _loaded(result: ExportResult, folder: Path, kind: str, dtype: torch.dtype) -> Any:
     import transformers
 
     with explained("transformers could not load the exported model"), quietly():
-        model, notes = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        model, notes = getattr(transformers, kind).from_pretrained(folder, dtype=dtype, output_loading_info=True)
         model.hf_quantizer.compressor.decompress_model(model)
     if odd := sorted({*notes["missing_keys"], *notes["unexpected_keys"]}):
         raise refusal(result, odd[0], f"transformers lacks {odd[0]}, or has no use for it")
@@ -63,16 +64,15 @@ def judged(
 ) -> ExportResult:
     import transformers
 
-    model = _loaded(result, folder, next(iter(layers.values())).weight.dtype)  # type: ignore[union-attr]
+    module, _, kind = language_model(frozen.model)
+    model = _loaded(result, folder, kind, next(iter(layers.values())).weight.dtype)  # type: ignore[union-attr]
     for path, layer in layers.items():
         theirs = model.get_submodule(path).weight
         ours = layer.weight if isinstance(layer.weight, Tensor) else layer.weight.dequantize()
         if not torch.equal(theirs, ours.to(theirs)):
             raise refusal(result, layer.site, f"the weight of {path} reads back with other values")
-    rounded = {
-        name: buffer for name, buffer in language_model(frozen.model)[0].named_buffers() if buffer.element_size() == 2
-    }
-    for name, buffer in model.named_buffers():  # A cast of the model has also rounded its rotary frequencies.
+    rounded = {name: buffer for name, buffer in module.named_buffers() if name.endswith("embed_scale")}
+    for name, buffer in model.named_buffers():  # Gemma rounds this factor to the model's type, which FP4 changes.
         if name in rounded and torch.equal(buffer.to(rounded[name]), rounded[name]):
             buffer.copy_(rounded[name])
     tokens = sample_tokens(tokenizer, min(_LENGTH, model.config.max_position_embeddings))
@@ -83,7 +83,8 @@ def judged(
         read_back=f"all {len(layers)} matrices, bit for bit",
         compared_layers=tuple(layer.name for layer in frozen.layers.values()),
         uncompared_layers=tuple(frozen.float_layers),
-        untried=(_ON_BLACKWELL,) * any(layer.weight.type == "mxfp4" for layer in frozen.layers.values()),
+        untried=(_MXFP4,) * any(layer.weight.type == "mxfp4" for layer in frozen.layers.values())
+        + (_INT8,) * any(layer.input is not None and layer.weight.is_integer for layer in layers.values()),  # type: ignore[union-attr]
         compared_shapes=({"input_ids": tuple(tokens.shape)},),
     )
     # It divides a token's peak by 127.5, and vLLM and training by 127, so layers are compared with inputs in float.

@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from qatkit import pretrained
 from qatkit.deploy.compressed import judging, schemes
 from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.named_layers import NamedLayer, NamedLayers
+from qatkit.deploy.predictions import naming_a_full_disk, warn_of_rowless_tokens
 from qatkit.deploy.result import ExportResult
 from qatkit.deploy.writer import Writer, Written
 from qatkit.errors import QuantizationError
 from qatkit.quantizers.block_quantizer import BlockQuantizer
+from qatkit.targets import generating
 from qatkit.targets.vllm import language_model
+
+_HOLDER = "a folder for vLLM"
 
 
 @dataclass
@@ -36,12 +39,16 @@ class CompressedWriter(Writer):
     def require_runtime(self) -> None:
         judging.library()
 
+    def check(self, model: nn.Module, tokenizer: Any) -> None:
+        generating.fitting_tokenizer(language_model(model)[0], tokenizer, _HOLDER)
+
     def write(self, frozen: FrozenModel, path: Path) -> CompressedFolder:
         import huggingface_hub
         import transformers
 
         module, inside, kind = language_model(frozen.model)
-        tokenizer = pretrained.required_tokenizer(module, frozen.tokenizer, "a folder for vLLM")
+        tokenizer = generating.fitting_tokenizer(module, frozen.tokenizer, _HOLDER)
+        warn_of_rowless_tokens(module, tokenizer)
         with torch.device("meta"):
             empty = getattr(transformers, kind)(copy.deepcopy(module.config))
         named, prefix = NamedLayers(frozen), f"{inside}." * bool(inside)
@@ -50,7 +57,6 @@ class CompressedWriter(Writer):
         named.finish()
         _check_joined(frozen, layers)
         tensors, is_tied = _tensors(frozen, module, empty, layers)
-        huggingface_hub.save_torch_state_dict(tensors, path)
         ignored = [
             n
             for n, layer in layers.items()
@@ -60,10 +66,14 @@ class CompressedWriter(Writer):
         # transformers unpacks FP4 to bfloat16, whatever type the rest has.
         dtype = torch.bfloat16 if "fp4" in json.dumps(settings) else module.get_input_embeddings().weight.dtype
         config = {"dtype": str(dtype).removeprefix("torch."), "tie_word_embeddings": is_tied, "architectures": [kind]}
-        pretrained.save(module, tokenizer, path, quantization_config=settings, **config)
+        with naming_a_full_disk(path):
+            huggingface_hub.save_torch_state_dict(tensors, path)
+            generating.save(module, tokenizer, path, quantization_config=settings, **config)
         files = sorted(path.glob("*.safetensors"))
         inputs: Any = {"input_ids": ("batch", "sequence")}
-        return CompressedFolder(files, inputs, outputs=("logits",), layers=layers, tokenizer=tokenizer)
+        return CompressedFolder(
+            files, inputs, outputs=("logits",), types={"input_ids": "int64"}, layers=layers, tokenizer=tokenizer
+        )
 
     def judged(self, result: ExportResult, frozen: FrozenModel, written: CompressedFolder) -> ExportResult:
         return judging.judged(result, frozen, written.files[0].parent, written.layers, written.tokenizer)

@@ -11,7 +11,7 @@ from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.genai.layers import Layers
 from qatkit.deploy.named_layers import NamedLayers
 from qatkit.deploy.onnx.markers import OPSET
-from qatkit.targets.decoders import LanguageModel
+from qatkit.targets.decoders import LanguageModel, longest_text
 
 _TYPES, _HIDDEN = ir.DataType, -1e30
 _IR_VERSION = 10
@@ -154,7 +154,7 @@ class Decoder(Layers):
         rotary, rope = self.model.module.model.rotary_emb, self.model.rope(layers)
         prefix = f"{layers}_" if hasattr(rotary, f"{layers}_inv_freq") else ""
         frequencies = getattr(rotary, f"{prefix}inv_freq").float().cpu()
-        count = self.numbers(self.config.max_position_embeddings, np.float32)
+        count = self.numbers(longest_text(self.config), np.float32)
         if rope.get("rope_type") == "longrope":
             plain = rope["rope_theta"] ** -(torch.arange(len(frequencies), device="cpu") / len(frequencies))
             long, short = (

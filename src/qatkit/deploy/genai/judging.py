@@ -1,6 +1,5 @@
 """Whether a folder is the model: layer by layer in ONNX Runtime, and end to end in onnxruntime-genai."""
 
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,19 @@ from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.genai import runtime
 from qatkit.deploy.genai.layers import Tap
 from qatkit.deploy.onnx import runtimes
-from qatkit.deploy.predictions import AWKWARD, PROSE, AsFile, other_token, require_layers, sample_tokens, scored
+from qatkit.deploy.predictions import (
+    AWKWARD,
+    PROSE,
+    AsFile,
+    marked_texts,
+    other_token,
+    require_layers,
+    sample_tokens,
+    scored,
+    warn,
+)
 from qatkit.deploy.result import ExportResult
-from qatkit.errors import QuantizationWarning, explained, first_line
+from qatkit.errors import explained, first_line
 from qatkit.targets.genai import NAME, language_model
 
 _PROMPT, _STEPS = 80, 8
@@ -37,21 +46,25 @@ def _layer_results(path: Path, taps: dict[str, Tap], tokens: Tensor, prompt: int
     return {site: found[tap.value][..., tap.columns] for site, tap in taps.items()}
 
 
-def _tokenizer_fault(model: Any, tokenizer: Any) -> str | None:
+def _tokenizer_fault(model: Any, tokenizer: Any, marked: dict[str, str]) -> str | None:
     try:
         theirs = runtime.library().Tokenizer(model)
-        theirs.update_options(add_special_tokens="true")
-        places = [other_token(tokenizer, text, theirs.encode(text).tolist()) for text in (PROSE.strip(), AWKWARD)]
+        for where, text in {"on plain text": PROSE + AWKWARD, **marked}.items():
+            adds = where not in marked  # A chat has its first token from the template.
+            theirs.update_options(add_special_tokens=str(adds).lower())
+            wanted = tokenizer(text, add_special_tokens=adds, verbose=False).input_ids
+            if at := other_token(tokenizer, wanted, theirs.encode(text).tolist()):
+                return f"gives other token ids than the tokenizer {where}, at {at}"
     except RuntimeError as error:
         return f"can't load this tokenizer ({first_line(error)})"
-    return next((f"gives other token ids than the tokenizer, at {at}" for at in places if at), None)
+    return None
 
 
 def judged(result: ExportResult, frozen: FrozenModel, path: Path, taps: dict[str, Tap], tokenizer: Any) -> ExportResult:
     decoder = language_model(frozen.model)
     length = min(_PROMPT + _STEPS, decoder.config.max_position_embeddings - 1)
     # At this length LongRoPE changes its angles, which leaves a cache stale. The steps must not cross it.
-    turn = decoder.rope().get("original_max_position_embeddings", 0)
+    turn = decoder.longrope_switch or 0
     length = turn if length - _STEPS <= turn < length else length
     tokens, prompt = sample_tokens(tokenizer, length), max(length - _STEPS, 1)
     sites = tuple(layer.name for layer in frozen.layers.values())
@@ -66,8 +79,8 @@ def judged(result: ExportResult, frozen: FrozenModel, path: Path, taps: dict[str
     with explained(f"{NAME} could not run the exported model"):
         model = runtime.load(path.parent)
         found = runtime.logits(model, tokens, prompt)
-    if fault := _tokenizer_fault(model, tokenizer):
-        warnings.warn(f"{NAME} {fault}; give it ids from transformers' tokenizer", QuantizationWarning, stacklevel=2)
+    if fault := _tokenizer_fault(model, tokenizer, marked_texts(decoder.module, tokenizer)):
+        warn(f"{NAME} {fault}; give it ids from transformers' tokenizer")
     del model
     result = replace(result, same_token_ids=not fault)
     otherwise = AsFile(frozen, planned=False, blockwise=True).logits(tokens)

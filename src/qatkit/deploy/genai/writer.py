@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+from torch import nn
 
 from qatkit import pretrained
 from qatkit.deploy.frozen import FrozenModel
@@ -13,14 +14,16 @@ from qatkit.deploy.genai import judging, runtime
 from qatkit.deploy.genai.decoder import Decoder
 from qatkit.deploy.genai.layers import Tap
 from qatkit.deploy.onnx.lowering import shape_of
+from qatkit.deploy.predictions import naming_a_full_disk, warn, warn_of_rowless_tokens
 from qatkit.deploy.result import ExportResult
 from qatkit.deploy.writer import Writer, Written
-from qatkit.targets.decoders import LanguageModel
-from qatkit.targets.genai import language_model
+from qatkit.targets import generating
+from qatkit.targets.decoders import LanguageModel, longest_text
+from qatkit.targets.genai import NAME, language_model
 
 # The runtime's "gpt2" is another layout of the cache.
 _MODEL_TYPES = {"gemma3": "gemma3_text", "gpt2": "decoder"}
-_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+_HOLDER = f"a folder for {NAME}"
 
 
 @dataclass
@@ -35,17 +38,29 @@ class GenaiWriter(Writer):
     def require_runtime(self) -> None:
         runtime.library()
 
+    def check(self, model: nn.Module, tokenizer: Any) -> None:
+        generating.fitting_tokenizer(language_model(model).module, tokenizer, _HOLDER)
+
     def write(self, frozen: FrozenModel, path: Path) -> GenaiFolder:
         model = language_model(frozen.model)
-        tokenizer = pretrained.required_tokenizer(model.module, frozen.tokenizer, "a folder for onnxruntime-genai")
-        pretrained.save(model.module, tokenizer, path, use_cache=True)
-        decoder, graph = Decoder(frozen, model), path / "model.onnx"
-        ir.save(decoder.onnx, graph, format="protobuf", external_data="model.onnx_data")
+        tokenizer = generating.fitting_tokenizer(model.module, frozen.tokenizer, _HOLDER)
+        warn_of_rowless_tokens(model.module, tokenizer)
+        if (turn := model.longrope_switch) and turn < model.config.max_position_embeddings:
+            warn(
+                f"LongRoPE changes all angles after {turn} tokens, and {NAME} keeps its cache when appended tokens "
+                "cross that; at that point, give the whole text to a new Generator"
+            )
+        with pretrained.exact_rotary(model.module):
+            decoder, graph = Decoder(frozen, model), path / "model.onnx"
+        with naming_a_full_disk(path):
+            generating.save(model.module, tokenizer, path, use_cache=True)
+            ir.save(decoder.onnx, graph, format="protobuf", external_data="model.onnx_data")
         (path / "genai_config.json").write_text(json.dumps(_config(model, tokenizer), indent=2), encoding="utf-8")
         inputs = {value.name or "": shape_of(value) for value in decoder.graph.inputs}
         outputs = tuple(value.name or "" for value in decoder.graph.outputs)
         files = [path / "model.onnx_data", graph]
-        return GenaiFolder(files, inputs, outputs=outputs, taps=decoder.taps, tokenizer=tokenizer)
+        types = {name: "float32" if name.startswith("past") else "int64" for name in inputs}
+        return GenaiFolder(files, inputs, outputs=outputs, types=types, taps=decoder.taps, tokenizer=tokenizer)
 
     def judged(self, result: ExportResult, frozen: FrozenModel, written: GenaiFolder) -> ExportResult:
         return judging.judged(result, frozen, written.files[-1], written.taps, written.tokenizer)
@@ -55,14 +70,13 @@ class GenaiWriter(Writer):
 
 
 def _config(model: LanguageModel, tokenizer: Any) -> dict[str, Any]:
-    config, generation = model.config, model.module.generation_config
+    config, ends = model.config, generating.end_tokens(model.module, tokenizer)
 
-    def token(role: str, otherwise: Any) -> Any:
-        given = (getattr(source, f"{role}_token_id", None) for source in (generation, config, tokenizer))
-        return next((ids for ids in given if ids is not None), otherwise)
+    def token(role: str) -> int:
+        sources = model.module.generation_config, config, tokenizer
+        given = (getattr(source, f"{role}_token_id", None) for source in sources)
+        return next((index for index in given if index is not None and 0 <= index < config.vocab_size), ends[0])
 
-    ends = token("eos", 0)
-    first_end = ends if isinstance(ends, int) else ends[0]
     decoder = {
         "filename": "model.onnx",
         "session_options": {"provider_options": []},
@@ -75,19 +89,27 @@ def _config(model: LanguageModel, tokenizer: Any) -> dict[str, Any]:
         | {f"past_{part}_names": f"past_key_values.%d.{part}" for part in ("key", "value")},
         "outputs": {"logits": "logits"} | {f"present_{part}_names": f"present.%d.{part}" for part in ("key", "value")},
     }
-    sampling = {key: value for key in _SAMPLING if (value := getattr(generation, key, None)) is not None}
     return {
         "model": {
             "type": _MODEL_TYPES.get(model.architecture.name, model.architecture.name),
             "vocab_size": config.vocab_size,
-            "context_length": config.max_position_embeddings,
-            "bos_token_id": token("bos", first_end),
+            "context_length": longest_text(config),
+            "bos_token_id": token("bos"),
             "eos_token_id": ends,
-            "pad_token_id": token("pad", first_end),
+            "pad_token_id": token("pad"),
             "decoder": decoder,
         },
-        "search": {"max_length": config.max_position_embeddings, "past_present_share_buffer": True, **sampling},
+        "search": {"max_length": longest_text(config), "past_present_share_buffer": True, **_search(model)},
     }
+
+
+def _search(model: LanguageModel) -> dict[str, Any]:
+    """The runtime has no ``min_p``, and like transformers it is greedy unless it is told to sample."""
+    settings, rows = generating.sampling(model.module), model.config.vocab_size
+    settings.pop("min_p", None)
+    if "top_k" in settings:
+        settings |= {"top_k": min(settings["top_k"], rows), "temperature": settings["temperature"] or 1.0}
+    return settings | {"do_sample": bool(model.module.generation_config.do_sample)}
 
 
 WRITER = GenaiWriter()

@@ -11,8 +11,9 @@ from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.gguf import programs
 from qatkit.deploy.gguf.metadata import context_length
 from qatkit.deploy.gguf.tensors import Stored
-from qatkit.deploy.predictions import AWKWARD, PROSE, AsFile, other_token, refusal, scored
-from qatkit.deploy.result import ExportResult, VerificationError
+from qatkit.deploy.gguf.vocabulary import leading_token
+from qatkit.deploy.predictions import AWKWARD, PROSE, AsFile, marked_texts, other_token, refusal, scored, warn
+from qatkit.deploy.result import ExportResult
 from qatkit.errors import QuantizationError
 from qatkit.targets.decoders import LanguageModel
 
@@ -23,6 +24,24 @@ def _predictions(frozen: FrozenModel, tokens: Tensor, *, rounds: bool) -> Tensor
     """Return log-probabilities at the places where ``llama-perplexity`` saves them, cut off as it cuts them."""
     found = AsFile(frozen, blockwise=rounds).logits(tokens)[:, tokens.shape[1] // 2 : -1].log_softmax(-1)
     return found.clamp_min_(found.amax(-1, keepdim=True) - 16)
+
+
+def token_fault(path: Path, tokenizer: Any, text: str = PROSE + AWKWARD) -> str | None:
+    """Return the tokens at which llama.cpp parts from the tokenizer, if it does. It reads only the file's header."""
+    first = [] if (token := leading_token(tokenizer)) is None else [token]
+    wanted = first + tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    return other_token(tokenizer, wanted, programs.token_ids(path, text))
+
+
+def _has_same_marks(path: Path, model: LanguageModel, tokenizer: Any) -> bool:
+    for where, text in marked_texts(model.module, tokenizer).items():
+        if at := token_fault(path, tokenizer, text):
+            warn(
+                f"llama.cpp gives other token ids than the tokenizer {where}, at {at}: a GGUF file can't say for each "
+                "added token what happens to the spaces around it. For the very same ids, send those of transformers"
+            )
+            return False
+    return True
 
 
 def judged(
@@ -44,20 +63,17 @@ def judged(
         return replace(result, untried=(f"a run; {programs.HOW_TO_GET}, and put it on PATH",))
 
     length = min(_LENGTH, context_length(model)) // 2 * 2
-    text = (PROSE + AWKWARD + "\n") * (1 + length * (_CHUNKS + 1) // len(tokenizer(PROSE + AWKWARD).input_ids))
+    count = len(tokenizer(PROSE + AWKWARD, verbose=False).input_ids)
+    text = (PROSE + AWKWARD + "\n") * (2 + length * (_CHUNKS + 1) // count)
     try:
-        for sample in (AWKWARD, PROSE.strip()):
-            if at := other_token(tokenizer, sample, programs.token_ids(path, sample)):
-                raise refusal(result, "the tokenizer", f"llama.cpp gives other token ids at {at}")
+        at = token_fault(path, tokenizer)
         tokens, found = programs.log_probabilities(path, text, length, _CHUNKS)
-    except VerificationError:
-        raise
     except QuantizationError as error:
-        raise refusal(
-            result, "the file", f"{error}; an older llama.cpp may not know {model.architecture.name}"
-        ) from error
-    if (first := tokenizer("a").input_ids[0]) != tokenizer("a", add_special_tokens=False).input_ids[0]:
+        raise refusal(result, "the file", f"{error}, in {programs.version()}") from error
+    if at:
+        raise refusal(result, "the tokenizer", f"llama.cpp gives other token ids at {at}")
+    if (first := leading_token(tokenizer)) is not None:
         tokens[:, 0] = first
     result = replace(result, runtime=programs.version(), compared_shapes=({"input_ids": tuple(tokens.shape)},))
-    result = replace(result, same_token_ids=True)
+    result = replace(result, same_token_ids=_has_same_marks(path, model, tokenizer))
     return scored(result, _predictions(frozen, tokens, rounds=False), found, _predictions(frozen, tokens, rounds=True))

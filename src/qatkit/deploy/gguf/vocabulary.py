@@ -1,0 +1,115 @@
+"""The keys of a GGUF file that hold the tokenizer."""
+
+import re
+from pathlib import PurePath
+from typing import Any
+
+from qatkit.targets import generating
+from qatkit.targets.decoders import LanguageModel
+from qatkit.targets.ggml_tokenizers import Tokenization, tokenization
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+# llama.cpp stops at the token in each of these roles, and at those that have one of these texts.
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_KNOWN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
+# With Phi-3 in a model's name, it drops the spaces after all added tokens but three, and needs those and "</s>".
+_PHI_3, _KEEP_SPACES = re.compile("(phi)-?3", re.IGNORECASE), ("<unk>", "<s>", "<|endoftext|>")
+
+
+def add_tokenizer(file: Any, model: LanguageModel, tokenizer: Any) -> None:
+    kind, rows = tokenization(tokenizer), generating.rows_of(model.module)
+    added = [token for token in kind.data["added_tokens"] if token["id"] < rows]
+    tokens, types = _tokens(kind, added, rows)
+    if kind.model == "llama" and (tokenizer.unk_token_id or 0) < rows and tokenizer.unk_token_id is not None:
+        types[tokenizer.unk_token_id] = _UNKNOWN
+    name = PurePath(model.config.name_or_path).name or model.architecture.name
+    if _arrange_stripping(tokens, types, added, "".join(generating.sample_chats(tokenizer))):
+        file.add_name(name if _PHI_3.search(name) else f"{name} (Phi-3)")
+    else:
+        file.add_name(_PHI_3.sub(r"\1 3", name))
+    file.add_vocab_size(rows)
+    file.add_tokenizer_model(kind.model)
+    file.add_tokenizer_pre(kind.pre)
+    file.add_token_list(tokens)
+    file.add_token_types(types)
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in kind.data["model"]["merges"]]
+    if kind.model == "llama":
+        # llama.cpp merges first the pair whose result scores highest.
+        ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+        file.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])
+        file.add_add_space_prefix(kind.add_space_prefix)
+    else:
+        file.add_token_merges([" ".join(merge) for merge in merges])
+    if kind.composes:
+        file.add_bool("tokenizer.ggml.normalizer.nfc", True)
+    _add_roles(file, model, tokenizer, rows)
+    if template := tokenizer.chat_template:
+        named = (
+            [{"name": key, "template": text} for key, text in template.items()] if isinstance(template, dict) else []
+        )
+        file.add_chat_template(named or template)
+
+
+def _tokens(kind: Tokenization, added: list[dict[str, Any]], rows: int) -> tuple[list[str], list[int]]:
+    """Return a text and a type for each row of the embedding. llama.cpp loads no file in which a text comes twice."""
+    vocabulary, is_pieces = kind.data["model"]["vocab"], kind.model == "llama"
+    taken = {*vocabulary, *(token["content"] for token in added)}
+    tokens, types = [f"[PAD{index}]" for index in range(rows)], [_UNUSED] * rows
+    tokens = [f"{text}_" if text in taken else text for text in tokens]
+    for text, index in vocabulary.items():
+        tokens[index], types[index] = text, _BYTE if is_pieces and re.fullmatch(r"<0x[0-9A-F]{2}>", text) else _NORMAL
+    for token in added:
+        text, index = token["content"], token["id"]
+        if types[index] != _BYTE:
+            # It looks for added tokens before it marks the spaces.
+            if is_pieces and not token["special"] and (spaced := text.replace("▁", " ")) not in taken:
+                taken.add(text := spaced)
+            tokens[index], types[index] = text, _CONTROL if token["special"] else _USER_DEFINED
+    return tokens, types
+
+
+def _arrange_stripping(tokens: list[str], types: list[int], added: list[dict[str, Any]], chats: str) -> bool:
+    """Return whether llama.cpp should drop the spaces after added tokens, which it does for all or for none.
+
+    If a chat depends on it, spare rows get the texts that llama.cpp then needs.
+    """
+    marks = [token for token in added if token["content"] not in _KEEP_SPACES]
+    spaced = [token for token in marks if re.search(re.escape(token["content"]) + r"\s", chats)]
+    is_wanted = all(token["rstrip"] for token in spaced) if spaced else any(token["rstrip"] for token in marks)
+    missing = sorted({*_KEEP_SPACES, "</s>"} - {*tokens})
+    spare = [index for index, type in enumerate(types) if type == _UNUSED and spaced]
+    if not is_wanted or len(missing) > len(spare):
+        return False
+    for index, text in zip(reversed(spare), missing, strict=False):
+        tokens[index] = text
+    return True
+
+
+def leading_token(tokenizer: Any) -> int | None:
+    """Return the token that the tokenizer puts before each text."""
+    plain, whole = (tokenizer("a", add_special_tokens=special).input_ids for special in (False, True))
+    return whole[0] if whole[0] != plain[0] else None
+
+
+def ends_by_need(model: LanguageModel, tokenizer: Any) -> tuple[list[int], list[str]]:
+    """Return the end tokens, with those last that need no role, and the texts of any that llama.cpp can't stop at."""
+    first, *others = generating.end_tokens(model.module, tokenizer)
+    text = tokenizer.convert_ids_to_tokens
+    ends = [first, *(sorted(others, key=lambda end: text(end) in _KNOWN_ENDS) if len(others) > 2 else others)]
+    return ends, [str(text(end) or end) for end in ends[len(_END_ROLES) :] if text(end) not in _KNOWN_ENDS]
+
+
+def _add_roles(file: Any, model: LanguageModel, tokenizer: Any, rows: int) -> None:
+    first, ends = leading_token(tokenizer), ends_by_need(model, tokenizer)[0]
+    ids = {
+        "bos": tokenizer.bos_token_id if first is None else first,
+        "unknown": tokenizer.unk_token_id,
+        "padding": tokenizer.pad_token_id,
+        **dict(zip(_END_ROLES, ends, strict=False)),
+    }
+    for role, index in ids.items():
+        if index is not None and index < rows:
+            file.add_uint32(f"tokenizer.ggml.{role}_token_id", index)
+    file.add_array("tokenizer.ggml.eos_token_ids", ends)  # Ollama's own engine reads these.
+    file.add_add_bos_token(first is not None)
+    file.add_add_eos_token(False)  # A tokenizer that appends it was saved for training. A prompt must stay open.
