@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 import os
@@ -8,8 +9,10 @@ import types
 from collections import Counter, deque
 
 import numpy as np
+import pyarrow
 import pytest
 from PIL import Image
+from pyarrow import parquet
 
 from qatkit import QuantizationError, QuantizationWarning
 from qatkit.jobs.reading import labels, lines, photos, texts
@@ -25,12 +28,19 @@ def table(header=("sentence", "label"), rows=ROWS, **dialect):
     return text.getvalue()
 
 
-def read(tmp_path, content, name="data.csv", wanted=ColumnNames(), encoding=None, passages=False):  # noqa: B008
+def read(tmp_path, content, name="data.csv", wanted=ColumnNames(), encoding=None):  # noqa: B008
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    found = texts.read(lines.TextFile(tmp_path / name, encoding), wanted, tokens=8, passages=passages)
+    found = texts.read(lines.TextFile(tmp_path / name, encoding), wanted, tokens=8)
     return [(*sample.content, sample.label) for sample in found]
 
 
+def as_parquet(objects):
+    parquet.write_table(pyarrow.Table.from_pylist(objects), data := io.BytesIO(), row_group_size=2)
+    return data.getvalue()
+
+
+OBJECTS = [{"text": text, "label": int(label)} for text, label in ROWS]
+FOOTERS = ("Total,", "TOTAL,2", "Summe:", "5 rows", ",\nGrand total,2\nSource: a survey")
 TITLES = ("Reviews", "Reviews,", "Title,SST sample", "Exported by Bob, 2024", "one, two, three")
 FORMS = {
     "clean.csv": table(),
@@ -54,6 +64,20 @@ FORMS = {
     "quoted.tsv": table(delimiter="\t"),
     "raw.tsv": table(delimiter="\t", quoting=csv.QUOTE_NONE, quotechar=None),
     "unicode-text.txt": table(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
+    **{f"footer{i}.csv": table() + footer for i, footer in enumerate(FOOTERS)},
+    "padded.csv": table(quoting=csv.QUOTE_ALL).replace('","', '" , "').replace('"\n', '" \n'),
+    "packed.csv.gz": gzip.compress(table(delimiter=";").encode("utf-16")),
+    "packed.json.GZ": gzip.compress(json.dumps(OBJECTS).encode()),
+    "packed.jsonl": gzip.compress("\n".join(map(json.dumps, OBJECTS)).encode()),
+    "clean.parquet": as_parquet(OBJECTS),
+    "array.json": json.dumps(OBJECTS),
+    "array.txt": json.dumps(OBJECTS, indent=2, ensure_ascii=False).encode("utf-16"),
+    "array.jsonl": "[" + ",\n".join(map(json.dumps, OBJECTS)) + "]",
+    "lines.json": "\n".join(map(json.dumps, OBJECTS)),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
+    "wrapped.json": json.dumps({"version": 1, "data": OBJECTS}),
+    "columns.json": json.dumps({key: {i: row[key] for i, row in enumerate(OBJECTS)} for key in ("text", "label")}),
+    "mixed.jsonl": "\n".join(json.dumps({("text", "Review")[i % 2]: t, "y": y}) for i, (t, y) in enumerate(ROWS)),
     "clean.jsonl": "\n\n".join(json.dumps({"id": t, "Text": t, "label": int(label)}) for t, label in ROWS),
 }
 
@@ -80,7 +104,7 @@ def test_pairs_named_columns_and_other_encodings(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::qatkit.QuantizationWarning")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-@pytest.mark.parametrize("text", ["a", "É", "costs €5", "año", "Größe", "it’s “so” – œuvre…", "Þetta er góð"])
+@pytest.mark.parametrize("text", ["a word", "costs €5", "un año", "Größe", "it’s “so” – œuvre…", "Þetta er góð"])
 def test_a_tiny_file_is_not_taken_for_another_encoding(tmp_path, text, encoding):
     assert read(tmp_path, text.encode(encoding), "a.txt") == [(text, None)]
 
@@ -88,30 +112,44 @@ def test_a_tiny_file_is_not_taken_for_another_encoding(tmp_path, text, encoding)
 def test_ctrl_z_ends_a_file_from_dos(tmp_path):
     assert read(tmp_path, b"plain\r\n\x1a", "a.txt") == [("plain", None)]
     with pytest.warns(QuantizationWarning, match="Windows-1252"):
-        assert read(tmp_path, b"caf\xe9\r\n\x1a", "a.txt") == [("café", None)]
+        assert read(tmp_path, b"caf\xe9\r\n" * 20 + b"\x1a", "a.txt") == [("café", None)] * 20
 
 
-@pytest.mark.filterwarnings("ignore::qatkit.QuantizationWarning")
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
-def test_the_first_accent_may_come_late_in_a_file_that_is_never_held_whole(tmp_path, encoding):
-    path = tmp_path / "a.txt"
-    path.write_bytes("café".encode(encoding))
-    lines.TextFile(path)  # This loads the detector's tables.
-    path.write_bytes((("plain words " * 100 + "\n") * 2000 + "café").encode(encoding))
-    tracemalloc.start()
-    last = deque(lines.TextFile(path), 1)
-    used = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert list(last) == ["café\n"]
-    assert used < path.stat().st_size / 4
+def test_an_accent_beyond_what_is_detected_is_right_or_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "_DETECTED", 1000)
+    text = "plain words\n" * 200 + "café\n"
+    for encoding in ("utf-8", "utf-16-le"):
+        assert read(tmp_path, text.encode(encoding), "a.txt")[-1] == ("café", None)
+    with pytest.raises(QuantizationError, match=r"line 201: .*--encoding, such as cp1252"):
+        read(tmp_path, text.encode("cp1252"), "a.txt")
+    assert read(tmp_path, text.encode("cp1252"), "a.txt", encoding="cp1252")[-1] == ("café", None)
 
 
-def test_passages_hold_all_of_a_text_even_on_one_line(tmp_path):
-    words = [f"word{i}" for i in range(100)]
-    for separator in (" ", "\r\n\r\n"):
-        passages = [text for text, _ in read(tmp_path, separator.join(words), "book.txt", passages=True)]
-        assert " ".join(passages).split() == words
-        assert max(map(len, passages)) < 100
+def test_a_stray_byte_in_utf_8_is_found_as_the_warning_says(tmp_path):
+    content = table().encode() + b"caf\xe9,1\n"
+    with pytest.warns(QuantizationWarning, match="--encoding utf-8 to find the line"):
+        read(tmp_path, content)
+    with pytest.raises(QuantizationError, match="line 7: this is not text in utf-8"):
+        read(tmp_path, content, encoding="utf-8")
+
+
+def test_a_json_array_may_be_one_line_beyond_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "LONGEST_LINE", 100)
+    assert read(tmp_path, json.dumps(OBJECTS * 1000), "a.json") == ROWS * 1000
+
+
+def test_a_header_and_a_footer_are_no_samples(tmp_path):
+    sentences = [("it is good", None), ("it is, well, bad", None), ("so so, really", None)]
+    column = "\n".join(text for text, _ in sentences)
+    with pytest.warns(QuantizationWarning, match="taking 'Satz' as the header"):
+        assert read(tmp_path, f"Satz\n{column}") == sentences
+    assert read(tmp_path, f"text\nSatz\n{column}") == [("Satz", None), *sentences]
+    assert read(tmp_path, "good\nbad\nvery dull") == [("good", None), ("bad", None), ("very dull", None)]
+    with pytest.warns(QuantizationWarning, match="footer, from line 5 on: 'Total'"):
+        assert read(tmp_path, f"text\n{column}\nTotal") == sentences
+    for kept in (("total", "1"), ("Note: it is long", None)):
+        assert read(tmp_path, table(rows=[ROWS[0], kept, *ROWS[1:]]))[1] == kept
+    assert read(tmp_path, table(rows=[*ROWS, ("no label", "")]))[-1] == ("no label", None)
 
 
 @pytest.mark.parametrize(
@@ -119,13 +157,18 @@ def test_passages_hold_all_of_a_text_even_on_one_line(tmp_path):
     [
         ("a.csv", table() + "one, two,1\n", "line 7: it has 3 fields"),
         ("a.csv", table() + '"open,1\nnext,0\n', "line 7: a quote"),
-        ("a.csv", table().encode() + b"caf\xe9,1\n", "line 7: this is not text in utf-8"),
         ("a.csv", "left,right\nsome words,other words", "--text-column"),
         ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2: it is not JSON"),
-        ("a.json", '[{"text": "a"}]', "one object on each line"),
+        ("a.json", '[{"text": "a"},\n{"text": }]', "line 2: it is not JSON"),
+        ("a.json", '[{"text": "a"}, 1]', "record 2: it is no object"),
+        ("a.json", json.dumps(["x" * 200_000]), "a record has over 100 characters"),
+        ("a.gz", gzip.compress(table().encode())[:-9], "is damaged"),
+        ("a.gz", gzip.compress(b"\n" * 25_000_000), "over 300 times its size"),
+        ("a.parquet", as_parquet(OBJECTS)[:-9], "is damaged"),
         ("a.txt", "short\n" + "x" * 200, "line 2: it has over 100 characters"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_what_is_ambiguous_or_damaged_is_named(tmp_path, monkeypatch, name, content, message):
     monkeypatch.setattr(lines, "LONGEST_LINE", 100)
@@ -234,9 +277,7 @@ def test_a_new_json_key_on_every_line_takes_no_more_memory(tmp_path):
         records = [{"text": "a", f"key{i}": i} for i in range(count)]
         (tmp_path / "a.jsonl").write_text(json_lines([*records, {"text": "b", "label": 1}]))
         tracemalloc.start()
-        last = deque(
-            texts.read(lines.TextFile(tmp_path / "a.jsonl", "utf-8"), ColumnNames(), tokens=8, passages=False), 1
-        )
+        last = deque(texts.read(lines.TextFile(tmp_path / "a.jsonl", "utf-8"), ColumnNames(), tokens=8), 1)
         used = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert last[0].label == "1"
@@ -250,7 +291,7 @@ def test_a_sorted_table_is_sampled_evenly_in_fixed_memory(tmp_path):
         (tmp_path / "a.csv").write_text(table(rows=[(f"text {i}", 2 * i // count) for i in range(count)]))
         file = lines.TextFile(tmp_path / "a.csv", "utf-8")
         tracemalloc.start()
-        drawn = draw(texts.read(file, ColumnNames(), tokens=8, passages=False), 100)
+        drawn = draw(texts.read(file, ColumnNames(), tokens=8), 100)
         used = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert drawn.total == count
@@ -285,6 +326,30 @@ def test_labels_are_never_guessed_silently():
     for shifted in (Counter({"1": 20, "2": 1}), Counter({"-1.0": 5, "1.0": 5, "NA": 1})):
         with pytest.warns(QuantizationWarning, match="not measured"):
             assert labels.match(shifted, [["bad"], ["good"]], 2) == {}
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_float_model_shows_the_order_of_labels():
+    def predicting(outputs):
+        return lambda: [*outputs.items()] * 20 + [(next(iter(outputs)), 1)]
+
+    assert labels.match(Counter(cat=1, dog=1), [], 2, predicting({"cat": 0, "dog": 1})) == {"cat": 0, "dog": 1}
+    assert labels.match(Counter("01"), [], 2, predicting({"0": 1, "1": 1})) == {"0": 0, "1": 1}
+    for order, classes in (({"ham": 1, "spam": 0}, []), ({"0": 2, "1": 1, "2": 0}, [["no"], ["maybe"], ["yes"]])):
+        with pytest.warns(QuantizationWarning, match="another order"):
+            assert labels.match(Counter(order.keys()), classes, len(order), predicting(order)) == order
+    with pytest.warns(QuantizationWarning, match="1 is its output 3"):
+        (sample,) = labels.with_tags_aligned([Sample((), "0 1 3 2", "")], 4, predicting({"0": 0, "1": 3, "2": 2}))
+    assert sample.label == "0 3 1 2"
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14, 16])
+def test_a_sensors_values_in_a_16_bit_tiff_fill_the_range(tmp_path, bits):
+    for name, value in (("bright", 2**bits - 1), ("dark", (2**bits - 1) // 51)):
+        Image.fromarray(np.full((2, 2), value, np.uint16)).save(tmp_path / f"{name}.tif")
+    found = photos.readable(sorted(photos.read(tmp_path)))
+    assert [photos.load(s.content, "L", white=s.white).getpixel((0, 0)) for s in found] == [255, 5]
+    assert photos.load(tmp_path / "bright.tif", "L").getpixel((0, 0)) == 255
 
 
 def test_photos_are_read_as_a_viewer_shows_them(tmp_path):

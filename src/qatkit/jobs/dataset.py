@@ -14,11 +14,13 @@ from torch.nn.utils.rnn import pad_sequence
 from qatkit.errors import QuantizationError, explained
 from qatkit.jobs import decoding
 from qatkit.jobs.loading.preprocessing import LoadedModel
+from qatkit.jobs.measures import Seen
 from qatkit.jobs.options import Options
-from qatkit.jobs.reading import columns, photos, sounds, tags, texts
+from qatkit.jobs.reading import chats, columns, labels, photos, sounds, tags, texts, windows
 from qatkit.jobs.reading.lines import TextFile
 from qatkit.jobs.reading.samples import Sample, Subset, draw, warn
 from qatkit.progress import track
+from qatkit.recording.calls import tensors_in
 from qatkit.recording.inputs import as_inputs
 from qatkit.targets import TARGETS
 from qatkit.tuning import generation
@@ -28,8 +30,10 @@ _MOST_TRAINING_SAMPLES = 100_000
 _HELD_OUT = 5  # Without --eval, at most one sample in this many is scored.
 _FEWEST_TO_SPLIT = 10
 _REPLY_TOKENS = 64
+_PREDICTED = 128  # Samples on which the float model shows what the labels mean.
+_CHARACTERS_PER_TOKEN = 4
 _FOLDERS = {"images": "image", "sounds": "recording"}
-_TEXT_FILES = "a CSV, TSV, JSON Lines or text file"
+_TEXT_FILES = "a CSV, TSV, JSON, Parquet or text file"
 
 
 @dataclass
@@ -60,11 +64,13 @@ class Batches:
     def encode(self, samples: list[Sample]) -> Any:
         loaded, contents = self.loaded, list[Any](sample.content for sample in samples)
         if loaded.task.reads == "images":
-            contents = [photos.load(path, loaded.image_mode) for path in contents]
+            contents = [photos.load(s.content, loaded.image_mode, white=s.white) for s in list[Any](samples)]
         elif loaded.task.reads == "sounds":
             contents = [sounds.load(path, loaded.sampling_rate) for path in contents]
         with explained("the model's preprocessing failed"):
-            batch = loaded.encode(contents)
+            batch = (
+                loaded.pad([s.tokens for s in samples]) if loaded.pad and samples[0].tokens else loaded.encode(contents)
+            )
         if not samples[0].reply:
             return batch
         ids = pad_sequence([torch.tensor(sample.reply) for sample in samples], batch_first=True, padding_value=-1)
@@ -99,25 +105,43 @@ class Dataset:
         size, scored = options.batch_size or loaded.task.batch, options.eval_samples or loaded.task.scored
         read = partial(_draw, loaded, options)
         needed = min((options.steps + CALIBRATION_BATCHES) * size * ranks, _MOST_TRAINING_SAMPLES)
-        if options.eval is not None:
-            training, judged = read(options.data, needed).samples, read(options.eval, scored)
-            scoring, self.origin = judged.samples, f"from {options.eval}"
-        else:
+        if options.eval is None:
             judged = read(options.data, needed + scored)
-            distinct = len({sample.identity for sample in judged.samples})
-            available = judged.total if distinct == len(judged.samples) else distinct
-            scoring, self.origin = judged.samples[: min(scored, available // _HELD_OUT, distinct - 1)], "held out"
-            held = {sample.identity for sample in scoring}
-            training = [sample for sample in judged.samples if sample.identity not in held][:needed]
-            if available < _FEWEST_TO_SPLIT or not scoring:
+            scoring, self.origin = _held_out(judged, scored), "held out"
+            training = _without(judged.samples, scoring)
+            if not scoring:
                 warn(f"{options.data} has too few samples to hold any out, so the scores are on the training data")
-                training, scoring = judged.samples[:needed], judged.samples[:scored]
-                self.origin = "that also calibrated"
+                scoring, self.origin = judged.samples[:scored], "that also calibrated"
+        else:
+            spare = scored if loaded.task.reads == "passages" else 0
+            training, judged = read(options.data, needed + spare).samples, read(options.eval, scored)
+            scoring, self.origin = judged.samples[:scored], f"from {options.eval}"
+            if spare and not (training := _without(given := training, scoring)):
+                training, self.origin = given, "that also calibrated"
         # Padding changes what a speech model without a mask hears.
-        self.training = Batches(loaded, training, size)
+        self.training = Batches(loaded, training[:needed], size)
         self.static = TARGETS[options.target].static_shapes
         self.scoring = Batches(loaded, scoring, 1 if loaded.task.reads == "sounds" or self.static else size)
         self.labels = judged.labels
+        if loaded.task.reads == "tags":
+            self.scoring.samples = labels.with_tags_aligned(scoring, len(loaded.model.config.id2label), self._word_tags)
+
+    def predictions(self) -> Iterator[tuple[str, Any]]:
+        """Yield the labels of some training samples, each with what the float model predicts."""
+        loaded, labelled = self.training.loaded, [sample for sample in self.training.samples if sample.label]
+        for some in Batches(loaded, labelled[:_PREDICTED], self.training.size).parts():
+            inputs = as_inputs(self.training.encode(some))
+            with torch.no_grad():
+                output = next(iter(tensors_in(inputs.run(loaded.model, "the model failed on a batch of the data"))))
+            found = loaded.task.measure.predict(Seen(loaded, some, dict(inputs.kwargs)), output)
+            yield from zip((sample.label or "" for sample in some), found, strict=True)
+
+    def _word_tags(self) -> Iterator[tuple[str, int]]:
+        outputs = {name: index for index, name in self.training.loaded.model.config.id2label.items()}
+        for label, found in self.predictions():
+            yield from (
+                (tag, outputs[name]) for tag, name in zip(label.split(), found, strict=False) if name in outputs
+            )
 
     def example(self) -> Any:
         """Return a batch of at least two, since tracing takes a size of one for a constant. A phone takes one."""
@@ -130,14 +154,36 @@ class Dataset:
         return hashlib.sha256(names.encode(errors="backslashreplace")).hexdigest()
 
 
-def _samples(loaded: LoadedModel, options: Options, path: Path | None) -> Iterable[Sample]:
+def _unit(sample: Sample) -> str:
+    """Name what is held out or trained on as a whole."""
+    return sample.document or sample.identity
+
+
+def _held_out(drawn: Subset, count: int) -> list[Sample]:
+    units = list(dict.fromkeys(map(_unit, drawn.samples)))
+    if max(drawn.total, len({sample.identity for sample in drawn.samples})) < _FEWEST_TO_SPLIT:
+        return []
+    held = set(units[: min(max(1, drawn.total // _HELD_OUT), len(units) - 1)])
+    first = {sample.identity: sample for sample in reversed(drawn.samples)}
+    return [sample for sample in drawn.samples if _unit(sample) in held and first[sample.identity] is sample][:count]
+
+
+def _without(samples: list[Sample], held: list[Sample]) -> list[Sample]:
+    """Leave out the copies of those that are held out, and the other parts of their documents."""
+    names = {name for sample in held for name in (sample.identity, sample.document, str(sample.tokens or "")) if name}
+    return [s for s in samples if names.isdisjoint((s.identity, s.document, str(s.tokens or "")))]
+
+
+def _written(loaded: LoadedModel) -> Iterator[Sample]:
+    if loaded.pad is None:
+        raise QuantizationError(f"--data is needed for this {loaded.task.name}; only a language model writes its own")
+    tokens = max(generation.TOKENS, _FEWEST_TO_SPLIT * loaded.tokens)
+    for batch in generation.generate_batches(loaded.model, loaded.preprocessor, tokens=tokens, length=loaded.tokens):
+        yield from (Sample((), None, str(row), tokens=row) for row in batch["input_ids"].tolist())
+
+
+def _samples(loaded: LoadedModel, options: Options, path: Path) -> Iterable[Sample]:
     task = loaded.task
-    if path is None:
-        if task.reads != "passages" or loaded.preprocessor is None:
-            raise QuantizationError(f"--data is needed for this {task.name}; only a language model writes its own")
-        batches = generation.generate_batches(loaded.model, loaded.preprocessor, tokens=generation.TOKENS)
-        rows = torch.cat([batch["input_ids"] for batch in batches])
-        return (Sample((text,), None, text) for text in loaded.preprocessor.batch_decode(rows))
     if (task.reads in _FOLDERS) != path.is_dir():
         given, takes = ("folder", _TEXT_FILES) if path.is_dir() else ("file", f"a folder of {_FOLDERS[task.reads]}s")
         raise QuantizationError(f"{path} is a {given}, and this {task.name} takes {takes}")
@@ -149,13 +195,21 @@ def _samples(loaded: LoadedModel, options: Options, path: Path | None) -> Iterab
     file = TextFile(path, options.encoding)
     if task.reads == "tags":
         return tags.read(file, wanted, tokens=loaded.tokens)
-    found: Any = texts.read(file, wanted, tokens=loaded.tokens, passages=task.reads == "passages", chat=loaded.as_text)
+    if task.reads == "passages":
+        size = loaded.tokens * (windows.PASSAGE_PER_TOKEN if loaded.pad else _CHARACTERS_PER_TOKEN)
+        documents = texts.documents(file, wanted, chats.Template(loaded.template, loaded.as_text), size)
+        return windows.passages(documents, size)
+    found: Any = texts.read(file, wanted, tokens=loaded.tokens)
     return (s._replace(group=s.content[0]) if task.name == "reranker" and len(s.content) > 1 else s for s in found)
 
 
 def _draw(loaded: LoadedModel, options: Options, path: Path | None, count: int) -> Subset:
-    drawn, task = draw(track(_samples(loaded, options, path), "Reading"), count), loaded.task
+    """The total is that of the samples or documents that differ, as far as those drawn show it."""
+    found = _written(loaded) if path is None else track(_samples(loaded, options, path), "Reading")
+    drawn, task = draw(found, count), loaded.task
     kept: list[Any] = drawn.samples
+    if task.reads == "passages" and path is not None:
+        kept = windows.cut(kept, loaded.preprocessor, loaded.tokens) if loaded.pad else windows.uncut(kept)
     if task.reads in _FOLDERS:
         kept = photos.readable(kept) if task.reads == "images" else sounds.readable(kept, loaded.sampling_rate)
     if not kept:
@@ -164,6 +218,6 @@ def _draw(loaded: LoadedModel, options: Options, path: Path | None, count: int) 
         )
     if task.name == "question answerer" and len(kept[0].content) < 2:
         raise QuantizationError(f"{path} needs the columns question and context; name others by --text-column, twice")
-    if task.reads == "tags" and any((sample.label or "")[:1].isdigit() for sample in kept):
-        warn(f"the tags in {path} are numbers, taken as the model's own; if its order differs, give their names")
-    return Subset(kept, drawn.total - len(drawn.samples) + len(kept), drawn.labels)
+    units = len(set(map(_unit, kept)))
+    has_copies = units < min(len(kept), len(drawn.samples))
+    return Subset(kept, units + (0 if has_copies else drawn.total - len(drawn.samples)), drawn.labels)

@@ -5,6 +5,7 @@ TOML has no null, so None is a word: "float" in place of a ``Format``, and "none
 
 import dataclasses
 import difflib
+import json
 import os
 import reprlib
 import tomllib
@@ -33,7 +34,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     if len(data) > _LARGEST:
         raise QuantizationError("it is over 1 MB, which no recipe is; check the path")
     try:
-        table = tomllib.loads(data.decode(files.encoding_of(data)))
+        table = tomllib.loads(data.decode(json.detect_encoding(data)))
     except UnicodeError as error:
         raise QuantizationError("it is not text in UTF-8 or UTF-16; save it as UTF-8") from error
     except (ValueError, RecursionError) as error:

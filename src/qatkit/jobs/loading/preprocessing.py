@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
 from qatkit.errors import QuantizationError, explained
 from qatkit.jobs.loading.encoders import SentenceEncoder
@@ -28,6 +29,7 @@ class LoadedModel:
         tokens: the most that a text keeps.
         preprocessor: its tokenizer or processor, if that is one of transformers.
         tokenize: from the tuples of texts to all that the tokenizer returns.
+        pad: for a language model, from rows of token ids to a batch.
         outputs: the output of each label in the data.
         extras: by their names in its folder, the files that sentence-transformers reads.
     """
@@ -39,18 +41,24 @@ class LoadedModel:
     tokens: int = _LONGEST_TEXT
     preprocessor: Any = None
     tokenize: Callable[[list[Any]], Any] | None = None
+    pad: Callable[[Sequence[Sequence[int]]], Any] | None = None
     outputs: dict[str, int] = field(default_factory=dict)
     extras: dict[str, Path] = field(default_factory=dict)
 
-    def as_text(self, turns: list[dict[str, Any]]) -> str | None:
-        """Return a chat in the model's template, if it has one, for ``encode``."""
+    def as_text(self, turns: list[dict[str, Any]], tools: Any = None) -> str | None:
+        """Return a chat in the model's template, if it has one, without what the tokenizer adds."""
         tokenizer = self.preprocessor
-        if self.task.reads != "passages" or not getattr(tokenizer, "chat_template", None):
+        if not self.template:
             return None
         with explained("the model's chat template rejected a conversation"):
-            text = tokenizer.apply_chat_template(turns, tokenize=False)
+            text = tokenizer.apply_chat_template(turns, tools=tools, tokenize=False)
         adds_first = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
         return text.removeprefix(tokenizer.bos_token) if adds_first else text
+
+    @property
+    def template(self) -> str:
+        """The source of its chat template, or of all if it has several."""
+        return str(getattr(self.preprocessor, "chat_template", None) or "")
 
     @property
     def sampling_rate(self) -> int:
@@ -137,22 +145,26 @@ def text_model(model: Any, task: Task, tokenizer: Any, tokens: int | None) -> Lo
     if task.pairs and config is not None and getattr(config, "pad_token_id", None) is None:
         as_stored.pad_token = tokenizer.pad_token
         config.pad_token_id = tokenizer.pad_token_id  # By this a decoder finds each text's last token.
-    if kind == "language model":
-        tokenizer.padding_side = "right"
     constants = {"use_cache": False} if getattr(config, "use_cache", False) and kind != "sentence encoder" else {}
 
     def tokenize(rows: list[tuple[str, ...]]) -> Any:
         texts = zip(*rows, strict=True) if task.pairs else [["\n".join(row) for row in rows]]
         return tokenizer(*map(list, texts), padding=True, truncation=True, max_length=length, return_tensors="pt")
 
-    def encode(rows: list[tuple[str, ...]]) -> Any:
-        batch = tokenize(rows)
-        if kind == "language model":
-            batch.pop("token_type_ids", None)  # GPT-2 would add them to its tokens.
+    def pad(rows: Sequence[Sequence[int]]) -> Any:
+        ids = pad_sequence([torch.tensor(list(row)) for row in rows], batch_first=True, padding_value=-1)
+        batch = {"input_ids": ids.where(ids >= 0, tokenizer.pad_token_id or 0), "attention_mask": (ids >= 0).long()}
         return _accepted(model, batch) | constants
 
+    def encode(rows: list[tuple[str, ...]]) -> Any:
+        if kind == "language model":
+            return pad(tokenizer(["\n".join(row) for row in rows], truncation=True, max_length=length).input_ids)
+        return _accepted(model, tokenize(rows)) | constants
+
     classes = class_names(model) if kind == "text classifier" else ()
-    return LoadedModel(model, task, encode, classes, length, as_stored, tokenize)
+    return LoadedModel(
+        model, task, encode, classes, length, as_stored, tokenize, pad if kind == "language model" else None
+    )
 
 
 def _accepted(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Which columns of a table, or keys of a JSON object, hold the text and the label."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -42,14 +43,20 @@ class Column(NamedTuple):
     weight: float = 1
 
 
+@lru_cache(256)
 def plain(name: str) -> str:
     """Return a name without its letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def _find(names: Sequence[str], known: Sequence[str]) -> int | None:
-    spelt = [plain(name) for name in names]
-    return next((spelt.index(form) for name in known for form in (name, f"{name}s") if form in spelt), None)
+def _find(names: Collection[str], known: Sequence[str]) -> str | None:
+    spelt = {plain(name[:100]): name for name in reversed([*names])}
+    return next((spelt[form] for name in known for form in (name, f"{name}s") if form in spelt), None)
+
+
+def find(names: Collection[str], name: str) -> str | None:
+    """Return the one that is ``name``, in any spelling."""
+    return name if name in names else _find(names, [plain(name)])
 
 
 def all_names(wanted: ColumnNames) -> set[str]:
@@ -72,34 +79,31 @@ def known_names(cells: Sequence[str], wanted: ColumnNames) -> int:
     return sum(_find(cells, names) is not None for names in (texts, label))
 
 
-def _named(names: Sequence[str], name: str, option: str) -> int:
-    index = names.index(name) if name in names else _find(names, [plain(name)])
-    if index is None:
+def _named(names: Sequence[str], name: str, option: str) -> str:
+    if (found := find(names, name)) is None:
         raise QuantizationError(f"{option}: there is no column {name!r}, only {_listed(names)}")
-    return index
+    return found
 
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:12])
 
 
-def choose(columns: Sequence[Column], wanted: ColumnNames) -> tuple[list[int], int | None]:
+def choose(columns: Sequence[Column], wanted: ColumnNames, *, labelled: bool) -> tuple[list[str], str | None]:
     """Find the texts and the label by the user's names, then the usual ones, then what the columns hold."""
-    names, values = [column.name for column in columns], [column.values for column in columns]
+    names = [column.name for column in columns]
     label = (
         _named(names, wanted.label, "--label-column")
         if wanted.label
         else _find(names, (*wanted.usual_labels, *_LABELS))
     )
-    texts = [_named(names, name, "--text-column") for name in wanted.texts] or _usual_texts(names, wanted)
-    letters = [
-        column.weight * sum(c.isalpha() for v in column.values for c in v[:HEAD_CHARACTERS]) for column in columns
-    ]
-    best = sorted((i for i in range(len(names)) if i != label and letters[i]), key=lambda i: -letters[i])
-    if texts and not wanted.texts and not wanted.usual and best and letters[best[0]] > max(letters[i] for i in texts):
+    texts = [_named(names, name, "--text-column") for name in wanted.texts] or usual_texts(names, wanted)
+    letters = {name: weight * sum(map(str.isalpha, "".join(values))) for name, values, weight in columns}
+    best = sorted((name for name in names if name != label and letters[name]), key=lambda name: -letters[name])
+    if texts and not wanted.texts and not wanted.usual and best and letters[best[0]] > max(letters[t] for t in texts):
         warn(
-            f"taking the column {names[texts[0]][:40]!r} as the text, though {names[best[0]][:40]!r} holds more; "
-            "pass --text-column to choose"
+            f"taking the column {texts[0][:40]!r} as the text, though {best[0][:40]!r} holds more; pass --text-column "
+            "to choose"
         )
     if not texts:
         if not best:
@@ -108,20 +112,19 @@ def choose(columns: Sequence[Column], wanted: ColumnNames) -> tuple[list[int], i
             raise QuantizationError(f"it is unclear which of {_listed(names)} is the text; pass --text-column")
         texts = best[:1]
         if len(best) > 1:
-            warn(f"taking the column {names[best[0]][:40]!r} as the text; pass --text-column for another")
-    if label is None and not wanted.usual_labels:
+            warn(f"taking the column {best[0][:40]!r} as the text; pass --text-column for another")
+    if labelled and label is None and not wanted.usual_labels:
         # Labels repeat, unlike numbers of rows. Whether they are the model's classes is checked later.
-        repeating = [i for i, column in enumerate(values) if i not in texts and len(set(column)) < len(column)]
-        label = repeating[0] if len(repeating) == 1 else None
-        if label is not None:
-            warn(f"taking the column {names[label][:40]!r} as the label; pass --label-column for another")
-    return texts, label
+        repeating = [name for name, values, _ in columns if name not in texts and len(set(values)) < len(values)]
+        if len(repeating) == 1:
+            label = repeating[0]
+            warn(f"taking the column {label[:40]!r} as the label; pass --label-column for another")
+    return texts, label if labelled else None
 
 
-def _usual_texts(names: Sequence[str], wanted: ColumnNames) -> list[int]:
-    for together in (*wanted.usual, *_PAIRS):
-        found = [index for name in together if (index := _find(names, [name])) is not None]
+def usual_texts(names: Collection[str], wanted: ColumnNames) -> list[str]:
+    for together in (*wanted.usual, *_PAIRS, *zip(_TEXTS)):
+        found = [column for name in together if (column := _find(names, [name])) is not None]
         if len(found) == len(together):
             return found
-    index = _find(names, _TEXTS)
-    return [] if index is None else [index]
+    return []

@@ -1,4 +1,4 @@
-"""Telling a table's header from the titles above it and the rows below it."""
+"""Telling a table's rows from its header, the titles above that, and its footer."""
 
 import re
 import statistics
@@ -7,6 +7,38 @@ from qatkit.jobs.reading import columns
 
 _MOST_TITLE_ROWS, _MOST_UNKNOWN_TITLE_ROWS = 20, 3
 _MOSTLY = 0.8
+_NAME = re.compile(r"[^\W\d][\w-]*( [\w-]+)?")
+_TOTAL = re.compile(
+    r"((grand |sub)?totals?|sum|summe|gesamt|totaa?le?|count|average|合计|合計|итого)( \w+)?\W*(\d[\d,.]*( \w+)?)?"
+    r"|\(?\d[\d,.]* (rows?|records?|items?)\b.*",
+    re.IGNORECASE,
+)
+_NOTE = re.compile(r"(sources?|notes?):|(exported|generated|printed|created) (on|by|at|from)\b|[#*©]", re.IGNORECASE)
+
+
+def split(rows: list[list[str]], wanted: columns.ColumnNames) -> tuple[list[str], int]:
+    """Return the header, which is blank if there is none, and where the rows below it start."""
+    index = find(rows, wanted)
+    if index is None:
+        filled = statistics.mode(sum(map(bool, row)) for row in rows)
+        index = next(i for i, row in enumerate(rows) if sum(map(bool, row)) >= min(filled, 2))
+        if not _is_lone_name(rows) if filled == 1 else is_data(rows[index], rows):
+            return [""] * statistics.mode(map(len, rows)), index
+    return rows[index], index + 1
+
+
+def _is_lone_name(rows: list[list[str]]) -> bool:
+    """Whether a single column starts with a word or two, above longer texts."""
+    first, *below = (bool(_NAME.fullmatch(row[0])) and len(row[0]) <= 30 for row in rows)
+    return first and below.count(False) >= max(2, _MOSTLY * len(below))
+
+
+def is_footer(row: list[str], fields: int) -> bool:
+    """Whether a row would be a sum or a note, if it came last in a table whose rows have so many fields."""
+    first, *others = filter(None, row)
+    if _TOTAL.fullmatch(first):
+        return not any(c.isalpha() for cell in others for c in cell)
+    return fields > 1 and not others and bool(_NOTE.match(first))
 
 
 def find(rows: list[list[str]], wanted: columns.ColumnNames) -> int | None:

@@ -3,21 +3,29 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from qatkit.jobs.reading.columns import plain
-from qatkit.jobs.reading.samples import warn
+from qatkit.jobs.reading.samples import Sample, warn
 
 _MISSING = {"na", "n/a", "nan", "null", "?"}
 _BINARY = {"false": 0, "no": 0, "true": 1, "yes": 1}
 _SHORTEST_PREFIX = 3
 _STRAY = 0.1
+_FEWEST_PREDICTIONS, _RECALLED, _GAINED = 32, 0.7, 0.2
+
+Predictions = Callable[[], Iterable[tuple[str, Any]]]
+"""Returns labels of the training data, each with the output that the float model picks."""
 
 
-def match(labels: Counter[str], classes: Sequence[Sequence[str]], outputs: int) -> dict[str, int]:
+def match(
+    labels: Counter[str], classes: Sequence[Sequence[str]], outputs: int, predictions: Predictions = tuple
+) -> dict[str, int]:
     """Return each label's output, or warn and return nothing if more than a few samples have none.
 
-    ``classes`` has the names of each output. It is empty if the model does not name them.
+    ``classes`` has the names of each output. It is empty if the model does not name them. Labels that are not
+    those names have only an order, which the float model may show to be another than its own.
     """
     if not labels:
         return {}
@@ -32,14 +40,49 @@ def match(labels: Counter[str], classes: Sequence[Sequence[str]], outputs: int) 
     if sum(labels[label] for label in unknown) <= _STRAY * labels.total() and not counted_from_one:
         if unknown:
             warn(f"the model has no class {_some(unknown)}, so those samples do not count toward the accuracy")
-        return {label: index for label, index in found.items() if index is not None}
+        known = {label: index for label, index in found.items() if index is not None}
+        are_indices = all(label[:1].isdigit() and label not in names for label in known)
+        return (are_indices and _aligned(known, predictions)) or known
     order = list(dict.fromkeys(label.casefold() for label in sorted(given, key=_sorting)))
     if not classes and len(order) == outputs:
-        warn(f"the model does not name its classes, so the labels are taken in sorted order: {_some(order)}")
-        return {label: order.index(label.casefold()) for label in given}
+        assumed = {label: order.index(label.casefold()) for label in given}
+        if not (aligned := _aligned(assumed, predictions)):
+            warn(f"the model does not name its classes, so the labels are taken in sorted order: {_some(order)}")
+        return aligned or assumed
     takes = f"0 to {outputs - 1}" + (f", or {_some([known[0] for known in classes])}" if classes else "")
     warn(f"accuracy is not measured, since the model has no class {_some(unknown)}; labels can be {takes}")
     return {}
+
+
+def with_tags_aligned(samples: list[Sample], outputs: int, predictions: Predictions) -> list[Sample]:
+    """Give tags that are numbers the model's own numbers."""
+    if not any((sample.label or "")[:1].isdigit() for sample in samples):
+        return samples
+    if not (own := _aligned({str(index): index for index in range(outputs)}, predictions)):
+        warn("the tags are numbers, taken as the model's own; if its order differs, give their names")
+    tags = (" ".join(str(own.get(tag, tag)) for tag in (sample.label or "").split()) for sample in samples)
+    return [sample._replace(label=label or None) for sample, label in zip(samples, tags, strict=True)]
+
+
+def _aligned(assumed: dict[str, int], predictions: Predictions) -> dict[str, int]:
+    """Return the order that the float model bears out: the assumed one, another, or nothing if it is unclear."""
+    pairs = Counter((assumed[label], int(output)) for label, output in predictions() if label in assumed)
+    totals, order = Counter(index for index, _ in pairs.elements()), dict[int, int]()
+    if len(totals) < 2 or pairs.total() < _FEWEST_PREDICTIONS:
+        return {}
+    recalls = Counter({pair: count / totals[pair[0]] / len(totals) for pair, count in pairs.items()})
+    for (index, output), _ in pairs.most_common():
+        if index not in order and output not in order.values():
+            order[index] = output
+    best, kept = sum(map(recalls.__getitem__, order.items())), sum(recalls[index, index] for index in totals)
+    if best < max(_RECALLED, kept + _GAINED):
+        return assumed if kept >= _RECALLED else {}
+    left, free = (sorted({*assumed.values()} - {*taken}) for taken in (order, order.values()))
+    order |= dict(zip(left, [*free, *left], strict=False))
+    aligned = {label: order[index] for label, index in assumed.items()}
+    moved = [f"{label} is its output {index}" for label, index in sorted(aligned.items()) if index != assumed[label]]
+    warn(f"the labels are in another order than the model's; by its predictions on the training data, {_some(moved)}")
+    return aligned
 
 
 def _names(classes: Sequence[Sequence[str]]) -> dict[str, int]:

@@ -1,80 +1,101 @@
-"""A text file as lines, in the encoding that it was saved in."""
+"""A file of data as lines, unpacked, and in the encoding that it was saved in."""
 
 import codecs
+import gzip
 import unicodedata
+import zlib
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, dropwhile, starmap
 from pathlib import Path
+from typing import Any
 
-from qatkit import files
-from qatkit.errors import QuantizationError
+from qatkit.errors import QuantizationError, explained
 from qatkit.jobs.reading.samples import warn
 
 LONGEST_LINE = 10_000_000
-_BLOCK = 64  # Bytes. So few that a stray byte further on is named by its line, and does not change the encoding.
-_LONGEST_CHARACTER = 4
+_DETECTED = 4_000_000  # Bytes.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_MOST_PACKED, _ALWAYS_UNPACKED = 300, 20_000_000
 _NO_TEXT = {
     b"PK\x03\x04": "a spreadsheet or zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
-    b"PAR1": "a Parquet file",
     b"%PDF": "a PDF file",
-    b"\x1f\x8b": "compressed",
+    b"\x1f\x8b": "compressed twice",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    b"\xfd7zXZ": "compressed with xz",
     b"\xff\xd8\xff": "an image",
     b"\x89PNG": "an image",
 }
-
-
-class TextFile:
-    """Yields its lines, each with "\\n" at its end, as often as it is read."""
-
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
-        if not path.is_file():
-            raise QuantizationError(f"{path} is not a regular file; it is read more than once, so save it first")
-        with path.open("rb") as file:
-            blocks = chain([start := file.read(_BLOCK)], () if encoding else iter(partial(file.read, _BLOCK), b""))
-            telling = dropwhile(_is_plain, blocks)
-            sample = next(telling, b"")
-            sample += next(telling, b"")[: _BLOCK if 0 in sample else _LONGEST_CHARACTER]
-        if kind := next((kind for magic, kind in _NO_TEXT.items() if start.startswith(magic)), None):
-            raise QuantizationError(f"{path} is {kind}; this model takes CSV, TSV, JSON Lines or plain text")
-        self.path, self.encoding = (
-            path,
-            encoding or files.encoding_of(sample, "utf-8" if sample.isascii() else "cp1252"),
-        )
-        try:
-            "".encode(self.encoding)
-        except LookupError as error:
-            raise QuantizationError(f"--encoding {encoding} is unknown; try utf-8, cp1251 or shift_jis") from error
-        if encoding is None and self.encoding == "cp1252":
-            warn(f"{path} is not UTF-8, and is read as Windows-1252; pass --encoding if it is something else")
-
-    def __iter__(self) -> Iterator[str]:
-        try:
-            with self.path.open(encoding=self.encoding, errors="qatkit-nul") as file:
-                yield from starmap(self._checked, enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1))
-        except UnicodeError as error:
-            advice = "pass --encoding utf-16-le or the like"
-            raise QuantizationError(f"{self.path} has no byte-order mark; {advice}") from error
-
-    def _checked(self, number: int, line: str) -> str:
-        if "\0" in line:
-            raise QuantizationError(
-                f"{self.path}, line {number}: this is not text in {self.encoding.removesuffix('-sig')}, or holds a "
-                "NUL; save the file as UTF-8, or pass --encoding"
-            )
-        if len(line.removesuffix("\n")) > LONGEST_LINE:
-            raise QuantizationError(
-                f"{self.path}, line {number}: it has over {LONGEST_LINE:,} characters, the limit; break it up"
-            )
-        # Files that were joined have a byte-order mark at each seam, and DOS ends one with Ctrl-Z.
-        return unicodedata.normalize("NFC", line.lstrip("\ufeff").rstrip("\n\x1a")) + "\n"
-
 
 # Files are decoded ahead of the line that is read, so an exception could not name the line. No text holds a NUL.
 codecs.register_error("qatkit-nul", lambda error: ("\0", getattr(error, "end", 0)))
 
 
-def _is_plain(block: bytes) -> bool:
-    """Whether it says nothing of the encoding. In a huge file, what does may come anywhere."""
-    return block.isascii() and 0 not in block
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+class TextFile:
+    """Yields its lines, each with "\\n" at its end, as often as it is read. A Parquet file has none."""
+
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        if not path.is_file():
+            raise QuantizationError(f"{path} is not a regular file; it is read more than once, so save it first")
+        with path.open("rb") as file:
+            magic = file.read(4)
+        self.path, self.suffix, self.is_parquet = path, suffix_of(path), magic == b"PAR1"
+        self._open: Any = gzip.open if magic.startswith(b"\x1f\x8b") else open
+        with explained(f"{path} is damaged", (gzip.BadGzipFile, EOFError, zlib.error)), self._open(path, "rb") as file:
+            start = file.read(len(magic) * 2 if encoding else _DETECTED)
+            while self._open is gzip.open and file.read(1 << 20):
+                self.check_packing(file.tell())
+        if kind := next((kind for magic, kind in _NO_TEXT.items() if start.startswith(magic)), None):
+            raise QuantizationError(f"{path} is {kind}; this model takes CSV, TSV, JSON, Parquet or plain text")
+        self.encoding = "utf-8" if self.is_parquet else encoding or _detected(start)
+        with explained(f"--encoding {encoding} is unknown", (LookupError,), advice="try utf-8, cp1251 or shift_jis"):
+            "".encode(self.encoding)
+        if encoding is None and self.encoding == "cp1252":
+            warn(
+                f"{path} is not UTF-8, and is read as Windows-1252; pass --encoding if it is something else, or "
+                "--encoding utf-8 to find the line that is not"
+            )
+
+    def check_packing(self, unpacked: int) -> None:
+        if unpacked > max(_ALWAYS_UNPACKED, _MOST_PACKED * self.path.stat().st_size):
+            raise QuantizationError(
+                f"{self.path} unpacks to over {_MOST_PACKED} times its size, the limit; save it without compression"
+            )
+
+    def __iter__(self) -> Iterator[str]:
+        for number, line in self.parts(LONGEST_LINE + 1):
+            if len(line.removesuffix("\n")) > LONGEST_LINE:
+                raise QuantizationError(
+                    f"{self.path}, line {number}: it has over {LONGEST_LINE:,} characters, the limit; break it up"
+                )
+            yield unicodedata.normalize("NFC", line.rstrip("\n\x1a")) + "\n"  # DOS ends a file with Ctrl-Z.
+
+    def parts(self, size: int) -> Iterator[tuple[int, str]]:
+        """Yield the lines with their numbers, in parts of up to ``size`` characters."""
+        number, advice = 1, "pass --encoding utf-16-le or the like"
+        with (
+            explained(f"{self.path} has no byte-order mark", (UnicodeError,), advice=advice),
+            self._open(self.path, "rt", encoding=self.encoding, errors="qatkit-nul") as file,
+        ):
+            for part in iter(partial(file.readline, size), ""):
+                if "\0" in part:
+                    raise QuantizationError(
+                        f"{self.path}, line {number}: this is not text in {self.encoding.removesuffix('-sig')}, or "
+                        "holds a NUL; save the file as UTF-8, or pass --encoding, such as cp1252 for a file from Excel"
+                    )
+                yield number, part.lstrip("\ufeff")  # Files that were joined have a byte-order mark at each seam.
+                number += part.endswith("\n")
+
+
+def _detected(data: bytes) -> str:
+    """Other code pages are no candidates, since in a short text one passes for another."""
+    import chardet  # It takes a tenth of a second, and most programs read no text.
+
+    found = chardet.detect(
+        data, max_bytes=_DETECTED, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False
+    )
+    return (found["encoding"] or "ascii").replace("ascii", "utf-8")

@@ -82,15 +82,17 @@ def read(folder: Path, classes: Sequence[Sequence[str]] = ()) -> Iterator[Sample
         warn(f"skipping {note}")
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale 16-bit greys by their type. Wider types imply no range, so there the values decide."""
+def _eight_bit(image: Image.Image, kind: str | None, white: int | None) -> Image.Image:
+    """A PNG's greys fill their 16 bits. A TIFF holds a sensor's values as they are, so there the values decide."""
     pixels = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    whites = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535) if image.mode == "F" else (255, 65535)
-    white = next((white for white in whites if pixels.max() <= white), pixels.max())
-    return Image.fromarray((pixels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    bits = (16,) if kind != "TIFF" else (1, 8, 10, 12, 14, 16) if image.mode == "F" else (8, 10, 12, 14, 16)
+    own = next((2**count - 1 for count in bits if pixels.max() < 2**count - 0.5), int(pixels.max()))
+    image = Image.fromarray((pixels * (255 / max(own, white or 0))).round().clip(0, 255).astype(np.uint8))
+    image.info["white"] = own if kind == "TIFF" else 0
+    return image
 
 
-def load(path: Path, mode: str, *, side: int = _LARGE_SIDE) -> Image.Image:
+def load(path: Path, mode: str, *, side: int = _LARGE_SIDE, white: int | None = None) -> Image.Image:
     """Return an image upright, with 8 bits in each channel of ``mode``, and with white behind what is transparent."""
     Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is below what a phone takes.
     try:
@@ -102,7 +104,7 @@ def load(path: Path, mode: str, *, side: int = _LARGE_SIDE) -> Image.Image:
             file.draft(None, (side, side))
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith(("I", "F")):
-                image = _eight_bit(image)
+                image = _eight_bit(image, file.format, white)
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert(mode)
@@ -116,4 +118,7 @@ def load(path: Path, mode: str, *, side: int = _LARGE_SIDE) -> Image.Image:
 
 
 def readable(samples: list[Sample]) -> list[Sample]:
-    return only_readable(samples, lambda path: load(path, "RGB", side=1), "image")
+    """Leave out the damaged images. All get one white, so that a dark one stays dark."""
+    whites = {0}
+    kept = only_readable(samples, lambda path: whites.add(load(path, "RGB", side=1).info.get("white", 0)), "image")
+    return [sample._replace(white=max(whites) or None) for sample in kept]

@@ -4,7 +4,7 @@ import hashlib
 import heapq
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from qatkit.progress import track
 _MOST_LABELS, LONGEST_CLASS = 100_000, 200
 MOST_NAMED = 20
 
+Row = tuple[str, dict[str, Any]]  # Its place in the file, and its values by name.
 Record = tuple[list[str], str | None]  # A row's texts and its label.
 
 
@@ -24,6 +25,9 @@ class Sample(NamedTuple):
         identity: what decides its place in the random order, whatever the file's order and format.
         group: if set, it decides in the place of that, so that a query's documents stay together.
         reply: for an encoder-decoder, the tokens that the float model writes for it.
+        document: for a part of a long text, what it has in common with the other parts.
+        tokens: for a language model, the row that it sees.
+        white: for an image of 16-bit greys, the value of white.
     """
 
     content: Path | tuple[str, ...]
@@ -31,6 +35,9 @@ class Sample(NamedTuple):
     identity: str
     group: str = ""
     reply: tuple[int, ...] = ()
+    document: str = ""
+    tokens: Sequence[int] = ()
+    white: int | None = None
 
 
 class Subset(NamedTuple):
@@ -51,7 +58,7 @@ def draw(samples: Iterable[Sample], count: int) -> Subset:
     for total, sample in enumerate(samples, 1):
         if sample.label is not None and len(labels) < _MOST_LABELS and len(sample.label) <= LONGEST_CLASS:
             labels[sample.label] += 1
-        digest = b"".join(map(_hashed, (sample.group or sample.identity, sample.identity)))
+        digest = b"".join(map(hashed, (sample.group or sample.identity, sample.identity)))
         heapq.heappush(heap, (-copies[sample.identity], -int.from_bytes(digest), -total, sample))
         copies[sample.identity] += 1
         if len(heap) > count:
@@ -62,7 +69,7 @@ def draw(samples: Iterable[Sample], count: int) -> Subset:
     return Subset([entry[-1] for entry in sorted(heap, reverse=True)], total, labels)
 
 
-def _hashed(text: str) -> bytes:
+def hashed(text: str) -> bytes:
     return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
 
 

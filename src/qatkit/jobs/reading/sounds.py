@@ -8,14 +8,14 @@ from typing import Any
 from qatkit.errors import QuantizationError, explained
 from qatkit.jobs.reading import columns, texts
 from qatkit.jobs.reading.folders import files_in
-from qatkit.jobs.reading.lines import TextFile
+from qatkit.jobs.reading.lines import TextFile, suffix_of
 from qatkit.jobs.reading.samples import Sample, warn
 from qatkit.jobs.reading.samples import readable as only_readable
 
 LONGEST = 30  # Seconds. The rest of a recording is cut off.
 _SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"}
 _UNREAD = {".m4a", ".aac", ".wma", ".webm", ".amr"}
-_TABLES = {".csv", ".tsv", ".jsonl"}
+_TABLES = {".csv", ".tsv", ".jsonl", ".parquet"}
 _NAMES = ("filename", "file", "path", "audio", "audiofilepath", "audiopath")
 _TRANSCRIPTS = ("transcription", "transcript", "text", "sentence")
 _TOKENS = 512
@@ -35,12 +35,9 @@ def read(folder: Path, wanted: columns.ColumnNames, encoding: str | None) -> Ite
     wanted = wanted._replace(usual=[(name,) for name in _NAMES], usual_labels=_TRANSCRIPTS)
     said: dict[Path, str | None] = {}
     for path in paths:
-        file, suffix = (
-            TextFile(path, encoding) if path.suffix.lower() in {*_TABLES, ".txt"} else None,
-            path.suffix.lower(),
-        )
-        if file and suffix in _TABLES:
-            for (name, *_), transcript, *_ in texts.read(file, wanted, tokens=_TOKENS, passages=False):  # type: ignore[misc]
+        file = TextFile(path, encoding) if suffix_of(path) in {*_TABLES, ".txt"} else None
+        if file and file.suffix in _TABLES:
+            for (name, *_), transcript, *_ in texts.read(file, wanted, tokens=_TOKENS):  # type: ignore[misc]
                 named = path.parent / name.replace("\\", "/")
                 said[named.with_suffix("") if named.suffix.lower() in _SUFFIXES else named] = transcript
         elif file and path.with_suffix("") in stems:

@@ -1,32 +1,31 @@
-"""CSV and TSV files: the delimiter, the quoting, and then the rows."""
+"""CSV and TSV files: the delimiter, the quoting, and the rows between the header and the footer."""
 
 import csv
 import itertools
+import re
 import statistics
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from qatkit.errors import QuantizationError
 from qatkit.jobs.reading import columns, headers
 from qatkit.jobs.reading.lines import LONGEST_LINE, TextFile
+from qatkit.jobs.reading.samples import Row, warn
 
 _DELIMITERS = ",\t;|"
-_HEAD_ROWS, _HEAD_LINES = 100, 2000
+_HEAD_LINES, _MOST_FOOTER_ROWS = 2000, 5
 _EVEN = 0.8  # The share of the rows that a delimiter must split alike.
 
-Row = tuple[int, list[str]]  # With its line's number.
+Cells = tuple[int, list[str]]  # With their line's number.
 
 
-class Table(NamedTuple):
-    """Column names, and the rows below them. Without a header, the names count from 1."""
-
-    names: list[str]
-    rows: Iterator[list[str]]
-
-
-def _rows(lines: Iterable[str], delimiter: str, *, quotes: bool = True, strict: bool = True) -> Iterator[Row]:
+def _rows(lines: Iterable[str], delimiter: str, *, quotes: bool = True, strict: bool = True) -> Iterator[Cells]:
     csv.field_size_limit(LONGEST_LINE)
     quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    # A strict reader, which alone notices a quote that is left open, takes no spaces after a closing one.
+    unpadded = partial(re.compile(rf'(?<!")("(?:"")*+) ++(?=[{delimiter}\n])').sub, r"\1")
+    lines = (unpadded(line) if '" ' in line else line for line in lines)
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
     line = 1
     try:
@@ -42,19 +41,12 @@ def _rows(lines: Iterable[str], delimiter: str, *, quotes: bool = True, strict: 
 
 def _has_quoting(file: TextFile, delimiter: str) -> bool:
     """Whether quotes enclose fields. Between tabs they are often just part of the text, and then do not pair up."""
-    if delimiter != "\t":
-        return True
     try:
-        return not any("\t" in cell and "\n" in cell for _, row in _rows(file, delimiter) for cell in row)
+        return delimiter != "\t" or not any("\t" in c and "\n" in c for _, row in _rows(file, delimiter) for c in row)
     except QuantizationError as error:
         if not isinstance(error.__cause__, csv.Error):
             raise
         return False
-
-
-def _head(lines: list[str], delimiter: str) -> list[list[str]]:
-    rows = _rows(lines, delimiter, quotes=delimiter != "\t", strict=False)
-    return [row for _, row in itertools.islice(rows, _HEAD_ROWS)]
 
 
 def _fit(rows: list[list[str]], wanted: columns.ColumnNames) -> tuple[bool, float]:
@@ -66,44 +58,58 @@ def _fit(rows: list[list[str]], wanted: columns.ColumnNames) -> tuple[bool, floa
     return (named, widths.count(width) / len(widths)) if width > 1 else (False, 0)
 
 
-def read(file: TextFile, wanted: columns.ColumnNames, *, may_be_prose: bool) -> Table | None:
-    """Return the table, or None for a file that ``may_be_prose`` and shows no sure sign of columns."""
-    lines = list(itertools.islice(_within(file, LONGEST_LINE), _HEAD_LINES))
-    usual = "\t" if may_be_prose or file.path.suffix.lower() != ".csv" else ","
-    heads = {delimiter: _head(lines, delimiter) for delimiter in dict.fromkeys(usual + _DELIMITERS)}
-    fits = {delimiter: _fit(rows, wanted) for delimiter, rows in heads.items()}
-    delimiter = max(fits, key=fits.__getitem__)
-    named, evenness = fits[delimiter]
-    if may_be_prose and not (evenness >= _EVEN and (named or (delimiter == "\t" and evenness == 1))):
+def _delimiter(file: TextFile, wanted: columns.ColumnNames, may_be_prose: bool) -> str | None:
+    lines, size = [], 0
+    for line in itertools.islice(file, _HEAD_LINES):
+        lines.append(line)
+        if (size := size + len(line)) > LONGEST_LINE // 10:
+            break
+    heads = {}
+    for delimiter in dict.fromkeys(("," if file.suffix == ".csv" else "\t") + _DELIMITERS):
+        rows = _rows(lines, delimiter, quotes=delimiter != "\t", strict=False)
+        heads[delimiter] = [row for _, row in itertools.islice(rows, columns.HEAD_ROWS)]
+    delimiter = max(heads, key=lambda delimiter: _fit(heads[delimiter], wanted))
+    named, evenness = _fit(heads[delimiter], wanted)
+    if may_be_prose:
+        return delimiter if evenness >= _EVEN and (named or (delimiter == "\t" and evenness == 1)) else None
+    is_one_column = evenness < _EVEN and (not named or headers.find(heads["\t"], wanted) is not None)
+    return "\t" if is_one_column else delimiter  # Then commas are part of the text.
+
+
+def read(file: TextFile, wanted: columns.ColumnNames, *, needs_header: bool) -> Iterator[Row] | None:
+    """Return the rows. Columns without a name are numbered from 1.
+
+    Return None for a file that is not named as a table, if it shows no sure sign of columns, or of a header where it
+    ``needs_header``.
+    """
+    may_be_prose = file.suffix not in (".csv", ".tsv", ".tab")
+    if (delimiter := _delimiter(file, wanted, may_be_prose)) is None:
         return None
-    has_lone_header = headers.find(heads["\t"], wanted) is not None
-    if evenness < _EVEN and (has_lone_header or not named):
-        delimiter = "\t"  # One column, in which commas are part of the text.
     rows = _rows(file, delimiter, quotes=_has_quoting(file, delimiter))
-    head = list(itertools.islice(rows, _HEAD_ROWS))
-    if not head:
-        return Table([], iter(()))
-    cells = [row for _, row in head]
-    start = headers.find(cells, wanted)
-    if start is None:
-        filled = statistics.mode(sum(map(bool, row)) for row in cells)
-        start = next(i for i, row in enumerate(cells) if sum(map(bool, row)) >= min(filled, 2))
-        if filled == 1 or headers.is_data(cells[start], cells):
-            width = statistics.mode(map(len, cells))
-            names = [str(i + 1) for i in range(width)]
-            return Table(names, _checked(itertools.chain(head[start:], rows), [""] * width))
-    return Table(cells[start], _checked(itertools.chain(head[start + 1 :], rows), cells[start]))
+    if not (head := list(itertools.islice(rows, columns.HEAD_ROWS))):
+        return iter(())
+    header, start = headers.split([row for _, row in head], wanted)
+    if may_be_prose and needs_header and not any(header):
+        return None
+    if len(header) == 1 and header[0] and not columns.known_names(header, wanted):
+        warn(f"{file.path}: taking {header[0]!r} as the header; if it is a sample, put the line 'text' above it")
+    return _named(_above_footer(itertools.chain(head[start:], rows), file), header)
 
 
-def _within(lines: Iterable[str], characters: int) -> Iterator[str]:
-    for line in lines:
-        characters -= len(line)
-        if characters < -1:
-            return
-        yield line
+def _above_footer(rows: Iterable[Cells], file: TextFile) -> Iterator[Cells]:
+    held, fewest = list[Cells](), 0
+    for line, row in rows:
+        if fewest and len(held) < _MOST_FOOTER_ROWS and headers.is_footer(row, fewest):
+            held.append((line, row))
+        else:
+            yield from (*held, (line, row))
+            held, fewest = [], min(fewest or len(row), len(row))
+    if held:
+        warn(f"{file.path}: skipping the footer, from line {held[0][0]} on: {' '.join(held[0][1]).strip()[:40]!r}")
 
 
-def _checked(rows: Iterable[Row], header: list[str]) -> Iterator[list[str]]:
+def _named(rows: Iterable[Cells], header: list[str]) -> Iterator[Row]:
+    names = [name if name and name not in header[:i] else str(i + 1) for i, name in enumerate(header)]
     for line, row in rows:
         if any(row[len(header) :]):
             raise QuantizationError(
@@ -111,4 +117,4 @@ def _checked(rows: Iterable[Row], header: list[str]) -> Iterator[list[str]]:
                 "delimiter in quotes"
             )
         if row != header:  # Files that were joined repeat it.
-            yield row
+            yield f"line {line}", dict(itertools.zip_longest(names, row[: len(names)], fillvalue=""))

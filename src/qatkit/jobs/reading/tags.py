@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from qatkit.jobs.reading import columns, texts
+from qatkit.jobs.reading import columns, records, texts
 from qatkit.jobs.reading.lines import TextFile
 from qatkit.jobs.reading.samples import Sample, warn
 
@@ -15,11 +15,12 @@ _MOSTLY = 0.9
 
 def read(file: TextFile, wanted: columns.ColumnNames, *, tokens: int) -> Iterator[Sample]:
     """Yield each sentence with its words, and its tags, joined by spaces."""
-    head = list(itertools.islice(filter(None, map(str.strip, file)), columns.HEAD_ROWS))
+    lines = () if file.is_parquet or records.is_json(file) else file
+    head = list(itertools.islice(filter(None, map(str.strip, lines)), columns.HEAD_ROWS))
     if sum(bool(_TAGGED.fullmatch(line)) for line in head) > _MOSTLY * len(head) and not _are_rows(head):
         sentences = _conll(file)
     else:
-        found = texts.read(file, wanted, tokens=tokens, passages=False)
+        found = texts.read(file, wanted, tokens=tokens)
         sentences = ((_items(content[0]), _items(label or "")) for content, label, *_ in found)  # type: ignore[index]
     uneven = 0
     for words, tags in sentences:

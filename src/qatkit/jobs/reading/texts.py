@@ -1,49 +1,57 @@
-"""Samples from a table, JSON Lines or plain text."""
+"""Samples from a table or plain text."""
 
+import contextlib
 import itertools
 import re
-import textwrap
 from collections.abc import Iterable, Iterator
 
 from qatkit.errors import QuantizationError
-from qatkit.jobs.reading import columns, jsonl, tables
+from qatkit.jobs.reading import chats, columns, records
 from qatkit.jobs.reading.lines import TextFile
 from qatkit.jobs.reading.samples import LONGEST_CLASS, Record, Sample, warn
 
-_TABLES = (".csv", ".tsv", ".tab")
-_JSON = (".jsonl", ".ndjson", ".json")
-_PASSAGE_PER_TOKEN = 5  # Characters. Most passages then fill their row.
 _KEPT_PER_TOKEN = 64  # Characters. The tokenizer would cut off the rest anyway.
 _ROW = re.compile(r"^-?\d{1,9} ?[,;|]|[,;|] ?-?\d{1,9}$")
 
 
-def read(
-    file: TextFile, wanted: columns.ColumnNames, *, tokens: int, passages: bool, chat: jsonl.Chat = lambda turns: None
-) -> Iterator[Sample]:
-    """Yield the samples of a file, for a model that takes up to ``tokens`` of each.
-
-    Plain text gives a sample for each line or, with ``passages``, for each stretch of about that many tokens.
-    """
-    suffix, longest = file.path.suffix.lower(), tokens * _KEPT_PER_TOKEN if wanted.usual_labels else LONGEST_CLASS
-    try:
-        if suffix in _JSON or next((line for line in file if line.strip()), "").lstrip().startswith('{"'):
-            found = jsonl.read(file, wanted, chat)
-        elif (table := tables.read(file, wanted, may_be_prose=suffix not in _TABLES)) is not None and not (
-            passages and suffix not in _TABLES and table.names[:1] == ["1"]
-        ):
-            found = _records(table, wanted)
-        elif wanted.texts or wanted.label:
-            raise QuantizationError("it has no header with the column that you named")
-        else:
-            texts = _passages(file, tokens * _PASSAGE_PER_TOKEN) if passages else filter(None, map(str.strip, file))
-            found = (([text], None) for text in texts)
-        for parts, label in found if passages else _watched(found, file):
+def read(file: TextFile, wanted: columns.ColumnNames, *, tokens: int) -> Iterator[Sample]:
+    """Yield a sample for each row or line, for a model that takes up to ``tokens`` of each."""
+    longest = tokens * _KEPT_PER_TOKEN if wanted.usual_labels else LONGEST_CLASS
+    with _naming(file):
+        table = _table(file, wanted, needs_header=False)
+        lines = (([text], None) for text in filter(None, map(str.strip, file)))
+        for parts, label in _watched(records.chosen(table, wanted, file) if table else lines, file):
             content = tuple(part[: tokens * _KEPT_PER_TOKEN] for part in parts)
             yield Sample(content, label[:longest] if label else None, "\n".join(content))
+
+
+def documents(file: TextFile, wanted: columns.ColumnNames, template: chats.Template, size: int) -> Iterator[str]:
+    """Yield a language model's texts, whole. Plain text gives passages of about ``size`` characters, or of a line."""
+    known = wanted._replace(usual=[(name,) for name in (*chats.CHATS, *chats.ASKING)], usual_labels=chats.ANSWERING)
+    with _naming(file):
+        if table := _table(file, known, needs_header=True):
+            found = records.chosen(table, wanted, file, template.row, template.value)
+            yield from ("\n".join(parts) for parts, _ in found)
+        else:
+            yield from _passages(file, size)
+
+
+def _table(file: TextFile, wanted: columns.ColumnNames, *, needs_header: bool) -> records.Table | None:
+    table = records.read(file, wanted, needs_header=needs_header)
+    if table is None and (wanted.texts or wanted.label):
+        raise QuantizationError("it has no header with the column that you named")
+    return table
+
+
+@contextlib.contextmanager
+def _naming(file: TextFile) -> Iterator[None]:
+    try:
+        yield
     except QuantizationError as error:
         if str(error).startswith(str(file.path)):
             raise
-        raise QuantizationError(f"{file.path}{',' if str(error).startswith('line ') else ':'} {error}") from error
+        has_place = re.match(r"\w+ \d+:", str(error))
+        raise QuantizationError(f"{file.path}{',' if has_place else ':'} {error}") from error
 
 
 def _watched(found: Iterator[Record], file: TextFile) -> Iterator[Record]:
@@ -57,26 +65,13 @@ def _watched(found: Iterator[Record], file: TextFile) -> Iterator[Record]:
     return itertools.chain(head, found)
 
 
-def _records(table: tables.Table, wanted: columns.ColumnNames) -> Iterator[Record]:
-    head = list(itertools.islice(table.rows, columns.HEAD_ROWS))
-    if not head:
-        return
-    values = ([row[i] for row in head if i < len(row) and row[i]] for i in range(len(table.names)))
-    texts, label = columns.choose(list(map(columns.Column, table.names, values)), wanted)
-    for row in itertools.chain(head, table.rows):
-        row = row + [""] * (len(table.names) - len(row))
-        if any(parts := [row[index] for index in texts]):
-            yield parts, None if label is None else row[label]
-
-
 def _passages(lines: Iterable[str], size: int) -> Iterator[str]:
-    gathered, length = [], 0
+    gathered, length = list[str](), 0
     for line in filter(None, map(str.rstrip, lines)):
-        for piece in textwrap.wrap(line, size) if len(line) > 2 * size else [line]:
-            gathered.append(piece)
-            length += len(piece)
-            if length >= 0.9 * size:
-                yield "\n".join(gathered)
-                gathered, length = [], 0
+        if gathered and length + len(line) > size:
+            yield "\n".join(gathered)
+            gathered, length = [], 0
+        gathered.append(line)
+        length += len(line) + 1
     if gathered:
         yield "\n".join(gathered)

@@ -1,0 +1,171 @@
+"""A table of any format as rows with named values, and the texts and the label of each."""
+
+import itertools
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from qatkit.errors import QuantizationError, explained
+from qatkit.jobs.reading import columns, lines, tables
+from qatkit.jobs.reading.lines import TextFile
+from qatkit.jobs.reading.samples import Record, Row, warn
+
+_MOST_KEYS = 200  # Of those with no usual name. A file may have a new one on every line.
+_PART, _PARQUET_ROWS = 1 << 16, 64
+
+
+class Table(NamedTuple):
+    """The columns are chosen from ``surveyed``: the first rows or, where any may bring a new key, all once more."""
+
+    rows: Iterable[Row]
+    surveyed: Iterable[Row]
+
+
+def is_json(file: TextFile) -> bool:
+    start = "".join(itertools.islice(filter(None, (part.strip() for _, part in file.parts(_PART))), 3))
+    return file.suffix in (".jsonl", ".ndjson", ".json") or bool(re.match(r'\[?\s*\{\s*"', start))
+
+
+def read(file: TextFile, wanted: columns.ColumnNames, *, needs_header: bool) -> Table | None:
+    """Return None for plain text."""
+    if not file.is_parquet and is_json(file):
+        return Table(_json(file), _json(file))
+    rows = _parquet(file) if file.is_parquet else tables.read(file, wanted, needs_header=needs_header)
+    if rows is None:
+        return None
+    head = list(itertools.islice(rows, columns.HEAD_ROWS))
+    return Table(itertools.chain(head, rows), head)
+
+
+def _parquet(file: TextFile) -> Iterator[Row]:
+    from pyarrow import parquet
+
+    with explained("it is damaged"), parquet.ParquetFile(file.path, buffer_size=_PART, pre_buffer=False) as table:
+        file.check_packing(sum(table.metadata.row_group(i).total_byte_size for i in range(table.num_row_groups)))
+        rows = (row for batch in table.iter_batches(_PARQUET_ROWS, use_threads=False) for row in batch.to_pylist())
+        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _json(file: TextFile) -> Iterator[Row]:
+    first, *more = [*itertools.islice(filter(None, (p.strip() for _, p in file.parts(lines.LONGEST_LINE))), 2)] or [""]
+    is_array = first.startswith("[") and not (more and first.endswith("]"))
+    is_by_line = (
+        not is_array and first != "{" and (file.suffix != ".json" or not first or (more and first[-1] in '}]"'))
+    )
+    values = _json_lines(file) if is_by_line else _json_document(file, "item" if is_array else "")
+    head = list(itertools.islice(values, 2))
+    if len(head) == 1 and not (is_array or is_by_line) and isinstance(head[0][1], dict):
+        head = [(f"record {number}", value) for number, value in enumerate(_unwrapped(head[0][1]), 1)]
+    for place, value in itertools.chain(head, values):
+        if not isinstance(value, dict | str) and not (
+            isinstance(value, list) and isinstance(next(iter(value), 0), dict)
+        ):
+            raise QuantizationError(f"{place}: it is no object, string or list of messages")
+        yield place, value if isinstance(value, dict) else {"text": value}
+
+
+def _json_lines(file: TextFile) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(file, 1):
+        try:
+            yield from [(f"line {number}", json.loads(line, strict=False))] if line.strip() else ()
+        except (ValueError, RecursionError) as error:
+            raise QuantizationError(
+                f"line {number}: it is not JSON ({getattr(error, 'msg', error)}); JSON Lines has an object on each line"
+            ) from error
+
+
+def _json_document(file: TextFile, prefix: str) -> Iterator[tuple[str, Any]]:
+    """Stream an array, or objects of several lines."""
+    import ijson
+
+    parts, line, unfinished = (part for part in file.parts(_PART) if part[1]), 1, 0
+
+    def more(size: int) -> bytes:
+        nonlocal line, unfinished
+        line, part = next(parts, (line, "")) if size else (line, "")
+        if (unfinished := unfinished + len(part)) > lines.LONGEST_LINE + _PART:
+            raise QuantizationError(
+                f"line {line}: a record has over {lines.LONGEST_LINE:,} characters, the limit; save the samples as "
+                "one array, or as JSON Lines"
+            )
+        return part.encode()
+
+    try:
+        for number, value in enumerate(ijson.items(SimpleNamespace(read=more), prefix, multiple_values=True), 1):
+            unfinished = 0
+            yield f"record {number}", value
+    except (ijson.JSONError, UnicodeError) as error:
+        raise QuantizationError(f"line {line}: it is not JSON ({' '.join(str(error).split())[:140]})") from error
+
+
+def _unwrapped(whole: dict[str, Any]) -> list[Any]:
+    """Return the rows in a file's only object: a list under one key, or else a column under each, as from pandas."""
+    lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(lists) == 1 and not {"role", "from"} & lists[0][0].keys():
+        return lists[0]
+    found = [[*value.values()] if isinstance(value, dict) else value for value in whole.values()]
+    if lists or not all(isinstance(column, list) and len(column) == len(found[0]) for column in found):
+        return [whole]
+    return [dict(zip(whole, row, strict=True)) for row in zip(*found, strict=True)]
+
+
+def cell(value: Any) -> str:
+    """Return a value's words. Those of a list, such as the turns of a chat, are on a line each."""
+    if isinstance(value, list | dict):
+        parts = value if isinstance(value, list) else [value.get(key) for key in ("content", "text", "value")]
+        return "\n".join(filter(None, map(cell, parts)))
+    if value is None or value != value:
+        return ""
+    data = value if isinstance(value, bytes) else str(value).encode(errors="replace")  # JSON can hold lone surrogates.
+    return unicodedata.normalize("NFC", data.decode(errors="replace").replace("\r\n", "\n")).strip()
+
+
+def _survey(rows: Iterable[Row], wanted: columns.ColumnNames) -> list[columns.Column]:
+    found: dict[str, list[str]] = {}
+    counts, known = Counter[str](), columns.all_names(wanted)
+    for _, row in rows:
+        for name, value in row.items():
+            if name in found or len(found) < _MOST_KEYS or columns.plain(name) in known:
+                counts[name] += value not in (None, "")
+                if len(values := found.setdefault(name, [])) < columns.HEAD_ROWS and (text := cell(value)):
+                    values.append(text[: columns.HEAD_CHARACTERS])
+    return [columns.Column(name, values, counts[name] / (len(values) or 1)) for name, values in found.items()]
+
+
+def chosen(
+    table: Table,
+    wanted: columns.ColumnNames,
+    file: TextFile,
+    whole: Callable[[dict[str, Any]], str | None] | None = None,
+    text: Callable[[Any], str] = cell,
+) -> Iterator[Record]:
+    """Yield each row's texts and label. ``whole`` gives a language model the one text of a row, where it can."""
+    names: list[str] = []
+    label, first, lacking = None, "", 0
+    for place, row in table.rows:
+        if whole and not wanted.texts and (joined := _at(place, whole, row)) is not None:
+            yield from [([joined], None)] if joined else ()
+            continue
+        if not names:
+            names, label = columns.choose(_survey(table.surveyed, wanted), wanted, labelled=whole is None)
+        keys = [columns.find(row, name) for name in names]
+        if not any(keys) and (wanted.texts or len(keys := [*columns.usual_texts([*row], wanted)]) != len(names)):
+            first, lacking = first or place, lacking + any(map(cell, row.values()))
+        elif any(parts := [_at(place, text, row.get(key or "")) for key in keys]):
+            yield parts, label and cell(row.get(columns.find(row, label) or ""))
+    if lacking:
+        warn(
+            f"{file.path}: skipping the rows that have no key {names[0][:40]!r}: {lacking:,}, from {first} on; give "
+            "the text one key throughout, or choose another with --text-column"
+        )
+
+
+def _at(place: str, read: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return read(value)
+    except (QuantizationError, RecursionError) as error:
+        raise QuantizationError(f"{place}: {error}") from error
