@@ -14,7 +14,7 @@ from qatkit.deploy import freezing
 from qatkit.deploy.writer import writer_of
 from qatkit.targets import TARGETS
 from tests.mobile import Attending, Detector, Gated, block, pictures
-from tests.support import ConvNet, Net, output, snr
+from tests.support import ConvNet, Net, calibrated, output, snr
 
 pytestmark = [pytest.mark.phones, pytest.mark.filterwarnings("ignore::qatkit.QuantizationWarning")]
 
@@ -65,9 +65,87 @@ def test_qnn_takes_wide_activations_and_narrow_weights(recipe, tmp_path):
 
 def test_executorch_takes_a_dynamic_batch_and_a_residual_network_whole(tmp_path):
     shapes = ({0: torch.export.Dim("batch", max=8)},)
-    result = shipped(model := ConvNet(), "executorch", tmp_path, example=pictures(2), dynamic_shapes=shapes)
+    result = shipped(model := ConvNet(), "executorch", tmp_path, dynamic_shapes=shapes)
     assert result.float_ops == {} and result.inputs == {"x": ("batch", 3, 16, 16)}
-    assert snr(output(model, x := pictures(5)), run(result, x)) > 35
+    x = pictures(5)
+    assert snr(output(model, x), run(result, x)) > 35
+    with pytest.raises(qatkit.QuantizationError, match="axis 0 of x no upper bound"):
+        qatkit.export(model, x, result.path, dynamic_shapes=({0: "batch"},))
+
+
+class Normalizing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.rand(1, 3, 1, 1))
+        self.colour, self.grey, self.last = nn.Conv2d(3, 4, 3), nn.Conv2d(1, 4, 3), nn.Conv2d(4, 2, 1)
+
+    def forward(self, photo, scan, plain):
+        return self.last(self.colour((photo - self.mean) * 2).relu() + self.grey(scan) + self.colour(plain))
+
+
+def exported(model, example, target, folder):
+    pytest.importorskip(PACKAGES[target])
+    return qatkit.export(
+        calibrated(model.eval(), example, target=target), example, folder / f"m{TARGETS[target].suffix}"
+    )
+
+
+def in_executorch(result, *inputs):
+    from executorch.runtime import Runtime
+
+    program = Runtime.get().load_program(result.path)
+    return [y.clone() for y in program.load_method("forward").execute(list(inputs))]
+
+
+@each_target
+def test_a_file_takes_its_example_as_that_lies_in_memory(target, tmp_path):
+    photo, scan = (torch.rand(1, 12, 10, channels).permute(0, 3, 1, 2) for channels in (3, 1))
+    model, example = Normalizing().to(memory_format=torch.channels_last), (photo, scan, torch.rand(1, 3, 12, 10))
+    result = exported(model, example, target, tmp_path)
+    assert result.verified and result.snr > 30 and len(result.integer_layers) == 4
+    assert set(result.input_types.values()) == {"int8" if target == "litert" else "float32"}
+    if target == "executorch":
+        assert snr(output(model, *example), in_executorch(result, *example)[0]) > 30
+        assert list(result.input_forms.values()) == ["channels last in memory", "contiguous", "contiguous"]
+
+
+def test_executorch_returns_a_state_as_it_takes_it(tmp_path):
+    def forward(net, x):
+        net.last = net.conv(x + net.last)
+        return net.last * 2
+
+    model, x = Net(forward, conv=nn.Conv2d(3, 3, 1)), pictures()
+    model.register_buffer("last", start := pictures().to(memory_format=torch.channels_last))
+    result, state = exported(model, x, "executorch", tmp_path), start
+    for _ in range(2):
+        y, state = in_executorch(result, x, state)
+        assert snr(output(model, x), y) > 30
+
+
+@pytest.mark.parametrize(
+    ("layer", "x"),
+    [
+        (nn.Conv1d(3, 4, 3), torch.rand(2, 9, 3).transpose(1, 2)),
+        (nn.Conv2d(3, 4, 3), torch.rand(1, 9, 9, 3).permute(0, 3, 1, 2)[..., :6]),
+    ],
+    ids=["transposed", "cropped"],
+)
+def test_strides_that_executorch_refuses_are_named(layer, x, tmp_path):
+    with pytest.warns(qatkit.QuantizationWarning, match=r"pass the file input\.contiguous\(\)"):
+        result = exported(layer, x, "executorch", tmp_path)
+    assert snr(output(layer, x), in_executorch(result, x.contiguous())[0]) > 30
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["int64", "int32"])
+def test_token_ids_keep_their_type(target, dtype, tmp_path):
+    model, ids = (
+        nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 4)),
+        torch.randint(50, (1, 6)).to(getattr(torch, dtype)),
+    )
+    result = exported(model, ids, target, tmp_path)
+    assert result.input_types == {"input": dtype} and f"input [1, 6] {dtype}" in str(result)
+    assert snr(output(model, ids), run(result, ids)) > 30
 
 
 def test_litert_keeps_a_transposed_convolution_integer(tmp_path):
@@ -90,7 +168,9 @@ def test_what_training_left_in_float_is_not_quantized_by_the_converter(target, t
 
 @each_target
 def test_a_detector_ends_before_it_picks_boxes(target, tmp_path):
-    result = shipped(model := Detector(picks=True), target, tmp_path)
+    with pytest.raises(qatkit.QuantizationError, match=r"by their values.*pass outputs=\['head'\]"):
+        shipped(Detector(picks=True), target, tmp_path)
+    result = shipped(model := Detector(picks=True), target, tmp_path, outputs=["head"])
     assert (result.outputs, result.float_ops) == (("boxes", "scores"), {})
     model.picks = False
     assert snr((output(model, x := pictures())[:, :4] / 320).log(), run(result, x)) > 30

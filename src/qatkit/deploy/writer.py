@@ -27,6 +27,8 @@ class Written:
         shown_by: for a layer whose result goes straight into an activation, the index of that.
         outputs: their names, if they are not the model's.
         types: by name, the type of each input that does not have the example's.
+        forms: by name, what else a caller has to know of an input.
+        warnings: for the user, once the file has passed.
         notes: small files that are published beside the model, and do not count in its size.
     """
 
@@ -36,6 +38,8 @@ class Written:
     shown_by: dict[int, int] = field(default_factory=dict)
     outputs: tuple[str, ...] | None = field(default=None, kw_only=True)
     types: dict[str, str] = field(default_factory=dict, kw_only=True)
+    forms: dict[str, str] = field(default_factory=dict, kw_only=True)
+    warnings: list[str] = field(default_factory=list, kw_only=True)
     notes: list[Path] = field(default_factory=list, kw_only=True)
 
 

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from qatkit.deploy.frozen import FrozenModel
-from qatkit.deploy.program.coded import Dialect
+from qatkit.deploy.program.coded import Dialect, laid_out
 from qatkit.deploy.program.substitutes import SUBSTITUTES
 from qatkit.deploy.program.writer import ProgramWriter, Session
+from qatkit.deploy.writer import Written
 
 _EDGES = frozenset({"QUANTIZE", "DEQUANTIZE"})
 _TAKE_GRIDS = frozenset({
@@ -46,11 +47,23 @@ class LiteRTWriter(ProgramWriter):
         # This quantizer never runs. It tells the converter to keep the graph's own Q and DQ.
         static = pt2e_quantizer.PT2EQuantizer().set_global(pt2e_quantizer.get_symmetric_quantization_config())
         config = quant_config.QuantConfig(pt2e_quantizer=static) if frozen.uses else None
-        inputs = {name: x.contiguous() for name, x in frozen.inputs.items()}
+        inputs = {name: laid_out(x) for name, x in frozen.inputs.items()}
+        # Accelerators lack 64 bits, so they are kept only where the example has them.
+        is_wide = any(x.dtype == torch.int64 for x in inputs.values())
         with contextlib.redirect_stdout(io.StringIO()):
             named = _Named(module, list(inputs), outputs).eval()
-            litert_torch.convert(named, sample_kwargs=inputs, quant_config=config).export(str(path))
+            litert_torch.convert(named, sample_kwargs=inputs, quant_config=config, enable_x64=is_wide).export(str(path))
         return _in_float(path)
+
+    def describe_inputs(self, frozen: FrozenModel, written: Written) -> None:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+        plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        interpreter = Interpreter(model_content=written.files[-1].read_bytes(), experimental_op_resolver_type=plain)
+        for name, details in interpreter.get_signature_runner().get_input_details().items():
+            written.types[name], (scale, zero) = np.dtype(details["dtype"]).name, details["quantization"]
+            if scale:
+                written.forms[name] = f"scale {scale:.9g}, zero point {zero}"
 
     def load(self, path: Path) -> Session:
         from ai_edge_litert.interpreter import Interpreter
@@ -72,8 +85,8 @@ class LiteRTWriter(ProgramWriter):
 def _codes(x: Tensor, details: dict[str, Any]) -> np.ndarray:
     scale, zero = details["quantization"]
     if scale:
-        x = (torch.round(x / scale) + zero).clamp(-128, 127)
-    return x.contiguous().numpy().astype(details["dtype"])
+        x = (torch.round(x / scale) + zero).clamp(-128, 127).to(torch.int8)
+    return x.numpy()
 
 
 def _values(found: np.ndarray, details: dict[str, Any]) -> Tensor:

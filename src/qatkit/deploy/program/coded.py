@@ -11,6 +11,12 @@ from qatkit.formats.tensor import QuantizedTensor
 from qatkit.quantizers.quantizer import Clip
 
 
+def laid_out(x: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """Return ``x`` with the usual strides. ``contiguous`` keeps any on an axis of length 1, and tracers go by those."""
+    usual = torch.empty(x.shape, device="meta", memory_format=layout).stride()
+    return x if x.stride() == usual else x.clone(memory_format=layout)
+
+
 class Dialect(NamedTuple):
     """How a converter wants its graph. Ops go by their names in ATen.
 
@@ -53,7 +59,7 @@ class Builder:
             return value
         if id(value) not in self._stored:
             self._stored[id(value)] = value, f"constant{len(self._stored)}"
-            self.root.register_buffer(self._stored[id(value)][1], value.detach().contiguous())
+            self.root.register_buffer(self._stored[id(value)][1], laid_out(value.detach()))
         return fx.Proxy(self.graph.get_attr(self._stored[id(value)][1]), self.tracer)
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:

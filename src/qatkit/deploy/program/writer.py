@@ -30,7 +30,7 @@ class ProgramFile(Written):
 
 
 class ProgramWriter(Writer):
-    """A subclass defines ``convert`` and ``load``.
+    """A subclass defines ``convert``, ``describe_inputs`` and ``load``.
 
     Attributes:
         name: the runtime's.
@@ -49,6 +49,10 @@ class ProgramWriter(Writer):
 
     def convert(self, frozen: FrozenModel, module: fx.GraphModule, outputs: list[str], path: Path) -> dict[str, int]:
         """Write the file, and count its ops in float."""
+        raise NotImplementedError
+
+    def describe_inputs(self, frozen: FrozenModel, written: Written) -> None:
+        """Note in ``written`` how the file takes its inputs."""
         raise NotImplementedError
 
     def load(self, path: Path) -> Session:
@@ -74,12 +78,15 @@ class ProgramWriter(Writer):
             return rebuilt(marked, markers, self.dialect, tapped=tapped)
 
         in_float = self._converted(frozen, program(tapped=False), path)
-        axes = frozen.dynamic_axes()
+        assert frozen.traced is not None
+        dims = {axis: dim for axis, dim in frozen.offered_axes().items() if axis in frozen.traced.formulas}
         shapes = {
-            name: tuple(getattr(own[axis], "__name__", "any") if axis in own else n for axis, n in enumerate(x.shape))
-            for (name, x), own in zip(frozen.inputs.items(), axes, strict=True)
+            name: tuple(getattr(dims[i, a], "__name__", "any") if (i, a) in dims else n for a, n in enumerate(x.shape))
+            for i, (name, x) in enumerate(frozen.inputs.items())
         }
-        return ProgramFile([path], shapes, shown_by=frozen.results(), tapped=program, in_float=in_float)
+        written = ProgramFile([path], shapes, shown_by=frozen.results(), tapped=program, in_float=in_float)
+        self.describe_inputs(frozen, written)
+        return written
 
     def _converted(self, frozen: FrozenModel, program: Program, path: Path) -> dict[str, int]:
         with explained(f"{self.name}'s converter failed on the model"), quietly():
