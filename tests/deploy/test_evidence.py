@@ -94,6 +94,39 @@ def test_sizes_that_the_model_or_the_user_rules_out_are_no_fault(path):
     assert {"x": (4, 12, 8)} in result.compared_shapes
 
 
+FIXES_THE_BATCH = {
+    "one": (lambda self, x: -self.fc(x) if x.shape[0] == 1 else self.fc(x), "at size 1"),
+    "many": (lambda self, x: -self.fc(x) if x.shape[0] > 9 else self.fc(x), "at size 10"),
+    "len": (lambda self, x: self.fc(x).view(len(x), -1), r"len\(x\)"),
+}
+
+
+@pytest.mark.parametrize("dim", ["rows", torch.export.Dim.AUTO], ids=["named", "auto"])
+@pytest.mark.parametrize("kind", FIXES_THE_BATCH)
+def test_an_axis_that_the_user_made_dynamic_is_never_fixed(path, kind, dim):
+    (forward, cause), x = FIXES_THE_BATCH[kind], torch.randn(4, 8)
+    model = calibrated(Net(forward), x)
+    with pytest.raises(QuantizationError, match=f"makes axis 0 of x dynamic, but .*{cause}"):
+        qatkit.export(model, x, path, dynamic_shapes={"x": {-2: dim}})
+    assert not list(path.parent.iterdir())
+    if dim == "rows":  # As the error advises.
+        narrowed = {} if kind == "len" else {0: torch.export.Dim("rows", min=2, max=9)}
+        assert qatkit.export(model, x, path, dynamic_shapes=(narrowed,)).inputs["x"][0] == ("rows" if narrowed else 4)
+
+
+def test_auto_leaves_an_axis_fixed_that_the_weights_decide_and_a_length_of_one_stays_dynamic(path):
+    x, dim = torch.randn(1, 2, 3, 1, 8), torch.export.Dim
+    shapes = ({0: dim.AUTO, 1: dim.STATIC, 2: 3, 3: "steps", 4: dim.AUTO},)
+    result = qatkit.export(calibrated(Net(lambda self, x: self.fc(x)), x), x, path, dynamic_shapes=shapes)
+    assert isinstance(result.inputs["x"][0], str) and result.inputs["x"][1:] == (2, 3, "steps", 8)
+
+
+def test_a_batch_that_the_trace_took_for_a_constant_is_named(path):
+    x = torch.randn(4, 8)
+    with pytest.warns(QuantizationWarning, match=r"axis 0 of x has a fixed size.*len\(x\)"):
+        assert list(qatkit.export(calibrated(Net(FIXES_THE_BATCH["len"][0]), x), x, path).fixed_axes) == ["axis 0 of x"]
+
+
 def test_a_second_input_finds_a_value_that_the_trace_took_for_a_constant(path):
     x = torch.randn(4, 8)
     mean = x.mean().item()

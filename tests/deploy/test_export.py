@@ -52,6 +52,7 @@ def test_a_text_model_keeps_its_names_and_takes_other_lengths(path):
     model, other = calibrated(TextNet(), text(16)).eval(), text(5, 11)
     result = qatkit.export(model, text(1, 4) | {"double": True}, path)
     assert result.inputs["ids"] == ("batch", "sequence")
+    assert result.input_types == {"ids": "int64", "mask": "float32"} and "ids [batch, sequence] int64" in str(result)
     assert (list(result.inputs), result.outputs, result.float_layers) == (["ids", "mask"], ("logits", "hidden"), {})
     for expected, found in zip(model(**other, double=True).values(), run_file(path, **other), strict=True):
         assert snr(expected, found) > 60
@@ -114,6 +115,15 @@ def test_a_file_that_disagrees_is_not_written(path, monkeypatch):
         qatkit.export(calibrated(ConvNet(), images()), images(), path)
     assert (caught.value.result.verified, caught.value.result.first_mismatch) == (False, "blocks.1.relu:relu#0")
     assert path.read_text() == "the old file" and list(path.parent.iterdir()) == [path]
+    assert caught.value.skip == "blocks.1.conv1" and "'blocks.1.conv1' to skip" in str(caught.value)
+    assert qatkit.export(calibrated(ConvNet(), images(), skip=caught.value.skip), images(), path).verified
+
+
+def test_any_name_of_a_module_exports(path):
+    model, x = nn.Sequential(), images()
+    for name in ('a"b', "c'\\\n"):
+        model.add_module(name, nn.Sequential(nn.Conv2d(3, 3, 1), nn.GroupNorm(1, 3)))
+    assert qatkit.export(calibrated(model, x), x, path).verified
 
 
 def test_large_weights_go_to_external_data(path, monkeypatch):

@@ -1,10 +1,11 @@
 """Exporting a model only as far as some of its modules: a detector's network, without its post-processing."""
 
+import glob
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from qatkit.errors import QuantizationError
 from qatkit.passes import flow, heads
 from qatkit.passes.recipe import Rule, check_patterns
 from qatkit.plan import module_of
+from qatkit.recording.calls import READS_VALUES
 from qatkit.recording.dataflow import Node
 from qatkit.recording.inputs import Inputs
 from qatkit.recording.record import Recorder, record
@@ -66,40 +68,55 @@ def _names(found: list[tuple[str, str, Tensor]]) -> list[str]:
     return signature.distinct([re.sub(r"[\W_]+", "_", name).strip("_") for name in names], [])
 
 
-def cut(model: nn.Module, engine: Engine, example: Inputs, outputs: Any) -> tuple[UpTo, dict[str, Any]] | None:
-    """Return the model up to ``outputs``, with its example. Without those, up to where it picks boxes, if it does."""
-    paths = dict(model.named_modules())
-    if outputs is not None:
-        outputs = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
-        check_patterns([Rule(pattern) for pattern in outputs], list(paths))
+def _recorded(model: nn.Module, engine: Engine, example: Inputs) -> Recorder:
     parameter = next((p for p in model.parameters() if p.is_floating_point()), None)
     dtype = None if parameter is None else parameter.dtype
     with engine.running(None), state.kept(model):
         given = example.map(lambda x: x.to(device_of(model), dtype if x.is_floating_point() else None))
-        recording = record(model, given, whole=False)
-    calls = Counter(module_of(scope, paths) for scope in recording.results if scope)
-    if outputs is None:
-        chosen = [module_of(scope, paths) for scope in _before_selection(recording)]
-    else:
-        named = [path for path in calls if any(fnmatchcase(path, pattern) for pattern in outputs)]
-        if (
-            idle := [pattern for pattern in outputs if not any(fnmatchcase(path, pattern) for path in named)]
-            or not outputs
-        ):
-            raise QuantizationError(
-                f"outputs must name modules that the example runs, and {idle if outputs else outputs} does not"
-            )
-        chosen = [path for path in named if not any(path.startswith(f"{outer}.") for outer in named)]
-    if not chosen:
-        return None
+        return record(model, given, whole=False)
+
+
+def cut(model: nn.Module, engine: Engine, example: Inputs, outputs: Any) -> tuple[UpTo, dict[str, Any]]:
+    """Return the model up to the modules that the patterns in ``outputs`` name, with its example."""
+    paths, outputs = dict(model.named_modules()), list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+    check_patterns([Rule(pattern) for pattern in outputs], list(paths))
+    calls = Counter(module_of(scope, paths) for scope in _recorded(model, engine, example).results if scope)
+    named = [path for path in calls if any(fnmatchcase(path, pattern) for pattern in outputs)]
+    idle = [pattern for pattern in outputs if not any(fnmatchcase(path, pattern) for path in named)]
+    if idle or not outputs:
+        raise QuantizationError(f"outputs must name modules that the example runs, and {idle} does not")
+    chosen = [path for path in named if not any(path.startswith(f"{outer}.") for outer in named)]
     return UpTo(model, {path: calls[path] for path in chosen}, len(example.args)), signature.arguments(model, example)
 
 
-def _before_selection(recording: Recorder) -> list[str]:
-    """Return the outermost calls that hold no post-processing, and whose results that needs."""
-    if not (picks := heads.selections(recording.nodes)):
-        return []
-    later = {*picks, *flow.downstream(picks), *heads.post_processing(recording.nodes)}
+class Ending(NamedTuple):
+    """Where a file could end.
+
+    Attributes:
+        outputs: the value for ``export``, which is empty if no module ends there.
+        selection: the name of the first op that keeps some results by their values, as a detector picks boxes.
+    """
+
+    outputs: list[str]
+    selection: str | None
+
+
+def ending(model: nn.Module, engine: Engine, example: Inputs) -> Ending:
+    """End before the selection. Without one, end before forward first reads a value, or else after the last layer."""
+    recording, paths = _recorded(model, engine, example), dict(model.named_modules())
+    nodes = recording.nodes
+    if picks := heads.selections(nodes):
+        later = {*picks, *flow.downstream(picks), *heads.post_processing(nodes)}
+    else:
+        reads = (n for n in nodes if any(v.depth for v in n.inputs) and (n.kind in READS_VALUES or heads.selects(n)))
+        last = max((node.position for node in nodes if node.weights), default=len(nodes))
+        later = set(nodes[next((node.position for node in reads), last + 1) :])
+    modules = dict.fromkeys(module_of(scope, paths) for scope in _before(recording, later) if scope)
+    return Ending([glob.escape(path) for path in modules], picks[0].name if picks else None)
+
+
+def _before(recording: Recorder, later: set[Node]) -> list[str]:
+    """Return the outermost calls that hold none of the ``later`` ops, and whose results those need."""
     by_scope: dict[str, list[Node]] = {name: [] for name in recording.scopes}
     for node in recording.nodes:
         by_scope[node.scope].append(node)

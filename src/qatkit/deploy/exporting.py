@@ -1,7 +1,7 @@
 """``export``: freeze the model, write the file, run it, compare, and only then put the file in place."""
 
-import contextlib
 import functools
+import glob
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,14 +12,14 @@ from typing import Any
 from torch import nn
 
 from qatkit import files, folders, pretrained
-from qatkit.deploy import cutting, layouts, state, verification
+from qatkit.deploy import cutting, layouts, quality, state, verification
 from qatkit.deploy.freezing import freeze, unwrapped
-from qatkit.deploy.frozen import FrozenModel
+from qatkit.deploy.frozen import AxisError, FrozenModel
 from qatkit.deploy.result import ExportResult, VerificationError, joined
 from qatkit.deploy.shared_data import SharedData
 from qatkit.deploy.sizes import Axis
 from qatkit.deploy.source import engine_for
-from qatkit.deploy.trials import Trials
+from qatkit.deploy.trials import Trials, constant_axes
 from qatkit.deploy.writer import Writer, Written, writer_of
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.plan import POST_PROCESSING, Plan
@@ -52,10 +52,11 @@ def export(
         dynamic_shapes: as for ``torch.export.export``. By default batch and sequence axes are dynamic, except
             for phones, where only ExecuTorch takes any.
         verify: run the file in its target's runtime and compare it with the model, layer by layer: on the example, on
-            a second input and at other sizes. An axis at whose other sizes the file would be wrong is fixed.
+            a second input and at other sizes. An axis at whose other sizes the file would be wrong is fixed, unless it
+            is in ``dynamic_shapes``: that is an error. Also measure how far the model is from float on the example.
         tokenizer: for a file or folder that holds one, or a processor. By default that of the model's name.
-        outputs: glob patterns of the modules whose results the file returns, in place of the model's. Without it, a
-            detector that picks its boxes is exported up to its post-processing, with a warning.
+        outputs: glob patterns of the modules whose results the file returns, in place of the model's. If only a
+            part of the model exports, such as a detector without its post-processing, the error gives this value.
 
     Raises:
         VerificationError: if the file disagrees with the model. Nothing is written then.
@@ -68,6 +69,7 @@ def export(
         with files.scratch_beside(path) as scratch:
             write = functools.partial(_export, place=scratch / path.name, path=path, verify=verify, tokenizer=tokenizer)
             result, written = _up_to_outputs(write, whole, engine, target, outputs)
+            _warn(result, written, engine)
             for file in (*written.notes, *written.files):
                 files.publish(file, path.with_name(file.name))
         return result
@@ -77,49 +79,73 @@ def export(
     with files.scratch_beside(path.resolve()) as scratch:
         (folder := scratch / "folder").mkdir()
         if target.suffix:
-            result = _export_for_optimum(whole, folder, path, verify, tokenizer)
+            result, written = _export_for_optimum(whole, folder, path, verify, tokenizer)
         else:
-            result = _export(whole, folder, path, verify, tokenizer=tokenizer)[0]
+            result, written = _export(whole, folder, path, verify, tokenizer=tokenizer)
+        _warn(result, written, engine)
         folders.publish(folder, path)
     return result
 
 
+def _warn(result: ExportResult, written: Written, engine: Engine | None) -> None:
+    fixed = [
+        f"{axis} has a fixed size in {result.path}, since {reason}. Export once for each size that you need"
+        for axis, reason in result.fixed_axes.items()
+    ]
+    for message in (*fixed, *written.warnings):
+        warnings.warn(message, QuantizationWarning, stacklevel=3)
+    if result.quality is not None and result.quality.ruin:
+        message = (
+            f"the model in {result.path} is ruined, if the example is real data: {result.quality.ruin} "
+            f"({result.quality}). Calibrate on data like the example and run finetune, or give more bits to the layers "
+            "that qatkit.report names"
+        )
+        if engine is not None and engine.steps:
+            message += ". If your own training has fitted the weights to their rounding, go by your own metric"
+        warnings.warn(message, quality.QualityWarning, stacklevel=3)
+
+
 def _up_to_outputs(
-    write: Callable[[layouts.Graph], tuple[ExportResult, Written]],
+    write: Callable[..., tuple[ExportResult, Written]],
     whole: layouts.Graph,
     engine: Engine | None,
     target: Target,
     outputs: Any,
 ) -> tuple[ExportResult, Written]:
-    """A phone can't pick boxes. Elsewhere the whole model is tried first, and only cut if that fails."""
+    """Cut the model only where the user says. If a cut would help, the error says where."""
     if engine is None or not writer_of(target).traces:
         if outputs is not None:
             raise QuantizationError("outputs is for a model that prepare has made ready for ONNX or a phone")
         return write(whole)
-    failure = None
-    if outputs is None and not target.static_shapes:
-        try:
-            return write(whole)
-        except VerificationError:
-            raise
-        except QuantizationError as error:
-            failure = error
-    found = None
-    with contextlib.suppress(*[QuantizationError] * (outputs is None)):
-        found = cutting.cut(whole.module, engine, as_inputs(whole.example), outputs)
-    if found is None:
-        if failure is not None:
-            raise failure
+    given = whole.module, engine, as_inputs(whole.example)
+
+    def part(outputs: Any) -> layouts.Graph:
+        return layouts.Graph("", *cutting.cut(*given, outputs), whole.dynamic_shapes)
+
+    def refusal(cause: object, outputs: list[str]) -> QuantizationError:
+        advice = f". To end the file before that and do the rest in your own code, pass outputs={outputs!r}"
+        return QuantizationError(f"{cause}{advice * bool(outputs)}")
+
+    if outputs is not None:
+        return write(part(outputs))
+    if target.static_shapes and (ending := cutting.ending(*given)).selection:
+        cause = f"{ending.selection} keeps results by their values, which a file for {target.name} can't do"
+        raise refusal(cause, ending.outputs)
+    try:
         return write(whole)
-    result, written = write(layouts.Graph("", *found, whole.dynamic_shapes))
-    result = replace(result, ends_at=tuple(found[0].ends))
-    if outputs is None:
-        message = f"{result.path} ends at {result.ending()}. Pass outputs= to accept that, or to choose other modules"
-        warnings.warn(message, QuantizationWarning, stacklevel=3)
-    return result, written
+    except (VerificationError, AxisError):
+        raise
+    except QuantizationError as error:
+        try:
+            write(part(outputs := cutting.ending(*given).outputs), verify=False)
+        except QuantizationError:
+            raise error from error.__cause__
+        raise refusal(error, outputs) from error
 
 
-def _export_for_optimum(whole: layouts.Graph, folder: Path, path: Path, verify: bool, tokenizer: Any) -> ExportResult:
+def _export_for_optimum(
+    whole: layouts.Graph, folder: Path, path: Path, verify: bool, tokenizer: Any
+) -> tuple[ExportResult, Written]:
     """The files are verified beside ``folder``, since that leaves others behind."""
     inner = layouts.pretrained_in(whole.module)
     if inner.can_generate() and not inner.config.is_encoder_decoder:
@@ -138,7 +164,7 @@ def _export_for_optimum(whole: layouts.Graph, folder: Path, path: Path, verify: 
     size = sum(file.stat().st_size for file in written)
     for file in written:
         file.rename(folder / file.name)
-    return replace(joined([result for result, _ in parts]), size=size)
+    return replace(joined([result for result, _ in parts]), size=size), parts[0][1]
 
 
 def _export(
@@ -173,17 +199,19 @@ def _export(
                 )
         if writer.traces and (fault := state.carry_state(frozen)) and verify:
             raise VerificationError(f"{path} was not written: {fault}")
+        # An encoder-decoder's axes are of our choice, and not of the user's.
+        require_dynamic = frozen.require_dynamic if shared is None else lambda obstacles: None
         while True:
             written = writer.write(frozen, place)
+            if verify or frozen.dynamic_shapes is not None:
+                require_dynamic(constants := constant_axes(frozen))
+                frozen.fixed |= constants
             result = _described(frozen, written, path)
             result, wrong = _verified(result, frozen, writer, written) if verify else (result, {})
             if not wrong:
-                break
+                return replace(result, quality=quality.measure(frozen) if verify else None), written
+            require_dynamic(wrong)
             frozen.fixed |= wrong
-        for axis, reason in result.fixed_axes.items():
-            message = f"{axis} has a fixed size in {path}, since {reason}. Export once for each size that you need"
-            warnings.warn(message, QuantizationWarning, stacklevel=3)
-    return result, written
 
 
 def _check_suffix(path: Path, target: Target) -> None:
@@ -198,12 +226,16 @@ def _check_suffix(path: Path, target: Target) -> None:
 
 def _described(frozen: FrozenModel, written: Written, path: Path) -> ExportResult:
     is_cut = isinstance(frozen.model, cutting.UpTo)
+    types = {name: str(x.dtype).removeprefix("torch.") for name, x in frozen.inputs.items()} | written.types
     result = ExportResult(
         path=path,
         target=frozen.target.name,
         size=sum(file.stat().st_size for file in written.files),
         float_size=float_size(frozen.model),
         inputs=written.inputs,
+        input_types={name: kind for name in written.inputs if (kind := types.get(name))},
+        input_forms=written.forms,
+        ends_at=tuple(frozen.model.ends) if isinstance(frozen.model, cutting.UpTo) else (),
         outputs=written.outputs or tuple(frozen.outputs),
         float_layers=frozen.float_layers,
         fixed_axes={frozen.axis_name(axis): reason for axis, reason in sorted(frozen.fixed.items())},
@@ -278,10 +310,14 @@ def _verified(
     del run, trials  # They hold the runtime's sessions.
     result = _with_kernels(result, frozen, writer, written)
     if fault:
+        module = verification.faulty_module(frozen, fault)
+        skip = module and glob.escape(module)
+        advice = "Replace the op that leads to it" if skip is None else f"Add {skip!r} to skip in prepare"
         raise VerificationError(
             f"the exported file disagrees with the model{when}, so {result.path} was not written: {fault.where} "
-            f"{fault.detail}. Skip that layer in prepare, or pass verify=False to inspect the file",
+            f"{fault.detail}. {advice}, or pass verify=False to inspect the file",
             result,
+            skip,
         )
     return result, {}
 

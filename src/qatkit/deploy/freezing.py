@@ -17,6 +17,7 @@ from qatkit.errors import QuantizationError
 from qatkit.kernels import Grid
 from qatkit.passes.freezing import FrozenLayer, freeze_layer
 from qatkit.plan import DISABLED, UNREACHED, Plan, Site, module_of
+from qatkit.pretrained import exact_rotary
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.calls import READS_FIRST, READS_VALUES, ROLES, WEIGHTED, Call, output_axis, tensors_in
 from qatkit.recording.frames import unwrap, wrap
@@ -65,6 +66,7 @@ def freeze(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) ->
             stack.callback(unwrap, model, engine)
             wrap(model, engine, PlannedForward)
         stack.enter_context(evaluating(model))
+        stack.enter_context(exact_rotary(model))
         stack.enter_context(state.kept(model))
         if engine.plan.fused:  # What they share has to be settled before the first of them is frozen.
             start_learned_weights(engine)

@@ -30,6 +30,10 @@ class OtherPathError(QuantizationError):
     """The model did not take the path that it took when it was frozen."""
 
 
+class AxisError(QuantizationError):
+    """An axis in ``dynamic_shapes`` can't be dynamic."""
+
+
 class FrozenActivation(NamedTuple):
     """One use of an activation's quantizer.
 
@@ -139,6 +143,21 @@ class FrozenModel:
         axes = signature.dynamic_axes(self.model, self.example, self.dynamic_shapes)
         axes += [signature.default_axes(self.inputs[name]) for name in self.state_inputs]
         return [{axis: dim for axis, dim in own.items() if (i, axis) not in self.fixed} for i, own in enumerate(axes)]
+
+    def offered_axes(self) -> dict[Axis, Any]:
+        """Return the example's dynamic axes, each with its ``Dim``."""
+        axes = self.dynamic_axes()[: len(self.inputs) - len(self.state_inputs)]
+        return {(index, axis): dim for index, own in enumerate(axes) for axis, dim in own.items()}
+
+    def require_dynamic(self, obstacles: dict[Axis, str]) -> None:
+        """Raise if one of these axes, which can't be dynamic for the given reasons, is in ``dynamic_shapes``."""
+        asked = sorted(obstacles.keys() & self.offered_axes().keys()) if self.dynamic_shapes is not None else ()
+        if asked:
+            raise AxisError(
+                f"dynamic_shapes makes {self.axis_name(asked[0])} dynamic, but {obstacles[asked[0]]}. Change forward, "
+                "or rule such sizes out with the min and max of that Dim, or leave the axis out of dynamic_shapes and "
+                "export once for each size"
+            )
 
     def allows(self, shapes: Shapes) -> bool:
         """Whether these lie within the bounds of ``dynamic_shapes``, with one size for each of its names."""

@@ -15,6 +15,43 @@ def format_bytes(size: int) -> str:
     return f"{size / 1e6:.2f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 
+def _figures(snr: float | None, agreement: float | None, divergence: float | None) -> str:
+    figures = [
+        divergence is not None and f"KL divergence {divergence:.2g}",
+        snr is not None and ("outputs identical" if snr == math.inf else f"outputs at {snr:.1f} dB"),
+        agreement is not None and f"same {'prediction' if divergence is None else 'top token'} {agreement:.1%}",
+    ]
+    return ", ".join(figure for figure in figures if figure)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality:
+    """How far the quantized model is from the float one on the example, without its padding. Both run in PyTorch.
+
+    Attributes:
+        snr: the signal-to-noise ratio in dB of the worst output.
+        agreement: the share of the ``predictions`` that are the same.
+        divergence: for a language model, the KL divergence of its next tokens from the float model's.
+        ruin: if the model is too far from float to ship, what shows that.
+        unknown: if nothing could be measured, why.
+    """
+
+    snr: float | None = None
+    agreement: float | None = None
+    predictions: int = 0
+    divergence: float | None = None
+    ruin: str | None = None
+    unknown: str | None = None
+
+    def __str__(self) -> str:
+        if self.unknown:
+            return f"not measured against float: {self.unknown}"
+        figures = _figures(self.snr, self.agreement, self.divergence) + f" of {self.predictions}" * bool(
+            self.predictions
+        )
+        return f"the quantized model against float, on the example: {figures}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class ExportResult:
     """A written file. Print it for a summary. What only a run can tell is None under ``verify=False``.
@@ -25,12 +62,15 @@ class ExportResult:
         size: its bytes, with external data, and without the config and tokenizer of a folder.
         float_size: the bytes of the model's parameters and buffers as float32.
         inputs: each input's shape by name. A dynamic axis is a name.
+        input_types: each input's type in the file, such as ``"int64"``, by name.
+        input_forms: what else a caller has to know of an input: its order in memory, or the grid of its codes.
         outputs: the names of the outputs, in order.
         float_layers: each weighted op that computes in float, with the reason.
         integer_layers: the weighted ops that the runtime runs on integer kernels. None for TensorRT, which is
             not run.
-        verified: whether the file was run and agrees with the model.
-        snr: the signal-to-noise ratio in dB of the file's outputs against the model's on the example, end to end.
+        verified: whether the file was run and agrees with the quantized model.
+        quality: how far that model is from the float one.
+        snr: the signal-to-noise ratio in dB of the file's outputs against the quantized model's, on the example.
         agreement: the share of the example's predictions (the first output's argmax) on which the two agree.
         first_mismatch: the first layer whose result, from the same input, is not the model's within one step.
         stand_in: the runtime that ran the file in place of the target's own, if one did.
@@ -43,11 +83,11 @@ class ExportResult:
         state: for each input that is a buffer which forward changes, the output that holds its next value.
         float_ops: how many of each op the runtime computes in float between integer layers.
         read_back: what was read from the file and found equal to the model's, whether or not the file was run.
-        divergence: for a language model, the KL divergence of the runtime's next tokens from the model's.
+        divergence: for a language model, the KL divergence of the runtime's next tokens from the quantized model's.
         same_token_ids: whether the runtime's own tokenizer gave the same ids on awkward text. None if it has none.
         slack: if not 0, the runtime's kernels approximate, and layers were allowed so many 256ths of their ranges.
         float_reasons: why the model's ops without weights stay in float, by their kind.
-        ends_at: if the file stops before the model's post-processing, the modules whose results it returns.
+        ends_at: if ``outputs`` has ended the file early, the modules whose results it returns.
         left_out: the quantized layers that come after those.
     """
 
@@ -79,21 +119,28 @@ class ExportResult:
     float_reasons: dict[str, str] = field(default_factory=dict)
     ends_at: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
+    input_types: dict[str, str] = field(default_factory=dict)
+    input_forms: dict[str, str] = field(default_factory=dict)
+    quality: Quality | None = None
 
     def __str__(self) -> str:
-        inputs = _listed(f"{name} [{', '.join(map(str, shape))}]" for name, shape in self.inputs.items())
+        inputs = _listed(map(self._input, self.inputs))
         ratio = self.size / max(self.float_size, 1)
         lines = [
             str(self.path),
             f"  size      {format_bytes(self.size)}, {ratio:.2f} of float ({format_bytes(self.float_size)})",
             f"  inputs    {inputs}",
             f"  outputs   {_listed(self.outputs)}",
-            *([f"  ends at   {self.ending()}"] if self.ends_at else []),
+            *([f"  ends at   {', '.join(self.ends_at)}"] if self.ends_at else []),
+            *([f"            not in the file: {', '.join(self.left_out)}"] if self.left_out else []),
             *(f"  state     {name}: pass {output} to the next call" for name, output in self.state.items()),
             *(f"  fixed     {axis}: {reason}" for axis, reason in self.fixed_axes.items()),
             f"  verified  {self._verdict()}",
             *(f"            {line}" for line in self._evidence()),
         ]
+        if self.quality is not None:
+            lines.append(f"  quality   {self.quality}")
+            lines += [f"            RUINED: {self.quality.ruin}"] * bool(self.quality.ruin)
         if self.target != "onnxruntime":
             stand_in = f" (not run; {self.stand_in} stood in for it)" if self.stand_in else ""
             lines.insert(1, f"  target    {self.target}{stand_in}")
@@ -108,30 +155,33 @@ class ExportResult:
             lines += [f"            {', '.join(names)}: {why}" for why, names in kinds.items()]
         return "\n".join(lines + [f"  float     {name}: {reason}" for name, reason in self.float_layers.items()])
 
-    def ending(self) -> str:
-        """Say where the file stops, and which layers it lacks."""
-        later = f"; not in the file: {', '.join(self.left_out)}" * bool(self.left_out)
-        return f"{', '.join(self.ends_at)}, before the post-processing{later}"
+    def _input(self, name: str) -> str:
+        form = self.input_forms.get(name)
+        parts = name, f"[{', '.join(map(str, self.inputs[name]))}]", self.input_types.get(name), form and f"({form})"
+        return " ".join(filter(None, parts))
 
     def _verdict(self) -> str:
         if self.snr is None:
             return "no: the file was not run" + ", only read back" * bool(self.read_back)
         if self.divergence is not None:
             same = "the same token ids; " * bool(self.same_token_ids)
-            same += f"KL divergence {self.divergence:.2g}, same top token {self.agreement:.1%}"
-            return f"yes: {same}" if self.verified else f"NO: {self.first_mismatch} differ"
+            return (
+                f"yes: {same}it predicts as the quantized model does"
+                if self.verified
+                else f"NO: {self.first_mismatch} differ"
+            )
         count, missed = len(self.compared_layers), len(self.uncompared_layers)
         which = "every layer matches" if count and not missed else f"{count} of {count + missed} layers compared"
-        layers = f"yes: {which}" if self.verified else f"NO: {self.first_mismatch} differs"
-        outputs = "identical" if math.isinf(self.snr) and self.snr > 0 else f"at {self.snr:.1f} dB"
-        return f"{layers}; outputs {outputs}" + ("" if self.agreement is None else f", {self.agreement:.1%} agree")
+        return f"yes: {which}" if self.verified else f"NO: {self.first_mismatch} differs"
 
     def _evidence(self) -> list[Any]:
         runs = Counter(" ".join(dict.fromkeys(str(list(s)) for s in run.values())) for run in self.compared_shapes)
         shapes = ", ".join(f"{shape} ({count} inputs)" if count > 1 else shape for shape, count in runs.items())
         missed = self.uncompared_layers
         more = f" and {len(missed) - 3} more" if len(missed) > 3 else ""
+        figures = _figures(self.snr if self.divergence is None else None, self.agreement, self.divergence)
         lines = [
+            figures and f"the file against the quantized model: {figures}",
             self.read_back and f"read back: {self.read_back}",
             shapes and f"run in {self.runtime or self.target} at {shapes}",
             self.slack and f"its kernels approximate, so a layer may be off by {self.slack}/256 of its range",
@@ -159,12 +209,19 @@ def joined(parts: list[ExportResult]) -> ExportResult:
 
     layers = "float_layers", "integer_layers", "compared_layers", "uncompared_layers"
     names = "inputs", "outputs", "snr", "agreement", "compared_shapes", "untried", "fixed_axes", "state", "float_ops"
-    return replace(parts[0], **{name: merged(name) for name in (*layers, *names)})
+    qualities = [part.quality for part in parts if part.quality is not None]
+    worst = min(qualities, key=lambda q: (not q.ruin, -(q.divergence or 0), q.snr or 0), default=None)
+    return replace(parts[0], quality=worst, **{name: merged(name) for name in (*layers, *names, "input_types")})
 
 
 class VerificationError(QuantizationError):
-    """The file did not compute what the model does, and was not written. ``result`` has the measurements."""
+    """The file did not compute what the model does, and was not written.
 
-    def __init__(self, message: str, result: ExportResult | None = None) -> None:
+    Attributes:
+        result: the measurements.
+        skip: the pattern by which ``prepare`` leaves the faulty layer in float, if there is such a layer.
+    """
+
+    def __init__(self, message: str, result: ExportResult | None = None, skip: str | None = None) -> None:
         super().__init__(message)
-        self.result = result
+        self.result, self.skip = result, skip

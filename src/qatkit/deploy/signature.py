@@ -64,6 +64,11 @@ def default_axes(tensor: Tensor) -> Axes:
     return dict.fromkeys(range(count), torch.export.Dim.AUTO)
 
 
+def is_optional(dim: Any) -> bool:
+    """Whether it is a ``Dim.AUTO``, which is content with a constant where the model takes no other size."""
+    return getattr(dim, "type", None) == torch.export.Dim.AUTO.type
+
+
 def dynamic_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> list[Axes]:
     """Return the dynamic axes of each input tensor, from a specification in torch.export's form if there is one."""
     if dynamic_shapes is None:
@@ -79,8 +84,11 @@ def dynamic_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> list
     def walk(value: Any, spec: Any) -> Iterator[Axes]:
         if isinstance(value, Tensor):
             pairs = spec.items() if isinstance(spec, Mapping) else enumerate(spec or ())
+            dims = {range(value.dim())[axis]: dim for axis, dim in pairs}
             yield {
-                axis: torch.export.Dim(dim) if isinstance(dim, str) else dim for axis, dim in pairs if dim is not None
+                axis: torch.export.Dim(dim) if isinstance(dim, str) else dim
+                for axis, dim in dims.items()
+                if dim not in (None, torch.export.Dim.STATIC, value.shape[axis])
             }
         elif spec is None:
             yield from ({} for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
@@ -93,7 +101,7 @@ def dynamic_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> list
 
     try:
         return [axes for name, value in named.items() for axes in walk(value, dynamic_shapes.get(name))]
-    except (TypeError, ValueError, AttributeError, AssertionError) as error:
+    except (TypeError, ValueError, IndexError, AttributeError, AssertionError) as error:
         raise QuantizationError(f"dynamic_shapes does not have the structure of example_inputs ({error})") from error
 
 
@@ -103,7 +111,7 @@ def roomier(tensors: list[Tensor], axes: list[Axes]) -> Iterator[list[Tensor]]:
     Not every 1 is a batch or a sequence, so the copies grow fewer and fewer axes.
     """
     tried = [[tensor.shape for tensor in tensors]]
-    for allowed in ((0, 1, 2), (0, 1), (0,), (1,)):
+    for allowed in (range(max((x.dim() for x in tensors), default=0)), (0, 1, 2), (0, 1), (0,), (1,)):
         grown = [
             tensor.repeat(
                 [

@@ -14,6 +14,8 @@ Axis = tuple[int, int]
 """The index of an input, and one of its axes."""
 Shapes = list[tuple[int, ...]]
 
+CONSTANT = "forward takes its size for a constant, as len(x) and int(x.shape[0]) do and x.shape[0] does not"
+
 _SCANNED, _DOUBLINGS = 1024, 24
 # A trace leaves these out at the sizes at which they change nothing.
 _MAY_DO_NOTHING = ("aten.alias.", "aten.contiguous.", "aten.slice.")

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import logging
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from qatkit import kernels
 from qatkit.deploy import signature
 from qatkit.deploy.frozen import Cursor, FrozenModel, OtherPathError
-from qatkit.deploy.sizes import Traced
+from qatkit.deploy.sizes import CONSTANT, Axis, Traced
 from qatkit.deploy.writer import writer_of
 from qatkit.errors import QuantizationError, explained, first_line
 from qatkit.kernels import Grid, reference
@@ -154,7 +155,33 @@ def quietly() -> Iterator[None]:
 
 def trace(frozen: FrozenModel, lowering: Lowering) -> torch.export.ExportedProgram:
     """Return the program from the frozen model's input tensors to its outputs, with its dynamic axes."""
-    axes, inputs = frozen.dynamic_axes(), list(frozen.inputs.values())
+    try:
+        return _fitting(frozen, lowering, frozen.dynamic_axes())
+    except QuantizationError as error:
+        if frozen.dynamic_shapes is not None and not isinstance(error, OtherPathError):
+            frozen.require_dynamic(_obstacles(frozen, lowering))
+        raise
+
+
+def _obstacles(frozen: FrozenModel, lowering: Lowering) -> dict[Axis, str]:
+    """Find the axes that torch.export refuses to keep dynamic, from a trace in which it may assume what it likes."""
+    try:
+        _fitting(frozen, lowering, [dict.fromkeys(own, torch.export.Dim.AUTO) for own in frozen.dynamic_axes()])
+    except QuantizationError:
+        return {}
+    traced = frozen.traced
+    assert traced is not None
+    dims = {axis: dim for axis, dim in frozen.offered_axes().items() if not signature.is_optional(dim)}
+    found = dict.fromkeys(dims.keys() - traced.formulas.keys(), CONSTANT)
+    for group in (*traced.groups(), *traced.groups(tied=False)):
+        sizes = (n for n in traced.breaking(group) if n > 1 and frozen.allows(traced.shapes_at(group, n)))
+        if size := next(sizes, None):
+            found = dict.fromkeys(group.axes, f"at size {size}, forward takes another branch or fails") | found
+    return found
+
+
+def _fitting(frozen: FrozenModel, lowering: Lowering, axes: list[signature.Axes]) -> torch.export.ExportedProgram:
+    inputs = list(frozen.inputs.values())
 
     def again(tensors: list[Tensor]) -> Traced:
         return Traced(_trace(frozen, lowering, tensors, axes), tensors, again)
@@ -181,8 +208,21 @@ def _trace(frozen: FrozenModel, lowering: Lowering, tensors: list[Tensor], axes:
                 raise
             raise OtherPathError(
                 "the model branches on the values of a tensor, and the file would hold only the example's branch; "
-                "compute both and use torch.where, export each branch by itself, or stop before it with outputs= "
-                f"({first_line(error)})"
+                f"compute both and use torch.where, or export each branch by itself ({first_line(error)})"
             ) from error
     handler.cursor.finish()
+    _rename_tensors(program)
     return program
+
+
+def _rename_tensors(program: torch.export.ExportedProgram) -> None:
+    """torch.fx writes the paths of tensors into Python source as they are, where a quotation mark ends the string."""
+
+    def plain(path: str) -> str:
+        return re.sub(r'["\\\x00-\x1f]', lambda found: f"%{ord(found[0]):02x}", path)
+
+    for spec in (*program.graph_signature.input_specs, *program.graph_signature.output_specs):
+        spec.target = spec.target and plain(spec.target)
+    for tensors in (program.state_dict, program.constants):
+        for path in list(tensors):
+            tensors[plain(path)] = tensors.pop(path)

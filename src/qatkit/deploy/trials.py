@@ -1,11 +1,12 @@
 """Running a file on more than its example: on a second input, and at other sizes of each dynamic axis."""
 
+import contextlib
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
-from qatkit.deploy import state, verification
+from qatkit.deploy import signature, state, verification
 from qatkit.deploy.frozen import FrozenModel, OtherPathError
-from qatkit.deploy.sizes import Axis, Group, Shapes, Traced
+from qatkit.deploy.sizes import CONSTANT, Axis, Group, Shapes, Traced
 from qatkit.deploy.variants import Tensors, variants
 from qatkit.deploy.verification import Fault
 from qatkit.deploy.writer import Outputs
@@ -16,6 +17,33 @@ _MOST_TRACES = 8
 _BRANCH = Fault("forward", "takes another branch")
 
 Outcome = Fault | Literal["agrees", "rejected"]
+
+
+def constant_axes(frozen: FrozenModel) -> dict[Axis, str]:
+    """Return the axes that the trace has fixed, although the model takes other sizes or the user has demanded them."""
+    if (traced := frozen.traced) is None:
+        return {}
+    groups: dict[tuple[int, int], dict[Axis, Any]] = {}
+    for axis, dim in frozen.offered_axes().items():
+        is_broadcast = frozen.dynamic_shapes is None and axis[1] and traced.size(axis) == 1
+        if axis not in traced.formulas and not is_broadcast:
+            groups.setdefault((axis[1], traced.size(axis)), {})[axis] = dim
+    found = {}
+    for (_, size), dims in groups.items():
+        shapes = [
+            tuple(2 * size if (index, axis) in dims else n for axis, n in enumerate(shape))
+            for index, shape in enumerate(traced.shapes)
+        ]
+        if not all(map(signature.is_optional, dims.values())) or (size and _takes(frozen, shapes)):
+            found |= dict.fromkeys(dims, CONSTANT)
+    return found
+
+
+def _takes(frozen: FrozenModel, shapes: Shapes) -> bool:
+    for inputs in variants(frozen.inputs, shapes):
+        with contextlib.suppress(QuantizationError), state.kept(frozen.model), frozen.engine.running(None):
+            return bool(frozen.run(inputs))
+    return False
 
 
 class Trials:

@@ -5,6 +5,7 @@ rounding from a fault. The model is therefore run with each activation, and each
 the runtime's own: every layer then has the same input on both sides, and must agree within one step, or within 40 dB.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from qatkit.deploy.frozen import Cursor, FrozenModel
 from qatkit.deploy.writer import Outputs, writer_of
 from qatkit.formats.types import NUMBER_TYPES, SMALLEST_SCALE
 from qatkit.kernels import Grid
-from qatkit.plan import Site
+from qatkit.plan import Site, module_of
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.calls import WEIGHTED, Call, tensors_in
 from qatkit.run.runner import Grids, OnGrid, Runner, Write
@@ -32,8 +33,11 @@ _LIMITS = frozenset({"clamp", "clamp_max", "minimum", "min", "where"})
 
 
 class Fault(NamedTuple):
+    """``use`` is the index of the activation or the layer that differs, if one does."""
+
     where: str
     detail: str
+    use: int | None = None
 
 
 class Verdict(NamedTuple):
@@ -59,6 +63,16 @@ def snr(expected: list[Tensor], found: list[Tensor]) -> float:
         if noise != 0:
             worst = min(worst, 10 * math.log10(signal / noise) if 0 < signal / noise < math.inf else -math.inf)
     return worst
+
+
+def agrees(expected: Tensor, found: Tensor) -> Tensor | None:
+    """Return whether each prediction is the same: an integer, or the greatest of several scores. None without any."""
+    if expected.shape != found.shape or not expected.numel():
+        return None
+    if not expected.is_floating_point():
+        return expected == found
+    axis = 1 if expected.dim() > 3 else -1
+    return expected.argmax(axis) == found.argmax(axis) if expected.dim() and expected.shape[axis] > 1 else None
 
 
 def not_finite(frozen: FrozenModel) -> str | None:
@@ -132,7 +146,7 @@ class _Comparison(Simulate):
             return
         self.compared.add(index)
         if fault := difference(values, theirs) if grid is None or theirs.shape != values.shape else None:
-            self.faults.append(Fault(name, fault))
+            self.faults.append(Fault(name, fault, index))
         if theirs.shape != values.shape:
             return
         if grid is not None:
@@ -148,7 +162,7 @@ class _Comparison(Simulate):
                 is_wrong = steps.max() > 1 or flipped > max(_MOST_FLIPPED * total, 16)
             if is_wrong:
                 detail = f"differs in {flipped} of {total} codes, by up to {steps.max():.0f} steps"
-                self.faults.append(Fault(name, detail))
+                self.faults.append(Fault(name, detail, index))
         # Through .data, so that the ops that share this tensor still find it quantized.
         values.data.copy_(theirs)
 
@@ -175,6 +189,16 @@ def compare(frozen: FrozenModel, inputs: dict[str, Tensor], found: Outputs | Non
     return comparison
 
 
+def faulty_module(frozen: FrozenModel, fault: Fault) -> str | None:
+    """Return the path of the module whose quantized op has the fault. None if that lies among ops in float."""
+    if fault.use is None or frozen.uses[fault.use].hand_placed:
+        return None
+    layers = (frozen.layers[layer].site for layer, result in frozen.results().items() if result == fault.use)
+    ops = (site for site in frozen.engine.plan.sites() if fault.where in (site.name, site.result))
+    site = next(itertools.chain(layers, ops), None)
+    return site and module_of(site.name.rpartition(":")[0], frozen.engine.layers)
+
+
 def verify(frozen: FrozenModel, found: Outputs) -> Verdict:
     """Compare what a runtime made of the example with what the model makes of it, end to end as well."""
     with state.kept(frozen.model):
@@ -187,9 +211,6 @@ def verify(frozen: FrozenModel, found: Outputs) -> Verdict:
     if overall < min(snr(wanted, probed) - 10, 20):
         detail = f"is only {overall:.1f} dB from the model's once the runtime optimizes it"
         faults.append(Fault(next(iter(expected)), detail))
-    first, ours = shipped[0], wanted[0]
-    agreement = None
-    if ours.is_floating_point() and ours.shape == first.shape and ours.dim() and ours.numel():
-        axis = 1 if ours.dim() > 3 else -1
-        agreement = (ours.argmax(axis) == first.argmax(axis)).float().mean().item()
+    same = agrees(wanted[0], shipped[0])
+    agreement = None if same is None else same.float().mean().item()
     return Verdict(overall, agreement, next(iter(faults), None), comparison.compared)

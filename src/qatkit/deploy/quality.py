@@ -1,0 +1,80 @@
+"""How far the quantized model is from the float one. That its file equals it says nothing about this."""
+
+import torch
+from torch import Tensor
+
+from qatkit.deploy import state, verification
+from qatkit.deploy.frozen import FrozenModel
+from qatkit.deploy.result import Quality
+from qatkit.errors import QuantizationWarning
+from qatkit.run.padding import real_positions, real_rows
+from qatkit.run.reference import float_model
+from qatkit.run.runner import FLOAT
+
+LEAST_SNR, LEAST_AGREEMENT, MOST_DIVERGENCE = 6.0, 0.7, 1.0
+"""A model beyond one of these floors is ruined."""
+_FEWEST_VALUES = 16  # Among fewer, a variance is luck.
+_CLOSE = 12.0  # dB. Above it, other predictions are near ties, or the outputs are no scores of classes.
+
+
+class QualityWarning(QuantizationWarning):
+    """The file equals the quantized model, but that is ruined."""
+
+
+def measure(frozen: FrozenModel) -> Quality:
+    """Run the float model on the example, and compare the frozen model's outputs with its own."""
+    if not frozen.engine.plan.scopes:
+        return Quality(unknown="hand-placed quantizers can't be switched off")
+    with float_model(frozen.engine) as is_known, frozen.engine.running(FLOAT), state.kept(frozen.model):
+        if not is_known:
+            return Quality(unknown="tuning has changed the weights, and the float ones are no longer at hand")
+        floats = frozen.run(frozen.inputs)
+    masks = real_positions(list(frozen.inputs.items()))
+    pairs = {
+        name: [_without_padding(masks, y) for y in (floats[name], ours)]
+        for name, ours in frozen.outputs.items()
+        if name not in frozen.state_outputs and name != "loss" and ours.shape == floats[name].shape and ours.numel()
+    }
+    if not pairs:
+        return Quality(unknown="the float model's outputs have other shapes")
+    wanted, found = pairs.get("logits", next(iter(pairs.values())))
+    predicts_tokens = "logits" in pairs and any(
+        getattr(type(module), "can_generate", bool)() for module in frozen.model.modules()
+    )
+    same, divergence = verification.agrees(wanted, found), _divergence(wanted, found) if predicts_tokens else None
+    scores = [pair for pair in pairs.values() if pair[0].is_floating_point()]
+    return Quality(
+        snr=min((verification.snr([a], [b]) for a, b in scores), default=None),
+        agreement=None if same is None else float(same.float().mean()),
+        predictions=0 if same is None else same.numel(),
+        divergence=divergence,
+        ruin=_ruin(scores, same, divergence),
+    )
+
+
+def _without_padding(masks: list[Tensor], y: Tensor) -> Tensor:
+    return y if y.dim() < 3 or (real := real_rows(masks, y)) is None else y[real]
+
+
+def _divergence(wanted: Tensor, found: Tensor) -> float:
+    wanted, found = wanted.float().log_softmax(-1), found.float().log_softmax(-1)
+    return max(float(torch.where(wanted.isneginf(), 0, wanted.exp() * (wanted - found)).sum(-1).mean()), 0.0)
+
+
+def _ruin(scores: list[list[Tensor]], same: Tensor | None, divergence: float | None) -> str | None:
+    snr = min((_centered_snr(*pair) for pair in scores), default=None)
+    if snr is not None and snr < LEAST_SNR:
+        return "its error is at least half as large as the spread of the float model's outputs"
+    if divergence is not None:  # Where many tokens are about as likely, a good model picks another one too.
+        return None if divergence <= MOST_DIVERGENCE else "it expects other tokens than the float model does"
+    if same is None or (snr is not None and snr > _CLOSE):
+        return None
+    is_low = same.float().mean() + same.numel() ** -0.5 < LEAST_AGREEMENT  # By two standard errors or more.
+    return "too few of its predictions are the float model's" if is_low else None
+
+
+def _centered_snr(wanted: Tensor, found: Tensor) -> float:
+    """An offset that all logits share tells nothing, and must not count as signal."""
+    values = wanted[wanted.abs() < 1e4].float()  # Without masked scores.
+    mean = values.mean() if values.numel() >= _FEWEST_VALUES and values.std() > 0 else 0
+    return verification.snr([wanted.float() - mean], [found.float() - mean])

@@ -1,0 +1,53 @@
+"""The second claim of an export: how far the quantized model is from the float one."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import qatkit
+from qatkit import Format, Recipe
+from qatkit.deploy.quality import QualityWarning
+from tests.support import Net, calibrated, output, snr
+
+pytestmark = pytest.mark.filterwarnings("error::qatkit.QuantizationWarning")
+
+
+def network():
+    return nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 10))
+
+
+def test_a_ruined_model_is_verified_and_called_ruined(tmp_path):
+    original, x = network(), torch.randn(64, 16)
+    original[0].bias.data[0], original[2].weight.data[:, 0] = 3000, 0
+    original[2].bias.data.fill_(-7)  # As a classifier that was trained with a sigmoid has, which flatters the SNR.
+    model = calibrated(copy.deepcopy(original), x)
+    with pytest.warns(QualityWarning, match="is ruined"):
+        result = qatkit.export(model, x, tmp_path / "model.onnx")
+    assert result.verified and result.agreement == 1 and result.quality.agreement < 0.3
+    assert result.quality.snr == pytest.approx(snr(output(original, x), output(model, x)))
+    for words in ("the file against the quantized model: ", "quantized model against float, on the example", "RUINED"):
+        assert words in str(result)
+    mended = calibrated(original, x, rules=qatkit.report(model, [x]).rules)
+    assert qatkit.export(mended, x, tmp_path / "model.onnx").quality.ruin is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_float_model_is_the_one_from_before_tuning(tmp_path, dtype):
+    original, x = network().to(dtype), torch.randn(64, 16).to(dtype)
+    model = qatkit.prepare(copy.deepcopy(original), x, recipe := Recipe(weight=Format(bits=4), activation=None))
+    qatkit.refine(model, [x])
+    quality = qatkit.export(model, x, tmp_path / "model.onnx").quality
+    assert quality.snr == pytest.approx(snr(output(original, x), output(model, x)), abs=0.1) and not quality.ruin
+    restored = qatkit.prepare(network().to(dtype), x, recipe)
+    restored.load_state_dict(model.state_dict())
+    assert "not measured against float" in str(qatkit.export(restored, x, tmp_path / "model.onnx"))
+
+
+def test_one_score_is_no_prediction_and_a_label_is_one(tmp_path):
+    x, path = torch.randn(32, 16), tmp_path / "model.onnx"
+    result = qatkit.export(calibrated(nn.Linear(16, 1), x), x, path)
+    assert result.agreement is result.quality.agreement is None
+    quality = qatkit.export(calibrated(Net(lambda net, x: net.fc(x).argmax(1), fc=network()), x), x, path).quality
+    assert (quality.snr, quality.predictions) == (None, 32) and quality.agreement > 0.9
