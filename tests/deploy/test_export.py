@@ -49,7 +49,7 @@ def test_a_convolutional_network_runs_on_integer_kernels_at_any_batch_size(path)
 
 
 def test_a_text_model_keeps_its_names_and_takes_other_lengths(path):
-    model, other = calibrated(TextNet(), text(16)).eval(), text(5, 11)
+    model, other = calibrated(TextNet(), text(16), "int8").eval(), text(5, 11)
     result = qatkit.export(model, text(1, 4) | {"double": True}, path)
     assert result.inputs["ids"] == ("batch", "sequence")
     assert result.input_types == {"ids": "int64", "mask": "float32"} and "ids [batch, sequence] int64" in str(result)

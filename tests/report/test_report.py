@@ -9,6 +9,7 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, Rule
+from tests import language_models
 from tests.support import ConvNet, TextNet, assert_same_state, calibrated, images, snapshot, snr, text
 
 CONVOLUTIONS = ["stem.0", "blocks.0.conv1", "blocks.0.conv2", "blocks.1.conv2"]
@@ -23,6 +24,41 @@ def test_a_broken_layer_ranks_first_and_its_rule_mends_it(broken, side):
     assert found.rules[0] == Rule(broken, **{side: Format(bits=8)})
     mended = calibrated(copy.deepcopy(original), x, rules=[*rules, *found.rules])
     assert snr(original(x), mended(x)) > found.snr + 5
+
+
+def with_an_outlier():
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4))
+    model[0].bias.data[0], model[2].weight.data[:, 0] = 300, 0
+    return model.eval()
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino", "tensorrt", "litert", "executorch", "qnn"])
+def test_the_rules_fit_the_target_and_win_what_they_promise(target):
+    original, x = with_an_outlier(), torch.randn(64, 16)
+    found = qatkit.report(calibrated(copy.deepcopy(original), x, target=target), [x])
+    mended = snr(original(x), calibrated(copy.deepcopy(original), x, target=target, rules=found.rules)(x))
+    assert mended > found.snr + 15 and f"measure {mended:.1f} dB in place of {found.snr:.1f} dB" in found.advice[-1]
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe"), [("llama.cpp", "q4_0"), ("vllm", "w4"), ("vllm", "mxfp4"), ("onnxruntime-genai", "w4")]
+)
+def test_a_language_models_rules_fit_its_runtime(target, recipe):
+    original, batch = language_models.build(num_hidden_layers=1)[0], language_models.batches(1)[0]
+    original.model.layers[0].self_attn.v_proj.weight.data[:, ::32] *= 20
+    found = qatkit.report(calibrated(copy.deepcopy(original), batch, recipe, target=target), [batch])
+    mended = calibrated(copy.deepcopy(original), batch, recipe, target=target, rules=found.rules)
+    assert snr(original(**batch).logits, mended(**batch).logits) > found.snr + 1
+
+
+def test_a_tuned_model_is_measured_against_the_float_one():
+    original, x, rules = with_an_outlier(), torch.randn(64, 16), [Rule("4", weight=Format(bits=2))]
+    model = qatkit.prepare(copy.deepcopy(original), x, Recipe(activation=None), rules=rules)
+    qatkit.refine(model, [x])
+    before, found = snapshot(model), qatkit.report(model, [x])
+    assert_same_state(model, before)
+    assert found.snr == pytest.approx(snr(original(x), model(x)), abs=0.01)
+    assert found.rules == (Rule("4", weight=Format(bits=8)),) and "before tuning" in found.advice[0]
 
 
 def test_a_range_from_other_data_shows_as_clipping():

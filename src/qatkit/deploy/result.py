@@ -131,8 +131,7 @@ class ExportResult:
             f"  size      {format_bytes(self.size)}, {ratio:.2f} of float ({format_bytes(self.float_size)})",
             f"  inputs    {inputs}",
             f"  outputs   {_listed(self.outputs)}",
-            *([f"  ends at   {', '.join(self.ends_at)}"] if self.ends_at else []),
-            *([f"            not in the file: {', '.join(self.left_out)}"] if self.left_out else []),
+            *([f"  ends at   {self.ending()}"] if self.ends_at else []),
             *(f"  state     {name}: pass {output} to the next call" for name, output in self.state.items()),
             *(f"  fixed     {axis}: {reason}" for axis, reason in self.fixed_axes.items()),
             f"  verified  {self._verdict()}",
@@ -154,6 +153,10 @@ class ExportResult:
             }
             lines += [f"            {', '.join(names)}: {why}" for why, names in kinds.items()]
         return "\n".join(lines + [f"  float     {name}: {reason}" for name, reason in self.float_layers.items()])
+
+    def ending(self) -> str:
+        """Say where the file stops, and which layers it lacks."""
+        return ", ".join(self.ends_at) + f"; not in the file: {', '.join(self.left_out)}" * bool(self.left_out)
 
     def _input(self, name: str) -> str:
         form = self.input_forms.get(name)

@@ -1,22 +1,27 @@
-"""The next step: rules for the layers that do the most damage, and what they can win."""
+"""The next step: rules for the layers that do the most damage, each tried on a copy that is prepared with it."""
 
+import contextlib
 import glob
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format, type_of
 from qatkit.passes.recipe import Rule
 from qatkit.plan import Site, module_of
+from qatkit.recording.inputs import Inputs
 from qatkit.report.findings import LayerReport, decibels, format_decibels
 from qatkit.run.engine import Engine
-from qatkit.targets import target_named
-from qatkit.tuning.sensitivity import Probe, damage, rule_address, switched_off
+from qatkit.run.reference import float_weights
+from qatkit.tuning.sensitivity import WORST, Probe, damage, rule_address
+from qatkit.tuning.trials import Trials
 
 _MOST_RULES = 3
-_ENOUGH_SHARE = 0.6
+_ENOUGH_SHARE = 0.6  # Of the error, for the layers that get rules; and of a layer's damage, for a rule to be enough.
 _COMPARABLE = 0.5  # Weights and activations are both blamed if the lesser damage is at least this share of the greater.
-_MUCH_CLIPPED = 0.02
 _GOOD_SNR = 30.0
+_LEAST_GAIN, _GREAT_GAIN = 0.2, 3.0  # In dB.
+_TUNE = "To win accuracy without more bits, run refine or finetune."
 
 
 class Suspect(NamedTuple):
@@ -27,76 +32,137 @@ class Suspect(NamedTuple):
     own: dict[str, str]
 
 
-def advise(engine: Engine, probe: Probe, error: float, ranked: list[Suspect]) -> tuple[list[str], list[Rule]]:
-    sentences, rules, relieved, covered = [], list[Rule](), set[str](), 0.0
-    if decibels(error) >= _GOOD_SNR:
-        sentences.append("The outputs are close to float. Check accuracy on your own data before you change anything.")
-    for suspect in ranked[:_MOST_RULES]:
-        if covered >= _ENOUGH_SHARE or not suspect.layer.share:
-            break
-        covered += suspect.layer.share
-        blamed = _blamed(engine, probe, suspect)
-        rule = _rule(engine, suspect.site, blamed)
-        relieved |= {name for names in blamed.values() for name in names}
-        sentences.append(_sentence(suspect.layer, rule))
-        if rule not in rules:
-            rules.append(rule)
-    if all(rule.weight is None for rule in rules) and all(s.own.keys() & relieved for s in ranked):
-        # prepare refuses rules that leave nothing to quantize.
-        return ["Only float is finer than these layers' formats. To win accuracy, run refine or finetune."], []
-    if rules:
-        with switched_off(engine, relieved):
-            best = probe.total_error(engine)
-        sentences.append(
-            f"With those tensors in float, the outputs measure {format_decibels(decibels(best))} in place of "
-            f"{format_decibels(decibels(error))}. To win accuracy without more bits, run refine or finetune."
+class _Remedy(NamedTuple):
+    """Rules for one layer, what they do in words, and the engine of a copy that has them."""
+
+    rules: list[Rule]
+    words: str
+    engine: Engine
+
+
+class Adviser:
+    """Gives only rules that ``prepare`` has taken for the model's target, and that have lowered the error.
+
+    Attributes:
+        fresh: the engine of a copy that was prepared as the model was, and calibrated on the report's batches.
+        engine: the one whose layers are judged. Tuned layers make up for each other, so after tuning it is ``fresh``.
+    """
+
+    def __init__(self, engine: Engine, probe: Probe, batches: list[Inputs]) -> None:
+        self.probe, self.trials = probe, Trials(engine.root, [x.kwargs or x.args for x in batches], len(batches))
+        self.modules, self.parameters = dict(engine.root.named_modules()), dict(engine.root.named_parameters())
+        self.fresh = self._prepared([])
+        self.engine = self.fresh if float_weights(engine) else engine
+
+    def advise(self, ranked: list[Suspect]) -> tuple[list[str], list[Rule]]:
+        now, start = self._snr(self.engine), self._snr(self.fresh)
+        sentences, rules, mended, covered = list[str](), list[Rule](), self.fresh, 0.0
+        for suspect in ranked[:_MOST_RULES]:
+            if covered >= _ENOUGH_SHARE or not suspect.layer.share:
+                break
+            covered += suspect.layer.share
+            if remedy := self._remedy(suspect, rules, mended):
+                rules, mended = [*rules, *remedy.rules], remedy.engine
+                sentences.append(f"{suspect.layer.name} causes {suspect.layer.share:.0%} of the error: {remedy.words}.")
+        if rules and (end := self._snr(mended)) >= start + _LEAST_GAIN:
+            gain = f"{format_decibels(end)} in place of {format_decibels(start)}"
+            sentences.append(f"With these rules, the calibrated model's outputs measure {gain}. {_TUNE}")
+        else:
+            sentences, rules = [f"No rule for the worst layers helps on {self.trials.target.name}. {_TUNE}"], []
+        if start >= now + _GREAT_GAIN:
+            gain = f"{format_decibels(start)} in place of {format_decibels(now)}"
+            sentences.insert(
+                0, f"The ranges do not fit these batches: calibrate on data like this, which gives {gain}."
+            )
+        elif now >= _GOOD_SNR:
+            sentences.insert(
+                0, "The outputs are close to float. Check accuracy on your own data before you change anything."
+            )
+        return sentences, rules
+
+    def _prepared(self, rules: list[Rule]) -> Engine:
+        return self.trials.calibrated([*self.trials.rules, *rules, *self.trials.skipped])
+
+    def _snr(self, engine: Engine) -> float:
+        return decibels(self.probe.total_error(engine))
+
+    def _remedy(self, suspect: Suspect, earlier: list[Rule], current: Engine) -> _Remedy | None:
+        """Return the mildest that takes most of the layer's damage away, or else the one that takes the most."""
+        site, blamed = suspect.site, self._blamed(suspect)
+        # A runtime may need a tensor quantized for each op that makes it or takes it.
+        tensors = set(blamed.get("activation", ()))
+        neighbours = [s for s in self.engine.plan.sites() if tensors & {s.result, *s.inputs.values()}]
+
+        def noise(engine: Engine) -> float:
+            """Leave the other layers out, of which one might ruin the outputs by itself."""
+            return min(self.probe.error(engine, [s.name for s in (site, *neighbours)]), WORST) ** 2
+
+        best, least = None, noise(current)
+        enough = least - _ENOUGH_SHARE * min(least, suspect.layer.damage**2)
+        for sites, formats in self._options(site, neighbours, blamed):
+            paths = self._paths(sites)
+            rules = [rule for path in paths if (rule := Rule(glob.escape(path), **formats)) not in earlier]
+            with contextlib.suppress(QuantizationError):  # The target can't run that, or nothing is left to quantize.
+                if rules and (found := noise(engine := self._prepared([*earlier, *rules]))) < least:
+                    best, least = _Remedy(rules, _in_words(formats, paths), engine), found
+            if least <= enough:
+                break
+        return best
+
+    def _blamed(self, suspect: Suspect) -> dict[str, list[str]]:
+        """Return the quantizers to relieve, under ``"weight"``, ``"activation"`` or both."""
+        sides: dict[str, list[str]] = {}
+        for name, role in suspect.own.items():
+            sides.setdefault("weight" if role == "weight" else "activation", []).append(name)
+        errors = {side: damage(self.engine, self.probe, suspect.site, names) for side, names in sides.items()}
+        return {side: names for side, names in sides.items() if errors[side] >= _COMPARABLE * max(errors.values())}
+
+    def _options(
+        self, site: Site, neighbours: list[Site], blamed: dict[str, list[str]]
+    ) -> Iterator[tuple[list[Site], dict[str, Any]]]:
+        """Yield sites and the formats for them, from the mildest change to the one that costs the most."""
+        finer = {side: self._finer(self.engine.quantizers[names[0]].format, side) for side, names in blamed.items()}
+        floats = {"weight": None, "activation": None}
+        steps: list[dict[str, Any]] = [{side: format for side, format in finer.items() if format}]
+        steps += [steps[0] | {"activation": None}] * ("activation" in blamed) + [floats]
+        for formats in filter(None, steps):
+            yield [site], formats
+            if any(other is not site for other in neighbours) and formats.get("activation", ...) is None:
+                yield [site, *neighbours], formats
+
+    def _finer(self, format: Format, side: str) -> Format | None:
+        if format.bits >= 7:  # Some targets narrow 8-bit weights to 7 themselves.
+            is_coarse = side == "weight" and format.granularity == "tensor" and type_of(format).is_integer
+            return Format(bits=8) if is_coarse else None
+        if self.trials.target.ggml:
+            return Format(type="q8_0")
+        return Format(
+            bits=8, block_size=format.block_size, granularity="token" if format.granularity == "token" else None
         )
-    return sentences, rules
+
+    def _paths(self, sites: Iterable[Site]) -> list[str]:
+        """Return their modules, with those that share a weight with them or that the runtime joins them with."""
+        paths: dict[str, None] = {}
+        for site in sites:
+            weights = set(filter(None, site.weights))
+            for tied in (site, *(other for other in self.engine.plan.sites() if weights.intersection(other.weights))):
+                weight = next((name for name in tied.weights if name in self.parameters), None)
+                path = rule_address(module_of(tied.name.rpartition(":")[0], self.modules), weight)
+                parts, fuses = path.split("."), self.trials.target.fuses
+                joined = (
+                    ".".join([*parts[:i], name])
+                    for i, part in enumerate(parts)
+                    for names in fuses
+                    if part in names
+                    for name in names
+                )
+                paths |= dict.fromkeys([sibling for sibling in joined if sibling in self.modules] or [path])
+        return list(paths)
 
 
-def _blamed(engine: Engine, probe: Probe, suspect: Suspect) -> dict[str, list[str]]:
-    """Return the quantizers to relieve, under ``"weight"``, ``"activation"`` or both."""
-    sides: dict[str, list[str]] = {}
-    for name, role in suspect.own.items():
-        sides.setdefault("weight" if role == "weight" else "activation", []).append(name)
-    errors = {side: damage(engine, probe, suspect.site, names) for side, names in sides.items()}
-    return {side: names for side, names in sides.items() if errors[side] >= _COMPARABLE * max(errors.values())}
-
-
-def _finer(format: Format, side: str) -> Format | None:
-    if format.bits < 7:  # Some targets narrow 8-bit weights to 7 themselves.
-        return Format(bits=8, block_size=format.block_size)
-    return (
-        Format(bits=8) if side == "weight" and format.granularity == "tensor" and type_of(format).is_integer else None
-    )
-
-
-def _rule(engine: Engine, site: Site, blamed: dict[str, list[str]]) -> Rule:
-    module = module_of(site.name.rpartition(":")[0], dict(engine.root.named_modules()))
-    weight = next((name for name in site.weights if name in dict(engine.root.named_parameters())), None)
-    pattern = glob.escape(rule_address(module, weight))
-    formats: dict[str, Any] = {side: _finer(engine.quantizers[names[0]].format, side) for side, names in blamed.items()}
-    try:
-        target_named(engine.plan.target).formats(formats.get("weight"), formats.get("activation"), site.name)
-    except QuantizationError:
-        formats = dict.fromkeys(formats)
-    if formats.get("weight", ...) is None:  # A float weight has no use for a quantized input.
-        formats["activation"] = None
-    return Rule(pattern, **formats)
-
-
-def _sentence(layer: LayerReport, rule: Rule) -> str:
-    changes = []
-    if rule.weight is None:
-        changes.append("leave it in float")
-    elif isinstance(rule.weight, Format):
-        changes.append(f"give its weights 8 bits per {'block' if rule.weight.block_size else 'channel'}")
-    if rule.weight is not None and rule.activation is not ...:
-        changes.append(
-            "give its activations 8 bits" if rule.activation else "leave its activations in float, which is slower"
-        )
-    text = f"{layer.name} causes {layer.share:.0%} of the error: {' and '.join(changes)}."
-    for tensor in layer.tensors:
-        if tensor.role != "weight" and tensor.clipped > _MUCH_CLIPPED and tensor.bits >= 8:
-            text += f" {tensor.clipped:.0%} of its {tensor.role} is clipped, so first calibrate on data like this."
-    return text
+def _in_words(formats: dict[str, Any], paths: list[str]) -> str:
+    names = ", ".join(path or "the model's own ops" for path in paths)
+    if formats.get("weight", ...) is None:
+        return f"leave {names} in float"
+    changes = [f"{side}s {'in 8 bits' if format else 'in float, which is slower'}" for side, format in formats.items()]
+    return f"give {names} {' and '.join(changes)}"

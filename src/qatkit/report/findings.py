@@ -70,7 +70,7 @@ class Report:
         path: the page, if one was written.
         model: the name of the model's class.
         batches: how many were measured.
-        error: the relative RMS error of the outputs against those under ``disabled``.
+        error: the relative RMS error of the outputs against the float model's.
         snr: the same in dB.
         layers: worst first.
         float_layers: each weighted op that is not quantized, with the reason.

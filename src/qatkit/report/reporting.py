@@ -8,19 +8,22 @@ from typing import Any
 from torch import nn
 
 from qatkit import files
+from qatkit.errors import QuantizationError
+from qatkit.passes.recipe import Rule
 from qatkit.plan import DISABLED, UNREACHED
 from qatkit.progress import is_first_process, track
 from qatkit.recording.inputs import Inputs
 from qatkit.report import page
-from qatkit.report.advice import Suspect, advise
+from qatkit.report.advice import Adviser, Suspect
 from qatkit.report.findings import LayerReport, Report, decibels
 from qatkit.report.tensors import tally_tensors
 from qatkit.run.engine import Engine, engine_of
+from qatkit.run.reference import float_weights
 from qatkit.sharding import is_sharded
 from qatkit.snapshots import copy_model, evaluating
 from qatkit.torch_internals import full_precision
 from qatkit.tuning.batches import first_batches
-from qatkit.tuning.sensitivity import WORST, Probe, damage, shares
+from qatkit.tuning.sensitivity import WORST, Probe, before_tuning, damage, shares
 
 _MOST_BATCHES = 8
 
@@ -28,8 +31,9 @@ _MOST_BATCHES = 8
 def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str] | None = None) -> Report:
     """Find where a calibrated model's error comes from, and write that as one self-contained HTML page.
 
-    The model is left as it was. It takes one forward per layer on each of the first 8 batches. The reference is the
-    model under ``disabled``, so report before ``refine`` or ``finetune``, which move the weights onto their levels.
+    The model is left as it was. It takes one forward per layer on each of the first 8 batches. Each rule that it
+    gives has been tried on a copy. After ``refine`` or ``finetune``, the total is the tuned model's, and the layers and
+    rules are those of the model before.
 
     Args:
         batches: as for ``calibrate``.
@@ -43,8 +47,7 @@ def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str
         probe = Probe(engine, data)
         probe.require_signal()
         error = probe.total_error(engine)
-        ranked = _ranked(engine, probe, data)
-        advice, rules = advise(engine, probe, error, ranked)
+        ranked, advice, rules = _judged(engine, probe, data)
     findings = Report(
         path=target,
         model=type(engine.root).__name__,
@@ -60,6 +63,25 @@ def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str
     if target is not None and is_first_process():
         files.write(target, page.render(findings, engine.plan).encode(errors="backslashreplace"))
     return findings
+
+
+def _judged(engine: Engine, probe: Probe, data: list[Inputs]) -> tuple[list[Suspect], list[str], list[Rule]]:
+    floats = float_weights(engine)
+    with before_tuning(engine):
+        try:
+            adviser = Adviser(engine, probe, data)
+        except QuantizationError as error:
+            ranked, advice, rules = _ranked(engine, probe, data), [f"No rules could be tried: {error}."], list[Rule]()
+        else:
+            ranked = _ranked(adviser.engine, probe, data)
+            advice, rules = adviser.advise(ranked)
+    if floats:
+        advice.insert(
+            0, "The total is the tuned model's. The layers and the rest are those of the model before tuning."
+        )
+    elif floats is None:
+        advice.insert(0, "The float weights from before tuning are not known, so the weights' own error is left out.")
+    return ranked, advice, rules
 
 
 def _ranked(engine: Engine, probe: Probe, data: list[Inputs]) -> list[Suspect]:
