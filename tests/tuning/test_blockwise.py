@@ -1,19 +1,25 @@
 """Tuning a language model in ggml's types, and the text that it writes for that."""
 
 import copy
+import os
+import sys
+import tempfile
 
 import pytest
+import safetensors.torch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qatkit
-from qatkit import QuantizationError
+from qatkit import QuantizationError, snapshots
+from qatkit.jobs.text_scoring import TextScorer
 from qatkit.run.engine import engine_of
+from qatkit.run.reference import float_model
 from qatkit.tuning import generation
 from qatkit.tuning.blockwise import logits, stack
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning
 from tests.devices import CPU, FIRST, Devices
-from tests.language_models import VOCABULARY, batches, build
+from tests.language_models import MODELS, VOCABULARY, batches, build
 from tests.support import assert_same_state, snapshot
 
 
@@ -77,11 +83,6 @@ def test_distillation_lowers_the_divergence():
 
 
 def test_a_result_that_is_no_better_is_not_kept():
-    model, _, _ = prepared()
-    qatkit.refine(model, batches())
-    before = snapshot(model)
-    qatkit.finetune(model, batches(), steps=2)  # The teacher is on the grid now, so nothing can be closer.
-    assert_same_state(model, before)
     model, scores = prepared()[0], iter([3.0, 2.0, 1.0])
     qatkit.quantizers(model)
     before = snapshot(model)
@@ -100,23 +101,107 @@ def test_a_failure_leaves_the_model_as_it_was():
     assert model(**data[0]).logits.isfinite().all()
 
 
-@pytest.mark.parametrize("stop", [1, 4], ids=["rounding", "distilling"])
-def test_a_stopped_run_resumes_to_the_same_result(stop):
-    models, data, kept = [prepared()[0] for _ in range(3)], batches(), {}
-    whole, first, second = (BlockwiseTuning(engine_of(model), data, steps=5) for model in models)
-    turns = iter(range(100))
+@pytest.mark.parametrize(("recipe", "target"), [("q4_0", "llama.cpp"), ("w4", "onnxruntime-genai"), ("w8a8", "vllm")])
+def test_a_run_that_stops_at_any_stage_resumes_to_the_same_bits(recipe, target):
+    data, states = batches(4), []
 
-    def between_steps():
-        if next(turns) == stop:
-            kept.update(copy.deepcopy(first.state()))
-            raise KeyboardInterrupt
+    def tuning():
+        model = qatkit.prepare(build()[0], data[0], recipe, target=target)
+        return BlockwiseTuning(engine_of(model), data, steps=2)
 
-    whole.run()
-    with pytest.raises(KeyboardInterrupt):
-        first.run(between_steps=between_steps)
-    second.run(state=kept)
-    assert second.scores == whole.scores
-    assert_same_state(models[2], snapshot(models[0]))
+    def note():
+        states.append(safetensors.torch.save({key: t.contiguous() for key, t in whole.state().items()}))
+
+    whole = tuning()
+    whole.run(between_steps=note, at_end=note)
+    assert len(states) == 5
+    for state in states[1::2] if target == "llama.cpp" else states:
+        resumed = tuning()
+        resumed.run(state=safetensors.torch.load(state))
+        assert resumed.scores == whole.scores
+        assert_same_state(resumed.engine.root, snapshot(whole.engine.root))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there, an open file has a name")
+def test_the_rounded_weights_wait_in_files_without_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    found = []
+    BlockwiseTuning(engine_of(prepared()[0]), batches(2), steps=0).run(
+        at_end=lambda: found.append(os.listdir(tmp_path))
+    )
+    assert found == [[]]
+
+
+def test_finetune_after_refine_ends_where_it_does_alone(monkeypatch):
+    monkeypatch.setattr(snapshots, "_RESIDENT_BYTES", 0)
+    exact, data = build()[0], batches(9)
+    alone, twice = (qatkit.prepare(copy.deepcopy(exact), data[0], "w4", target="vllm") for _ in range(2))
+    qatkit.refine(twice, data)
+    for model in (alone, twice):
+        qatkit.finetune(model, data, steps=4)
+    assert_same_state(twice, snapshot(alone))
+    with float_model(engine_of(twice)):
+        assert torch.equal(twice(**data[0]).logits, exact(**data[0]).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("Granite", {"logits_scaling": 8.0}),
+        ("Cohere", {"logit_scale": 0.0625}),
+        ("Gemma2", {"final_logit_softcapping": 1.0, "head_dim": 16}),
+        ("Phi", {}),
+    ],
+)
+def test_logits_and_their_gradient_are_the_models_own(family, settings, monkeypatch):
+    monkeypatch.setitem(MODELS, family, (family, "gpt-2", settings))
+    exact, batch = build(family, num_hidden_layers=1)[0], batches(1)[0]
+    model = qatkit.prepare(copy.deepcopy(exact), batch, "w4", target="vllm")
+    scorer = TextScorer(engine_of(model), [batch], CPU)
+    assert scorer.exact.perplexity == pytest.approx(
+        exact(**batch, labels=batch["input_ids"]).loss.exp().item(), rel=1e-4
+    )
+    taken = []
+    exact.lm_head.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0]))
+    found, wanted = (exact(**each).logits.flatten(0, 1).log_softmax(1) for each in (batch, batches(1)[0]))
+    values = (wanted.exp() * (wanted - found)).sum(1)
+    head = stack.Head(scorer.stack, scorer.stack.original)
+    ours, theirs = (hidden.flatten(0, 1) for hidden in taken)
+    torch.testing.assert_close(
+        logits.divergence(ours, head, theirs, head, with_gradient=True),
+        (values, torch.autograd.grad(values.sum(), taken[0])[0].flatten(0, 1)),
+    )
+
+
+def test_a_model_whose_logits_need_more_than_the_last_hidden_state_trains_as_others_do():
+    exact, data = build(num_hidden_layers=1)[0], batches(2)
+    exact.lm_head.register_forward_hook(lambda _, x, y: y.cumsum(1))
+    model = qatkit.prepare(copy.deepcopy(exact), data[0], "q4_0")
+    with pytest.raises(QuantizationError, match="logits do not follow"):
+        qatkit.refine(model, data)
+    before = model.model.layers[0].mlp.up_proj.weight.clone()
+    qatkit.finetune(model, data, steps=1, evaluate=lambda _: 0)
+    assert not torch.equal(model.model.layers[0].mlp.up_proj.weight, before)
+
+
+@pytest.mark.parametrize("form", ["loaded", "merged", "added later"])
+def test_a_model_that_peft_has_frozen_is_tuned(form):
+    peft, data = pytest.importorskip("peft"), batches(9, 4)
+
+    def adapted(model):
+        torch.manual_seed(0)
+        settings = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, inference_mode=True)
+        model = peft.get_peft_model(model, settings).requires_grad_(False).eval()
+        return model.merge_and_unload() if form == "merged" else model
+
+    exact = adapted(build()[0])
+    if form == "added later":
+        model = adapted(qatkit.prepare(build()[0], data[0], "w4", target="vllm"))
+    else:
+        model = qatkit.prepare(copy.deepcopy(exact), data[0], "w4", target="vllm")
+    before, flags = divergence(model, exact), [p.requires_grad for p in model.parameters()]
+    assert divergence(qatkit.finetune(model, data, steps=2), exact) < 0.8 * before
+    assert [p.requires_grad for p in model.parameters()] == flags
 
 
 def test_running_each_block_again_in_backward_changes_nothing(monkeypatch):
@@ -229,8 +314,6 @@ def test_with_adapters_finetune_trains_those():
     exact, data = build()[0], batches(1, 8)
     model = peft.get_peft_model(copy.deepcopy(exact), peft.LoraConfig(r=8, target_modules="all-linear"))
     qatkit.prepare(model, data[0], "q4_0")
-    with pytest.raises(QuantizationError, match="adapters"):
-        qatkit.refine(model, data)
     layer, scores = model.base_model.model.model.layers[0].mlp.up_proj, iter(range(9))
     qatkit.finetune(model, data, steps=2, evaluate=lambda model: next(scores))
     assert layer.lora_B.default.weight.any()

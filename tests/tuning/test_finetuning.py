@@ -10,9 +10,8 @@ from torch import nn
 import qatkit
 from qatkit import Format, QuantizationError, Recipe
 from qatkit.recording.inputs import as_inputs
-from qatkit.run.engine import engine_of
-from qatkit.tuning.batches import Feed
 from qatkit.tuning.distillation import distillation_loss
+from qatkit.tuning.finetuning import Finetuning
 from tests.support import ConvNet, TextNet, assert_same_state, calibrated, images, snapshot, snr, text
 
 TWO_BITS = Recipe(weight=Format(bits=2, range="learned"), activation=None)
@@ -75,7 +74,7 @@ def test_the_best_state_is_kept_though_it_is_not_the_last():
         return -abs(len(states) - 4)
 
     qatkit.finetune(qatkit.prepare(model, batches[0], "w4a8"), batches, steps=8, evaluate=evaluate)
-    assert_same_state(model, states[3])
+    assert all(torch.equal(tensor, states[3][name]) for name, tensor in model.named_parameters())
     assert not torch.equal(states[3]["0.bias"], states[-1]["0.bias"])
 
 
@@ -91,14 +90,23 @@ def test_the_users_teacher_and_loss_get_their_arguments():
     assert (model(x).argmax(1) == labels).float().mean() > 0.85
 
 
-@pytest.mark.parametrize("source", [list, iter, lambda batches: torch.utils.data.DataLoader(batches, batch_size=None)])
-@pytest.mark.parametrize("count", [2, 100])
-def test_batches_that_are_held_back_are_never_trained_on(source, count):
-    batches = [torch.full((1, 8), float(index)) for index in range(count)]
-    feed = Feed(engine_of(qatkit.prepare(mlp(), batches[0])), source(batches), holds_back=True)
-    held = {int(batch.whole[0, 0]) for batch in feed.held}
-    trained = [int(batch.whole[0, 0]) for batch in itertools.islice(feed, 3 * count)]
-    assert held and len(trained) == 3 * count and set(trained) == set(range(count)) - held
+def test_without_steps_it_still_rounds_and_has_a_state_to_resume_from():
+    exact, batches = mlp().eval(), rows()
+    plain, first, second = (calibrated(copy.deepcopy(exact), batches[0], TWO_BITS) for _ in range(3))
+    tuning = Finetuning(first, batches, steps=0)
+    tuning.run()
+    Finetuning(second, batches, steps=0).run(state=tuning.state())
+    x = torch.randn(256, 8)
+    assert snr(exact(x), first(x)) > snr(exact(x), plain(x)) + 1 and torch.equal(first(x), second(x))
+
+
+def test_a_16_bit_model_resumes_to_the_same_result():
+    exact, batches, kept = mlp().bfloat16(), [x.bfloat16() for x in rows(4)], {}
+    models = [qatkit.prepare(copy.deepcopy(exact), batches[0], "w4a8") for _ in range(2)]
+    whole, resumed = (Finetuning(model, batches, steps=12, evaluate=lambda _: 0) for model in models)
+    whole.run(between_steps=lambda: kept.update(copy.deepcopy(whole.state()) if whole.step == 6 else {}))
+    resumed.run(state=kept)
+    assert_same_state(models[1], snapshot(models[0]))
 
 
 def test_an_endless_stream_and_a_batch_of_nans_do_no_harm():

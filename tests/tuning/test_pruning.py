@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -92,3 +94,38 @@ def test_a_layer_that_starts_as_zeros_or_an_identity_learns(initialize):
     nn.init.zeros_(model[2].bias)
     qatkit.finetune(calibrated(model, x, "w4"), [x], steps=6, teacher=mlp(), evaluate=lambda _: 0)
     assert (model[2].weight.abs() > 1e-6).float().mean() > 0.9 and model[2].bias.all()
+
+
+def rounded(weight, bits, block):
+    """Round as another tool would, with a scale for each ``block`` of weights."""
+    blocks = weight.detach().reshape(-1, block)
+    step = blocks.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
+    return ((blocks / step).round() * step).view_as(weight)
+
+
+def is_pruned(weight):
+    model = nn.Linear(*weight.shape[::-1]).to(weight.dtype)
+    model.weight.data = weight
+    return model.weight in find_pruned(engine_of(qatkit.prepare(model, weight[:1], "w4")))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("block", [32, 128, 128 * 64])
+def test_zeros_of_an_earlier_rounding_are_told_from_pruned_ones(block, dtype):
+    weight = torch.distributions.StudentT(6.0).sample((64, 128))
+    sparse = weight * (weight.abs().view(-1, 4).argsort(1).argsort(1) >= 2).view_as(weight)
+    assert not any(is_pruned(rounded(weight, bits, block).to(dtype)) for bits in (2, 3, 4, 8))
+    pruned = [weight * (weight.abs() > least) for least in (0.05, 0.7, 2.5)] + [weight * (torch.rand(64, 128) > 0.3)]
+    pruned += [rounded(sparse, 4, block), rounded(pruned[1], 8, block)]
+    assert all(is_pruned(each.to(dtype)) for each in pruned)
+
+
+def test_new_inputs_and_outputs_learn_from_a_teacher_and_pruned_ones_do_not():
+    teacher, x = mlp(), torch.randn(64, 32)
+    model = copy.deepcopy(teacher)
+    model[0].weight.data[:, -2:], model[4].weight.data[-1], model[4].bias.data[-1] = 0, 0, 0
+    prune.remove(prune.ln_structured(model[2], "weight", 1, 2, 1), "weight")
+    zeros = model[2].weight == 0
+    qatkit.finetune(calibrated(model, x), [x], steps=6, teacher=teacher, evaluate=lambda _: 0)
+    assert all(new.abs().max() > 1e-6 for new in (model[0].weight[:, -1], model[4].weight[-1], model[4].bias[-1]))
+    assert torch.equal(model[2].weight == 0, zeros)

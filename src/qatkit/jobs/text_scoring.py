@@ -12,7 +12,7 @@ from qatkit.torch_internals import full_precision
 from qatkit.tuning.batches import inputs_of
 from qatkit.tuning.blockwise import logits
 from qatkit.tuning.blockwise.distilling import Student
-from qatkit.tuning.blockwise.stack import Stack, Weights
+from qatkit.tuning.blockwise.stack import Head, Stack, Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,24 +41,25 @@ class TextScorer:
 
     def __init__(self, engine: Engine, batches: list[Any], device: torch.device) -> None:
         self.engine, self.stack, self.batches = engine, Stack(engine, device), list(inputs_of(engine, batches))
-        self.head = self.stack.parameters[self.stack.head].detach().to("cpu", copy=True)
-        self.targets = self._hidden(self.stack.parameters.__getitem__)
+        self.originals = {name: self.stack.original(name).to("cpu", copy=True) for name in self.stack.beside_blocks}
+        self.targets = self._hidden(self.stack.original)
         ours = set(engine.parameters())
         size = sum(parameter.nbytes for parameter in engine.root.parameters() if parameter not in ours)
-        self.exact = self._score(self.targets, self.head, size)
+        self.exact = self._score(self.targets, self.originals.__getitem__, size)
 
     def quantized(self) -> TextScore:
         weights = Student(self.stack)
-        return self._score(self._hidden(weights, rounds=True), weights(self.stack.head), 0)
+        return self._score(self._hidden(weights, rounds=True), weights, 0)
 
     def _hidden(self, weights: Weights, *, rounds: bool = False) -> list[torch.Tensor]:
         with evaluating(self.engine.root), self.engine.running(None), full_precision():
             return [self.stack.run(inputs, weights, rounds=rounds).cpu() for inputs in self.batches]
 
+    @torch.no_grad()
     @full_precision()
-    def _score(self, hidden: list[torch.Tensor], head: torch.Tensor, size: int) -> TextScore:
+    def _score(self, hidden: list[torch.Tensor], weights: Weights, size: int) -> TextScore:
         stack, rows = self.stack, []
-        heads = stack.here(head), stack.here(self.head)
+        heads = Head(stack, weights), Head(stack, self.originals.__getitem__)
         for inputs, ours, theirs in zip(self.batches, hidden, self.targets, strict=True):
             ids = stack.here(inputs.kwargs["input_ids"])
             real = stack.real(inputs).view(ids.shape)[:, 1:] > 0

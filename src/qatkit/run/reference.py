@@ -5,22 +5,29 @@ they left. Once the weights differ from those, the user has trained the model, a
 """
 
 import contextlib
+import re
 import zlib
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from qatkit.run.engine import Engine
+from qatkit.errors import QuantizationError
+from qatkit.run.engine import Engine, engine_of
 from qatkit.sharding import is_dtensor, own_part, whole
-from qatkit.snapshots import named_tensors, parked
+from qatkit.snapshots import copy_model, named_tensors, parked
+
+
+def plain_name(name: str) -> str:
+    """Return the name of a tensor, or of its quantizer, in the form that an adapter on its layer does not change."""
+    return re.sub(r"\.base_layer(:\w+#0)?\.", ".", name)
 
 
 def own_tensors(engine: Engine) -> dict[str, Tensor]:
-    """Return the model's float tensors without the quantizers', by names that adding an adapter does not change."""
+    """Return the model's floating-point tensors, without the quantizers', by their plain names."""
     ours = {*engine.parameters(), *engine.buffers()}
     tensors = ((name, t) for name, t in named_tensors(engine.root).items() if t not in ours and not t.is_meta)
-    return {name.replace(".base_layer.", "."): tensor for name, tensor in tensors if tensor.is_floating_point()}
+    return {plain_name(name): tensor for name, tensor in tensors if tensor.is_floating_point()}
 
 
 def _checksum(values: Tensor) -> int:
@@ -31,7 +38,7 @@ def _checksum(values: Tensor) -> int:
 def float_weights(engine: Engine) -> dict[str, Tensor] | None:
     """Return the float model's tensors where they differ from the model's, or None if they are no longer known."""
     tensors = own_tensors(engine) if engine.plan.tuned else {}
-    for name, checksums in (engine.plan.tuned or {}).items():
+    for name, checksums in engine.plan.tuned.items():
         if name not in tensors or _checksum(whole(tensors[name].detach())) not in checksums:
             return {}
     if not tensors or engine.float_weights is None:
@@ -49,8 +56,30 @@ def remember(engine: Engine, floats: dict[str, Tensor] | None) -> None:
             changed[name] = floats[name]
         if isinstance(tensor, torch.nn.Parameter):
             checksums[name] = [_checksum(values), _checksum(values.half())]
-    engine.plan.tuned = checksums if changed or floats is None else {}
-    engine.float_weights = parked(changed) if changed else None
+    is_tuned = floats is None or bool(changed.keys() & checksums.keys())
+    engine.plan.tuned = checksums if is_tuned else {}
+    engine.float_weights = parked(changed) if is_tuned and changed else None
+
+
+def unknown(caller: str, advice: str) -> QuantizationError:
+    return QuantizationError(
+        f"{caller} needs the float model, but refine or finetune has changed these weights, and the originals are gone "
+        f"(a checkpoint does not hold them); {advice}"
+    )
+
+
+@torch.no_grad()
+def put_back(engine: Engine, floats: dict[str, Tensor], *, frozen_stay: bool = False) -> None:
+    for name, tensor in own_tensors(engine).items():
+        if name in floats and not (frozen_stay and isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad):
+            tensor.copy_(floats[name])
+
+
+def float_copy(engine: Engine, floats: dict[str, Tensor] | None) -> Engine:
+    """Return the engine of a frozen copy of the model, which has whole tensors, and these in place of its own."""
+    copy = engine_of(copy_model(engine.root).requires_grad_(False))
+    put_back(copy, floats or {})
+    return copy
 
 
 @contextlib.contextmanager

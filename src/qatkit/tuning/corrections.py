@@ -33,16 +33,18 @@ def correct(
     *,
     bias: bool,
     moments: curvature.Moments | None = None,
+    rounded: Tensor | None = None,
 ) -> None:
     """Give the layer the best of the roundings, its present one included, then take out the mean error.
 
-    With ``moments``, those choose the rounding and the scales instead. It overwrites ``rows``.
+    With ``moments``, those choose the rounding and the scales instead. A weight that was ``rounded`` earlier stands in
+    for the present one. It overwrites ``rows``.
     """
     site, quantizer = layer.site, engine.quantizers[layer.name]
     affine = None if site.fold is None else folding.affine_of(engine.root, site.fold)
     if site.inputs and site.kind != "conv":
         _spare_outliers(rows)
-    original, best = layer.as_matrices(layer.weight.float()), layer.weight
+    original, best = layer.as_matrices(layer.weight.float()), layer.weight if rounded is None else rounded
 
     def values(weight: Tensor) -> Tensor:
         simulated = simulate_weight(Runner(engine, SIMULATE, False), quantizer, weight, site.axis, affine)
@@ -59,10 +61,10 @@ def correct(
     if rounders and type_of(quantizer.format).is_integer:
         if bias:  # An error that is the same for all rows is the bias's to correct.
             rows = Rows(*(part.sub_(mean) for part, mean in zip(rows, means, strict=True)))
-        zeros = pruned.get(layer.weight)
+        zeros = pruned.get(layer.stored)
         if moments is None:
-            rounded = (_rounded(quantizer, layer, affine, rounder(rows), zeros) for rounder in rounders)
-            best = min([best, *rounded], key=error)
+            tries = (_rounded(quantizer, layer, affine, rounder(rows), zeros) for rounder in rounders)
+            best = min([best, *tries], key=error)
         else:
             levels = curvature.rounded(quantizer, layer, rows, moments, zeros)
             best = off_zero(levels, folding.per_channel(quantizer.scale, levels, site.axis), layer.weight)
@@ -72,7 +74,7 @@ def correct(
         drift = means.errors(values(best), original, slice(None)).flatten().nan_to_num(0, 0, 0).to(offset)
         drift = drift.masked_fill(pruned[offset], 0) if offset in pruned else drift
         offset.add_(drift, alpha=-1 if site.fold is None else 1)
-    layer.weight.copy_(best)
+    layer.write(torch.where(pruned[layer.stored], layer.weight, best) if layer.stored in pruned else best)
 
 
 def _spare_outliers(rows: Rows) -> None:

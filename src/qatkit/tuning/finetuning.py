@@ -16,22 +16,26 @@ from qatkit.collectives import average_over_ranks, is_distributed
 from qatkit.errors import QuantizationError
 from qatkit.progress import track
 from qatkit.quantizers.gptq import compensated_rounding
+from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine, engine_of
+from qatkit.run.reference import float_copy, float_weights, own_tensors, put_back, remember, unknown
 from qatkit.run.runner import FLOAT
 from qatkit.sharding import is_sharded, reshard
-from qatkit.snapshots import Snapshot, copy_model, device_of, evaluating
+from qatkit.snapshots import Snapshot, device_of, evaluating
 from qatkit.torch_internals import full_precision
 from qatkit.tuning import norms
-from qatkit.tuning.batches import Batch, Feed, rows_of, run_batch
+from qatkit.tuning.batches import rows_of, run_batch
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning, has_blocks, obstacle
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.clipping import choose_clipping
 from qatkit.tuning.distillation import distillation_loss
 from qatkit.tuning.equalization import equalize
+from qatkit.tuning.feed import Batch, Feed
 from qatkit.tuning.optimizer import Optimizer, is_very_coarse
 from qatkit.tuning.pruning import find_pruned
 from qatkit.tuning.refinement import correct_layers
 from qatkit.tuning.stages import find_layers
+from qatkit.tuning.trainable import thawed, trains_adapters
 
 Model = TypeVar("Model", bound=nn.Module)
 State = dict[str, Tensor]
@@ -39,6 +43,7 @@ State = dict[str, Tensor]
 _CHECKS, _EQUALIZED_BATCHES = 4, 8
 _FREEZE_AT = 0.9  # The share of the steps after which batch norms keep still, for the weights to settle against.
 _BATCH_NOISE = 1.25  # How much worse the loss may be on batch statistics for training to use them.
+_SAME_TEACHER = 1e-3  # A loss between two models that their float types explain.
 
 
 def finetune(
@@ -54,27 +59,33 @@ def finetune(
 
     It calibrates the model if need be, makes ``refine``'s default corrections, and trains without dropout. The state
     on entry competes too, so the model never gets worse. Ctrl-C leaves the best state so far; any other failure leaves
-    the model as it was. Pruned zeros stay.
+    the model as it was. Pruned zeros stay. So do frozen parameters, unless all are frozen.
 
     A language model for llama.cpp, onnxruntime-genai or vLLM is rounded block by block, and then only its scales, norms
-    and biases train, for at most one pass over ``batches``. With a ``teacher``, a ``loss`` or adapters, it trains as
-    any other model does.
+    and biases train, for at most one pass over ``batches``. With a ``teacher``, a ``loss`` or adapters to train, it
+    trains as any other model does.
 
     Args:
         batches: as for ``calibrate``, and read again as often as ``steps`` needs. Labels are not needed.
-        teacher: takes the model's arguments. By default a float copy of the model as it is now.
+        teacher: takes the model's arguments. By default the float model, as it was before any ``refine`` or
+            ``finetune``. Once you have trained it yourself, that is the model as it is now.
         loss: ``loss(output, teacher_output)``, or with a third parameter for the whole batch, labels included.
         evaluate: ``evaluate(model)`` gives a score, and higher is better. By default the loss on batches that are
             held back decides.
     """
     engine = engine_of(model)
-    _check(engine.root, steps, teacher, loss, evaluate)
-    if teacher is None and loss is None and has_blocks(engine) and not obstacle(engine):
+    with thawed(engine):
+        _check(engine.root, steps, teacher, loss, evaluate)
+    if teacher is None and loss is None and _goes_by_blocks(engine):
         score = evaluate and functools.partial(_evaluated, evaluate, engine.root)
-        BlockwiseTuning(engine, batches, steps=steps, frozen_stay=True, evaluate=score).run()
+        BlockwiseTuning(engine, batches, steps=steps, frozen_stay=True, evaluate=score, remembers=True).run()
     else:
         Finetuning(model, batches, steps=steps, teacher=teacher, loss=loss, evaluate=evaluate).run()
     return model
+
+
+def _goes_by_blocks(engine: Engine) -> bool:
+    return has_blocks(engine) and not trains_adapters(engine) and not obstacle(engine)
 
 
 def _check(model: nn.Module, steps: int, teacher: Any, loss: Any, evaluate: Any) -> None:
@@ -86,7 +97,7 @@ def _check(model: nn.Module, steps: int, teacher: Any, loss: Any, evaluate: Any)
     if isinstance(teacher, nn.Module) and set(teacher.parameters()) & trained:
         raise QuantizationError("finetune: the teacher shares parameters with the model; pass a copy, or None")
     if not trained:
-        raise QuantizationError("finetune: no parameter of the model requires a gradient")
+        raise QuantizationError("finetune: the model has no parameters")
 
 
 def _evaluated(evaluate: Callable[[nn.Module], float], model: nn.Module) -> float:
@@ -112,6 +123,7 @@ class Finetuning:
 
     Attributes:
         step: how many steps are done.
+        original: a copy of the float model, with the channels scaled as in the best state.
     """
 
     def __init__(
@@ -128,11 +140,13 @@ class Finetuning:
         self.model = self.engine.root
         self.steps, self.teacher, self.user_loss, self.evaluate = steps, teacher, loss, evaluate
         self.loss_takes_batch = loss is not None and _required_arguments(loss) > 2
+        self.floats, self.by_blocks = float_weights(self.engine), _goes_by_blocks(self.engine)
+        if self.floats is None and teacher is None:
+            raise unknown("finetune", "pass the float model as teacher=")
         self.feed = Feed(self.engine, batches, holds_back=evaluate is None)
         # The corrections and estimates that precede training should not outlast it.
         self.sample = [batch.inputs for batch in self.feed.sample[: max(8, steps // 4)]]
         self.very_coarse = is_very_coarse(self.engine)
-        self.pruned = find_pruned(self.engine)
         self.best: Snapshot | None = None
         self.best_score = -math.inf
         self.step = self.live_until = 0
@@ -146,24 +160,31 @@ class Finetuning:
     ) -> None:
         """Train, from the start or from the ``state`` of a run with the same float model, batches and steps."""
         interrupt = None
-        with Snapshot(self.model), self._undisturbed():
-            original = engine_of(copy_model(self.model).requires_grad_(False))
-            original.handlers.append(FLOAT)
-            self.teacher = original.root if self.teacher is None else self.teacher
+        with Snapshot(self.model), self._undisturbed(), thawed(self.engine):
+            self._copy_float_model(self.floats)
+            learns_anew = self.steps > 0 and (self.loss_takes_batch or self._has_another_teacher())
+            self.teacher = self.original.root if self.teacher is None else self.teacher
+            self.pruned = find_pruned(self.engine)
+            self.held_at_zero = find_pruned(self.engine, new_channels_learn=True) if learns_anew else self.pruned
             if not is_calibrated(self.engine):
                 set_ranges(self.engine, self.sample)
             if state is None:
                 self._keep_if_best()
+            entry = self.best
             try:
-                if self.steps:
-                    if state is None:
-                        self._begin(original)
-                    else:
-                        self._resume(state)
-                    self._train(between_steps)
+                if state is None:
+                    self._begin()
+                else:
+                    self._resume(state)
+                self._train(between_steps)
             except KeyboardInterrupt as error:
                 interrupt = error
             self._restore_best()
+            if self.best is not entry:
+                # What the model has learned from labels or from another model, no later call may take away.
+                remember(
+                    self.engine, None if self.floats is None else {} if learns_anew else own_tensors(self.original)
+                )
         if interrupt is not None:
             raise interrupt
         at_end()
@@ -188,15 +209,35 @@ class Finetuning:
         self._make_optimizer()
         self.optimizer.load(part("adam/"))
 
-    def _begin(self, original: Engine) -> None:
-        if not is_sharded(self.model):
-            self._correct(original)
-        self.live_until = self._steps_on_batch_statistics()
-        self._make_optimizer()
+    def _copy_float_model(self, floats: State | None) -> None:
+        self.original = float_copy(self.engine, floats)
+        self.original.handlers.append(FLOAT)
+
+    def _has_another_teacher(self) -> bool:
+        if self.teacher is None:
+            return False
+        ours, theirs = (run_batch(self.original.root, self.sample[0], 0), self._taught(self.sample[0], 0))
+        try:
+            distance = float(distillation_loss(ours, theirs, self.sample[0]))
+        except QuantizationError:
+            return True
+        return not _over_ranks(distance, self.model) < _SAME_TEACHER
+
+    def _begin(self) -> None:
+        if is_sharded(self.model):
+            pass
+        elif has_blocks(self.engine):
+            self._round_blocks()
+        else:
+            with self._from_the_float_weights():
+                self._correct()
+        if self.steps:
+            self.live_until = self._steps_on_batch_statistics()
+            self._make_optimizer()
 
     def _make_optimizer(self) -> None:
         relearns = self.very_coarse and self.live_until > 0
-        self.optimizer = Optimizer(self.engine, self.steps, self.pruned, relearns=relearns)
+        self.optimizer = Optimizer(self.engine, self.steps, self.held_at_zero, relearns=relearns)
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
@@ -219,36 +260,53 @@ class Finetuning:
                 for parameter, gradient in gradients.items():
                     parameter.grad = gradient
 
-    @full_precision()
-    def _correct(self, original: Engine) -> None:
-        """Make ``refine``'s default corrections to what may be trained, and keep them if they help."""
-        if has_blocks(self.engine):
-            if not obstacle(self.engine):
-                BlockwiseTuning(self.engine, [b.whole for b in self.feed.sample], steps=0, frozen_stay=True).run()
-                self._keep_if_best()
-                self._restore_best()
+    def _round_blocks(self) -> None:
+        if self.by_blocks and self.floats is not None:
+            BlockwiseTuning(self.engine, [b.whole for b in self.feed.sample], steps=0, frozen_stay=True).run()
+            self._keep_if_best()
+            self._restore_best()
+
+    @contextlib.contextmanager
+    def _from_the_float_weights(self) -> Iterator[None]:
+        """Have a model that was tuned before start over, and then compete with what it was."""
+        if not self.floats:
+            yield
             return
+        entry = self.best, self.best_score, self.original
+        try:
+            put_back(self.engine, self.floats, frozen_stay=True)
+            self.best, self.best_score = None, -math.inf
+            self._keep_if_best()
+            yield
+        finally:
+            if self.best is None or entry[1] > self.best_score:
+                self.best, self.best_score, self.original = entry
+                self._restore_best()
+
+    @full_precision()
+    def _correct(self) -> None:
+        """Make ``refine``'s default corrections to what may be trained, and keep them if they help."""
         if any(quantizer.format.granularity == "token" for quantizer in self.engine.quantizers.values()):
-            original = self._equalized()
+            self._equalize()
         choose_clipping(self.engine, self.sample)
         self._keep_if_best()
-        layers = [layer for layer in find_layers(self.engine, self.sample) if layer.weight.requires_grad]
+        layers = [layer for layer in find_layers(self.engine, self.sample) if layer.stored.requires_grad]
         for layer in layers:
             layer.biases = [bias if bias is not None and bias.requires_grad else None for bias in layer.biases]
-        correct_layers(self.engine, original, layers, self.sample, [compensated_rounding], self.pruned, bias=True)
+        correct_layers(self.engine, self.original, layers, self.sample, [compensated_rounding], self.pruned, bias=True)
         self._keep_if_best()
         self._restore_best()
 
-    def _equalized(self) -> Engine:
-        """Even out the loud channels, each of which sets a whole token's scale. Return the new float model."""
+    def _equalize(self) -> None:
+        """Even out the loud channels, each of which sets a whole token's scale."""
         equalize(self.engine, self.sample[:_EQUALIZED_BATCHES], frozen_stay=True)
         if self.engine.activations():
             set_ranges(self.engine, self.sample)
         self._keep_if_best()
         self._restore_best()
-        original = engine_of(copy_model(self.model))
-        original.handlers.append(FLOAT)
-        return original
+        still_tuned = own_tensors(self.engine).items() if self.floats else ()
+        frozen = {name for name, tensor in still_tuned if isinstance(tensor, nn.Parameter) and not tensor.requires_grad}
+        self._copy_float_model({name: values for name, values in (self.floats or {}).items() if name in frozen})
 
     def _train(self, between_steps: Callable[[], None]) -> None:
         if self.step == self.steps:
@@ -285,9 +343,12 @@ class Finetuning:
         buffers.restore()
         return last if live <= still + (_BATCH_NOISE - 1) * abs(still) else 0
 
+    @torch.no_grad()
+    def _taught(self, inputs: Inputs, index: int) -> Any:
+        return run_batch(self.teacher, inputs, index, "teacher")
+
     def _loss(self, batch: Batch, index: int) -> Tensor:
-        with torch.no_grad():
-            theirs = run_batch(self.teacher, batch.inputs, index, "teacher")
+        theirs = self._taught(batch.inputs, index)
         ours = run_batch(self.model, batch.inputs, index)
         if self.user_loss is None:
             return distillation_loss(ours, theirs, batch.inputs, predictions_first=self.very_coarse)

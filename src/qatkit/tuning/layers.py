@@ -24,6 +24,7 @@ class Layer:
     """The uses of one weight parameter. Its matrices are ``[groups, outputs, inputs]``.
 
     Attributes:
+        stored: the parameter. ``weight`` is the same, or its sum with LoRA's adapters.
         biases: for each use in one run, the parameter that is its bias, if there is one.
         takes_tokens: whether it is a product over the positions of a sequence.
     """
@@ -31,6 +32,7 @@ class Layer:
     name: str
     site: Site
     weight: Tensor
+    stored: Tensor
     groups: int
     biases: list[Tensor | None] = field(default_factory=list)
     takes_tokens: bool = False
@@ -50,6 +52,12 @@ class Layer:
             room = min(room, max(_WIDE_SAMPLE, _ROWS_PER_INPUT * self.weight.numel()))
         wanted = max(_USUAL_ROWS, _ROWS_PER_INPUT * self.inputs)
         return min(wanted, max(room // (self.groups * self.inputs), _FEWEST_ROWS))
+
+    def write(self, weight: Tensor) -> None:
+        if self.stored is self.weight:
+            self.stored.copy_(weight)
+        else:
+            self.stored.add_(weight.float() - self.weight.float())
 
     def chunks(self) -> list[slice]:
         """Cut the outputs of a tall layer, since rounding takes a dozen copies of what it works on."""

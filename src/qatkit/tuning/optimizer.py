@@ -93,13 +93,16 @@ class Optimizer:
         self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=fused)
 
     def state(self) -> dict[str, Tensor]:
-        """Return the rates, which follow from the weights at the start, and Adam's moments."""
-        return _renumbered(adam_state(self.adam), dict(enumerate(self.order))) | {
-            "rates": torch.tensor(self.rates, dtype=torch.float64, device="cpu")
-        }
+        """Return the rates, which follow from the weights at the start, Adam's moments and the twins."""
+        state = _renumbered(adam_state(self.adam), dict(enumerate(self.order)))
+        state |= {f"{i}/twin": twin for i, twin in enumerate(self.twins) if twin is not self.parameters[i]}
+        return state | {"rates": torch.tensor(self.rates, dtype=torch.float64, device="cpu")}
 
     def load(self, state: dict[str, Tensor]) -> None:
         self.rates = state.pop("rates").tolist() if "rates" in state else self.rates
+        for index, twin in enumerate(self.twins):
+            if f"{index}/twin" in state:
+                twin.copy_(state.pop(f"{index}/twin"))
         self._group()
         load_adam(self.adam, _renumbered(state, {index: place for place, index in enumerate(self.order)}))
 

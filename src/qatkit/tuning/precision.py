@@ -1,5 +1,6 @@
 """``choose_bits``: mixed precision from measured damage."""
 
+import contextlib
 import dataclasses
 import glob
 import math
@@ -17,6 +18,7 @@ from qatkit.passes.recipe import Rule, matches
 from qatkit.progress import track
 from qatkit.recording.dataflow import Node
 from qatkit.run.engine import find_engine
+from qatkit.run.reference import float_model, unknown
 from qatkit.targets import target_named
 from qatkit.torch_internals import full_precision
 from qatkit.tuning import sizes
@@ -54,8 +56,8 @@ def choose_bits(
 ) -> list[Rule]:
     """Choose each layer's weight width, and return rules for ``prepare(fresh_model, example, recipe, rules=...)``.
 
-    The model is left as it was. Each layer is tried alone at each width, usually two, on the first 8 batches.
-    For llama.cpp the choice is among ggml's types, and only for a ``size``.
+    The model is left as it was. Each layer is tried alone at each width, usually two, on the first 8 batches, with
+    the weights from before any tuning. For llama.cpp the choice is among ggml's types, and only for a ``size``.
 
     Args:
         model: a prepared model, whose recipe, target, rules and skips are kept, or a float one, for ``"int8"``.
@@ -72,8 +74,11 @@ def choose_bits(
     name, budget = ("error", error) if size is None else ("size", size)
     if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
         raise QuantizationError(f"choose_bits: {name} must be a positive, finite number, not {budget!r}")
-    with quietly(), full_precision():
-        if (engine := find_engine(model)) is not None and has_blocks(engine):
+    engine = find_engine(model)
+    with quietly(), full_precision(), float_model(engine) if engine else contextlib.nullcontext(True) as is_known:
+        if not is_known:
+            raise unknown("choose_bits", "load the float weights into the model first")
+        if engine is not None and has_blocks(engine):
             if not target_named(engine.plan.target).ggml:
                 raise QuantizationError(f"choose_bits has no widths to choose for {engine.plan.target}; write rules")
             if reason := obstacle(engine) or (size is None and "its types are chosen for a size, and not for an error"):

@@ -4,32 +4,50 @@ import torch
 from torch import Tensor
 
 from qatkit.run.engine import Engine
-from qatkit.sharding import reshard, whole
+from qatkit.run.reference import float_weights, own_tensors, plain_name
+from qatkit.sharding import whole
 
 Pruned = dict[Tensor, Tensor]
 """For each parameter that has pruned values, where they are."""
 
 _BY_CHANCE = 1e-5  # About one trained weight in a million is zero in float16.
+_SAMPLED = 1 << 18
+_AS_COMMON = 0.75  # After rounding, neighbours are equal in size 1 to 1.7 times as often as a weight is zero.
+_HAIR = 2.0**-18
 
 
 @torch.no_grad()
-def find_pruned(engine: Engine) -> Pruned:
-    """Take every exact zero for pruned, except in a parameter that is as it was initialized: zeros or an identity."""
-    reshard(engine.root)
-    grids, pruned = set(engine.parameters()), Pruned()
-    for parameter in engine.root.parameters():
-        if parameter in grids or not parameter.is_floating_point() or parameter.is_meta:
-            continue
-        values = whole(parameter.detach())
+def find_pruned(engine: Engine, *, new_channels_learn: bool = False) -> Pruned:
+    """Take the float model's exact zeros for pruned, but not those of an initialization or of an earlier rounding.
+
+    With ``new_channels_learn``, neither those of inputs or outputs that were added to the model.
+    """
+    floats, pruned, widened = float_weights(engine), Pruned(), set[str]()
+    parameters = {name: p for name, p in own_tensors(engine).items() if isinstance(p, torch.nn.Parameter)}
+    axes = {plain_name(name): site.axis for site in engine.plan.sites() for name in site.weights if name}
+    weights = [plain_name(name) for name, quantizer in engine.quantizers.items() if quantizer.role == "weight"]
+    for name, parameter in parameters.items():
+        values = (floats or {}).get(name, whole(parameter.detach()))
         count, size = int(values.count_nonzero()), values.numel()
-        if not count or size - count <= _BY_CHANCE * size:
+        if name in widened or not count or size - count <= _BY_CHANCE * size:
             continue
-        if values.dim() < 2 or (values == 1).count_nonzero() < count:
-            pruned[parameter] = values == 0
-    for module in engine.root.modules():
-        own = dict(module.named_parameters(recurse=False))
-        weight, bias = own.get("weight"), own.get("bias")
-        if weight is not None and weight in pruned and bias is not None and bias.shape == weight.shape[:1]:
+        zeros = values == 0
+        if values.dim() > 1:
+            if (values == 1).count_nonzero() == count:  # An identity.
+                continue
+            axis = axes.get(name, 0)
+            matrix = values.movedim(axis, 0).reshape(values.shape[axis], values.shape[1 - min(axis, 1)], -1)
+            dead = ~matrix.flatten(1).any(1)
+            if floats is not None and _was_rounded(matrix[~dead]):
+                zeros.movedim(axis, 0)[~dead] = False
+            elif new_channels_learn and _has_new_channels(matrix, is_last=[name] == weights[-1:]):
+                widened.add(name.removesuffix("weight") + "bias")
+                continue
+        if zeros.any():
+            pruned[parameter] = zeros.to(parameter.device)
+    for name, bias in parameters.items():
+        weight = parameters.get(name.removesuffix("bias") + "weight")
+        if name.endswith("bias") and weight is not None and weight in pruned and bias.shape == weight.shape[:1]:
             # A bias of all zeros may learn, but not where that would bring a pruned channel back.
             dead = pruned[weight].reshape(len(weight), -1).all(1) & (whole(bias.detach()) == 0)
             if dead.any():
@@ -37,10 +55,38 @@ def find_pruned(engine: Engine) -> Pruned:
     return pruned
 
 
+def _was_rounded(weight: Tensor) -> bool:
+    """Whether zero is one level among others in ``[outputs, inputs, taps]``, as common as rounding makes it."""
+    sizes = weight[: max(64, _SAMPLED // weight[0].numel())].float().abs().cpu()
+    zeros = sizes == 0
+    if ((sizes < _HAIR * sizes.amax((1, 2), keepdim=True)) & ~zeros).any():  # Our own rounding leaves no zeros.
+        return False
+    for run in (run for run in (4, 8) if sizes.shape[1] % run == 0):  # As in 2:4.
+        counts = zeros.unflatten(1, (-1, run)).sum(2)
+        if counts.min() > 0 and (counts == counts.min()).float().mean() > 0.5:
+            return False
+    rows = sizes.flatten(1)
+    repeats = ((kept[1:] == kept[:-1]).float().mean() for kept in (rows[rows > 0], rows.T[rows.T > 0]))
+    return any(share > _AS_COMMON * zeros.float().mean() for share in repeats)
+
+
+def _has_new_channels(weight: Tensor, *, is_last: bool) -> bool:
+    """Whether the zeros are one run of whole inputs, or of the model's outputs, that no mask has made.
+
+    A mask multiplies, and so leaves -0.0 for each negative weight.
+    """
+    zeros = weight == 0
+    for channels in (zeros.movedim(1, 0), zeros)[: 1 + is_last]:
+        places = channels.flatten(1).all(1).nonzero()
+        if len(places) * channels[0].numel() == zeros.sum() and places[-1] - places[0] < len(places):
+            return not weight[zeros].signbit().any()
+    return False
+
+
 def off_zero(levels: Tensor, step: Tensor, like: Tensor) -> Tensor:
     """Return rounded weights in the type of ``like``, with those on the level zero a hair beside it.
 
-    Their codes are the same, and no later call takes them for pruned.
+    Their codes are the same, and they stay apart from pruned ones.
     """
     limits = torch.finfo(like.dtype)
     hair = (step.abs() * 2.0**-40).clamp_min(limits.tiny * limits.eps)

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from qatkit.collectives import max_over_ranks
 from qatkit.errors import QuantizationError
 from qatkit.plan import Site
+from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.frames import named_arguments, positional_names
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.run.padding import real_positions, real_rows
+from qatkit.run.reference import float_model, float_weights
 from qatkit.run.runner import FLOAT, Handler
 from qatkit.run.simulation import SIMULATE, Simulate
 from qatkit.snapshots import Snapshot, device_of, evaluating
@@ -75,7 +77,7 @@ class Probe:
 
     def __init__(self, engine: Engine, batches: list[Inputs]) -> None:
         self._batches = batches
-        with evaluating(engine.root):
+        with evaluating(engine.root), float_model(engine):
             self._expected = list(self._samples(engine, FLOAT))
         self.has_signal = any(bool((x.isfinite() & (x != 0)).any()) for outputs in self._expected for x in outputs)
 
@@ -112,6 +114,23 @@ def undone_if_worse(engine: Engine, batches: list[Inputs], part: nn.Module, *, s
     yield
     if probe.total_error(engine) > slack * error:
         before.restore()
+
+
+@contextlib.contextmanager
+def before_tuning(engine: Engine) -> Iterator[None]:
+    """Have the model round its float weights to the nearest levels. Tuned layers can't be judged one at a time."""
+    if not float_weights(engine):
+        yield
+        return
+    quantizers = Snapshot(engine)
+    try:
+        for quantizer in engine.quantizers.values():
+            if isinstance(quantizer, BlockQuantizer):  # Its scales were chosen together with the tuned weights.
+                quantizer.reset()
+        with float_model(engine):
+            yield
+    finally:
+        quantizers.restore()
 
 
 def shares(engine: Engine) -> list[tuple[Site, dict[str, str]]]:

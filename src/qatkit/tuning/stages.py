@@ -15,10 +15,12 @@ from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.run.observing import Observe
 from qatkit.run.padding import real_positions
+from qatkit.run.reference import own_tensors, plain_name
 from qatkit.run.runner import FLOAT, Handler
 from qatkit.run.simulation import Simulate
 from qatkit.tuning.batches import run_batch, run_batches
 from qatkit.tuning.layers import Layer, Sample
+from qatkit.tuning.trainable import lora_layers
 
 _PRODUCTS = ("conv", "linear", "matmul", "addmm")
 _STAGES = 8  # Each runs the batches as far as its layers, so a limit keeps the time linear in the depth.
@@ -32,17 +34,19 @@ class _FarEnough(BaseException):
 def find_layers(engine: Engine, batches: list[Inputs]) -> list[Layer]:
     """Return the products with a quantized parameter that the first batch reaches, in order."""
     layers: dict[str, Layer] = {}
+    adapted = lora_layers(engine.root)
+    bases = {name: tensor for name, tensor in own_tensors(engine).items() if tensor in adapted}
 
     def note(site: Site, call: Call, input_grid: Grid | None) -> None:
         quantizer = engine.quantizers[site.weight] if site.kind in _PRODUCTS and any(site.weights) else None
         if quantizer is None or not quantizer.rounds or quantizer.transform is not None:
             return
         name, weight, bias = site.weight, call.get(ROLES[site.kind].weight), call.get(ROLES[site.kind].bias)
-        if isinstance(weight, nn.Parameter):
+        if (stored := weight if isinstance(weight, nn.Parameter) else bases.get(plain_name(name))) is not None:
             groups = call.option(6, "groups", 1) if site.kind == "conv" else 1
             plain = isinstance(bias, nn.Parameter) and bias.shape == (weight.shape[site.axis],)
             plain = plain and not {"alpha", "beta"} & call.kwargs.keys()
-            layers.setdefault(name, Layer(name, site, weight, groups)).biases.append(bias if plain else None)
+            layers.setdefault(name, Layer(name, site, weight, stored, groups)).biases.append(bias if plain else None)
             layers[name].takes_tokens = site.kind != "conv" and call.get(ROLES[site.kind].input).dim() > 2
 
     run_batches(engine, Observe(on_site=note), batches[:1])

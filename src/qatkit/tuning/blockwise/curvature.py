@@ -9,7 +9,7 @@ from qatkit.collectives import average_over_ranks
 from qatkit.progress import track
 from qatkit.recording.inputs import Inputs
 from qatkit.tuning.blockwise import logits
-from qatkit.tuning.blockwise.stack import Stack, Weights
+from qatkit.tuning.blockwise.stack import Head, Stack, Weights
 
 _MOMENT_BYTES = 1 << 28  # For the outputs of all layers together.
 _WIDEST = 1024
@@ -43,7 +43,7 @@ class Curvature:
         self.targets = torch.zeros(sum(counts), table.shape[1], device="cpu").split(counts)
         self.inputs = {name: zeros(stack.parameters[name].numel() // heights[name]) for name in layers if with_inputs}
         self._generator, self._batch = torch.Generator().manual_seed(0), 0
-        head = stack.here(stack.parameters[stack.head].detach())
+        head = Head(stack, weights)
         with stack.watching(layers, self._watch):
             for self._batch, inputs in enumerate(track(batches, "Weighing errors", piped=True)):
                 self._add(inputs, head)
@@ -64,7 +64,7 @@ class Curvature:
 
         y.register_hook(note)
 
-    def _add(self, inputs: Inputs, head: Tensor) -> None:
+    def _add(self, inputs: Inputs, head: Head) -> None:
         stack, starts = self.stack, []
 
         def embedded(x: Tensor) -> Tensor:

@@ -7,8 +7,7 @@ from qatkit.collectives import average_over_ranks
 from qatkit.quantizers.block_rounding import Rounded
 from qatkit.recording.inputs import Inputs
 from qatkit.tuning.blockwise import logits
-from qatkit.tuning.blockwise.smoothing import Smoothed
-from qatkit.tuning.blockwise.stack import Stack
+from qatkit.tuning.blockwise.stack import Head, Stack, Weights
 from qatkit.tuning.blockwise.store import Store
 from qatkit.tuning.pruning import Pruned
 
@@ -23,12 +22,12 @@ class Student:
     Attributes:
         offsets: by the name of a weight, the logarithm of a factor on each of its units. For a norm or a bias, what
             is added to it.
-        floats: those that the store's were rounded from.
+        floats: those that the store's were rounded from. Without a store, the model's present ones.
     """
 
-    def __init__(self, stack: Stack, store: Store | None = None, floats: Smoothed | None = None) -> None:
-        self.stack, self.store, self.floats, self.offsets = stack, store, floats or Smoothed(stack), State()
-        self.stored = {} if store is None else store.paths
+    def __init__(self, stack: Stack, store: Store | None = None, floats: Weights | None = None) -> None:
+        self.stack, self.store, self.floats, self.offsets = stack, store, floats or stack.present, State()
+        self.stored = {} if store is None else store.places
 
     def rounded(self, name: str) -> Rounded:
         assert self.store is not None
@@ -42,10 +41,10 @@ class Student:
         stack = self.stack
         if name in self.stored:
             return stack.quantizers[name].as_rows(self.rounded(name).values())
-        stored = self.floats(name)
         if name in stack.quantizers:
             with torch.no_grad():
-                return stack.quantizers[name](stored.float())
+                return stack.quantizers[name](stack.present(name).float())
+        stored = self.floats(name)
         if name not in self.offsets:
             return stored
         exact = stored.float() + self.offsets[name].to(stored.device)
@@ -70,7 +69,7 @@ class Distillation:
         groups = [{"params": [offset.requires_grad_()]} for offset in student.offsets.values()]
         self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12)
         self.table = student(stack.embedding)
-        self.heads = [stack.here(self.weights(stack.head)), stack.here(stack.parameters[stack.head].detach())]
+        self.heads = Head(stack, self.weights), Head(stack, stack.original)
 
     def weights(self, name: str) -> Tensor:
         return self.table if name == self.student.stack.embedding else self.student(name)

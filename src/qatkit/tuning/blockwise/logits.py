@@ -5,11 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from qatkit.tuning.blockwise.stack import Head
+
 _CHUNK = 1 << 22  # Logits.
 
 
-def _chunks(hidden: Tensor, head: Tensor) -> Iterator[slice]:
-    size = max(32, _CHUNK // len(head))
+def _chunks(hidden: Tensor, head: Head) -> Iterator[slice]:
+    size = max(32, _CHUNK // head.tokens)
     return (slice(start, start + size) for start in range(0, len(hidden), size))
 
 
@@ -21,40 +23,52 @@ def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
 
 
 @torch.no_grad()
-def sampled_gradient(hidden: Tensor, head: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Return the gradient at ``hidden`` of the loss on tokens that the model draws, and its square at the logits.
+def sampled_gradient(hidden: Tensor, head: Head, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Return the gradient at ``hidden`` of the loss on tokens that the model draws, and its square at the head's end.
 
     Its second moment is the Fisher information, which is the curvature of the KL divergence from this model.
     """
-    gradient, sizes = torch.empty_like(hidden), hidden.new_empty(len(hidden))
+    gradient, sizes = torch.empty_like(hidden), list[Tensor]()
+
+    def note(at_head: Tensor) -> None:
+        sizes.append(torch.linalg.vector_norm(at_head, dim=-1).square().flatten())
+
     for some in _chunks(hidden, head):
-        slope = (hidden[some] @ head.T).softmax(1).nan_to_num_(0)
+        with torch.enable_grad():
+            found = head(rows := hidden[some].detach().requires_grad_(), note)
+        slope = found.softmax(1).nan_to_num_(0)
         slope[torch.arange(len(slope), device=slope.device), draw(slope, generator)] -= 1
-        gradient[some], sizes[some] = slope @ head, torch.linalg.vector_norm(slope, dim=1).square()
-    return gradient, sizes
+        gradient[some] = torch.autograd.grad(found, rows, slope)[0]
+    return gradient, torch.cat(sizes)
+
+
+def _divergences(found: Tensor, wanted: Tensor) -> Tensor:
+    """Take log-probabilities. A token that the model has masked is -inf in both."""
+    return (wanted - found).masked_fill_(wanted.isneginf(), 0).mul_(wanted.exp()).sum(1)
 
 
 @torch.no_grad()
 def divergence(
-    ours: Tensor, our_head: Tensor, theirs: Tensor, their_head: Tensor, *, with_gradient: bool = False
+    ours: Tensor, our_head: Head, theirs: Tensor, their_head: Head, *, with_gradient: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Return each token's KL(theirs ‖ ours), and its gradient at ``ours`` or else zeros."""
     values, gradient = ours.new_empty(len(ours)), torch.zeros_like(ours)
     for some in _chunks(ours, our_head):
-        found, wanted = (ours[some] @ our_head.T).log_softmax(1), (theirs[some] @ their_head.T).log_softmax(1)
-        probabilities = wanted.exp()
-        values[some] = wanted.sub_(found).mul_(probabilities).sum(1)
+        with torch.set_grad_enabled(with_gradient):
+            scores = our_head(rows := ours[some].detach().requires_grad_(with_gradient))
+        found, wanted = scores.log_softmax(1), their_head(theirs[some]).log_softmax(1)
+        values[some] = _divergences(found, wanted)
         if with_gradient:
-            gradient[some] = found.exp_().sub_(probabilities) @ our_head
+            gradient[some] = torch.autograd.grad(scores, rows, found.exp_().sub_(wanted.exp_()))[0]
     return values, gradient
 
 
 @torch.no_grad()
-def compared(ours: Tensor, our_head: Tensor, theirs: Tensor, their_head: Tensor, following: Tensor) -> Tensor:
+def compared(ours: Tensor, our_head: Head, theirs: Tensor, their_head: Head, following: Tensor) -> Tensor:
     """Return for each token KL(theirs ‖ ours), whether the top tokens agree, and our loss on the ``following``."""
     rows = ours.new_empty(len(ours), 3)
     for some in _chunks(ours, our_head):
-        found, wanted = (ours[some] @ our_head.T).log_softmax(1), (theirs[some] @ their_head.T).log_softmax(1)
-        rows[some, 0], rows[some, 1] = (wanted.exp() * (wanted - found)).sum(1), found.argmax(1) == wanted.argmax(1)
+        found, wanted = our_head(ours[some]).log_softmax(1), their_head(theirs[some]).log_softmax(1)
+        rows[some, 0], rows[some, 1] = _divergences(found, wanted), found.argmax(1) == wanted.argmax(1)
         rows[some, 2] = -found.gather(1, following[some, None])[:, 0]
     return rows

@@ -16,10 +16,10 @@ from qatkit.progress import track
 from qatkit.quantizers.block_rounding import round_blocks
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
+from qatkit.run.reference import plain_name
 from qatkit.snapshots import device_of, evaluating
 from qatkit.tuning.blockwise import logits
 from qatkit.tuning.blockwise.curvature import Curvature
-from qatkit.tuning.blockwise.smoothing import Smoothed
 from qatkit.tuning.blockwise.stack import Stack
 from qatkit.tuning.knapsack import frontier
 
@@ -32,7 +32,7 @@ def choose_types(engine: Engine, batches: list[Inputs], size: float) -> list[Rul
     budget = int(size * whole if size <= 1 else size)
     sizes = {name: _sizes(quantizer.as_rows(stack.parameters[name])) for name, quantizer in stack.quantizers.items()}
     ours = set(engine.parameters())
-    floats = [p for name, p in stack.parameters.items() if name not in sizes and p not in ours]
+    floats = [p for name, p in stack.parameters.items() if name not in sizes and p not in ours and ".lora_" not in name]
     rest = writer.most_header_bytes(engine.root) + sum(4 * parameter.numel() for parameter in floats)
     if (least := rest + sum(min(options.values()) for options in sizes.values())) > budget:
         raise QuantizationError(
@@ -41,7 +41,7 @@ def choose_types(engine: Engine, batches: list[Inputs], size: float) -> list[Rul
             "what stays in float; raise size, or skip fewer layers"
         )
     with evaluating(engine.root), engine.running(None):
-        curvature = Curvature(stack, batches, Smoothed(stack), with_inputs=True)
+        curvature = Curvature(stack, batches, stack.original, with_inputs=True)
         items = [
             list(zip(sizes[name].values(), _damage(stack, curvature, name, list(sizes[name])), strict=True))
             for name in track(sizes, "Measuring layers")
@@ -53,7 +53,7 @@ def choose_types(engine: Engine, batches: list[Inputs], size: float) -> list[Rul
     )
     types = {stack.parameters[name]: list(sizes[name])[index] for name, index in zip(sizes, next(fits), strict=True)}
     uses = ((name, p) for name, p in engine.root.named_parameters(remove_duplicate=False) if p in types)
-    return [Rule(glob.escape(name.rpartition(".")[0]), weight=Format(type=types[p])) for name, p in uses]
+    return [Rule(glob.escape(plain_name(name).rpartition(".")[0]), weight=Format(type=types[p])) for name, p in uses]
 
 
 def _sizes(weight: Tensor) -> dict[str, int]:
@@ -66,7 +66,7 @@ def _sizes(weight: Tensor) -> dict[str, int]:
 
 def _damage(stack: Stack, curvature: Curvature, name: str, types: list[str]) -> list[float]:
     """Estimate the rise in KL divergence, up to one factor, on some rows that are drawn by how much they matter."""
-    weight = stack.quantizers[name].as_rows(stack.parameters[name].detach())
+    weight = stack.quantizers[name].as_rows(stack.original(name))
     if name in curvature.tables:
         columns, rows = curvature.tables[name].diagonal(), weight.new_ones(len(weight), dtype=torch.float32)
     else:

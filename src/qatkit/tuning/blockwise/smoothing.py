@@ -23,39 +23,47 @@ class Smoothed:
     """The float model's weights by name, with the factors in them. Without ``batches`` there are none.
 
     Attributes:
-        factors: by the name of a tensor, each axis with its factors.
+        factors: by the name of a tensor, the factors along each axis.
     """
 
     def __init__(self, stack: Stack, batches: list[Inputs] | None = None, names: set[str] | None = None) -> None:
         """``names`` are the weights that will be rounded. No other matrix changes, nor a vector that is frozen."""
-        self.stack, self.factors = stack, defaultdict[str, list[tuple[int, Tensor]]](list)
+        self.stack, self.factors = stack, defaultdict[str, dict[int, Tensor]](dict)
         if not batches:
             return
         self._names = {parameter: name for name, parameter in stack.parameters.items()}
         energies = self._energies(batches[:_BATCHES])
         free = (names or set()) & energies.keys()
         short = batches[0].map(lambda tensor: tensor[:1, :3] if tensor.dim() == 2 else tensor)
-        for pair in find_pairs(stack.model, record(stack.model, short, whole=False).nodes):
+        with stack.without_adapters():
+            pairs = find_pairs(stack.model, record(stack.model, short, whole=False).nodes)
+        for pair in pairs:
             tensors = [tensor for tensor, _ in (*pair.sources, *pair.sinks)]
             if all(self._names.get(t) in free or (t.dim() == 1 and t.requires_grad) for t in tensors):
                 self._add(pair, energies[self._names[pair.sinks[0].tensor]])
 
     def __call__(self, name: str) -> Tensor:
-        stored = self.stack.parameters[name].detach()
+        stored = self.stack.original(name)
         if name not in self.factors:
             return stored
         values = self.stack.here(stored)
-        for axis, factors in self.factors[name]:
-            values = values * per_channel(factors, values, axis % values.dim())
+        for axis, factors in sorted(self.factors[name].items()):  # In any other order, the last bits differ.
+            values = values * per_channel(factors, values, axis)
         return values if stored.dim() > 1 else values.to(stored)
 
     def state(self) -> dict[str, Tensor]:
-        return {f"{name}/{axis}": factors.clone() for name, axes in self.factors.items() for axis, factors in axes}
+        return {
+            f"{name}/{axis}": factors.clone() for name, axes in self.factors.items() for axis, factors in axes.items()
+        }
 
     def load(self, state: dict[str, Tensor]) -> None:
         for key, factors in state.items():
             name, _, axis = key.rpartition("/")
-            self.factors[name].append((int(axis), self.stack.here(factors)))
+            self._multiply(name, int(axis), factors)
+
+    def _multiply(self, name: str, axis: int, factors: Tensor) -> None:
+        axis %= self.stack.parameters[name].dim()
+        self.factors[name][axis] = self.stack.here(factors) * self.factors[name].get(axis, 1)
 
     def _energies(self, batches: list[Inputs]) -> dict[str, Tensor]:
         stack, sums = self.stack, dict[str, Tensor]()
@@ -71,7 +79,8 @@ class Smoothed:
         return sums
 
     def _add(self, pair: Pair, energy: Tensor) -> None:
-        columns = sum(self.stack.here(weight.detach()).square().sum(axis) for weight, axis in pair.sinks)
+        stack = self.stack
+        columns = sum(stack.here(stack.original(self._names[w])).square().sum(axis) for w, axis in pair.sinks)
         if len(energy) != pair.channels:
             return
         ratios = (energy / columns).nan_to_num(0, 0, 0).cpu()
@@ -79,16 +88,16 @@ class Smoothed:
             1 / _REACH, _REACH
         )
         if any(tensor.dim() == 1 and tensor.element_size() < 4 for tensor, _ in pair.sources):
-            factors = _exact_in(pair, factors)
+            factors = _exact_in([stack.original(self._names[tensor]) for tensor, _ in pair.sources], factors)
         for tensor, axis in pair.sources:
-            self.factors[self._names[tensor]].append((axis, 1 / self.stack.here(factors)))
+            self._multiply(self._names[tensor], axis, 1 / self.stack.here(factors))
         for tensor, axis in pair.sinks:
-            self.factors[self._names[tensor]].append((1 - axis, self.stack.here(factors)))
+            self._multiply(self._names[tensor], 1 - axis, factors)
 
 
-def _exact_in(pair: Pair, factors: Tensor) -> Tensor:
+def _exact_in(sources: list[Tensor], factors: Tensor) -> Tensor:
     """Return the nearest factors by which vectors of 16 bits can be divided without rounding."""
-    if len(pair.sources) > 1:
+    if len(sources) > 1:
         return factors.log2().round().exp2()
-    vector = pair.sources[0].tensor.detach().cpu()
+    vector = sources[0].cpu()
     return (vector.float() / (vector.float() / factors).to(vector.dtype).float()).nan_to_num(1, 1, 1)

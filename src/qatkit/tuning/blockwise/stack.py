@@ -16,7 +16,10 @@ from qatkit.pretrained import cache_keyword
 from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
+from qatkit.run.reference import plain_name
+from qatkit.snapshots import device_of, evaluating
 from qatkit.torch_internals import tensor_tables
+from qatkit.tuning.trainable import lora_delta, lora_layers
 
 Weights = Callable[[str], Tensor]
 """Returns a parameter by its name, in any float type and on any device."""
@@ -25,6 +28,7 @@ Watcher = Callable[[str, Tensor, Tensor], None]
 
 _SAVED_BYTES = 3e8  # Backward runs blocks again rather than keep more than about this.
 _MISSING = object()
+_TRIED_TOKENS, _SAME_LOGITS = 4, 0.03  # The model's own head may compute in 16 bits.
 
 
 class _Done(BaseException):
@@ -50,14 +54,19 @@ class Stack:
     """A causal language model as an embedding, a list of blocks and a head. The engine has to be off while it runs.
 
     Attributes:
+        parameters: by the name of their quantizer, or else by their own.
         layers: for each block, its layers that have a quantizer, by the name of their weight.
         inputs: by the same name, the quantizer of a layer's input.
         embedding: the name of that weight, and ``head`` likewise. They are the same if the two are tied.
+        beside_blocks: the names of the head's parameters, and of the others outside the blocks and the embedding.
     """
 
-    def __init__(self, engine: Engine, device: torch.device) -> None:
-        self.model = cast(Any, engine.root)
-        self.device, self.parameters = device, dict(self.model.named_parameters())
+    def __init__(self, engine: Engine, device: torch.device, floats: dict[str, Tensor] | None = None) -> None:
+        """``floats`` are the float model's tensors, where tuning has changed the model's."""
+        self.engine, self.model, self.device, self._floats = engine, cast(Any, engine.root), device, floats or {}
+        known = {plain_name(name): name for name in engine.quantizers}
+        self.parameters = {known.get(plain_name(name), name): p for name, p in self.model.named_parameters()}
+        self._adapted = lora_layers(self.model)
         self._names: dict[Any, str] = {parameter: name for name, parameter in self.parameters.items()}
         self.quantizers = {n: q for n, q in engine.quantizers.items() if isinstance(q, BlockQuantizer) and q.enabled}
         sites = (site for site in engine.plan.sites() if any(site.weights))
@@ -68,16 +77,38 @@ class Stack:
             {name: layer for layer in block.modules() if (name := self._weight_of(layer)) in self.quantizers}
             for block in self.blocks
         ]
-        self._first: nn.Module = self.model.get_input_embeddings()
-        self._last: nn.Module = self.model.get_output_embeddings()
+        self._first: nn.Module = _holder(self.model.get_input_embeddings())
+        self._last: nn.Module = _holder(self.model.get_output_embeddings())
         self.embedding, self.head = self._weight_of(self._first), self._weight_of(self._last)
         inner = {module for part in (*self.blocks, engine, self._first, self._last) for module in part.modules()}
         self._outer = [module for module in self.model.modules() if module not in inner]
+        beside = (p for module in (self._last, *self._outer) for p in module.parameters(recurse=False))
+        self.beside_blocks = [self._names[parameter] for parameter in beside]
         self._sides = sum(sum(self.parameters[name].shape) for layers in self.layers for name in layers)
         self._count = sum(parameter.numel() for block in self.blocks for parameter in block.parameters())
 
     def _weight_of(self, module: nn.Module) -> str:
         return self._names.get(tensor_tables(module)[0].get("weight"), "")
+
+    def present(self, name: str) -> Tensor:
+        """Return a parameter as the model has it now. LoRA's adapters are part of it, and do not run."""
+        return self._with_adapters(name, self.parameters[name].detach())
+
+    def original(self, name: str) -> Tensor:
+        """Return a parameter as the float model has it."""
+        stored = self.parameters[name].detach()
+        return self._with_adapters(name, self._floats.get(plain_name(name), stored).to(stored))
+
+    def _with_adapters(self, name: str, values: Tensor) -> Tensor:
+        layer = self._adapted.get(self.parameters[name])
+        return values if layer is None else values + lora_delta(layer)
+
+    def without_adapters(self) -> contextlib.AbstractContextManager[None]:
+        return _swapped([(vars(layer), "forward", layer.base_layer) for layer in self._adapted.values()])
+
+    def write(self, name: str, values: Tensor) -> None:
+        layer = self._adapted.get(self.parameters[name])
+        self.parameters[name].copy_(values if layer is None else values.float() - lora_delta(layer).to(values.device))
 
     def here(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, torch.float32 if tensor.is_floating_point() else None)
@@ -144,12 +175,15 @@ class Stack:
                     return given
                 raise _Done(forward(self.here(hidden), *args, **kwargs))
 
-            return self._forward(inputs, self.parameters.__getitem__, block)
+            return self._forward(inputs, self.original, block)
 
         with self._on(self.blocks[index].modules(), weights):
             yield run
 
-    def _forward(self, inputs: Inputs, weights: Weights, block: Callable[..., Any], embedded: Any = None) -> Tensor:
+    def _forward(
+        self, inputs: Inputs, weights: Weights, block: Callable[..., Any], embedded: Any = None, head: Any = None
+    ) -> Any:
+        """Return what a ``head`` of the caller's leads to. Without one, end at the model's, and return its input."""
         look_up = self._first.forward
 
         def embedding(ids: Tensor) -> Tensor:
@@ -159,21 +193,57 @@ class Stack:
                 result = look_up(torch.arange(ids.numel(), device=self.device).view(ids.shape))
             return result if embedded is None else embedded(result)
 
-        def head(hidden: Tensor) -> None:
+        def end(hidden: Tensor) -> None:
             raise _Done(hidden)
 
-        forwards = {b: functools.partial(block, index, b.forward) for index, b in enumerate(self.blocks)}
-        forwards |= {self._first: embedding, self._last: head}  # type: ignore[dict-item]
+        forwards: dict[Any, Any] = {
+            b: functools.partial(block, index, b.forward) for index, b in enumerate(self.blocks)
+        }
+        forwards |= {self._first: embedding, self._last: head or end}
         inputs = inputs.map(lambda tensor: tensor.to(self.device))
         given = {key: value for key, value in inputs.kwargs.items() if key != "labels"}
         try:
-            with self._on(self._outer, weights), _swapped([(vars(m), "forward", f) for m, f in forwards.items()]):
-                Inputs(inputs.args, given | {"use_cache": cache_keyword(self.model) in given}).run(
+            swaps = [(vars(module), "forward", forward) for module, forward in forwards.items()]
+            with self._on(self._outer, weights), self.without_adapters(), _swapped(swaps):
+                return Inputs(inputs.args, given | {"use_cache": cache_keyword(self.model) in given}).run(
                     self.model, "the model rejected a batch"
                 )
         except _Done as done:
             return done.args[0]
-        raise AssertionError("the model never called its head")
+
+    def logits(self, hidden: Tensor, weights: Weights, note: Callable[[Tensor], None] | None = None) -> Tensor:
+        """Take rows of the last hidden state the model's own way to their logits, with any bias, factor or cap.
+
+        The model's forward runs on one token for each row, skips the blocks, and hands the rows to the head. In
+        backward, ``note`` gets the gradient at the head's result.
+        """
+        layer = self._last.forward
+
+        def head(_: Tensor) -> Tensor:
+            with self._on([self._last], weights):
+                result = layer(hidden.unsqueeze(1))
+            if note is not None:
+                result.register_hook(note)
+            return result
+
+        def skipped(index: int, forward: Any, given: Tensor, /, *_: Any, **__: Any) -> Tensor:
+            return given
+
+        inputs = Inputs((), {"input_ids": torch.zeros(len(hidden), 1, dtype=torch.int64, device=self.device)})
+        with self.engine.running(None):
+            return self._forward(inputs, weights, skipped, head=head)[0][:, 0]
+
+    def follows_forward(self) -> bool:
+        """Whether ``logits`` gives those of a real forward, from what the model's own head takes there."""
+        ids, taken = torch.arange(_TRIED_TOKENS, device=device_of(self.model)).unsqueeze(0), list[Tensor]()
+        hook = self._last.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0]))
+        with hook, evaluating(self.model), self.engine.running(None):
+            wanted = self.here(self.model(input_ids=ids, use_cache=False)[0])[0].nan_to_num(0, 0, 0)
+            hook.remove()
+            if len(taken) != 1 or taken[0].shape[:-1] != ids.shape:
+                return False
+            found = self.logits(self.here(taken[0][0]), self.present).nan_to_num(0, 0, 0)
+        return found.shape == wanted.shape and bool((found - wanted).norm() <= _SAME_LOGITS * wanted.norm())
 
     @contextlib.contextmanager
     def watching(self, layers: dict[str, nn.Module], watcher: Watcher) -> Iterator[None]:
@@ -187,3 +257,27 @@ class Stack:
         mask = inputs.kwargs.get("attention_mask", inputs.args[1] if len(inputs.args) > 1 else None)
         ids: Any = inputs.kwargs.get("input_ids", inputs.args[0] if inputs.args else None)
         return self.here((torch.ones_like(ids) if mask is None else mask != 0).float().flatten())
+
+
+class Head:
+    """``Stack.logits`` with weights that are made once.
+
+    Attributes:
+        tokens: the size of the vocabulary.
+    """
+
+    def __init__(self, stack: Stack, weights: Weights) -> None:
+        self._stack, self._own = stack, {name: stack.here(weights(name).detach()) for name in stack.beside_blocks}
+        self.tokens = len(self._own[stack.head])
+
+    def _weights(self, name: str) -> Tensor:
+        return self._own[name] if name in self._own else self._stack.parameters[name].detach()
+
+    def __call__(self, hidden: Tensor, note: Callable[[Tensor], None] | None = None) -> Tensor:
+        return self._stack.logits(hidden, self._weights, note)
+
+
+def _holder(layer: Any) -> nn.Module:
+    """Return the layer that holds this one's weight. PEFT wraps those that it adapts or replaces."""
+    weight = getattr(layer, "weight", None)
+    return next((inner for inner in layer.modules() if tensor_tables(inner)[0].get("weight") is weight), layer)

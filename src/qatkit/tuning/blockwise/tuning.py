@@ -4,33 +4,33 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qatkit import files
 from qatkit.collectives import average_over_ranks, max_over_ranks
 from qatkit.progress import track
 from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
+from qatkit.run.reference import float_weights, plain_name, remember, unknown
 from qatkit.sharding import is_sharded
-from qatkit.snapshots import Snapshot, device_of, evaluating
+from qatkit.snapshots import Snapshot, device_of, evaluating, parked
 from qatkit.targets import target_named
 from qatkit.torch_internals import full_precision
-from qatkit.tuning.batches import Feed
 from qatkit.tuning.blockwise import logits
 from qatkit.tuning.blockwise.curvature import Curvature
 from qatkit.tuning.blockwise.distilling import Distillation, State, Student
 from qatkit.tuning.blockwise.smoothing import Smoothed
-from qatkit.tuning.blockwise.stack import Stack, Weights
+from qatkit.tuning.blockwise.stack import Head, Stack, Weights
 from qatkit.tuning.blockwise.store import Store
 from qatkit.tuning.blockwise.walk import Walk
 from qatkit.tuning.calibration import is_calibrated, set_ranges
+from qatkit.tuning.feed import Feed
 from qatkit.tuning.optimizer import adam_state, load_adam
 from qatkit.tuning.pruning import find_pruned, off_zero
+from qatkit.tuning.trainable import is_frozen, lora_layers, thawed
 
 _CALIBRATED_BATCHES = 8
 
@@ -41,20 +41,25 @@ def has_blocks(engine: Engine) -> bool:
 
 def obstacle(engine: Engine) -> str | None:
     """Say why a model with searched scales can't be tuned block by block."""
-    stored = dict(engine.root.named_parameters())
     if is_sharded(engine.root):
         return "it is sharded"
-    if hasattr(engine.root, "peft_config"):
-        return "it has adapters; merge them, and prepare the merged model"
-    if computed := [
-        name for name in engine.quantizers if engine.quantizers[name].role == "weight" and name not in stored
-    ]:
+    if getattr(engine.root, "get_output_embeddings", type(None))() is None:
+        return "it is not a causal language model of transformers"
+    stack = Stack(engine, device_of(engine.root))
+    weights = (name for name, quantizer in engine.quantizers.items() if quantizer.role == "weight")
+    if computed := [name for name in weights if name not in stack.parameters]:
         return f"{computed[0]} is not a parameter of its own, but computed or tied to one in another format"
+    if not stack.embedding or not stack.head:
+        return "its embedding or its head has no weight of its own; merge any adapters, and prepare the merged model"
+    if stack.embedding == stack.head and stack.parameters[stack.head] in lora_layers(engine.root):
+        return "its tied embedding or head has an adapter; untie the two, or merge it and prepare the merged model"
+    if not stack.follows_forward():
+        return "its logits do not follow from each token's last hidden state alone"
     return None
 
 
 class BlockwiseTuning:
-    """The model is not written to until the end, so its weights are the teacher's and a failure leaves it as it was.
+    """The model is not written to until the end, so it needs no copy as its teacher, and a failure leaves it as it was.
 
     Attributes:
         step: how many steps of distillation are done.
@@ -70,13 +75,20 @@ class BlockwiseTuning:
         frozen_stay: bool = False,
         evaluate: Callable[[], float] | None = None,
         device: torch.device | None = None,
+        remembers: bool = False,
     ) -> None:
-        """With ``frozen_stay``, a weight that requires no gradient is not changed. ``device`` does the work."""
-        self.engine, self.evaluate, self.step = engine, evaluate, 0
-        self.stack = stack = Stack(engine, device or device_of(engine.root))
+        """With ``frozen_stay``, a weight that requires no gradient is not changed. ``device`` does the work.
+
+        A run that ``remembers`` keeps the float weights for later calls, which takes their size on disk.
+        """
+        self.engine, self.evaluate, self.step, self.remembers = engine, evaluate, 0, remembers
+        if (originals := float_weights(engine)) is None:
+            raise unknown("finetune", "load the float weights into the model first, or pass that model as teacher=")
+        self.originals, self.frozen_stay = originals, frozen_stay and not is_frozen(engine)
+        self.stack = stack = Stack(engine, device or device_of(engine.root), originals)
         self.feed = Feed(engine, batches, holds_back=True)
         self.sample = [batch.inputs for batch in self.feed.sample]
-        self.names = {name for name in stack.quantizers if stack.parameters[name].requires_grad or not frozen_stay}
+        self.names = set(filter(self._may_change, stack.quantizers))
         # A second pass over the same tokens would only learn them by heart.
         most = -int(max_over_ranks(torch.tensor(-(self.feed.length or steps), device=stack.device)))
         self.steps, self.pruned, self.scores = min(steps, most), find_pruned(engine), dict[str, float]()
@@ -91,9 +103,10 @@ class BlockwiseTuning:
         at_end: Callable[[], None] = lambda: None,
     ) -> None:
         """Tune, from the start or from the ``state`` of a run with the same float model, batches and steps."""
-        with torch.inference_mode(False), evaluating(self.engine.root, keep_buffers=False), files.scratch() as folder:
-            self.store = Store(Path(folder))
-            self.student = Student(self.stack, self.store)
+        root = self.engine.root
+        with torch.inference_mode(False), evaluating(root, keep_buffers=False), thawed(self.engine), Store() as store:
+            self.store, self.floats = store, Smoothed(self.stack)
+            self.student = Student(self.stack, store, self._source)
             quantizers = Snapshot(self.engine) if not is_calibrated(self.engine) else None
             parts = _nested(state or {})
             for name, tensors in _nested(parts.pop("rounded", {}), last=True).items():
@@ -114,9 +127,9 @@ class BlockwiseTuning:
 
     def state(self) -> State:
         """Return what ``run`` needs to go on from here. Call it between steps."""
-        state = {f"rounded/{n}/{part}": t for n in self.store.paths for part, t in self.store.read(n).items()}
+        state = {f"rounded/{n}/{part}": t for n in self.store.places for part, t in self.store.read(n).items()}
         state |= {f"offsets/{name}": offset.detach() for name, offset in self.student.offsets.items()}
-        state |= {f"factors/{key}": factors for key, factors in self.student.floats.state().items()}
+        state |= {f"factors/{key}": factors for key, factors in self.floats.state().items()}
         if self.distillation is not None:
             state |= {f"adam/{key}": tensor for key, tensor in adam_state(self.distillation.adam).items()}
         return state | {"progress": torch.tensor([self.step], device="cpu")}
@@ -126,18 +139,18 @@ class BlockwiseTuning:
         if not is_calibrated(self.engine):
             set_ranges(self.engine, self.sample[:_CALIBRATED_BATCHES])
         with self._in_float():
-            self.held = [(batch.inputs, self._target(batch.inputs)) for batch in self.feed.held]
-            if self.store.paths:  # Its weights have the factors of the run that was stopped.
-                student.floats.load(parts.get("factors", {}))
+            self.held = [(batch.inputs, self._target(batch.inputs, stack.original)) for batch in self.feed.held]
+            if self.store.places:  # Its weights have the factors of the run that was stopped.
+                self.floats.load(parts.get("factors", {}))
             # A static range would no longer fit its channels.
             elif not target_named(self.engine.plan.target).ggml and not self.engine.activations():
-                student.floats = Smoothed(stack, self.sample, self.names)
-        rounded = Student(stack, self.store, student.floats)
+                self.floats = Smoothed(stack, self.sample, self.names)
+        rounded = Student(stack, self.store, self._source)
         self._judge("start", Student(stack))
         targets: tuple[Tensor, ...] = ()
-        if self.names - self.store.paths.keys():
+        if self.names - self.store.places.keys():
             with self._in_float():
-                curvature = Curvature(stack, self.sample, student.floats)
+                curvature = Curvature(stack, self.sample, self.floats)
                 Walk(stack, curvature, self.store, self.names, self.pruned).run(self.sample, rounded, between_steps)
             targets = curvature.targets
             del curvature
@@ -155,7 +168,8 @@ class BlockwiseTuning:
             batches = itertools.islice(enumerate(self.feed), self.step, self.steps)
             for step, batch in track(batches, "Distilling", self.steps, done=self.step, piped=True):
                 between_steps()
-                target = targets[step] if step < len(targets) else self._target(batch.inputs)
+                # With the same weights as for ``targets``, which a resumed run may lack.
+                target = targets[step] if step < len(targets) else self._target(batch.inputs, self.floats)
                 distillation.step(batch.inputs, target, step)
                 self.step = step + 1
         self.distillation = None
@@ -167,8 +181,14 @@ class BlockwiseTuning:
         with self.engine.running(None), full_precision():
             yield
 
-    def _target(self, inputs: Inputs) -> Tensor:
-        return self.stack.run(inputs, self.stack.parameters.__getitem__).flatten(0, -2).cpu()
+    def _may_change(self, name: str) -> bool:
+        return not self.frozen_stay or self.stack.parameters[name].requires_grad
+
+    def _source(self, name: str) -> Tensor:
+        return self.floats(name) if self._may_change(name) else self.stack.present(name)
+
+    def _target(self, inputs: Inputs, weights: Weights) -> Tensor:
+        return self.stack.run(inputs, weights).flatten(0, -2).cpu()
 
     def _judge(self, stage: str, student: Student) -> None:
         if self.evaluate is None:
@@ -188,7 +208,7 @@ class BlockwiseTuning:
         stack = self.stack
         with self._in_float():
             found = [stack.run(inputs, weights, rounds=True).flatten(0, -2) for inputs, _ in self.held]
-            heads = stack.here(weights(stack.head)), stack.here(stack.parameters[stack.head])
+            heads = Head(stack, weights), Head(stack, stack.original)
             sums = torch.zeros(2, device=stack.device)
             for hidden, (inputs, target) in zip(found, self.held, strict=True):
                 values, real = logits.divergence(hidden, heads[0], stack.here(target), heads[1])[0], stack.real(inputs)
@@ -197,20 +217,33 @@ class BlockwiseTuning:
         return float(sums[0] / sums[1])
 
     def _finish(self) -> None:
-        if self.best is not None:
-            self._write(self.best)
+        if self.best is None:
+            return
+        changed = {plain_name(name): self.stack.parameters[name] for name in self._changed(self.best)}
+        originals = parked(changed | self.originals) if self.remembers else None
+        self._write(self.best)
+        if self.remembers:
+            remember(self.engine, originals)
+
+    def _changed(self, student: Student) -> list[str]:
+        """An earlier run may have changed what this one leaves as it is in the float model."""
+        ours = {*student.stored, *student.offsets, *self.floats.factors}
+        names = filter(self._may_change, self.stack.parameters)
+        return [name for name in names if name in ours or plain_name(name) in self.originals]
 
     def _write(self, student: Student) -> None:
-        for name, parameter in self.stack.parameters.items():
-            if name in student.stored:
-                quantizer, rounded = self.stack.quantizers[name], student.rounded(name)
-                levels = quantizer.as_rows(rounded.values()).to(parameter.device)
-                levels = off_zero(levels, levels.new_tensor(2.0**-24), parameter)
-                parameter.copy_(levels.masked_fill_(self.pruned[parameter], 0) if parameter in self.pruned else levels)
-                quantizer.reset()
-                quantizer.set_scales(rounded.scales)
-            elif name in student.offsets or name in student.floats.factors:
-                parameter.copy_(student(name))
+        stack = self.stack
+        for name in self._changed(student):
+            if name not in student.stored:
+                stack.write(name, student(name))
+                continue
+            parameter, quantizer, rounded = stack.parameters[name], stack.quantizers[name], student.rounded(name)
+            levels = quantizer.as_rows(rounded.values()).to(parameter.device)
+            stack.write(name, off_zero(levels, levels.new_tensor(2.0**-24), parameter))
+            if parameter in self.pruned:
+                parameter.masked_fill_(self.pruned[parameter], 0)
+            quantizer.reset()
+            quantizer.set_scales(rounded.scales)
 
 
 def _nested(state: State, *, last: bool = False) -> dict[str, State]:

@@ -45,7 +45,7 @@ class Walk:
                     stream[place].copy_(run(inputs, stream[place]))
 
     def _waits(self, name: str) -> bool:
-        return name in self.names and name not in self.store.paths
+        return name in self.names and name not in self.store.places
 
     def _moments(
         self, index: int, layers: dict[str, nn.Module], batches: list[Inputs], stream: list[Tensor]
