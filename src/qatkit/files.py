@@ -1,4 +1,4 @@
-"""Writing files so that a failure leaves the old ones as they were, and telling how a text file is encoded."""
+"""Writing files so that a failure leaves the old ones as they were."""
 
 import contextlib
 import errno
@@ -23,7 +23,6 @@ _ADVICE: dict[int | None, str] = {errno.EACCES: "check its permissions, and clos
 _ADVICE.update(NO_ROOM.items())
 _SEAL = b"# Written by qatkit, which replaces this file unless you edit it: "
 _OWNER, _WORK = "owner.lock", "work"
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
 def destination(path: Any) -> Path:
@@ -147,17 +146,3 @@ def write(path: Path, data: bytes) -> None:
     with scratch_beside(path) as folder:
         (folder / path.name).write_bytes(data)
         publish(folder / path.name, path)
-
-
-def encoding_of(data: bytes, otherwise: str = "utf-8") -> str:
-    """Return the form of Unicode that ``data`` is in, or ``otherwise``.
-
-    There are no further candidates, since in a short text one code page passes for another.
-    """
-    import chardet  # It takes a tenth of a second, and most programs read no text.
-
-    data = data * 5 if len(data) < 10 else data  # It looks for UTF-16 in no fewer than ten bytes.
-    found = chardet.detect(
-        data, include_encodings=(*_UNICODE, otherwise), no_match_encoding=otherwise, compat_names=False
-    )
-    return found["encoding"] or otherwise

@@ -1,6 +1,7 @@
 """What the machine and other runs can do to a run: none of it costs the user a file."""
 
 import errno
+import json
 import os
 import re
 import shutil
@@ -10,11 +11,13 @@ import sys
 import tempfile
 import types
 import weakref
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 import qatkit
 from qatkit import files
@@ -233,3 +236,18 @@ def test_external_data_is_in_place_before_the_file_that_names_it(tmp_path, monke
     monkeypatch.setattr(files, "publish", lambda _, path: order.append(path))
     files.publish_all(tmp_path, Path("out/a.onnx"))
     assert order == [Path("out/a.onnx.data"), Path("out/a.onnx")]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_only_a_language_models_checkpoint_of_version_1_goes_on_with_other_rows(tmp_path, version):
+    notes = json.dumps({"version": version, "settings": {"--data": "theirs"}})
+    save_file({"progress": torch.ones(1)}, tmp_path / "out.checkpoint.safetensors", {"qatkit_run": notes})
+    checkpoint, refused = (
+        Checkpoint(tmp_path / "out.gguf", resume=True),
+        partial(pytest.raises, qatkit.QuantizationError),
+    )
+    with refused(match="another --data"):
+        checkpoint.require_data("ours", is_for_language_model=False)
+    with pytest.warns(qatkit.QuantizationWarning, match="earlier release") if version == 1 else refused():
+        checkpoint.require_data("ours", is_for_language_model=True)
+    assert checkpoint.stored["block size"] is None

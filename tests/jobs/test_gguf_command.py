@@ -41,7 +41,9 @@ def test_one_command_with_no_data_writes_one_file_once(command, monkeypatch):
         writer.GgufWriter, "write", lambda *given: written.append(given[1].model.dtype) or write(*given)
     )
     status, out, err = command(*QUANTIZE, "--recipe", "Q4_0")
-    assert (status, written, sorted(os.listdir())) == (0, [torch.bfloat16], ["tiny", "tiny.gguf"]), err
+    assert (status, written) == (0, [torch.bfloat16]), err
+    assert sorted(os.listdir()) == ["tiny", "tiny.gguf", "tiny.gguf.Modelfile"]
+    assert "ollama create NAME -f tiny.gguf.Modelfile" in out
     assert all(word in out for word in ("KL", "Perplexity", "Tokens/s", "rounded", "tuned"))
     assert ("verified in llama.cpp" if programs.installed("perplexity") else "not run") in out
     assert "Rounding blocks: 2 of 2" in err

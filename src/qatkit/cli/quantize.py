@@ -56,7 +56,7 @@ def quantize(
         Path | None,
         Option(
             metavar="PATH",
-            help="A folder of images or recordings; CSV, TSV, Parquet, JSON or text, also gzipped. A language model needs none.",
+            help="A folder of images or recordings; CSV, Parquet, JSON or text. A language model needs none.",
         ),
     ] = None,
     eval: Annotated[

@@ -1,5 +1,7 @@
 """A run's results, for a person."""
 
+import shlex
+
 from rich.console import Console
 from rich.table import Column, Table
 
@@ -92,10 +94,12 @@ def show_language_model(job: LanguageJob) -> None:
     )
     verdict += f"; {result.target} itself was not run" if result.stand_in else ""
     tokens = sum(int(batch["attention_mask"].sum()) for batch in job.scored)
-    lines = (
+    lines: tuple[str, ...] = (
         f"Wrote {result.path}, {verdict}.",
         f"Scores are from PyTorch, on {tokens:,} tokens {job.origin}, and compare with the float model.",
     )
+    if (modelfile := result.path.with_name(f"{result.path.name}.Modelfile")).exists():
+        lines += (f"For Ollama: ollama create NAME -f {shlex.quote(str(modelfile))}",)
     for line in lines:
         console.print(printable(line), soft_wrap=True)
     console.print(table)

@@ -1,8 +1,9 @@
 """The file from which ``--resume`` goes on.
 
 It is a safetensors file with the tensors of ``Finetuning.state`` or ``BlockwiseTuning.state``, or with none if
-training had not begun. Its metadata has one key, ``"qatkit_run"``, whose JSON holds ``version``, which is 1, and the
-``settings`` that must stay the same.
+training had not begun. Its metadata has one key, ``"qatkit_run"``, whose JSON holds ``version``, which is 2, and the
+``settings`` that must stay the same. Version 1 has no "block size" among them, and drew a language model's rows
+otherwise.
 """
 
 import json
@@ -18,7 +19,7 @@ from qatkit.errors import QuantizationError, explained
 from qatkit.jobs.reading.samples import warn
 from qatkit.tuning.finetuning import State
 
-VERSION = 1
+VERSION = 2
 _KEY = "qatkit_run"
 
 
@@ -37,7 +38,7 @@ class Checkpoint:
         self.settings: dict[str, Any] = {}
         self.state: State | None = None
         self.stored: dict[str, Any] = {}
-        self.reserve = 0
+        self.reserve, self._version = 0, VERSION
         self._is_ours = self.path.exists()
         if not self._is_ours:
             if resume:
@@ -46,10 +47,10 @@ class Checkpoint:
         damaged = f"{self.path} is damaged; delete it to start afresh"
         with explained(damaged, (SafetensorError, ValueError, TypeError, KeyError)), safe_open(self.path, "pt") as file:
             notes, names = json.loads(file.metadata()[_KEY]), list(file.keys())
-            newer, stored = notes["version"] > VERSION, dict(notes["settings"])
+            self._version, stored = int(notes["version"]), {"block size": None} | notes["settings"]
             # Copies, since these map the file, and Windows neither replaces nor deletes one that is mapped.
             state = {name: file.get_tensor(name).clone() for name in names} if resume else {}
-        if newer:
+        if self._version > VERSION:
             raise QuantizationError(f"{self.path} has format version {notes['version']}; upgrade qatkit")
         if names and not resume:
             raise QuantizationError(f"{self.path} holds an unfinished run; pass --resume to go on, or delete it")
@@ -63,6 +64,14 @@ class Checkpoint:
                 was = f"{option} {self.stored[option]}, not {value}" if shown else f"another {option}"
                 raise QuantizationError(f"--resume: {self.path} was made with {was}; give the same, or delete it")
             self.settings[option] = value
+
+    def require_data(self, digest: str | None, *, is_for_language_model: bool) -> None:
+        """Likewise for the samples. What a run of version 1 tuned is kept, although its rows can't be drawn again."""
+        stored = self.stored.get("--data")
+        if self._version == 1 and is_for_language_model and stored and digest and stored != digest:
+            warn(f"{self.path} is from an earlier release, which cut texts otherwise; the run goes on with other rows")
+            del self.stored["--data"]
+        self.require({"--data": digest}, shown=False)
 
     def require_tensors(self, tensors: State) -> None:
         """Refuse a stored run that lacks one of the prepared model's tensors."""

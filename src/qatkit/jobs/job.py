@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import shutil
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch import nn
 import qatkit
 from qatkit import files, folders
 from qatkit.deploy import layouts
+from qatkit.deploy.quality import QualityWarning
 from qatkit.deploy.result import format_bytes
 from qatkit.deploy.writer import writer_of
 from qatkit.errors import QuantizationError
@@ -141,8 +143,7 @@ class Job:
     def _stored_recipe(self) -> str | qatkit.Recipe | None:
         """Return a stopped run's named recipe, if ``prepare`` would not come to the same by itself."""
         target, stored = TARGETS[self.options.target], self.checkpoint.stored
-        # A checkpoint without this setting is from before a target could choose the length of blocks.
-        block_size = stored.get("block size") if stored else target.named_block_size
+        block_size = stored.get("block size", target.named_block_size)
         self.checkpoint.require({"block size": block_size})
         if not isinstance(name := stored.get("--recipe"), str):
             return None
@@ -183,10 +184,13 @@ class Job:
         self.example = self.dataset.example()
         outputs = _count_outputs(self.model, self.example)
         if task.measure is measures.CLASSES:
-            self.loaded.outputs = labels.match(self.dataset.labels, self.loaded.classes, outputs)
+            self.loaded.outputs = labels.match(
+                self.dataset.labels, self.loaded.classes, outputs, self.dataset.predictions
+            )
         batches = self.dataset.training
         self.checkpoint.require({"--batch-size": batches.size, "--max-length": self.loaded.tokens, "ranks": count})
-        self.checkpoint.require({"MODEL": digest(self.model), "--data": self.dataset.digest()}, shown=False)
+        self.checkpoint.require({"MODEL": digest(self.model)}, shown=False)
+        self.checkpoint.require_data(self.dataset.digest(), is_for_language_model=task.reads == "passages")
         self.say(
             f"{options.model}: {task.name}, {counted(len(batches.samples), 'sample')} to learn from and "
             f"{len(self.dataset.scoring.samples):,} to score"
@@ -241,17 +245,26 @@ class Job:
         self.files["float"] = path, sum(file.stat().st_size for file in written)
 
     def _export(self, name: str) -> None:
-        path, beside = self._place(name), {"tokenizer": self.loaded.preprocessor} if self.options.is_folder else {}
-        with waiting(f"Exporting and verifying the {name} model"):
+        path, holds_tokenizer = self._place(name), self.options.is_folder or TARGETS[self.options.target].fitter
+        beside = {"tokenizer": self.loaded.preprocessor} if holds_tokenizer else {}
+        # Its quality is scored on the data, which says more than the example does.
+        with (
+            waiting(f"Exporting and verifying the {name} model"),
+            warnings.catch_warnings(action="ignore", category=QualityWarning),
+        ):
             try:
                 self.export = qatkit.export(self.model, self.example, path, **beside)
             except qatkit.VerificationError as error:
-                layer = error.result.first_mismatch if error.result else None
-                raise qatkit.VerificationError(
-                    f"verification failed at {layer}: the {name} model's file disagrees with it, so "
-                    f"{self.options.output} was not written; leave that layer in float, by a rule in a recipe file",
-                    error.result,
-                ) from error
+                message = str(error).replace(str(path), str(self.options.output))
+                if error.result is not None and not TARGETS[self.options.target].fitter:
+                    rule = (
+                        f'; give {error.skip!r} weight = "float" and activation = "float", by a rule in a recipe file'
+                    )
+                    message = (
+                        f"verification failed at {error.result.first_mismatch}: the {name} model's file disagrees with "
+                        f"it, so {self.options.output} was not written" + rule * bool(error.skip)
+                    )
+                raise qatkit.VerificationError(message, error.result, error.skip) from error
         self.files[name] = path, self.export.size
 
     def _finish(self, calibrated: Snapshot | None) -> None:

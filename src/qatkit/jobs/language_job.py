@@ -19,7 +19,6 @@ from qatkit.printing import counted
 from qatkit.progress import waiting
 from qatkit.run.engine import engine_of
 from qatkit.targets import TARGETS
-from qatkit.targets.ggml_tokenizers import tokenization
 from qatkit.tuning import generation
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning, obstacle
 
@@ -40,10 +39,7 @@ class LanguageJob(Job):
         self.writer.require_runtime()
         self._load_model(self.options.max_length or _LENGTH, "auto", target.require_architecture)
         options, count, model = self.options, self.process.ranks, self.model
-        assert target.fitter is not None
-        target.fitter(model)
-        if target.ggml:
-            tokenization(self.loaded.preprocessor)
+        self.writer.check(model, self.loaded.preprocessor)
         self.example = self.loaded.encode([("Hello, world.",)])
         self._prepare([])
         if reason := obstacle(engine_of(model)):
@@ -70,13 +66,13 @@ class LanguageJob(Job):
     def _read(self) -> None:
         options, process = self.options, self.process
         dataset = self._dataset(options.data)
-        self.checkpoint.require({"--data": dataset.digest()}, shown=False)
+        self.checkpoint.require_data(dataset.digest(), is_for_language_model=True)
         self.batches: Any = dataset.training.share(process.rank, process.ranks)
         self.say(f"{options.model}: {counted(len(dataset.training.samples), 'sample')} to learn from")
 
     def _generate(self) -> None:
         options, process = self.options, self.process
-        self.checkpoint.require({"--data": None}, shown=False)
+        self.checkpoint.require_data(None, is_for_language_model=True)
         self.say(f"{options.model}: without --data, the model writes the text to learn from")
         rows = 0 if options.eval else options.eval_samples or _SCORED_ROWS
         length = self.loaded.tokens
@@ -105,16 +101,9 @@ class LanguageJob(Job):
         self.steps = tuning.steps
 
     def _finish(self, calibrated: None) -> None:  # type: ignore[override]
-        options, path = self.options, self._place("tuned")
-        with waiting("Writing and verifying"):
-            tuned = self.scorer.quantized()
-            try:
-                self.export = qatkit.export(self.model, self.example, path, tokenizer=self.loaded.preprocessor)
-            except qatkit.VerificationError as error:
-                raise qatkit.VerificationError(
-                    str(error).replace(str(path), str(options.output)), error.result
-                ) from error
-            speed = self.writer.tokens_per_second(path, _TIMED_TOKENS)
+        self._export("tuned")
+        with waiting("Scoring and timing"):
+            tuned, speed = self.scorer.quantized(), self.writer.tokens_per_second(self.export.path, _TIMED_TOKENS)
         self.scores["tuned"] = dataclasses.replace(tuned, size=self.export.size, tokens_per_second=speed)
         self._check_quality(len(self.scored))
         self._publish()

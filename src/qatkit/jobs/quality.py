@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping
 
+from qatkit.deploy.quality import LEAST_AGREEMENT, LEAST_SNR, MOST_DIVERGENCE
 from qatkit.passes import defaults
 from qatkit.passes.recipe import as_recipe
 from qatkit.targets.target import Target
 
 Scores = Mapping[str, float | None]
 
-_LEAST_AGREEMENT, _LEAST_COSINE, _LEAST_CORRELATION, _LEAST_SNR, _MOST_DIVERGENCE = 0.7, 0.9, 0.7, 6.0, 1.0
+_LEAST_COSINE, _LEAST_CORRELATION = 0.9, 0.7
 # One other word changes all that a model writes after it, so two good texts may have little in common.
 _LEAST_SAME_WORDS = 0.25
 _LEAST_MINORITY_AGREEMENT = 0.25
@@ -33,12 +34,12 @@ def _faults(ours: Scores, floats: Scores, samples: int, writes: bool) -> Iterato
 
     if "perplexity" in known:
         # Where tokens are nearly tied, the top one says little. The log of this ratio estimates the KL divergence.
-        if not found.get("perplexity", math.inf) < known["perplexity"] * math.exp(_MOST_DIVERGENCE):
+        if not found.get("perplexity", math.inf) < known["perplexity"] * math.exp(MOST_DIVERGENCE):
             yield f"its perplexity is {found.get('perplexity', math.inf):,.1f}, and float's {known['perplexity']:,.1f}"
-        if found.get("divergence", 0) > _MOST_DIVERGENCE:
+        if found.get("divergence", 0) > MOST_DIVERGENCE:
             yield f"its KL divergence from float is {found['divergence']:.2f}"
         return
-    if is_below("agreement", _LEAST_SAME_WORDS if writes else _LEAST_AGREEMENT):
+    if is_below("agreement", _LEAST_SAME_WORDS if writes else LEAST_AGREEMENT):
         yield f"only {found['agreement']:.0%} of its {'words' if writes else 'predictions'} agree with float's"
     if found.get("minority_agreement", 1) < _LEAST_MINORITY_AGREEMENT:
         yield f"it keeps only {found['minority_agreement']:.0%} of float's predictions outside the most common class"
@@ -50,7 +51,7 @@ def _faults(ours: Scores, floats: Scores, samples: int, writes: bool) -> Iterato
     for name, floor in (("cosine", _LEAST_COSINE), ("correlation", _LEAST_CORRELATION)):
         if name in known and not found.get(name, math.nan) >= floor:
             yield f"its {name} with float's outputs is {found.get(name, math.nan):.2f}"
-    if not found.keys() & {"agreement", "cosine", "correlation"} and found.get("snr", math.inf) < _LEAST_SNR:
+    if not found.keys() & {"agreement", "cosine", "correlation"} and found.get("snr", math.inf) < LEAST_SNR:
         yield f"its outputs are only {found['snr']:.1f} dB above their error"
 
 

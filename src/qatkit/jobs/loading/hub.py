@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qatkit import pretrained
 from qatkit.errors import QuantizationError, causes, explained, first_line
 from qatkit.jobs.loading import encoders
 from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, speech_model, text_model
@@ -46,7 +47,8 @@ def timm_model(model: nn.Module) -> LoadedModel:
 def preprocessor(name: str, task: Task, *, trust: bool, revision: str | None = None) -> Any:
     transformers = library("transformers")
     auto = {"images": "AutoImageProcessor", "sounds": "AutoProcessor"}.get(task.reads, "AutoTokenizer")
-    found = getattr(transformers, auto).from_pretrained(name, trust_remote_code=trust, revision=revision)
+    load = pretrained.load_tokenizer if auto == "AutoTokenizer" else getattr(transformers, auto).from_pretrained
+    found = load(name, trust_remote_code=trust, revision=revision)
     # Without its files, a tokenizer is built with no vocabulary but the special tokens.
     if auto == "AutoTokenizer" and len(found) <= len(found.all_special_tokens):
         raise QuantizationError("it has no tokenizer files; save the tokenizer beside the model")
