@@ -63,7 +63,8 @@ def _with_rules(tokenizer: Any, stored: Any) -> Any:
     backend = tokenizer.backend_tokenizer
     for rule in (*_RULES, "decoder"):
         setattr(backend, rule, getattr(stored, rule))
-    backend.model.ignore_merges = stored.model.ignore_merges
+    for setting in ("ignore_merges", "byte_fallback"):
+        setattr(backend.model, setting, getattr(stored.model, setting))
     return tokenizer
 
 
@@ -146,7 +147,7 @@ def cache_keyword(model: Any) -> str:
 def edited(path: Path) -> Iterator[dict[str, Any]]:
     content = json.loads(path.read_bytes())
     yield content
-    path.write_text(json.dumps(content, indent=2), encoding="utf-8")
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding="utf-8")
 
 
 def save(model: Any, preprocessor: Any, folder: Path, **settings: Any) -> None:

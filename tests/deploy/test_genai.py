@@ -86,10 +86,12 @@ def test_padded_rows_get_what_they_would_alone(name, side, tmp_path):
     assert snr([model(input_ids=row[None]).logits[0].detach()], [found]) > 30
 
 
-def test_rules_skips_and_adapters(tmp_path):
+@pytest.mark.parametrize(("name", "tokens"), [("llama_biases", None), ("gemma3", [20])])
+def test_rules_skips_and_adapters(name, tokens, tmp_path):
     peft = pytest.importorskip("peft")
-    (model, tokenizer), batch = build("llama_biases"), batches(1)[0]
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False))
+    (model, tokenizer), batch = build(name), batches(1)[0]
+    settings = {"target_modules": ["q_proj", "up_proj"], "init_lora_weights": False, "trainable_token_indices": tokens}
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings))
     rules = [Rule("*.v_proj", weight=Format(bits=8, block_size=64)), Rule("*lm_head", weight=Format(bits=8))]
     qatkit.prepare(model, batch, "w4", target=TARGET, rules=rules, skip="*.1.mlp")
     result = qatkit.export(model, batch, tmp_path / "out", tokenizer=tokenizer)
@@ -199,4 +201,4 @@ def test_longropes_switch_is_named(tmp_path):
 def test_a_folder_keeps_the_rules_of_tokenizer_json(tmp_path):
     result, text = written(saved_as_smollm(tmp_path / "tiny"), None, tmp_path / "out"), "In  1234567, or  42"
     ids = [transformers.AutoTokenizer.from_pretrained(tmp_path / name)(text).input_ids for name in ("tiny", "out")]
-    assert result.verified and ids[1] == build("llama_biases")[1](text).input_ids != ids[0]
+    assert result.same_token_ids and ids[1] == build("llama_biases")[1](text).input_ids != ids[0]

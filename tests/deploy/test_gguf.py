@@ -15,6 +15,7 @@ from qatkit.deploy.gguf import programs
 from qatkit.deploy.gguf.writer import WRITER
 from qatkit.formats.types import GGML_TYPES
 from qatkit.passes.recipe import RECIPES
+from qatkit.targets.generating import sample_chats
 from qatkit.targets.ggml_models import language_model
 from tests.language_models import (
     MODELS,
@@ -50,7 +51,7 @@ def read(path):
 
 
 def written(model, tokenizer, path, **options):
-    example = batches(1)[0]
+    example = torch.arange(10, 42).view(2, 16)
     return qatkit.export(qatkit.prepare(model, example, "q8_0"), example, path, tokenizer=tokenizer, **options)
 
 
@@ -266,8 +267,10 @@ def test_the_same_token_ids_are_claimed_only_where_added_tokens_agree(kind, path
     if kind == "first mark only":
         tokenizer.backend_tokenizer.normalizer = None
         tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("▁", "first", split=False)
-    with pytest.warns(QuantizationWarning, match="in a chat" if kind == "first mark only" else "next to an added"):
+    with pytest.warns(QuantizationWarning, match="with a space" if kind == "first mark only" else "next to an added"):
         result = written(model, tokenizer, path)
+    for chat in sample_chats(tokenizer):
+        assert programs.token_ids(path, chat) == tokenizer(chat).input_ids
     assert result.verified and result.same_token_ids is False and "same token ids" not in str(result)
 
 
@@ -287,7 +290,7 @@ def test_tokens_without_a_row_are_named(path):
     tokenizer, _ = with_marks(tokenizer, "<|late|>")
     with pytest.warns(QuantizationWarning, match=r"no row for <\|late\|>"):
         written(copy.deepcopy(model), tokenizer, path, verify=False)
-    tokenizer.chat_template = "{{ messages[0].content }}<|late|>"
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|late|>{% endfor %}"
     with pytest.raises(QuantizationError, match=r"no row for <\|late\|>.*resize_token_embeddings"):
         WRITER.check(model, tokenizer)
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)

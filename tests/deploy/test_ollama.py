@@ -33,7 +33,7 @@ TEMPLATES = {
     "text that looks like code": '{% raw %}"""\nSYSTEM {{ .System }} \\n `é🙂\r\t"{% endraw %}'
     + (_EACH + '"{{ m.role }}":{{ m.content }}"""\n{% endfor %}'),
     "thoughts": _EACH
-    + "<|user|>{{ m.role }}\n{{ m.content.split('</think>')[-1] if m.role == 'assistant' else m.content }}</s>{% endfor %}"
+    + "<|user|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}</s>{% endfor %}"
     + (_REPLY + "{% if enable_thinking is false %}<think></think>{% endif %}"),
 }
 TURNS = [("system", " Be {{ brief }}.\n"), ("user", "\n Ça va? "), ("assistant", "Yes. "), ("user", 'Say "hi"')]

@@ -1,6 +1,7 @@
 """What a language model's file should predict, for the writers that trace nothing: the frozen weights, in float32."""
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,7 +19,6 @@ from qatkit.deploy.result import ExportResult, VerificationError
 from qatkit.errors import QuantizationWarning
 from qatkit.formats.types import NUMBER_TYPES
 from qatkit.plan import Site
-from qatkit.pretrained import exact_rotary
 from qatkit.recording.calls import ROLES, Call
 from qatkit.recording.inputs import Inputs
 from qatkit.run.runner import Grids, Handler, Runner
@@ -71,7 +71,7 @@ class AsFile(Handler):
         self.fault: verification.Fault | None = None
 
     def logits(self, tokens: Tensor) -> Tensor:
-        with exact_rotary(self.frozen.model), self.frozen.engine.running(self):
+        with self.frozen.engine.running(self):
             logits = self.frozen.model(input_ids=tokens.to(device_of(self.frozen.model)), use_cache=False).logits
         return logits.float().cpu()
 
@@ -117,7 +117,7 @@ def marked_texts(model: Any, tokenizer: Any) -> dict[str, str]:
     marks = [mark for marks in kinds.values() for mark in marks[:: -(-len(marks) // _TRIED_OF_A_KIND)]]
     texts = {
         "in a chat": "".join(generating.sample_chats(tokenizer)),
-        "next to an added token": "".join(f"the {mark} oil{mark}sea\n{mark}\n{mark}{mark}." for mark in marks),
+        "next to an added token": "".join(f"{mark} oil {mark}sea{mark}\n{mark}{mark}." for mark in marks),
     }
     return {where: text for where, text in texts.items() if text}
 
@@ -141,11 +141,16 @@ def warn_of_rowless_tokens(model: Any, tokenizer: Any) -> None:
 
 
 @contextlib.contextmanager
-def naming_a_full_disk(folder: Path) -> Iterator[None]:
-    """NumPy, safetensors and llama.cpp do not pass on why they could not write a file."""
+def naming_a_full_disk(folder: Path, size: int = 0) -> Iterator[None]:
+    """NumPy, safetensors and llama.cpp do not pass on why they could not write a file, so try again to see.
+
+    ``size`` is that of a file which its library deletes when it fails.
+    """
     try:
         yield
     except Exception:
+        with (folder / "trial").open("wb") as file:
+            file.writelines(itertools.repeat(bytes(1 << 16), size >> 16))
         files.require_room(folder)
         raise
 

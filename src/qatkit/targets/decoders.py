@@ -129,7 +129,9 @@ class LanguageModel(NamedTuple):
 
     @property
     def is_tied(self) -> bool:
-        return self.module.get_input_embeddings().weight is self.module.get_output_embeddings().weight
+        ends = self.module.get_input_embeddings(), self.module.get_output_embeddings()
+        first, last = (end.token_adapter.base_layer if hasattr(end, "token_adapter") else end for end in ends)
+        return first.weight is last.weight
 
     @property
     def longrope_switch(self) -> int | None:

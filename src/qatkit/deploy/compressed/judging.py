@@ -16,6 +16,7 @@ from qatkit.deploy.result import ExportResult
 from qatkit.deploy.tracing import quietly
 from qatkit.errors import explained
 from qatkit.recording.calls import Call, kind_of
+from qatkit.targets.decoders import plain_path
 from qatkit.targets.vllm import language_model
 
 _LENGTH = 88
@@ -71,7 +72,11 @@ def judged(
         ours = layer.weight if isinstance(layer.weight, Tensor) else layer.weight.dequantize()
         if not torch.equal(theirs, ours.to(theirs)):
             raise refusal(result, layer.site, f"the weight of {path} reads back with other values")
-    rounded = {name: buffer for name, buffer in module.named_buffers() if name.endswith("embed_scale")}
+    rounded = {
+        f"{plain_path(name.rpartition('.')[0])}.embed_scale": buffer
+        for name, buffer in module.named_buffers()
+        if name.endswith("embed_scale")
+    }
     for name, buffer in model.named_buffers():  # Gemma rounds this factor to the model's type, which FP4 changes.
         if name in rounded and torch.equal(buffer.to(rounded[name]), rounded[name]):
             buffer.copy_(rounded[name])

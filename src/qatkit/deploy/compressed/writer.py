@@ -66,7 +66,7 @@ class CompressedWriter(Writer):
         # transformers unpacks FP4 to bfloat16, whatever type the rest has.
         dtype = torch.bfloat16 if "fp4" in json.dumps(settings) else module.get_input_embeddings().weight.dtype
         config = {"dtype": str(dtype).removeprefix("torch."), "tie_word_embeddings": is_tied, "architectures": [kind]}
-        with naming_a_full_disk(path):
+        with naming_a_full_disk(path, sum(tensor.nbytes for tensor in tensors.values())):
             huggingface_hub.save_torch_state_dict(tensors, path)
             generating.save(module, tokenizer, path, quantization_config=settings, **config)
         files = sorted(path.glob("*.safetensors"))

@@ -70,7 +70,8 @@ class Decoder(Layers):
 
     def _embedded(self, ids: ir.Value) -> Stream:
         x = self.lookup("token_embd", self.layers.take(self.paths["token_embd"]), ids)
-        if (gain := getattr(table := self._module("token_embd"), "embed_scale", None)) is not None:
+        table = self._module("token_embd")  # Gemma's has a factor, also inside an adapter.
+        if (gain := next((t for name, t in table.named_buffers() if name.endswith("embed_scale")), None)) is not None:
             x = self.emit("Mul", "embedded", x, self.numbers(float(gain.to(table.weight.dtype)), np.float32))
         if "position_embd" not in self.paths:
             return x, None

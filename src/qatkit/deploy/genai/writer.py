@@ -24,6 +24,7 @@ from qatkit.targets.genai import NAME, language_model
 # The runtime's "gpt2" is another layout of the cache.
 _MODEL_TYPES = {"gemma3": "gemma3_text", "gpt2": "decoder"}
 _HOLDER = f"a folder for {NAME}"
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 @dataclass
@@ -50,10 +51,10 @@ class GenaiWriter(Writer):
                 f"LongRoPE changes all angles after {turn} tokens, and {NAME} keeps its cache when appended tokens "
                 "cross that; at that point, give the whole text to a new Generator"
             )
-        with pretrained.exact_rotary(model.module):
-            decoder, graph = Decoder(frozen, model), path / "model.onnx"
+        decoder, graph = Decoder(frozen, model), path / "model.onnx"
         with naming_a_full_disk(path):
             generating.save(model.module, tokenizer, path, use_cache=True)
+            _spell_out_digits(path / "tokenizer.json")
             ir.save(decoder.onnx, graph, format="protobuf", external_data="model.onnx_data")
         (path / "genai_config.json").write_text(json.dumps(_config(model, tokenizer), indent=2), encoding="utf-8")
         inputs = {value.name or "": shape_of(value) for value in decoder.graph.inputs}
@@ -67,6 +68,24 @@ class GenaiWriter(Writer):
 
     def tokens_per_second(self, path: Path, count: int) -> float:
         return runtime.tokens_per_second(runtime.load(path), count)
+
+
+def _spell_out_digits(path: Path) -> None:
+    """The runtime skips a rule for digits, such as SmolLM2's. It follows the same steps as regular expressions."""
+    if not path.exists():
+        return
+    with pretrained.edited(path) as data:
+        match steps := (data["pre_tokenizer"] or {}).get("pretokenizers"):
+            case [
+                {"type": "Digits"} as digits,
+                {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True} as last,
+            ]:
+                patterns = r"\p{N}" if digits["individual_digits"] else r"\p{N}+", _GPT2_WORDS
+                split = {"type": "Split", "behavior": "Isolated", "invert": False}
+                steps[1:] = [
+                    *(split | {"pattern": {"Regex": regex}} for regex in patterns),
+                    last | {"use_regex": False},
+                ]
 
 
 def _config(model: LanguageModel, tokenizer: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from qatkit.deploy.frozen import FrozenModel
 from qatkit.deploy.gguf import programs
 from qatkit.deploy.gguf.metadata import context_length
 from qatkit.deploy.gguf.tensors import Stored
-from qatkit.deploy.gguf.vocabulary import leading_token
+from qatkit.deploy.gguf.vocabulary import leading_token, needs_typed_space
 from qatkit.deploy.predictions import AWKWARD, PROSE, AsFile, marked_texts, other_token, refusal, scored, warn
 from qatkit.deploy.result import ExportResult
 from qatkit.errors import QuantizationError
@@ -26,8 +26,9 @@ def _predictions(frozen: FrozenModel, tokens: Tensor, *, rounds: bool) -> Tensor
     return found.clamp_min_(found.amax(-1, keepdim=True) - 16)
 
 
-def token_fault(path: Path, tokenizer: Any, text: str = PROSE + AWKWARD) -> str | None:
+def token_fault(path: Path, tokenizer: Any, text: str | None = None) -> str | None:
     """Return the tokens at which llama.cpp parts from the tokenizer, if it does. It reads only the file's header."""
+    text = text or " " * needs_typed_space(tokenizer) + PROSE + AWKWARD
     first = [] if (token := leading_token(tokenizer)) is None else [token]
     wanted = first + tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     return other_token(tokenizer, wanted, programs.token_ids(path, text))
@@ -41,7 +42,7 @@ def _has_same_marks(path: Path, model: LanguageModel, tokenizer: Any) -> bool:
                 "added token what happens to the spaces around it. For the very same ids, send those of transformers"
             )
             return False
-    return True
+    return not needs_typed_space(tokenizer)
 
 
 def judged(

@@ -74,7 +74,8 @@ def stored_tensors(frozen: FrozenModel, model: LanguageModel) -> list[Stored]:
 def _is_same(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return isinstance(a, Tensor) and isinstance(b, Tensor) and a.equal(b)
-    return a.name == b.name and a.codes.equal(b.codes)
+    # Under an adapter that trains tokens, a tied weight has two quantizers.
+    return a.type == b.type and a.codes.equal(b.codes) and (a.name == b.name or a.dequantize().equal(b.dequantize()))
 
 
 def _all(frozen: FrozenModel, model: LanguageModel, layers: NamedLayers) -> Iterator[Stored]:

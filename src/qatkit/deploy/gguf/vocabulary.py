@@ -20,7 +20,7 @@ def add_tokenizer(file: Any, model: LanguageModel, tokenizer: Any) -> None:
     kind, rows = tokenization(tokenizer), generating.rows_of(model.module)
     added = [token for token in kind.data["added_tokens"] if token["id"] < rows]
     tokens, types = _tokens(kind, added, rows)
-    if kind.model == "llama" and (tokenizer.unk_token_id or 0) < rows and tokenizer.unk_token_id is not None:
+    if kind.model == "llama" and tokenizer.unk_token_id is not None and tokenizer.unk_token_id < rows:
         types[tokenizer.unk_token_id] = _UNKNOWN
     name = PurePath(model.config.name_or_path).name or model.architecture.name
     if _arrange_stripping(tokens, types, added, "".join(generating.sample_chats(tokenizer))):
@@ -37,7 +37,7 @@ def add_tokenizer(file: Any, model: LanguageModel, tokenizer: Any) -> None:
         # llama.cpp merges first the pair whose result scores highest.
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         file.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])
-        file.add_add_space_prefix(kind.add_space_prefix)
+        file.add_add_space_prefix(kind.add_space_prefix and not needs_typed_space(tokenizer))
     else:
         file.add_token_merges([" ".join(merge) for merge in merges])
     if kind.composes:
@@ -83,6 +83,16 @@ def _arrange_stripping(tokens: list[str], types: list[int], added: list[dict[str
     for index, text in zip(reversed(spare), missing, strict=False):
         tokens[index] = text
     return True
+
+
+def needs_typed_space(tokenizer: Any) -> bool:
+    """Whether the file leaves out the space that SentencePiece puts before a text, so as to get chats right.
+
+    llama.cpp puts it after each added token too, or nowhere. A plain prompt can bring its own.
+    """
+    chats, marks = generating.sample_chats(tokenizer), tuple(tokenizer.get_added_vocab())
+    is_once = getattr(tokenizer.backend_tokenizer.pre_tokenizer, "prepend_scheme", None) == "first"
+    return is_once and bool(chats) and all(chat.startswith(marks) for chat in chats)
 
 
 def leading_token(tokenizer: Any) -> int | None:

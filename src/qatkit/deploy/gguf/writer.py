@@ -114,6 +114,11 @@ def _warn_of_limits(model: LanguageModel, tokenizer: Any) -> None:
             f"llama.cpp picks LongRoPE's factors by its context size, and the model by the text's length; for texts of "
             f"up to {turn} tokens, run it with -c {turn}"
         )
+    if vocabulary.needs_typed_space(tokenizer):
+        warn(
+            "llama.cpp puts SentencePiece's leading space after each special token too, or nowhere. The file has none, "
+            "which gives a chat the right token ids; start a plain prompt with a space"
+        )
     if lost := vocabulary.ends_by_need(model, tokenizer)[1]:
         warn(f"a GGUF file has room for six end tokens, so llama.cpp will not stop at {', '.join(lost)}")
 
