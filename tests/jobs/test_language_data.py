@@ -119,7 +119,7 @@ def test_all_parts_of_an_instruction_are_kept(tmp_path):
         {"system": "S", "history": [["q", "a"]], "instruction": "Q", "input": "I", "output": '{"b":1}'},
         {"instruction": "Q", "input": "", "output": "A", "text": "### Q ### A"},
         {"question": "Q", "reasoning": "R", "answer": 4},
-        {"text": "prose"},
+        {"text": "prose", "target": 1},
         turns(user="Q"),
     ]
     assert documents(saved(tmp_path / "a.jsonl", rows), FULL) == [
@@ -188,6 +188,16 @@ def test_a_long_system_prompt_comes_once_and_hides_no_reply(tmp_path, opens):
     assert all(any(reply in row for row in both) for reply in replies)
 
 
+def test_a_prompt_that_nearly_fills_a_window_is_not_repeated(tmp_path):
+    training, scoring = sides(load(), saved(tmp_path / "a.jsonl", [f"{words(0, 3)} and {n}" for n in range(40)]))
+    assert len(training + scoring) == 40 and sum(row.startswith(words(0, 1)) for row in training + scoring) == 1
+
+
+def test_a_template_like_llamas_gives_the_same_text_each_day(tmp_path):
+    path = saved(tmp_path / "a.jsonl", [{"messages": turns(user="Q")}])
+    assert documents(path, "{{ date_string or strftime_now('%c') }}" + PLAIN) == ["26 Jul 2024<t>user:Q"]
+
+
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_the_windows_cover_one_long_text_once(tmp_path, name):
     text = words(0, 400)
@@ -226,7 +236,5 @@ def test_the_length_counts_for_text_that_the_model_writes():
     loaded = load()
     assert {batch["input_ids"].shape[1] for batch in dataset(loaded, None, steps=0).training} == {LENGTH}
     for length, expected in ((280, 280), (1000, 300)):
-        assert generate_batches(loaded.model, loaded.preprocessor, tokens=9, length=length)[0]["input_ids"].shape == (
-            2,
-            expected,
-        )
+        (batch,) = generate_batches(loaded.model, loaded.preprocessor, tokens=9, length=length)
+        assert batch["input_ids"].shape == (2, expected)

@@ -124,7 +124,9 @@ class Dataset:
         self.scoring = Batches(loaded, scoring, 1 if loaded.task.reads == "sounds" or self.static else size)
         self.labels = judged.labels
         if loaded.task.reads == "tags":
-            self.scoring.samples = labels.with_tags_aligned(scoring, len(loaded.model.config.id2label), self._word_tags)
+            config: Any = loaded.model.config
+            tagged = partial(self._word_tags, {name: index for index, name in config.id2label.items()})
+            self.scoring.samples = labels.with_tags_aligned(scoring, config.num_labels, tagged)
 
     def predictions(self) -> Iterator[tuple[str, Any]]:
         """Yield the labels of some training samples, each with what the float model predicts."""
@@ -136,8 +138,7 @@ class Dataset:
             found = loaded.task.measure.predict(Seen(loaded, some, dict(inputs.kwargs)), output)
             yield from zip((sample.label or "" for sample in some), found, strict=True)
 
-    def _word_tags(self) -> Iterator[tuple[str, int]]:
-        outputs = {name: index for index, name in self.training.loaded.model.config.id2label.items()}
+    def _word_tags(self, outputs: dict[str, int]) -> Iterator[tuple[str, int]]:
         for label, found in self.predictions():
             yield from (
                 (tag, outputs[name]) for tag, name in zip(label.split(), found, strict=False) if name in outputs

@@ -13,11 +13,12 @@ from qatkit.pretrained import cache_keyword
 from qatkit.progress import track
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import check_module, find_engine
+from qatkit.run.reference import float_model
 from qatkit.snapshots import device_of, evaluating
 from qatkit.targets import target_named
 from qatkit.targets.ggml_tokenizers import tokenization
 from qatkit.tuning.blockwise.logits import draw
-from qatkit.tuning.blockwise.stack import Stack
+from qatkit.tuning.blockwise.stack import Head, Stack
 from qatkit.tuning.blockwise.tuning import has_blocks, obstacle
 
 TOKENS = 18_432
@@ -70,7 +71,7 @@ def generated(
     generator = torch.Generator().manual_seed(seed)
     starts = _starts(model, tokenizer, -(-tokens // (length * _ROWS)) * _ROWS, length, generator)
     rounds = -(-len(starts) // _rows_at_once(model, length))
-    with evaluating(model), contextlib.nullcontext() if engine is None else engine.running(None):
+    with evaluating(model), contextlib.nullcontext() if engine is None else float_model(engine):
         parts = zip(range(rounds), starts.tensor_split(rounds), strict=True)
         rows = [
             _continued(model, stack, part, generator, f"Writing text, part {n + 1} of {rounds}") for n, part in parts
@@ -135,14 +136,14 @@ def _cache(config: Any, length: int) -> Any:
 
 def _continued(model: Any, stack: Stack | None, rows: Tensor, generator: torch.Generator, description: str) -> Tensor:
     rows, cache = rows.to(device_of(model), copy=True), _cache(model.config, rows.shape[1])
-    head = None if stack is None else stack.here(stack.parameters[stack.head])
+    head = None if stack is None else Head(stack, stack.original)
     for place in track(range(1, rows.shape[1]), description, piped=True):
         inputs = Inputs((), {"input_ids": rows[:, place - 1 : place], cache_keyword(model): cache, "use_cache": True})
         if stack is None or head is None:
-            logits = inputs.run(model, "the model could not generate").logits
+            logits = inputs.run(model, "the model could not generate").logits[:, -1]
         else:
-            logits = stack.run(inputs, stack.parameters.__getitem__) @ head.T
-        probabilities = logits[:, -1].float().softmax(1).to(rows.device)
+            logits = head(stack.run(inputs, stack.original)[:, -1])
+        probabilities = logits.float().softmax(1).to(rows.device)
         if probabilities.isnan().any():
             raise QuantizationError("the float model gives NaN; check its weights, or load it in another dtype")
         rows[:, place] = torch.where(rows[:, place] < 0, draw(probabilities, generator), rows[:, place])

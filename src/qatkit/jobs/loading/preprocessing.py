@@ -17,6 +17,7 @@ from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.tasks import TASKS, Task
 
 _LONGEST_TEXT, _PASSAGE = 512, 128
+_DATE = "26 Jul 2024"  # Without one, Llama's templates tell today's, and a run that resumes would get other text.
 
 
 @dataclass
@@ -51,7 +52,7 @@ class LoadedModel:
         if not self.template:
             return None
         with explained("the model's chat template rejected a conversation"):
-            text = tokenizer.apply_chat_template(turns, tools=tools, tokenize=False)
+            text = tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, date_string=_DATE)
         adds_first = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
         return text.removeprefix(tokenizer.bos_token) if adds_first else text
 

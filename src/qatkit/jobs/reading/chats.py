@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from qatkit.errors import QuantizationError
@@ -14,8 +15,14 @@ from qatkit.jobs.reading.records import cell
 
 # Column names in their plain spelling. All that ask are joined, in this order, and the first that answers is taken.
 CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
-ASKING = ("instruction", "context", "passage", "prompt", "question", "query", "problem", "input", "inputs", "text")
-ANSWERING = ("chosen", "completion", "output", "outputs", "response", "solution", "answer", "answers", "targets")
+ASKING = (
+    "instruction", "context", "passage", "prompt", "question", "query", "problem", "user", "input", "inputs",
+    "inputtext", "text",
+)  # fmt: skip
+ANSWERING = (
+    "chosen", "completion", "output", "outputs", "outputtext", "response", "assistant", "reply", "solution", "answer",
+    "answers", "target", "targets", "targettext",
+)  # fmt: skip
 _SYSTEM = ("system", "systemprompt", "systemmessage")
 _REASONING = ("reasoningcontent", "reasoning", "thinking", "thought", "complexcot")
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")  # What templates call it.
@@ -43,7 +50,7 @@ class Template(NamedTuple):
             return None
         if (system := cell(_first(values, _SYSTEM))) and turns and turns[0]["role"] != "system":
             turns.insert(0, {"role": "system", "content": system})
-        return self._text(turns, _without_nulls(_listed(_first(values, ("tools", "functions")))))
+        return self._text(turns, _cleaned(_listed(_first(values, ("tools", "functions")))))
 
     def value(self, value: Any) -> str:
         """Return a list of turns in the template, and anything else as its words."""
@@ -96,7 +103,7 @@ def _spelt_out(turn: Turn) -> str:
 
 def _merged(turns: list[Turn], role: str) -> list[Turn]:
     """Join the turns of a role that follow each other."""
-    merged = []
+    merged: list[Turn] = []
     for speaker, run in itertools.groupby(turns, lambda turn: turn["role"]):
         some = list(run)
         is_joined = speaker == role and len(some) > 1
@@ -117,11 +124,13 @@ def _parsed(value: Any) -> Any:
     return value
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys of all the others."""
+def _cleaned(value: Any) -> Any:
+    """Leave out the nulls by which Parquet gives each object all keys, and make numbers that templates can write."""
+    if isinstance(value, Decimal):
+        return float(value)
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: _cleaned(item) for key, item in value.items() if item is not None}
+    return [_cleaned(item) for item in value] if isinstance(value, list) else value
 
 
 def _turns(value: Any) -> list[Turn]:
@@ -129,7 +138,7 @@ def _turns(value: Any) -> list[Turn]:
     listed = _parsed(value)
     if not isinstance(listed, list) or not all(isinstance(turn, dict) for turn in listed):
         return []
-    turns = [_turn({plain(str(key)): part for key, part in turn.items()}) for turn in _without_nulls(listed)]
+    turns = [_turn({plain(str(key)): part for key, part in turn.items()}) for turn in _cleaned(listed)]
     return turns if all(turn["role"] for turn in turns) else []
 
 
@@ -179,6 +188,8 @@ def _exchange(values: dict[str, Any]) -> list[Turn] | None:
         text, question = cell(values.get("text")), cell(asking[:-1] if "text" in values else None)
         if question and all(part in text for part in (question.partition("\n")[0], cell(answer))):
             return None  # The text has both, already formatted.
+        if text and not question and not any(map(str.isalpha, cell(answer))):
+            return None  # It has only a label.
     if not before and cell(asking) and not (after and after[0]["role"] in ("system", "user")):
         history = _parsed(values.get("history"))
         pairs = [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []

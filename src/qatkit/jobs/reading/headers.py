@@ -13,7 +13,7 @@ _TOTAL = re.compile(
     r"|\(?\d[\d,.]* (rows?|records?|items?)\b.*",
     re.IGNORECASE,
 )
-_NOTE = re.compile(r"(sources?|notes?):|(exported|generated|printed|created) (on|by|at|from)\b|[#*©]", re.IGNORECASE)
+_NOTE = re.compile(r"(sources?|notes?):|(exported|generated|printed|created) (on|by|at|from)\b|[#*©`]", re.IGNORECASE)
 
 
 def split(rows: list[list[str]], wanted: columns.ColumnNames) -> tuple[list[str], int]:

@@ -7,13 +7,12 @@ import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from qatkit.errors import QuantizationError, explained
 from qatkit.jobs.reading.samples import warn
 
 LONGEST_LINE = 10_000_000
-_DETECTED = 4_000_000  # Bytes.
+_MAGIC, _DETECTED = 8, 4_000_000  # Bytes that tell the format, and the encoding.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _MOST_PACKED, _ALWAYS_UNPACKED = 300, 20_000_000
 _NO_TEXT = {
@@ -41,14 +40,13 @@ class TextFile:
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         if not path.is_file():
             raise QuantizationError(f"{path} is not a regular file; it is read more than once, so save it first")
-        with path.open("rb") as file:
-            magic = file.read(4)
-        self.path, self.suffix, self.is_parquet = path, suffix_of(path), magic == b"PAR1"
-        self._open: Any = gzip.open if magic.startswith(b"\x1f\x8b") else open
-        with explained(f"{path} is damaged", (gzip.BadGzipFile, EOFError, zlib.error)), self._open(path, "rb") as file:
-            start = file.read(len(magic) * 2 if encoding else _DETECTED)
-            while self._open is gzip.open and file.read(1 << 20):
-                self.check_packing(file.tell())
+        with path.open("rb") as raw, explained(f"{path} is damaged", (gzip.BadGzipFile, EOFError, zlib.error)):
+            self.is_packed, self.is_parquet = map(raw.peek(4).startswith, (b"\x1f\x8b", b"PAR1"))
+            self.path, self.suffix = path, suffix_of(path)
+            file = gzip.GzipFile(fileobj=raw) if self.is_packed else raw
+            start = file.read(_MAGIC if encoding or self.is_parquet else _DETECTED)
+            while self.is_packed and file.read(1 << 20):
+                self.check_packing(raw.tell(), file.tell())
         if kind := next((kind for magic, kind in _NO_TEXT.items() if start.startswith(magic)), None):
             raise QuantizationError(f"{path} is {kind}; this model takes CSV, TSV, JSON, Parquet or plain text")
         self.encoding = "utf-8" if self.is_parquet else encoding or _detected(start)
@@ -60,8 +58,8 @@ class TextFile:
                 "--encoding utf-8 to find the line that is not"
             )
 
-    def check_packing(self, unpacked: int) -> None:
-        if unpacked > max(_ALWAYS_UNPACKED, _MOST_PACKED * self.path.stat().st_size):
+    def check_packing(self, packed: int, unpacked: int) -> None:
+        if unpacked > max(_ALWAYS_UNPACKED, _MOST_PACKED * packed):
             raise QuantizationError(
                 f"{self.path} unpacks to over {_MOST_PACKED} times its size, the limit; save it without compression"
             )
@@ -79,7 +77,9 @@ class TextFile:
         number, advice = 1, "pass --encoding utf-16-le or the like"
         with (
             explained(f"{self.path} has no byte-order mark", (UnicodeError,), advice=advice),
-            self._open(self.path, "rt", encoding=self.encoding, errors="qatkit-nul") as file,
+            (gzip.open if self.is_packed else open)(
+                self.path, "rt", encoding=self.encoding, errors="qatkit-nul"
+            ) as file,
         ):
             for part in iter(partial(file.readline, size), ""):
                 if "\0" in part:

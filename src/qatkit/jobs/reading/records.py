@@ -15,7 +15,8 @@ from qatkit.jobs.reading.lines import TextFile
 from qatkit.jobs.reading.samples import Record, Row, warn
 
 _MOST_KEYS = 200  # Of those with no usual name. A file may have a new one on every line.
-_PART, _PARQUET_ROWS = 1 << 16, 64
+_PART, _FIRST_LINE = 1 << 16, 1 << 20  # Characters that are read at once, and to tell JSON Lines from an array.
+_PARQUET_ROWS = 64
 
 
 class Table(NamedTuple):
@@ -45,13 +46,14 @@ def _parquet(file: TextFile) -> Iterator[Row]:
     from pyarrow import parquet
 
     with explained("it is damaged"), parquet.ParquetFile(file.path, buffer_size=_PART, pre_buffer=False) as table:
-        file.check_packing(sum(table.metadata.row_group(i).total_byte_size for i in range(table.num_row_groups)))
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        file.check_packing(file.path.stat().st_size, sum(group.total_byte_size for group in groups))
         rows = (row for batch in table.iter_batches(_PARQUET_ROWS, use_threads=False) for row in batch.to_pylist())
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _json(file: TextFile) -> Iterator[Row]:
-    first, *more = [*itertools.islice(filter(None, (p.strip() for _, p in file.parts(lines.LONGEST_LINE))), 2)] or [""]
+    first, *more = [*itertools.islice(filter(None, (p.strip() for _, p in file.parts(_FIRST_LINE))), 2)] or [""]
     is_array = first.startswith("[") and not (more and first.endswith("]"))
     is_by_line = (
         not is_array and first != "{" and (file.suffix != ".json" or not first or (more and first[-1] in '}]"'))
@@ -167,5 +169,5 @@ def chosen(
 def _at(place: str, read: Callable[[Any], Any], value: Any) -> Any:
     try:
         return read(value)
-    except (QuantizationError, RecursionError) as error:
+    except QuantizationError as error:
         raise QuantizationError(f"{place}: {error}") from error

@@ -47,6 +47,8 @@ def _table(file: TextFile, wanted: columns.ColumnNames, *, needs_header: bool) -
 def _naming(file: TextFile) -> Iterator[None]:
     try:
         yield
+    except RecursionError as error:
+        raise QuantizationError(f"{file.path}: its values are nested too deeply") from error
     except QuantizationError as error:
         if str(error).startswith(str(file.path)):
             raise

@@ -47,16 +47,18 @@ def cut(drawn: list[Sample], tokenizer: Any, length: int) -> list[Sample]:
     for _, (ids, sample) in sorted(distinct.items()):
         opening = ids[:1] if ids[0] in special else ids[:0]
         shared = next((i for i, (a, b) in enumerate(zip(ids, before, strict=False)) if a != b), len(before))
-        body = ids[max(len(opening), shared - length // _CONTEXT if len(ids) > length else 0) :]
-        count, before = -(-len(body) // (length - len(opening))), ids
-        for start, end in itertools.pairwise(len(body) * part // count for part in range(count + 1)):
+        kept = length // _CONTEXT
+        body = ids[max(len(opening), shared - kept if len(ids) > length or shared > length - kept else 0) :]
+        # The last window takes some tokens from the one before it, if it would be very short.
+        before, ends = ids, range(step := length - len(opening), len(body), step)
+        for start, end in itertools.pairwise([0, *(min(end, len(body) - kept) for end in ends), len(body)]):
             row = opening + body[start:end]
             identity = sample.identity if row == ids else hashed(" ".join(map(str, row))).hex()
             windows.setdefault(row.tobytes(), Sample((), None, identity, document=sample.document, tokens=row))
     # Were a text that is most of the data held out, too little would be left. So its windows go their own ways.
     sizes = Counter(sample.document for sample in windows.values())
-    kept = [s._replace(document="") if 2 * sizes[s.document] > len(windows) else s for s in windows.values()]
-    return draw(kept, len(kept)).samples
+    found = (s._replace(document="") if 2 * sizes[s.document] > len(windows) else s for s in windows.values())
+    return draw(found, len(windows)).samples
 
 
 def _tokenized(drawn: list[Sample], tokenizer: Any, special: set[int]) -> Iterator[tuple["array[int]", Sample]]:
