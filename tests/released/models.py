@@ -1,13 +1,16 @@
 """The models of the stored fixtures. Pickles name these classes, so they keep their names and their forwards."""
 
+import dataclasses
 import warnings
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import qatkit
-from qatkit import Format, Recipe, passes
+from qatkit import Format, Recipe, Rule, passes
+from qatkit.targets import TARGETS
 
 
 class Residual(nn.Module):
@@ -65,6 +68,17 @@ class Tied(nn.Module):
         return self.head(self.mix(self.embed(ids)).tanh())
 
 
+class Blocks(nn.Module):
+    """A layer for each way to store scales. The first three share NVFP4's tensor scale."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleDict({name: nn.Linear(256, 2, bias=False) for name in _BLOCKS})
+
+    def forward(self, x):
+        return torch.cat([layer(x) for layer in self.layers.values()], -1)
+
+
 class Pact(nn.Module):
     def __init__(self):
         super().__init__()
@@ -106,6 +120,15 @@ def tokens():
 
 
 _LEARNED = Format(bits=4, range="learned")
+_TYPES = "mxfp4 q8_0 q6_k q5_1 q5_0 q5_k q4_1 q4_0 q4_k iq4_nl iq4_xs q3_k q2_k"
+_BLOCKS = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), Format(type="nvfp4")),
+    **{name: Format(type=name) for name in _TYPES.split()},
+    "searched": Format(bits=4, block_size=32, range="searched"),
+    "signed": Format(bits=4, block_size=32, range="searched_signed"),
+    "rows": Format(range="searched"),
+}
+_BY_BLOCKS = Recipe(activation=None, rules=[Rule(f"layers.{name}", weight=format) for name, format in _BLOCKS.items()])
 PREPARED = {
     "residual": (Residual, images, Recipe(weight=_LEARNED, activation=Format(range="learned"))),
     "squeeze-excite": (SqueezeExcite, images, "int8"),
@@ -114,6 +137,7 @@ PREPARED = {
     "per-token": (mlp, tokens, Recipe(activation=Format(granularity="token"))),
     "fp8": (mlp, tokens, "fp8"),
     "tied-w4": (Tied, lambda: torch.randint(12, (2, 3)), "w4"),
+    "blocks": (Blocks, lambda: torch.randn(2, 256), _BY_BLOCKS),
 }
 """For each: what builds the float model, what makes an input, and the recipe."""
 
@@ -137,7 +161,14 @@ def _trained(model, make):
 
 def prepared(name):
     build, make, recipe = PREPARED[name]
-    return _trained(qatkit.prepare(build(), make(), recipe), make)
+    if name != "blocks":
+        return _trained(qatkit.prepare(build(), make(), recipe), make)
+    # The runtimes that have such scales take only whole language models, and none takes all types.
+    anything = {"fitter": lambda root: lambda node, format, _: format, "objection": lambda *_: None}
+    types = {format.type for format in _BLOCKS.values()}
+    target = dataclasses.replace(TARGETS["vllm"], types=types, signed=False, **anything)
+    with mock.patch.dict(TARGETS, vllm=target):
+        return _trained(qatkit.prepare(build(), make(), recipe, target="vllm"), make)
 
 
 def _paddle(transform, *finishers):

@@ -24,6 +24,10 @@ def store(folder):
         torch.save(model, folder / f"{name}.pickle.pt")
         if name in prepared:
             qatkit.save(model, folder / f"{name}.safetensors")
+    switched = models.prepared("fp8")
+    first, second, *_ = qatkit.quantizers(switched).values()
+    first.enabled, second.frozen = False, True
+    qatkit.save(switched, folder / "switches.safetensors")
     torch.save(models.PREPARED["residual"][2], folder / "recipe.pickle.pt")
     (folder / "surface.json").write_text(json.dumps(surface.describe(), indent=1) + "\n")
 

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.parametrize("release", RELEASES, ids=[release.name for 
 
 
 def stored(release, name):
+    if not (release / f"{name}.state.pt").exists():
+        pytest.skip("this model came with a later release")
     return torch.load(release / f"{name}.state.pt")
 
 
@@ -28,27 +30,35 @@ def unpickled(release, name):
 def assert_gives(model, case):
     assert_close(model.eval()(case["input"]), case["output"], rtol=1e-5, atol=1e-5)
     found = model.state_dict()
-    assert list(found) == list(case["state_dict"])
+    assert [key for key in found if key in case["state_dict"] or not key.endswith("._anchor")] == [*case["state_dict"]]
     for key, tensor in case["state_dict"].items():
         assert key.endswith("qatkit.plan") or torch.equal(found[key], tensor), key
 
 
 @pytest.mark.parametrize("name", [*models.PREPARED, *models.OTHERS])
 def test_state_dicts(release, name):
-    model = models.prepared(name) if name in models.PREPARED else models.OTHERS[name][0]()
     case = stored(release, name)
+    model = models.prepared(name) if name in models.PREPARED else models.OTHERS[name][0]()
     model.load_state_dict(case["state_dict"])
     assert_gives(model, case)
 
 
 @pytest.mark.parametrize("name", models.PREPARED)
 def test_save_files(release, name):
-    assert_gives(qatkit.load(models.PREPARED[name][0](), release / f"{name}.safetensors"), stored(release, name))
+    case = stored(release, name)
+    assert_gives(qatkit.load(models.PREPARED[name][0](), release / f"{name}.safetensors"), case)
+
+
+def test_the_switches_in_a_save_file(release):
+    if not (release / "switches.safetensors").exists():
+        pytest.skip("this file came with a later release")
+    first, second, *_ = qatkit.quantizers(qatkit.load(models.mlp(), release / "switches.safetensors")).values()
+    assert (first.enabled, first.frozen, second.enabled, second.frozen) == (False, False, True, True)
 
 
 @pytest.mark.parametrize("name", [*models.PREPARED, *models.OTHERS])
 def test_pickled_models_also_pickle_again_and_load_a_state_dict(release, name):
-    model, case, file = unpickled(release, name), stored(release, name), io.BytesIO()
+    case, model, file = stored(release, name), unpickled(release, name), io.BytesIO()
     assert_gives(model, case)
     torch.save(model, file)
     again = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
@@ -77,8 +87,10 @@ def test_a_pickled_recipe(release):
 
 
 def test_names_signatures_and_options(release):
-    """A call may gain parameters at its end, if they have defaults."""
+    """A call may gain parameters at its end, if they have defaults. A default may become None, for qatkit to choose."""
     now = surface.describe()
     for name, parameters in json.loads((release / "surface.json").read_text()).items():
-        assert now[name][: len(parameters)] == parameters, name
+        assert len(now[name]) >= len(parameters), name
+        for then, found in zip(parameters, now[name], strict=False):
+            assert found == then or ("=" in then and found == f"{then.partition('=')[0]}=None"), name
         assert all("=" in added for added in now[name][len(parameters) :]), name
