@@ -2,6 +2,9 @@
 
 import pickle
 import pickletools
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +22,20 @@ def modules_named(model):
 def test_one_function_is_all_that_a_pickle_names(name):
     model = models.prepared(name) if name in models.PREPARED else models.OTHERS[name][0]()
     assert {module for module in modules_named(model) if module.startswith("qatkit")} == {"qatkit.pickling"}
+
+
+def test_migrations_are_imported_only_by_a_pickle_that_needs_them():
+    code = """if True:
+        import sys, torch, qatkit
+        torch.load("tests/released/98315fa/converted.pickle.pt", weights_only=False)
+        ours = {name: module for name, module in sys.modules.items() if name.startswith("qatkit")}
+        assert "qatkit.released" not in ours and all(hasattr(module, "__file__") for module in ours.values())
+        case = torch.load("tests/released/503e515/converted.state.pt")
+        model = torch.load("tests/released/503e515/converted.pickle.pt", weights_only=False)
+        torch.testing.assert_close(model(case["input"]), case["output"])
+    """
+    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_newer_pickle_is_refused(monkeypatch):

@@ -1,6 +1,6 @@
 """Quantization-aware training for PyTorch: your model stays your model, and what you trained is what runs."""
 
-from qatkit import nn, ops, passes, released  # noqa: F401
+from qatkit import nn, ops, passes
 from qatkit.deploy.checkpoints import load, save
 from qatkit.deploy.exporting import export
 from qatkit.deploy.integer.converting import convert

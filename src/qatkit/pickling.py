@@ -1,6 +1,8 @@
 """Pickling, and so deep copying, as versioned state. A pickled model names ``blank`` and none of qatkit's classes."""
 
-from collections.abc import Callable
+import pkgutil
+import sys
+from importlib.machinery import ModuleSpec
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -12,8 +14,17 @@ VERSION = 1
 State = dict[str, Any]
 
 _KINDS: dict[str, type["Versioned"]] = {}
-UPGRADES: dict[str, Callable[[State], State]] = {}
-"""By kind, what turns the attributes that an object was pickled with, before there were versions, into its state."""
+
+
+class _OldModules:
+    """Pickles without a version name modules that are gone. Python asks here only once no other finder has one."""
+
+    @staticmethod
+    def find_spec(name: str, *_: Any) -> ModuleSpec | None:
+        return pkgutil.resolve_name("qatkit.released:old_module")(name) if name.startswith("qatkit.") else None
+
+
+sys.meta_path.append(_OldModules())
 
 
 def blank(kind: str, version: int) -> Any:
@@ -44,7 +55,9 @@ class Versioned:
         return blank, (self.kind, VERSION), {"state": self.state()}
 
     def __setstate__(self, stored: State) -> None:
-        self.restore(stored["state"] if list(stored) == ["state"] else UPGRADES.get(self.kind, dict)(stored))
+        if list(stored) != ["state"]:
+            stored = {"state": pkgutil.resolve_name("qatkit.released:UPGRADES").get(self.kind, dict)(stored)}
+        self.restore(stored["state"])
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:

@@ -1,7 +1,12 @@
-"""Opening the pickles that were written before they had versions, which name qatkit's classes and hold attributes."""
+"""Opening the pickles that were written before they had versions, which name qatkit's classes and hold attributes.
 
-import sys
-import types
+``pickling.py`` imports this when it meets one.
+"""
+
+from collections.abc import Callable
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 from qatkit import plan
@@ -9,7 +14,7 @@ from qatkit.deploy.integer import storage
 from qatkit.deploy.integer.engine import IntegerEngine
 from qatkit.formats import format, groups
 from qatkit.nn import threshold
-from qatkit.pickling import UPGRADES, State
+from qatkit.pickling import State
 from qatkit.recording import adapters
 from qatkit.run.attachment import PlannedForward
 from qatkit.run.engine import Engine
@@ -44,13 +49,21 @@ _MODULES: dict[str, Any] = {
     "deploy.integer_run": {"IntegerRun": _Dropped},
     "deploy.integer_storage": vars(storage),
 }
-for _name, _members in _MODULES.items():
-    _module = sys.modules[f"qatkit.{_name}"] = types.ModuleType(f"qatkit.{_name}")
-    vars(_module).update({key: value for key, value in _members.items() if isinstance(value, type)})
+
+
+class _StandIn(Loader):
+    def exec_module(self, module: ModuleType) -> None:
+        members = _MODULES[module.__name__.removeprefix("qatkit.")]
+        vars(module).update({key: value for key, value in members.items() if isinstance(value, type)})
+
+
+def old_module(name: str) -> ModuleSpec | None:
+    return ModuleSpec(name, _StandIn(), is_package=True) if name.removeprefix("qatkit.") in _MODULES else None
 
 
 def _engine(old: State) -> State:
-    old["plan"].methods, old["plan"].fused, old["plan"].float_ops = {}, [], {}
+    old["plan"].methods, old["plan"].fused, old["plan"].float_ops, old["plan"].switches = {}, [], {}, {}
+    old["plan"].tuned = {}
     for scope in old["plan"].scopes.values():
         scope.in_training, scope.opens = {}, []
     state = {"plan": old["plan"].to_json(), "quantizers": list(old["quantizers"].values())}
@@ -89,7 +102,7 @@ def _integer_weight(old: State) -> State:
     return {"tensors": old["_buffers"], "settings": settings}
 
 
-UPGRADES.update({
+UPGRADES: dict[str, Callable[[State], State]] = {
     "engine": _engine,
     "integer engine": _engine,
     "quantizer": _quantizer,
@@ -97,4 +110,5 @@ UPGRADES.update({
     "dequantizer": _dequantizer,
     "integer weight": _integer_weight,
     "integer bias": lambda old: {"tensors": old["_buffers"], "settings": {}},
-})  # fmt: skip
+}
+"""By kind, what turns the attributes that an object was pickled with into its state."""
