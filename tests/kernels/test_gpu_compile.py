@@ -113,7 +113,7 @@ def test_the_kernels_of_a_step_compile_to_exact_arithmetic(compilers, monkeypatc
     loops.dequantize(codes, grid, torch.bfloat16)
     gpu.row_gradients(rows, *gpu.quantize_rows(rows, None))
     kept = meta(5, 2), meta(5), meta(5, dtype=torch.int32), meta(5, 2, dtype=torch.int64), meta(5, 1)
-    assert gpu.advance(meta(5, 3), meta(5, 3), kept, (0.01, 4, 0, 255), True, False)
+    assert gpu.advance(meta(5, 3), meta(5, 3), kept, (0.01, 4, 0, 255), True, False, meta(5, 7))
     for name, compiler in found.items():
         assert not re.search(r"\b(fma\.|div\.full|div\.approx|rcp\.)", compiler.ptx), name
         assert ("atom." in compiler.ptx) == (name == "quantize")

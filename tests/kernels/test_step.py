@@ -109,6 +109,9 @@ def test_many_ranges_move_as_with_operators(place, format, frozen, monkeypatch):
     theirs = [Quantizer(name=str(i), format=resolve(format, "activation"), role="activation") for i in range(9)]
     for quantizer in theirs:
         quantizer.frozen = frozen
+    for row in range(2, 9):  # Chosen ranges, which the data keeps to, outgrows or falls short of.
+        for clipped in (1.0, 0.5) if row != 5 else ():
+            theirs[row].set_range(*torch.tensor([-2.0 * (row % 2), 3.0]) * clipped * 10.0 ** (row // 2 - 2))
     ours, theirs = Bank([quantizer.to(device) for quantizer in copy.deepcopy(theirs)]), Bank(theirs)
     for _ in range(4):
         for row in range(1, 9):

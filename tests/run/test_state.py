@@ -13,6 +13,8 @@ from torch.testing import assert_close
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe
+from qatkit.plan import Plan
+from qatkit.run.engine import check_same_request
 from tests.support import ConvNet, assert_same_state, calibrated, images, scales, snapshot, snr
 
 INPUT = ":linear#0.input"
@@ -190,3 +192,43 @@ def test_an_optimizer_made_before_prepare_is_noticed(early, recwarn):
             optimizer.step()
             optimizer.zero_grad()
     assert sum("no optimizer moves them" in str(warning.message) for warning in recwarn) == early
+
+
+def switches(model):
+    return [(quantizer.enabled, quantizer.frozen) for quantizer in qatkit.quantizers(model).values()]
+
+
+def test_switches_are_in_every_kind_of_stored_state(tmp_path):
+    model, restored = (qatkit.prepare(ConvNet(), images()) for _ in range(2))
+    qatkit.calibrate(model, [images()])
+    first, second, *_ = qatkit.quantizers(model).values()
+    first.enabled, second.frozen = False, True
+    list(qatkit.quantizers(restored).values())[-1].enabled = False
+    restored.load_state_dict(model.state_dict())
+    qatkit.save(model, tmp_path / "model.safetensors")
+    for other in (restored, copy.deepcopy(model), qatkit.load(ConvNet(), tmp_path / "model.safetensors")):
+        assert switches(other) == switches(model)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_a_tuned_and_switched_model_loads_into_a_fresh_one(tmp_path):
+    from torch.distributed import checkpoint
+
+    model, restored = (qatkit.prepare(ConvNet(), images()) for _ in range(2))
+    qatkit.refine(model, [images()])
+    next(iter(qatkit.quantizers(model).values())).frozen = True
+    checkpoint.save(model.state_dict(), checkpoint_id=tmp_path)
+    checkpoint.load(state := restored.state_dict(), checkpoint_id=tmp_path)
+    restored.load_state_dict(state)
+    assert switches(restored) == switches(model)
+    assert_same_state(restored, model.state_dict())
+
+
+def test_the_default_recipe_takes_the_checkpoint_of_an_earlier_default():
+    default, then = Plan({"recipe": "w8a8", "by_default": True}), Plan({"recipe": "int8"})
+    check_same_request(default, then)
+    check_same_request(default, Plan({"recipe": "w4", "by_default": True}))
+    converted = Plan({"recipe": {"converted": "w8a8"}, "by_default": True})
+    for ours, theirs in ((default, Plan({"recipe": "w4"})), (default, converted), (then, default)):
+        with pytest.raises(qatkit.QuantizationError, match="recipe"):
+            check_same_request(ours, theirs)

@@ -5,7 +5,7 @@ The tensors are the ``state_dict``, which holds the plan. The metadata has one k
 - ``version``: the format's, which is 1;
 - ``aliases``: for a tied tensor, which is stored once, the key under which it is;
 - ``layers``: the classes of the ``torch.nn`` layers without weights, which no shape would tell apart;
-- ``disabled`` and ``frozen``: the quantizers that the user has switched.
+- ``disabled`` and ``frozen``: the quantizers that the user has switched, in files whose plan does not say so.
 """
 
 import json
@@ -25,7 +25,16 @@ from qatkit.errors import QuantizationError, explained, first_line
 from qatkit.passes.graph import check_plain
 from qatkit.plan import module_of
 from qatkit.run.attachment import attach
-from qatkit.run.engine import ATTRIBUTE, Engine, check_same_request, engine_of, find_engine, plan_from_tensor
+from qatkit.run.engine import (
+    ATTRIBUTE,
+    Engine,
+    check_same_request,
+    child_name,
+    engine_of,
+    find_engine,
+    is_converted,
+    plan_from_tensor,
+)
 from qatkit.sharding import is_sharded, whole
 from qatkit.torch_internals import children, tensor_tables
 
@@ -46,7 +55,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     once the file is there.
     """
     engine, path = engine_of(model), files.destination(path)
-    if isinstance(engine.plan.request.get("recipe"), dict) and "converted" in engine.plan.request["recipe"]:
+    if is_converted(engine.plan):
         raise QuantizationError("this model is converted; save the prepared model, and convert it after loading")
     if name := next((name for name, spec in engine.plan.quantizers.items() if spec.get("code")), None):
         raise QuantizationError(f"{name} was placed by a pass and holds code; store the model's state_dict instead")
@@ -62,13 +71,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         gathered = whole(tensor.detach())
         if not together or dist.get_rank() == 0:
             tensors[key] = gathered.to("cpu", memory_format=torch.contiguous_format, copy=True)
-    notes = {
-        "version": VERSION,
-        "aliases": aliases,
-        "layers": _layers(engine.root),
-        "disabled": [name for name, quantizer in engine.quantizers.items() if not quantizer.enabled],
-        "frozen": [name for name, quantizer in engine.quantizers.items() if quantizer.frozen],
-    }
+    notes = {"version": VERSION, "aliases": aliases, "layers": _layers(engine.root)}
     failure: list[str | None] = [None]
     if tensors:
         try:
@@ -116,10 +119,11 @@ def load(float_model: Model, path: str | os.PathLike[str]) -> Model:
         state = _matched(model, engine, state, lenient=Path(path).is_dir())
     except QuantizationError as error:
         raise QuantizationError(f"{os.fspath(path)}: {error}") from error
+    has_switches = bool(engine.plan.switches)
     if prepared is None:
         attach(engine)
     model.load_state_dict(state)
-    for name, quantizer in engine_of(model).quantizers.items():
+    for name, quantizer in () if has_switches else engine_of(model).quantizers.items():
         quantizer.enabled, quantizer.frozen = name not in notes["disabled"], name in notes["frozen"]
     return float_model
 
@@ -174,6 +178,8 @@ def _matched(model: nn.Module, engine: Engine, state: dict[str, Tensor], *, leni
     prefix, own = engine.prefix, model.state_dict()
     own = {key: tensor for key, tensor in own.items() if not key.startswith(prefix)}
     wanted = own | engine.state_dict(prefix=prefix) | {f"{prefix}plan": state.get(f"{prefix}plan")}
+    for name, quantizer in engine.quantizers.items():
+        state |= quantizer.not_stored(state, f"{prefix}{child_name(name)}.")
     if lenient:
         state = {key: tensor for key, tensor in state.items() if key in wanted}
         loaded = {own[key].data_ptr(): state[key] for key in own if key in state}

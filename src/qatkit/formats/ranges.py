@@ -43,6 +43,7 @@ class RangeRule(NamedTuple):
         update: maps the ranges so far and those of the last step, both ``[N, 2]``, and the rule's memory to the new
             ranges and memory. None holds the ranges still.
         remember: maps the first ranges to the first memory, ``[N, k]``.
+        averages: whether ``update`` comes to the steps' mean extremes, and not to their greatest.
         learn: maps the calibrated grid and ``learned`` offsets per scale, all zero at first, to a scale and zero point.
             Weight decay therefore pulls a grid toward calibration, not toward zero.
         symmetric: the symmetry that the rule needs, if any.
@@ -55,6 +56,7 @@ class RangeRule(NamedTuple):
 
     update: Callable[[Settings, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     remember: Callable[[Settings, Tensor], Tensor] = lambda settings, first: first[:, :0]
+    averages: bool = False
     learn: Callable[[Fitted, Tensor], tuple[Tensor, Tensor | None]] | None = None
     learned: int = 0
     symmetric: bool | None = None
@@ -133,9 +135,11 @@ SEARCHED = ("searched", "searched_signed")
 
 RANGE_RULES = {
     "minmax": RangeRule(_union),
-    "moving_minmax": RangeRule(_moving, lambda settings, first: torch.full_like(first[:, :1], START_WEIGHT)),
+    "moving_minmax": RangeRule(_moving, lambda _, first: torch.full_like(first[:, :1], START_WEIGHT), averages=True),
     "abs_max": RangeRule(symmetric=True, dynamic=True),
-    "moving_abs_max": RangeRule(_averaged, lambda settings, first: torch.ones_like(first[:, :1]), symmetric=True),
+    "moving_abs_max": RangeRule(
+        _averaged, lambda _, first: torch.ones_like(first[:, :1]), averages=True, symmetric=True
+    ),
     "window_abs_max": RangeRule(_windowed, _first_window, symmetric=True),
     "learned": RangeRule(learn=_learned_step, learned=1),
     "learned_offset": RangeRule(learn=_learned_offset, learned=2, symmetric=False),

@@ -18,6 +18,8 @@ FIELDS = 5  # Of a row: where it starts in its weight and in the result, its len
 SMALLEST_SCALE = 2.0**-60
 """The scale of a tensor of zeros. The product of two such scales, which a bias uses, is still a normal float32."""
 LARGEST_BOUND = 2.0**126  # Leaves room for the half step by which a grid can overhang its range.
+ANCHOR_COLUMNS = 7  # See quantizers/anchors.py.
+ANCHOR_MARGIN = 1 / 16  # By this share of a chosen range extremes may grow, as through the rounding before them.
 _ALIGNED = 64  # Elements. Libraries pick slower kernels for a weight that starts between two cache lines.
 
 

@@ -20,7 +20,11 @@ POST_PROCESSING = "it is post-processing, in which boxes and scores need ranges 
 
 @dataclass
 class Fold:
-    """The batch norm that is folded into a weighted op: its module, and the paths of its tensors."""
+    """The batch norm that is folded into a weighted op: its module, and the paths of its tensors.
+
+    Attributes:
+        eps_name: the module's attribute that holds ``eps``, and may change; "" if it has none, None until looked for.
+    """
 
     module: str
     mean: str
@@ -28,6 +32,7 @@ class Fold:
     gamma: str | None
     beta: str | None
     eps: float
+    eps_name: str | None = field(default=None, compare=False)
 
 
 @dataclass
@@ -109,7 +114,8 @@ class Plan:
             by itself: the ``path`` and ``scope`` of that forward, its ``counts``, and the labels of the ``arguments``.
         fused: the quantizers of each set of weights that the runtime joins into one matrix.
         float_ops: why ops without weights stay in float among integer ones, by their kind.
-        tuned: whether ``refine`` or ``finetune`` has changed the weights, which are then no longer the float model's.
+        tuned: by parameter, checksums of what ``refine`` or ``finetune`` left there; empty if they changed nothing.
+        switches: in a ``state_dict`` only, each quantizer's ``enabled`` and ``frozen``.
     """
 
     request: dict[str, Any] = field(default_factory=dict)
@@ -124,7 +130,8 @@ class Plan:
     methods: dict[str, dict[str, Any]] = field(default_factory=dict)
     fused: list[list[str]] = field(default_factory=list)
     float_ops: dict[str, str] = field(default_factory=dict)
-    tuned: bool = False
+    tuned: dict[str, list[int]] = field(default_factory=dict)
+    switches: dict[str, list[bool]] = field(default_factory=dict)
 
     def sites(self) -> Iterator[Site]:
         for scope in self.scopes.values():

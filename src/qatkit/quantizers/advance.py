@@ -11,6 +11,7 @@ from qatkit.formats.ranges import START_WEIGHT
 from qatkit.formats.types import with_zero
 from qatkit.kernels import reference
 from qatkit.kernels.dispatch import backend_for, is_traced
+from qatkit.quantizers import anchors
 from qatkit.quantizers.bank import Bank
 from qatkit.quantizers.quantizer import UNSEEN, Quantizer, empty_statistics
 
@@ -76,18 +77,20 @@ def _advance_fused(bank: Bank, seen: Tensor) -> bool:
     if not is_usual or backend is reference or is_traced() or bank.kept.ends.dtype != torch.float32:
         return False
     numbers = 1 - format.decay, START_WEIGHT, sample.qmin, sample.qmax
-    return backend.advance(seen.contiguous(), bank.seen, bank.kept, numbers, moves, bool(format.symmetric))
+    *kept, anchor = bank.kept
+    return backend.advance(seen.contiguous(), bank.seen, kept, numbers, moves, bool(format.symmetric), anchor)
 
 
 def _advance(bank: Bank, seen: Tensor) -> None:
-    sample, (old, scales, zero_points, counts, kept) = bank.quantizers[0], bank.kept
+    sample, (old, scales, zero_points, counts, kept, anchor) = bank.quantizers[0], bank.kept
     rule, (updates, nonfinite), (low, high, others) = rule_of(sample.format), counts.unbind(1), seen.unbind(1)
     has_data, first = (low <= high).unsqueeze(1), (updates <= 0).unsqueeze(1)
     batch = torch.stack(with_zero(low, high), dim=1)
     fresh = rule.remember(sample.format, batch)
     memory = fresh if kept is None else kept
     update = None if sample.frozen else rule.update
-    moved, remembered = (old, memory) if update is None else update(sample.format, old, batch, memory)
+    shown = batch if anchor is None else anchors.shown(anchor, batch)
+    moved, remembered = (old, memory) if update is None else update(sample.format, old, shown, memory)
     torch.where(has_data, torch.where(first, batch, moved), old, out=old)
     if kept is not None:
         torch.where(has_data, torch.where(first, fresh, remembered), kept, out=kept)

@@ -17,11 +17,13 @@ from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import with_zero
 from qatkit.kernels import Codes, Grid
 from qatkit.kernels.dispatch import is_traced
+from qatkit.kernels.rows import ANCHOR_COLUMNS
 from qatkit.pickling import State, Versioned, put_tensors, tensors_of
-from qatkit.quantizers import shards
+from qatkit.quantizers import anchors, shards
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.search import SEARCHES, shrunk
 from qatkit.sharding import is_dtensor, own_part, whole
+from qatkit.torch_internals import in_transform
 
 UNSEEN = -1
 
@@ -45,6 +47,7 @@ class Range(NamedTuple):
     Attributes:
         counts: the updates so far (``UNSEEN``; 0 while the range is only this rank's first batch), and how many values
             were not finite.
+        anchor: what keeps a chosen range under a rule that moves (see ``anchors``).
     """
 
     ends: Tensor
@@ -52,6 +55,7 @@ class Range(NamedTuple):
     zero_point: Tensor
     counts: Tensor
     memory: Tensor | None
+    anchor: Tensor | None = None
 
 
 class Quantizer(Versioned, KeepsPrecision):
@@ -77,6 +81,7 @@ class Quantizer(Versioned, KeepsPrecision):
     _zero: Tensor
     _counts: Tensor
     _memory: Tensor | None
+    _anchor: Tensor | None
 
     def __init__(
         self, *, name: str, format: Format, role: Role, axis: int | None = None, size: tuple[int, ...] = ()
@@ -103,6 +108,7 @@ class Quantizer(Versioned, KeepsPrecision):
             self.register_buffer("_counts", torch.tensor([UNSEEN, 0]))
             memory = rule.remember(format, torch.zeros(1, 2, dtype=torch.float32))[0]
             self.register_buffer("_memory", memory if memory.numel() else None)
+            self.register_buffer("_anchor", torch.zeros(ANCHOR_COLUMNS, dtype=torch.float32) if rule.update else None)
         # Never a scalar, which FSDP2 refuses.
         self._learned = nn.Parameter(torch.zeros(*shape, rule.learned, dtype=torch.float32)) if rule.learn else None
 
@@ -164,7 +170,7 @@ class Quantizer(Versioned, KeepsPrecision):
         if extremes is None:
             extremes = shards.extremes([(x, self.groups)])[0] if is_dtensor(x) else self.groups.min_max(x)
         grid = self.covering(*extremes)._replace(inside="all")  # Nothing is clipped, so all gradients pass.
-        if not is_traced():
+        if not is_traced() and not in_transform():
             self._latest = grid.scale, grid.zero_point
         return grid
 
@@ -188,7 +194,7 @@ class Quantizer(Versioned, KeepsPrecision):
 
     def stored_grid(self, kept: tuple[Tensor, Tensor, Tensor] | None = None) -> Grid:
         """Return the grid of the range that is kept, or of a copy of its ends, scale and zero point."""
-        if kept is None and not self.training and not is_traced():
+        if kept is None and not self.training and not is_traced() and not in_transform():
             self.follow_range()
         ends, scale, stored_zero = kept or (self._range, self._step, self._zero)
         rule, number = rule_of(self.format), type_of(self.format)
@@ -246,7 +252,7 @@ class Quantizer(Versioned, KeepsPrecision):
         return rule.search or ("mse" if rule.learn and self.format.bits < 8 else None)
 
     def range(self) -> Range:
-        return Range(self._range, self._step, self._zero, self._counts, self._memory)
+        return Range(self._range, self._step, self._zero, self._counts, self._memory, self._anchor)
 
     def addresses(self) -> list[Any]:
         """Return where the buffers and the statistics lie."""
@@ -296,10 +302,17 @@ class Quantizer(Versioned, KeepsPrecision):
 
     @torch.no_grad()
     def set_range(self, low: Tensor, high: Tensor, *, updates: int = 1) -> None:
-        """Take a range as the first one. Learned offsets are left as they are: a graph may hold them."""
+        """Take a range as the first one. Learned offsets are left as they are: a graph may hold them.
+
+        With ``updates`` it counts as chosen, and training keeps it until the data changes.
+        """
         low, high = with_zero(low, high)
-        grid = self.covering(low, high)
-        self._range.copy_(torch.stack([low, high], dim=-1))
+        grid, ends = self.covering(low, high), torch.stack([low, high], dim=-1).to(self._range)
+        if self._anchor is not None and updates > 0:
+            self._anchor.copy_(anchors.chosen_again(self._anchor, self._range, ends))
+        elif self._anchor is not None:
+            self._anchor.zero_()
+        self._range.copy_(ends)
         self._step.copy_(grid.scale)
         if grid.zero_point is not None:
             self._zero.copy_(grid.zero_point)
@@ -337,8 +350,6 @@ class Quantizer(Versioned, KeepsPrecision):
     def spec(self) -> dict[str, Any]:
         """Return the plan's entry for this quantizer, which ``from_spec`` takes."""
         fields = dataclasses.asdict(self.format)
-        if self.format.type == "int":
-            del fields["type"]  # Releases without the field can then read the plan.
         return {"format": fields, "role": self.role, "axis": self.groups.axis, "size": list(self.size)}
 
     @classmethod
@@ -358,11 +369,18 @@ class Quantizer(Versioned, KeepsPrecision):
         self._take(state)
 
     def _take(self, state: State) -> None:
-        put_tensors(self, state["tensors"])
+        put_tensors(self, state["tensors"] | self.not_stored(state["tensors"]))
         self.enabled, self.frozen, self._latest = state["enabled"], state["frozen"], state["latest"]
         self.train(state["training"])
 
+    def not_stored(self, stored: dict[str, Any], prefix: str = "") -> dict[str, Tensor]:
+        """Return what a stored state lacks because its release did not have it yet."""
+        ends, key = stored.get(f"{prefix}_range"), f"{prefix}_anchor"
+        is_lacking = ends is not None and key not in stored and self._buffers.get("_anchor") is not None
+        return {key: ends.new_zeros(ANCHOR_COLUMNS)} if is_lacking else {}  # type: ignore[union-attr]
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        state_dict.update(self.not_stored(state_dict, prefix))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         if any(key.startswith(prefix) for key in state_dict):
             self._ready, self._seen, self._followed = not self.keeps_range, None, None

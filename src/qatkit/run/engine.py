@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
+import json
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
@@ -27,6 +29,8 @@ from qatkit.torch_internals import children
 
 ATTRIBUTE = "qatkit"
 RECIPE_KEYS = ("recipe", "recipe_content")
+_FORMER_DEFAULTS = ("int8", {"converted": "int8"})
+_CHECKSUMS = 26  # The most characters that a parameter takes in ``Plan.tuned``, beside its name.
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 ENGINES: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
@@ -37,8 +41,8 @@ _numbers = itertools.count()
 class Engine(Versioned, KeepsPrecision):
     """Holds a plan for ``root``, with its quantizers.
 
-    Its ``state_dict`` holds the plan as JSON bytes under ``plan``, the number of finished steps under ``steps``, and
-    each quantizer under its name, with "/" for ".".
+    Its ``state_dict`` holds the plan and the quantizers' switches as JSON bytes under ``plan``, the number of
+    finished steps under ``steps``, and each quantizer under its name, with "/" for ".".
 
     Attributes:
         handlers: those that ``running`` has put in the place of the usual one.
@@ -48,12 +52,11 @@ class Engine(Versioned, KeepsPrecision):
         layers: by path, each prepared module's class and whether it had weights.
         edits: what notices changes to the model, from the first call on.
         learned_weights: the quantizers of weights whose steps are learned.
-        has_adapters: whether LoRA layers that were added after ``prepare`` have been looked for and merged.
         meshes: by quantizer, the device mesh of each tensor-parallel weight that has run.
         cache: by quantizer, the quantized weight while it is evaluated and does not change.
         bound: the layers whose weights a training step rounds together, as the steps so far have met them.
         float_weights: the weights from before ``refine`` or ``finetune``. Deep copies share them. They are not stored,
-            do not move with the model, and go when a ``state_dict`` is loaded.
+            do not move with the model, and go when the state of another model is loaded.
     """
 
     kind = "engine"
@@ -62,7 +65,7 @@ class Engine(Versioned, KeepsPrecision):
     def __init__(self, root: nn.Module, plan: Plan, quantizers: Iterable[Quantizer] | None = None) -> None:
         super().__init__()
         self.__dict__["root"] = root  # Not a child: it is our parent.
-        self.plan, self.steps, self.number, self.has_adapters = plan, 0, next(_numbers), False
+        self.plan, self.steps, self.number = plan, 0, next(_numbers)
         ENGINES[self.number] = self
         self.handlers: list[Any] = []
         self.layers: dict[str, tuple[str, bool]] = {}
@@ -208,12 +211,12 @@ class Engine(Versioned, KeepsPrecision):
 
     def after_load(self, module: nn.Module, incompatible: Any) -> None:
         """Accept a float checkpoint. Its weights are new, so the ranges that we hold no longer fit."""
-        prefix, self._prefix, self.float_weights = self._prefix, None, None
+        prefix, self._prefix = self._prefix, None
         if prefix is not None:
             incompatible.missing_keys[:] = [key for key in incompatible.missing_keys if not key.startswith(prefix)]
             if not incompatible.missing_keys:
                 self.reset()
-                self.plan.tuned = False
+                self.plan.tuned, self.float_weights = {}, None
         self._loaded()
 
     def _loaded(self) -> None:
@@ -227,14 +230,22 @@ class Engine(Versioned, KeepsPrecision):
             name: q for name, q in self.quantizers.items() if name in plan.quantizers and q.fits(plan.quantizers[name])
         }
         quantizers = [kept[name] if name in kept else self._build(name, spec) for name, spec in plan.quantizers.items()]
-        self.plan = plan
+        for quantizer in quantizers:
+            quantizer.enabled, quantizer.frozen = plan.switches.get(quantizer.name, _switches(quantizer))
+        self.float_weights = self.float_weights if plan.tuned == self.plan.tuned else None
+        self.plan = dataclasses.replace(plan, switches={})
         self.hold(quantizers)
         if self.edits is not None:
             self.edits.seen = None
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        text = bytearray(self.plan.to_json().encode())
-        destination[prefix + "plan"] = torch.frombuffer(text, dtype=torch.uint8).clone()
+        switches = {name: _switches(quantizer) for name, quantizer in self.quantizers.items()}
+        text = dataclasses.replace(self.plan, switches=switches).to_json()
+        # torch.distributed.checkpoint loads only into a tensor of the same length, that of a model just prepared.
+        room = sum(len(json.dumps(name)) + _CHECKSUMS for name, _ in self.root.named_parameters())
+        unused = room - len(json.dumps(self.plan.tuned, separators=(",", ":"))) + sum(map(sum, switches.values()))
+        padded = bytearray((text + " " * unused).encode())
+        destination[prefix + "plan"] = torch.frombuffer(padded, dtype=torch.uint8).clone()
         destination[prefix + "steps"] = torch.tensor(self.steps)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
@@ -247,6 +258,10 @@ class Engine(Versioned, KeepsPrecision):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
+def _switches(quantizer: Quantizer) -> list[bool]:
+    return [bool(quantizer.enabled), bool(quantizer.frozen)]
+
+
 def child_name(name: str) -> str:
     """Return a site's or a quantizer's name as that of a submodule, which can't hold a dot."""
     return name.replace(".", "/")
@@ -256,10 +271,17 @@ def plan_from_tensor(stored: Tensor) -> Plan:
     return Plan.from_json(stored.to("cpu", torch.uint8).numpy().tobytes().decode(errors="replace"))
 
 
+def is_converted(plan: Plan) -> bool:
+    return isinstance(recipe := plan.request.get("recipe"), dict) and "converted" in recipe
+
+
 def check_same_request(ours: Plan, theirs: Plan) -> None:
     # A recipe is the same by its name, whose meaning a release may improve, or by its content under any name.
     mine, stored = ([plan.request[k] for k in RECIPE_KEYS if k in plan.request] for plan in (ours, theirs))
     same_recipe = any(spelling in stored for spelling in mine)
+    # So is the default, whichever recipe a release picks. Before there was a choice, that was "int8".
+    if ours.request.get("by_default") and is_converted(ours) == is_converted(theirs):
+        same_recipe |= theirs.request.get("by_default", theirs.request.get("recipe") in _FORMER_DEFAULTS)
     for key, value in ours.request.items():
         if theirs.request.get(key, value) != value and not (same_recipe and key in RECIPE_KEYS):
             raise QuantizationError(

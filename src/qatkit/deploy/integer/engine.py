@@ -14,6 +14,7 @@ from qatkit.errors import QuantizationError
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.pickling import State
 from qatkit.plan import Plan
+from qatkit.quantizers.quantizer import arguments_of
 from qatkit.run.engine import RECIPE_KEYS, Engine, check_same_request, child_name
 from qatkit.targets import target_named
 from qatkit.torch_internals import is_exporting
@@ -90,9 +91,13 @@ def _is_same_request(ours: Plan, theirs: Plan) -> bool:
     return True
 
 
+def _in_full(spec: dict[str, Any]) -> dict[str, Any]:
+    return arguments_of(spec) if "format" in spec else spec
+
+
 def _layers(plan: Plan) -> dict[str, Any]:
     return {
-        site.name: ([name and plan.quantizers[name] for name in site.weights], site.fold, site.integer_bias)
+        site.name: ([name and _in_full(plan.quantizers[name]) for name in site.weights], site.fold, site.integer_bias)
         for site in plan.sites()
         if any(site.weights)
     }

@@ -121,9 +121,11 @@ def whole_loops(layout: Layout, x: Tensor, grid: Grid) -> Whole:
     return Whole(_variant(x, grid, layout), job.tiling(layout), x, grid, _mask_bytes(layout), streams)
 
 
-def advance(seen: Tensor, own: Tensor, kept: Sequence[Any], numbers: Any, moves: bool, symmetric: bool) -> bool:
+def advance(
+    seen: Tensor, own: Tensor, kept: Sequence[Any], numbers: Any, moves: bool, symmetric: bool, anchors: Any = None
+) -> bool:
     """``numbers`` are the least share of a new range, the first weight of an average, qmin and qmax."""
-    spans = (seen, own, *kept, None, None)
+    spans = (seen, own, *kept, anchors, None)
     job.run(ranges.advance(moves, symmetric), job.Tiling(*[1] * 7), 1, spans, (*numbers[2:], *numbers[:2]))
     return True
 

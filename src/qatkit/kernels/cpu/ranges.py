@@ -9,7 +9,7 @@ from qatkit.kernels.cpu.compiling import compile_loop, fingerprint
 from qatkit.kernels.cpu.job import JOB
 from qatkit.kernels.cpu.lanes import record, view
 from qatkit.kernels.cpu.loops import inline
-from qatkit.kernels.rows import LARGEST_BOUND, SMALLEST_SCALE
+from qatkit.kernels.rows import ANCHOR_COLUMNS, ANCHOR_MARGIN, LARGEST_BOUND, SMALLEST_SCALE
 
 f32 = np.float32
 
@@ -19,9 +19,26 @@ def _toward(old: Any, new: Any, share: Any) -> Any:
     return old + share * (new - old) if share < 0.5 else new - (new - old) * (f32(1) - share)
 
 
+@inline
+def _grown(anchors: Any, at: Any, found: Any, margin: Any) -> Any:
+    reach = found / (anchors[at + 2] + margin)
+    grown = (anchors[at] + margin) * min(found / (anchors[at + 4] + margin), reach * reach)
+    return min(found, max(anchors[at], grown)), reach > 1
+
+
+@inline
+def _shown(anchors: Any, at: Any, bottom: Any, top: Any) -> Any:
+    margin = (anchors[at] + anchors[at + 1]) * f32(ANCHOR_MARGIN)
+    below, is_deeper = _grown(anchors, at, -bottom, margin)
+    above, is_higher = _grown(anchors, at + 1, top, margin)
+    if not (is_deeper or is_higher or max(-bottom, top) < anchors[at + 6]):
+        below, above = anchors[at], anchors[at + 1]
+    return (-below, above) if margin > 0 else (bottom, top)
+
+
 @functools.cache
 def advance(moves: bool, symmetric: bool) -> Any:
-    """The spans are the statistics, the rank's own, the ends, scales, zero points, counts and the averages' weights."""
+    """The spans are the statistics, the rank's own, the ends, scales, zero points, counts, weights and anchors."""
     version = fingerprint()
 
     def loop(address: Any) -> None:
@@ -30,6 +47,7 @@ def advance(moves: bool, symmetric: bool) -> Any:
         seen, own, ends = view(job.x, job.x_size, f32), view(job.g, job.g_size, f32), view(job.y, job.y_size, f32)
         scales, zeros = view(job.mask, job.mask_size, f32), view(job.codes, job.codes_size, np.int32)
         counts, weights = view(job.table, job.table_size, np.int64), view(job.zero, job.zero_size, f32)
+        anchors = view(job.partial, job.partial_size, f32)
         qmin, qmax, least_share, start = job.qmin, job.qmax, job.floor, job.ceiling
         for i in range(scales.size):
             low, high = ends[2 * i], ends[2 * i + 1]
@@ -41,6 +59,8 @@ def advance(moves: bool, symmetric: bool) -> Any:
                     if weights.size:
                         weights[i] = start
                 elif moves:
+                    if anchors.size:
+                        bottom, top = _shown(anchors, ANCHOR_COLUMNS * i, bottom, top)
                     weights[i] += f32(1)
                     share = max(f32(1) / weights[i], least_share)
                     low, high = _toward(low, bottom, share), _toward(high, top, share)

@@ -146,10 +146,11 @@ def row_gradients(rows: Rows, g: Tensor, scales: Tensor) -> Tensor:
 
 
 @or_else(lambda *_: False)
-def advance(seen: Tensor, own: Tensor, kept: Sequence[Any], numbers: Any, moves: bool, symmetric: bool) -> bool:
+def advance(
+    seen: Tensor, own: Tensor, kept: Sequence[Any], numbers: Any, moves: bool, symmetric: bool, anchors: Any = None
+) -> bool:
     """Return whether it ran. With one thread for each range, none reads what another has written."""
     rules = {"MOVES": moves, "SYMMETRIC": symmetric, "BLOCK": 128, "num_warps": 4}
-    launch(
-        step_programs.advance, -(-len(seen) // 128), seen, own, *kept, len(seen), tuple(map(float, numbers)), **rules
-    )
+    tensors = seen, own, *kept, anchors
+    launch(step_programs.advance, -(-len(seen) // 128), *tensors, len(seen), tuple(map(float, numbers)), **rules)
     return True

@@ -11,6 +11,7 @@ from qatkit.kernels import grid, rows
 from qatkit.kernels.gpu.arithmetic import clamp, evaluate, extremes, nearest_even, times
 
 UNIT, BELOW, ABOVE = tl.constexpr(grid.RESIDUAL_UNIT), tl.constexpr(grid.BELOW), tl.constexpr(grid.ABOVE)
+COLUMNS, MARGIN = tl.constexpr(rows.ANCHOR_COLUMNS), tl.constexpr(rows.ANCHOR_MARGIN)
 FIELDS, SMALLEST, LARGEST = (
     tl.constexpr(rows.FIELDS),
     tl.constexpr(rows.SMALLEST_SCALE),
@@ -176,6 +177,25 @@ def _toward(old: tl.tensor, new: tl.tensor, share: tl.tensor) -> tl.tensor:
     return tl.where(share < 0.5, old + share * (new - old), new - (new - old) * (1.0 - share))
 
 
+@triton.jit
+def _grown(side: tl.tensor, exists: tl.tensor, chosen: tl.tensor, found: tl.tensor, margin: tl.tensor) -> tl.tuple:
+    reach = tl.div_rn(found, tl.load(side + 2, exists, 1.0) + margin)
+    grown = (chosen + margin) * tl.minimum(tl.div_rn(found, tl.load(side + 4, exists, 1.0) + margin), reach * reach)
+    return tl.minimum(found, tl.maximum(chosen, grown)), reach > 1.0
+
+
+@triton.jit
+def _shown(anchor: tl.tensor, exists: tl.tensor, bottom: tl.tensor, top: tl.tensor) -> tl.tuple:
+    depth, height = tl.load(anchor, exists, 0.0), tl.load(anchor + 1, exists, 0.0)
+    is_chosen = (depth + height) * MARGIN > 0.0
+    margin = tl.where(is_chosen, (depth + height) * MARGIN, 1.0)
+    below, is_deeper = _grown(anchor, exists, depth, -bottom, margin)
+    above, is_higher = _grown(anchor + 1, exists, height, top, margin)
+    has_changed = is_deeper | is_higher | (tl.maximum(-bottom, top) < tl.load(anchor + 6, exists, 0.0))
+    below, above = tl.where(has_changed, below, depth), tl.where(has_changed, above, height)
+    return tl.where(is_chosen, -below, bottom), tl.where(is_chosen, above, top)
+
+
 @triton.jit(do_not_specialize=["count"])
 def advance(
     seen: tl.tensor,
@@ -185,6 +205,7 @@ def advance(
     zeros: tl.tensor,
     counts: tl.tensor,
     weights: tl.tensor,
+    anchors: tl.tensor,
     count: tl.tensor,
     numbers: tl.tuple,
     MOVES: tl.constexpr,
@@ -209,6 +230,9 @@ def advance(
     has_data = bottom <= top
     begins, continues = has_data & (updates <= 0), has_data & (updates > 0)
     bottom, top = clamp(bottom, -LARGEST, 0.0), clamp(top, 0.0, LARGEST)
+    if anchors is not None:
+        below, above = _shown(anchors + COLUMNS * i, exists, bottom, top)
+        bottom, top = tl.where(continues, below, bottom), tl.where(continues, above, top)
     if weights is not None:
         weight = tl.load(weights + i, exists, 1.0)
         if MOVES:
