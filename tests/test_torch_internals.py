@@ -569,3 +569,21 @@ def test_full_precision_holds_for_both_kinds_of_setting_and_restores_them(settin
             backends.fp32_precision = "none"
             assert backends.cuda.matmul.fp32_precision == "none"
     assert precisions() == start
+
+
+def test_forward_mode_counts_as_a_transform():
+    with torch.autograd.forward_ad.dual_level():
+        assert internals.in_transform()
+    assert not internals.in_transform()
+
+
+def test_batched_gradients_have_no_storage():
+    x, found = torch.ones(2, requires_grad=True), []
+    (y := 2 * x).register_hook(lambda g: found.append(internals.has_storage(g)))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert found == [False] and internals.has_storage(x)
+
+
+def test_a_graph_break_in_a_whole_graph_is_a_compile_error():
+    with pytest.raises(internals.compile_error()):
+        torch.compile(lambda x: torch.compiler.disable(same)(x), fullgraph=True, backend="eager")(torch.ones(1))

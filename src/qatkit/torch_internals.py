@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib
 import inspect
 import operator
 import sys
@@ -102,6 +103,8 @@ def _holding(holder: Any, attribute: str) -> tuple[Any, str]:
 # Tensors.
 
 is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+has_storage = torch._C._has_storage
+"""The batched gradients of ``torch.autograd.grad`` have none."""
 is_functionalized = torch._is_functional_tensor
 
 
@@ -221,6 +224,18 @@ pop_mode = torch._C._pop_torch_function_stack
 push_mode = torch._C._push_on_torch_function_stack
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 in_functorch_transform = torch._C._are_functorch_transforms_active
+
+
+def in_transform() -> bool:
+    """Whether ``torch.func`` or forward-mode differentiation is at work. Neither sees through a kernel."""
+    return in_functorch_transform() or torch.autograd.forward_ad._current_level >= 0
+
+
+def compile_error() -> type[Exception]:
+    """Return the class of what ``torch.compile`` raises for code that it has to trace whole, and can't."""
+    return importlib.import_module("torch._dynamo.exc").TorchDynamoException
+
+
 is_jit_tracing = torch._C._is_tracing  # ``torch.jit.is_tracing`` adds two Python calls.
 _HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 

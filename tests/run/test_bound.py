@@ -2,11 +2,13 @@
 
 import copy
 import gc
+import itertools
 
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import qatkit
@@ -26,8 +28,8 @@ def step(model, x):
     return y.detach(), {name: p.grad for name, p in model.named_parameters()}
 
 
-def halve_in_a_hook(model):
-    model.head.register_forward_pre_hook(lambda module, args: module.weight.data.mul_(0.5) is None or None)
+def in_forward(change):
+    return lambda model: model.head.register_forward_pre_hook(lambda module, args: change(module))
 
 
 def quantizer(name, **settings):
@@ -41,7 +43,10 @@ CHANGES = {
     "channels last": lambda model: model.to(memory_format=torch.channels_last),
     "frozen weight": lambda model: model.blocks[0].requires_grad_(False),
     "frozen norm": lambda model: model.stem[1].eval(),
-    "write in forward": halve_in_a_hook,
+    "write in forward": in_forward(lambda head: head.weight.data.mul_(0.5) is None or None),
+    "weight set in forward": in_forward(lambda head: setattr(head.weight, "data", head.weight.detach() / 2)),
+    "bias set in forward": in_forward(lambda head: setattr(head.bias, "data", head.bias.detach() / 2)),
+    "numpy in forward": in_forward(lambda head: head.weight.detach().numpy().fill(head.weight[0, 0].item() / 2)),
     "weight off": quantizer("head.weight", enabled=False),
     "activation off": quantizer("stem.2:hardtanh#0", enabled=False),
     "frozen range": quantizer("stem.2:hardtanh#0", frozen=True),
@@ -63,6 +68,69 @@ def test_a_change_between_steps_is_followed(change, recipe, monkeypatch):
     plain, found = copy.deepcopy(model), steps(model)
     monkeypatch.setattr(simulation, "_bind", lambda run: None)
     assert_close(found, steps(plain))
+
+
+@pytest.mark.parametrize("recipe", [Recipe(freeze_bn=0), LEARNED], ids=["int8", "learned"])
+def test_any_kinds_of_parameter_may_be_frozen(recipe):
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 4)
+    model = calibrated(nn.Sequential(*layers), x := torch.randn(4, 3, 4, 4), recipe)
+    wanted = step(copy.deepcopy(model), x)[1]
+    kinds = "0.weight", "4.weight", "bias", "weight._learned", "#0._learned|input._learned"
+    for size in range(1, len(kinds)):
+        for trained in itertools.combinations(kinds, size):
+            endings, part = tuple("|".join(trained).split("|")), copy.deepcopy(model)
+            names = [n for n, p in part.named_parameters() if p.requires_grad_(n.endswith(endings)).requires_grad]
+            for _ in range(3 * bool(names)):
+                found = step(part, x)[1]
+                assert_close({n: g for n, g in found.items() if g is not None}, {n: wanted[n] for n in names})
+
+
+def lsq(x, step, low, high):
+    """The learned step of the paper, for autograd to differentiate."""
+    v = x / step
+    codes = v.detach().round().clamp(low, high)
+    return step * torch.where(codes == v.detach().round(), v + (codes - v).detach(), codes)
+
+
+@pytest.mark.parametrize("rows", [8, 64])
+@pytest.mark.parametrize("fused", [True, False])
+def test_second_derivatives_are_those_of_the_straight_through_estimator(rows, fused):
+    four = Format(bits=4, range="learned", symmetric=True)
+    x = torch.randn(rows, 64, requires_grad=True)
+    model = calibrated(nn.Linear(64, 4, bias=False), x.detach(), Recipe(weight=four, activation=four))
+    inputs, weights = sorted(qatkit.quantizers(model).values(), key=lambda q: q.role)
+    leaves = x, *model.parameters()
+    direction = [torch.randn_like(leaf) for leaf in leaves]
+
+    def second(y):
+        slopes = torch.autograd.grad(y.square().mean(), leaves, create_graph=True)
+        return torch.autograd.grad(slopes, leaves, direction)
+
+    with qatkit.kernels.fused_kernels(fused):
+        found = [second(model(x)) for _ in range(3)]
+    steps = inputs.scale * inputs.learned.exp(), weights.scale[:, None] * weights.learned.exp()
+    wanted = second(lsq(x, steps[0], -8, 7) @ lsq(model.weight, steps[1], -8, 7).T)
+    assert_close(found, [wanted] * 3, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "recipe", ["int8", "w4", Recipe(activation=Format(bits=4, range="learned_offset"))], ids=range(3)
+)
+def test_every_way_to_differentiate_gives_the_same(recipe):
+    x = torch.randn(4, 32)
+    model = calibrated(nn.Sequential(nn.Linear(32, 8), nn.Tanh(), nn.Linear(8, 1)), x / 2, recipe).eval()
+
+    def loss(x, parameters=None):
+        return torch.func.functional_call(model, parameters or {}, x).square().sum()
+
+    by_func = torch.func.grad(loss, 1)(x, dict(model.named_parameters()))
+    assert_close([*by_func.values()], torch.autograd.grad(loss(x), [*model.parameters()]), rtol=1e-3, atol=1e-5)
+    wanted = torch.autograd.functional.hessian(loss, x)
+    assert_close(torch.autograd.functional.hessian(loss, x, vectorize=True), wanted)
+    assert_close(torch.func.hessian(loss)(x), wanted)
+    with forward_ad.dual_level(), torch.no_grad():
+        tangent = forward_ad.unpack_dual(loss(forward_ad.make_dual(x, x))).tangent
+    assert_close(tangent, (torch.autograd.functional.jacobian(loss, x) * x).sum())
 
 
 def test_all_weights_take_one_call_and_a_step_leaves_no_garbage(monkeypatch):

@@ -176,3 +176,15 @@ def test_a_cuda_graph_is_refused_only_while_steps_have_to_be_counted(monkeypatch
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     model(x)
+
+
+def test_a_folded_norm_follows_its_eps(tmp_path):
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 1)), images()
+    early = copy.deepcopy(model)
+    early[1].eps = 0.5
+    calibrated(early, x), qatkit.prepare(model, x)
+    model[1].eps = 0.5
+    qatkit.calibrate(model, [x])
+    assert torch.equal(model.eval()(x), early.eval()(x))
+    assert qatkit.export(model, x, tmp_path / "model.onnx").verified
+    torch.testing.assert_close(qatkit.convert(model, x)(x), qatkit.convert(early, x)(x))

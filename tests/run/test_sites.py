@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import qatkit
 from qatkit import Format, QuantizationWarning, Recipe
-from tests.support import Block, ConvNet, calibrated, images, scales, snr
+from tests.support import Block, ConvNet, Net, calibrated, images, scales, snr
 
 
 def test_ops_that_the_example_did_not_run_get_no_quantizer():
@@ -131,3 +131,17 @@ def test_checkpointing_keeps_gradients_and_ranges(reentrant, where, recipe):
             sum(call(x).square().sum() for x in batches).backward()
         assert_close(*({name: p.grad for name, p in each.named_parameters()} for each in (model, plain)))
         assert_close(scales(model), scales(plain))
+
+
+def test_a_part_that_compiles_itself_is_named_and_the_advice_works():
+    def forward(net, x):
+        y = net.layer(x)
+        if net.compiles:
+            return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (y,))
+        return torch.where(x.sum() > 0, y.sin(), y.cos())
+
+    model, x = Net(forward, layer=nn.Linear(8, 8), compiles=True), torch.randn(4, 8)
+    with pytest.raises(qatkit.QuantizationError, match=r"^a part of the model compiles itself"):
+        qatkit.prepare(model, x)
+    model.compiles = False
+    assert qatkit.quantizers(qatkit.prepare(model, x))

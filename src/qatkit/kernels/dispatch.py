@@ -13,7 +13,14 @@ from torch import Tensor
 
 from qatkit.errors import QuantizationWarning, first_line
 from qatkit.kernels import reference
-from qatkit.torch_internals import dispatch_mode_count, is_functionalized, is_functorch_wrapped, is_jit_tracing
+from qatkit.torch_internals import (
+    dispatch_mode_count,
+    has_storage,
+    in_transform,
+    is_functionalized,
+    is_functorch_wrapped,
+    is_jit_tracing,
+)
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _fused = os.environ.get("QATKIT_KERNELS", "fused") != "reference"
@@ -66,6 +73,7 @@ def has_memory(x: Tensor) -> bool:
         and not x.is_neg()
         and not is_functorch_wrapped(x)
         and not is_functionalized(x)
+        and has_storage(x)
         and (x.data_ptr() != 0 or x.numel() == 0)
     )
 
@@ -73,7 +81,7 @@ def has_memory(x: Tensor) -> bool:
 def backend_for(x: Tensor, *others: Tensor | None, dtype: torch.dtype | None = None) -> Any:
     """Return the module whose kernels take ``x`` along with ``others``, for values of ``dtype`` (default: x's)."""
     on_cpu = x.is_cpu
-    if not (_fused and (on_cpu or x.is_cuda) and has_memory(x) and x.numel()):
+    if not (_fused and (on_cpu or x.is_cuda) and has_memory(x) and x.numel()) or in_transform():
         return reference
     for other in others:
         if other is not None:

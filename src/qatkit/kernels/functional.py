@@ -12,7 +12,7 @@ from qatkit.kernels.dispatch import backend_for, has_memory, is_traced
 from qatkit.kernels.grid import Codes, Gradients, Grid, Quantized, fits_a_byte
 from qatkit.kernels.layout import BitMask, check_seen
 from qatkit.kernels.ownership import counting, is_sole_holder
-from qatkit.torch_internals import bare_apply, in_functorch_transform, is_exporting, owns_storage
+from qatkit.torch_internals import bare_apply, in_transform, is_exporting, owns_storage
 
 
 def fake_quantize(
@@ -34,10 +34,14 @@ def fake_quantize(
         return handle_torch_function(
             fake_quantize, (x,), x, grid, inplace=inplace, seen=seen, codes=codes, compact=compact
         )
-    if is_traced() or in_functorch_transform():
+    if is_traced() or in_transform():
         if seen is not None:
             observe(x if grid.clip is None else x.clamp(*grid.clip), seen)
-        y = torch.ops.qatkit.fake_quantize(x.clone() if inplace else x, *library.flatten(grid))
+        given = x.clone() if inplace else x
+        if is_traced():
+            y = torch.ops.qatkit.fake_quantize(given, *library.flatten(grid))
+        else:
+            y = reference.straight_through(given, grid)
         return x.copy_(y) if inplace else y
     backend = backend_for(x, *grid.tensors())
     bound = None if backend is reference else whole.bind(x, grid, backend)

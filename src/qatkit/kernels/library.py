@@ -13,7 +13,7 @@ from torch import Tensor
 from qatkit.kernels.dispatch import backend_for
 from qatkit.kernels.grid import Grid, Levels
 from qatkit.kernels.layout import with_strides
-from qatkit.kernels.reference import arithmetic_dtype, divide
+from qatkit.kernels.reference import arithmetic_dtype, divide, gradients
 
 _GRID = (
     "Tensor scale, Tensor? zero_point, Tensor? shift, Tensor? gain, Tensor? step, Tensor? low, Tensor? high, "
@@ -116,7 +116,10 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 def _differentiate(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
     x, *tensors = ctx.saved_tensors
     fields = (*tensors, *ctx.constants)
-    dx, *sums = torch.ops.qatkit.fake_quantize_backward(g, x, *fields)
+    if torch.is_grad_enabled():  # For a second derivative the products have to be PyTorch's.
+        dx, *sums = gradients(g, x, unflatten(fields))
+    else:
+        dx, *sums = torch.ops.qatkit.fake_quantize_backward(g, x, *fields)
     results = (dx, *parameter_gradients(unflatten(fields), *sums))
     return *(r if need else None for r, need in zip(results, ctx.needs_input_grad, strict=False)), *[None] * 12
 

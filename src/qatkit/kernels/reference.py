@@ -168,9 +168,25 @@ def masked(g: Tensor, mask: Tensor) -> Tensor:
 def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
     terms = evaluate(x, grid)
     wide = widen(g)
-    residual = torch.where(terms.inside, terms.q - terms.v, terms.q)
+    # Rounding passes every derivative straight through, so its error is a constant to a second one.
+    residual = torch.where(terms.inside, (terms.q - terms.v).detach(), terms.q)
     sums = ((wide * term).sum_to_size(grid.scale.shape) for term in (residual, terms.below, terms.above))
     return Gradients(masked(g, terms.passes), *sums)
+
+
+def straight_through(x: Tensor, grid: Grid) -> Tensor:
+    """Return the values of ``quantize``, from operators whose derivatives of any order and mode are ``gradients``."""
+
+    def change(tensor: Tensor) -> Tensor:
+        return (tensor - tensor.detach()).nan_to_num(0.0)  # Zero, with the tensor's derivatives.
+
+    still = grid.map(Tensor.detach)
+    terms = evaluate(x.detach(), still)
+    residual = torch.where(terms.inside, terms.q - terms.v, terms.q).nan_to_num(0.0, 0.0, 0.0)
+    y = _values(terms.q, still) + change(x) * terms.passes + change(grid.scale) * residual
+    if grid.zero_point is not None:
+        y = y - change(grid.zero_point) * grid.scale * ~terms.inside
+    return (y if grid.shift is None else y + change(grid.shift) * ~terms.inside).to(x.dtype)
 
 
 def slopes(residuals: Tensor, grid: Grid) -> Tensor:

@@ -138,7 +138,7 @@ class _Fixed(torch.autograd.Function):
 
 
 class _Learned(torch.autograd.Function):
-    """It keeps 17 bits for each element in place of x. So the scale's gradient has no derivative by x."""
+    """It keeps 17 bits for each element in place of x."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, work: tuple[Any, ...]) -> Tensor:

@@ -31,7 +31,7 @@ from qatkit.recording.inputs import Inputs
 from qatkit.recording.methods import is_users, noting_methods
 from qatkit.recording.training import Event, match_training, place_in_code
 from qatkit.snapshots import evaluating
-from qatkit.torch_internals import BatchNorm, base, tensor_tables
+from qatkit.torch_internals import BatchNorm, base, compile_error, tensor_tables
 
 Opens = Mapping[str, list[str]]
 
@@ -257,7 +257,7 @@ def record(model: nn.Module, example: Inputs, *, whole: bool = True, opens: Open
     recorder, own = Recorder(model, opens or {}), [module for module in model.modules() if is_users(type(module))]
     with _recording(recorder, example) as inputs:
         with explained("the model rejected example_inputs", advice=_FORMS), noting_methods(recorder, recorder.methods):
-            result = inputs.call(model)
+            result = _call(model, inputs)
         if whole:
             recorder.run_idle_experts()
     for tensor in tensors_in(result):
@@ -279,6 +279,17 @@ def record(model: nn.Module, example: Inputs, *, whole: bool = True, opens: Open
         if "" in recorder.events and "" in trial.events:
             match_training(recorder.scopes, "", "", recorder.events, trial.events)
     return recorder
+
+
+def _call(model: nn.Module, inputs: Inputs) -> Any:
+    try:
+        return inputs.call(model)
+    except compile_error() as error:
+        raise QuantizationError(
+            "a part of the model compiles itself whole, and qatkit can't follow it there; use Python's if or "
+            "torch.where for torch.cond, scaled_dot_product_attention for flex_attention (in transformers, "
+            "attn_implementation='sdpa'), and torch.compile only on the whole prepared model"
+        ) from error
 
 
 @contextlib.contextmanager

@@ -73,9 +73,6 @@ class PlannedMethod(PlannedForward):
 def follow_edits(number: int) -> bool:
     """Check an engine's plan against its model, and return whether hooks have been added since the last time."""
     engine = ENGINES[number]
-    if not engine.has_adapters and "peft_config" in vars(engine.root):
-        engine.has_adapters = True
-        merge_adapters(engine.root)
     if not engine.plan.scopes and not engine.layers:  # Export's own, for a model of hand-placed layers or of none.
         return False
     engine.edits = engine.edits or Edits(engine, functools.partial(_wrap, engine))

@@ -41,19 +41,26 @@ def learned_scales(steps: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     return scales, scales * (offsets.abs() <= LOG_LIMIT)
 
 
+def with_derivative(slopes: Tensor, offsets: Tensor) -> Tensor:
+    """Return those derivatives for a second one. An exponential is its own."""
+    return slopes * (offsets - offsets.detach()).nan_to_num().exp()
+
+
 class _Learned(torch.autograd.Function):
     """From the offsets of many quantizers to their scales. One that nothing used gets no gradient."""
 
     @staticmethod
     def forward(ctx: Any, steps: Tensor, *offsets: Tensor) -> tuple[Tensor, ...]:
         scales, ctx.slopes = learned_scales(steps, torch.cat(offsets))
+        ctx.offsets = offsets
         ctx.set_materialize_grads(False)
         return scales.unbind()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         zero = ctx.slopes.new_zeros(()) if any(g is None for g in gradients) else None
-        found = (torch.stack([zero if g is None else g for g in gradients]) * ctx.slopes).unsqueeze(1).unbind()  # type: ignore[misc]
+        slopes = with_derivative(ctx.slopes, torch.cat(ctx.offsets)) if torch.is_grad_enabled() else ctx.slopes
+        found = (torch.stack([zero if g is None else g for g in gradients]) * slopes).unsqueeze(1).unbind()  # type: ignore[misc]
         return None, *(None if g is None else own for g, own in zip(gradients, found, strict=True))
 
 
@@ -66,7 +73,7 @@ class Step:
     Attributes:
         grids: by name, the grid of each activation that has one already. They are copies, which nothing writes to.
         layers: by site, what ``bound_weights`` has ready, from the ``groups`` that it has rounded.
-        stale: whether the model has reached for a tensor's ``.data``, through which it may have written to a weight.
+        stale: whether the model has reached for a tensor's memory, as with ``.data``, and so may have changed a weight.
     """
 
     def __init__(self, engine: Engine, training: bool) -> None:

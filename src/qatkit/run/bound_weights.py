@@ -20,7 +20,7 @@ from qatkit.quantizers.quantizer import Quantizer
 from qatkit.recording.equivalents import is_frozen_norm
 from qatkit.recording.frames import lookup
 from qatkit.run import folding
-from qatkit.run.bound import Step, learned_scales
+from qatkit.run.bound import Step, learned_scales, with_derivative
 from qatkit.run.engine import Engine
 from qatkit.run.saving import Again, unchanged
 from qatkit.sharding import is_sharded
@@ -299,7 +299,7 @@ def _learned_gradients(work: _Work, given: tuple[Tensor | None, ...]) -> list[Te
     rows, used = work.rows(), [index for index, g in enumerate(given) if g is not None]
     for index in used:
         work.check(index)
-    if torch.is_grad_enabled() or not all(has_memory(given[index]) for index in used):  # type: ignore[arg-type]
+    if not used or torch.is_grad_enabled() or not all(has_memory(given[index]) for index in used):  # type: ignore[arg-type]
         return _differentiable(work, given)
     flat = (rows.weights[0].new_empty if len(used) == len(given) else rows.weights[0].new_zeros)(rows.size)
     weights = rows.split(flat)
@@ -317,6 +317,7 @@ def _differentiable(work: _Work, given: tuple[Tensor | None, ...]) -> list[Tenso
         grid = Grid(layer.quantizer.groups.expand(scale, layer.weight.shape), None, *layer.settings[:2])
         found = None if g is None else reference.gradients(g, layer.weight, grid)
         weights.append(None if found is None else found.input)
+        slope = with_derivative(slope, _offsets(layer.quantizer)[:, 0])
         offsets.append(None if found is None else (found.residual.flatten() * slope).unsqueeze(1))
     return weights + offsets
 

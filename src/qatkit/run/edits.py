@@ -15,6 +15,7 @@ from torch.nn.utils import parametrize
 
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.plan import Scope, module_of
+from qatkit.recording.adapters import merge_adapters
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.frames import ScopedForward, lookup
 from qatkit.run.engine import Engine
@@ -50,8 +51,11 @@ class Edits:
             return
         engine, ours = self.engine, set(self.engine.modules())
         modules = {path: module for path, module in engine.root.named_modules() if module not in ours}
+        merge_adapters(engine.root)
         for module in modules.values():
             for forward in vars(module).values():
+                if isinstance(forward, ScopedForward) and self._is_lost_copy(forward.owner, modules):
+                    forward.owner = engine
                 if isinstance(forward, ScopedForward) and forward.owner is engine and forward.method == "forward":
                     self.paths[module] = forward.path
                     engine.layers.setdefault(forward.path, (_class_of(module), forward.has_weights))
@@ -74,6 +78,11 @@ class Edits:
             more = f" (and {len(doubts) - 1} more changes)" * (len(doubts) > 1)
             warnings.warn(f"{doubts[0]}{more}; {_ADVICE}", QuantizationWarning, stacklevel=2)
 
+    def _is_lost_copy(self, owner: Any, modules: Modules) -> bool:
+        """A copy of one layer, such as PEFT makes for ``modules_to_save``, belongs to a copy of the whole model."""
+        is_other = isinstance(owner, Engine) and owner is not self.engine
+        return is_other and owner.plan.scopes == self.engine.plan.scopes and owner.root not in modules.values()
+
     def _scopes(self) -> Iterator[tuple[str, Scope]]:
         return ((module_of(name, self.engine.layers), scope) for name, scope in self.engine.plan.scopes.items())
 
@@ -92,6 +101,9 @@ class Edits:
                         f"the batch norm {site.fold.module}, which is folded into {site.name}, was moved, removed or "
                         "replaced after prepare. export folds it by itself; make other changes before prepare"
                     )
+                if site.fold.eps_name is None:
+                    names = [name for name, held in vars(norm).items() if type(held) is float and held == site.fold.eps]
+                    site.fold.eps_name = next((name for name in names if "eps" in name.lower()), "")
 
     def _doubts(self, prepared: Modules, fresh: Modules, replaced: Modules) -> Iterator[str]:
         """Say each change after which a range may no longer fit."""

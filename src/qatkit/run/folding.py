@@ -22,9 +22,13 @@ class Affine(NamedTuple):
     offset: Tensor
 
 
+def _eps(root: nn.Module, fold: Fold) -> float:
+    return getattr(lookup(root, fold.module), fold.eps_name, fold.eps) if fold.eps_name else fold.eps
+
+
 @torch.no_grad()
 def affine_of(root: nn.Module, fold: Fold) -> Affine:
-    gain = torch.rsqrt(lookup(root, fold.variance).float() + fold.eps)
+    gain = torch.rsqrt(lookup(root, fold.variance).float() + _eps(root, fold))
     if fold.gamma is not None:
         gain = gain * whole(lookup(root, fold.gamma)).float()
     offset = -gain * lookup(root, fold.mean).float()
@@ -41,10 +45,10 @@ def affine_of_many(root: nn.Module, folds: list[Any], before: int) -> Affine:
             [lookup(root, path) if path else torch.full_like(lookup(root, mean), default) for path, mean in paths]
         ).float()
 
-    if len({fold.eps for fold in folds}) == 1:
-        variance = joined("variance") + folds[0].eps
+    if len(every_eps := {_eps(root, fold) for fold in folds}) == 1:
+        variance = joined("variance") + every_eps.pop()
     else:
-        variance = torch.cat([lookup(root, fold.variance).float() + fold.eps for fold in folds])
+        variance = torch.cat([lookup(root, fold.variance).float() + _eps(root, fold) for fold in folds])
     gain = torch.rsqrt(variance) * joined("gamma", 1.0)
     offset = -gain * joined("mean") + joined("beta")
     return Affine(F.pad(gain, (before, 0), value=1.0), F.pad(offset, (before, 0))) if before else Affine(gain, offset)

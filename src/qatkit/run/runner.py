@@ -36,7 +36,9 @@ _UNSAVED_RESULT = frozenset({
     "conv", "conv_transpose", "batch_norm", "add", "sub", "mul", "cat", "avg_pool", "mean", "hardswish", "gelu",
 })  # fmt: skip
 _READS_LAYOUT = frozenset({"shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "stride", "data_ptr"})
-_SPECIAL = WEIGHTED | {"data", "max_pool", "multi_head_attention_forward", "embedding_bag"}
+# Through these a model can write to a tensor and leave its version as it was. ``x.data = y`` is a "set".
+_REACHES_MEMORY = frozenset({"data", "set", "numpy", "array", "untyped_storage", "storage", "dlpack"})
+_SPECIAL = WEIGHTED | _REACHES_MEMORY | {"max_pool", "multi_head_attention_forward", "embedding_bag"}
 _KINDS: dict[Any, str] = {}
 _MOST_KINDS = 4096
 
@@ -284,11 +286,14 @@ class Runner(Interceptor):
     def run_op(self, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.handler.op is not None:
             return self.handler.op(self, Call(func, kind, args, kwargs))
+        if kind in _REACHES_MEMORY and not self.compiled:
+            if self.step is not None:
+                self.step.stale = True
+            if args and isinstance(args[0], nn.Parameter):
+                self._notes.pop(id(args[0]), None)
         sites = _UNKNOWN.sites if self.frame is None else self.frame.scope.sites
         if kind not in sites and kind not in WEIGHTED and STACK not in sites:
-            if kind == "data" and self.step is not None:
-                self.step.stale = True
-            elif kind == "max_pool" and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            if kind == "max_pool" and torch.is_grad_enabled() and not torch.compiler.is_compiling():
                 return run_max_pool(Call(func, kind, args, kwargs))
             return func(*args, **kwargs)
         return self.dispatch(Call(func, kind, args, kwargs))

@@ -14,6 +14,7 @@ from qatkit.kernels import Codes
 from qatkit.recording.calls import Call
 from qatkit.torch_internals import (
     allows_saved_tensor_hooks,
+    in_transform,
     pop_saved_tensor_hooks,
     push_saved_tensor_hooks,
     saved_tensor_hooks,
@@ -26,12 +27,14 @@ Again = Callable[[], Tensor]
 
 
 def run_saving_codes(call: Call, operands: list[tuple[Tensor, Codes | Again | None]]) -> Any:
+    if not allows_saved_tensor_hooks() or in_transform():
+        return call.run()
     sources = {
         storage_id(values): (values.storage_offset(), values.numel(), source)
         for values, source in operands
         if source is not None and (type(source) is not Codes or source.data is not None)
     }
-    if not sources or not allows_saved_tensor_hooks():
+    if not sources:
         return call.run()
     keep, fetch = saved_tensor_hooks() or (None, None)
 

@@ -30,7 +30,7 @@ from qatkit.run.runner import FLOAT, Grids, Handler, OnGrid, Runner, Write, clam
 from qatkit.run.saving import run_saving_codes
 from qatkit.run.weights import multiply_codes, simulate_bias, simulate_weight, within_norm
 from qatkit.sharding import is_dtensor
-from qatkit.torch_internals import are_checkpoints, base, in_functorch_transform, saved_tensor_hooks, version
+from qatkit.torch_internals import are_checkpoints, base, in_transform, saved_tensor_hooks, version
 
 
 def _earlier(run: Runner, quantizer: Quantizer, x: Tensor) -> Earlier | None:
@@ -115,7 +115,7 @@ def _step(run: Runner, call: Callable[[], Any]) -> Any:
     if is_distributed() and not run.rerun and not torch.compiler.is_compiling():
         parallel.start_learned_weights(engine)
         run.extremes = parallel.weight_extremes(engine)
-    if torch.is_grad_enabled() and not (run.rerun or is_traced() or in_functorch_transform() or engine.meshes):
+    if torch.is_grad_enabled() and not (run.rerun or is_traced() or in_transform() or engine.meshes):
         _bind(run)
     earlier = statistics_of(engine.activations()) if steps and clock.gathered else None
     try:
