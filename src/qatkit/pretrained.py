@@ -196,13 +196,11 @@ def _copy_module(module: str, folder: Path, owners: tuple[Any, ...]) -> bool:
     if Path(file := f"{module}.py").name != file:
         return False
     if not (folder / file).exists():
-        loaded = [sys.modules.get(type(owner).__module__) for owner in owners]
-        places = [(str(Path(path).parent), {}) for code in loaded if (path := getattr(code, "__file__", None))]
-        places = [
-            place for place in places if not Path(place[0]).is_relative_to(sys.modules["transformers"].__path__[0])
-        ]
-        places += [(name, _source(*owners)) for owner in owners if (name := getattr(owner, "name_or_path", None))]
-        if not (found := next(filter(None, (_file(name, file, **options) for name, options in places)), None)):
+        loaded = (getattr(sys.modules.get(type(owner).__module__), "__file__", None) for owner in owners)
+        library = sys.modules["transformers"].__path__[0]
+        places = [str(Path(path).parent) for path in loaded if path and not Path(path).is_relative_to(library)]
+        places += [name for owner in owners if (name := getattr(owner, "name_or_path", None))]
+        if not (found := next(filter(None, (_file(name, file, **_source(*owners)) for name in places)), None)):
             return False
         shutil.copyfile(found, folder / file)
         for other in get_relative_imports(found):
