@@ -30,6 +30,15 @@ def test_the_layer_that_hosts_the_engine_exports_without_the_batch_norm_after_it
     assert snr(model[0](x), run_file(path, input=x)[0]) > 60
 
 
+def test_a_part_that_has_ranges_for_several_calls_says_which_its_file_has(path):
+    shared, x = nn.Linear(8, 8), torch.randn(4, 8)
+    model = calibrated(nn.Sequential(nn.Sequential(shared, shared), nn.Linear(8, 2)), x).eval()
+    with pytest.warns(qatkit.QuantizationWarning, match="calls 0.0 several times"):
+        qatkit.export(shared, x, path)
+    qatkit.export(model[0], x, path)
+    assert snr(model[0](x), run_file(path, input=x)[0]) > 60
+
+
 def lora(model):
     peft = pytest.importorskip("peft")
     return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["0"], init_lora_weights=False))

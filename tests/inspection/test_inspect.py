@@ -273,6 +273,20 @@ def test_the_advice_on_a_float_bias_works(path, examine, remedy):
     assert remedy or "float bias" in found["risks"][0]["summary"]
 
 
+@pytest.mark.parametrize("bias", ["float", "bias"])
+def test_a_gemm_needs_an_integer_bias_and_no_quantized_output(path, examine, bias):
+    nodes = [
+        *qdq("x", "a", "x"),
+        node("DequantizeLinear", "w ws wz", "weight"),
+        *[node("DequantizeLinear", "b bs", "bias")] * (bias == "bias"),
+        node("Gemm", f"a weight {bias}", "y"),
+    ]
+    constants = {"w": CODES, "b": np.ones(8, np.int32), "bs": F32(0.125), "float": np.ones(8, F32)}
+    found = examine(write(path, nodes, GRIDS | constants))
+    assert column(found, "integer") == [bias == "bias"]
+    assert bias == "bias" or "not int32" in found["risks"][0]["summary"]
+
+
 def test_float_weights_in_a_constant_node_are_quantized_to_judge_them(path, examine):
     weight = node("Constant", "", "w", value=numpy_helper.from_array(CODES.astype(F32) / 2))
     nodes = [weight, *qdq("x", "a", "x"), *qdq("w", "b", "w"), node("MatMul", "a b", "c"), *qdq("c", "y", "y")]

@@ -75,6 +75,14 @@ def test_attention_is_two_integer_products_and_a_layer_norm_is_named():
         qatkit.prepare(Attending(), x, target="qnn")
 
 
+def test_skip_is_not_advised_for_an_op_whose_module_holds_layers():
+    model = Net(
+        lambda net, x: net.last(nn.functional.mish(net.first(x))), first=nn.Conv2d(3, 4, 1), last=nn.Conv2d(4, 4, 1)
+    )
+    with pytest.warns(QuantizationWarning, match="mish .* replace them before you train$"):
+        qatkit.prepare(nn.Sequential(model), pictures(), target="litert")
+
+
 def test_spelled_out_ops_survive_checkpoints_of_both_kinds(tmp_path):
     model = calibrated(Gated(), x := pictures(4), target="litert")
     qatkit.save(model, tmp_path / "model.safetensors")

@@ -89,6 +89,15 @@ def cut(model: nn.Module, engine: Engine, example: Inputs, outputs: Any) -> tupl
     return UpTo(model, {path: calls[path] for path in chosen}, len(example.args)), signature.arguments(model, example)
 
 
+class PartOnlyError(QuantizationError):
+    """The whole model does not export. With ``outputs``, a part of it does, unless those are empty."""
+
+    def __init__(self, cause: object, outputs: Sequence[str] = ()) -> None:
+        advice = f". To end the file before that and do the rest in your own code, pass outputs={list(outputs)!r}"
+        super().__init__(f"{cause}{advice * bool(outputs)}")
+        self.outputs = outputs
+
+
 class Ending(NamedTuple):
     """Where a file could end.
 
@@ -103,8 +112,11 @@ class Ending(NamedTuple):
 
 def ending(model: nn.Module, engine: Engine, example: Inputs) -> Ending:
     """End before the selection. Without one, end before forward first reads a value, or else after the last layer."""
-    recording, paths = _recorded(model, engine, example), dict(model.named_modules())
-    nodes = recording.nodes
+    try:
+        recording = _recorded(model, engine, example)
+    except QuantizationError:
+        return Ending([], None)
+    nodes, paths = recording.nodes, dict(model.named_modules())
     if picks := heads.selections(nodes):
         later = {*picks, *flow.downstream(picks), *heads.post_processing(nodes)}
     else:

@@ -18,7 +18,7 @@ from qatkit.deploy.frozen import AxisError, FrozenModel
 from qatkit.deploy.result import ExportResult, VerificationError, joined
 from qatkit.deploy.shared_data import SharedData
 from qatkit.deploy.sizes import Axis
-from qatkit.deploy.source import engine_for
+from qatkit.deploy.source import engine_for, repeated_part
 from qatkit.deploy.trials import Trials, constant_axes
 from qatkit.deploy.writer import Writer, Written, writer_of
 from qatkit.errors import QuantizationError, QuantizationWarning
@@ -69,7 +69,7 @@ def export(
         with files.scratch_beside(path) as scratch:
             write = functools.partial(_export, place=scratch / path.name, path=path, verify=verify, tokenizer=tokenizer)
             result, written = _up_to_outputs(write, whole, engine, target, outputs)
-            _warn(result, written, engine)
+            _warn(result, written, model)
             for file in (*written.notes, *written.files):
                 files.publish(file, path.with_name(file.name))
         return result
@@ -82,17 +82,23 @@ def export(
             result, written = _export_for_optimum(whole, folder, path, verify, tokenizer)
         else:
             result, written = _export(whole, folder, path, verify, tokenizer=tokenizer)
-        _warn(result, written, engine)
+        _warn(result, written, model)
         folders.publish(folder, path)
     return result
 
 
-def _warn(result: ExportResult, written: Written, engine: Engine | None) -> None:
-    fixed = [
+def _warn(result: ExportResult, written: Written, model: nn.Module) -> None:
+    engine = engine_for(model)
+    doubts = [
         f"{axis} has a fixed size in {result.path}, since {reason}. Export once for each size that you need"
         for axis, reason in result.fixed_axes.items()
     ]
-    for message in (*fixed, *written.warnings):
+    if engine is not None and (part := repeated_part(model, engine)):
+        doubts.append(
+            f"the model calls {part} several times, with other ranges each time, and {result.path} has those of the "
+            "first call; for the later ones, export a module that makes all the calls"
+        )
+    for message in (*doubts, *written.warnings):
         warnings.warn(message, QuantizationWarning, stacklevel=3)
     if result.quality is not None and result.quality.ruin:
         message = (
@@ -122,15 +128,11 @@ def _up_to_outputs(
     def part(outputs: Any) -> layouts.Graph:
         return layouts.Graph("", *cutting.cut(*given, outputs), whole.dynamic_shapes)
 
-    def refusal(cause: object, outputs: list[str]) -> QuantizationError:
-        advice = f". To end the file before that and do the rest in your own code, pass outputs={outputs!r}"
-        return QuantizationError(f"{cause}{advice * bool(outputs)}")
-
     if outputs is not None:
         return write(part(outputs))
     if target.static_shapes and (ending := cutting.ending(*given)).selection:
         cause = f"{ending.selection} keeps results by their values, which a file for {target.name} can't do"
-        raise refusal(cause, ending.outputs)
+        raise cutting.PartOnlyError(cause, ending.outputs)
     try:
         return write(whole)
     except (VerificationError, AxisError):
@@ -140,7 +142,7 @@ def _up_to_outputs(
             write(part(outputs := cutting.ending(*given).outputs), verify=False)
         except QuantizationError:
             raise error from error.__cause__
-        raise refusal(error, outputs) from error
+        raise cutting.PartOnlyError(error, outputs) from error
 
 
 def _export_for_optimum(
@@ -149,10 +151,12 @@ def _export_for_optimum(
     """The files are verified beside ``folder``, since that leaves others behind."""
     inner = layouts.pretrained_in(whole.module)
     if inner.can_generate() and not inner.config.is_encoder_decoder:
-        raise QuantizationError(
-            "a language model's folder needs a key/value cache; prepare it with target='onnxruntime-genai', whose "
-            "folder optimum loads too"
-        )
+        advice = "prepare it with target='onnxruntime-genai', whose folder optimum loads too"
+        try:
+            target_named("onnxruntime-genai").require_architecture(inner.config)
+        except QuantizationError:
+            advice = "onnxruntime-genai, which has one, can't run this model"
+        raise QuantizationError(f"a language model's folder needs a key/value cache; {advice}")
     graphs = layouts.graphs(*whole[1:])
     shared = SharedData(folder.with_name(layouts.SHARED_DATA)) if len(graphs) > 1 else None
     if (tokenizer := pretrained.own_preprocessor(inner) if tokenizer is None else tokenizer) is None:

@@ -48,6 +48,12 @@ def is_part(model: nn.Module, engine: Engine, *paths: str) -> bool:
     return not parts or any(not part or all(f"{path}.".startswith(f"{part}.") for path in paths) for part in parts)
 
 
+def repeated_part(model: nn.Module, engine: Engine) -> str | None:
+    """Return the path of ``model`` if it is a part that has a set of ranges for each of several calls."""
+    path = next((forward.path for forward in _outermost(model) if forward.module is model), None)
+    return path if path and f"{path}@1" in engine.plan.scopes and engine.activations() else None
+
+
 def suits(model: nn.Module) -> bool:
     tensors = (*model.parameters(), *model.buffers())
     plain = all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors)

@@ -55,7 +55,7 @@ def float_cause(graph: Graph, layer: WeightedNode, kernel: Kernel) -> tuple[str,
     between = layer.lineage[: layer.lineage.index(layer.weight.dequantize.output[0])]
     if not all(graph.made_by(name, "Transpose", "Identity") for name in between):  # These it moves out of the way.
         return "another op stands between the weight's DequantizeLinear and the layer", "Fold it into the stored codes."
-    if layer.output.scaling is None and op != "MatMul":
+    if layer.output.scaling is None and op not in ("MatMul", "Gemm"):  # Those two can return floats.
         return "the output is not quantized", "Put Q/DQ on the layer's output too; qatkit's onnxruntime target does."
     if operand(layer.node, layer.positions.bias) and integer_bias(graph, layer)[0] is None:
         return "the bias is not int32", "Store it as int32 at input scale × weight scale."

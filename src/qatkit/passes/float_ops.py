@@ -12,7 +12,9 @@ from qatkit.targets.target import Op
 
 _FOLLOWS = "its input is in float"
 _ADVICE = {
-    **dict.fromkeys(("layer_norm", "group_norm", "instance_norm", "rms_norm"), "a batch norm would fold away"),
+    **dict.fromkeys(
+        ("layer_norm", "group_norm", "instance_norm", "rms_norm"), "a batch norm right after a layer would fold away"
+    ),
     **dict.fromkeys(
         ("silu", "hardswish", "gelu", "mish", "elu", "selu", "prelu", "leaky_relu", "softplus"), "a ReLU would fuse"
     ),
@@ -61,7 +63,13 @@ def warning(found: Found, placement: Placement) -> str | None:
         for (kind, reason), nodes in causes[:_MOST_NAMED]
     ]
     more = f"; and {', '.join(kind for (kind, _), _ in causes[_MOST_NAMED:])}" * (len(causes) > _MOST_NAMED)
+    # Skipping a module that holds layers would leave those in float too.
+    holders = [f"{node.module}." for node in placement.graph.nodes if node.weights]
+    modules = dict.fromkeys(node.module for _, nodes in causes for node in nodes)
+    is_bare = all(path and not any(holder.startswith(f"{path}.") for holder in holders) for path in modules)
     return (
-        f"these ops run in float on {placement.target.name}: {'; '.join(named)}{more}. For a file that is integer "
-        "throughout, replace them before you train. To accept them, list their modules in skip"
+        f"these ops run in float on {placement.target.name}: {'; '.join(named)}{more}. The file works with them, but "
+        "to have it integer throughout, replace them before you train"
+        + ". To accept them, list their modules in skip"
+        * is_bare
     )

@@ -125,10 +125,13 @@ class Adviser:
         floats = {"weight": None, "activation": None}
         steps: list[dict[str, Any]] = [{side: format for side, format in finer.items() if format}]
         steps += [steps[0] | {"activation": None}] * ("activation" in blamed) + [floats]
+        others = [other for other in neighbours if other is not site]
+        layers = [other for other in others if any(other.weights)]  # A rule for another op covers its whole module.
+        groups = [group for group in (layers, others * (others != layers)) if group]
         for formats in filter(None, steps):
             yield [site], formats
-            if any(other is not site for other in neighbours) and formats.get("activation", ...) is None:
-                yield [site, *neighbours], formats
+            if formats.get("activation", ...) is None:
+                yield from (([site, *group], formats) for group in groups)
 
     def _finer(self, format: Format, side: str) -> Format | None:
         if format.bits >= 7:  # Some targets narrow 8-bit weights to 7 themselves.
@@ -157,7 +160,7 @@ class Adviser:
                     for name in names
                 )
                 paths |= dict.fromkeys([sibling for sibling in joined if sibling in self.modules] or [path])
-        return list(paths)
+        return [path for path in paths if not any(path.startswith(f"{outer}.") for outer in paths)]
 
 
 def _in_words(formats: dict[str, Any], paths: list[str]) -> str:

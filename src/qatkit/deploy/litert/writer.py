@@ -15,6 +15,7 @@ from qatkit.deploy.program.coded import Dialect, laid_out
 from qatkit.deploy.program.substitutes import SUBSTITUTES
 from qatkit.deploy.program.writer import ProgramWriter, Session
 from qatkit.deploy.writer import Written
+from qatkit.errors import explained
 
 _EDGES = frozenset({"QUANTIZE", "DEQUANTIZE"})
 _TAKE_GRIDS = frozenset({
@@ -59,8 +60,10 @@ class LiteRTWriter(ProgramWriter):
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
         plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        interpreter = Interpreter(model_content=written.files[-1].read_bytes(), experimental_op_resolver_type=plain)
-        for name, details in interpreter.get_signature_runner().get_input_details().items():
+        with explained(f"{self.name} could not load the exported model"):
+            interpreter = Interpreter(model_content=written.files[-1].read_bytes(), experimental_op_resolver_type=plain)
+            inputs = interpreter.get_signature_runner().get_input_details()
+        for name, details in inputs.items():
             written.types[name], (scale, zero) = np.dtype(details["dtype"]).name, details["quantization"]
             if scale:
                 written.forms[name] = f"scale {scale:.9g}, zero point {zero}"
