@@ -12,6 +12,7 @@ import qatkit
 from qatkit import Format, QuantizationError, Recipe, Rule
 from qatkit.run.engine import engine_of
 from qatkit.tuning import knapsack, sensitivity
+from tests.mobile import Detector, pictures
 from tests.support import assert_same_state, calibrated, snapshot
 
 
@@ -205,3 +206,8 @@ def test_the_frontier_is_that_of_an_exhaustive_search(monkeypatch):
     thinned = [total(choice) for choice in knapsack.frontier(items)]
     assert len(thinned) <= 4 < len(best)
     assert (thinned[0], thinned[-1]) == (best[0], best[-1])
+
+
+@pytest.mark.slow
+def test_a_detector_is_sized_without_its_post_processing():
+    assert qatkit.choose_bits(Detector(picks=True), [pictures(2)], size=10**6)

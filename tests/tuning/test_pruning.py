@@ -60,10 +60,11 @@ def test_pruned_zeros_outlast_refine_and_finetune(pattern, removed, recipe, monk
     assert not torch.equal(layer.weight, weight)
 
 
-def test_rounding_still_helps_a_pruned_layer():
+@pytest.mark.parametrize("removed", [False, True])
+def test_rounding_still_helps_a_pruned_layer(removed):
     model, x = nn.Linear(32, 16), correlated()
     two_of_four(model)
-    expected = prune.remove(model, "weight")(x)
+    expected = (prune.remove(model, "weight") if removed else model)(x)
     before = snr(expected, calibrated(model, x, "w4")(x))
     qatkit.refine(model, [x], methods="gptq")
     assert snr(expected, model(x)) > before + 2

@@ -262,7 +262,11 @@ class Finetuning:
 
     def _round_blocks(self) -> None:
         if self.by_blocks and self.floats is not None:
-            BlockwiseTuning(self.engine, [b.whole for b in self.feed.sample], steps=0, frozen_stay=True).run()
+            known = self.engine.plan.tuned, self.engine.float_weights
+            try:
+                BlockwiseTuning(self.engine, [b.whole for b in self.feed.sample], steps=0, frozen_stay=True).run()
+            finally:  # This run settles them at its end.
+                self.engine.plan.tuned, self.engine.float_weights = known
             self._keep_if_best()
             self._restore_best()
 

@@ -24,7 +24,7 @@ class Layer:
     """The uses of one weight parameter. Its matrices are ``[groups, outputs, inputs]``.
 
     Attributes:
-        stored: the parameter. ``weight`` is the same, or its sum with LoRA's adapters.
+        stored: the parameter. ``weight`` is the same, or that plus LoRA's adapters, or that under a pruning mask.
         biases: for each use in one run, the parameter that is its bias, if there is one.
         takes_tokens: whether it is a product over the positions of a sequence.
     """
@@ -57,7 +57,7 @@ class Layer:
         if self.stored is self.weight:
             self.stored.copy_(weight)
         else:
-            self.stored.add_(weight.float() - self.weight.float())
+            self.stored.copy_(self.stored.float() - self.weight.float() + weight)
 
     def chunks(self) -> list[slice]:
         """Cut the outputs of a tall layer, since rounding takes a dozen copies of what it works on."""

@@ -1,5 +1,7 @@
 """Which zeros of a model were pruned, and so have to stay."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,8 @@ Pruned = dict[Tensor, Tensor]
 _BY_CHANCE = 1e-5  # About one trained weight in a million is zero in float16.
 _SAMPLED = 1 << 18
 _AS_COMMON = 0.75  # After rounding, neighbours are equal in size 1 to 1.7 times as often as a weight is zero.
+_MOSTLY = 0.6  # With three levels, they differ only from one block to the next.
+_UNLIKELY = 0.01
 _HAIR = 2.0**-18
 
 
@@ -36,49 +40,69 @@ def find_pruned(engine: Engine, *, new_channels_learn: bool = False) -> Pruned:
             if (values == 1).count_nonzero() == count:  # An identity.
                 continue
             axis = axes.get(name, 0)
-            matrix = values.movedim(axis, 0).reshape(values.shape[axis], values.shape[1 - min(axis, 1)], -1)
-            dead = ~matrix.flatten(1).any(1)
-            if floats is not None and _was_rounded(matrix[~dead]):
-                zeros.movedim(axis, 0)[~dead] = False
-            elif new_channels_learn and _has_new_channels(matrix, is_last=[name] == weights[-1:]):
+            weight, marks = (t.movedim(axis, 0).unsqueeze(-1) for t in (values, zeros))
+            if floats is not None:
+                _unmark_rounded(weight.flatten(2), marks)
+            if new_channels_learn and _are_new_channels(weight, marks, is_last=[name] == weights[-1:]):
                 widened.add(name.removesuffix("weight") + "bias")
                 continue
         if zeros.any():
             pruned[parameter] = zeros.to(parameter.device)
     for name, bias in parameters.items():
-        weight = parameters.get(name.removesuffix("bias") + "weight")
-        if name.endswith("bias") and weight is not None and weight in pruned and bias.shape == weight.shape[:1]:
+        owner = parameters.get(name.removesuffix("bias") + "weight")
+        if name.endswith("bias") and owner is not None and owner in pruned and bias.shape == owner.shape[:1]:
             # A bias of all zeros may learn, but not where that would bring a pruned channel back.
-            dead = pruned[weight].reshape(len(weight), -1).all(1) & (whole(bias.detach()) == 0)
+            dead = pruned[owner].reshape(len(owner), -1).all(1) & (whole(bias.detach()) == 0)
             if dead.any():
                 pruned.setdefault(bias, dead)
-    return pruned
+    return pruned | {layer.weight_orig: layer.weight_mask == 0 for layer in masked_layers(engine.root)}
+
+
+def masked_layers(model: torch.nn.Module) -> list[Any]:
+    """Return the layers whose weight ``torch.nn.utils.prune`` computes anew for each forward."""
+    return [module for module in model.modules() if hasattr(module, "weight_orig") and hasattr(module, "weight_mask")]
+
+
+def _unmark_rounded(weight: Tensor, marks: Tensor) -> None:
+    """If ``[outputs, inputs, taps]`` was rounded, leave only whole channels marked, where chance can't explain them."""
+    zeros = weight == 0
+    outputs, inputs = zeros.flatten(1).all(1), zeros.all(2).all(0)
+    if _was_rounded(weight[~outputs][: max(64, _SAMPLED // weight[0].numel()), ~inputs]):
+        share = float(zeros.count_nonzero()) / zeros.numel()
+        by_chance = [len(dead) * share ** (zeros.numel() / len(dead)) for dead in (outputs, inputs)]
+        outputs, inputs = outputs & (by_chance[0] < _UNLIKELY), inputs & (by_chance[1] < _UNLIKELY)
+        marks.copy_((outputs[:, None] | inputs).view(*marks.shape[:2], *[1] * (marks.dim() - 2)))
 
 
 def _was_rounded(weight: Tensor) -> bool:
-    """Whether zero is one level among others in ``[outputs, inputs, taps]``, as common as rounding makes it."""
-    sizes = weight[: max(64, _SAMPLED // weight[0].numel())].float().abs().cpu()
+    """Whether zero is one level among others, and no more common than rounding makes it."""
+    sizes = weight.float().abs().cpu()
     zeros = sizes == 0
-    if ((sizes < _HAIR * sizes.amax((1, 2), keepdim=True)) & ~zeros).any():  # Our own rounding leaves no zeros.
+    hairs = (sizes < _HAIR * sizes.amax((1, 2), keepdim=True)) & ~zeros  # Our own rounding leaves these, not zeros.
+    if not zeros.any() or hairs.any():
         return False
     for run in (run for run in (4, 8) if sizes.shape[1] % run == 0):  # As in 2:4.
         counts = zeros.unflatten(1, (-1, run)).sum(2)
         if counts.min() > 0 and (counts == counts.min()).float().mean() > 0.5:
             return False
-    rows = sizes.flatten(1)
-    repeats = ((kept[1:] == kept[:-1]).float().mean() for kept in (rows[rows > 0], rows.T[rows.T > 0]))
-    return any(share > _AS_COMMON * zeros.float().mean() for share in repeats)
+    least = min(_AS_COMMON * float(zeros.float().mean()), _MOSTLY)
+    return _repeats(sizes.flatten(1)) > least or _repeats(sizes.flatten(1).T) > least
 
 
-def _has_new_channels(weight: Tensor, *, is_last: bool) -> bool:
+def _repeats(rows: Tensor) -> float:
+    """Return the share of the values other than zero that equal the one before them in their row."""
+    values, row = rows[rows > 0], (rows > 0).nonzero()[:, 0]
+    return float((values[1:] == values[:-1])[row[1:] == row[:-1]].float().mean())
+
+
+def _are_new_channels(weight: Tensor, zeros: Tensor, *, is_last: bool) -> bool:
     """Whether the zeros are one run of whole inputs, or of the model's outputs, that no mask has made.
 
     A mask multiplies, and so leaves -0.0 for each negative weight.
     """
-    zeros = weight == 0
     for channels in (zeros.movedim(1, 0), zeros)[: 1 + is_last]:
         places = channels.flatten(1).all(1).nonzero()
-        if len(places) * channels[0].numel() == zeros.sum() and places[-1] - places[0] < len(places):
+        if 0 < len(places) * channels[0].numel() == zeros.sum() and places[-1] - places[0] < len(places):
             return not weight[zeros].signbit().any()
     return False
 

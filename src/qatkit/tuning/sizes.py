@@ -1,12 +1,13 @@
 """What an exported file stores, in bytes: counted from a recording, or measured by writing it."""
 
+import functools
 import math
-import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from qatkit import files
+from qatkit.deploy.cutting import PartOnlyError
 from qatkit.deploy.exporting import export
 from qatkit.deploy.writer import writer_of
 from qatkit.formats.format import Format
@@ -28,8 +29,14 @@ class FileSize(NamedTuple):
 
 
 def written(engine: Engine, example: Any) -> FileSize:
-    with tempfile.TemporaryDirectory() as folder:
-        result = export(engine.root, example, Path(folder, "model"), verify=False)
+    with files.scratch() as folder:
+        write = functools.partial(export, engine.root, example, folder / "model", verify=False)
+        try:
+            result = write()
+        except PartOnlyError as error:  # A detector's file ends before its post-processing.
+            if not error.outputs:
+                raise
+            result = write(outputs=error.outputs)
         return FileSize(result.size, writer_of(target_named(result.target)).graph_bytes(result.path))
 
 

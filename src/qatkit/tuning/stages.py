@@ -20,6 +20,7 @@ from qatkit.run.runner import FLOAT, Handler
 from qatkit.run.simulation import Simulate
 from qatkit.tuning.batches import run_batch, run_batches
 from qatkit.tuning.layers import Layer, Sample
+from qatkit.tuning.pruning import masked_layers
 from qatkit.tuning.trainable import lora_layers
 
 _PRODUCTS = ("conv", "linear", "matmul", "addmm")
@@ -34,7 +35,7 @@ class _FarEnough(BaseException):
 def find_layers(engine: Engine, batches: list[Inputs]) -> list[Layer]:
     """Return the products with a quantized parameter that the first batch reaches, in order."""
     layers: dict[str, Layer] = {}
-    adapted = lora_layers(engine.root)
+    adapted, masked = lora_layers(engine.root), masked_layers(engine.root)
     bases = {name: tensor for name, tensor in own_tensors(engine).items() if tensor in adapted}
 
     def note(site: Site, call: Call, input_grid: Grid | None) -> None:
@@ -42,7 +43,9 @@ def find_layers(engine: Engine, batches: list[Inputs]) -> list[Layer]:
         if quantizer is None or not quantizer.rounds or quantizer.transform is not None:
             return
         name, weight, bias = site.weight, call.get(ROLES[site.kind].weight), call.get(ROLES[site.kind].bias)
-        if (stored := weight if isinstance(weight, nn.Parameter) else bases.get(plain_name(name))) is not None:
+        stored = weight if isinstance(weight, nn.Parameter) else bases.get(plain_name(name))
+        stored = next((layer.weight_orig for layer in masked if layer.weight is weight), stored)
+        if stored is not None:
             groups = call.option(6, "groups", 1) if site.kind == "conv" else 1
             plain = isinstance(bias, nn.Parameter) and bias.shape == (weight.shape[site.axis],)
             plain = plain and not {"alpha", "beta"} & call.kwargs.keys()

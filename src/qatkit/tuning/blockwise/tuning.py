@@ -79,7 +79,8 @@ class BlockwiseTuning:
     ) -> None:
         """With ``frozen_stay``, a weight that requires no gradient is not changed. ``device`` does the work.
 
-        A run that ``remembers`` keeps the float weights for later calls, which takes their size on disk.
+        A run that ``remembers`` keeps the float weights for later calls, which takes their size on disk. After any
+        other, they are unknown.
         """
         self.engine, self.evaluate, self.step, self.remembers = engine, evaluate, 0, remembers
         if (originals := float_weights(engine)) is None:
@@ -222,8 +223,7 @@ class BlockwiseTuning:
         changed = {plain_name(name): self.stack.parameters[name] for name in self._changed(self.best)}
         originals = parked(changed | self.originals) if self.remembers else None
         self._write(self.best)
-        if self.remembers:
-            remember(self.engine, originals)
+        remember(self.engine, originals)
 
     def _changed(self, student: Student) -> list[str]:
         """An earlier run may have changed what this one leaves as it is in the float model."""
