@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qatkit.errors import QuantizationError
 from qatkit.run.engine import Engine, engine_of
-from qatkit.sharding import is_dtensor, own_part, whole
+from qatkit.sharding import is_dtensor, own_part, reshard, whole
 from qatkit.snapshots import copy_model, named_tensors, parked
 
 
@@ -93,6 +93,8 @@ def float_model(engine: Engine) -> Iterator[bool]:
     with contextlib.ExitStack() as stack:
         for name, values in (floats or {}).items():
             stack.enter_context(_holding(tensors[name], values))
+        if floats:  # FSDP would keep the float weights that it has gathered.
+            stack.callback(reshard, engine.root)
         stack.enter_context(engine.running(None))
         yield floats is not None
 
