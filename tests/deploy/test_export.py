@@ -67,6 +67,13 @@ def test_dynamic_shapes_are_the_users_to_choose(path):
     assert not result.verified and "not run" in str(result)
     with pytest.raises(QuantizationError, match="dynamic_shapes must be"):
         qatkit.export(model, text(), path, dynamic_shapes={"tokens": {0: rows}})
+    for shapes, cause in (
+        (({0: rows}, {0: "other"}), "ties its size to axis 0 of mask"),
+        (({0: rows}, None), "axis 0 of ids dynamic, but a weight or another input decides"),
+        (({2: rows}, None), r"axis 2 of a tensor of shape \[3, 7\]"),
+    ):
+        with pytest.raises(QuantizationError, match=cause):
+            qatkit.export(model, text(), path, dynamic_shapes=shapes)
 
 
 @pytest.mark.parametrize("weight", [Format(), Format(granularity="tensor"), Format(bits=4, range="learned")])

@@ -9,6 +9,7 @@ from torch import nn
 import qatkit
 from qatkit import Format, Recipe
 from qatkit.deploy.quality import QualityWarning
+from tests import language_models
 from tests.support import Net, calibrated, output, snr
 
 pytestmark = pytest.mark.filterwarnings("error::qatkit.QuantizationWarning")
@@ -29,6 +30,7 @@ def test_a_ruined_model_is_verified_and_called_ruined(tmp_path):
     assert result.quality.snr == pytest.approx(snr(output(original, x), output(model, x)))
     for words in ("the file against the quantized model: ", "quantized model against float, on the example", "RUINED"):
         assert words in str(result)
+    assert qatkit.export(model, torch.zeros(4, 16), tmp_path / "model.onnx").quality.ruin is None
     mended = calibrated(original, x, rules=qatkit.report(model, [x]).rules)
     assert qatkit.export(mended, x, tmp_path / "model.onnx").quality.ruin is None
 
@@ -43,6 +45,17 @@ def test_the_float_model_is_the_one_from_before_tuning(tmp_path, dtype):
     restored = qatkit.prepare(network().to(dtype), x, recipe)
     restored.load_state_dict(model.state_dict())
     assert "not measured against float" in str(qatkit.export(restored, x, tmp_path / "model.onnx"))
+
+
+def test_a_language_model_gets_its_divergence_from_float_without_the_padding(tmp_path):
+    pytest.importorskip("gguf")
+    (original, tokenizer), ids = language_models.build(num_hidden_layers=1), torch.randint(3, 600, (1, 12))
+    example = {"input_ids": ids, "attention_mask": (torch.arange(12) < 9).long()[None]}
+    model = qatkit.prepare(copy.deepcopy(original), example, "q4_0")
+    result = qatkit.export(model, example, tmp_path / "model.gguf", tokenizer=tokenizer)
+    wanted, found = (output(each, ids[:, :9]).logits.log_softmax(-1) for each in (original, model))
+    assert result.quality.divergence == pytest.approx(float((wanted.exp() * (wanted - found)).sum(-1).mean()), rel=0.01)
+    assert result.quality.predictions == 9 and "on the example: KL divergence" in str(result)
 
 
 def test_one_score_is_no_prediction_and_a_label_is_one(tmp_path):

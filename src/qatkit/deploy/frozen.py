@@ -155,8 +155,8 @@ class FrozenModel:
         if asked:
             raise AxisError(
                 f"dynamic_shapes makes {self.axis_name(asked[0])} dynamic, but {obstacles[asked[0]]}. Change forward, "
-                "or rule such sizes out with the min and max of that Dim, or leave the axis out of dynamic_shapes and "
-                "export once for each size"
+                "or leave the axis out of dynamic_shapes and export once for each size. If only small or large sizes "
+                "are at fault, rule them out with the min or max of its Dim"
             )
 
     def allows(self, shapes: Shapes) -> bool:

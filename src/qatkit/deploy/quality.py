@@ -14,7 +14,9 @@ from qatkit.run.runner import FLOAT
 LEAST_SNR, LEAST_AGREEMENT, MOST_DIVERGENCE = 6.0, 0.7, 1.0
 """A model beyond one of these floors is ruined."""
 _FEWEST_VALUES = 16  # Among fewer, a variance is luck.
-_CLOSE = 12.0  # dB. Above it, other predictions are near ties, or the outputs are no scores of classes.
+# In dB against the outputs' variance. On one photo, a ruined ResNet-18 is below 2 and a usable one mostly above 6.
+_FAR = 3.0
+_CLOSE = 12.0  # Above it, other predictions are near ties, or the outputs are no scores of classes.
 
 
 class QualityWarning(QuantizationWarning):
@@ -37,18 +39,20 @@ def measure(frozen: FrozenModel) -> Quality:
     }
     if not pairs:
         return Quality(unknown="the float model's outputs have other shapes")
+    generates = any(getattr(type(module), "can_generate", bool)() for module in frozen.model.modules())
+    if predicts_tokens := generates and "logits" in pairs:  # The softmax ignores what a token's logits share.
+        pairs["logits"] = [y.float() - y.float().nan_to_num(neginf=0).mean(-1, keepdim=True) for y in pairs["logits"]]
     wanted, found = pairs.get("logits", next(iter(pairs.values())))
-    predicts_tokens = "logits" in pairs and any(
-        getattr(type(module), "can_generate", bool)() for module in frozen.model.modules()
-    )
     same, divergence = verification.agrees(wanted, found), _divergence(wanted, found) if predicts_tokens else None
     scores = [pair for pair in pairs.values() if pair[0].is_floating_point()]
+    # A placeholder such as torch.zeros says nothing about the model.
+    is_data = any(x.numel() == 1 or bool((x != x.flatten()[:1]).any()) for x in frozen.example.tensors())
     return Quality(
         snr=min((verification.snr([a], [b]) for a, b in scores), default=None),
         agreement=None if same is None else float(same.float().mean()),
         predictions=0 if same is None else same.numel(),
         divergence=divergence,
-        ruin=_ruin(scores, same, divergence),
+        ruin=_ruin(scores, same, divergence) if is_data else None,
     )
 
 
@@ -63,10 +67,12 @@ def _divergence(wanted: Tensor, found: Tensor) -> float:
 
 def _ruin(scores: list[list[Tensor]], same: Tensor | None, divergence: float | None) -> str | None:
     snr = min((_centered_snr(*pair) for pair in scores), default=None)
-    if snr is not None and snr < LEAST_SNR:
-        return "its error is at least half as large as the spread of the float model's outputs"
+    if snr is not None and snr < _FAR:
+        return "its error is about as large as the spread of the float model's outputs, or larger"
     if divergence is not None:  # Where many tokens are about as likely, a good model picks another one too.
         return None if divergence <= MOST_DIVERGENCE else "it expects other tokens than the float model does"
+    if any(verification.snr([wanted], [found]) < LEAST_SNR for wanted, found in scores):
+        return "its error is at least half as large as the float model's outputs"
     if same is None or (snr is not None and snr > _CLOSE):
         return None
     is_low = same.float().mean() + same.numel() ** -0.5 < LEAST_AGREEMENT  # By two standard errors or more.

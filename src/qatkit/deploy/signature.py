@@ -84,11 +84,16 @@ def dynamic_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> list
     def walk(value: Any, spec: Any) -> Iterator[Axes]:
         if isinstance(value, Tensor):
             pairs = spec.items() if isinstance(spec, Mapping) else enumerate(spec or ())
-            dims = {range(value.dim())[axis]: dim for axis, dim in pairs}
+            dims = {axis + value.dim() * (axis < 0): dim for axis, dim in pairs if dim is not None}
+            for axis, dim in dims.items():
+                if not 0 <= axis < value.dim() or (isinstance(dim, int) and dim != value.shape[axis]):
+                    raise QuantizationError(
+                        f"dynamic_shapes has {dim!r} for axis {axis} of a tensor of shape {list(value.shape)}"
+                    )
             yield {
                 axis: torch.export.Dim(dim) if isinstance(dim, str) else dim
                 for axis, dim in dims.items()
-                if dim not in (None, torch.export.Dim.STATIC, value.shape[axis])
+                if dim not in (torch.export.Dim.STATIC, value.shape[axis])
             }
         elif spec is None:
             yield from ({} for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
@@ -101,7 +106,9 @@ def dynamic_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> list
 
     try:
         return [axes for name, value in named.items() for axes in walk(value, dynamic_shapes.get(name))]
-    except (TypeError, ValueError, IndexError, AttributeError, AssertionError) as error:
+    except QuantizationError:
+        raise
+    except (TypeError, ValueError, AttributeError, AssertionError) as error:
         raise QuantizationError(f"dynamic_shapes does not have the structure of example_inputs ({error})") from error
 
 

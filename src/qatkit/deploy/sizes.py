@@ -14,7 +14,8 @@ Axis = tuple[int, int]
 """The index of an input, and one of its axes."""
 Shapes = list[tuple[int, ...]]
 
-CONSTANT = "forward takes its size for a constant, as len(x) and int(x.shape[0]) do and x.shape[0] does not"
+CONSTANT = "forward takes its size for a constant, as len(x) does and x.shape[0] does not"
+DECIDED = f"a weight or another input decides its size, or {CONSTANT}"
 
 _SCANNED, _DOUBLINGS = 1024, 24
 # A trace leaves these out at the sizes at which they change nothing.

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from qatkit import kernels
 from qatkit.deploy import signature
 from qatkit.deploy.frozen import Cursor, FrozenModel, OtherPathError
-from qatkit.deploy.sizes import CONSTANT, Axis, Traced
+from qatkit.deploy.sizes import DECIDED, Axis, Traced
 from qatkit.deploy.writer import writer_of
 from qatkit.errors import QuantizationError, explained, first_line
 from qatkit.kernels import Grid, reference
@@ -172,7 +172,13 @@ def _obstacles(frozen: FrozenModel, lowering: Lowering) -> dict[Axis, str]:
     traced = frozen.traced
     assert traced is not None
     dims = {axis: dim for axis, dim in frozen.offered_axes().items() if not signature.is_optional(dim)}
-    found = dict.fromkeys(dims.keys() - traced.formulas.keys(), CONSTANT)
+    found = dict.fromkeys(dims.keys() - traced.formulas.keys(), DECIDED)
+    for group in traced.groups(tied=False):
+        # A derived Dim, such as 2 * n, has a root.
+        names = {getattr(getattr(dims.get(axis), "root", dims.get(axis)), "__name__", None) for axis in group.axes}
+        if len(names - {None}) > 1:
+            others = " and ".join(map(frozen.axis_name, sorted(group.axes)[1:]))
+            found[min(group.axes)] = f"forward ties its size to {others}, so they need one Dim, and not several"
     for group in (*traced.groups(), *traced.groups(tied=False)):
         sizes = (n for n in traced.breaking(group) if n > 1 and frozen.allows(traced.shapes_at(group, n)))
         if size := next(sizes, None):

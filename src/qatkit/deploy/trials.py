@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from qatkit.deploy import signature, state, verification
 from qatkit.deploy.frozen import FrozenModel, OtherPathError
-from qatkit.deploy.sizes import CONSTANT, Axis, Group, Shapes, Traced
+from qatkit.deploy.sizes import CONSTANT, DECIDED, Axis, Group, Shapes, Traced
 from qatkit.deploy.variants import Tensors, variants
 from qatkit.deploy.verification import Fault
 from qatkit.deploy.writer import Outputs
@@ -28,14 +28,16 @@ def constant_axes(frozen: FrozenModel) -> dict[Axis, str]:
         is_broadcast = frozen.dynamic_shapes is None and axis[1] and traced.size(axis) == 1
         if axis not in traced.formulas and not is_broadcast:
             groups.setdefault((axis[1], traced.size(axis)), {})[axis] = dim
-    found = {}
+    found: dict[Axis, str] = {}
     for (_, size), dims in groups.items():
         shapes = [
             tuple(2 * size if (index, axis) in dims else n for axis, n in enumerate(shape))
             for index, shape in enumerate(traced.shapes)
         ]
-        if not all(map(signature.is_optional, dims.values())) or (size and _takes(frozen, shapes)):
+        if size and _takes(frozen, shapes):
             found |= dict.fromkeys(dims, CONSTANT)
+        else:
+            found |= {axis: DECIDED for axis, dim in dims.items() if not signature.is_optional(dim)}
     return found
 
 

@@ -196,7 +196,7 @@ def faulty_module(frozen: FrozenModel, fault: Fault) -> str | None:
     layers = (frozen.layers[layer].site for layer, result in frozen.results().items() if result == fault.use)
     ops = (site for site in frozen.engine.plan.sites() if fault.where in (site.name, site.result))
     site = next(itertools.chain(layers, ops), None)
-    return site and module_of(site.name.rpartition(":")[0], frozen.engine.layers)
+    return None if site is None else module_of(site.name.rpartition(":")[0], frozen.engine.layers)
 
 
 def verify(frozen: FrozenModel, found: Outputs) -> Verdict:
