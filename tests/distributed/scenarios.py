@@ -139,6 +139,20 @@ def calibration_equals_one_process(_):
 
 
 @scenario
+def ranks_keep_the_calibrated_ranges_and_follow_growth_alike(_):
+    batches = [shares(lambda rank: torch.randn(64, 8) ** 3)[1] for _ in range(6)]
+    model = qatkit.prepare(nn.Linear(8, 4), batches[0], Recipe(activation=Format(bits=4, decay=0.5)))
+    qatkit.calibrate(model, batches)
+    (quantizer,) = (q for q in qatkit.quantizers(model).values() if q.role == "activation")
+    before, wrapped = quantizer.scale, DistributedDataParallel(model)
+    for gain, least, most in ((1, 1, 1), (10, 7, 25)):
+        for x in batches:
+            wrapped(gain * x).sum().backward()
+        assert least <= quantizer.scale / before <= most
+        assert_alike(model.state_dict())
+
+
+@scenario
 def ddp_trains_as_one_process_with_one_collective_per_step(_):
     for recipe in ("int8", "w4a4"):
         model, twin = prepared(Mlp, ids(), recipe)

@@ -82,10 +82,10 @@ def test_they_keep_what_refine_has_clipped(calibrates):
 
 @pytest.mark.parametrize("rule", MOVING)
 def test_ranges_follow_activations_that_grow_and_stay_clipped(rule):
-    batches = heavy(8, 256)
-    model = calibrated(batches, range=rule, decay=0.8)
+    batches = heavy(16, 128)
+    model = calibrated(batches, range=rule, window=16, decay=0.8)
     before = quality(model, batches)
-    train(model, [*batches * 10] * 4)
+    train(model, [*batches * 10] * 2)
     assert quality(model, batches * 10) > before - 1
 
 

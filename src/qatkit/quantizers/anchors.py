@@ -12,18 +12,66 @@ All are magnitudes, with the side below zero first. The seven columns of an anch
 - a peak below which the data has shrunk.
 """
 
+from collections.abc import Iterable, Iterator
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from qatkit import kernels
+from qatkit.collectives import max_over_ranks
+from qatkit.formats.types import with_zero
 from qatkit.kernels.rows import ANCHOR_MARGIN
 
+_STEP_SAMPLES = 128  # A larger batch has greater extremes than a training step is likely to have.
+_FIRST_SAMPLES = 16
 _SHRUNK = 0.75
 _UNKNOWN_SPREAD = 1.5  # How far a step's extremes may be from their average, where only that is known.
 
 
-def anchor_for(ends: Tensor, greatest: Tensor, usual: Tensor, sample_peak: Tensor) -> Tensor:
-    """Return the anchor of a range. ``sample_peak`` is one sample's, so that no batch is too small to reach it."""
-    return _anchor(ends.abs(), greatest, usual, _SHRUNK * sample_peak)
+class Survey:
+    """What training steps on the calibration batches would see of some activations.
+
+    For each batch and activation it keeps the two extremes and the first samples' peaks, or -1 where there are none.
+    """
+
+    def __init__(self, names: list[str], device: torch.device) -> None:
+        self.rows = {name: row for row, name in enumerate(names)}
+        self.nothing = torch.full((len(names), 2 + _FIRST_SAMPLES), -1.0, dtype=torch.float32, device=device)
+        self.batches: list[Tensor] = []
+
+    def over(self, batches: Iterable[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self.batches.append(self.nothing.clone())
+            yield batch
+
+    def add(self, name: str, x: Tensor) -> None:
+        if name in self.rows and x.numel():
+            x, row = torch.atleast_2d(x), self.batches[-1][self.rows[name]]
+            extremes = with_zero(*kernels.min_max(x, (len(x), *[1] * (x.dim() - 1))))
+            samples = torch.stack(extremes).abs().view(2, -1).to(row)
+            step = F.max_pool1d(samples, min(len(x), _STEP_SAMPLES)).mean(1)
+            found = torch.cat([step, samples[:, :_FIRST_SAMPLES].amax(0)])
+            row[: len(found)].clamp_(min=found)
+
+    def over_ranks(self) -> dict[str, Tensor]:
+        """Return each activation's rows, on the CPU. Like a step, a row has the greatest of all ranks."""
+        if not self.rows:
+            return {}
+        count = int(max_over_ranks(self.nothing.new_full((), len(self.batches))))
+        steps = max_over_ranks(torch.stack(self.batches + [self.nothing] * (count - len(self.batches)), dim=1))
+        return dict(zip(self.rows, steps.cpu(), strict=True))
+
+
+def anchor_for(ends: Tensor, extremes: Tensor, steps: Tensor, averages: bool) -> Tensor:
+    """Return the anchor of a range, given the data's least and greatest value and a survey's rows."""
+    greatest = torch.stack(with_zero(*extremes)).abs().cpu()
+    found, peaks = steps[steps[:, 0] >= 0].split([2, _FIRST_SAMPLES], dim=1)
+    usual = torch.minimum(found.mean(0), greatest) if averages else greatest
+    # One sample's peak, so that no batch is too small to reach it.
+    least = torch.minimum(peaks[peaks >= 0].median(), found.amax(1).amin())
+    return _anchor(ends.abs().cpu(), greatest, usual, _SHRUNK * least)
 
 
 def chosen_again(anchor: Tensor, before: Tensor, ends: Tensor) -> Tensor:

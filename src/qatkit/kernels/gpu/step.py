@@ -151,6 +151,6 @@ def advance(
 ) -> bool:
     """Return whether it ran. With one thread for each range, none reads what another has written."""
     rules = {"MOVES": moves, "SYMMETRIC": symmetric, "BLOCK": 128, "num_warps": 4}
-    tensors = seen, own, *kept, anchors
-    launch(step_programs.advance, -(-len(seen) // 128), *tensors, len(seen), tuple(map(float, numbers)), **rules)
+    tensors = own, *kept, anchors
+    launch(step_programs.advance, -(-len(seen) // 128), seen, *tensors, len(seen), tuple(map(float, numbers)), **rules)
     return True
