@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -87,10 +88,13 @@ def test_a_pickled_recipe(release):
 
 
 def test_names_signatures_and_options(release):
-    """A call may gain parameters at its end, if they have defaults. A default may become None, for qatkit to choose."""
+    """A call may gain keywords and last parameters, with defaults. A default may become None, for qatkit to choose."""
     now = surface.describe()
     for name, parameters in json.loads((release / "surface.json").read_text()).items():
-        assert len(now[name]) >= len(parameters), name
-        for then, found in zip(parameters, now[name], strict=False):
-            assert found == then or ("=" in then and found == f"{then.partition('=')[0]}=None"), name
-        assert all("=" in added for added in now[name][len(parameters) :]), name
+        added = list(now[name])
+        for then in parameters:
+            same = then, re.sub("=.*", "=None", then)
+            kept = [found for found in (added if then.startswith("keyword_only") else added[:1]) if found in same]
+            assert kept, f"{name}: {then}"
+            added.remove(kept[0])
+        assert all("=" in parameter for parameter in added), name

@@ -96,3 +96,14 @@ def test_an_adapter_that_comes_later_is_merged_too():
         model.add_adapter("more", peft.LoraConfig(r=2, target_modules=["mix", "head"], init_lora_weights=False))
         model.base_model.set_adapter(["default", "more"])
     assert_close(pair[0](ids), qatkit.prepare(pair[1].merge_and_unload(), ids, recipe)(ids))
+
+
+@pytest.mark.parametrize("option", ["use_dora", "lora_bias"])
+def test_what_has_no_plain_merged_weight_is_refused_and_the_advice_works(option):
+    model, ids = (
+        peft.get_peft_model(Tagger(), peft.LoraConfig(target_modules=["mix"], **{option: True})),
+        torch.eye(4).long(),
+    )
+    with pytest.raises(qatkit.QuantizationError, match="merge_and_unload"):
+        qatkit.prepare(model, ids)
+    assert "mix.weight" in qatkit.quantizers(qatkit.prepare(model.merge_and_unload(), ids))

@@ -79,7 +79,7 @@ class MergedForward(Versioned):
         if "adapter_names" in kwargs or any(name in layer.lora_variant or layer.lora_bias.get(name) for name in active):
             raise QuantizationError(
                 f"{self.path} uses a LoRA variant such as DoRA, a LoRA bias or adapters per sample, which have no "
-                "plain merged weight; use plain LoRA, or call merge_and_unload() and prepare its result"
+                "plain merged weight; use plain LoRA, or call merge_and_unload() before prepare"
             )
         with _swapping:
             y = torch.func.functional_call(layer.base_layer, self._merged(mode, active), (x, *args), kwargs)
