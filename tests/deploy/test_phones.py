@@ -63,6 +63,13 @@ def test_qnn_takes_wide_activations_and_narrow_weights(recipe, tmp_path):
     assert result.float_ops == {} and (onnx.TensorProto.UINT16 if recipe == "w8a16" else onnx.TensorProto.INT4) in types
 
 
+def test_a_file_for_qnn_is_scored_right_on_a_cpu_without_vnni(tmp_path):
+    model = nn.Conv2d(3, 4, 3)
+    nn.init.uniform_(model.weight, 0.9, 1)
+    result, x = shipped(model, "qnn", tmp_path), pictures()
+    assert snr(output(model, x), run(result, x)) > 45
+
+
 def test_executorch_takes_a_dynamic_batch_and_a_residual_network_whole(tmp_path):
     shapes = ({0: torch.export.Dim("batch", max=8)},)
     result = shipped(model := ConvNet(), "executorch", tmp_path, dynamic_shapes=shapes)

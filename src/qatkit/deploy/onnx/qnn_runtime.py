@@ -55,8 +55,8 @@ def load(path: Path, *, exact: bool) -> Callable[[dict[str, np.ndarray]], dict[s
     return runtimes.by_name(session, NAME)
 
 
-first_output = runtimes.first_output
-"""The emulator is far too slow to score a data set, so ONNX Runtime's CPU does."""
+first_output = functools.partial(runtimes.first_output, vnni=True)
+"""The emulator is far too slow to score a data set, so ONNX Runtime's CPU does, without saturating on int8."""
 
 
 def kernels(path: Path, weights: set[WeightNames]) -> tuple[set[WeightNames], list[Step]]:
