@@ -34,7 +34,7 @@ class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         for option, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
             if count > 1 and option.name in _GIVEN_ONCE:
-                raise typer.BadParameter(f"it is given {count} times, and one run takes one", ctx, option)
+                raise typer.BadParameter(f"it is given {count} times, and one run takes one", param_hint=option.opts)
         return super().parse_args(ctx, args)
 
 

@@ -132,7 +132,8 @@ class Graph:
             elif node.weights and not target.has_layer(node):
                 found[node.name] = f"{target.name} has no integer form of {node.kind}"
         for path, shape in self._parameters.items():
-            if len(shape) > 1 and path not in reached and ".lora_" not in f".{path}":
+            is_pefts = any(part in f".{path}" for part in (".lora_", ".original_module."))  # Merged, or set aside.
+            if len(shape) > 1 and path not in reached and not is_pefts:
                 found[path] = "the example never reached it"
         return found
 

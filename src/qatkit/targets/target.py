@@ -117,7 +117,6 @@ class Target:
     require_architecture: Callable[[Any], None] = lambda config: None
     fuses: tuple[tuple[str, ...], ...] = ()
     objection: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
-    slow_shape: Callable[[int, int, Format, Format | None], str | None] = lambda *_: None
     caution: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
     named_block_size: int | None = None
     seven_bit_weights: bool = False
