@@ -81,6 +81,7 @@ def test_llama_cpp_computes_what_the_model_does(name, path, example):
 
 @pytest.mark.parametrize("name", ["qwen2", "gpt2"])
 @pytest.mark.parametrize("type", GGML_TYPES)
+@pytest.mark.filterwarnings("ignore:.* is ruined")  # A random model at two bits is.
 def test_the_file_holds_the_bits_that_the_model_trained_with(type, name, path, example):
     model, tokenizer = build(name, 256, num_hidden_layers=1)
     layer = model.transformer.h[0].mlp.c_proj if name == "gpt2" else model.model.layers[0].mlp.down_proj

@@ -131,7 +131,7 @@ def test_a_checkpoint_without_newer_fields_keeps_the_optimizers_parameters():
     plan = json.loads(bytes(state["0.qatkit.plan"].tolist()))
     del plan["request"]["recipe_content"]
     for spec in plan["quantizers"].values():
-        assert "type" not in spec["format"]
+        del spec["format"]["type"]
         del spec["format"]["window"]
     state["0.qatkit.plan"] = torch.tensor(list(json.dumps(plan).encode()), dtype=torch.uint8)
     model = qatkit.prepare(mlp(), x, "w4a8")
