@@ -11,7 +11,7 @@ from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 from qatkit import QuantizationError
-from qatkit.jobs.loading import hub
+from qatkit.jobs.loading import function, hub
 from tests.jobs import samples
 
 
@@ -82,3 +82,55 @@ def test_every_file_comes_from_the_revision(tmp_path, monkeypatch):
     loaded = hub.Repository("someone/model", revision="v1").load()
     assert loaded.model.classifier.weight.equal(model.classifier.weight)
     assert loaded.preprocessor.tokenize("good film") == ["good", "film"]
+
+
+def through_a_function(folder, then="", auto="ForSequenceClassification"):
+    lines = "import copy, peft, transformers", "def build():"
+    body = f"model = transformers.AutoModel{auto}.from_pretrained({str(folder)!r})", then, "return model"
+    (path := folder / "net.py").write_text("\n".join([*lines, *(f"    {line}" for line in body)]))
+    return function.load(path, "build", data=None, trust=False, tokens=None)
+
+
+@pytest.mark.parametrize("word", ["output.dense.weight", "word_embeddings", "classifier", "."])
+def test_weights_that_a_function_leaves_random_are_refused_until_it_loads_them(tmp_path, word):
+    samples.text_classifier(tmp_path)
+    without(tmp_path, word)
+    with pytest.raises(QuantizationError, match=f"net.py:build: its checkpoint lacks .*{word}.*load_state_dict"):
+        through_a_function(tmp_path, "model.half()")
+    assert through_a_function(tmp_path, "model.load_state_dict(copy.deepcopy(model.state_dict()))").model
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        "model = copy.deepcopy(model); model.load_state_dict(copy.deepcopy(model.state_dict()))",
+        "model.resize_token_embeddings(999, mean_resizing=False)",
+        "model = peft.get_peft_model(model, peft.LoraConfig(target_modules=['query']))",
+    ],
+)
+def test_a_function_may_change_a_whole_model(tmp_path, then):
+    samples.text_classifier(tmp_path)
+    assert through_a_function(tmp_path, then).task.name == "text classifier"
+
+
+def test_a_function_may_lack_an_unread_pooler_but_not_return_a_quantized_model(tmp_path):
+    samples.text_classifier(tmp_path)
+    without(tmp_path, "pooler")
+    assert through_a_function(tmp_path, auto="").task.name == "sentence encoder"
+    with pytest.raises(QuantizationError, match="quantized already, with gptq"):
+        through_a_function(tmp_path, "model.config.quantization_config = {'quant_method': 'gptq'}", auto="")
+
+
+def test_a_weight_of_another_shape_than_the_configs_is_named(tmp_path):
+    samples.text_classifier(tmp_path)
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(config | {"vocab_size": 999}))
+    with pytest.raises(QuantizationError, match=r"lacks .*word_embeddings.weight of shape \[999"):
+        hub.Repository(str(tmp_path)).load()
+
+
+def test_a_timm_folder_that_lacks_a_weight_names_it(tmp_path):
+    timm = hub.library("timm")
+    timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path, safe_serialization=True)
+    with pytest.raises(QuantizationError, match=r"Missing key.*fc\.weight"):
+        without(tmp_path, "fc.").load()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from qatkit.deploy.freezing import unwrapped
 from qatkit.errors import QuantizationError, first_line
-from qatkit.jobs.loading import hub
+from qatkit.jobs.loading import checkpoints, hub
 from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, speech_model, text_model
 from qatkit.jobs.reading import photos
@@ -31,15 +31,24 @@ def load(
     path: Path, function: str, *, data: Path | None, trust: bool, tokens: int | None, dtype: Any = torch.float32
 ) -> LoadedModel:
     """Call the function, which returns a model or ``(model, preprocess)``."""
-    result = _call(path, function)
+    with checkpoints.watching() as made_up:
+        result = _call(path, function)
     model, preprocess = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
     if not isinstance(model, nn.Module) or not (preprocess is None or callable(preprocess)):
         found = ", ".join(type(part).__name__ for part in (model, preprocess) if part is not None) or "None"
         raise QuantizationError(f"{path}:{function} must return a torch.nn.Module or (module, preprocess), not {found}")
     if isinstance(model, torch.jit.ScriptModule):
         raise QuantizationError(f"{path}:{function} returns TorchScript; return the model that it was made from")
-    model = unwrapped(model).to("cpu", None if dtype == "auto" else dtype)
-    head = task_of(type(model).__name__, getattr(model, "config", None)) if hasattr(model, "save_pretrained") else None
+    model = unwrapped(model)
+    inner, config = getattr(model, "get_base_model", lambda: model)(), getattr(model, "config", None)  # PEFT's wrapper.
+    head = task_of(type(inner).__name__, config) if hasattr(inner, "save_pretrained") else None
+    try:
+        checkpoints.require_float(getattr(config, "to_dict", dict)() if head else {})
+        advice = "download or save it again, or give them their values with load_state_dict"
+        checkpoints.require_weights(made_up(model), advice, pools=bool(head and head.auto))
+    except QuantizationError as error:
+        raise QuantizationError(f"{path}:{function}: {error}") from error
+    model.to("cpu", None if dtype == "auto" else dtype)
     task = head or TASKS["image classifier" if data and data.is_dir() else "text classifier"]
     if preprocess is None and head and (source := getattr(model, "name_or_path", "")):
         try:

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,14 +16,10 @@ from torch import nn
 
 from qatkit import pretrained
 from qatkit.errors import QuantizationError, causes, explained, first_line
-from qatkit.jobs.loading import encoders
+from qatkit.jobs.loading import checkpoints, encoders
 from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, speech_model, text_model
 from qatkit.jobs.reading.samples import warn
 from qatkit.jobs.tasks import TASKS, Task, task_of
-
-_ONLY_FOR_PRETRAINING = (
-    "masked_spec_embed"  # wav2vec 2.0's published checkpoints lack it, and inference never reads it.
-)
 
 
 def library(name: str) -> Any:
@@ -102,7 +99,10 @@ class Repository:
             return str(error)
         if "trust_remote_code" in str(error):  # transformers raises a plain ValueError.
             return "it comes with code of its own, which was not run; read it, then pass --trust-remote-code"
-        return f"it could not be loaded ({first_line(error)})"
+        words = first_line(error)
+        if words.endswith(":"):  # PyTorch lists the tensors that are missing on the next lines.
+            words = textwrap.shorten(str(error), 400, placeholder=" ...")
+        return f"it could not be loaded ({words})"
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -131,10 +131,7 @@ class Repository:
             raise QuantizationError(
                 "it has no config.json; give a folder that save_pretrained wrote, or file.py:function"
             )
-        if method := _quantization_method(stored):
-            raise QuantizationError(
-                f"it is quantized already, with {method}; give the float model that it was made from"
-            )
+        checkpoints.require_float(stored)
         return stored
 
     @cached_property
@@ -177,15 +174,19 @@ class Repository:
         task = self._task
         preprocess = preprocessor(self.name, task, trust=self.trust, revision=self.revision)
         model, notes = getattr(library("transformers"), f"AutoModel{task.auto}").from_pretrained(
-            self.name, config=self._config, dtype=dtype, output_loading_info=True, **self._options
+            self.name,
+            config=self._config,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **self._options,
         )
-        unused = (_ONLY_FOR_PRETRAINING, *["pooler"] * (task.name == "sentence encoder"))
-        if missing := sorted(key for key in notes["missing_keys"] if not set(key.split(".")).intersection(unused)):
-            more = f" and {len(missing) - 3:,} more tensors" * (len(missing) > 3)
-            raise QuantizationError(
-                f"its checkpoint lacks {', '.join(missing[:3])}{more}, which would be random; download or save it "
-                f"again, and check that its config.json names the right class, not {type(model).__name__}"
-            )
+        advice = (
+            f"download or save it again, and check that its config.json is right to name {type(model).__name__} and "
+            "these sizes"
+        )
+        missing = [*notes["missing_keys"], *(f"{key} of shape {list(to)}" for key, _, to in notes["mismatched_keys"])]
+        checkpoints.require_weights(missing, advice, pools=task.name != "sentence encoder")
         if task.reads == "images":
             return image_model(model, preprocess)
         if task.reads == "sounds":
@@ -198,12 +199,3 @@ class Repository:
         loaded = text_model(model, task, preprocess, tokens)
         loaded.extras = encoders.module_files(self._fetch) if self._lists_modules else {}
         return loaded
-
-
-def _quantization_method(settings: dict[str, Any]) -> str | None:
-    """Return what a config says that its weights were quantized with. MLX has a key of its own."""
-    for part in (settings, settings.get("text_config") or {}):
-        for key in ("quantization_config", "compression_config", "quantization"):
-            if isinstance(found := part.get(key), dict) and found:
-                return str(found.get("quant_method") or f"the {key} in its config.json")
-    return None
