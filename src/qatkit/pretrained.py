@@ -80,7 +80,7 @@ def load_tokenizer(name: str, **options: Any) -> Any:
     return _with_rules(tokenizer, stored) if (stored := _stored_rules(tokenizer, **options)) else tokenizer
 
 
-def _as_trained(tokenizer: Any) -> Any:
+def as_trained(tokenizer: Any) -> Any:
     """Return a copy with the rules of its tokenizer.json, if it has only its class's. Rules that the user set stay."""
     if not _is_rebuilt(tokenizer) or hasattr(tokenizer, "loaded_revision"):
         return tokenizer
@@ -112,7 +112,7 @@ def own_preprocessor(model: Any, *, downloads: bool = True) -> Any:
 
 
 def required_tokenizer(model: Any, given: Any, holder: str) -> Any:
-    if (tokenizer := own_preprocessor(model) if given is None else _as_trained(given)) is None:
+    if (tokenizer := own_preprocessor(model) if given is None else as_trained(given)) is None:
         raise QuantizationError(f"{holder} holds the tokenizer, and the model's name gave none; pass tokenizer=")
     if not hasattr(tokenizer, "get_vocab") or not hasattr(tokenizer, "save_pretrained"):
         raise QuantizationError(
@@ -164,7 +164,7 @@ def save(model: Any, preprocessor: Any, folder: Path, **settings: Any) -> None:
     if model.can_generate():
         model.generation_config.to_json_file(folder / "generation_config.json")  # Saving it would refuse odd settings.
     if preprocessor is not None:
-        _save_preprocessor(copy.deepcopy(_as_trained(preprocessor)), folder)
+        _save_preprocessor(copy.deepcopy(as_trained(preprocessor)), folder)
     for path in sorted(folder.glob("*config.json")):
         if "auto_map" in json.loads(path.read_bytes()):
             with edited(path) as config:

@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import tokenizers
 import transformers
 from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
@@ -134,3 +135,19 @@ def test_a_timm_folder_that_lacks_a_weight_names_it(tmp_path):
     timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path, safe_serialization=True)
     with pytest.raises(QuantizationError, match=r"Missing key.*fc\.weight"):
         without(tmp_path, "fc.").load()
+
+
+def test_a_functions_tokenizer_splits_the_data_as_the_file_will(tmp_path):
+    """GPT2Tokenizer drops the rule for digits that its tokenizer.json has."""
+    samples.language_model(tmp_path)
+    split, backend = (
+        tokenizers.pre_tokenizers,
+        tokenizers.Tokenizer(tokenizers.models.BPE({"1": 0, "11": 1}, [("1", "1")])),
+    )
+    backend.pre_tokenizer = split.Sequence(
+        [split.Digits(individual_digits=True), split.ByteLevel(add_prefix_space=False)]
+    )
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    then = "return model, transformers.AutoTokenizer.from_pretrained(model.name_or_path)"
+    assert through_a_function(tmp_path, then, "ForCausalLM").preprocessor.tokenize("11") == ["1", "1"]

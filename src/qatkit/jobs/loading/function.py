@@ -13,6 +13,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
+from qatkit import pretrained
 from qatkit.deploy.freezing import unwrapped
 from qatkit.errors import QuantizationError, first_line
 from qatkit.jobs.loading import checkpoints, hub
@@ -62,6 +63,7 @@ def load(
     if task.reads != "images":
         if preprocess is None:
             raise QuantizationError(f"for text, {path}:{function} must return (model, tokenizer)")
+        preprocess = pretrained.as_trained(preprocess)
         return text_model(
             SentenceEncoder(model) if task.name == "sentence encoder" else model, task, preprocess, tokens
         )
