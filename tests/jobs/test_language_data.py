@@ -12,7 +12,7 @@ import tokenizers
 import transformers
 from pyarrow import parquet
 
-from qatkit import QuantizationWarning, generate_batches
+from qatkit import QuantizationError, QuantizationWarning, generate_batches
 from qatkit.jobs.dataset import Dataset
 from qatkit.jobs.loading.preprocessing import text_model
 from qatkit.jobs.reading import chats, texts
@@ -238,3 +238,15 @@ def test_the_length_counts_for_text_that_the_model_writes():
     for length, expected in ((280, 280), (1000, 300)):
         (batch,) = generate_batches(loaded.model, loaded.preprocessor, tokens=9, length=length)
         assert batch["input_ids"].shape == (2, expected)
+
+
+def test_tokens_without_a_row_never_reach_the_model(tmp_path):
+    first = load()
+    first.preprocessor.add_special_tokens({"pad_token": "<pad>"})
+    loaded = text_model(first.model, first.task, first.preprocessor, LENGTH)
+    path = saved(tmp_path / "a.jsonl", ["a <pad>", *(words(n, 1 + n % 3) for n in range(20))])
+    with pytest.warns(QuantizationWarning, match="skipping 1 of 21 samples.* no row for <pad>"):
+        batches = dataset(loaded, path).training
+    assert all(loaded.model(**batch).logits.isfinite().all() for batch in batches)
+    with pytest.raises(QuantizationError, match="no row for <pad>"):
+        dataset(loaded, saved(path, ["a <pad>"]))

@@ -23,6 +23,7 @@ from qatkit.progress import track
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.inputs import as_inputs
 from qatkit.targets import TARGETS
+from qatkit.targets.generating import rows_of
 from qatkit.tuning import generation
 
 CALIBRATION_BATCHES = 8
@@ -204,13 +205,26 @@ def _samples(loaded: LoadedModel, options: Options, path: Path) -> Iterable[Samp
     return (s._replace(group=s.content[0]) if task.name == "reranker" and len(s.content) > 1 else s for s in found)
 
 
+def _windows(loaded: LoadedModel, passages: list[Sample], path: Path) -> list[Sample]:
+    """Leave out those with a token that was added to the tokenizer and not to the model."""
+    found, rows = windows.cut(passages, loaded.preprocessor, loaded.tokens), rows_of(loaded.model)
+    kept = [sample for sample in found if max(sample.tokens) < rows]
+    if lost := sorted({max(sample.tokens) for sample in found} - {*range(rows)}):
+        names = ", ".join(loaded.preprocessor.convert_ids_to_tokens(lost[:5]))
+        cause = f"the model's embedding has no row for {names}"
+        if not kept:
+            raise QuantizationError(f"{cause}, and all of {path} needs one; use the tokenizer that it was trained with")
+        warn(f"{path}: skipping {len(found) - len(kept):,} of {len(found):,} samples, since {cause}")
+    return kept
+
+
 def _draw(loaded: LoadedModel, options: Options, path: Path | None, count: int) -> Subset:
     """The total is that of the samples or documents that differ, as far as those drawn show it."""
     found = _written(loaded) if path is None else track(_samples(loaded, options, path), "Reading")
     drawn, task = draw(found, count), loaded.task
     kept: list[Any] = drawn.samples
     if task.reads == "passages" and path is not None:
-        kept = windows.cut(kept, loaded.preprocessor, loaded.tokens) if loaded.pad else windows.uncut(kept)
+        kept = _windows(loaded, kept, path) if loaded.pad else windows.uncut(kept)
     if task.reads in _FOLDERS:
         kept = photos.readable(kept) if task.reads == "images" else sounds.readable(kept, loaded.sampling_rate)
     if not kept:

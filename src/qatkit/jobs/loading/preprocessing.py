@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from qatkit.errors import QuantizationError, explained
 from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.tasks import TASKS, Task
+from qatkit.targets.generating import rows_of
 
 _LONGEST_TEXT, _PASSAGE = 512, 128
 _DATE = "26 Jul 2024"  # Without one, Llama's templates tell today's, and a run that resumes would get other text.
@@ -153,8 +154,10 @@ def text_model(model: Any, task: Task, tokenizer: Any, tokens: int | None) -> Lo
         return tokenizer(*map(list, texts), padding=True, truncation=True, max_length=length, return_tensors="pt")
 
     def pad(rows: Sequence[Sequence[int]]) -> Any:
+        padding = tokenizer.pad_token_id or 0
+        padding = padding if padding < rows_of(model) else 0  # It may have been added to the tokenizer alone.
         ids = pad_sequence([torch.tensor(list(row)) for row in rows], batch_first=True, padding_value=-1)
-        batch = {"input_ids": ids.where(ids >= 0, tokenizer.pad_token_id or 0), "attention_mask": (ids >= 0).long()}
+        batch = {"input_ids": ids.where(ids >= 0, padding), "attention_mask": (ids >= 0).long()}
         return _accepted(model, batch) | constants
 
     def encode(rows: list[tuple[str, ...]]) -> Any:
