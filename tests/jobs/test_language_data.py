@@ -102,6 +102,12 @@ EXCHANGES = [
     {"prompt": "Q", "chosen": turns(user="Q", assistant="A"), "rejected": turns(user="Q", assistant="B")},
     {"prompt": "Q", "chosen": turns(assistant="A")},
     {"chosen": turns(user="Q", assistant="A")},
+    {"messages": turns(user="Q"), "completion": "A"},
+    {"messages": turns(user="Q", assistant="A"), "answer": "7"},
+    {"conversations": [{"from": "human", "value": "Q"}], "chosen": [{"from": "gpt", "value": "A"}]},
+    {"instruction": "Q", "generation": "A"},
+    {"human": "Q", "gpt": "A"},
+    {"turns": [{"role": "user", "parts": [{"text": "Q"}]}, {"role": "model", "parts": [{"text": "A"}]}]},
     {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
     {"messages": turns(user=[{"type": "text", "text": "Q"}], assistant=[{"type": "text", "text": "A"}])},
 ]

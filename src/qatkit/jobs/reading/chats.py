@@ -14,14 +14,15 @@ from qatkit.jobs.reading.columns import plain
 from qatkit.jobs.reading.records import cell
 
 # Column names in their plain spelling. All that ask are joined, in this order, and the first that answers is taken.
-CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
+CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
 ASKING = (
-    "instruction", "context", "passage", "prompt", "question", "query", "problem", "user", "input", "inputs",
-    "inputtext", "text",
+    "instruction", "context", "passage", "prompt", "question", "query", "problem", "user", "human", "input",
+    "inputs", "inputtext", "text",
 )  # fmt: skip
 ANSWERING = (
     "chosen", "completion", "output", "outputs", "outputtext", "response", "assistant", "reply", "solution", "answer",
-    "answers", "target", "targets", "targettext",
+    "answers", "target", "targets", "targettext", "generation", "generatedtext", "chosenresponse", "gpt", "bot",
+    "demonstration", "canonicalsolution",
 )  # fmt: skip
 _SYSTEM = ("system", "systemprompt", "systemmessage")
 _REASONING = ("reasoningcontent", "reasoning", "thinking", "thought", "complexcot")
@@ -45,7 +46,11 @@ class Template(NamedTuple):
     def row(self, row: dict[str, Any]) -> str | None:
         """Return the text of a chat, or of a question with its answer. Return None for any other row."""
         values = {plain(name): value for name, value in row.items()}
-        turns = next(filter(None, (_turns(values.get(name)) for name in CHATS)), None) or _exchange(values)
+        turns: list[Turn] | None = next(filter(None, (_turns(values.get(name)) for name in CHATS)), None)
+        if not turns:
+            turns = _exchange(values)
+        elif turns[-1]["role"] != "assistant":
+            turns = _answered(turns, values)
         if turns is None:
             return None
         if (system := cell(_first(values, _SYSTEM))) and turns and turns[0]["role"] != "system":
@@ -143,7 +148,8 @@ def _turns(value: Any) -> list[Turn]:
 
 
 def _turn(given: dict[str, Any]) -> Turn:
-    role, content = cell(_first(given, ("role", "from"))).lower(), _first(given, ("content", "text", "value"))
+    role = cell(_first(given, ("role", "from"))).lower()
+    content = _first(given, ("content", "text", "value", "message", "parts"))
     thoughts, calls = [_first(given, _REASONING)], _listed(_first(given, ("toolcalls", "functioncall")))
     if isinstance(content, list):
         kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
@@ -197,6 +203,14 @@ def _exchange(values: dict[str, Any]) -> list[Turn] | None:
         question = "\n\n".join(dict.fromkeys(filter(None, map(cell, asking))))
         before = _turns(history) or [{"role": role, "content": words} for role, words in sides]
         before.append({"role": "user", "content": question})
+    return _answered(before, values)
+
+
+def _answered(before: list[Turn], values: dict[str, Any]) -> list[Turn]:
+    """Add the answer that is in a column of its own, as a text, a message, or messages that may repeat ``before``."""
+    answer = _first(values, ANSWERING)
+    is_message = isinstance(answer, dict) and {"role", "content"} <= answer.keys()
+    after = _turns([answer] if is_message else answer)
     if not after and _words(answer):
         after = [_turn({"role": "assistant", "content": answer, "reasoning": _first(values, _REASONING)})]
     return after if after[: len(before)] == before else before + after
