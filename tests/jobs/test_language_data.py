@@ -1,6 +1,7 @@
 """What a language model is trained and scored on."""
 
 import csv
+import gzip
 import json
 import random
 import string
@@ -256,3 +257,29 @@ def test_tokens_without_a_row_never_reach_the_model(tmp_path):
     assert all(loaded.model(**batch).logits.isfinite().all() for batch in batches)
     with pytest.raises(QuantizationError, match="no row for <pad>"):
         dataset(loaded, saved(path, ["a <pad>"]))
+
+
+def test_tables_are_read_as_python_and_gzip_leave_them(tmp_path):
+    rows = [{"text": "a", "score": 1.0}, {"text": "b", "score": float("nan")}, {"text": "c", "score": 1.0}]
+    contents = {
+        "nan.json": json.dumps(rows, indent=1).encode(),
+        "split.json": json.dumps({"columns": ["id", "text"], "data": [*map(list, enumerate("abc"))]}).encode(),
+        "a.parquet.gz": gzip.compress(saved(tmp_path / "a.parquet", rows).read_bytes()),
+    }
+    for name, content in contents.items():
+        (tmp_path / name).write_bytes(content)
+        assert documents(tmp_path / name) == ["a", "b", "c"], name
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("a.parquet", b"version 1\noid sha256:0\n", "damaged"),
+        ("a", b"ARROW1\0\0", "Arrow"),
+        ("a", b"BZh91AY&", "bzip2"),
+    ],
+)
+def test_what_is_no_text_is_not_learned_as_text(tmp_path, name, content, said):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(QuantizationError, match=said):
+        documents(tmp_path / name)

@@ -22,6 +22,9 @@ _NO_TEXT = {
     b"\x1f\x8b": "compressed twice",
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
     b"\xfd7zXZ": "compressed with xz",
+    b"BZh91AY": "compressed with bzip2",
+    b"ARROW1": "an Arrow file",
+    b"\xff\xff\xff\xff": "an Arrow file",
     b"\xff\xd8\xff": "an image",
     b"\x89PNG": "an image",
 }
@@ -41,10 +44,11 @@ class TextFile:
         if not path.is_file():
             raise QuantizationError(f"{path} is not a regular file; it is read more than once, so save it first")
         with path.open("rb") as raw, explained(f"{path} is damaged", (gzip.BadGzipFile, EOFError, zlib.error)):
-            self.is_packed, self.is_parquet = map(raw.peek(4).startswith, (b"\x1f\x8b", b"PAR1"))
-            self.path, self.suffix = path, suffix_of(path)
+            self.path, self.suffix, self.is_packed = path, suffix_of(path), raw.peek(2).startswith(b"\x1f\x8b")
             file = gzip.GzipFile(fileobj=raw) if self.is_packed else raw
-            start = file.read(_MAGIC if encoding or self.is_parquet else _DETECTED)
+            start = file.read(_MAGIC)
+            self.is_parquet = start.startswith(b"PAR1") or self.suffix == ".parquet"
+            start += file.read(0 if encoding or self.is_parquet else _DETECTED - _MAGIC)
             while self.is_packed and file.read(1 << 20):
                 self.check_packing(raw.tell(), file.tell())
         if kind := next((kind for magic, kind in _NO_TEXT.items() if start.startswith(magic)), None):

@@ -1,14 +1,20 @@
 """A table of any format as rows with named values, and the texts and the label of each."""
 
+import contextlib
+import gzip
+import io
 import itertools
 import json
 import re
+import shutil
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from qatkit import files
 from qatkit.errors import QuantizationError, explained
 from qatkit.jobs.reading import columns, lines, tables
 from qatkit.jobs.reading.lines import TextFile
@@ -42,10 +48,26 @@ def read(file: TextFile, wanted: columns.ColumnNames, *, needs_header: bool) -> 
     return Table(itertools.chain(head, rows), head)
 
 
+@contextlib.contextmanager
+def _unpacked(file: TextFile) -> Iterator[Path]:
+    """Parquet is read out of order, which gzip can't serve."""
+    if not file.is_packed:
+        yield file.path
+        return
+    with files.scratch() as folder:
+        with gzip.open(file.path) as packed, (folder / "unpacked").open("wb") as unpacked:
+            shutil.copyfileobj(packed, unpacked)
+        yield folder / "unpacked"
+
+
 def _parquet(file: TextFile) -> Iterator[Row]:
     from pyarrow import parquet
 
-    with explained("it is damaged"), parquet.ParquetFile(file.path, buffer_size=_PART, pre_buffer=False) as table:
+    with (
+        _unpacked(file) as path,
+        explained("it is damaged"),
+        parquet.ParquetFile(path, buffer_size=_PART, pre_buffer=False) as table,
+    ):
         groups = map(table.metadata.row_group, range(table.num_row_groups))
         file.check_packing(file.path.stat().st_size, sum(group.total_byte_size for group in groups))
         rows = (row for batch in table.iter_batches(_PARQUET_ROWS, use_threads=False) for row in batch.to_pylist())
@@ -96,16 +118,35 @@ def _json_document(file: TextFile, prefix: str) -> Iterator[tuple[str, Any]]:
             )
         return part.encode()
 
+    number = 0
     try:
         for number, value in enumerate(ijson.items(SimpleNamespace(read=more), prefix, multiple_values=True), 1):
             unfinished = 0
             yield f"record {number}", value
     except (ijson.JSONError, UnicodeError) as error:
-        raise QuantizationError(f"line {line}: it is not JSON ({' '.join(str(error).split())[:140]})") from error
+        if (whole := _as_python_reads(file)) is None:
+            raise QuantizationError(f"line {line}: it is not JSON ({' '.join(str(error).split())[:140]})") from error
+        rest = (whole if prefix else [whole])[number:]
+        yield from ((f"record {index}", value) for index, value in enumerate(rest, number + 1))
+
+
+def _as_python_reads(file: TextFile) -> Any:
+    """Python writes NaN for a table's empty cells, which ijson refuses. Such a file is read at once, if it is small."""
+    text = io.StringIO()
+    for _, part in file.parts(_PART):
+        text.write(part)
+        if text.tell() > lines.LONGEST_LINE:
+            return None
+    with contextlib.suppress(ValueError):
+        return json.loads(text.getvalue())
+    return None
 
 
 def _unwrapped(whole: dict[str, Any]) -> list[Any]:
     """Return the rows in a file's only object: a list under one key, or else a column under each, as from pandas."""
+    names, rows = whole.get("columns"), whole.get("data")
+    if isinstance(names, list) and isinstance(rows, list) and all(isinstance(row, list) for row in rows):
+        return [dict(zip(map(str, names), row, strict=False)) for row in rows]
     lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(lists) == 1 and not {"role", "from"} & lists[0][0].keys():
         return lists[0]
