@@ -203,7 +203,9 @@ class Runtime(NamedTuple):
         if not (objection := self.objection(config, kinds)):
             return
         others = [
-            f"{other.output} with target={other.name!r}" for other in RUNTIMES if not other.objection(config, kinds)
+            f"{other.output} with target={other.name!r} (--target {other.name})"
+            for other in RUNTIMES
+            if not other.objection(config, kinds)
         ]
         advice = (
             f"Leave the recipe out, and write {' or '.join(others)}"
