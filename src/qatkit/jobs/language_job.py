@@ -75,6 +75,7 @@ class LanguageJob(Job):
         self.checkpoint.require_data(None, is_for_language_model=True)
         self.say(f"{options.model}: without --data, the model writes the text to learn from")
         rows = 0 if options.eval else options.eval_samples or _SCORED_ROWS
+        self.checkpoint.require({"--eval or --eval-samples": rows}, shown=False)  # They change the text.
         length = self.loaded.tokens
         count = max(generation.TOKENS, options.steps * _ROWS * length) // process.ranks + (rows + rows % _ROWS) * length
         made = generation.generated(self.model, self.loaded.preprocessor, count, process.rank, self.device, length)
