@@ -17,7 +17,7 @@ from qatkit.deploy.verification import snr
 from qatkit.run.engine import engine_of
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning
 from tests.language_models import MODELS, always_says, batches, build, saved_as_smollm, transformers, with_marks
-from tests.support import assert_same_state
+from tests.support import assert_same_state, file_size_limit
 
 pytest.importorskip("onnxruntime_genai")
 pytestmark = pytest.mark.filterwarnings("ignore:onnxruntime-genai gives other token ids", "ignore:LongRoPE")
@@ -202,3 +202,10 @@ def test_a_folder_keeps_the_rules_of_tokenizer_json(tmp_path):
     result, text = written(saved_as_smollm(tmp_path / "tiny"), None, tmp_path / "out"), "In  1234567, or  42"
     ids = [transformers.AutoTokenizer.from_pretrained(tmp_path / name)(text).input_ids for name in ("tiny", "out")]
     assert result.same_token_ids and ids[1] == build("llama_biases")[1](text).input_ids != ids[0]
+
+
+def test_a_full_disk_is_named(tmp_path):
+    (model, tokenizer), batch = build("gpt2", max_position_embeddings=8192), batches(1)[0]
+    qatkit.export(qatkit.prepare(model, batch, target=TARGET), batch, tmp_path / "a", tokenizer=tokenizer, verify=False)
+    with file_size_limit(10**6), pytest.raises(QuantizationError, match="too large"):
+        qatkit.export(model, batch, tmp_path / "b", tokenizer=tokenizer)

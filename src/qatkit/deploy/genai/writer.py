@@ -52,7 +52,9 @@ class GenaiWriter(Writer):
                 "cross that; at that point, give the whole text to a new Generator"
             )
         decoder, graph = Decoder(frozen, model), path / "model.onnx"
-        with naming_a_full_disk(path):
+        tensors = (value.const_value for value in decoder.onnx.graph.initializers.values())
+        size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        with naming_a_full_disk(path, size):
             generating.save(model.module, tokenizer, path, use_cache=True)
             _spell_out_digits(path / "tokenizer.json")
             ir.save(decoder.onnx, graph, format="protobuf", external_data="model.onnx_data")
