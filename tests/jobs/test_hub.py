@@ -152,3 +152,14 @@ def test_a_functions_tokenizer_splits_the_data_as_the_file_will(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     then = "return model, transformers.AutoTokenizer.from_pretrained(model.name_or_path)"
     assert through_a_function(tmp_path, then, "ForCausalLM").preprocessor.tokenize("11") == ["1", "1"]
+
+
+def test_a_timm_folder_does_not_lose_its_head_to_a_wrong_config(tmp_path):
+    timm = hub.library("timm")
+    timm.models.save_for_hf(model := timm.create_model("test_resnet", num_classes=3), tmp_path, safe_serialization=True)
+    config = json.loads((path := tmp_path / "config.json").read_text()) | {"model_args": {"num_classes": 3}}
+    path.write_text(json.dumps(config | {"num_classes": 5}))
+    with pytest.raises(QuantizationError, match="head would be random"):
+        hub.Repository(str(tmp_path)).load()
+    path.write_text(json.dumps(config))
+    assert hub.Repository(str(tmp_path)).load().model.fc.weight.equal(model.fc.weight)

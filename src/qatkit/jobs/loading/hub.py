@@ -76,7 +76,7 @@ class Repository:
         """``check`` may refuse a config of transformers."""
         with self._named():
             if self._timm_name:
-                return timm_model(library("timm").create_model(self._timm_name, pretrained=True))
+                return self._from_timm()
             if check is not None:
                 check(self._config)
             return self._from_transformers(tokens, dtype)
@@ -169,6 +169,16 @@ class Repository:
                 "Python, with prepare"
             )
         return task
+
+    def _from_timm(self) -> LoadedModel:
+        model = library("timm").create_model(self._timm_name, pretrained=True)
+        built, stored = model.num_classes, model.pretrained_cfg["num_classes"]
+        if self._timm_name != self.name and built and built != stored:  # timm then drops the checkpoint's head.
+            raise QuantizationError(
+                f"its config.json has num_classes {stored} and builds a model with {built}, whose head would be "
+                "random; set both, also under model_args, to the checkpoint's number"
+            )
+        return timm_model(model)
 
     def _from_transformers(self, tokens: int | None, dtype: Any) -> LoadedModel:
         task = self._task
