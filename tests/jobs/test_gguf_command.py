@@ -79,6 +79,14 @@ def test_ctrl_c_and_resume_give_the_same_file(command, monkeypatch):
     assert status == 0 and "Resuming" in err and Path("tiny.gguf").read_bytes() == whole
 
 
+def test_a_run_without_data_resumes_only_on_the_same_text(command, monkeypatch):
+    run, moments = (*QUANTIZE, "--max-length", 32), Walk._moments
+    monkeypatch.setattr(Walk, "_moments", lambda *given: os.kill(os.getpid(), signal.SIGINT) or moments(*given))
+    assert command(*run)[0] == 130
+    status, _, err = command(*run, "--resume", "--eval-samples", 20)
+    assert status == 1 and "another --eval or --eval-samples" in err
+
+
 @pytest.mark.slow
 def test_ranks_share_the_work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
