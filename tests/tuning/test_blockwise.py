@@ -204,6 +204,40 @@ def test_a_model_that_peft_has_frozen_is_tuned(form):
     assert [p.requires_grad for p in model.parameters()] == flags
 
 
+ENDS = {
+    "head": {"target_modules": ["lm_head"]},
+    "both": {"target_modules": ["lm_head", "embed_tokens"]},
+    "tokens": {"target_modules": ["q_proj"], "trainable_token_indices": [5, 6]},
+    "saved": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize(
+    ("ends", "first"), [("head", "peft"), ("both", "prepare"), ("tokens", "peft"), ("saved", "prepare")]
+)
+def test_adapters_on_a_tied_embedding_or_head_do_not_keep_the_blocks_from_being_tuned(ends, first):
+    peft, data = pytest.importorskip("peft"), batches(9, 4)
+
+    def adapted(model):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, **ENDS[ends])).requires_grad_(False).eval()
+        for name, parameter in model.named_parameters():
+            if "lora_" in name or "tokens_delta" in name:
+                parameter.normal_(0, 0.1)
+        return model
+
+    exact, model = (build(tie_word_embeddings=True)[0] for _ in range(2))
+    exact, table = adapted(exact), model.lm_head.weight
+    if first == "peft":
+        model = qatkit.prepare(adapted(model), data[0], "q4_0")
+    else:
+        model = adapted(qatkit.prepare(model, data[0], "q4_0"))
+    before, values = divergence(model, exact), table.clone()
+    assert divergence(qatkit.finetune(model, data, steps=2), exact) < 0.9 * before
+    assert torch.equal(table, values)
+
+
 def test_running_each_block_again_in_backward_changes_nothing(monkeypatch):
     models, data = [prepared("gemma3")[0] for _ in range(2)], batches(3)
     qatkit.finetune(models[0], data, steps=2)

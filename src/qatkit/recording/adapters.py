@@ -16,11 +16,11 @@ from qatkit.torch_internals import children, function_modes
 _swapping = threading.RLock()  # functional_call swaps the base layer's weight while it runs.
 
 
-def _is_lora(module: nn.Module) -> bool:
+def is_lora(module: nn.Module) -> bool:
     return hasattr(module, "lora_A") and hasattr(module, "get_delta_weight") and "base_layer" in children(module)
 
 
-def _has_tokens(module: nn.Module) -> bool:
+def has_tokens(module: nn.Module) -> bool:
     return "trainable_tokens_delta" in children(module) and "base_layer" in children(module)
 
 
@@ -42,7 +42,7 @@ def _innermost(module: nn.Module) -> str:
 def _adapted(layer: Any) -> dict[str, Any]:
     """Return the LoRA layers by the path, within the base layer, of the weight that each adds to."""
     inner, base = _innermost(layer.base_layer), layer.get_base_layer()
-    if isinstance(base, nn.MultiheadAttention) and _is_lora(base.out_proj):
+    if isinstance(base, nn.MultiheadAttention) and is_lora(base.out_proj):
         return {f"{inner}in_proj_weight": layer, f"{inner}out_proj.{_innermost(base.out_proj)}weight": base.out_proj}
     return {inner + getattr(layer, "parameter_name", "weight"): layer}
 
@@ -75,7 +75,7 @@ class MergedForward(Versioned):
         mode = next((m for m in reversed(function_modes()) if isinstance(m, Interceptor)), None)
         if mode is None or layer.disable_adapters or layer.merged:
             return type(layer).forward(layer, x, *args, **kwargs)
-        active = [name for name in layer.active_adapters if name in layer.r] if _is_lora(layer) else []
+        active = [name for name in layer.active_adapters if name in layer.r] if is_lora(layer) else []
         if "adapter_names" in kwargs or any(name in layer.lora_variant or layer.lora_bias.get(name) for name in active):
             raise QuantizationError(
                 f"{self.path} uses a LoRA variant such as DoRA, a LoRA bias or adapters per sample, which have no "
@@ -95,7 +95,7 @@ class MergedForward(Versioned):
         """The adapters' products are no layers. If they came after prepare, the plan does not know their sum either."""
         layer, merged = self.layer, {}
         came_later = not isinstance(layer.forward, ScopedForward)
-        if _has_tokens(layer):
+        if has_tokens(layer):
             with _unplanned(mode, came_later):
                 return {"weight": layer.get_merged_weights(layer.active_adapters)}
         for path, lora in _adapted(layer).items():
@@ -109,7 +109,7 @@ class MergedForward(Versioned):
 
 def merge_adapters(model: nn.Module) -> list[nn.Module]:
     """Have the adapted layers of ``model`` run merged, and return those that did not yet."""
-    adapted = ((path, m) for path, m in model.named_modules() if _has_tokens(m) or _is_lora(m))
+    adapted = ((path, m) for path, m in model.named_modules() if has_tokens(m) or is_lora(m))
     layers = {path: module for path, module in adapted if "forward" not in vars(module)}
     for path, layer in layers.items():
         layer.__dict__["forward"] = MergedForward(layer, path)

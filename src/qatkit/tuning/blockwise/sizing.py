@@ -29,6 +29,11 @@ _SAMPLED_ROWS = 32
 def choose_types(engine: Engine, batches: list[Inputs], size: float) -> list[Rule]:
     """Return a rule for each quantized layer. ``size`` is in bytes or, up to 1, a share of the float size."""
     stack, whole = Stack(engine, device_of(engine.root)), float_size(engine.root)
+    if stack.fixed:
+        raise QuantizationError(
+            "choose_bits can't choose this model's types, since its embedding or head has an adapter, or the two are "
+            "tied and have different formats; call it on a model that was prepared without these"
+        )
     budget = int(size * whole if size <= 1 else size)
     sizes = {name: _sizes(quantizer.as_rows(stack.parameters[name])) for name, quantizer in stack.quantizers.items()}
     ours = set(engine.parameters())

@@ -14,12 +14,13 @@ from torch.utils.checkpoint import checkpoint
 
 from qatkit.pretrained import cache_keyword
 from qatkit.quantizers.block_quantizer import BlockQuantizer
+from qatkit.recording.adapters import has_tokens
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.run.reference import plain_name
 from qatkit.snapshots import device_of, evaluating
 from qatkit.torch_internals import tensor_tables
-from qatkit.tuning.trainable import lora_delta, lora_layers
+from qatkit.tuning.trainable import adapted_layers, adapter_delta
 
 Weights = Callable[[str], Tensor]
 """Returns a parameter by its name, in any float type and on any device."""
@@ -59,6 +60,7 @@ class Stack:
         inputs: by the same name, the quantizer of a layer's input.
         embedding: the name of that weight, and ``head`` likewise. They are the same if the two are tied.
         beside_blocks: the names of the head's parameters, and of the others outside the blocks and the embedding.
+        fixed: the names of the embedding and the head where these can't be rounded, with the quantizer's name for each.
     """
 
     def __init__(self, engine: Engine, device: torch.device, floats: dict[str, Tensor] | None = None) -> None:
@@ -66,29 +68,60 @@ class Stack:
         self.engine, self.model, self.device, self._floats = engine, cast(Any, engine.root), device, floats or {}
         known = {plain_name(name): name for name in engine.quantizers}
         self.parameters = {known.get(plain_name(name), name): p for name, p in self.model.named_parameters()}
-        self._adapted = lora_layers(self.model)
+        self._adapters = {layer.base_layer: layer for layer in adapted_layers(self.model)}
         self._names: dict[Any, str] = {parameter: name for name, parameter in self.parameters.items()}
         self.quantizers = {n: q for n, q in engine.quantizers.items() if isinstance(q, BlockQuantizer) and q.enabled}
         sites = (site for site in engine.plan.sites() if any(site.weights))
         self.inputs = {site.weight: engine.quantizers[name] for site in sites for name in site.inputs.values()}
+        self._first: nn.Module = _holder(self.model.get_input_embeddings())
+        self._last: nn.Module = _holder(self.model.get_output_embeddings())
+        self._aliases, self.fixed = dict[nn.Module, str](), dict[str, str | None]()
+        self._set_ends_apart()
+        self._adapted = {self._weight_of(base): layer for base, layer in self._adapters.items()}
         lists = (module for module in self.model.modules() if isinstance(module, nn.ModuleList))
         self.blocks = list(max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters())))
         self.layers = [
             {name: layer for layer in block.modules() if (name := self._weight_of(layer)) in self.quantizers}
             for block in self.blocks
         ]
-        self._first: nn.Module = _holder(self.model.get_input_embeddings())
-        self._last: nn.Module = _holder(self.model.get_output_embeddings())
         self.embedding, self.head = self._weight_of(self._first), self._weight_of(self._last)
         inner = {module for part in (*self.blocks, engine, self._first, self._last) for module in part.modules()}
         self._outer = [module for module in self.model.modules() if module not in inner]
-        beside = (p for module in (self._last, *self._outer) for p in module.parameters(recurse=False))
-        self.beside_blocks = [self._names[parameter] for parameter in beside]
+        self.beside_blocks = [name for module in (self._last, *self._outer) for name in self._own(module).values()]
         self._sides = sum(sum(self.parameters[name].shape) for layers in self.layers for name in layers)
         self._count = sum(parameter.numel() for block in self.blocks for parameter in block.parameters())
 
+    def _own(self, module: nn.Module) -> dict[str, str]:
+        """Return the names of a module's own parameters, by attribute."""
+        names = {key: self._names.get(p, "") for key, p in tensor_tables(module)[0].items() if p is not None}
+        return names | ({"weight": self._aliases[module]} if module in self._aliases else {})
+
     def _weight_of(self, module: nn.Module) -> str:
-        return self._names.get(tensor_tables(module)[0].get("weight"), "")
+        return self._own(module).get("weight", "")
+
+    def _set_ends_apart(self) -> None:
+        """Give the embedding and the head names of their own, where no value of a parameter puts them on a grid.
+
+        That is so if they share a parameter or a quantizer and yet differ, as under LoRA, or have trained tokens.
+        """
+        ends = {"embedding": self._first, "head": self._last}
+        names = {role: self._weight_of(end) for role, end in ends.items()}
+        if not all(names.values()):
+            return
+        used = {role: _quantizer_of(self.engine, end) for role, end in ends.items()}
+        adapters = {role: self._adapters[end] for role, end in ends.items() if end in self._adapters}
+        apart = {role for role in ends if used[role] not in (None, names[role])}
+        apart |= {role for role, layer in adapters.items() if has_tokens(layer)}
+        is_shared = names["embedding"] == names["head"] or used["embedding"] == used["head"] is not None
+        quantizers = dict(self.quantizers)
+        for role in (role for role in ends if role in apart or (is_shared and (apart or adapters))):
+            self._aliases[ends[role]], self.fixed[role] = role, used[role]
+            self.parameters[role] = self.parameters[names[role]]
+            if (name := used[role]) in quantizers:
+                self.quantizers.pop(name, None)
+                self.quantizers[role] = quantizers[name]
+            if name in self.inputs:
+                self.inputs[role] = self.inputs[name]
 
     def present(self, name: str) -> Tensor:
         """Return a parameter as the model has it now. LoRA's adapters are part of it, and do not run."""
@@ -96,28 +129,31 @@ class Stack:
 
     def original(self, name: str) -> Tensor:
         """Return a parameter as the float model has it."""
-        stored = self.parameters[name].detach()
-        return self._with_adapters(name, self._floats.get(plain_name(name), stored).to(stored))
+        stored = self.parameters[name]
+        return self._with_adapters(name, self._floats.get(plain_name(self._names[stored]), stored).detach().to(stored))
 
     def _with_adapters(self, name: str, values: Tensor) -> Tensor:
-        layer = self._adapted.get(self.parameters[name])
-        return values if layer is None else values + lora_delta(layer)
+        return values + adapter_delta(self._adapted[name]) if name in self._adapted else values
 
     def without_adapters(self) -> contextlib.AbstractContextManager[None]:
-        return _swapped([(vars(layer), "forward", layer.base_layer) for layer in self._adapted.values()])
+        return _swapped([(vars(layer), "forward", layer.base_layer) for layer in self._adapters.values()])
 
     def write(self, name: str, values: Tensor) -> None:
-        layer = self._adapted.get(self.parameters[name])
-        self.parameters[name].copy_(values if layer is None else values.float() - lora_delta(layer).to(values.device))
+        if name in self._adapted:
+            values = values.float() - adapter_delta(self._adapted[name]).to(values.device)
+        self.parameters[name].copy_(values)
 
     def here(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, torch.float32 if tensor.is_floating_point() else None)
 
     def _on(self, modules: Any, weights: Weights) -> contextlib.AbstractContextManager[None]:
         """Have these modules compute with ``weights``."""
-        tables = [tensor_tables(module) for module in modules]
-        own = [(t, key, self.here(weights(self._names[p]))) for t, _ in tables for key, p in t.items() if p is not None]
-        return _swapped(own + [(t, key, self.here(b)) for _, t in tables for key, b in t.items() if b is not None])
+        changes: list[tuple[dict[str, Any], str, Any]] = []
+        for module in modules:
+            parameters, buffers = tensor_tables(module)
+            changes += [(parameters, key, self.here(weights(name))) for key, name in self._own(module).items()]
+            changes += [(buffers, key, self.here(buffer)) for key, buffer in buffers.items() if buffer is not None]
+        return _swapped(changes)
 
     @contextlib.contextmanager
     def _rounding_inputs(self, layers: dict[str, nn.Module]) -> Iterator[None]:
@@ -236,7 +272,7 @@ class Stack:
     def follows_forward(self) -> bool:
         """Whether ``logits`` gives those of a real forward, from what the model's own head takes there."""
         ids, taken = torch.arange(_TRIED_TOKENS, device=device_of(self.model)).unsqueeze(0), list[Tensor]()
-        hook = self._last.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0]))
+        hook = self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0]))
         with hook, evaluating(self.model), self.engine.running(None):
             wanted = self.here(self.model(input_ids=ids, use_cache=False)[0])[0].nan_to_num(0, 0, 0)
             hook.remove()
@@ -277,7 +313,15 @@ class Head:
         return self._stack.logits(hidden, self._weights, note)
 
 
+def _quantizer_of(engine: Engine, layer: nn.Module) -> str | None:
+    """Return the name of the quantizer that a layer's weight goes through."""
+    scope = engine.plan.scopes.get(getattr(vars(layer).get("forward"), "path", ""))
+    sites = (site for keyed in (scope.sites.values() if scope else ()) for site in keyed.values())
+    return next((site.weight for site in sites if any(site.weights)), None)
+
+
 def _holder(layer: Any) -> nn.Module:
     """Return the layer that holds this one's weight. PEFT wraps those that it adapts or replaces."""
-    weight = getattr(layer, "weight", None)
+    layer = getattr(layer, "token_adapter", layer)
+    weight = getattr(getattr(layer, "base_layer", layer), "weight", None)
     return next((inner for inner in layer.modules() if tensor_tables(inner)[0].get("weight") is weight), layer)

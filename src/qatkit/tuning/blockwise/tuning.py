@@ -30,7 +30,7 @@ from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.feed import Feed
 from qatkit.tuning.optimizer import adam_state, load_adam
 from qatkit.tuning.pruning import find_pruned, off_zero
-from qatkit.tuning.trainable import is_frozen, lora_layers, thawed
+from qatkit.tuning.trainable import is_frozen, thawed
 
 _CALIBRATED_BATCHES = 8
 
@@ -47,12 +47,10 @@ def obstacle(engine: Engine) -> str | None:
         return "it is not a causal language model of transformers"
     stack = Stack(engine, device_of(engine.root))
     weights = (name for name, quantizer in engine.quantizers.items() if quantizer.role == "weight")
-    if computed := [name for name in weights if name not in stack.parameters]:
-        return f"{computed[0]} is not a parameter of its own, but computed or tied to one in another format"
+    if computed := [name for name in weights if name not in stack.parameters and name not in stack.fixed.values()]:
+        return f"{computed[0]} is not a parameter of its own, but computed"
     if not stack.embedding or not stack.head:
         return "its embedding or its head has no weight of its own; merge any adapters, and prepare the merged model"
-    if stack.embedding == stack.head and stack.parameters[stack.head] in lora_layers(engine.root):
-        return "its tied embedding or head has an adapter; untie the two, or merge it and prepare the merged model"
     if not stack.follows_forward():
         return "its logits do not follow from each token's last hidden state alone"
     return None
@@ -183,7 +181,7 @@ class BlockwiseTuning:
             yield
 
     def _may_change(self, name: str) -> bool:
-        return not self.frozen_stay or self.stack.parameters[name].requires_grad
+        return name not in self.stack.fixed and (not self.frozen_stay or self.stack.parameters[name].requires_grad)
 
     def _source(self, name: str) -> Tensor:
         return self.floats(name) if self._may_change(name) else self.stack.present(name)
