@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import qatkit
 from qatkit import Format, Recipe
+from tests.language_models import batches, build
 from tests.support import snr
 
 peft = pytest.importorskip("peft")
@@ -107,3 +108,26 @@ def test_what_has_no_plain_merged_weight_is_refused_and_the_advice_works(option)
     with pytest.raises(qatkit.QuantizationError, match="merge_and_unload"):
         qatkit.prepare(model, ids)
     assert "mix.weight" in qatkit.quantizers(qatkit.prepare(model.merge_and_unload(), ids))
+
+
+def test_what_merging_a_prepared_model_returns_is_prepared(tmp_path):
+    ids = torch.randint(12, (8, 6))
+    model = adapted("peft", "w4a8", ids, peft.LoraConfig(r=2, target_modules=["mix"]))[0].eval()
+    qatkit.calibrate(model, [ids])
+    wanted, merged = model(ids), model.merge_and_unload()
+    assert_close(merged(ids), wanted)
+    assert qatkit.finetune(merged, [ids], steps=2) is merged
+    assert qatkit.quantizers(merged) == qatkit.quantizers(model)
+    with pytest.raises(qatkit.QuantizationError, match="before merge_and_unload"):
+        qatkit.save(merged, tmp_path / "model.safetensors")
+
+
+@orders
+def test_a_language_model_exports_with_or_without_pefts_wrapper(first, tmp_path):
+    (model, tokenizer), example = build(), batches(1)[0]
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    if first == "peft":
+        model = qatkit.prepare(peft.get_peft_model(model, config), example, "q8_0").merge_and_unload()
+    else:
+        model = peft.get_peft_model(qatkit.prepare(model, example, "q8_0"), config)
+    assert qatkit.export(model, example, tmp_path / "model.gguf", tokenizer=tokenizer).verified

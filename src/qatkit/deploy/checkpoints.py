@@ -33,6 +33,7 @@ from qatkit.run.engine import (
     engine_of,
     find_engine,
     is_converted,
+    is_peft_of,
     plan_from_tensor,
 )
 from qatkit.sharding import is_sharded, whole
@@ -55,6 +56,10 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     once the file is there.
     """
     engine, path = engine_of(model), files.destination(path)
+    if is_peft_of(engine.root, model):
+        raise QuantizationError(
+            "this model was prepared inside a PeftModel, and its plan fits no other; save that before merge_and_unload"
+        )
     if is_converted(engine.plan):
         raise QuantizationError("this model is converted; save the prepared model, and convert it after loading")
     if name := next((name for name, spec in engine.plan.quantizers.items() if spec.get("code")), None):

@@ -24,7 +24,7 @@ from qatkit.deploy.writer import Writer, Written, writer_of
 from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.plan import POST_PROCESSING, Plan
 from qatkit.recording.inputs import as_inputs
-from qatkit.run.engine import Engine, find_engine
+from qatkit.run.engine import Engine, find_engine, is_peft_of
 from qatkit.targets import TARGETS, target_named
 from qatkit.targets.target import Target
 
@@ -62,8 +62,11 @@ def export(
         VerificationError: if the file disagrees with the model. Nothing is written then.
     """
     model = unwrapped(model)
-    engine, whole = engine_for(model), layouts.Graph("", model, example_inputs, dynamic_shapes)
+    engine = engine_for(model)
     target = target_named(Plan.target if engine is None else engine.plan.target)
+    if engine is not None and target.fitter and (is_peft_of(model, engine.root) or is_peft_of(engine.root, model)):
+        model = engine.root  # A language model's writer finds the layers by their paths in the plan.
+    whole = layouts.Graph("", model, example_inputs, dynamic_shapes)
     if target.suffix and not (target.has_folders and layouts.wants_folder(model, path)):
         path = files.destination(path)
         with files.scratch_beside(path) as scratch:

@@ -295,9 +295,17 @@ def check_module(model: Any) -> None:
         raise QuantizationError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
+def is_peft_of(wrapper: Any, model: nn.Module) -> bool:
+    """Whether ``wrapper`` is PEFT's around ``model``, and computes the same, since its adapters are in the layers."""
+    is_around = hasattr(type(wrapper), "active_peft_config") and wrapper.get_base_model() is model
+    return is_around and not wrapper.active_peft_config.is_prompt_learning
+
+
 def find_engine(model: nn.Module) -> Engine | None:
     check_module(model)
     owner = getattr(vars(model).get("forward"), "owner", None)
+    if isinstance(owner, Engine) and is_peft_of(owner.root, model):  # What merge_and_unload returns.
+        return owner
     if isinstance(owner, Engine) and owner.root is model and owner.layers:
         owner.mount()
     return next((module for module in model.modules() if isinstance(module, Engine)), None)
