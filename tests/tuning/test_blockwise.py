@@ -204,6 +204,27 @@ def test_a_model_that_peft_has_frozen_is_tuned(form):
     assert [p.requires_grad for p in model.parameters()] == flags
 
 
+def test_the_flags_that_peft_leaves_on_a_loaded_model_choose_nothing(tmp_path):
+    peft, data = pytest.importorskip("peft"), batches(9, 4)
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], bias="all")
+    peft.get_peft_model(build("qwen2")[0], settings).save_pretrained(tmp_path)
+    exact = peft.PeftModel.from_pretrained(build("qwen2")[0], tmp_path)
+    model = qatkit.prepare(copy.deepcopy(exact), data[0], "q4_0")
+    before, flags = divergence(model, exact), [p.requires_grad for p in model.parameters()]
+    assert divergence(qatkit.finetune(model, data, steps=2), exact) < 0.9 * before
+    assert [p.requires_grad for p in model.parameters()] == flags
+
+
+def test_frozen_blocks_beside_a_head_that_trains_stay_and_the_advice_works():
+    (model, exact, _), data = prepared(tie_word_embeddings=False), batches(9, 4)
+    model.requires_grad_(False).lm_head.requires_grad_()
+    before, frozen = divergence(model, exact), snapshot(model.model.layers)
+    with pytest.warns(qatkit.QuantizationWarning, match="requires_grad_"):
+        qatkit.finetune(model, data, steps=2)
+    assert_same_state(model.model.layers, frozen)
+    assert divergence(qatkit.finetune(model.requires_grad_(), data, steps=2), exact) < 0.8 * before
+
+
 ENDS = {
     "head": {"target_modules": ["lm_head"]},
     "both": {"target_modules": ["lm_head", "embed_tokens"]},

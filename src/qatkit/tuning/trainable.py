@@ -13,9 +13,15 @@ from qatkit.torch_internals import children
 
 
 def is_frozen(engine: Engine) -> bool:
-    """Whether none of the model's own parameters requires a gradient, as after PEFT has loaded or merged adapters."""
-    ours = set(engine.parameters())
-    return not any(parameter.requires_grad for parameter in engine.root.parameters() if parameter not in ours)
+    """Whether none of the model's own parameters requires a gradient, as after PEFT has loaded or merged adapters.
+
+    Where it was loaded for inference, only the adapters count: PEFT leaves the flag on for biases and saved modules.
+    """
+    own = set(engine.root.parameters()) - set(engine.parameters())
+    configs = getattr(engine.root, "peft_config", {}).values()
+    if (layers := adapted_layers(engine.root)) and configs and all(config.inference_mode for config in configs):
+        own &= {p for layer in layers for name, p in layer.named_parameters() if not name.startswith("base_layer.")}
+    return not any(parameter.requires_grad for parameter in own)
 
 
 @contextlib.contextmanager
@@ -33,7 +39,7 @@ def thawed(engine: Engine) -> Iterator[None]:
 
 
 def trains_adapters(engine: Engine) -> bool:
-    """Whether the model has adapters and the user has chosen what trains. Merging leaves ``peft_config`` behind."""
+    """Whether the model has adapters and the user has chosen what trains."""
     return not is_frozen(engine) and any("base_layer" in children(module) for module in engine.root.modules())
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qatkit.collectives import average_over_ranks, max_over_ranks
+from qatkit.errors import QuantizationWarning
 from qatkit.progress import track
 from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.recording.inputs import Inputs
@@ -91,6 +93,14 @@ class BlockwiseTuning:
         # A second pass over the same tokens would only learn them by heart.
         most = -int(max_over_ranks(torch.tensor(-(self.feed.length or steps), device=stack.device)))
         self.steps, self.pruned, self.scores = min(steps, most), find_pruned(engine), dict[str, float]()
+        if any(stack.layers) and all(self.names.isdisjoint(layers) for layers in stack.layers):
+            warnings.warn(
+                "finetune can gain little, since the weights of all blocks are frozen and some other parameters are "
+                "not, as merge_and_unload may leave them; call model.requires_grad_() first to have them all tuned",
+                QuantizationWarning,
+                stacklevel=3,
+            )
+            self.steps *= any(self._may_change(name) for name, p in stack.parameters.items() if p.dim() == 1)
         self.distillation: Distillation | None = None
         self.best: Student | None = None
 
