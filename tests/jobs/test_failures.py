@@ -82,7 +82,7 @@ def test_running_out_of_room_is_one_line_and_keeps_the_old_files(command, colour
     status, result, err = command(*COLOURS, "--steps", 0, "--report", "page.html", "--json")
     assert (status, result["verified"], left_behind()) == (1, False, old)
     assert err.splitlines()[-1] == f"error: {result['error']}"
-    assert result["error"].startswith("could not write")
+    assert result["error"].startswith("could not write") and ".out.qatkit" not in result["error"]
     assert "File too large; raise the limit" in result["error"]
     assert {Path(file).read_text() for file in old} == {"old"}
 

@@ -163,3 +163,13 @@ def test_a_timm_folder_does_not_lose_its_head_to_a_wrong_config(tmp_path):
         hub.Repository(str(tmp_path)).load()
     path.write_text(json.dumps(config))
     assert hub.Repository(str(tmp_path)).load().model.fc.weight.equal(model.fc.weight)
+
+
+def test_layers_that_the_config_leaves_out_are_named(tmp_path):
+    samples.with_tokenizer(
+        transformers.BertModel(transformers.BertConfig(**samples.BERT | {"num_hidden_layers": 2})), tmp_path
+    )
+    transformers.BertConfig(**samples.BERT, architectures=["BertModel"]).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning) as said:
+        hub.Repository(str(tmp_path)).load()
+    assert any("fewer layers than its checkpoint, so encoder.layer.1" in str(each.message) for each in said)

@@ -283,3 +283,12 @@ def test_what_is_no_text_is_not_learned_as_text(tmp_path, name, content, said):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(QuantizationError, match=said):
         documents(tmp_path / name)
+
+
+@pytest.mark.parametrize("names", [("prompt", "what_it_said"), ("source", "target")])
+def test_a_question_or_an_answer_under_an_unusual_name_is_read_too(tmp_path, names):
+    rows = [
+        dict(zip(names, (f"Is it {n} today?", "It is not yet."), strict=True)) | {"kind": "open qa"} for n in range(3)
+    ]
+    first, *_ = documents(saved(tmp_path / "a.jsonl", rows))
+    assert first.index("Is it 0 today?") < first.index("It is not yet.") and "open qa" not in first

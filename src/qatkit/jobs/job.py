@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -108,6 +109,10 @@ class Job:
             files.clear_leftovers()
             try:
                 yield
+            except QuantizationError as error:  # The user knows the output, and not where it waits.
+                waiting_at = rf"{re.escape(str(self.folder))}\S*?(?=:? |$)"
+                error.args = (re.sub(waiting_at, lambda _: str(output), str(error)),)
+                raise
             finally:
                 shutil.rmtree(self.folder, ignore_errors=True)
 

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
@@ -197,6 +198,9 @@ class Repository:
         )
         missing = [*notes["missing_keys"], *(f"{key} of shape {list(to)}" for key, _, to in notes["mismatched_keys"])]
         checkpoints.require_weights(missing, advice, pools=task.name != "sentence encoder")
+        layers = {re.sub(r"\d+", "", key) for key in model.state_dict()}
+        if dropped := sorted(key for key in notes["unexpected_keys"] if re.sub(r"\d+", "", key) in layers):
+            warn(f"{self.name}: its config.json has fewer layers than its checkpoint, so {dropped[0]} is unused")
         if task.reads == "images":
             return image_model(model, preprocess)
         if task.reads == "sounds":

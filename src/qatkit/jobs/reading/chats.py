@@ -48,7 +48,7 @@ class Template(NamedTuple):
         values = {plain(name): value for name, value in row.items()}
         turns: list[Turn] | None = next(filter(None, (_turns(values.get(name)) for name in CHATS)), None)
         if not turns:
-            turns = _exchange(values)
+            turns = _exchange(_with_other_side(values))
         elif turns[-1]["role"] != "assistant":
             turns = _answered(turns, values)
         if turns is None:
@@ -182,6 +182,23 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
     arguments = _parsed(_first(inner, ("arguments", "input", "parameters")) or {})
     function = {"name": inner.get("name", ""), "arguments": arguments}
     return ({"id": call["id"]} if "id" in call else {}) | {"type": "function", "function": function}
+
+
+def _with_other_side(values: dict[str, Any]) -> dict[str, Any]:
+    """Where only the question or only the answer has a usual name, take the prose in other columns for the other."""
+    asks, answers = values.keys() & ASKING, values.keys() & ANSWERING
+    known = {*asks, *answers, *_SYSTEM, *_REASONING, "history", "tools", "functions", "rejected"}
+    others = "\n\n".join(value for name, value in values.items() if name not in known and _is_prose(value))
+    if others and asks and "text" not in asks and not answers:
+        return values | {"response": others}
+    if others and not asks and _is_prose(_first(values, ANSWERING)):
+        return values | {"prompt": others}
+    return values
+
+
+def _is_prose(value: Any) -> bool:
+    """Names, dates and categories have fewer words, and scripts without spaces are not ASCII."""
+    return isinstance(value, str) and (len(value.split()) > 2 or (not value.isascii() and len(value) > 5))
 
 
 def _exchange(values: dict[str, Any]) -> list[Turn] | None:
