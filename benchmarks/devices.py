@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from qatkit.jobs.sessions import median_seconds
+from qatkit.jobs.scoring.sessions import median_seconds
 
 
 def _device(name: str) -> torch.device:

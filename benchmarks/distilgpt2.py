@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qatkit
 from benchmarks import data, report
-from qatkit.jobs.sessions import export_float
+from qatkit.jobs.scoring.sessions import export_float
 
 NAME = "distilbert/distilgpt2"
 LENGTH = 256

@@ -13,8 +13,8 @@ from onnxruntime.transformers import optimizer
 
 import qatkit
 from benchmarks import data, report
-from qatkit.deploy.verification import snr
-from qatkit.jobs.sessions import feeds, latencies, open_session
+from qatkit.deploy.verify.verification import snr
+from qatkit.jobs.scoring.sessions import feeds, latencies, open_session
 
 MODELS = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "AutoModelForSequenceClassification",

@@ -10,7 +10,7 @@ import transformers
 
 import qatkit
 from benchmarks.tuning_memory import peak
-from qatkit.jobs.sessions import median_seconds
+from qatkit.jobs.scoring.sessions import median_seconds
 
 TINY_LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
 

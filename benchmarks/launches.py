@@ -18,7 +18,7 @@ from torch import nn
 import qatkit
 from benchmarks import report, workloads
 from qatkit.kernels import dispatch, ownership
-from qatkit.run import bound_weights
+from qatkit.run.bound import weights
 
 _FREE = {
     "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "view", "view_as", "reshape", "t",
@@ -43,7 +43,7 @@ def interpreted(variants: set[Any], *, runs: bool) -> Iterator[None]:
     start = launch.launch
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(dispatch, "_load", lambda device: backend))
-        stack.enter_context(mock.patch.object(bound_weights, "_CPU_GROUP", bound_weights._GPU_GROUP))
+        stack.enter_context(mock.patch.object(weights, "_CPU_GROUP", weights._GPU_GROUP))
         stack.enter_context(mock.patch.object(ownership, "_references", lambda g: None))
         for module in (backend, launch, step):
             stack.enter_context(mock.patch.object(module, "launch", counted))

@@ -8,7 +8,7 @@ import torch
 from benchmarks import report
 from benchmarks.kernels import QMAX, QMIN, SHAPE, check_same_work, step
 from qatkit import ops
-from qatkit.jobs.sessions import median_seconds
+from qatkit.jobs.scoring.sessions import median_seconds
 
 
 def main() -> None:

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 import qatkit
 from benchmarks import data, fashion, fashion_data, report, vendors
 from benchmarks.metrics import accuracy, closeness
-from qatkit.deploy.writer import writer_of
-from qatkit.jobs import sessions
+from qatkit.deploy.writers.writer import writer_of
+from qatkit.jobs.scoring import sessions
 from qatkit.targets import TARGETS
 
 PHONES = ("executorch", "litert", "qnn")

@@ -10,9 +10,9 @@ from pathlib import Path
 import onnx
 import torch
 
-from qatkit.deploy.onnx.runtimes import optimized_graph
 from qatkit.deploy.result import format_bytes
-from qatkit.jobs.sessions import Batch, latencies
+from qatkit.deploy.runtimes.ort import optimized_graph
+from qatkit.jobs.scoring.sessions import Batch, latencies
 
 INTEGER_OPS = {
     "QLinearConv",

@@ -16,7 +16,7 @@ import qatkit
 from benchmarks import data, report
 from benchmarks.metrics import accuracy, closeness
 from benchmarks.vendors import Reader
-from qatkit.jobs.sessions import export_float, predict
+from qatkit.jobs.scoring.sessions import export_float, predict
 from qatkit.tuning.calibration import METHODS
 
 

@@ -16,7 +16,7 @@ from torch import nn
 import qatkit
 from benchmarks.workloads import TextClassifier, Workload
 from qatkit import Format, Recipe
-from qatkit.deploy.onnx import openvino_runtime
+from qatkit.deploy.runtimes import openvino
 
 
 def _float(workload: Workload) -> nn.Module:
@@ -58,7 +58,7 @@ def _turn_telemetry_off() -> None:
     # NNCF_CI alone stops the events, but NNCF still starts the client if it can import it.
     sys.modules.setdefault("openvino_telemetry", None)
     with contextlib.suppress(qatkit.QuantizationError):  # NNCF trains without OpenVINO too.
-        openvino_runtime.require()
+        openvino.require()
 
 
 def _nncf(workload: Workload) -> nn.Module:

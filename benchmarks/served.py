@@ -20,7 +20,7 @@ from torch import Tensor
 
 import qatkit
 from benchmarks import data, report
-from qatkit.deploy.genai import runtime
+from qatkit.deploy.runtimes import genai as runtime
 
 TARGETS = {"w4": "onnxruntime-genai", "w8a8": "onnxruntime-genai", "nvfp4": "vllm", "mxfp4": "vllm"}
 ROWS, LENGTH, STEPS = 12, 256, 16

@@ -22,7 +22,7 @@ from benchmarks import devices, memory, workloads
 from benchmarks.rivals import RIVALS, Rival
 from benchmarks.training_results import Result, plot, table
 from benchmarks.workloads import Workload
-from qatkit.errors import first_line
+from qatkit.support.errors import first_line
 
 
 class Trainer:

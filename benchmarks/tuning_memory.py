@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import qatkit
-from qatkit.quantizers import adaround
+from qatkit.tuning.rounding import adaround
 
 LAYERS = {
     "small": (lambda: nn.Linear(64, 64), (16, 64)),

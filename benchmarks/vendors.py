@@ -6,7 +6,7 @@ import torch
 from onnxruntime import quantization
 from torch import Tensor, nn
 
-from qatkit.jobs.sessions import export_float
+from qatkit.jobs.scoring.sessions import export_float
 
 
 class Reader(quantization.CalibrationDataReader):

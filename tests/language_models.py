@@ -7,16 +7,16 @@ import json
 import pytest
 import torch
 
-from qatkit import pretrained
-from qatkit.deploy import predictions
-from qatkit.deploy.gguf import programs
+from qatkit.deploy.runtimes import llama_cpp
+from qatkit.deploy.verify import predictions
+from qatkit.models import pretrained
 from qatkit.targets.ggml_tokenizers import SPLITS
 
 transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
 pytest.importorskip("gguf")
 
 needs_llama_cpp = pytest.mark.skipif(
-    not programs.installed("tokenize", "perplexity", "quantize", "bench"), reason="llama.cpp is not on PATH"
+    not llama_cpp.installed("tokenize", "perplexity", "quantize", "bench"), reason="llama.cpp is not on PATH"
 )
 TEXT = [predictions.PROSE, predictions.AWKWARD]
 TEMPLATE = "{% for m in messages %}<|user|>{{ m.role }}: {{ m.content }}</s>{% endfor %}"

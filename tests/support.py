@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qatkit
-from qatkit.deploy.onnx import runtimes
+from qatkit.deploy.runtimes import ort
 
 
 class Block(nn.Module):
@@ -134,7 +134,7 @@ def assert_ships(model, example, folder, *others):
 
 def runtime_ops(path):
     """Count the ops of the graph that ONNX Runtime makes of a file."""
-    return Counter(node.op_type for node in runtimes.optimized_graph(path, path.parent).node)
+    return Counter(node.op_type for node in ort.optimized_graph(path, path.parent).node)
 
 
 def torchrun(ranks, *arguments):

@@ -3,7 +3,7 @@ import errno
 import pytest
 import torch
 
-from qatkit.errors import QuantizationError, explained, is_out_of_memory
+from qatkit.support.errors import QuantizationError, explained, is_out_of_memory
 
 
 def failed_allocation():

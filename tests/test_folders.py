@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from qatkit import QuantizationError, folders
+from qatkit import QuantizationError
+from qatkit.support import folders
 
 
 def publish(tmp_path, path, **contents):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import qatkit
-from qatkit import pickling
+from qatkit.support import pickling
 from tests.released import models
 
 
@@ -21,15 +21,15 @@ def modules_named(model):
 @pytest.mark.parametrize("name", ["residual", "tied-w4", "converted", "paddle", "paddle-frozen"])
 def test_one_function_is_all_that_a_pickle_names(name):
     model = models.prepared(name) if name in models.PREPARED else models.OTHERS[name][0]()
-    assert {module for module in modules_named(model) if module.startswith("qatkit")} == {"qatkit.pickling"}
+    assert {module for module in modules_named(model) if module.startswith("qatkit")} == {"qatkit.support.pickling"}
 
 
 def test_migrations_are_imported_only_by_a_pickle_that_needs_them():
     code = """if True:
-        import sys, torch, qatkit
-        torch.load("tests/released/98315fa/converted.pickle.pt", weights_only=False)
+        import pickle, sys, torch, qatkit
+        pickle.loads(pickle.dumps(qatkit.prepare(torch.nn.Linear(2, 2), torch.ones(1, 2))))
         ours = {name: module for name, module in sys.modules.items() if name.startswith("qatkit")}
-        assert "qatkit.released" not in ours and all(hasattr(module, "__file__") for module in ours.values())
+        assert "qatkit.migrations" not in ours and all(hasattr(module, "__file__") for module in ours.values())
         case = torch.load("tests/released/503e515/converted.state.pt")
         model = torch.load("tests/released/503e515/converted.pickle.pt", weights_only=False)
         torch.testing.assert_close(model(case["input"]), case["output"])

@@ -21,8 +21,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential, noop_context_fn
 from torch.utils.flop_counter import FlopCounterMode
 
-from qatkit import torch_internals as internals
-from qatkit.errors import QuantizationError
+from qatkit.support import torch_internals as internals
+from qatkit.support.errors import QuantizationError
 
 either_checkpoint = pytest.mark.parametrize("reentrant", [False, True])
 

@@ -5,7 +5,6 @@ from qatkit.deploy.checkpoints import load, save
 from qatkit.deploy.exporting import export
 from qatkit.deploy.integer.converting import convert
 from qatkit.deploy.result import ExportResult, VerificationError
-from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.formats.format import Format
 from qatkit.passes.graph import capture
 from qatkit.passes.pipeline import prepare
@@ -14,10 +13,11 @@ from qatkit.quantizers.primitive import fake_quantize
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.report import Report, report
 from qatkit.run.engine import disabled, quantizers
+from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.tuning.allocation.widths import choose_bits
 from qatkit.tuning.calibration import calibrate
 from qatkit.tuning.finetuning import finetune
 from qatkit.tuning.generation import generate_batches
-from qatkit.tuning.precision import choose_bits
 from qatkit.tuning.refinement import refine
 
 __version__ = "0.1.0"

@@ -13,11 +13,11 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from qatkit.errors import explained
-from qatkit.pickling import tensors_of
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.sharding import is_dtensor, original_classes, own_part, reshard, whole
-from qatkit.torch_internals import hook_tables, tensor_tables
+from qatkit.support.errors import explained
+from qatkit.support.pickling import tensors_of
+from qatkit.support.sharding import is_dtensor, original_classes, own_part, reshard, whole
+from qatkit.support.torch_internals import hook_tables, tensor_tables
 
 Model = TypeVar("Model", bound=nn.Module)
 

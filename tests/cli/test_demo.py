@@ -7,7 +7,8 @@ import pytest
 
 import qatkit
 from qatkit.cli import main
-from qatkit.jobs import demo, sessions
+from qatkit.jobs import demo
+from qatkit.jobs.scoring import sessions
 
 
 @pytest.mark.slow

@@ -10,8 +10,8 @@ from torch import nn
 
 import qatkit
 from qatkit import QuantizationError, QuantizationWarning, VerificationError
-from qatkit.deploy.onnx import runtimes
-from qatkit.deploy.variants import variants
+from qatkit.deploy.runtimes import ort
+from qatkit.deploy.verify.variants import variants
 from tests.support import assert_same_state, calibrated, run_file, snapshot, snr
 
 pytestmark = pytest.mark.filterwarnings("error:.*fixed size:qatkit.QuantizationWarning")
@@ -209,8 +209,8 @@ def test_a_tensor_that_is_not_finite_never_verifies(path, name, value):
 
 
 def test_a_full_disk_is_named(path, monkeypatch):
-    graph = runtimes.optimized_graph
-    monkeypatch.setattr(runtimes, "optimized_graph", lambda file, folder: graph(file, folder / "missing"))
+    graph = ort.optimized_graph
+    monkeypatch.setattr(ort, "optimized_graph", lambda file, folder: graph(file, folder / "missing"))
     x = torch.randn(4, 8)
     with pytest.raises(QuantizationError, match=r"could not write.*disk space"):
         qatkit.export(calibrated(nn.Linear(8, 8), x), x, path)

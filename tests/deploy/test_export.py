@@ -7,8 +7,8 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, Rule, VerificationError
-from qatkit.deploy import freezing
-from qatkit.deploy.onnx import writer
+from qatkit.deploy.freeze import freezing
+from qatkit.deploy.writers.onnx import writer
 from tests.support import (
     ConvNet,
     TextNet,

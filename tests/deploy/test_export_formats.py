@@ -9,7 +9,7 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, Rule
-from qatkit.deploy.onnx import lowering
+from qatkit.deploy.writers.onnx import lowering
 from qatkit.formats.types import NUMBER_TYPES
 from tests.support import ConvNet, calibrated, images, run_file, runtime_ops, snr
 

@@ -12,8 +12,9 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Rule
-from qatkit.deploy.genai import decoder, runtime
-from qatkit.deploy.verification import snr
+from qatkit.deploy.runtimes import genai
+from qatkit.deploy.verify.verification import snr
+from qatkit.deploy.writers.genai import decoder
 from qatkit.run.engine import engine_of
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning
 from tests.language_models import MODELS, always_says, batches, build, saved_as_smollm, transformers, with_marks
@@ -59,7 +60,7 @@ def test_a_tied_head_is_stored_once_and_the_runtime_writes_what_the_model_does(t
     model, result = exported(tmp_path / "out", recipe="w8a8")
     tensors = onnx.load(tmp_path / "out/model.onnx", load_external_data=False).graph.initializer
     assert sum(list(tensor.dims) == [640, 64] for tensor in tensors) == 1 and result.same_token_ids
-    generator = runtime._generator(runtime.load(tmp_path / "out"), 20)
+    generator = genai._generator(genai.load(tmp_path / "out"), 20)
     generator.append_tokens(np.array([1, 50, 60], np.int32))
     while not generator.is_done():
         generator.generate_next_token()
@@ -165,8 +166,8 @@ def test_the_runtime_stops_and_samples_as_the_model_does(tmp_path):
     config = json.loads((tmp_path / "out/genai_config.json").read_text())
     assert config["model"]["eos_token_id"] == [end, other, 2]
     assert config["search"].items() >= {"do_sample": True, "temperature": 0.5, "top_k": 50, "top_p": 1.0}.items()
-    loaded = runtime.load(tmp_path / "out")
-    generator = runtime.library().Generator(loaded, runtime.library().GeneratorParams(loaded))
+    loaded = genai.load(tmp_path / "out")
+    generator = genai.library().Generator(loaded, genai.library().GeneratorParams(loaded))
     generator.append_tokens(np.array([1, 50], np.int32))
     generator.generate_next_token()
     assert generator.is_done()
@@ -177,7 +178,7 @@ def test_rope_scaling_lengthens_the_context(name, tmp_path):
     (model, tokenizer), ids = build(name, max_position_embeddings=128), torch.randint(3, 600, (1, 500))
     expected = model(input_ids=ids).logits.detach()
     written(model, tokenizer, tmp_path / "out", verify=False)
-    assert snr([expected[:, -50:]], [runtime.logits(runtime.load(tmp_path / "out"), ids, 500)[:, -50:]]) > 25
+    assert snr([expected[:, -50:]], [genai.logits(genai.load(tmp_path / "out"), ids, 500)[:, -50:]]) > 25
 
 
 @pytest.mark.parametrize("name", ["llama3", "gemma3"])

@@ -11,8 +11,8 @@ import torch
 
 import qatkit
 from qatkit import Format, QuantizationError, QuantizationWarning, Rule, VerificationError
-from qatkit.deploy.gguf import programs
-from qatkit.deploy.gguf.writer import WRITER
+from qatkit.deploy.runtimes import llama_cpp
+from qatkit.deploy.writers.gguf.writer import WRITER
 from qatkit.formats.types import GGML_TYPES
 from qatkit.passes.recipe import RECIPES
 from qatkit.targets.generating import sample_chats
@@ -92,7 +92,7 @@ def test_the_file_holds_the_bits_that_the_model_trained_with(type, name, path, e
     optimizer.step()
     assert all(q.learned.any() for q in qatkit.quantizers(model).values())
     result, stored = qatkit.export(model, example, path, tokenizer=tokenizer), read(path)["blk.0.ffn_down.weight"]
-    assert stored.tensor_type.name == type.upper() and result.verified == programs.installed("perplexity")
+    assert stored.tensor_type.name == type.upper() and result.verified == llama_cpp.installed("perplexity")
     with torch.no_grad():
         if layer.bias is not None:
             layer.bias.zero_()
@@ -271,7 +271,7 @@ def test_the_same_token_ids_are_claimed_only_where_added_tokens_agree(kind, path
     with pytest.warns(QuantizationWarning, match="with a space" if kind == "first mark only" else "next to an added"):
         result = written(model, tokenizer, path)
     for chat in sample_chats(tokenizer):
-        assert programs.token_ids(path, chat) == tokenizer(chat).input_ids
+        assert llama_cpp.token_ids(path, chat) == tokenizer(chat).input_ids
     assert result.verified and result.same_token_ids is False and "same token ids" not in str(result)
 
 
@@ -322,7 +322,7 @@ def test_tokens_that_an_adapter_trained_are_in_the_file(name, path):
     model, tokenizer = build(name)
     model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj"], trainable_token_indices=[20]))
     model.get_input_embeddings().token_adapter.trainable_tokens_delta.default.data.fill_(0.25)
-    assert written(model, tokenizer, path).verified == programs.installed("perplexity")
+    assert written(model, tokenizer, path).verified == llama_cpp.installed("perplexity")
     table = read(path)["token_embd.weight"]
     assert table.tensor_type.name == "Q8_0" and ("output.weight" in read(path)) == (name == "qwen3")
     torch.testing.assert_close(values(table)[20], torch.full((64,), 0.25), atol=0.002, rtol=0)

@@ -8,9 +8,9 @@ import transformers
 from torch import nn
 
 import qatkit
-from qatkit.deploy import layouts
-from qatkit.deploy.onnx.runtimes import optimized_graph
-from qatkit.jobs import decoding, sessions
+from qatkit.deploy.freeze import layouts
+from qatkit.deploy.runtimes.ort import optimized_graph
+from qatkit.jobs.scoring import decoding, sessions
 from tests.jobs import samples
 
 NAMES = layouts.ENCODER, layouts.DECODER, layouts.WITH_PAST

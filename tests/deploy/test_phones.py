@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import qatkit
-from qatkit.deploy import freezing
-from qatkit.deploy.writer import writer_of
+from qatkit.deploy.freeze import freezing
+from qatkit.deploy.writers.writer import writer_of
 from qatkit.targets import TARGETS
 from tests.mobile import Attending, Detector, Gated, block, pictures
 from tests.support import ConvNet, Net, calibrated, output, snr

@@ -23,7 +23,7 @@ from torch.testing import assert_close
 
 import qatkit
 from qatkit import Format, Recipe
-from qatkit.sharding import whole
+from qatkit.support.sharding import whole
 from qatkit.tuning.calibration import METHODS
 from tests.support import ConvNet, images, run_file, scales, snr
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe
-from qatkit.deploy.freezing import freeze
+from qatkit.deploy.freeze.freezing import freeze
 from qatkit.formats.types import NUMBER_TYPES
 from tests.support import ConvNet, calibrated, images, run_file, snr
 

@@ -20,10 +20,11 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import qatkit
-from qatkit import files
-from qatkit.errors import explained
-from qatkit.jobs import demo, job, sessions, shortages, training
+from qatkit.jobs import demo, job, shortages, training
 from qatkit.jobs.checkpoint import Checkpoint
+from qatkit.jobs.scoring import sessions
+from qatkit.support import files
+from qatkit.support.errors import explained
 from tests.jobs.samples import COLOURS, left_behind
 from tests.support import file_size_limit
 

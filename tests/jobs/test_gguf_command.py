@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from qatkit.deploy.gguf import programs, writer
+from qatkit.deploy.runtimes import llama_cpp
+from qatkit.deploy.writers.gguf import writer
 from qatkit.jobs.loading import preprocessing
 from qatkit.tuning import generation
 from qatkit.tuning.blockwise.walk import Walk
@@ -45,7 +46,7 @@ def test_one_command_with_no_data_writes_one_file_once(command, monkeypatch):
     assert sorted(os.listdir()) == ["tiny", "tiny.gguf", "tiny.gguf.Modelfile"]
     assert "ollama create NAME -f tiny.gguf.Modelfile" in out
     assert all(word in out for word in ("KL", "Perplexity", "Tokens/s", "rounded", "tuned"))
-    assert ("verified in llama.cpp" if programs.installed("perplexity") else "not run") in out
+    assert ("verified in llama.cpp" if llama_cpp.installed("perplexity") else "not run") in out
     assert "Rounding blocks: 2 of 2" in err
     status, found, _ = command("inspect", "tiny.gguf", "--json")
     assert (found["architecture"], found["recipe"], found["chat_template"]) == ("llama", "Q4_0", True)

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import qatkit
-from qatkit.deploy.onnx import runtimes
-from qatkit.jobs import speed
-from qatkit.jobs.scoring import Score
+from qatkit.deploy.runtimes import ort
+from qatkit.jobs.scoring import speed
+from qatkit.jobs.scoring.comparison import Score
 from tests.jobs import samples
 
 
@@ -51,7 +51,7 @@ def test_a_speed_is_said_in_words(ours, words):
     ],
 )
 def test_a_slower_file_gets_a_cause_and_a_remedy(fields, vnni, advice, monkeypatch):
-    monkeypatch.setattr(runtimes, "has_vnni", lambda: vnni)
+    monkeypatch.setattr(ort, "has_vnni", lambda: vnni)
     usual = {"path": Path("a"), "size": 1, "float_size": 4, "inputs": {}, "outputs": (), "float_layers": {}}
     result = qatkit.ExportResult(**usual | fields, integer_layers=("c",))
     scores = {"float": Score(size=4, latency_ms=2.0), "trained": Score(size=1, latency_ms=3.8)}

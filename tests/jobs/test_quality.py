@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qatkit
-from qatkit.jobs import measures, quality
+from qatkit.jobs.scoring import measures, quality
 from qatkit.targets import TARGETS
 from tests.language_models import build
 
@@ -77,7 +77,7 @@ def test_the_advice_names_only_recipes_that_the_target_takes(target):
     recipes = re.findall(r"--recipe (\w+)", advice)
     assert recipes
     for recipe in recipes:
-        is_language_model = TARGETS[target].fitter is not None
+        is_language_model = TARGETS[target].is_for_language_models
         model = build()[0] if is_language_model else torch.nn.Linear(4, 4)
         example = torch.arange(8).view(1, 8) if is_language_model else torch.ones(1, 4)
         assert qatkit.quantizers(qatkit.prepare(model, example, recipe, target=target))

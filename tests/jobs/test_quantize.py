@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 
 from qatkit import QuantizationWarning
-from qatkit.deploy import verification
+from qatkit.deploy.verify import verification
 from qatkit.jobs import job
 from qatkit.jobs.loading import function, hub
 from tests.jobs import samples

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from qatkit.jobs import measures
 from qatkit.jobs.reading import columns, sounds, tags
 from qatkit.jobs.reading.lines import TextFile
 from qatkit.jobs.reading.samples import Sample
+from qatkit.jobs.scoring import measures
 from qatkit.jobs.tasks import TASKS
 from qatkit.tuning import generation
 from tests.jobs import samples

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from qatkit import kernels
-from qatkit.errors import QuantizationWarning
 from qatkit.kernels import Grid, dispatch, reference
+from qatkit.support.errors import QuantizationWarning
 
 
 @pytest.fixture(autouse=True)

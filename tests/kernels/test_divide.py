@@ -6,9 +6,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qatkit import kernels
+from qatkit.compat.paddle.ops.arithmetic import dequantize, threshold_grid
+from qatkit.compat.paddle.thresholded import corrected
 from qatkit.kernels import reference
-from qatkit.ops.paddle.arithmetic import dequantize, threshold_grid
-from qatkit.quantizers.thresholded import corrected
 
 
 class NoDivisionByNumbers(TorchDispatchMode):

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from qatkit.errors import QuantizationWarning
 from qatkit.kernels import Grid, reference
+from qatkit.support.errors import QuantizationWarning
 
 pytest.importorskip("triton")
 

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import qatkit
 from qatkit import QuantizationError, QuantizationWarning, passes
+from qatkit.compat.paddle.passes import op_types
 from qatkit.nn import MovingAverageAbsMaxScale, QuantizedLinear
-from qatkit.passes.paddle import op_types
 from tests.support import ConvNet, TextNet, calibrated, images, snr, text
 
 TRAINED = {"weight_quantize_type": "channel_wise_abs_max", "activation_quantize_type": "moving_average_abs_max"}

@@ -7,8 +7,8 @@ from torch import nn
 
 import qatkit
 from qatkit import targets
-from qatkit.deploy.tracing import Lowering, trace
-from qatkit.deploy.writer import Outputs, Writer, Written
+from qatkit.deploy.writers.tracing import Lowering, trace
+from qatkit.deploy.writers.writer import Outputs, Writer, Written
 from qatkit.targets.target import MOVES_VALUES, Op, Target
 from tests.support import calibrated, snr
 

@@ -12,8 +12,9 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, VerificationError
-from qatkit.deploy.onnx import runtimes, tensorrt_rules, writer
-from qatkit.deploy.onnx.writer import OPENVINO, TENSORRT
+from qatkit.deploy.runtimes import ort
+from qatkit.deploy.writers.onnx import tensorrt_rules, writer
+from qatkit.deploy.writers.onnx.writer import OPENVINO, TENSORRT
 from qatkit.targets import TARGETS
 from tests.support import ConvNet, calibrated, images, run_file, runtime_ops, snr
 
@@ -74,7 +75,7 @@ def test_vnni_stores_all_eight_bits_signed_in_a_file_that_takes_the_exact_kernel
 
 
 def test_vnni_verifies_on_a_cpu_that_saturates_with_shared_and_external_weights(path, monkeypatch):
-    monkeypatch.setattr(runtimes, "saturates", lambda: True)
+    monkeypatch.setattr(ort, "saturates", lambda: True)
     monkeypatch.setattr(writer, "EXTERNAL_DATA_FROM", 1000)
     layer, x = nn.Linear(64, 64), 1 + torch.rand(3, 64) / 10
     layer.weight.data.uniform_(0.9, 1)
@@ -106,7 +107,7 @@ def test_openvino_names_the_ops_that_it_runs_in_float_between_integer_layers(pat
 @needs_openvino
 def test_openvino_is_imported_without_its_telemetry():
     code = (
-        "import sys; from qatkit.deploy.onnx import openvino_runtime as o; o.require().Core(); "
+        "import sys; from qatkit.deploy.writers.onnx import openvino_runtime as o; o.require().Core(); "
         "assert not [name for name in sys.modules if name.startswith(('openvino_telemetry', 'openvino.tools.ovc'))]"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -214,7 +215,7 @@ def test_a_blocked_product_of_matrices_with_a_bias_becomes_matmulnbits(path):
 def test_blocks_of_512_are_stored_in_halves_that_every_release_of_onnx_runtime_runs(path):
     x = torch.randn(4, 1100)
     assert qatkit.export(calibrated(nn.Linear(1100, 8), x, blocks(512)), x, path).snr > 35
-    nodes = runtimes.optimized_graph(path, path.parent).node
+    nodes = ort.optimized_graph(path, path.parent).node
     assert [a.i for n in nodes if n.op_type == "MatMulNBits" for a in n.attribute if a.name == "block_size"] == [256]
 
 

@@ -11,7 +11,8 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, QuantizationWarning, Recipe
-from qatkit.deploy.onnx import qnn_runtime, units
+from qatkit.deploy.runtimes import qnn
+from qatkit.deploy.writers.onnx import units
 from qatkit.run.engine import engine_of
 from qatkit.targets import TARGETS
 from tests.mobile import Attending, Detector, Gated, block, pictures
@@ -158,7 +159,7 @@ def test_a_file_for_qnn_is_static_and_all_units(tmp_path):
 )
 def test_a_missing_runtime_gives_the_line_that_installs_it(target, package, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
-    qnn_runtime.require.cache_clear()
+    qnn.require.cache_clear()
     model = calibrated(nn.Sequential(nn.Conv2d(3, 2, 1)), x := pictures(), target=target)
     with pytest.raises(QuantizationError, match=rf"pip install 'qatkit\[{target}\]'"):
         qatkit.export(model, x, tmp_path / f"model{TARGETS[target].suffix}")

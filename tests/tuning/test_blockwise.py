@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qatkit
 from qatkit import QuantizationError, snapshots
-from qatkit.jobs.text_scoring import TextScorer
+from qatkit.jobs.scoring.text_scoring import TextScorer
+from qatkit.models.reference import float_model
 from qatkit.run.engine import engine_of
-from qatkit.run.reference import float_model
 from qatkit.tuning import generation
 from qatkit.tuning.blockwise import logits, stack
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning

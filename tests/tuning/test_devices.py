@@ -5,10 +5,11 @@ import torch
 from torch import nn
 
 import qatkit
-from qatkit.quantizers import adaround
 from qatkit.run.engine import engine_of
-from qatkit.tuning import pairs, refinement
+from qatkit.tuning import refinement
 from qatkit.tuning.refinement import METHODS
+from qatkit.tuning.rounding import adaround
+from qatkit.tuning.smoothing import pairs
 from tests.devices import CPU, FIRST, SECOND, Devices, Remote
 from tests.support import calibrated, snr
 

@@ -12,7 +12,8 @@ from qatkit import Format, Recipe
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import engine_of
 from qatkit.snapshots import evaluating
-from qatkit.tuning import equalization, sensitivity
+from qatkit.tuning import sensitivity
+from qatkit.tuning.smoothing import equalization
 from tests.support import assert_same_state, calibrated, snapshot, snr
 
 WIDTH = 32
@@ -34,7 +35,7 @@ def equalized(model, x, recipe="int8"):
 
 
 class Net(nn.Module):
-    """A norm with two loud channels, and layers to wire up after it."""
+    """A norm with two outlier channels, and layers to wire up after it."""
 
     def __init__(self, wiring):
         super().__init__()

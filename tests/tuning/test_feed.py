@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 import qatkit
 from qatkit.run.engine import engine_of
-from qatkit.tuning.feed import Feed
+from qatkit.tuning.training.feed import Feed
 
 ROWS = 200
 

@@ -10,8 +10,8 @@ from torch import nn
 import qatkit
 from qatkit import Format, QuantizationError, Recipe
 from qatkit.recording.inputs import as_inputs
-from qatkit.tuning.distillation import distillation_loss
 from qatkit.tuning.finetuning import Finetuning
+from qatkit.tuning.training.distillation import distillation_loss
 from tests.support import ConvNet, TextNet, assert_same_state, calibrated, images, snapshot, snr, text
 
 TWO_BITS = Recipe(weight=Format(bits=2, range="learned"), activation=None)

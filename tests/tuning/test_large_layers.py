@@ -9,9 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qatkit
 from qatkit import Format, Recipe
-from qatkit.quantizers import adaround, rounding
-from qatkit.torch_internals import tree_leaves
-from qatkit.tuning import layers
+from qatkit.support.torch_internals import tree_leaves
+from qatkit.tuning.rounding import adaround, layers, problem
 from tests.support import calibrated, snr
 from tests.tuning.test_refinement import correlated, gain
 
@@ -42,8 +41,8 @@ class Transposed(nn.Module):
 
 @pytest.fixture
 def narrow_spans(monkeypatch):
-    monkeypatch.setattr(rounding, "_WIDEST", 64)
-    monkeypatch.setattr(rounding, "_SPAN", 48)
+    monkeypatch.setattr(problem, "_WIDEST", 64)
+    monkeypatch.setattr(problem, "_SPAN", 48)
     monkeypatch.setattr(layers, "_WIDE_SAMPLE", 1 << 15)
 
 

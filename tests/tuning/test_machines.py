@@ -6,11 +6,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qatkit
-from qatkit.errors import QuantizationWarning
-from qatkit.quantizers import adaround
 from qatkit.quantizers.histogram import Histogram
-from qatkit.torch_internals import full_precision
+from qatkit.support.errors import QuantizationWarning
+from qatkit.support.torch_internals import full_precision
 from qatkit.tuning.refinement import METHODS
+from qatkit.tuning.rounding import adaround
 from tests.support import ConvNet, assert_same_state, calibrated, images, snapshot
 
 aten = torch.ops.aten

@@ -11,7 +11,8 @@ from torch import nn
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, Rule
 from qatkit.run.engine import engine_of
-from qatkit.tuning import knapsack, sensitivity
+from qatkit.tuning import sensitivity
+from qatkit.tuning.allocation import knapsack
 from tests.mobile import Detector, pictures
 from tests.support import assert_same_state, calibrated, snapshot
 
@@ -129,7 +130,7 @@ def test_rules_hit_exactly_the_intended_layer(chosen, monkeypatch):
     def only_one_in_float(search, error):
         return [2 if index == chosen else 0 for index in range(len(search.units))]
 
-    monkeypatch.setattr("qatkit.tuning.precision._Search.within_error", only_one_in_float)
+    monkeypatch.setattr("qatkit.tuning.allocation.widths._Search.within_error", only_one_in_float)
     model, x = Tangle(), torch.randn(5, 2, 16)
     qatkit.prepare(model, x, rules=qatkit.choose_bits(model, [x], error=0.1))
     assert widths(model) == {name: 4 for name in TANGLE if name != TANGLE[chosen]}

@@ -6,10 +6,10 @@ from torch import nn
 from torch.nn.utils import prune
 
 import qatkit
-from qatkit.quantizers import adaround
 from qatkit.run.engine import engine_of
 from qatkit.tuning.pruning import find_pruned
 from qatkit.tuning.refinement import METHODS
+from qatkit.tuning.rounding import adaround
 from tests.support import ConvNet, calibrated, images, snr
 from tests.tuning.test_refinement import correlated
 

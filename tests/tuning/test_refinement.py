@@ -6,10 +6,10 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe
-from qatkit.quantizers import adaround
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import engine_of
 from qatkit.tuning import stages
+from qatkit.tuning.rounding import adaround
 from tests.support import ConvNet, TextNet, assert_same_state, images, snapshot, snr, text
 
 

@@ -9,8 +9,8 @@ from torch import nn
 
 import qatkit
 from qatkit import QuantizationError, snapshots
+from qatkit.models.reference import float_model
 from qatkit.run.engine import engine_of
-from qatkit.run.reference import float_model
 from tests.support import ConvNet, assert_same_state, calibrated, images, snapshot, snr
 from tests.tuning.test_finetuning import TWO_BITS, mlp, rows
 

@@ -11,10 +11,10 @@ import typer
 from qatkit.cli.demo import demo
 from qatkit.cli.inspect import inspect
 from qatkit.cli.quantize import Command, quantize
-from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.jobs import shortages
-from qatkit.printing import printable
-from qatkit.progress import is_first_process
+from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.support.printing import printable
+from qatkit.support.progress import is_first_process
 
 INTERRUPTED = 130
 _UsageError: Any = typer.BadParameter.__base__  # Typer does not export it, and its home differs between releases.

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from qatkit.deploy.result import format_bytes
 from qatkit.inspection.gguf_file import GgufFindings, is_gguf
-from qatkit.printing import counted, printable
+from qatkit.support.printing import counted, printable
 
 if TYPE_CHECKING:
     from qatkit.inspection.findings import Findings

@@ -13,14 +13,14 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from qatkit.cli import summary
-from qatkit.errors import QuantizationError
 from qatkit.jobs import shortages
 from qatkit.jobs.choosing import job_for
 from qatkit.jobs.language_job import LanguageJob
 from qatkit.jobs.options import Options
 from qatkit.passes.recipe import RECIPES
-from qatkit.printing import printable
-from qatkit.progress import is_first_process
+from qatkit.support.errors import QuantizationError
+from qatkit.support.printing import printable
+from qatkit.support.progress import is_first_process
 from qatkit.targets import TARGETS
 
 RUINED = 3

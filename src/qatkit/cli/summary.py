@@ -8,9 +8,9 @@ from rich.table import Column, Table
 from qatkit.deploy.result import format_bytes
 from qatkit.jobs.job import Job
 from qatkit.jobs.language_job import LanguageJob
-from qatkit.jobs.scoring import Score
-from qatkit.jobs.speed import in_words
-from qatkit.printing import counted, printable
+from qatkit.jobs.scoring.comparison import Score
+from qatkit.jobs.scoring.speed import in_words
+from qatkit.support.printing import counted, printable
 
 _MEASURES = {
     "accuracy": ("Accuracy", "{:.2%}"),

@@ -19,9 +19,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from qatkit import files
-from qatkit.collectives import is_distributed
-from qatkit.errors import QuantizationError, explained, first_line
 from qatkit.passes.graph import check_plain
 from qatkit.plan import module_of
 from qatkit.run.attachment import attach
@@ -36,8 +33,11 @@ from qatkit.run.engine import (
     is_peft_of,
     plan_from_tensor,
 )
-from qatkit.sharding import is_sharded, whole
-from qatkit.torch_internals import children, tensor_tables
+from qatkit.support import files
+from qatkit.support.collectives import is_distributed
+from qatkit.support.errors import QuantizationError, explained, first_line
+from qatkit.support.sharding import is_sharded, whole
+from qatkit.support.torch_internals import children, tensor_tables
 
 Model = TypeVar("Model", bound=nn.Module)
 

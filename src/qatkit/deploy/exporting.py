@@ -11,20 +11,23 @@ from typing import Any
 
 from torch import nn
 
-from qatkit import files, folders, pretrained
-from qatkit.deploy import cutting, layouts, quality, state, verification
-from qatkit.deploy.freezing import freeze, unwrapped
-from qatkit.deploy.frozen import AxisError, FrozenModel
+from qatkit.deploy import quality
+from qatkit.deploy.freeze import cutting, layouts, state
+from qatkit.deploy.freeze.axes import Axis
+from qatkit.deploy.freeze.freezing import freeze, unwrapped
+from qatkit.deploy.freeze.frozen import AxisError, FrozenModel
+from qatkit.deploy.freeze.source import engine_for, repeated_part
 from qatkit.deploy.result import ExportResult, VerificationError, joined
-from qatkit.deploy.shared_data import SharedData
-from qatkit.deploy.sizes import Axis
-from qatkit.deploy.source import engine_for, repeated_part
-from qatkit.deploy.trials import Trials, constant_axes
-from qatkit.deploy.writer import Writer, Written, writer_of
-from qatkit.errors import QuantizationError, QuantizationWarning
+from qatkit.deploy.verify import verification
+from qatkit.deploy.verify.trials import Trials, constant_axes
+from qatkit.deploy.writers.shared_data import SharedData
+from qatkit.deploy.writers.writer import Writer, Written, writer_of
+from qatkit.models import pretrained
 from qatkit.plan import POST_PROCESSING, Plan
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import Engine, find_engine, is_peft_of
+from qatkit.support import files, folders
+from qatkit.support.errors import QuantizationError, QuantizationWarning
 from qatkit.targets import TARGETS, target_named
 from qatkit.targets.target import Target
 
@@ -64,7 +67,11 @@ def export(
     model = unwrapped(model)
     engine = engine_for(model)
     target = target_named(Plan.target if engine is None else engine.plan.target)
-    if engine is not None and target.fitter and (is_peft_of(model, engine.root) or is_peft_of(engine.root, model)):
+    if (
+        engine is not None
+        and target.is_for_language_models
+        and (is_peft_of(model, engine.root) or is_peft_of(engine.root, model))
+    ):
         model = engine.root  # A language model's writer finds the layers by their paths in the plan.
     whole = layouts.Graph("", model, example_inputs, dynamic_shapes)
     if target.suffix and not (target.has_folders and layouts.wants_folder(model, path)):

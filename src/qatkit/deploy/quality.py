@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from qatkit.deploy import state, verification
-from qatkit.deploy.frozen import FrozenModel
+from qatkit.deploy.freeze import state
+from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.result import Quality
-from qatkit.errors import QuantizationWarning
+from qatkit.deploy.verify import verification
+from qatkit.models.reference import float_model
 from qatkit.run.padding import real_positions, real_rows
-from qatkit.run.reference import float_model
 from qatkit.run.runner import FLOAT
+from qatkit.support.errors import QuantizationWarning
 
 LEAST_SNR, LEAST_AGREEMENT, MOST_DIVERGENCE = 6.0, 0.7, 1.0
 """A model beyond one of these floors is ruined."""

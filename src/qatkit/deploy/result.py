@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from qatkit.errors import QuantizationError
+from qatkit.support.errors import QuantizationError
 
 
 def format_bytes(size: int) -> str:

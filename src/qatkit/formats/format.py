@@ -4,11 +4,11 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from qatkit.checks import check_bool, check_choice, check_integer, check_number
-from qatkit.errors import QuantizationError
 from qatkit.formats.blocks import Blocks
 from qatkit.formats.ranges import RANGE_RULES, SEARCHED, RangeRule
 from qatkit.formats.types import NUMBER_TYPES, NumberType
+from qatkit.support.checks import check_bool, check_choice, check_integer, check_number
+from qatkit.support.errors import QuantizationError
 
 Granularity = Literal["tensor", "channel", "block", "token"]
 Role = Literal["weight", "activation"]

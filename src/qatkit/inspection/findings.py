@@ -6,9 +6,9 @@ from typing import Any
 import onnxruntime
 from onnx.checker import ValidationError
 
-from qatkit.errors import explained
 from qatkit.inspection import kernels, layers, loading, risks
 from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, Graph
+from qatkit.support.errors import explained
 
 _QUANTIZING = (QUANTIZE, DEQUANTIZE, "DynamicQuantizeLinear", "QLinear", "QGemm", "MatMulInteger", "ConvInteger")
 _WEIGHT_KEYS = ("type", "stored", "bits", "granularity", "block_size", "zero_point")

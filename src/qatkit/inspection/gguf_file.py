@@ -4,8 +4,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qatkit.deploy.gguf.writer import library
-from qatkit.errors import explained
+from qatkit.deploy.writers.gguf.writer import library
+from qatkit.support.errors import explained
 
 _MAGIC = b"GGUF"
 _SIZES = ("context_length", "embedding_length", "block_count")

@@ -15,14 +15,14 @@ from pathlib import Path
 
 from onnx import ModelProto, NodeProto
 
-from qatkit import files
-from qatkit.deploy.onnx.runtimes import optimized_graph
+from qatkit.deploy.runtimes.ort import optimized_graph
 from qatkit.inspection import loading
 from qatkit.inspection.dtypes import is_integer, type_name
 from qatkit.inspection.graph import Graph, all_graphs, attribute, operand
 from qatkit.inspection.layers import Kernel, WeightedNode
 from qatkit.inspection.operators import OPERATORS, TAKING_CODES, Positions
 from qatkit.inspection.weights import TO_STORAGE
+from qatkit.support import files
 
 _INT8_ACCURACY = 4  # MatMulNBits' accuracy_level at which it rounds its input and multiplies integers.
 _BY_NODE, _BY_WEIGHT, _BY_RESULT = 8, 2, 1  # How much a marker tells. Weights and results can be shared.

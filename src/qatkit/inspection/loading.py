@@ -7,8 +7,8 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, TensorProto, inliner
 
-from qatkit.errors import QuantizationError
 from qatkit.inspection.graph import all_graphs, subgraphs
+from qatkit.support.errors import QuantizationError
 
 _LARGEST_MESSAGE = 2**31
 

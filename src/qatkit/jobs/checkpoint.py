@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 
 from qatkit.deploy.checkpoints import write_tensors
 from qatkit.deploy.result import format_bytes
-from qatkit.errors import QuantizationError, explained
 from qatkit.jobs.reading.samples import warn
+from qatkit.support.errors import QuantizationError, explained
 from qatkit.tuning.finetuning import State
 
 VERSION = 2

@@ -16,4 +16,4 @@ def job_for(options: Options, say: Callable[[str], None]) -> Job:
             return loading.task(options).reads == "passages"
 
     settled = options.settled(is_language_model)
-    return (LanguageJob if TARGETS[settled.target].fitter else Job)(settled, say)
+    return (LanguageJob if TARGETS[settled.target].is_for_language_models else Job)(settled, say)

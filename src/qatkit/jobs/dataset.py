@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from qatkit.errors import QuantizationError, explained
-from qatkit.jobs import decoding
 from qatkit.jobs.loading.preprocessing import LoadedModel
-from qatkit.jobs.measures import Seen
 from qatkit.jobs.options import Options
 from qatkit.jobs.reading import chats, columns, labels, photos, sounds, tags, texts, windows
 from qatkit.jobs.reading.lines import TextFile
 from qatkit.jobs.reading.samples import Sample, Subset, draw, warn
-from qatkit.progress import track
+from qatkit.jobs.scoring import decoding
+from qatkit.jobs.scoring.measures import Seen
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.inputs import as_inputs
+from qatkit.support.errors import QuantizationError, explained
+from qatkit.support.progress import track
 from qatkit.targets import TARGETS
 from qatkit.targets.generating import rows_of
 from qatkit.tuning import generation

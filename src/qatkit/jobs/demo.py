@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import qatkit
-from qatkit.files import publish_all, scratch
-from qatkit.jobs import sessions
-from qatkit.jobs.scoring import Score
-from qatkit.jobs.sessions import export_float
-from qatkit.progress import track
+from qatkit.jobs.scoring import sessions
+from qatkit.jobs.scoring.comparison import Score
+from qatkit.jobs.scoring.sessions import export_float
+from qatkit.support.files import publish_all, scratch
+from qatkit.support.progress import track
 
 BATCH_SIZE, TIMED_BATCH, SEEDS = 32, 256, 3
 TARGET = "onnxruntime-7bit"  # Exact on every CPU, and on the fast kernels of each.

@@ -5,9 +5,9 @@ import re
 
 import torch
 
-from qatkit.errors import QuantizationError
 from qatkit.jobs import ranks
-from qatkit.printing import counted
+from qatkit.support.errors import QuantizationError
+from qatkit.support.printing import counted
 
 
 def choose(name: str | None) -> torch.device:

@@ -14,27 +14,28 @@ import torch
 from torch import nn
 
 import qatkit
-from qatkit import files, folders
-from qatkit.deploy import layouts
+from qatkit.deploy.freeze import layouts
 from qatkit.deploy.quality import QualityWarning
 from qatkit.deploy.result import format_bytes
-from qatkit.deploy.writer import writer_of
-from qatkit.errors import QuantizationError
-from qatkit.jobs import devices, loading, measures, quality, ranks, scoring, speed, training
+from qatkit.deploy.writers.writer import writer_of
+from qatkit.jobs import devices, loading, ranks, training
 from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import CALIBRATION_BATCHES, Dataset
 from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.options import Options
 from qatkit.jobs.reading import labels
-from qatkit.jobs.sessions import export_float
+from qatkit.jobs.scoring import comparison, measures, quality, speed
+from qatkit.jobs.scoring.sessions import export_float
 from qatkit.passes import defaults
 from qatkit.passes.recipe import as_data, as_recipe
-from qatkit.printing import counted
-from qatkit.progress import waiting
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import engine_of, find_engine
 from qatkit.snapshots import Snapshot
+from qatkit.support import files, folders
+from qatkit.support.errors import QuantizationError
+from qatkit.support.printing import counted
+from qatkit.support.progress import waiting
 from qatkit.targets import TARGETS
 
 _REPORTED_BATCHES = 2
@@ -250,7 +251,10 @@ class Job:
         self.files["float"] = path, sum(file.stat().st_size for file in written)
 
     def _export(self, name: str) -> None:
-        path, holds_tokenizer = self._place(name), self.options.is_folder or TARGETS[self.options.target].fitter
+        path, holds_tokenizer = (
+            self._place(name),
+            self.options.is_folder or TARGETS[self.options.target].is_for_language_models,
+        )
         beside = {"tokenizer": self.loaded.preprocessor} if holds_tokenizer else {}
         # Its quality is scored on the data, which says more than the example does.
         with (
@@ -261,7 +265,7 @@ class Job:
                 self.export = qatkit.export(self.model, self.example, path, **beside)
             except qatkit.VerificationError as error:
                 message = str(error).replace(str(path), str(self.options.output))
-                if error.result is not None and not TARGETS[self.options.target].fitter:
+                if error.result is not None and not TARGETS[self.options.target].is_for_language_models:
                     rule = (
                         f'; give {error.skip!r} weight = "float" and activation = "float", by a rule in a recipe file'
                     )
@@ -278,7 +282,7 @@ class Job:
         self._export("trained" if options.steps else "calibrated")
         if calibrated is not None:
             calibrated.restore()
-        self.scores = scoring.compare(self.files, batches, options.target, self.model if options.steps else None)
+        self.scores = comparison.compare(self.files, batches, options.target, self.model if options.steps else None)
         self._check_quality(len(batches.samples))
         self.slowness = speed.why_slower(self.export, self.scores)
         if options.report:

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 import qatkit
-from qatkit.deploy.writer import writer_of
-from qatkit.errors import QuantizationError
+from qatkit.deploy.writers.writer import writer_of
 from qatkit.jobs import training
 from qatkit.jobs.dataset import CALIBRATION_BATCHES, Dataset
 from qatkit.jobs.job import Job, digest
-from qatkit.jobs.text_scoring import TextScore, TextScorer
-from qatkit.printing import counted
-from qatkit.progress import waiting
+from qatkit.jobs.scoring.text_scoring import TextScore, TextScorer
 from qatkit.run.engine import engine_of
+from qatkit.support.errors import QuantizationError
+from qatkit.support.printing import counted
+from qatkit.support.progress import waiting
 from qatkit.targets import TARGETS
 from qatkit.tuning import generation
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning, obstacle

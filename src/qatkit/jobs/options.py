@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qatkit import files, folders
-from qatkit.errors import QuantizationError
 from qatkit.passes.recipe import RECIPES, Recipe, as_recipe
+from qatkit.support import files, folders
+from qatkit.support.errors import QuantizationError
 from qatkit.targets import TARGETS, USUAL, genai, target_for, vllm
 
 _BLOCKWISE_STEPS = 16
@@ -92,7 +92,7 @@ class Options:
         elif "target" in self.unset and self.is_folder and is_language_model():
             name = genai.NAME if weight is None or weight.type == "int" else vllm.TARGET.name
         target = TARGETS[name]
-        steps = _BLOCKWISE_STEPS if target.fitter and "steps" in self.unset else self.steps
+        steps = _BLOCKWISE_STEPS if target.is_for_language_models and "steps" in self.unset else self.steps
         if not target.suffix and not self.is_folder:
             raise QuantizationError(f"--output: {name} takes a folder, and {self.output} is the name of a file")
         if (
@@ -101,11 +101,11 @@ class Options:
             and not (self.is_folder and target.has_folders)
         ):
             raise QuantizationError(f"--output: the name must end in {target.suffix}, and {self.output} does not")
-        if self.report is not None and target.fitter:
+        if self.report is not None and target.is_for_language_models:
             raise QuantizationError(f"--report is for the targets of ONNX files and of phones, and not for {name}")
         if weight is not None and not target.runs(weight):
             home = TARGETS[target_for(USUAL, weight)]
             advice = f"end --output in {home.suffix}" if home.suffix else f"give a folder as --output, for {home.name}"
-            advice = f"use one such as {target.recipes[0]}" if target.fitter else advice
+            advice = f"use one such as {target.recipes[0]}" if target.is_for_language_models else advice
             raise QuantizationError(f"--recipe {self.recipe} is not for {name}; {advice}")
         return replace(self, target=name, steps=steps)

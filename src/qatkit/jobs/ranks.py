@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from qatkit.errors import explained
+from qatkit.support.errors import explained
 
 _LONGEST_WAIT = timedelta(days=1)
 

@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from qatkit import files
-from qatkit.errors import QuantizationError, causes, first_line
+from qatkit.support import files
+from qatkit.support.errors import QuantizationError, causes, first_line
 
 _NO_MEMORY = re.compile(
     r"MemoryError|out of memory|(can't|cannot|failed to) allocate|not enough memory|bad.alloc|_ALLOC_FAILED", re.I

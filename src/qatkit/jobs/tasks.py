@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from qatkit.jobs import measures
-from qatkit.jobs.measures import Measure
+from qatkit.jobs.scoring import measures
+from qatkit.jobs.scoring.measures import Measure
 
 
 class Task(NamedTuple):

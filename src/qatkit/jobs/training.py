@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from qatkit.collectives import is_distributed, max_over_ranks
 from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import Batches
 from qatkit.jobs.ranks import Process
 from qatkit.snapshots import named_tensors
+from qatkit.support.collectives import is_distributed, max_over_ranks
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning
 from qatkit.tuning.finetuning import Finetuning
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qatkit.errors import QuantizationWarning, first_line
 from qatkit.kernels import reference
-from qatkit.torch_internals import (
+from qatkit.support.errors import QuantizationWarning, first_line
+from qatkit.support.torch_internals import (
     dispatch_mode_count,
     has_storage,
     in_transform,

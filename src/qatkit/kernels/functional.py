@@ -12,7 +12,7 @@ from qatkit.kernels.dispatch import backend_for, has_memory, is_traced
 from qatkit.kernels.grid import Codes, Gradients, Grid, Quantized, fits_a_byte
 from qatkit.kernels.layout import BitMask, check_seen
 from qatkit.kernels.ownership import counting, is_sole_holder
-from qatkit.torch_internals import bare_apply, in_transform, is_exporting, owns_storage
+from qatkit.support.torch_internals import bare_apply, in_transform, is_exporting, owns_storage
 
 
 def fake_quantize(

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qatkit.kernels.dispatch import has_memory
-from qatkit.torch_internals import storage_users, tensor_users
+from qatkit.support.torch_internals import storage_users, tensor_users
 
 _WORTH_OVERWRITING = 1 << 14
 

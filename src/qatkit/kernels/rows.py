@@ -12,7 +12,7 @@ from torch import Tensor
 from qatkit.kernels import reference
 from qatkit.kernels.dispatch import backend_for
 from qatkit.kernels.layout import find_layout
-from qatkit.torch_internals import bare_apply
+from qatkit.support.torch_internals import bare_apply
 
 FIELDS = 5  # Of a row: where it starts in its weight and in the result, its length, its least code and its greatest.
 SMALLEST_SCALE = 2.0**-60

@@ -10,7 +10,7 @@ from qatkit.kernels.dispatch import backend_for
 from qatkit.kernels.grid import Codes, Grid, fits_a_byte
 from qatkit.kernels.layout import find_layout, with_strides
 from qatkit.kernels.ownership import counting, is_sole_holder
-from qatkit.torch_internals import bare_apply
+from qatkit.support.torch_internals import bare_apply
 
 _MOST_BOUND = 4096
 _WORTH_RESIDUALS = 4096  # Elements. For fewer, a learned scale's backward keeps x itself.

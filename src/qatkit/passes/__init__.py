@@ -1,16 +1,16 @@
 """Passes over the graph that ``qatkit.capture`` returns. Each has ``apply(graph)``, which edits it and returns it."""
 
-from qatkit.passes.fusion import FoldBatchNormPass, HoistQuantizersPass, QuantizeConvolutionOutputsPass
-from qatkit.passes.paddle.inputs import AddQuantDequantForResidual, AddQuantDequantPass, AddQuantDequantPassV2
-from qatkit.passes.paddle.linear import InsertQuantizeLinear
-from qatkit.passes.paddle.outputs import (
+from qatkit.compat.paddle.passes.inputs import AddQuantDequantForResidual, AddQuantDequantPass, AddQuantDequantPassV2
+from qatkit.compat.paddle.passes.linear import InsertQuantizeLinear
+from qatkit.compat.paddle.passes.outputs import (
     AddQuantDequantForInferencePass,
     OutScaleForInferencePass,
     OutScaleForTrainingPass,
 )
-from qatkit.passes.paddle.replacing import ReplaceFakeQuantDequantPass, TransformForMobilePass
-from qatkit.passes.paddle.transform import QuantizationTransformPass, QuantizationTransformPassV2
-from qatkit.passes.paddle.weights import ConvertToInt8Pass, QuantizationFreezePass, QuantWeightPass
+from qatkit.compat.paddle.passes.replacing import ReplaceFakeQuantDequantPass, TransformForMobilePass
+from qatkit.compat.paddle.passes.transform import QuantizationTransformPass, QuantizationTransformPassV2
+from qatkit.compat.paddle.passes.weights import ConvertToInt8Pass, QuantizationFreezePass, QuantWeightPass
+from qatkit.passes.fusion import FoldBatchNormPass, HoistQuantizersPass, QuantizeConvolutionOutputsPass
 
 __all__ = [
     "AddQuantDequantForInferencePass",

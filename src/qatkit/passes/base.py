@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from qatkit.errors import QuantizationError
 from qatkit.passes.graph import Graph
 from qatkit.recording.dataflow import Node
+from qatkit.support.errors import QuantizationError
 
 SKIP = ("skip_quant",)
 

@@ -3,11 +3,11 @@
 import dataclasses
 import glob
 
-from qatkit.errors import QuantizationError
 from qatkit.passes.graph import Graph
 from qatkit.passes.recipe import Recipe, Rule, as_recipe
 from qatkit.recording.calls import ATTENTION
 from qatkit.recording.dataflow import Node
+from qatkit.support.errors import QuantizationError
 from qatkit.targets.target import Target
 
 _FOR_OUTLIERS = ("w8a8", "w8a16", "fp8")  # A scale per token, or else a number type with room for them.
@@ -16,7 +16,7 @@ _SMALLEST_VOCABULARY = 256  # Bytes. With fewer rows, a table may match a layer'
 
 def default_recipe(graph: Graph, target: Target) -> tuple[str, Recipe]:
     """Return the named recipe that keeps the recorded model's accuracy on a target, and its content for this model."""
-    name = outlier_recipe(target) if has_outliers(graph) and target.fitter is None else None
+    name = outlier_recipe(target) if has_outliers(graph) and not target.is_for_language_models else None
     name = name or target.recipes[0]
     recipe = as_recipe(name, target)
     if name == "w8a8" and takes(target, dataclasses.replace(recipe, activation=None)):

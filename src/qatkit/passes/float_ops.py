@@ -31,7 +31,7 @@ def find(placement: Placement, policy: Policy) -> Found:
     """Return them by kind and reason. What the user has left out, and the edges of the model, are no surprise."""
     nodes, found = placement.graph.nodes, defaultdict(list)
     quantized = [node for node in nodes if node.site.inputs]
-    counted = flow.downstream(quantized) if placement.target.fitter is None else set()
+    counted = flow.downstream(quantized) if not placement.target.is_for_language_models else set()
     counted = counted | placement.outside if placement.target.all_integer else counted & flow.upstream(quantized)
     for node in nodes:
         computes = not node.weights and any(value.is_float_activation for value in node.outputs) and node.activations

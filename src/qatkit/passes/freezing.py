@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qatkit.errors import QuantizationError
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import SMALLEST_SCALE
 from qatkit.kernels import Grid
 from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.run import folding
+from qatkit.support.errors import QuantizationError
 
 
 class FrozenLayer(NamedTuple):

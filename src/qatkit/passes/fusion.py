@@ -1,6 +1,5 @@
 """The steps of ``prepare`` that let a runtime fuse quantizers with the ops around them, as passes."""
 
-from qatkit.nn.threshold import ThresholdQuantizer
 from qatkit.passes.base import Pass
 from qatkit.passes.graph import Graph
 from qatkit.passes.placement import Placement
@@ -11,10 +10,7 @@ class FoldBatchNormPass(Pass):
     """``batch_norm(op(x, W)) → op(x, W′) + b′`` in the deployed model. Training still runs the batch norm."""
 
     def _visit(self, graph: Graph, node: Node) -> None:
-        # Paddle's passes freeze a weight by itself, with no batch norm in it.
-        if not any(
-            isinstance(graph.engine.quantizers.get(name or ""), ThresholdQuantizer) for name in node.site.weights
-        ):
+        if all(graph.engine.quantizers[name].takes_folds for name in node.site.weights if name):
             Placement(graph).fold(node)
 
 

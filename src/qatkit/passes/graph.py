@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from qatkit import files
-from qatkit.errors import QuantizationError
 from qatkit.passes.stacks import with_stacks
 from qatkit.plan import Plan
 from qatkit.quantizers.quantizer import Quantizer
@@ -18,13 +16,15 @@ from qatkit.recording.calls import ROLES, STACK, output_axis
 from qatkit.recording.dataflow import Node, Value
 from qatkit.recording.frames import ScopedForward
 from qatkit.recording.inputs import Inputs, as_inputs
-from qatkit.recording.record import Opens, record
+from qatkit.recording.record import Decomposed, record
 from qatkit.run.attachment import attach
 from qatkit.run.engine import Engine, find_engine
-from qatkit.sharding import is_sharded
 from qatkit.snapshots import copy_model
+from qatkit.support import files
+from qatkit.support.errors import QuantizationError
+from qatkit.support.sharding import is_sharded
+from qatkit.support.torch_internals import is_compiled
 from qatkit.targets import target_named
-from qatkit.torch_internals import is_compiled
 
 _PRODUCTS = frozenset({
     "matmul", "rmatmul", "addmm", "baddbmm", "einsum", "tensordot", "bilinear", "convolution", "conv", "conv_transpose",
@@ -178,11 +178,11 @@ def capture(model: nn.Module, example_inputs: Any) -> Graph:
     return capture_with(model, example_inputs, {})
 
 
-def capture_with(model: nn.Module, example_inputs: Any, opens: Opens) -> Graph:
-    """Likewise, with some ops spelled out."""
+def capture_with(model: nn.Module, example_inputs: Any, decomposed: Decomposed) -> Graph:
+    """Likewise, with some ops decomposed."""
     check_plain(model)
     example = as_inputs(example_inputs)
-    recording = record(model, example, opens=opens)
+    recording = record(model, example, decomposed=decomposed)
     nodes = with_stacks(recording.nodes, dict(model.named_parameters()))
     # A method that ran no module and no op with a weight has nothing to quantize.
     layers = {path for scope in recording.scopes.values() for path in scope.calls} | {n.key for n in nodes if n.weights}

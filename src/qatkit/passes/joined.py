@@ -1,8 +1,8 @@
 """The layers that a runtime joins into one matrix, such as q, k and v."""
 
-from qatkit.errors import QuantizationError
 from qatkit.passes.policy import Policy
 from qatkit.recording.dataflow import Node
+from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import plain_path
 
 

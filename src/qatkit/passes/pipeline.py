@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.passes import defaults, float_ops, flow
 from qatkit.passes.graph import Graph, capture, capture_with
 from qatkit.passes.joined import joined_layers
@@ -18,6 +17,7 @@ from qatkit.passes.placement import Placement, adopt_policy
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches
 from qatkit.run.engine import check_module
+from qatkit.support.errors import QuantizationError, QuantizationWarning
 from qatkit.targets import USUAL, target_for, target_named
 from qatkit.targets.target import Target
 
@@ -53,13 +53,13 @@ def prepare(
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     skipped = [Rule(pattern, weight=None, activation=None) for pattern in patterns]
     check_module(model)
-    if runtime.fitter:
-        runtime.fitter(model)  # It refuses an architecture without running it.
+    if runtime.layer_formats:
+        runtime.layer_formats(model)  # It refuses an architecture without running it.
     graph = capture(model, example_inputs)
     recipe, chosen = defaults.default_recipe(graph, runtime) if recipe is None else (recipe, as_recipe(recipe, runtime))
     policy = Policy(dataclasses.replace(chosen, rules=(*chosen.rules, *rules, *skipped)), runtime, model=model)
-    if opens := _ops_to_open(graph, policy):
-        graph = capture_with(model, example_inputs, opens)
+    if decomposed := _ops_to_decompose(graph, policy):
+        graph = capture_with(model, example_inputs, decomposed)
     adopt_policy(graph, policy)
     joined = joined_layers(graph.nodes, policy) if policy.target.fuses else []
     placement = Placement(graph)
@@ -95,11 +95,11 @@ def prepare(
     return model
 
 
-def _ops_to_open(graph: Graph, policy: Policy) -> dict[str, list[str]]:
-    """Return, by module, the kinds of op that become integer once they are spelled out."""
+def _ops_to_decompose(graph: Graph, policy: Policy) -> dict[str, list[str]]:
+    """Return, by module, the kinds of op that become integer once they are decomposed."""
     target, found = policy.target, dict[str, dict[str, None]]()
     for node in graph.nodes:
-        if node.kind in target.opens and node.options.get("spells_out") and node.activations:
+        if node.kind in target.decomposed and node.options.get("decomposable") and node.activations:
             format = policy.format(node, "activation")
             is_wanted = target.all_integer or flow.convolution_behind(node.inputs[0]) is not None
             if is_wanted and format is not None and format.type == "int":

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format, Role, type_of
 from qatkit.passes.flow import is_edge
 from qatkit.passes.recipe import Recipe, Rule, matches
 from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
+from qatkit.support.errors import QuantizationError
 from qatkit.targets.target import Target
 
 
@@ -20,9 +20,9 @@ class Policy:
     def __init__(
         self, recipe: Recipe, target: Target, rules: Sequence[Rule] = (), *, model: nn.Module | None = None
     ) -> None:
-        if target.fitter and model is None:
+        if target.is_for_language_models and model is None:
             raise QuantizationError(f"no pass places quantizers for {target.name}; use qatkit.prepare")
-        self.fit = target.fitter(model) if target.fitter and model is not None else None
+        self.layer_format = target.layer_formats(model) if target.layer_formats and model is not None else None
         self.recipe, self.target, self.rules = recipe, target, (*recipe.rules, *rules)
         self._answers: dict[Node, dict[Role, Format | None]] = {}
 
@@ -39,9 +39,9 @@ class Policy:
                     activation = activation if rule.activation is ... else rule.activation
             if node.weights and not self.target.has_layer(node):
                 weight = activation = None
-            if self.fit and weight and node.weights:
-                weight = self.fit(node, weight, is_recipes)
-            if (self.fit or (self.target.all_integer and node.weights)) and weight is None:
+            if self.layer_format and weight and node.weights:
+                weight = self.layer_format(node, weight, is_recipes)
+            if (self.layer_format or (self.target.all_integer and node.weights)) and weight is None:
                 # These runtimes quantize an input only for a quantized weight.
                 activation = None
             activation = None if node.kind == STACK else activation

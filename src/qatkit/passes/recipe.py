@@ -9,11 +9,11 @@ from fnmatch import fnmatchcase
 from types import EllipsisType
 from typing import Any
 
-from qatkit.checks import check_choice, check_integer, check_number
-from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format, Role, resolve
 from qatkit.formats.types import GGML_TYPES
 from qatkit.passes import recipe_file
+from qatkit.support.checks import check_choice, check_integer, check_number
+from qatkit.support.errors import QuantizationError
 from qatkit.targets.target import Target
 
 ROLES: tuple[Role, Role] = ("weight", "activation")

@@ -16,9 +16,9 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import tomli_w
 
-from qatkit import files
-from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format
+from qatkit.support import files
+from qatkit.support.errors import QuantizationError
 
 VERSION = 1
 _LARGEST = 1_000_000

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from qatkit.errors import QuantizationError
+from qatkit.support.errors import QuantizationError
 
 FORMAT_VERSION = 1
 
@@ -81,14 +81,14 @@ class Scope:
         calls: the names of the scopes of the modules that it calls, by key.
         in_training: where training makes more calls than eval: the keys that they get there, and what they stand for.
             A call that stands for "" runs only in training.
-        opens: the kinds of op that run here as the simpler ones that the runtime has.
+        decomposed: the kinds of op that run here as the simpler ones that the runtime has.
     """
 
     reads: list[str] = field(default_factory=list)
     sites: dict[str, dict[str, Site]] = field(default_factory=dict)
     calls: dict[str, str] = field(default_factory=dict)
     in_training: dict[str, str] = field(default_factory=dict)
-    opens: list[str] = field(default_factory=list)
+    decomposed: list[str] = field(default_factory=list)
 
     def relabel(self, old: str, new: str) -> None:
         """Have the keys know by another label what they knew as ``old``."""
@@ -162,7 +162,8 @@ def module_of(scope: str, paths: Container[str]) -> str:
 
 def _scope(data: dict[str, Any]) -> Scope:
     sites = {kind: {key: _site(site) for key, site in by_key.items()} for kind, by_key in data["sites"].items()}
-    return Scope(**{**data, "sites": sites})
+    fields = {"decomposed" if key == "opens" else key: value for key, value in data.items()}  # Its earlier name.
+    return Scope(**{**fields, "sites": sites})
 
 
 def _site(data: dict[str, Any]) -> Site:

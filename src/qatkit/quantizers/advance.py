@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qatkit.collectives import is_distributed, max_over_ranks
 from qatkit.formats.format import rule_of
 from qatkit.formats.ranges import START_WEIGHT
 from qatkit.formats.types import with_zero
@@ -14,6 +13,7 @@ from qatkit.kernels.dispatch import backend_for, is_traced
 from qatkit.quantizers import anchors
 from qatkit.quantizers.bank import Bank
 from qatkit.quantizers.quantizer import UNSEEN, Quantizer, empty_statistics
+from qatkit.support.collectives import is_distributed, max_over_ranks
 
 
 def reduce_statistics(seen: Tensor) -> Tensor:

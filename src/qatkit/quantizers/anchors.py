@@ -20,9 +20,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qatkit import kernels
-from qatkit.collectives import max_over_ranks
 from qatkit.formats.types import with_zero
 from qatkit.kernels.rows import ANCHOR_MARGIN
+from qatkit.support.collectives import max_over_ranks
 
 _STEP_SAMPLES = 128  # A larger batch has greater extremes than a training step is likely to have.
 _FIRST_SAMPLES = 16

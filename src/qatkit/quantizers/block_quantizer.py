@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qatkit.errors import QuantizationError
 from qatkit.formats.blocks import BlockScales, tensor_scale_for
 from qatkit.formats.format import Format, is_searched, searched_type
 from qatkit.formats.ranges import SEARCHED, bounded
@@ -14,7 +13,8 @@ from qatkit.kernels import Grid
 from qatkit.quantizers import shards
 from qatkit.quantizers.block_rounding import round_blocks
 from qatkit.quantizers.quantizer import UNSEEN, Quantizer, Range
-from qatkit.sharding import own_part, whole
+from qatkit.support.errors import QuantizationError
+from qatkit.support.sharding import own_part, whole
 
 
 class BlockQuantizer(Quantizer):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qatkit import kernels
-from qatkit.collectives import is_distributed
+from qatkit.support.collectives import is_distributed
 
 BINS = 8192
 _LEAST_EXPONENT, _GREATEST_EXPONENT = -60, 120

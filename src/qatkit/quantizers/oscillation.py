@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qatkit.errors import QuantizationError
 from qatkit.kernels import Grid, reference
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.sharding import is_dtensor
+from qatkit.support.errors import QuantizationError
+from qatkit.support.sharding import is_dtensor
 
 _WIDEST = 4
 

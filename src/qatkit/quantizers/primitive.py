@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qatkit.checks import check_integer
-from qatkit.errors import QuantizationError
 from qatkit.formats.groups import Groups
 from qatkit.kernels import Grid, arithmetic_dtype
 from qatkit.kernels.dispatch import has_memory, is_traced
+from qatkit.support.checks import check_integer
+from qatkit.support.errors import QuantizationError
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int32, torch.int64, torch.int8, torch.uint8)

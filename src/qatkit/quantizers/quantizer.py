@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from qatkit import kernels
-from qatkit.errors import QuantizationError, explained
 from qatkit.formats.format import Format, Role, code_range, is_dynamic, rule_of, type_of
 from qatkit.formats.groups import Groups, Tokens
 from qatkit.formats.ranges import Fitted, bounded
@@ -18,12 +17,13 @@ from qatkit.formats.types import with_zero
 from qatkit.kernels import Codes, Grid
 from qatkit.kernels.dispatch import is_traced
 from qatkit.kernels.rows import ANCHOR_COLUMNS
-from qatkit.pickling import State, Versioned, put_tensors, tensors_of
 from qatkit.quantizers import anchors, shards
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.search import SEARCHES, shrunk
-from qatkit.sharding import is_dtensor, own_part, whole
-from qatkit.torch_internals import in_transform
+from qatkit.support.errors import QuantizationError, explained
+from qatkit.support.pickling import State, Versioned, put_tensors, tensors_of
+from qatkit.support.sharding import is_dtensor, own_part, whole
+from qatkit.support.torch_internals import in_transform
 
 UNSEEN = -1
 
@@ -39,6 +39,12 @@ class KeepsPrecision(nn.Module):
             return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
         return super()._apply(move, recurse)
+
+
+class HandPlacedQuantizer(KeepsPrecision):
+    """A layer that quantizes its input by a rule of its own, or only observes it. A recording makes it one node."""
+
+    observe_only: bool
 
 
 class Range(NamedTuple):
@@ -75,6 +81,7 @@ class Quantizer(Versioned, KeepsPrecision):
 
     kind = "quantizer"
     transform: Any = None  # What a subclass does to a tensor before it reaches the grid.
+    takes_folds = True  # Whether a batch norm can be folded into a weight that this quantizes.
     multiplies_codes = False  # Whether a layer with this weight multiplies codes, and scales the sums afterwards.
     _range: Tensor
     _step: Tensor

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
-from qatkit.collectives import Ranks, max_over_ranks
 from qatkit.formats.groups import Groups, Tokens
 from qatkit.kernels import Grid
-from qatkit.sharding import is_dtensor
-from qatkit.torch_internals import local_window
+from qatkit.support.collectives import Ranks, max_over_ranks
+from qatkit.support.sharding import is_dtensor
+from qatkit.support.torch_internals import local_window
 
 
 def gathered(offsets: Any) -> Tensor:

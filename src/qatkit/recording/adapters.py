@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qatkit.errors import QuantizationError
-from qatkit.pickling import Versioned
 from qatkit.recording.frames import Interceptor, ScopedForward, lookup
-from qatkit.torch_internals import children, function_modes
+from qatkit.support.errors import QuantizationError
+from qatkit.support.pickling import Versioned
+from qatkit.support.torch_internals import children, function_modes
 
 _swapping = threading.RLock()  # functional_call swaps the base layer's weight while it runs.
 

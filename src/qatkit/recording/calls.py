@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qatkit.torch_internals import constant_result
+from qatkit.support.torch_internals import constant_result
 
 _ALIASES = {
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), "conv"),

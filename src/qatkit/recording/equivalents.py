@@ -97,7 +97,7 @@ SPELLED_OUT: dict[str, Callable[..., Tensor]] = {"silu": _silu, "hardsigmoid": _
 """By kind, the ops that some runtimes compute as several. A target says which."""
 
 
-def can_spell_out(call: Call) -> bool:
+def can_decompose(call: Call) -> bool:
     """Attention with a mask stays one op, in float: no grid holds a mask's huge values."""
     if call.kind != ATTENTION:
         return call.kind in SPELLED_OUT

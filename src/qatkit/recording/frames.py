@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from qatkit.errors import QuantizationWarning
 from qatkit.plan import Scope
 from qatkit.recording import equivalents
 from qatkit.recording.calls import WEIGHTED, Call, kind_of, operands_of, tensors_in
-from qatkit.sharding import is_dtensor
-from qatkit.torch_internals import function_modes, has_forward_hooks, open_attention
+from qatkit.support.errors import QuantizationWarning
+from qatkit.support.sharding import is_dtensor
+from qatkit.support.torch_internals import function_modes, has_forward_hooks, open_attention
 
 _PLAIN = (bool, int, float, str)
 
@@ -163,7 +163,7 @@ class Interceptor(TorchFunctionMode):
         if func is F.embedding_bag and not args[0].is_nested and self.opens_bags(frame):
             with self:
                 return equivalents.embedding_bag(*args, **kwargs)
-        if kind in frame.scope.opens and equivalents.can_spell_out(Call(func, kind, args, kwargs)):
+        if kind in frame.scope.decomposed and equivalents.can_decompose(Call(func, kind, args, kwargs)):
             with self:
                 return equivalents.SPELLED_OUT[kind](*args, **kwargs)
         result = self.run_op(func, kind, args, kwargs)

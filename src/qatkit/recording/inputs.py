@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from qatkit.errors import QuantizationError, QuantizationWarning, explained
-from qatkit.torch_internals import tree_leaves, tree_map_only
+from qatkit.support.errors import QuantizationError, QuantizationWarning, explained
+from qatkit.support.torch_internals import tree_leaves, tree_map_only
 
 _LABELS = re.compile(r"label|target|_positions$|^y$")
 

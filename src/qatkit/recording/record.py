@@ -9,9 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from qatkit.errors import QuantizationError, explained
-from qatkit.nn.absmax import AbsMaxQuantizer
 from qatkit.plan import Scope, Site
+from qatkit.quantizers.quantizer import HandPlacedQuantizer
 from qatkit.recording.adapters import merge_adapters
 from qatkit.recording.calls import (
     ATTENTION,
@@ -25,15 +24,16 @@ from qatkit.recording.calls import (
     tensors_in,
 )
 from qatkit.recording.dataflow import Node, Origin, Value
-from qatkit.recording.equivalents import can_spell_out, computes_frozen_norm, frozen_norm
+from qatkit.recording.equivalents import can_decompose, computes_frozen_norm, frozen_norm
 from qatkit.recording.frames import Frame, Interceptor, ScopedForward, lookup, unwrap, wrap
 from qatkit.recording.inputs import Inputs
 from qatkit.recording.methods import is_users, noting_methods
 from qatkit.recording.training import Event, match_training, place_in_code
 from qatkit.snapshots import evaluating
-from qatkit.torch_internals import BatchNorm, base, compile_error, tensor_tables
+from qatkit.support.errors import QuantizationError, explained
+from qatkit.support.torch_internals import BatchNorm, base, compile_error, tensor_tables
 
-Opens = Mapping[str, list[str]]
+Decomposed = Mapping[str, list[str]]
 
 _FORMS = "pass what its forward takes: a tensor, a tuple of positional arguments or a mapping of keyword arguments"
 _MASKED = -9984.0  # -1e4, as bfloat16 rounds it.
@@ -48,13 +48,13 @@ class Recorder(Interceptor):
         events: by scope, the calls that it made.
         trial: whether this run only shows which calls training makes, and so must write to none of the model's tensors.
         experts: by the list that holds them, the arguments of one expert's call.
-        opens: by module, the kinds of op to spell out.
+        decomposed: by module, the kinds of op to decompose.
         results: by scope, what that call returned.
     """
 
-    def __init__(self, root: nn.Module, opens: Opens, *, trial: bool = False) -> None:
+    def __init__(self, root: nn.Module, decomposed: Decomposed, *, trial: bool = False) -> None:
         super().__init__(self, root)
-        self.opens, self.results = opens, dict[str, list[Value]]()
+        self.decomposed, self.results = decomposed, dict[str, list[Value]]()
         self.trial, self.frozen_norms = trial, set[nn.Module]()
         self.events: dict[str, list[Event]] = {}
         self.methods: dict[str, dict[str, Any]] = {}
@@ -69,7 +69,7 @@ class Recorder(Interceptor):
         use = self.uses[forward.path]
         self.uses[forward.path] += 1
         name = f"{forward.path}@{use}" if use else forward.path
-        self.scopes[name], self.events[name] = Scope(opens=list(self.opens.get(forward.path, ()))), []
+        self.scopes[name], self.events[name] = Scope(decomposed=list(self.decomposed.get(forward.path, ()))), []
         if self.frame is not None:
             key = self.frame.child_key(forward.path, label)
             self.frame.scope.calls[key] = name
@@ -81,7 +81,7 @@ class Recorder(Interceptor):
     def run_module(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.frame is not None:
             self._label_weights(self.frame, operands_of(args, kwargs))
-        if not isinstance(forward.module, AbsMaxQuantizer):
+        if not isinstance(forward.module, HandPlacedQuantizer):
             return super().run_module(forward, args, kwargs)
         # The layer's own arithmetic is no place for a pass, so it becomes one node.
         parent, self.frame = self.frame, None
@@ -204,7 +204,7 @@ class Recorder(Interceptor):
                 weights = weights if is_layer and len(weights[0].shape) == 2 else []
         if all(w.origin != "activation" and w.dtype.is_floating_point and len(w.shape) > 1 for w in weights):
             node.weights = weights
-        node.options["clip"], node.options["spells_out"] = call.clip(), can_spell_out(call)
+        node.options["clip"], node.options["decomposable"] = call.clip(), can_decompose(call)
         if kind in ("add", "masked_fill", "where"):
             node.options["masks"] = any(_is_mask(value) for value in (*call.args, *call.kwargs.values()))
         if kind == "conv_transpose":
@@ -249,12 +249,12 @@ def _is_mask(value: Any) -> bool:
     return isinstance(value, int | float) and value <= _MASKED
 
 
-def record(model: nn.Module, example: Inputs, *, whole: bool = True, opens: Opens | None = None) -> Recorder:
+def record(model: nn.Module, example: Inputs, *, whole: bool = True, decomposed: Decomposed | None = None) -> Recorder:
     """Run ``model`` once in eval mode, which is the form that gets deployed, and leave it as it was.
 
     With ``whole``, the idle experts run too, and the user's own modules once more in training mode.
     """
-    recorder, own = Recorder(model, opens or {}), [module for module in model.modules() if is_users(type(module))]
+    recorder, own = Recorder(model, decomposed or {}), [module for module in model.modules() if is_users(type(module))]
     with _recording(recorder, example) as inputs:
         with explained("the model rejected example_inputs", advice=_FORMS), noting_methods(recorder, recorder.methods):
             result = _call(model, inputs)
@@ -263,7 +263,7 @@ def record(model: nn.Module, example: Inputs, *, whole: bool = True, opens: Open
     for tensor in tensors_in(result):
         recorder.value(tensor).escapes = True
     if whole and own:
-        trial, before = Recorder(model, recorder.opens, trial=True), [dict(vars(module)) for module in own]
+        trial, before = Recorder(model, recorder.decomposed, trial=True), [dict(vars(module)) for module in own]
         # Training may need more than the example has, such as targets. What ran until then still counts.
         with (
             contextlib.suppress(Exception),

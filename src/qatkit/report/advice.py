@@ -5,16 +5,16 @@ import glob
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format, type_of
+from qatkit.models.reference import float_weights
 from qatkit.passes.recipe import Rule
 from qatkit.plan import Site, module_of
 from qatkit.recording.inputs import Inputs
 from qatkit.report.findings import LayerReport, decibels, format_decibels
 from qatkit.run.engine import Engine
-from qatkit.run.reference import float_weights
+from qatkit.support.errors import QuantizationError
 from qatkit.tuning.sensitivity import WORST, Probe, damage, rule_address
-from qatkit.tuning.trials import Trials
+from qatkit.tuning.stand_ins import Trials
 
 _MOST_RULES = 3
 _ENOUGH_SHARE = 0.6  # Of the error, for the layers that get rules; and of a layer's damage, for a rule to be enough.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from qatkit.passes.recipe import Rule
-from qatkit.printing import printable
+from qatkit.support.printing import printable
 
 _PRINTED_LAYERS = 5
 

@@ -11,8 +11,8 @@ from qatkit.formats.format import Format
 from qatkit.passes import recipe_file
 from qatkit.passes.recipe import ROLES, Rule
 from qatkit.plan import Plan
-from qatkit.printing import printable
 from qatkit.report.findings import Report, TensorReport, decibels, format_decibels
+from qatkit.support.printing import printable
 
 WIDTH, HEIGHT = 320, 84
 _MARGIN = 6

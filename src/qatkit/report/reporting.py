@@ -7,21 +7,21 @@ from typing import Any
 
 from torch import nn
 
-from qatkit import files
-from qatkit.errors import QuantizationError
+from qatkit.models.reference import float_weights
 from qatkit.passes.recipe import Rule
 from qatkit.plan import DISABLED, UNREACHED
-from qatkit.progress import is_first_process, track
 from qatkit.recording.inputs import Inputs
 from qatkit.report import page
 from qatkit.report.advice import Adviser, Suspect
 from qatkit.report.findings import LayerReport, Report, decibels
 from qatkit.report.tensors import tally_tensors
 from qatkit.run.engine import Engine, engine_of
-from qatkit.run.reference import float_weights
-from qatkit.sharding import is_sharded
 from qatkit.snapshots import copy_model, evaluating
-from qatkit.torch_internals import full_precision
+from qatkit.support import files
+from qatkit.support.errors import QuantizationError
+from qatkit.support.progress import is_first_process, track
+from qatkit.support.sharding import is_sharded
+from qatkit.support.torch_internals import full_precision
 from qatkit.tuning.batches import first_batches
 from qatkit.tuning.sensitivity import WORST, Probe, before_tuning, damage, shares
 

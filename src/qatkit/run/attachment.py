@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from qatkit.pickling import Versioned
 from qatkit.recording.adapters import merge_adapters
 from qatkit.recording.frames import Interceptor, ScopedForward, lookup, unwrap, wrap
 from qatkit.run.edits import Edits
 from qatkit.run.engine import ATTRIBUTE, ENGINES, Engine
 from qatkit.run.runner import Runner
 from qatkit.run.simulation import SIMULATE
-from qatkit.torch_internals import (
+from qatkit.support.pickling import Versioned
+from qatkit.support.torch_internals import (
     before_load_state_dict,
     children,
     constant_result,

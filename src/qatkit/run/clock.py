@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from qatkit.collectives import is_distributed
 from qatkit.recording.calls import tensors_in
-from qatkit.torch_internals import after_backward, backward_keeps_graph, in_function_forward
+from qatkit.support.collectives import is_distributed
+from qatkit.support.torch_internals import after_backward, backward_keeps_graph, in_function_forward
 
 
 class _Ticket:

@@ -12,7 +12,7 @@ from torch import Tensor
 from qatkit.kernels import Grid
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.run.engine import ENGINES, Engine
-from qatkit.torch_internals import in_backward, tree_flatten, tree_unflatten
+from qatkit.support.torch_internals import in_backward, tree_flatten, tree_unflatten
 
 _RUNS_PYTHON = (torch.Tag.cudagraph_unsafe,)  # A CUDA graph would replay their kernels, and skip the rest.
 

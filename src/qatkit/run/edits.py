@@ -13,13 +13,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.plan import Scope, module_of
 from qatkit.recording.adapters import merge_adapters
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.frames import ScopedForward, lookup
 from qatkit.run.engine import Engine
-from qatkit.torch_internals import children, hook_tables, version
+from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.support.torch_internals import children, hook_tables, version
 
 Modules = dict[str, nn.Module]
 

@@ -12,9 +12,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from qatkit.errors import QuantizationError
-from qatkit.nn.threshold import ThresholdQuantizer
-from qatkit.pickling import State, Versioned
 from qatkit.plan import Plan
 from qatkit.quantizers.advance import advance
 from qatkit.quantizers.bank import Bank, banks_of
@@ -23,9 +20,11 @@ from qatkit.quantizers.quantizer import KeepsPrecision, Quantizer, arguments_of
 from qatkit.recording.frames import lookup
 from qatkit.run.clock import StepClock
 from qatkit.run.watch import OptimizerWatch
-from qatkit.sharding import reshard, whole
 from qatkit.snapshots import device_of
-from qatkit.torch_internals import children
+from qatkit.support.errors import QuantizationError
+from qatkit.support.pickling import State, Versioned, class_of
+from qatkit.support.sharding import reshard, whole
+from qatkit.support.torch_internals import children
 
 ATTRIBUTE = "qatkit"
 RECIPE_KEYS = ("recipe", "recipe_content")
@@ -110,7 +109,7 @@ class Engine(Versioned, KeepsPrecision):
         quantizer = (
             quantizer_for(name=name, **arguments_of(spec))
             if "format" in spec
-            else ThresholdQuantizer.from_spec(name, spec)
+            else class_of("threshold quantizer").from_spec(name, spec)
         )
         return quantizer.to(device_of(self.root)).train(self.training)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from qatkit.plan import Fold, Site
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.recording.frames import lookup
-from qatkit.sharding import whole
+from qatkit.support.sharding import whole
 
 BIAS_LIMIT = 2.0**30
 """The largest code of a bias. It leaves half of an int32 accumulator for the products."""

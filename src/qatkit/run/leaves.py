@@ -17,7 +17,7 @@ from qatkit.quantizers.quantizer import Quantizer
 from qatkit.recording.calls import Call
 from qatkit.recording.frames import ScopedForward
 from qatkit.run.saving import run_saving_codes
-from qatkit.torch_internals import convolve, tensor_tables
+from qatkit.support.torch_internals import convolve, tensor_tables
 
 Leaf = Callable[[Any, Tensor], Tensor | None]
 """Takes the runner and the layer's input."""
@@ -41,7 +41,7 @@ def leaf_for(forward: ScopedForward, scope: Scope, quantizers: dict[str, Quantiz
     if (
         _STOCK.get(kind) is not getattr(kind, "forward", 0)
         or forward.replaced
-        or scope.opens
+        or scope.decomposed
         or scope.calls
         or len(sites) > 1
     ):

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qatkit.collectives import Ranks
 from qatkit.kernels import Grid
 from qatkit.quantizers.shards import extremes
 from qatkit.run import folding
 from qatkit.run.engine import Engine
-from qatkit.sharding import whole
+from qatkit.support.collectives import Ranks
+from qatkit.support.sharding import whole
 
 
 @torch.no_grad()

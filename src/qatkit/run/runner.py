@@ -12,8 +12,6 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
-from qatkit import torch_internals
-from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.kernels import Codes, Grid
 from qatkit.plan import UNREACHED, Scope, Site
 from qatkit.quantizers.quantizer import Clip, Quantizer
@@ -24,7 +22,16 @@ from qatkit.run import padding
 from qatkit.run.engine import Engine
 from qatkit.run.leaves import leaf_for
 from qatkit.run.saving import run_max_pool
-from qatkit.torch_internals import in_backward, in_function_forward, pop_mode, push_mode, saved_tensor_hooks, version
+from qatkit.support import torch_internals
+from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.support.torch_internals import (
+    in_backward,
+    in_function_forward,
+    pop_mode,
+    push_mode,
+    saved_tensor_hooks,
+    version,
+)
 
 Write = Literal["never", "may", "must"]
 """Whether a quantizer's result goes into the memory of its input."""
@@ -230,7 +237,7 @@ class Runner(Interceptor):
         if (kind := _KINDS.get(func)) is None:
             kind = _remembered_kind(func)
         scope = frame.scope
-        if kind in _SPECIAL or kind in scope.sites or scope.opens or STACK in scope.sites:
+        if kind in _SPECIAL or kind in scope.sites or scope.decomposed or STACK in scope.sites:
             return Interceptor.__torch_function__(self, func, types, args, kwargs)
         result = func(*args, **kwargs) if kwargs else func(*args)
         if (

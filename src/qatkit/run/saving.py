@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qatkit.kernels import Codes
 from qatkit.recording.calls import Call
-from qatkit.torch_internals import (
+from qatkit.support.torch_internals import (
     allows_saved_tensor_hooks,
     in_transform,
     pop_saved_tensor_hooks,

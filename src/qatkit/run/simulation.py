@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from qatkit import kernels
-from qatkit.collectives import is_distributed
-from qatkit.errors import QuantizationError, QuantizationWarning
 from qatkit.kernels import Codes, Grid
 from qatkit.kernels.dispatch import fused_kernels_allowed, is_traced
 from qatkit.kernels.rows import round_rows
@@ -23,14 +21,16 @@ from qatkit.recording.calls import ROLES, Argument, Call
 from qatkit.recording.equivalents import is_frozen_norm
 from qatkit.recording.frames import lookup
 from qatkit.run import compiled, folding, parallel
-from qatkit.run.bound import Earlier, Step, conditions_of
-from qatkit.run.bound_weights import Bound, rounds_as_rows
+from qatkit.run.bound.step import Earlier, Step, conditions_of
+from qatkit.run.bound.weights import Bound, rounds_as_rows
 from qatkit.run.engine import Engine
 from qatkit.run.runner import FLOAT, Grids, Handler, OnGrid, Runner, Write, clamp
 from qatkit.run.saving import run_saving_codes
 from qatkit.run.weights import multiply_codes, simulate_bias, simulate_weight, within_norm
-from qatkit.sharding import is_dtensor
-from qatkit.torch_internals import are_checkpoints, base, in_transform, saved_tensor_hooks, version
+from qatkit.support.collectives import is_distributed
+from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.support.sharding import is_dtensor
+from qatkit.support.torch_internals import are_checkpoints, base, in_transform, saved_tensor_hooks, version
 
 
 def _earlier(run: Runner, quantizer: Quantizer, x: Tensor) -> Earlier | None:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from qatkit.errors import QuantizationWarning
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.torch_internals import version
+from qatkit.support.errors import QuantizationWarning
+from qatkit.support.torch_internals import version
 
 _LOOKS = (1, 4, 16, 64, 256, 1024)  # With gradient accumulation, the first update can be many steps away.
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from qatkit import kernels
-from qatkit.collectives import is_distributed
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Codes, Grid
 from qatkit.kernels.dispatch import has_memory
@@ -17,8 +16,9 @@ from qatkit.run import compiled, folding
 from qatkit.run.folding import Affine
 from qatkit.run.runner import Runner
 from qatkit.run.saving import Again, unchanged
-from qatkit.sharding import beside
-from qatkit.torch_internals import version
+from qatkit.support.collectives import is_distributed
+from qatkit.support.sharding import beside
+from qatkit.support.torch_internals import version
 
 
 class SimulatedWeight(NamedTuple):

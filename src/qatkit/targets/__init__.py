@@ -1,7 +1,7 @@
 """The runtimes that a model can be trained for: a file for each, and a line here."""
 
-from qatkit.checks import check_choice
 from qatkit.formats.format import Format
+from qatkit.support.checks import check_choice
 from qatkit.targets import executorch, genai, litert, llama_cpp, onnxruntime, openvino, qnn, tensorrt, vllm
 from qatkit.targets.target import Target
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from qatkit.errors import QuantizationError
+from qatkit.support.errors import QuantizationError
 
 
 class Architecture(NamedTuple):

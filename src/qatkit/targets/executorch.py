@@ -32,7 +32,7 @@ TARGET = Target(
         "cat": Op("if_quantized", "shared"),
         **dict.fromkeys((*REARRANGES, *SELECTS), Op(output="shared")),
     },
-    writer="qatkit.deploy.executorch.writer:WRITER",
+    writer="qatkit.deploy.writers.executorch.writer:WRITER",
     suffix=".pte",
     recipes=("int8", "w8a8"),
     objection=_objection,

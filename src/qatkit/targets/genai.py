@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format
 from qatkit.recording.dataflow import Node
+from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import RUNTIMES, Condition, LanguageModel, find_decoder, plain_path, table_runtime
-from qatkit.targets.target import Fit, Op, Target, searched
+from qatkit.targets.target import LayerFormat, Op, Target, searched
 
 NAME = "onnxruntime-genai"
 
@@ -34,17 +34,17 @@ def language_model(root: nn.Module) -> LanguageModel:
     return find_decoder(root, _RUNTIME)
 
 
-def _fitter(root: nn.Module) -> Fit:
+def _layer_formats(root: nn.Module) -> LayerFormat:
     model = language_model(root)
     names = {path: name for name, path in model.tensors()}
 
-    def fit(node: Node, format: Format, is_recipes: bool) -> Format | None:
+    def layer_format(node: Node, format: Format, is_recipes: bool) -> Format | None:
         if (name := names.get(plain_path(node.module))) is None:
             raise QuantizationError(f"{node.name} is no layer of {model.architecture.name} as {NAME} runs it")
         rule = "searched_signed" if format.block_size else "searched"
         return None if name == "position_embd" else searched(node, format, rule)
 
-    return fit
+    return layer_format
 
 
 def _objection(weight: Format | None, activation: Format | None) -> str | None:
@@ -58,11 +58,11 @@ def _objection(weight: Format | None, activation: Format | None) -> str | None:
 TARGET = Target(
     name=NAME,
     ops={"linear": Op("always"), "addmm": Op("always"), "embedding": Op()},
-    writer="qatkit.deploy.genai.writer:WRITER",
+    writer="qatkit.deploy.writers.genai.writer:WRITER",
     suffix="",
     types=("int",),
     recipes=("w4", "w8a8"),
-    fitter=_fitter,
+    layer_formats=_layer_formats,
     require_architecture=require_architecture,
     objection=_objection,
     signed=True,

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from qatkit import pretrained
-from qatkit.errors import QuantizationError
+from qatkit.models import pretrained
+from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import longest_text
 
 # What transformers samples with where the generation config is silent. Each runtime has other defaults.

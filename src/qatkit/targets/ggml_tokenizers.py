@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from qatkit.errors import QuantizationError
+from qatkit.support.errors import QuantizationError
 
 _SUFFIXES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"

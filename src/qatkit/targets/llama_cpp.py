@@ -2,16 +2,16 @@
 
 from torch import nn
 
-from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format, type_of
 from qatkit.formats.types import GGML_TYPES
-from qatkit.pretrained import own_preprocessor
+from qatkit.models.pretrained import own_preprocessor
 from qatkit.recording.calls import output_axis
 from qatkit.recording.dataflow import Node
+from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import plain_path
 from qatkit.targets.ggml_models import RUNTIME, language_model
 from qatkit.targets.ggml_tokenizers import tokenization
-from qatkit.targets.target import Fit, Op, Target
+from qatkit.targets.target import LayerFormat, Op, Target
 
 # For rows that are no whole number of a type's blocks. After these comes float16.
 _FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
@@ -34,13 +34,13 @@ def mixed(base: str, tensor: str, layer: int, layers: int, heads_per_key: int) -
     return "q5_k" if base.startswith("iq4") and is_values and heads_per_key >= 4 else base
 
 
-def _fitter(root: nn.Module) -> Fit:
+def _layer_formats(root: nn.Module) -> LayerFormat:
     model = language_model(root)
     if (tokenizer := own_preprocessor(model.module, downloads=False)) is not None:
         tokenization(tokenizer)
     config, names = model.config, {path: name for name, path in model.tensors()}
 
-    def fit(node: Node, format: Format, is_recipes: bool) -> Format | None:
+    def layer_format(node: Node, format: Format, is_recipes: bool) -> Format | None:
         if (name := names.get(plain_path(node.module))) is None:
             raise QuantizationError(f"{node.name} is no layer of {model.architecture.name} as llama.cpp runs it")
         if name == "position_embd":
@@ -58,17 +58,17 @@ def _fitter(root: nn.Module) -> Fit:
         choices = (Format(type=type) for type in (wanted, _FALLBACKS.get(wanted, wanted)))
         return next((f for f in choices if (blocks := type_of(f).blocks) and length % blocks.span == 0), None)
 
-    return fit
+    return layer_format
 
 
 TARGET = Target(
     name="llama.cpp",
     ops=dict.fromkeys(("linear", "addmm", "embedding"), Op()),
-    writer="qatkit.deploy.gguf.writer:WRITER",
+    writer="qatkit.deploy.writers.gguf.writer:WRITER",
     suffix=".gguf",
     types=GGML_TYPES,
     recipes=("q4_k_m", "q8_0"),
     objection=lambda weight, activation: "rounds activations by itself; use activation=None" if activation else None,
-    fitter=_fitter,
+    layer_formats=_layer_formats,
     require_architecture=require_architecture,
 )

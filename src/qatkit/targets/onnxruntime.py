@@ -25,6 +25,8 @@ _GATES = {
     "mean": Op("between", "always", takes=over_an_image),
 }
 
-TARGET = Target(name="onnxruntime", ops=OPS | _GATES, opens=("silu",), writer="qatkit.deploy.onnx.writer:ONNXRUNTIME")
+TARGET = Target(
+    name="onnxruntime", ops=OPS | _GATES, decomposed=("silu",), writer="qatkit.deploy.writers.onnx.writer:ONNXRUNTIME"
+)
 SEVEN_BIT = dataclasses.replace(TARGET, name="onnxruntime-7bit", seven_bit_weights=True)
-VNNI = dataclasses.replace(TARGET, name="onnxruntime-vnni", writer="qatkit.deploy.onnx.writer:VNNI")
+VNNI = dataclasses.replace(TARGET, name="onnxruntime-vnni", writer="qatkit.deploy.writers.onnx.writer:VNNI")

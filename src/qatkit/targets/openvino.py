@@ -6,7 +6,7 @@ from qatkit.targets.target import Target
 TARGET = Target(
     name="openvino",
     ops=OPS,
-    writer="qatkit.deploy.onnx.writer:OPENVINO",
+    writer="qatkit.deploy.writers.onnx.writer:OPENVINO",
     seven_bit_weights=True,
     activation_bits=range(8, 9),  # It computes wider ones wrongly, and fails to compile some narrower ones.
 )

@@ -7,15 +7,15 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from qatkit.errors import QuantizationError
 from qatkit.formats.format import Format, Role, in_words, is_dynamic, resolve, rule_of, type_of
 from qatkit.formats.ranges import SEARCHED
 from qatkit.formats.types import GGML_TYPES
 from qatkit.quantizers.block_rounding import RUN
 from qatkit.recording.calls import CELLS, REARRANGES, RECURRENT, SELECTS, output_axis
 from qatkit.recording.dataflow import Node
+from qatkit.support.errors import QuantizationError
 
-Fit = Callable[[Node, Format, bool], Format | None]
+LayerFormat = Callable[[Node, Format, bool], Format | None]
 """Returns the format that a layer's weight gets for one that was asked for: by the recipe itself, or else by a rule."""
 
 
@@ -75,7 +75,7 @@ class Target:
 
     Attributes:
         ops: by the kind that a recording gives each op, or by the finer one of ``flow.table_kind``.
-        opens: the kinds of op that it runs on codes only as several simpler ones, which training then runs too.
+        decomposed: the kinds of op that it runs on codes only as several simpler ones, which training then runs too.
         all_integer: whether an op in float is costly or impossible there, so that ``prepare`` names each.
         static_shapes: whether its files take only the example's shapes.
         writer: a ``deploy.writer.Writer``, or where one is, as ``"module:name"``, so that only an export imports it.
@@ -83,7 +83,8 @@ class Target:
         suffix: that of its files, or "" if it takes a folder.
         types: the number types of the weights that it runs; None for all that fix no blocks.
         recipes: the named ones to suggest, the usual one first.
-        fitter: for a runtime that knows models by their architecture. It raises for others, before any work is done.
+        layer_formats: for a runtime that knows models by their architecture, returns the function that gives each of a
+            model's layers its format. It raises for other models, before any work is done.
         require_architecture: raises for a config of transformers that it can't run, before weights are downloaded.
         fuses: the names of the sibling layers that it joins into one matrix, and so needs in one format.
         objection: returns why it can't run a layer's weight and activation formats, beyond what the fields here say.
@@ -105,7 +106,7 @@ class Target:
     name: str
     ops: Mapping[str, Op]
     writer: Any
-    opens: tuple[str, ...] = ()
+    decomposed: tuple[str, ...] = ()
     all_integer: bool = False
     static_shapes: bool = False
     token_zero_points: bool = False
@@ -113,7 +114,7 @@ class Target:
     suffix: str = ".onnx"
     types: Collection[str] | None = None
     recipes: tuple[str, ...] = ("int8", "w8a8", "w4")
-    fitter: Callable[[nn.Module], Fit] | None = None
+    layer_formats: Callable[[nn.Module], LayerFormat] | None = None
     require_architecture: Callable[[Any], None] = lambda config: None
     fuses: tuple[tuple[str, ...], ...] = ()
     objection: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
@@ -128,6 +129,11 @@ class Target:
     blocks_with_activations: bool = True
     dynamic: bool = True
     mixes_types: bool = True
+
+    @property
+    def is_for_language_models(self) -> bool:
+        """Whether the runtime builds a model from its architecture and its weights, and takes no graph."""
+        return self.layer_formats is not None
 
     @property
     def ggml(self) -> bool:
@@ -180,7 +186,7 @@ class Target:
             return (
                 f"can't run {weight.type} weights; {advice}use a recipe such as {' or '.join(map(repr, self.recipes))}"
             )
-        if weight.range in SEARCHED and self.fitter is None:
+        if weight.range in SEARCHED and not self.is_for_language_models:
             return f"has no use for range={weight.range!r}, which is for the runtimes of language models; use 'learned'"
         if weight.bits not in self.weight_bits:
             return f"can't run {weight.bits}-bit weights; use {in_words(self.weight_bits)}, or weight=None for float"

@@ -11,7 +11,7 @@ TARGET = Target(
         **WEIGHTS_ONLY,
         **MOVES_VALUES,
     },
-    writer="qatkit.deploy.onnx.writer:TENSORRT",
+    writer="qatkit.deploy.writers.onnx.writer:TENSORRT",
     signed=True,
     weight_bits=range(2, 9),
     activation_bits=range(8, 9),

@@ -9,7 +9,7 @@ from torch import nn
 from qatkit.formats.format import Format, is_dynamic, type_of
 from qatkit.recording.dataflow import Node
 from qatkit.targets.decoders import RUNTIMES, Condition, Runtime
-from qatkit.targets.target import Fit, Op, Target, searched
+from qatkit.targets.target import LayerFormat, Op, Target, searched
 
 _FAMILIES = (
     "Llama", "Mistral", "SmolLM3", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Phi", "Phi3", "Granite", "Olmo2",
@@ -34,15 +34,15 @@ def language_model(root: nn.Module) -> tuple[Any, str, str]:
     return _RUNTIME.find(root)
 
 
-def _fitter(root: nn.Module) -> Fit:
+def _layer_formats(root: nn.Module) -> LayerFormat:
     language_model(root)
 
-    def fit(node: Node, format: Format, is_recipes: bool) -> Format | None:
+    def layer_format(node: Node, format: Format, is_recipes: bool) -> Format | None:
         if is_recipes and format.block_size == _MACHETE_BLOCK and node.weights[0].shape[1] % _MACHETE_BLOCK:
             format = dataclasses.replace(format, block_size=32)
         return searched(node, format) if ".layers." in node.module else None
 
-    return fit
+    return layer_format
 
 
 def _objection(weight: Format | None, activation: Format | None) -> str | None:
@@ -70,11 +70,11 @@ def _caution(weight: Format | None, activation: Format | None) -> str | None:
 TARGET = Target(
     name="vllm",
     ops={"linear": Op("always"), "embedding": Op()},
-    writer="qatkit.deploy.compressed.writer:WRITER",
+    writer="qatkit.deploy.writers.compressed.writer:WRITER",
     suffix="",
     types=("int", "e4m3", "mxfp4", "nvfp4"),
     recipes=("w4", "fp8", "w8a8", "mxfp4", "nvfp4"),
-    fitter=_fitter,
+    layer_formats=_layer_formats,
     require_architecture=require_architecture,
     fuses=(("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")),
     objection=_objection,

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from qatkit.errors import QuantizationError
 from qatkit.recording.frames import positional_names
 from qatkit.recording.inputs import Inputs, check_batches, from_batch
 from qatkit.run.engine import Engine
 from qatkit.run.runner import Handler
 from qatkit.snapshots import device_of
+from qatkit.support.errors import QuantizationError
 
 
 def inputs_of(engine: Engine, batches: Iterable[Any]) -> Iterator[Inputs]:

@@ -7,10 +7,7 @@ import torch
 from torch import nn
 
 from qatkit import kernels
-from qatkit.checks import check_choice
-from qatkit.errors import QuantizationError
 from qatkit.formats.format import rule_of
-from qatkit.progress import track
 from qatkit.quantizers.advance import reduce_statistics
 from qatkit.quantizers.anchors import Survey, anchor_for
 from qatkit.quantizers.histogram import Histogram
@@ -20,8 +17,11 @@ from qatkit.recording.inputs import Inputs, check_batches
 from qatkit.run.engine import Engine, engine_of
 from qatkit.run.observing import Observe
 from qatkit.run.runner import OnGrid
-from qatkit.sharding import own_part
 from qatkit.snapshots import device_of, evaluating
+from qatkit.support.checks import check_choice
+from qatkit.support.errors import QuantizationError
+from qatkit.support.progress import track
+from qatkit.support.sharding import own_part
 from qatkit.targets import target_named
 from qatkit.tuning.batches import inputs_of, run_batches
 
@@ -43,7 +43,7 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, method: str = DEFAULT
     """
     engine = engine_of(model)
     check_choice("calibrate", "method", method, METHODS)
-    if target_named(engine.plan.target).fitter and not engine.activations():
+    if target_named(engine.plan.target).is_for_language_models and not engine.activations():
         return
     set_ranges(engine, inputs_of(engine, track(check_batches(batches), "Calibrating")), method)
 

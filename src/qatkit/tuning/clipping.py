@@ -12,17 +12,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qatkit.collectives import copy_from_first_rank
-from qatkit.errors import QuantizationWarning, first_line, is_out_of_memory
 from qatkit.formats.format import rule_of, type_of
-from qatkit.progress import track
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.run.runner import Handler, OnGrid, Runner, Write, clamp
+from qatkit.support.collectives import copy_from_first_rank
+from qatkit.support.errors import QuantizationWarning, first_line, is_out_of_memory
+from qatkit.support.progress import track
 from qatkit.tuning.batches import run_batch
-from qatkit.tuning.distillation import compared_outputs
 from qatkit.tuning.sensitivity import undone_if_worse
+from qatkit.tuning.training.distillation import compared_outputs
 
 _MOST_BATCHES = 8
 _PER_OCTAVE = 4

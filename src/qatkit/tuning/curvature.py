@@ -12,20 +12,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qatkit.errors import is_out_of_memory
 from qatkit.formats.format import searched_type
 from qatkit.plan import Site
-from qatkit.progress import track
 from qatkit.quantizers.block_rounding import RUN, Feedback, round_steps
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.quantizers.rounding import Rows, span_of
 from qatkit.recording.calls import ROLES, Call
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.run.runner import Grids, Handler, Runner
+from qatkit.support.errors import is_out_of_memory
+from qatkit.support.progress import track
 from qatkit.tuning.batches import run_batch
-from qatkit.tuning.distillation import compared_outputs, sampled_gradient
-from qatkit.tuning.layers import Layer, windows_of
+from qatkit.tuning.rounding.layers import Layer, windows_of
+from qatkit.tuning.rounding.problem import Rows, span_of
+from qatkit.tuning.training.distillation import compared_outputs, sampled_gradient
 
 _MOST_BATCHES, _MOMENT_BYTES, _WINDOW_BYTES = 32, 1 << 30, 1 << 26
 _SKETCH = 24  # Random mixtures of an image's gradient stand for all its rows, and for all its columns.

@@ -11,31 +11,31 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from qatkit.checks import check_integer
-from qatkit.collectives import average_over_ranks, is_distributed
-from qatkit.errors import QuantizationError
-from qatkit.progress import track
-from qatkit.quantizers.gptq import compensated_rounding
+from qatkit.models.reference import float_copy, float_weights, own_tensors, put_back, remember, unknown
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine, engine_of
-from qatkit.run.reference import float_copy, float_weights, own_tensors, put_back, remember, unknown
 from qatkit.run.runner import FLOAT
-from qatkit.sharding import is_sharded, reshard
 from qatkit.snapshots import Snapshot, device_of, evaluating
-from qatkit.torch_internals import full_precision
-from qatkit.tuning import norms
+from qatkit.support.checks import check_integer
+from qatkit.support.collectives import average_over_ranks, is_distributed
+from qatkit.support.errors import QuantizationError
+from qatkit.support.progress import track
+from qatkit.support.sharding import is_sharded, reshard
+from qatkit.support.torch_internals import full_precision
 from qatkit.tuning.batches import rows_of, run_batch
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning, has_blocks, obstacle
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.clipping import choose_clipping
-from qatkit.tuning.distillation import distillation_loss
-from qatkit.tuning.equalization import equalize
-from qatkit.tuning.feed import Batch, Feed
-from qatkit.tuning.optimizer import Optimizer, is_very_coarse
 from qatkit.tuning.pruning import find_pruned
 from qatkit.tuning.refinement import correct_layers
+from qatkit.tuning.rounding.gptq import compensated_rounding
+from qatkit.tuning.smoothing.equalization import equalize
 from qatkit.tuning.stages import find_layers
-from qatkit.tuning.trainable import thawed, trains_adapters
+from qatkit.tuning.training import norms
+from qatkit.tuning.training.distillation import distillation_loss
+from qatkit.tuning.training.feed import Batch, Feed
+from qatkit.tuning.training.optimizer import Optimizer, is_very_coarse
+from qatkit.tuning.training.trainable import thawed, trains_adapters
 
 Model = TypeVar("Model", bound=nn.Module)
 State = dict[str, Tensor]
@@ -302,7 +302,7 @@ class Finetuning:
         self._restore_best()
 
     def _equalize(self) -> None:
-        """Even out the loud channels, each of which sets a whole token's scale."""
+        """Even out the outlier channels, each of which sets a whole token's scale."""
         equalize(self.engine, self.sample[:_EQUALIZED_BATCHES], frozen_stay=True)
         if self.engine.activations():
             set_ranges(self.engine, self.sample)

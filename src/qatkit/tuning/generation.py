@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qatkit.checks import check_integer
-from qatkit.errors import QuantizationError, explained
-from qatkit.pretrained import cache_keyword
-from qatkit.progress import track
+from qatkit.models.pretrained import cache_keyword
+from qatkit.models.reference import float_model
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import check_module, find_engine
-from qatkit.run.reference import float_model
 from qatkit.snapshots import device_of, evaluating
+from qatkit.support.checks import check_integer
+from qatkit.support.errors import QuantizationError, explained
+from qatkit.support.progress import track
 from qatkit.targets import target_named
 from qatkit.targets.ggml_tokenizers import tokenization
 from qatkit.tuning.blockwise.logits import draw

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qatkit.models.reference import float_weights, own_tensors, plain_name
 from qatkit.run.engine import Engine
-from qatkit.run.reference import float_weights, own_tensors, plain_name
-from qatkit.sharding import whole
+from qatkit.support.sharding import whole
 
 Pruned = dict[Tensor, Tensor]
 """For each parameter that has pruned values, where they are."""

@@ -7,31 +7,31 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qatkit.checks import check_choice
-from qatkit.collectives import copy_from_first_rank
-from qatkit.errors import QuantizationError
-from qatkit.progress import track
-from qatkit.quantizers.adaround import learned_rounding
-from qatkit.quantizers.gptq import compensated_rounding
-from qatkit.quantizers.rounding import Rounder
+from qatkit.models.reference import float_copy, float_weights, own_tensors, put_back, remember, unknown
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine, engine_of
-from qatkit.run.reference import float_copy, float_weights, own_tensors, put_back, remember, unknown
-from qatkit.sharding import is_sharded
 from qatkit.snapshots import Snapshot, evaluating
-from qatkit.torch_internals import full_precision
+from qatkit.support.checks import check_choice
+from qatkit.support.collectives import copy_from_first_rank
+from qatkit.support.errors import QuantizationError
+from qatkit.support.progress import track
+from qatkit.support.sharding import is_sharded
+from qatkit.support.torch_internals import full_precision
 from qatkit.tuning import curvature
 from qatkit.tuning.batches import first_batches
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning, has_blocks, obstacle
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.clipping import choose_clipping
-from qatkit.tuning.corrections import correct
-from qatkit.tuning.equalization import equalize
-from qatkit.tuning.layers import Layer
-from qatkit.tuning.norms import reestimate
 from qatkit.tuning.pruning import Pruned, find_pruned
+from qatkit.tuning.rounding.adaround import learned_rounding
+from qatkit.tuning.rounding.corrections import correct
+from qatkit.tuning.rounding.gptq import compensated_rounding
+from qatkit.tuning.rounding.layers import Layer
+from qatkit.tuning.rounding.problem import Rounder
 from qatkit.tuning.sensitivity import undone_if_worse
+from qatkit.tuning.smoothing.equalization import equalize
 from qatkit.tuning.stages import find_layers, with_float_rows, with_rows
+from qatkit.tuning.training.norms import reestimate
 
 ROUNDERS: dict[str, Rounder] = {"gptq": compensated_rounding, "adaround": learned_rounding}
 METHODS = ("equalization", "clipping", *ROUNDERS, "bias", "batch_norm")

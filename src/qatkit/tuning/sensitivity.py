@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from qatkit.collectives import max_over_ranks
-from qatkit.errors import QuantizationError
+from qatkit.models.reference import float_model, float_weights
 from qatkit.plan import Site
 from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.recording.calls import tensors_in
@@ -16,10 +15,11 @@ from qatkit.recording.frames import named_arguments, positional_names
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.run.padding import real_positions, real_rows
-from qatkit.run.reference import float_model, float_weights
 from qatkit.run.runner import FLOAT, Handler
 from qatkit.run.simulation import SIMULATE, Simulate
 from qatkit.snapshots import Snapshot, device_of, evaluating
+from qatkit.support.collectives import max_over_ranks
+from qatkit.support.errors import QuantizationError
 from qatkit.tuning.batches import run_batch
 
 WORST = 1e6

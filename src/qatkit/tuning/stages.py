@@ -7,21 +7,21 @@ from collections.abc import Iterator
 from torch import nn
 
 from qatkit.kernels import Grid
+from qatkit.models.reference import own_tensors, plain_name
 from qatkit.plan import Site
-from qatkit.quantizers.rounding import Rows
 from qatkit.recording.calls import ROLES, Call
 from qatkit.recording.frames import named_arguments, positional_names
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.run.observing import Observe
 from qatkit.run.padding import real_positions
-from qatkit.run.reference import own_tensors, plain_name
 from qatkit.run.runner import FLOAT, Handler
 from qatkit.run.simulation import Simulate
 from qatkit.tuning.batches import run_batch, run_batches
-from qatkit.tuning.layers import Layer, Sample
 from qatkit.tuning.pruning import masked_layers
-from qatkit.tuning.trainable import lora_layers
+from qatkit.tuning.rounding.layers import Layer, Sample
+from qatkit.tuning.rounding.problem import Rows
+from qatkit.tuning.training.trainable import lora_layers
 
 _PRODUCTS = ("conv", "linear", "matmul", "addmm")
 _STAGES = 8  # Each runs the batches as far as its layers, so a limit keeps the time linear in the depth.

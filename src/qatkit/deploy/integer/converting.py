@@ -5,14 +5,14 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from qatkit.deploy.freezing import deployable, freeze
-from qatkit.deploy.frozen import FrozenModel
+from qatkit.deploy.freeze.freezing import deployable, freeze
+from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.integer.engine import IntegerEngine
 from qatkit.deploy.integer.stripping import bake_parametrizations, drop
-from qatkit.errors import QuantizationError
 from qatkit.recording.calls import tensors_in
 from qatkit.run.engine import find_engine
 from qatkit.snapshots import copy_model, evaluating
+from qatkit.support.errors import QuantizationError
 from qatkit.targets import target_named
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -58,7 +58,7 @@ def _check(model: nn.Module) -> None:
         )
     if isinstance(engine, IntegerEngine):
         raise QuantizationError("this model is converted already; use it as it is, or convert the prepared model")
-    if target_named(engine.plan.target).fitter:
+    if target_named(engine.plan.target).is_for_language_models:
         raise QuantizationError(f"convert has no integer arithmetic for {engine.plan.target}; export the model")
     for name, quantizer in engine.quantizers.items():
         if "format" not in quantizer.spec():

@@ -6,18 +6,18 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from qatkit.deploy.frozen import FrozenModel
+from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.integer.exported import Exported, Numbers
 from qatkit.deploy.integer.handler import Integer
 from qatkit.deploy.integer.storage import IntegerBias, Integers, IntegerWeight
-from qatkit.errors import QuantizationError
 from qatkit.formats.tensor import QuantizedTensor
-from qatkit.pickling import State
 from qatkit.plan import Plan
 from qatkit.quantizers.quantizer import arguments_of
 from qatkit.run.engine import RECIPE_KEYS, Engine, check_same_request, child_name
+from qatkit.support.errors import QuantizationError
+from qatkit.support.pickling import State
+from qatkit.support.torch_internals import is_exporting
 from qatkit.targets import target_named
-from qatkit.torch_internals import is_exporting
 
 _CONVERTED = (
     "this model is converted, so its float weights are gone and its ranges are final; "

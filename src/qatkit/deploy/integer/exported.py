@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qatkit.deploy import standard_ops
 from qatkit.deploy.integer.storage import Integers
-from qatkit.deploy.standard_ops import Affine, Weight
-from qatkit.errors import QuantizationError
+from qatkit.deploy.writers import standard_ops
+from qatkit.deploy.writers.standard_ops import Affine, Weight
 from qatkit.kernels import reference
 from qatkit.kernels.grid import fits_a_byte
 from qatkit.plan import Site
@@ -19,6 +18,7 @@ from qatkit.recording.calls import ROLES, Call
 from qatkit.run.engine import child_name
 from qatkit.run.runner import Grids, Handler, OnGrid, Runner, Write, clamp
 from qatkit.run.simulation import replace_weights
+from qatkit.support.errors import QuantizationError
 
 _CODES = "codes"
 

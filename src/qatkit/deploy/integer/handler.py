@@ -16,7 +16,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from qatkit.deploy.integer.arithmetic import Requantize, as_int32, codes_of, values_of
 from qatkit.deploy.integer.storage import IntegerBias, Integers, IntegerWeight, is_placeholder
-from qatkit.errors import QuantizationError
 from qatkit.formats.format import type_of
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Grid
@@ -28,6 +27,7 @@ from qatkit.run.engine import child_name
 from qatkit.run.runner import Grids, Handler, OnGrid, Runner, Write
 from qatkit.run.simulation import SIMULATE, replace_weights
 from qatkit.run.weights import channel_steps
+from qatkit.support.errors import QuantizationError
 
 _ANOTHER_PATH = "the float weights are gone; prepare and convert with an example that takes this path"
 

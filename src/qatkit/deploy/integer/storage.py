@@ -10,9 +10,9 @@ from torch import Tensor
 from qatkit.formats.groups import Groups
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.passes.freezing import FrozenLayer
-from qatkit.pickling import State, Versioned
 from qatkit.quantizers.quantizer import KeepsPrecision
-from qatkit.torch_internals import tensor_tables
+from qatkit.support.pickling import State, Versioned
+from qatkit.support.torch_internals import tensor_tables
 
 
 def _regroup(fields: Tensor, width: int, new_width: int, new_count: int) -> Tensor:

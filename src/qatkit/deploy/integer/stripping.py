@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrizations, parametrize
 
 from qatkit.deploy.integer.storage import placeholder
-from qatkit.torch_internals import BatchNorm, children, refresh_recurrent, remove_hooks, tensor_tables
+from qatkit.support.torch_internals import BatchNorm, children, refresh_recurrent, remove_hooks, tensor_tables
 
 
 @torch.no_grad()

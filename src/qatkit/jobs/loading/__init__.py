@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from qatkit.errors import QuantizationError
 from qatkit.jobs.loading import function, hub
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.options import Options
 from qatkit.jobs.tasks import Task
+from qatkit.support.errors import QuantizationError
 
 _FUNCTION = re.compile(r"(.+\.py):(\w+)")
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from qatkit.errors import QuantizationError
-from qatkit.torch_internals import version
+from qatkit.support.errors import QuantizationError
+from qatkit.support.torch_internals import version
 
 # wav2vec 2.0's published checkpoints lack the first. PEFT keeps the second beside the copy that it has trained.
 _NEVER_READ = ("masked_spec_embed", "original_module")

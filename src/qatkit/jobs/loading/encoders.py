@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from qatkit.errors import QuantizationError
+from qatkit.support.errors import QuantizationError
 
 Fetch = Callable[[str], Path | None]
 

@@ -13,15 +13,15 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from qatkit import pretrained
-from qatkit.deploy.freezing import unwrapped
-from qatkit.errors import QuantizationError, first_line
+from qatkit.deploy.freeze.freezing import unwrapped
 from qatkit.jobs.loading import checkpoints, hub
 from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, speech_model, text_model
 from qatkit.jobs.reading import photos
 from qatkit.jobs.reading.samples import draw, warn
 from qatkit.jobs.tasks import TASKS, task_of
+from qatkit.models import pretrained
+from qatkit.support.errors import QuantizationError, first_line
 
 _SIDE, _CROPPED_SHARE = 224, 0.875
 _SMALL_SIDE, _LOOKED_AT = 128, 8

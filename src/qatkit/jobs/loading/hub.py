@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from qatkit import pretrained
-from qatkit.errors import QuantizationError, causes, explained, first_line
 from qatkit.jobs.loading import checkpoints, encoders
 from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, speech_model, text_model
 from qatkit.jobs.reading.samples import warn
 from qatkit.jobs.tasks import TASKS, Task, task_of
+from qatkit.models import pretrained
+from qatkit.support.errors import QuantizationError, causes, explained, first_line
 
 
 def library(name: str) -> Any:

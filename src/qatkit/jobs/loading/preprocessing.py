@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from qatkit.errors import QuantizationError, explained
 from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.tasks import TASKS, Task
+from qatkit.support.errors import QuantizationError, explained
 from qatkit.targets.generating import rows_of
 
 _LONGEST_TEXT, _PASSAGE = 512, 128

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from qatkit.errors import QuantizationError
 from qatkit.jobs.reading.columns import plain
 from qatkit.jobs.reading.records import cell
+from qatkit.support.errors import QuantizationError
 
 # Column names in their plain spelling. All that ask are joined, in this order, and the first that answers is taken.
 CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")

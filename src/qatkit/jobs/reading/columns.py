@@ -6,8 +6,8 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
-from qatkit.errors import QuantizationError
 from qatkit.jobs.reading.samples import warn
+from qatkit.support.errors import QuantizationError
 
 HEAD_ROWS, HEAD_CHARACTERS = 100, 1000  # How much of a column is looked at.
 _TEXTS = (

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from qatkit.errors import QuantizationError
 from qatkit.jobs.reading import folders
 from qatkit.jobs.reading.samples import Sample, warn
 from qatkit.jobs.reading.samples import readable as only_readable
-from qatkit.printing import counted
+from qatkit.support.errors import QuantizationError
+from qatkit.support.printing import counted
 
 MOST_PIXELS = 250_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qatkit.errors import QuantizationError, QuantizationWarning
-from qatkit.progress import track
+from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.support.progress import track
 
 _MOST_LABELS, LONGEST_CLASS = 100_000, 200
 MOST_NAMED = 20

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qatkit.errors import QuantizationError, explained
 from qatkit.jobs.reading import columns, texts
 from qatkit.jobs.reading.folders import files_in
 from qatkit.jobs.reading.lines import TextFile, suffix_of
 from qatkit.jobs.reading.samples import Sample, warn
 from qatkit.jobs.reading.samples import readable as only_readable
+from qatkit.support.errors import QuantizationError, explained
 
 LONGEST = 30  # Seconds. The rest of a recording is cut off.
 _SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"}

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from qatkit.errors import QuantizationError
 from qatkit.jobs.reading import columns, headers
 from qatkit.jobs.reading.lines import LONGEST_LINE, TextFile
 from qatkit.jobs.reading.samples import Row, warn
+from qatkit.support.errors import QuantizationError
 
 _DELIMITERS = ",\t;|"
 _HEAD_LINES, _MOST_FOOTER_ROWS = 2000, 5

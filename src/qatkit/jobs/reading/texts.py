@@ -5,10 +5,10 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from qatkit.errors import QuantizationError
 from qatkit.jobs.reading import chats, columns, records
 from qatkit.jobs.reading.lines import TextFile
 from qatkit.jobs.reading.samples import LONGEST_CLASS, Record, Sample, warn
+from qatkit.support.errors import QuantizationError
 
 _KEPT_PER_TOKEN = 64  # Characters. The tokenizer would cut off the rest anyway.
 _ROW = re.compile(r"^-?\d{1,9} ?[,;|]|[,;|] ?-?\d{1,9}$")

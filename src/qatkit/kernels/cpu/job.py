@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qatkit.kernels.layout import Layout
-from qatkit.torch_internals import openmp_parallel
+from qatkit.support.torch_internals import openmp_parallel
 
 CHUNK = 16384
 """The most elements of one row in an item. A multiple of the vector width, so that items never share a mask word."""

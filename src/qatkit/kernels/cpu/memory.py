@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qatkit.torch_internals import storage_users
+from qatkit.support.torch_internals import storage_users
 
 POOLED, _POOL_BYTES = 1 << 20, 64 << 20
 _SCRATCH_BYTES = 128 << 20

@@ -8,7 +8,6 @@ import torch
 import triton
 from torch import Tensor
 
-from qatkit.errors import first_line
 from qatkit.kernels import reference
 from qatkit.kernels.gpu import fallback, programs, step
 from qatkit.kernels.gpu.fallback import or_else
@@ -24,6 +23,7 @@ from qatkit.kernels.layout import (
     table_fields,
     with_strides,
 )
+from qatkit.support.errors import first_line
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 whole_loops, quantize_rows, row_gradients, advance = step.Whole, step.quantize_rows, step.row_gradients, step.advance

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from qatkit.errors import first_line, is_out_of_memory
 from qatkit.kernels.layout import Layout
+from qatkit.support.errors import first_line, is_out_of_memory
 
 _TILE = 2048
 _SMALLEST_TILE = 128  # With more threads than elements, a thread could read what its twin has overwritten in place.

@@ -1,33 +1,4 @@
 """Paddle's quantization ops, as functions."""
 
-from qatkit.ops.paddle.dequantizing import fake_channel_wise_dequantize_max_abs, fake_dequantize_max_abs
-from qatkit.ops.paddle.dynamic import (
-    fake_channel_wise_quantize_abs_max,
-    fake_channel_wise_quantize_dequantize_abs_max,
-    fake_quantize_abs_max,
-    fake_quantize_dequantize_abs_max,
-)
-from qatkit.ops.paddle.linear import dequantize_linear, quantize_linear
-from qatkit.ops.paddle.running import (
-    fake_quantize_dequantize_moving_average_abs_max,
-    fake_quantize_moving_average_abs_max,
-    fake_quantize_range_abs_max,
-    moving_average_abs_max_scale,
-)
-from qatkit.ops.paddle.straight_through import straight_through_estimator_grad
-
-__all__ = [
-    "dequantize_linear",
-    "fake_channel_wise_dequantize_max_abs",
-    "fake_channel_wise_quantize_abs_max",
-    "fake_channel_wise_quantize_dequantize_abs_max",
-    "fake_dequantize_max_abs",
-    "fake_quantize_abs_max",
-    "fake_quantize_dequantize_abs_max",
-    "fake_quantize_dequantize_moving_average_abs_max",
-    "fake_quantize_moving_average_abs_max",
-    "fake_quantize_range_abs_max",
-    "moving_average_abs_max_scale",
-    "quantize_linear",
-    "straight_through_estimator_grad",
-]
+from qatkit.compat.paddle.ops import *  # noqa: F403
+from qatkit.compat.paddle.ops import __all__ as __all__

@@ -5,9 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from qatkit.collectives import average_over_ranks
-from qatkit.progress import track
 from qatkit.recording.inputs import Inputs
+from qatkit.support.collectives import average_over_ranks
+from qatkit.support.progress import track
 from qatkit.tuning.blockwise import logits
 from qatkit.tuning.blockwise.stack import Head, Stack, Weights
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from qatkit.collectives import average_over_ranks
 from qatkit.quantizers.block_rounding import Rounded
 from qatkit.recording.inputs import Inputs
+from qatkit.support.collectives import average_over_ranks
 from qatkit.tuning.blockwise import logits
 from qatkit.tuning.blockwise.stack import Head, Stack, Weights
 from qatkit.tuning.blockwise.store import Store

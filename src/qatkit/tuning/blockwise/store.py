@@ -8,9 +8,9 @@ from typing import IO
 from safetensors.torch import load, save
 from torch import Tensor
 
-from qatkit import files
 from qatkit.formats.blocks import BlockScales
 from qatkit.quantizers.block_rounding import Rounded
+from qatkit.support import files
 
 _FILES = 32  # Few enough for any limit on open files, and enough to keep each far smaller than the model.
 

@@ -10,29 +10,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qatkit.collectives import average_over_ranks, max_over_ranks
-from qatkit.errors import QuantizationWarning
-from qatkit.progress import track
+from qatkit.models.reference import float_weights, plain_name, remember, unknown
 from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
-from qatkit.run.reference import float_weights, plain_name, remember, unknown
-from qatkit.sharding import is_sharded
 from qatkit.snapshots import Snapshot, device_of, evaluating, parked
+from qatkit.support.collectives import average_over_ranks, max_over_ranks
+from qatkit.support.errors import QuantizationWarning
+from qatkit.support.progress import track
+from qatkit.support.sharding import is_sharded
+from qatkit.support.torch_internals import full_precision
 from qatkit.targets import target_named
-from qatkit.torch_internals import full_precision
 from qatkit.tuning.blockwise import logits
 from qatkit.tuning.blockwise.curvature import Curvature
 from qatkit.tuning.blockwise.distilling import Distillation, State, Student
-from qatkit.tuning.blockwise.smoothing import Smoothed
 from qatkit.tuning.blockwise.stack import Head, Stack, Weights
 from qatkit.tuning.blockwise.store import Store
 from qatkit.tuning.blockwise.walk import Walk
 from qatkit.tuning.calibration import is_calibrated, set_ranges
-from qatkit.tuning.feed import Feed
-from qatkit.tuning.optimizer import adam_state, load_adam
 from qatkit.tuning.pruning import find_pruned, off_zero
-from qatkit.tuning.trainable import is_frozen, thawed
+from qatkit.tuning.smoothing.factors import Smoothed
+from qatkit.tuning.training.feed import Feed
+from qatkit.tuning.training.optimizer import adam_state, load_adam
+from qatkit.tuning.training.trainable import is_frozen, thawed
 
 _CALIBRATED_BATCHES = 8
 

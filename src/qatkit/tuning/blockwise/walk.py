@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from qatkit.collectives import average_over_ranks, copy_from_first_rank
-from qatkit.progress import track
 from qatkit.quantizers.block_rounding import RUN, Feedback, round_blocks
 from qatkit.recording.inputs import Inputs
+from qatkit.support.collectives import average_over_ranks, copy_from_first_rank
+from qatkit.support.progress import track
 from qatkit.tuning.blockwise.curvature import Curvature
 from qatkit.tuning.blockwise.stack import Stack, Weights
 from qatkit.tuning.blockwise.store import Store

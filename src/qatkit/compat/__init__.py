@@ -1,0 +1,1 @@
+"""MindSpore's and Paddle's fronts, on qatkit's kernels. ``qatkit.ops``, ``.nn`` and ``.passes`` export them."""

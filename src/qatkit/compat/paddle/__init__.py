@@ -1,0 +1,1 @@
+"""Paddle's quantization ops, layers and graph passes."""

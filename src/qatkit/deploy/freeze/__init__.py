@@ -1,0 +1,1 @@
+"""From a trained model to a ``FrozenModel``, which holds every number that a file needs."""

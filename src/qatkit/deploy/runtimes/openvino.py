@@ -1,0 +1,143 @@
+"""Running a file in OpenVINO on the CPU, and asking what it made of it."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from qatkit.deploy.runtimes.float_ops import Step
+from qatkit.deploy.writers.onnx.weight_nodes import WeightNames
+from qatkit.support.errors import QuantizationError, explained, first_line
+
+NAME = "OpenVINO"
+_CONVERTER = "openvino.tools.ovc"
+_PRODUCTS = frozenset(
+    {"Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul"}
+)
+_KERNELS = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul"})
+_MOVES = frozenset({"Reorder", "Convert", "FakeQuantize", "Reshape", "Transpose", "StridedSlice", "Split", "Gather"})
+
+
+def version() -> str:
+    return require().__version__.partition("-")[0]
+
+
+def require() -> Any:
+    """Import OpenVINO without its model converter, whose import reports usage over the network."""
+    hidden = "openvino" not in sys.modules and _CONVERTER not in sys.modules
+    if hidden:
+        sys.modules[_CONVERTER] = None  # type: ignore[assignment]
+    try:
+        openvino = importlib.import_module("openvino")
+    except ImportError as error:
+        raise QuantizationError(
+            "verifying a file for target='openvino' needs OpenVINO; run pip install openvino, or pass "
+            f"verify=False to write the file without running it ({first_line(error)})"
+        ) from error
+    finally:
+        if hidden:
+            del sys.modules[_CONVERTER]
+    if hidden:
+        vars(openvino).setdefault("__getattr__", _converter_on_demand)
+    return openvino
+
+
+def _converter_on_demand(name: str) -> Any:
+    """Keep ``openvino.convert_model`` working for a program that uses it after an export."""
+    if name != "convert_model":
+        raise AttributeError(f"module 'openvino' has no attribute {name!r}")
+    return importlib.import_module(_CONVERTER).convert_model
+
+
+def _compile(core: Any, model: Any, exact: bool) -> Any:
+    # Otherwise a CPU with bfloat16 computes the float layers in that.
+    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    return core.compile_model(model, "CPU", config | ({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} if exact else {}))
+
+
+def _infer(compiled: Any, feeds: dict[str, np.ndarray]) -> Any:
+    return compiled({port: feeds[min(port.names & feeds.keys())] for port in compiled.inputs})
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    with explained("OpenVINO could not run the exported model"):
+        try:
+            yield
+        except RuntimeError as error:  # The first line holds only a place in OpenVINO's source.
+            raise RuntimeError(" ".join(str(error).split())[:400]) from error
+
+
+def load(path: Path, *, exact: bool) -> Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]:
+    """Return the function to a file's outputs by name. ``exact`` keeps weight-only layers from rounding inputs."""
+    core = require().Core()
+    with _explained():
+        compiled = _compile(core, core.read_model(path), exact)
+
+    def run(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with _explained():
+            results = _infer(compiled, feeds)
+        return {name: results[port] for port in compiled.outputs for name in port.names}
+
+    return run
+
+
+def first_output(path: Path) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
+    """Compile a file once, and return the function from its inputs to its first output."""
+    core = require().Core()
+    compiled = _compile(core, core.read_model(path), exact=False)
+    return lambda feeds: _infer(compiled, feeds)[0]
+
+
+def kernels(path: Path, weights: set[WeightNames]) -> tuple[set[WeightNames], list[Step]]:
+    """Return the weights that reach their kernels as integers, and the steps that the runtime takes."""
+    core = require().Core()
+    model = core.read_model(path)
+    kernels, steps = dict[str, bool](), []
+    for op in _compile(core, model, exact=False).get_runtime_model().get_ordered_ops():
+        info = op.get_rt_info()
+        kind, precision = (info[key].astype(str) for key in ("layerType", "runtimePrecision"))
+        role: Any = "shape" if kind == "ShapeOf" else "float" if "f" in precision and kind not in _MOVES else "other"
+        if kind in _KERNELS:
+            is_integer = op.get_input_element_type(1).is_integral()
+            kernels |= dict.fromkeys(map(_stem, info["originalLayersNames"].astype(str).split(",")), is_integer)
+            role = "integer" if is_integer else role
+        steps.append(Step(kind, role, [port.get_node().get_name() for port in op.input_values()], [op.get_name()]))
+    ports = {name: port for op in model.get_ops() for port in op.outputs() for name in port.names}
+    users = {names: _products(ports[names.values]) for names in weights if names.values in ports}
+    return {names for names, ops in users.items() if ops and all(_is_integer(op, kernels) for op in ops)}, steps
+
+
+def _stem(name: str) -> str:
+    """Drop what OpenVINO appends to the name of a node that it splits."""
+    return name.partition("/")[0]
+
+
+def _users(port: Any) -> list[Any]:
+    return [entry.get_node() for entry in port.get_target_inputs()]
+
+
+def _products(port: Any) -> list[Any]:
+    """Return the ops that multiply by a weight, past those that only rearrange it."""
+    found = []
+    for user in _users(port):
+        if user.get_type_name() in _PRODUCTS:
+            found.append(user)
+        elif user.get_type_name() in ("Reshape", "Transpose"):
+            found += _products(user.output(0))
+    return found
+
+
+def _is_integer(op: Any, kernels: dict[str, bool]) -> bool:
+    """Find a product's kernel, which may bear only the name of a later op that was fused into it."""
+    while (name := _stem(op.get_friendly_name())) not in kernels:
+        users = _users(op.output(0)) if op.get_output_size() else []
+        if len(users) != 1 or users[0].get_type_name() in _PRODUCTS:
+            return False
+        op = users[0]
+    return kernels[name]

@@ -1,0 +1,1 @@
+"""Comparing what a runtime makes of a file with what the frozen model computes."""

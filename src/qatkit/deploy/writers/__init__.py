@@ -1,0 +1,1 @@
+"""A folder for each file format, and what their writers share."""

@@ -1,0 +1,53 @@
+"""One layer as compressed-tensors stores it: its tensors, and the scheme in the config that says how to read them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qatkit.deploy.freeze.frozen import FrozenActivation
+from qatkit.formats.tensor import QuantizedTensor
+
+_FLOAT = {"type": "float", "num_bits": 4}
+_FP4 = {
+    "mxfp4": _FLOAT | {"strategy": "group", "scale_dtype": "torch.uint8"},
+    "nvfp4": _FLOAT | {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
+}
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+def scheme(weight: QuantizedTensor, input: FrozenActivation | None) -> dict[str, Any]:
+    common = {"type": "int" if weight.is_integer else "float", "num_bits": weight.bits, "symmetric": True}
+    block = weight.groups.block
+    weights = common | {"strategy": "group" if block else "channel", "group_size": block, "dynamic": False}
+    inputs = input and common | {"strategy": "token" if input.per_token else "tensor", "dynamic": input.per_token}
+    layout = (
+        f"{weight.type}-pack" if weight.type in _FP4 else "pack" if weight.is_integer and not input else common["type"]
+    )
+    return {
+        "weights": weights | _FP4.get(weight.type, {}),
+        "input_activations": inputs,
+        "format": f"{layout}-quantized",
+    }
+
+
+def tensors(weight: QuantizedTensor, input: FrozenActivation | None, tensor_scale: Tensor | None) -> dict[str, Tensor]:
+    codes, scale = weight.codes.cpu(), weight.scale.cpu().reshape(len(weight.codes), -1)
+    if weight.type in _FP4:
+        levels = codes.float()
+        places = torch.bucketize(levels.abs(), levels.new_tensor(_E2M1), out_int32=True).to(torch.uint8)
+        found = {"weight_packed": _packed(places + 8 * (levels < 0).to(torch.uint8), 4)}
+        if tensor_scale is None:
+            return found | {"weight_scale": (torch.frexp(scale).exponent + 126).to(torch.uint8)}
+        shared = tensor_scale.cpu().reshape(1)
+        return found | {"weight_scale": (scale * shared).to(torch.float8_e4m3fn), "weight_global_scale": shared}
+    if weight.is_integer and input is None:
+        packed = _packed(codes.view(torch.uint8) + 2 ** (weight.bits - 1), weight.bits).view(torch.int32)
+        shape = torch.tensor(codes.shape, device="cpu")
+        return {"weight_packed": packed, "weight_scale": scale.bfloat16(), "weight_shape": shape}
+    static = {} if input is None or input.per_token else {"input_scale": input.grid.scale.cpu().reshape(1).clone()}
+    return {"weight": codes, "weight_scale": scale} | static
+
+
+def _packed(codes: Tensor, bits: int) -> Tensor:
+    return (codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes).contiguous()

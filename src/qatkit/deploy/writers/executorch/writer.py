@@ -1,0 +1,166 @@
+"""A ``.pte`` file for XNNPACK, made by ExecuTorch's own partitioner and run by its runtime."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from qatkit.deploy.freeze.frozen import AxisError, FrozenModel
+from qatkit.deploy.writers.program.coded import Dialect, laid_out
+from qatkit.deploy.writers.program.writer import ProgramFile, ProgramWriter, Session
+from qatkit.deploy.writers.writer import Written
+
+_CHANNELS_LAST = "channels_last_inputs"  # A method of the file, which returns their places.
+_MOVES = ("view", "permute", "squeeze", "unsqueeze", "slice", "select", "split", "expand", "clone", "_clone", "alias")
+
+
+class ExecuTorchWriter(ProgramWriter):
+    name, extra, distribution = "ExecuTorch", "executorch", "executorch"
+    modules = ("executorch.runtime", "executorch.backends.xnnpack.partition.xnnpack_partitioner")
+    dialect = Dialect(
+        float_moves=frozenset({"pad", "constant_pad_nd", "upsample_nearest2d"}),
+        substitutes=frozenset({"mean", "adaptive_avg_pool2d"}),
+    )
+    layers = frozenset({"convolution", "linear", "addmm", "mm"})
+    resizes = True
+
+    def write(self, frozen: FrozenModel, path: Path) -> ProgramFile:
+        for axis, dim in frozen.offered_axes().items():
+            if not isinstance(getattr(dim, "max", None), int):
+                raise AxisError(
+                    f"dynamic_shapes gives {frozen.axis_name(axis)} no upper bound, and ExecuTorch plans its memory "
+                    "for the greatest size; give it one, as in torch.export.Dim('batch', max=8)"
+                )
+        return super().write(frozen, path)
+
+    def convert(self, frozen: FrozenModel, module: fx.GraphModule, outputs: list[str], path: Path) -> dict[str, int]:
+        from executorch import exir
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+        assert frozen.traced is not None
+        last, traced = _channels_last(frozen), frozen.traced.program.example_inputs[0]  # A dynamic 1 is a 2 in these.
+        inputs = tuple(laid_out(x, _layout(index in last)) for index, x in enumerate(traced))
+        states = zip(frozen.state_inputs, frozen.state_outputs, strict=True)
+        fed_back = [outputs.index(output) for name, output in states if list(frozen.inputs).index(name) in last]
+        axes = (tuple(frozen.dynamic_axes()),)
+        program = torch.export.export(_Reordered(module, last, fed_back), inputs, dynamic_shapes=axes)
+        methods = {_CHANNELS_LAST: last} if last else None
+        edge = exir.to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()], constant_methods=methods)
+        in_float = _in_float(edge.exported_program().graph_module)
+        with path.open("wb") as file:
+            edge.to_executorch().write_to_file(file)
+        return dict(in_float)
+
+    def describe_inputs(self, frozen: FrozenModel, written: Written) -> None:
+        last = _channels_last(frozen)
+        for index, (name, x) in enumerate(frozen.inputs.items()):
+            if x.dim() > 1:
+                written.forms[name] = "channels last in memory" if index in last else "contiguous"
+            if index not in last and not x.is_contiguous():
+                written.warnings.append(
+                    f"ExecuTorch takes only tensors that are contiguous, or channels last with four axes, and the "
+                    f"example's {name} is neither; pass the file {name}.contiguous()"
+                )
+
+    def load(self, path: Path) -> Session:
+        from executorch.runtime import Runtime
+
+        program = Runtime.get().load_program(path)
+        method = program.load_method("forward")
+        last = program.load_method(_CHANNELS_LAST).execute([]) if _CHANNELS_LAST in program.method_names else ()
+
+        def run(tensors: dict[str, Tensor], program: Any = program) -> list[Tensor]:
+            # This leaves the example as it is, unless the runtime would refuse its strides.
+            given = [x.contiguous(memory_format=_layout(index in last)) for index, x in enumerate(tensors.values())]
+            return [y.clone() for y in method.execute(given)]
+
+        return run
+
+
+def _channels_last(frozen: FrozenModel) -> list[int]:
+    """Return the inputs that lie in memory with their channels last. The runtime reads them as they lie, unchecked."""
+    return [
+        index
+        for index, x in enumerate(frozen.inputs.values())
+        if x.dim() == 4 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
+    ]
+
+
+def _layout(is_last: bool) -> torch.memory_format:
+    return torch.channels_last if is_last else torch.contiguous_format
+
+
+class _Reordered(nn.Module):
+    """Runs a graph of contiguous tensors, of whose inputs and outputs some are to be channels last."""
+
+    def __init__(self, module: fx.GraphModule, inputs: list[int], outputs: list[int]) -> None:
+        super().__init__()
+        self.module, self.inputs, self.outputs = module, inputs, outputs
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = self.module(*(x.contiguous() if i in self.inputs else x for i, x in enumerate(tensors)))
+        return tuple(y.clone(memory_format=_layout(True)) if i in self.outputs else y for i, y in enumerate(results))
+
+
+def _in_float(module: fx.GraphModule, delegated: bool = False) -> Counter[str]:
+    """Count the ops that compute in float: all outside XNNPACK, and those inside that stand between no DQ and Q."""
+    found: Counter[str] = Counter()
+    for node in module.graph.nodes:
+        name = _name(node)
+        if node.op == "get_attr" and (part := getattr(getattr(module, node.target), "original_module", None)):
+            found += _in_float(part.graph_module, delegated=True)
+        is_op = node.op == "call_function" and "aten" in str(node.target) and not name.startswith(_MOVES)
+        if is_op and any(y.is_floating_point() for y in _results(node)) and not (delegated and _is_unit(node)):
+            found[name] += 1
+    return found
+
+
+def _name(node: fx.Node) -> str:
+    return (
+        getattr(node.target, "__name__", "").removeprefix("aten.").removeprefix("quantized_decomposed.").split(".")[0]
+    )
+
+
+def _results(node: fx.Node) -> list[Tensor]:
+    value = node.meta.get("val")
+    return [y for y in (value if isinstance(value, tuple | list) else [value]) if isinstance(y, Tensor)]
+
+
+def _is_unit(node: fx.Node) -> bool:
+    if not node.all_input_nodes:
+        return False
+    source, name = node.all_input_nodes[0], _name(node)
+    if name in ("relu", "hardtanh") and _name(source) in ("convolution", "linear", "addmm", "add"):
+        return _is_unit(source)
+    if _name(source) == "dequantize_per_token":
+        return True
+    ends = [
+        end for user in node.users for end in (user.users if _name(user) in ("relu", "hardtanh", "getitem") else [user])
+    ]
+    has_kernel = name in _INTEGER
+    return (
+        has_kernel and _name(source).startswith("dequantize") and all(_name(end).startswith("quantize") for end in ends)
+    )
+
+
+_INTEGER = frozenset(
+    {
+        "convolution",
+        "linear",
+        "addmm",
+        "mm",
+        "add",
+        "sub",
+        "mul",
+        "cat",
+        "relu",
+        "hardtanh",
+        "clamp",
+        "max_pool2d",
+        "mean",
+    }
+)
+
+WRITER = ExecuTorchWriter()

@@ -1,0 +1,126 @@
+"""The weighted layers of a decoder, on ONNX Runtime's block-quantized and integer ops."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qatkit.deploy.writers.named_layers import NamedLayer
+from qatkit.deploy.writers.onnx.builder import Builder
+from qatkit.formats.tensor import QuantizedTensor
+from qatkit.formats.types import SMALLEST_SCALE
+
+_FLOAT, _MIDDLE = int(ir.DataType.FLOAT), 128
+_INT8_INPUTS = 4  # MatMulNBits's accuracy level at which it rounds its input to int8, block by block.
+
+
+class Tap(NamedTuple):
+    """A layer's result is these columns of a value."""
+
+    value: str
+    columns: slice
+
+
+class Layers(Builder):
+    """Equal initializers are stored once, and so is a head that is tied to the embedding.
+
+    Attributes:
+        taps: by site.
+    """
+
+    def __init__(self, graph: ir.Graph) -> None:
+        super().__init__(graph)
+        self.taps: dict[str, Tap] = {}
+
+    def floats(self, name: str, tensor: Tensor) -> ir.Value:
+        """Store floats in the type that they have. The runtime widens them when it loads the file."""
+        tensor = tensor.detach().cpu().contiguous()
+        if tensor.dtype == torch.bfloat16:
+            stored = self.constant(name, tensor.view(torch.int16).numpy().view(ir.DataType.BFLOAT16.numpy()))
+        else:
+            stored = self.constant(name, tensor)
+        return stored if tensor.dtype == torch.float32 else self.emit("Cast", f"{name}.wide", stored, to=_FLOAT)
+
+    def lookup(self, name: str, layer: NamedLayer, ids: ir.Value) -> ir.Value:
+        if isinstance(layer.weight, Tensor):
+            return self.emit("Gather", name, self.floats(f"{name}.weight", layer.weight), ids)
+        codes, scales = self._stored(name, [weight := _in_rows(layer.weight)])
+        if block := weight.groups.block:
+            rows = self.emit("Reshape", f"{name}.rows", codes, self.numbers([len(weight.codes), -1]))
+            layout = {"bits": weight.bits, "block_size": block, "gather_axis": 0, "quantize_axis": 1}
+            y = self.emit("ort.GatherBlockQuantized", name, rows, ids, scales, **layout)
+        else:
+            rows = self.emit("Cast", name, self.emit("Gather", name, codes, ids), to=_FLOAT)
+            steps = self.emit("Unsqueeze", name, self.emit("Gather", name, scales, ids), self.numbers([-1]))
+            y = self.emit("Mul", name, self.emit("Sub", name, rows, self.numbers(_MIDDLE, np.float32)), steps)
+        self.taps[layer.site] = Tap(y.name or "", slice(None))
+        return y
+
+    def product(self, name: str, x: ir.Value, layers: list[NamedLayer], biases: list[Tensor | None]) -> ir.Value:
+        """Return the layers' results side by side, from one product if their formats agree."""
+        if len({_format(layer) for layer in layers}) > 1:
+            parts = [self.product(name, x, [layer], [bias]) for layer, bias in zip(layers, biases, strict=True)]
+            return self.emit("Concat", name, *parts, axis=-1)
+        weights: list[Any] = [w if isinstance(w, Tensor) else _in_rows(w) for _, w, _ in layers]
+        heights = [len(w if isinstance(w, Tensor) else w.codes) for w in weights]
+        bias = None
+        if any(part is not None for part in biases):
+            whole = [
+                torch.zeros(n, device="cpu") if b is None else b.cpu() for b, n in zip(biases, heights, strict=True)
+            ]
+            bias = self.floats(f"{name}.bias", torch.cat(whole).float())
+        if isinstance(first := weights[0], Tensor):
+            y = self.emit(
+                "MatMul", name, x, self.emit("Transpose", name, self.floats(f"{name}.weight", torch.cat(weights)))
+            )
+        elif first.groups.block:
+            sizes = {"K": first.codes.shape[1], "N": sum(heights), "bits": first.bits, "block_size": first.groups.block}
+            stored = self._stored(name, weights)
+            y = self.emit("ort.MatMulNBits", name, x, *stored, None, None, bias, **sizes, accuracy_level=_INT8_INPUTS)
+            bias = None
+        else:
+            y = self._by_channel(name, x, *self._stored(name, weights), rounds=layers[0].input is not None)
+        y = y if bias is None else self.emit("Add", name, y, bias)
+        for index, layer in enumerate(layers):
+            self.taps[layer.site] = Tap(y.name or "", slice(sum(heights[:index]), sum(heights[: index + 1])))
+        return y
+
+    def _by_channel(self, name: str, x: ir.Value, codes: ir.Value, scales: ir.Value, *, rounds: bool) -> ir.Value:
+        """Both operands are uint8, whose kernels are exact on every CPU."""
+        middle, columns = self.numbers(_MIDDLE, np.uint8), self.emit("Transpose", f"{name}.columns", codes)
+        if not rounds:
+            centered = self.emit(
+                "Sub", name, self.emit("Cast", name, columns, to=_FLOAT), self.numbers(_MIDDLE, np.float32)
+            )
+            return self.emit("MatMul", name, x, self.emit("Mul", name, centered, scales))
+        peaks = self.emit("ReduceMax", name, self.emit("Abs", name, x), self.numbers([-1]))
+        steps = self.emit("Div", name, peaks, self.numbers(127, np.float32))
+        steps = self.emit("Max", f"{name}.steps", steps, self.numbers(SMALLEST_SCALE, np.float32))
+        one = self.numbers(1, np.float32)
+        ratios = self.emit("QuantizeLinear", name, self.emit("Div", name, x, steps), one, middle)
+        return self.emit(
+            "Mul",
+            name,
+            self.emit("ort.MatMulIntegerToFloat", name, ratios, columns, one, scales, middle, middle),
+            steps,
+        )
+
+    def _stored(self, name: str, weights: list[QuantizedTensor]) -> tuple[ir.Value, ir.Value]:
+        """Return unsigned codes around their middle, two to a byte if they have 4 bits, and their scales."""
+        bits, block = weights[0].bits, weights[0].groups.block
+        codes = torch.cat([weight.codes.cpu() for weight in weights]).view(torch.uint8) + 2 ** (bits - 1)
+        codes = codes.unflatten(1, (-1, block)) if block else codes
+        codes = codes[..., ::2] | codes[..., 1::2] << 4 if bits == 4 else codes
+        scales = torch.cat([weight.scale for weight in weights]).half()
+        return self.constant(f"{name}.codes", codes), self.floats(f"{name}.scales", scales)
+
+
+def _in_rows(weight: QuantizedTensor) -> QuantizedTensor:
+    return weight if weight.groups.in_rows else weight.transposed()
+
+
+def _format(layer: NamedLayer) -> Any:
+    weight = layer.weight
+    return weight.dtype if isinstance(weight, Tensor) else (weight.bits, weight.groups.block, layer.input is None)

@@ -1,0 +1,40 @@
+"""A frozen model's layers by the paths of their modules, for the writers that trace nothing."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from qatkit.deploy.freeze.frozen import FrozenActivation, FrozenModel
+from qatkit.formats.tensor import QuantizedTensor
+from qatkit.plan import module_of
+from qatkit.support.errors import QuantizationError
+from qatkit.targets.decoders import plain_path
+
+
+class NamedLayer(NamedTuple):
+    """A weight in float has a row for each output, and its module's path in the place of a ``site``."""
+
+    site: str
+    weight: QuantizedTensor | Tensor
+    input: FrozenActivation | None = None
+
+
+class NamedLayers:
+    """Hands out each layer once, so that a file has all of the model's and no other."""
+
+    def __init__(self, frozen: FrozenModel) -> None:
+        self.runtime, activations = frozen.target.name, {use.name: use for use in frozen.activations.values()}
+        self.left = {plain_path(path): NamedLayer(path, weight) for path, weight in frozen.float_weights.items()}
+        for layer in frozen.layers.values():
+            path = plain_path(module_of(layer.name.rpartition(":")[0], ()))
+            source = next(iter(layer.site.inputs.values()), "")
+            self.left[path] = NamedLayer(layer.name, layer.weight, activations.get(source))
+
+    def take(self, path: str) -> NamedLayer:
+        if path not in self.left:
+            raise QuantizationError(f"the example never reached {path}, which {self.runtime} runs")
+        return self.left.pop(path)
+
+    def finish(self) -> None:
+        if self.left:
+            raise QuantizationError(f"{min(self.left)} is no layer of this architecture as {self.runtime} runs it")

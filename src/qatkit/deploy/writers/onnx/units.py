@@ -1,0 +1,148 @@
+"""Making each integer op a unit between DQ and Q, for a runtime that moves no quantizer by itself."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from qatkit.deploy.writers import exact
+from qatkit.deploy.writers.onnx.builder import Builder
+
+_MOVES = frozenset({
+    "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "MaxPool", "Pad", "Resize",
+    "DepthToSpace", "SpaceToDepth",
+})  # fmt: skip
+Q, DQ = "QuantizeLinear", "DequantizeLinear"
+
+
+def _constant(value: ir.Value | None) -> Any:
+    found = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if found is None else found.numpy()
+
+
+def _dequantizer(value: ir.Value | None) -> Any:
+    """Return the DQ with one scale that makes ``value``, if one does."""
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type == DQ and np.ndim(_constant(node.inputs[1])) == 0 else None
+
+
+def _quantizer(value: ir.Value) -> Any:
+    users = value.consumers()
+    return users[0] if len(users) == 1 and users[0].op_type == Q and not value.is_graph_output() else None
+
+
+def _moves(node: ir.Node) -> bool:
+    blends = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest"
+    fills = node.op_type == "Pad" and len(node.inputs) > 2 and bool(np.any(_constant(node.inputs[2])))
+    return node.op_type in _MOVES and not blends and not fills
+
+
+def complete_units(builder: Builder) -> None:
+    for node in reversed(list(builder.graph)):
+        # A layer's result that is reshaped on its way to its quantizer.
+        source = node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
+        if node.op_type == "Reshape" and source and source.op_type == "Gemm" and (after := _quantizer(node.outputs[0])):
+            _requantize(builder, source.outputs[0], after)
+    for node in list(builder.graph):
+        builder.place, source = node, _dequantizer(node.inputs[0]) if node.inputs else None
+        if node.op_type == Q and (values := _constant(node.inputs[0])) is not None:
+            _fold(builder, node, values)
+        elif source is not None and _moves(node):
+            for output in node.outputs[: 1 if node.op_type == "MaxPool" else None]:
+                _requantize(builder, output, source)
+        elif source is not None and node.op_type == "BatchNormalization" and _quantizer(node.outputs[0]):
+            _as_convolution(builder, node, source)
+        elif node.op_type in ("Add", "Sub", "Mul", "Div") and _quantizer(node.outputs[0]):
+            _code_number(builder, node)
+    _unshare(builder)
+    builder.graph.sort()
+
+
+def _unshare(builder: Builder) -> None:
+    """QNN gives a tensor one scale, so equal codes with other scales need other names."""
+    for value in list(builder.graph.initializers.values()):
+        readers = [node for node, index in value.uses() if node.op_type == DQ and not index]
+        for node in readers[1:]:
+            if node.inputs[1:] != readers[0].inputs[1:]:
+                name = builder.fresh(value.name or "")
+                copy = ir.Value(
+                    name=name, shape=value.shape, type=value.type, const_value=ir.tensor(_constant(value), name=name)
+                )
+                builder.graph.register_initializer(copy)
+                node.replace_input_with(0, copy)
+
+
+def _requantize(builder: Builder, value: ir.Value, like: ir.Node) -> None:
+    """Put ``value`` on the grid of the node ``like``, which it lies on or is about to."""
+    grid, producer = like.inputs[1:], value.producer()
+    uses = [use for use in value.uses() if use.node.op_type != Q or use.node.inputs[1:] != grid]
+    if producer is None or not (uses or value.is_graph_output()):
+        return
+    builder.place = None
+    codes = builder.emit(Q, f"{value.name}.codes", value, *grid)
+    values = builder.emit(DQ, f"{value.name}.values", codes, *grid)
+    values.type, values.shape = value.type, value.shape
+    for node, index in list(value.uses()):
+        if node is not codes.producer():
+            node.replace_input_with(index, values)
+    if value.is_graph_output():
+        value.name, values.name = values.name, value.name
+        outputs = builder.graph.outputs
+        for index in [index for index, output in enumerate(outputs) if output is value]:
+            outputs[index] = values
+
+
+def _fold(builder: Builder, node: ir.Node, values: np.ndarray) -> None:
+    scale, zero = map(_constant, node.inputs[1:])
+    limits = np.iinfo(zero.dtype)
+    codes = np.clip(np.rint(values / scale) + int(zero), limits.min, limits.max).astype(zero.dtype)
+    node.outputs[0].replace_all_uses_with(builder.constant(f"{node.name}.constant", codes))
+    builder.graph.remove(node, safe=True)
+
+
+def _code_number(builder: Builder, node: ir.Node) -> None:
+    for index in (1,) if node.op_type == "Div" else (0, 1):
+        number, other = _constant(node.inputs[index]), _dequantizer(node.inputs[1 - index])
+        if number is not None and number.size == 1 and other is not None:
+            code, scale = exact.of_number(1 / number.item() if node.op_type == "Div" else number.item())
+            dtype = _constant(other.inputs[2]).dtype
+            zero = 127 if code < 0 and dtype.kind == "u" else 0
+            stored = builder.numbers(np.full(number.shape, code + zero), dtype)
+            grid = builder.numbers(scale, np.float32), builder.numbers(zero, dtype)
+            node.replace_input_with(index, builder.emit(DQ, "number.values", stored, *grid))
+            node.op_type = "Mul" if node.op_type == "Div" else node.op_type
+
+
+def _as_convolution(builder: Builder, node: ir.Node, source: ir.Node) -> None:
+    x, name, step = node.inputs[0], node.name or "batch_norm", float(_constant(source.inputs[1]))
+    assert x is not None and x.shape is not None
+    if len(x.shape) not in (3, 4):
+        return
+    weight, bias, mean, variance = (torch.tensor(_constant(value)) for value in node.inputs[1:])
+    gain, offset = exact.of_batch_norm(weight, bias, mean, variance, node.attributes.get_float("epsilon", 1e-5), step)
+
+    def dequantized(part: str, codes: torch.Tensor, scale: torch.Tensor) -> ir.Value:
+        tensors = {"codes": codes, "scale": scale, "zero_point": torch.zeros_like(scale, dtype=codes.dtype)}
+        stored = (builder.constant(f"{name}.{part}.{key}", tensor) for key, tensor in tensors.items())
+        return builder.emit(DQ, f"{name}.{part}", *stored, axis=0)
+
+    kernel = dequantized("weight", gain.codes.view(-1, *[1] * (len(x.shape) - 1)), gain.scale)
+    offsets = dequantized("bias", torch.round(offset / (gain.scale * step)).int(), gain.scale * step)
+    node.outputs[0].replace_all_uses_with(builder.emit("Conv", name, x, kernel, offsets, group=len(offset)))
+    builder.graph.remove(node, safe=True)
+
+
+def in_float(graph: Any) -> list[Any]:
+    """Return the nodes of a file's graph that compute with activations and are no such unit."""
+    made = {name: node.op_type for node in graph.node for name in node.output}
+    users: dict[str, set[str]] = {output.name: {"output"} for output in graph.output}
+    for node in graph.node:
+        for name in node.input:
+            users.setdefault(name, set()).add(node.op_type)
+
+    def is_unit(node: Any) -> bool:
+        takes = [made[name] for name in node.input if name in made and made[name] != "Constant"]
+        return set(takes) == {DQ} and all(users.get(name, {Q}) == {Q} for name in node.output)
+
+    return [node for node in graph.node if node.op_type not in (Q, DQ, "Constant") and not is_unit(node)]

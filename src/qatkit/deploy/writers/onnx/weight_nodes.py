@@ -1,0 +1,163 @@
+"""Weights and biases in an ONNX file: their integer initializers, and the nodes that dequantize them."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qatkit.deploy.writers.onnx.builder import FP8, Builder, Dialect, Quantized
+from qatkit.formats.tensor import QuantizedTensor
+from qatkit.passes.freezing import FrozenLayer
+
+_SAFE_WEIGHT = 64  # 2 × 255 × 64 still fits the 16-bit sum of a pair of products.
+_SHORTEST_BLOCK = 8  # Below this, float32 scales outweigh their 4-bit codes.
+
+
+class WeightNames(NamedTuple):
+    """The initializer that holds a weight's codes, and the value that holds it dequantized."""
+
+    codes: str
+    values: str
+
+
+class WeightWriter:
+    """Writes a frozen model's layers, which it knows by index.
+
+    Attributes:
+        names: where each layer's weight has gone.
+    """
+
+    def __init__(self, builder: Builder, layers: dict[int, FrozenLayer], dialect: Dialect) -> None:
+        self.constant, self.emit, self.layers, self.dialect = builder.constant, builder.emit, layers, dialect
+        self.names: dict[int, WeightNames] = {}
+        self.unpacked: dict[tuple[ir.Value, ir.Value | None], ir.Value] = {}
+
+    def stored(self, weight: QuantizedTensor, *, packed: bool) -> Quantized:
+        """Return a weight's initializers. Codes of 4 bits or fewer go two to a byte, and stay so if ``packed``."""
+        codes = (weight.codes if weight.is_integer else weight.codes.view(torch.uint8)).numpy()
+        zero = None if weight.zero_point is None else weight.zero_point.numpy()
+        if not weight.is_integer:
+            codes, zero = codes.view(FP8.numpy()), np.zeros(weight.scale.shape)
+        elif weight.bits > 8:
+            codes = codes.astype(np.int16 if zero is None else np.uint16)
+        elif zero is None and self.dialect.saturates and max(int(codes.max()), -int(codes.min())) > _SAFE_WEIGHT:
+            codes, zero = codes.view(np.uint8) ^ np.uint8(128), np.full(weight.scale.shape, 128)
+        if zero is None and weight.groups.block is None:
+            zero = np.zeros(weight.scale.shape)
+        dtype, nibbles = codes.dtype, _nibble_type(weight)
+        if nibbles is not None and packed:
+            dtype = nibbles.numpy()
+        if nibbles is not None and not packed and self.dialect.unpacks:
+            stored = self.unpacking(weight, codes, nibbles)
+        else:
+            stored = self.constant(f"{weight.name}.codes", codes.astype(dtype, copy=False))
+        return Quantized(
+            stored,
+            self.constant(f"{weight.name}.scale", weight.scale),
+            None
+            if zero is None
+            else self.constant(f"{weight.name}.zero_point", zero.astype(codes.dtype).astype(dtype)),
+        )
+
+    def unpacking(self, weight: QuantizedTensor, codes: np.ndarray, nibbles: ir.DataType) -> ir.Value:
+        """Store nibbles and return the bytes that integer kernels take. The runtime folds these nodes on loading."""
+        wide, signs = int(ir.DataType.from_numpy(codes.dtype)), None
+        if nibbles == ir.DataType.INT4 and codes.max() > 7:
+            # A negative gamma has turned -8 into 8 in some channels, so those are stored negated.
+            others = tuple(axis for axis in range(codes.ndim) if axis != weight.groups.axis)
+            signs = np.where(codes.max(others, keepdims=True) > 7, -1, 1).astype(np.int32)
+        small = self.constant(
+            f"{weight.name}.codes", (codes if signs is None else codes * signs).astype(nibbles.numpy())
+        )
+        factors = None if signs is None else self.constant(f"{weight.name}.signs", signs)
+        if (small, factors) not in self.unpacked:
+            value = small
+            if factors is not None:
+                value = self.emit("Cast", f"{small.name}.widened", small, to=int(ir.DataType.INT32))
+                value = self.emit("Mul", f"{small.name}.signed", value, factors)
+            self.unpacked[small, factors] = self.emit("Cast", f"{small.name}.unpacked", value, to=wide)
+        return self.unpacked[small, factors]
+
+    def weight(self, index: int, transposed: bool) -> ir.Value:
+        weight = self.layers[index].weight
+        weight = weight.transposed() if transposed else weight
+        shape = weight.codes.shape
+        weight = _in_blocks_for(self.dialect, weight)
+        layout = {"axis": weight.groups.axis, "block_size": weight.groups.block}
+        attributes = {name: value for name, value in layout.items() if value is not None}
+        # A negative gamma turns -8 into 8, and such a layer stays in bytes.
+        has_nibbles = self.dialect.units and int(weight.codes.max()) < 8
+        stored = self.stored(weight, packed=weight.groups.block is not None or has_nibbles)
+        result = self.emit("DequantizeLinear", f"{weight.name}.values", *stored, **attributes)
+        self.names[index] = WeightNames(stored.codes.name or "", result.name or "")
+        if weight.codes.shape != shape:
+            starts, ends = (self.constant(f"{weight.name}.corner", np.array(corner)) for corner in ((0, 0), shape))
+            result = self.emit("Slice", f"{weight.name}.unpadded", result, starts, ends)
+        return result
+
+    def bias(self, index: int) -> ir.Value:
+        site, _, _, bias, scale, _ = self.layers[index]
+        assert bias is not None
+        stored = self.constant(f"{site.name}.bias", bias)
+        if scale is None:
+            return stored
+        steps = self.constant(f"{site.name}.bias.scale", scale)
+        return self.emit("DequantizeLinear", f"{site.name}.bias.values", stored, steps, axis=0)
+
+    def lookup(self, index: int, ids: Any) -> ir.Value:
+        """Gather the rows as integers and scale only those, since a runtime would dequantize the whole table."""
+        weight = self.layers[index].weight
+        name, (axis, block) = weight.name, weight.groups
+        if not self.dialect.computes_on_codes or not weight.is_integer:  # Gather takes no FP8.
+            return self.emit("Gather", f"{name}.rows", self.weight(index, transposed=False), ids)
+        # A product needs blocks as [inputs, outputs], so a table that is tied to one is stored that way round.
+        turned = block is not None and any(
+            layer.site.kind == "linear" and layer.weight.name == name for layer in self.layers.values()
+        )
+        if axis is not None and block is None:
+            weight = weight._replace(groups=weight.groups._replace(axis=1, block=weight.codes.shape[1]))
+        codes, scale, zero = self.stored(weight.transposed() if turned else weight, packed=False)
+        self.names[index] = WeightNames(codes.name or "", "")
+
+        def gather(part: str, table: ir.Value | None) -> ir.Value | None:
+            if table is not None and turned:
+                table = self.emit("Transpose", f"{name}.table", table, perm=[1, 0])
+            return None if table is None else self.emit("Gather", f"{name}.{part}", table, ids)
+
+        rows = gather("rows", codes)
+        if axis is None:
+            return self.emit("DequantizeLinear", f"{name}.values", rows, scale, zero)
+        grid = [gather("row_grid", table) for table in (scale, zero) if table is not None]
+        if block is None:
+            last = self.constant("last_axis", np.array([-1]))
+            grid = [self.emit("Unsqueeze", f"{name}.row_grid", values, last) for values in grid]
+        return self.emit("DequantizeLinear", f"{name}.values", rows, *grid, axis=-1, block_size=weight.groups.block)
+
+
+def _in_blocks_for(dialect: Dialect, weight: QuantizedTensor) -> QuantizedTensor:
+    """Return the weight in blocks that a runtime takes: shorter ones with their scales repeated, or padded rows."""
+    axis, block = weight.groups
+    if axis is None or block is None:
+        return weight
+    length = weight.codes.shape[axis]
+    shorter = math.gcd(block, length) if dialect.blocks == "split" else dialect.stored_block(block)
+    if length % block and (dialect.blocks == "padded" or (dialect.blocks == "split" and shorter < _SHORTEST_BLOCK)):
+        filler = weight.codes.narrow(axis, -1, 1)
+        return weight._replace(codes=torch.cat([weight.codes, *[filler] * (-length % block)], axis))
+    count = math.ceil(length / shorter)
+
+    def repeated(table: Tensor) -> Tensor:
+        return table.repeat_interleave(block // shorter, axis).narrow(axis, 0, count)
+
+    zero = None if weight.zero_point is None else repeated(weight.zero_point)
+    return weight._replace(scale=repeated(weight.scale), zero_point=zero, groups=weight.groups._replace(block=shorter))
+
+
+def _nibble_type(weight: QuantizedTensor) -> ir.DataType | None:
+    """Return the 4-bit type that holds a weight's codes, if one does."""
+    if weight.bits > 4:
+        return None
+    return ir.DataType.INT4 if weight.zero_point is None else ir.DataType.UINT4

@@ -1,0 +1,59 @@
+"""The trace of a frozen model with a marker at each activation, each weight and each result that stays in float."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qatkit.deploy.freeze.frozen import FrozenModel
+from qatkit.deploy.writers.tracing import Lowering, quietly, trace
+from qatkit.kernels import Grid
+from qatkit.recording.calls import ROLES, Call
+
+
+@torch.library.custom_op("qatkit::marked", mutates_args=())
+def marked(x: Tensor, role: str, index: int) -> Tensor:
+    return x.clone()
+
+
+marked.register_fake(lambda x, role, index: torch.empty_like(x))
+
+
+class Markers(Lowering):
+    """``weights`` has each as its op takes it. A matrix has a row for each output."""
+
+    def __init__(self, frozen: FrozenModel) -> None:
+        super().__init__(frozen)
+        self.own_grids = set(self.activations)
+        self.weights = {
+            index: layer.weight.transposed() if layer.site.kind in ("matmul", "addmm") else layer.weight
+            for index, layer in self.layers.items()
+        }
+        # Worked out now, since tensors have no values during the trace.
+        self.values = {index: weight.dequantize().contiguous() for index, weight in self.weights.items()}
+        self.biases = {index: layer.float_bias() for index, layer in self.layers.items()}
+
+    def activation(self, index: int, x: Tensor, grid: Grid) -> Tensor:
+        return marked(x, "activation", index)
+
+    def weight(self, index: int) -> Tensor:
+        return marked(self.values[index], "weight", index)
+
+    def layer(self, index: int, call: Call, input: int | None) -> Any:
+        layer, roles = self.layers[index], ROLES[call.kind]
+        x, bias = call.get(roles.input), self.biases[index] if layer.own_bias else call.get(roles.bias)
+        if call.kind not in ("matmul", "addmm"):
+            y = call.run_on(x, self.weight(index), bias)
+        elif layer.own_bias or bias is None:
+            y = F.linear(x, self.weight(index), bias)
+        else:
+            y = F.linear(x, self.weight(index)) * call.kwargs.get("alpha", 1) + bias * call.kwargs.get("beta", 1)
+        return y if layer.site.result else marked(y, "result", index)
+
+
+def marked_graph(frozen: FrozenModel, markers: Markers) -> torch.fx.GraphModule:
+    """Return it with no op that works in place."""
+    program = trace(frozen, markers)
+    with quietly():
+        return program.run_decompositions({}).module(check_guards=False)

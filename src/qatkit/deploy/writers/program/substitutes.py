@@ -1,0 +1,111 @@
+"""Integer ops that a converter would leave in float, as others that it knows and that compute the same codes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from qatkit.deploy.writers import exact
+from qatkit.deploy.writers.program.coded import Builder, Coded
+from qatkit.deploy.writers.standard_ops import Affine
+from qatkit.formats.tensor import QuantizedTensor
+from qatkit.quantizers.quantizer import Clip
+
+aten = torch.ops.aten
+
+
+class Unit(NamedTuple):
+    """An op on codes whose result, of the shape ``wanted``, goes straight onto ``grid``. ``shape`` is its input's."""
+
+    build: Builder
+    shape: Any
+    wanted: Any
+    grid: Affine
+    clip: Clip
+    weight: QuantizedTensor | None
+
+    def result(self, op: Any, *args: Any) -> Coded:
+        return self.build.coded(self.build.call(op, *args), self.grid, self.clip)
+
+
+def _with_number(op: Any, unit: Unit, x: Coded, number: Any, *rest: Any, swapped: bool = False, **options: Any) -> Any:
+    if not isinstance(number, int | float) or rest or options:
+        return None
+    code, scale = exact.of_number(number)
+    other = unit.build.coded(torch.full([1] * len(unit.shape), code * scale), Affine(scale, 0, -128, 127, torch.int8))
+    return unit.result(op, *((other, x) if swapped else (x, other)))
+
+
+def _divide(unit: Unit, x: Coded, number: Any, **options: Any) -> Any:
+    return _with_number(aten.mul.Tensor, unit, x, 1 / number, **options) if isinstance(number, int | float) else None
+
+
+def _mean(unit: Unit, x: Coded, axes: Any = (), *_: Any, **options: Any) -> Any:
+    if len(unit.shape) != 4 or {axis % 4 for axis in axes or ()} != {2, 3}:
+        return None
+    means = unit.result(aten.mean.dim, x, [2, 3], True)
+    return means if len(unit.wanted) == 4 else unit.build.reshaped(means, unit.wanted)
+
+
+def _pool(unit: Unit, x: Coded, size: Any) -> Any:
+    return _mean(unit, x, (2, 3)) if list(size) == [1, 1] else None
+
+
+def _softmax(unit: Unit, x: Coded, axis: int, *_: Any) -> Any:
+    """Over the rows of a matrix, since a converter may move any axis of an image."""
+    build, shape, axis = unit.build, list(unit.shape), axis % len(unit.shape)
+    is_last, shape[axis], shape[-1] = axis == len(shape) - 1, shape[-1], shape[axis]
+    rows = build.reshaped(x if is_last else build.moved(x, aten.transpose.int, axis, -1), [-1, shape[-1]])
+    y = build.reshaped(unit.result(aten.softmax.int, rows, -1), shape)
+    return y if is_last else build.moved(y, aten.transpose.int, axis, -1)
+
+
+def _batch_norm(unit: Unit, x: Coded, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float) -> Any:
+    build, shape = unit.build, unit.shape
+    gain, offset = exact.of_batch_norm(weight, bias, mean, variance, eps, x.grid.scale)
+    image = x if len(shape) == 4 else build.reshaped(x, [*shape[:2], shape[2:].numel(), 1])
+    y = unit.result(aten.conv2d.default, image, build.weight(gain), offset, [1, 1], [0, 0], [1, 1], shape[1])
+    return (y if len(shape) == 4 else build.reshaped(y, shape),)
+
+
+def _transposed(
+    unit: Unit, x: Coded, _: Any, bias: Any = None, stride: Any = (1, 1), padding: Any = (0, 0), *rest: Any
+) -> Any:
+    """Compute each place within a stride as more channels, and interleave those. No step has over four axes."""
+    if unit.weight is None:
+        return None
+    build, weight, (batch, channels, *wanted) = unit.build, exact.of_transposed(unit.weight, stride), unit.wanted
+    margins, lengths, starts = [], [], []
+    for size, kernel, step, pad, count in zip(
+        unit.shape[2:], weight.codes.shape[2:], stride, padding, wanted, strict=True
+    ):
+        extra = int(pad + count > (size + kernel - 1) * step)  # output_padding may reach beyond the last window.
+        margins.append(kernel - 1 + extra)
+        lengths.append(size + kernel - 1 + 2 * extra)
+        starts.append(pad + extra * step)
+    bias = None if bias is None else bias.repeat(stride[0] * stride[1])
+    y = unit.result(aten.conv2d.default, x, build.weight(weight), bias, [1, 1], margins)
+    y = build.moved(y, aten.permute.default, [0, 2, 3, 1])
+    y = build.moved(
+        build.reshaped(y, [batch * lengths[0], lengths[1], stride[0], -1]), aten.permute.default, [0, 2, 1, 3]
+    )
+    y = build.reshaped(y, [batch, lengths[0] * stride[0], -1, channels])
+    for axis, (start, count) in enumerate(zip(starts, wanted, strict=True), 1):
+        y = build.moved(y, aten.slice.Tensor, axis, start, start + count)
+    return build.moved(y, aten.permute.default, [0, 3, 1, 2])
+
+
+SUBSTITUTES: dict[str, Callable[..., Any]] = {
+    "add": partial(_with_number, aten.add.Tensor),
+    "sub": partial(_with_number, aten.sub.Tensor),
+    "rsub": partial(_with_number, aten.sub.Tensor, swapped=True),
+    "mul": partial(_with_number, aten.mul.Tensor),
+    "div": _divide,
+    "mean": _mean,
+    "adaptive_avg_pool2d": _pool,
+    "softmax": _softmax,
+    "_native_batch_norm_legit_no_training": _batch_norm,
+    "conv_transpose2d": _transposed,
+}
+"""Each takes the op's own arguments after the unit, and returns its result, or None to leave it as it is."""

@@ -1,0 +1,1 @@
+"""Scoring a job's file against the float model: its quality, its size and its speed."""

@@ -1,0 +1,67 @@
+"""Whether a file's scores are below the floor that anyone would ship, and what to try then."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from qatkit.deploy.quality import LEAST_AGREEMENT, LEAST_SNR, MOST_DIVERGENCE
+from qatkit.passes import defaults
+from qatkit.passes.recipe import as_recipe
+from qatkit.targets.target import Target
+
+Scores = Mapping[str, float | None]
+
+_LEAST_COSINE, _LEAST_CORRELATION = 0.9, 0.7
+# One other word changes all that a model writes after it, so two good texts may have little in common.
+_LEAST_SAME_WORDS = 0.25
+_LEAST_MINORITY_AGREEMENT = 0.25
+_KEPT_SHARE = 0.5  # Of a score on the labels.
+_MOST_ADDED_WORD_ERRORS = 0.25
+_WIDER_RECIPES = ("int8", "w8a8", "w8a16")
+
+
+def ruin(ours: Scores, floats: Scores, samples: int, *, writes: bool = False) -> str | None:
+    """Say which score shows that the model is ruined, if one does. ``writes`` tells that agreement is on a text."""
+    return next(_faults(ours, floats, samples, writes), None)
+
+
+def _faults(ours: Scores, floats: Scores, samples: int, writes: bool) -> Iterator[str]:
+    found = {name: value for name, value in ours.items() if value is not None}
+    known = {name: value for name, value in floats.items() if value is not None}
+
+    def is_below(name: str, floor: float) -> bool:
+        """Whether a share is two standard errors under a floor, so that a few unlucky samples ruin nothing."""
+        return name in found and found[name] < floor - 2 * math.sqrt(floor * (1 - floor) / samples)
+
+    if "perplexity" in known:
+        # Where tokens are nearly tied, the top one says little. The log of this ratio estimates the KL divergence.
+        if not found.get("perplexity", math.inf) < known["perplexity"] * math.exp(MOST_DIVERGENCE):
+            yield f"its perplexity is {found.get('perplexity', math.inf):,.1f}, and float's {known['perplexity']:,.1f}"
+        if found.get("divergence", 0) > MOST_DIVERGENCE:
+            yield f"its KL divergence from float is {found['divergence']:.2f}"
+        return
+    if is_below("agreement", _LEAST_SAME_WORDS if writes else LEAST_AGREEMENT):
+        yield f"only {found['agreement']:.0%} of its {'words' if writes else 'predictions'} agree with float's"
+    if found.get("minority_agreement", 1) < _LEAST_MINORITY_AGREEMENT:
+        yield f"it keeps only {found['minority_agreement']:.0%} of float's predictions outside the most common class"
+    for name, title in (("accuracy", "accuracy"), ("f1", "F1"), ("ndcg", "nDCG"), ("rouge_l", "ROUGE-L")):
+        if is_below(name, _KEPT_SHARE * known.get(name, 0)):
+            yield f"its {title} is {found[name]:.0%}, and float's {known[name]:.0%}"
+    if known.get("wer", 1) < 1 and found["wer"] > known["wer"] + _MOST_ADDED_WORD_ERRORS:
+        yield f"its word error rate is {found['wer']:.0%}, and float's {known['wer']:.0%}"
+    for name, floor in (("cosine", _LEAST_COSINE), ("correlation", _LEAST_CORRELATION)):
+        if name in known and not found.get(name, math.nan) >= floor:
+            yield f"its {name} with float's outputs is {found.get(name, math.nan):.2f}"
+    if not found.keys() & {"agreement", "cosine", "correlation"} and found.get("snr", math.inf) < LEAST_SNR:
+        yield f"its outputs are only {found['snr']:.1f} dB above their error"
+
+
+def advice(recipe: str, target: Target, *, trained: bool, has_report: bool) -> str:
+    """Say what to try for a ruined model, with options that the target takes."""
+    ladder = ("q8_0",) if target.ggml else _WIDER_RECIPES
+    wider = ladder[ladder.index(recipe) + 1 :] if recipe in ladder else ladder
+    wider = ("w8a8",) * (recipe != "w8a8") if target.is_for_language_models and not target.ggml else wider
+    ways = [f"--recipe {name}" for name in wider if defaults.takes(target, as_recipe(name, target))][:2]
+    ways += ["more --steps and --data" if trained else "leaving out --steps 0, so that it trains"]
+    if not target.is_for_language_models:
+        ways += [f"{'the report' if has_report else '--report page.html'}, which names the layers that need more bits"]
+    return f"Try {', or '.join(ways)}"

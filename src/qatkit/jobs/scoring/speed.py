@@ -1,0 +1,48 @@
+"""A file's speed and size against float, in words, and the reason where it is slower."""
+
+from qatkit.deploy.result import ExportResult
+from qatkit.deploy.runtimes import ort
+from qatkit.jobs.scoring.comparison import Score
+
+_SAME = 1.05  # Below this, a ratio would be printed as 1.0x.
+_TINY_MS = 0.3
+_STAND_INS = {"qnn": "Qualcomm's NPU", "tensorrt": "TensorRT"}
+
+
+def in_words(ours: float, theirs: float, less: str, more: str, same: str) -> str:
+    ratio = max(ours, theirs) / min(ours, theirs)
+    return same if ratio < _SAME else f"{ratio:.1f}x {less if ours < theirs else more}"
+
+
+def why_slower(result: ExportResult, scores: dict[str, Score]) -> str | None:
+    """Return the likeliest cause and what to do, if the last of ``scores`` is slower than the float one."""
+    ours, floats = [*scores.values()][-1].latency_ms, scores["float"].latency_ms
+    if ours < _SAME * floats:
+        return None
+    return f"On this CPU the file is {ours / floats:.1f}x slower than float: {_cause(result, floats)}."
+
+
+def _cause(result: ExportResult, float_ms: float) -> str:
+    target, layers, ops = result.target, result.float_layers, result.float_ops or {}
+    if target in _STAND_INS:
+        return f"it is laid out for {_STAND_INS[target]}, so time it there. For a CPU, use --target onnxruntime"
+    if len(layers) > len(result.integer_layers or ()):
+        return f"{len(layers)} layers compute in float ({next(iter(layers.values()))}). Use --recipe int8"
+    if target == "onnxruntime" and ort.has_vnni():
+        return "its uint8 weights, exact on every CPU, miss this one's VNNI kernels. Use --target onnxruntime-vnni"
+    if float_ms < _TINY_MS:
+        return (
+            "the model is so small that converting to integers costs more than they save. Use float, unless size counts"
+        )
+    if ops:
+        most = ", ".join(f"{ops[op]} {op}" for op in sorted(ops, key=ops.__getitem__, reverse=True)[:3])
+        other = ", or use --target litert, which keeps more ops integer" * (target == "executorch")
+        return f"values go to float and back around {most}. Replace those by ops that fuse, such as ReLU{other}"
+    if target in ("executorch", "litert"):
+        return "the runtime's integer kernels are tuned for the Arm CPUs of phones. Time it on one"
+    advice = (
+        "Use --target onnxruntime-7bit, or a CPU with VNNI"
+        if target == "onnxruntime" and ort.saturates()
+        else "Use float here, unless size counts"
+    )
+    return f"this CPU's integer kernels gain too little on layers of these shapes. {advice}"

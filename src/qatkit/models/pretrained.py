@@ -1,0 +1,248 @@
+"""What comes with a model of transformers beside its weights: the config, and the tokenizer or processor."""
+
+import contextlib
+import copy
+import inspect
+import json
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from qatkit.support.errors import QuantizationError
+
+_REBUILD_ENDS = ("Llama", "Gemma", "Cohere", "GPTNeoX")  # In version 4 these tokenizers go by two keys of their config.
+_RULES = ("normalizer", "pre_tokenizer")
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def _source(*owners: Any) -> dict[str, Any]:
+    """Return the option with which further files come from the revision of a config or a tokenizer, if one knows it."""
+    known = (getattr(owner, key, None) for owner in owners for key in ("_commit_hash", "loaded_revision"))
+    return {"revision": next(filter(None, known), None)}
+
+
+def _file(name: str, file: str, **options: Any) -> str | None:
+    """Return the path of one file of a folder or a repository, if it has that."""
+    import transformers
+
+    wanted = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
+    with contextlib.suppress(OSError, ValueError):
+        return transformers.utils.cached_file(name, file, **{key: options[key] for key in wanted if key in options})
+    return None
+
+
+def _rules(backend: Any) -> list[Any]:
+    """Return how a ``tokenizers.Tokenizer`` splits a text, in a form to compare."""
+    steps = [(step := getattr(backend, rule)) and json.loads(step.__getstate__()) for rule in _RULES]
+    if steps[1] and steps[1]["type"] == "ByteLevel":  # Here the tokenizer's config has always had the last word.
+        steps[1] = "ByteLevel"
+    return [*steps, getattr(backend.model, "ignore_merges", None)]
+
+
+def _is_rebuilt(tokenizer: Any) -> bool:
+    """Whether it is a BPE of a class that takes only the vocabulary from tokenizer.json, and has rules of its own."""
+    is_bpe = hasattr(tokenizer, "backend_tokenizer") and type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
+    return is_bpe and type(tokenizer).__module__.startswith("transformers.models.")
+
+
+def _stored_rules(tokenizer: Any, **options: Any) -> Any:
+    """Return the tokenizer.json under a tokenizer's name, if that splits a text otherwise than the tokenizer does."""
+    if not _is_rebuilt(tokenizer) or not (path := _file(tokenizer.name_or_path, "tokenizer.json", **options)):
+        return None
+    stored = type(tokenizer.backend_tokenizer).from_file(path)
+    is_bpe = type(stored.model) is type(tokenizer.backend_tokenizer.model)
+    return stored if is_bpe and _rules(stored) != _rules(tokenizer.backend_tokenizer) else None
+
+
+def _with_rules(tokenizer: Any, stored: Any) -> Any:
+    backend = tokenizer.backend_tokenizer
+    for rule in (*_RULES, "decoder"):
+        setattr(backend, rule, getattr(stored, rule))
+    for setting in ("ignore_merges", "byte_fallback"):
+        setattr(backend.model, setting, getattr(stored.model, setting))
+    return tokenizer
+
+
+def load_tokenizer(name: str, **options: Any) -> Any:
+    """Return ``AutoTokenizer``'s, with the rules of the tokenizer.json that the model was trained with.
+
+    A class such as GPT2Tokenizer puts its own in their place, and so drops SmolLM2's rule for digits.
+    """
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    tokenizer.loaded_revision = options.get("revision")
+    return _with_rules(tokenizer, stored) if (stored := _stored_rules(tokenizer, **options)) else tokenizer
+
+
+def as_trained(tokenizer: Any) -> Any:
+    """Return a copy with the rules of its tokenizer.json, if it has only its class's. Rules that the user set stay."""
+    if not _is_rebuilt(tokenizer) or hasattr(tokenizer, "loaded_revision"):
+        return tokenizer
+    stored = _stored_rules(tokenizer, local_files_only=True, **_source(tokenizer))
+    if stored is None or not _has_rules_of_class(tokenizer, tokenizer.name_or_path, **_source(tokenizer)):
+        return tokenizer
+    return _with_rules(copy.deepcopy(tokenizer), stored)
+
+
+def _has_rules_of_class(tokenizer: Any, name: Any, **options: Any) -> bool:
+    fresh = type(tokenizer).from_pretrained(name, local_files_only=True, **options)
+    return _rules(fresh.backend_tokenizer) == _rules(tokenizer.backend_tokenizer)
+
+
+def own_preprocessor(model: Any, *, downloads: bool = True) -> Any:
+    """Return the tokenizer or processor that the model's name or folder holds, or None."""
+    import transformers
+
+    with contextlib.suppress(Exception):
+        if name := model.config.name_or_path:
+            auto = "AutoImageProcessor" if model.main_input_name == "pixel_values" else "AutoProcessor"
+            load = (
+                load_tokenizer if model.main_input_name == "input_ids" else getattr(transformers, auto).from_pretrained
+            )
+            found = load(name, local_files_only=not downloads, trust_remote_code=False, **_source(model.config))
+            # Without its files, a tokenizer is built with no vocabulary but the special tokens.
+            return None if hasattr(found, "vocab_size") and len(found) <= len(found.all_special_tokens) else found
+    return None
+
+
+def required_tokenizer(model: Any, given: Any, holder: str) -> Any:
+    if (tokenizer := own_preprocessor(model) if given is None else as_trained(given)) is None:
+        raise QuantizationError(f"{holder} holds the tokenizer, and the model's name gave none; pass tokenizer=")
+    if not hasattr(tokenizer, "get_vocab") or not hasattr(tokenizer, "save_pretrained"):
+        raise QuantizationError(
+            f"tokenizer must be one from transformers.AutoTokenizer.from_pretrained, not {type(tokenizer).__name__}"
+        )
+    return tokenizer
+
+
+@contextlib.contextmanager
+def exact_rotary(model: nn.Module) -> Iterator[None]:
+    """Give the model its config's rotary frequencies where a cast to 16 bits has rounded them."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            held = {name: buffer for name, buffer in module.named_buffers(recurse=False) if name.endswith("inv_freq")}
+            if not held or list(inspect.signature(type(module)).parameters)[:1] != ["config"]:
+                continue
+            with contextlib.suppress(AttributeError, TypeError):  # It is not built as those of transformers are.
+                for name, exact in type(module)(module.config).named_buffers():
+                    if name in held and any(exact.to(half).to(held[name]).equal(held[name]) for half in _HALVES):
+                        stack.callback(setattr, module, name, held[name])
+                        setattr(module, name, exact.to(held[name].device))
+        yield
+
+
+def cache_keyword(model: Any) -> str:
+    """Return the name under which a model takes its keys and values."""
+    inner = getattr(model, "get_base_model", lambda: model)()
+    return "cache" if "cache" in inspect.signature(type(inner).forward).parameters else "past_key_values"
+
+
+@contextlib.contextmanager
+def edited(path: Path) -> Iterator[dict[str, Any]]:
+    content = json.loads(path.read_bytes())
+    yield content
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding="utf-8")
+
+
+def save(model: Any, preprocessor: Any, folder: Path, **settings: Any) -> None:
+    """``settings`` go into the config. The files mean the same to transformers 4, as under optimum and older vLLMs."""
+    if preprocessor is not None and not hasattr(preprocessor, "save_pretrained"):
+        raise QuantizationError(
+            f"tokenizer must be a tokenizer or processor of transformers, not {type(preprocessor).__name__}"
+        )
+    copy.deepcopy(model.config).save_pretrained(folder)
+    with edited(folder / "config.json") as config:
+        config |= (
+            _rope_of_old(config.pop("rope_parameters", None)) | {"architectures": [type(model).__name__]} | settings
+        )
+    if model.can_generate():
+        model.generation_config.to_json_file(folder / "generation_config.json")  # Saving it would refuse odd settings.
+    if preprocessor is not None:
+        _save_preprocessor(copy.deepcopy(as_trained(preprocessor)), folder)
+    for path in sorted(folder.glob("*config.json")):
+        if "auto_map" in json.loads(path.read_bytes()):
+            with edited(path) as config:
+                _keep_code(
+                    config,
+                    folder,
+                    (model.config, model, preprocessor) if path.name == "config.json" else (preprocessor, model.config),
+                )
+
+
+def _keep_code(config: dict[str, Any], folder: Path, owners: tuple[Any, ...]) -> None:
+    """Copy the modules that ``auto_map`` names, without running them. An entry whose module is nowhere is dropped."""
+
+    def is_complete(entry: Any) -> bool:
+        classes = filter(None, [entry] if isinstance(entry, str) else entry)
+        # With "--", a class lies in another repository, from which transformers fetches it.
+        return all("--" in name or _copy_module(name.rpartition(".")[0], folder, owners) for name in classes)
+
+    named = config.pop("auto_map") or {}
+    named = named if isinstance(named, dict) else {"AutoTokenizer": named}
+    if kept := {auto: entry for auto, entry in named.items() if is_complete(entry)}:
+        config["auto_map"] = kept
+
+
+def _copy_module(module: str, folder: Path, owners: tuple[Any, ...]) -> bool:
+    """Copy it with what it imports, from beside the code that was loaded or else from under the model's name."""
+    from transformers.dynamic_module_utils import get_relative_imports
+
+    if Path(file := f"{module}.py").name != file:
+        return False
+    if not (folder / file).exists():
+        loaded = (getattr(sys.modules.get(type(owner).__module__), "__file__", None) for owner in owners)
+        library = sys.modules["transformers"].__path__[0]
+        places = [str(Path(path).parent) for path in loaded if path and not Path(path).is_relative_to(library)]
+        places += [name for owner in owners if (name := getattr(owner, "name_or_path", None))]
+        if not (found := next(filter(None, (_file(name, file, **_source(*owners)) for name in places)), None)):
+            return False
+        shutil.copyfile(found, folder / file)
+        for other in get_relative_imports(found):
+            _copy_module(other, folder, owners)
+    return True
+
+
+def _rope_of_old(rope: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the keys that both versions read. Without them, version 4 takes a base of 10,000."""
+    if not rope:
+        return {}
+    if "full_attention" in rope and rope.get("sliding_attention", {}).get("rope_type") == "default":
+        return _rope_of_old(rope["full_attention"]) | {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}
+    if "rope_type" not in rope:
+        return {"rope_parameters": rope}
+    outer = ["rope_theta", "partial_rotary_factor"]
+    if rope["rope_type"] == "longrope":
+        outer, rope = [*outer, "original_max_position_embeddings"], {"type": rope.pop("rope_type"), **rope}
+    found = {key: rope.pop(key) for key in outer if key in rope}
+    return found | {"rope_scaling": None if rope.get("rope_type") == "default" else rope}
+
+
+def _save_preprocessor(preprocessor: Any, folder: Path) -> None:
+    tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
+    if hasattr(tokenizer, "backend_tokenizer"):  # It would save how its last call cut and padded.
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+    preprocessor.save_pretrained(folder)
+    if hasattr(preprocessor, "feature_extractor"):
+        preprocessor.feature_extractor.save_pretrained(folder)
+    if not (folder / "tokenizer_config.json").exists():
+        return
+    with edited(folder / "tokenizer_config.json") as config:
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        if _is_rebuilt(tokenizer) and tokenizer is preprocessor and not _has_rules_of_class(tokenizer, folder):
+            config |= {"tokenizer_class": "TokenizersBackend", "model_input_names": tokenizer.model_input_names}
+        if config.get("tokenizer_class") == "TokenizersBackend":
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if config.get("tokenizer_class", "").startswith(_REBUILD_ENDS):
+            ids = tokenizer("a").input_ids
+            config |= {
+                "add_bos_token": ids[0] == tokenizer.bos_token_id,
+                "add_eos_token": ids[-1] == tokenizer.eos_token_id,
+            }

@@ -1,0 +1,325 @@
+"""Rounding the weights and biases of neighbouring layers in one call, with one node in the graph for them all.
+
+The first step notes which parameters each site takes. Later ones round a group when its first layer is reached.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qatkit.formats.format import rule_of
+from qatkit.kernels import Grid, reference
+from qatkit.kernels.dispatch import backend_for, has_memory
+from qatkit.kernels.rows import Rows, has_rows
+from qatkit.plan import Site
+from qatkit.quantizers.quantizer import Quantizer
+from qatkit.recording.equivalents import is_frozen_norm
+from qatkit.recording.frames import lookup
+from qatkit.run import folding
+from qatkit.run.bound.step import Step, learned_scales, with_derivative
+from qatkit.run.engine import Engine
+from qatkit.run.saving import Again, unchanged
+from qatkit.support.sharding import is_sharded
+from qatkit.support.torch_internals import bare_apply, copy_each, version
+
+# Elements of a group, unless one weight has more. On a CPU the result stays in the cache until its layers have run.
+_CPU_GROUP, _GPU_GROUP = 1 << 20, 1 << 25
+_MOST_CHANGES = 8  # A site whose parameters are others each time, as under offloading, is given up.
+
+
+@dataclass(eq=False)
+class _Layer:
+    """What a site was last called with. ``source`` is its input's quantizer, if its bias is rounded."""
+
+    site: Site
+    quantizer: Quantizer
+    weight: Tensor
+    bias: Tensor | None
+    source: str | None
+    settings: tuple[Any, ...]
+    norm: Any
+    group: "_Group | None" = None
+
+
+class Ready(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    again: Again
+    versions: tuple[int, int]
+
+
+def _settings(quantizer: Quantizer, weight: Tensor) -> tuple[Any, ...]:
+    return quantizer.qmin, quantizer.qmax, quantizer.frozen, weight.requires_grad
+
+
+def _versions(layer: _Layer) -> tuple[int, int]:
+    return version(layer.weight), 0 if layer.bias is None else version(layer.bias)
+
+
+class Bound:
+    """The layers of one engine, with its ``leaves`` by forward and scope, and its ``kernels`` by activation."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.layers: dict[str, _Layer] = {}
+        self.changes: Counter[str] = Counter()
+        self.kernels: dict[str, Any] = {}
+        self.leaves: dict[tuple[Any, str], Any] = {}
+        self.is_grouped, self.is_sharded = True, is_sharded(engine.root)
+        uses = Counter(name for site in engine.plan.sites() for name in site.weights)
+        self.shared = {name for name, count in uses.items() if count > 1}
+
+    def ready(
+        self, engine: Engine, step: Step, site: Site, weight: Tensor, bias: Tensor | None, source: str | None
+    ) -> Ready | None:
+        """Return the operands as the deployed layer has them, or None if the plain path has to work them out."""
+        layer = self.layers.get(site.name)
+        is_same = layer is not None and layer.weight is weight and layer.bias is bias and layer.source == source
+        if layer is None or not is_same or layer.settings != _settings(layer.quantizer, weight):
+            layer = self._note(engine, site, weight, bias, source)
+            if layer is None or layer.quantizer.dynamic or self.is_sharded:
+                return None
+            # The plain path sums a learned step's gradient in another order, and a resumed run must repeat every bit.
+            layer.group = _Group([layer])
+        if (group := layer.group) is None or step.stale:
+            return None
+        if group not in step.groups:
+            step.groups.add(group)
+            if not group.holds(step):
+                self.is_grouped = False
+                return None
+            step.layers |= group.run(engine.root, step)
+        found = step.layers.pop(site.name, None)
+        return found if found is not None and found.versions == _versions(layer) else None
+
+    def _note(
+        self, engine: Engine, site: Site, weight: Tensor, bias: Tensor | None, source: str | None
+    ) -> _Layer | None:
+        if (earlier := self.layers.pop(site.name, None)) is not None:
+            self.is_grouped = False
+        quantizer = engine.quantizers[site.weight]
+        if (
+            self.changes[site.name] < _MOST_CHANGES
+            and site.weight not in self.shared
+            and _suits(quantizer, weight, bias)
+        ):
+            self.changes[site.name] += earlier is not None and earlier.weight is not weight
+            norm: Any = site.fold and lookup(engine.root, site.fold.module)
+            norm = None if norm is None or is_frozen_norm(norm) else norm
+            self.layers[site.name] = _Layer(site, quantizer, weight, bias, source, _settings(quantizer, weight), norm)
+            self.is_grouped = False
+        return self.layers.get(site.name)
+
+    def regroup(self, engine: Engine) -> None:
+        """Call it before a forward. FSDP gathers each weight just before its layer, so there none is grouped."""
+        if self.is_grouped:
+            return
+        self.is_grouped, self.is_sharded = True, is_sharded(engine.root)
+        groups: list[list[_Layer]] = []
+        open_groups: dict[tuple[Any, ...], list[_Layer]] = {}
+        for layer in self.layers.values():
+            weight, layer.group = layer.weight, None
+            if self.is_sharded or not _suits(layer.quantizer, weight, layer.bias):
+                continue
+            key = weight.device, weight.dtype, layer.quantizer.dynamic
+            members, most = open_groups.get(key), _CPU_GROUP if weight.is_cpu else _GPU_GROUP
+            if members is None or sum(member.weight.numel() for member in members) + weight.numel() > most:
+                groups.append(members := [])
+                open_groups[key] = members
+            members.append(layer)
+        for members in groups:
+            group = _Group(members)
+            for layer in members:
+                layer.group = group
+
+
+def rounds_as_rows(quantizer: Quantizer) -> bool:
+    """Whether it has a symmetric integer grid for each row, which is learned or follows from the row's extremes."""
+    format = quantizer.format
+    is_usual = (
+        type(quantizer) is Quantizer and format.type == "int" and format.symmetric and quantizer.groups == (0, None)
+    )
+    return bool(is_usual) and (format.range == "learned" or (quantizer.dynamic and not rule_of(format).full_range))
+
+
+def _suits(quantizer: Quantizer, weight: Tensor, bias: Tensor | None) -> bool:
+    learned = quantizer.learned
+    if (
+        not rounds_as_rows(quantizer)
+        or type(weight) is not nn.Parameter
+        or weight.shape != quantizer.size
+        or not has_rows(weight)
+    ):
+        return False
+    if learned is not None and not (
+        has_memory(learned) and (learned.dtype, learned.device) == (torch.float32, weight.device)
+    ):
+        return False
+    is_beside = bias is None or (
+        type(bias) is nn.Parameter and (bias.dtype, bias.device) == (weight.dtype, weight.device)
+    )
+    return is_beside and backend_for(weight) is not reference and not weight.is_inference()
+
+
+class _Group:
+    """The biases of the layers in ``rounded`` are rounded. Those from ``plain`` on have a batch norm folded in."""
+
+    def __init__(self, layers: list[_Layer]) -> None:
+        self.layers, self.learns = layers, not layers[0].quantizer.dynamic
+        self.rows = Rows([layer.weight for layer in layers], [layer.settings[:2] for layer in layers])
+        rounded = [layer for layer in layers if layer.source and (layer.bias is not None or layer.site.fold)]
+        self.rounded = sorted(rounded, key=lambda layer: layer.site.fold is not None)
+        self.lengths, self.plain = (
+            [len(layer.weight) for layer in self.rounded],
+            sum(not layer.site.fold for layer in rounded),
+        )
+        if rounded:
+            places = dict(
+                zip(
+                    layers,
+                    torch.arange(len(self.rows.table), device=layers[0].weight.device).split(self.rows.counts),
+                    strict=True,
+                )
+            )
+            self.places = torch.cat([places[layer] for layer in self.rounded])
+            self.owners = torch.cat([torch.full_like(places[layer], index) for index, layer in enumerate(self.rounded)])
+            self.zeros = {layer: layer.weight.new_zeros(len(layer.weight)) for layer in rounded if layer.bias is None}
+
+    def holds(self, step: Step) -> bool:
+        first = self.layers[0].weight
+        if not self.rows.holds() or backend_for(first) is reference:
+            return False
+        if self.learns and not all(layer.quantizer.has_range() for layer in self.layers):
+            return False
+        return all(
+            layer.source in step.grids and step.grids[layer.source or ""].scale.device == first.device
+            for layer in self.rounded
+        )
+
+    def run(self, root: nn.Module, step: Step) -> dict[str, Ready]:
+        layers, work = self.layers, _Work(self, root, step)
+        offsets = [_offsets(layer.quantizer) for layer in layers] if self.learns else []
+        biases = [layer.bias for layer in self.rounded]
+        results = _apply(work, *self.rows.weights, *offsets, *biases)
+        moved = dict(zip(self.rounded, results[len(layers) :], strict=True))
+        return {
+            layer.site.name: Ready(
+                results[index], moved.get(layer, layer.bias), partial(_again, work, index), _versions(layer)
+            )
+            for index, layer in enumerate(layers)
+        }
+
+    def biases(self, root: nn.Module, step: Step, scales: Tensor) -> list[Tensor]:
+        """Return the ops' biases, moved so that the deployed ones are whole numbers of their steps."""
+        inputs = torch.stack([step.grids[layer.source or ""].scale for layer in self.rounded])
+        own = torch.cat([self.zeros[layer] if layer.bias is None else layer.bias for layer in self.rounded])
+        deployed, steps, gain = own.float(), scales[self.places], None
+        if self.plain < len(self.rounded):
+            folds = [layer.site.fold for layer in self.rounded[self.plain :]]
+            affine = folding.affine_of_many(root, folds, sum(self.lengths[: self.plain]))
+            deployed, steps, gain = affine.offset + affine.gain * deployed, steps * affine.gain.abs(), affine.gain
+        error = folding.round_bias(deployed, steps * inputs[self.owners]) - deployed
+        error = error if gain is None else error / folding.without_zeros(gain)
+        return list((own + error.to(own.dtype)).split(self.lengths))
+
+
+def _offsets(quantizer: Quantizer) -> Any:
+    learned: Any = quantizer.learned
+    return learned.detach() if quantizer.frozen else learned
+
+
+class _Work:
+    """One group in one step. Backward rounds the weights again, so that the graph holds no copy of them."""
+
+    def __init__(self, group: _Group, root: nn.Module, step: Step) -> None:
+        self.group, self.given, self.backend = group, (root, step), backend_for(group.rows.weights[0])
+        self.versions, self.flat = list(map(version, group.rows.weights)), None
+        self.scales = self.slopes = group.rows.table
+
+    def check(self, index: int) -> None:
+        unchanged(self.group.rows.weights[index], self.versions[index])
+
+    def rows(self) -> Rows:
+        """A weight that was given other memory since the forward is followed, as autograd would."""
+        group = self.group
+        if group.rows.holds():
+            return group.rows
+        views = [(weight.shape, weight.stride(), weight.dtype) for weight in group.rows.weights]
+        if views != [place[1:] for place in group.rows.places] or not all(
+            w.device == self.scales.device and has_memory(w) for w in group.rows.weights
+        ):
+            raise RuntimeError("a weight needed for gradient computation has changed its layout since the forward")
+        return Rows(group.rows.weights, group.rows.limits)
+
+
+def _again(work: _Work, index: int) -> Tensor:
+    work.check(index)
+    if (flat := work.flat) is None:
+        flat = work.flat = work.backend.quantize_rows(work.rows(), work.scales)[0]
+    return flat.as_strided(*work.group.rows.views[index])
+
+
+class _Round(torch.autograd.Function):
+    """From the weights, any learned offsets and the biases to the rounded weights and biases."""
+
+    @staticmethod
+    def forward(ctx: Any, work: _Work, *given: Tensor | None) -> tuple[Tensor, ...]:
+        group, count, scales = work.group, len(work.group.layers), None
+        if group.learns:
+            steps = torch.cat([layer.quantizer.calibrated_scale() for layer in group.layers])
+            scales, work.slopes = learned_scales(steps, torch.cat(given[count : 2 * count])[:, 0])  # type: ignore[arg-type]
+        flat, work.scales = work.backend.quantize_rows(group.rows, scales)
+        if not group.learns:
+            for layer, scale in zip(group.layers, work.scales.split(group.rows.counts), strict=True):
+                layer.quantizer.show(scale)
+        results = group.rows.split(flat) + (group.biases(*work.given, work.scales) if group.rounded else [])
+        needs = ctx.needs_input_grad[1:]
+        wanted = [needs[i] or (group.learns and needs[count + i]) for i in range(count)] + [
+            *needs[count * (1 + group.learns) :]
+        ]
+        ctx.mark_non_differentiable(*(result for result, want in zip(results, wanted, strict=True) if not want))
+        ctx.set_materialize_grads(False)
+        ctx.work = work
+        del work.given
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        work, group, count = ctx.work, ctx.work.group, len(ctx.work.group.layers)
+        work.flat = None
+        found = [*_learned_gradients(work, gradients[:count]), *gradients[count:]] if group.learns else gradients
+        return None, *(g if need else None for g, need in zip(found, ctx.needs_input_grad[1:], strict=True))
+
+
+def _learned_gradients(work: _Work, given: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+    """Return those of the weights, and then those of the offsets."""
+    rows, used = work.rows(), [index for index, g in enumerate(given) if g is not None]
+    for index in used:
+        work.check(index)
+    if not used or torch.is_grad_enabled() or not all(has_memory(given[index]) for index in used):  # type: ignore[arg-type]
+        return _differentiable(work, given)
+    flat = (rows.weights[0].new_empty if len(used) == len(given) else rows.weights[0].new_zeros)(rows.size)
+    weights = rows.split(flat)
+    copy_each([weights[index] for index in used], [given[index] for index in used])  # type: ignore[misc]
+    offsets = (work.backend.row_gradients(rows, flat, work.scales) * work.slopes).unsqueeze(1).split(rows.counts)
+    return [None if given[index % len(given)] is None else g for index, g in enumerate((*weights, *offsets))]
+
+
+def _differentiable(work: _Work, given: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+    """For a second derivative, or a batch of gradients, the products have to be PyTorch's."""
+    weights, offsets, counts = list[Tensor | None](), list[Tensor | None](), work.group.rows.counts
+    for layer, g, scale, slope in zip(
+        work.group.layers, given, work.scales.split(counts), work.slopes.split(counts), strict=True
+    ):
+        grid = Grid(layer.quantizer.groups.expand(scale, layer.weight.shape), None, *layer.settings[:2])
+        found = None if g is None else reference.gradients(g, layer.weight, grid)
+        weights.append(None if found is None else found.input)
+        slope = with_derivative(slope, _offsets(layer.quantizer)[:, 0])
+        offsets.append(None if found is None else (found.residual.flatten() * slope).unsqueeze(1))
+    return weights + offsets
+
+
+_apply = bare_apply(_Round)

@@ -1,0 +1,1 @@
+"""``choose_bits``: which layers get how many bits."""

@@ -1,0 +1,1 @@
+"""Rescaling channels between layers, which leaves the float model as it is and eases quantization."""

@@ -1,0 +1,64 @@
+"""What tuning may change in a model that is frozen, or has adapters."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatkit.recording.adapters import has_tokens, is_lora
+from qatkit.run.engine import Engine
+from qatkit.support.torch_internals import children
+
+
+def is_frozen(engine: Engine) -> bool:
+    """Whether none of the model's own parameters requires a gradient, as after PEFT has loaded or merged adapters.
+
+    Where it was loaded for inference, only the adapters count: PEFT leaves the flag on for biases and saved modules.
+    """
+    own = set(engine.root.parameters()) - set(engine.parameters())
+    configs = getattr(engine.root, "peft_config", {}).values()
+    if (layers := adapted_layers(engine.root)) and configs and all(config.inference_mode for config in configs):
+        own &= {p for layer in layers for name, p in layer.named_parameters() if not name.startswith("base_layer.")}
+    return not any(parameter.requires_grad for parameter in own)
+
+
+@contextlib.contextmanager
+def thawed(engine: Engine) -> Iterator[None]:
+    """A model that is frozen whole was loaded for inference, and says nothing about what should stay."""
+    frozen = [p for p in engine.root.parameters() if p.is_floating_point() and not p.requires_grad]
+    frozen = frozen if is_frozen(engine) else []
+    try:
+        for parameter in frozen:
+            parameter.requires_grad_()
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+
+def trains_adapters(engine: Engine) -> bool:
+    """Whether the model has adapters and the user has chosen what trains."""
+    return not is_frozen(engine) and any("base_layer" in children(module) for module in engine.root.modules())
+
+
+def adapted_layers(model: nn.Module) -> list[Any]:
+    """Return PEFT's layers whose LoRA adapters or trained tokens are at work."""
+    layers: list[Any] = [module for module in model.modules() if is_lora(module) or has_tokens(module)]
+    return [layer for layer in layers if not layer.merged and not layer.disable_adapters]
+
+
+def lora_layers(model: nn.Module) -> dict[Tensor, Any]:
+    """Return, by base weight, the LoRA layers that add to it."""
+    return {layer.base_layer.weight: layer for layer in adapted_layers(model) if is_lora(layer)}
+
+
+@torch.no_grad()
+def adapter_delta(layer: Any) -> Tensor:
+    """Return what the active adapters add to the base weight. It is their sum that gets quantized."""
+    weight = layer.base_layer.weight
+    if has_tokens(layer):
+        return layer.get_merged_weights(layer.active_adapters) - weight
+    deltas = (layer.get_delta_weight(name).to(weight.dtype) for name in layer.active_adapters if name in layer.r)
+    return sum(deltas, torch.zeros_like(weight))
