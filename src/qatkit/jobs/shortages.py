@@ -1,17 +1,16 @@
 """Running out of memory or disk, which each library says in its own way, and often inside another error."""
 
 import contextlib
-import errno
 import os
 import re
 from collections.abc import Iterator
 
 from qatkit.support import files
-from qatkit.support.errors import QuantizationError, causes, first_line
+from qatkit.support.errors import QuantizationError, causes, first_line, is_out_of_memory
 
-_NO_MEMORY = re.compile(
-    r"MemoryError|out of memory|(can't|cannot|failed to) allocate|not enough memory|bad.alloc|_ALLOC_FAILED", re.I
-)
+
+class OutOfMemory(QuantizationError):
+    """Running out of memory, with advice. The innermost ``named`` gives that, since it knows most of the work."""
 
 
 @contextlib.contextmanager
@@ -19,16 +18,17 @@ def named(less_memory: str) -> Iterator[None]:
     """Raise a shortage as what it is. ``less_memory`` says how to get by with less."""
     try:
         yield
+    except OutOfMemory:
+        raise
     except Exception as error:
-        if isinstance(error, QuantizationError) and str(error).startswith("out of memory"):
-            raise
         for cause in causes(error):
             words, number = first_line(cause), getattr(cause, "errno", None)
-            if number == errno.ENOMEM or (number is None and _NO_MEMORY.search(words)):
-                raise QuantizationError(f"out of memory ({words[:200]}); {less_memory}") from error
-            if "No usable temporary directory" in words:
+            if is_out_of_memory(cause):
+                raise OutOfMemory(f"out of memory ({words[:200]}); {less_memory}") from error
+            if isinstance(cause, FileNotFoundError) and "No usable temporary directory" in words:  # From tempfile.
                 raise QuantizationError("could not write a temporary file; free some space, or set TMPDIR") from error
             for full, advice in files.NO_ROOM.items():
+                # Libraries in C++ and Rust give only the system's words, and no number.
                 if (number == full or os.strerror(full) in words) and advice not in str(error):
                     what = re.match(r"could not write .*?(?=: )", str(error))
                     start = what[0] if what else f"could not write {getattr(cause, 'filename', None) or 'a file'}"

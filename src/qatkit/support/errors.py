@@ -2,15 +2,18 @@
 
 import contextlib
 import errno
+import inspect
 import re
+import warnings
 from collections.abc import Iterator
 
 # How the allocators of PyTorch (CPU, CUDA, MPS), of C++ and of the runtimes say it. Most have no type for it.
 _NO_MEMORY = re.compile(
-    r"out of memory|not enough memory|(can't|cannot|failed to) allocate memory|bad[_ ]alloc|_ALLOC_FAILED"
-    r"|Invalid buffer size",
+    r"out of memory|not enough memory|(can't|cannot|failed to) allocate|bad[_ ]alloc|_ALLOC_FAILED|Invalid buffer size"
+    r"|MemoryError",  # A library may quote the error that it caught.
     re.IGNORECASE,
 )
+_NOT_THE_CALLER = ("qatkit", "torch", "contextlib")
 
 
 class QuantizationError(ValueError):
@@ -19,6 +22,14 @@ class QuantizationError(ValueError):
 
 class QuantizationWarning(UserWarning):
     """The call went through, but its result may not be what the user expects."""
+
+
+def warn(message: str, category: type[Warning] = QuantizationWarning) -> None:
+    """Warn at the line of the user's program that led here: the nearest one outside qatkit and PyTorch."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_CALLER:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def first_line(error: BaseException) -> str:

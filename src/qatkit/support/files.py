@@ -6,13 +6,12 @@ import os
 import platform
 import shutil
 import tempfile
-import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.support.errors import QuantizationError, warn
 
 NO_ROOM = {
     errno.ENOSPC: "free some space on its disk",
@@ -128,8 +127,7 @@ def _is_sealed(path: Path) -> bool:
 def publish(written: Path, path: Path) -> None:
     """Move a finished file into place. A sealed one, which users may edit, replaces only another with a whole seal."""
     if os.path.lexists(path) and _is_sealed(written) and not _is_sealed(path):
-        message = f"{path} is not as qatkit wrote it, so it was kept; delete it to get a new one"
-        warnings.warn(message, QuantizationWarning, stacklevel=2)
+        warn(f"{path} is not as qatkit wrote it, so it was kept; delete it to get a new one")
         return
     sync(written)
     os.replace(written, path)
