@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 import qatkit
 from qatkit import Format, QuantizationError, QuantizationWarning, Recipe, Rule
 from qatkit.deploy.verify.verification import snr
-from qatkit.targets import TARGETS, vllm
+from qatkit.targets import TARGETS
+from qatkit.targets.architectures import classes_for
 from tests.language_models import batches, build, tokenizer, transformers, with_marks
 
 pytest.importorskip("compressed_tensors")
@@ -64,7 +65,7 @@ def test_blocks_far_below_a_joined_layers_train_as_e4m3_will_hold_them(tmp_path)
     assert qatkit.export(qatkit.prepare(model, batch, "nvfp4"), batch, tmp_path / "out", tokenizer=tokenizer()).verified
 
 
-@pytest.mark.parametrize("kind", vllm.CLASSES)
+@pytest.mark.parametrize("kind", classes_for("vllm"))
 def test_each_architecture_is_tuned_and_loads(kind, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
     family = getattr(transformers, kind)

@@ -164,7 +164,7 @@ def prepared(name):
     if name != "blocks":
         return _trained(qatkit.prepare(build(), make(), recipe), make)
     # The runtimes that have such scales take only whole language models, and none takes all types.
-    anything = {"layer_formats": lambda root: lambda node, format, _: format, "objection": lambda *_: None}
+    anything = {"layer_formats": lambda root: lambda node, format, _: format, "refusal": lambda *_: None}
     types = {format.type for format in _BLOCKS.values()}
     target = dataclasses.replace(TARGETS["vllm"], types=types, signed=False, **anything)
     with mock.patch.dict(TARGETS, vllm=target):

@@ -137,10 +137,30 @@ def exact_rotary(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def base_model(model: Any) -> Any:
+    """Return the model inside PEFT's wrapper, or the model itself if it has no such wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def base_model_path(model: Any) -> str:
+    """Return the path of the model that PEFT has put adapters into, or "" if ``model`` is no such wrapper."""
+    return "base_model.model" if hasattr(model, "get_base_model") and hasattr(model.base_model, "model") else ""
+
+
+def pretrained_in(model: nn.Module) -> Any:
+    """Return the outermost model of transformers in ``model``, or None."""
+    return next((module for module in model.modules() if hasattr(type(module), "can_generate")), None)
+
+
+def generates_text(model: nn.Module) -> bool:
+    """Whether ``model`` is or holds a model of transformers that can generate."""
+    return any(getattr(type(module), "can_generate", bool)() for module in model.modules())
+
+
 def cache_keyword(model: Any) -> str:
     """Return the name under which a model takes its keys and values."""
-    inner = getattr(model, "get_base_model", lambda: model)()
-    return "cache" if "cache" in inspect.signature(type(inner).forward).parameters else "past_key_values"
+    parameters = inspect.signature(type(base_model(model)).forward).parameters
+    return "cache" if "cache" in parameters else "past_key_values"
 
 
 @contextlib.contextmanager

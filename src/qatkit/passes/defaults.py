@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 
+from qatkit.models.pretrained import generates_text
 from qatkit.passes.graph import Graph
 from qatkit.passes.recipe import Recipe, Rule, as_recipe
 from qatkit.recording.calls import ATTENTION
@@ -47,7 +48,7 @@ def has_outliers(graph: Graph) -> bool:
     random, so this goes by the ops that ran, and by what a model of transformers says of itself.
     """
     modules, nodes = list(graph.engine.root.modules()), graph.nodes
-    if any(getattr(type(module), "can_generate", bool)() for module in modules):
+    if generates_text(graph.engine.root):
         return True
     kinds = {node.kind for node in nodes}
     if not kinds & {ATTENTION, "softmax"}:

@@ -87,9 +87,9 @@ def prepare(
     } | ({"by_default": True} if by_default else {})
     _warn_of_surprises(graph, skipped)
     formats = dict.fromkeys((policy.format(node, "weight"), policy.format(node, "activation")) for node, *_ in joined)
-    doubts = [runtime.caution(*pair) for pair in formats]
-    doubts += _static_with_outliers(graph, runtime), float_ops.warning(in_float, placement)
-    for message in filter(None, dict.fromkeys(doubts)):
+    messages = [runtime.warning(*pair) for pair in formats]
+    messages += _static_with_outliers(graph, runtime), float_ops.warning(in_float, placement)
+    for message in filter(None, dict.fromkeys(messages)):
         warnings.warn(message, QuantizationWarning, stacklevel=2)
     graph.module()
     return model

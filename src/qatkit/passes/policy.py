@@ -31,16 +31,16 @@ class Policy:
             weight, activation = self.recipe.weight, self.recipe.activation
             if self.recipe.edge_bits and node.weights and node.kind != STACK and is_edge(node):
                 weight, activation = (_widened(format, self.recipe.edge_bits) for format in (weight, activation))
-            is_recipes = True
+            from_recipe = True
             for rule in self.rules:
                 if any(matches(rule.pattern, path) for path in _paths(node)):
-                    is_recipes &= rule.weight is ...
+                    from_recipe &= rule.weight is ...
                     weight = weight if rule.weight is ... else rule.weight
                     activation = activation if rule.activation is ... else rule.activation
             if node.weights and not self.target.has_layer(node):
                 weight = activation = None
             if self.layer_format and weight and node.weights:
-                weight = self.layer_format(node, weight, is_recipes)
+                weight = self.layer_format(node, weight, from_recipe)
             if (self.layer_format or (self.target.all_integer and node.weights)) and weight is None:
                 # These runtimes quantize an input only for a quantized weight.
                 activation = None

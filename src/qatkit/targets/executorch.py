@@ -10,7 +10,7 @@ def _is_flat(node: Node) -> bool:
     return len(node.weights[0].shape) < 5
 
 
-def _objection(weight: Format | None, activation: Format | None) -> str | None:
+def _refusal(weight: Format | None, activation: Format | None) -> str | None:
     if activation and activation.granularity == "token":
         if activation.symmetric:
             return "gives each token a zero point; leave symmetric and range out"
@@ -35,7 +35,7 @@ TARGET = Target(
     writer="qatkit.deploy.writers.executorch.writer:WRITER",
     suffix=".pte",
     recipes=("int8", "w8a8"),
-    objection=_objection,
+    refusal=_refusal,
     all_integer=True,
     static_shapes=True,
     token_zero_points=True,

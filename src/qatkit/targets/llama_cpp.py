@@ -7,16 +7,12 @@ from qatkit.formats.types import GGML_TYPES
 from qatkit.models.pretrained import own_preprocessor
 from qatkit.recording.calls import output_axis
 from qatkit.recording.dataflow import Node
-from qatkit.support.errors import QuantizationError
-from qatkit.targets.decoders import plain_path
-from qatkit.targets.ggml_models import RUNTIME, language_model
+from qatkit.targets.architectures import LLAMA_CPP, find_language_model
 from qatkit.targets.ggml_tokenizers import tokenization
 from qatkit.targets.target import LayerFormat, Op, Target
 
-# For rows that are no whole number of a type's blocks. After these comes float16.
+# A row whose length is no multiple of its type's block gets this type instead or, if that does not fit either, float16.
 _FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
-
-require_architecture = RUNTIME.require
 
 
 def mixed(base: str, tensor: str, layer: int, layers: int, heads_per_key: int) -> str:
@@ -35,25 +31,23 @@ def mixed(base: str, tensor: str, layer: int, layers: int, heads_per_key: int) -
 
 
 def _layer_formats(root: nn.Module) -> LayerFormat:
-    model = language_model(root)
+    model = find_language_model(root, LLAMA_CPP)
     if (tokenizer := own_preprocessor(model.module, downloads=False)) is not None:
-        tokenization(tokenizer)
-    config, names = model.config, {path: name for name, path in model.tensors()}
+        tokenization(tokenizer)  # It refuses a tokenizer that llama.cpp lacks, before any tuning.
+    config, tensor_name = model.config, model.tensor_namer(LLAMA_CPP)
 
-    def layer_format(node: Node, format: Format, is_recipes: bool) -> Format | None:
-        if (name := names.get(plain_path(node.module))) is None:
-            raise QuantizationError(f"{node.name} is no layer of {model.architecture.name} as llama.cpp runs it")
-        if name == "position_embd":
+    def layer_format(node: Node, format: Format, from_recipe: bool) -> Format | None:
+        if (name := tensor_name(node)) == "position_embd":
             return None
         if format.type not in GGML_TYPES:
-            return format  # To be refused.
+            return format  # ``Target.formats`` refuses it, with advice.
         *block, tensor = ("output" if model.is_tied and name == "token_embd" else name).split(".")
         place = (
             int(block[1]) if block else 0,
             config.num_hidden_layers,
             config.num_attention_heads // model.shared_heads,
         )
-        wanted = mixed(format.type, tensor, *place) if is_recipes else format.type
+        wanted = mixed(format.type, tensor, *place) if from_recipe else format.type
         length = node.weights[0].shape[1 - output_axis(node.kind)]
         choices = (Format(type=type) for type in (wanted, _FALLBACKS.get(wanted, wanted)))
         return next((f for f in choices if (blocks := type_of(f).blocks) and length % blocks.span == 0), None)
@@ -62,13 +56,12 @@ def _layer_formats(root: nn.Module) -> LayerFormat:
 
 
 TARGET = Target(
-    name="llama.cpp",
+    name=LLAMA_CPP,
     ops=dict.fromkeys(("linear", "addmm", "embedding"), Op()),
     writer="qatkit.deploy.writers.gguf.writer:WRITER",
     suffix=".gguf",
     types=GGML_TYPES,
     recipes=("q4_k_m", "q8_0"),
-    objection=lambda weight, activation: "rounds activations by itself; use activation=None" if activation else None,
+    refusal=lambda weight, activation: "rounds activations by itself; use activation=None" if activation else None,
     layer_formats=_layer_formats,
-    require_architecture=require_architecture,
 )

@@ -7,7 +7,7 @@ from qatkit.targets.target import INTEGER_LAYER, MOVES_VALUES, Op, Target, only_
 _OWN_RANGE = Op("if_fed", "always")
 
 
-def _objection(weight: Format | None, activation: Format | None) -> str | None:
+def _refusal(weight: Format | None, activation: Format | None) -> str | None:
     if activation and activation.bits not in (8, 16):
         return f"can't run {activation.bits}-bit activations; use bits=8 or bits=16"
     return only_int8(weight, activation)
@@ -29,7 +29,7 @@ TARGET = Target(
     decomposed=("silu", "hardsigmoid", ATTENTION),
     writer="qatkit.deploy.writers.onnx.writer:QNN",
     recipes=("int8", "w8a16", "w4a8"),
-    objection=_objection,
+    refusal=_refusal,
     all_integer=True,
     static_shapes=True,
     weight_bits=range(2, 9),

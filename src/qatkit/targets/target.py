@@ -14,9 +14,11 @@ from qatkit.quantizers.block_rounding import RUN
 from qatkit.recording.calls import CELLS, REARRANGES, RECURRENT, SELECTS, output_axis
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError
+from qatkit.targets import architectures
 
 LayerFormat = Callable[[Node, Format, bool], Format | None]
-"""Returns the format that a layer's weight gets for one that was asked for: by the recipe itself, or else by a rule."""
+"""Takes a layer, the format that was asked for, and whether that is the recipe's own and not a rule's. Returns the
+format that the layer's weight gets, or None for float. Only the recipe's own format may be replaced by another type."""
 
 
 class Op(NamedTuple):
@@ -57,7 +59,7 @@ def over_an_image(node: Node) -> bool:
 
 
 def only_int8(weight: Format | None, activation: Format | None) -> str | None:
-    """The objection of a runtime whose kernels take integer codes on both sides, and weights around zero."""
+    """The ``refusal`` of a runtime whose kernels take only integer inputs and symmetric integer weights."""
     if any(format and format.type != "int" for format in (weight, activation)):
         return "has no FP8; use the recipe 'int8'"
     if weight and not activation:
@@ -85,10 +87,9 @@ class Target:
         recipes: the named ones to suggest, the usual one first.
         layer_formats: for a runtime that knows models by their architecture, returns the function that gives each of a
             model's layers its format. It raises for other models, before any work is done.
-        require_architecture: raises for a config of transformers that it can't run, before weights are downloaded.
         fuses: the names of the sibling layers that it joins into one matrix, and so needs in one format.
-        objection: returns why it can't run a layer's weight and activation formats, beyond what the fields here say.
-        caution: returns what ``prepare`` warns of for those formats, such as hardware that can't run them.
+        refusal: returns why it can't run a layer's weight and activation formats, beyond what the fields here say.
+        warning: returns what ``prepare`` warns of for those formats, such as hardware that can't run them.
         named_block_size: the length of blocks in a named recipe, where its fast kernels need another than the recipe's.
         seven_bit_weights: whether 8-bit weights that meet quantized inputs get 7 bits. On x86 without VNNI,
             uint8 × int8 kernels add pairs of products in 16 bits, which wider weights overflow.
@@ -115,10 +116,9 @@ class Target:
     types: Collection[str] | None = None
     recipes: tuple[str, ...] = ("int8", "w8a8", "w4")
     layer_formats: Callable[[nn.Module], LayerFormat] | None = None
-    require_architecture: Callable[[Any], None] = lambda config: None
     fuses: tuple[tuple[str, ...], ...] = ()
-    objection: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
-    caution: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
+    refusal: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
+    warning: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
     named_block_size: int | None = None
     seven_bit_weights: bool = False
     signed: bool = False
@@ -144,6 +144,11 @@ class Target:
         """Whether a model of transformers can be written in optimum's layout."""
         return self.suffix == ".onnx" and not self.static_shapes
 
+    def require_architecture(self, config: Any) -> None:
+        """Raise for a config of transformers that this runtime can't run, before the weights are downloaded."""
+        if self.name in architectures.RUNTIMES:
+            architectures.require_config(config, self.name)
+
     def has_layer(self, node: Node) -> bool:
         return node.kind in self.ops and self.ops[node.kind].takes(node)
 
@@ -156,13 +161,13 @@ class Target:
         if self.token_zero_points and activation and activation.granularity == "token" and activation.symmetric is None:
             activation = dataclasses.replace(activation, symmetric=activation.range == "abs_max")
         activation = activation and resolve(activation, "activation", symmetric_activations=self.signed)
-        refusal = (
+        reason = (
             (weight and self._refuse_weight(weight, activation))
             or (activation and self._refuse_activation(activation))
-            or self.objection(weight, activation)
+            or self.refusal(weight, activation)
         )
-        if refusal:
-            raise QuantizationError(f"{site}: {self.name} {refusal}")
+        if reason:
+            raise QuantizationError(f"{site}: {self.name} {reason}")
         if self.seven_bit_weights and weight and activation and weight.bits == 8 and type_of(weight).is_integer:
             weight = dataclasses.replace(weight, bits=7)
         return {"weight": weight, "activation": activation}
