@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from qatkit.support.errors import QuantizationError
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 
 # Autograd.
 
@@ -245,10 +245,31 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
 
 
-def constant_result(function: Function) -> Function:
+def constant_result(function: AnyFunction) -> AnyFunction:
     """Do what ``torch.compiler.assume_constant_result`` does, without the seconds that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+_MODULE_CALL = nn.Module.__call__
+
+
+@contextlib.contextmanager
+def untracked_module_calls() -> Iterator[None]:
+    """Call modules as eager PyTorch does. The ``__call__`` of torch.export loses count when a forward ends early."""
+    tracked, nn.Module.__call__ = nn.Module.__call__, _MODULE_CALL  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        nn.Module.__call__ = tracked  # type: ignore[method-assign]
+
+
+def data_dependent_errors() -> tuple[type[Exception], ...]:
+    """Return what a trace raises when Python asks for the value of a tensor."""
+    from torch._subclasses.fake_tensor import DataDependentOutputException
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return DataDependentOutputException, GuardOnDataDependentSymNode
 
 
 def quantized_ops() -> Any:

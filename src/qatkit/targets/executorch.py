@@ -33,6 +33,7 @@ TARGET = Target(
         **dict.fromkeys((*REARRANGES, *SELECTS), Op(output="shared")),
     },
     writer="qatkit.deploy.writers.executorch.writer:WRITER",
+    runtime="qatkit.deploy.runtimes.executorch:RUNTIME",
     suffix=".pte",
     recipes=("int8", "w8a8"),
     refusal=_refusal,

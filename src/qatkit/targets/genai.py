@@ -36,6 +36,7 @@ TARGET = Target(
     name=GENAI,
     ops={"linear": Op("always"), "addmm": Op("always"), "embedding": Op()},
     writer="qatkit.deploy.writers.genai.writer:WRITER",
+    runtime="qatkit.deploy.runtimes.genai:RUNTIME",
     suffix="",
     types=("int",),
     recipes=("w4", "w8a8"),

@@ -26,6 +26,7 @@ TARGET = Target(
     },
     decomposed=("silu", "hardsigmoid", ATTENTION),
     writer="qatkit.deploy.writers.litert.writer:WRITER",
+    runtime="qatkit.deploy.runtimes.litert:RUNTIME",
     suffix=".tflite",
     recipes=("int8",),
     refusal=only_int8,

@@ -59,6 +59,7 @@ TARGET = Target(
     name=LLAMA_CPP,
     ops=dict.fromkeys(("linear", "addmm", "embedding"), Op()),
     writer="qatkit.deploy.writers.gguf.writer:WRITER",
+    runtime="qatkit.deploy.runtimes.llama_cpp:RUNTIME",
     suffix=".gguf",
     types=GGML_TYPES,
     recipes=("q4_k_m", "q8_0"),

@@ -29,4 +29,9 @@ TARGET = Target(
     name="onnxruntime", ops=OPS | _GATES, decomposed=("silu",), writer="qatkit.deploy.writers.onnx.writer:ONNXRUNTIME"
 )
 SEVEN_BIT = dataclasses.replace(TARGET, name="onnxruntime-7bit", seven_bit_weights=True)
-VNNI = dataclasses.replace(TARGET, name="onnxruntime-vnni", writer="qatkit.deploy.writers.onnx.writer:VNNI")
+VNNI = dataclasses.replace(
+    TARGET,
+    name="onnxruntime-vnni",
+    writer="qatkit.deploy.writers.onnx.writer:VNNI",
+    runtime="qatkit.deploy.runtimes.ort:VNNI",
+)

@@ -28,6 +28,7 @@ TARGET = Target(
     },
     decomposed=("silu", "hardsigmoid", ATTENTION),
     writer="qatkit.deploy.writers.onnx.writer:QNN",
+    runtime="qatkit.deploy.runtimes.qnn:RUNTIME",
     recipes=("int8", "w8a16", "w4a8"),
     refusal=_refusal,
     all_integer=True,

@@ -80,7 +80,8 @@ class Target:
         decomposed: the kinds of op that it runs on codes only as several simpler ones, which training then runs too.
         all_integer: whether an op in float is costly or impossible there, so that ``prepare`` names each.
         static_shapes: whether its files take only the example's shapes.
-        writer: a ``deploy.writer.Writer``, or where one is, as ``"module:name"``, so that only an export imports it.
+        writer: the ``Writer`` of its files, or where that is, as ``"module:name"``, so that only an export imports it.
+        runtime: likewise the ``Runtime`` that runs its files.
         arithmetic: likewise the module that says how it requantizes, which ``convert`` follows.
         suffix: that of its files, or "" if it takes a folder.
         types: the number types of the weights that it runs; None for all that fix no blocks.
@@ -107,6 +108,7 @@ class Target:
     name: str
     ops: Mapping[str, Op]
     writer: Any
+    runtime: Any = "qatkit.deploy.runtimes.ort:RUNTIME"
     decomposed: tuple[str, ...] = ()
     all_integer: bool = False
     static_shapes: bool = False

@@ -12,6 +12,7 @@ TARGET = Target(
         **MOVES_VALUES,
     },
     writer="qatkit.deploy.writers.onnx.writer:TENSORRT",
+    runtime="qatkit.deploy.runtimes.ort:FOR_TENSORRT",
     signed=True,
     weight_bits=range(2, 9),
     activation_bits=range(8, 9),

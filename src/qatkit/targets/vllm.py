@@ -54,6 +54,7 @@ TARGET = Target(
     name=VLLM,
     ops={"linear": Op("always"), "embedding": Op()},
     writer="qatkit.deploy.writers.compressed.writer:WRITER",
+    runtime="qatkit.deploy.runtimes.vllm:RUNTIME",
     suffix="",
     types=("int", "e4m3", "mxfp4", "nvfp4"),
     recipes=("w4", "fp8", "w8a8", "mxfp4", "nvfp4"),
