@@ -17,7 +17,7 @@ from triton.compiler import ASTSource  # noqa: E402
 from qatkit.kernels.gpu import backend as gpu  # noqa: E402
 from qatkit.kernels.gpu import fallback, programs, step_programs  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("error::qatkit.errors.QuantizationWarning")  # A fallback is a failure.
+pytestmark = pytest.mark.filterwarnings("error::qatkit.support.errors.QuantizationWarning")  # A fallback is a failure.
 
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.uint8: "*u8"}
 POINTERS |= {torch.int16: "*i16", torch.int32: "*i32", torch.int64: "*i64"}

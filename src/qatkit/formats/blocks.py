@@ -9,16 +9,20 @@ SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
 
 
 class Blocks(NamedTuple):
-    """A value is ``level * scale + shift``.
+    """The blocks of a number type. A weight's value is ``level * scale + shift``, with its block's scale and shift.
+
+    As in ggml's K-quants, ``group`` blocks make a super-block, which has one float16 super-scale. A block's scale is
+    that times a small integer multiplier, and its shift is stored in the same way. With ``group=1`` there are no
+    multipliers, and the super-scale is the block's scale.
 
     Attributes:
         size: how many weights share a scale.
-        stored_bytes: what a file takes for ``span`` weights.
-        group: how many blocks share one unit in float16. Each has its scale, and its shift, as a multiple of a unit.
-        multipliers: the least and the greatest of those.
-        mantissa: how many bits a unit has under its leading one: 10 for float16, 3 for E4M3, 0 for E8M0.
+        stored_bytes: what a file takes for one super-block.
+        shifts: whether blocks have a shift.
+        multipliers: the least and the greatest multiplier.
+        mantissa: how many bits a super-scale has under its leading one: 10 for float16, 3 for E4M3, 0 for E8M0.
         signs: whether a scale may be negative.
-        tensor_scale: whether the units are stored as E4M3 over one power of two for the tensor.
+        tensor_scale: whether the super-scales are stored as E4M3, divided by one power of two for the whole tensor.
         whole_rows: whether a block is a row, however long.
     """
 
@@ -34,12 +38,12 @@ class Blocks(NamedTuple):
 
     @property
     def span(self) -> int:
-        """What the length of a row must be a multiple of."""
+        """The weights in a super-block. The length of a row must be a multiple of it."""
         return self.size * self.group
 
 
 def tensor_scale_for(greatest: Tensor) -> Tensor:
-    """Return the power of two that takes the greatest unit to 224 or more, and to less than E4M3's 448."""
+    """Return the power of two that takes the greatest super-scale to 224 or more, and to less than E4M3's 448."""
     return 256 / _leading_power(greatest.float().clamp_min(SMALLEST_HALF) / 0.875)
 
 
@@ -51,25 +55,30 @@ class BlockScales(NamedTuple):
     """The scales of a matrix whose blocks run along its rows. The last axis holds the scale, and then any shift.
 
     Attributes:
-        units: ``[rows, groups, 1 or 2]``, with the values of float16.
-        multipliers: ``[rows, blocks, 1 or 2]``, or None where each block has its own unit.
+        super_scales: ``[rows, super-blocks, 1 or 2]``, with the values of float16.
+        multipliers: ``[rows, blocks, 1 or 2]``, or None where a super-block is one block.
     """
 
-    units: Tensor
+    super_scales: Tensor
     multipliers: Tensor | None = None
 
+    @property
+    def units(self) -> Tensor:  # TEMPORARY
+        return self.super_scales
+
     def moved(self, offsets: Tensor, mantissa: int, tensor_scale: Tensor | None = None) -> "BlockScales":
-        """Return the scales with each unit times ``exp(offsets)``, rounded as stored, with the offsets' gradient."""
-        exact = self.units.float() * offsets.exp()
+        """Multiply each super-scale by ``exp(offsets)`` and round it as stored. The gradient ignores the rounding."""
+        exact = self.super_scales.float() * offsets.exp()
         least: Any = SMALLEST_HALF if tensor_scale is None else (2.0**-9 / tensor_scale).clamp_min(SMALLEST_HALF)
         size = exact.detach().abs().clamp_max(2.0**15 * (2 - 2.0**-mantissa)).clamp_min(least)
-        # Spelled out, since a compiler drops a cast there and back.
+        # This rounds by arithmetic, since a compiler would drop a cast to float16 and back.
         quantum = _leading_power(size).mul(2.0**-mantissa).clamp_min(least)
-        return self._replace(units=(size / quantum).round() * quantum * self.units.sign() + (exact - exact.detach()))
+        rounded = (size / quantum).round() * quantum * self.super_scales.sign()
+        return self._replace(super_scales=rounded + (exact - exact.detach()))
 
     def per_block(self) -> tuple[Tensor, Tensor | None]:
         """Return each block's scale and shift. The products are exact in float32."""
-        both = self.units.float()
+        both = self.super_scales.float()
         if self.multipliers is not None:
             both = (both.unsqueeze(2) * self.multipliers.unflatten(1, (both.shape[1], -1))).flatten(1, 2)
         return both[..., 0], both[..., 1] if both.shape[2] > 1 else None
@@ -82,4 +91,6 @@ class BlockScales(NamedTuple):
         return (values if shift is None else values + shift.unsqueeze(2)).flatten(1)
 
     def to(self, device: torch.device | str) -> "BlockScales":
-        return BlockScales(self.units.to(device), None if self.multipliers is None else self.multipliers.to(device))
+        return BlockScales(
+            self.super_scales.to(device), None if self.multipliers is None else self.multipliers.to(device)
+        )

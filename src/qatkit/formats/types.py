@@ -1,4 +1,10 @@
-"""The table of number types: which levels a code has, how scales are stored, and how they follow from a range."""
+"""The table of number types: which levels a code has, how scales are stored, and how they follow from a range.
+
+To add an 8-bit float type, add its row to ``FLOAT_LEVELS`` in ``kernels/grid.py`` and an ``_fp8`` row here.
+
+To add one of ggml's block types, add a ``_ggml`` row here and its layout of bytes to the GGUF writer's ``packing.py``.
+It then has a recipe of its own name. In ``targets/llama_cpp.py`` it may also get a fallback and a mix of types.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +14,7 @@ from torch import Tensor
 
 from qatkit.formats.blocks import Blocks
 from qatkit.kernels import divide
-from qatkit.kernels.grid import Levels
+from qatkit.kernels.grid import FLOAT_LEVELS, Levels
 from qatkit.kernels.rows import LARGEST_BOUND
 from qatkit.kernels.rows import SMALLEST_SCALE as SMALLEST_SCALE
 
@@ -37,11 +43,10 @@ class NumberType(NamedTuple):
         limits: maps a width, and whether codes are signed, to the least and the greatest code.
         dtype: maps the same two to the type of the tensor that holds the codes.
         label: maps the same two to its name in a report.
-        precision: maps a width to that of integers which would round typical values as finely.
-        place: maps a level to its place among the levels, counted from zero.
+        precision: maps a width to the width of an integer type that rounds typical values about as finely.
         scale_dtype: what a scale is stored as, and so rounded to in training.
         fit: maps a range, the least and the greatest code and the symmetry to a scale and a zero point.
-        blocks: for the types that fix their blocks and get their scales from a search.
+        blocks: how scales are stored, for the types that fix their blocks and get their scales from a search.
     """
 
     levels: Levels
@@ -51,7 +56,6 @@ class NumberType(NamedTuple):
     dtype: Callable[[int, bool], torch.dtype]
     label: Callable[[int, bool], str]
     precision: Callable[[int], int] = lambda bits: bits
-    place: Callable[[Tensor], Tensor] = lambda level: level
     scale_dtype: torch.dtype = torch.float32
     fit: Callable[[Tensor, Tensor, float, float, bool], tuple[Tensor, Tensor | None]] = cover
     blocks: Blocks | None = None
@@ -59,6 +63,9 @@ class NumberType(NamedTuple):
     @property
     def is_integer(self) -> bool:
         return self.levels == "int"
+
+    def place(self, values: Tensor) -> Tensor:  # TEMPORARY
+        return level_index(values, self.levels)
 
     def stored(self, scale: Tensor) -> Tensor:
         """Return ``scale`` as a file will hold it, with its own gradient."""
@@ -69,10 +76,37 @@ class NumberType(NamedTuple):
         return rounded + (scale - scale.detach())
 
 
-def _e4m3_place(level: Tensor) -> Tensor:
-    """Each doubling from 2^-6 on holds eight levels, as does all below."""
-    exponent = torch.frexp(level.abs().clamp_min(2.0**-6)).exponent
-    return level.sign() * (8 * (exponent + 5) + level.abs() / torch.exp2(exponent - 4.0))
+def level_index(values: Tensor, levels: Levels) -> Tensor:
+    """Number the levels outward from zero, so that the indices of two neighbouring ``values`` differ by one."""
+    if levels not in FLOAT_LEVELS:
+        return values
+    # Each doubling holds the same number of levels, and so does the stretch below the least normal value.
+    least, _, share = FLOAT_LEVELS[levels].spacing
+    doublings = torch.frexp((values.abs() / least).clamp_min(1)).exponent - 1.0
+    return values.sign() * (doublings + values.abs() / (least * doublings.exp2())) / share
+
+
+def float_dtype(levels: Levels) -> torch.dtype:
+    """Return the type of PyTorch's that holds the codes of a float type with these levels."""
+    return next(number.dtype(8, True) for number in NUMBER_TYPES.values() if number.levels == levels)
+
+
+def _fp8(levels: Levels, dtype: torch.dtype, label: str) -> NumberType:
+    mantissa_bits, _, largest = FLOAT_LEVELS[levels]
+    return NumberType(
+        levels=levels,
+        bits=range(8, 9),
+        zero_points=False,
+        limits=lambda bits, signed: (-largest, largest),
+        dtype=lambda bits, signed: dtype,
+        label=lambda bits, signed: label,
+        precision=lambda bits: mantissa_bits + 3,
+    )
+
+
+def _fp4(label: str, blocks: Blocks) -> NumberType:
+    # PyTorch can't compute with FP4, so its codes are held in E4M3, which has every one of its levels.
+    return _fp8("e2m1", torch.float8_e4m3fn, label)._replace(bits=range(4, 5), scale_dtype=torch.float16, blocks=blocks)
 
 
 def _ggml(name: str, bits: int, blocks: Blocks) -> tuple[str, NumberType]:
@@ -107,19 +141,6 @@ GGML_TYPES = dict([
 ])  # fmt: skip
 
 
-def _fp4(name: str, blocks: Blocks) -> NumberType:
-    return NumberType(
-        levels="e2m1",
-        bits=range(4, 5),
-        zero_points=False,
-        limits=lambda bits, signed: (-6, 6),
-        dtype=lambda bits, signed: torch.float8_e4m3fn,  # It holds every level, and PyTorch can compute with it.
-        label=lambda bits, signed: name,
-        scale_dtype=torch.float16,
-        blocks=blocks,
-    )
-
-
 NUMBER_TYPES = {
     "int": NumberType(
         levels="int",
@@ -129,16 +150,7 @@ NUMBER_TYPES = {
         dtype=lambda bits, signed: torch.int32 if bits > 8 else torch.int8 if signed else torch.uint8,
         label=lambda bits, signed: f"{'int' if signed else 'uint'}{bits}",
     ),
-    "e4m3": NumberType(
-        levels="e4m3",
-        bits=range(8, 9),
-        zero_points=False,
-        limits=lambda bits, signed: (-448, 448),
-        dtype=lambda bits, signed: torch.float8_e4m3fn,
-        label=lambda bits, signed: "FP8",
-        precision=lambda bits: 6,
-        place=_e4m3_place,
-    ),
+    "e4m3": _fp8("e4m3", torch.float8_e4m3fn, "FP8"),
     "mxfp4": _fp4("MXFP4", Blocks(32, 17, mantissa=0, signs=False)),
     "nvfp4": _fp4("NVFP4", Blocks(16, 9, mantissa=3, signs=False, tensor_scale=True)),
     **GGML_TYPES,

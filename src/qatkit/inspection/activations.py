@@ -8,10 +8,13 @@ from onnx import NodeProto, TensorProto
 from qatkit.inspection.dtypes import bits_between, is_integer, limits, type_name, width, with_bits
 from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, Graph, attribute, operand, rearranges, with_grid
 from qatkit.inspection.operators import RAW_SUMS, TAKING_CODES, Positions
+from qatkit.kernels.grid import FLOAT_LEVELS
 
 _ROUNDING = ("Round", "Min", "Max", "Add", "Clip", QUANTIZE, DEQUANTIZE)
 _SCALE_ARITHMETIC = frozenset({"Max", "Min", "Div", "Mul", "Sub", "Neg", "Abs", "Clip", "Cast", "Add"})
-_E4M3_MAX = 448
+_FP8_BY_LARGEST: dict[float, str] = {
+    levels.largest: f"fp8 {name}" for name, levels in FLOAT_LEVELS.items() if levels.largest > 255
+}
 
 
 class Activation(NamedTuple):
@@ -136,8 +139,8 @@ def _scale_rule(graph: Graph, scale: str) -> Activation | None:
             if divisor is not None and divisor.size == 1 and np.isfinite(divisor.item()):
                 top, signed = float(divisor.item()), not graph.made_by(node.input[0], "Sub")
             if node.op_type in ("ReduceMax", "ReduceMin"):
-                bits = 8 if top == _E4M3_MAX else bits_between(-top * signed, top)
-                kind = "fp8 e4m3" if top == _E4M3_MAX else f"{'int' if signed else 'uint'}{bits}"
+                bits = 8 if top in _FP8_BY_LARGEST else bits_between(-top * signed, top)
+                kind = _FP8_BY_LARGEST.get(top, f"{'int' if signed else 'uint'}{bits}")
                 rows = operand(node, 1) or attribute(node, "axes")
                 return Activation(kind, bits, "per token" if rows else "dynamic")
         level = [name for node in nodes if node.op_type in _SCALE_ARITHMETIC or rearranges(node) for name in node.input]

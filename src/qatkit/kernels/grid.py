@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-Levels = Literal["int", "e4m3", "iq4", "e2m1"]
+Levels = str
+"""Either "int", "iq4", or a key of ``FLOAT_LEVELS``."""
 Rounding = Literal["even", "up", "away"]
 Inside = Literal["code", "unrounded", "bounds", "all"]
 _NUMBERS = (int, float)
@@ -15,6 +16,26 @@ _NUMBERS = (int, float)
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 IQ4_EDGES = (-139.0, *((a + b) / 2 for a, b in itertools.pairwise(IQ4_LEVELS)), 125.0)
 """A value over one of these, up to the next, gets the level between them. Beyond the outer two it is off the grid."""
+
+
+class FloatLevels(NamedTuple):
+    """The values of a small floating-point type. Below ``least_normal`` they are evenly spaced down to zero."""
+
+    mantissa_bits: int
+    least_normal: float
+    largest: int
+
+    @property
+    def spacing(self) -> tuple[float, float, float]:
+        """Return ``(low, high, share)``: levels are ``share`` times a value's leading power of two apart.
+
+        That power is first clamped to ``[low, high]``. Every backend rounds by these three numbers.
+        """
+        return self.least_normal, 2.0 ** (self.largest.bit_length() - 1), 2.0**-self.mantissa_bits
+
+
+FLOAT_LEVELS = {"e4m3": FloatLevels(3, 2.0**-6, 448), "e2m1": FloatLevels(1, 1.0, 6)}
+"""A row here is all that the reference, the CPU kernels and the GPU kernels need to round to a float type."""
 
 
 class Grid(NamedTuple):
@@ -34,8 +55,8 @@ class Grid(NamedTuple):
             c lies within ``bounds``, or always (``all``). Only elements inside pass a gradient to x.
         clip: a fused ReLU or ReLU6. As in PyTorch, an element on either end passes no gradient.
         step: the distance between levels of y, where it is not ``scale``. A step of 1 yields the codes.
-        levels: what v is rounded to: the integers (``int``), the values of FP8 (``e4m3``) or FP4 (``e2m1``), or
-            ggml's table of 16 (``iq4``), whose ties go down.
+        levels: what v is rounded to: the integers (``int``), the values of a type in ``FLOAT_LEVELS``, or ggml's
+            table of 16 (``iq4``), whose ties go down.
     """
 
     scale: Tensor
@@ -79,7 +100,7 @@ class Grid(NamedTuple):
         return self._replace(**changed, bounds=self.bounds and (function(self.bounds[0]), function(self.bounds[1])))
 
 
-_NAMES = {"levels": get_args(Levels), "rounding": get_args(Rounding), "inside": get_args(Inside)}
+_NAMES = {"levels": ("int", "iq4", *FLOAT_LEVELS), "rounding": get_args(Rounding), "inside": get_args(Inside)}
 
 
 def check_name(field: str, name: str) -> None:
@@ -90,7 +111,7 @@ def check_name(field: str, name: str) -> None:
 
 @functools.cache
 def checked_rules(levels: Levels, rounding: Rounding, inside: Inside) -> tuple[int, ...]:
-    """Return the place of each name among its choices. A fused kernel would take an unknown one for the last."""
+    """Return the index of each name among its choices. A fused kernel would not notice an unknown name by itself."""
     names = {"levels": levels, "rounding": rounding, "inside": inside}
     for field, name in names.items():
         check_name(field, name)
@@ -106,8 +127,8 @@ class Quantized(NamedTuple):
 
 
 RESIDUAL_UNIT, BELOW, ABOVE = 65000.0, -32767.0, 32767.0
-"""For a learned scale's gradient, an element's q − v is kept in 16 bits: in these units, or as one of two marks for the
-elements off the grid. That is as fine as float32 knows v itself at the top of an 8-bit grid."""
+"""The gradient of a learned scale needs each element's rounding error q − v. That is saved as an int16, multiplied by
+``RESIDUAL_UNIT``, or as ``BELOW`` or ``ABOVE`` for a clipped element. Float32 knows v no better on an 8-bit grid."""
 
 
 class Gradients(NamedTuple):
@@ -127,7 +148,7 @@ class Gradients(NamedTuple):
 
 
 class Codes:
-    """Pass one to ``fake_quantize``, which fills it in the same pass if the grid has few enough levels.
+    """Receives the one-byte codes of a result. ``fake_quantize`` fills it in the same pass, if the codes fit a byte.
 
     The codes give back every finite value exactly. A NaN comes back as the lowest level, but it has made the loss NaN
     by then.
@@ -136,7 +157,7 @@ class Codes:
     __slots__ = ("backend", "data", "dtype", "grid", "steady")
 
     def __init__(self, *, steady: bool = False) -> None:
-        """``steady`` says that nothing will write to the grid's tensors."""
+        """``steady`` promises that nothing will write to the grid's tensors, so that they need no copy."""
         self.data: Tensor | None = None
         self.steady = steady
 

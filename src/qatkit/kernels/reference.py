@@ -10,6 +10,7 @@ from torch import Tensor
 from qatkit.kernels.grid import (
     ABOVE,
     BELOW,
+    FLOAT_LEVELS,
     IQ4_EDGES,
     IQ4_LEVELS,
     RESIDUAL_UNIT,
@@ -62,37 +63,26 @@ def round_by(v: Tensor, rounding: Rounding) -> Tensor:
     return _TIES[rounding](v)
 
 
-def _round_e4m3(v: Tensor, rounding: Rounding) -> Tensor:
-    # E4M3 keeps three bits under the leading one, down to steps of 2^-9; past 448 the clamp takes over.
-    exponent = torch.frexp(v.abs().clamp(2.0**-6, 2.0**9).nan_to_num(1.0)).exponent
-    quantum = torch.exp2((exponent - 4).to(v.dtype))
+def _round_float(v: Tensor, levels: Levels, rounding: Rounding) -> Tensor:
+    # The logarithm may err right beside a power of two, where both spacings round to that power.
+    low, high, share = FLOAT_LEVELS[levels].spacing
+    quantum = v.abs().clamp(low, high).log2().floor().exp2() * share
     return round_by(v / quantum, rounding) * quantum
 
 
-def _round_e2m1(v: Tensor, rounding: Rounding) -> Tensor:
-    quantum = torch.where(v.abs() < 2, 0.5, torch.where(v.abs() < 4, 1.0, 2.0)).to(v.dtype)
-    return round_by(v / quantum, rounding) * quantum
-
-
-def _round_iq4(v: Tensor, rounding: Rounding) -> Tensor:
+def _round_iq4(v: Tensor) -> Tensor:
     rounded = v
     for edge, level in zip(IQ4_EDGES, IQ4_LEVELS, strict=False):
         rounded = torch.where(v > edge, level, rounded)
     return torch.where(v > IQ4_EDGES[-1], v, rounded)
 
 
-_LEVELS: dict[Levels, Callable[[Tensor, Rounding], Tensor]] = {
-    "int": round_by,
-    "e4m3": _round_e4m3,
-    "iq4": _round_iq4,
-    "e2m1": _round_e2m1,
-}
-
-
 def round_to(v: Tensor, grid: Grid) -> Tensor:
     """Round ``v``, which is in units of the scale, to the grid's levels. It is not clamped."""
     check_name("levels", grid.levels)
-    return _LEVELS[grid.levels](v, grid.rounding)
+    if grid.levels in FLOAT_LEVELS:
+        return _round_float(v, grid.levels, grid.rounding)
+    return _round_iq4(v) if grid.levels == "iq4" else round_by(v, grid.rounding)
 
 
 class _Terms(NamedTuple):

@@ -14,12 +14,12 @@ from qatkit.kernels.dispatch import backend_for
 from qatkit.kernels.layout import find_layout
 from qatkit.support.torch_internals import bare_apply
 
-FIELDS = 5  # Of a row: where it starts in its weight and in the result, its length, its least code and its greatest.
+FIELDS = 5  # A row's start in its weight, its start in the result, its length, and its least and greatest code.
 SMALLEST_SCALE = 2.0**-60
 """The scale of a tensor of zeros. The product of two such scales, which a bias uses, is still a normal float32."""
 LARGEST_BOUND = 2.0**126  # Leaves room for the half step by which a grid can overhang its range.
 ANCHOR_COLUMNS = 7  # See quantizers/anchors.py.
-ANCHOR_MARGIN = 1 / 16  # By this share of a chosen range extremes may grow, as through the rounding before them.
+ANCHOR_MARGIN = 1 / 16  # Extremes may grow by this share of a chosen range before the data counts as changed.
 _ALIGNED = 64  # Elements. Libraries pick slower kernels for a weight that starts between two cache lines.
 
 
@@ -29,21 +29,21 @@ def has_rows(weight: Tensor) -> bool:
     return is_dense and (len(weight) == 1 or weight.stride(0) * len(weight) == weight.numel())
 
 
-def _place(weight: Tensor) -> tuple[object, ...]:
+def _layout_of(weight: Tensor) -> tuple[object, ...]:
     return weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
 
 
 class Rows:
-    """Where the rows of some weights of one type and device lie. A kernel trusts it, so ask ``holds`` first.
+    """Where the rows of some weights of one type and device lie. A kernel trusts it, so check ``is_current`` first.
 
     Attributes:
-        table: ``FIELDS`` for each row, on the device. A source is counted in elements from the first weight's start.
+        table: ``FIELDS`` for each row, on the device. Starts are counted in elements from the first weight's.
         views: each weight's shape, strides and offset in a flat result of ``size`` elements.
         counts: how many rows each has.
     """
 
     def __init__(self, weights: Sequence[Tensor], limits: Sequence[tuple[int, int]]) -> None:
-        self.weights, self.places, self.counts = list(weights), list(map(_place, weights)), list(map(len, weights))
+        self.weights, self.layouts, self.counts = list(weights), list(map(_layout_of, weights)), list(map(len, weights))
         self.limits = list(limits)
         *starts, self.size = itertools.accumulate((-(-w.numel() // _ALIGNED) * _ALIGNED for w in weights), initial=0)
         self.views = [(w.shape, w.stride(), start) for w, start in zip(weights, starts, strict=True)]
@@ -59,8 +59,9 @@ class Rows:
             )
         self.table = torch.cat(parts)
 
-    def holds(self) -> bool:
-        return list(map(_place, self.weights)) == self.places
+    def is_current(self) -> bool:
+        """Whether every weight still has the address, shape, strides and type that the table was made for."""
+        return list(map(_layout_of, self.weights)) == self.layouts
 
     def split(self, flat: Tensor) -> list[Tensor]:
         return [flat.as_strided(*view) for view in self.views]

@@ -10,7 +10,7 @@ from types import EllipsisType
 from typing import Any
 
 from qatkit.formats.format import Format, Role, resolve
-from qatkit.formats.types import GGML_TYPES
+from qatkit.formats.types import NUMBER_TYPES
 from qatkit.passes import recipe_file
 from qatkit.support.checks import check_choice, check_integer, check_number
 from qatkit.support.errors import QuantizationError
@@ -110,7 +110,7 @@ class Recipe:
             raise QuantizationError(f"{os.fspath(path)}: {error}") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the recipe as a TOML file, atomically. The file spells out the formats and names no recipe."""
+        """Write the recipe as a TOML file, atomically. The file gives each format in full and names no recipe."""
         recipe_file.write(recipe_file.encode(self), path)
 
 
@@ -123,11 +123,11 @@ RECIPES = {
     "w4a4": Recipe(weight=_LEARNED_4, activation=_LEARNED_4, edge_bits=8),
     "w4": Recipe(weight=Format(bits=4, block_size=32), activation=None),
     "fp8": Recipe(weight=Format(type="e4m3"), activation=Format(type="e4m3")),
-    **{name: Recipe(weight=Format(type=name), activation=None) for name in ("mxfp4", "nvfp4")},
-    # llama.cpp's target mixes other types in, as llama-quantize does under these names.
+    # Each block type is a recipe. llama.cpp's target mixes other types in, as llama-quantize does under these names.
     **{
         name + "_m" * (name in ("q3_k", "q4_k", "q5_k")): Recipe(weight=Format(type=name), activation=None)
-        for name in GGML_TYPES
+        for name, number in NUMBER_TYPES.items()
+        if number.blocks is not None
     },
 }
 

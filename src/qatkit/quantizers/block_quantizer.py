@@ -1,4 +1,4 @@
-"""The quantizer of a weight whose state is the very scales that the file will hold."""
+"""The quantizer of a weight whose state is its block scales, exactly as the file will hold them."""
 
 from typing import Any
 
@@ -18,11 +18,13 @@ from qatkit.support.sharding import own_part, whole
 
 
 class BlockQuantizer(Quantizer):
-    """A search on the first weight that it sees sets the scales, and training moves their units from there.
+    """A search on the first weight that it sees sets the scales. Training then learns a factor on each super-scale.
+
+    The buffer ``_units`` holds the super-scales; its name is part of the stored format.
 
     Attributes:
-        number: its type, with the ``blocks`` that it has.
-        fused: the quantizers of the weights that the runtime joins with this one, and this one.
+        number: its number type, whose ``blocks`` say how the scales are stored.
+        fused: the quantizers of all the weights that the runtime joins into one matrix with this one, itself included.
     """
 
     kind = "block quantizer"
@@ -35,7 +37,7 @@ class BlockQuantizer(Quantizer):
         assert self.number.blocks is not None
         self.blocks = blocks = self.number.blocks
         parts = 1 + blocks.shifts
-        # In floats, which an average of two models follows.
+        # The multipliers are stored as floats, so that averaging two models' buffers averages them too.
         multipliers = torch.ones(rows, length // blocks.size, parts, dtype=torch.float16) if blocks.group > 1 else None
         self.register_buffer("_units", torch.zeros(rows, length // blocks.span, parts, dtype=torch.float16))
         self.register_buffer("_multipliers", multipliers)
@@ -43,32 +45,36 @@ class BlockQuantizer(Quantizer):
         self._learned = nn.Parameter(torch.zeros(self._units.shape, dtype=torch.float32))
 
     def as_rows(self, like_weight: Tensor) -> Tensor:
-        """Turn the weight, or its scales, so that blocks run along rows; or back."""
+        """Transpose the weight or its scales if that makes the blocks run along rows. A second call undoes it."""
         return like_weight if self.groups.in_rows else like_weight.transpose(0, 1)
 
     def scales(self, start: BlockScales | None = None) -> BlockScales:
-        units, multipliers = start or (self._units, self._multipliers)
-        scales = BlockScales(units, None if multipliers is None else multipliers.round())
-        return scales.moved(self._offsets(), self.blocks.mantissa, self.tensor_scale(units))
+        """Return the scales that the file would hold now: the searched ones, or ``start``, times what was learned."""
+        super_scales, multipliers = start or (self._units, self._multipliers)
+        scales = BlockScales(super_scales, None if multipliers is None else multipliers.round())
+        return scales.moved(self._offsets(), self.blocks.mantissa, self.tensor_scale(super_scales))
 
     def _offsets(self) -> Tensor:
         assert self._learned is not None
         return bounded(shards.gathered(self._learned.detach() if self.frozen else self._learned))
 
-    def greatest_unit(self, units: Tensor | None = None) -> Tensor:
-        return ((self._units if units is None else units).float() * self._offsets().detach().exp()).amax()
+    def greatest_super_scale(self, super_scales: Tensor | None = None) -> Tensor:
+        return ((self._units if super_scales is None else super_scales).float() * self._offsets().detach().exp()).amax()
 
-    def tensor_scale(self, units: Tensor | None = None) -> Tensor | None:
-        """Return the one that this weight shares with those that it is fused with, if its type has one."""
+    def tensor_scale(self, super_scales: Tensor | None = None) -> Tensor | None:
+        """Return NVFP4's scale for the whole tensor, which all fused weights share. Other types have none."""
         if not self.blocks.tensor_scale:
             return None
-        peaks = [other.greatest_unit(units if other is self else None).to(self._units.device) for other in self.fused]
+        peaks = [
+            other.greatest_super_scale(super_scales if other is self else None).to(self._units.device)
+            for other in self.fused
+        ]
         return tensor_scale_for(torch.stack(peaks).amax())
 
     @torch.no_grad()
     def set_scales(self, scales: BlockScales) -> None:
-        """Learned offsets are left as they are: a graph may hold them."""
-        self._units.copy_(scales.units)
+        """Take the result of a search. The learned offsets are left as they are, since a graph may hold them."""
+        self._units.copy_(scales.super_scales)
         if self._multipliers is not None and scales.multipliers is not None:
             self._multipliers.copy_(scales.multipliers)
         self._counts[0].fill_(1)
@@ -78,20 +84,24 @@ class BlockQuantizer(Quantizer):
         start = None
         if kept is not None:
             parts, both = self._units.shape[2], torch.stack(kept[1:], -1)
-            units = (self.as_rows(both) if self.groups.block else both.unsqueeze(1))[:, :: self.blocks.group, :parts]
-            start = BlockScales(units, None if self._multipliers is None else self.as_rows(kept[0])[..., :parts])
+            super_scales = (self.as_rows(both) if self.groups.block else both.unsqueeze(1))[
+                :, :: self.blocks.group, :parts
+            ]
+            start = BlockScales(super_scales, None if self._multipliers is None else self.as_rows(kept[0])[..., :parts])
         scale, shift = (None if t is None else self.as_rows(t) for t in self.scales(start).per_block())
         assert scale is not None
         scale = scale if self.groups.block else scale.flatten()
         return Grid(scale, None, self.qmin, self.qmax, shift=shift, levels=self.number.levels)
 
     def range(self) -> Range:
-        """Return the state block by block, for a compiled graph: the multipliers, and the two units."""
+        """Pack the state into a ``Range`` for a compiled graph. ``stored_grid`` unpacks it again."""
         multipliers = torch.ones_like(self._units) if self._multipliers is None else self._multipliers
-        units = self._units.repeat_interleave(multipliers.shape[1] // self._units.shape[1], 1)
+        super_scales = self._units.repeat_interleave(multipliers.shape[1] // self._units.shape[1], 1)
         shape = (*self.groups.shape(self.size), 2)
-        ends, units = (self.as_rows(t.float().expand(-1, -1, 2)).contiguous().view(shape) for t in (multipliers, units))
-        return Range(ends, units[..., 0].contiguous(), units[..., 1].contiguous(), self._counts, None)
+        ends, super_scales = (
+            self.as_rows(t.float().expand(-1, -1, 2)).contiguous().view(shape) for t in (multipliers, super_scales)
+        )
+        return Range(ends, super_scales[..., 0].contiguous(), super_scales[..., 1].contiguous(), self._counts, None)
 
     def _current(self) -> tuple[Tensor, Tensor | None]:
         return self.stored_grid()[:2] if self.has_range() else (torch.ones(self.groups.shape(self.size)), None)

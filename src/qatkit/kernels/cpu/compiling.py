@@ -17,7 +17,9 @@ OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 @functools.cache
 def fingerprint() -> str:
     # Numba's disk cache notices changes to a loop's own file only, and not whether bounds are checked.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    here = Path(__file__).parent
+    constants = [here.parent / "grid.py", here.parent / "rows.py"]  # The loops have their tables compiled in.
+    sources = b"".join(path.read_bytes() for path in (*sorted(here.glob("*.py")), *constants))
     return hashlib.sha256(sources).hexdigest() + str(numba.config.BOUNDSCHECK)
 
 

@@ -69,10 +69,10 @@ def run(
     fields: list[int] = []
     for tensor in spans:
         fields += (0, 0) if tensor is None else (tensor.data_ptr(), tensor.numel())
-    run_bound(loop, cut, size, (*fields, *numbers), then)
+    run_on_addresses(loop, cut, size, (*fields, *numbers), then)
 
 
-def run_bound(loop: Any, cut: Tiling, size: int, fields: tuple[float, ...], then: Any = None) -> None:
+def run_on_addresses(loop: Any, cut: Tiling, size: int, fields: tuple[float, ...], then: Any = None) -> None:
     """Like ``run``, with each span as its address and its size already, and the four numbers after them."""
     job, threads = _Buffer(), 1 if size < 2 * _GRAIN else threads_for(size)
     _PACKING.pack_into(job, 0, 0, threads, *cut, *fields)

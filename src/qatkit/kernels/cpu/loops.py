@@ -41,13 +41,14 @@ from qatkit.kernels.cpu.lanes import (
     view,
     where,
 )
-from qatkit.kernels.grid import ABOVE, BELOW, IQ4_EDGES, IQ4_LEVELS, RESIDUAL_UNIT
+from qatkit.kernels.grid import ABOVE, BELOW, FLOAT_LEVELS, IQ4_EDGES, IQ4_LEVELS, RESIDUAL_UNIT
 
 # The choices of a grid's levels, rounding and inside, as ``checked_rules`` numbers them.
-INT, E4M3, IQ4, E2M1 = range(4)
+INT, IQ4, FIRST_FLOAT = range(3)
 EVEN, UP, AWAY = range(3)
 CODE, UNROUNDED, BOUNDS, ALL = range(4)
 _IQ4_EDGES, _IQ4_LEVELS = np.array(IQ4_EDGES, np.float32), np.array(IQ4_LEVELS, np.float32)
+_SPACINGS = np.array([levels.spacing for levels in FLOAT_LEVELS.values()], np.float32)
 STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.int16}
 inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
@@ -143,11 +144,10 @@ def _round_by(v: Any, rounding: int) -> Any:
 
 @inline
 def round_to(v: Any, levels: int, rounding: int) -> Any:
-    if levels == E4M3:
-        quantum = lesser(greater(leading_power(v), splat(2.0**-6)), splat(2.0**9)) * splat(0.125)
-        return _round_by(v / quantum, rounding) * quantum
-    if levels == E2M1:
-        quantum = lesser(greater(leading_power(v), splat(1.0)), splat(4.0)) * splat(0.5)
+    if levels >= FIRST_FLOAT:
+        row = levels - FIRST_FLOAT
+        power = lesser(greater(leading_power(v), splat(_SPACINGS[row, 0])), splat(_SPACINGS[row, 1]))
+        quantum = power * splat(_SPACINGS[row, 2])
         return _round_by(v / quantum, rounding) * quantum
     if levels == IQ4:
         rounded = v

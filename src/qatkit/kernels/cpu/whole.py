@@ -48,13 +48,13 @@ class Whole:
             *self.numbers,
         )  # fmt: skip
         loop = self.forward(seen is not None, self.streams and not inplace and y.data_ptr() % 64 == 0, keeps)
-        job.run_bound(loop, self.cut, size, fields, None if seen is None else loops.combine(True, True))
+        job.run_on_addresses(loop, self.cut, size, fields, None if seen is None else loops.combine(True, True))
         return y, bits, indices, residuals
 
     def masked(self, g: Tensor, bits: Tensor, overwrite: bool) -> Tensor:
         size, y = self.size, g if overwrite else self.empty_like(g)
         fields = (0, 0, g.data_ptr(), size, y.data_ptr(), size, bits.data_ptr(), self.mask_bytes, *_NO_MORE)
-        job.run_bound(
+        job.run_on_addresses(
             loops.masked(self.dtype, self.streams and not overwrite and y.data_ptr() % 64 == 0), self.cut, size, fields
         )
         return y
@@ -74,5 +74,5 @@ class Whole:
             *(0, 0, 0, 0, y.data_ptr(), size, 0, 0, codes.data_ptr(), size, grid.scale.data_ptr(), 1),
             *(0 if zero is None else zero.data_ptr(), zero is not None, 0, 0, 0, 0, *self.numbers),
         )
-        job.run_bound(loops.dequantize(self.dtype, False, True), self.cut, size, fields)
+        job.run_on_addresses(loops.dequantize(self.dtype, False, True), self.cut, size, fields)
         return y

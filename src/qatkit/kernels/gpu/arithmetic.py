@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 
 from qatkit.kernels.gpu.tiles import locate_groups
-from qatkit.kernels.grid import IQ4_EDGES, IQ4_LEVELS
+from qatkit.kernels.grid import FLOAT_LEVELS, IQ4_EDGES, IQ4_LEVELS
 
 _IQ4_EDGES, _IQ4_LEVELS = tl.constexpr(IQ4_EDGES), tl.constexpr(tuple(map(float, IQ4_LEVELS)))
+_FLOAT_NAMES, _FLOAT_COUNT = tl.constexpr(tuple(FLOAT_LEVELS)), tl.constexpr(len(FLOAT_LEVELS))
+_LOWS, _HIGHS, _SHARES = map(tl.constexpr, zip(*(levels.spacing for levels in FLOAT_LEVELS.values()), strict=True))
 
 
 @triton.jit
@@ -80,20 +82,20 @@ def _round_by(v: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _round_to(v: tl.tensor, LEVELS: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tensor:
-    if LEVELS == "e4m3":
-        leading_power = (v.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        quantum = tl.minimum(tl.maximum(leading_power, 0.015625), 512.0) * 0.125
-        rounded = _round_by(tl.div_rn(v, quantum), ROUNDING) * quantum
-    elif LEVELS == "e2m1":
-        quantum = tl.where(tl.abs(v) < 2.0, 0.5, tl.where(tl.abs(v) < 4.0, 1.0, 2.0))
-        rounded = _round_by(tl.div_rn(v, quantum), ROUNDING) * quantum
+    if LEVELS == "int":
+        rounded = _round_by(v, ROUNDING)
     elif LEVELS == "iq4":
         rounded = v
         for index in tl.static_range(16):
             rounded = tl.where(v > _IQ4_EDGES[index], _IQ4_LEVELS[index], rounded)
         rounded = tl.where(v > _IQ4_EDGES[16], v, rounded)
     else:
-        rounded = _round_by(v, ROUNDING)
+        rounded = v
+        power = (v.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        for row in tl.static_range(_FLOAT_COUNT):
+            if _FLOAT_NAMES[row] == LEVELS:
+                quantum = tl.minimum(tl.maximum(power, _LOWS[row]), _HIGHS[row]) * _SHARES[row]
+                rounded = _round_by(tl.div_rn(v, quantum), ROUNDING) * quantum
     return rounded
 
 

@@ -190,7 +190,7 @@ class _Group:
 
     def holds(self, step: Step) -> bool:
         first = self.layers[0].weight
-        if not self.rows.holds() or backend_for(first) is reference:
+        if not self.rows.is_current() or backend_for(first) is reference:
             return False
         if self.learns and not all(layer.quantizer.has_range() for layer in self.layers):
             return False
@@ -245,10 +245,10 @@ class _Work:
     def rows(self) -> Rows:
         """A weight that was given other memory since the forward is followed, as autograd would."""
         group = self.group
-        if group.rows.holds():
+        if group.rows.is_current():
             return group.rows
         views = [(weight.shape, weight.stride(), weight.dtype) for weight in group.rows.weights]
-        if views != [place[1:] for place in group.rows.places] or not all(
+        if views != [place[1:] for place in group.rows.layouts] or not all(
             w.device == self.scales.device and has_memory(w) for w in group.rows.weights
         ):
             raise RuntimeError("a weight needed for gradient computation has changed its layout since the forward")
