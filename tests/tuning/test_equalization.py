@@ -13,7 +13,7 @@ from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import engine_of
 from qatkit.snapshots import evaluating
 from qatkit.tuning import sensitivity
-from qatkit.tuning.smoothing import equalization
+from qatkit.tuning.smoothing import equalization, search, statistics
 from tests.support import assert_same_state, calibrated, snapshot, snr
 
 WIDTH = 32
@@ -178,7 +178,7 @@ def test_ranks_with_other_data_get_the_same_weights(monkeypatch):
         equalization.equalize(engine_of(model), [as_inputs(x) for x in batches])
         return dict(model.named_parameters())
 
-    for module in (equalization, sensitivity):
+    for module in (equalization, search, statistics, sensitivity):
         monkeypatch.setattr(module, "max_over_ranks", max_over_threads)
     data = torch.randn(3, 4, 9, WIDTH)
     model = qatkit.prepare(Net(two_readers).eval(), data[0])

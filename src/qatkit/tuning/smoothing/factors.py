@@ -1,103 +1,95 @@
-"""Moving a factor for each channel from a layer's inputs into its weight, which leaves the float model as it is.
-
-An outlier channel sets the scale of its whole token, and an error in its weights costs the most. Both call for the
-factor √(RMS of the input / RMS of the weights), as in SmoothQuant (Xiao et al., 2023) and QuIP (Chee et al., 2023).
-"""
+"""The factors that smoothing has chosen, which can be read with the weights as they are needed, or written in."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from qatkit.recording.inputs import Inputs
-from qatkit.recording.record import record
 from qatkit.run.folding import per_channel
-from qatkit.support.collectives import average_over_ranks
-from qatkit.tuning.blockwise.stack import Stack
-from qatkit.tuning.smoothing.pairs import Pair, find_pairs
-
-_BATCHES, _REACH = 4, 32.0
+from qatkit.tuning.smoothing.pairs import Pair
 
 
-class Smoothed:
-    """The float model's weights by name, with the factors in them. Without ``batches`` there are none.
+class ChannelFactors:
+    """Called with a tensor's name, it returns the float model's tensor with its factors in it. It starts with none.
 
     Attributes:
-        factors: by the name of a tensor, the factors along each axis.
+        by_tensor: by the name of a tensor, the factors along each axis.
+        names: the name of each of the model's tensors.
     """
 
-    def __init__(self, stack: Stack, batches: list[Inputs] | None = None, names: set[str] | None = None) -> None:
-        """``names`` are the weights that will be rounded. No other matrix changes, nor a vector that is frozen."""
-        self.stack, self.factors = stack, defaultdict[str, dict[int, Tensor]](dict)
-        if not batches:
-            return
-        self._names = {parameter: name for name, parameter in stack.parameters.items()}
-        energies = self._energies(batches[:_BATCHES])
-        free = (names or set()) & energies.keys()
-        short = batches[0].map(lambda tensor: tensor[:1, :3] if tensor.dim() == 2 else tensor)
-        with stack.without_adapters():
-            pairs = find_pairs(stack.model, record(stack.model, short, whole=False).nodes)
-        for pair in pairs:
-            tensors = [tensor for tensor, _ in (*pair.sources, *pair.sinks)]
-            if all(self._names.get(t) in free or (t.dim() == 1 and t.requires_grad) for t in tensors):
-                self._add(pair, energies[self._names[pair.sinks[0].tensor]])
+    def __init__(self, tensors: dict[str, Tensor], read: Callable[[str], Tensor], device: torch.device) -> None:
+        """``tensors`` are the model's own, and ``read`` gives their values before smoothing. ``device`` computes."""
+        self.tensors, self.read, self.device = tensors, read, device
+        self.names = {tensor: name for name, tensor in tensors.items()}
+        self.by_tensor = defaultdict[str, dict[int, Tensor]](dict)
 
     def __call__(self, name: str) -> Tensor:
-        stored = self.stack.original(name)
-        if name not in self.factors:
+        """A matrix with factors comes in at least float32, to be rounded only once. A vector keeps its type."""
+        stored = self.read(name)
+        if name not in self.by_tensor:
             return stored
-        values = self.stack.here(stored)
-        for axis, factors in sorted(self.factors[name].items()):  # In any other order, the last bits differ.
-            values = values * per_channel(factors, values, axis)
+        values = stored.to(self.device, torch.promote_types(stored.dtype, torch.float32))
+        for axis, factors in sorted(self.by_tensor[name].items()):  # In any other order, the last bits differ.
+            values = multiplied(values, axis, factors)
         return values if stored.dim() > 1 else values.to(stored)
 
+    def add(self, pair: Pair, factors: Tensor) -> None:
+        """Divide the pair's sources by a factor for each channel, and multiply its sinks by it."""
+        factors = factors.to(self.device)
+        for tensor, axis in pair.sources:
+            self._multiply(self.names[tensor], axis, 1 / factors)
+        for sink in pair.sinks:
+            self._multiply(self.names[sink.tensor], sink.axis, sink.per_input(factors))
+
+    def write(self, tensors: Iterable[Tensor]) -> None:
+        """Give these tensors of the model their smoothed values. ``read`` must not depend on the present ones."""
+        for tensor in tensors:
+            tensor.copy_(self(self.names[tensor]))
+
     def state(self) -> dict[str, Tensor]:
-        return {
-            f"{name}/{axis}": factors.clone() for name, axes in self.factors.items() for axis, factors in axes.items()
-        }
+        """Return the factors under keys of the form "name/axis", which the command's checkpoints store."""
+        return {f"{name}/{axis}": f.clone() for name, axes in self.by_tensor.items() for axis, f in axes.items()}
 
     def load(self, state: dict[str, Tensor]) -> None:
         for key, factors in state.items():
             name, _, axis = key.rpartition("/")
-            self._multiply(name, int(axis), factors)
+            self._multiply(name, int(axis), factors.to(self.device))
 
     def _multiply(self, name: str, axis: int, factors: Tensor) -> None:
-        axis %= self.stack.parameters[name].dim()
-        self.factors[name][axis] = self.stack.here(factors) * self.factors[name].get(axis, 1)
-
-    def _energies(self, batches: list[Inputs]) -> dict[str, Tensor]:
-        stack, sums = self.stack, dict[str, Tensor]()
-
-        def watch(name: str, x: Tensor, y: Tensor) -> None:
-            sums[name] = sums.get(name, 0) + real @ x.flatten(0, -2).square()
-
-        with stack.watching({name: layer for block in stack.layers for name, layer in block.items()}, watch):
-            for inputs in batches:
-                real = stack.real(inputs)
-                stack.run(inputs, self)
-        average_over_ranks(list(sums.values()))
-        return sums
-
-    def _add(self, pair: Pair, energy: Tensor) -> None:
-        stack = self.stack
-        columns = sum(stack.here(stack.original(self._names[w])).square().sum(axis) for w, axis in pair.sinks)
-        if len(energy) != pair.channels:
-            return
-        ratios = (energy / columns).nan_to_num(0, 0, 0).cpu()
-        factors = torch.where(ratios > 0, (ratios / ratios.median()).nan_to_num(1, 1) ** 0.25, 1).clamp(
-            1 / _REACH, _REACH
-        )
-        if any(tensor.dim() == 1 and tensor.element_size() < 4 for tensor, _ in pair.sources):
-            factors = _exact_in([stack.original(self._names[tensor]) for tensor, _ in pair.sources], factors)
-        for tensor, axis in pair.sources:
-            self._multiply(self._names[tensor], axis, 1 / self.stack.here(factors))
-        for tensor, axis in pair.sinks:
-            self._multiply(self._names[tensor], 1 - axis, factors)
+        axis %= self.tensors[name].dim()
+        self.by_tensor[name][axis] = factors * self.by_tensor[name].get(axis, 1)
 
 
-def _exact_in(sources: list[Tensor], factors: Tensor) -> Tensor:
-    """Return the nearest factors by which vectors of 16 bits can be divided without rounding."""
-    if len(sources) > 1:
+def multiplied(tensor: Tensor, axis: int, factors: Tensor) -> Tensor:
+    """Multiply along an axis. A grouped convolution has more inputs than its weight's axis is long: one run a group."""
+    if len(factors) == tensor.shape[axis]:
+        return tensor * per_channel(factors, tensor, axis)
+    by_group = factors.view(-1, tensor.shape[1])
+    by_output = by_group.repeat_interleave(len(tensor) // len(by_group), 0)
+    return tensor * by_output.view(*by_output.shape, *[1] * (tensor.dim() - 2))
+
+
+def exact_in_half(factors: Tensor, tensors: list[Tensor]) -> Tensor:
+    """Return the nearest factors that round none of these tensors, where they have 16 bits.
+
+    Several tensors need powers of two. A single vector can be divided by whatever takes it to another 16-bit value.
+    """
+    if all(tensor.element_size() >= 4 for tensor in tensors):
+        return factors
+    if len(tensors) > 1:
         return factors.log2().round().exp2()
-    vector = sources[0].cpu()
+    vector = tensors[0].to(factors.device)
     return (vector.float() / (vector.float() / factors).to(vector.dtype).float()).nan_to_num(1, 1, 1)
+
+
+def Smoothed(stack, batches=None, names=None):  # type: ignore
+    from qatkit.tuning.smoothing.equalization import smoothing_factors
+
+    found = (
+        smoothing_factors(stack, batches, names)
+        if batches
+        else ChannelFactors(stack.parameters, stack.original, stack.device)
+    )
+    found.factors = found.by_tensor
+    return found

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from qatkit.recording.calls import output_axis
 from qatkit.recording.dataflow import Node, Value
 from qatkit.recording.frames import lookup
+from qatkit.recording.inputs import Inputs
+from qatkit.recording.record import record
 from qatkit.support.torch_internals import tensor_tables
 
 _LAYERS = frozenset({"conv", "linear", "addmm", "matmul"})
@@ -30,26 +32,47 @@ class Scaled(NamedTuple):
     axis: int
 
 
+class Sink(NamedTuple):
+    """The weight of a layer that reads the channels.
+
+    Attributes:
+        axis: the weight's axis that counts inputs: 1, or 0 if the layer stores it transposed.
+        width: how many inputs the layer has. After a flattening, each channel spans several of them.
+    """
+
+    tensor: Tensor
+    axis: int
+    width: int
+
+    def per_input(self, factors: Tensor) -> Tensor:
+        """Turn a factor for each channel into one for each of the layer's inputs."""
+        return factors.repeat_interleave(self.width // len(factors))
+
+
 class Pair(NamedTuple):
     """Dividing each channel of ``sources`` by a factor, and multiplying the inputs of ``sinks`` by it, changes nothing.
 
     Attributes:
-        sinks: the weights of the layers that read the channels. ``axis`` counts their outputs.
         producer: the weight of the layer that makes the channels, through a batch norm or not, if a layer does.
     """
 
     channels: int
     sources: list[Scaled]
-    sinks: list[Scaled]
+    sinks: list[Sink]
     producer: Tensor | None
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The tensors that the factors change."""
+        return [source.tensor for source in self.sources] + [sink.tensor for sink in self.sinks]
 
-def find_pairs(root: nn.Module, nodes: list[Node]) -> list[Pair]:
-    """Return the pairs in the order in which they run.
+
+def find_pairs(root: nn.Module, inputs: Inputs) -> list[Pair]:
+    """Record the model on one batch, and return the pairs in the order in which they run.
 
     A recording has shapes but not all arguments, so where two axes have one length a pair may be false. Check by a run.
     """
-    finder = _Finder(root)
+    finder, nodes = _Finder(root), record(root, inputs, whole=False).nodes
     return [pair for node in nodes if len(node.outputs) == 1 and (pair := finder.pair_from(node))]
 
 
@@ -130,7 +153,7 @@ class _Finder:
                     return False
                 if axis != channel_axis(node.kind, sink.tensor.dim()):
                     return False
-                pair.sinks.append(sink)
+                pair.sinks.append(Sink(sink.tensor, 1 - sink.axis, value.shape[axis]))
                 continue
             if node.kind == "add" and len(node.inputs) == 2:
                 bias = self.vector(node.inputs[node.inputs[0] is value], node)
