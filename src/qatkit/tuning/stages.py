@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from qatkit.kernels import Grid
+from qatkit.models.adapters import lora_layers
 from qatkit.models.reference import own_tensors, plain_name
 from qatkit.plan import Site
 from qatkit.recording.calls import ROLES, Call
@@ -18,10 +19,8 @@ from qatkit.run.padding import real_positions
 from qatkit.run.runner import FLOAT, Handler
 from qatkit.run.simulation import Simulate
 from qatkit.tuning.batches import run_batch, run_batches
+from qatkit.tuning.layers import InputRows, InputSample, Layer
 from qatkit.tuning.pruning import masked_layers
-from qatkit.tuning.rounding.layers import Layer, Sample
-from qatkit.tuning.rounding.problem import Rows
-from qatkit.tuning.training.trainable import lora_layers
 
 _PRODUCTS = ("conv", "linear", "matmul", "addmm")
 _STAGES = 8  # Each runs the batches as far as its layers, so a limit keeps the time linear in the depth.
@@ -56,9 +55,9 @@ def find_layers(engine: Engine, batches: list[Inputs]) -> list[Layer]:
     return list(layers.values())
 
 
-def _sample(engine: Engine, handler: Handler, batches: list[Inputs], layers: list[Layer]) -> dict[str, Sample]:
+def _sample(engine: Engine, handler: Handler, batches: list[Inputs], layers: list[Layer]) -> dict[str, InputSample]:
     """Sample the inputs of ``layers``, running each batch no further than that takes."""
-    samples, missing = {layer.name: Sample(layer) for layer in layers}, Counter[str]()
+    samples, missing = {layer.name: InputSample(layer) for layer in layers}, Counter[str]()
 
     def add(site: Site, call: Call, input_grid: Grid | None) -> None:
         if site.kind in _PRODUCTS and any(site.weights) and (name := site.weight) in samples:
@@ -89,9 +88,9 @@ def _fitting(layers: list[Layer]) -> list[Layer]:
 
 def with_rows(
     engine: Engine, original: Engine, layers: list[Layer], batches: list[Inputs]
-) -> Iterator[tuple[Layer, Rows]]:
+) -> Iterator[tuple[Layer, InputRows]]:
     """Yield each layer with its rows. What the caller changes in a layer shows in the rows of later stages."""
-    exact: dict[str, Sample] = {}
+    exact: dict[str, InputSample] = {}
     done = 0
     while done < len(layers):
         rest = layers[done:]
@@ -107,16 +106,16 @@ def with_rows(
                 yield layer, rows
 
 
-def with_float_rows(original: Engine, layers: list[Layer], batches: list[Inputs]) -> Iterator[tuple[Layer, Rows]]:
+def with_float_rows(original: Engine, layers: list[Layer], batches: list[Inputs]) -> Iterator[tuple[Layer, InputRows]]:
     """Yield each layer with the float model's rows on both sides, so that it makes up for no error but its own."""
     while layers:
         samples = _sample(original, FLOAT, batches, some := _fitting(layers))
         layers = layers[len(some) :]
         for layer in some:
             if (rows := samples.pop(layer.name).rows).shape[1]:
-                yield layer, Rows(rows, rows.clone())
+                yield layer, InputRows(rows, rows.clone())
 
 
-def _paired(ours: Sample, theirs: Sample) -> Rows:
+def _paired(ours: InputSample, theirs: InputSample) -> InputRows:
     # Where quantization changes the routing, as among experts, the two runs' rows do not pair up.
-    return Rows(ours.rows if ours.keys.equal(theirs.keys) else theirs.rows, theirs.rows)
+    return InputRows(ours.rows if ours.keys.equal(theirs.keys) else theirs.rows, theirs.rows)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from qatkit.models.adapters import adapted_layers, adapter_delta
 from qatkit.models.pretrained import cache_keyword
 from qatkit.models.reference import plain_name
 from qatkit.quantizers.block_quantizer import BlockQuantizer
@@ -20,7 +21,6 @@ from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.snapshots import device_of, evaluating
 from qatkit.support.torch_internals import tensor_tables
-from qatkit.tuning.training.trainable import adapted_layers, adapter_delta
 
 Weights = Callable[[str], Tensor]
 """Returns a parameter by its name, in any float type and on any device."""

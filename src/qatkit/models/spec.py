@@ -1,0 +1,206 @@
+"""``ModelSpec``: the structure of a prepared model, found from one recorded run.
+
+Tuning reads this description, and so knows no architecture by its name.
+"""
+
+import itertools
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from qatkit.models.reference import plain_name
+from qatkit.recording.calls import STACK
+from qatkit.recording.dataflow import Node
+from qatkit.recording.inputs import Inputs
+from qatkit.recording.record import Recorder, record
+from qatkit.run.engine import Engine
+from qatkit.snapshots import device_of
+from qatkit.support.torch_internals import tensor_tables
+
+_EXAMPLE_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Block:
+    """One of the repeated parts of a model, such as a transformer's layer or a ResNet's residual block.
+
+    Attributes:
+        layers: the modules that hold its quantized weights, by the name of each weight's quantizer.
+        is_self_contained: whether the rest of the model depends on it only through what it returns. If so, a stored
+            result can stand in for running it.
+        feeds_only_next: whether nothing but the next block reads what it returns.
+    """
+
+    path: str
+    module: nn.Module
+    layers: dict[str, nn.Module]
+    is_self_contained: bool
+    feeds_only_next: bool
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """What tuning knows of a model. A weight is named after its quantizer.
+
+    Attributes:
+        blocks: in the order in which they run. A model without repeated blocks is one block, whose path is "".
+        towers: the same blocks, by the path of the encoder, decoder or other part that they belong to.
+        blocks_before: for each weight, how many blocks have ended when the model first uses it.
+        shared_inputs: the groups of weights that multiply the same tensor, such as attention's q, k and v.
+        experts: the weights of the experts in a mixture of experts.
+        tied: the groups of paths that lead to one parameter.
+        embedding: the layer that looks up tokens, in a language model.
+        head: the layer that turns the last hidden state into logits, in a language model. ``tuning.logits.Head``
+            follows the model from there to its outputs.
+    """
+
+    blocks: list[Block]
+    towers: dict[str, list[Block]]
+    blocks_before: dict[str, int]
+    shared_inputs: list[list[str]]
+    experts: list[str]
+    tied: list[list[str]]
+    embedding: nn.Module | None
+    head: nn.Module | None
+
+
+def describe(engine: Engine, example: Inputs | None = None) -> ModelSpec:
+    """Run the float model once on ``example``, and describe it. A language model needs no example."""
+    model = engine.root
+    with engine.running(None):
+        recording = record(model, token_example(model) if example is None else example, whole=False)
+    quantizers = {plain_name(name): name for name, quantizer in engine.quantizers.items() if quantizer.role == "weight"}
+    names = {p: quantizers[plain_name(path)] for path, p in model.named_parameters() if plain_name(path) in quantizers}
+    blocks = _blocks(recording, names)
+    embedding, head = token_layers(model)
+    return ModelSpec(
+        blocks=blocks,
+        towers=_towers(blocks),
+        blocks_before=_blocks_before(engine, recording, blocks),
+        shared_inputs=_shared_inputs(recording, quantizers),
+        experts=_experts(engine, recording),
+        tied=_tied(model),
+        embedding=embedding,
+        head=head,
+    )
+
+
+def token_example(model: nn.Module) -> Inputs:
+    """Return a few tokens, which any causal language model takes."""
+    ids = torch.arange(_EXAMPLE_TOKENS, device=device_of(model)).unsqueeze(0)
+    return Inputs((), {"input_ids": ids, "use_cache": False})
+
+
+def token_layers(model: Any) -> tuple[nn.Module, nn.Module] | tuple[None, None]:
+    """Return the token embedding and the head, if the model declares them as those of transformers do."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    return (None, None) if head is None else (_holder(model.get_input_embeddings()), _holder(head))
+
+
+def _holder(layer: Any) -> nn.Module:
+    """Return the layer that holds this one's weight. PEFT wraps those that it adapts or replaces."""
+    layer = getattr(layer, "token_adapter", layer)
+    weight = getattr(getattr(layer, "base_layer", layer), "weight", None)
+    return next((inner for inner in layer.modules() if tensor_tables(inner)[0].get("weight") is weight), layer)
+
+
+def _lineage(path: str) -> list[str]:
+    """Return a module's path and those of the modules around it, from the inside out and without the root."""
+    parts = path.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts), 0, -1) if path]
+
+
+def _inner_scopes(recording: Recorder, scope: str) -> list[str]:
+    """Return a call of a module and all the calls within it."""
+    scopes = [scope]
+    for outer in scopes:
+        scopes += recording.scopes[outer].calls.values()
+    return scopes
+
+
+def _blocks(recording: Recorder, names: dict[nn.Parameter, str]) -> list[Block]:
+    ops: dict[str, set[Node]] = defaultdict(set)  # By scope, with those of the calls within it.
+    for node in recording.nodes:
+        ops[node.scope].add(node)
+    for name, scope in reversed(recording.scopes.items()):
+        ops[name].update(*(ops[inner] for inner in scope.calls.values()))
+    paths, blocks = _block_paths(recording, "", ops) or [""], []
+    for path, following in zip(paths, [*paths[1:], paths[-1]], strict=True):
+        module = recording.root.get_submodule(path)
+        layers = {names[p]: layer for layer in module.modules() for p in layer.parameters(recurse=False) if p in names}
+        readers = {node for value in recording.results[path] for node in value.consumers}
+        is_self_contained = bool(path) and _is_self_contained(recording, path, ops[path])
+        blocks.append(Block(path, module, layers, is_self_contained, readers <= ops[path] | ops[following]))
+    return blocks
+
+
+def _block_paths(recording: Recorder, parent: str, ops: dict[str, set[Node]]) -> list[str]:
+    """Return the blocks among the calls within ``parent``, however deep.
+
+    A block has a number at the end of its name, runs once, and has several layers. One that consists of nothing but
+    blocks of one type is a stage, as in a ResNet, and those count in its place.
+    """
+    paths = []
+    for path in recording.scopes[parent].calls.values():
+        if recording.uses[path] == 1 and sum(bool(node.weights) for node in ops[path]) > 1:
+            inner = _block_paths(recording, path, ops)
+            types = {type(recording.root.get_submodule(each)) for each in inner}
+            is_stage = len(types) == 1 and sum(len(ops[each]) for each in inner) == len(ops[path])
+            paths += [path] if path[-1].isdigit() and not is_stage else inner
+    return paths
+
+
+def _is_self_contained(recording: Recorder, path: str, ops: set[Node]) -> bool:
+    results = set(recording.results[path])
+    made = [value for node in ops for value in node.outputs if value.origin == "activation"]
+    leaks = any(not ops.issuperset(value.consumers) for value in made if value not in results)
+    # A batch norm may be folded into the layer before it, so the two have to run together.
+    products = [value for value in results if value.producer is not None and value.producer.weights]
+    return not leaks and not any(node.kind == "batch_norm" for value in products for node in value.consumers)
+
+
+def _towers(blocks: list[Block]) -> dict[str, list[Block]]:
+    """A tower's blocks have the same path up to the first name with a number."""
+    towers = defaultdict(list)
+    for block in blocks:
+        names = itertools.takewhile(lambda name: not re.search(r"\d$", name), block.path.split("."))
+        towers[".".join(names)].append(block)
+    return dict(towers)
+
+
+def _blocks_before(engine: Engine, recording: Recorder, blocks: list[Block]) -> dict[str, int]:
+    """A module that the example did not reach, such as an idle expert, starts when the one around it does."""
+    starts = {scope: index for index, scope in enumerate(recording.scopes)}
+    ends = [max(starts[scope] for scope in _inner_scopes(recording, block.path)) for block in blocks]
+    counts: dict[str, int] = {}
+    for site in engine.plan.sites():
+        start = next((starts[path] for path in _lineage(site.name.rpartition(":")[0]) if path in starts), 0)
+        for name in filter(None, site.weights):
+            counts[name] = min(counts.get(name, len(blocks)), sum(end < start for end in ends))
+    return counts
+
+
+def _shared_inputs(recording: Recorder, quantizers: dict[str, str]) -> list[list[str]]:
+    readers = defaultdict(list)
+    for node in recording.nodes:
+        if node.weights and (name := quantizers.get(plain_name(node.weights[0].path or ""))):
+            readers[node.inputs[node.data]].append(name)
+    return [names for names in readers.values() if len(set(names)) > 1]
+
+
+def _experts(engine: Engine, recording: Recorder) -> list[str]:
+    """Experts are modules in a list, or matrices that are stacked in one parameter."""
+    sites = [site for site in engine.plan.sites() if any(site.weights)]
+    ours = (s for s in sites if s.kind == STACK or not recording.experts.keys().isdisjoint(_lineage(s.weight)[2:]))
+    return list(dict.fromkeys(site.weight for site in ours))
+
+
+def _tied(model: nn.Module) -> list[list[str]]:
+    paths = defaultdict(list)
+    for path, parameter in model.named_parameters(remove_duplicate=False):
+        paths[parameter].append(path)
+    return [group for group in paths.values() if len(group) > 1]

@@ -1,0 +1,112 @@
+"""A language model's distribution of the next token, a few tokens at a time, since a batch's logits are large."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qatkit.models.spec import token_example, token_layers
+from qatkit.models.weights import WeightSource
+from qatkit.recording.inputs import Inputs
+from qatkit.run.engine import Engine
+from qatkit.snapshots import evaluating
+from qatkit.support.sharding import is_sharded
+from qatkit.tuning.walker import Walker
+
+_CHUNK = 1 << 22  # Logits.
+_SAME_LOGITS = 0.03  # The model's own head may compute in 16 bits.
+
+
+class Head:
+    """The model's own way from the last hidden state to the logits, with any bias, factor or cap.
+
+    Attributes:
+        tokens: the size of the vocabulary.
+    """
+
+    def __init__(self, walker: Walker, source: WeightSource) -> None:
+        self._walker = walker
+        self._made = {name: walker.to_device(source(name).detach()) for name in walker.outer_names}
+        self.tokens = len(self._made[walker.weights.head])
+
+    def _weights(self, name: str) -> Tensor:
+        return self._made[name] if name in self._made else self._walker.weights.parameters[name].detach()
+
+    def __call__(self, hidden: Tensor, note: Callable[[Tensor], None] | None = None) -> Tensor:
+        """Return the logits for rows of the last hidden state. ``note`` gets the gradient at the head's own output.
+
+        The model's forward runs on one token for each row, skips the blocks, and hands the rows to the head.
+        """
+        walker, layer = self._walker, self._walker.spec.head
+        assert layer is not None
+
+        def head(forward: Any, _: Tensor) -> Tensor:
+            with walker.using(self._weights, [layer]):
+                result = forward(hidden.unsqueeze(1))
+            if note is not None:
+                result.register_hook(note)
+            return result
+
+        skipped = {block.module: lambda forward, given, /, *_, **__: given for block in walker.spec.blocks}
+        inputs = Inputs((), {"input_ids": torch.zeros(len(hidden), 1, dtype=torch.int64, device=walker.device)})
+        return walker.run(inputs, self._weights, replacements={**skipped, layer: head})[0][:, 0]
+
+    def chunks(self, hidden: Tensor) -> Iterator[slice]:
+        """Cut the rows of ``hidden`` into parts whose logits are small."""
+        size = max(32, _CHUNK // self.tokens)
+        return (slice(start, start + size) for start in range(0, len(hidden), size))
+
+
+def why_not_blockwise(engine: Engine) -> str | None:
+    """Say why the walker can't run this model on a weight source, or return None if it can."""
+    if is_sharded(engine.root):
+        return "it is sharded"
+    if token_layers(engine.root)[1] is None:
+        return "it is not a causal language model of transformers"
+    walker = Walker(engine)
+    weights = walker.weights
+    names = (name for name, quantizer in engine.quantizers.items() if quantizer.role == "weight")
+    if computed := [name for name in names if name not in weights.parameters and name not in weights.fixed.values()]:
+        return f"{computed[0]} is not a parameter of its own, but computed"
+    if not weights.embedding or not weights.head:
+        return "its embedding or its head has no weight of its own; merge any adapters, and prepare the merged model"
+    if not walker.spec.blocks[0].path:
+        return "it has no repeated blocks"
+    if not _head_follows_forward(walker):
+        return "its logits do not follow from each token's last hidden state alone"
+    return None
+
+
+def _head_follows_forward(walker: Walker) -> bool:
+    """Whether ``Head`` gives the logits of a real forward, from what the model's own head takes there."""
+    model: Any = walker.model
+    example, taken = token_example(model), list[Tensor]()
+    with evaluating(model), walker.engine.running(None):
+        with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])):
+            wanted = walker.to_device(example.call(model)[0])[0].nan_to_num(0, 0, 0)
+        if len(taken) != 1 or taken[0].shape[:-1] != example.kwargs["input_ids"].shape:
+            return False
+        found = Head(walker, walker.weights.present)(walker.to_device(taken[0][0])).nan_to_num(0, 0, 0)
+    return found.shape == wanted.shape and bool((found - wanted).norm() <= _SAME_LOGITS * wanted.norm())
+
+
+def _divergences(found: Tensor, wanted: Tensor) -> Tensor:
+    """Take log-probabilities. A token that the model has masked is -inf in both."""
+    return (wanted - found).masked_fill_(wanted.isneginf(), 0).mul_(wanted.exp()).sum(1)
+
+
+@torch.no_grad()
+def token_divergences(
+    ours: Tensor, our_head: Head, theirs: Tensor, their_head: Head, *, with_gradient: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Return each token's KL(theirs ‖ ours), and its gradient at the hidden state ``ours``, or else zeros."""
+    values, gradient = ours.new_empty(len(ours)), torch.zeros_like(ours)
+    for some in our_head.chunks(ours):
+        with torch.set_grad_enabled(with_gradient):
+            scores = our_head(rows := ours[some].detach().requires_grad_(with_gradient))
+        found, wanted = scores.log_softmax(1), their_head(theirs[some]).log_softmax(1)
+        values[some] = _divergences(found, wanted)
+        if with_gradient:
+            gradient[some] = torch.autograd.grad(scores, rows, found.exp_().sub_(wanted.exp_()))[0]
+    return values, gradient

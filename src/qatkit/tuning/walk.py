@@ -1,0 +1,147 @@
+"""Going through a model's blocks in order, without running the finished ones again."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from qatkit.recording.inputs import Inputs
+from qatkit.run.observing import Observe
+from qatkit.run.runner import Handler, Runner
+from qatkit.support.torch_internals import tree_flatten, tree_unflatten
+from qatkit.tuning.walker import LayerCall, Source, Stop, Walker, Watcher
+
+
+class _Sharing(Observe):
+    """Computes what ``inner`` does, in a run that notes in the caller's set which quantizers have run."""
+
+    def __init__(self, inner: Handler, made: set[str]) -> None:
+        super().__init__(inner)
+        self.made = made
+
+    def forward(self, run: Runner, call: Callable[[], Any]) -> Any:
+        run.made = self.made
+        return super().forward(run, call)
+
+
+class _StoredResult:
+    """What a block returned for one batch, on the CPU.
+
+    Attributes:
+        made: the quantizers that had run by then, which the engine has to know of the tensors that follow.
+    """
+
+    def __init__(self, result: Any, made: Collection[str]) -> None:
+        self.leaves, self.structure = tree_flatten(result)
+        self.devices = {place: leaf.device for place, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)}
+        self.made, self.nbytes = set(made), sum(self.leaves[place].nbytes for place in self.devices)
+        for place in self.devices:
+            self.leaves[place] = self.leaves[place].to("cpu", copy=True)
+
+    def drop_values(self) -> None:
+        """Keep only the shapes, which take no memory, once nothing that still runs reads the values."""
+        for place, device in self.devices.items():
+            self.leaves[place] = self.leaves[place].new_zeros((), device=device).expand(self.leaves[place].shape)
+        self.devices, self.nbytes = {}, 0
+
+    def get(self) -> Any:
+        leaves = list(self.leaves)
+        for place, device in self.devices.items():
+            leaves[place] = leaves[place].to(device, copy=True)  # The model may write to it.
+        return tree_unflatten(leaves, self.structure)
+
+
+class Walk:
+    """Takes batches through a model's blocks in order, for a method that changes one layer after another.
+
+    A block is finished once its weights are final. It then runs one last time, and its result is stored for each batch
+    and stands in for it. So each block runs about twice, and the time is linear in the depth. A walk of the float model
+    gives each block its float inputs, and one of the model being tuned gives it its quantized inputs.
+    """
+
+    def __init__(self, walker: Walker, batches: list[Inputs], source: Source, *, room: float = math.inf) -> None:
+        """``source`` computes what is finished. A batch whose results exceed the ``room``, in bytes, runs again."""
+        self.walker, self.batches, self.source, self._room = walker, batches, source, room
+        self._results: list[dict[int, _StoredResult]] = [{} for _ in batches]
+        self._finished = 0
+
+    def finish(self, count: int) -> None:
+        """Run the batches through the first ``count`` blocks, of which those that were finished before are skipped."""
+        if count > self._finished:
+            source = self._loaded(self.source)
+            for index in range(len(self.batches)):
+                self._run(index, source, count, stops=True)
+            self._finished = count
+
+    def visit(self, uses: Mapping[str, int], watcher: Watcher, source: Source | None = None) -> None:
+        """Show ``watcher`` some layers on each batch in turn, and finish the blocks before them on the way.
+
+        Args:
+            uses: by the name of a weight, how often a batch uses it. A batch runs no further than that takes.
+            source: another one than the walk's. A weight source then gives only the weights of the unfinished blocks.
+        """
+        count = min(self.walker.spec.blocks_before.get(name, 0) for name in uses)
+        missing = Counter[str]()
+
+        def watch(layer: LayerCall) -> Tensor | None:
+            output = watcher(layer)
+            missing[layer.name] -= 1
+            if not +missing:
+                raise Stop(None)
+            return output
+
+        with self.walker.watching(self._loaded(source or self.source, count), uses, watch) as watched:
+            for index in range(len(self.batches)):
+                missing = Counter(uses)
+                self._run(index, watched, count)
+        self._finished = max(count, self._finished)
+
+    def _loaded(self, source: Source, finished: int = 0) -> Source:
+        """Return a source that makes each weight once for all batches."""
+        if isinstance(source, Handler) or isinstance(self.source, Handler):
+            return source
+        walker, ours = self.walker, self.source
+        ahead = (module for block in walker.spec.blocks[finished:] for module in block.module.modules())
+        theirs = {name for module in ahead for name in walker.weights.names_in(module).values()}
+
+        @functools.cache
+        def weights(name: str) -> Tensor:
+            if name == walker.weights.embedding:  # After the first block only its shape matters, so it is not decoded.
+                return walker.weights.original(name) if self._finished else ours(name)
+            return walker.to_device((source if name in theirs else ours)(name))
+
+        return weights
+
+    def _run(self, index: int, source: Source, finished: int, *, stops: bool = False) -> None:
+        """Run one batch, with stored results in place of blocks, and store those of the newly finished ones."""
+        blocks, stored = self.walker.spec.blocks, self._results[index]
+        fresh, called, made = dict[int, _StoredResult](), set[int](), set[str]()
+
+        def block(place: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            is_first_call = place not in called
+            called.add(place)
+            if is_first_call and place in stored:
+                made.update(stored[place].made)
+                return stored[place].get()
+            result = forward(*args, **kwargs)
+            if is_first_call and blocks[place].is_self_contained:
+                fresh[place] = _StoredResult(result, made)
+                if place - 1 in fresh and blocks[place - 1].feeds_only_next:
+                    fresh[place - 1].drop_values()
+            if stops and place + 1 == finished:
+                raise Stop(None)
+            return result
+
+        replacements = {blocks[place].module: functools.partial(block, place) for place in range(finished)}
+        source = _Sharing(source, made) if isinstance(source, Handler) else source
+        self.walker.run(self.batches[index], source, index=index, replacements=replacements)
+        spent = [stored[place - 1] for place in fresh if place - 1 in stored and blocks[place - 1].feeds_only_next]
+        growth = sum(result.nbytes for result in fresh.values()) - sum(result.nbytes for result in spent)
+        if growth <= self._room:
+            self._room -= growth
+            stored.update(fresh)
+            for result in spent:
+                result.drop_values()
