@@ -9,7 +9,8 @@ import torch
 import qatkit
 from qatkit import Format, QuantizationError, kernels
 from qatkit.formats.types import GGML_TYPES
-from qatkit.quantizers.block_rounding import Feedback, round_blocks
+from qatkit.quantizers.gptq import Damping, factorize
+from qatkit.quantizers.scale_search import round_blocks
 from tests.language_models import batches, build
 
 gguf = pytest.importorskip("gguf")
@@ -30,7 +31,7 @@ def test_the_search_beats_ggmls_own_rounding(type):
 @pytest.mark.parametrize("type", ["q4_0", "iq4_xs", "q4_k", "q3_k"])
 def test_each_side_of_the_feedback_lowers_the_cost(type):
     weight, inputs, outputs, number = torch.randn(160, 512), moment(512), moment(160), GGML_TYPES[type]
-    sides = Feedback.of(inputs, number.blocks.size), Feedback.of(outputs[None])
+    sides = factorize(inputs[None].clone(), Damping(0, 0), number.blocks.size), factorize(outputs[None].clone(), Damping(0, 0))
     errors = [weight - round_blocks(weight, number, *sides[:count]).values() for count in range(3)]
     costs = [((outputs @ error) * (error @ inputs)).sum() for error in errors]
     assert costs[2] < 0.5 * costs[1] < 0.25 * costs[0]

@@ -4,7 +4,7 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, Recipe
-from qatkit.tuning import refinement
+from qatkit.tuning.rounding import corrections
 from tests.support import ConvNet, assert_same_state, calibrated, images, snapshot, snr
 
 LAYER = "layer:linear#0.input"
@@ -79,7 +79,7 @@ def test_a_model_without_gradients_keeps_its_ranges():
 
 
 def test_corrections_that_clearly_hurt_are_undone(monkeypatch):
-    monkeypatch.setattr(refinement, "correct", lambda engine, layer, *_, **__: layer.weight.neg_())
+    monkeypatch.setattr(corrections, "correct", lambda engine, layer, *_, **__: layer.weight.neg_())
     model = calibrated(ConvNet(), images())
     before = snapshot(model)
     qatkit.refine(model, [images()], methods="gptq")

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import qatkit
 from qatkit import Format, Recipe
 from qatkit.support.torch_internals import tree_leaves
-from qatkit.tuning.rounding import adaround, layers, problem
+from qatkit.tuning import layers
+from qatkit.tuning.rounding import adaround
 from tests.support import calibrated, snr
 from tests.tuning.test_refinement import correlated, gain
 
@@ -41,8 +42,8 @@ class Transposed(nn.Module):
 
 @pytest.fixture
 def narrow_spans(monkeypatch):
-    monkeypatch.setattr(problem, "_WIDEST", 64)
-    monkeypatch.setattr(problem, "_SPAN", 48)
+    monkeypatch.setattr(layers, "_WIDEST", 64)
+    monkeypatch.setattr(layers, "_SPAN", 48)
     monkeypatch.setattr(layers, "_WIDE_SAMPLE", 1 << 15)
 
 

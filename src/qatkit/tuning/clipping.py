@@ -6,7 +6,6 @@ they are summed within a row of the batch before they are squared. Rounding erro
 """
 
 import math
-import warnings
 from functools import partial
 
 import torch
@@ -16,13 +15,11 @@ from qatkit.formats.format import rule_of, type_of
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
-from qatkit.run.runner import Handler, OnGrid, Runner, Write, clamp
+from qatkit.run.runner import OnGrid, Runner, Write, clamp
 from qatkit.support.collectives import copy_from_first_rank
-from qatkit.support.errors import QuantizationWarning, first_line, is_out_of_memory
-from qatkit.support.progress import track
-from qatkit.tuning.batches import run_batch
+from qatkit.support.errors import first_line, warn
+from qatkit.tuning.hessian import GradientTaps
 from qatkit.tuning.sensitivity import undone_if_worse
-from qatkit.tuning.training.distillation import compared_outputs
 
 _MOST_BATCHES = 8
 _PER_OCTAVE = 4
@@ -57,13 +54,13 @@ class _Costs:
         def by_bin(values: Tensor) -> Tensor:
             return values.new_zeros(len(x), 2 * _BINS).scatter_add_(1, bins, values).view(-1, 2, _BINS).cpu().double()
 
-        moments = gradient * x
+        products = gradient * x
         ends = (self.edges * self.edges.new_tensor([[-1], [1]]))[:, :_CANDIDATES]
-        slope, moment = (by_bin(values)[..., :_CANDIDATES].cumsum(2) for values in (gradient, moments))
-        shifts = ends * slope - moment
+        slope, product = (by_bin(values)[..., :_CANDIDATES].cumsum(2) for values in (gradient, products))
+        shifts = ends * slope - product
         self.clipping += (shifts[:, 0, :, None] + shifts[:, 1, None, :]).square().sum(0)
         self.weight += by_bin(gradient.square()).sum(0)
-        self.power += by_bin(moments.square_()).sum(0)
+        self.power += by_bin(products.square_()).sum(0)
 
     def best(self) -> tuple[Tensor, Tensor] | None:
         """Return the ends that cost the least, if they are clearly better than the present ones."""
@@ -80,22 +77,18 @@ class _Costs:
         return low.flatten()[best].float(), high.flatten()[best].float()
 
 
-class _Tapping(Handler):
-    """Runs the float model, and adds a zero to each activation, through which its gradient comes back."""
-
+class _ActivationTaps(GradientTaps):
     def __init__(self, costs: dict[str, _Costs]) -> None:
-        self.costs, self.zeros = costs, dict[torch.device, Tensor]()
+        super().__init__()
+        self.costs = costs
 
     def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
         if quantizer.name in self.costs and x.numel():
+            # A tensor that several ops read has one error, so they share its tap.
             tapped = None if write == "must" else run.recall(x, (quantizer.name, clip))
             if tapped is None:
-                if x.device not in self.zeros:
-                    self.zeros[x.device] = torch.zeros((), device=x.device, requires_grad=True)
-                tapped = x.add_(self.zeros[x.device]) if write == "must" else x + self.zeros[x.device]
-                if tapped.requires_grad:
-                    values = clamp(tapped.detach().clone(), clip, "must")
-                    tapped.register_hook(partial(self.costs[quantizer.name].add, values))
+                take = partial(self.costs[quantizer.name].add, clamp(x.detach().clone(), clip, "must"))
+                tapped = self.tap(x, take, in_place=write == "must")
                 if tapped is not x:
                     run.remember(x, (quantizer.name, clip), tapped)
             x = tapped
@@ -108,33 +101,15 @@ def _is_searched(quantizer: Quantizer) -> bool:
     return not settled and type_of(quantizer.format).is_integer and quantizer.has_range()
 
 
-def _measure(engine: Engine, batches: list[Inputs], costs: dict[str, _Costs]) -> None:
-    generator, tapping = torch.Generator().manual_seed(0), _Tapping(costs)
-
-    def signs(y: Tensor) -> Tensor:
-        return torch.randint(2, y.shape, generator=generator, dtype=torch.int8, device="cpu").mul_(2).sub_(1).to(y)
-
-    with torch.inference_mode(False), torch.enable_grad(), engine.running(tapping):
-        for index, inputs in enumerate(track(batches, "Weighing ranges")):
-            outputs = [y for _, y in compared_outputs(run_batch(engine.root, inputs, index), inputs) if y.requires_grad]
-            if not (outputs and tapping.zeros):
-                continue
-            try:
-                torch.autograd.grad(outputs, [*tapping.zeros.values()], [*map(signs, outputs)], allow_unused=True)
-            except RuntimeError as error:
-                if is_out_of_memory(error):
-                    raise
-                message = f"clipping keeps the ranges that the model's backward did not reach ({first_line(error)})"
-                warnings.warn(message, QuantizationWarning, stacklevel=2)
-
-
 def choose_clipping(engine: Engine, batches: list[Inputs]) -> None:
     """Move the ranges of a calibrated model, and put them back if a run shows that its outputs got no better."""
     costs = {q.name: _Costs(q) for q in engine.activations() if _is_searched(q)}
     if not costs:
         return
     batches = batches[:_MOST_BATCHES]
-    _measure(engine, batches, costs)
+    # The check below is of the squared error, so that is the loss here too.
+    if failure := _ActivationTaps(costs).run_batches(engine, batches, by_divergence=False):
+        warn(f"clipping keeps the ranges that the model's backward did not reach ({first_line(failure)})")
     with undone_if_worse(engine, batches, engine):
         for cost in costs.values():
             if ends := cost.best():

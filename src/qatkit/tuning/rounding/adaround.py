@@ -1,12 +1,12 @@
-"""AdaRound: learn whether each weight rounds up or down, so that the layer's output changes least."""
+"""AdaRound (Nagel et al., 2020): learn whether each weight rounds up or down, so that the output changes least."""
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from qatkit.tuning.rounding.problem import Choice, Rounding, Rows
+from qatkit.quantizers.gptq import FixedGrid
+from qatkit.tuning.layers import InputRows
 
 ITERATIONS = 1000
 _RATE = 1e-3
@@ -41,22 +41,17 @@ def reconstruction_loss(difference: Tensor) -> Tensor:
     return difference.square().sum(-1).mean()
 
 
-def learned_rounding(rows: Rows) -> Rounding:
-    return partial(_codes, rows)
-
-
-def _codes(rows: Rows, choice: Choice) -> Tensor:
+def learn_codes(rows: InputRows, weights: Tensor, grid: FixedGrid) -> Tensor:
     """Return the codes, each the one below its weight or the one above."""
-    position = choice.position.clamp(choice.lowest, choice.highest)
+    position = (weights / grid.step).clamp(grid.lowest, grid.highest)
     below, alpha = position.floor(), first_alpha(position).requires_grad_()
     optimizer, random = torch.optim.Adam([alpha], _RATE, fused=True), torch.Generator().manual_seed(0)
-    weights = choice.position * choice.step
     with torch.enable_grad():
         for iteration in range(ITERATIONS):
             some = torch.randint(rows.exact.shape[1], (_ROWS,), generator=random, device="cpu").to(below.device)
             h = soft_step(alpha)
-            difference = rows.errors((below + h) * choice.step, weights, some).transpose(0, 1).flatten(1)
+            difference = rows.errors((below + h) * grid.step, weights, some).transpose(0, 1).flatten(1)
             optimizer.zero_grad()
             (reconstruction_loss(difference) + round_loss(h, iteration, ITERATIONS)).backward()
             optimizer.step()
-    return (below + (alpha >= 0)).clamp(choice.lowest, choice.highest)
+    return (below + (alpha >= 0)).clamp(grid.lowest, grid.highest)

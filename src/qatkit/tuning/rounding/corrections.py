@@ -1,45 +1,77 @@
-"""Better rounding and a corrected bias for one layer."""
+"""Better rounding and a corrected bias for each layer of a model, in turn."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
-from qatkit.formats.format import rule_of, type_of
-from qatkit.formats.types import SMALLEST_SCALE
-from qatkit.kernels import reference
-from qatkit.quantizers.quantizer import Quantizer
+from qatkit.formats.format import type_of
 from qatkit.recording.frames import lookup
+from qatkit.recording.inputs import Inputs
 from qatkit.run import folding
 from qatkit.run.engine import Engine
 from qatkit.run.runner import Runner
 from qatkit.run.simulation import SIMULATE
 from qatkit.run.weights import simulate_weight
-from qatkit.tuning import curvature
-from qatkit.tuning.pruning import Pruned, off_zero
-from qatkit.tuning.rounding.layers import Layer
-from qatkit.tuning.rounding.problem import Choice, Rounder, Rounding, Rows
+from qatkit.support.collectives import copy_from_first_rank
+from qatkit.support.progress import track
+from qatkit.tuning.hessian import Hessian, layer_hessians
+from qatkit.tuning.layers import InputRows, Layer
+from qatkit.tuning.pruning import Pruned
+from qatkit.tuning.rounding.adaround import learn_codes
+from qatkit.tuning.rounding.grids import LayerGrid
+from qatkit.tuning.rounding.sampled import SampledGptq
+from qatkit.tuning.stages import with_float_rows, with_rows
 
-_JUDGED_ROWS = 512
+ROUNDING_METHODS = ("gptq", "adaround")
+
+_COMPARED_ROWS = 512
 _OUTLYING = 4  # Times the upper quartile of the rows' squared errors.
+
+
+def correct_layers(
+    engine: Engine,
+    original: Engine,
+    layers: list[Layer],
+    batches: list[Inputs],
+    methods: Collection[str],
+    pruned: Pruned,
+    rounded: dict[str, Tensor] | None = None,
+) -> None:
+    """Correct ``layers`` in turn, toward the float model of ``original``. All ranks end with the first one's result.
+
+    Args:
+        methods: of these, "gptq", "adaround" and "bias" count here.
+        rounded: weights that were rounded earlier, and that stand in for the present ones.
+    """
+    by_gptq = "gptq" in methods and "adaround" not in methods
+    hessians = layer_hessians(original, [la for la in layers if by_gptq and _is_worth_a_hessian(engine, la)], batches)
+    # Coarse layers that all made up for the same earlier errors would overshoot, and double the divergence.
+    coarse, rest = ([layer for layer in layers if (layer.name in hessians) == side] for side in (True, False))
+    walk = itertools.chain(with_float_rows(original, coarse, batches), with_rows(engine, original, rest, batches))
+    for layer, rows in track(walk, "Refining", total=len(layers)):
+        correct(engine, layer, rows, methods, pruned, hessians.pop(layer.name, None), (rounded or {}).get(layer.name))
+    copy_from_first_rank([*engine.root.parameters(), *engine.root.buffers()])
+
+
+def _is_worth_a_hessian(engine: Engine, layer: Layer) -> bool:
+    """Eight bits gain too little to pay for a backward pass. The layer has to be one matrix, which is used once."""
+    is_one_matrix = layer.groups == 1 and layer.span == layer.inputs and not layer.is_tall
+    return engine.quantizers[layer.name].format.bits < 8 and is_one_matrix and len(layer.biases) == 1
 
 
 def correct(
     engine: Engine,
     layer: Layer,
-    rows: Rows,
-    rounders: Sequence[Rounder],
+    rows: InputRows,
+    methods: Collection[str],
     pruned: Pruned,
-    *,
-    bias: bool,
-    moments: curvature.Moments | None = None,
-    rounded: Tensor | None = None,
+    hessian: Hessian | None,
+    rounded: Tensor | None,
 ) -> None:
-    """Give the layer the best of the roundings, its present one included, then take out the mean error.
-
-    With ``moments``, those choose the rounding and the scales instead. A weight that was ``rounded`` earlier stands in
-    for the present one. It overwrites ``rows``.
-    """
+    """Give the layer the best of the roundings, then take out the mean error. This overwrites ``rows``."""
     site, quantizer = layer.site, engine.quantizers[layer.name]
     affine = None if site.fold is None else folding.affine_of(engine.root, site.fold)
     if site.inputs and site.kind != "conv":
@@ -51,85 +83,38 @@ def correct(
         return layer.as_matrices(simulated.values.float())
 
     def error(weight: Tensor) -> float:
-        found, some = values(weight), slice(None, None, -(-rows.exact.shape[1] // _JUDGED_ROWS))
+        found, some = values(weight), slice(None, None, -(-rows.exact.shape[1] // _COMPARED_ROWS))
         return sum(float(rows.errors(found[:, c], original[:, c], some).square_().sum()) for c in layer.chunks())
 
     offset = layer.biases[0] if site.fold is None else lookup(engine.root, site.fold.mean)
-    # The rows of a weight that several ops use are those of none of them.
-    bias = bias and offset is not None and len(layer.biases) == 1
-    means = Rows(*(part.mean(1, keepdim=True) for part in rows))
-    if rounders and type_of(quantizer.format).is_integer:
-        if bias:  # An error that is the same for all rows is the bias's to correct.
-            rows = Rows(*(part.sub_(mean) for part, mean in zip(rows, means, strict=True)))
-        zeros = pruned.get(layer.stored)
-        if moments is None:
-            tries = (_rounded(quantizer, layer, affine, rounder(rows), zeros) for rounder in rounders)
-            best = min([best, *tries], key=error)
-        else:
-            levels = curvature.rounded(quantizer, layer, rows, moments, zeros)
-            best = off_zero(levels, folding.per_channel(quantizer.scale, levels, site.axis), layer.weight)
-    if bias and offset is not None:
+    if "bias" not in methods or len(layer.biases) > 1:  # The rows of a weight that several ops use are those of none.
+        offset = None
+    means, number = InputRows(*(part.mean(1, keepdim=True) for part in rows)), type_of(quantizer.format)
+    if any(method in methods for method in ROUNDING_METHODS):
+        if offset is not None:  # An error that is the same for all rows is the bias's to correct.
+            rows = InputRows(*(part.sub_(mean) for part, mean in zip(rows, means, strict=True)))
+        # The plain rounding competes too, unless the Hessian tells more about errors than this layer's outputs do.
+        grid, tries = LayerGrid(layer, quantizer, affine, pruned.get(layer.stored)), [best] if hessian is None else []
+        if "gptq" in methods:
+            gptq = SampledGptq(layer, number, rows, hessian)
+            if hessian is not None:
+                grid.search_scales(gptq.cost)
+            tries.append(grid.rounded(gptq))
+            del gptq
+        if "adaround" in methods and number.is_integer:
+            tries.append(grid.rounded(functools.partial(learn_codes, rows)))
+        best = min(tries, key=error) if len(tries) > 1 else tries[0]
+    if offset is not None:
         if layer.takes_tokens:  # In a transformer each layer would make up for the same earlier error, and overshoot.
             means = means._replace(exact=means.quantized)
-        drift = means.errors(values(best), original, slice(None)).flatten().nan_to_num(0, 0, 0).to(offset)
+        drift = means.errors(values(best), original).flatten().nan_to_num(0, 0, 0).to(offset)
         drift = drift.masked_fill(pruned[offset], 0) if offset in pruned else drift
         offset.add_(drift, alpha=-1 if site.fold is None else 1)
     layer.write(torch.where(pruned[layer.stored], layer.weight, best) if layer.stored in pruned else best)
 
 
-def _spare_outliers(rows: Rows) -> None:
+def _spare_outliers(rows: InputRows) -> None:
     """Leave uncorrected the few tokens whose huge values were clipped: making up for them would harm all the others."""
     errors = (rows.quantized - rows.exact).square_().sum((0, 2))
     outlying = ~(errors <= _OUTLYING * errors.cpu().quantile(0.75))  # Some releases take float64 for it.
     rows.quantized[:, outlying] = rows.exact[:, outlying]
-
-
-def _rounded(
-    quantizer: Quantizer, layer: Layer, affine: folding.Affine | None, rounding: Rounding, pruned: Tensor | None
-) -> Tensor:
-    """Return the weight on the levels that ``rounding`` chooses."""
-    groups, stored, axis = quantizer.groups, layer.weight.detach(), layer.site.axis
-    whole, gains = stored.float(), stored.new_ones((), dtype=torch.float32)
-    if affine is not None and not quantizer.commutes_with_fold:
-        gains = folding.per_channel(folding.without_zeros(affine.gain), stored, axis)
-        whole = whole * gains
-    grids, extremes = quantizer.grid(whole), groups.min_max(whole) if quantizer.dynamic else ()
-
-    def fill(result: Tensor, chunk: slice) -> None:
-        def own(like_weight: Tensor) -> Tensor:
-            return layer.part(like_weight, chunk)
-
-        def spread(scales: Tensor) -> Tensor:
-            if groups.block is not None and groups.axis != axis:
-                return groups.expand(own(scales.detach()), weight.shape)
-            return own(groups.expand(scales.detach(), whole.shape))
-
-        weight, gain = own(whole), own(gains)
-        grid = grids.map(spread)
-        scale = grid.output_step.clamp_min(SMALLEST_SCALE)
-        position, step = weight / scale, scale / gain
-        lowest, highest = (torch.as_tensor(limit).to(position) for limit in reference.code_limits(grid))
-        least, most = position.new_full((), -torch.inf), position.new_full((), torch.inf)
-        if extremes:
-            least, most = (end / scale for end in _within_extremes(quantizer, weight, *map(spread, extremes)))
-        if pruned is not None:
-            least, most = (torch.where(own(pruned), 0, end) for end in (least, most))
-        lowest, highest = least.round().clamp(lowest, highest), most.round().clamp(lowest, highest)
-        choice = Choice(*(layer.as_matrices(part.expand_as(weight)) for part in (position, step, lowest, highest)))
-        levels = layer.as_weight(rounding(choice)).clamp(least, most).mul_(scale).div_(gain)
-        own(result).copy_(torch.where(least == most, own(stored), off_zero(levels, step, own(stored))))
-
-    result = torch.empty_like(stored)
-    for chunk in layer.chunks():
-        fill(result, chunk)
-    return result
-
-
-def _within_extremes(quantizer: Quantizer, weight: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each weight's bounds. A dynamic grid follows the extremes, so they stay, and no other may pass them."""
-    low, high = low.clamp(max=0), high.clamp(min=0)
-    if quantizer.format.symmetric and not rule_of(quantizer.format).full_range:
-        high = torch.maximum(-low, high)
-        low = -high
-    fixed = ((weight == low) | (weight == high)) & ((weight != 0) | (low == high))
-    return torch.where(fixed, weight, low), torch.where(fixed, weight, high)

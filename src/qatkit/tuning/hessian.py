@@ -1,0 +1,287 @@
+"""The Hessian pass: backward passes of the float model show which errors its outputs are sensitive to.
+
+A random gradient is drawn at the outputs, so that its second moment is the Hessian of the loss there. Carried back to a
+weight, its second moment is that weight's Hessian. This is kept as a Kronecker product, with one factor for the layer's
+inputs and one for its outputs (YAQA: Tseng et al., 2025). GPTQ, clipping and the bit allocator all rest on this pass.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qatkit.plan import Site
+from qatkit.recording.calls import ROLES, Call
+from qatkit.recording.inputs import Inputs
+from qatkit.run.engine import Engine
+from qatkit.run.runner import Grids, Handler, Runner
+from qatkit.support.collectives import average_over_ranks
+from qatkit.support.errors import is_out_of_memory
+from qatkit.support.progress import track
+from qatkit.tuning.batches import run_batch
+from qatkit.tuning.blockwise import logits
+from qatkit.tuning.blockwise.stack import Head, Stack, Weights
+from qatkit.tuning.layers import Layer, windows_of
+from qatkit.tuning.training.distillation import compared_outputs, is_classifier
+
+EVEN_SHARE = 0.5
+"""The share of an input factor in which all rows count alike. The gradients, which are noisy, set only the rest."""
+
+_DESCRIPTION = "Estimating Hessians"
+_MOST_BATCHES, _WINDOW_BYTES = 32, 1 << 26
+_SKETCH = 24  # So many random mixtures of a sample's gradient stand for all its rows, and as many for its columns.
+# The memory for the factors of all layers together, and the greatest side of an output factor's blocks.
+_BYTES, _SIDE = 1 << 30, 2048
+_LANGUAGE_BYTES, _LANGUAGE_SIDE = 1 << 28, 1024
+
+
+@dataclass
+class Hessian:
+    """The two factors of one weight's Hessian. Each is known only up to a constant.
+
+    Attributes:
+        inputs: ``[n, n]``, or only its diagonal, or None if it is summed later.
+        outputs: the square blocks along the factor's diagonal, ``[count, side, side]``. None for a table of tokens.
+    """
+
+    inputs: Tensor | None
+    outputs: Tensor | None = None
+
+    def diagonals(self) -> tuple[Tensor, Tensor | None]:
+        """Return what a squared error costs for each input, and for each output."""
+        assert self.inputs is not None
+        outputs = None if self.outputs is None else self.outputs.diagonal(dim1=1, dim2=2).flatten()
+        return self.inputs if self.inputs.dim() == 1 else self.inputs.diagonal(), outputs
+
+    def add_inputs(self, rows: Tensor, weights: Tensor | None = None) -> None:
+        """Add the outer product of each row with itself, times that row's entry of ``weights``."""
+        if self.inputs is None:
+            return
+        if self.inputs.dim() == 1:
+            self.inputs += rows.square().sum(0) if weights is None else weights @ rows.square()
+        else:
+            self.inputs.addmm_(rows.T, rows if weights is None else rows * weights.unsqueeze(1))
+
+    def add_outputs(self, rows: Tensor) -> None:
+        assert self.outputs is not None
+        parts = rows.unflatten(1, self.outputs.shape[:2]).transpose(0, 1)
+        self.outputs.baddbmm_(parts.mT, parts)
+
+    def add_tokens(self, x: Tensor, gradient: Tensor) -> Tensor:
+        """Add a linear layer's call, with each token as a sample of its own. Return each one's squared gradient."""
+        rows = gradient.flatten(0, -2)
+        squares = torch.linalg.vector_norm(rows, dim=1).square()
+        self.add_outputs(rows)
+        self.add_inputs(x.flatten(0, -2), squares)
+        return squares
+
+    def add_images(self, call: Call, random: torch.Generator, x: Tensor, gradient: Tensor) -> None:
+        """Add a convolution's call, with each image as a sample.
+
+        An image's gradient of the weight is a sum over its positions. So the factors know that errors which are alike
+        everywhere add up, and that others cancel.
+        """
+        gradient, width, rows, columns = gradient.flatten(2), call.weights()[0][0].numel(), [], []
+        count = max(1, _WINDOW_BYTES // (4 * width * gradient.shape[2]))
+        for images, g in zip(x.split(count), gradient.split(count), strict=True):
+            windows = windows_of(images, call).reshape(len(g), -1, width)
+            left, right = (torch.randn(n, _SKETCH, generator=random, device="cpu").to(g) for n in (g.shape[1], width))
+            rows.append((left.T @ g @ windows).flatten(0, 1))
+            columns.append((g @ (windows @ right)).mT.flatten(0, 1))
+        self.add_inputs(torch.cat(rows))
+        self.add_outputs(torch.cat(columns))
+
+
+def _output_blocks(outputs: int, limit: int) -> tuple[int, int, int]:
+    """Return the shape of an output factor that has the largest equal blocks with a side of at most ``limit``."""
+    side = max(side for side in range(1, limit + 1) if outputs % side == 0)
+    return outputs // side, side, side
+
+
+# Drawing a gradient at the outputs, and reading it inside the model.
+
+
+def draw(probabilities: Tensor, random: torch.Generator) -> Tensor:
+    """Sample a column for each row, far faster than ``multinomial``, from a generator on the CPU."""
+    sums = probabilities.cpu().cumsum(1)
+    picks = torch.rand(len(sums), 1, generator=random, device="cpu") * sums[:, -1:]
+    return torch.searchsorted(sums, picks).clamp_max(sums.shape[1] - 1)[:, 0].to(probabilities.device)
+
+
+def sampled_gradient(output: Tensor, random: torch.Generator, *, by_divergence: bool) -> Tensor:
+    """Return a random gradient whose second moment is the Hessian of the squared error in ``output``.
+
+    With ``by_divergence``, a classifier's logits get that of the KL divergence instead: the Fisher information.
+    """
+    signs = torch.randint(2, output.shape, generator=random, dtype=torch.int8, device="cpu").mul_(2).sub_(1).to(output)
+    if not (by_divergence and output.dim() == 2 and is_classifier(shares := output.float().softmax(1))):
+        return signs
+    noise = signs * shares.sqrt()
+    return (noise - shares * noise.sum(1, keepdim=True)).to(output.dtype)
+
+
+class GradientTaps(Handler):
+    """Runs the float model, and hands over the gradients at chosen tensors. A subclass says which to ``tap``.
+
+    A tap adds a zero that requires a gradient. So it works in a frozen model too, and no parameter gets a gradient.
+    """
+
+    def __init__(self) -> None:
+        self.random, self._zeros = torch.Generator().manual_seed(0), dict[torch.device, Tensor]()
+
+    def tap(self, x: Tensor, take: Callable[[Tensor], None], *, in_place: bool = False) -> Tensor:
+        """Return the tensor to go on with. In backward, ``take`` gets its gradient."""
+        if x.device not in self._zeros:
+            self._zeros[x.device] = torch.zeros((), device=x.device, requires_grad=True)
+        x = x.add_(self._zeros[x.device]) if in_place else x + self._zeros[x.device]
+        if x.requires_grad:
+            x.register_hook(take)
+        return x
+
+    def backward(self, outputs: list[Tensor], gradients: list[Tensor]) -> None:
+        if outputs and self._zeros:
+            torch.autograd.grad(outputs, [*self._zeros.values()], gradients, allow_unused=True)
+
+    def run_batches(self, engine: Engine, batches: list[Inputs], *, by_divergence: bool) -> RuntimeError | None:
+        """Run each batch forward and backward. Return the error, if the model's backward has failed."""
+        failure = None
+        with torch.inference_mode(False), torch.enable_grad(), engine.running(self):
+            for index, inputs in enumerate(track(batches, _DESCRIPTION)):
+                result = run_batch(engine.root, inputs, index)
+                outputs = [y for _, y in compared_outputs(result, inputs) if y.requires_grad]
+                gradients = [sampled_gradient(y.detach(), self.random, by_divergence=by_divergence) for y in outputs]
+                try:
+                    self.backward(outputs, gradients)
+                except RuntimeError as error:
+                    if is_out_of_memory(error):
+                        raise
+                    failure = error.with_traceback(None)
+        return failure
+
+
+# The pass over a model's layers.
+
+
+class _LayerTaps(GradientTaps):
+    def __init__(self, hessians: dict[str, Hessian]) -> None:
+        super().__init__()
+        self.hessians = hessians
+
+    def compute(self, run: Runner, site: Site, call: Call, grids: Grids) -> Any:
+        result = super().compute(run, site, call, grids)
+        if not any(site.weights) or site.weight not in self.hessians or result.dim() < call.weights()[0].dim():
+            return result
+        hessian, x = self.hessians[site.weight], call.get(ROLES[site.kind].input).detach().clone()
+
+        def take(gradient: Tensor) -> None:
+            finite = (tensor.float().nan_to_num(0, 0, 0) for tensor in (x, gradient))
+            if site.kind == "conv":
+                hessian.add_images(call, self.random, *finite)
+            else:
+                hessian.add_tokens(*finite)
+
+        return self.tap(result, take)
+
+
+def layer_hessians(engine: Engine, layers: Iterable[Layer], batches: list[Inputs]) -> dict[str, Hessian]:
+    """Return the Hessians of as many of these layers as there is memory for. A model without a backward has none.
+
+    The layers are convolutions without groups, or linear layers. The model of ``engine`` has the float weights.
+    """
+    hessians, room = {}, _BYTES
+    for layer in layers:
+        shapes = torch.Size([layer.inputs] * 2), torch.Size(_output_blocks(layer.outputs, _SIDE))
+        if (size := 4 * sum(shape.numel() for shape in shapes)) <= room:
+            room -= size
+            hessians[layer.name] = Hessian(*(torch.zeros(shape, device=layer.weight.device) for shape in shapes))
+    if not hessians or _LayerTaps(hessians).run_batches(engine, batches[:_MOST_BATCHES], by_divergence=True):
+        return {}
+    return {name: hessian for name, hessian in hessians.items() if 0 < hessian.diagonals()[0].sum() < torch.inf}
+
+
+class LanguageHessians:
+    """The same pass over a language model, whose input factors would not fit in memory all at once.
+
+    It keeps each token's squared gradient in their place, from which ``token_weights`` lets them be summed later.
+
+    Attributes:
+        hessians: by the name of a weight. Those of the embedding and the head have a whole input factor, and no other.
+        targets: for each batch, what the float model's head takes.
+    """
+
+    def __init__(self, stack: Stack, batches: list[Inputs], weights: Weights, *, input_diagonals: bool = False) -> None:
+        self._stack, self._weights, self._real = stack, weights, [stack.real(inputs).cpu() for inputs in batches]
+        layers = {name: layer for block in stack.layers for name, layer in block.items()}
+        shapes = {name: stack.quantizers[name].as_rows(stack.parameters[name]).shape for name in layers}
+        width, zeros = stack.parameters[stack.embedding].shape[1], functools.partial(torch.zeros, device=stack.device)
+        all_outputs = sum(outputs for outputs, _ in shapes.values())
+        limit = min(_LANGUAGE_SIDE, width, max(1, _LANGUAGE_BYTES // (4 * all_outputs or 1)))
+        self.hessians = {name: Hessian(zeros(width, width)) for name in (stack.embedding, stack.head)}
+        for name, (outputs, inputs) in shapes.items():
+            diagonal = zeros(inputs) if input_diagonals else None
+            self.hessians[name] = Hessian(diagonal, zeros(_output_blocks(outputs, limit)))
+        # Made beforehand: small tensors that outlast a batch would keep its freed memory from being used again.
+        counts = [len(real) for real in self._real]
+        self._squares = {name: torch.zeros(sum(counts), device="cpu").split(counts) for name in layers}
+        self.targets = torch.zeros(sum(counts), width, device="cpu").split(counts)
+        self._taps, head = GradientTaps(), Head(stack, weights)
+        for index, inputs in enumerate(track(batches, _DESCRIPTION, piped=True)):
+            with stack.watching(layers, functools.partial(self._watch, index)):
+                self._add(index, inputs, head)
+        for hessian in self.hessians.values():
+            average_over_ranks([factor for factor in (hessian.inputs, hessian.outputs) if factor is not None])
+
+    def token_weights(self, name: str) -> list[Tensor]:
+        """Return, for each batch, how much each token counts in a layer's input factor. This can be asked once."""
+        squares = self._squares.pop(name)
+        means = torch.stack([torch.cat(squares).mean(), torch.cat(self._real).mean()]).to(self._stack.device)
+        average_over_ranks([means])
+        mean = float(means[0] / means[1]) or 1.0
+        return [
+            EVEN_SHARE * real + (1 - EVEN_SHARE) * own / mean for real, own in zip(self._real, squares, strict=True)
+        ]
+
+    def _watch(self, index: int, name: str, x: Tensor, y: Tensor) -> None:
+        hessian = self.hessians[name]
+        x = x.detach() if hessian.inputs is not None else x.new_empty(0, 0)  # Backward would keep it for nothing.
+
+        def take(gradient: Tensor) -> None:
+            self._squares[name][index].copy_(hessian.add_tokens(x, gradient))
+
+        y.register_hook(take)  # It follows from the tapped embedding, so it has a gradient.
+
+    def _add(self, index: int, inputs: Inputs, head: Head) -> None:
+        stack, real = self._stack, self._real[index].to(self._stack.device)
+        embedding = self.hessians[stack.embedding]
+
+        def tapped(x: Tensor) -> Tensor:
+            return self._taps.tap(x.detach(), lambda gradient: embedding.add_inputs(gradient.flatten(0, -2)))
+
+        with torch.enable_grad():
+            hidden = stack.run(inputs, self._weights, embedded=tapped).flatten(0, -2)
+        gradient, squares = self._gradient_of_drawn_tokens(hidden, head)
+        self._taps.backward([hidden], [gradient * real.unsqueeze(1)])
+        self.hessians[stack.head].add_inputs(hidden.detach(), squares * real)
+        self.targets[index].copy_(hidden.detach())
+
+    @torch.no_grad()
+    def _gradient_of_drawn_tokens(self, hidden: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+        """Return the gradient at ``hidden`` of the loss on tokens that the model draws, and its square after the head.
+
+        This too has the Fisher information as its second moment, and takes one random number for a whole vocabulary.
+        """
+        gradient, squares = torch.empty_like(hidden), list[Tensor]()
+
+        def note(after_head: Tensor) -> None:
+            squares.append(torch.linalg.vector_norm(after_head, dim=-1).square().flatten())
+
+        for some in logits._chunks(hidden, head):
+            with torch.enable_grad():
+                found = head(rows := hidden[some].detach().requires_grad_(), note)
+            slope = found.softmax(1).nan_to_num_(0)
+            slope[torch.arange(len(slope), device=slope.device), draw(slope, self._taps.random)] -= 1
+            gradient[some] = torch.autograd.grad(found, rows, slope)[0]
+        return gradient, torch.cat(squares)
