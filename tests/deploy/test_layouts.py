@@ -10,7 +10,8 @@ from torch import nn
 import qatkit
 from qatkit.deploy.freeze import layouts
 from qatkit.deploy.runtimes.ort import optimized_graph
-from qatkit.jobs.scoring import decoding, sessions
+from qatkit.jobs.scoring import sessions
+from qatkit.jobs.tasks import decoding
 from tests.jobs import samples
 
 NAMES = layouts.ENCODER, layouts.DECODER, layouts.WITH_PAST
@@ -55,7 +56,7 @@ def test_an_encoder_decoder_writes_with_a_cache_what_the_model_does(make, recipe
     ]
     assert places[2] and places[2] <= places[1]
     assert [x.name for x in graphs[2].output] == ["logits", "present.0.decoder.key", "present.0.decoder.value"]
-    found = decoding.greedy({name: sessions.open_graph(out / name, "onnxruntime") for name in NAMES}, model, source, 8)
+    found = decoding.greedy({name: sessions.open_session(out / name, "onnxruntime") for name in NAMES}, model, source, 8)
     logits = model(**source, decoder_input_ids=found[:, :-1]).logits
     chosen = logits.gather(2, found[:, 1:, None])[..., 0]
     is_written = (found[:, 1:] == model.config.eos_token_id).cumsum(1) == 0

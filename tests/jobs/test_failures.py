@@ -20,7 +20,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import qatkit
-from qatkit.jobs import demo, job, shortages, training
+from qatkit.jobs import demo, shortages, training
 from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.scoring import sessions
 from qatkit.support import files
@@ -42,7 +42,7 @@ def test_a_second_run_to_the_same_output_is_refused(command, colours, monkeypatc
         raise KeyboardInterrupt
 
     second = []
-    monkeypatch.setattr(job, "export_float", meanwhile)
+    monkeypatch.setattr(sessions, "export_float", meanwhile)
     assert (command(*COLOURS)[0], left_behind()) == (130, {"out.checkpoint.safetensors"})
     assert (second[0], second[2].split(";")[0]) == (1, "error: another run is writing out.onnx")
 
@@ -52,7 +52,7 @@ def test_a_killed_run_blocks_no_other_and_its_files_are_cleared(command, colours
     subprocess.run([sys.executable, "-c", holder])
     Path(".out.qatkit/float").mkdir(parents=True)
     assert left_behind() == {".out.qatkit", ".out.qatkit.lock"}
-    monkeypatch.setattr(job, "export_float", raising(qatkit.QuantizationError("got this far")))
+    monkeypatch.setattr(sessions, "export_float", raising(qatkit.QuantizationError("got this far")))
     assert (command(*COLOURS, "--json")[1]["error"], left_behind()) == ("got this far", set())
 
 
@@ -67,7 +67,7 @@ def test_a_checkpoint_that_appears_during_a_run_is_left_alone(tmp_path):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(job, "export_float"), (qatkit, "export"), (qatkit, "report")],
+    [(sessions, "export_float"), (qatkit, "export"), (qatkit, "report")],
     ids=["float", "quantized", "report"],
 )
 def test_running_out_of_room_is_one_line_and_keeps_the_old_files(command, colours, monkeypatch, owner, name):

@@ -132,7 +132,7 @@ def test_a_weight_of_another_shape_than_the_configs_is_named(tmp_path):
 
 
 def test_a_timm_folder_that_lacks_a_weight_names_it(tmp_path):
-    timm = hub.library("timm")
+    timm = hub.import_quietly("timm")
     timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path, safe_serialization=True)
     with pytest.raises(QuantizationError, match=r"Missing key.*fc\.weight"):
         without(tmp_path, "fc.").load()
@@ -155,7 +155,7 @@ def test_a_functions_tokenizer_splits_the_data_as_the_file_will(tmp_path):
 
 
 def test_a_timm_folder_does_not_lose_its_head_to_a_wrong_config(tmp_path):
-    timm = hub.library("timm")
+    timm = hub.import_quietly("timm")
     timm.models.save_for_hf(model := timm.create_model("test_resnet", num_classes=3), tmp_path, safe_serialization=True)
     config = json.loads((path := tmp_path / "config.json").read_text()) | {"model_args": {"num_classes": 3}}
     path.write_text(json.dumps(config | {"num_classes": 5}))

@@ -5,20 +5,23 @@ import gzip
 import json
 import random
 import string
-from types import SimpleNamespace
+from pathlib import Path
 
 import pyarrow
 import pytest
 import tokenizers
+import torch
 import transformers
 from pyarrow import parquet
 
 from qatkit import QuantizationError, QuantizationWarning, generate_batches
-from qatkit.jobs.dataset import Dataset
+from qatkit.jobs.dataset import read_dataset
 from qatkit.jobs.loading.preprocessing import text_model
+from qatkit.jobs.ranks import Process
 from qatkit.jobs.reading import chats, texts
 from qatkit.jobs.reading.columns import ColumnNames
 from qatkit.jobs.reading.lines import TextFile
+from qatkit.jobs.settings import Settings
 from qatkit.jobs.tasks import TASKS
 
 pytestmark = pytest.mark.filterwarnings("error::qatkit.QuantizationWarning")
@@ -66,9 +69,9 @@ def documents(path, template=PLAIN):
 
 
 def dataset(loaded, data, **given):
-    options = dict.fromkeys(("eval", "text_column", "label_column", "encoding")) | {"target": "onnxruntime"}
-    options |= {"data": data, "steps": 100, "batch_size": 4, "eval_samples": 50}
-    return Dataset(loaded, SimpleNamespace(**options | given), 1)
+    sizes = {"steps": 100, "batch_size": 4, "eval_samples": 50} | given
+    settings = Settings(model="", output=Path("out.onnx"), target="onnxruntime", data=data, **sizes)
+    return read_dataset(loaded, settings, Process(0, 1, torch.device("cpu")))
 
 
 def sides(loaded, data, **given):
@@ -236,7 +239,7 @@ def test_copies_are_told_by_their_tokens(tmp_path):
 
 def test_short_texts_keep_the_digest_that_checkpoints_hold(tmp_path):
     rows = [{"messages": turns(user=words(n, 2))} for n in range(30)]
-    assert dataset(load(), saved(tmp_path / "a.jsonl", rows)).digest()[:16] == "950b1a89c3faaafd"
+    assert dataset(load(), saved(tmp_path / "a.jsonl", rows)).digest[:16] == "950b1a89c3faaafd"
 
 
 def test_the_length_counts_for_text_that_the_model_writes():

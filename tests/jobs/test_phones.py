@@ -7,7 +7,7 @@ import pytest
 import qatkit
 from qatkit.deploy.runtimes import ort
 from qatkit.jobs.scoring import speed
-from qatkit.jobs.scoring.comparison import Score
+from qatkit.jobs.scoring.scorer import Score
 from tests.jobs import samples
 
 
@@ -37,7 +37,7 @@ def test_text_is_refused_for_a_phone_before_any_work(command, tmp_path):
 
 @pytest.mark.parametrize(("ours", "words"), [(1.0, "1.3x faster"), (2.47, "1.9x slower"), (1.32, "as fast")])
 def test_a_speed_is_said_in_words(ours, words):
-    assert speed.in_words(ours, 1.3, "faster", "slower", "as fast") == words
+    assert speed.ratio_in_words(ours, 1.3, "faster", "slower", "as fast") == words
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import qatkit
-from qatkit.jobs.scoring import measures, quality
+from qatkit.jobs.scoring import quality
+from qatkit.jobs.tasks import measures
 from qatkit.targets import TARGETS
 from tests.language_models import build
 

@@ -12,9 +12,9 @@ import transformers
 from PIL import Image
 
 from qatkit import QuantizationWarning
-from qatkit.deploy.verify import verification
-from qatkit.jobs import job
+from qatkit.deploy.verify import layers, verifier
 from qatkit.jobs.loading import function, hub
+from qatkit.jobs.scoring import sessions
 from tests.jobs import samples
 from tests.jobs.samples import COLOURS, left_behind
 from tests.support import run_file, snr
@@ -145,7 +145,7 @@ def test_ctrl_c_before_training_can_be_resumed_too(command, colours, monkeypatch
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(job, "export_float", interrupt)
+    monkeypatch.setattr(sessions, "export_float", interrupt)
     assert command(*COLOURS)[0] == 130
     status, _, err = command(*COLOURS, "--resume")
     assert status == 130
@@ -153,8 +153,8 @@ def test_ctrl_c_before_training_can_be_resumed_too(command, colours, monkeypatch
 
 
 def test_a_failed_verification_exits_with_an_error_and_writes_nothing(command, colours, monkeypatch):
-    real, fault = verification.verify, verification.Fault("0:conv#0", "differs")
-    monkeypatch.setattr(verification, "verify", lambda *given: real(*given)._replace(fault=fault))
+    real, fault = verifier.verify, layers.Fault("0:conv#0", "differs")
+    monkeypatch.setattr(verifier, "verify", lambda *given: real(*given)._replace(fault=fault))
     status, result, err = command(*COLOURS, "--steps", 0, "--json")
     assert (status, result["verified"], left_behind()) == (1, False, set())
     assert err.splitlines()[-1].startswith("error: verification failed at 0:conv#0")

@@ -15,7 +15,9 @@ from tests.support import torchrun
 # The default group stands for NCCL's. Its timeout can't be short in a test, so it records who waits in it instead.
 SLOW_EXPORTS = """
 import pathlib, time, torch.distributed as dist
-from qatkit.jobs import job
+import qatkit
+from qatkit.jobs.checkpoint import Checkpoint
+from qatkit.jobs.scoring import sessions
 
 busy = pathlib.Path(__file__).with_name("busy")
 
@@ -38,8 +40,8 @@ def alone(work):
 
 for name in ("all_reduce", "barrier", "broadcast"):
     setattr(dist, name, watched(getattr(dist, name)))
-job.export_float, job.qatkit.export, job.Checkpoint.write = map(
-    alone, (job.export_float, job.qatkit.export, job.Checkpoint.write)
+sessions.export_float, qatkit.export, Checkpoint.write = map(
+    alone, (sessions.export_float, qatkit.export, Checkpoint.write)
 )
 """
 
@@ -137,5 +139,5 @@ def test_the_backend_follows_the_device(machine, monkeypatch, device, has_nccl, 
     monkeypatch.setattr(ranks.dist, "init_process_group", calls.append)
     monkeypatch.setattr(ranks.dist, "get_rank", lambda: 1)
     monkeypatch.setattr(ranks.dist, "new_group", lambda backend, timeout: (backend, timeout.days))
-    assert ranks.join(torch.device(device)).patient == ("gloo", 1)
+    assert ranks.join(torch.device(device)).waiting_group == ("gloo", 1)
     assert calls == [device] * (device != "cpu") + [backend]

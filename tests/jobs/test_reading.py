@@ -17,7 +17,7 @@ from pyarrow import parquet
 from qatkit import QuantizationError, QuantizationWarning
 from qatkit.jobs.reading import labels, lines, photos, texts
 from qatkit.jobs.reading.columns import ColumnNames
-from qatkit.jobs.reading.samples import Sample, draw
+from qatkit.jobs.reading.samples import Sample, random_subset
 
 ROWS = [("a café, they said", "1"), ('"so" good; really', "0"), ("NA", "1"), ("it’s dull", "0"), ("null", "0")]
 
@@ -191,8 +191,8 @@ def test_a_doubtful_reading_is_said(tmp_path, name, content, message):
 
 def test_copies_do_not_crowd_out_other_samples():
     copies = [Sample((str(i % 50),), None, str(i % 50)) for i in range(1000)]
-    assert len({sample.identity for sample in draw(copies, 40).samples}) == 40
-    assert set(Counter(sample.identity for sample in draw(copies, 100).samples).values()) == {2}
+    assert len({sample.identity for sample in random_subset(copies, 40).samples}) == 40
+    assert set(Counter(sample.identity for sample in random_subset(copies, 100).samples).values()) == {2}
 
 
 def test_splits_and_wrappers_are_no_classes(tmp_path):
@@ -291,7 +291,7 @@ def test_a_sorted_table_is_sampled_evenly_in_fixed_memory(tmp_path):
         (tmp_path / "a.csv").write_text(table(rows=[(f"text {i}", 2 * i // count) for i in range(count)]))
         file = lines.TextFile(tmp_path / "a.csv", "utf-8")
         tracemalloc.start()
-        drawn = draw(texts.read(file, ColumnNames(), tokens=8), 100)
+        drawn = random_subset(texts.read(file, ColumnNames(), tokens=8), 100)
         used = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert drawn.total == count

@@ -11,8 +11,7 @@ import pytest
 from qatkit.jobs.reading import columns, sounds, tags
 from qatkit.jobs.reading.lines import TextFile
 from qatkit.jobs.reading.samples import Sample
-from qatkit.jobs.scoring import measures
-from qatkit.jobs.tasks import TASKS
+from qatkit.jobs.tasks import TASKS, measures
 from qatkit.tuning import generation
 from tests.jobs import samples
 from tests.language_models import build
@@ -123,7 +122,9 @@ def test_a_language_model_needs_no_data_whatever_the_target(command, monkeypatch
 def test_tags_in_any_form(name, text, tmp_path):
     (tmp_path / name).write_text(text)
     task = TASKS["token classifier"]
-    found = tags.read(TextFile(tmp_path / name, None), columns.ColumnNames((), None, task.usual, task.labels), tokens=9)
+    found = tags.read(
+        TextFile(tmp_path / name, None), columns.ColumnNames((), None, task.text_columns, task.label_columns), tokens=9
+    )
     assert [sample[:2] for sample in found] == [(("Ada saw",), "B-PER O"), (("Oslo",), "B-LOC")]
 
 

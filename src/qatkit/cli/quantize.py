@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import sys
 from collections import Counter
 from pathlib import Path
@@ -13,10 +12,9 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from qatkit.cli import summary
-from qatkit.jobs import shortages
-from qatkit.jobs.choosing import job_for
-from qatkit.jobs.language_job import LanguageJob
+from qatkit.jobs.job import run_job
 from qatkit.jobs.options import Options
+from qatkit.jobs.settings import DEFAULTS, LANGUAGE_RUNTIME_DEFAULTS
 from qatkit.passes.recipe import RECIPES
 from qatkit.support.errors import QuantizationError
 from qatkit.support.printing import printable
@@ -24,7 +22,6 @@ from qatkit.support.progress import is_first_process
 from qatkit.targets import TARGETS
 
 RUINED = 3
-_LESS_MEMORY = "try a smaller --batch-size or --max-length, or another --device"
 _GIVEN_ONCE = ("output", "data", "eval", "recipe", "target", "report", "revision")
 
 
@@ -39,7 +36,6 @@ class Command(TyperCommand):
 
 
 def quantize(
-    context: typer.Context,
     model: Annotated[
         str, Argument(metavar="MODEL", help="A Hugging Face or timm name, a folder, or file.py:function.")
     ],
@@ -67,16 +63,17 @@ def quantize(
         Option(metavar="NAME|FILE", help=f"{', '.join(RECIPES)}, or a TOML file.", show_default="what suits the model"),
     ] = None,
     target: Annotated[
-        str, Option(metavar="NAME", help=f"{', '.join(TARGETS)}.", show_default="what suits the output")
-    ] = "onnxruntime",
+        str | None, Option(metavar="NAME", help=f"{', '.join(TARGETS)}.", show_default="what suits the output")
+    ] = None,
     steps: Annotated[
-        int,
+        int | None,
         Option(
             min=0,
             metavar="N",
-            help="Of fine-tuning; 16 for a language model's .gguf or folder. 0 rounds without training.",
+            help=f"Of fine-tuning: {DEFAULTS['steps']}, or {LANGUAGE_RUNTIME_DEFAULTS['steps']} for a language model's "
+            ".gguf or folder. 0 rounds without training.",
         ),
-    ] = 100,
+    ] = None,
     report: Annotated[
         Path | None, Option(metavar="PAGE.html", help="Also write a page that shows where the error comes from.")
     ] = None,
@@ -109,24 +106,41 @@ def quantize(
     ] = None,
 ) -> None:
     """Calibrate, fine-tune, export and verify a model, and compare it with the float one."""
-    given = {name: value for name, value in locals().items() if name not in ("as_json", "context")}
-    unset = frozenset(name for name in given if getattr(context.get_parameter_source(name), "name", "") == "DEFAULT")
-    given |= {"output": Path(output), "has_slash": output.endswith(("/", os.sep))}
+    options = Options(
+        model=model,
+        output=output,
+        data=data,
+        eval=eval,
+        recipe=recipe,
+        target=target,
+        steps=steps,
+        report=report,
+        resume=resume,
+        batch_size=batch_size,
+        max_length=max_length,
+        eval_samples=eval_samples,
+        text_column=text_column,
+        label_column=label_column,
+        encoding=encoding,
+        trust_remote_code=trust_remote_code,
+        device=device,
+        revision=revision,
+    )
     try:
-        # What a model prints must not get into the result.
-        with shortages.named(_LESS_MEMORY), contextlib.redirect_stdout(sys.stderr):
-            job = job_for(Options(**given, unset=unset), _say)
-            has_results = job.run()
+        with contextlib.redirect_stdout(sys.stderr):  # What a model prints must not get into the result.
+            results = run_job(options, _say)
     except (QuantizationError, OSError) as error:
         if as_json and is_first_process():
             typer.echo(json.dumps({"verified": False, "error": str(error)}))
         raise
-    if has_results and as_json:
-        typer.echo(json.dumps(job.as_data(), indent=2))
-    elif has_results:
-        summary.show_language_model(job) if isinstance(job, LanguageJob) else summary.show(job)
-    if job.ruin:
-        _say(f"error: {job.ruin}")
+    if results is None:
+        return
+    if as_json:
+        typer.echo(json.dumps(results.as_data(), indent=2))
+    else:
+        summary.show(results)
+    if results.ruined:
+        _say(f"error: {results.ruined}")
         raise typer.Exit(RUINED)
 
 

@@ -15,12 +15,12 @@ from safetensors import SafetensorError, safe_open
 
 from qatkit.deploy.checkpoints import write_tensors
 from qatkit.deploy.result import format_bytes
-from qatkit.jobs.reading.samples import warn
-from qatkit.support.errors import QuantizationError, explained
+from qatkit.support.errors import QuantizationError, explained, warn
 from qatkit.tuning.finetuning import State
 
 VERSION = 2
 _KEY = "qatkit_run"
+_UNRECORDED_BATCH_SIZE = 2  # Earlier releases stored null for this default of a language model.
 
 
 class Checkpoint:
@@ -48,6 +48,8 @@ class Checkpoint:
         with explained(damaged, (SafetensorError, ValueError, TypeError, KeyError)), safe_open(self.path, "pt") as file:
             notes, names = json.loads(file.metadata()[_KEY]), list(file.keys())
             self._version, stored = int(notes["version"]), {"block size": None} | notes["settings"]
+            if stored.get("--batch-size", 0) is None:
+                stored["--batch-size"] = _UNRECORDED_BATCH_SIZE
             # Copies, since these map the file, and Windows neither replaces nor deletes one that is mapped.
             state = {name: file.get_tensor(name).clone() for name in names} if resume else {}
         if self._version > VERSION:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import qatkit
 from qatkit.jobs.scoring import sessions
-from qatkit.jobs.scoring.comparison import Score
+from qatkit.jobs.scoring.scorer import Score
 from qatkit.jobs.scoring.sessions import export_float
 from qatkit.support.files import publish_all, scratch
 from qatkit.support.progress import track
@@ -31,7 +31,7 @@ class Digits(NamedTuple):
     labels: Tensor
 
 
-class Results(NamedTuple):
+class DemoResults(NamedTuple):
     """``accuracies`` has each model's by seed. ``files`` and the 2-bit ``export`` are the first seed's."""
 
     accuracies: dict[str, list[float]]
@@ -40,7 +40,7 @@ class Results(NamedTuple):
     export: qatkit.ExportResult
 
 
-def run(folder: Path | None, say: Callable[[str], None]) -> Results:
+def run(folder: Path | None, say: Callable[[str], None]) -> DemoResults:
     """Keep the files in ``folder``."""
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -51,7 +51,7 @@ def run(folder: Path | None, say: Callable[[str], None]) -> Results:
     return results
 
 
-def _run(folder: Path, say: Callable[[str], None]) -> Results:
+def _run(folder: Path, say: Callable[[str], None]) -> DemoResults:
     train, test = load_digits()
     runs = []
     for seed in range(SEEDS):
@@ -70,7 +70,7 @@ def _run(folder: Path, say: Callable[[str], None]) -> Results:
     exports = {name: qatkit.export(runs[0][name], example, files[name]) for name in (INT8, TRAINED)}
     seconds = sessions.latencies(files, {"input": test.images[:TIMED_BATCH]}, rounds=25)
     scores = {name: Score(size=path.stat().st_size, latency_ms=1e3 * seconds[name]) for name, path in files.items()}
-    return Results(accuracies, scores, len(test.labels), exports[TRAINED])
+    return DemoResults(accuracies, scores, len(test.labels), exports[TRAINED])
 
 
 def _models(data: Digits) -> dict[str, nn.Module]:

@@ -9,6 +9,8 @@ from qatkit.jobs import ranks
 from qatkit.support.errors import QuantizationError
 from qatkit.support.printing import counted
 
+_GPU_SHARE = 0.5  # Of a GPU's free memory. The rest is for the work.
+
 
 def choose(name: str | None) -> torch.device:
     """Without a name, that is a CUDA GPU if there is one. Under torchrun each rank takes its own."""
@@ -22,6 +24,11 @@ def choose(name: str | None) -> torch.device:
     if name == "mps" and ranks.count() > 1:
         raise QuantizationError("--device mps: ranks can't share it; run without torchrun, or pass --device cpu")
     return torch.device(name)
+
+
+def has_room(device: torch.device, size: int) -> bool:
+    """Whether a model of so many bytes can move to the device whole."""
+    return device.type != "cuda" or size < _GPU_SHARE * torch.cuda.mem_get_info(device)[0]
 
 
 def _gpu(name: str, given: str | None) -> torch.device:

@@ -17,14 +17,14 @@ class Process(NamedTuple):
     """One of the ranks.
 
     Attributes:
-        patient: the group in which they wait for each other. NCCL gives up after ten minutes, while gloo waits on the
-            CPU for as long as it is told to, and notices at once when a process has ended.
+        waiting_group: the one in which they wait for each other. NCCL gives up after ten minutes, while gloo waits on
+            the CPU for as long as it is told to, and notices at once when a process has ended.
     """
 
     rank: int
     ranks: int
     device: torch.device
-    patient: "dist.ProcessGroup | None" = None
+    waiting_group: "dist.ProcessGroup | None" = None
 
     def on_first(self, work: Callable[[], None]) -> None:
         """Have rank 0 do something that may take long, and the others wait for it."""
@@ -34,14 +34,14 @@ class Process(NamedTuple):
 
     def leave(self) -> None:
         """Not for after a failure, when another rank may be waiting in a collective."""
-        if self.patient is not None:
+        if self.waiting_group is not None:
             self._meet()
             dist.destroy_process_group()
 
     def _meet(self) -> None:
-        if self.patient is not None:
+        if self.waiting_group is not None:
             with explained(f"rank {self.rank} lost another rank", (RuntimeError,), advice="see that one's message"):
-                dist.all_reduce(torch.zeros(1), group=self.patient)
+                dist.all_reduce(torch.zeros(1), group=self.waiting_group)
 
 
 def count() -> int:
@@ -55,5 +55,5 @@ def join(device: torch.device) -> Process:
         return Process(0, 1, device)
     with explained("the ranks could not connect", advice="name their network interface in GLOO_SOCKET_IFNAME"):
         dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
-        patient: Any = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
-    return Process(dist.get_rank(), count(), device, patient)
+        waiting_group: Any = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    return Process(dist.get_rank(), count(), device, waiting_group)

@@ -15,8 +15,11 @@ from torch import nn
 from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import Batches
 from qatkit.jobs.ranks import Process
+from qatkit.jobs.settings import Settings
+from qatkit.run.engine import engine_of
 from qatkit.snapshots import named_tensors
 from qatkit.support.collectives import is_distributed, max_over_ranks
+from qatkit.targets import TARGETS
 from qatkit.tuning.blockwise.tuning import BlockwiseTuning
 from qatkit.tuning.finetuning import Finetuning
 
@@ -62,14 +65,18 @@ class StopSignals:
 
 
 def train(
-    model: nn.Module, batches: Batches, steps: int, checkpoint: Checkpoint, process: Process, stop: StopSignals
-) -> None:
-    """Leave the model in its best state, and that state in the checkpoint."""
-    checkpoint.require_tensors(named_tensors(model))
-    run(Finetuning(model, batches, steps=steps), checkpoint, process, stop)
-
-
-def run(tuning: Finetuning | BlockwiseTuning, checkpoint: Checkpoint, process: Process, stop: StopSignals) -> None:
+    model: nn.Module, batches: Batches, settings: Settings, checkpoint: Checkpoint, process: Process, stop: StopSignals
+) -> int:
+    """Leave the model in its best state, and that state in the checkpoint. Return how many steps were taken."""
+    tuning: Finetuning | BlockwiseTuning
+    if TARGETS[settings.target].is_for_language_models:
+        remembers = settings.report is not None
+        tuning = BlockwiseTuning(
+            engine_of(model), batches, steps=settings.steps, device=process.device, remembers=remembers
+        )
+    else:
+        checkpoint.require_tensors(named_tensors(model))
+        tuning = Finetuning(model, batches, steps=settings.steps)
     saved_at = time.monotonic()
 
     def on_any_rank(*conditions: bool) -> list[int]:
@@ -97,3 +104,4 @@ def run(tuning: Finetuning | BlockwiseTuning, checkpoint: Checkpoint, process: P
     if any(on_any_rank(stop.requested)):
         raise KeyboardInterrupt
     stop.deferred = False
+    return tuning.steps

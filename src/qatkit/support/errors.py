@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import importlib
 import inspect
 import re
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 # How the allocators of PyTorch (CPU, CUDA, MPS), of C++ and of the runtimes say it. Most have no type for it.
 _NO_MEMORY = re.compile(
@@ -70,3 +72,9 @@ def explained(
         if isinstance(error, QuantizationError) or is_out_of_memory(error):
             raise
         raise QuantizationError(f"{message} ({first_line(error)})" + (f"; {advice}" if advice else "")) from error
+
+
+def import_extra(module: str, extra: str, purpose: str = "this") -> Any:
+    """Import a module that comes with one of qatkit's extras, or say how to install it."""
+    with explained(f"{purpose} needs {module}; run pip install 'qatkit[{extra}]'", (ImportError,)):
+        return importlib.import_module(module)

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from qatkit.jobs.loading import function, hub
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.options import Options
@@ -16,21 +14,19 @@ from qatkit.support.errors import QuantizationError
 _FUNCTION = re.compile(r"(.+\.py):(\w+)")
 
 
-def load(
-    options: Options, tokens: int | None, dtype: Any = torch.float32, check: Callable[[Any], None] | None = None
-) -> LoadedModel:
+def load(options: Options, dtype: Any, check: Callable[[Any], None] | None = None) -> LoadedModel:
     """``dtype`` may be "auto", for the one that the model is stored in. ``check`` sees a config before the weights."""
     if options.revision and (_FUNCTION.fullmatch(options.model) or Path(options.model).exists()):
         raise QuantizationError(f"--revision is for a name on the hub, and {options.model} is on this machine")
     if found := _FUNCTION.fullmatch(options.model):
-        trust = options.trust_remote_code
+        trust, tokens = options.trust_remote_code, options.max_length
         return function.load(Path(found[1]), found[2], data=options.data, trust=trust, tokens=tokens, dtype=dtype)
-    return _repository(options).load(tokens, dtype, check)
+    return _repository(options).load(options.max_length, dtype, check)
 
 
 def task(options: Options) -> Task:
     """Return the kind of model. Only a function has to build it for that."""
-    return load(options, None, "auto").task if _FUNCTION.fullmatch(options.model) else _repository(options).task()
+    return load(options, "auto").task if _FUNCTION.fullmatch(options.model) else _repository(options).task()
 
 
 def _repository(options: Options) -> hub.Repository:

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from qatkit.deploy.freeze.freezing import unwrapped
 from qatkit.jobs.loading import checkpoints, hub
 from qatkit.jobs.loading.encoders import SentenceEncoder
-from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, speech_model, text_model
+from qatkit.jobs.loading.preprocessing import LoadedModel, with_preprocessing
 from qatkit.jobs.reading import photos
-from qatkit.jobs.reading.samples import draw, warn
+from qatkit.jobs.reading.samples import random_subset
 from qatkit.jobs.tasks import TASKS, task_of
 from qatkit.models import pretrained
-from qatkit.support.errors import QuantizationError, first_line
+from qatkit.support.errors import QuantizationError, first_line, warn
 
 _SIDE, _CROPPED_SHARE = 224, 0.875
 _SMALL_SIDE, _LOOKED_AT = 128, 8
@@ -41,7 +41,7 @@ def load(
     if isinstance(model, torch.jit.ScriptModule):
         raise QuantizationError(f"{path}:{function} returns TorchScript; return the model that it was made from")
     model = unwrapped(model)
-    inner, config = getattr(model, "get_base_model", lambda: model)(), getattr(model, "config", None)  # PEFT's wrapper.
+    inner, config = pretrained.base_model(model), getattr(model, "config", None)
     head = task_of(type(inner).__name__, config) if hasattr(inner, "save_pretrained") else None
     try:
         checkpoints.require_float(getattr(config, "to_dict", dict)() if head else {})
@@ -58,21 +58,17 @@ def load(
             raise QuantizationError(
                 f"the preprocessing of {source} could not be loaded ({first_line(error)}); return (model, preprocess)"
             ) from error
-    if task.reads == "sounds":
-        return speech_model(model, task, preprocess)
-    if task.reads != "images":
+    if task.reads == "images" and preprocess is None:
+        if hasattr(model, "pretrained_cfg"):
+            return hub.timm_model(model)
+        preprocess, words = _usual_preprocessing(data)
+        warn(f"{path}:{function} returns no preprocessing, so images {words}; return (model, transform) for your own")
+    elif task.reads not in ("images", "sounds"):
         if preprocess is None:
             raise QuantizationError(f"for text, {path}:{function} must return (model, tokenizer)")
         preprocess = pretrained.as_trained(preprocess)
-        return text_model(
-            SentenceEncoder(model) if task.name == "sentence encoder" else model, task, preprocess, tokens
-        )
-    if preprocess is None and hasattr(model, "pretrained_cfg"):
-        return hub.timm_model(model)
-    if preprocess is None:
-        preprocess, words = _usual_preprocessing(data)
-        warn(f"{path}:{function} returns no preprocessing, so images {words}; return (model, transform) for your own")
-    return image_model(model, preprocess)
+    model = SentenceEncoder(model) if task.name == "sentence encoder" else model
+    return with_preprocessing(model, task, preprocess, tokens)
 
 
 def _call(path: Path, function: str) -> Any:
@@ -96,7 +92,7 @@ def _call(path: Path, function: str) -> Any:
 def _usual_preprocessing(folder: Path | None) -> tuple[Callable[[Image.Image], Tensor], str]:
     """Small images of one size were made for a model. Others are photos, which most models take as ImageNet's."""
     sizes = set()
-    for sample in draw(photos.read(folder), _LOOKED_AT).samples if folder and folder.is_dir() else ():
+    for sample in random_subset(photos.read(folder), _LOOKED_AT).samples if folder and folder.is_dir() else ():
         with contextlib.suppress(QuantizationError):
             sizes.add(photos.load(Path(str(sample.content)), "L").size)
     if len(sizes) == 1 and max(size := sizes.pop()) <= _SMALL_SIDE:

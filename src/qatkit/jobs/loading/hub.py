@@ -1,7 +1,6 @@
 """Models of Hugging Face and timm, by name or from a folder. A config is checked before the weights download."""
 
 import contextlib
-import importlib
 import os
 import re
 import sys
@@ -16,20 +15,18 @@ import torch
 from torch import nn
 
 from qatkit.jobs.loading import checkpoints, encoders
-from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, speech_model, text_model
-from qatkit.jobs.reading.samples import warn
+from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, with_preprocessing
 from qatkit.jobs.tasks import TASKS, Task, task_of
 from qatkit.models import pretrained
-from qatkit.support.errors import QuantizationError, causes, explained, first_line
+from qatkit.support.errors import QuantizationError, causes, explained, first_line, import_extra, warn
 
 
-def library(name: str) -> Any:
+def import_quietly(name: str) -> Any:
     """Import timm or transformers, with their own notes and bars off unless someone is watching."""
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    with explained(f"this needs {name}; run pip install 'qatkit[hub]'", (ImportError,)):
-        module = importlib.import_module(name)
+    module = import_extra(name, "hub")
     if name == "transformers":
         module.logging.set_verbosity_error()
         if not sys.stderr.isatty():
@@ -38,12 +35,12 @@ def library(name: str) -> Any:
 
 
 def timm_model(model: nn.Module) -> LoadedModel:
-    data = library("timm").data
+    data = import_quietly("timm").data
     return image_model(model, data.create_transform(**data.resolve_model_data_config(model)))
 
 
 def preprocessor(name: str, task: Task, *, trust: bool, revision: str | None = None) -> Any:
-    transformers = library("transformers")
+    transformers = import_quietly("transformers")
     auto = {"images": "AutoImageProcessor", "sounds": "AutoProcessor"}.get(task.reads, "AutoTokenizer")
     load = pretrained.load_tokenizer if auto == "AutoTokenizer" else getattr(transformers, auto).from_pretrained
     found = load(name, trust_remote_code=trust, revision=revision)
@@ -112,7 +109,7 @@ class Repository:
     def _fetch(self, file: str) -> Path | None:
         if Path(self.name).is_dir():
             return Path(self.name, file) if Path(self.name, file).is_file() else None
-        found = library("transformers").utils.cached_file(
+        found = import_quietly("transformers").utils.cached_file(
             self.name, file, revision=self.revision, _raise_exceptions_for_missing_entries=False
         )
         return found and Path(found)
@@ -139,7 +136,7 @@ class Repository:
     def _timm_name(self) -> str | None:
         """What timm calls the model, if it is one of timm's."""
         local = Path(self.name).is_dir()
-        if not local and "/" not in self.name and library("timm").is_model(self.name):
+        if not local and "/" not in self.name and import_quietly("timm").is_model(self.name):
             if self.revision:
                 raise QuantizationError("--revision needs its full name on the hub, such as timm/resnet18.a1_in1k")
             return self.name
@@ -151,7 +148,7 @@ class Repository:
 
     @cached_property
     def _config(self) -> Any:
-        return library("transformers").AutoConfig.from_pretrained(self.name, **self._options)
+        return import_quietly("transformers").AutoConfig.from_pretrained(self.name, **self._options)
 
     @cached_property
     def _lists_modules(self) -> bool:
@@ -164,7 +161,7 @@ class Repository:
         task = task_of(architecture := (config.architectures or ["Model"])[0], config)
         task = TASKS["sentence encoder"] if task is TASKS["language model"] and self._lists_modules else task
         lacks_text = task is TASKS["sentence encoder"] and getattr(config, "vocab_size", None) is None
-        if task is None or lacks_text or (config.is_encoder_decoder != task.writes and not task.pairs):
+        if task is None or lacks_text or (config.is_encoder_decoder != task.generates and not task.pairs):
             raise QuantizationError(
                 f"it is a {architecture}, and the command takes only these kinds: {', '.join(TASKS)}; quantize it from "
                 "Python, with prepare"
@@ -172,7 +169,7 @@ class Repository:
         return task
 
     def _from_timm(self) -> LoadedModel:
-        model = library("timm").create_model(self._timm_name, pretrained=True)
+        model = import_quietly("timm").create_model(self._timm_name, pretrained=True)
         built, stored = model.num_classes, model.pretrained_cfg["num_classes"]
         if self._timm_name != self.name and built and built != stored:  # timm then drops the checkpoint's head.
             raise QuantizationError(
@@ -184,7 +181,7 @@ class Repository:
     def _from_transformers(self, tokens: int | None, dtype: Any) -> LoadedModel:
         task = self._task
         preprocess = preprocessor(self.name, task, trust=self.trust, revision=self.revision)
-        model, notes = getattr(library("transformers"), f"AutoModel{task.auto}").from_pretrained(
+        model, notes = getattr(import_quietly("transformers"), f"AutoModel{task.auto}").from_pretrained(
             self.name,
             config=self._config,
             dtype=dtype,
@@ -201,15 +198,11 @@ class Repository:
         layers = {re.sub(r"\d+", "", key) for key in model.state_dict()}
         if dropped := sorted(key for key in notes["unexpected_keys"] if re.sub(r"\d+", "", key) in layers):
             warn(f"{self.name}: its config.json has fewer layers than its checkpoint, so {dropped[0]} is unused")
-        if task.reads == "images":
-            return image_model(model, preprocess)
-        if task.reads == "sounds":
-            return speech_model(model, task, preprocess)
         if task.name == "sentence encoder":
             if not self._lists_modules:
                 warn(f"{self.name} names no pooling, so it is taken as a sentence encoder with the mean of its tokens")
             model = encoders.assemble(model, self._fetch)
             tokens = tokens or encoders.settings(self._fetch, "sentence_bert_config.json").get("max_seq_length")
-        loaded = text_model(model, task, preprocess, tokens)
+        loaded = with_preprocessing(model, task, preprocess, tokens)
         loaded.extras = encoders.module_files(self._fetch) if self._lists_modules else {}
         return loaded

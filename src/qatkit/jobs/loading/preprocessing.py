@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from qatkit.jobs.loading.encoders import SentenceEncoder
@@ -103,6 +103,15 @@ def _with_imagenet(model: Any, names: list[list[str]]) -> list[list[str]]:
     return [[*known, synset] for known, synset in zip(names, info.label_names(), strict=True)]
 
 
+def with_preprocessing(model: nn.Module, task: Task, preprocess: Any, tokens: int | None) -> LoadedModel:
+    """Join a model with its image processor, its speech processor or its tokenizer, which keeps ``tokens`` at most."""
+    if task.reads == "images":
+        return image_model(model, preprocess)
+    if task.reads == "sounds":
+        return _speech_model(model, task, preprocess)
+    return text_model(model, task, preprocess, tokens)
+
+
 def image_model(model: nn.Module, preprocess: Any) -> LoadedModel:
     """``preprocess`` is a Hugging Face image processor, or a function from one image to a tensor."""
 
@@ -115,7 +124,7 @@ def image_model(model: nn.Module, preprocess: Any) -> LoadedModel:
     return LoadedModel(model, TASKS["image classifier"], encode, class_names(model), preprocessor=saved)
 
 
-def speech_model(model: Any, task: Task, processor: Any) -> LoadedModel:
+def _speech_model(model: Any, task: Task, processor: Any) -> LoadedModel:
     if not hasattr(processor, "feature_extractor"):
         raise QuantizationError("a speech model needs its processor, from transformers.AutoProcessor")
     extractor = processor.feature_extractor
@@ -123,7 +132,7 @@ def speech_model(model: Any, task: Task, processor: Any) -> LoadedModel:
 
     def encode(waves: list[Any]) -> Any:
         batch = _accepted(model, extractor(waves, sampling_rate=extractor.sampling_rate, **options))
-        return {model.main_input_name: batch[model.main_input_name], "use_cache": False} if task.writes else batch
+        return {model.main_input_name: batch[model.main_input_name], "use_cache": False} if task.generates else batch
 
     return LoadedModel(model, task, encode, preprocessor=processor)
 
@@ -156,9 +165,8 @@ def text_model(model: Any, task: Task, tokenizer: Any, tokens: int | None) -> Lo
     def pad(rows: Sequence[Sequence[int]]) -> Any:
         padding = tokenizer.pad_token_id or 0
         padding = padding if padding < rows_of(model) else 0  # It may have been added to the tokenizer alone.
-        ids = pad_sequence([torch.tensor(list(row)) for row in rows], batch_first=True, padding_value=-1)
-        batch = {"input_ids": ids.where(ids >= 0, padding), "attention_mask": (ids >= 0).long()}
-        return _accepted(model, batch) | constants
+        ids, mask = padded(rows, padding)
+        return _accepted(model, {"input_ids": ids, "attention_mask": mask}) | constants
 
     def encode(rows: list[tuple[str, ...]]) -> Any:
         if kind == "language model":
@@ -169,6 +177,12 @@ def text_model(model: Any, task: Task, tokenizer: Any, tokens: int | None) -> Lo
     return LoadedModel(
         model, task, encode, classes, length, as_stored, tokenize, pad if kind == "language model" else None
     )
+
+
+def padded(rows: Sequence[Sequence[int]], padding: int) -> tuple[Tensor, Tensor]:
+    """Return rows of token ids, filled up with ``padding`` to one length, and their attention mask."""
+    ids = pad_sequence([torch.tensor(list(row)) for row in rows], batch_first=True, padding_value=-1)
+    return ids.where(ids >= 0, padding), (ids >= 0).long()
 
 
 def _accepted(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:

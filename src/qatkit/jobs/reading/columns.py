@@ -6,8 +6,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
-from qatkit.jobs.reading.samples import warn
-from qatkit.support.errors import QuantizationError
+from qatkit.support.errors import QuantizationError, warn
 
 HEAD_ROWS, HEAD_CHARACTERS = 100, 1000  # How much of a column is looked at.
 _TEXTS = (

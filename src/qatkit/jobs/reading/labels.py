@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from qatkit.jobs.reading.columns import plain
-from qatkit.jobs.reading.samples import Sample, warn
+from qatkit.jobs.reading.samples import Sample
+from qatkit.support.errors import warn
 
 _MISSING = {"na", "n/a", "nan", "null", "?"}
 _BINARY = {"false": 0, "no": 0, "true": 1, "yes": 1}

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from qatkit.jobs.reading.samples import warn
-from qatkit.support.errors import QuantizationError, explained
+from qatkit.support.errors import QuantizationError, explained, warn
 
 LONGEST_LINE = 10_000_000
 _MAGIC, _DETECTED = 8, 4_000_000  # Bytes that tell the format, and the encoding.

@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from qatkit.jobs.reading import folders
-from qatkit.jobs.reading.samples import Sample, warn
+from qatkit.jobs.reading.samples import Sample
 from qatkit.jobs.reading.samples import readable as only_readable
-from qatkit.support.errors import QuantizationError
+from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.printing import counted
 
 MOST_PIXELS = 250_000_000

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from qatkit.jobs.reading import columns, lines, tables
 from qatkit.jobs.reading.lines import TextFile
-from qatkit.jobs.reading.samples import Record, Row, warn
+from qatkit.jobs.reading.samples import Record, Row
 from qatkit.support import files
-from qatkit.support.errors import QuantizationError, explained
+from qatkit.support.errors import QuantizationError, explained, warn
 
 _MOST_KEYS = 200  # Of those with no usual name. A file may have a new one on every line.
 _PART, _FIRST_LINE = 1 << 16, 1 << 20  # Characters that are read at once, and to tell JSON Lines from an array.

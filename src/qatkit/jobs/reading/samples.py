@@ -2,13 +2,12 @@
 
 import hashlib
 import heapq
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.progress import track
 
 _MOST_LABELS, LONGEST_CLASS = 100_000, 200
@@ -39,6 +38,11 @@ class Sample(NamedTuple):
     tokens: Sequence[int] = ()
     white: int | None = None
 
+    @property
+    def whole(self) -> str:
+        """Name what is held out or trained on together: its document or, without one, all its copies."""
+        return self.document or self.identity
+
 
 class Subset(NamedTuple):
     """Some samples in random order, out of ``total``, which have each of ``labels`` so often."""
@@ -48,7 +52,7 @@ class Subset(NamedTuple):
     labels: Counter[str]
 
 
-def draw(samples: Iterable[Sample], count: int) -> Subset:
+def random_subset(samples: Iterable[Sample], count: int) -> Subset:
     """Keep the samples whose identities hash lowest. Data is often sorted by class, so its start would not do.
 
     Second copies come after all the first ones, and so on.
@@ -87,7 +91,3 @@ def readable(samples: list[Sample], load: Callable[[Any], object], noun: str) ->
     if skipped > MOST_NAMED:
         warn(f"skipping {skipped - MOST_NAMED:,} more {noun}s that can't be read")
     return kept
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, QuantizationWarning, stacklevel=2)

@@ -8,9 +8,9 @@ from typing import Any
 from qatkit.jobs.reading import columns, texts
 from qatkit.jobs.reading.folders import files_in
 from qatkit.jobs.reading.lines import TextFile, suffix_of
-from qatkit.jobs.reading.samples import Sample, warn
+from qatkit.jobs.reading.samples import Sample
 from qatkit.jobs.reading.samples import readable as only_readable
-from qatkit.support.errors import QuantizationError, explained
+from qatkit.support.errors import QuantizationError, explained, warn
 
 LONGEST = 30  # Seconds. The rest of a recording is cut off.
 _SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"}

@@ -10,8 +10,8 @@ from typing import Any
 
 from qatkit.jobs.reading import columns, headers
 from qatkit.jobs.reading.lines import LONGEST_LINE, TextFile
-from qatkit.jobs.reading.samples import Row, warn
-from qatkit.support.errors import QuantizationError
+from qatkit.jobs.reading.samples import Row
+from qatkit.support.errors import QuantizationError, warn
 
 _DELIMITERS = ",\t;|"
 _HEAD_LINES, _MOST_FOOTER_ROWS = 2000, 5

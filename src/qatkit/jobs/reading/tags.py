@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from qatkit.jobs.reading import columns, records, texts
 from qatkit.jobs.reading.lines import TextFile
-from qatkit.jobs.reading.samples import Sample, warn
+from qatkit.jobs.reading.samples import Sample
+from qatkit.support.errors import warn
 
 _TAGGED = re.compile(r"(\S+)[ \t]+(?:.*[ \t])?(O|[BIESLU]-\S+)")
 _MOSTLY = 0.9

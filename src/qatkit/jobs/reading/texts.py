@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from qatkit.jobs.reading import chats, columns, records
 from qatkit.jobs.reading.lines import TextFile
-from qatkit.jobs.reading.samples import LONGEST_CLASS, Record, Sample, warn
-from qatkit.support.errors import QuantizationError
+from qatkit.jobs.reading.samples import LONGEST_CLASS, Record, Sample
+from qatkit.support.errors import QuantizationError, warn
 
 _KEPT_PER_TOKEN = 64  # Characters. The tokenizer would cut off the rest anyway.
 _ROW = re.compile(r"^-?\d{1,9} ?[,;|]|[,;|] ?-?\d{1,9}$")

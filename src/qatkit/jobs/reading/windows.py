@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from qatkit.jobs.reading.samples import Sample, draw, hashed
+from qatkit.jobs.reading.samples import Sample, hashed, random_subset
 
 PASSAGE_PER_TOKEN = 32  # Characters, so that a passage has several windows.
 _TOKENIZED_AT_ONCE = 64
@@ -27,11 +27,6 @@ def passages(documents: Iterable[str], size: int) -> Iterator[Sample]:
                 end = space
             yield Sample((text[:_OPENING], text[start:end]), None, text[start:end], document=name)
             start = end
-
-
-def uncut(drawn: list[Sample]) -> list[Sample]:
-    """Return the passages for a model whose tokenizer is only a function from texts to a batch."""
-    return [sample._replace(content=(sample.identity,)) for sample in drawn]
 
 
 def cut(drawn: list[Sample], tokenizer: Any, length: int) -> list[Sample]:
@@ -58,7 +53,7 @@ def cut(drawn: list[Sample], tokenizer: Any, length: int) -> list[Sample]:
     # Were a text that is most of the data held out, too little would be left. So its windows go their own ways.
     sizes = Counter(sample.document for sample in windows.values())
     found = (s._replace(document="") if 2 * sizes[s.document] > len(windows) else s for s in windows.values())
-    return draw(found, len(windows)).samples
+    return random_subset(found, len(windows)).samples
 
 
 def _tokenized(drawn: list[Sample], tokenizer: Any, special: set[int]) -> Iterator[tuple["array[int]", Sample]]:

@@ -1,134 +1,126 @@
-"""Running the float file and the quantized ones side by side."""
+"""Scoring by running the float file and the quantized one side by side, in the target's runtime."""
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qatkit.deploy.freeze import layouts, signature
-from qatkit.jobs.dataset import Batches
-from qatkit.jobs.loading.preprocessing import LoadedModel
-from qatkit.jobs.scoring import decoding, sessions
-from qatkit.jobs.scoring.measures import Seen
+from qatkit.deploy.result import ExportResult
+from qatkit.jobs.dataset import Batches, Dataset
+from qatkit.jobs.reading.samples import Sample
+from qatkit.jobs.scoring import sessions
+from qatkit.jobs.scoring.scorer import Score, Scorer
+from qatkit.jobs.tasks import decoding
+from qatkit.jobs.tasks.measures import ScoredBatch
 from qatkit.recording.inputs import as_inputs
-from qatkit.snapshots import device_of
+from qatkit.run.padding import real_positions, without_padding
+from qatkit.snapshots import Snapshot, device_of
 from qatkit.support.errors import explained
-from qatkit.support.progress import track
+from qatkit.support.printing import counted
+from qatkit.support.progress import track, waiting
 
-_ROUNDS, _WRITTEN_TOKENS = 9, 128
+_TIMED_ROUNDS, _GENERATED_TOKENS = 9, 128
+_RUNTIMES = {
+    "openvino": "OpenVINO",
+    "executorch": "ExecuTorch",
+    "litert": "LiteRT",
+    "qnn": "ONNX Runtime on the CPU, in place of the NPU",
+    "tensorrt": "ONNX Runtime without optimizations, in place of TensorRT",
+}
+
+Predictor = Callable[[ScoredBatch], list[Tensor]]
+"""Returns the outputs that the task scores."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Score:
-    """One file's row. What does not apply to the model or the data is None.
+class FileScorer(Scorer):
+    """The stages are "float", "calibrated" and, if there are steps, "trained".
 
-    Attributes:
-        agreement: the share of predictions, of next tokens or of words that are the float file's.
-        minority_agreement: likewise, where the float file predicts another class than its most common one.
-        cosine: the mean similarity of its embeddings to the float file's.
-        correlation: Spearman's, with the float file's scores.
-        snr: in dB, against the float file's outputs.
-        size: in bytes, or 0 for a model that was not written.
-        latency_ms: the median for one sample.
+    Only the first and the last are written. After training, the calibrated model is restored and runs in PyTorch. Its
+    file would have the shapes, and so the size and the speed, of the trained one.
     """
 
-    accuracy: float | None = None
-    perplexity: float | None = None
-    f1: float | None = None
-    ndcg: float | None = None
-    bleu: float | None = None
-    rouge_l: float | None = None
-    wer: float | None = None
-    agreement: float | None = None
-    minority_agreement: float | None = None
-    cosine: float | None = None
-    correlation: float | None = None
-    snr: float | None = None
-    size: int
-    latency_ms: float
+    @property
+    def last_stage(self) -> str:
+        return "trained" if self.settings.steps else "calibrated"
 
-    def as_data(self) -> dict[str, float | None]:
-        return {key: value if value is not None and math.isfinite(value) else None for key, value in vars(self).items()}
+    def before_preparing(self, example: Any, path_for: Callable[[str], Path]) -> None:
+        self.float_path = path_for("float")
+        with waiting("Exporting the float model"):
+            written = sessions.export_float(self.loaded.model, example, self.float_path, self.settings.target)
+        self.float_size = sum(file.stat().st_size for file in written)
 
+    def before_tuning(self, batches: Batches) -> None:
+        self.calibrated = Snapshot(self.loaded.model) if self.settings.steps or self.settings.report else None
 
-def _opened(path: Path, loaded: LoadedModel, target: str) -> Callable[[dict[str, Tensor]], list[Tensor]]:
-    """Return the function from a batch to the outputs that its task scores."""
-    task = loaded.task
-    if task.writes:
-        names = layouts.ENCODER, layouts.DECODER, layouts.WITH_PAST
-        graphs = {name: sessions.open_graph(path / name, target) for name in names}
-        return lambda batch: [decoding.greedy(graphs, loaded.model, batch, _WRITTEN_TOKENS)]
-    path = path / layouts.WHOLE if path.is_dir() else path
-    if task.outputs:
-        graph = sessions.open_graph(path, target)
-        return lambda batch: list(map(graph(batch).__getitem__, task.outputs))
-    session = sessions.open_session(path, target)
-    return lambda batch: [torch.from_numpy(session(sessions.feeds(batch)))]
+    def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
+        """This leaves the model as it was after calibration, which is also what a report is about."""
+        if self.calibrated is not None:
+            self.calibrated.restore()
+        files = {"float": self._in_runtime(self.float_path), self.last_stage: self._in_runtime(export.path)}
+        measured = self._measure({"float": files["float"], "calibrated": self._in_pytorch} | files, batches)
+        one = self._encoded(batches, batches.samples[:1])
+        rivals = {name: functools.partial(predictor, one) for name, predictor in files.items()}
+        seconds = sessions.median_seconds(rivals, rounds=2 if self.loaded.task.generates else _TIMED_ROUNDS)
+        scores = {}
+        for name, values in measured.items():
+            size, file = (self.float_size, name) if name == "float" else (export.size, self.last_stage)
+            scores[name] = Score(**values, size=size, latency_ms=1e3 * seconds[file])
+        return scores
 
+    def conditions(self, dataset: Dataset) -> str:
+        samples, runtime = counted(len(dataset.scoring.samples), "sample"), _RUNTIMES.get(self.settings.target)
+        return (
+            f"Scores are on {samples} {dataset.origin}, and latency is for one, in {runtime or 'ONNX Runtime'}. "
+            "Agreement, cosine, correlation and SNR compare with the float model."
+        ) + (" The calibrated model ran in PyTorch." if self.settings.steps else "")
 
-def _in_pytorch(model: nn.Module, loaded: LoadedModel) -> Callable[[dict[str, Tensor], Any], list[Tensor]]:
-    """Likewise for a prepared model, which also gets the batch as its preprocessing made it."""
-    task, device = loaded.task, device_of(model)
+    def _encoded(self, batches: Batches, samples: list[Sample]) -> ScoredBatch:
+        inputs = as_inputs(batches.encode(samples))
+        return ScoredBatch(self.loaded, samples, dict(signature.named_inputs(self.loaded.model, inputs)), inputs)
 
-    def run(inputs: dict[str, Tensor], batch: Any) -> list[Tensor]:
-        given = as_inputs(batch).map(lambda tensor: tensor.to(device, copy=True))
+    def _in_runtime(self, path: Path) -> Predictor:
+        task, model, target = self.loaded.task, self.loaded.model, self.settings.target
+        if task.generates:
+            names = layouts.ENCODER, layouts.DECODER, layouts.WITH_PAST
+            graphs = {name: sessions.open_session(path / name, target) for name in names}
+            return lambda batch: [decoding.greedy(graphs, model, batch.inputs, _GENERATED_TOKENS)]
+        session = sessions.open_session(path / layouts.WHOLE if path.is_dir() else path, target)
+        return lambda batch: self._scored(session(batch.inputs))
+
+    def _in_pytorch(self, batch: ScoredBatch) -> list[Tensor]:
+        model, device = self.loaded.model.eval(), device_of(self.loaded.model)
+        given = batch.arguments.map(lambda tensor: tensor.to(device, copy=True))
         with torch.no_grad(), device:
-            if task.writes:
-                return [decoding.greedy(decoding.in_pytorch(model), model, given.kwargs, _WRITTEN_TOKENS).cpu()]
-            outputs = dict(signature.named_outputs(given.call(model), list(inputs)))
-        return [outputs[name].cpu() for name in task.outputs or list(outputs)[:1]]
+            if self.loaded.task.generates:
+                return [decoding.greedy(decoding.in_pytorch(model), model, given.kwargs, _GENERATED_TOKENS).cpu()]
+            return self._scored(dict(signature.named_outputs(given.call(model), list(batch.inputs))))
 
-    return run
+    def _scored(self, outputs: dict[str, Tensor]) -> list[Tensor]:
+        return [outputs[name].cpu() for name in self.loaded.task.outputs or list(outputs)[:1]]
 
-
-def _without_padding(output: Tensor, inputs: dict[str, Tensor]) -> Tensor:
-    mask = inputs.get("attention_mask")
-    return output[mask.bool()] if mask is not None and output.dim() > 2 and output.shape[:2] == mask.shape else output
-
-
-def compare(
-    files: dict[str, tuple[Path, int]], batches: Batches, target: str, calibrated: nn.Module | None = None
-) -> dict[str, Score]:
-    """Score files or folders, given with their sizes, of which one is called "float".
-
-    A ``calibrated`` model runs in PyTorch. Its file would have the shapes, and so the size and speed, of the last one.
-    """
-    loaded, measure = batches.loaded, batches.loaded.task.measure
-
-    def feeds(batch: Any) -> dict[str, Tensor]:
-        return dict(signature.named_inputs(loaded.model, as_inputs(batch)))
-
-    opened = {name: _opened(path, loaded, target) for name, (path, _) in files.items()}
-    simulated = None if calibrated is None else _in_pytorch(calibrated.eval(), loaded)
-    like = {"float": "float"} | ({"calibrated": [*files][-1]} if simulated else {}) | {name: name for name in files}
-    found: dict[str, list[Any]] = {name: [] for name in like}
-    signal, noise = 0.0, dict.fromkeys(like, 0.0)
-    for samples in track(batches.parts(), "Scoring", len(batches)):
-        seen, firsts = Seen(loaded, samples, feeds(batch := batches.encode(samples))), {}
-        for name in like:
-            with explained(f"the {name} file failed on a batch of the data"):
-                outputs = (
-                    simulated(seen.inputs, batch) if simulated and name not in files else opened[name](seen.inputs)
-                )
-            found[name] += measure.predict(seen, *outputs)
-            firsts[name] = _without_padding(outputs[0], seen.inputs)
-        if not loaded.task.writes:
-            signal += float(torch.linalg.vector_norm(firsts["float"]).square())
-            noise = {name: noise[name] + float(torch.dist(y, firsts["float"]).square()) for name, y in firsts.items()}
-    one = feeds(batches.encode(batches.samples[:1]))
-    rivals = {name: functools.partial(run, one) for name, run in opened.items()}
-    seconds = sessions.median_seconds(rivals, rounds=2 if loaded.task.writes else _ROUNDS)
-    return {
-        name: Score(
-            **measure.score(found[name], found["float"], batches.samples, loaded),
-            snr=10 * math.log10(signal / noise[name]) if signal and 0 < noise[name] < math.inf else None,
-            size=files[file][1],
-            latency_ms=1e3 * seconds[file],
-        )
-        for name, file in like.items()
-    }
+    def _measure(self, predictors: dict[str, Predictor], batches: Batches) -> dict[str, dict[str, Any]]:
+        """Return each stage's scores by name: the task's own, and the SNR of its first output."""
+        task = self.loaded.task
+        predictions: dict[str, list[Any]] = {name: [] for name in predictors}
+        signal, noise = 0.0, dict.fromkeys(predictors, 0.0)
+        for samples in track(batches.parts(), "Scoring", len(batches)):
+            batch, firsts = self._encoded(batches, samples), {}
+            for name, predictor in predictors.items():
+                with explained(f"the {name} file failed on a batch of the data"):
+                    outputs = predictor(batch)
+                predictions[name] += task.measure.predict(batch, *outputs)
+                firsts[name] = without_padding(real_positions(batch.inputs.items()), outputs[0])
+            if not task.generates:  # Token ids have no SNR.
+                signal += float(torch.linalg.vector_norm(firsts["float"]).square())
+                for name, output in firsts.items():
+                    noise[name] += float(torch.dist(output, firsts["float"]).square())
+        return {
+            name: task.measure.score(found, predictions["float"], batches.samples, self.loaded)
+            | {"snr": 10 * math.log10(signal / noise[name]) if signal and 0 < noise[name] < math.inf else None}
+            for name, found in predictions.items()
+        }

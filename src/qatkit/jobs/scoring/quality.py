@@ -1,14 +1,17 @@
 """Whether a file's scores are below the floor that anyone would ship, and what to try then."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from qatkit.deploy.quality import LEAST_AGREEMENT, LEAST_SNR, MOST_DIVERGENCE
+from qatkit.jobs.dataset import Batches
+from qatkit.jobs.scoring.scorer import Score
+from qatkit.jobs.settings import Settings
+from qatkit.jobs.tasks.measures import Scores
 from qatkit.passes import defaults
 from qatkit.passes.recipe import as_recipe
+from qatkit.targets import TARGETS
 from qatkit.targets.target import Target
-
-Scores = Mapping[str, float | None]
 
 _LEAST_COSINE, _LEAST_CORRELATION = 0.9, 0.7
 # One other word changes all that a model writes after it, so two good texts may have little in common.
@@ -19,12 +22,22 @@ _MOST_ADDED_WORD_ERRORS = 0.25
 _WIDER_RECIPES = ("int8", "w8a8", "w8a16")
 
 
-def ruin(ours: Scores, floats: Scores, samples: int, *, writes: bool = False) -> str | None:
-    """Say which score shows that the model is ruined, if one does. ``writes`` tells that agreement is on a text."""
-    return next(_faults(ours, floats, samples, writes), None)
+def verdict(scores: dict[str, Score], scored: Batches, settings: Settings, recipe: str) -> str | None:
+    """Return the message for a run whose last model is ruined, and None for any other."""
+    floats, *_, ours = (score.as_data() for score in scores.values())
+    if (fault := ruin(ours, floats, len(scored.samples), generates=scored.loaded.task.generates)) is None:
+        return None
+    target, has_report = TARGETS[settings.target], settings.report is not None
+    remedy = advice(recipe.lower(), target, trained=settings.steps > 0, has_report=has_report)
+    return f"{settings.output} computes what the quantized model does, but that is ruined: {fault}. {remedy}"
 
 
-def _faults(ours: Scores, floats: Scores, samples: int, writes: bool) -> Iterator[str]:
+def ruin(ours: Scores, floats: Scores, samples: int, *, generates: bool = False) -> str | None:
+    """Say which score shows that the model is ruined, if one does. With ``generates``, agreement is on words."""
+    return next(_faults(ours, floats, samples, generates), None)
+
+
+def _faults(ours: Scores, floats: Scores, samples: int, generates: bool) -> Iterator[str]:
     found = {name: value for name, value in ours.items() if value is not None}
     known = {name: value for name, value in floats.items() if value is not None}
 
@@ -39,8 +52,8 @@ def _faults(ours: Scores, floats: Scores, samples: int, writes: bool) -> Iterato
         if found.get("divergence", 0) > MOST_DIVERGENCE:
             yield f"its KL divergence from float is {found['divergence']:.2f}"
         return
-    if is_below("agreement", _LEAST_SAME_WORDS if writes else LEAST_AGREEMENT):
-        yield f"only {found['agreement']:.0%} of its {'words' if writes else 'predictions'} agree with float's"
+    if is_below("agreement", _LEAST_SAME_WORDS if generates else LEAST_AGREEMENT):
+        yield f"only {found['agreement']:.0%} of its {'words' if generates else 'predictions'} agree with float's"
     if found.get("minority_agreement", 1) < _LEAST_MINORITY_AGREEMENT:
         yield f"it keeps only {found['minority_agreement']:.0%} of float's predictions outside the most common class"
     for name, title in (("accuracy", "accuracy"), ("f1", "F1"), ("ndcg", "nDCG"), ("rouge_l", "ROUGE-L")):
@@ -62,6 +75,5 @@ def advice(recipe: str, target: Target, *, trained: bool, has_report: bool) -> s
     wider = ("w8a8",) * (recipe != "w8a8") if target.is_for_language_models and not target.ggml else wider
     ways = [f"--recipe {name}" for name in wider if defaults.takes(target, as_recipe(name, target))][:2]
     ways += ["more --steps and --data" if trained else "leaving out --steps 0, so that it trains"]
-    if not target.is_for_language_models:
-        ways += [f"{'the report' if has_report else '--report page.html'}, which names the layers that need more bits"]
+    ways += [f"{'the report' if has_report else '--report page.html'}, which names the layers that need more bits"]
     return f"Try {', or '.join(ways)}"

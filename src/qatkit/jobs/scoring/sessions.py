@@ -12,18 +12,20 @@ from torch import Tensor, nn
 
 from qatkit.deploy.freeze import layouts
 from qatkit.deploy.freeze.freezing import freeze
-from qatkit.deploy.writers.shared_data import SharedData
+from qatkit.deploy.freeze.shared_data import SharedData
+from qatkit.deploy.runtimes.runtime import Session, runtime_of
 from qatkit.deploy.writers.writer import writer_of
 from qatkit.support import files
 from qatkit.targets import target_named
 
 Batch = Mapping[str, Tensor]
-Session = Callable[[dict[str, Any]], Any]
 
 
 def export_float(model: nn.Module, example_inputs: Any, path: Path, target: str = "onnxruntime") -> list[Path]:
     """Write an unprepared model as ``export`` would, with the same names and dynamic axes, and return its files."""
-    graphs = layouts.graphs(model, example_inputs) if path.is_dir() else [layouts.Graph("", model, example_inputs)]
+    graphs = (
+        layouts.graphs(model, example_inputs) if path.is_dir() else [layouts.GraphSource("", model, example_inputs)]
+    )
     with files.writing(path):
         shared = SharedData(path / layouts.SHARED_DATA) if len(graphs) > 1 else None
         written = [shared.path] if shared else []
@@ -37,30 +39,24 @@ def export_float(model: nn.Module, example_inputs: Any, path: Path, target: str 
 
 
 def open_session(path: Path, target: str = "onnxruntime") -> Session:
-    """Return the function from a file's inputs to its first output, on as many threads as PyTorch uses."""
-    return writer_of(target_named(target)).first_output(path)
+    """Return the function from a file's inputs to its outputs, on as many threads as PyTorch uses."""
+    return runtime_of(target_named(target)).load_for_scoring(path)
 
 
-def open_graph(path: Path, target: str) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
-    """Likewise, from tensors to all its outputs."""
-    run = writer_of(target_named(target)).all_outputs(path)
-    return lambda batch: {name: torch.from_numpy(y) for name, y in run(feeds(batch)).items()}
-
-
-def feeds(batch: Batch) -> dict[str, Any]:
-    return {name: tensor.contiguous().numpy() for name, tensor in batch.items()}
+def first_output(session: Session, batch: Batch) -> Tensor:
+    return next(iter(session(dict(batch)).values()))
 
 
 def predict(path: Path, batches: Iterable[Batch]) -> Tensor:
     """Return a file's first output for all ``batches``, from ONNX Runtime."""
     session = open_session(path)
-    return torch.cat([torch.from_numpy(session(feeds(batch))) for batch in batches])
+    return torch.cat([first_output(session, batch) for batch in batches])
 
 
 def latencies(rivals: Mapping[str, Path | Session], batch: Batch, *, rounds: int) -> dict[str, float]:
     """Return the median seconds that each file takes for ``batch``."""
     sessions = {name: open_session(file) if isinstance(file, Path) else file for name, file in rivals.items()}
-    return median_seconds({name: partial(session, feeds(batch)) for name, session in sessions.items()}, rounds=rounds)
+    return median_seconds({name: partial(session, dict(batch)) for name, session in sessions.items()}, rounds=rounds)
 
 
 def median_seconds(rivals: Mapping[str, Callable[[], object]], *, rounds: int, calls: int = 3) -> dict[str, float]:

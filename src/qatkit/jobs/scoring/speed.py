@@ -2,14 +2,14 @@
 
 from qatkit.deploy.result import ExportResult
 from qatkit.deploy.runtimes import ort
-from qatkit.jobs.scoring.comparison import Score
+from qatkit.jobs.scoring.scorer import Score
 
 _SAME = 1.05  # Below this, a ratio would be printed as 1.0x.
 _TINY_MS = 0.3
 _STAND_INS = {"qnn": "Qualcomm's NPU", "tensorrt": "TensorRT"}
 
 
-def in_words(ours: float, theirs: float, less: str, more: str, same: str) -> str:
+def ratio_in_words(ours: float, theirs: float, less: str, more: str, same: str) -> str:
     ratio = max(ours, theirs) / min(ours, theirs)
     return same if ratio < _SAME else f"{ratio:.1f}x {less if ours < theirs else more}"
 
@@ -17,7 +17,7 @@ def in_words(ours: float, theirs: float, less: str, more: str, same: str) -> str
 def why_slower(result: ExportResult, scores: dict[str, Score]) -> str | None:
     """Return the likeliest cause and what to do, if the last of ``scores`` is slower than the float one."""
     ours, floats = [*scores.values()][-1].latency_ms, scores["float"].latency_ms
-    if ours < _SAME * floats:
+    if ours is None or floats is None or ours < _SAME * floats:
         return None
     return f"On this CPU the file is {ours / floats:.1f}x slower than float: {_cause(result, floats)}."
 

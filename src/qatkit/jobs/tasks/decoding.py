@@ -8,10 +8,10 @@ from torch import Tensor
 
 from qatkit.deploy.freeze import layouts
 
-Graph = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+GraphFunction = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
-def in_pytorch(model: Any) -> dict[str, Graph]:
+def in_pytorch(model: Any) -> dict[str, GraphFunction]:
     encoder, decoder = layouts.Encoder(model), layouts.Decoder(model)
     steps = dict.fromkeys((layouts.DECODER, layouts.WITH_PAST), lambda inputs: decoder(**inputs))
     return {layouts.ENCODER: lambda inputs: encoder(**inputs), **steps}
@@ -25,7 +25,7 @@ def _forced(settings: Any) -> list[int | None]:
 
 
 @torch.no_grad()
-def greedy(graphs: Mapping[str, Graph], model: Any, batch: Mapping[str, Tensor], most: int) -> Tensor:
+def greedy(graphs: Mapping[str, GraphFunction], model: Any, batch: Mapping[str, Tensor], most: int) -> Tensor:
     """Return rows from the start token on, each filled up with its end token."""
     settings, main = model.generation_config, model.main_input_name
     mask = {"encoder_attention_mask": batch["attention_mask"]} if main == "input_ids" else {}

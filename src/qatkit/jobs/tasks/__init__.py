@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from qatkit.jobs.scoring import measures
-from qatkit.jobs.scoring.measures import Measure
+from qatkit.jobs.tasks import measures
+from qatkit.jobs.tasks.measures import Measure
 
 
 class Task(NamedTuple):
@@ -17,9 +17,10 @@ class Task(NamedTuple):
         reads: what its data is.
         measure: from its outputs to its scores.
         outputs: the names of those, if the first is not all.
-        usual: the usual names of its text columns, and ``labels`` of the one to score by, if not a classifier's.
+        text_columns: the usual names of its texts, alone or in pairs, if they are not a classifier's.
+        label_columns: likewise, of the column to score by.
         pairs: whether two texts go to the tokenizer as a pair. Otherwise they are joined.
-        writes: whether it is an encoder-decoder that writes its answer token by token.
+        generates: whether it is an encoder-decoder that writes its answer token by token.
         batch: the default size of a batch, and ``scored`` how many samples are scored.
     """
 
@@ -29,10 +30,10 @@ class Task(NamedTuple):
     reads: Literal["images", "sounds", "texts", "passages", "tags"]
     measure: Measure
     outputs: tuple[str, ...] = ()
-    usual: Sequence[Sequence[str]] = ()
-    labels: Sequence[str] = ()
+    text_columns: Sequence[Sequence[str]] = ()
+    label_columns: Sequence[str] = ()
     pairs: bool = False
-    writes: bool = False
+    generates: bool = False
     batch: int = 16
     scored: int = 1000
 
@@ -50,29 +51,29 @@ _ROWS = (
     ),
     Task(
         "reranker", "(?!)", "ForSequenceClassification", "texts", measures.RANKS, pairs=True,
-        usual=[(query, document) for query in ("query", "question") for document in _DOCUMENTS],
-        labels=("relevance", "relevant", "isselected", "score"),
+        text_columns=[(query, document) for query in ("query", "question") for document in _DOCUMENTS],
+        label_columns=("relevance", "relevant", "isselected", "score"),
     ),
     Task(
         "token classifier", "ForTokenClassification$", "ForTokenClassification", "tags", measures.ENTITIES,
-        usual=[("token",), ("word",)], labels=("nertag", "tag", "ner", "postag"),
+        text_columns=[("token",), ("word",)], label_columns=("nertag", "tag", "ner", "postag"),
     ),
     Task(
         "question answerer", "ForQuestionAnswering$", "ForQuestionAnswering", "texts", measures.ANSWERS, pairs=True,
-        outputs=("start_logits", "end_logits"), batch=8, scored=500, labels=("answer", "answertext"),
-        usual=[("question", context) for context in ("context", "passage", "paragraph", "text")],
+        outputs=("start_logits", "end_logits"), batch=8, scored=500, label_columns=("answer", "answertext"),
+        text_columns=[("question", context) for context in ("context", "passage", "paragraph", "text")],
     ),
     Task("language model", "(ForCausalLM|LMHeadModel)$", "ForCausalLM", "passages", measures.NEXT_TOKENS, **_LARGE),
     Task(
         "speech recognizer", "^(Whisper|Speech2Text|Moonshine)ForConditionalGeneration$", "ForSpeechSeq2Seq", "sounds",
-        measures.TRANSCRIPTS, writes=True, **_LARGE,
+        measures.TRANSCRIPTS, generates=True, **_LARGE,
     ),
     Task("CTC speech recognizer", "ForCTC$", "ForCTC", "sounds", measures.FRAMES, **_LARGE),
     Task(
         "sequence-to-sequence model", "(ForConditionalGeneration|MarianMTModel)$", "ForSeq2SeqLM", "texts",
-        measures.TEXTS, writes=True, **_LARGE,
-        usual=[(name,) for name in ("source", "src", "input", "inputtext", "article", "document", "dialogue")],
-        labels=("target", "tgt", "targettext", "output", "summary", "highlight", "translation", "reference"),
+        measures.TEXTS, generates=True, **_LARGE,
+        text_columns=[(name,) for name in ("source", "src", "input", "inputtext", "article", "document", "dialogue")],
+        label_columns=("target", "tgt", "targettext", "output", "summary", "highlight", "translation", "reference"),
     ),
     Task(
         "sentence encoder", "(Model|ForMaskedLM|ForPreTraining)$", "", "texts", measures.EMBEDDINGS,

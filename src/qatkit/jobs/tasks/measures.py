@@ -1,6 +1,5 @@
 """Each kind of model's usual score, and how close a file's predictions are to the float file's."""
 
-import importlib
 import itertools
 import math
 import re
@@ -13,18 +12,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qatkit.jobs.reading.samples import Sample
-from qatkit.support.errors import explained
+from qatkit.recording.inputs import Inputs
+from qatkit.run.padding import real_positions, token_mask
+from qatkit.support.errors import import_extra
 
 _LONGEST_ANSWER, _RANKED, _SMALLEST_MINORITY = 30, 10, 20
 Scores = dict[str, float | None]
 
 
-class Seen(NamedTuple):
-    """A batch, with the ``LoadedModel`` that it is for."""
+class ScoredBatch(NamedTuple):
+    """Some samples, with the ``LoadedModel`` that they are for.
+
+    Attributes:
+        inputs: their tensors, by the names that a file has for them.
+        arguments: the same as the model takes them in PyTorch.
+    """
 
     loaded: Any
     samples: list[Sample]
     inputs: dict[str, Tensor]
+    arguments: Inputs
 
 
 class Measure(NamedTuple):
@@ -42,8 +49,7 @@ class Measure(NamedTuple):
 
     def require(self) -> None:
         for name in self.needs:
-            with explained(f"scoring this model needs {name}; run pip install 'qatkit[hub]'", (ImportError,)):
-                importlib.import_module(name)
+            import_extra(name, "hub", "scoring this model")
 
 
 def _mean(values: Iterable[Any]) -> float | None:
@@ -66,10 +72,10 @@ def _labelled(found: list[Any], samples: list[Sample]) -> list[tuple[Any, str]]:
     return [(prediction, sample.label) for prediction, sample in zip(found, samples, strict=True) if sample.label]
 
 
-def _top_class(seen: Seen, output: Tensor) -> Iterable[Tensor]:
-    if output.squeeze().dim() <= 1 + (len(seen.samples) > 1):  # Such as [N, classes, 1, 1], or squeezed.
-        output = output.reshape(len(seen.samples), -1)
-    return output.argmax(1) if output.shape[1] > 1 else torch.empty(len(seen.samples), 0)
+def _top_class(batch: ScoredBatch, output: Tensor) -> Iterable[Tensor]:
+    if output.squeeze().dim() <= 1 + (len(batch.samples) > 1):  # Such as [N, classes, 1, 1], or squeezed.
+        output = output.reshape(len(batch.samples), -1)
+    return output.argmax(1) if output.shape[1] > 1 else torch.empty(len(batch.samples), 0)
 
 
 def _classes(found: list[Tensor], floats: list[Tensor], samples: list[Sample], loaded: Any) -> Scores:
@@ -78,9 +84,9 @@ def _classes(found: list[Tensor], floats: list[Tensor], samples: list[Sample], l
     return {"accuracy": _mean(known), **_agreement(ours, theirs)}
 
 
-def _next_tokens(seen: Seen, logits: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
-    ids = next(iter(seen.inputs.values()))
-    real = seen.inputs.get("attention_mask", torch.ones_like(ids))[:, 1:].bool()
+def _next_tokens(batch: ScoredBatch, logits: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    ids = next(iter(batch.inputs.values()))
+    real = token_mask(real_positions(batch.inputs.items()), logits).view(ids.shape)[:, 1:]
     for row, following, kept in zip(logits[:, :-1], ids[:, 1:], real, strict=True):
         yield row[kept].argmax(1), F.cross_entropy(row[kept], following[kept], reduction="none")
 
@@ -112,10 +118,10 @@ def _ranking(found: list[float], floats: list[float], samples: list[Sample], loa
     return {"ndcg": _mean(gains), "correlation": float(ranks.corrcoef()[0, 1]) if len(found) > 1 else None}
 
 
-def _word_tags(seen: Seen, logits: Tensor) -> Iterable[list[str]]:
+def _word_tags(batch: ScoredBatch, logits: Tensor) -> Iterable[list[str]]:
     """A word has the tag of its first token. Those beyond the model's length are left out."""
-    texts: list[Any] = [sample.content for sample in seen.samples]
-    encoded, names = seen.loaded.tokenize(texts), seen.loaded.model.config.id2label
+    texts: list[Any] = [sample.content for sample in batch.samples]
+    encoded, names = batch.loaded.tokenize(texts), batch.loaded.model.config.id2label
     for row, (text, *_) in enumerate(texts):
         places = [encoded.char_to_token(row, word.start()) for word in re.finditer(r"\S+", text)]
         while places and places[-1] is None:
@@ -151,10 +157,10 @@ def _entity_f1(found: list[list[str]], floats: list[list[str]], samples: list[Sa
     }
 
 
-def _answer(seen: Seen, starts: Tensor, ends: Tensor) -> Iterable[str]:
+def _answer(batch: ScoredBatch, starts: Tensor, ends: Tensor) -> Iterable[str]:
     """The best span of the context."""
-    texts: list[Any] = [sample.content for sample in seen.samples]
-    encoded = seen.loaded.tokenize(texts)
+    texts: list[Any] = [sample.content for sample in batch.samples]
+    encoded = batch.loaded.tokenize(texts)
     for row, pair in enumerate(texts):
         inside = torch.tensor([part == 1 for part in encoded.sequence_ids(row)])
         allowed = (inside[:, None] & inside).triu().tril(_LONGEST_ANSWER - 1)
@@ -178,8 +184,8 @@ def _answer_f1(found: list[str], floats: list[str], samples: list[Sample], loade
     return {"f1": _mean(best), "agreement": _mean(a == b for a, b in zip(found, floats, strict=True))}
 
 
-def _decoded(seen: Seen, ids: Tensor) -> list[str]:
-    return seen.loaded.preprocessor.batch_decode(ids, skip_special_tokens=True)
+def _decoded(batch: ScoredBatch, ids: Tensor) -> list[str]:
+    return batch.loaded.preprocessor.batch_decode(ids, skip_special_tokens=True)
 
 
 def _error_rate(pairs: Iterable[tuple[str, str]]) -> float | None:
@@ -211,10 +217,10 @@ def _overlap(found: list[str], floats: list[str], samples: list[Sample], loaded:
 
 CLASSES = Measure(_top_class, _classes)
 NEXT_TOKENS = Measure(_next_tokens, _perplexity)
-EMBEDDINGS = Measure(lambda seen, vectors: vectors, _cosine)
-RANKS = Measure(lambda seen, scores: scores.flatten().tolist(), _ranking)
+EMBEDDINGS = Measure(lambda batch, vectors: vectors, _cosine)
+RANKS = Measure(lambda batch, scores: scores.flatten().tolist(), _ranking)
 ENTITIES = Measure(_word_tags, _entity_f1)
 ANSWERS = Measure(_answer, _answer_f1)
 TEXTS = Measure(_decoded, _overlap, ("rapidfuzz", "sacrebleu"))
 TRANSCRIPTS = Measure(_decoded, _word_errors, ("rapidfuzz",))
-FRAMES = TRANSCRIPTS._replace(predict=lambda seen, logits: seen.loaded.preprocessor.batch_decode(logits.argmax(-1)))
+FRAMES = TRANSCRIPTS._replace(predict=lambda batch, logits: batch.loaded.preprocessor.batch_decode(logits.argmax(-1)))

@@ -1,0 +1,119 @@
+"""The samples that one run learns from and is scored on: a random choice, no larger than the run needs."""
+
+import hashlib
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from qatkit.jobs.dataset import float_outputs
+from qatkit.jobs.dataset.batches import Batches
+from qatkit.jobs.dataset.sources import FEWEST_TO_SPLIT, draw_from, generated_samples
+from qatkit.jobs.loading.preprocessing import LoadedModel
+from qatkit.jobs.ranks import Process
+from qatkit.jobs.reading.samples import Sample, Subset
+from qatkit.jobs.settings import Settings
+from qatkit.support.errors import warn
+from qatkit.targets import TARGETS
+from qatkit.tuning import generation
+
+__all__ = ["CALIBRATION_BATCHES", "Batches", "Dataset", "generate_dataset", "read_dataset"]
+
+CALIBRATION_BATCHES = 8
+_MOST_TRAINING_SAMPLES = 100_000
+_FEWEST_LANGUAGE_BATCHES = 36  # Rounding needs text even without steps. So many are written when there is no data.
+_GENERATED_ROWS = 2  # In a batch.
+_HELD_OUT = 5  # Without --eval, at most one sample in this many is scored.
+_LARGEST_EXAMPLE = 8
+_NOT_HELD_OUT = "that also calibrated"
+
+
+@dataclass
+class Dataset:
+    """The data of one rank.
+
+    Attributes:
+        training: this rank's share of the ``drawn`` samples.
+        origin: where the scored samples come from, in words.
+        digest: tells the drawn samples from those of another run.
+        example: a batch to record and export the model on.
+    """
+
+    training: Batches
+    scoring: Batches
+    origin: str
+    drawn: int = 0
+    digest: str | None = None
+    example: Any = None
+
+
+def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> Dataset:
+    """All ranks draw the same samples, and each keeps its share."""
+    task, target = loaded.task, TARGETS[settings.target]
+    size, batches = settings.batch_size or task.batch, settings.steps + CALIBRATION_BATCHES
+    # A language model that is tuned block by block sees its text once, so more ranks take fewer steps each.
+    batches = max(batches, _FEWEST_LANGUAGE_BATCHES) if target.is_for_language_models else batches * process.ranks
+    needed = min(batches * size, _MOST_TRAINING_SAMPLES)
+    samples, scored, origin, labels = _split(loaded, settings, needed)
+    training = Batches(loaded, samples[:needed], size)
+    # Padding changes what a speech model without a mask hears, and a phone's file takes one sample at a time.
+    scoring = Batches(loaded, scored, 1 if task.reads == "sounds" or target.static_shapes else size)
+    if task.generates:
+        training = float_outputs.with_replies(training, process.device)
+    # Tracing takes a size of one for a constant, so the example has at least two samples, except for a phone.
+    rows = 1 if target.static_shapes else min(max(size, 2), _LARGEST_EXAMPLE)
+    example = training.encode((training.samples * 2)[:rows])
+    if not target.is_for_language_models:  # Those may be too large to run here.
+        float_outputs.match_labels(training, scoring, labels, example)
+    names = "\0".join(sample.identity for sample in training.samples)
+    digest = hashlib.sha256(names.encode(errors="backslashreplace")).hexdigest()
+    return Dataset(training.share(process.rank, process.ranks), scoring, origin, len(training.samples), digest, example)
+
+
+def generate_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> Dataset:
+    """Have each rank write its own share of a language model's text. The last rows are held out, or ``eval`` scored."""
+    scored, length = settings.eval_samples or loaded.task.scored, loaded.tokens
+    held = 0 if settings.eval else math.ceil(scored / _GENERATED_ROWS) * _GENERATED_ROWS
+    tokens = max(generation.TOKENS, settings.steps * _GENERATED_ROWS * length) // process.ranks + held * length
+    rows = generated_samples(loaded, tokens, process.rank, process.device)
+    training = Batches(loaded, rows[: len(rows) - held], _GENERATED_ROWS)
+    if settings.eval is None:
+        return Dataset(training, Batches(loaded, rows[-held:], _GENERATED_ROWS), "that the model wrote, held out")
+    scoring = draw_from(settings.eval, scored, loaded, settings).samples[:scored]
+    return Dataset(training, Batches(loaded, scoring, settings.batch_size or training.size), f"from {settings.eval}")
+
+
+def _split(
+    loaded: LoadedModel, settings: Settings, needed: int
+) -> tuple[list[Sample], list[Sample], str, Counter[str]]:
+    """Return the samples to learn from, those to score, where those come from, and how often each label comes there."""
+    count = settings.eval_samples or loaded.task.scored
+    # Scored samples may be among those of --data if they are held out of it, or are a language model's text.
+    may_overlap = settings.eval is None or loaded.task.reads == "passages"
+    data = draw_from(settings.data, needed + count * may_overlap, loaded, settings)
+    if settings.eval is not None:
+        source = draw_from(settings.eval, count, loaded, settings)
+        scoring, origin = source.samples[:count], f"from {settings.eval}"
+    elif scoring := _held_out(data, count):
+        source, origin = data, "held out"
+    else:
+        warn(f"{settings.data} has too few samples to hold any out, so the scores are on the training data")
+        return data.samples, data.samples[:count], _NOT_HELD_OUT, data.labels
+    training = _without(data.samples, scoring) if may_overlap else data.samples
+    return training or data.samples, scoring, origin if training else _NOT_HELD_OUT, source.labels
+
+
+def _held_out(drawn: Subset, count: int) -> list[Sample]:
+    """Return up to ``count`` distinct samples, from a fifth of the documents at most."""
+    if max(drawn.total, len({sample.identity for sample in drawn.samples})) < FEWEST_TO_SPLIT:
+        return []
+    wholes = list(dict.fromkeys(sample.whole for sample in drawn.samples))
+    held = set(wholes[: min(max(1, drawn.total // _HELD_OUT), len(wholes) - 1)])
+    first = {sample.identity: sample for sample in reversed(drawn.samples)}
+    return [sample for sample in drawn.samples if sample.whole in held and first[sample.identity] is sample][:count]
+
+
+def _without(samples: list[Sample], held: list[Sample]) -> list[Sample]:
+    """Leave out the copies of those that are held out, and the other parts of their documents."""
+    names = {name for sample in held for name in (sample.identity, sample.document, str(sample.tokens or "")) if name}
+    return [s for s in samples if names.isdisjoint((s.identity, s.document, str(s.tokens or "")))]

@@ -1,0 +1,115 @@
+"""Drawing samples from the user's data, or from a language model itself. Each kind of data is a row of ``_SOURCES``."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from qatkit.jobs.loading.preprocessing import LoadedModel
+from qatkit.jobs.options import Options
+from qatkit.jobs.reading import chats, photos, sounds, tags, texts, windows
+from qatkit.jobs.reading.columns import ColumnNames
+from qatkit.jobs.reading.lines import TextFile
+from qatkit.jobs.reading.samples import Sample, Subset, random_subset
+from qatkit.support.errors import QuantizationError, warn
+from qatkit.support.progress import track
+from qatkit.targets.generating import rows_of
+from qatkit.tuning import generation
+
+FEWEST_TO_SPLIT = 10
+_CHARACTERS_PER_TOKEN = 4
+
+
+class _Source(NamedTuple):
+    """A kind of data.
+
+    Attributes:
+        read: yields every sample, cheaply. It takes the model, the path, the columns to look for and the encoding.
+        usable: does the costly work, such as decoding or tokenizing, on those that were drawn, and drops what fails.
+        media: what each file is called, if the data is a folder.
+    """
+
+    read: Callable[[LoadedModel, Path, ColumnNames, str | None], Iterable[Sample]]
+    usable: Callable[[LoadedModel, list[Sample], Path], list[Sample]] = lambda loaded, drawn, path: drawn
+    media: str | None = None
+
+
+def draw_from(path: Path | None, count: int, loaded: LoadedModel, options: Options) -> Subset:
+    """Return about ``count`` samples. The total counts distinct documents, as far as those drawn show copies."""
+    task, source = loaded.task, _SOURCES[loaded.task.reads]
+    if path is None:
+        if loaded.pad is None:
+            raise QuantizationError(f"--data is needed for this {task.name}; only a language model writes its own")
+        tokens = max(generation.TOKENS, FEWEST_TO_SPLIT * loaded.tokens)
+        drawn = random_subset(generated_samples(loaded, tokens, 0, torch.device("cpu")), count)
+        kept = drawn.samples
+    else:
+        if bool(source.media) != path.is_dir():
+            takes = f"a folder of {source.media}s" if source.media else "a CSV, TSV, JSON, Parquet or text file"
+            given = "folder" if path.is_dir() else "file"
+            raise QuantizationError(f"{path} is a {given}, and this {task.name} takes {takes}")
+        wanted = ColumnNames(options.text_column or (), options.label_column, task.text_columns, task.label_columns)
+        drawn = random_subset(track(source.read(loaded, path, wanted, options.encoding), "Reading"), count)
+        if not (kept := source.usable(loaded, drawn.samples, path)):
+            raise QuantizationError(f"{path} holds no {f'readable {source.media}' if source.media else 'text'}")
+    distinct = len({sample.whole for sample in kept})
+    has_copies = distinct < min(len(kept), len(drawn.samples))
+    return Subset(kept, distinct + (0 if has_copies else drawn.total - len(drawn.samples)), drawn.labels)
+
+
+def generated_samples(loaded: LoadedModel, tokens: int, seed: int, device: torch.device) -> list[Sample]:
+    """Return rows that the float model writes, with at least so many tokens in all."""
+    batches = generation.generated(loaded.model, loaded.preprocessor, tokens, seed, device, loaded.tokens)
+    return [Sample((), None, str(row), tokens=row) for batch in batches for row in batch["input_ids"].tolist()]
+
+
+def _texts(loaded: LoadedModel, path: Path, wanted: ColumnNames, encoding: str | None) -> Iterator[Sample]:
+    found: Iterator[Any] = texts.read(TextFile(path, encoding), wanted, tokens=loaded.tokens)
+    for sample in found:
+        is_pair = len(sample.content) > 1
+        if loaded.task.name == "question answerer" and not is_pair:
+            raise QuantizationError(
+                f"{path} needs the columns question and context; name others by --text-column, twice"
+            )
+        yield sample._replace(group=sample.content[0]) if loaded.task.name == "reranker" and is_pair else sample
+
+
+def _passages(loaded: LoadedModel, path: Path, wanted: ColumnNames, encoding: str | None) -> Iterator[Sample]:
+    size = loaded.tokens * (windows.PASSAGE_PER_TOKEN if loaded.pad else _CHARACTERS_PER_TOKEN)
+    template = chats.Template(loaded.template, loaded.as_text)
+    return windows.passages(texts.documents(TextFile(path, encoding), wanted, template, size), size)
+
+
+def _windows(loaded: LoadedModel, passages: list[Sample], path: Path) -> list[Sample]:
+    """Cut passages into rows, and leave out those with a token that was added to the tokenizer and not to the model."""
+    if loaded.pad is None:  # Its tokenizer is only a function from texts to a batch.
+        return [sample._replace(content=(sample.identity,)) for sample in passages]
+    found, rows = windows.cut(passages, loaded.preprocessor, loaded.tokens), rows_of(loaded.model)
+    kept = [sample for sample in found if max(sample.tokens) < rows]
+    if lost := sorted({max(sample.tokens) for sample in found} - {*range(rows)}):
+        names = ", ".join(loaded.preprocessor.convert_ids_to_tokens(lost[:5]))
+        cause = f"the model's embedding has no row for {names}"
+        if not kept:
+            raise QuantizationError(f"{cause}, and all of {path} needs one; use the tokenizer that it was trained with")
+        warn(f"{path}: skipping {len(found) - len(kept):,} of {len(found):,} samples, since {cause}")
+    return kept
+
+
+_SOURCES = {
+    "images": _Source(
+        lambda loaded, path, wanted, encoding: photos.read(path, loaded.classes),
+        lambda loaded, drawn, path: photos.readable(drawn),
+        media="image",
+    ),
+    "sounds": _Source(
+        lambda loaded, path, wanted, encoding: sounds.read(path, wanted, encoding),
+        lambda loaded, drawn, path: sounds.readable(drawn, loaded.sampling_rate),
+        media="recording",
+    ),
+    "tags": _Source(
+        lambda loaded, path, wanted, encoding: tags.read(TextFile(path, encoding), wanted, tokens=loaded.tokens)
+    ),
+    "texts": _Source(_texts),
+    "passages": _Source(_passages, _windows),
+}

@@ -1,0 +1,122 @@
+"""A run's output: keeping other runs away from it, writing its files aside, and moving them into place at the end."""
+
+import contextlib
+import dataclasses
+import re
+import shutil
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import qatkit
+from qatkit.deploy.quality import QualityWarning
+from qatkit.deploy.result import format_bytes
+from qatkit.deploy.verify.tokens import check_tokenizer
+from qatkit.jobs.loading.preprocessing import LoadedModel
+from qatkit.jobs.settings import Settings
+from qatkit.models.pretrained import pretrained_in
+from qatkit.support import files, folders
+from qatkit.support.errors import QuantizationError
+from qatkit.support.progress import waiting
+from qatkit.targets import TARGETS
+
+
+class Output:
+    """The file or folder that the user asked for.
+
+    Attributes:
+        staging: the hidden folder beside it, which holds all that is written until the run has succeeded.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.path, self.is_folder, self.target = settings.output, settings.is_folder, TARGETS[settings.target]
+        self.staging = settings.base.with_name(f".{settings.base.stem}.qatkit")
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other runs from the output and its checkpoint, and clear the staging folder before and after."""
+        refusal = f"another run is writing {self.path}; wait for it, or choose another --output"
+        with files.locked(self.staging.with_name(f"{self.staging.name}.lock"), refusal):
+            shutil.rmtree(self.staging, ignore_errors=True)  # A killed run leaves it.
+            files.clear_leftovers()
+            try:
+                yield
+            except QuantizationError as error:  # The user knows the output's name, and not where it is staged.
+                staged = rf"{re.escape(str(self.staging))}\S*?(?=[:,;]? |$)"
+                error.args = (re.sub(staged, lambda _: str(self.path), str(error)),)
+                raise
+            finally:
+                shutil.rmtree(self.staging, ignore_errors=True)
+
+    def require_fit(self, loaded: LoadedModel) -> None:
+        """Refuse a model that can't become this kind of file or folder."""
+        task, target = loaded.task, self.target
+        if target.is_for_language_models:
+            check_tokenizer(target, loaded.model, loaded.preprocessor)
+        elif target.static_shapes and task.reads != "images":
+            raise QuantizationError(
+                f"a file for {target.name} takes inputs of one size, and those of this {task.name} vary; pad them "
+                "to one length, and use qatkit.prepare and qatkit.export"
+            )
+        elif task.generates and not self.is_folder:
+            raise QuantizationError(f"a {task.name} becomes three graphs; give a folder as --output")
+        elif self.is_folder and task.reads == "passages":
+            raise QuantizationError(
+                "a language model's folder is for --target onnxruntime-genai, which optimum loads too, or vllm"
+            )
+        elif self.is_folder and pretrained_in(loaded.model) is None:
+            raise QuantizationError(
+                f"--output: only a model of transformers gets a folder; end the name in .onnx, unlike {self.path}"
+            )
+
+    def require_room(self, model: nn.Module) -> None:
+        """Refuse a disk on which not even the codes of a prepared model's weights fit."""
+        quantizers, weights = qatkit.quantizers(model), model.named_parameters()
+        least = sum(w.numel() * quantizers[name].format.bits // 8 for name, w in weights if name in quantizers)
+        if (free := shutil.disk_usage(self.staging.parent).free) < least:
+            raise QuantizationError(
+                f"{self.path} will take over {format_bytes(least)}, and its disk has {format_bytes(free)} left; free "
+                "some space, or choose another --output"
+            )
+
+    def staged_path(self, stage: str) -> Path:
+        """Return where to write the model of a stage, such as "float". It has the output's own name."""
+        path = self.staging / stage / self.path.name
+        with files.writing(self.path):
+            (path if self.is_folder else path.parent).mkdir(parents=True, exist_ok=True)
+        return path
+
+    def export(self, loaded: LoadedModel, example: Any, stage: str) -> qatkit.ExportResult:
+        """Write the quantized model into the staging folder, and verify it."""
+        beside = {"tokenizer": loaded.preprocessor} if self.is_folder or self.target.is_for_language_models else {}
+        # Its quality is scored on the data, which says more than the example does.
+        with (
+            waiting(f"Exporting and verifying the {stage} model"),
+            warnings.catch_warnings(action="ignore", category=QualityWarning),
+        ):
+            try:
+                return qatkit.export(loaded.model, example, self.staged_path(stage), **beside)
+            except qatkit.VerificationError as error:
+                if error.result is not None and not self.target.is_for_language_models:
+                    # The library's advice names arguments of prepare, which the command does not have.
+                    rule = f'give {error.skip!r} weight = "float" and activation = "float", by a rule in a recipe file'
+                    error.args = (
+                        f"verification failed at {error.result.first_mismatch}: the {stage} model's file disagrees "
+                        f"with it, so {self.path} was not written" + (f"; {rule}" if error.skip else ""),
+                    )
+                raise
+
+    def publish(self, export: qatkit.ExportResult, extras: dict[str, Path]) -> qatkit.ExportResult:
+        """Put the staged model in the output's place. A folder also gets copies of ``extras``, by their names."""
+        if self.is_folder:
+            with files.writing(self.path):
+                for name, source in extras.items():
+                    (export.path / name).parent.mkdir(exist_ok=True)
+                    shutil.copyfile(source, export.path / name)
+            folders.publish(export.path, self.path)
+        else:
+            files.publish_all(export.path.parent, self.path)
+        return dataclasses.replace(export, path=self.path)

@@ -1,0 +1,44 @@
+"""Scoring a language model in PyTorch, by how its next tokens differ from the float model's. It needs no float file."""
+
+from qatkit.deploy.result import ExportResult
+from qatkit.deploy.runtimes.runtime import runtime_of
+from qatkit.jobs.dataset import Batches, Dataset
+from qatkit.jobs.scoring.scorer import Score, Scorer
+from qatkit.jobs.scoring.text_scoring import TextScorer
+from qatkit.run.engine import engine_of
+from qatkit.support.progress import waiting
+from qatkit.targets import TARGETS
+
+_TIMED_TOKENS = 64
+
+
+def _measures(found):
+    return {name: getattr(found, name) for name in ("divergence", "agreement", "perplexity")}
+
+
+class NextTokenScorer(Scorer):
+    """The stages are "float", "rounded" to the nearest levels, and "tuned"."""
+
+    last_stage = "tuned"
+
+    def before_tuning(self, batches: Batches) -> None:
+        engine = engine_of(self.loaded.model)
+        ours = set(engine.parameters())
+        size = sum(parameter.nbytes for parameter in self.loaded.model.parameters() if parameter not in ours)
+        with waiting("Scoring the float model and plain rounding"):
+            self.text = TextScorer(engine, list(batches), self.device)
+            self.earlier = {
+                "float": Score(**_measures(self.text.exact), size=size),
+                "rounded": Score(**_measures(self.text.quantized())),
+            }
+
+    def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
+        with waiting("Scoring and timing"):
+            speed = runtime_of(TARGETS[export.target]).tokens_per_second(export.path, _TIMED_TOKENS)
+            return self.earlier | {
+                "tuned": Score(**_measures(self.text.quantized()), size=export.size, tokens_per_second=speed)
+            }
+
+    def conditions(self, dataset: Dataset) -> str:
+        tokens = sum(len(sample.tokens) for sample in dataset.scoring.samples)
+        return f"Scores are from PyTorch, on {tokens:,} tokens {dataset.origin}, and compare with the float model."

@@ -1,0 +1,79 @@
+"""A model's scores, and the points of a run at which they are gathered."""
+
+import abc
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qatkit.deploy.result import ExportResult
+from qatkit.jobs.dataset import Batches, Dataset
+from qatkit.jobs.loading.preprocessing import LoadedModel
+from qatkit.jobs.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """One model's row in the table. What does not apply to the model, the data or the target is None.
+
+    Attributes:
+        divergence: the mean KL divergence of the next token from the float model's.
+        agreement: the share of predictions, of next tokens or of words that are the float model's.
+        minority_agreement: likewise, where the float model predicts another class than its most common one.
+        cosine: the mean similarity of its embeddings to the float model's.
+        correlation: Spearman's, with the float model's scores.
+        snr: the signal-to-noise ratio in dB, against the float model's outputs.
+        size: in bytes, or 0 for a model that was not written.
+        latency_ms: the median for one sample.
+        tokens_per_second: how many its runtime generates on this machine.
+    """
+
+    divergence: float | None = None
+    accuracy: float | None = None
+    perplexity: float | None = None
+    f1: float | None = None
+    ndcg: float | None = None
+    bleu: float | None = None
+    rouge_l: float | None = None
+    wer: float | None = None
+    agreement: float | None = None
+    minority_agreement: float | None = None
+    cosine: float | None = None
+    correlation: float | None = None
+    snr: float | None = None
+    size: int = 0
+    latency_ms: float | None = None
+    tokens_per_second: float | None = None
+
+    def as_data(self) -> dict[str, float | None]:
+        return {key: value if value is not None and math.isfinite(value) else None for key, value in vars(self).items()}
+
+
+class Scorer(abc.ABC):
+    """The model changes in place, so a scorer is called at each stage, and keeps what it needs to compare them."""
+
+    def __init__(self, loaded: LoadedModel, settings: Settings, device: torch.device) -> None:
+        self.loaded, self.settings, self.device = loaded, settings, device
+
+    @property
+    @abc.abstractmethod
+    def last_stage(self) -> str:
+        """What the model that is written is called among the scores."""
+
+    def before_preparing(self, example: Any, path_for: Callable[[str], Path]) -> None:  # noqa: B027
+        """See the float model. ``path_for`` gives a place for a stage's file, which is deleted after the run."""
+
+    @abc.abstractmethod
+    def before_tuning(self, batches: Batches) -> None:
+        """See the calibrated model."""
+
+    @abc.abstractmethod
+    def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
+        """Return the scores by stage, from "float" to the model that was written."""
+
+    @abc.abstractmethod
+    def conditions(self, dataset: Dataset) -> str:
+        """Say on what data, and in what runtime, the scores were measured."""

@@ -1,0 +1,122 @@
+"""From the user's options to a run's settings: checking them, choosing the target, and filling in its defaults."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from qatkit.formats.format import Format
+from qatkit.jobs import loading
+from qatkit.jobs.options import Options
+from qatkit.passes.recipe import RECIPES, Recipe, as_recipe
+from qatkit.support import files, folders
+from qatkit.support.errors import QuantizationError
+from qatkit.targets import TARGETS, USUAL, genai, target_for, vllm
+from qatkit.targets.target import Target
+
+# The sizes that these leave open depend on the kind of model, and are in its row of ``TASKS``.
+DEFAULTS = {"steps": 100}
+LANGUAGE_RUNTIME_DEFAULTS = {"steps": 16, "batch_size": 2, "max_length": 256, "eval_samples": 8}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    """Options that fit together, with all that is decided before the model is loaded.
+
+    Attributes:
+        is_folder: whether the output is one.
+        loaded_recipe: the name that ``recipe`` gives, or what its file holds.
+    """
+
+    output: Path
+    target: str
+    steps: int
+    is_folder: bool = False
+    loaded_recipe: str | Recipe | None = None
+
+    @property
+    def base(self) -> Path:
+        """The checkpoint and the unfinished files are named after this path's stem, and lie beside it."""
+        if not self.is_folder:
+            return self.output
+        whole = self.output.resolve() if self.output.is_symlink() else self.output
+        return whole.with_name(f"{whole.name}.folder")
+
+
+def settle(options: Options) -> Settings:
+    """Return the settings, or raise if an option is wrong or two do not go together."""
+    output, is_folder = Path(options.output), _names_a_folder(options.output)
+    _check_options(options, output, is_folder)
+    recipe = _load_recipe(options.recipe)
+    weight = None if recipe is None else as_recipe(recipe).weight
+    target = TARGETS[options.target or _default_target(options, is_folder, weight)]
+    _check_output(target, output, is_folder)
+    if weight is not None and not target.runs(weight):
+        raise QuantizationError(f"--recipe {options.recipe} is not for {target.name}; {_advice(target, weight)}")
+    defaults = LANGUAGE_RUNTIME_DEFAULTS if target.is_for_language_models else DEFAULTS
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    decided = {"output": output, "is_folder": is_folder, "target": target.name, "loaded_recipe": recipe}
+    return Settings(**defaults | given | decided)
+
+
+def _names_a_folder(output: str | Path) -> bool:
+    """What follows the dot in a name such as Qwen2.5-0.5B is not a suffix."""
+    suffix = Path(output).suffix.lower()
+    if suffix and any(target.suffix == suffix for target in TARGETS.values()):
+        return False
+    return str(output).endswith(("/", os.sep)) or Path(output).is_dir() or not suffix[1:].isalpha()
+
+
+def _check_options(options: Options, output: Path, is_folder: bool) -> None:
+    report = options.report
+    for option, path in (("--data", options.data), ("--eval", options.eval)):
+        if path is not None and not path.exists():
+            raise QuantizationError(f"{option}: there is no file or folder {path}")
+    if options.target is not None and options.target not in TARGETS:
+        raise QuantizationError(f"--target: {options.target!r} is none of {', '.join(TARGETS)}")
+    if len(options.text_column or ()) > 2:
+        raise QuantizationError("--text-column: a model takes one text or a pair, so give it at most twice")
+    for option, path in (("--output", output), ("--report", report)):
+        if path is not None and path.resolve() in {data.resolve() for data in (options.data, options.eval) if data}:
+            raise QuantizationError(f"{option}: {path} is the data; choose another name")
+    if report is not None and files.destination(report).suffix.lower() not in (".html", ".htm"):
+        raise QuantizationError(f"--report: the name must end in .html, and {report} does not")
+    if report is not None and is_folder and report.resolve().is_relative_to(output.resolve()):
+        raise QuantizationError(f"--report: {output} is replaced whole; put the report beside it")
+    (folders if is_folder else files).destination(output)
+
+
+def _load_recipe(name: str | None) -> str | Recipe | None:
+    if name is None:
+        return None
+    if name.lower() in RECIPES:
+        return name.lower()
+    if not Path(name).is_file():
+        raise QuantizationError(f"--recipe: {name!r} is no file, and none of {', '.join(RECIPES)}")
+    return Recipe.load(name)
+
+
+def _default_target(options: Options, is_folder: bool, weight: Format | None) -> str:
+    """A suffix that only one target has chooses that target, and a language model's folder is for a server."""
+    suffix = Path(options.output).suffix.lower()
+    if len(fitting := [target for target in TARGETS.values() if suffix and target.suffix == suffix]) == 1:
+        return fitting[0].name
+    with warnings.catch_warnings(action="ignore"):  # They come again when the job loads the model.
+        if is_folder and loading.task(options).reads == "passages":
+            return genai.NAME if weight is None or weight.type == "int" else vllm.TARGET.name
+    return USUAL
+
+
+def _check_output(target: Target, output: Path, is_folder: bool) -> None:
+    if not target.suffix and not is_folder:
+        raise QuantizationError(f"--output: {target.name} takes a folder, and {output} is the name of a file")
+    if target.suffix and output.suffix.lower() != target.suffix and not (is_folder and target.has_folders):
+        raise QuantizationError(f"--output: the name must end in {target.suffix}, and {output} does not")
+
+
+def _advice(target: Target, weight: Format) -> str:
+    """Say what to change when the target can't run a recipe's weights."""
+    if target.is_for_language_models:
+        return f"use one such as {target.recipes[0]}"
+    home = TARGETS[target_for(USUAL, weight)]
+    return f"end --output in {home.suffix}" if home.suffix else f"give a folder as --output, for {home.name}"
