@@ -12,7 +12,7 @@ from qatkit.deploy.runtimes import llama_cpp
 from qatkit.deploy.writers.gguf import writer
 from qatkit.jobs.loading import preprocessing
 from qatkit.tuning import generation
-from qatkit.tuning.blockwise.walk import Walk
+from qatkit.tuning.rounding import language
 from tests.language_models import build
 from tests.support import torchrun
 
@@ -71,18 +71,22 @@ def test_chats_go_through_the_template(command, monkeypatch):
 
 def test_ctrl_c_and_resume_give_the_same_file(command, monkeypatch):
     assert command(*QUANTIZE, "--data", chats())[0] == 0
-    whole, moments = Path("tiny.gguf").read_bytes(), Walk._moments
+    whole, summing = Path("tiny.gguf").read_bytes(), language._sum_input_factors
     Path("tiny.gguf").unlink()
     with monkeypatch.context() as stopping:
-        stopping.setattr(Walk, "_moments", lambda *given: os.kill(os.getpid(), signal.SIGINT) or moments(*given))
+        stopping.setattr(
+            language, "_sum_input_factors", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
+        )
         assert command(*QUANTIZE, "--data", chats())[0] == 130
     status, _, err = command(*QUANTIZE, "--data", chats(), "--resume")
     assert status == 0 and "Resuming" in err and Path("tiny.gguf").read_bytes() == whole
 
 
 def test_a_run_without_data_resumes_only_on_the_same_text(command, monkeypatch):
-    run, moments = (*QUANTIZE, "--max-length", 32), Walk._moments
-    monkeypatch.setattr(Walk, "_moments", lambda *given: os.kill(os.getpid(), signal.SIGINT) or moments(*given))
+    run, summing = (*QUANTIZE, "--max-length", 32), language._sum_input_factors
+    monkeypatch.setattr(
+        language, "_sum_input_factors", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
+    )
     assert command(*run)[0] == 130
     status, _, err = command(*run, "--resume", "--eval-samples", 20)
     assert status == 1 and "another --eval or --eval-samples" in err

@@ -8,8 +8,9 @@ import qatkit
 from qatkit import Format, QuantizationError, Recipe
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import engine_of
-from qatkit.tuning import stages
-from qatkit.tuning.rounding import adaround
+from qatkit.tuning.layers import find_layers
+from qatkit.tuning.rounding import adaround, stages
+from qatkit.tuning.walker import Walker
 from tests.support import ConvNet, TextNet, assert_same_state, images, snapshot, snr, text
 
 
@@ -110,7 +111,8 @@ def test_a_convolution_is_the_product_of_its_rows_and_matrices(layer, shape):
     x = torch.randn(shape)
     expected = (layer(x) if x.dim() == layer.weight.dim() else layer(x)[None]).movedim(1, -1).flatten(0, -2)
     engine = engine_of(qatkit.prepare(layer, x, Recipe(activation=None)).eval())
-    ((found, rows),) = stages.with_rows(engine, engine, stages.find_layers(engine, [as_inputs(x)]), [as_inputs(x)])
+    walker, batches = Walker(engine, as_inputs(x)), [as_inputs(x)]
+    ((found, rows),) = stages.with_rows(walker, walker, find_layers(engine, batches), batches)
     product = (rows.exact @ found.as_matrices(layer.weight).mT).transpose(0, 1).flatten(1)
     torch.testing.assert_close(product + layer.bias, expected)
 

@@ -15,7 +15,7 @@ from qatkit.formats.format import rule_of, type_of
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
-from qatkit.run.runner import OnGrid, Runner, Write, clamp
+from qatkit.run.runner import Handler, OnGrid, Runner, Write, clamp
 from qatkit.support.collectives import copy_from_first_rank
 from qatkit.support.errors import first_line, warn
 from qatkit.tuning.hessian import GradientTaps
@@ -77,10 +77,9 @@ class _Costs:
         return low.flatten()[best].float(), high.flatten()[best].float()
 
 
-class _ActivationTaps(GradientTaps):
+class _Tapping(Handler):
     def __init__(self, costs: dict[str, _Costs]) -> None:
-        super().__init__()
-        self.costs = costs
+        self.costs, self.taps = costs, GradientTaps()
 
     def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
         if quantizer.name in self.costs and x.numel():
@@ -88,7 +87,7 @@ class _ActivationTaps(GradientTaps):
             tapped = None if write == "must" else run.recall(x, (quantizer.name, clip))
             if tapped is None:
                 take = partial(self.costs[quantizer.name].add, clamp(x.detach().clone(), clip, "must"))
-                tapped = self.tap(x, take, in_place=write == "must")
+                tapped = self.taps.tap(x, take, in_place=write == "must")
                 if tapped is not x:
                     run.remember(x, (quantizer.name, clip), tapped)
             x = tapped
@@ -106,9 +105,9 @@ def choose_clipping(engine: Engine, batches: list[Inputs]) -> None:
     costs = {q.name: _Costs(q) for q in engine.activations() if _is_searched(q)}
     if not costs:
         return
-    batches = batches[:_MOST_BATCHES]
+    batches, tapping = batches[:_MOST_BATCHES], _Tapping(costs)
     # The check below is of the squared error, so that is the loss here too.
-    if failure := _ActivationTaps(costs).run_batches(engine, batches, by_divergence=False):
+    if failure := tapping.taps.run(engine, tapping, batches, by_divergence=False):
         warn(f"clipping keeps the ranges that the model's backward did not reach ({first_line(failure)})")
     with undone_if_worse(engine, batches, engine):
         for cost in costs.values():

@@ -5,27 +5,27 @@ weight, its second moment is that weight's Hessian. This is kept as a Kronecker 
 inputs and one for its outputs (YAQA: Tseng et al., 2025). GPTQ, clipping and the bit allocator all rest on this pass.
 """
 
-import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qatkit.plan import Site
-from qatkit.recording.calls import ROLES, Call
+from qatkit.models.weights import WeightSource
+from qatkit.recording.calls import Call
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
-from qatkit.run.runner import Grids, Handler, Runner
+from qatkit.run.runner import FLOAT, Handler
 from qatkit.support.collectives import average_over_ranks
 from qatkit.support.errors import is_out_of_memory
 from qatkit.support.progress import track
 from qatkit.tuning.batches import run_batch
-from qatkit.tuning.blockwise import logits
-from qatkit.tuning.blockwise.stack import Head, Stack, Weights
+from qatkit.tuning.distillation import compared_outputs, is_classifier
 from qatkit.tuning.layers import Layer, windows_of
-from qatkit.tuning.training.distillation import compared_outputs, is_classifier
+from qatkit.tuning.logits import Head
+from qatkit.tuning.walker import LayerCall, Walker
 
 EVEN_SHARE = 0.5
 """The share of an input factor in which all rows count alike. The gradients, which are noisy, set only the rest."""
@@ -58,8 +58,7 @@ class Hessian:
 
     def add_inputs(self, rows: Tensor, weights: Tensor | None = None) -> None:
         """Add the outer product of each row with itself, times that row's entry of ``weights``."""
-        if self.inputs is None:
-            return
+        assert self.inputs is not None
         if self.inputs.dim() == 1:
             self.inputs += rows.square().sum(0) if weights is None else weights @ rows.square()
         else:
@@ -70,12 +69,13 @@ class Hessian:
         parts = rows.unflatten(1, self.outputs.shape[:2]).transpose(0, 1)
         self.outputs.baddbmm_(parts.mT, parts)
 
-    def add_tokens(self, x: Tensor, gradient: Tensor) -> Tensor:
+    def add_tokens(self, x: Tensor | None, gradient: Tensor) -> Tensor:
         """Add a linear layer's call, with each token as a sample of its own. Return each one's squared gradient."""
         rows = gradient.flatten(0, -2)
         squares = torch.linalg.vector_norm(rows, dim=1).square()
         self.add_outputs(rows)
-        self.add_inputs(x.flatten(0, -2), squares)
+        if x is not None:
+            self.add_inputs(x.flatten(0, -2), squares)
         return squares
 
     def add_images(self, call: Call, random: torch.Generator, x: Tensor, gradient: Tensor) -> None:
@@ -123,8 +123,8 @@ def sampled_gradient(output: Tensor, random: torch.Generator, *, by_divergence: 
     return (noise - shares * noise.sum(1, keepdim=True)).to(output.dtype)
 
 
-class GradientTaps(Handler):
-    """Runs the float model, and hands over the gradients at chosen tensors. A subclass says which to ``tap``.
+class GradientTaps:
+    """Hands over the gradients at chosen tensors of a run.
 
     A tap adds a zero that requires a gradient. So it works in a frozen model too, and no parameter gets a gradient.
     """
@@ -145,10 +145,10 @@ class GradientTaps(Handler):
         if outputs and self._zeros:
             torch.autograd.grad(outputs, [*self._zeros.values()], gradients, allow_unused=True)
 
-    def run_batches(self, engine: Engine, batches: list[Inputs], *, by_divergence: bool) -> RuntimeError | None:
-        """Run each batch forward and backward. Return the error, if the model's backward has failed."""
+    def run(self, engine: Engine, handler: Handler, batches: list[Inputs], *, by_divergence: bool) -> Exception | None:
+        """Run each batch forward, under a handler that taps, and backward. Return the error if a backward failed."""
         failure = None
-        with torch.inference_mode(False), torch.enable_grad(), engine.running(self):
+        with torch.inference_mode(False), torch.enable_grad(), engine.running(handler):
             for index, inputs in enumerate(track(batches, _DESCRIPTION)):
                 result = run_batch(engine.root, inputs, index)
                 outputs = [y for _, y in compared_outputs(result, inputs) if y.requires_grad]
@@ -165,40 +165,35 @@ class GradientTaps(Handler):
 # The pass over a model's layers.
 
 
-class _LayerTaps(GradientTaps):
-    def __init__(self, hessians: dict[str, Hessian]) -> None:
-        super().__init__()
-        self.hessians = hessians
-
-    def compute(self, run: Runner, site: Site, call: Call, grids: Grids) -> Any:
-        result = super().compute(run, site, call, grids)
-        if not any(site.weights) or site.weight not in self.hessians or result.dim() < call.weights()[0].dim():
-            return result
-        hessian, x = self.hessians[site.weight], call.get(ROLES[site.kind].input).detach().clone()
-
-        def take(gradient: Tensor) -> None:
-            finite = (tensor.float().nan_to_num(0, 0, 0) for tensor in (x, gradient))
-            if site.kind == "conv":
-                hessian.add_images(call, self.random, *finite)
-            else:
-                hessian.add_tokens(*finite)
-
-        return self.tap(result, take)
-
-
-def layer_hessians(engine: Engine, layers: Iterable[Layer], batches: list[Inputs]) -> dict[str, Hessian]:
+def layer_hessians(walker: Walker, layers: Iterable[Layer], batches: list[Inputs]) -> dict[str, Hessian]:
     """Return the Hessians of as many of these layers as there is memory for. A model without a backward has none.
 
-    The layers are convolutions without groups, or linear layers. The model of ``engine`` has the float weights.
+    The layers are convolutions without groups, or linear layers. The walker's model has the float weights.
     """
-    hessians, room = {}, _BYTES
+    hessians, room, taps = dict[str, Hessian](), _BYTES, GradientTaps()
     for layer in layers:
         shapes = torch.Size([layer.inputs] * 2), torch.Size(_output_blocks(layer.outputs, _SIDE))
         if (size := 4 * sum(shape.numel() for shape in shapes)) <= room:
             room -= size
             hessians[layer.name] = Hessian(*(torch.zeros(shape, device=layer.weight.device) for shape in shapes))
-    if not hessians or _LayerTaps(hessians).run_batches(engine, batches[:_MOST_BATCHES], by_divergence=True):
-        return {}
+
+    def watch(layer: LayerCall) -> Tensor | None:
+        hessian, x = hessians[layer.name], layer.input.detach().clone()
+
+        def take(gradient: Tensor) -> None:
+            finite = (tensor.float().nan_to_num(0, 0, 0) for tensor in (x, gradient))
+            if layer.site.kind == "conv":
+                hessian.add_images(layer.call, taps.random, *finite)
+            else:
+                hessian.add_tokens(*finite)
+
+        has_batch_axis = x.dim() >= layer.call.weights()[0].dim()
+        return taps.tap(layer.output, take) if has_batch_axis else None
+
+    with walker.watching(FLOAT, hessians, watch) as handler:
+        assert isinstance(handler, Handler)
+        if not hessians or taps.run(walker.engine, handler, batches[:_MOST_BATCHES], by_divergence=True):
+            return {}
     return {name: hessian for name, hessian in hessians.items() if 0 < hessian.diagonals()[0].sum() < torch.inf}
 
 
@@ -209,27 +204,31 @@ class LanguageHessians:
 
     Attributes:
         hessians: by the name of a weight. Those of the embedding and the head have a whole input factor, and no other.
+        source: the float weights that the pass ran on.
         targets: for each batch, what the float model's head takes.
     """
 
-    def __init__(self, stack: Stack, batches: list[Inputs], weights: Weights, *, input_diagonals: bool = False) -> None:
-        self._stack, self._weights, self._real = stack, weights, [stack.real(inputs).cpu() for inputs in batches]
-        layers = {name: layer for block in stack.layers for name, layer in block.items()}
-        shapes = {name: stack.quantizers[name].as_rows(stack.parameters[name]).shape for name in layers}
-        width, zeros = stack.parameters[stack.embedding].shape[1], functools.partial(torch.zeros, device=stack.device)
+    def __init__(
+        self, walker: Walker, batches: list[Inputs], source: WeightSource, *, input_diagonals: bool = False
+    ) -> None:
+        self._walker, self.source, weights = walker, source, walker.weights
+        self._real, self._taps = [walker.real_tokens(inputs).cpu() for inputs in batches], GradientTaps()
+        names = [name for block in walker.layers for name in block]
+        shapes = {name: weights.quantizers[name].as_rows(weights.parameters[name]).shape for name in names}
+        width, zeros = weights.parameters[weights.embedding].shape[1], partial(torch.zeros, device=walker.device)
         all_outputs = sum(outputs for outputs, _ in shapes.values())
         limit = min(_LANGUAGE_SIDE, width, max(1, _LANGUAGE_BYTES // (4 * all_outputs or 1)))
-        self.hessians = {name: Hessian(zeros(width, width)) for name in (stack.embedding, stack.head)}
+        self.hessians = {name: Hessian(zeros(width, width)) for name in (weights.embedding, weights.head)}
         for name, (outputs, inputs) in shapes.items():
             diagonal = zeros(inputs) if input_diagonals else None
             self.hessians[name] = Hessian(diagonal, zeros(_output_blocks(outputs, limit)))
         # Made beforehand: small tensors that outlast a batch would keep its freed memory from being used again.
         counts = [len(real) for real in self._real]
-        self._squares = {name: torch.zeros(sum(counts), device="cpu").split(counts) for name in layers}
+        self._squares = {name: torch.zeros(sum(counts), device="cpu").split(counts) for name in names}
         self.targets = torch.zeros(sum(counts), width, device="cpu").split(counts)
-        self._taps, head = GradientTaps(), Head(stack, weights)
+        head = Head(walker, source)
         for index, inputs in enumerate(track(batches, _DESCRIPTION, piped=True)):
-            with stack.watching(layers, functools.partial(self._watch, index)):
+            with walker.watching(source, names, partial(self._watch, index)):
                 self._add(index, inputs, head)
         for hessian in self.hessians.values():
             average_over_ranks([factor for factor in (hessian.inputs, hessian.outputs) if factor is not None])
@@ -237,34 +236,32 @@ class LanguageHessians:
     def token_weights(self, name: str) -> list[Tensor]:
         """Return, for each batch, how much each token counts in a layer's input factor. This can be asked once."""
         squares = self._squares.pop(name)
-        means = torch.stack([torch.cat(squares).mean(), torch.cat(self._real).mean()]).to(self._stack.device)
+        means = torch.stack([torch.cat(squares).mean(), torch.cat(self._real).mean()]).to(self._walker.device)
         average_over_ranks([means])
-        mean = float(means[0] / means[1]) or 1.0
-        return [
-            EVEN_SHARE * real + (1 - EVEN_SHARE) * own / mean for real, own in zip(self._real, squares, strict=True)
-        ]
+        mean, pairs = float(means[0] / means[1]) or 1.0, zip(self._real, squares, strict=True)
+        return [EVEN_SHARE * real + (1 - EVEN_SHARE) * own / mean for real, own in pairs]
 
-    def _watch(self, index: int, name: str, x: Tensor, y: Tensor) -> None:
-        hessian = self.hessians[name]
-        x = x.detach() if hessian.inputs is not None else x.new_empty(0, 0)  # Backward would keep it for nothing.
+    def _watch(self, index: int, layer: LayerCall) -> None:
+        hessian, squares = self.hessians[layer.name], self._squares[layer.name][index]
+        x = None if hessian.inputs is None else layer.input.detach()
 
         def take(gradient: Tensor) -> None:
-            self._squares[name][index].copy_(hessian.add_tokens(x, gradient))
+            squares.copy_(hessian.add_tokens(x, gradient))
 
-        y.register_hook(take)  # It follows from the tapped embedding, so it has a gradient.
+        layer.output.register_hook(take)  # It follows from the tapped embedding, and so needs no tap of its own.
 
     def _add(self, index: int, inputs: Inputs, head: Head) -> None:
-        stack, real = self._stack, self._real[index].to(self._stack.device)
-        embedding = self.hessians[stack.embedding]
+        walker, real = self._walker, self._real[index].to(self._walker.device)
+        table = self.hessians[walker.weights.embedding]
 
-        def tapped(x: Tensor) -> Tensor:
-            return self._taps.tap(x.detach(), lambda gradient: embedding.add_inputs(gradient.flatten(0, -2)))
+        def tapped(forward: Any, ids: Tensor) -> Tensor:
+            return self._taps.tap(forward(ids).detach(), lambda gradient: table.add_inputs(gradient.flatten(0, -2)))
 
         with torch.enable_grad():
-            hidden = stack.run(inputs, self._weights, embedded=tapped).flatten(0, -2)
+            hidden = walker.run(inputs, self.source, replacements={walker.spec.embedding: tapped}).flatten(0, -2)
         gradient, squares = self._gradient_of_drawn_tokens(hidden, head)
         self._taps.backward([hidden], [gradient * real.unsqueeze(1)])
-        self.hessians[stack.head].add_inputs(hidden.detach(), squares * real)
+        self.hessians[walker.weights.head].add_inputs(hidden.detach(), squares * real)
         self.targets[index].copy_(hidden.detach())
 
     @torch.no_grad()
@@ -278,7 +275,7 @@ class LanguageHessians:
         def note(after_head: Tensor) -> None:
             squares.append(torch.linalg.vector_norm(after_head, dim=-1).square().flatten())
 
-        for some in logits._chunks(hidden, head):
+        for some in head.chunks(hidden):
             with torch.enable_grad():
                 found = head(rows := hidden[some].detach().requires_grad_(), note)
             slope = found.softmax(1).nan_to_num_(0)

@@ -6,12 +6,21 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from qatkit.kernels import Grid
+from qatkit.models.adapters import lora_layers
+from qatkit.models.reference import own_tensors, plain_name
 from qatkit.plan import Site
 from qatkit.recording.calls import ROLES, Call
+from qatkit.recording.inputs import Inputs
+from qatkit.run.engine import Engine
+from qatkit.run.observing import Observe
 from qatkit.run.padding import real_rows
+from qatkit.tuning.batches import run_batches
+from qatkit.tuning.pruning import masked_layers
 
+_PRODUCTS = ("conv", "linear", "matmul", "addmm")
 _USUAL_ROWS, _ROWS_PER_INPUT, _FEWEST_ROWS = 8192, 4, 64
 _SAMPLE, _WIDE_SAMPLE = 1 << 28, 1 << 25  # In elements.
 _VOCABULARY, _OUTPUTS_PER_INPUT = 16000, 8  # A layer with more outputs than either is worked on in chunks.
@@ -89,6 +98,30 @@ class Layer:
 
     def as_weight(self, matrices: Tensor) -> Tensor:
         return matrices.reshape(-1, *self.weight.movedim(self.site.axis, 0).shape[1:]).movedim(0, self.site.axis)
+
+
+def find_layers(engine: Engine, batches: list[Inputs]) -> list[Layer]:
+    """Return the products with a quantized parameter that the first batch reaches, in order."""
+    layers: dict[str, Layer] = {}
+    adapted, masked = lora_layers(engine.root), masked_layers(engine.root)
+    bases = {name: tensor for name, tensor in own_tensors(engine).items() if tensor in adapted}
+
+    def note(site: Site, call: Call, input_grid: Grid | None) -> None:
+        quantizer = engine.quantizers[site.weight] if site.kind in _PRODUCTS and any(site.weights) else None
+        if quantizer is None or not quantizer.rounds or quantizer.transform is not None:
+            return
+        name, weight, bias = site.weight, call.get(ROLES[site.kind].weight), call.get(ROLES[site.kind].bias)
+        stored = weight if isinstance(weight, nn.Parameter) else bases.get(plain_name(name))
+        stored = next((layer.weight_orig for layer in masked if layer.weight is weight), stored)
+        if stored is not None:
+            groups = call.option(6, "groups", 1) if site.kind == "conv" else 1
+            plain = isinstance(bias, nn.Parameter) and bias.shape == (weight.shape[site.axis],)
+            plain = plain and not {"alpha", "beta"} & call.kwargs.keys()
+            layers.setdefault(name, Layer(name, site, weight, stored, groups)).biases.append(bias if plain else None)
+            layers[name].takes_tokens = site.kind != "conv" and call.get(ROLES[site.kind].input).dim() > 2
+
+    run_batches(engine, Observe(on_site=note), batches[:1])
+    return list(layers.values())
 
 
 class InputRows(NamedTuple):

@@ -1,7 +1,6 @@
 """Better rounding and a corrected bias for each layer of a model, in turn."""
 
 import functools
-import itertools
 from collections.abc import Collection
 
 import torch
@@ -23,7 +22,8 @@ from qatkit.tuning.pruning import Pruned
 from qatkit.tuning.rounding.adaround import learn_codes
 from qatkit.tuning.rounding.grids import LayerGrid
 from qatkit.tuning.rounding.sampled import SampledGptq
-from qatkit.tuning.stages import with_float_rows, with_rows
+from qatkit.tuning.rounding.stages import with_rows
+from qatkit.tuning.walker import Walker
 
 ROUNDING_METHODS = ("gptq", "adaround")
 
@@ -46,11 +46,12 @@ def correct_layers(
         methods: of these, "gptq", "adaround" and "bias" count here.
         rounded: weights that were rounded earlier, and that stand in for the present ones.
     """
+    tuned, exact = Walker(engine, batches[0]), Walker(original, batches[0])
     by_gptq = "gptq" in methods and "adaround" not in methods
-    hessians = layer_hessians(original, [la for la in layers if by_gptq and _is_worth_a_hessian(engine, la)], batches)
+    coarse = [layer for layer in layers if by_gptq and _is_worth_a_hessian(engine, layer)]
+    hessians = layer_hessians(exact, coarse, batches)
     # Coarse layers that all made up for the same earlier errors would overshoot, and double the divergence.
-    coarse, rest = ([layer for layer in layers if (layer.name in hessians) == side] for side in (True, False))
-    walk = itertools.chain(with_float_rows(original, coarse, batches), with_rows(engine, original, rest, batches))
+    walk = with_rows(tuned, exact, layers, batches, float_only=set(hessians))
     for layer, rows in track(walk, "Refining", total=len(layers)):
         correct(engine, layer, rows, methods, pruned, hessians.pop(layer.name, None), (rounded or {}).get(layer.name))
     copy_from_first_rank([*engine.root.parameters(), *engine.root.buffers()])
