@@ -13,8 +13,8 @@ from onnxruntime.transformers import optimizer
 
 import qatkit
 from benchmarks import data, report
-from qatkit.deploy.verify.verification import snr
-from qatkit.jobs.scoring.sessions import feeds, latencies, open_session
+from qatkit.deploy.metrics import snr
+from qatkit.jobs.scoring.sessions import first_output, latencies, open_session
 
 MODELS = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "AutoModelForSequenceClassification",
@@ -67,7 +67,7 @@ def measure(name: str, source: Path, exports: Path, folder: Path) -> None:
 
 def predict_each(path: Path, batches: list[dict[str, torch.Tensor]]) -> list[torch.Tensor]:
     session = open_session(path)
-    return [torch.from_numpy(session(feeds(batch))) for batch in batches]
+    return [first_output(session, batch) for batch in batches]
 
 
 def main() -> None:

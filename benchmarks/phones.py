@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import qatkit
 from benchmarks import data, fashion, fashion_data, report, vendors
 from benchmarks.metrics import accuracy, closeness
-from qatkit.deploy.writers.writer import writer_of
+from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.jobs.scoring import sessions
 from qatkit.targets import TARGETS
 
@@ -49,10 +49,8 @@ def exported(
 
 
 def predict(path: Path, target: str, images: Tensor, name: str = "x") -> Tensor:
-    writer = writer_of(TARGETS[target])
-    run = writer.first_output(path) if target != "qnn" else writer.all_outputs(path)
-    found = [run({name: image.contiguous().numpy()}) for image in images.split(1)]
-    return torch.cat([torch.from_numpy(next(iter(y.values())) if isinstance(y, dict) else y) for y in found])
+    session = runtime_of(TARGETS[target]).load(path)
+    return torch.cat([sessions.first_output(session, {name: image}) for image in images.split(1)])
 
 
 def on_the_npu(path: Path) -> str:

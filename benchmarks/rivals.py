@@ -58,7 +58,7 @@ def _turn_telemetry_off() -> None:
     # NNCF_CI alone stops the events, but NNCF still starts the client if it can import it.
     sys.modules.setdefault("openvino_telemetry", None)
     with contextlib.suppress(qatkit.QuantizationError):  # NNCF trains without OpenVINO too.
-        openvino.require()
+        openvino.library()
 
 
 def _nncf(workload: Workload) -> nn.Module:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from qatkit.deploy.runtimes import llama_cpp
-from qatkit.deploy.verify import predictions
+from qatkit.deploy.verify.tokens import AWKWARD, PROSE
 from qatkit.models import pretrained
 from qatkit.targets.ggml_tokenizers import SPLITS
 
@@ -18,7 +18,7 @@ pytest.importorskip("gguf")
 needs_llama_cpp = pytest.mark.skipif(
     not llama_cpp.installed("tokenize", "perplexity", "quantize", "bench"), reason="llama.cpp is not on PATH"
 )
-TEXT = [predictions.PROSE, predictions.AWKWARD]
+TEXT = [PROSE, AWKWARD]
 TEMPLATE = "{% for m in messages %}<|user|>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 VOCABULARY = 640
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import qatkit
 from qatkit import Format, QuantizationError, QuantizationWarning, Recipe, Rule
-from qatkit.deploy.verify.verification import snr
+from qatkit.deploy.metrics import snr
 from qatkit.targets import TARGETS
 from qatkit.targets.architectures import classes_for
 from tests.language_models import batches, build, tokenizer, transformers, with_marks

@@ -10,8 +10,8 @@ from torch import nn
 
 import qatkit
 from qatkit import QuantizationError, QuantizationWarning, VerificationError
+from qatkit.deploy.freeze.variants import variants
 from qatkit.deploy.runtimes import ort
-from qatkit.deploy.verify.variants import variants
 from tests.support import assert_same_state, calibrated, run_file, snapshot, snr
 
 pytestmark = pytest.mark.filterwarnings("error:.*fixed size:qatkit.QuantizationWarning")

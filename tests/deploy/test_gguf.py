@@ -12,11 +12,12 @@ import torch
 import qatkit
 from qatkit import Format, QuantizationError, QuantizationWarning, Rule, VerificationError
 from qatkit.deploy.runtimes import llama_cpp
-from qatkit.deploy.writers.gguf.writer import WRITER
+from qatkit.deploy.verify.tokens import check_tokenizer
 from qatkit.formats.types import GGML_TYPES
 from qatkit.passes.recipe import RECIPES
+from qatkit.targets import TARGETS
+from qatkit.targets.architectures import LLAMA_CPP, find_language_model
 from qatkit.targets.generating import sample_chats
-from qatkit.targets.ggml_models import language_model
 from tests.language_models import (
     MODELS,
     TEMPLATE,
@@ -110,7 +111,9 @@ def test_the_recipes_mix_types_as_llama_quantize_does(name, changes, path, examp
     for quantizer in prepared.qatkit.quantizers.values():
         quantizer.enabled = False
     qatkit.export(prepared, example, path, tokenizer=tokenizer, verify=False)
-    names = {f"{module}.weight": f"{tensor}.weight" for tensor, module in language_model(model).tensors()}
+    names = {
+        f"{module}.weight": f"{tensor}.weight" for tensor, module in find_language_model(model, LLAMA_CPP).tensors()
+    }
     for recipe in GGUF_RECIPES:
         log = subprocess.run(["llama-quantize", "--dry-run", path, recipe], check=True, capture_output=True, text=True)
         theirs = dict(re.findall(r"\] (\S+) .* -> .*\((\w+)\)", log.stderr.lower()))
@@ -293,7 +296,7 @@ def test_tokens_without_a_row_are_named(path):
         written(copy.deepcopy(model), tokenizer, path, verify=False)
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|late|>{% endfor %}"
     with pytest.raises(QuantizationError, match=r"no row for <\|late\|>.*resize_token_embeddings"):
-        WRITER.check(model, tokenizer)
+        check_tokenizer(TARGETS["llama.cpp"], model, tokenizer)
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     assert written(model, tokenizer, path, verify=False).size
 
@@ -301,10 +304,10 @@ def test_tokens_without_a_row_are_named(path):
 @needs_llama_cpp
 def test_check_tries_the_tokenizer_in_llama_cpp():
     model, tokenizer = build()
-    WRITER.check(model, tokenizer := copy.deepcopy(tokenizer))
+    check_tokenizer(TARGETS["llama.cpp"], model, tokenizer := copy.deepcopy(tokenizer))
     tokenizer.add_tokens([tokenizers.AddedToken("world", lstrip=True)])
     with pytest.raises(QuantizationError, match=r"other token ids.*world"):
-        WRITER.check(model, tokenizer)
+        check_tokenizer(TARGETS["llama.cpp"], model, tokenizer)
 
 
 @pytest.mark.parametrize("given", [False, True])

@@ -56,7 +56,9 @@ def test_an_encoder_decoder_writes_with_a_cache_what_the_model_does(make, recipe
     ]
     assert places[2] and places[2] <= places[1]
     assert [x.name for x in graphs[2].output] == ["logits", "present.0.decoder.key", "present.0.decoder.value"]
-    found = decoding.greedy({name: sessions.open_session(out / name, "onnxruntime") for name in NAMES}, model, source, 8)
+    found = decoding.greedy(
+        {name: sessions.open_session(out / name, "onnxruntime") for name in NAMES}, model, source, 8
+    )
     logits = model(**source, decoder_input_ids=found[:, :-1]).logits
     chosen = logits.gather(2, found[:, 1:, None])[..., 0]
     is_written = (found[:, 1:] == model.config.eos_token_id).cumsum(1) == 0

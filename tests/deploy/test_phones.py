@@ -11,7 +11,7 @@ from torch import nn
 
 import qatkit
 from qatkit.deploy.freeze import freezing
-from qatkit.deploy.writers.writer import writer_of
+from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.targets import TARGETS
 from tests.mobile import Attending, Detector, Gated, block, pictures
 from tests.support import ConvNet, Net, calibrated, output, snr
@@ -32,8 +32,8 @@ def shipped(model, target, folder, recipe="int8", *, skip=(), **options):
 
 
 def run(result, x):
-    first = writer_of(TARGETS[result.target]).first_output(result.path)
-    return torch.from_numpy(first({next(iter(result.inputs)): x.numpy()}))
+    session = runtime_of(TARGETS[result.target]).load_for_scoring(result.path)
+    return next(iter(session({next(iter(result.inputs)): x}).values()))
 
 
 @each_target

@@ -1,4 +1,4 @@
-"""A runtime that qatkit has never heard of is a table of ops, a writer and one call that registers them."""
+"""A runtime that qatkit has never heard of is a table of ops, a writer, a runtime and one call that registers them."""
 
 import pytest
 import torch
@@ -7,28 +7,31 @@ from torch import nn
 
 import qatkit
 from qatkit import targets
-from qatkit.deploy.writers.tracing import Lowering, trace
-from qatkit.deploy.writers.writer import Outputs, Writer, Written
+from qatkit.deploy.runtimes.runtime import KernelChoice, Runtime
+from qatkit.deploy.writers.tracing import Lowering
+from qatkit.deploy.writers.writer import GraphWriter
+from qatkit.deploy.writers.written import Written
 from qatkit.targets.target import MOVES_VALUES, Op, Target
 from tests.support import calibrated, snr
 
 
-class ToyWriter(Writer):
-    """Its file is a saved ``ExportedProgram``, and PyTorch is its runtime."""
+class ToyWriter(GraphWriter):
+    """Its file is a saved ``ExportedProgram``."""
 
-    lowering = Lowering
-
-    def write(self, frozen, path):
+    def write_trace(self, frozen, program, lowering, path):
         with path.open("wb") as file:
-            torch.export.save(trace(frozen, self.lowering(frozen)), file)
+            torch.export.save(program, file)
         return Written([path], {name: tuple(x.shape) for name, x in frozen.inputs.items()})
 
-    def run(self, frozen, written, inputs):
-        outputs = dict(zip(frozen.outputs, run_toy(written.files[-1], *inputs.values()), strict=True))
-        return Outputs(outputs, outputs, {})
 
-    def float_kernels(self, frozen, written):
-        return dict.fromkeys(frozen.layers)
+class ToyRuntime(Runtime):
+    name = "PyTorch"
+
+    def load(self, path, *, float_inputs=False):
+        return lambda inputs: {"output": run_toy(path, *inputs.values())[0]}
+
+    def kernels(self, path, weights):
+        return KernelChoice(float_ops={})
 
 
 def run_toy(path, *inputs):
@@ -49,7 +52,8 @@ OPS = {
 @pytest.fixture
 def writer(monkeypatch):
     monkeypatch.setattr(targets, "TARGETS", dict(targets.TARGETS))
-    targets.register(Target(name="toy", ops=OPS, writer=(writer := ToyWriter()), weight_bits=range(4, 9)))
+    writer = ToyWriter()
+    targets.register(Target(name="toy", ops=OPS, writer=writer, runtime=ToyRuntime(), weight_bits=range(4, 9)))
     return writer
 
 

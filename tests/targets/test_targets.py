@@ -107,7 +107,7 @@ def test_openvino_names_the_ops_that_it_runs_in_float_between_integer_layers(pat
 @needs_openvino
 def test_openvino_is_imported_without_its_telemetry():
     code = (
-        "import sys; from qatkit.deploy.writers.onnx import openvino_runtime as o; o.require().Core(); "
+        "import sys; from qatkit.deploy.runtimes import openvino as o; o.library().Core(); "
         "assert not [name for name in sys.modules if name.startswith(('openvino_telemetry', 'openvino.tools.ovc'))]"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

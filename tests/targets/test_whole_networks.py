@@ -12,7 +12,6 @@ from torch import nn
 import qatkit
 from qatkit import Format, QuantizationError, QuantizationWarning, Recipe
 from qatkit.deploy.runtimes import qnn
-from qatkit.deploy.writers.onnx import units
 from qatkit.run.engine import engine_of
 from qatkit.targets import TARGETS
 from tests.mobile import Attending, Detector, Gated, block, pictures
@@ -147,7 +146,7 @@ def test_a_file_for_qnn_is_static_and_all_units(tmp_path):
     model = calibrated(Gated(), x := pictures(2), target="qnn")
     result = qatkit.export(model, x, tmp_path / "model.onnx", verify=False)
     assert result.inputs == {"x": (2, 3, 16, 16)}
-    assert units.in_float(onnx.load(result.path).graph) == []
+    assert qnn.float_nodes(onnx.load(result.path).graph) == []
     assert snr(output(model, x), run_file(result.path, x=x)[0]) > 35
     with pytest.raises(QuantizationError, match="qnn needs static shapes"):
         qatkit.export(model, x, result.path, dynamic_shapes=({0: "batch"},), verify=False)
@@ -159,7 +158,7 @@ def test_a_file_for_qnn_is_static_and_all_units(tmp_path):
 )
 def test_a_missing_runtime_gives_the_line_that_installs_it(target, package, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
-    qnn.require.cache_clear()
+    qnn.library.cache_clear()
     model = calibrated(nn.Sequential(nn.Conv2d(3, 2, 1)), x := pictures(), target=target)
     with pytest.raises(QuantizationError, match=rf"pip install 'qatkit\[{target}\]'"):
         qatkit.export(model, x, tmp_path / f"model{TARGETS[target].suffix}")

@@ -1,9 +1,10 @@
-"""``export``: freeze the model, write the file, run it, compare, and only then put the file in place."""
+"""``export``, in six steps: freeze the model, check it, write the file, verify that, measure quality, and publish.
+
+``_export`` takes one graph through the first five, in a scratch folder. ``export`` then puts the files in place.
+"""
 
 import functools
-import glob
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,18 +17,22 @@ from qatkit.deploy.freeze import cutting, layouts, state
 from qatkit.deploy.freeze.axes import Axis
 from qatkit.deploy.freeze.freezing import freeze, unwrapped
 from qatkit.deploy.freeze.frozen import AxisError, FrozenModel
+from qatkit.deploy.freeze.shared_data import SharedData
 from qatkit.deploy.freeze.source import engine_for, repeated_part
-from qatkit.deploy.result import ExportResult, VerificationError, joined
-from qatkit.deploy.verify import verification
-from qatkit.deploy.verify.trials import Trials, constant_axes
-from qatkit.deploy.writers.shared_data import SharedData
-from qatkit.deploy.writers.writer import Writer, Written, writer_of
+from qatkit.deploy.result import Evidence, ExportResult, FileFacts, Kernels, VerificationError, joined
+from qatkit.deploy.runtimes.runtime import runtime_of
+from qatkit.deploy.verify import verifier
+from qatkit.deploy.verify.finite import not_finite
+from qatkit.deploy.verify.kernels import with_runtime_choice
+from qatkit.deploy.verify.other_inputs import constant_axes
+from qatkit.deploy.writers.writer import writer_of
+from qatkit.deploy.writers.written import Written
 from qatkit.models import pretrained
 from qatkit.plan import POST_PROCESSING, Plan
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import Engine, find_engine, is_peft_of
 from qatkit.support import files, folders
-from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.support.errors import QuantizationError, warn
 from qatkit.targets import TARGETS, target_named
 from qatkit.targets.target import Target
 
@@ -73,14 +78,14 @@ def export(
         and (is_peft_of(model, engine.root) or is_peft_of(engine.root, model))
     ):
         model = engine.root  # A language model's writer finds the layers by their paths in the plan.
-    whole = layouts.Graph("", model, example_inputs, dynamic_shapes)
+    whole = layouts.GraphSource("", model, example_inputs, dynamic_shapes)
     if target.suffix and not (target.has_folders and layouts.wants_folder(model, path)):
         path = files.destination(path)
         with files.scratch_beside(path) as scratch:
             write = functools.partial(_export, place=scratch / path.name, path=path, verify=verify, tokenizer=tokenizer)
             result, written = _up_to_outputs(write, whole, engine, target, outputs)
             _warn(result, written, model)
-            for file in (*written.notes, *written.files):
+            for file in (*written.notes, *written.files):  # 6. Publish.
                 files.publish(file, path.with_name(file.name))
         return result
     if outputs is not None:
@@ -93,8 +98,128 @@ def export(
         else:
             result, written = _export(whole, folder, path, verify, tokenizer=tokenizer)
         _warn(result, written, model)
-        folders.publish(folder, path)
+        folders.publish(folder, path)  # 6. Publish.
     return result
+
+
+def _export(
+    graph: layouts.GraphSource,
+    place: Path,
+    path: Path,
+    verify: bool,
+    *,
+    tokenizer: Any = None,
+    shared: SharedData | None = None,
+) -> tuple[ExportResult, Written]:
+    """Write and verify at ``place`` what messages call ``path``."""
+    with freeze(graph.module, graph.example, graph.dynamic_shapes) as frozen:  # 1. Freeze.
+        frozen.tokenizer, frozen.shared_data = tokenizer, shared
+        _check(frozen, path, verify)  # 2. Check.
+        while True:
+            written = writer_of(frozen.target).write(frozen, place)  # 3. Write.
+            if verify or frozen.dynamic_shapes is not None:
+                _fix_axes(frozen, constant_axes(frozen))
+            file, kernels = _file_facts(frozen, written, path), _planned_kernels(frozen)
+            _check_written(frozen, written, result := ExportResult.of(file, Evidence(), kernels))
+            if not verify:
+                return result, written
+            verdict = verifier.verify(frozen, written, place)  # 4. Verify.
+            if not verdict.wrong_axes:
+                break
+            _fix_axes(frozen, verdict.wrong_axes)  # The file is written again, with a fixed size on those.
+        result = ExportResult.of(file, verdict.evidence, with_runtime_choice(kernels, frozen, written, place))
+        if verdict.fault:
+            raise verifier.mismatch_error(frozen, verdict.fault, result)
+        return replace(result, quality=quality.measure(frozen)), written  # 5. Measure quality.
+
+
+def _check(frozen: FrozenModel, path: Path, verify: bool) -> None:
+    """Raise what shows before anything is written. Buffers that forward changes become inputs and outputs here."""
+    target = frozen.target
+    if not frozen.engine.plan.scopes and not frozen.uses:
+        raise QuantizationError(
+            "this model is not prepared and has no hand-placed quantizer; call qatkit.prepare first"
+        )
+    if not frozen.outputs:
+        raise QuantizationError("the model returns no tensor, so there is nothing to export")
+    _check_suffix(path, target)
+    if target.static_shapes and frozen.dynamic_shapes is not None and not writer_of(target).resizes:
+        raise QuantizationError(
+            f"{target.name} needs static shapes; leave dynamic_shapes out, and export once for each size"
+        )
+    if verify:
+        runtime_of(target).require()
+        if name := not_finite(frozen):
+            raise VerificationError(
+                f"{path} was not written: {name} is not finite; training has diverged, so go back to an earlier "
+                "checkpoint"
+            )
+    if not target.is_for_language_models and (fault := state.carry_state(frozen)) and verify:
+        raise VerificationError(f"{path} was not written: {fault}")
+
+
+def _check_suffix(path: Path, target: Target) -> None:
+    others = [other.name for other in TARGETS.values() if other.suffix == path.suffix.lower() != target.suffix]
+    if others and path.suffix:
+        form = f"whose files end in {target.suffix}" if target.suffix else "which takes a folder"
+        raise QuantizationError(
+            f"the model was prepared for {target.name}, {form}; for {path.name}, prepare "
+            f"it with target={others[0]!r} and a recipe of that target's"
+        )
+
+
+def _check_written(frozen: FrozenModel, written: Written, result: ExportResult) -> None:
+    """Raise what shows in the file without running it."""
+    if written.violation is not None:
+        node, sentence = written.violation
+        raise VerificationError(
+            f"{result.path} was not written: {sentence}. Skip that layer in prepare, or remove its hand-placed "
+            "quantizer",
+            replace(result, first_mismatch=node),
+        )
+    state.check_state_fits(frozen, written.inputs)
+
+
+def _fix_axes(frozen: FrozenModel, reasons: dict[Axis, str]) -> None:
+    if frozen.shared_data is None:  # An encoder-decoder's axes are of our choice, and not of the user's.
+        frozen.require_dynamic(reasons)
+    frozen.fixed |= reasons
+
+
+def _file_facts(frozen: FrozenModel, written: Written, path: Path) -> FileFacts:
+    types = {name: str(x.dtype).removeprefix("torch.") for name, x in frozen.inputs.items()} | written.types
+    return FileFacts(
+        path=path,
+        target=frozen.target.name,
+        size=sum(file.stat().st_size for file in written.files),
+        float_size=float_size(frozen.model),
+        inputs=written.inputs,
+        input_types={name: kind for name in written.inputs if (kind := types.get(name))},
+        input_forms=written.forms,
+        outputs=written.outputs or tuple(frozen.outputs),
+        fixed_axes={frozen.axis_name(axis): reason for axis, reason in sorted(frozen.fixed.items())},
+        state=dict(zip(frozen.state_inputs, frozen.state_outputs, strict=True)),
+        ends_at=tuple(frozen.model.ends) if isinstance(frozen.model, cutting.UpTo) else (),
+        left_out=_left_out(frozen),
+    )
+
+
+def _left_out(frozen: FrozenModel) -> tuple[str, ...]:
+    if not isinstance(frozen.model, cutting.UpTo):
+        return ()
+    held = {layer.name for layer in frozen.layers.values()}
+    return tuple(
+        site.name.partition(":")[0]
+        for site in frozen.engine.plan.sites()
+        if any(site.weights) and site.name not in held
+    )
+
+
+def _planned_kernels(frozen: FrozenModel) -> Kernels:
+    """Return what the plan leaves in float. A file that ends early lacks the post-processing."""
+    is_cut, reasons = isinstance(frozen.model, cutting.UpTo), frozen.engine.plan.float_ops
+    kept = {kind: why for kind, why in reasons.items() if not (is_cut and why == POST_PROCESSING)}
+    return Kernels(float_layers=frozen.float_layers, float_reasons=kept)
 
 
 def _warn(result: ExportResult, written: Written, model: nn.Module) -> None:
@@ -109,7 +234,7 @@ def _warn(result: ExportResult, written: Written, model: nn.Module) -> None:
             "first call; for the later ones, export a module that makes all the calls"
         )
     for message in (*doubts, *written.warnings):
-        warnings.warn(message, QuantizationWarning, stacklevel=3)
+        warn(message)
     if result.quality is not None and result.quality.ruin:
         message = (
             f"the model in {result.path} is ruined, if the example is real data: {result.quality.ruin} "
@@ -118,25 +243,25 @@ def _warn(result: ExportResult, written: Written, model: nn.Module) -> None:
         )
         if engine is not None and engine.steps:
             message += ". If your own training has fitted the weights to their rounding, go by your own metric"
-        warnings.warn(message, quality.QualityWarning, stacklevel=3)
+        warn(message, quality.QualityWarning)
 
 
 def _up_to_outputs(
     write: Callable[..., tuple[ExportResult, Written]],
-    whole: layouts.Graph,
+    whole: layouts.GraphSource,
     engine: Engine | None,
     target: Target,
     outputs: Any,
 ) -> tuple[ExportResult, Written]:
     """Cut the model only where the user says. If a cut would help, the error says where."""
-    if engine is None or not writer_of(target).traces:
+    if engine is None or target.is_for_language_models:
         if outputs is not None:
             raise QuantizationError("outputs is for a model that prepare has made ready for ONNX or a phone")
         return write(whole)
     given = whole.module, engine, as_inputs(whole.example)
 
-    def part(outputs: Any) -> layouts.Graph:
-        return layouts.Graph("", *cutting.cut(*given, outputs), whole.dynamic_shapes)
+    def part(outputs: Any) -> layouts.GraphSource:
+        return layouts.GraphSource("", *cutting.cut(*given, outputs), whole.dynamic_shapes)
 
     if outputs is not None:
         return write(part(outputs))
@@ -156,10 +281,10 @@ def _up_to_outputs(
 
 
 def _export_for_optimum(
-    whole: layouts.Graph, folder: Path, path: Path, verify: bool, tokenizer: Any
+    whole: layouts.GraphSource, folder: Path, path: Path, verify: bool, tokenizer: Any
 ) -> tuple[ExportResult, Written]:
     """The files are verified beside ``folder``, since that leaves others behind."""
-    inner = layouts.pretrained_in(whole.module)
+    inner = pretrained.pretrained_in(whole.module)
     if inner.can_generate() and not inner.config.is_encoder_decoder:
         advice = "prepare it with target='onnxruntime-genai', whose folder optimum loads too"
         try:
@@ -171,7 +296,7 @@ def _export_for_optimum(
     shared = SharedData(folder.with_name(layouts.SHARED_DATA)) if len(graphs) > 1 else None
     if (tokenizer := pretrained.own_preprocessor(inner) if tokenizer is None else tokenizer) is None:
         message = f"{path} gets no tokenizer or processor, since the model's name gave none; pass tokenizer="
-        warnings.warn(message, QuantizationWarning, stacklevel=3)
+        warn(message)
     pretrained.save(inner, tokenizer, folder)
     parts = [_export(graph, folder.with_name(graph.file), path, verify, shared=shared) for graph in graphs]
     written = [file for _, part in parts for file in part.files] + ([shared.path] if shared else [])
@@ -179,173 +304,6 @@ def _export_for_optimum(
     for file in written:
         file.rename(folder / file.name)
     return replace(joined([result for result, _ in parts]), size=size), parts[0][1]
-
-
-def _export(
-    graph: layouts.Graph,
-    place: Path,
-    path: Path,
-    verify: bool,
-    *,
-    tokenizer: Any = None,
-    shared: SharedData | None = None,
-) -> tuple[ExportResult, Written]:
-    """Write and verify at ``place`` what messages call ``path``."""
-    with freeze(*graph[1:]) as frozen:
-        if not frozen.engine.plan.scopes and not frozen.uses:
-            raise QuantizationError(
-                "this model is not prepared and has no hand-placed quantizer; call qatkit.prepare first"
-            )
-        if not frozen.outputs:
-            raise QuantizationError("the model returns no tensor, so there is nothing to export")
-        writer, frozen.tokenizer, frozen.shared_data = writer_of(frozen.target), tokenizer, shared
-        _check_suffix(path, frozen.target)
-        if frozen.target.static_shapes and frozen.dynamic_shapes is not None and not writer.resizes:
-            raise QuantizationError(
-                f"{frozen.target.name} needs static shapes; leave dynamic_shapes out, and export once for each size"
-            )
-        if verify:
-            writer.require_runtime()
-            if name := verification.not_finite(frozen):
-                raise VerificationError(
-                    f"{path} was not written: {name} is not finite; training has diverged, so go back to an earlier "
-                    "checkpoint"
-                )
-        if writer.traces and (fault := state.carry_state(frozen)) and verify:
-            raise VerificationError(f"{path} was not written: {fault}")
-        # An encoder-decoder's axes are of our choice, and not of the user's.
-        require_dynamic = frozen.require_dynamic if shared is None else lambda obstacles: None
-        while True:
-            written = writer.write(frozen, place)
-            if verify or frozen.dynamic_shapes is not None:
-                require_dynamic(constants := constant_axes(frozen))
-                frozen.fixed |= constants
-            result = _described(frozen, written, path)
-            result, wrong = _verified(result, frozen, writer, written) if verify else (result, {})
-            if not wrong:
-                return replace(result, quality=quality.measure(frozen) if verify else None), written
-            require_dynamic(wrong)
-            frozen.fixed |= wrong
-
-
-def _check_suffix(path: Path, target: Target) -> None:
-    others = [other.name for other in TARGETS.values() if other.suffix == path.suffix.lower() != target.suffix]
-    if others and path.suffix:
-        form = f"whose files end in {target.suffix}" if target.suffix else "which takes a folder"
-        raise QuantizationError(
-            f"the model was prepared for {target.name}, {form}; for {path.name}, prepare "
-            f"it with target={others[0]!r} and a recipe of that target's"
-        )
-
-
-def _described(frozen: FrozenModel, written: Written, path: Path) -> ExportResult:
-    is_cut = isinstance(frozen.model, cutting.UpTo)
-    types = {name: str(x.dtype).removeprefix("torch.") for name, x in frozen.inputs.items()} | written.types
-    result = ExportResult(
-        path=path,
-        target=frozen.target.name,
-        size=sum(file.stat().st_size for file in written.files),
-        float_size=float_size(frozen.model),
-        inputs=written.inputs,
-        input_types={name: kind for name in written.inputs if (kind := types.get(name))},
-        input_forms=written.forms,
-        ends_at=tuple(frozen.model.ends) if isinstance(frozen.model, cutting.UpTo) else (),
-        outputs=written.outputs or tuple(frozen.outputs),
-        float_layers=frozen.float_layers,
-        fixed_axes={frozen.axis_name(axis): reason for axis, reason in sorted(frozen.fixed.items())},
-        float_reasons={
-            kind: why for kind, why in frozen.engine.plan.float_ops.items() if not (is_cut and why == POST_PROCESSING)
-        },
-        left_out=_left_out(frozen),
-        state=dict(zip(frozen.state_inputs, frozen.state_outputs, strict=True)),
-    )
-    if written.fault is not None:
-        node, sentence = written.fault
-        raise VerificationError(
-            f"{path} was not written: {sentence}. Skip that layer in prepare, or remove its hand-placed quantizer",
-            replace(result, first_mismatch=node),
-        )
-    state.check_state_fits(frozen, written.inputs)
-    return result
-
-
-def _left_out(frozen: FrozenModel) -> tuple[str, ...]:
-    if not isinstance(frozen.model, cutting.UpTo):
-        return ()
-    held = {layer.name for layer in frozen.layers.values()}
-    return tuple(
-        site.name.partition(":")[0]
-        for site in frozen.engine.plan.sites()
-        if any(site.weights) and site.name not in held
-    )
-
-
-def _verified(
-    result: ExportResult, frozen: FrozenModel, writer: Writer, written: Written
-) -> tuple[ExportResult, dict[Axis, str]]:
-    """Return the result with its evidence, or else the axes to fix before the file is written again."""
-    if not writer.traces:
-        return writer.judged(result, frozen, written), {}
-    run = writer.runner(frozen, written)
-    # An axis of length 1 was traced at 2, so a branch on it shows on the example itself.
-    ones = [axis for axis in frozen.traced.formulas if frozen.traced.size(axis) == 1] if frozen.traced else []
-    grown = dict.fromkeys(ones, "at size 1, forward takes another branch")
-    try:
-        verdict = verification.verify(frozen, run(frozen.inputs))
-    except QuantizationError:
-        if not grown:
-            raise
-        return result, grown
-    if verdict.fault and grown:
-        return result, grown
-    trials = Trials(frozen, run)
-    fault, when = (verdict.fault, "") if verdict.fault else (trials.second_input(), " on a second input")
-    if not fault and (wrong := trials.wrong_axes()):
-        return result, wrong
-
-    shown = verdict.compared | {index for index, use in written.shown_by.items() if use in verdict.compared}
-    layers = {layer.name: None for layer in frozen.layers.values()}
-    missed = {layer.name: None for index, layer in frozen.layers.items() if index not in shown}
-    example = [tuple(x.shape) for x in frozen.inputs.values()]
-    result = replace(
-        result,
-        verified=fault is None,
-        snr=verdict.snr,
-        agreement=verdict.agreement,
-        first_mismatch=fault and fault.where,
-        stand_in=writer.stand_in,
-        slack=writer.slack,
-        runtime=writer.runtime_name(),
-        compared_layers=tuple(name for name in layers if name not in missed),
-        uncompared_layers=tuple(missed | dict.fromkeys(frozen.float_layers)),
-        compared_shapes=tuple(dict(zip(frozen.inputs, shapes, strict=True)) for shapes in (example, *trials.shapes)),
-        untried=tuple(trials.untried),
-    )
-    del run, trials  # They hold the runtime's sessions.
-    result = _with_kernels(result, frozen, writer, written)
-    if fault:
-        module = verification.faulty_module(frozen, fault)
-        skip = module and glob.escape(module)
-        advice = "Replace the op that leads to it" if skip is None else f"Add {skip!r} to skip in prepare"
-        raise VerificationError(
-            f"the exported file disagrees with the model{when}, so {result.path} was not written: {fault.where} "
-            f"{fault.detail}. {advice}, or pass verify=False to inspect the file",
-            result,
-            skip,
-        )
-    return result, {}
-
-
-def _with_kernels(result: ExportResult, frozen: FrozenModel, writer: Writer, written: Written) -> ExportResult:
-    if (kernels := writer.float_kernels(frozen, written)) is None:
-        return result
-    reasons = [(frozen.uses[index].name, reason) for index, reason in kernels.items()]
-    return replace(
-        result,
-        float_layers=result.float_layers | {name: reason for name, reason in reasons if reason},
-        integer_layers=tuple({name: None for name, reason in reasons if not reason}),
-        float_ops=writer.float_ops(written),
-    )
 
 
 def float_size(model: nn.Module) -> int:

@@ -1,14 +1,14 @@
 """How far the quantized model is from the float one. That its file equals it says nothing about this."""
 
-import torch
 from torch import Tensor
 
+from qatkit.deploy import metrics
 from qatkit.deploy.freeze import state
 from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.result import Quality
-from qatkit.deploy.verify import verification
+from qatkit.models.pretrained import generates_text
 from qatkit.models.reference import float_model
-from qatkit.run.padding import real_positions, real_rows
+from qatkit.run.padding import real_positions, without_padding
 from qatkit.run.runner import FLOAT
 from qatkit.support.errors import QuantizationWarning
 
@@ -34,36 +34,28 @@ def measure(frozen: FrozenModel) -> Quality:
         floats = frozen.run(frozen.inputs)
     masks = real_positions(list(frozen.inputs.items()))
     pairs = {
-        name: [_without_padding(masks, y) for y in (floats[name], ours)]
+        name: [without_padding(masks, y) for y in (floats[name], ours)]
         for name, ours in frozen.outputs.items()
         if name not in frozen.state_outputs and name != "loss" and ours.shape == floats[name].shape and ours.numel()
     }
     if not pairs:
         return Quality(unknown="the float model's outputs have other shapes")
-    generates = any(getattr(type(module), "can_generate", bool)() for module in frozen.model.modules())
-    if predicts_tokens := generates and "logits" in pairs:  # The softmax ignores what a token's logits share.
+    if predicts_tokens := generates_text(frozen.model) and "logits" in pairs:
+        # The softmax ignores what a token's logits share.
         pairs["logits"] = [y.float() - y.float().nan_to_num(neginf=0).mean(-1, keepdim=True) for y in pairs["logits"]]
     wanted, found = pairs.get("logits", next(iter(pairs.values())))
-    same, divergence = verification.agrees(wanted, found), _divergence(wanted, found) if predicts_tokens else None
+    same = metrics.same_predictions(wanted, found)
+    divergence = float(metrics.kl_divergence(wanted, found).mean()) if predicts_tokens else None
     scores = [pair for pair in pairs.values() if pair[0].is_floating_point()]
     # A placeholder such as torch.zeros says nothing about the model.
     is_data = any(x.numel() == 1 or bool((x != x.flatten()[:1]).any()) for x in frozen.example.tensors())
     return Quality(
-        snr=min((verification.snr([a], [b]) for a, b in scores), default=None),
+        snr=min((metrics.snr([a], [b]) for a, b in scores), default=None),
         agreement=None if same is None else float(same.float().mean()),
         predictions=0 if same is None else same.numel(),
         divergence=divergence,
         ruin=_ruin(scores, same, divergence) if is_data else None,
     )
-
-
-def _without_padding(masks: list[Tensor], y: Tensor) -> Tensor:
-    return y if y.dim() < 3 or (real := real_rows(masks, y)) is None else y[real]
-
-
-def _divergence(wanted: Tensor, found: Tensor) -> float:
-    wanted, found = wanted.float().log_softmax(-1), found.float().log_softmax(-1)
-    return max(float(torch.where(wanted.isneginf(), 0, wanted.exp() * (wanted - found)).sum(-1).mean()), 0.0)
 
 
 def _ruin(scores: list[list[Tensor]], same: Tensor | None, divergence: float | None) -> str | None:
@@ -72,7 +64,7 @@ def _ruin(scores: list[list[Tensor]], same: Tensor | None, divergence: float | N
         return "its error is about as large as the spread of the float model's outputs, or larger"
     if divergence is not None:  # Where many tokens are about as likely, a good model picks another one too.
         return None if divergence <= MOST_DIVERGENCE else "it expects other tokens than the float model does"
-    if any(verification.snr([wanted], [found]) < LEAST_SNR for wanted, found in scores):
+    if any(metrics.snr([wanted], [found]) < LEAST_SNR for wanted, found in scores):
         return "its error is at least half as large as the float model's outputs"
     if same is None or (snr is not None and snr > _CLOSE):
         return None
@@ -84,4 +76,4 @@ def _centered_snr(wanted: Tensor, found: Tensor) -> float:
     """An offset that all logits share tells nothing, and must not count as signal."""
     values = wanted[wanted.abs() < 1e4].float()  # Without masked scores.
     mean = values.mean() if values.numel() >= _FEWEST_VALUES and values.std() > 0 else 0
-    return verification.snr([wanted.float() - mean], [found.float() - mean])
+    return metrics.snr([wanted.float() - mean], [found.float() - mean])

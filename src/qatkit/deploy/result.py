@@ -53,8 +53,8 @@ class Quality:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportResult:
-    """A written file. Print it for a summary. What only a run can tell is None under ``verify=False``.
+class FileFacts:
+    """What was written.
 
     Attributes:
         path: the file or folder.
@@ -65,28 +65,8 @@ class ExportResult:
         input_types: each input's type in the file, such as ``"int64"``, by name.
         input_forms: what else a caller has to know of an input: its order in memory, or the grid of its codes.
         outputs: the names of the outputs, in order.
-        float_layers: each weighted op that computes in float, with the reason.
-        integer_layers: the weighted ops that the runtime runs on integer kernels. None for TensorRT, which is
-            not run.
-        verified: whether the file was run and agrees with the quantized model.
-        quality: how far that model is from the float one.
-        snr: the signal-to-noise ratio in dB of the file's outputs against the quantized model's, on the example.
-        agreement: the share of the example's predictions (the first output's argmax) on which the two agree.
-        first_mismatch: the first layer whose result, from the same input, is not the model's within one step.
-        stand_in: the runtime that ran the file in place of the target's own, if one did.
-        runtime: the name and version of the runtime that ran the file.
-        compared_layers: the weighted ops whose own results were compared, each from the same input.
-        uncompared_layers: the others, which count only through what comes after them.
-        compared_shapes: for each run that was compared, the shapes of its inputs. The example's are first.
-        untried: the runs that could not be made, since the model took no input that was derived for them.
         fixed_axes: the axes that are not dynamic since the file would be wrong at another size, with the evidence.
         state: for each input that is a buffer which forward changes, the output that holds its next value.
-        float_ops: how many of each op the runtime computes in float between integer layers.
-        read_back: what was read from the file and found equal to the model's, whether or not the file was run.
-        divergence: for a language model, the KL divergence of the runtime's next tokens from the quantized model's.
-        same_token_ids: whether the runtime's own tokenizer gave the same ids on awkward text. None if it has none.
-        slack: if not 0, the runtime's kernels approximate, and layers were allowed so many 256ths of their ranges.
-        float_reasons: why the model's ops without weights stay in float, by their kind.
         ends_at: if ``outputs`` has ended the file early, the modules whose results it returns.
         left_out: the quantized layers that come after those.
     """
@@ -96,72 +76,70 @@ class ExportResult:
     size: int
     float_size: int
     inputs: dict[str, tuple[int | str, ...]]
-    outputs: tuple[str, ...]
-    float_layers: dict[str, str]
-    integer_layers: tuple[str, ...] | None = None
-    verified: bool = False
-    snr: float | None = None
-    agreement: float | None = None
-    first_mismatch: str | None = None
-    stand_in: str | None = None
-    runtime: str | None = None
-    compared_layers: tuple[str, ...] = ()
-    uncompared_layers: tuple[str, ...] = ()
-    compared_shapes: tuple[dict[str, tuple[int, ...]], ...] = ()
-    untried: tuple[str, ...] = ()
-    fixed_axes: dict[str, str] = field(default_factory=dict)
-    state: dict[str, str] = field(default_factory=dict)
-    float_ops: dict[str, int] | None = None
-    read_back: str | None = None
-    divergence: float | None = None
-    same_token_ids: bool | None = None
-    slack: int = 0
-    float_reasons: dict[str, str] = field(default_factory=dict)
-    ends_at: tuple[str, ...] = ()
-    left_out: tuple[str, ...] = ()
     input_types: dict[str, str] = field(default_factory=dict)
     input_forms: dict[str, str] = field(default_factory=dict)
-    quality: Quality | None = None
-
-    def __str__(self) -> str:
-        inputs = _listed(map(self._input, self.inputs))
-        ratio = self.size / max(self.float_size, 1)
-        lines = [
-            str(self.path),
-            f"  size      {format_bytes(self.size)}, {ratio:.2f} of float ({format_bytes(self.float_size)})",
-            f"  inputs    {inputs}",
-            f"  outputs   {_listed(self.outputs)}",
-            *([f"  ends at   {self.ending()}"] if self.ends_at else []),
-            *(f"  state     {name}: pass {output} to the next call" for name, output in self.state.items()),
-            *(f"  fixed     {axis}: {reason}" for axis, reason in self.fixed_axes.items()),
-            f"  verified  {self._verdict()}",
-            *(f"            {line}" for line in self._evidence()),
-        ]
-        if self.quality is not None:
-            lines.append(f"  quality   {self.quality}")
-            lines += [f"            RUINED: {self.quality.ruin}"] * bool(self.quality.ruin)
-        if self.target != "onnxruntime":
-            stand_in = f" (not run; {self.stand_in} stood in for it)" if self.stand_in else ""
-            lines.insert(1, f"  target    {self.target}{stand_in}")
-        if self.integer_layers is not None:
-            lines.append(f"  layers    {len(self.integer_layers)} integer, {len(self.float_layers)} float")
-        if self.float_ops:
-            ops = ", ".join(f"{count} {op}" for op, count in self.float_ops.items())
-            lines.append(f"  between   in float between integer layers: {ops}")
-            kinds = {
-                why: [k for k, same in self.float_reasons.items() if same == why] for why in self.float_reasons.values()
-            }
-            lines += [f"            {', '.join(names)}: {why}" for why, names in kinds.items()]
-        return "\n".join(lines + [f"  float     {name}: {reason}" for name, reason in self.float_layers.items()])
+    outputs: tuple[str, ...]
+    fixed_axes: dict[str, str] = field(default_factory=dict)
+    state: dict[str, str] = field(default_factory=dict)
+    ends_at: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
 
     def ending(self) -> str:
         """Say where the file stops, and which layers it lacks."""
         return ", ".join(self.ends_at) + f"; not in the file: {', '.join(self.left_out)}" * bool(self.left_out)
 
+    def _file_lines(self) -> list[str]:
+        ratio = self.size / max(self.float_size, 1)
+        return [
+            f"  size      {format_bytes(self.size)}, {ratio:.2f} of float ({format_bytes(self.float_size)})",
+            f"  inputs    {_listed(map(self._input, self.inputs))}",
+            f"  outputs   {_listed(self.outputs)}",
+            *([f"  ends at   {self.ending()}"] if self.ends_at else []),
+            *(f"  state     {name}: pass {output} to the next call" for name, output in self.state.items()),
+            *(f"  fixed     {axis}: {reason}" for axis, reason in self.fixed_axes.items()),
+        ]
+
     def _input(self, name: str) -> str:
         form = self.input_forms.get(name)
         parts = name, f"[{', '.join(map(str, self.inputs[name]))}]", self.input_types.get(name), form and f"({form})"
         return " ".join(filter(None, parts))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What shows that the file computes what the quantized model does.
+
+    Attributes:
+        verified: whether the file was run and agrees with the quantized model.
+        first_mismatch: the first layer whose result, from the same input, is not the model's within one step.
+        runtime: the name and version of the runtime that ran the file.
+        stand_in: its name, if it ran the file in place of the target's own.
+        slack: if not 0, the runtime's kernels approximate, and layers were allowed so many 256ths of their ranges.
+        read_back: what was read from the file and found equal to the model's, whether or not the file was run.
+        compared_layers: the weighted ops whose own results were compared, each from the same input.
+        uncompared_layers: the others, which count only through what comes after them.
+        same_token_ids: whether the runtime's own tokenizer gave the same ids on awkward text. None if it has none.
+        snr: the signal-to-noise ratio in dB of the file's outputs against the quantized model's, on the example.
+        agreement: the share of the example's predictions (the first output's argmax) on which the two agree.
+        divergence: for a language model, the KL divergence of the runtime's next tokens from the quantized model's.
+        compared_shapes: for each run that was compared, the shapes of its inputs. The example's are first.
+        untried: the runs that could not be made, since the model took no input that was derived for them.
+    """
+
+    verified: bool = False
+    first_mismatch: str | None = None
+    runtime: str | None = None
+    stand_in: str | None = None
+    slack: int = 0
+    read_back: str | None = None
+    compared_layers: tuple[str, ...] = ()
+    uncompared_layers: tuple[str, ...] = ()
+    same_token_ids: bool | None = None
+    snr: float | None = None
+    agreement: float | None = None
+    divergence: float | None = None
+    compared_shapes: tuple[dict[str, tuple[int, ...]], ...] = ()
+    untried: tuple[str, ...] = ()
 
     def _verdict(self) -> str:
         if self.snr is None:
@@ -177,7 +155,7 @@ class ExportResult:
         which = "every layer matches" if count and not missed else f"{count} of {count + missed} layers compared"
         return f"yes: {which}" if self.verified else f"NO: {self.first_mismatch} differs"
 
-    def _evidence(self) -> list[Any]:
+    def _evidence_lines(self) -> list[str]:
         runs = Counter(" ".join(dict.fromkeys(str(list(s)) for s in run.values())) for run in self.compared_shapes)
         shapes = ", ".join(f"{shape} ({count} inputs)" if count > 1 else shape for shape, count in runs.items())
         missed = self.uncompared_layers
@@ -186,12 +164,69 @@ class ExportResult:
         lines = [
             figures and f"the file against the quantized model: {figures}",
             self.read_back and f"read back: {self.read_back}",
-            shapes and f"run in {self.runtime or self.target} at {shapes}",
+            shapes and f"run in {self.runtime} at {shapes}",
             self.slack and f"its kernels approximate, so a layer may be off by {self.slack}/256 of its range",
             missed and f"not compared, except through later results: {', '.join(missed[:3])}{more}",
             self.untried and f"not tried: {'; '.join(self.untried)}",
         ]
-        return [line for line in lines if line]
+        return [f"  verified  {self._verdict()}", *(f"            {line}" for line in lines if line)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernels:
+    """What the runtime computes on integers, and what in float.
+
+    Attributes:
+        float_layers: each weighted op that computes in float, with the reason.
+        integer_layers: the weighted ops that the runtime runs on integer kernels. None for TensorRT, which is not run.
+        float_ops: how many of each op the runtime computes in float between integer layers.
+        float_reasons: why the model's ops without weights stay in float, by their kind.
+    """
+
+    float_layers: dict[str, str]
+    integer_layers: tuple[str, ...] | None = None
+    float_ops: dict[str, int] | None = None
+    float_reasons: dict[str, str] = field(default_factory=dict)
+
+    def _kernel_lines(self) -> list[str]:
+        lines = []
+        if self.integer_layers is not None:
+            lines.append(f"  layers    {len(self.integer_layers)} integer, {len(self.float_layers)} float")
+        if self.float_ops:
+            ops = ", ".join(f"{count} {op}" for op, count in self.float_ops.items())
+            lines.append(f"  between   in float between integer layers: {ops}")
+            for why in dict.fromkeys(self.float_reasons.values()):
+                kinds = (kind for kind, same in self.float_reasons.items() if same == why)
+                lines.append(f"            {', '.join(kinds)}: {why}")
+        return lines + [f"  float     {name}: {reason}" for name, reason in self.float_layers.items()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportResult(Kernels, Evidence, FileFacts):
+    """A written file. Print it for a summary. What only a run can tell is None under ``verify=False``.
+
+    It has the fields of one record for each claim: ``FileFacts``, ``Evidence`` and ``Kernels``.
+
+    Attributes:
+        quality: how far the quantized model is from the float one.
+    """
+
+    quality: Quality | None = None
+
+    @classmethod
+    def of(cls, file: FileFacts, evidence: Evidence, kernels: Kernels) -> "ExportResult":
+        return cls(**vars(file), **vars(evidence), **vars(kernels))
+
+    def __str__(self) -> str:
+        lines = [str(self.path)]
+        if self.target != "onnxruntime":
+            stand_in = f" (not run; {self.stand_in} stood in for it)" if self.stand_in else ""
+            lines.append(f"  target    {self.target}{stand_in}")
+        lines += [*self._file_lines(), *self._evidence_lines()]
+        if self.quality is not None:
+            lines.append(f"  quality   {self.quality}")
+            lines += [f"            RUINED: {self.quality.ruin}"] * bool(self.quality.ruin)
+        return "\n".join(lines + self._kernel_lines())
 
 
 def _listed(names: Iterable[str]) -> str:

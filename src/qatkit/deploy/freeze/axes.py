@@ -35,12 +35,12 @@ class Traced:
 
     Attributes:
         fits: whether it takes ``inputs``, if it was made at other sizes.
-        again: traces the model on other tensors.
+        retrace: traces the model on other tensors.
     """
 
-    def __init__(self, program: Any, inputs: Sequence[Tensor], again: Callable[[list[Tensor]], "Traced"]) -> None:
+    def __init__(self, program: Any, inputs: Sequence[Tensor], retrace: Callable[[list[Tensor]], "Traced"]) -> None:
         nodes, names = list(program.graph.nodes), program.graph_signature.user_inputs
-        self.shapes, self.again, self.program = [tuple(x.shape) for x in inputs], again, program
+        self.shapes, self.retrace, self.program = [tuple(x.shape) for x in inputs], retrace, program
         fakes = [node.meta["val"] for node in nodes if node.op == "placeholder" and node.name in names]
         sizes = {(i, axis): size for i, fake in enumerate(fakes) for axis, size in enumerate(fake.shape)}
         dynamic = {axis: s for axis, s in sizes.items() if isinstance(s, torch.SymInt) and size_formula(s).free_symbols}

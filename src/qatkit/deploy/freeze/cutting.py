@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
-from unittest import mock
 
 from torch import Tensor, nn
 
@@ -21,8 +20,7 @@ from qatkit.recording.record import Recorder, record
 from qatkit.run.engine import Engine
 from qatkit.snapshots import device_of
 from qatkit.support.errors import QuantizationError
-
-_CALL = nn.Module.__call__  # The one that torch.export puts in its place loses count when a forward ends early.
+from qatkit.support.torch_internals import untracked_module_calls
 
 
 class _FarEnough(BaseException):
@@ -54,7 +52,7 @@ class UpTo(nn.Module):
 
         items = list(arguments.items())
         # A hook on the modules themselves would count as an edit of the model.
-        with nn.modules.module.register_module_forward_hook(keep), mock.patch.object(nn.Module, "__call__", _CALL):
+        with nn.modules.module.register_module_forward_hook(keep), untracked_module_calls():
             try:
                 self.model(*(value for _, value in items[: self.positional]), **dict(items[self.positional :]))
             except _FarEnough:

@@ -12,7 +12,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qatkit import kernels
 from qatkit.deploy.freeze import hand_placed, signature, source, state
 from qatkit.deploy.freeze.frozen import FrozenActivation, FrozenModel
-from qatkit.deploy.writers.writer import writer_of
 from qatkit.kernels import Grid
 from qatkit.models.pretrained import exact_rotary
 from qatkit.passes.freezing import FrozenLayer, freeze_layer
@@ -48,7 +47,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def deployable(model: nn.Module, *, copy: bool = False) -> nn.Module:
     """Return the model without its wrappers and sharding, in float32 on the CPU, copied if need be."""
     model = unwrapped(model)
-    return model if source.suits(model) and not copy else source.float_copy(model)[0]
+    return model if source.is_float32_on_cpu(model) and not copy else source.float32_copy(model)[0]
 
 
 @contextlib.contextmanager
@@ -56,8 +55,9 @@ def freeze(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) ->
     """Yield the frozen form of a prepared model, or of one with hand-placed layers. Afterwards it is as it was."""
     model, example = unwrapped(model), as_inputs(example_inputs)
     engine = source.engine_for(model)
-    as_is = engine is not None and not writer_of(target_named(engine.plan.target)).traces and not is_sharded(model)
-    model, trained = (model, {}) if as_is or source.suits(model) else source.float_copy(model, example)
+    # A weight writer traces nothing, so the model can stay in its own type and on its own device.
+    as_is = engine is not None and target_named(engine.plan.target).is_for_language_models and not is_sharded(model)
+    model, trained = (model, {}) if as_is or source.is_float32_on_cpu(model) else source.float32_copy(model, example)
     dtype, device = None if as_is else torch.float32, device_of(model)
     example = example.map(lambda t: t.detach().to(device, dtype if t.is_floating_point() else None))
     with contextlib.ExitStack() as stack:

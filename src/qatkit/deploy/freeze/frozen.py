@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from qatkit.deploy.freeze import signature
 from qatkit.deploy.freeze.axes import Axis, Shapes, Traced
-from qatkit.deploy.writers.shared_data import SharedData
+from qatkit.deploy.freeze.shared_data import SharedData
 from qatkit.kernels import Grid
 from qatkit.passes.freezing import FrozenLayer
 from qatkit.plan import Site
@@ -55,7 +55,7 @@ class FrozenActivation(NamedTuple):
 
 @dataclass(kw_only=True)
 class FrozenModel:
-    """A model in float32 on the CPU, with what one run of its example met.
+    """A model with what one run of its example met. Unless it is for a weight writer, it is in float32 on the CPU.
 
     Attributes:
         dynamic_shapes: as given to ``export``.
@@ -149,12 +149,12 @@ class FrozenModel:
         axes = self.dynamic_axes()[: len(self.inputs) - len(self.state_inputs)]
         return {(index, axis): dim for index, own in enumerate(axes) for axis, dim in own.items()}
 
-    def require_dynamic(self, obstacles: dict[Axis, str]) -> None:
+    def require_dynamic(self, reasons: dict[Axis, str]) -> None:
         """Raise if one of these axes, which can't be dynamic for the given reasons, is in ``dynamic_shapes``."""
-        asked = sorted(obstacles.keys() & self.offered_axes().keys()) if self.dynamic_shapes is not None else ()
+        asked = sorted(reasons.keys() & self.offered_axes().keys()) if self.dynamic_shapes is not None else ()
         if asked:
             raise AxisError(
-                f"dynamic_shapes makes {self.axis_name(asked[0])} dynamic, but {obstacles[asked[0]]}. Change forward, "
+                f"dynamic_shapes makes {self.axis_name(asked[0])} dynamic, but {reasons[asked[0]]}. Change forward, "
                 "or leave the axis out of dynamic_shapes and export once for each size. If only small or large sizes "
                 "are at fault, rule them out with the min or max of its Dim"
             )

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from qatkit.deploy.freeze import signature
-from qatkit.deploy.verify import verification
-from qatkit.models.pretrained import cache_keyword
+from qatkit.deploy.metrics import snr
+from qatkit.models.pretrained import base_model, cache_keyword, pretrained_in
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import find_engine
 from qatkit.snapshots import device_of, evaluating
@@ -29,21 +29,18 @@ _LABELS = ("labels", "start_positions", "end_positions")
 _PAST, _NEW = 3, 2  # Tokens in the example.
 
 
-class Graph(NamedTuple):
+class GraphSource(NamedTuple):
+    """What one graph is traced from, and the name of its file in a folder."""
+
     file: str
     module: nn.Module
     example: Any
     dynamic_shapes: Any = None
 
 
-def pretrained_in(model: nn.Module) -> Any:
-    """Return the outermost model of transformers in ``model``, or None."""
-    return next((module for module in model.modules() if hasattr(type(module), "can_generate")), None)
-
-
 def is_encoder_decoder(model: nn.Module) -> bool:
     inner = pretrained_in(model)
-    is_itself = inner is not None and getattr(model, "get_base_model", lambda: model)() is inner
+    is_itself = inner is not None and base_model(model) is inner
     return is_itself and inner.config.is_encoder_decoder and inner.can_generate()
 
 
@@ -101,11 +98,11 @@ def as_past(outputs: dict[str, Any]) -> dict[str, Any]:
     return {name.replace("present", "past_key_values"): x for name, x in outputs.items() if name != "logits"}
 
 
-def _whole(model: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Graph:
+def _whole(model: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> GraphSource:
     """The graph has to take all that a tokenizer gives, since optimum drops the rest without a word, and no labels."""
     inner, example = pretrained_in(model), as_inputs(example_inputs)
-    if getattr(model, "get_base_model", lambda: model)() is not inner:
-        return Graph(WHOLE, model, example_inputs, dynamic_shapes)
+    if base_model(model) is not inner:
+        return GraphSource(WHOLE, model, example_inputs, dynamic_shapes)
     names = list(inspect.signature(type(inner).forward).parameters)[1:]
     given = dict(zip(names, example.args, strict=False)) | example.kwargs
     wanted = {name: x for name, x in given.items() if x is not None and name not in _LABELS}
@@ -115,10 +112,10 @@ def _whole(model: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Graph:
         wanted |= {name: x for name, x in usual.items() if name in names and name not in wanted}
     if dynamic_shapes is not None and (differing := wanted.keys() ^ given.keys()):
         raise QuantizationError(f"a folder takes a tokenizer's inputs and no others, so add or remove {min(differing)}")
-    return Graph(WHOLE, model, wanted, dynamic_shapes)
+    return GraphSource(WHOLE, model, wanted, dynamic_shapes)
 
 
-def graphs(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) -> list[Graph]:
+def graphs(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) -> list[GraphSource]:
     if not is_encoder_decoder(model):
         return [_whole(model, example_inputs, dynamic_shapes)]
     if dynamic_shapes is not None:
@@ -150,9 +147,9 @@ def graphs(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) ->
     auto = torch.export.Dim.AUTO
     axes = [{name: {0: auto, x.dim() // 2: auto} for name, x in inputs.items()} for inputs in (first, later)]
     return [
-        Graph(ENCODER, encoder, source),
-        Graph(DECODER, decoder, first, axes[0]),
-        Graph(WITH_PAST, decoder, later, axes[1]),
+        GraphSource(ENCODER, encoder, source),
+        GraphSource(DECODER, decoder, first, axes[0]),
+        GraphSource(WITH_PAST, decoder, later, axes[1]),
     ]
 
 
@@ -166,5 +163,5 @@ def _check_cache(
         found = decoder(**later | as_past(start))["logits"]
         ids = torch.cat([first["input_ids"], later["input_ids"]], 1)
         expected = model(**source, decoder_input_ids=ids, use_cache=False).logits[:, _PAST:]
-    if verification.snr([expected], [found]) < (60 if found.element_size() > 2 else 20):
+    if snr([expected], [found]) < (60 if found.element_size() > 2 else 20):
         raise QuantizationError("the model gives other logits with a cache than without; export it as one .onnx file")

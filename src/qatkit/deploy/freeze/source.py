@@ -54,13 +54,13 @@ def repeated_part(model: nn.Module, engine: Engine) -> str | None:
     return path if path and f"{path}@1" in engine.plan.scopes and engine.activations() else None
 
 
-def suits(model: nn.Module) -> bool:
+def is_float32_on_cpu(model: nn.Module) -> bool:
     tensors = (*model.parameters(), *model.buffers())
-    plain = all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors)
-    return plain and not is_sharded(model)
+    is_ready = all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors)
+    return is_ready and not is_sharded(model)
 
 
-def float_copy(model: nn.Module, example: Inputs | None = None) -> tuple[nn.Module, Trained]:
+def float32_copy(model: nn.Module, example: Inputs | None = None) -> tuple[nn.Module, Trained]:
     """Return a copy in float32 on the CPU, and the weights that the model computes on ``example`` in its own type."""
     memo: dict[int, Any] = {}
     engine = engine_for(model)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qatkit.deploy.freeze import signature
 from qatkit.deploy.freeze.frozen import FrozenModel
-from qatkit.deploy.verify.variants import Tensors, variants
+from qatkit.deploy.freeze.variants import Tensors, variants
 from qatkit.run.observing import Observe
 from qatkit.run.simulation import SIMULATE
 from qatkit.snapshots import Snapshot
@@ -76,7 +76,7 @@ def carry_state(frozen: FrozenModel) -> str | None:
     Return why the file could still not follow it from call to call, if it could not.
     """
     model, start = frozen.model, frozen.buffers
-    first, plain = _copies(buffers(model)), _copies(attributes(model))
+    first, others = _copies(buffers(model)), _copies(attributes(model))
     as_trained = frozen.as_trained()
     handler = Observe(SIMULATE, on_site=lambda site, call, _: as_trained(site, call), on_unplanned=lambda _: None)
     with frozen.engine.running(handler), kept(model):
@@ -84,7 +84,7 @@ def carry_state(frozen: FrozenModel) -> str | None:
             with contextlib.suppress(QuantizationError):
                 frozen.run(other)
                 break
-        moving, carried = _changed(first, buffers(model)), _changed(plain, attributes(model))
+        moving, carried = _changed(first, buffers(model)), _changed(others, attributes(model))
         repeats = not _changed(frozen.outputs, frozen.run(frozen.inputs))
         # A buffer that the first call fills once and for all, with no effect on the outputs, is a cache.
         changed = {*moving, *_changed(first, buffers(model)), *(() if repeats else _changed(start, first))}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 
-class Step(NamedTuple):
+class RuntimeNode(NamedTuple):
     """A node of a runtime's own graph.
 
     Attributes:
@@ -18,15 +18,15 @@ class Step(NamedTuple):
     outputs: Sequence[str]
 
 
-def between_integers(steps: Sequence[Step]) -> dict[str, int]:
-    """Count them by op. The steps are in an order in which they can run."""
+def between_integers(nodes: Sequence[RuntimeNode]) -> dict[str, int]:
+    """Count them by op. The nodes are in an order in which they can run."""
     after: set[str] = set()
     before: set[str] = set()
-    for step in steps:
-        if step.role == "integer" or (step.role != "shape" and after.intersection(step.inputs)):
-            after.update(step.outputs)
-    for step in reversed(steps):
-        if step.role == "integer" or (step.role != "shape" and before.intersection(step.outputs)):
-            before.update(step.inputs)
+    for node in nodes:
+        if node.role == "integer" or (node.role != "shape" and after.intersection(node.inputs)):
+            after.update(node.outputs)
+    for node in reversed(nodes):
+        if node.role == "integer" or (node.role != "shape" and before.intersection(node.outputs)):
+            before.update(node.inputs)
     between = after & before
-    return dict(Counter(step.op for step in steps if step.role == "float" and between.intersection(step.outputs)))
+    return dict(Counter(node.op for node in nodes if node.role == "float" and between.intersection(node.outputs)))

@@ -1,17 +1,83 @@
 """Running a folder in onnxruntime-genai, and its graph in ONNX Runtime."""
 
+import functools
 import importlib
 import json
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor
 
+from qatkit.deploy.runtimes import ort
+from qatkit.deploy.runtimes.runtime import LanguageRuntime, LanguageSession, Predictions, Tensors
 from qatkit.support.errors import explained
+from qatkit.targets.architectures import GENAI
+
+_CACHED_STEPS = 8  # The last tokens of a text are run one by one, so that the cache is tried too.
+
+
+class GenaiSession(LanguageSession):
+    @functools.cached_property
+    def model(self) -> Any:
+        with explained(f"{GENAI} could not run the exported model"):
+            return load(self.path)
+
+    @functools.cached_property
+    def own_tokenizer(self) -> Any:
+        return library().Tokenizer(self.model)
+
+    def token_ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        self.own_tokenizer.update_options(add_special_tokens=str(add_special_tokens).lower())
+        return self.own_tokenizer.encode(text).tolist()
+
+    def layer_results(self, tapped: Path, tokens: Tensor) -> Tensors:
+        """Run the graph alone, from an empty cache, and return all its outputs but the cache."""
+        past = onnx.load(tapped, format="protobuf", load_external_data=False).graph.input[2:]
+        shapes = {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in past}
+        cache = {name: torch.zeros(1, *shape[1:], dtype=torch.float32, device="cpu") for name, shape in shapes.items()}
+        run, steps, mask = ort.RUNTIME.load(tapped, float_inputs=True), [], tokens[:, :0]
+        for piece in _pieces(tokens, _prompt_length(tokens)):
+            mask = torch.cat([mask, torch.ones_like(piece)], 1)
+            steps.append(run({"input_ids": piece, "attention_mask": mask, **cache}))
+            cache = {name: steps[-1].pop(name.replace("past_key_values", "present")) for name in cache}
+        return {name: torch.cat([step[name] for step in steps], 1) for name in steps[0]}
+
+    def predict(self, text: str, length: int) -> Predictions:
+        prompt = _prompt_length(tokens := self.row_of(text, length))
+        calls = tuple(tuple(piece.shape) for piece in _pieces(tokens, prompt))
+        found = logits(self.model, tokens, prompt)
+        for held in ("model", "own_tokenizer"):  # What runs next needs the memory. They are loaded again on demand.
+            vars(self).pop(held, None)
+        return Predictions(tokens, found, calls)
+
+
+class Genai(LanguageRuntime):
+    name = GENAI
+
+    def require(self) -> None:
+        library()
+
+    def version(self) -> str:
+        return f"{GENAI} {library().__version__}"
+
+    def open(self, path: Path, tokenizer: Any, **options: Any) -> GenaiSession:
+        return GenaiSession(path, tokenizer)
+
+    def tokens_per_second(self, path: Path, count: int) -> float:
+        return tokens_per_second(load(path), count)
+
+
+def longest_run(positions: int, longrope_switch: int | None) -> int:
+    """Return how many tokens ``predict`` may be given for a model that has so many positions.
+
+    At its switch LongRoPE changes all angles, which leaves a cache stale. The cached steps must not cross it.
+    """
+    length, switch = min(RUNTIME.sample_length, positions - 1), longrope_switch or 0
+    return switch if 0 < switch < length <= switch + _CACHED_STEPS else length
 
 
 def library() -> Any:
@@ -36,31 +102,22 @@ def _generator(model: Any, length: int) -> Any:
     return library().Generator(model, settings)
 
 
-def pieces(tokens: Tensor, prompt: int) -> Iterator[np.ndarray]:
-    """Yield the prompt, and then each further token by itself."""
-    yield tokens[:, :prompt].numpy()
-    yield from (tokens[:, place : place + 1].numpy() for place in range(prompt, tokens.shape[1]))
+def _prompt_length(tokens: Tensor) -> int:
+    return max(tokens.shape[1] - _CACHED_STEPS, 1)
+
+
+def _pieces(tokens: Tensor, prompt: int) -> list[Tensor]:
+    """Return the prompt, and then each further token by itself."""
+    return [tokens[:, :prompt], *(tokens[:, place : place + 1] for place in range(prompt, tokens.shape[1]))]
 
 
 def logits(model: Any, tokens: Tensor, prompt: int) -> Tensor:
     """Return those of one row of tokens, of which all after the ``prompt`` are cached steps."""
     generator, found = _generator(model, tokens.shape[1] + 1), []
-    for piece in pieces(tokens, prompt):
-        generator.append_tokens(piece[0].astype(np.int32))
+    for piece in _pieces(tokens, prompt):
+        generator.append_tokens(piece[0].numpy().astype(np.int32))
         found.append(torch.tensor(generator.get_output("logits")))
     return torch.cat(found, 1)
-
-
-def graph_outputs(
-    run: Callable[[dict[str, Any]], dict[str, Any]], cache: dict[str, Any], tokens: Tensor, prompt: int
-) -> dict[str, Tensor]:
-    """Do the same with the graph alone, from an empty ``cache``. Return all its outputs but the cache."""
-    steps, total = [], 0
-    for piece in pieces(tokens, prompt):
-        total += piece.shape[1]
-        steps.append(run({"input_ids": piece, "attention_mask": np.ones((len(piece), total), np.int64), **cache}))
-        cache = {name: steps[-1].pop(name.replace("past_key_values", "present")) for name in cache}
-    return {name: torch.from_numpy(np.concatenate([step[name] for step in steps], 1)) for name in steps[0]}
 
 
 def tokens_per_second(model: Any, count: int) -> float:
@@ -72,3 +129,6 @@ def tokens_per_second(model: Any, count: int) -> float:
     for _ in range(count):
         generator.generate_next_token()
     return count / (time.perf_counter() - begin)
+
+
+RUNTIME = Genai()

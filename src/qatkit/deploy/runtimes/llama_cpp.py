@@ -1,18 +1,88 @@
-"""llama.cpp's own programs, if they are on PATH."""
+"""Reading a GGUF file with the gguf package, and running it in llama.cpp's own programs if they are on PATH."""
 
+import importlib
 import json
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qatkit.support.errors import QuantizationError
+from qatkit.deploy.runtimes.runtime import FileRejectedError, LanguageRuntime, LanguageSession, Predictions
+from qatkit.support.errors import explained
 
 HOW_TO_GET = "install llama.cpp, as with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
+_ROWS = 2
+_DEPTH = 16  # llama-perplexity cuts log-probabilities off so far below the greatest.
+
+
+class LlamaCppSession(LanguageSession):
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        gguf = library()
+        for tensor in gguf.GGUFReader(self.path).tensors:
+            values = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
+            yield tensor.name, torch.from_numpy(np.require(values, requirements="W"))
+
+    def token_ids(self, text: str, *, add_special_tokens: bool) -> list[int] | None:
+        """This reads only the file's header."""
+        return token_ids(self.path, text) if installed("tokenize") else None
+
+    def expected_ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """llama.cpp puts the leading token before every text, and nothing after it."""
+        first = [] if (token := leading_token(self.tokenizer)) is None else [token]
+        return first + super().expected_ids(text, add_special_tokens=False)
+
+    def predict(self, text: str, length: int) -> Predictions:
+        """llama-perplexity saves the predictions from the middle of each row on, without the last."""
+        length, count = length // 2 * 2, len(self.tokenizer(text, verbose=False).input_ids)
+        tokens, found = _log_probabilities(self.path, f"{text}\n" * (2 + length * (_ROWS + 1) // count), length)
+        if (first := leading_token(self.tokenizer)) is not None:
+            tokens[:, 0] = first
+        return Predictions(tokens, found, (tuple(tokens.shape),), slice(tokens.shape[1] // 2, -1), _DEPTH)
+
+
+class LlamaCpp(LanguageRuntime):
+    name, sample_length, takes_only_text = "llama.cpp", 256, True
+    token_advice = (
+        ": a GGUF file can't say for each added token what happens to the spaces around it. For the very same ids, "
+        "send those of transformers"
+    )
+
+    def require(self) -> None:
+        library()
+
+    def missing_programs(self) -> str | None:
+        return None if installed("tokenize", "perplexity") else f"{HOW_TO_GET}, and put it on PATH"
+
+    def version(self) -> str:
+        done = _run("perplexity", "--version")
+        found = re.search(r"version: (.+)", done.stderr + done.stdout)
+        return f"{self.name} {found[1].strip()}" if found else self.name
+
+    def open(self, path: Path, tokenizer: Any, **options: Any) -> LlamaCppSession:
+        return LlamaCppSession(path, tokenizer)
+
+    def tokens_per_second(self, path: Path, count: int) -> float | None:
+        if not installed("bench"):
+            return None
+        done = _run("bench", "-m", path, "-p", 0, "-n", count, "-r", 3, "-t", torch.get_num_threads(), "-o", "json")
+        return json.loads(done.stdout)[0]["avg_ts"]
+
+
+def library() -> Any:
+    with explained("a GGUF file needs the gguf package; run pip install 'qatkit[gguf]'", (ImportError,)):
+        return importlib.import_module("gguf")
+
+
+def leading_token(tokenizer: Any) -> int | None:
+    """Return the token that the tokenizer puts before each text."""
+    bare, whole = (tokenizer("a", add_special_tokens=special).input_ids for special in (False, True))
+    return whole[0] if whole[0] != bare[0] else None
 
 
 def installed(*names: str) -> bool:
@@ -25,14 +95,8 @@ def _run(name: str, *arguments: object) -> subprocess.CompletedProcess[str]:
     if done.returncode:
         lines = done.stderr.strip().splitlines() or [f"status {done.returncode}"]
         cause = next((line for line in lines if re.search("error|assert", line, re.IGNORECASE)), lines[-1])
-        raise QuantizationError(f"llama-{name} failed ({cause.strip()})")
+        raise FileRejectedError("the file", f"does not run: llama-{name} failed ({cause.strip()})")
     return done
-
-
-def version() -> str:
-    done = _run("perplexity", "--version")
-    found = re.search(r"version: (.+)", done.stderr + done.stdout)
-    return f"llama.cpp {found[1].strip()}" if found else "llama.cpp"
 
 
 def _text_file(model: Path, text: str) -> Path:
@@ -46,13 +110,10 @@ def token_ids(model: Path, text: str) -> list[int]:
     return json.loads(done.stdout.strip().splitlines()[-1])
 
 
-def log_probabilities(model: Path, text: str, length: int, chunks: int) -> tuple[Tensor, Tensor]:
-    """Return the first tokens of a text as ``[chunks, length]``, and the predictions from the middle of each chunk on.
-
-    They are cut off 16 below the greatest, and end before the chunk's last token.
-    """
+def _log_probabilities(model: Path, text: str, length: int) -> tuple[Tensor, Tensor]:
+    """Return the first tokens of a text in rows of ``length``, and the predictions that llama-perplexity saves."""
     saved = model.with_name(f"{model.name}.logits")
-    sizes = "-c", length, "-b", length, "--chunks", chunks, "-t", torch.get_num_threads(), "-ctk", "f32", "-ctv", "f32"
+    sizes = "-c", length, "-b", length, "--chunks", _ROWS, "-t", torch.get_num_threads(), "-ctk", "f32", "-ctv", "f32"
     _run("perplexity", "-m", model, "-f", _text_file(model, text), *sizes, "--kl-divergence-base", saved)
     length, vocabulary, chunks = np.fromfile(saved, np.int32, 3, offset=8).tolist()
     tokens = np.fromfile(saved, np.int32, chunks * length, offset=20).reshape(chunks, length)
@@ -62,6 +123,4 @@ def log_probabilities(model: Path, text: str, length: int, chunks: int) -> tuple
     return torch.from_numpy(tokens).long(), torch.from_numpy(values).unflatten(0, (chunks, -1))
 
 
-def tokens_per_second(model: Path, tokens: int) -> float:
-    done = _run("bench", "-m", model, "-p", 0, "-n", tokens, "-r", 3, "-t", torch.get_num_threads(), "-o", "json")
-    return json.loads(done.stdout)[0]["avg_ts"]
+RUNTIME = LlamaCpp()

@@ -3,18 +3,17 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from qatkit.deploy.runtimes.float_ops import Step
-from qatkit.deploy.writers.onnx.weight_nodes import WeightNames
-from qatkit.support.errors import QuantizationError, explained, first_line
+from qatkit.deploy.runtimes.float_ops import RuntimeNode, between_integers
+from qatkit.deploy.runtimes.runtime import KernelChoice, Runtime, Session, WeightNames, on_arrays
+from qatkit.support.errors import QuantizationError, first_line
 
-NAME = "OpenVINO"
 _CONVERTER = "openvino.tools.ovc"
 _PRODUCTS = frozenset(
     {"Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul"}
@@ -23,11 +22,38 @@ _KERNELS = frozenset({"Convolution", "Deconvolution", "FullyConnected", "MatMul"
 _MOVES = frozenset({"Reorder", "Convert", "FakeQuantize", "Reshape", "Transpose", "StridedSlice", "Split", "Gather"})
 
 
-def version() -> str:
-    return require().__version__.partition("-")[0]
+class OpenVINO(Runtime):
+    name = "OpenVINO"
+
+    def require(self) -> None:
+        library()
+
+    def version(self) -> str:
+        return f"{self.name} {library().__version__.partition('-')[0]}"
+
+    def load(self, path: Path, *, float_inputs: bool = False) -> Session:
+        core = library().Core()
+        with _whole_message():
+            compiled = _compile(core, core.read_model(path), float_inputs)
+
+        def run(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+            with _whole_message():
+                results = compiled({port: feeds[min(port.names & feeds.keys())] for port in compiled.inputs})
+            return {name: results[port] for port in compiled.outputs for name in port.names}
+
+        return on_arrays(run)
+
+    def kernels(self, path: Path, weights: Mapping[int, WeightNames]) -> KernelChoice:
+        core = library().Core()
+        model = core.read_model(path)
+        kernels, nodes = _compiled_graph(_compile(core, model))
+        ports = {name: port for op in model.get_ops() for port in op.outputs() for name in port.names}
+        users = {key: _products(ports[names.values]) for key, names in weights.items() if names.values in ports}
+        integer = {key for key, ops in users.items() if ops and all(_is_integer(op, kernels) for op in ops)}
+        return KernelChoice(between_integers(nodes), frozenset(weights.keys() - integer))
 
 
-def require() -> Any:
+def library() -> Any:
     """Import OpenVINO without its model converter, whose import reports usage over the network."""
     hidden = "openvino" not in sys.modules and _CONVERTER not in sys.modules
     if hidden:
@@ -54,52 +80,25 @@ def _converter_on_demand(name: str) -> Any:
     return importlib.import_module(_CONVERTER).convert_model
 
 
-def _compile(core: Any, model: Any, exact: bool) -> Any:
+def _compile(core: Any, model: Any, float_inputs: bool = False) -> Any:
     # Otherwise a CPU with bfloat16 computes the float layers in that.
     config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    return core.compile_model(model, "CPU", config | ({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} if exact else {}))
-
-
-def _infer(compiled: Any, feeds: dict[str, np.ndarray]) -> Any:
-    return compiled({port: feeds[min(port.names & feeds.keys())] for port in compiled.inputs})
+    return core.compile_model(model, "CPU", config | ({"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} if float_inputs else {}))
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    with explained("OpenVINO could not run the exported model"):
-        try:
-            yield
-        except RuntimeError as error:  # The first line holds only a place in OpenVINO's source.
-            raise RuntimeError(" ".join(str(error).split())[:400]) from error
+def _whole_message() -> Iterator[None]:
+    """Put an error on one line, since its first holds only a place in OpenVINO's source."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(" ".join(str(error).split())[:400]) from error
 
 
-def load(path: Path, *, exact: bool) -> Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]:
-    """Return the function to a file's outputs by name. ``exact`` keeps weight-only layers from rounding inputs."""
-    core = require().Core()
-    with _explained():
-        compiled = _compile(core, core.read_model(path), exact)
-
-    def run(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        with _explained():
-            results = _infer(compiled, feeds)
-        return {name: results[port] for port in compiled.outputs for name in port.names}
-
-    return run
-
-
-def first_output(path: Path) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
-    """Compile a file once, and return the function from its inputs to its first output."""
-    core = require().Core()
-    compiled = _compile(core, core.read_model(path), exact=False)
-    return lambda feeds: _infer(compiled, feeds)[0]
-
-
-def kernels(path: Path, weights: set[WeightNames]) -> tuple[set[WeightNames], list[Step]]:
-    """Return the weights that reach their kernels as integers, and the steps that the runtime takes."""
-    core = require().Core()
-    model = core.read_model(path)
-    kernels, steps = dict[str, bool](), []
-    for op in _compile(core, model, exact=False).get_runtime_model().get_ordered_ops():
+def _compiled_graph(compiled: Any) -> tuple[dict[str, bool], list[RuntimeNode]]:
+    """Return whether each kernel takes integer weights, by the names of the ops that it computes, and all nodes."""
+    kernels, nodes = dict[str, bool](), []
+    for op in compiled.get_runtime_model().get_ordered_ops():
         info = op.get_rt_info()
         kind, precision = (info[key].astype(str) for key in ("layerType", "runtimePrecision"))
         role: Any = "shape" if kind == "ShapeOf" else "float" if "f" in precision and kind not in _MOVES else "other"
@@ -107,10 +106,9 @@ def kernels(path: Path, weights: set[WeightNames]) -> tuple[set[WeightNames], li
             is_integer = op.get_input_element_type(1).is_integral()
             kernels |= dict.fromkeys(map(_stem, info["originalLayersNames"].astype(str).split(",")), is_integer)
             role = "integer" if is_integer else role
-        steps.append(Step(kind, role, [port.get_node().get_name() for port in op.input_values()], [op.get_name()]))
-    ports = {name: port for op in model.get_ops() for port in op.outputs() for name in port.names}
-    users = {names: _products(ports[names.values]) for names in weights if names.values in ports}
-    return {names for names, ops in users.items() if ops and all(_is_integer(op, kernels) for op in ops)}, steps
+        inputs = [port.get_node().get_name() for port in op.input_values()]
+        nodes.append(RuntimeNode(kind, role, inputs, [op.get_name()]))
+    return kernels, nodes
 
 
 def _stem(name: str) -> str:
@@ -141,3 +139,6 @@ def _is_integer(op: Any, kernels: dict[str, bool]) -> bool:
             return False
         op = users[0]
     return kernels[name]
+
+
+RUNTIME = OpenVINO()

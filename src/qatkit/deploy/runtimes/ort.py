@@ -2,7 +2,8 @@
 
 import functools
 import platform
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,10 @@ import onnx_ir as ir
 import onnxruntime
 import torch
 
-from qatkit.deploy.runtimes.float_ops import Step
-from qatkit.deploy.writers.onnx.barriers import unshare
-from qatkit.deploy.writers.onnx.weight_nodes import WeightNames
+from qatkit.deploy.runtimes.float_ops import RuntimeNode, between_integers
+from qatkit.deploy.runtimes.runtime import KernelChoice, Runtime, Session, WeightNames, on_arrays
 from qatkit.support.errors import QuantizationError, explained
 
-NAME = "ONNX Runtime"
 _LAYERS = ("QLinearConv", "QLinearMatMul", "QGemm", "MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul")
 _MOVES = frozenset({
     "QuantizeLinear", "DequantizeLinear", "Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose",
@@ -25,12 +24,36 @@ _MOVES = frozenset({
 })  # fmt: skip
 
 
-def require() -> None:
-    """It is always installed."""
+@dataclass
+class OnnxRuntime(Runtime):
+    """It is always installed.
 
+    Attributes:
+        vnni: whether the files have int8 weights, which become uint8 on a CPU that would saturate.
+        stands_in: whether the files are for another runtime. They then run as they are written, without optimization.
+    """
 
-def version() -> str:
-    return onnxruntime.__version__
+    name: str = "ONNX Runtime"
+    vnni: bool = False
+    stands_in: bool = False
+
+    def version(self) -> str:
+        return f"{self.name} {onnxruntime.__version__}"
+
+    def load(self, path: Path, *, float_inputs: bool = False) -> Session:
+        settings = {"qdq_matmulnbits_accuracy_level": "1"} if float_inputs else {}
+        return as_session(_session(path, settings, optimizes=not self.stands_in, vnni=self.vnni))
+
+    def kernels(self, path: Path, weights: Mapping[int, WeightNames]) -> KernelChoice | None:
+        if self.stands_in:
+            return None
+        # It has loaded this file before, so only the writing is new.
+        with explained(f"{self.name} could not write its optimized copy of the file", advice="free some disk space"):
+            graph = optimized_graph(path, path.parent)
+        stored = {initializer.name for initializer in graph.initializer}
+        dequantized = {node.input[0] for node in graph.node if node.op_type == "DequantizeLinear"} & stored
+        in_float = (key for key, names in weights.items() if any(name.startswith(names.codes) for name in dequantized))
+        return KernelChoice(between_integers(_nodes(graph)), frozenset(in_float))
 
 
 @functools.cache
@@ -61,7 +84,6 @@ def _session(
     vnni: bool = False,
     into: Path | None = None,
 ) -> Any:
-    """A file for ``vnni`` gets its weights turned into uint8 on a CPU that would saturate."""
     # An idle session's threads would keep spinning on the cores that the next one needs.
     settings = settings | {"force_spinning_stop": "1"}
     if vnni and isinstance(path, Path) and saturates():
@@ -80,33 +102,31 @@ def _session(
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
-def first_output(path: Path, **options: Any) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
-    """Load a file once, and return the function from its inputs to its first output."""
-    session = _session(path, {}, **options)
-    inputs, first = [entry.name for entry in session.get_inputs()], session.get_outputs()[0].name
+def as_session(session: Any) -> Session:
+    """Wrap an ``InferenceSession``."""
+    inputs, outputs = ([entry.name for entry in ends] for ends in (session.get_inputs(), session.get_outputs()))
 
-    def run(feeds: dict[str, np.ndarray]) -> np.ndarray:
+    def run(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         if missing := [name for name in inputs if name not in feeds]:
             raise QuantizationError(f"the file keeps state in {missing[0]}, so it can't be scored; use qatkit.export")
-        return session.run([first], {name: feeds[name] for name in inputs})[0]
+        return dict(zip(outputs, session.run(None, {name: feeds[name] for name in inputs}), strict=True))
 
-    return run
-
-
-def load(path: Path, *, exact: bool, **options: Any) -> Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]:
-    """Return the function to a file's outputs by name. ``exact`` keeps weight-only layers from rounding inputs."""
-    with explained(f"{NAME} could not load the exported model"):
-        session = _session(path, {"qdq_matmulnbits_accuracy_level": "1"} if exact else {}, **options)
-    return by_name(session, NAME)
+    return on_arrays(run)
 
 
-def by_name(session: Any, runtime: str) -> Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]:
-    def run(feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        with explained(f"{runtime} could not run the exported model"):
-            results = session.run(None, {entry.name: feeds[entry.name] for entry in session.get_inputs()})
-        return {entry.name: result for entry, result in zip(session.get_outputs(), results, strict=True)}
+def unshare(graph: ir.Graph, part: str = "") -> None:
+    """Give each reader its own copy of the int8 initializers with ``part`` in their names.
 
-    return run
+    Under ``session.x64quantprecision``, ONNX Runtime 1.32 fails to load a file in which two layers share one.
+    """
+    for name, value in list(graph.initializers.items()):
+        if value.dtype == ir.DataType.INT8 and part in name:
+            for count, (node, index) in enumerate(list(value.uses())[1:]):
+                copy = ir.Value(
+                    name=f"{name}.{count}", shape=value.shape, type=value.type, const_value=value.const_value
+                )
+                graph.register_initializer(copy)
+                node.replace_input_with(index, copy)
 
 
 def optimized_graph(path: Path, scratch: Path) -> onnx.GraphProto:
@@ -116,19 +136,9 @@ def optimized_graph(path: Path, scratch: Path) -> onnx.GraphProto:
     return onnx.load(optimized, format="protobuf", load_external_data=False).graph
 
 
-def kernels(path: Path, weights: set[WeightNames]) -> tuple[set[WeightNames], list[Step]]:
-    """Return the weights that reach their kernels as integers, and the steps that the runtime takes."""
-    # It has loaded this file before, so only the writing is new.
-    with explained(f"{NAME} could not write its optimized copy of the file", advice="free some disk space"):
-        graph = optimized_graph(path, path.parent)
-    stored = {initializer.name for initializer in graph.initializer}
-    found = {node.input[0] for node in graph.node if node.op_type == "DequantizeLinear" and node.input[0] in stored}
-    return {names for names in weights if not any(name.startswith(names.codes) for name in found)}, _steps(graph)
-
-
-def _steps(graph: onnx.GraphProto) -> list[Step]:
+def _nodes(graph: onnx.GraphProto) -> list[RuntimeNode]:
     """The graph has few types, so a value counts as codes from a quantizer on, until something dequantizes it."""
-    steps, codes = [], set[str]()
+    nodes, codes = [], set[str]()
     role: Any
     for node in graph.node:
         op, inputs = node.op_type, [name for name in node.input if name]
@@ -142,5 +152,8 @@ def _steps(graph: onnx.GraphProto) -> list[Step]:
             keeps_codes |= op == "QuantizeLinear" or op.startswith("QLinear")
             role = "other" if keeps_codes or op in _MOVES or (op == "Sum" and len(inputs) == 1) else "float"
         codes.update(node.output if keeps_codes else ())
-        steps.append(Step(op, role, inputs, list(node.output)))
-    return steps
+        nodes.append(RuntimeNode(op, role, inputs, list(node.output)))
+    return nodes
+
+
+RUNTIME, VNNI, FOR_TENSORRT = OnnxRuntime(), OnnxRuntime(vnni=True), OnnxRuntime(stands_in=True)

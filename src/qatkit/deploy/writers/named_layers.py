@@ -1,10 +1,11 @@
-"""A frozen model's layers by the paths of their modules, for the writers that trace nothing."""
+"""A frozen model's layers by the paths of their modules, for the weight writers."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
 from qatkit.deploy.freeze.frozen import FrozenActivation, FrozenModel
+from qatkit.deploy.writers.written import Tap
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.plan import module_of
 from qatkit.support.errors import QuantizationError
@@ -23,6 +24,7 @@ class NamedLayers:
     """Hands out each layer once, so that a file has all of the model's and no other."""
 
     def __init__(self, frozen: FrozenModel) -> None:
+        self.frozen = frozen
         self.runtime, activations = frozen.target.name, {use.name: use for use in frozen.activations.values()}
         self.left = {plain_path(path): NamedLayer(path, weight) for path, weight in frozen.float_weights.items()}
         for layer in frozen.layers.values():
@@ -34,6 +36,10 @@ class NamedLayers:
         if path not in self.left:
             raise QuantizationError(f"the example never reached {path}, which {self.runtime} runs")
         return self.left.pop(path)
+
+    def by_index(self, taps: dict[str, Tap]) -> dict[int, Tap]:
+        """Return the taps of the quantized layers, which are given by site, under the indices of those layers."""
+        return {index: taps[layer.name] for index, layer in self.frozen.layers.items() if layer.name in taps}
 
     def finish(self) -> None:
         if self.left:

@@ -13,7 +13,7 @@ from qatkit.quantizers.quantizer import Clip
 from qatkit.support.torch_internals import quantized_ops
 
 
-class Affine(NamedTuple):
+class AffineArguments(NamedTuple):
     """The arguments of ``quantize_per_tensor`` after its input. Codes are signed, as every backend takes them."""
 
     scale: float
@@ -23,7 +23,7 @@ class Affine(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, grid: Grid) -> "Affine | None":
+    def of(cls, grid: Grid) -> "AffineArguments | None":
         """Return None for a grid that these ops can't express. It needs values, which a trace has none of."""
         if not grid.is_affine or grid.levels != "int" or grid.scale.numel() != 1:
             return None
@@ -62,7 +62,7 @@ def per_token(x: Tensor, grid: Grid | None) -> Tensor:
     return ops.dequantize_per_token(ops.quantize_per_token(x, *arguments), *arguments, torch.float32)
 
 
-class Weight(NamedTuple):
+class StandardWeight(NamedTuple):
     """A weight with what a trace can't work out of it: its one scale and zero point as numbers, if it has only one."""
 
     tensor: QuantizedTensor
@@ -70,7 +70,7 @@ class Weight(NamedTuple):
     signed: bool
 
     @classmethod
-    def of(cls, weight: QuantizedTensor) -> "Weight":
+    def of(cls, weight: QuantizedTensor) -> "StandardWeight":
         zero = weight.zero_point
         whole = None if weight.groups.axis is not None else (float(weight.scale), 0 if zero is None else int(zero))
         return cls(weight, whole, zero is None)
@@ -91,3 +91,6 @@ class Weight(NamedTuple):
         name, grid = ("tensor", self.whole) if self.whole else ("channel", (weight.scale, zero, axis))
         codes = getattr(ops, f"quantize_per_{name}")(codes, *grid, *limits) if from_floats else codes
         return getattr(ops, f"dequantize_per_{name}")(codes, *grid, *limits)
+
+
+Affine, Weight = AffineArguments, StandardWeight  # TEMPORARY

@@ -1,14 +1,9 @@
 """Tracing a frozen model with ``torch.export``, with a writer's own ops wherever it has an activation or a weight."""
 
 import contextlib
-import gc
-import io
-import logging
 import re
-import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -17,16 +12,15 @@ from qatkit import kernels
 from qatkit.deploy.freeze import signature
 from qatkit.deploy.freeze.axes import DECIDED, Axis, Traced
 from qatkit.deploy.freeze.frozen import Cursor, FrozenModel, OtherPathError
-from qatkit.deploy.writers.writer import writer_of
+from qatkit.deploy.quiet import silenced
 from qatkit.kernels import Grid, reference
 from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.calls import ROLES, Call
 from qatkit.run.runner import Grids, Handler, OnGrid, Runner, Write, clamp
 from qatkit.run.simulation import in_float, replace_weights
-from qatkit.support.errors import QuantizationError, explained, first_line
-
-_OBJECTS_PER_COLLECTION = 200_000
+from qatkit.support.errors import QuantizationError, causes, explained, first_line
+from qatkit.support.torch_internals import data_dependent_errors
 
 
 class Lowering:
@@ -54,6 +48,10 @@ class Lowering:
         bias = layer.float_bias() if layer.own_bias else call.get(roles.bias)
         return call.run_on(call.get(roles.input), self.weight(index), bias)
 
+    def result(self, index: int, y: Tensor) -> Tensor:
+        """Return a layer's result, which may be marked so that a tapped copy of the file can show it."""
+        return y
+
     def op(self, call: Call, run: Callable[[Call], Any]) -> Any:
         """Run any op, or another in its place."""
         return run(call)
@@ -64,7 +62,6 @@ class _Trace(Handler):
 
     def __init__(self, frozen: FrozenModel, lowering: Lowering) -> None:
         self.lowering, self.cursor = lowering, Cursor(frozen)
-        self.probe = writer_of(frozen.target).probe
 
     def op(self, run: Runner, call: Call) -> Any:
         if call.func is kernels.min_max:
@@ -97,14 +94,14 @@ class _Trace(Handler):
             result = call.run()
             if index > self.cursor.index:
                 return result
-            return (
-                (self.probe(index, result[0]), *result[1:]) if isinstance(result, tuple) else self.probe(index, result)
-            )
+            if isinstance(result, tuple):
+                return self.lowering.result(index, result[0]), *result[1:]
+            return self.lowering.result(index, result)
         if not run.engine.quantizers[site.weight].rounds:
             return in_float(run, site, call)
         input = None if next(iter(grids.values()), None) is None else self.cursor.index
         index = self.cursor.next(site.name)
-        result = self.probe(index, self.lowering.layer(index, call, input))
+        result = self.lowering.result(index, self.lowering.layer(index, call, input))
         if self.lowering.layers[index].site.fold is not None:
             run.folded[id(result)] = result
         return result
@@ -132,38 +129,17 @@ class _Flat(nn.Module):
         return tuple(self.call(tensors))
 
 
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Hold back an exporter's notes on its own internals, and the partial graph that it prints when it fails.
-
-    It makes millions of objects, so the garbage collector runs less often meanwhile, and nodes get no stack traces.
-    """
-    before, thresholds = logging.root.manager.disable, gc.get_threshold()
-    logging.disable(logging.ERROR)
-    gc.set_threshold(max(thresholds[0], _OBJECTS_PER_COLLECTION) if thresholds[0] else 0)
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stderr(io.StringIO()),
-            mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True),
-        ):
-            yield
-    finally:
-        logging.disable(before)
-        gc.set_threshold(*thresholds)
-
-
 def trace(frozen: FrozenModel, lowering: Lowering) -> torch.export.ExportedProgram:
     """Return the program from the frozen model's input tensors to its outputs, with its dynamic axes."""
     try:
         return _fitting(frozen, lowering, frozen.dynamic_axes())
     except QuantizationError as error:
         if frozen.dynamic_shapes is not None and not isinstance(error, OtherPathError):
-            frozen.require_dynamic(_obstacles(frozen, lowering))
+            frozen.require_dynamic(_refused_axes(frozen, lowering))
         raise
 
 
-def _obstacles(frozen: FrozenModel, lowering: Lowering) -> dict[Axis, str]:
+def _refused_axes(frozen: FrozenModel, lowering: Lowering) -> dict[Axis, str]:
     """Find the axes that torch.export refuses to keep dynamic, from a trace in which it may assume what it likes."""
     try:
         _fitting(frozen, lowering, [dict.fromkeys(own, torch.export.Dim.AUTO) for own in frozen.dynamic_axes()])
@@ -189,15 +165,15 @@ def _obstacles(frozen: FrozenModel, lowering: Lowering) -> dict[Axis, str]:
 def _fitting(frozen: FrozenModel, lowering: Lowering, axes: list[signature.Axes]) -> torch.export.ExportedProgram:
     inputs = list(frozen.inputs.values())
 
-    def again(tensors: list[Tensor]) -> Traced:
-        return Traced(_trace(frozen, lowering, tensors, axes), tensors, again)
+    def retrace(tensors: list[Tensor]) -> Traced:
+        return Traced(_trace(frozen, lowering, tensors, axes), tensors, retrace)
 
     for grown in signature.roomier(inputs, axes):
         with contextlib.suppress(QuantizationError):
-            frozen.traced = Traced(program := _trace(frozen, lowering, grown, axes), inputs, again)
+            frozen.traced = Traced(program := _trace(frozen, lowering, grown, axes), inputs, retrace)
             if frozen.traced.fits:
                 return program
-    frozen.traced = Traced(program := _trace(frozen, lowering, [x.clone() for x in inputs], axes), inputs, again)
+    frozen.traced = Traced(program := _trace(frozen, lowering, [x.clone() for x in inputs], axes), inputs, retrace)
     return program
 
 
@@ -205,12 +181,12 @@ def _trace(frozen: FrozenModel, lowering: Lowering, tensors: list[Tensor], axes:
     handler, distinct = _Trace(frozen, lowering), tuple(tensor.detach() for tensor in tensors)
     state = ", ".join(frozen.state_inputs.values())
     advice = f"forward changes {state}: assign to a buffer or use copy_, and avoid .data" if state else None
-    with explained("torch.export could not trace the model", advice=advice), quietly(), frozen.engine.running(handler):
+    with explained("torch.export could not trace the model", advice=advice), silenced(), frozen.engine.running(handler):
         try:
             # Strict mode drops sites without a word.
             program = torch.export.export(_Flat(frozen).eval(), distinct, dynamic_shapes=(tuple(axes),), strict=False)
         except Exception as error:
-            if "DataDependent" not in type(error).__name__ and "data-dependent" not in str(error):
+            if not any(isinstance(cause, data_dependent_errors()) for cause in causes(error)):
                 raise
             raise OtherPathError(
                 "the model branches on the values of a tensor, and the file would hold only the example's branch; "
@@ -224,11 +200,11 @@ def _trace(frozen: FrozenModel, lowering: Lowering, tensors: list[Tensor], axes:
 def _rename_tensors(program: torch.export.ExportedProgram) -> None:
     """torch.fx writes the paths of tensors into Python source as they are, where a quotation mark ends the string."""
 
-    def plain(path: str) -> str:
+    def escaped(path: str) -> str:
         return re.sub(r'["\\\x00-\x1f]', lambda found: f"%{ord(found[0]):02x}", path)
 
     for spec in (*program.graph_signature.input_specs, *program.graph_signature.output_specs):
-        spec.target = spec.target and plain(spec.target)
+        spec.target = spec.target and escaped(spec.target)
     for tensors in (program.state_dict, program.constants):
         for path in list(tensors):
-            tensors[plain(path)] = tensors.pop(path)
+            tensors[escaped(path)] = tensors.pop(path)

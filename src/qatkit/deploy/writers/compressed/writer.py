@@ -1,9 +1,9 @@
 """The writer of the folder. It names its tensors as transformers does, and vLLM builds the graph itself."""
 
 import copy
+import functools
 import json
 from collections import defaultdict
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,72 +11,85 @@ import torch
 from torch import Tensor, nn
 
 from qatkit.deploy.freeze.frozen import FrozenModel
-from qatkit.deploy.result import ExportResult
-from qatkit.deploy.verify.predictions import naming_a_full_disk, warn_of_rowless_tokens
-from qatkit.deploy.writers.compressed import judging, schemes
+from qatkit.deploy.writers.compressed import schemes
 from qatkit.deploy.writers.named_layers import NamedLayer, NamedLayers
-from qatkit.deploy.writers.writer import Writer, Written
+from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
+from qatkit.deploy.writers.written import StoredWeight, Tap, TappedFile, WrittenWeights
 from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.support.errors import QuantizationError
 from qatkit.targets import generating
-from qatkit.targets.vllm import language_model
+from qatkit.targets.decoders import LanguageModel, plain_path
 
-_HOLDER = "a folder for vLLM"
-
-
-@dataclass
-class CompressedFolder(Written):
-    """``layers`` are by their paths in the folder."""
-
-    layers: dict[str, NamedLayer] = field(default_factory=dict)
-    tokenizer: Any = None
+_ENTRY_BYTES = 192  # An upper bound for one tensor in the header of a safetensors file.
+_MXFP4 = "inputs in FP4, to which vLLM rounds those of MXFP4 layers on Blackwell GPUs, unlike NVFP4's"
+_INT8 = "Blackwell GPUs, on which vLLM fails on int8 activations; there, use the recipe 'fp8'"
 
 
-class CompressedWriter(Writer):
-    traces = False
-    stand_in = "transformers"
+class CompressedWriter(WeightWriter):
+    description = "a folder for vLLM"
 
-    def require_runtime(self) -> None:
-        judging.library()
-
-    def check(self, model: nn.Module, tokenizer: Any) -> None:
-        generating.fitting_tokenizer(language_model(model)[0], tokenizer, _HOLDER)
-
-    def write(self, frozen: FrozenModel, path: Path) -> CompressedFolder:
+    def write_weights(self, layers: NamedLayers, model: LanguageModel, tokenizer: Any, path: Path) -> WrittenWeights:
         import huggingface_hub
         import transformers
 
-        module, inside, kind = language_model(frozen.model)
-        tokenizer = generating.fitting_tokenizer(module, frozen.tokenizer, _HOLDER)
-        warn_of_rowless_tokens(module, tokenizer)
+        module, prefix = model.module, f"{model.path}." * bool(model.path)
         with torch.device("meta"):
-            empty = getattr(transformers, kind)(copy.deepcopy(module.config))
-        named, prefix = NamedLayers(frozen), f"{inside}." * bool(inside)
-        kinds = torch.nn.Linear | torch.nn.Embedding
-        layers = {name: named.take(prefix + name) for name, part in empty.named_modules() if isinstance(part, kinds)}
-        named.finish()
-        _check_joined(frozen, layers)
-        tensors, is_tied = _tensors(frozen, module, empty, layers)
-        ignored = [
-            n
-            for n, layer in layers.items()
-            if isinstance(layer.weight, Tensor) and isinstance(empty.get_submodule(n), torch.nn.Linear)
-        ]
-        settings = _settings(layers, ignored)
+            empty = getattr(transformers, model.class_name)(copy.deepcopy(module.config))
+        parts = {name: part for name, part in empty.named_modules() if isinstance(part, nn.Linear | nn.Embedding)}
+        held = {name: layers.take(prefix + name) for name in parts}
+        layers.finish()
+        _check_joined(layers.frozen, held)
+        tensors, is_tied = _tensors(layers.frozen, module, empty, held)
+        ignored = [n for n, part in parts.items() if isinstance(part, nn.Linear) and isinstance(held[n].weight, Tensor)]
+        settings = _settings(held, ignored)
         # transformers unpacks FP4 to bfloat16, whatever type the rest has.
         dtype = torch.bfloat16 if "fp4" in json.dumps(settings) else module.get_input_embeddings().weight.dtype
-        config = {"dtype": str(dtype).removeprefix("torch."), "tie_word_embeddings": is_tied, "architectures": [kind]}
+        config = {"dtype": str(dtype).removeprefix("torch."), "tie_word_embeddings": is_tied}
         with naming_a_full_disk(path, sum(tensor.nbytes for tensor in tensors.values())):
             huggingface_hub.save_torch_state_dict(tensors, path)
-            generating.save(module, tokenizer, path, quantization_config=settings, **config)
-        files = sorted(path.glob("*.safetensors"))
-        inputs: Any = {"input_ids": ("batch", "sequence")}
-        return CompressedFolder(
-            files, inputs, outputs=("logits",), types={"input_ids": "int64"}, layers=layers, tokenizer=tokenizer
+            generating.save(
+                module, tokenizer, path, quantization_config=settings, **config, architectures=[model.class_name]
+            )
+        taps = layers.by_index({layer.site: Tap(name) for name, layer in held.items()})
+        return WrittenWeights(
+            sorted(path.glob("*.safetensors")),
+            {"input_ids": ("batch", "sequence")},
+            outputs=("logits",),
+            types={"input_ids": "int64"},
+            tapped=functools.partial(TappedFile, path, taps),
+            tokenizer=tokenizer,
+            longest_run=model.config.max_position_embeddings,
+            stored={name: _stored(layer) for name, layer in held.items()},
+            runtime_options=_loading_options(module, held),
+            untried=_untried(held),
         )
 
-    def judged(self, result: ExportResult, frozen: FrozenModel, written: CompressedFolder) -> ExportResult:
-        return judging.judged(result, frozen, written.files[0].parent, written.layers, written.tokenizer)
+    def most_other_bytes(self, model: nn.Module, quantized: list[Tensor], floats: list[Tensor]) -> int:
+        """A weight becomes at most four tensors. A scale per channel takes two bytes more than a block's."""
+        entries = 4 * len(quantized) + len(floats)
+        return entries * _ENTRY_BYTES + sum(2 * len(weight) for weight in quantized) + sum(t.nbytes for t in floats)
+
+
+def _stored(layer: NamedLayer) -> StoredWeight:
+    weight = layer.weight
+    return StoredWeight(weight.detach) if isinstance(weight, Tensor) else StoredWeight(weight.dequantize, (layer.site,))
+
+
+def _loading_options(module: nn.Module, layers: dict[str, NamedLayer]) -> dict[str, Any]:
+    """Gemma rounds the factor on its embedding to the model's type, so transformers has to be told that factor."""
+    rounded = {
+        f"{plain_path(name.rpartition('.')[0])}.embed_scale": buffer
+        for name, buffer in module.named_buffers()
+        if name.endswith("embed_scale")
+    }
+    return {"dtype": next(iter(layers.values())).weight.dtype, "rounded_buffers": rounded}  # type: ignore[union-attr]
+
+
+def _untried(layers: dict[str, NamedLayer]) -> tuple[str, ...]:
+    quantized = [(weight, input) for _, weight, input in layers.values() if not isinstance(weight, Tensor)]
+    has_mxfp4 = any(weight.type == "mxfp4" for weight, _ in quantized)
+    has_int8_inputs = any(input is not None and weight.is_integer for weight, input in quantized)
+    return (_MXFP4,) * has_mxfp4 + (_INT8,) * has_int8_inputs
 
 
 def _check_joined(frozen: FrozenModel, layers: dict[str, NamedLayer]) -> None:

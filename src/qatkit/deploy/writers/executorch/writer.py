@@ -1,57 +1,60 @@
-"""A ``.pte`` file for XNNPACK, made by ExecuTorch's own partitioner and run by its runtime."""
+"""A ``.pte`` file for XNNPACK, made by ExecuTorch's own partitioner."""
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from qatkit.deploy.freeze.frozen import AxisError, FrozenModel
-from qatkit.deploy.writers.program.coded import Dialect, laid_out
-from qatkit.deploy.writers.program.writer import ProgramFile, ProgramWriter, Session
-from qatkit.deploy.writers.writer import Written
+from qatkit.deploy.runtimes.executorch import CHANNELS_LAST, RUNTIME, memory_format
+from qatkit.deploy.runtimes.runtime import KernelChoice
+from qatkit.deploy.writers.program.coded import ConverterDialect, laid_out
+from qatkit.deploy.writers.program.markers import ProgramMarkers
+from qatkit.deploy.writers.program.writer import ProgramWriter
+from qatkit.deploy.writers.written import Written
 
-_CHANNELS_LAST = "channels_last_inputs"  # A method of the file, which returns their places.
 _MOVES = ("view", "permute", "squeeze", "unsqueeze", "slice", "select", "split", "expand", "clone", "_clone", "alias")
+_INTEGER = frozenset({
+    "convolution", "linear", "addmm", "mm", "add", "sub", "mul", "cat", "relu", "hardtanh", "clamp", "max_pool2d",
+    "mean",
+})  # fmt: skip
 
 
 class ExecuTorchWriter(ProgramWriter):
-    name, extra, distribution = "ExecuTorch", "executorch", "executorch"
-    modules = ("executorch.runtime", "executorch.backends.xnnpack.partition.xnnpack_partitioner")
-    dialect = Dialect(
+    vendor = RUNTIME
+    dialect = ConverterDialect(
         float_moves=frozenset({"pad", "constant_pad_nd", "upsample_nearest2d"}),
         substitutes=frozenset({"mean", "adaptive_avg_pool2d"}),
     )
-    layers = frozenset({"convolution", "linear", "addmm", "mm"})
     resizes = True
 
-    def write(self, frozen: FrozenModel, path: Path) -> ProgramFile:
+    def lowering(self, frozen: FrozenModel) -> ProgramMarkers:
         for axis, dim in frozen.offered_axes().items():
             if not isinstance(getattr(dim, "max", None), int):
                 raise AxisError(
                     f"dynamic_shapes gives {frozen.axis_name(axis)} no upper bound, and ExecuTorch plans its memory "
                     "for the greatest size; give it one, as in torch.export.Dim('batch', max=8)"
                 )
-        return super().write(frozen, path)
+        return super().lowering(frozen)
 
-    def convert(self, frozen: FrozenModel, module: fx.GraphModule, outputs: list[str], path: Path) -> dict[str, int]:
+    def convert(self, frozen: FrozenModel, module: fx.GraphModule, outputs: list[str], path: Path) -> KernelChoice:
         from executorch import exir
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
         assert frozen.traced is not None
         last, traced = _channels_last(frozen), frozen.traced.program.example_inputs[0]  # A dynamic 1 is a 2 in these.
-        inputs = tuple(laid_out(x, _layout(index in last)) for index, x in enumerate(traced))
+        inputs = tuple(laid_out(x, memory_format(index in last)) for index, x in enumerate(traced))
         states = zip(frozen.state_inputs, frozen.state_outputs, strict=True)
         fed_back = [outputs.index(output) for name, output in states if list(frozen.inputs).index(name) in last]
         axes = (tuple(frozen.dynamic_axes()),)
         program = torch.export.export(_Reordered(module, last, fed_back), inputs, dynamic_shapes=axes)
-        methods = {_CHANNELS_LAST: last} if last else None
+        methods = {CHANNELS_LAST: last} if last else None
         edge = exir.to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()], constant_methods=methods)
         in_float = _in_float(edge.exported_program().graph_module)
         with path.open("wb") as file:
             edge.to_executorch().write_to_file(file)
-        return dict(in_float)
+        return self.vendor.kernels_from(dict(in_float))
 
     def describe_inputs(self, frozen: FrozenModel, written: Written) -> None:
         last = _channels_last(frozen)
@@ -64,20 +67,6 @@ class ExecuTorchWriter(ProgramWriter):
                     f"example's {name} is neither; pass the file {name}.contiguous()"
                 )
 
-    def load(self, path: Path) -> Session:
-        from executorch.runtime import Runtime
-
-        program = Runtime.get().load_program(path)
-        method = program.load_method("forward")
-        last = program.load_method(_CHANNELS_LAST).execute([]) if _CHANNELS_LAST in program.method_names else ()
-
-        def run(tensors: dict[str, Tensor], program: Any = program) -> list[Tensor]:
-            # This leaves the example as it is, unless the runtime would refuse its strides.
-            given = [x.contiguous(memory_format=_layout(index in last)) for index, x in enumerate(tensors.values())]
-            return [y.clone() for y in method.execute(given)]
-
-        return run
-
 
 def _channels_last(frozen: FrozenModel) -> list[int]:
     """Return the inputs that lie in memory with their channels last. The runtime reads them as they lie, unchecked."""
@@ -86,10 +75,6 @@ def _channels_last(frozen: FrozenModel) -> list[int]:
         for index, x in enumerate(frozen.inputs.values())
         if x.dim() == 4 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
     ]
-
-
-def _layout(is_last: bool) -> torch.memory_format:
-    return torch.channels_last if is_last else torch.contiguous_format
 
 
 class _Reordered(nn.Module):
@@ -101,7 +86,9 @@ class _Reordered(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = self.module(*(x.contiguous() if i in self.inputs else x for i, x in enumerate(tensors)))
-        return tuple(y.clone(memory_format=_layout(True)) if i in self.outputs else y for i, y in enumerate(results))
+        return tuple(
+            y.clone(memory_format=memory_format(True)) if i in self.outputs else y for i, y in enumerate(results)
+        )
 
 
 def _in_float(module: fx.GraphModule, delegated: bool = False) -> Counter[str]:
@@ -112,7 +99,7 @@ def _in_float(module: fx.GraphModule, delegated: bool = False) -> Counter[str]:
         if node.op == "get_attr" and (part := getattr(getattr(module, node.target), "original_module", None)):
             found += _in_float(part.graph_module, delegated=True)
         is_op = node.op == "call_function" and "aten" in str(node.target) and not name.startswith(_MOVES)
-        if is_op and any(y.is_floating_point() for y in _results(node)) and not (delegated and _is_unit(node)):
+        if is_op and any(y.is_floating_point() for y in _results(node)) and not (delegated and _is_integer(node)):
             found[name] += 1
     return found
 
@@ -128,12 +115,12 @@ def _results(node: fx.Node) -> list[Tensor]:
     return [y for y in (value if isinstance(value, tuple | list) else [value]) if isinstance(y, Tensor)]
 
 
-def _is_unit(node: fx.Node) -> bool:
+def _is_integer(node: fx.Node) -> bool:
     if not node.all_input_nodes:
         return False
     source, name = node.all_input_nodes[0], _name(node)
     if name in ("relu", "hardtanh") and _name(source) in ("convolution", "linear", "addmm", "add"):
-        return _is_unit(source)
+        return _is_integer(source)
     if _name(source) == "dequantize_per_token":
         return True
     ends = [
@@ -144,23 +131,5 @@ def _is_unit(node: fx.Node) -> bool:
         has_kernel and _name(source).startswith("dequantize") and all(_name(end).startswith("quantize") for end in ends)
     )
 
-
-_INTEGER = frozenset(
-    {
-        "convolution",
-        "linear",
-        "addmm",
-        "mm",
-        "add",
-        "sub",
-        "mul",
-        "cat",
-        "relu",
-        "hardtanh",
-        "clamp",
-        "max_pool2d",
-        "mean",
-    }
-)
 
 WRITER = ExecuTorchWriter()

@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.writers.genai.layers import Layers
 from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.onnx.markers import OPSET
@@ -23,12 +22,12 @@ def _value(name: str, dtype: ir.DataType, *shape: Any) -> ir.Value:
     return ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape))
 
 
-class Decoder(Layers):
+class DecoderGraph(Layers):
     """Builds ``self.onnx``."""
 
-    def __init__(self, frozen: FrozenModel, model: LanguageModel) -> None:
-        self.model, self.config, self.root = model, model.config, frozen.model
-        self.layers, self.paths = NamedLayers(frozen), dict(model.tensors())
+    def __init__(self, layers: NamedLayers, model: LanguageModel) -> None:
+        self.model, self.config, self.root = model, model.config, layers.frozen.model
+        self.layers, self.paths = layers, dict(model.tensors())
         ids, mask = (
             _value("input_ids", _TYPES.INT64, "batch", "sequence"),
             _value("attention_mask", _TYPES.INT64, "batch", "total"),
@@ -46,7 +45,7 @@ class Decoder(Layers):
 
     def _output(self, place: int, value: ir.Value, name: str, *shape: Any) -> None:
         self.taps = {
-            site: tap._replace(value=name) if tap.value == value.name else tap for site, tap in self.taps.items()
+            site: tap._replace(output=name) if tap.output == value.name else tap for site, tap in self.taps.items()
         }
         value.name, value.type, value.shape = name, ir.TensorType(_TYPES.FLOAT), ir.Shape(shape)
         self.graph.outputs.insert(place, value)
@@ -112,7 +111,7 @@ class Decoder(Layers):
             gate, up = self.emit_many(2, "Split", f"{at}halves", self._linear(x, f"{at}ffn_up"), axis=-1, num_outputs=2)
         else:
             gate, up = self._linear(x, f"{at}ffn_up"), None
-        if "hidden_act" in self.model.architecture.settings:
+        if self.model.architecture.activation == "silu":
             x = self.emit("ort.QuickGelu", f"{at}silu", gate, alpha=1.0)
         else:
             x = self.emit("ort.FastGelu", f"{at}gelu", gate)
@@ -157,9 +156,10 @@ class Decoder(Layers):
         frequencies = getattr(rotary, f"{prefix}inv_freq").float().cpu()
         count = self.numbers(longest_text(self.config), np.float32)
         if rope.get("rope_type") == "longrope":
-            plain = rope["rope_theta"] ** -(torch.arange(len(frequencies), device="cpu") / len(frequencies))
+            unscaled = rope["rope_theta"] ** -(torch.arange(len(frequencies), device="cpu") / len(frequencies))
             long, short = (
-                self.floats("frequencies", plain / plain.new_tensor(rope[f"{n}_factor"])) for n in ("long", "short")
+                self.floats("frequencies", unscaled / unscaled.new_tensor(rope[f"{n}_factor"]))
+                for n in ("long", "short")
             )
             count = self.emit("Cast", "count", self.total, to=int(_TYPES.FLOAT))
             is_long = self.emit(

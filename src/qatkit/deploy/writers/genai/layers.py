@@ -1,6 +1,6 @@
 """The weighted layers of a decoder, on ONNX Runtime's block-quantized and integer ops."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from qatkit.deploy.writers.named_layers import NamedLayer
-from qatkit.deploy.writers.onnx.builder import Builder
+from qatkit.deploy.writers.onnx.builder import OnnxBuilder
+from qatkit.deploy.writers.written import Tap
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import SMALLEST_SCALE
 
@@ -16,14 +17,7 @@ _FLOAT, _MIDDLE = int(ir.DataType.FLOAT), 128
 _INT8_INPUTS = 4  # MatMulNBits's accuracy level at which it rounds its input to int8, block by block.
 
 
-class Tap(NamedTuple):
-    """A layer's result is these columns of a value."""
-
-    value: str
-    columns: slice
-
-
-class Layers(Builder):
+class Layers(OnnxBuilder):
     """Equal initializers are stored once, and so is a head that is tied to the embedding.
 
     Attributes:
@@ -55,7 +49,7 @@ class Layers(Builder):
             rows = self.emit("Cast", name, self.emit("Gather", name, codes, ids), to=_FLOAT)
             steps = self.emit("Unsqueeze", name, self.emit("Gather", name, scales, ids), self.numbers([-1]))
             y = self.emit("Mul", name, self.emit("Sub", name, rows, self.numbers(_MIDDLE, np.float32)), steps)
-        self.taps[layer.site] = Tap(y.name or "", slice(None))
+        self.taps[layer.site] = Tap(y.name or "")
         return y
 
     def product(self, name: str, x: ir.Value, layers: list[NamedLayer], biases: list[Tensor | None]) -> ir.Value:
@@ -84,7 +78,7 @@ class Layers(Builder):
             y = self._by_channel(name, x, *self._stored(name, weights), rounds=layers[0].input is not None)
         y = y if bias is None else self.emit("Add", name, y, bias)
         for index, layer in enumerate(layers):
-            self.taps[layer.site] = Tap(y.name or "", slice(sum(heights[:index]), sum(heights[: index + 1])))
+            self.taps[layer.site] = Tap(y.name or "", columns=slice(sum(heights[:index]), sum(heights[: index + 1])))
         return y
 
     def _by_channel(self, name: str, x: ir.Value, codes: ir.Value, scales: ir.Value, *, rounds: bool) -> ir.Value:

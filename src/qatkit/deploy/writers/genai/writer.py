@@ -1,58 +1,41 @@
-"""The writer of the folder."""
+"""The writer of folders for onnxruntime-genai."""
 
+import functools
 import json
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
-from torch import nn
+from torch import Tensor, nn
 
-from qatkit.deploy.freeze.frozen import FrozenModel
-from qatkit.deploy.result import ExportResult
 from qatkit.deploy.runtimes import genai
-from qatkit.deploy.verify.predictions import naming_a_full_disk, warn, warn_of_rowless_tokens
-from qatkit.deploy.writers.genai import judging
-from qatkit.deploy.writers.genai.decoder import Decoder
-from qatkit.deploy.writers.genai.layers import Tap
+from qatkit.deploy.writers.genai.decoder import DecoderGraph
+from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.onnx.lowering import shape_of
-from qatkit.deploy.writers.writer import Writer, Written
+from qatkit.deploy.writers.onnx.taps import tapped_copy
+from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
+from qatkit.deploy.writers.written import WrittenWeights
 from qatkit.models import pretrained
+from qatkit.support.errors import warn
 from qatkit.targets import generating
+from qatkit.targets.architectures import GENAI, find_language_model
 from qatkit.targets.decoders import LanguageModel, longest_text
-from qatkit.targets.genai import NAME, language_model
 
-# The runtime's "gpt2" is another layout of the cache.
-_MODEL_TYPES = {"gemma3": "gemma3_text", "gpt2": "decoder"}
-_HOLDER = f"a folder for {NAME}"
+_GRAPH_BYTES, _NODE_BYTES = 8192, 1536  # Upper bounds: for the graph's fixed part, and for each tensor's nodes.
+_ALIGNED_FROM, _ALIGNMENT = 1 << 20, 1 << 16  # In the data file, ONNX aligns each tensor of more bytes.
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-@dataclass
-class GenaiFolder(Written):
-    taps: dict[str, Tap] = field(default_factory=dict)
-    tokenizer: Any = None
+class GenaiWriter(WeightWriter):
+    description = f"a folder for {GENAI}"
 
-
-class GenaiWriter(Writer):
-    traces = False
-
-    def require_runtime(self) -> None:
-        genai.library()
-
-    def check(self, model: nn.Module, tokenizer: Any) -> None:
-        generating.fitting_tokenizer(language_model(model).module, tokenizer, _HOLDER)
-
-    def write(self, frozen: FrozenModel, path: Path) -> GenaiFolder:
-        model = language_model(frozen.model)
-        tokenizer = generating.fitting_tokenizer(model.module, frozen.tokenizer, _HOLDER)
-        warn_of_rowless_tokens(model.module, tokenizer)
+    def write_weights(self, layers: NamedLayers, model: LanguageModel, tokenizer: Any, path: Path) -> WrittenWeights:
         if (turn := model.longrope_switch) and turn < model.config.max_position_embeddings:
             warn(
-                f"LongRoPE changes all angles after {turn} tokens, and {NAME} keeps its cache when appended tokens "
+                f"LongRoPE changes all angles after {turn} tokens, and {GENAI} keeps its cache when appended tokens "
                 "cross that; at that point, give the whole text to a new Generator"
             )
-        decoder, graph = Decoder(frozen, model), path / "model.onnx"
+        decoder, graph = DecoderGraph(layers, model), path / "model.onnx"
         tensors = (value.const_value for value in decoder.onnx.graph.initializers.values())
         size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
         with naming_a_full_disk(path, size):
@@ -61,16 +44,24 @@ class GenaiWriter(Writer):
             ir.save(decoder.onnx, graph, format="protobuf", external_data="model.onnx_data")
         (path / "genai_config.json").write_text(json.dumps(_config(model, tokenizer), indent=2), encoding="utf-8")
         inputs = {value.name or "": shape_of(value) for value in decoder.graph.inputs}
-        outputs = tuple(value.name or "" for value in decoder.graph.outputs)
-        files = [path / "model.onnx_data", graph]
-        types = {name: "float32" if name.startswith("past") else "int64" for name in inputs}
-        return GenaiFolder(files, inputs, outputs=outputs, types=types, taps=decoder.taps, tokenizer=tokenizer)
+        return WrittenWeights(
+            [path / "model.onnx_data", graph],
+            inputs,
+            outputs=tuple(value.name or "" for value in decoder.graph.outputs),
+            types={name: "float32" if name.startswith("past") else "int64" for name in inputs},
+            tapped=functools.partial(tapped_copy, graph, layers.by_index(decoder.taps)),
+            tokenizer=tokenizer,
+            longest_run=genai.longest_run(model.config.max_position_embeddings, model.longrope_switch),
+        )
 
-    def judged(self, result: ExportResult, frozen: FrozenModel, written: GenaiFolder) -> ExportResult:
-        return judging.judged(result, frozen, written.files[-1], written.taps, written.tokenizer)
-
-    def tokens_per_second(self, path: Path, count: int) -> float:
-        return genai.tokens_per_second(genai.load(path), count)
+    def most_other_bytes(self, model: nn.Module, quantized: list[Tensor], floats: list[Tensor]) -> int:
+        decoder = find_language_model(model, GENAI)
+        config, stored = decoder.config, [t.nbytes if t.dim() > 1 else 4 * t.numel() for t in floats]
+        # At 8 bits in the shortest blocks, a weight has a byte of codes and an eighth of scales. Q, K and V are joined.
+        joined = (config.num_attention_heads + 2 * decoder.shared_heads) * decoder.head_size * config.hidden_size
+        counts = [weight.numel() for weight in quantized] + [joined] * config.num_hidden_layers
+        aligned = sum(size > _ALIGNED_FROM for size in (*stored, *counts, *(count // 8 for count in counts)))
+        return _GRAPH_BYTES + (len(quantized) + len(floats)) * _NODE_BYTES + sum(stored) + aligned * _ALIGNMENT
 
 
 def _spell_out_digits(path: Path) -> None:
@@ -113,7 +104,7 @@ def _config(model: LanguageModel, tokenizer: Any) -> dict[str, Any]:
     }
     return {
         "model": {
-            "type": _MODEL_TYPES.get(model.architecture.name, model.architecture.name),
+            "type": model.architecture.genai_type or model.architecture.name,
             "vocab_size": config.vocab_size,
             "context_length": longest_text(config),
             "bos_token_id": token("bos"),

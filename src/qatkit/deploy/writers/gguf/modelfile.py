@@ -8,7 +8,7 @@ import itertools
 import re
 from typing import Any, NamedTuple
 
-from qatkit.deploy.writers.gguf.vocabulary import leading_token
+from qatkit.deploy.runtimes.llama_cpp import leading_token
 from qatkit.targets import generating
 from qatkit.targets.decoders import LanguageModel
 
@@ -23,7 +23,7 @@ _UP_TO: dict[str, Chat] = {
     "assistant": ("user", "assistant"),
     "tool": ("user", "assistant", "tool"),
 }
-_TRIALS = [(*lead, *("user", "assistant") * turns, "user") for lead in ((), ("system",)) for turns in range(4)]
+_SAMPLE_CHATS = [(*lead, *("user", "assistant") * turns, "user") for lead in ((), ("system",)) for turns in range(4)]
 _THINK, _THOUGHT = "<think>", "</think>"
 _SPACES = r'" " "\n" "\t" "\r"'
 # Ollama has no function that trims a text.
@@ -37,7 +37,7 @@ _TRIM = [
 ]
 
 
-class Layout(NamedTuple):
+class ChatLayout(NamedTuple):
     """How a chat template lays out a prompt.
 
     Attributes:
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
     moves_system: bool
 
     def prompt(self, chat: Chat) -> str:
-        """Return what the Go template gives for one of the ``_TRIALS``."""
+        """Return what the Go template gives for one of the ``_SAMPLE_CHATS``."""
         turns = list(zip(chat, _texts(chat), strict=True))
         if self.moves_system and chat[0] == "system":
             turns = [*turns[1:-1], ("user", turns[0][1] + self.gaps["system", "user"] + turns[-1][1])]
@@ -75,7 +75,7 @@ def _gaps(tokenizer: Any, chat: Chat, **options: Any) -> list[str]:
     return parts[::2] if parts[1::2] == _texts(chat) else []
 
 
-def _layout(tokenizer: Any) -> Layout | None:
+def _layout(tokenizer: Any) -> ChatLayout | None:
     gaps = {("assistant", _END): ""}  # In Ollama, the model goes on with a last turn of its own.
     for before, chat in _UP_TO.items():
         for role in [*_UP_TO][1:]:
@@ -94,8 +94,10 @@ def _layout(tokenizer: Any) -> Layout | None:
     trimmed = [
         role for role, chat in _UP_TO.items() if chat and padded[role] and f"\t{_texts(chat)[-1]}\t" not in padded[role]
     ]
-    prompts = {chat: prompt for chat in _TRIALS if (prompt := _rendered(tokenizer, chat)) and _texts(chat)[0] in prompt}
-    layouts = (Layout(gaps, trimmed, moves_system) for moves_system in (False, True))
+    prompts = {
+        chat: prompt for chat in _SAMPLE_CHATS if (prompt := _rendered(tokenizer, chat)) and _texts(chat)[0] in prompt
+    }
+    layouts = (ChatLayout(gaps, trimmed, moves_system) for moves_system in (False, True))
     return next((layout for layout in layouts if all(layout.prompt(chat) == prompts[chat] for chat in prompts)), None)
 
 
@@ -109,7 +111,7 @@ def _quoted(text: str) -> str:
     return '"' + re.sub(r'[^ -~]|["\\{}]', escaped, text) + '"'
 
 
-def _go_template(tokenizer: Any, layout: Layout) -> str:
+def _go_template(tokenizer: Any, layout: ChatLayout) -> str:
     def content(role: str, value: str) -> str:
         return f'template "trimmed" {value}' if role in layout.trimmed else value
 
@@ -123,7 +125,7 @@ def _go_template(tokenizer: Any, layout: Layout) -> str:
             actions += [content(role, ".Content"), "$before = .Role"]
     actions += ["end"]
     if (
-        "Qq1qQ" in (thinking := _rendered(tokenizer, _TRIALS[1], f"{_THINK}?{_THOUGHT}{{}}"))
+        "Qq1qQ" in (thinking := _rendered(tokenizer, _SAMPLE_CHATS[1], f"{_THINK}?{_THOUGHT}{{}}"))
         and thinking.count("?" + _THOUGHT) < 3
     ):
         # The template drops earlier thoughts. Ollama keeps them out of a turn's text if it finds their tags like this.

@@ -63,12 +63,15 @@ def packed(weight: QuantizedTensor) -> Bytes:
         codes = places[levels.view(np.uint8)]
     else:
         codes = levels.view(np.uint8) + np.uint8(0 if blocks.shifts else 2 ** (weight.bits - 1))
-    units = scales.units.numpy(force=True).reshape(-1, 1 + blocks.shifts)
-    multipliers = np.zeros((len(units), 1, 1), np.uint8)
+    super_scales = scales.super_scales.numpy(force=True).reshape(-1, 1 + blocks.shifts)
+    multipliers = np.zeros((len(super_scales), 1, 1), np.uint8)
     if scales.multipliers is not None:
         counted = scales.multipliers.numpy(force=True).astype(np.int16) - blocks.multipliers[0]
-        multipliers = counted.astype(np.uint8).reshape(len(units), blocks.group, -1)
+        multipliers = counted.astype(np.uint8).reshape(len(super_scales), blocks.group, -1)
     # A shift with multipliers is stored as what is taken off.
-    d, m = (x.astype("<f2").view(np.uint8) for x in (units[:, :1], units[:, -1:] * (-1 if blocks.group > 1 else 1)))
+    d, m = (
+        x.astype("<f2").view(np.uint8)
+        for x in (super_scales[:, :1], super_scales[:, -1:] * (-1 if blocks.group > 1 else 1))
+    )
     fields = _Fields(codes.reshape(-1, blocks.span), d, m, multipliers[..., 0], multipliers[..., -1])
     return np.hstack(_LAYOUTS[weight.type](fields)).reshape(len(levels), -1)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.writers.gguf.packing import packed
 from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.formats.tensor import QuantizedTensor
@@ -48,11 +47,11 @@ class Stored(NamedTuple):
             return self._permuted(self.source.detach().cpu().contiguous()).view(torch.uint8).numpy()
         return self._permuted(packed(self.source))
 
-    def values(self) -> Any:
+    def values(self) -> Tensor:
         """Return what the model computes with, laid out as in the file."""
         if isinstance(self.source, Tensor):
-            return self._permuted(self.source.float().numpy(force=True))
-        values = self.source.dequantize().numpy(force=True)
+            return self._permuted(self.source.detach().float().cpu())
+        values = self.source.dequantize().detach().cpu()
         return self._permuted(values if self.source.groups.in_rows else values.T)
 
     def _permuted(self, rows: Any) -> Any:
@@ -61,9 +60,8 @@ class Stored(NamedTuple):
         return rows[np.arange(len(rows)).reshape(self.heads, 2, -1).swapaxes(1, 2).flatten()]
 
 
-def stored_tensors(frozen: FrozenModel, model: LanguageModel) -> list[Stored]:
-    layers = NamedLayers(frozen)
-    stored = {tensor.name: tensor for tensor in _all(frozen, model, layers)}
+def stored_tensors(layers: NamedLayers, model: LanguageModel) -> list[Stored]:
+    stored = {tensor.name: tensor for tensor in _all(layers, model)}
     layers.finish()
     first, last = stored["token_embd.weight"], stored["output.weight"]
     if _is_same(first.source, last.source):
@@ -78,11 +76,11 @@ def _is_same(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> bool:
     return a.type == b.type and a.codes.equal(b.codes) and (a.name == b.name or a.dequantize().equal(b.dequantize()))
 
 
-def _all(frozen: FrozenModel, model: LanguageModel, layers: NamedLayers) -> Iterator[Stored]:
+def _all(layers: NamedLayers, model: LanguageModel) -> Iterator[Stored]:
     architecture = model.architecture
     permuted = {"attn_q": model.config.num_attention_heads, "attn_k": model.shared_heads}
     for name, path in model.tensors():
-        module: Any = frozen.model.get_submodule(path)
+        module: Any = layers.frozen.model.get_submodule(path)
         heads = permuted.get(name.rpartition(".")[2], 0) * architecture.permutes
         if name.endswith("norm"):
             yield Stored(f"{name}.weight", module.weight.float() + architecture.norm_offset)
@@ -97,8 +95,8 @@ def _all(frozen: FrozenModel, model: LanguageModel, layers: NamedLayers) -> Iter
     rope = model.rope()
     if rope.get("rope_type") == "llama3":
         scaled = type(model.module.model.rotary_emb)(model.config).inv_freq.cpu()
-        plain = rope["rope_theta"] ** -(torch.arange(len(scaled), device="cpu") / len(scaled))
-        yield Stored("rope_freqs.weight", (plain / scaled).float())
+        unscaled = rope["rope_theta"] ** -(torch.arange(len(scaled), device="cpu") / len(scaled))
+        yield Stored("rope_freqs.weight", (unscaled / scaled).float())
     if rope.get("rope_type") == "longrope":
         for length in ("long", "short"):
             yield Stored(f"rope_factors_{length}.weight", torch.tensor(rope[f"{length}_factor"], dtype=torch.float32))

@@ -4,6 +4,7 @@ import re
 from pathlib import PurePath
 from typing import Any
 
+from qatkit.deploy.runtimes.llama_cpp import leading_token
 from qatkit.targets import generating
 from qatkit.targets.decoders import LanguageModel
 from qatkit.targets.ggml_tokenizers import Tokenization, tokenization
@@ -93,12 +94,6 @@ def needs_typed_space(tokenizer: Any) -> bool:
     chats, marks = generating.sample_chats(tokenizer), tuple(tokenizer.get_added_vocab())
     is_once = getattr(tokenizer.backend_tokenizer.pre_tokenizer, "prepend_scheme", None) == "first"
     return is_once and bool(chats) and all(chat.startswith(marks) for chat in chats)
-
-
-def leading_token(tokenizer: Any) -> int | None:
-    """Return the token that the tokenizer puts before each text."""
-    plain, whole = (tokenizer("a", add_special_tokens=special).input_ids for special in (False, True))
-    return whole[0] if whole[0] != plain[0] else None
 
 
 def ends_by_need(model: LanguageModel, tokenizer: Any) -> tuple[list[int], list[str]]:

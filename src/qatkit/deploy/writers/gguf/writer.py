@@ -1,66 +1,41 @@
 """The writer of GGUF files. llama.cpp builds the graph itself, so a file holds only weights, sizes and a tokenizer."""
 
 import contextlib
-import importlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from qatkit.deploy.freeze.frozen import FrozenModel
-from qatkit.deploy.result import ExportResult, VerificationError
-from qatkit.deploy.runtimes import llama_cpp
-from qatkit.deploy.verify.predictions import naming_a_full_disk, warn, warn_of_rowless_tokens
-from qatkit.deploy.writers.gguf import judging, metadata, vocabulary
+from qatkit.deploy.runtimes.llama_cpp import library
+from qatkit.deploy.writers.gguf import metadata, vocabulary
 from qatkit.deploy.writers.gguf.modelfile import modelfile
 from qatkit.deploy.writers.gguf.tensors import Stored, stored_tensors
-from qatkit.deploy.writers.writer import Writer, Written
+from qatkit.deploy.writers.named_layers import NamedLayers
+from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
+from qatkit.deploy.writers.written import StoredWeight, WrittenWeights
 from qatkit.models.pretrained import own_preprocessor
 from qatkit.support import files
-from qatkit.support.errors import explained
+from qatkit.support.errors import warn
+from qatkit.targets.architectures import LLAMA_CPP, find_language_model
 from qatkit.targets.decoders import LanguageModel, longest_text
 from qatkit.targets.generating import fitting_tokenizer, rows_of
-from qatkit.targets.ggml_models import language_model
 
 _FILE_TYPES = {"q3_k": "Q3_K_M", "q4_k": "Q4_K_M", "q5_k": "Q5_K_M"}
 _QUANTIZATION_VERSION = 2
 _TOKEN_BYTES, _TENSOR_BYTES, _KEY_BYTES, _TEMPLATE_BYTES = 80, 112, 2048, 16384  # Upper bounds.
 
 
-def library() -> Any:
-    with explained("a GGUF file needs the gguf package; run pip install 'qatkit[gguf]'", (ImportError,)):
-        return importlib.import_module("gguf")
+class GgufWriter(WeightWriter):
+    description = "a GGUF file"
 
-
-@dataclass
-class GgufFile(Written):
-    tensors: list[Stored] = field(default_factory=list)
-    tokenizer: Any = None
-
-
-class GgufWriter(Writer):
-    traces = False
-
-    def require_runtime(self) -> None:
-        library()
-
-    def check(self, model: nn.Module, tokenizer: Any) -> None:
-        decoder = language_model(model)
-        tokenizer = fitting_tokenizer(decoder.module, tokenizer, "a GGUF file")
-        with _header(decoder, tokenizer) as path:
-            if llama_cpp.installed("tokenize") and (at := judging.token_fault(path, tokenizer)):
-                raise VerificationError(f"llama.cpp gives other token ids than this tokenizer on plain text, at {at}")
-
-    def write(self, frozen: FrozenModel, path: Path) -> GgufFile:
-        gguf, model = library(), language_model(frozen.model)
-        tokenizer = fitting_tokenizer(model.module, frozen.tokenizer, "a GGUF file")
-        tensors, file = stored_tensors(frozen, model), _with_keys(path, model, tokenizer)
+    def write_weights(self, layers: NamedLayers, model: LanguageModel, tokenizer: Any, path: Path) -> WrittenWeights:
+        gguf, tensors, file = library(), stored_tensors(layers, model), _with_keys(path, model, tokenizer)
         _warn_of_limits(model, tokenizer)
-        file.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_file_type(frozen, tensors)}"])
+        file.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_file_type(layers.frozen, tensors)}"])
         file.add_quantization_version(_QUANTIZATION_VERSION)
         for tensor in tensors:
             kind, size = gguf.GGMLQuantizationType[tensor.type], int(np.prod(tensor.byte_shape))
@@ -71,17 +46,32 @@ class GgufWriter(Writer):
             file.write_ti_data_to_file()
             for tensor in tensors:
                 file.write_tensor_data(np.ascontiguousarray(tensor.data()))
-        inputs: Any = {"input_ids": ("batch", "sequence")}
-        notes = _for_ollama(path, model, tokenizer)
-        return GgufFile([path], inputs, types={"input_ids": "int32"}, notes=notes, tensors=tensors, tokenizer=tokenizer)
+        written = _described(path, model, tokenizer)
+        written.stored = {tensor.name: StoredWeight(tensor.values, tensor.sites) for tensor in tensors}
+        written.notes = _for_ollama(path, model, tokenizer)
+        return written
 
-    def judged(self, result: ExportResult, frozen: FrozenModel, written: GgufFile) -> ExportResult:
-        model, path = language_model(frozen.model), written.files[0]
-        with naming_a_full_disk(path.parent):
-            return judging.judged(result, frozen, model, path, written.tensors, written.tokenizer)
+    def most_other_bytes(self, model: nn.Module, quantized: list[Tensor], floats: list[Tensor]) -> int:
+        return most_header_bytes(model) + sum(4 * tensor.numel() for tensor in floats)
 
-    def tokens_per_second(self, path: Path, count: int) -> float | None:
-        return llama_cpp.tokens_per_second(path, count) if llama_cpp.installed("bench") else None
+    @contextlib.contextmanager
+    def without_weights(self, model: LanguageModel, tokenizer: Any) -> Iterator[WrittenWeights]:
+        with files.writing("a temporary file"), files.scratch() as folder:
+            with contextlib.closing(_with_keys(path := folder / "header.gguf", model, tokenizer)) as file:
+                file.write_header_to_file()
+                file.write_kv_data_to_file()
+            yield _described(path, model, tokenizer)
+
+
+def _described(path: Path, model: LanguageModel, tokenizer: Any) -> WrittenWeights:
+    return WrittenWeights(
+        [path],
+        {"input_ids": ("batch", "sequence")},
+        types={"input_ids": "int32"},
+        tokenizer=tokenizer,
+        longest_run=metadata.context_length(model),
+        prompt_prefix=" " * vocabulary.needs_typed_space(tokenizer),
+    )
 
 
 def _with_keys(path: Path, model: LanguageModel, tokenizer: Any) -> Any:
@@ -92,19 +82,8 @@ def _with_keys(path: Path, model: LanguageModel, tokenizer: Any) -> Any:
     return file
 
 
-@contextlib.contextmanager
-def _header(model: LanguageModel, tokenizer: Any) -> Iterator[Path]:
-    """Yield a temporary file with the keys and no tensors."""
-    with files.writing("a temporary file"), files.scratch() as folder:
-        with contextlib.closing(_with_keys(path := folder / "header.gguf", model, tokenizer)) as file:
-            file.write_header_to_file()
-            file.write_kv_data_to_file()
-        yield path
-
-
 def _warn_of_limits(model: LanguageModel, tokenizer: Any) -> None:
     """Say what the model does that no file can make llama.cpp do."""
-    warn_of_rowless_tokens(model.module, tokenizer)
     if (length := metadata.context_length(model)) < longest_text(model.config):
         warn(
             f"llama.cpp ignores this model's sliding window, so the file's context length is {length} tokens, up to "
@@ -137,12 +116,12 @@ def _for_ollama(path: Path, model: LanguageModel, tokenizer: Any) -> list[Path]:
 
 def most_header_bytes(root: nn.Module) -> int:
     """Return a bound on the bytes that are not weights, with the model's own tokenizer or else with any."""
-    model = language_model(root)
+    model = find_language_model(root, LLAMA_CPP)
     rows, tensors = rows_of(model.module), 2 * len(list(model.tensors()))
     if (tokenizer := own_preprocessor(model.module)) is None:
         return rows * _TOKEN_BYTES + tensors * _TENSOR_BYTES + _TEMPLATE_BYTES
-    with _header(model, fitting_tokenizer(model.module, tokenizer, "a GGUF file")) as path:
-        return path.stat().st_size + tensors * _TENSOR_BYTES + _KEY_BYTES
+    with WRITER.without_weights(model, fitting_tokenizer(model.module, tokenizer, WRITER.description)) as header:
+        return header.files[0].stat().st_size + tensors * _TENSOR_BYTES + _KEY_BYTES
 
 
 def _file_type(frozen: FrozenModel, tensors: list[Stored]) -> str:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from qatkit.deploy.writers.onnx.builder import Builder
+from qatkit.deploy.writers.onnx.builder import OnnxBuilder
 
 _SWAP_HEADS, _SWAP_LAST = [0, 2, 1, 3], [0, 1, 3, 2]
 
@@ -62,7 +62,7 @@ def _match(softmax: ir.Node) -> _Attention | None:
     return _Attention(query, keys, values, *scores[1:], result) if fits and is_static else None
 
 
-def _transposed(builder: Builder, x: ir.Value, order: list[int]) -> ir.Value:
+def _transposed(builder: OnnxBuilder, x: ir.Value, order: list[int]) -> ir.Value:
     while (node := x.producer()) is not None and node.op_type == "Transpose" and "perm" in node.attributes:
         x, order = node.inputs[0], [node.attributes["perm"].as_ints()[axis] for axis in order]  # type: ignore[assignment]
     return x if order == sorted(order) else builder.emit("Transpose", "heads", x, perm=order)
@@ -76,7 +76,7 @@ def _used_by(x: Any, op: str) -> Any:
     return node if (node := _only_user(x)) is not None and node.op_type == op and node.inputs[0] is x else None
 
 
-def _joined(builder: Builder, x: Any, features: int) -> ir.Value:
+def _joined(builder: OnnxBuilder, x: Any, features: int) -> ir.Value:
     """Return ``[batch, length, features]`` for ``[batch, heads, length, .]``: what the model has split, if it did."""
     x = _transposed(builder, x, _SWAP_HEADS)
     whole = split.inputs[0] if (split := _made_by(x, "Reshape")) else None
@@ -85,7 +85,7 @@ def _joined(builder: Builder, x: Any, features: int) -> ir.Value:
     return builder.emit("Reshape", "joined_heads", x, builder.numbers([0, 0, features]))
 
 
-def _fuse(builder: Builder, found: _Attention, biases: dict[Any, ir.Value]) -> None:
+def _fuse(builder: OnnxBuilder, found: _Attention, biases: dict[Any, ir.Value]) -> None:
     emit, (batch, heads, length, width) = builder.emit, found.query.shape
     result, gain = found.result, None
     if (node := _used_by(result, "Mul")) and node.inputs[1].shape in ((n, 1, length, 1) for n in (1, batch)):
@@ -123,7 +123,7 @@ def _fuse(builder: Builder, found: _Attention, biases: dict[Any, ir.Value]) -> N
     result.replace_all_uses_with(y, replace_graph_outputs=True)
 
 
-def fuse_attention(builder: Builder) -> None:
+def fuse_attention(builder: OnnxBuilder) -> None:
     biases: dict[Any, ir.Value] = {}
     for node in list(builder.graph):
         if node.op_type == "Softmax" and (found := _match(node)):

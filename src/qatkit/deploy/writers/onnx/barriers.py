@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qatkit.deploy.writers.onnx.builder import FP8, Builder
+from qatkit.deploy.writers.onnx.builder import OnnxBuilder
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -37,7 +37,7 @@ def _is_blocked_product(node: ir.Node | None) -> bool:
 
 def _is_fp8(node: ir.Node | None, op: str) -> bool:
     zero = node.inputs[2] if node is not None and node.op_type == op and len(node.inputs) > 2 else None
-    return zero is not None and zero.dtype == FP8
+    return zero is not None and zero.dtype is not None and zero.dtype.is_floating_point()
 
 
 def _needs_barrier(node: ir.Node) -> bool:
@@ -58,7 +58,7 @@ def _needs_barrier(node: ir.Node) -> bool:
     return _is_blocked_product(node) and source is not None and source.op_type == "DequantizeLinear"
 
 
-def add_barriers(writer: Builder) -> None:
+def add_barriers(writer: OnnxBuilder) -> None:
     """Keep nodes apart with a sum of one term, which ONNX Runtime does not see through."""
     for node in list(writer.graph):
         if _needs_barrier(node):
@@ -66,18 +66,3 @@ def add_barriers(writer: Builder) -> None:
             node.replace_input_with(0, writer.emit("Sum", "kept_apart", node.inputs[0]))
         if node.op_type == "LayerNormalization" and (source := _producer(node, 0)) and source.op_type == "Add":
             source.op_type = "Sum"  # It would make a SkipLayerNormalization, which takes twice as long as the two.
-
-
-def unshare(graph: ir.Graph, part: str = "") -> None:
-    """Give each reader its own copy of the int8 initializers with ``part`` in their names.
-
-    Under ``session.x64quantprecision``, ONNX Runtime 1.32 fails to load a file in which two layers share one.
-    """
-    for name, value in list(graph.initializers.items()):
-        if value.dtype == ir.DataType.INT8 and part in name:
-            for count, (node, index) in enumerate(list(value.uses())[1:]):
-                copy = ir.Value(
-                    name=f"{name}.{count}", shape=value.shape, type=value.type, const_value=value.const_value
-                )
-                graph.register_initializer(copy)
-                node.replace_input_with(index, copy)

@@ -6,13 +6,19 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor
 
-FP8 = ir.DataType.FLOAT8E4M3FN
 CONTRIB = "com.microsoft"
 
 
-class Dialect(NamedTuple):
+def numpy_type(dtype: torch.dtype) -> Any:
+    """Return the type in which NumPy holds the codes of an 8-bit float."""
+    return from_torch_dtype(dtype).numpy()
+
+
+class OnnxDialect(NamedTuple):
     """How a runtime wants its ONNX files written.
 
     Attributes:
@@ -26,7 +32,7 @@ class Dialect(NamedTuple):
         shows_codes: whether verification may read an activation's codes, rather than its values.
         barriers: whether it has to be kept from ONNX Runtime's harmful optimizations.
         fuses: whether it has ONNX Runtime's own ops.
-        units: whether an op is integer only between a DQ and a Q of its own.
+        qdq_groups: whether an op is integer only between a DQ and a Q of its own.
     """
 
     saturates: bool = False
@@ -37,13 +43,13 @@ class Dialect(NamedTuple):
     shows_codes: bool = True
     barriers: bool = False
     fuses: bool = False
-    units: bool = False
+    qdq_groups: bool = False
 
     def stored_block(self, block: int) -> int:
         return self.longest_block if self.longest_block and block % self.longest_block == 0 else block
 
 
-class Quantized(NamedTuple):
+class DequantizeInputs(NamedTuple):
     """The inputs of a DequantizeLinear."""
 
     codes: ir.Value
@@ -51,7 +57,7 @@ class Quantized(NamedTuple):
     zero_point: ir.Value | None
 
 
-class Builder:
+class OnnxBuilder:
     """Puts new nodes before ``place``, or at the end, under names that the graph does not have yet."""
 
     def __init__(self, graph: ir.Graph) -> None:

@@ -10,30 +10,20 @@ from onnx_ir.passes import common as onnx_passes
 
 from qatkit.deploy.freeze import signature
 from qatkit.deploy.freeze.frozen import FrozenActivation, FrozenModel
+from qatkit.deploy.runtimes.ort import unshare
+from qatkit.deploy.runtimes.runtime import WeightNames
 from qatkit.deploy.writers.onnx.attention import fuse_attention
-from qatkit.deploy.writers.onnx.barriers import add_barriers, unshare
-from qatkit.deploy.writers.onnx.builder import FP8, Builder, Dialect, Quantized
+from qatkit.deploy.writers.onnx.barriers import add_barriers
+from qatkit.deploy.writers.onnx.builder import DequantizeInputs, OnnxBuilder, OnnxDialect, numpy_type
 from qatkit.deploy.writers.onnx.markers import DOMAIN
-from qatkit.deploy.writers.onnx.units import complete_units
-from qatkit.deploy.writers.onnx.weight_nodes import WeightNames, WeightWriter
-from qatkit.formats.types import SMALLEST_SCALE
+from qatkit.deploy.writers.onnx.qdq_groups import complete_groups
+from qatkit.deploy.writers.onnx.weight_nodes import WeightNodes
+from qatkit.deploy.writers.written import Tap
+from qatkit.formats.types import SMALLEST_SCALE, float_dtype
 
 _MIDDLE = 128  # The byte that stores a symmetric grid's zero.
 # A runtime runs these as one with the layer before and the quantizer after, unless a result in between is asked for.
 _FUSED = frozenset({"Relu", "Clip", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "MaxPool"})
-
-
-class Tap(NamedTuple):
-    """Where the file holds the codes of an activation, and the code of zero there; None if it holds the values.
-
-    Attributes:
-        scale: where it holds their scales, if it computes them.
-    """
-
-    value: str
-    dtype: int = int(ir.DataType.FLOAT)
-    zero_point: int | None = None
-    scale: str | None = None
 
 
 class _Storage(NamedTuple):
@@ -45,14 +35,14 @@ class _Storage(NamedTuple):
     high: float
 
 
-class _Writer(Builder):
-    def __init__(self, model: ir.Model, frozen: FrozenModel, dialect: Dialect) -> None:
+class _MarkerReplacer(OnnxBuilder):
+    def __init__(self, model: ir.Model, frozen: FrozenModel, dialect: OnnxDialect) -> None:
         super().__init__(model.graph)
         self.activations, self.dialect, self.signed = frozen.activations, dialect, frozen.target.signed
-        self.weights = WeightWriter(self, frozen.layers, dialect)
+        self.weights = WeightNodes(self, frozen.layers, dialect)
         self.taps: dict[int, Tap] = {}
         self.shown_by: dict[int, int] = {}
-        self.quantized: dict[tuple[Any, ...], Quantized] = {}
+        self.quantized: dict[tuple[Any, ...], DequantizeInputs] = {}
         self.on_own_grid: dict[tuple[ir.Value, str], ir.Value] = {}
         self.tokens: dict[Any, tuple[ir.Value, ir.Value]] = {}
 
@@ -101,9 +91,8 @@ class _Writer(Builder):
             on_codes = self.dialect.computes_on_codes and dtype == np.uint8  # ONNX Runtime has no Clip for 16 bits.
             x = self.as_pooling(x)
             if narrow and not on_codes and not inner:
-                if (
-                    self.dialect.units and getattr(x.producer(), "op_type", "") != "DequantizeLinear"
-                ):  # A Clip is a unit of its own.
+                # There, a Clip is a Q/DQ group of its own.
+                if self.dialect.qdq_groups and getattr(x.producer(), "op_type", "") != "DequantizeLinear":
                     unclamped = self.emit("QuantizeLinear", f"{use.name}.unclamped", x, scale, zero_point)
                     x = self.emit("DequantizeLinear", f"{use.name}.unclamped", unclamped, scale, zero_point)
                 top = math.inf if (low, high) == (zero, np.iinfo(dtype).max) else high - zero
@@ -115,11 +104,10 @@ class _Writer(Builder):
                 # On the codes, since a Clip before QuantizeLinear would keep the producer in float.
                 limits = (self.constant(f"{use.name}.limit", np.array(limit, dtype)) for limit in (low, high))
                 codes = self.emit("Clip", f"{use.name}.clipped", codes, *limits)
-            self.quantized[key] = Quantized(codes, scale, zero_point)
+            self.quantized[key] = DequantizeInputs(codes, scale, zero_point)
         result = self.emit("DequantizeLinear", f"{use.name}.values", *self.quantized[key])
         if not inner and is_integer and self.dialect.shows_codes:  # NumPy has no type in which to return FP8 codes.
-            element = int(ir.DataType.from_numpy(np.dtype(dtype)))
-            self.taps[index] = Tap(self.quantized[key].codes.name or "", element, zero)
+            self.taps[index] = Tap(self.quantized[key].codes.name or "", zero, use.grid.scale.reshape(()))
         # The ops that use this result ask for the same grid again, and get the same codes.
         self.quantized[result, use.name, _storage(use._replace(clip=None), self.signed)] = self.quantized[key]
         return result
@@ -142,7 +130,7 @@ class _Writer(Builder):
             self.on_own_grid[x, use.name], self.tokens[y] = y, (ratios, scales)
         return self.on_own_grid[x, use.name]
 
-    def columns(self, index: int) -> Quantized:
+    def columns(self, index: int) -> DequantizeInputs:
         """Return a weight with a column for each output.
 
         It is stored with a row for each, as a tied embedding is. The runtime transposes it when it loads the file.
@@ -170,11 +158,11 @@ class _Writer(Builder):
             unit = self.constant("number", np.array(1, np.float32))
             shifted = steps if zero_points is None else self.emit("Add", f"{source}.add", steps, zero_points)
             codes = self.emit("QuantizeLinear", f"{source}.codes", shifted, unit, offset)
-            self.quantized[steps, source] = Quantized(codes, unit, offset)
+            self.quantized[steps, source] = DequantizeInputs(codes, unit, offset)
         codes, _, middle = self.quantized[steps, source]
         sums = self.emit("MatMulInteger", name, codes, columns, middle, zero)
         if zero_points is None:
-            self.taps[input] = Tap(codes.name or "", int(ir.DataType.UINT8), _MIDDLE, scales.name)
+            self.taps[input] = Tap(codes.name or "", _MIDDLE, scales.name)
         else:
             # The kernel takes one zero point for all rows, so each row's share comes off afterwards.
             totals = self.constant(f"{weight.name}.totals", weight.centered().sum(1 - layer.site.axis).int())
@@ -209,7 +197,7 @@ def _quantized_at(value: ir.Value) -> int | None:
 def _storage(use: FrozenActivation, signed: bool) -> _Storage:
     grid = use.grid
     if grid.levels != "int":
-        return _Storage(FP8.numpy(), 0, *(use.clip or (-math.inf, math.inf)))
+        return _Storage(numpy_type(float_dtype(grid.levels)), 0, *(use.clip or (-math.inf, math.inf)))
     low, high, zero = int(grid.qmin), int(grid.qmax), 0 if grid.zero_point is None else int(grid.zero_point)
     dtype, half = (np.uint8, 128) if high - low < 256 else (np.uint16, 32768)
     is_centered = -half <= low < 0 and high < half
@@ -224,18 +212,18 @@ def _storage(use: FrozenActivation, signed: bool) -> _Storage:
 
 
 def lower(
-    model: ir.Model, frozen: FrozenModel, dialect: Dialect
+    model: ir.Model, frozen: FrozenModel, dialect: OnnxDialect
 ) -> tuple[dict[int, int], dict[int, Tap], dict[int, WeightNames]]:
     """Return, by index, the activation that shows a layer's result, where other results are, and where weights are."""
     _name_axes(model, frozen)
-    writer = _Writer(model, frozen, dialect)
+    writer = _MarkerReplacer(model, frozen, dialect)
     for node in list(model.graph):
         if node.domain == DOMAIN:
             writer.lower(node)
     if dialect.fuses:
         fuse_attention(writer)
-    if dialect.units:
-        complete_units(writer)
+    if dialect.qdq_groups:
+        complete_groups(writer)
     if dialect.barriers:
         add_barriers(writer)
     if dialect.barriers and not dialect.saturates:
@@ -252,7 +240,7 @@ def lower(
         value.metadata_props.clear()
     model.producer_name, model.producer_version = "qatkit", None
     alive = {value.name for node in model.graph for value in node.outputs}
-    taps = {index: tap for index, tap in writer.taps.items() if tap.value in alive and index not in writer.shown_by}
+    taps = {index: tap for index, tap in writer.taps.items() if tap.output in alive and index not in writer.shown_by}
     return writer.shown_by, taps, writer.weights.names
 
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from qatkit.deploy.freeze import hand_placed
 from qatkit.deploy.freeze.frozen import FrozenModel
-from qatkit.deploy.writers.onnx.builder import Dialect
-from qatkit.deploy.writers.onnx.plain import ready
+from qatkit.deploy.quiet import silenced
+from qatkit.deploy.writers.onnx.builder import OnnxDialect
+from qatkit.deploy.writers.onnx.decomposing import without_decomposing
 from qatkit.deploy.writers.onnx.rewrites import REWRITES, spelled_out_attention
 from qatkit.deploy.writers.onnx.simplifying import indexed_rules
-from qatkit.deploy.writers.tracing import Lowering, quietly, trace
+from qatkit.deploy.writers.tracing import Lowering
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import SMALLEST_SCALE
 from qatkit.kernels import Grid
@@ -40,7 +41,7 @@ def _has_integer_product(grid: Grid, weight: QuantizedTensor, axis: int) -> bool
     return int(weight.centered().abs().sum(1 - axis).max()) * 255 < 2**31
 
 
-class Markers(Lowering):
+class OnnxMarkers(Lowering):
     """An ``Activation`` marker becomes Q/DQ. An ``inner`` one is within its limits already, and is not verified.
 
     Attributes:
@@ -48,7 +49,7 @@ class Markers(Lowering):
             to its codes less the zero point, and its grid.
     """
 
-    def __init__(self, frozen: FrozenModel, dialect: Dialect) -> None:
+    def __init__(self, frozen: FrozenModel, dialect: OnnxDialect) -> None:
         super().__init__(frozen)
         self.tokens: dict[int, tuple[Tensor, ...]] = {}
         self.hand_placed: list[Tensor] = []
@@ -133,6 +134,9 @@ class Markers(Lowering):
         y = y if alpha == 1 else y * alpha
         return y if bias is None else y + (bias if beta == 1 else bias * beta)
 
+    def result(self, index: int, y: Tensor) -> Tensor:
+        return marker("Probe", (y,), y.shape, use=index)
+
     def op(self, call: Call, run: Callable[[Call], Any]) -> Any:
         if call.func is F.linear and any(weight is call.get(ROLES["linear"].weight) for weight in self.hand_placed):
             # Only a Gemm on a matrix, and without a float bias, has an integer kernel.
@@ -143,12 +147,14 @@ class Markers(Lowering):
         return run(call)
 
 
-def marked_graph(frozen: FrozenModel, dialect: Dialect) -> ir.Model:
-    program = trace(frozen, Markers(frozen, dialect))
+def to_onnx(frozen: FrozenModel, program: torch.export.ExportedProgram) -> ir.Model:
+    """Return the trace as an ONNX model that still has the markers."""
     names = {"input_names": list(frozen.inputs), "output_names": list(frozen.outputs)}
     try:
-        with quietly(), indexed_rules():
-            exported = torch.onnx.export(ready(program), **names, opset_version=OPSET, dynamo=True, verbose=False)  # type: ignore[arg-type]
+        with silenced(), indexed_rules():
+            exported = torch.onnx.export(
+                without_decomposing(program), **names, opset_version=OPSET, dynamo=True, verbose=False
+            )  # type: ignore[arg-type]
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:

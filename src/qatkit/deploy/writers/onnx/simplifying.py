@@ -5,7 +5,6 @@ import copy
 import functools
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 from onnxscript import rewriter
 
@@ -34,6 +33,10 @@ def _only_on(rule: Any, op: tuple[str, str, str] | None) -> Any:
 
 @contextlib.contextmanager
 def indexed_rules() -> Iterator[None]:
-    """Otherwise a third of a language model's export goes into trying rules."""
-    with mock.patch.object(rewriter, _RULES, _indexed_rules()):
+    """Otherwise a third of a language model's export goes into trying rules. No parameter chooses them."""
+    usual = getattr(rewriter, _RULES)
+    setattr(rewriter, _RULES, _indexed_rules())
+    try:
         yield
+    finally:
+        setattr(rewriter, _RULES, usual)

@@ -1,14 +1,15 @@
 """Weights and biases in an ONNX file: their integer initializers, and the nodes that dequantize them."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qatkit.deploy.writers.onnx.builder import FP8, Builder, Dialect, Quantized
+from qatkit.deploy.runtimes.runtime import WeightNames
+from qatkit.deploy.writers.onnx.builder import DequantizeInputs, OnnxBuilder, OnnxDialect, numpy_type
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.passes.freezing import FrozenLayer
 
@@ -16,31 +17,24 @@ _SAFE_WEIGHT = 64  # 2 × 255 × 64 still fits the 16-bit sum of a pair of produ
 _SHORTEST_BLOCK = 8  # Below this, float32 scales outweigh their 4-bit codes.
 
 
-class WeightNames(NamedTuple):
-    """The initializer that holds a weight's codes, and the value that holds it dequantized."""
-
-    codes: str
-    values: str
-
-
-class WeightWriter:
+class WeightNodes:
     """Writes a frozen model's layers, which it knows by index.
 
     Attributes:
         names: where each layer's weight has gone.
     """
 
-    def __init__(self, builder: Builder, layers: dict[int, FrozenLayer], dialect: Dialect) -> None:
+    def __init__(self, builder: OnnxBuilder, layers: dict[int, FrozenLayer], dialect: OnnxDialect) -> None:
         self.constant, self.emit, self.layers, self.dialect = builder.constant, builder.emit, layers, dialect
         self.names: dict[int, WeightNames] = {}
         self.unpacked: dict[tuple[ir.Value, ir.Value | None], ir.Value] = {}
 
-    def stored(self, weight: QuantizedTensor, *, packed: bool) -> Quantized:
+    def stored(self, weight: QuantizedTensor, *, packed: bool) -> DequantizeInputs:
         """Return a weight's initializers. Codes of 4 bits or fewer go two to a byte, and stay so if ``packed``."""
         codes = (weight.codes if weight.is_integer else weight.codes.view(torch.uint8)).numpy()
         zero = None if weight.zero_point is None else weight.zero_point.numpy()
         if not weight.is_integer:
-            codes, zero = codes.view(FP8.numpy()), np.zeros(weight.scale.shape)
+            codes, zero = codes.view(numpy_type(weight.codes.dtype)), np.zeros(weight.scale.shape)
         elif weight.bits > 8:
             codes = codes.astype(np.int16 if zero is None else np.uint16)
         elif zero is None and self.dialect.saturates and max(int(codes.max()), -int(codes.min())) > _SAFE_WEIGHT:
@@ -54,7 +48,7 @@ class WeightWriter:
             stored = self.unpacking(weight, codes, nibbles)
         else:
             stored = self.constant(f"{weight.name}.codes", codes.astype(dtype, copy=False))
-        return Quantized(
+        return DequantizeInputs(
             stored,
             self.constant(f"{weight.name}.scale", weight.scale),
             None
@@ -89,7 +83,7 @@ class WeightWriter:
         layout = {"axis": weight.groups.axis, "block_size": weight.groups.block}
         attributes = {name: value for name, value in layout.items() if value is not None}
         # A negative gamma turns -8 into 8, and such a layer stays in bytes.
-        has_nibbles = self.dialect.units and int(weight.codes.max()) < 8
+        has_nibbles = self.dialect.qdq_groups and int(weight.codes.max()) < 8
         stored = self.stored(weight, packed=weight.groups.block is not None or has_nibbles)
         result = self.emit("DequantizeLinear", f"{weight.name}.values", *stored, **attributes)
         self.names[index] = WeightNames(stored.codes.name or "", result.name or "")
@@ -137,7 +131,7 @@ class WeightWriter:
         return self.emit("DequantizeLinear", f"{name}.values", rows, *grid, axis=-1, block_size=weight.groups.block)
 
 
-def _in_blocks_for(dialect: Dialect, weight: QuantizedTensor) -> QuantizedTensor:
+def _in_blocks_for(dialect: OnnxDialect, weight: QuantizedTensor) -> QuantizedTensor:
     """Return the weight in blocks that a runtime takes: shorter ones with their scales repeated, or padded rows."""
     axis, block = weight.groups
     if axis is None or block is None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from qatkit.deploy.writers.standard_ops import Affine, Weight
+from qatkit.deploy.writers.standard_ops import AffineArguments, StandardWeight
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.quantizers.quantizer import Clip
 
@@ -17,7 +17,7 @@ def laid_out(x: Tensor, layout: torch.memory_format = torch.contiguous_format) -
     return x if x.stride() == usual else x.clone(memory_format=layout)
 
 
-class Dialect(NamedTuple):
+class ConverterDialect(NamedTuple):
     """How a converter wants its graph. Ops go by their names in ATen.
 
     Attributes:
@@ -38,20 +38,20 @@ class Coded:
     """Each op that takes it gets it dequantized anew. It has been through ``clip``, and a constant has ``values``."""
 
     codes: Any
-    grid: Affine
+    grid: AffineArguments
     clip: Clip = None
     values: Tensor | None = None
 
 
-class Builder:
+class FxBuilder:
     """Its values are real tensors, proxies for the graph's nodes, or ``Coded``."""
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: ConverterDialect) -> None:
         self.dialect, self.root, self.graph = dialect, nn.Module(), fx.Graph()
         self.tracer = fx.proxy.GraphAppendingTracer(self.graph)
         self._stored: dict[int, tuple[Tensor, str]] = {}
 
-    def plain(self, value: Any) -> Any:
+    def operand(self, value: Any) -> Any:
         """Return a value as an op takes it."""
         if isinstance(value, Coded):
             return value.grid.dequantize(value.codes)
@@ -63,13 +63,13 @@ class Builder:
         return fx.Proxy(self.graph.get_attr(self._stored[id(value)][1]), self.tracer)
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.tracer.create_proxy("call_function", op, *fx.node.map_aggregate((args, kwargs), self.plain))
+        return self.tracer.create_proxy("call_function", op, *fx.node.map_aggregate((args, kwargs), self.operand))
 
-    def coded(self, x: Any, grid: Affine, clip: Clip = None) -> Coded:
+    def coded(self, x: Any, grid: AffineArguments, clip: Clip = None) -> Coded:
         if not isinstance(x, Tensor):
-            return Coded(grid.quantize(self.plain(x), clip), grid, clip)
+            return Coded(grid.quantize(self.operand(x), clip), grid, clip)
         values = grid.dequantize(codes := grid.quantize(x, clip))
-        stored = grid.quantize(self.plain(values)) if self.dialect.float_constants else self.plain(codes)
+        stored = grid.quantize(self.operand(values)) if self.dialect.float_constants else self.operand(codes)
         return Coded(stored, grid, clip, values)
 
     def moved(self, x: Coded, op: Any, *args: Any) -> Coded:
@@ -79,15 +79,15 @@ class Builder:
         return self.moved(x, torch.ops.aten.reshape.default, [size if isinstance(size, int) else -1 for size in shape])
 
     def weight(self, weight: QuantizedTensor) -> Any:
-        floats, stored = self.dialect.float_constants, Weight.of(weight)
-        weight = weight._replace(codes=self.plain(weight.dequantize() if floats else weight.codes))
+        floats, stored = self.dialect.float_constants, StandardWeight.of(weight)
+        weight = weight._replace(codes=self.operand(weight.dequantize() if floats else weight.codes))
         if stored.whole is None:
             zeros = torch.zeros_like(weight.scale, dtype=torch.int64)
-            weight = weight._replace(scale=self.plain(weight.scale), zero_point=self.plain(zeros))
+            weight = weight._replace(scale=self.operand(weight.scale), zero_point=self.operand(zeros))
         return stored._replace(tensor=weight).dequantize(from_floats=floats)
 
     def module(self, results: list[Any]) -> fx.GraphModule:
-        self.graph.output(tuple(self.plain(value).node for value in results))
+        self.graph.output(tuple(self.operand(value).node for value in results))
         module = fx.GraphModule(self.root, self.graph)
         module.graph.eliminate_dead_code()
         module.recompile()

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qatkit.deploy.freeze.frozen import FrozenModel
-from qatkit.deploy.writers.tracing import Lowering, quietly, trace
+from qatkit.deploy.writers.tracing import Lowering
 from qatkit.kernels import Grid
 from qatkit.recording.calls import ROLES, Call
 
@@ -20,7 +20,7 @@ def marked(x: Tensor, role: str, index: int) -> Tensor:
 marked.register_fake(lambda x, role, index: torch.empty_like(x))
 
 
-class Markers(Lowering):
+class ProgramMarkers(Lowering):
     """``weights`` has each as its op takes it. A matrix has a row for each output."""
 
     def __init__(self, frozen: FrozenModel) -> None:
@@ -50,10 +50,3 @@ class Markers(Lowering):
         else:
             y = F.linear(x, self.weight(index)) * call.kwargs.get("alpha", 1) + bias * call.kwargs.get("beta", 1)
         return y if layer.site.result else marked(y, "result", index)
-
-
-def marked_graph(frozen: FrozenModel, markers: Markers) -> torch.fx.GraphModule:
-    """Return it with no op that works in place."""
-    program = trace(frozen, markers)
-    with quietly():
-        return program.run_decompositions({}).module(check_guards=False)

@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-from qatkit.deploy.writers import exact
-from qatkit.deploy.writers.program.coded import Builder, Coded
-from qatkit.deploy.writers.standard_ops import Affine
+from qatkit.deploy.writers import integer_operands
+from qatkit.deploy.writers.program.coded import Coded, FxBuilder
+from qatkit.deploy.writers.standard_ops import AffineArguments
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.quantizers.quantizer import Clip
 
 aten = torch.ops.aten
 
 
-class Unit(NamedTuple):
+class QdqGroup(NamedTuple):
     """An op on codes whose result, of the shape ``wanted``, goes straight onto ``grid``. ``shape`` is its input's."""
 
-    build: Builder
+    build: FxBuilder
     shape: Any
     wanted: Any
-    grid: Affine
+    grid: AffineArguments
     clip: Clip
     weight: QuantizedTensor | None
 
@@ -29,63 +29,73 @@ class Unit(NamedTuple):
         return self.build.coded(self.build.call(op, *args), self.grid, self.clip)
 
 
-def _with_number(op: Any, unit: Unit, x: Coded, number: Any, *rest: Any, swapped: bool = False, **options: Any) -> Any:
+def _with_number(
+    op: Any, group: QdqGroup, x: Coded, number: Any, *rest: Any, swapped: bool = False, **options: Any
+) -> Any:
     if not isinstance(number, int | float) or rest or options:
         return None
-    code, scale = exact.of_number(number)
-    other = unit.build.coded(torch.full([1] * len(unit.shape), code * scale), Affine(scale, 0, -128, 127, torch.int8))
-    return unit.result(op, *((other, x) if swapped else (x, other)))
+    code, scale = integer_operands.of_number(number)
+    other = group.build.coded(
+        torch.full([1] * len(group.shape), code * scale), AffineArguments(scale, 0, -128, 127, torch.int8)
+    )
+    return group.result(op, *((other, x) if swapped else (x, other)))
 
 
-def _divide(unit: Unit, x: Coded, number: Any, **options: Any) -> Any:
-    return _with_number(aten.mul.Tensor, unit, x, 1 / number, **options) if isinstance(number, int | float) else None
+def _divide(group: QdqGroup, x: Coded, number: Any, **options: Any) -> Any:
+    return _with_number(aten.mul.Tensor, group, x, 1 / number, **options) if isinstance(number, int | float) else None
 
 
-def _mean(unit: Unit, x: Coded, axes: Any = (), *_: Any, **options: Any) -> Any:
-    if len(unit.shape) != 4 or {axis % 4 for axis in axes or ()} != {2, 3}:
+def _mean(group: QdqGroup, x: Coded, axes: Any = (), *_: Any, **options: Any) -> Any:
+    if len(group.shape) != 4 or {axis % 4 for axis in axes or ()} != {2, 3}:
         return None
-    means = unit.result(aten.mean.dim, x, [2, 3], True)
-    return means if len(unit.wanted) == 4 else unit.build.reshaped(means, unit.wanted)
+    means = group.result(aten.mean.dim, x, [2, 3], True)
+    return means if len(group.wanted) == 4 else group.build.reshaped(means, group.wanted)
 
 
-def _pool(unit: Unit, x: Coded, size: Any) -> Any:
-    return _mean(unit, x, (2, 3)) if list(size) == [1, 1] else None
+def _pool(group: QdqGroup, x: Coded, size: Any) -> Any:
+    return _mean(group, x, (2, 3)) if list(size) == [1, 1] else None
 
 
-def _softmax(unit: Unit, x: Coded, axis: int, *_: Any) -> Any:
+def _softmax(group: QdqGroup, x: Coded, axis: int, *_: Any) -> Any:
     """Over the rows of a matrix, since a converter may move any axis of an image."""
-    build, shape, axis = unit.build, list(unit.shape), axis % len(unit.shape)
+    build, shape, axis = group.build, list(group.shape), axis % len(group.shape)
     is_last, shape[axis], shape[-1] = axis == len(shape) - 1, shape[-1], shape[axis]
     rows = build.reshaped(x if is_last else build.moved(x, aten.transpose.int, axis, -1), [-1, shape[-1]])
-    y = build.reshaped(unit.result(aten.softmax.int, rows, -1), shape)
+    y = build.reshaped(group.result(aten.softmax.int, rows, -1), shape)
     return y if is_last else build.moved(y, aten.transpose.int, axis, -1)
 
 
-def _batch_norm(unit: Unit, x: Coded, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float) -> Any:
-    build, shape = unit.build, unit.shape
-    gain, offset = exact.of_batch_norm(weight, bias, mean, variance, eps, x.grid.scale)
+def _batch_norm(
+    group: QdqGroup, x: Coded, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float
+) -> Any:
+    build, shape = group.build, group.shape
+    gain, offset = integer_operands.of_batch_norm(weight, bias, mean, variance, eps, x.grid.scale)
     image = x if len(shape) == 4 else build.reshaped(x, [*shape[:2], shape[2:].numel(), 1])
-    y = unit.result(aten.conv2d.default, image, build.weight(gain), offset, [1, 1], [0, 0], [1, 1], shape[1])
+    y = group.result(aten.conv2d.default, image, build.weight(gain), offset, [1, 1], [0, 0], [1, 1], shape[1])
     return (y if len(shape) == 4 else build.reshaped(y, shape),)
 
 
 def _transposed(
-    unit: Unit, x: Coded, _: Any, bias: Any = None, stride: Any = (1, 1), padding: Any = (0, 0), *rest: Any
+    group: QdqGroup, x: Coded, _: Any, bias: Any = None, stride: Any = (1, 1), padding: Any = (0, 0), *rest: Any
 ) -> Any:
     """Compute each place within a stride as more channels, and interleave those. No step has over four axes."""
-    if unit.weight is None:
+    if group.weight is None:
         return None
-    build, weight, (batch, channels, *wanted) = unit.build, exact.of_transposed(unit.weight, stride), unit.wanted
+    build, weight, (batch, channels, *wanted) = (
+        group.build,
+        integer_operands.of_transposed(group.weight, stride),
+        group.wanted,
+    )
     margins, lengths, starts = [], [], []
     for size, kernel, step, pad, count in zip(
-        unit.shape[2:], weight.codes.shape[2:], stride, padding, wanted, strict=True
+        group.shape[2:], weight.codes.shape[2:], stride, padding, wanted, strict=True
     ):
         extra = int(pad + count > (size + kernel - 1) * step)  # output_padding may reach beyond the last window.
         margins.append(kernel - 1 + extra)
         lengths.append(size + kernel - 1 + 2 * extra)
         starts.append(pad + extra * step)
     bias = None if bias is None else bias.repeat(stride[0] * stride[1])
-    y = unit.result(aten.conv2d.default, x, build.weight(weight), bias, [1, 1], margins)
+    y = group.result(aten.conv2d.default, x, build.weight(weight), bias, [1, 1], margins)
     y = build.moved(y, aten.permute.default, [0, 2, 3, 1])
     y = build.moved(
         build.reshaped(y, [batch * lengths[0], lengths[1], stride[0], -1]), aten.permute.default, [0, 2, 1, 3]
@@ -108,4 +118,4 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "_native_batch_norm_legit_no_training": _batch_norm,
     "conv_transpose2d": _transposed,
 }
-"""Each takes the op's own arguments after the unit, and returns its result, or None to leave it as it is."""
+"""Each takes the op's own arguments after the group, and returns its result, or None to leave it as it is."""

@@ -1,4 +1,4 @@
-"""Rebuilding a marked graph so that each integer op is one unit: its own DQ on every input, the op, and a Q.
+"""Rebuilding a marked graph so that each integer op is one Q/DQ group: its own DQ on every input, the op, and a Q.
 
 That includes the ops that only move values, which training has no need to quantize again. What depends on no input is
 computed on the way.
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, fx
 
 from qatkit.deploy.writers import standard_ops
-from qatkit.deploy.writers.program.coded import Builder, Coded, Dialect
-from qatkit.deploy.writers.program.markers import Markers
-from qatkit.deploy.writers.program.substitutes import SUBSTITUTES, Unit
-from qatkit.deploy.writers.standard_ops import Affine
+from qatkit.deploy.writers.program.coded import Coded, ConverterDialect, FxBuilder
+from qatkit.deploy.writers.program.markers import ProgramMarkers
+from qatkit.deploy.writers.program.substitutes import SUBSTITUTES, QdqGroup
+from qatkit.deploy.writers.standard_ops import AffineArguments
 
 aten, _MARKED = torch.ops.aten, torch.ops.qatkit.marked.default
 
@@ -38,7 +38,7 @@ class Program(NamedTuple):
     taps: dict[int, int]
 
 
-def rebuilt(marked: fx.GraphModule, markers: Markers, dialect: Dialect, *, tapped: bool) -> Program:
+def rebuilt(marked: fx.GraphModule, markers: ProgramMarkers, dialect: ConverterDialect, *, tapped: bool) -> Program:
     rebuilder = _Rebuilder(marked, markers, dialect)
     with torch.no_grad():
         results = list(rebuilder.run(enable_io_processing=False))
@@ -52,10 +52,12 @@ def rebuilt(marked: fx.GraphModule, markers: Markers, dialect: Dialect, *, tappe
 class _Rebuilder(fx.Interpreter):
     """``shown`` has, by the index of a use, its value in the new graph."""
 
-    def __init__(self, marked: fx.GraphModule, markers: Markers, dialect: Dialect) -> None:
+    def __init__(self, marked: fx.GraphModule, markers: ProgramMarkers, dialect: ConverterDialect) -> None:
         super().__init__(marked)
-        self.markers, self.dialect, self.build = markers, dialect, Builder(dialect)
-        self.grids: dict[int, Any] = {i: Affine.of(use.grid) for i, use in markers.activations.items() if use.constant}
+        self.markers, self.dialect, self.build = markers, dialect, FxBuilder(dialect)
+        self.grids: dict[int, Any] = {
+            i: AffineArguments.of(use.grid) for i, use in markers.activations.items() if use.constant
+        }
         self.shown: dict[int, Any] = {}
 
     def run_node(self, node: Any) -> Any:
@@ -94,7 +96,7 @@ class _Rebuilder(fx.Interpreter):
         result = x
         if role == "activation":
             if (grid := self.grids.get(index)) is None:
-                return standard_ops.per_token(self.build.plain(x), None)
+                return standard_ops.per_token(self.build.operand(x), None)
             clip, is_there = self.markers.activations[index].clip, isinstance(x, Coded) and x.grid == grid
             result = x if is_there and (clip is None or x.clip == clip) else self.build.coded(x, grid, clip)
         if not isinstance(result, Coded) or result.values is None:
@@ -116,7 +118,7 @@ class _Rebuilder(fx.Interpreter):
         source: Any = node.args[1] if len(node.args) > 1 else None
         weight = self.markers.weights[source.args[2]] if _is_marker(source, "weight") else None
         shapes, clip = (_value(node.args[0]).shape, _value(end).shape), self.markers.activations[index].clip
-        return SUBSTITUTES[name](Unit(self.build, *shapes, self.grids[index], clip, weight), *args, **kwargs)
+        return SUBSTITUTES[name](QdqGroup(self.build, *shapes, self.grids[index], clip, weight), *args, **kwargs)
 
     def index_after(self, node: Any) -> int | None:
         """Return the static activation that a result becomes, if nothing else reads it."""

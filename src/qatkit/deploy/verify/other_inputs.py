@@ -1,17 +1,15 @@
 """Running a file on more than its example: on a second input, and at other sizes of each dynamic axis."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any, Literal
 
 from qatkit.deploy.freeze import signature, state
 from qatkit.deploy.freeze.axes import CONSTANT, DECIDED, Axis, Group, Shapes, Traced
 from qatkit.deploy.freeze.frozen import FrozenModel, OtherPathError
-from qatkit.deploy.verify import verification
-from qatkit.deploy.verify.variants import Tensors, variants
-from qatkit.deploy.verify.verification import Fault
-from qatkit.deploy.writers.writer import Outputs
-from qatkit.support.errors import QuantizationError, explained
+from qatkit.deploy.freeze.variants import Tensors, variants
+from qatkit.deploy.verify.graphs import GraphRun, Outputs
+from qatkit.deploy.verify.layers import Fault
+from qatkit.support.errors import QuantizationError
 
 _NEAR = 32  # Up to this size, or twice the example's, the model is run. Beyond, it is traced, which takes no memory.
 _MOST_TRACES = 8
@@ -49,7 +47,7 @@ def _takes(frozen: FrozenModel, shapes: Shapes) -> bool:
     return False
 
 
-class Trials:
+class OtherInputs:
     """Tries one file.
 
     Attributes:
@@ -57,7 +55,7 @@ class Trials:
         untried: what could not be tried, since the model took none of the inputs that were made for it.
     """
 
-    def __init__(self, frozen: FrozenModel, run: Callable[[Tensors], Outputs]) -> None:
+    def __init__(self, frozen: FrozenModel, run: GraphRun) -> None:
         self.frozen, self.run, self.traces = frozen, run, 0
         self.shapes: list[Shapes] = []
         self.untried: list[str] = []
@@ -162,7 +160,7 @@ class Trials:
         inputs = zip(self.frozen.inputs.values(), shapes, strict=True)
         try:
             with state.kept(self.frozen.model):
-                return self.frozen.traced.again(
+                return self.frozen.traced.retrace(
                     [x if x.shape == to else x.new_zeros(()).expand(to) for x, to in inputs]
                 )
         except OtherPathError:
@@ -173,15 +171,13 @@ class Trials:
     def _compare(self, inputs: Tensors, may_refuse: bool = False) -> Outcome:
         found: Outputs | QuantizationError
         try:
-            with explained("the runtime failed"):
-                found = self.run(inputs)
+            found = self.run.outputs(inputs)
         except QuantizationError as error:
             if may_refuse:
                 return "rejected"
             found = error
         try:
-            with state.kept(self.frozen.model):
-                faults = verification.compare(self.frozen, inputs, found if isinstance(found, Outputs) else None).faults
+            faults = self.run.compare(inputs, found if isinstance(found, Outputs) else None).faults
         except OtherPathError:
             return _BRANCH
         except QuantizationError:

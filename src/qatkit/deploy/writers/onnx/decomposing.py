@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 aten = torch.ops.aten
 
 # The exporter has an ONNX form for these as they are. None works in place.
-_READY = frozenset({
+_HAS_ONNX_FORM = frozenset({
     "add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor", "neg.default", "pow.Tensor_Scalar", "rsqrt.default",
     "sin.default", "cos.default", "tanh.default", "sigmoid.default", "silu.default", "gelu.default", "relu.default",
     "clamp_min.default", "mean.dim", "amax.default", "softmax.int", "layer_norm.default", "matmul.default",
@@ -28,7 +28,7 @@ _SIZES = (operator.add, operator.sub, operator.mul, operator.floordiv)
 def _form(node: Any) -> tuple[Any, Any, Any] | None:
     """Return a node's op and arguments as the exporter takes them, or None if it has to be decomposed."""
     name, x = str(node.target).removeprefix("aten."), node.args[0] if node.args else None
-    if name in _READY or name == _MARKERS or node.target in _SIZES:
+    if name in _HAS_ONNX_FORM or name == _MARKERS or node.target in _SIZES:
         return node.target, node.args, node.kwargs
     if name.startswith("to.") and (dtype := node.meta["val"].dtype) != x.meta["val"].dtype:  # type: ignore[union-attr]
         return getattr(aten, "_to_copy").default, (x,), {"dtype": dtype}  # noqa: B009
@@ -52,7 +52,7 @@ class _Decomposed(ExportedProgram):
         return self
 
 
-def ready(program: ExportedProgram) -> ExportedProgram:
+def without_decomposing(program: ExportedProgram) -> ExportedProgram:
     """Return a copy that the exporter takes as it is, or else the program itself."""
     if not all(_form(node) for node in program.graph.nodes if node.op == "call_function"):
         return program

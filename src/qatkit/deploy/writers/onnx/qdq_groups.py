@@ -1,4 +1,4 @@
-"""Making each integer op a unit between DQ and Q, for a runtime that moves no quantizer by itself."""
+"""Making each integer op a Q/DQ group, with its own DQ and Q, for a runtime that moves no quantizer by itself."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from qatkit.deploy.writers import exact
-from qatkit.deploy.writers.onnx.builder import Builder
+from qatkit.deploy.writers import integer_operands
+from qatkit.deploy.writers.onnx.builder import OnnxBuilder
 
 _MOVES = frozenset({
     "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "MaxPool", "Pad", "Resize",
@@ -38,7 +38,7 @@ def _moves(node: ir.Node) -> bool:
     return node.op_type in _MOVES and not blends and not fills
 
 
-def complete_units(builder: Builder) -> None:
+def complete_groups(builder: OnnxBuilder) -> None:
     for node in reversed(list(builder.graph)):
         # A layer's result that is reshaped on its way to its quantizer.
         source = node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
@@ -59,7 +59,7 @@ def complete_units(builder: Builder) -> None:
     builder.graph.sort()
 
 
-def _unshare(builder: Builder) -> None:
+def _unshare(builder: OnnxBuilder) -> None:
     """QNN gives a tensor one scale, so equal codes with other scales need other names."""
     for value in list(builder.graph.initializers.values()):
         readers = [node for node, index in value.uses() if node.op_type == DQ and not index]
@@ -73,7 +73,7 @@ def _unshare(builder: Builder) -> None:
                 node.replace_input_with(0, copy)
 
 
-def _requantize(builder: Builder, value: ir.Value, like: ir.Node) -> None:
+def _requantize(builder: OnnxBuilder, value: ir.Value, like: ir.Node) -> None:
     """Put ``value`` on the grid of the node ``like``, which it lies on or is about to."""
     grid, producer = like.inputs[1:], value.producer()
     uses = [use for use in value.uses() if use.node.op_type != Q or use.node.inputs[1:] != grid]
@@ -93,7 +93,7 @@ def _requantize(builder: Builder, value: ir.Value, like: ir.Node) -> None:
             outputs[index] = values
 
 
-def _fold(builder: Builder, node: ir.Node, values: np.ndarray) -> None:
+def _fold(builder: OnnxBuilder, node: ir.Node, values: np.ndarray) -> None:
     scale, zero = map(_constant, node.inputs[1:])
     limits = np.iinfo(zero.dtype)
     codes = np.clip(np.rint(values / scale) + int(zero), limits.min, limits.max).astype(zero.dtype)
@@ -101,11 +101,11 @@ def _fold(builder: Builder, node: ir.Node, values: np.ndarray) -> None:
     builder.graph.remove(node, safe=True)
 
 
-def _code_number(builder: Builder, node: ir.Node) -> None:
+def _code_number(builder: OnnxBuilder, node: ir.Node) -> None:
     for index in (1,) if node.op_type == "Div" else (0, 1):
         number, other = _constant(node.inputs[index]), _dequantizer(node.inputs[1 - index])
         if number is not None and number.size == 1 and other is not None:
-            code, scale = exact.of_number(1 / number.item() if node.op_type == "Div" else number.item())
+            code, scale = integer_operands.of_number(1 / number.item() if node.op_type == "Div" else number.item())
             dtype = _constant(other.inputs[2]).dtype
             zero = 127 if code < 0 and dtype.kind == "u" else 0
             stored = builder.numbers(np.full(number.shape, code + zero), dtype)
@@ -114,13 +114,15 @@ def _code_number(builder: Builder, node: ir.Node) -> None:
             node.op_type = "Mul" if node.op_type == "Div" else node.op_type
 
 
-def _as_convolution(builder: Builder, node: ir.Node, source: ir.Node) -> None:
+def _as_convolution(builder: OnnxBuilder, node: ir.Node, source: ir.Node) -> None:
     x, name, step = node.inputs[0], node.name or "batch_norm", float(_constant(source.inputs[1]))
     assert x is not None and x.shape is not None
     if len(x.shape) not in (3, 4):
         return
     weight, bias, mean, variance = (torch.tensor(_constant(value)) for value in node.inputs[1:])
-    gain, offset = exact.of_batch_norm(weight, bias, mean, variance, node.attributes.get_float("epsilon", 1e-5), step)
+    gain, offset = integer_operands.of_batch_norm(
+        weight, bias, mean, variance, node.attributes.get_float("epsilon", 1e-5), step
+    )
 
     def dequantized(part: str, codes: torch.Tensor, scale: torch.Tensor) -> ir.Value:
         tensors = {"codes": codes, "scale": scale, "zero_point": torch.zeros_like(scale, dtype=codes.dtype)}
@@ -131,18 +133,3 @@ def _as_convolution(builder: Builder, node: ir.Node, source: ir.Node) -> None:
     offsets = dequantized("bias", torch.round(offset / (gain.scale * step)).int(), gain.scale * step)
     node.outputs[0].replace_all_uses_with(builder.emit("Conv", name, x, kernel, offsets, group=len(offset)))
     builder.graph.remove(node, safe=True)
-
-
-def in_float(graph: Any) -> list[Any]:
-    """Return the nodes of a file's graph that compute with activations and are no such unit."""
-    made = {name: node.op_type for node in graph.node for name in node.output}
-    users: dict[str, set[str]] = {output.name: {"output"} for output in graph.output}
-    for node in graph.node:
-        for name in node.input:
-            users.setdefault(name, set()).add(node.op_type)
-
-    def is_unit(node: Any) -> bool:
-        takes = [made[name] for name in node.input if name in made and made[name] != "Constant"]
-        return set(takes) == {DQ} and all(users.get(name, {Q}) == {Q} for name in node.output)
-
-    return [node for node in graph.node if node.op_type not in (Q, DQ, "Constant") and not is_unit(node)]

@@ -1,0 +1,32 @@
+"""Running another library's exporter or loader without its chatter."""
+
+import contextlib
+import gc
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+
+import torch.fx.config
+
+_OBJECTS_PER_COLLECTION = 200_000
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Hold back an exporter's notes on its own internals, and the partial graph that it prints when it fails.
+
+    It makes millions of objects, so the garbage collector runs less often meanwhile, and nodes get no stack traces.
+    """
+    level, thresholds = logging.root.manager.disable, gc.get_threshold()
+    skipped_traces = getattr(torch.fx.config, "do_not_emit_stack_traces", False)  # Older releases lack the switch.
+    logging.disable(logging.ERROR)
+    gc.set_threshold(max(thresholds[0], _OBJECTS_PER_COLLECTION) if thresholds[0] else 0)
+    torch.fx.config.do_not_emit_stack_traces = True
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        torch.fx.config.do_not_emit_stack_traces = skipped_traces
+        logging.disable(level)
+        gc.set_threshold(*thresholds)

@@ -1,0 +1,177 @@
+"""What a runtime offers: it takes a file and inputs, and gives outputs. It never sees the model that the file is of."""
+
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qatkit.support.errors import QuantizationError
+from qatkit.targets.target import Target
+
+Tensors = dict[str, Tensor]
+Session = Callable[[Tensors], Tensors]
+"""A loaded file: the function from its inputs to its outputs, which are in the file's order."""
+
+
+class WeightNames(NamedTuple):
+    """The initializer that holds a weight's codes, and the value that holds it dequantized."""
+
+    codes: str
+    values: str
+
+
+class KernelChoice(NamedTuple):
+    """What a runtime computes in float.
+
+    Attributes:
+        float_ops: how many of each op.
+        float_weights: the keys of the weights that reach no integer kernel.
+        unnamed_layers: for a runtime that keeps no names, how many of ``float_ops`` are layers with weights.
+    """
+
+    float_ops: dict[str, int]
+    float_weights: frozenset[int] = frozenset()
+    unnamed_layers: int = 0
+
+
+class Runtime:
+    """A subclass has to define ``name`` and ``load``. All else is optional.
+
+    Attributes:
+        stands_in: whether it runs the files in place of the target's own runtime.
+        slack: for a runtime whose kernels approximate, by how many 256ths of its range a result may be off. With 0 it
+            may be off by one step, and only where rounding is close.
+    """
+
+    name: str
+    stands_in: bool = False
+    slack: int = 0
+
+    def require(self) -> None:
+        """Raise if a package is missing, so that this shows before any work is done."""
+
+    def version(self) -> str:
+        """Return its name and its version."""
+        return self.name
+
+    def load(self, path: Path, *, float_inputs: bool = False) -> Session:
+        """Load a file as a user would, on as many threads as PyTorch uses.
+
+        Some runtimes round the inputs of layers that have only their weights quantized. ``float_inputs`` forbids that.
+        """
+        raise NotImplementedError
+
+    def load_for_scoring(self, path: Path) -> Session:
+        """Load a file that is to run a whole data set."""
+        return self.load(path)
+
+    def kernels(self, path: Path, weights: Mapping[int, WeightNames]) -> KernelChoice | None:
+        """Return what it computes in float of a file with these weights, or None if it can't say."""
+        return None
+
+    def tokens_per_second(self, path: Path, count: int) -> float | None:
+        """Time a language model as it writes ``count`` tokens. Return None if that can't be done on this machine."""
+        return None
+
+
+class FileRejectedError(QuantizationError):
+    """A runtime has found a file to be wrong. ``where`` names the part of it, and ``detail`` says what is wrong."""
+
+    def __init__(self, where: str, detail: str) -> None:
+        super().__init__(f"{where} {detail}")
+        self.where, self.detail = where, detail
+
+
+class Predictions(NamedTuple):
+    """A language model's logits for some rows of tokens.
+
+    Attributes:
+        calls: the shape of the tokens in each call that the runtime has made.
+        places: the positions in a row that ``logits`` are for.
+        depth: how far below the greatest the logits are cut off, if they are.
+    """
+
+    tokens: Tensor
+    logits: Tensor
+    calls: tuple[tuple[int, ...], ...]
+    places: slice = slice(None)
+    depth: float | None = None
+
+
+class LanguageSession:
+    """A language model's file in a runtime. A subclass defines ``predict``, and what else its runtime offers.
+
+    Attributes:
+        tokenizer: the model's own, of transformers.
+    """
+
+    def __init__(self, path: Path, tokenizer: Any) -> None:
+        self.path, self.tokenizer = path, tokenizer
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the weights by name, as the runtime decodes them."""
+        return iter(())
+
+    def token_ids(self, text: str, *, add_special_tokens: bool) -> list[int] | None:
+        """Return the ids that the runtime's own tokenizer gives, or None if that is not installed."""
+        return None
+
+    def expected_ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Return what ``token_ids`` should."""
+        return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False).input_ids
+
+    def layer_results(self, tapped: Path, tokens: Tensor) -> Tensors:
+        """Run one row of tokens through a file that shows each layer's result, and return those by name."""
+        raise NotImplementedError
+
+    def predict(self, text: str, length: int) -> Predictions:
+        """Run a text, which is repeated or cut to fill rows of ``length`` tokens."""
+        raise NotImplementedError
+
+    def row_of(self, text: str, length: int) -> Tensor:
+        """Return a text as one row of ``length`` tokens."""
+        ids = self.tokenizer(text, verbose=False).input_ids
+        return torch.tensor([(ids * (length // len(ids) + 1))[:length]], device="cpu")
+
+
+class LanguageRuntime(Runtime):
+    """A runtime that generates text. A subclass defines ``open`` in place of ``load``.
+
+    Attributes:
+        sample_length: how many tokens a verification runs, unless the model takes fewer.
+        rounds_blocks: whether it gives the inputs of weights in blocks 8 bits in those blocks.
+        shows_quantized_inputs: whether the inputs of layers go through their quantizers in ``layer_results``.
+        has_tokenizer: whether its sessions have ``token_ids``.
+        takes_only_text: whether it can't be given token ids, so that its tokenizer has to be right.
+        token_advice: the end of the warning that its tokenizer gives other ids.
+    """
+
+    sample_length = 88
+    rounds_blocks, shows_quantized_inputs = True, True
+    has_tokenizer, takes_only_text = True, False
+    token_advice = "; give it ids from transformers' tokenizer"
+
+    def open(self, path: Path, tokenizer: Any, **options: Any) -> LanguageSession:
+        raise NotImplementedError
+
+    def missing_programs(self) -> str | None:
+        """If it can only read files on this machine and not run them, say what to install."""
+        return None
+
+
+def runtime_of(target: Target) -> Runtime:
+    return pkgutil.resolve_name(target.runtime) if isinstance(target.runtime, str) else target.runtime
+
+
+def on_arrays(run: Callable[[dict[str, np.ndarray]], Mapping[str, Any]]) -> Session:
+    """Return the session for a runtime that takes and gives NumPy's arrays."""
+
+    def session(inputs: Tensors) -> Tensors:
+        outputs = run({name: x.contiguous().numpy() for name, x in inputs.items()})
+        return {name: torch.from_numpy(np.asarray(y)) for name, y in outputs.items()}
+
+    return session
