@@ -14,7 +14,7 @@ from qatkit.quantizers.quantizer import Quantizer
 from qatkit.report import Report, report
 from qatkit.run.engine import disabled, quantizers
 from qatkit.support.errors import QuantizationError, QuantizationWarning
-from qatkit.tuning.allocation.widths import choose_bits
+from qatkit.tuning.allocation.search import choose_bits
 from qatkit.tuning.calibration import calibrate
 from qatkit.tuning.finetuning import finetune
 from qatkit.tuning.generation import generate_batches

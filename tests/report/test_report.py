@@ -9,6 +9,7 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, Rule
+from qatkit.tuning.sensitivity import Probe
 from tests import language_models
 from tests.support import ConvNet, TextNet, assert_same_state, calibrated, images, snapshot, snr, text
 
@@ -138,3 +139,25 @@ def test_mistakes_are_named_and_keep_an_older_page(tmp_path):
         with pytest.raises(QuantizationError, match=message):
             qatkit.report(model, batches, path)
     assert page.read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe"),
+    [
+        ("onnxruntime-genai", "w4"),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in (("llama.cpp", "q4_1"), ("vllm", "w8a8"))),
+    ],
+)
+def test_a_tuned_language_models_damage_is_estimated_without_a_run_for_each_layer(target, recipe, monkeypatch):
+    model, data = language_models.build(tie_word_embeddings=True)[0].bfloat16(), language_models.batches(2)
+    model.model.layers[1].mlp.down_proj.weight.data[:, ::32] *= 30
+    qatkit.refine(qatkit.prepare(model, data[0], recipe, target=target), data)
+    before, runs, error = snapshot(model), [], Probe.error
+    monkeypatch.setattr(Probe, "error", lambda *args: runs.append(args) or error(*args))
+    found = qatkit.report(model, data)
+    assert_same_state(model, before)
+    assert found.is_estimated and len(runs) < len(found.layers) == (14 if target == "vllm" else 15)
+    assert "model.layers.1.mlp.down_proj:linear#0" in [layer.name for layer in found.layers[:2]]
+    assert math.fsum(layer.share for layer in found.layers) == pytest.approx(1)
+    # Blocks may have a shift, or a negative scale.
+    assert all(tensor.clipped < 0.05 for layer in found.layers for tensor in layer.tensors)

@@ -13,6 +13,7 @@ from qatkit import Format, QuantizationError, Recipe, Rule
 from qatkit.run.engine import engine_of
 from qatkit.tuning import sensitivity
 from qatkit.tuning.allocation import knapsack
+from tests import language_models
 from tests.mobile import Detector, pictures
 from tests.support import assert_same_state, calibrated, snapshot
 
@@ -127,10 +128,10 @@ TANGLE += [f"parts.{name}.weight" for name in ("a[0]", "a*", "a0")]  # In the or
 
 @pytest.mark.parametrize("chosen", range(len(TANGLE)), ids=TANGLE)
 def test_rules_hit_exactly_the_intended_layer(chosen, monkeypatch):
-    def only_one_in_float(search, error):
-        return [2 if index == chosen else 0 for index in range(len(search.units))]
+    def only_one_in_float(costs, error):
+        return [2 if index == chosen else 0 for index in range(len(costs.space.groups))]
 
-    monkeypatch.setattr("qatkit.tuning.allocation.widths._Search.within_error", only_one_in_float)
+    monkeypatch.setattr("qatkit.tuning.allocation.search._within_error", only_one_in_float)
     model, x = Tangle(), torch.randn(5, 2, 16)
     qatkit.prepare(model, x, rules=qatkit.choose_bits(model, [x], error=0.1))
     assert widths(model) == {name: 4 for name in TANGLE if name != TANGLE[chosen]}
@@ -212,3 +213,22 @@ def test_the_frontier_is_that_of_an_exhaustive_search(monkeypatch):
 @pytest.mark.slow
 def test_a_detector_is_sized_without_its_post_processing():
     assert qatkit.choose_bits(Detector(picks=True), [pictures(2)], size=10**6)
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe"),
+    [("onnxruntime-genai", "w4"), ("vllm", "w4"), pytest.param("vllm", "mxfp4", marks=pytest.mark.slow)],
+)
+def test_a_language_models_size_holds_for_its_folder_and_goes_to_the_broken_layer(target, recipe, tmp_path):
+    (model, tokenizer), data = language_models.build(width=256, num_hidden_layers=1), language_models.batches(2)
+    model.model.layers[0].self_attn.v_proj.weight.data[:, ::32] *= 20
+    prepared = qatkit.prepare(copy.deepcopy(model), data[0], recipe, target=target)
+    with pytest.raises(QuantizationError, match="smallest reachable") as refusal:
+        qatkit.choose_bits(prepared, data, size=1000)
+    size = int(re.search(r"takes ([\d,]+)", str(refusal.value))[1].replace(",", "")) + 75_000
+    qatkit.prepare(model, data[0], recipe, target=target, rules=qatkit.choose_bits(prepared, data, size=size))
+    result = qatkit.export(model, data[0], tmp_path / "model", tokenizer=tokenizer, verify=False)
+    bits = {name.split(".")[-2]: bits for name, bits in widths(model).items()}
+    assert size - 60_000 < result.size <= size
+    assert bits["v_proj"] == 8 and 4 in bits.values()
+    assert target != "vllm" or bits["q_proj"] == bits["k_proj"] == 8

@@ -10,7 +10,7 @@ from qatkit.support.printing import printable
 _PRINTED_LAYERS = 5
 
 
-def decibels(error: float) -> float:
+def error_in_decibels(error: float) -> float:
     """Return the signal-to-noise ratio for a relative RMS error."""
     return -20 * math.log10(error) if error else math.inf
 
@@ -77,6 +77,8 @@ class Report:
         float_ops: each kind of op without weights that stays in float among integer ones, with the reason.
         advice: what to do next, in sentences.
         rules: the same for ``prepare(fresh_model, example, recipe, rules=[*your_rules, *rules])``.
+        is_estimated: whether the layers' damage is estimated from the Hessian, as for a language model's runtime. Their
+            shares are then those of the KL divergence, and their squared damage adds up to the model's squared error.
     """
 
     path: Path | None
@@ -89,10 +91,12 @@ class Report:
     advice: tuple[str, ...]
     rules: tuple[Rule, ...]
     float_ops: dict[str, str] = field(default_factory=dict)
+    is_estimated: bool = False
 
     def __str__(self) -> str:
         lines = [str(self.path or self.model), f"  outputs  {format_decibels(self.snr)} against float"]
         for layer in self.layers[:_PRINTED_LAYERS]:
-            lines.append(f"  {layer.share:6.1%}   {layer.name} ({format_decibels(decibels(layer.damage))} alone)")
+            alone = format_decibels(error_in_decibels(layer.damage))
+            lines.append(f"  {layer.share:6.1%}   {layer.name} ({alone} alone)")
         lines += [f"  next     {sentence}" for sentence in self.advice]
         return "\n".join(map(printable, lines))

@@ -11,7 +11,7 @@ from qatkit.formats.format import Format
 from qatkit.passes import recipe_file
 from qatkit.passes.recipe import ROLES, Rule
 from qatkit.plan import Plan
-from qatkit.report.findings import Report, TensorReport, decibels, format_decibels
+from qatkit.report.findings import Report, TensorReport, error_in_decibels, format_decibels
 from qatkit.support.printing import printable
 
 WIDTH, HEIGHT = 320, 84
@@ -69,7 +69,7 @@ def render(findings: Report, plan: Plan) -> str:
     environment.filters |= {
         "text": printable,
         "decibels": format_decibels,
-        "snr": decibels,
+        "snr": error_in_decibels,
         "percent": _percent,
         "number": lambda value: f"{value + 0:.3g}".replace("-", "−"),
         "plot": _plot,

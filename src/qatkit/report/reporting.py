@@ -1,39 +1,41 @@
 """``report``: measure a prepared model layer by layer."""
 
-import math
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
-from qatkit.models.reference import float_weights
+from qatkit.models.reference import float_model, float_weights
+from qatkit.models.weights import has_block_scales
 from qatkit.passes.recipe import Rule
 from qatkit.plan import DISABLED, UNREACHED
+from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.recording.inputs import Inputs
 from qatkit.report import page
-from qatkit.report.advice import Adviser, Suspect
-from qatkit.report.findings import LayerReport, Report, decibels
-from qatkit.report.tensors import tally_tensors
+from qatkit.report.advice import Adviser
+from qatkit.report.findings import Report, error_in_decibels
+from qatkit.report.layers import RankedLayer, estimated_damage, measured_damage, ranked_layers
 from qatkit.run.engine import Engine, engine_of
-from qatkit.snapshots import copy_model, evaluating
+from qatkit.snapshots import Snapshot, copy_model, evaluating
 from qatkit.support import files
 from qatkit.support.errors import QuantizationError
-from qatkit.support.progress import is_first_process, track
+from qatkit.support.progress import is_first_process
 from qatkit.support.sharding import is_sharded
 from qatkit.support.torch_internals import full_precision
 from qatkit.tuning.batches import first_batches
-from qatkit.tuning.sensitivity import WORST, Probe, before_tuning, damage, shares
-
-_MOST_BATCHES = 8
+from qatkit.tuning.logits import why_not_blockwise
+from qatkit.tuning.sensitivity import MOST_BATCHES, Probe
 
 
 def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str] | None = None) -> Report:
     """Find where a calibrated model's error comes from, and write that as one self-contained HTML page.
 
-    The model is left as it was. It takes one forward per layer on each of the first 8 batches. Each rule that it
-    gives has been tried on a copy. After ``refine`` or ``finetune``, the total is the tuned model's, and the layers and
-    rules are those of the model before.
+    The model is left as it was. It takes one forward per layer on each of the first 8 batches. For llama.cpp,
+    onnxruntime-genai and vLLM, one backward pass estimates the damage of all layers instead. Each rule that it gives
+    has been tried on a copy. After ``refine`` or ``finetune``, the total is the tuned model's, and the layers and rules
+    are those of the model before.
 
     Args:
         batches: as for ``calibrate``.
@@ -42,39 +44,51 @@ def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str
     engine, target = engine_of(model), None if path is None else files.destination(path)
     if is_sharded(engine.root):
         engine = engine_of(copy_model(engine.root))
-    data = first_batches(engine, batches, _MOST_BATCHES, "report")
+    data = first_batches(engine, batches, MOST_BATCHES, "report")
     with evaluating(engine.root), full_precision():
         probe = Probe(engine, data)
         probe.require_signal()
         error = probe.total_error(engine)
-        ranked, advice, rules = _judged(engine, probe, data)
+        is_estimated = has_block_scales(engine) and not why_not_blockwise(engine)
+        ranked, advice, rules = _diagnosis(engine, probe, data, error, is_estimated)
     findings = Report(
         path=target,
         model=type(engine.root).__name__,
         batches=len(data),
         error=error,
-        snr=decibels(error),
-        layers=tuple(suspect.layer for suspect in ranked),
+        snr=error_in_decibels(error),
+        layers=tuple(each.layer for each in ranked),
         float_layers=_float_layers(engine),
         float_ops=dict(engine.plan.float_ops),
         advice=tuple(advice),
         rules=tuple(rules),
+        is_estimated=is_estimated,
     )
     if target is not None and is_first_process():
         files.write(target, page.render(findings, engine.plan).encode(errors="backslashreplace"))
     return findings
 
 
-def _judged(engine: Engine, probe: Probe, data: list[Inputs]) -> tuple[list[Suspect], list[str], list[Rule]]:
-    floats = float_weights(engine)
-    with before_tuning(engine):
+def _diagnosis(
+    engine: Engine, probe: Probe, data: list[Inputs], error: float, is_estimated: bool
+) -> tuple[list[RankedLayer], list[str], list[Rule]]:
+    """Return the layers worst first, the advice and its rules. ``error`` is that of the model as it is."""
+    floats, adviser, advice, rules = float_weights(engine), None, list[str](), list[Rule]()
+    with _before_tuning(engine) if floats else contextlib.nullcontext():
         try:
             adviser = Adviser(engine, probe, data)
-        except QuantizationError as error:
-            ranked, advice, rules = _ranked(engine, probe, data), [f"No rules could be tried: {error}."], list[Rule]()
-        else:
-            ranked = _ranked(adviser.engine, probe, data)
-            advice, rules = adviser.advise(ranked)
+        except QuantizationError as refusal:
+            advice = [f"No rules could be tried: {refusal}."]
+        if floats:  # Tuned layers make up for each other, so they can't be measured one at a time.
+            engine, error = (adviser.fresh, adviser.fresh_error) if adviser else (engine, probe.total_error(engine))
+        damage = estimated_damage(engine, data, error) if is_estimated else measured_damage(engine, probe)
+        ranked = ranked_layers(engine, data, damage)
+        if is_estimated:  # A tied weight is estimated once, for its last use.
+            ranked = [each for each in ranked if each.layer.damage] or ranked
+        if adviser:
+            advice, rules = adviser.advise(engine, error, ranked, damage)
+    if is_estimated:
+        advice.append("To spend a given size on the layers that need it most, use choose_bits.")
     if floats:
         advice.insert(
             0, "The total is the tuned model's. The layers and the rest are those of the model before tuning."
@@ -84,16 +98,18 @@ def _judged(engine: Engine, probe: Probe, data: list[Inputs]) -> tuple[list[Susp
     return ranked, advice, rules
 
 
-def _ranked(engine: Engine, probe: Probe, data: list[Inputs]) -> list[Suspect]:
-    tallies, layers = tally_tensors(engine, data), shares(engine)
-    damages = [damage(engine, probe, site, own) for site, own in track(layers, "Measuring layers")]
-    squares = [min(error, WORST) ** 2 for error in damages]
-    total, suspects = math.fsum(squares) or 1, []
-    for (site, own), error, square in zip(layers, damages, squares, strict=True):
-        tensors = tuple(tallies[n].report(engine.quantizers[n], role) for n, role in own.items() if n in tallies)
-        layer = LayerReport(name=site.name, damage=error, share=square / total, tensors=tensors)
-        suspects.append(Suspect(layer, site, own))
-    return sorted(suspects, key=lambda suspect: -suspect.layer.damage)
+@contextlib.contextmanager
+def _before_tuning(engine: Engine) -> Iterator[None]:
+    """Have a tuned model round its float weights to the nearest levels."""
+    quantizers = Snapshot(engine)
+    try:
+        for quantizer in engine.quantizers.values():
+            if isinstance(quantizer, BlockQuantizer):  # Its scales were chosen together with the tuned weights.
+                quantizer.reset()
+        with float_model(engine):
+            yield
+    finally:
+        quantizers.restore()
 
 
 def _float_layers(engine: Engine) -> dict[str, str]:

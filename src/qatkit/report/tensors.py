@@ -14,7 +14,7 @@ from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.calls import Call
 from qatkit.recording.inputs import Inputs
-from qatkit.report.findings import TensorReport, decibels
+from qatkit.report.findings import TensorReport, error_in_decibels
 from qatkit.run import folding
 from qatkit.run.engine import Engine
 from qatkit.run.observing import Observe
@@ -38,10 +38,11 @@ class Tally:
         x = torch.atleast_1d(x.detach().float())
         grid = quantizer.grid(x)
         values = quantizer.quantize(x, grid)
+        step = grid.output_step  # A block's may be negative.
+        grid = grid._replace(scale=step.abs().clamp_min(SMALLEST_SCALE).copysign(step), step=None)
         grid = grid.map(lambda scales: quantizer.groups.expand(scales, x.shape))
-        grid = grid._replace(scale=grid.output_step.clamp_min(SMALLEST_SCALE))
         low, high = reference.code_limits(grid)
-        steps, finite = x / grid.scale, x.isfinite()
+        steps, finite = (x if grid.shift is None else x - grid.shift) / grid.scale, x.isfinite()
         self.signal += float(torch.where(finite, x, 0).square().sum())
         self.noise += float(torch.where(finite, values - x, 0).square().sum())
         self.clipped += float(((steps < low - 0.5) | (steps > high + 0.5)).sum())
@@ -64,7 +65,7 @@ class Tally:
             role=role,
             bits=quantizer.format.bits,
             format=_in_words(quantizer.format),
-            snr=decibels(math.sqrt(self.noise / self.signal) if self.signal else 0),
+            snr=error_in_decibels(math.sqrt(self.noise / self.signal) if self.signal else 0),
             clipped=self.clipped / self.count,
             unit=self.unit,
             range=self.range,

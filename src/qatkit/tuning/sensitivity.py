@@ -7,20 +7,20 @@ from collections.abc import Collection, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from qatkit.models.reference import float_model, float_weights
-from qatkit.plan import Site
-from qatkit.quantizers.block_quantizer import BlockQuantizer
+from qatkit.models.reference import float_model
 from qatkit.recording.calls import tensors_in
-from qatkit.recording.frames import named_arguments, positional_names
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
-from qatkit.run.padding import real_positions, real_rows
+from qatkit.run.padding import output_masks, without_padding
 from qatkit.run.runner import FLOAT, Handler
 from qatkit.run.simulation import SIMULATE, Simulate
 from qatkit.snapshots import Snapshot, device_of, evaluating
 from qatkit.support.collectives import max_over_ranks
 from qatkit.support.errors import QuantizationError
 from qatkit.tuning.batches import run_batch
+
+MOST_BATCHES = 8
+"""On how many batches ``choose_bits`` and ``report`` measure."""
 
 WORST = 1e6
 """Stands for an infinite error, which would make all sums of errors equal."""
@@ -33,9 +33,8 @@ def _outputs(engine: Engine, handler: Handler, inputs: Inputs, index: int) -> li
     # The float model, too, runs under a handler. Without one nn.TransformerEncoder returns zeros for padding.
     with engine.running(handler):
         result = run_batch(engine.root, inputs, index)
-    masks = real_positions(named_arguments(positional_names(engine.root.forward), *inputs))
-    outputs = [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
-    return [y if y.dim() < 3 or (real := real_rows(masks, y)) is None else y[real] for y in outputs]
+    masks = output_masks(engine.root, inputs)
+    return [without_padding(masks, tensor) for tensor in tensors_in(result) if tensor.is_floating_point()]
 
 
 def _sample(output: Tensor) -> Tensor:
@@ -114,65 +113,3 @@ def undone_if_worse(engine: Engine, batches: list[Inputs], part: nn.Module, *, s
     yield
     if probe.total_error(engine) > slack * error:
         before.restore()
-
-
-@contextlib.contextmanager
-def before_tuning(engine: Engine) -> Iterator[None]:
-    """Have the model round its float weights to the nearest levels. Tuned layers can't be judged one at a time."""
-    if not float_weights(engine):
-        yield
-        return
-    quantizers = Snapshot(engine)
-    try:
-        for quantizer in engine.quantizers.values():
-            if isinstance(quantizer, BlockQuantizer):  # Its scales were chosen together with the tuned weights.
-                quantizer.reset()
-        with float_model(engine):
-            yield
-    finally:
-        quantizers.restore()
-
-
-def shares(engine: Engine) -> list[tuple[Site, dict[str, str]]]:
-    """Return the layers, each with the quantizers that count as its own, by name, and what they are to it.
-
-    A tensor between two layers belongs to the one that multiplies it, whose rule sets its format. Ops without weights
-    get what is left. Disabled quantizers count for nothing.
-    """
-    sites = list(engine.plan.sites())
-    found = []
-    for site in (site for site in sites if any(site.weights)):
-        own = dict.fromkeys(site.inputs.values(), "input") | dict.fromkeys(filter(None, site.weights), "weight")
-        results = (name for name in (site.result, site.output) if name and name not in engine.multiplied)
-        found.append((site, own | dict.fromkeys(results, "output")))
-    taken = {name for _, own in found for name in own}
-    for site in sites:
-        own = {n: "input" if n in site.inputs.values() else "output" for n in site.quantizers() if n not in taken}
-        found.append((site, own))
-        taken |= own.keys()
-    enabled = [(site, {n: role for n, role in own.items() if engine.quantizers[n].enabled}) for site, own in found]
-    return [(site, own) for site, own in enabled if own]
-
-
-@contextlib.contextmanager
-def switched_off(engine: Engine, names: Collection[str]) -> Iterator[None]:
-    quantizers = [engine.quantizers[name] for name in names if engine.quantizers[name].enabled]
-    try:
-        for quantizer in quantizers:
-            quantizer.enabled = False
-        yield
-    finally:
-        for quantizer in quantizers:
-            quantizer.enabled = True
-
-
-def damage(engine: Engine, probe: Probe, site: Site, names: Collection[str]) -> float:
-    """Return the outputs' relative RMS error with only these quantizers at work, and only at this layer."""
-    with switched_off(engine, engine.quantizers.keys() - names):
-        return probe.error(engine, [site.name])
-
-
-def rule_address(module: str, weight: str | None) -> str:
-    """Return the innermost module by which a rule can name an op: the one that runs it, or its weight's within."""
-    owner = f".{(weight or '').rpartition('.')[0]}".partition(".parametrizations.")[0][1:]
-    return owner if weight and (not module or owner.startswith(f"{module}.")) else module

@@ -1,7 +1,6 @@
 """Preparing stand-ins for a user's model, to try rules on while the model itself stays untouched."""
 
 import contextlib
-import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -9,11 +8,14 @@ from typing import Any
 from torch import nn
 
 from qatkit.formats.format import Format
-from qatkit.passes.graph import Graph, capture
+from qatkit.passes.graph import capture
+from qatkit.passes.joined import joined_layers
 from qatkit.passes.pipeline import prepare
+from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import ROLES, Recipe, Rule, as_recipe
+from qatkit.recording.dataflow import Node
 from qatkit.recording.frames import positional_names
-from qatkit.recording.inputs import Inputs, as_inputs, check_batches, from_batch
+from qatkit.recording.inputs import Inputs, as_inputs
 from qatkit.run.attachment import detach
 from qatkit.run.engine import Engine, engine_of, find_engine
 from qatkit.snapshots import copy_model, device_of
@@ -21,95 +23,106 @@ from qatkit.support.errors import QuantizationError, QuantizationWarning, first_
 from qatkit.targets import target_named
 from qatkit.tuning.calibration import calibrate
 
-_PLAIN_REQUEST: dict[str, Any] = {"recipe": "int8", "target": "onnxruntime", "skip": [], "rules": []}
 
-
-class Trials:
-    """A model, what it was prepared with (``"int8"`` if it was not), and its first ``limit`` batches.
+class StandIns:
+    """What a model was prepared with, from which copies can be prepared with more rules.
 
     Attributes:
-        rules: those that ``prepare`` was given.
-        skipped: its ``skip``, as rules.
-        graph: a recording of the float model on the first batch.
+        nodes: the ops that the float model ran on the first batch.
+        policy: gives each of them the formats that ``prepare`` was asked for.
+        groups: the ops with quantized weights, in lists that have to keep one format: no rule can tell them apart,
+            their weights are tied, or the runtime joins them into one matrix.
     """
 
-    def __init__(self, model: nn.Module, batches: Iterable[Any], limit: int) -> None:
-        engine = find_engine(model)
-        self.root, request = (model, _PLAIN_REQUEST) if engine is None else (engine.root, engine.plan.request)
+    def __init__(self, engine: Engine, batches: list[Inputs]) -> None:
+        self.root, self.batches, request = engine.root, batches, engine.plan.request
         if not request:
             raise QuantizationError(
                 "this model was quantized by passes and has no recipe; pass the float model, or one from prepare"
             )
         self.recipe = _recipe(request.get("recipe_content", request["recipe"]))
-        self.target = target_named(request["target"])
-        self.rules, self.skipped = requested_rules(request)
-        self.batches: list[Inputs] = []
-        names = positional_names(self.root.forward)
-        form = None if engine is None else engine.plan.example
-        for batch in itertools.islice(check_batches(batches), limit):
-            form = form or self._form_of(batch, names)
-            self.batches.append(self._moved(from_batch(batch, form, names)))
-        if not self.batches:
-            raise QuantizationError("batches of real inputs are needed, but there were none (a generator is read once)")
-        self.example = _as_batch(self.batches[0])
-        self.graph: Graph = capture(self._stand_in(), self.example)
+        self.target, self.example = target_named(request["target"]), _as_batch(batches[0])
+        self._rules = [Rule(**_with_formats(rule)) for rule in request["rules"]]
+        self._skipped = [Rule(pattern, weight=None, activation=None) for pattern in request["skip"]]
+        model = _float_stand_in(self.root)
+        self.nodes = capture(model, self.example).nodes
+        self.policy = Policy(self.recipe, self.target, self.all_rules([]), model=model)
+        self.groups = _inseparable(joined_layers(self.nodes, self.policy))
 
-    def calibrated(self, rules: Iterable[Rule]) -> Engine:
-        """Return the engine of a stand-in that was prepared with ``rules`` and calibrated on the batches."""
-        with quietly():
-            model = prepare(self._stand_in(), self.example, self.recipe, target=self.target.name, rules=rules)
+    def all_rules(self, more: Iterable[Rule]) -> list[Rule]:
+        """Put ``more`` after the rules that ``prepare`` was given, and before its ``skip``, which wins over all."""
+        return [*self._rules, *more, *self._skipped]
+
+    def calibrated(self, more: Iterable[Rule]) -> Engine:
+        """Return the engine of a stand-in that was prepared with ``more`` rules, and calibrated on the batches."""
+        with without_warnings():
+            model, rules = _float_stand_in(self.root), self.all_rules(more)
+            prepare(model, self.example, self.recipe, target=self.target.name, rules=rules)
             calibrate(model, [_as_batch(inputs) for inputs in self.batches])
         return engine_of(model)
 
-    def _moved(self, inputs: Inputs) -> Inputs:
-        # A copy, since a loader may fill the same memory with its next batch.
-        device = device_of(self.root)
-        return inputs.map(lambda tensor: tensor.detach().to(device, copy=True))
 
-    def _form_of(self, batch: Any, names: tuple[str, ...]) -> dict[str, Any]:
-        """Describe the greatest part of ``batch`` that the model accepts."""
-        whole = as_inputs(batch, "each batch")
-        if isinstance(batch, Mapping):
-            # Given labels, Hugging Face models add a loss to their outputs, which is no part of what gets deployed.
-            unlabelled = {key: value for key, value in batch.items() if key not in ("label", "labels")}
-            parts: list[Any] = [unlabelled, batch, {key: batch[key] for key in names if key in batch}, (batch,)]
-        else:
-            parts = [*(whole.args[:count] for count in range(len(whole.args), 0, -1)), (batch,)]
-        model, refusals = self._stand_in(), []
-        for part in parts:
-            try:
-                capture(model, _as_batch(self._moved(as_inputs(part))))
-                return as_inputs(part).describe()
-            except QuantizationError as error:
-                if error.__cause__ is None:  # The model itself is refused, whatever it is given.
-                    raise
-                refusals.append(error.__cause__)
-        cause = next((error for error in refusals if not isinstance(error, TypeError)), refusals[0])
-        raise QuantizationError(
-            f"the model rejected the first batch, with and without labels ({first_line(cause)}); give each batch as "
-            "its forward takes it, or prepare the model with an example first"
-        ) from cause
-
-    def _stand_in(self) -> nn.Module:
-        """Return a float copy of the model that shares its parameters, and so takes next to no memory."""
-        model = copy_model(self.root, share_parameters=True)
-        if (engine := find_engine(model)) is not None:
-            detach(engine)
-        return model
+def int8_stand_in(model: nn.Module, batch: Any) -> Engine:
+    """Prepare a stand-in for a float model. Its example is the greatest part of ``batch`` that the model accepts."""
+    whole, names, device = as_inputs(batch, "each batch"), positional_names(model.forward), device_of(model)
+    if isinstance(batch, Mapping):
+        # Given labels, Hugging Face models add a loss to their outputs, which is no part of what gets deployed.
+        unlabelled = {key: value for key, value in batch.items() if key not in ("label", "labels")}
+        parts: list[Any] = [unlabelled, batch, {key: batch[key] for key in names if key in batch}, (batch,)]
+    else:
+        parts = [*(whole.args[:count] for count in range(len(whole.args), 0, -1)), (batch,)]
+    stand_in, refusals = _float_stand_in(model), []
+    for part in parts:
+        try:
+            example = as_inputs(part).map(lambda tensor: tensor.detach().to(device, copy=True))
+            return engine_of(prepare(stand_in, _as_batch(example), "int8"))
+        except QuantizationError as error:
+            if error.__cause__ is None:  # The model itself is refused, whatever it is given.
+                raise
+            refusals.append(error.__cause__)
+    cause = next((error for error in refusals if not isinstance(error, TypeError)), refusals[0])
+    raise QuantizationError(
+        f"the model rejected the first batch, with and without labels ({first_line(cause)}); give each batch as "
+        "its forward takes it, or prepare the model with an example first"
+    ) from cause
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
+def without_warnings() -> Iterator[None]:
     """Drop qatkit's warnings about a stand-in. The user's own calls give them once."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", QuantizationWarning)
         yield
 
 
-def requested_rules(request: dict[str, Any]) -> tuple[list[Rule], list[Rule]]:
-    """Return the rules that ``prepare`` was given, and its ``skip`` as rules."""
-    skipped = [Rule(pattern, weight=None, activation=None) for pattern in request["skip"]]
-    return [Rule(**_with_formats(rule)) for rule in request["rules"]], skipped
+def rule_address(module: str, weight: str | None) -> str:
+    """Return the innermost module by which a rule can name an op: the one that runs it, or its weight's within."""
+    owner = f".{(weight or '').rpartition('.')[0]}".partition(".parametrizations.")[0][1:]
+    return owner if weight and (not module or owner.startswith(f"{module}.")) else module
+
+
+def address_of(node: Node) -> str:
+    return rule_address(node.module, node.weights[0].path)
+
+
+def _inseparable(joined: list[list[Node]]) -> list[list[Node]]:
+    """Merge the lists of ops that share an address or a weight."""
+    groups: list[tuple[set[tuple[str, str]], list[Node]]] = []
+    for nodes in joined:
+        keys = {("module", address_of(node)) for node in nodes}
+        keys |= {("weight", value.path) for node in nodes for value in node.weights if value.path}
+        merged = [group for group in groups if group[0] & keys]
+        groups = [group for group in groups if not group[0] & keys]
+        groups.append((keys.union(*(known for known, _ in merged)), [n for _, some in merged for n in some] + nodes))
+    return [members for _, members in groups]
+
+
+def _float_stand_in(model: nn.Module) -> nn.Module:
+    """Return a float copy of the model that shares its parameters, and so takes next to no memory."""
+    copy = copy_model(model, share_parameters=True)
+    if (engine := find_engine(copy)) is not None:
+        detach(engine)
+    return copy
 
 
 def _as_batch(inputs: Inputs) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from qatkit.deploy.exporting import export
 from qatkit.deploy.freeze.cutting import PartOnlyError
 from qatkit.deploy.writers.writer import writer_of
-from qatkit.formats.format import Format
+from qatkit.formats.format import Format, is_searched, searched_type
 from qatkit.formats.groups import Groups
 from qatkit.recording.calls import output_axis
 from qatkit.recording.dataflow import Node, Value
@@ -67,6 +67,8 @@ def _weight_bytes(target: Target, node: Node, value: Value, format: Format | Non
     if format is None:
         return count * _FLOAT
     blocked, axis = format.granularity == "block" and not node.kind.startswith("conv"), output_axis(node.kind)
+    if is_searched(format) and (blocks := searched_type(format, value.shape[1 - axis]).blocks):
+        return count // blocks.span * blocks.stored_bytes
     groups = (
         Groups(1 - axis, format.block_size) if blocked else Groups(None if format.granularity == "tensor" else axis)
     )

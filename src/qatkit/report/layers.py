@@ -1,0 +1,116 @@
+"""Ranking a model's layers by the damage that each does to its outputs."""
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from qatkit.plan import Site
+from qatkit.quantizers.quantizer import Clip, Quantizer
+from qatkit.recording.inputs import Inputs
+from qatkit.report.findings import LayerReport
+from qatkit.report.tensors import tally_tensors
+from qatkit.run.engine import Engine
+from qatkit.run.observing import Observe
+from qatkit.run.runner import OnGrid
+from qatkit.support.progress import track
+from qatkit.tuning.allocation.damage import DamageEstimate
+from qatkit.tuning.batches import run_batches
+from qatkit.tuning.sensitivity import WORST, Probe
+
+Damage = Callable[[Site, Collection[str]], float]
+"""Returns the outputs' relative RMS error with only the named quantizers at work, and only at one layer."""
+
+
+class RankedLayer(NamedTuple):
+    """A layer's report, its site, and by name the role of each quantizer that counts as its own."""
+
+    layer: LayerReport
+    site: Site
+    roles: dict[str, str]
+
+
+def measured_damage(engine: Engine, probe: Probe) -> Damage:
+    """Run the model for each question."""
+
+    def damage(site: Site, names: Collection[str]) -> float:
+        with _switched_off(engine, engine.quantizers.keys() - names):
+            return probe.error(engine, [site.name])
+
+    return damage
+
+
+def estimated_damage(engine: Engine, batches: list[Inputs], error: float) -> Damage:
+    """Share out the whole model's ``error`` among the quantizers, by the Hessian estimate that ``choose_bits`` uses."""
+    estimate, noise = DamageEstimate(engine), _input_noise(engine, batches)
+    estimate.measure(batches)
+    weights, costs = {quantizer.name: name for name, quantizer in estimate.weights.quantizers.items()}, {}
+    # The Hessian of a tied weight covers both of its uses, so the last one stands for it.
+    for site in {site.weight: site for site in engine.plan.sites() if weights.keys() & site.weights}.values():
+        name = weights[site.weight]
+        costs[site.name, site.weight] = estimate.of_weight(name, [engine.quantizers[site.weight].format])[0]
+        costs |= {(site.name, q): estimate.of_input(name, noise[q]) for q in site.inputs.values() if q in noise}
+    total = math.fsum(costs.values()) or 1
+    return lambda site, names: min(error, WORST) * math.sqrt(sum(costs.get((site.name, n), 0) for n in names) / total)
+
+
+def ranked_layers(engine: Engine, batches: list[Inputs], damage: Damage) -> list[RankedLayer]:
+    """Return the layers that have a quantizer at work, worst first."""
+    tallies, layers = tally_tensors(engine, batches), _quantizers_by_layer(engine)
+    errors = [damage(site, roles) for site, roles in track(layers, "Measuring layers")]
+    squares = [min(error, WORST) ** 2 for error in errors]
+    total, ranked = math.fsum(squares) or 1, []
+    for (site, roles), error, square in zip(layers, errors, squares, strict=True):
+        tensors = tuple(tallies[n].report(engine.quantizers[n], role) for n, role in roles.items() if n in tallies)
+        layer = LayerReport(name=site.name, damage=error, share=square / total, tensors=tensors)
+        ranked.append(RankedLayer(layer, site, roles))
+    return sorted(ranked, key=lambda each: -each.layer.damage)
+
+
+def _quantizers_by_layer(engine: Engine) -> list[tuple[Site, dict[str, str]]]:
+    """Return the layers, each with the quantizers that count as its own, by name, and what they are to it.
+
+    A tensor between two layers belongs to the one that multiplies it, whose rule sets its format. Ops without weights
+    get what is left. Disabled quantizers count for nothing.
+    """
+    sites = list(engine.plan.sites())
+    found = []
+    for site in (site for site in sites if any(site.weights)):
+        own = dict.fromkeys(site.inputs.values(), "input") | dict.fromkeys(filter(None, site.weights), "weight")
+        results = (name for name in (site.result, site.output) if name and name not in engine.multiplied)
+        found.append((site, own | dict.fromkeys(results, "output")))
+    taken = {name for _, own in found for name in own}
+    for site in sites:
+        own = {n: "input" if n in site.inputs.values() else "output" for n in site.quantizers() if n not in taken}
+        found.append((site, own))
+        taken |= own.keys()
+    enabled = [(site, {n: role for n, role in own.items() if engine.quantizers[n].enabled}) for site, own in found]
+    return [(site, own) for site, own in enabled if own]
+
+
+def _input_noise(engine: Engine, batches: list[Inputs]) -> dict[str, Tensor]:
+    """Return, for each quantizer of a layer's input, the ratio of squared error to squared signal in each channel."""
+    noise, signal = dict[str, Tensor](), dict[str, Tensor]()
+
+    def add(quantizer: Quantizer, result: OnGrid, clip: Clip) -> None:
+        x = result.values.float().flatten(0, -2)
+        noise[quantizer.name] = noise.get(quantizer.name, 0) + (quantizer(x) - x).square().sum(0)
+        signal[quantizer.name] = signal.get(quantizer.name, 0) + x.square().sum(0)
+
+    if any(quantizer.role == "activation" for quantizer in engine.quantizers.values()):
+        run_batches(engine, Observe(on_activation=add), batches)
+    return {name: (noise[name] / signal[name]).nan_to_num(0, 0, 0) for name in noise}
+
+
+@contextlib.contextmanager
+def _switched_off(engine: Engine, names: Collection[str]) -> Iterator[None]:
+    quantizers = [engine.quantizers[name] for name in names if engine.quantizers[name].enabled]
+    try:
+        for quantizer in quantizers:
+            quantizer.enabled = False
+        yield
+    finally:
+        for quantizer in quantizers:
+            quantizer.enabled = True

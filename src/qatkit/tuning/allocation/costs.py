@@ -1,0 +1,113 @@
+"""The two ways to learn what an allocation costs in error and in bytes: by trying it, or by an estimate."""
+
+import functools
+from typing import Protocol
+
+from torch import Tensor
+
+from qatkit.deploy.writers.writer import WeightWriter, writer_of
+from qatkit.recording.dataflow import Node
+from qatkit.recording.frames import lookup
+from qatkit.run.engine import Engine
+from qatkit.support.errors import QuantizationError
+from qatkit.support.progress import track
+from qatkit.tuning.allocation import sizes
+from qatkit.tuning.allocation.damage import DamageEstimate
+from qatkit.tuning.allocation.options import Allocation, SearchSpace
+from qatkit.tuning.sensitivity import WORST, Probe
+from qatkit.tuning.stand_ins import StandIns
+
+_SLACK = 256  # Bytes for the names and shapes by which the graph of another example differs.
+
+
+class Costs(Protocol):
+    """What the search needs to know of the options in ``space``."""
+
+    space: SearchSpace
+
+    def damage(self) -> list[list[float]]:
+        """Return, for each option of each group, a cost that adds up over the groups."""
+
+    def overhead(self, allocation: Allocation) -> int:
+        """Return a bound on the bytes that the file takes beside those of the groups."""
+
+
+class MeasuredCosts:
+    """Runs the model with one group quantized at a time, and writes the file to see how large it is."""
+
+    def __init__(self, stand_ins: StandIns, allows_float: bool) -> None:
+        self.stand_ins, self.space = stand_ins, SearchSpace(stand_ins, stand_ins.groups, allows_float=allows_float)
+
+    def calibrated(self, allocation: Allocation) -> Engine:
+        return self.stand_ins.calibrated(self.space.rules(allocation))
+
+    def damage(self) -> list[list[float]]:
+        """Return the outputs' squared relative errors, which add, since those of two layers are nearly independent."""
+        groups, probe = self.space.groups, None
+        damage = [[0.0] * len(group.options) for group in groups]
+        counts = [sum(bool(option.formats) for option in group.options) for group in groups]
+        for level in range(max(counts)):
+            engine = self.calibrated([min(level, count - 1) for count in counts])
+            probe = probe or Probe(engine, self.stand_ins.batches)
+            probe.require_signal()
+            for index in track([i for i, count in enumerate(counts) if level < count], "Measuring layers"):
+                error = probe.error(engine, [node.name for node in groups[index].nodes])
+                damage[index][level] = min(error, WORST) ** 2
+        return damage
+
+    def overhead(self, allocation: Allocation) -> int:
+        stand_ins, file = self.stand_ins, sizes.written(self.calibrated(allocation), self.stand_ins.example)
+        measured = file.total - self.space.size(allocation)
+        if allocation != self.space.smallest:
+            return measured + _SLACK
+        floats = [(node, None, None) for node in self.space.layers if not stand_ins.policy.format(node, "weight")]
+        counted = sizes.leftover_bytes(stand_ins.nodes) + sizes.layer_bytes(stand_ins.target, floats) + file.graph
+        # The file stores equal tensors once, such as fresh biases, which training will part: so the count is a floor.
+        return max(counted, measured) + _SLACK
+
+
+class EstimatedCosts:
+    """For a language model, which is too large for that: the Hessian gives the damage, and the writer a bound."""
+
+    def __init__(self, engine: Engine, stand_ins: StandIns) -> None:
+        self.stand_ins, self.estimate = stand_ins, DamageEstimate(engine)
+        weights = self.estimate.weights
+        if weights.fixed:
+            raise QuantizationError(
+                "choose_bits can't choose this model's types, since its embedding or head has an adapter, or the two "
+                "are tied and have different formats; call it on a model that was prepared without these"
+            )
+        self._names = {weights.parameters[name]: name for name in weights.quantizers}
+        groups = [nodes for nodes in stand_ins.groups if all(self._weight(node) in self._names for node in nodes)]
+        self.space = SearchSpace(stand_ins, groups, allows_float=False)
+
+    def damage(self) -> list[list[float]]:
+        self.estimate.measure(self.stand_ins.batches)
+        damage = []
+        for nodes, options in track(self.space.groups, "Measuring layers"):
+            # A tied weight counts once, as its Hessian covers both of its uses.
+            uses = {self._names[self._weight(node)]: node for node in nodes}
+            rows = (self.estimate.of_weight(name, [o.formats[node] for o in options]) for name, node in uses.items())
+            damage.append([sum(costs) for costs in zip(*rows, strict=True)])
+        return damage
+
+    def overhead(self, allocation: Allocation) -> int:
+        return self._other_bytes
+
+    @functools.cached_property
+    def _other_bytes(self) -> int:
+        root, nodes = self.stand_ins.root, {node for group in self.space.groups for node in group.nodes}
+        quantized = {self._weight(node) for node in nodes}
+        biases = {lookup(root, node.bias.path) for node in nodes if node.bias is not None and node.bias.path}
+        counted = {*quantized, *biases, *self.estimate.engine.parameters()}
+        floats = {p for name, p in root.named_parameters() if p not in counted and ".lora_" not in name}
+        # A skipped layer may be tied to a quantized one, and then the file holds both.
+        floats |= {self._weight(node) for node in self.space.layers if node not in nodes} & quantized
+        # A bias counts in its group's size, but its entry in the file's header does not.
+        entries = [bias[:0] for bias in biases]
+        writer = writer_of(self.stand_ins.target)
+        assert isinstance(writer, WeightWriter)
+        return writer.most_other_bytes(root, [*quantized], [*floats, *entries])
+
+    def _weight(self, node: Node) -> Tensor:
+        return self.stand_ins.root.get_submodule(node.module).weight
