@@ -134,8 +134,11 @@ def test_transcripts_in_any_form_and_a_damaged_recording(tmp_path):
     (folder / "1.txt").write_text("c\nd\n")
     (folder / "x.trans.txt").write_text("2 E F\n")
     (folder / "3.wav").write_text("no sound")
+    (folder / "4.m4a").touch()
+    with pytest.warns(UserWarning, match=r"1 recording \(.*4\.m4a\): convert \.m4a to WAV"):
+        listed = list(sounds.read(folder, columns.ColumnNames(), None))
     with pytest.warns(UserWarning, match=r"3\.wav, which is no readable recording"):
-        found = sounds.readable(list(sounds.read(folder, columns.ColumnNames(), None)), 16000)
+        found = sounds.readable(listed, 16000)
     assert [sample.label for sample in found] == ["a, b", "c d", "E F"]
     assert sounds.load(folder / "1.wav", 16000).shape == (8600,)
 

@@ -1,6 +1,5 @@
 """A row of chats or instructions as the text that a language model sees."""
 
-import ast
 import contextlib
 import itertools
 import json
@@ -10,7 +9,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from qatkit.jobs.reading.columns import plain
-from qatkit.jobs.reading.records import cell
+from qatkit.jobs.reading.records import cell, parsed
 from qatkit.support.errors import QuantizationError
 
 # Column names in their plain spelling. All that ask are joined, in this order, and the first that answers is taken.
@@ -120,15 +119,6 @@ def _first(values: dict[str, Any], names: tuple[str, ...]) -> Any:
     return next((values[name] for name in names if values.get(name) not in (None, "", [])), None)
 
 
-def _parsed(value: Any) -> Any:
-    """Lists and objects may be stored as JSON in a string or, in a table, as Python prints them."""
-    if isinstance(value, str) and value.startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value)
-    return value
-
-
 def _cleaned(value: Any) -> Any:
     """Leave out the nulls by which Parquet gives each object all keys, and make numbers that templates can write."""
     if isinstance(value, Decimal):
@@ -140,7 +130,7 @@ def _cleaned(value: Any) -> Any:
 
 def _turns(value: Any) -> list[Turn]:
     """Return a list of messages as transformers has them, and nothing for any other value."""
-    listed = _parsed(value)
+    listed = parsed(value)
     if not isinstance(listed, list) or not all(isinstance(turn, dict) for turn in listed):
         return []
     turns = [_turn({plain(str(key)): part for key, part in turn.items()}) for turn in _cleaned(listed)]
@@ -171,15 +161,15 @@ def _words(value: Any) -> str:
 
 
 def _listed(value: Any) -> list[dict[str, Any]]:
-    parsed = _parsed(value)
-    items = map(_parsed, parsed if isinstance(parsed, list) else [parsed])
+    whole = parsed(value)
+    items = map(parsed, whole if isinstance(whole, list) else [whole])
     return [item for item in items if isinstance(item, dict)]
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     """OpenAI's arguments are JSON in a string, and templates take an object."""
     inner = next(iter(_listed(call.get("function"))), call)
-    arguments = _parsed(_first(inner, ("arguments", "input", "parameters")) or {})
+    arguments = parsed(_first(inner, ("arguments", "input", "parameters")) or {})
     function = {"name": inner.get("name", ""), "arguments": arguments}
     return ({"id": call["id"]} if "id" in call else {}) | {"type": "function", "function": function}
 
@@ -214,7 +204,7 @@ def _exchange(values: dict[str, Any]) -> list[Turn] | None:
         if text and not question and not any(map(str.isalpha, cell(answer))):
             return None  # It has only a label.
     if not before and cell(asking) and not (after and after[0]["role"] in ("system", "user")):
-        history = _parsed(values.get("history"))
+        history = parsed(values.get("history"))
         pairs = [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []
         sides = (side for pair in pairs for side in zip(("user", "assistant"), map(cell, pair), strict=False))
         question = "\n\n".join(dict.fromkeys(filter(None, map(cell, asking))))

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
-from itertools import chain
 from typing import NamedTuple
 
 from qatkit.support.errors import QuantizationError, warn
@@ -33,6 +32,13 @@ class ColumnNames(NamedTuple):
     usual: Sequence[Sequence[str]] = ()
     usual_labels: Sequence[str] = ()
 
+    def text_names(self) -> list[Sequence[str]]:
+        """Return what the text, or a pair of texts, may be called: in plain spelling, and with the likeliest first."""
+        return [[*map(plain, self.texts)]] if self.texts else [*self.usual, *_PAIRS, *zip(_TEXTS)]
+
+    def label_names(self) -> list[str]:
+        return [plain(self.label)] if self.label else [*self.usual_labels, *_LABELS]
+
 
 class Column(NamedTuple):
     """A name, and the first values under it. Each of those stands for ``weight`` in the file."""
@@ -48,54 +54,32 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def _find(names: Collection[str], known: Sequence[str]) -> str | None:
+def first_of(names: Collection[str], known: Sequence[str]) -> str | None:
+    """Return the name that is the first of the ``known`` ones, in any spelling and also in the plural."""
     spelt = {plain(name[:100]): name for name in reversed([*names])}
     return next((spelt[form] for name in known for form in (name, f"{name}s") if form in spelt), None)
 
 
 def find(names: Collection[str], name: str) -> str | None:
     """Return the one that is ``name``, in any spelling."""
-    return name if name in names else _find(names, [plain(name)])
-
-
-def all_names(wanted: ColumnNames) -> set[str]:
-    """Return, in their plain spelling, the names that are looked for."""
-    names = (
-        *_TEXTS,
-        *chain(*_PAIRS),
-        *_LABELS,
-        *chain(*wanted.usual),
-        *wanted.usual_labels,
-        *map(plain, filter(None, (*wanted.texts, wanted.label))),
-    )
-    return {form for name in names for form in (name, f"{name}s")}
-
-
-def known_names(cells: Sequence[str], wanted: ColumnNames) -> int:
-    """Return for how many of the text and the label a row has a name, as a header would."""
-    texts = [plain(wanted.texts[0])] if wanted.texts else [*_TEXTS, *(names[0] for names in (*_PAIRS, *wanted.usual))]
-    label = [plain(wanted.label)] if wanted.label else (*wanted.usual_labels, *_LABELS)
-    return sum(_find(cells, names) is not None for names in (texts, label))
+    return name if name in names else first_of(names, [plain(name)])
 
 
 def _named(names: Sequence[str], name: str, option: str) -> str:
     if (found := find(names, name)) is None:
-        raise QuantizationError(f"{option}: there is no column {name!r}, only {_listed(names)}")
+        raise QuantizationError(f"{option}: there is no column {name!r}, only {quoted(names, 12)}")
     return found
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:12])
+def quoted(names: Sequence[str], most: int = 4) -> str:
+    """List the first few names for a message."""
+    return ", ".join(repr(name[:40]) for name in names[:most]) + (", …" if len(names) > most else "")
 
 
 def choose(columns: Sequence[Column], wanted: ColumnNames, *, labelled: bool) -> tuple[list[str], str | None]:
     """Find the texts and the label by the user's names, then the usual ones, then what the columns hold."""
     names = [column.name for column in columns]
-    label = (
-        _named(names, wanted.label, "--label-column")
-        if wanted.label
-        else _find(names, (*wanted.usual_labels, *_LABELS))
-    )
+    label = _named(names, wanted.label, "--label-column") if wanted.label else first_of(names, wanted.label_names())
     texts = [_named(names, name, "--text-column") for name in wanted.texts] or usual_texts(names, wanted)
     letters = {name: weight * sum(map(str.isalpha, "".join(values))) for name, values, weight in columns}
     best = sorted((name for name in names if name != label and letters[name]), key=lambda name: -letters[name])
@@ -106,9 +90,9 @@ def choose(columns: Sequence[Column], wanted: ColumnNames, *, labelled: bool) ->
         )
     if not texts:
         if not best:
-            raise QuantizationError(f"no column holds text; there is only {_listed(names)}")
+            raise QuantizationError(f"no column holds text; there is only {quoted(names, 12)}")
         if len(best) > 1 and letters[best[0]] < 1.5 * letters[best[1]]:
-            raise QuantizationError(f"it is unclear which of {_listed(names)} is the text; pass --text-column")
+            raise QuantizationError(f"it is unclear which of {quoted(names, 12)} is the text; pass --text-column")
         texts = best[:1]
         if len(best) > 1:
             warn(f"taking the column {best[0][:40]!r} as the text; pass --text-column for another")
@@ -122,8 +106,8 @@ def choose(columns: Sequence[Column], wanted: ColumnNames, *, labelled: bool) ->
 
 
 def usual_texts(names: Collection[str], wanted: ColumnNames) -> list[str]:
-    for together in (*wanted.usual, *_PAIRS, *zip(_TEXTS)):
-        found = [column for name in together if (column := _find(names, [name])) is not None]
+    for together in wanted.text_names():
+        found = [column for name in together if (column := first_of(names, [name])) is not None]
         if len(found) == len(together):
             return found
     return []

@@ -39,7 +39,7 @@ def _folders(parent: Path) -> list[Path]:
     return [folder for folder in inner if any(map(is_image, files_in(folder, above)))]
 
 
-class Layout:
+class ClassFolders:
     """An image's label is the first folder on the way to it, below any wrappers and splits.
 
     Attributes:

@@ -41,24 +41,35 @@ def is_footer(row: list[str], fields: int) -> bool:
     return fields > 1 and not others and bool(_NOTE.match(first))
 
 
+def known_names(row: list[str], wanted: columns.ColumnNames) -> int:
+    """Return for how many of the text and the label a row has a name, as a header would: 0, 1 or 2."""
+    texts = [names[0] for names in wanted.text_names()]
+    return sum(columns.first_of(row, names) is not None for names in (texts, wanted.label_names()))
+
+
 def find(rows: list[list[str]], wanted: columns.ColumnNames) -> int | None:
-    """Return the header's index, if there is one. A title may hold a known name too, but is less like a header."""
+    """Return the header's index, if there is one.
+
+    Known names for both the text and the label settle it. Then the form counts, and last a single known name, which a
+    title or a sample may hold too.
+    """
+    if not rows:
+        return None
     filled = [sum(map(bool, row)) for row in rows]
 
     def likeness(index: int) -> tuple[int, bool, bool]:
-        known = columns.known_names(rows[index], wanted)
-        return known, filled[index] > 1, not known or not is_data(rows[index], rows)
+        known = known_names(rows[index], wanted)
+        return known, filled[index] > 1, bool(known) and not is_data(rows[index], rows)
 
-    index = max(range(min(len(rows), _MOST_TITLE_ROWS)), key=likeness, default=None)
-    if index is None:
-        return None
-    if likeness(index)[0] < 2 and (unknown := _last_above_data(rows)) is not None:
-        return max(unknown, index) if likeness(index)[0] and not is_data(rows[index], rows) else unknown
-    if not likeness(index)[0]:
-        return None
-    if filled[index] == 1 and index:  # Below a title, or else a text that happens to be such a word.
-        return index if index <= 3 and statistics.mode(filled) == 1 else None
-    return None if index and likeness(index) == (1, True, False) else index
+    index = max(range(min(len(rows), _MOST_TITLE_ROWS)), key=likeness)
+    known, has_columns, is_only_names = likeness(index)
+    if known < 2 and (by_form := _last_above_data(rows)) is not None:
+        return max(by_form, index) if is_only_names else by_form
+    if not known or not index:
+        return index if known else None
+    if not has_columns:  # It is below a title, or else a text that happens to be such a word.
+        return index if index <= _MOST_UNKNOWN_TITLE_ROWS and statistics.mode(filled) == 1 else None
+    return index if known == 2 or is_only_names else None
 
 
 def _last_above_data(rows: list[list[str]]) -> int | None:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from qatkit.jobs.reading.columns import plain
+from qatkit.jobs.reading.columns import plain, quoted
 from qatkit.jobs.reading.samples import Sample
 from qatkit.support.errors import warn
 
@@ -40,7 +40,7 @@ def match(
     counted_from_one = unknown == [str(outputs)] and "0" not in labels
     if sum(labels[label] for label in unknown) <= _STRAY * labels.total() and not counted_from_one:
         if unknown:
-            warn(f"the model has no class {_some(unknown)}, so those samples do not count toward the accuracy")
+            warn(f"the model has no class {quoted(unknown)}, so those samples do not count toward the accuracy")
         known = {label: index for label, index in found.items() if index is not None}
         are_indices = all(label[:1].isdigit() and label not in names for label in known)
         return (are_indices and _aligned(known, predictions)) or known
@@ -48,10 +48,10 @@ def match(
     if not classes and len(order) == outputs:
         assumed = {label: order.index(label.casefold()) for label in given}
         if not (aligned := _aligned(assumed, predictions)):
-            warn(f"the model does not name its classes, so the labels are taken in sorted order: {_some(order)}")
+            warn(f"the model does not name its classes, so the labels are taken in sorted order: {quoted(order)}")
         return aligned or assumed
-    takes = f"0 to {outputs - 1}" + (f", or {_some([known[0] for known in classes])}" if classes else "")
-    warn(f"accuracy is not measured, since the model has no class {_some(unknown)}; labels can be {takes}")
+    takes = f"0 to {outputs - 1}" + (f", or {quoted([known[0] for known in classes])}" if classes else "")
+    warn(f"accuracy is not measured, since the model has no class {quoted(unknown)}; labels can be {takes}")
     return {}
 
 
@@ -82,7 +82,7 @@ def _aligned(assumed: dict[str, int], predictions: Predictions) -> dict[str, int
     order |= dict(zip(left, [*free, *left], strict=False))
     aligned = {label: order[index] for label, index in assumed.items()}
     moved = [f"{label} is its output {index}" for label, index in sorted(aligned.items()) if index != assumed[label]]
-    warn(f"the labels are in another order than the model's; by its predictions on the training data, {_some(moved)}")
+    warn(f"the labels are in another order than the model's; by its predictions on the training data, {quoted(moved)}")
     return aligned
 
 
@@ -129,7 +129,3 @@ def _output(label: str, names: dict[str, int], outputs: int) -> int | None:
     # "pos" for "positive", but among many classes a prefix would be chance.
     longer = {index for name, index in names.items() if name.startswith(spelt)}
     return longer.pop() if len(longer) == 1 and len(spelt) >= _SHORTEST_PREFIX and outputs <= 10 else None
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:4]) + (", …" if len(names) > 4 else "")

@@ -61,6 +61,10 @@ class TextFile:
                 "--encoding utf-8 to find the line that is not"
             )
 
+    def error(self, problem: object, place: str = "") -> QuantizationError:
+        """Return the error for a problem in this file, at a place such as "line 3"."""
+        return QuantizationError(f"{self.path}, {place}: {problem}" if place else f"{self.path}: {problem}")
+
     def check_packing(self, packed: int, unpacked: int) -> None:
         if unpacked > max(_ALWAYS_UNPACKED, _MOST_PACKED * packed):
             raise QuantizationError(
@@ -70,9 +74,7 @@ class TextFile:
     def __iter__(self) -> Iterator[str]:
         for number, line in self.parts(LONGEST_LINE + 1):
             if len(line.removesuffix("\n")) > LONGEST_LINE:
-                raise QuantizationError(
-                    f"{self.path}, line {number}: it has over {LONGEST_LINE:,} characters, the limit; break it up"
-                )
+                raise self.error(f"it has over {LONGEST_LINE:,} characters, the limit; break it up", f"line {number}")
             yield unicodedata.normalize("NFC", line.rstrip("\n\x1a")) + "\n"  # DOS ends a file with Ctrl-Z.
 
     def parts(self, size: int) -> Iterator[tuple[int, str]]:
@@ -86,9 +88,10 @@ class TextFile:
         ):
             for part in iter(partial(file.readline, size), ""):
                 if "\0" in part:
-                    raise QuantizationError(
-                        f"{self.path}, line {number}: this is not text in {self.encoding.removesuffix('-sig')}, or "
-                        "holds a NUL; save the file as UTF-8, or pass --encoding, such as cp1252 for a file from Excel"
+                    raise self.error(
+                        f"this is not text in {self.encoding.removesuffix('-sig')}, or holds a NUL; save the file as "
+                        "UTF-8, or pass --encoding, such as cp1252 for a file from Excel",
+                        f"line {number}",
                     )
                 yield number, part.lstrip("\ufeff")  # Files that were joined have a byte-order mark at each seam.
                 number += part.endswith("\n")

@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import mimetypes
 import warnings
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -12,11 +11,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from qatkit.jobs.reading import folders
+from qatkit.jobs.reading import folders, media
 from qatkit.jobs.reading.samples import Sample
-from qatkit.jobs.reading.samples import readable as only_readable
-from qatkit.support.errors import QuantizationError, warn
-from qatkit.support.printing import counted
+from qatkit.support.errors import QuantizationError
 
 MOST_PIXELS = 250_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")
@@ -26,7 +23,6 @@ _OTHER_SUFFIXES = {
 }  # fmt: skip
 _DECODERS = {"HEIF": "to read HEIC, run pip install pillow-heif", "AVIF": "to read AVIF, run pip install -U pillow"}
 _LARGE_SIDE = 2048  # A JPEG at least twice as large is decoded at a fraction of its size.
-_EXAMPLES = 3
 
 
 @cache
@@ -47,7 +43,7 @@ def _missing_decoder(path: Path) -> str | None:
     return None
 
 
-def _obstacle(path: Path) -> str | None:
+def _advice(path: Path) -> str | None:
     """Say what to do about an image that is passed over. Return None for any other file."""
     suffix = path.suffix.lower()
     if suffix in folders.SUFFIXES:
@@ -62,24 +58,9 @@ def _obstacle(path: Path) -> str | None:
 
 
 def read(folder: Path, classes: Sequence[Sequence[str]] = ()) -> Iterator[Sample]:
-    """Yield the images at any depth, and count aloud those that are passed over. ``classes`` are the model's."""
-    layout, found = folders.Layout(folder, classes), False
-    counts, examples = Counter[str](), defaultdict[str, list[str]](list)
-    for path in folders.files_in(folder):
-        if advice := _obstacle(path):
-            counts[advice] += 1
-            examples[advice] = sorted([*examples[advice], str(path)])[:_EXAMPLES]
-        elif folders.is_image(path):
-            found = True
-            yield layout.sample(path)
-    notes = [
-        f"{counted(count, 'image')} ({', '.join(examples[advice] + ['…'] * (count > _EXAMPLES))}): {advice}"
-        for advice, count in counts.most_common()
-    ]
-    if notes and not found:
-        raise QuantizationError(f"{folder} holds no readable image, only {'; and '.join(notes)}")
-    for note in notes:
-        warn(f"skipping {note}")
+    """Yield the images at any depth, and warn of those that are passed over. ``classes`` are the model's."""
+    paths = media.in_known_formats(folder, folders.files_in(folder), folders.SUFFIXES, _advice, "image")
+    return map(folders.ClassFolders(folder, classes).sample, paths)
 
 
 def _eight_bit(image: Image.Image, kind: str | None, white: int | None) -> Image.Image:
@@ -120,5 +101,5 @@ def load(path: Path, mode: str, *, side: int = _LARGE_SIDE, white: int | None = 
 def readable(samples: list[Sample]) -> list[Sample]:
     """Leave out the damaged images. All get one white, so that a dark one stays dark."""
     whites = {0}
-    kept = only_readable(samples, lambda path: whites.add(load(path, "RGB", side=1).info.get("white", 0)), "image")
+    kept = media.undamaged(samples, lambda path: whites.add(load(path, "RGB", side=1).info.get("white", 0)), "image")
     return [sample._replace(white=max(whites) or None) for sample in kept]

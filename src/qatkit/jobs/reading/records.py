@@ -1,5 +1,6 @@
 """A table of any format as rows with named values, and the texts and the label of each."""
 
+import ast
 import contextlib
 import gzip
 import io
@@ -10,6 +11,7 @@ import shutil
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -33,16 +35,25 @@ class Table(NamedTuple):
 
 
 def is_json(file: TextFile) -> bool:
-    start = "".join(itertools.islice(filter(None, (part.strip() for _, part in file.parts(_PART))), 3))
+    if file.is_parquet:
+        return False
+    start = "".join(_first_lines(file, 3, _PART))
     return file.suffix in (".jsonl", ".ndjson", ".json") or bool(re.match(r'\[?\s*\{\s*"', start))
+
+
+def _first_lines(file: TextFile, count: int, size: int) -> list[str]:
+    """Blank ones do not count, and one of over ``size`` characters counts as several."""
+    return [*itertools.islice(filter(None, (part.strip() for _, part in file.parts(size))), count)]
 
 
 def read(file: TextFile, wanted: columns.ColumnNames, *, needs_header: bool) -> Table | None:
     """Return None for plain text."""
-    if not file.is_parquet and is_json(file):
+    if is_json(file):
         return Table(_json(file), _json(file))
     rows = _parquet(file) if file.is_parquet else tables.read(file, wanted, needs_header=needs_header)
     if rows is None:
+        if wanted.texts or wanted.label:
+            raise file.error("it has no header with the column that you named")
         return None
     head = list(itertools.islice(rows, columns.HEAD_ROWS))
     return Table(itertools.chain(head, rows), head)
@@ -65,7 +76,7 @@ def _parquet(file: TextFile) -> Iterator[Row]:
 
     with (
         _unpacked(file) as path,
-        explained("it is damaged"),
+        explained(f"{file.path} is damaged"),
         parquet.ParquetFile(path, buffer_size=_PART, pre_buffer=False) as table,
     ):
         groups = map(table.metadata.row_group, range(table.num_row_groups))
@@ -75,7 +86,7 @@ def _parquet(file: TextFile) -> Iterator[Row]:
 
 
 def _json(file: TextFile) -> Iterator[Row]:
-    first, *more = [*itertools.islice(filter(None, (p.strip() for _, p in file.parts(_FIRST_LINE))), 2)] or [""]
+    first, *more = _first_lines(file, 2, _FIRST_LINE) or [""]
     is_array = first.startswith("[") and not (more and first.endswith("]"))
     is_by_line = (
         not is_array and first != "{" and (file.suffix != ".json" or not first or (more and first[-1] in '}]"'))
@@ -88,7 +99,7 @@ def _json(file: TextFile) -> Iterator[Row]:
         if not isinstance(value, dict | str) and not (
             isinstance(value, list) and isinstance(next(iter(value), 0), dict)
         ):
-            raise QuantizationError(f"{place}: it is no object, string or list of messages")
+            raise file.error("it is no object, string or list of messages", place)
         yield place, value if isinstance(value, dict) else {"text": value}
 
 
@@ -97,9 +108,8 @@ def _json_lines(file: TextFile) -> Iterator[tuple[str, Any]]:
         try:
             yield from [(f"line {number}", json.loads(line, strict=False))] if line.strip() else ()
         except (ValueError, RecursionError) as error:
-            raise QuantizationError(
-                f"line {number}: it is not JSON ({getattr(error, 'msg', error)}); JSON Lines has an object on each line"
-            ) from error
+            problem = f"it is not JSON ({getattr(error, 'msg', error)}); JSON Lines has an object on each line"
+            raise file.error(problem, f"line {number}") from error
 
 
 def _json_document(file: TextFile, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -112,10 +122,8 @@ def _json_document(file: TextFile, prefix: str) -> Iterator[tuple[str, Any]]:
         nonlocal line, unfinished
         line, part = next(parts, (line, "")) if size else (line, "")
         if (unfinished := unfinished + len(part)) > lines.LONGEST_LINE + _PART:
-            raise QuantizationError(
-                f"line {line}: a record has over {lines.LONGEST_LINE:,} characters, the limit; save the samples as "
-                "one array, or as JSON Lines"
-            )
+            problem = f"a record has over {lines.LONGEST_LINE:,} characters, the limit"
+            raise file.error(f"{problem}; save the samples as one array, or as JSON Lines", f"line {line}")
         return part.encode()
 
     number = 0
@@ -125,7 +133,7 @@ def _json_document(file: TextFile, prefix: str) -> Iterator[tuple[str, Any]]:
             yield f"record {number}", value
     except (ijson.JSONError, UnicodeError) as error:
         if (whole := _as_python_reads(file)) is None:
-            raise QuantizationError(f"line {line}: it is not JSON ({' '.join(str(error).split())[:140]})") from error
+            raise file.error(f"it is not JSON ({' '.join(str(error).split())[:140]})", f"line {line}") from error
         rest = (whole if prefix else [whole])[number:]
         yield from ((f"record {index}", value) for index, value in enumerate(rest, number + 1))
 
@@ -167,9 +175,19 @@ def cell(value: Any) -> str:
     return unicodedata.normalize("NFC", data.decode(errors="replace").replace("\r\n", "\n")).strip()
 
 
+def parsed(value: Any) -> Any:
+    """Lists and objects may be stored as JSON in a string or, in a table, as Python prints them."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value)
+    return value
+
+
 def _survey(rows: Iterable[Row], wanted: columns.ColumnNames) -> list[columns.Column]:
     found: dict[str, list[str]] = {}
-    counts, known = Counter[str](), columns.all_names(wanted)
+    counts, known = Counter[str](), {*itertools.chain(*wanted.text_names()), *wanted.label_names()}
+    known |= {f"{name}s" for name in known}
     for _, row in rows:
         for name, value in row.items():
             if name in found or len(found) < _MOST_KEYS or columns.plain(name) in known:
@@ -190,15 +208,16 @@ def chosen(
     names: list[str] = []
     label, first, lacking = None, "", 0
     for place, row in table.rows:
-        if whole and not wanted.texts and (joined := _at(place, whole, row)) is not None:
+        if whole and not wanted.texts and (joined := _at(file, place, whole, row)) is not None:
             yield from [([joined], None)] if joined else ()
             continue
         if not names:
-            names, label = columns.choose(_survey(table.surveyed, wanted), wanted, labelled=whole is None)
+            choose = partial(columns.choose, wanted=wanted, labelled=whole is None)
+            names, label = _at(file, "", choose, _survey(table.surveyed, wanted))
         keys = [columns.find(row, name) for name in names]
         if not any(keys) and (wanted.texts or len(keys := [*columns.usual_texts([*row], wanted)]) != len(names)):
             first, lacking = first or place, lacking + any(map(cell, row.values()))
-        elif any(parts := [_at(place, text, row.get(key or "")) for key in keys]):
+        elif any(parts := [_at(file, place, text, row.get(key or "")) for key in keys]):
             yield parts, label and cell(row.get(columns.find(row, label) or ""))
     if lacking:
         warn(
@@ -207,8 +226,9 @@ def chosen(
         )
 
 
-def _at(place: str, read: Callable[[Any], Any], value: Any) -> Any:
+def _at(file: TextFile, place: str, read: Callable[[Any], Any], value: Any) -> Any:
+    """Call a function that knows nothing of the file, and add the file and the place to its errors."""
     try:
         return read(value)
     except QuantizationError as error:
-        raise QuantizationError(f"{place}: {error}") from error
+        raise file.error(error, place) from error

@@ -3,15 +3,11 @@
 import hashlib
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qatkit.support.errors import QuantizationError, warn
-from qatkit.support.progress import track
-
 _MOST_LABELS, LONGEST_CLASS = 100_000, 200
-MOST_NAMED = 20
 
 Row = tuple[str, dict[str, Any]]  # Its place in the file, and its values by name.
 Record = tuple[list[str], str | None]  # A row's texts and its label.
@@ -75,19 +71,3 @@ def random_subset(samples: Iterable[Sample], count: int) -> Subset:
 
 def hashed(text: str) -> bytes:
     return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
-
-
-def readable(samples: list[Sample], load: Callable[[Any], object], noun: str) -> list[Sample]:
-    """Name and leave out the files that can't be decoded."""
-    kept, skipped = [], 0
-    for sample in track(samples, f"Checking {noun}s"):
-        try:
-            load(sample.content)
-            kept.append(sample)
-        except QuantizationError as error:
-            skipped += 1
-            if skipped <= MOST_NAMED:
-                warn(f"skipping {error}")
-    if skipped > MOST_NAMED:
-        warn(f"skipping {skipped - MOST_NAMED:,} more {noun}s that can't be read")
-    return kept

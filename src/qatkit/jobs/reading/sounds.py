@@ -1,36 +1,35 @@
 """A folder of recordings. Transcripts are in a table, in a text file beside each, or in LibriSpeech's lists."""
 
-import importlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qatkit.jobs.reading import columns, texts
+from qatkit.jobs.reading import columns, media, texts
 from qatkit.jobs.reading.folders import files_in
 from qatkit.jobs.reading.lines import TextFile, suffix_of
 from qatkit.jobs.reading.samples import Sample
-from qatkit.jobs.reading.samples import readable as only_readable
-from qatkit.support.errors import QuantizationError, explained, warn
+from qatkit.support.errors import QuantizationError, explained, import_extra, warn
 
 LONGEST = 30  # Seconds. The rest of a recording is cut off.
 _SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"}
-_UNREAD = {".m4a", ".aac", ".wma", ".webm", ".amr"}
+_OTHER_SUFFIXES = {".m4a", ".aac", ".wma", ".webm", ".amr"}
 _TABLES = {".csv", ".tsv", ".jsonl", ".parquet"}
 _NAMES = ("filename", "file", "path", "audio", "audiofilepath", "audiopath")
 _TRANSCRIPTS = ("transcription", "transcript", "text", "sentence")
 _TOKENS = 512
 
 
-def _library(name: str) -> Any:
-    with explained(f"reading sound needs {name}; run pip install 'qatkit[hub]'", (ImportError,)):
-        return importlib.import_module(name)
+def _decoders() -> tuple[Any, Any]:
+    return import_extra("soundfile", "hub", "reading sound"), import_extra("soxr", "hub", "reading sound")
+
+
+def _advice(path: Path) -> str | None:
+    return f"convert {path.suffix.lower()} to WAV or FLAC" if path.suffix.lower() in _OTHER_SUFFIXES else None
 
 
 def read(folder: Path, wanted: columns.ColumnNames, encoding: str | None) -> Iterator[Sample]:
     paths = sorted(files_in(folder))
-    sounds = [path for path in paths if path.suffix.lower() in _SUFFIXES]
-    if unread := [path for path in paths if path.suffix.lower() in _UNREAD]:
-        warn(f"skipping {len(unread):,} recordings in other formats, such as {unread[0]}; convert them to WAV or FLAC")
+    sounds = list(media.in_known_formats(folder, paths, _SUFFIXES, _advice, "recording"))
     stems = {path.with_suffix("") for path in sounds}
     wanted = wanted._replace(usual=[(name,) for name in _NAMES], usual_labels=_TRANSCRIPTS)
     said: dict[Path, str | None] = {}
@@ -54,7 +53,7 @@ def read(folder: Path, wanted: columns.ColumnNames, encoding: str | None) -> Ite
 
 def load(path: Path, rate: int) -> Any:
     """Return one channel at so many samples a second."""
-    soundfile, soxr = _library("soundfile"), _library("soxr")
+    soundfile, soxr = _decoders()
     with explained(f"{path}, which is no readable recording"), soundfile.SoundFile(path) as file:
         wave = soxr.resample(
             file.read(LONGEST * file.samplerate, "float32", always_2d=True).mean(1), file.samplerate, rate
@@ -66,8 +65,8 @@ def load(path: Path, rate: int) -> Any:
 
 def readable(samples: list[Sample], rate: int) -> list[Sample]:
     """Leave out the damaged recordings, and the transcripts of those that are cut off."""
-    soundfile, _ = _library("soundfile"), _library("soxr")
-    kept = only_readable(samples, lambda path: load(path, rate), "recording")
+    soundfile, _ = _decoders()
+    kept = media.undamaged(samples, lambda path: load(path, rate), "recording")
     if cut := {sample.identity for sample in kept if soundfile.info(sample.content).duration > LONGEST}:
         warn(f"{len(cut):,} recordings, such as {min(cut)}, are cut to {LONGEST} seconds, and lose their transcripts")
     return [sample._replace(label=None) if sample.identity in cut else sample for sample in kept]

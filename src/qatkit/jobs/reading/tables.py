@@ -20,13 +20,14 @@ _EVEN = 0.8  # The share of the rows that a delimiter must split alike.
 Cells = tuple[int, list[str]]  # With their line's number.
 
 
-def _rows(lines: Iterable[str], delimiter: str, *, quotes: bool = True, strict: bool = True) -> Iterator[Cells]:
+def _rows(file: TextFile, delimiter: str, *, quotes: bool = True, head: list[str] | None = None) -> Iterator[Cells]:
+    """Yield the rows of the file or, leniently, those of its ``head``, which may end inside a quote."""
     csv.field_size_limit(LONGEST_LINE)
     quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     # A strict reader, which alone notices a quote that is left open, takes no spaces after a closing one.
     unpadded = partial(re.compile(rf'(?<!")("(?:"")*+) ++(?=[{delimiter}\n])').sub, r"\1")
-    lines = (unpadded(line) if '" ' in line else line for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+    lines = (unpadded(line) if '" ' in line else line for line in (file if head is None else head))
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=head is None)
     line = 1
     try:
         for row in reader:
@@ -34,8 +35,8 @@ def _rows(lines: Iterable[str], delimiter: str, *, quotes: bool = True, strict: 
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise QuantizationError(
-            f'line {line}: a quote is not closed properly ({error}); within quotes, write " as ""'
+        raise file.error(
+            f'a quote is not closed properly ({error}); within quotes, write " as ""', f"line {line}"
         ) from error
 
 
@@ -54,7 +55,7 @@ def _fit(rows: list[list[str]], wanted: columns.ColumnNames) -> tuple[bool, floa
     index = headers.find(rows, wanted)
     widths = [len(row) for row in rows[index or 0 :]]
     width = widths[0] if index is not None else statistics.mode(widths or [0])
-    named = index is not None and bool(columns.known_names(rows[index], wanted))
+    named = index is not None and bool(headers.known_names(rows[index], wanted))
     return (named, widths.count(width) / len(widths)) if width > 1 else (False, 0)
 
 
@@ -66,7 +67,7 @@ def _delimiter(file: TextFile, wanted: columns.ColumnNames, may_be_prose: bool) 
             break
     heads = {}
     for delimiter in dict.fromkeys(("," if file.suffix == ".csv" else "\t") + _DELIMITERS):
-        rows = _rows(lines, delimiter, quotes=delimiter != "\t", strict=False)
+        rows = _rows(file, delimiter, quotes=delimiter != "\t", head=lines)
         heads[delimiter] = [row for _, row in itertools.islice(rows, columns.HEAD_ROWS)]
     delimiter = max(heads, key=lambda delimiter: _fit(heads[delimiter], wanted))
     named, evenness = _fit(heads[delimiter], wanted)
@@ -91,9 +92,9 @@ def read(file: TextFile, wanted: columns.ColumnNames, *, needs_header: bool) -> 
     header, start = headers.split([row for _, row in head], wanted)
     if may_be_prose and needs_header and not any(header):
         return None
-    if len(header) == 1 and header[0] and not columns.known_names(header, wanted):
+    if len(header) == 1 and header[0] and not headers.known_names(header, wanted):
         warn(f"{file.path}: taking {header[0]!r} as the header; if it is a sample, put the line 'text' above it")
-    return _named(_above_footer(itertools.chain(head[start:], rows), file), header)
+    return _named(_above_footer(itertools.chain(head[start:], rows), file), header, file)
 
 
 def _above_footer(rows: Iterable[Cells], file: TextFile) -> Iterator[Cells]:
@@ -108,13 +109,11 @@ def _above_footer(rows: Iterable[Cells], file: TextFile) -> Iterator[Cells]:
         warn(f"{file.path}: skipping the footer, from line {held[0][0]} on: {' '.join(held[0][1]).strip()[:40]!r}")
 
 
-def _named(rows: Iterable[Cells], header: list[str]) -> Iterator[Row]:
+def _named(rows: Iterable[Cells], header: list[str], file: TextFile) -> Iterator[Row]:
     names = [name if name and name not in header[:i] else str(i + 1) for i, name in enumerate(header)]
     for line, row in rows:
         if any(row[len(header) :]):
-            raise QuantizationError(
-                f"line {line}: it has {len(row)} fields, and the table {len(header)}; put a text that holds the "
-                "delimiter in quotes"
-            )
+            problem = f"it has {len(row)} fields, and the table {len(header)}"
+            raise file.error(f"{problem}; put a text that holds the delimiter in quotes", f"line {line}")
         if row != header:  # Files that were joined repeat it.
             yield f"line {line}", dict(itertools.zip_longest(names, row[: len(names)], fillvalue=""))

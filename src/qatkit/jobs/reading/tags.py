@@ -1,6 +1,5 @@
 """Sentences with a tag for each word: CoNLL's columns, lists in a table or JSON Lines, or text without tags."""
 
-import ast
 import itertools
 import re
 from collections.abc import Iterator
@@ -46,12 +45,5 @@ def _conll(file: TextFile) -> Iterator[tuple[list[str], list[str]]]:
 
 def _items(cell: str) -> list[str]:
     """A table holds a list as Python prints it, and JSON Lines has given an item on each line."""
-    if cell.startswith("[") and cell.endswith("]"):
-        try:
-            return [
-                "_".join(str(item).split())
-                for item in ast.literal_eval(re.sub(r"(?<=['\"\d])\s+(?=['\"\d])", ",", cell))
-            ]
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            pass
-    return cell.split()
+    items = records.parsed(re.sub(r"(?<=['\"\d])\s+(?=['\"\d])", ",", cell))  # NumPy prints no commas.
+    return ["_".join(str(item).split()) for item in items] if isinstance(items, list) else cell.split()

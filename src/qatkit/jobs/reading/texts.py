@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from qatkit.jobs.reading import chats, columns, records
 from qatkit.jobs.reading.lines import TextFile
 from qatkit.jobs.reading.samples import LONGEST_CLASS, Record, Sample
-from qatkit.support.errors import QuantizationError, warn
+from qatkit.support.errors import warn
 
 _KEPT_PER_TOKEN = 64  # Characters. The tokenizer would cut off the rest anyway.
 _ROW = re.compile(r"^-?\d{1,9} ?[,;|]|[,;|] ?-?\d{1,9}$")
@@ -17,8 +17,8 @@ _ROW = re.compile(r"^-?\d{1,9} ?[,;|]|[,;|] ?-?\d{1,9}$")
 def read(file: TextFile, wanted: columns.ColumnNames, *, tokens: int) -> Iterator[Sample]:
     """Yield a sample for each row or line, for a model that takes up to ``tokens`` of each."""
     longest = tokens * _KEPT_PER_TOKEN if wanted.usual_labels else LONGEST_CLASS
-    with _naming(file):
-        table = _table(file, wanted, needs_header=False)
+    with _refusing_deep_values(file):
+        table = records.read(file, wanted, needs_header=False)
         lines = (([text], None) for text in filter(None, map(str.strip, file)))
         for parts, label in _watched(records.chosen(table, wanted, file) if table else lines, file):
             content = tuple(part[: tokens * _KEPT_PER_TOKEN] for part in parts)
@@ -28,32 +28,20 @@ def read(file: TextFile, wanted: columns.ColumnNames, *, tokens: int) -> Iterato
 def documents(file: TextFile, wanted: columns.ColumnNames, template: chats.Template, size: int) -> Iterator[str]:
     """Yield a language model's texts, whole. Plain text gives passages of about ``size`` characters, or of a line."""
     known = wanted._replace(usual=[(name,) for name in (*chats.CHATS, *chats.ASKING)], usual_labels=chats.ANSWERING)
-    with _naming(file):
-        if table := _table(file, known, needs_header=True):
+    with _refusing_deep_values(file):
+        if table := records.read(file, known, needs_header=True):
             found = records.chosen(table, wanted, file, template.row, template.value)
             yield from ("\n".join(parts) for parts, _ in found)
         else:
             yield from _passages(file, size)
 
 
-def _table(file: TextFile, wanted: columns.ColumnNames, *, needs_header: bool) -> records.Table | None:
-    table = records.read(file, wanted, needs_header=needs_header)
-    if table is None and (wanted.texts or wanted.label):
-        raise QuantizationError("it has no header with the column that you named")
-    return table
-
-
 @contextlib.contextmanager
-def _naming(file: TextFile) -> Iterator[None]:
+def _refusing_deep_values(file: TextFile) -> Iterator[None]:
     try:
         yield
     except RecursionError as error:
-        raise QuantizationError(f"{file.path}: its values are nested too deeply") from error
-    except QuantizationError as error:
-        if str(error).startswith(str(file.path)):
-            raise
-        has_place = re.match(r"\w+ \d+:", str(error))
-        raise QuantizationError(f"{file.path}{',' if has_place else ':'} {error}") from error
+        raise file.error("its values are nested too deeply") from error
 
 
 def _watched(found: Iterator[Record], file: TextFile) -> Iterator[Record]:
