@@ -9,9 +9,9 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe
-from qatkit.recording.inputs import as_inputs
-from qatkit.tuning.finetuning import Finetuning
-from qatkit.tuning.training.distillation import distillation_loss
+from qatkit.run.padding import real_positions
+from qatkit.tuning.distillation import distillation_loss
+from qatkit.tuning.training.trainer import Trainer
 from tests.support import ConvNet, TextNet, assert_same_state, calibrated, images, snapshot, snr, text
 
 TWO_BITS = Recipe(weight=Format(bits=2, range="learned"), activation=None)
@@ -93,9 +93,9 @@ def test_the_users_teacher_and_loss_get_their_arguments():
 def test_without_steps_it_still_rounds_and_has_a_state_to_resume_from():
     exact, batches = mlp().eval(), rows()
     plain, first, second = (calibrated(copy.deepcopy(exact), batches[0], TWO_BITS) for _ in range(3))
-    tuning = Finetuning(first, batches, steps=0)
+    tuning = Trainer(first, batches, steps=0)
     tuning.run()
-    Finetuning(second, batches, steps=0).run(state=tuning.state())
+    Trainer(second, batches, steps=0).run(state=tuning.state())
     x = torch.randn(256, 8)
     assert snr(exact(x), first(x)) > snr(exact(x), plain(x)) + 1 and torch.equal(first(x), second(x))
 
@@ -103,7 +103,7 @@ def test_without_steps_it_still_rounds_and_has_a_state_to_resume_from():
 def test_a_16_bit_model_resumes_to_the_same_result():
     exact, batches, kept = mlp().bfloat16(), [x.bfloat16() for x in rows(4)], {}
     models = [qatkit.prepare(copy.deepcopy(exact), batches[0], "w4a8") for _ in range(2)]
-    whole, resumed = (Finetuning(model, batches, steps=12, evaluate=lambda _: 0) for model in models)
+    whole, resumed = (Trainer(model, batches, steps=12, evaluate=lambda _: 0) for model in models)
     whole.run(between_steps=lambda: kept.update(copy.deepcopy(whole.state()) if whole.step == 6 else {}))
     resumed.run(state=kept)
     assert_same_state(models[1], snapshot(models[0]))
@@ -166,10 +166,10 @@ def test_the_loss_leaves_out_padding_masked_logits_and_the_models_own_loss():
     theirs[..., 0] = -torch.inf
     ours = theirs.clone()
     ours[0, 2] = 9
-    inputs = as_inputs({"attention_mask": mask})
-    assert distillation_loss({"loss": torch.ones(()), "logits": ours}, (theirs,), inputs) < 1e-6
+    masks = real_positions([("attention_mask", mask)])
+    assert distillation_loss({"loss": torch.ones(()), "logits": ours}, (theirs,), masks) < 1e-6
     ours[1, 2, 1] += 3
-    distillation_loss({"logits": ours.requires_grad_()}, {"logits": theirs}, inputs).backward()
+    distillation_loss({"logits": ours.requires_grad_()}, {"logits": theirs}, masks).backward()
     assert ours.grad.isfinite().all() and ours.grad[1, 2, 1] > 0
 
 
@@ -192,7 +192,7 @@ def test_dampening_keeps_weights_from_oscillating():
 
 @pytest.mark.parametrize(("size", "is_classifier"), [(0.1, False), (4, True), (1e3, False)])
 def test_below_four_bits_a_classifiers_predictions_come_first(size, is_classifier):
-    target, inputs = size * torch.randn(64, 10), as_inputs(())
+    target = size * torch.randn(64, 10)
     shifted = target + size  # The same predictions.
-    usual, first = (distillation_loss(shifted, target, inputs, predictions_first=flag) for flag in (False, True))
+    usual, first = (distillation_loss(shifted, target, [], predictions_first=flag) for flag in (False, True))
     assert (first < 0.1 * usual) if is_classifier else (first == usual)

@@ -1,9 +1,8 @@
 """The file from which ``--resume`` goes on.
 
-It is a safetensors file with the tensors of ``Finetuning.state`` or ``BlockwiseTuning.state``, or with none if
-training had not begun. Its metadata has one key, ``"qatkit_run"``, whose JSON holds ``version``, which is 2, and the
-``settings`` that must stay the same. Version 1 has no "block size" among them, and drew a language model's rows
-otherwise.
+It is a safetensors file with the tensors of ``Trainer.state``, or with none if training had not begun. Its metadata has
+one key, ``"qatkit_run"``, whose JSON holds ``version``, which is 2, and the ``settings`` that must stay the same.
+Version 1 has no "block size" among them, and drew a language model's rows otherwise.
 """
 
 import json
@@ -16,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from qatkit.deploy.checkpoints import write_tensors
 from qatkit.deploy.result import format_bytes
 from qatkit.support.errors import QuantizationError, explained, warn
-from qatkit.tuning.finetuning import State
+from qatkit.tuning.training.candidate import State
 
 VERSION = 2
 _KEY = "qatkit_run"

@@ -23,7 +23,7 @@ from qatkit.run.engine import engine_of, find_engine
 from qatkit.support.errors import QuantizationError
 from qatkit.support.printing import counted
 from qatkit.targets import TARGETS
-from qatkit.tuning.blockwise.tuning import obstacle
+from qatkit.tuning.logits import why_not_blockwise
 
 _REPORTED_BATCHES = 2
 _EXAMPLE_TEXT = "Hello, world."
@@ -85,7 +85,7 @@ class Job:
         if target.static_shapes:  # A phone's runtime is an extra.
             runtime_of(target).require()
         self.loaded.task.measure.require()
-        self.skip = []
+        self.skip: list[str] = []
         if settings.is_folder and isinstance(self.model, SentenceEncoder):
             # sentence-transformers runs the layers after the pooling by itself, from their own files.
             self.model.shows_tokens, self.skip = True, ["head"]
@@ -125,7 +125,7 @@ class Job:
         if self.process.rank == 0:
             self.output.require_room(model)
         checkpoint.reserve = size = sum(parameter.nbytes for parameter in model.parameters())
-        if self.target.is_for_language_models and (reason := obstacle(engine_of(model))):
+        if self.target.is_for_language_models and (reason := why_not_blockwise(engine_of(model))):
             raise QuantizationError(f"{settings.model} can't be tuned, since {reason}")
         if not self.target.is_for_language_models or devices.has_room(self.device, size):
             model.to(self.device)

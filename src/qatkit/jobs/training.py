@@ -16,12 +16,10 @@ from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import Batches
 from qatkit.jobs.ranks import Process
 from qatkit.jobs.settings import Settings
-from qatkit.run.engine import engine_of
 from qatkit.snapshots import named_tensors
 from qatkit.support.collectives import is_distributed, max_over_ranks
 from qatkit.targets import TARGETS
-from qatkit.tuning.blockwise.tuning import BlockwiseTuning
-from qatkit.tuning.finetuning import Finetuning
+from qatkit.tuning.training.trainer import Trainer
 
 _SAVE_EVERY = 600  # Seconds. This much is lost to a kill.
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGBREAK")  # On Windows nothing can catch SIGTERM, and programs send Ctrl-Break.
@@ -68,15 +66,13 @@ def train(
     model: nn.Module, batches: Batches, settings: Settings, checkpoint: Checkpoint, process: Process, stop: StopSignals
 ) -> int:
     """Leave the model in its best state, and that state in the checkpoint. Return how many steps were taken."""
-    tuning: Finetuning | BlockwiseTuning
-    if TARGETS[settings.target].is_for_language_models:
-        remembers = settings.report is not None
-        tuning = BlockwiseTuning(
-            engine_of(model), batches, steps=settings.steps, device=process.device, remembers=remembers
-        )
-    else:
+    # The command rounds all of a language model's weights, whichever of them the loader has frozen.
+    frozen_stay, remembers = not TARGETS[settings.target].is_for_language_models, settings.report is not None
+    if frozen_stay:
         checkpoint.require_tensors(named_tensors(model))
-        tuning = Finetuning(model, batches, steps=settings.steps)
+    tuning = Trainer(
+        model, batches, steps=settings.steps, device=process.device, frozen_stay=frozen_stay, remembers=remembers
+    )
     saved_at = time.monotonic()
 
     def on_any_rank(*conditions: bool) -> list[int]:
@@ -97,7 +93,7 @@ def train(
 
     def at_end() -> None:
         stop.deferred = True
-        if tuning.steps or isinstance(tuning, BlockwiseTuning):  # Without steps, any other model is soon done again.
+        if tuning.is_worth_saving:
             save()
 
     tuning.run(state=checkpoint.state, between_steps=between_steps, at_end=at_end)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qatkit.models.pretrained import cache_keyword
+from qatkit.models.pretrained import cache_keyword, generates_text
 from qatkit.models.reference import float_model
+from qatkit.models.weights import has_block_scales
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import check_module, find_engine
 from qatkit.snapshots import device_of, evaluating
@@ -17,9 +18,9 @@ from qatkit.support.errors import QuantizationError, explained
 from qatkit.support.progress import track
 from qatkit.targets import target_named
 from qatkit.targets.ggml_tokenizers import tokenization
-from qatkit.tuning.blockwise.logits import draw
-from qatkit.tuning.blockwise.stack import Head, Stack
-from qatkit.tuning.blockwise.tuning import has_blocks, obstacle
+from qatkit.tuning.hessian import draw
+from qatkit.tuning.logits import Head, why_not_blockwise
+from qatkit.tuning.walker import Walker
 
 TOKENS = 18_432
 MOST_TOKENS = 100_000_000
@@ -52,21 +53,22 @@ def generated(
     model: Any, tokenizer: Any, tokens: int, seed: int, device: torch.device, length: int | None = None
 ) -> list[dict[str, Tensor]]:
     """A model that is tuned block by block need not be on ``device``: its blocks then go there in turn."""
-    engine, stack = find_engine(model), None
+    engine, walker = find_engine(model), None
     check_integer("generate_batches", "tokens", tokens, 1, MOST_TOKENS)
     check_integer("generate_batches", "seed", seed, 0)
     length = min(_LENGTH, max(16, tokens // 8)) if length is None else length
     check_integer("generate_batches", "length", length, _SHORTEST, MOST_TOKENS)
     config = getattr(model, "config", None)
-    if config is None or config.is_encoder_decoder or not getattr(model, "can_generate", bool)():
+    if config is None or config.is_encoder_decoder or not generates_text(model):
         raise QuantizationError(f"generate_batches needs a causal language model, not a {type(model).__name__}")
     if not hasattr(tokenizer, "convert_ids_to_tokens"):
         raise QuantizationError(f"generate_batches needs a tokenizer of transformers, not {type(tokenizer).__name__}")
     if engine is not None and target_named(engine.plan.target).ggml:
         tokenization(tokenizer)  # Before any work is spent on a model that could not be written.
-    if engine is not None and has_blocks(engine):
+    if engine is not None and has_block_scales(engine):
         is_slow = device.type == "cpu" and model.dtype != torch.float32 and not _multiplies_fast(model.dtype)
-        stack = Stack(engine, device) if (is_slow or device != device_of(model)) and not obstacle(engine) else None
+        if (is_slow or device != device_of(model)) and not why_not_blockwise(engine):
+            walker = Walker(engine, device=device)
     length = min(length, getattr(config, "max_position_embeddings", None) or length)
     generator = torch.Generator().manual_seed(seed)
     starts = _starts(model, tokenizer, -(-tokens // (length * _ROWS)) * _ROWS, length, generator)
@@ -74,7 +76,7 @@ def generated(
     with evaluating(model), contextlib.nullcontext() if engine is None else float_model(engine):
         parts = zip(range(rounds), starts.tensor_split(rounds), strict=True)
         rows = [
-            _continued(model, stack, part, generator, f"Writing text, part {n + 1} of {rounds}") for n, part in parts
+            _continued(model, walker, part, generator, f"Writing text, part {n + 1} of {rounds}") for n, part in parts
         ]
     keys = (
         ("input_ids", "labels")
@@ -134,15 +136,15 @@ def _cache(config: Any, length: int) -> Any:
     return cache
 
 
-def _continued(model: Any, stack: Stack | None, rows: Tensor, generator: torch.Generator, description: str) -> Tensor:
+def _continued(model: Any, walker: Walker | None, rows: Tensor, generator: torch.Generator, description: str) -> Tensor:
     rows, cache = rows.to(device_of(model), copy=True), _cache(model.config, rows.shape[1])
-    head = None if stack is None else Head(stack, stack.original)
+    head = None if walker is None else Head(walker, walker.weights.original)
     for place in track(range(1, rows.shape[1]), description, piped=True):
         inputs = Inputs((), {"input_ids": rows[:, place - 1 : place], cache_keyword(model): cache, "use_cache": True})
-        if stack is None or head is None:
+        if walker is None or head is None:
             logits = inputs.run(model, "the model could not generate").logits[:, -1]
         else:
-            logits = head(stack.run(inputs, stack.original)[:, -1])
+            logits = head(walker.run(inputs, walker.weights.original)[:, -1])
         probabilities = logits.float().softmax(1).to(rows.device)
         if probabilities.isnan().any():
             raise QuantizationError("the float model gives NaN; check its weights, or load it in another dtype")

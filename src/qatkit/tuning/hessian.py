@@ -17,6 +17,7 @@ from qatkit.models.weights import WeightSource
 from qatkit.recording.calls import Call
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
+from qatkit.run.padding import output_masks
 from qatkit.run.runner import FLOAT, Handler
 from qatkit.support.collectives import average_over_ranks
 from qatkit.support.errors import is_out_of_memory
@@ -151,7 +152,7 @@ class GradientTaps:
         with torch.inference_mode(False), torch.enable_grad(), engine.running(handler):
             for index, inputs in enumerate(track(batches, _DESCRIPTION)):
                 result = run_batch(engine.root, inputs, index)
-                outputs = [y for _, y in compared_outputs(result, inputs) if y.requires_grad]
+                outputs = [y for _, y in compared_outputs(result, output_masks(engine.root, inputs)) if y.requires_grad]
                 gradients = [sampled_gradient(y.detach(), self.random, by_divergence=by_divergence) for y in outputs]
                 try:
                     self.backward(outputs, gradients)

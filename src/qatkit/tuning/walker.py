@@ -42,10 +42,10 @@ _MISSING = object()
 
 
 class LayerCall(NamedTuple):
-    """One use of a quantized weight.
+    """One use of a weight.
 
     Attributes:
-        name: that of the weight's quantizer.
+        name: that of the weight's quantizer, or of the site if the weight has none.
         masks: the batch's padding, as ``run.padding`` takes it.
     """
 
@@ -76,10 +76,11 @@ class _Watching(Observe):
         self.names, self.show = names, show
 
     def compute(self, run: Runner, site: Site, call: Call, grids: Grids) -> Any:
-        if site.kind not in ROLES or not any(site.weights) or site.weight not in self.names:
+        name = site.weight if any(site.weights) else site.name
+        if site.kind not in ROLES or name not in self.names:
             return super().compute(run, site, call, grids)
         given = Call(call.func, call.kind, call.args, call.kwargs)  # The handler changes the call's arguments.
-        return self.show(site.weight, site, given, super().compute(run, site, call, grids))
+        return self.show(name, site, given, super().compute(run, site, call, grids))
 
 
 class Walker:

@@ -4,16 +4,12 @@ from qatkit.deploy.result import ExportResult
 from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.jobs.dataset import Batches, Dataset
 from qatkit.jobs.scoring.scorer import Score, Scorer
-from qatkit.jobs.scoring.text_scoring import TextScorer
 from qatkit.run.engine import engine_of
 from qatkit.support.progress import waiting
 from qatkit.targets import TARGETS
+from qatkit.tuning.training.scoring import TextScorer
 
 _TIMED_TOKENS = 64
-
-
-def _measures(found):
-    return {name: getattr(found, name) for name in ("divergence", "agreement", "perplexity")}
 
 
 class NextTokenScorer(Scorer):
@@ -28,16 +24,14 @@ class NextTokenScorer(Scorer):
         with waiting("Scoring the float model and plain rounding"):
             self.text = TextScorer(engine, list(batches), self.device)
             self.earlier = {
-                "float": Score(**_measures(self.text.exact), size=size),
-                "rounded": Score(**_measures(self.text.quantized())),
+                "float": Score(**self.text.exact, size=size),
+                "rounded": Score(**self.text.quantized()),
             }
 
     def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
         with waiting("Scoring and timing"):
             speed = runtime_of(TARGETS[export.target]).tokens_per_second(export.path, _TIMED_TOKENS)
-            return self.earlier | {
-                "tuned": Score(**_measures(self.text.quantized()), size=export.size, tokens_per_second=speed)
-            }
+            return self.earlier | {"tuned": Score(**self.text.quantized(), size=export.size, tokens_per_second=speed)}
 
     def conditions(self, dataset: Dataset) -> str:
         tokens = sum(len(sample.tokens) for sample in dataset.scoring.samples)

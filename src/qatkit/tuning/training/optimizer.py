@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,6 +54,10 @@ def _rates(engine: Engine, relearns: bool) -> dict[Tensor, float]:
     return {parameter: rate(name, parameter) for name, parameter in stored.items()}
 
 
+def new_adam(groups: list[dict[str, Any]], *, fused: bool | None = None) -> torch.optim.Adam:
+    return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=fused)
+
+
 def adam_state(adam: torch.optim.Adam) -> dict[str, Tensor]:
     moments = adam.state_dict()["state"]
     return {f"{index}/{name}": tensor for index, named in moments.items() for name, tensor in named.items()}
@@ -90,7 +95,7 @@ class Optimizer:
         self.order = [index for indices in alike.values() for index in indices]
         groups = [{"params": [self.twins[i] for i in indices], "peak": rate} for rate, indices in alike.items()]
         fused = all(type(twin) in (Tensor, torch.nn.Parameter) and twin.is_floating_point() for twin in self.twins)
-        self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=fused)
+        self.adam = new_adam(groups, fused=fused)
 
     def state(self) -> dict[str, Tensor]:
         """Return the rates, which follow from the weights at the start, Adam's moments and the twins."""

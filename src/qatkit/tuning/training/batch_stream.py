@@ -1,4 +1,4 @@
-"""An endless stream of batches to train on, without the rows that are held back to judge by."""
+"""An endless stream of batches to train on, without the rows that are held back to measure the loss on."""
 
 import itertools
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -30,8 +30,8 @@ class Batch(NamedTuple):
     whole: Any
 
 
-class Feed:
-    """Holds back the rows of every ninth of the first 72 batches. A single batch has to serve for judging too.
+class BatchStream:
+    """Holds back the rows of every ninth of the first 72 batches. A single batch has to serve for both.
 
     The rows of a ``DataLoader`` are known by their indices, and all others by their values. Where one that is held back
     turns up again, another row of that batch takes its place.

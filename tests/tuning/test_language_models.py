@@ -12,12 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qatkit
 from qatkit import QuantizationError, snapshots
-from qatkit.jobs.scoring.text_scoring import TextScorer
 from qatkit.models.reference import float_model
 from qatkit.run.engine import engine_of
-from qatkit.tuning import generation
-from qatkit.tuning.blockwise import logits, stack
-from qatkit.tuning.blockwise.tuning import BlockwiseTuning
+from qatkit.tuning import generation, logits, walker
+from qatkit.tuning.training.scoring import TextScorer
+from qatkit.tuning.training.trainer import Trainer
 from tests.devices import CPU, FIRST, Devices
 from tests.language_models import MODELS, VOCABULARY, batches, build
 from tests.support import assert_same_state, snapshot
@@ -64,22 +63,22 @@ def test_tuning_brings_the_model_closer_and_the_file_holds_the_result(name, reci
 def test_the_model_computes_what_was_judged():
     model, exact, _ = prepared("qwen2", "q4_k_m", 256, num_hidden_layers=1)
     data = batches(9)
-    tuning = BlockwiseTuning(engine_of(model), data, steps=8)
+    tuning = Trainer(model, data, steps=8)
     tuning.run()
     with torch.no_grad():
         ours, theirs = (each(**data[0]).logits.log_softmax(-1) for each in (model, exact))
-    assert list(tuning.scores) == ["start", "rounded", "distilled"]
+    assert list(tuning.candidate.losses) == ["start", "rounded", "distilled"]
     assert float((theirs.exp() * (theirs - ours)).sum(-1).mean()) == pytest.approx(
-        min(tuning.scores.values()), rel=1e-3
+        min(tuning.candidate.losses.values()), rel=1e-3
     )
 
 
 def test_distillation_lowers_the_divergence():
     model, _, _ = prepared(recipe="q4_0")
-    tuning = BlockwiseTuning(engine_of(model), batches(1, 8), steps=30)
+    tuning = Trainer(model, batches(1, 8), steps=30)
     tuning.steps = 30
     tuning.run()
-    assert tuning.scores["distilled"] < 0.95 * tuning.scores["rounded"]
+    assert tuning.candidate.losses["distilled"] < 0.95 * tuning.candidate.losses["rounded"]
 
 
 def test_a_result_that_is_no_better_is_not_kept():
@@ -107,7 +106,7 @@ def test_a_run_that_stops_at_any_stage_resumes_to_the_same_bits(recipe, target):
 
     def tuning():
         model = qatkit.prepare(build()[0], data[0], recipe, target=target)
-        return BlockwiseTuning(engine_of(model), data, steps=2)
+        return Trainer(model, data, steps=2)
 
     def note():
         states.append(safetensors.torch.save({key: t.contiguous() for key, t in whole.state().items()}))
@@ -118,7 +117,7 @@ def test_a_run_that_stops_at_any_stage_resumes_to_the_same_bits(recipe, target):
     for state in states[1::2] if target == "llama.cpp" else states:
         resumed = tuning()
         resumed.run(state=safetensors.torch.load(state))
-        assert resumed.scores == whole.scores
+        assert resumed.candidate.losses == whole.candidate.losses
         assert_same_state(resumed.engine.root, snapshot(whole.engine.root))
 
 
@@ -126,9 +125,7 @@ def test_a_run_that_stops_at_any_stage_resumes_to_the_same_bits(recipe, target):
 def test_the_rounded_weights_wait_in_files_without_names(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     found = []
-    BlockwiseTuning(engine_of(prepared()[0]), batches(2), steps=0).run(
-        at_end=lambda: found.append(os.listdir(tmp_path))
-    )
+    Trainer(prepared()[0], batches(2), steps=0).run(at_end=lambda: found.append(os.listdir(tmp_path)))
     assert found == [[]]
 
 
@@ -158,17 +155,17 @@ def test_logits_and_their_gradient_are_the_models_own(family, settings, monkeypa
     exact, batch = build(family, num_hidden_layers=1)[0], batches(1)[0]
     model = qatkit.prepare(copy.deepcopy(exact), batch, "w4", target="vllm")
     scorer = TextScorer(engine_of(model), [batch], CPU)
-    assert scorer.exact.perplexity == pytest.approx(
+    assert scorer.exact["perplexity"] == pytest.approx(
         exact(**batch, labels=batch["input_ids"]).loss.exp().item(), rel=1e-4
     )
     taken = []
     exact.lm_head.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0]))
     found, wanted = (exact(**each).logits.flatten(0, 1).log_softmax(1) for each in (batch, batches(1)[0]))
     values = (wanted.exp() * (wanted - found)).sum(1)
-    head = stack.Head(scorer.stack, scorer.stack.original)
+    head = logits.Head(scorer.walker, scorer.walker.weights.original)
     ours, theirs = (hidden.flatten(0, 1) for hidden in taken)
     torch.testing.assert_close(
-        logits.divergence(ours, head, theirs, head, with_gradient=True),
+        logits.token_divergences(ours, head, theirs, head, with_gradient=True),
         (values, torch.autograd.grad(values.sum(), taken[0])[0].flatten(0, 1)),
     )
 
@@ -262,7 +259,7 @@ def test_adapters_on_a_tied_embedding_or_head_do_not_keep_the_blocks_from_being_
 def test_running_each_block_again_in_backward_changes_nothing(monkeypatch):
     models, data = [prepared("gemma3")[0] for _ in range(2)], batches(3)
     qatkit.finetune(models[0], data, steps=2)
-    monkeypatch.setattr(stack, "_SAVED_BYTES", 0)
+    monkeypatch.setattr(walker, "_SAVED_BYTES", 0)
     qatkit.finetune(models[1], data, steps=2)
     assert_same_state(models[1], snapshot(models[0]))
 
@@ -346,10 +343,10 @@ def test_only_the_block_at_work_goes_to_another_device(monkeypatch):
         model = prepared()[0]
         qatkit.quantizers(model)
         with Devices():
-            tuning = BlockwiseTuning(engine_of(model), data, steps=1, device=device)
+            tuning = Trainer(model, data, steps=1, device=device)
             tuning.run()
         assert all(type(parameter) is torch.nn.Parameter and parameter.is_cpu for parameter in model.parameters())
-        results.append(tuning.scores)
+        results.append(tuning.candidate.losses)
     assert results[1] == pytest.approx(results[0], rel=0.2)
 
 

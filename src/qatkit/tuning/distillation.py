@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qatkit.deploy.freeze.signature import named_tensors_in
-from qatkit.recording.inputs import Inputs
+from qatkit.run.padding import without_padding
 from qatkit.support.errors import QuantizationError
 
 _MASKED = 1e4  # Magnitudes from here on in logits are masks, not scores.
@@ -23,18 +23,12 @@ def _compared(result: Any) -> list[tuple[str, Tensor]]:
     return logits or [entry for entry in found if not re.fullmatch(r"loss(_\d+)*", entry[0])] or found
 
 
-def compared_outputs(result: Any, inputs: Inputs) -> list[tuple[str, Tensor]]:
+def compared_outputs(result: Any, masks: list[Tensor]) -> list[tuple[str, Tensor]]:
     """Return the logits, if the result names any, or else everything but a loss. Padded positions are left out."""
-    mask = inputs.kwargs.get("decoder_attention_mask", inputs.kwargs.get("attention_mask"))
-    if not isinstance(mask, Tensor) or mask.all():
-        return _compared(result)
-    return [
-        (name, y[mask.to(y.device, torch.bool)] if y.dim() > 2 and mask.shape == y.shape[:2] else y)
-        for name, y in _compared(result)
-    ]
+    return [(name, without_padding(masks, y)) for name, y in _compared(result)]
 
 
-def distillation_loss(ours: Any, theirs: Any, inputs: Inputs, *, predictions_first: bool = False) -> Tensor:
+def distillation_loss(ours: Any, theirs: Any, masks: list[Tensor], *, predictions_first: bool = False) -> Tensor:
     """Return the squared error relative to the teacher's power, plus the KL divergence of outputs named logits.
 
     ``predictions_first`` is for a model that can't match all outputs: of a classifier's, mostly the divergence counts.
@@ -45,7 +39,7 @@ def distillation_loss(ours: Any, theirs: Any, inputs: Inputs, *, predictions_fir
             f"finetune compares float outputs, and the model gives {shapes[0]} where the teacher gives {shapes[1]}; "
             "pass a loss that compares the two"
         )
-    pairs = zip(compared_outputs(ours, inputs), compared_outputs(theirs, inputs), strict=True)
+    pairs = zip(compared_outputs(ours, masks), compared_outputs(theirs, masks), strict=True)
     terms = [
         _distance(y.float(), target.to(y.device, torch.float32), "logits" in name, predictions_first)
         for (name, y), (_, target) in pairs
@@ -67,7 +61,7 @@ def _distance(output: Tensor, target: Tensor, is_logits: bool, predictions_first
         output, target = torch.where(real, output, -_MASKED), torch.where(real, target, -_MASKED)
     logs = target.flatten(0, -2).log_softmax(-1)
     divergence = F.kl_div(output.flatten(0, -2).log_softmax(-1), logs, reduction="batchmean", log_target=True)
-    if predictions_first and _SURE[0] < logs.amax(-1).exp().mean() < _SURE[1]:
+    if predictions_first and is_classifier(logs.exp()):
         return _BESIDE_PREDICTIONS * squared + divergence
     if is_logits:
         return squared + divergence
@@ -75,11 +69,6 @@ def _distance(output: Tensor, target: Tensor, is_logits: bool, predictions_first
     return (squared + _TINY).sqrt() * (squared + divergence.clamp_min(0) + _TINY).sqrt()
 
 
-def sampled_gradient(output: Tensor, random: torch.Generator) -> Tensor:
-    """Return a random gradient whose second moment weighs errors in ``output``: for a classifier, as its KL does."""
-    noise = torch.randn(output.shape, generator=random, device="cpu").to(output.device)
-    shares = output.float().softmax(-1) if output.dim() == 2 else None
-    if shares is None or not _SURE[0] < shares.amax(-1).mean() < _SURE[1]:
-        return noise.to(output.dtype)
-    noise *= shares.sqrt()
-    return (noise - shares * noise.sum(-1, keepdim=True)).to(output.dtype)
+def is_classifier(probabilities: Tensor) -> bool:
+    """Whether the softmax of an output is about as sure of itself as a classifier's."""
+    return bool(_SURE[0] < probabilities.amax(-1).mean() < _SURE[1])

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 import qatkit
 from qatkit.run.engine import engine_of
-from qatkit.tuning.training.feed import Feed
+from qatkit.tuning.training.batch_stream import BatchStream
 
 ROWS = 200
 
@@ -35,7 +35,7 @@ class Wrapped:
 
 
 def feed_of(batches):
-    return Feed(engine_of(qatkit.prepare(nn.Linear(4, 4), torch.ones(1, 4))), batches, holds_back=True)
+    return BatchStream(engine_of(qatkit.prepare(nn.Linear(4, 4), torch.ones(1, 4))), batches, holds_back=True)
 
 
 def numbers(batches):
@@ -62,8 +62,8 @@ SOURCES = {
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_rows_that_are_held_back_are_never_trained_on_and_all_others_are(source):
-    feed = feed_of(SOURCES[source]())
-    trained, held = list(itertools.islice(feed, 300)), numbers(feed.held)
+    stream = feed_of(SOURCES[source]())
+    trained, held = list(itertools.islice(stream, 300)), numbers(stream.held)
     assert len(trained) == 300 and 0 < len(held) <= ROWS / 2 and numbers(trained) == set(range(ROWS)) - held
     for inputs, whole in trained:
         assert torch.equal(inputs.args[0][:, 0].long(), whole["label"] if isinstance(whole, dict) else whole[1])
@@ -76,8 +76,8 @@ def test_a_data_loader_goes_on_augmenting_in_batches_of_its_size():
 
 
 def test_copies_of_one_batch_serve_for_both():
-    feed = feed_of([torch.rand(3, 4)] * 12)
-    assert len(feed.sample) == 12 and len(feed.held) == 1
+    stream = feed_of([torch.rand(3, 4)] * 12)
+    assert len(stream.sample) == 12 and len(stream.held) == 1
 
 
 def test_sequences_along_the_first_axis_stay_whole():

@@ -1,0 +1,104 @@
+"""What the trainer needs of the weights that it tunes, and how it keeps the best of their states."""
+
+import contextlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from qatkit.recording.inputs import Inputs
+from qatkit.tuning.training.batch_stream import Batch
+
+State = dict[str, Tensor]
+"""What a stopped run needs to go on. Its keys are a stored format, since the command's checkpoints hold them."""
+TrainingStep = Callable[[Batch, int], None]
+"""Trains on a batch, given the number of steps before this one."""
+
+
+@dataclass(frozen=True)
+class Best:
+    """The best state so far: the stage that reached it, its loss, and what ``Candidate.snapshot`` returned."""
+
+    stage: str
+    loss: float
+    snapshot: Any
+
+
+class Candidate(ABC):
+    """The weights under tuning. A subclass says where they live, and which of them train.
+
+    Attributes:
+        is_slow: whether each stage takes minutes. The state is then measured only after the last step of training.
+        calibration_batches: those that set the ranges of a model that has none.
+        losses: by stage, the loss on the rows that are held back, or minus the user's score.
+    """
+
+    is_slow = False
+    calibration_batches: list[Inputs]
+
+    def __init__(self, evaluate: Callable[[], float] | None) -> None:
+        self.evaluate = evaluate
+        self.best: Best | None = None
+        self.losses: dict[str, float] = {}
+
+    def keep_if_best(self, stage: str) -> None:
+        """Measure the present state. Among equals the later one wins, as it is closer to the teacher."""
+        if self.evaluate is None:
+            loss = self.held_back_loss()
+        else:
+            with self.in_model():
+                loss = -self.evaluate()
+        self.losses[stage] = math.inf if math.isnan(loss) else loss
+        if self.best is None or loss <= self.best.loss:
+            self.best = Best(stage, self.losses[stage], self.snapshot())
+
+    @abstractmethod
+    def held_back_loss(self) -> float:
+        """Return the loss of the present state on the rows that are held back, averaged over all ranks."""
+
+    @abstractmethod
+    def snapshot(self) -> Any:
+        """Return what ``finish`` needs to give the model the present state."""
+
+    def in_model(self) -> contextlib.AbstractContextManager[None]:
+        """Have the model itself compute with the present state for a while."""
+        return contextlib.nullcontext()
+
+    # The trainer calls the rest in this order.
+
+    @abstractmethod
+    def opened(self) -> contextlib.AbstractContextManager[None]:
+        """Hold what a run needs. If the block fails, the model is left as it was."""
+
+    @abstractmethod
+    def start(self, state: State | None) -> int:
+        """Begin with the calibrated model, or from the ``state`` of a stopped run. Return how many steps are done."""
+
+    @abstractmethod
+    def correct(self, between_steps: Callable[[], None]) -> None:
+        """Smooth, clip and round, as far as each applies and has not been done."""
+
+    @abstractmethod
+    def training(self, steps: int, checks: Collection[int]) -> contextlib.AbstractContextManager[TrainingStep]:
+        """Hold what training needs. ``checks`` are the numbers of steps after which the state will be measured."""
+
+    @abstractmethod
+    def state(self, step: int, steps: int) -> State:
+        """Return what ``start`` needs to go on after ``step`` of the ``steps``."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Give the model the best state."""
+
+
+def prefixed(**parts: State) -> State:
+    """Join several states into one, in which each key starts with its part's name and "/"."""
+    return {f"{part}/{key}": tensor for part, state in parts.items() for key, tensor in state.items()}
+
+
+def part_of(state: State, part: str) -> State:
+    """Return one of the parts that ``prefixed`` has joined."""
+    return {key.removeprefix(f"{part}/"): tensor for key, tensor in state.items() if key.startswith(f"{part}/")}

@@ -1,0 +1,176 @@
+"""The trainer: one run of tuning for any prepared model, which can be stopped and taken up by another process.
+
+A run calibrates; smooths, clips and rounds; trains by distillation; and leaves the model in the best state that it
+reached on rows that were held back. Where the weights live meanwhile, and which of them train, is up to a
+``Candidate``: ``InModel`` for most models, and ``OnDisk`` for a language model that is rounded block by block.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatkit.models.weights import has_block_scales
+from qatkit.run.engine import Engine, engine_of
+from qatkit.snapshots import device_of, evaluating
+from qatkit.support.errors import QuantizationError
+from qatkit.support.progress import track
+from qatkit.support.sharding import reshard
+from qatkit.targets import target_named
+from qatkit.tuning.calibration import is_calibrated, set_ranges
+from qatkit.tuning.logits import why_not_blockwise
+from qatkit.tuning.training.batch_stream import BatchStream
+from qatkit.tuning.training.candidate import Candidate, State
+from qatkit.tuning.training.in_model import InModel, mean_over_ranks
+from qatkit.tuning.training.on_disk import OnDisk
+from qatkit.tuning.training.trainable import thawed, trains_adapters
+
+DEFAULT_STEPS = 100
+DEFAULT_LANGUAGE_MODEL_STEPS = 16
+_CHECKS = (0.25, 0.5, 0.75)  # The shares of the steps after which the state is measured, as it is after the last.
+
+
+def default_steps(target: str) -> int:
+    """Return how many steps the command trains for a target. A language model needs few once it is rounded."""
+    return DEFAULT_LANGUAGE_MODEL_STEPS if target_named(target).is_for_language_models else DEFAULT_STEPS
+
+
+class Trainer:
+    """Tunes a prepared model in place. Ctrl-C leaves the best state so far, and any other failure the first.
+
+    Attributes:
+        steps: how many steps it trains, which for a language model is at most one pass over the batches.
+        step: how many of them are done.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Iterable[Any],
+        *,
+        steps: int | None = None,
+        teacher: Callable[..., Any] | None = None,
+        loss: Callable[..., Tensor] | None = None,
+        evaluate: Callable[[nn.Module], float] | None = None,
+        device: torch.device | None = None,
+        frozen_stay: bool = True,
+        remembers: bool = True,
+    ) -> None:
+        """``teacher``, ``loss`` and ``evaluate`` are as for ``finetune``.
+
+        The other options are for a language model that is rounded block by block.
+
+        Args:
+            device: where each block goes in turn. By default that is where the model is.
+            frozen_stay: whether a weight that requires no gradient is left as it is.
+            remembers: whether the float weights are kept for later calls, which takes their size on disk.
+        """
+        self.engine = engine = engine_of(model)
+        self.steps = default_steps(engine.plan.target) if steps is None else steps
+        self.step, self._teacher = 0, teacher
+        score = evaluate and functools.partial(_evaluated, evaluate, engine.root)
+        by_blocks = has_block_scales(engine) and not (frozen_stay and trains_adapters(engine))
+        by_blocks = by_blocks and not why_not_blockwise(engine)
+        is_on_disk = by_blocks and teacher is None and loss is None
+        self.stream = BatchStream(engine, batches, holds_back=is_on_disk or evaluate is None)
+        self.candidate: Candidate
+        if is_on_disk:
+            self.candidate = OnDisk(engine, self.stream, score, device, frozen_stay=frozen_stay, remembers=remembers)
+            self.steps = self.candidate.useful_steps(self.steps)
+        else:
+            round_blocks = functools.partial(_round_blocks, engine, self.stream) if by_blocks else None
+            self.candidate = InModel(engine, self.stream, score, self.steps, teacher, loss, round_blocks)
+
+    @property
+    def is_worth_saving(self) -> bool:
+        """Whether the finished run took long enough to deserve a checkpoint."""
+        return self.steps > 0 or self.candidate.is_slow
+
+    def state(self) -> State:
+        """Return what ``run`` needs to go on from here. Call it from ``between_steps`` or ``at_end``."""
+        return self.candidate.state(self.step, self.steps)
+
+    def run(
+        self,
+        *,
+        state: State | None = None,
+        between_steps: Callable[[], None] = lambda: None,
+        at_end: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Tune, from the start or from the ``state`` of a run with the same float model, batches and steps."""
+        candidate, interrupt = self.candidate, None
+        with self._undisturbed(), thawed(self.engine), candidate.opened():
+            try:
+                if not is_calibrated(self.engine):
+                    set_ranges(self.engine, candidate.calibration_batches)
+                self.step = candidate.start(state)
+                candidate.correct(between_steps)
+                if self.steps:
+                    self._train(between_steps)
+                    candidate.keep_if_best("distilled")
+                at_end()
+            except KeyboardInterrupt as error:
+                if candidate.best is None:
+                    raise
+                interrupt = error
+            candidate.finish()
+        if interrupt is not None:
+            raise interrupt
+
+    def _train(self, between_steps: Callable[[], None]) -> None:
+        candidate = self.candidate
+        checks = {math.ceil(self.steps * share) for share in _CHECKS if not candidate.is_slow} - {self.steps}
+        with candidate.training(self.steps, checks) as train:
+            batches = itertools.islice(enumerate(self.stream), self.step, self.steps) if self.step < self.steps else ()
+            for step, batch in track(batches, "Fine-tuning", self.steps, done=self.step, piped=candidate.is_slow):
+                between_steps()
+                train(batch, step)
+                if step + 1 in checks:
+                    candidate.keep_if_best(f"step {step + 1}")
+                self.step = step + 1
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """Work in eval mode, which is what gets deployed, and give back the modes, gradients and random state."""
+        model = self.engine.root
+        gradients = {parameter: parameter.grad for parameter in model.parameters()}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            for module in (model, self._teacher):
+                if isinstance(module, nn.Module):
+                    stack.enter_context(evaluating(module, keep_buffers=False))
+            if any(p.is_cuda for m in model.modules() if isinstance(m, nn.RNNBase) for p in m.parameters()):
+                # cuDNN has no backward in eval mode. Its ``flags`` would reset the user's other settings.
+                stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+                torch.backends.cudnn.enabled = False
+            try:
+                model.zero_grad()
+                yield
+            finally:
+                reshard(model)
+                for parameter, gradient in gradients.items():
+                    parameter.grad = gradient
+
+
+def _round_blocks(engine: Engine, stream: BatchStream) -> None:
+    """Round a language model block by block, before all its weights train on the user's teacher or loss."""
+    known = engine.plan.tuned, engine.float_weights
+    try:
+        Trainer(engine.root, [batch.whole for batch in stream.sample], steps=0, remembers=False).run()
+    finally:  # The outer run settles these at its end.
+        engine.plan.tuned, engine.float_weights = known
+
+
+def _evaluated(evaluate: Callable[[nn.Module], float], model: nn.Module) -> float:
+    try:
+        score = evaluate(model)
+    finally:
+        model.eval()
+    if not isinstance(score, Tensor | int | float) and not hasattr(score, "__float__"):
+        raise QuantizationError(f"finetune: evaluate must return a number, not {type(score).__name__}")
+    return mean_over_ranks(float(score), device_of(model))
