@@ -18,7 +18,7 @@ from torch import nn
 import qatkit
 from benchmarks import report, workloads
 from qatkit.kernels import dispatch, ownership
-from qatkit.run.bound import weights
+from qatkit.run.fast_path import weights
 
 _FREE = {
     "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "view", "view_as", "reshape", "t",

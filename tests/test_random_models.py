@@ -141,7 +141,7 @@ def test_the_fused_kernels_train_as_the_reference_does(seed):
 
 @pytest.mark.filterwarnings("ignore::qatkit.QuantizationWarning")
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_bound_step_trains_as_the_plain_path_does(seed, monkeypatch):
+def test_the_fast_path_trains_as_the_plain_path_does(seed, monkeypatch):
     def steps(model):
         torch.manual_seed(0)
         for step, batch in enumerate((x, 2 * x, x.flip(0), x[:3], x.flip(1), x)):
@@ -160,7 +160,7 @@ def test_a_bound_step_trains_as_the_plain_path_does(seed, monkeypatch):
         )
     )
     found = steps(model)
-    monkeypatch.setattr(simulation, "_bind", lambda run: None)
+    monkeypatch.setattr(simulation, "_start_fast_step", lambda run: None)
     torch.testing.assert_close(found, steps(plain))
 
 

@@ -427,11 +427,11 @@ def test_a_mode_sees_the_ops_of_open_attention():
     inner = layer.in_proj_weight, layer.in_proj_bias, None, None, False, 0.0
     args = (x, x, x, 4, 2, *inner, layer.out_proj.weight, layer.out_proj.bias)
     with Recording() as mode:
-        found = internals.open_attention(*args, key_padding_mask=padding)
+        found = internals.traceable_attention(*args, key_padding_mask=padding)
     assert mode.calls.count(F.linear) == 2
     torch.testing.assert_close(found, layer(x, x, x, key_padding_mask=padding))
     with pytest.raises((AssertionError, RuntimeError), match="key_padd"):
-        internals.open_attention(*args, key_padding_mask=padding[:, :2])
+        internals.traceable_attention(*args, key_padding_mask=padding[:, :2])
 
 
 def test_function_modes_are_listed_from_the_outermost():

@@ -17,7 +17,7 @@ from qatkit.quantizers.quantizer import Quantizer
 from qatkit.support.errors import explained
 from qatkit.support.pickling import tensors_of
 from qatkit.support.sharding import is_dtensor, original_classes, own_part, reshard, whole
-from qatkit.support.torch_internals import hook_tables, tensor_tables
+from qatkit.support.torch_internals import hook_function, hook_tables, tensor_tables
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,8 +38,10 @@ def copy_model(model: Model, *, share_parameters: bool = False, memo: dict[int, 
         # A weight that a hook computed in training has a history, which deepcopy refuses.
         memo |= {id(t): t.detach().clone() for t in vars(module).values() if isinstance(t, Tensor) and not t.is_leaf}
         for hooks in hook_tables(module):
-            if any(map(_is_torchs, hooks.values())):
-                memo[id(hooks)] = OrderedDict((key, hook) for key, hook in hooks.items() if not _is_torchs(hook))
+            if any(map(_is_distributed_hook, hooks.values())):
+                memo[id(hooks)] = OrderedDict(
+                    (key, hook) for key, hook in hooks.items() if not _is_distributed_hook(hook)
+                )
     memo |= {id(parameter): parameter for parameter in model.parameters() if share_parameters}
     with torch.no_grad():
         for parameter in filter(is_dtensor, model.parameters()):
@@ -49,9 +51,8 @@ def copy_model(model: Model, *, share_parameters: bool = False, memo: dict[int, 
         return copy.deepcopy(model, memo)
 
 
-def _is_torchs(hook: Any) -> bool:
-    function = getattr(hook, "hook", getattr(hook, "func", hook))
-    return getattr(function, "__module__", "").startswith("torch.distributed")
+def _is_distributed_hook(hook: Any) -> bool:
+    return getattr(hook_function(hook), "__module__", "").startswith("torch.distributed")
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -61,10 +62,10 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 @torch.inference_mode(False)
 def parked(tensors: dict[str, Tensor]) -> dict[str, Tensor] | None:
-    """Return copies on the CPU, to be read now and then, or None if the temporary folder has no room for them.
+    """Return copies on the CPU, or None if they are large and the temporary folder has no room for them.
 
-    Many bytes go to a file without a name, which is mapped: the system reads it as needed, and frees it however the
-    process ends. What lies in such a file already stays there.
+    Large copies go to an unnamed temporary file that is memory-mapped, so the system pages them in as needed and frees
+    them however the process ends. A tensor that already lies in such a file is not copied again.
     """
     new = {name: tensor.detach() for name, tensor in tensors.items() if id(tensor) not in _mapped}
     if sum(tensor.nbytes for tensor in new.values()) <= _RESIDENT_BYTES:
@@ -89,20 +90,19 @@ class Snapshot:
 
     def __init__(self, model: nn.Module, values: dict[str, Tensor] | None = None, *, parameters: bool = True) -> None:
         """Copy the model's values, unless earlier ones are given."""
-        if values is None:
-            tensors = named_tensors(model) if parameters else dict(model.named_buffers())
-            values = {name: tensor.detach().clone() for name, tensor in tensors.items()}
-        self.model, self.values, self._parameters = model, values, parameters
+        self.model, self._parameters = model, parameters
+        self.values = {name: t.detach().clone() for name, t in self._tensors().items()} if values is None else values
         self._buffers = [(table, dict(table)) for _, table in map(tensor_tables, model.modules()) if table]
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return named_tensors(self.model) if self._parameters else dict(self.model.named_buffers())
 
     @torch.no_grad()
     def restore(self) -> None:
         """Write into the same tensors, but only where they differ: a graph that waits for its backward may hold one."""
         for table, buffers in self._buffers:
             table.update(buffers)
-        for name, tensor in (
-            named_tensors(self.model) if self._parameters else dict(self.model.named_buffers())
-        ).items():
+        for name, tensor in self._tensors().items():
             value = self.values.get(name)
             if value is None or value.shape != tensor.shape or tensor.is_meta:
                 continue

@@ -62,7 +62,7 @@ def test_an_old_gpu_takes_the_reference_with_one_notice(monkeypatch, on_gpu):
 def test_the_gpu_kernels_take_tensors_that_share_one_gpu(monkeypatch, on_gpu):
     pytest.importorskip("triton")
     gpu = dispatch._load("gpu")
-    monkeypatch.setattr(gpu, "obstacle", lambda index: None)
+    monkeypatch.setattr(gpu, "unsupported_reason", lambda index: None)
     assert dispatch.backend_for(on_gpu(1), on_gpu(1), None) is gpu
     assert dispatch.backend_for(on_gpu(dtype=torch.uint8), dtype=torch.float16) is gpu
     assert dispatch.backend_for(on_gpu(0), on_gpu(1)) is reference

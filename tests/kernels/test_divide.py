@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qatkit import kernels
-from qatkit.compat.paddle.ops.arithmetic import dequantize, threshold_grid
+from qatkit.compat.paddle.ops.arithmetic import dequantize_by_threshold, threshold_grid
 from qatkit.compat.paddle.thresholded import corrected
 from qatkit.kernels import reference
 
@@ -35,7 +35,7 @@ def test_off_the_cpu_no_scale_comes_from_a_division_by_a_number():
     with NoDivisionByNumbers():
         Step()(x)
         threshold_grid(threshold, 127, 0)
-        dequantize(x, threshold[:, 0], 127, 0)
+        dequantize_by_threshold(x, threshold[:, 0], 127, 0)
         corrected(x, x, threshold, 127)
 
 

@@ -1,4 +1,4 @@
-"""The kernels of a bound step against the reference. test_gpu_interpreter.py runs the GPU's."""
+"""The kernels of the fast path against the reference. test_gpu_interpreter.py runs the GPU's."""
 
 import copy
 import math

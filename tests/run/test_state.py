@@ -14,7 +14,6 @@ from torch.testing import assert_close
 import qatkit
 from qatkit import Format, QuantizationError, Recipe
 from qatkit.plan import Plan
-from qatkit.run.engine import check_same_request
 from tests.support import ConvNet, assert_same_state, calibrated, images, scales, snapshot, snr
 
 INPUT = ":linear#0.input"
@@ -226,9 +225,9 @@ def test_a_distributed_checkpoint_of_a_tuned_and_switched_model_loads_into_a_fre
 
 def test_the_default_recipe_takes_the_checkpoint_of_an_earlier_default():
     default, then = Plan({"recipe": "w8a8", "by_default": True}), Plan({"recipe": "int8"})
-    check_same_request(default, then)
-    check_same_request(default, Plan({"recipe": "w4", "by_default": True}))
+    default.check_same_request(then)
+    default.check_same_request(Plan({"recipe": "w4", "by_default": True}))
     converted = Plan({"recipe": {"converted": "w8a8"}, "by_default": True})
     for ours, theirs in ((default, Plan({"recipe": "w4"})), (default, converted), (then, default)):
         with pytest.raises(qatkit.QuantizationError, match="recipe"):
-            check_same_request(ours, theirs)
+            ours.check_same_request(theirs)

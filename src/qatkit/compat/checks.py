@@ -49,13 +49,13 @@ def check_tensor(
         raise QuantizationError(f"{owner}: {name} must be on {device} like the other inputs, not on {value.device}")
 
 
-def readable(tensor: Tensor) -> bool:
+def has_readable_values(tensor: Tensor) -> bool:
     """Whether Python may look at the values: they exist, and no compiler or tracer is recording."""
     return not is_traced() and not tensor.is_meta and has_memory(tensor)
 
 
 def check_ordered(owner: str, low_name: str, low: Tensor, high_name: str, high: Tensor) -> None:
-    """Refuse a range whose ends, two tensors of one shape, are the wrong way round. Skipped unless ``readable``."""
-    if readable(low) and readable(high) and (crossed := low > high).any():
+    """Refuse a range whose two ends are the wrong way round, provided that their values can be read."""
+    if has_readable_values(low) and has_readable_values(high) and (crossed := low > high).any():
         first = low[crossed][0].item(), high[crossed][0].item()
         raise QuantizationError(f"{owner}: {low_name} must not be above {high_name}, but {first[0]:g} > {first[1]:g}")

@@ -11,7 +11,7 @@ The tensors are the ``state_dict``, which holds the plan. The metadata has one k
 import json
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,24 +22,13 @@ from torch import Tensor, nn
 from qatkit.passes.graph import check_plain
 from qatkit.plan import module_of
 from qatkit.run.attachment import attach
-from qatkit.run.engine import (
-    ATTRIBUTE,
-    Engine,
-    check_same_request,
-    child_name,
-    engine_of,
-    find_engine,
-    is_converted,
-    is_peft_of,
-    plan_from_tensor,
-)
+from qatkit.run.engine import ATTRIBUTE, Engine, child_name, engine_of, find_engine, is_peft_of, plan_from_tensor
+from qatkit.snapshots import Model
 from qatkit.support import files
 from qatkit.support.collectives import is_distributed
 from qatkit.support.errors import QuantizationError, explained, first_line
 from qatkit.support.sharding import is_sharded, whole
 from qatkit.support.torch_internals import children, tensor_tables
-
-Model = TypeVar("Model", bound=nn.Module)
 
 VERSION = 1
 
@@ -60,7 +49,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise QuantizationError(
             "this model was prepared inside a PeftModel, and its plan fits no other; save that before merge_and_unload"
         )
-    if is_converted(engine.plan):
+    if engine.plan.is_converted:
         raise QuantizationError("this model is converted; save the prepared model, and convert it after loading")
     if name := next((name for name, spec in engine.plan.quantizers.items() if spec.get("code")), None):
         raise QuantizationError(f"{name} was placed by a pass and holds code; store the model's state_dict instead")
@@ -120,7 +109,7 @@ def load(float_model: Model, path: str | os.PathLike[str]) -> Model:
         state, notes = _read(Path(path))
         engine = _engine_for(model, state, notes)
         if prepared is not None:
-            check_same_request(prepared.plan, engine.plan)
+            prepared.plan.check_same_request(engine.plan)
         state = _matched(model, engine, state, lenient=Path(path).is_dir())
     except QuantizationError as error:
         raise QuantizationError(f"{os.fspath(path)}: {error}") from error

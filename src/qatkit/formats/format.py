@@ -88,6 +88,7 @@ class Format:
 
 
 def _settled(number: NumberType) -> dict[str, Any]:
+    """Return the fields of a ``Format`` that a block type fixes."""
     assert number.blocks is not None
     blocks = {"granularity": "block", "block_size": number.blocks.size, "symmetric": not number.blocks.shifts}
     return {"bits": number.bits[0], **blocks, "range": "learned"}
@@ -107,7 +108,7 @@ def is_searched(format: Format) -> bool:
 
 
 def searched_type(format: Format, length: int) -> NumberType:
-    """Return the type of such a weight, with its blocks. A scale per channel makes one block of a row's ``length``."""
+    """Return the number type of a searched weight. With a scale per channel, a block is a row of ``length``."""
     number, size = type_of(format), format.block_size or length
     if number.blocks is not None:
         return number

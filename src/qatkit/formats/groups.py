@@ -1,4 +1,4 @@
-"""Granularity as a shape: views of a tensor and of its scales that broadcast against each other."""
+"""Granularity: which elements of a tensor share a scale, and how the scales broadcast against the tensor."""
 
 from typing import Any, NamedTuple
 

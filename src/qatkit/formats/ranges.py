@@ -76,14 +76,15 @@ def _around_zero(peak: Tensor) -> Tensor:
 
 
 def _union(settings: Settings, old: Tensor, new: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    """Widen the range to hold everything seen so far."""
     return torch.stack([torch.minimum(old[:, 0], new[:, 0]), torch.maximum(old[:, 1], new[:, 1])], dim=1), memory
 
 
 def _moving(settings: Settings, old: Tensor, new: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    # A plain mean until that would move more slowly than the decay. Calibration sees eval mode, and under dropout or
+    # This is a plain mean until that moves more slowly than the decay. Calibration sees eval mode, and under dropout or
     # fresh batch norms the ranges of training are others, which a decay of 0.99 would take hundreds of steps to reach.
     weight = weight + 1
-    # ``torch.lerp``, in steps that the fused kernels can take to the bit.
+    # This is ``torch.lerp``, written out so that the fused kernels can match it bit for bit.
     share, way = (1 / weight).clamp_min(1 - settings.decay), new - old
     return torch.where(share < 0.5, old + share * way, new - way * (1 - share)), weight
 
@@ -109,15 +110,18 @@ def _rounded(zero: Tensor, start: Fitted) -> Tensor:
 
 
 def _learned_step(start: Fitted, offsets: Tensor) -> tuple[Tensor, Tensor | None]:
+    """LSQ (Esser et al., 2020), with the step learned as the logarithm of a factor on its calibrated value."""
     return start.scale * offsets[..., 0].exp(), start.zero_point
 
 
 def _learned_offset(start: Fitted, offsets: Tensor) -> tuple[Tensor, Tensor | None]:
+    """LSQ+ (Bhalgat et al., 2020), which learns the zero point along with the step."""
     zero = start.zero_point + offsets[..., 1] * (start.qmax - start.qmin)  # type: ignore[operator]
     return _learned_step(start, offsets)[0], _rounded(zero, start)
 
 
 def _learned_clamps(start: Fitted, offsets: Tensor) -> tuple[Tensor, Tensor | None]:
+    """MindSpore's ULQ, which learns the two ends of the range."""
     levels = start.qmax - start.qmin
     low, high = (start.range + offsets * (start.scale * levels).unsqueeze(-1)).unbind(-1)
     low = low.clamp(max=0)
@@ -131,7 +135,7 @@ def bounded(offsets: Tensor) -> Tensor:
 
 
 SEARCHED = ("searched", "searched_signed")
-"""The rules under which a weight keeps its very scales, and no range."""
+"""Under these rules a search sets a weight's scales, and its quantizer stores those in place of a range."""
 
 RANGE_RULES = {
     "minmax": RangeRule(_union),

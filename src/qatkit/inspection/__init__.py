@@ -1,1 +1,1 @@
-"""Reading an ONNX file: its formats, what ONNX Runtime makes of them, and what can go wrong."""
+"""Reading any quantized ONNX or GGUF file: its formats, how its runtime will run it, and what can go wrong."""

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from qatkit.inspection.dtypes import bits_between, is_integer, limits, type_name, width, with_bits
-from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, Graph, attribute, operand, rearranges, with_grid
+from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, OnnxGraph, attribute, only_moves_values, operand, with_grid
 from qatkit.inspection.operators import RAW_SUMS, TAKING_CODES, Positions
 from qatkit.kernels.grid import FLOAT_LEVELS
 
@@ -18,9 +18,11 @@ _FP8_BY_LARGEST: dict[float, str] = {
 
 
 class Activation(NamedTuple):
-    """``scaling`` is None for what has no grid: floats, indices and raw sums.
+    """The format of a layer's input or output.
 
-    ``top`` is the greatest code, as a kernel for unsigned bytes sees it.
+    Attributes:
+        scaling: None for a tensor without a grid: floats, indices and raw int32 sums.
+        top: the greatest code, as a kernel for unsigned bytes sees it.
     """
 
     type: str = "float"
@@ -36,7 +38,7 @@ class Activation(NamedTuple):
 _DYNAMIC_BYTES = Activation("uint8", 8, "dynamic")
 
 
-def read_input(graph: Graph, node: NodeProto, where: Positions) -> Activation:
+def read_input(graph: OnnxGraph, node: NodeProto, where: Positions) -> Activation:
     if where.input is None:
         return Activation("indices")
     if where.quantizes_input:
@@ -56,7 +58,7 @@ def read_input(graph: Graph, node: NodeProto, where: Positions) -> Activation:
     return Activation()
 
 
-def read_output(graph: Graph, node: NodeProto, where: Positions) -> Activation:
+def read_output(graph: OnnxGraph, node: NodeProto, where: Positions) -> Activation:
     if node.op_type in RAW_SUMS:
         return Activation("int32")
     result = next((name for name in node.output if name), "")
@@ -71,16 +73,16 @@ def read_output(graph: Graph, node: NodeProto, where: Positions) -> Activation:
         # A bias, a norm or a clamp counts as part of the layer, and so does the dequantizing of looked-up rows.
         constant = all(other in graph.constants for other in reader.input if other and other != name)
         part = constant and reader.op_type in ("Add", "BatchNormalization", "Relu", "Clip")
-        if not (part or rearranges(reader) or reader.op_type == DEQUANTIZE):
+        if not (part or only_moves_values(reader) or reader.op_type == DEQUANTIZE):
             break
     return Activation()
 
 
-def _clipped(graph: Graph, codes: str) -> str:
+def _clipped(graph: OnnxGraph, codes: str) -> str:
     return next((reader.output[0] for _, reader in graph.followers(codes, 1) if reader.op_type == "Clip"), codes)
 
 
-def _of_codes(graph: Graph, codes: str, scale_name: str, zero_name: str) -> Activation:
+def _of_codes(graph: OnnxGraph, codes: str, scale_name: str, zero_name: str) -> Activation:
     lineage = graph.lineage(codes, also=("Clip", "MaxPool"))
     if graph.made_by(lineage[-1], "DynamicQuantizeLinear"):
         return _DYNAMIC_BYTES
@@ -102,7 +104,7 @@ def _of_codes(graph: Graph, codes: str, scale_name: str, zero_name: str) -> Acti
 
 
 def _code_range(
-    graph: Graph, lineage: list[str], kind: str, scale: np.ndarray | None, zero: np.ndarray | None
+    graph: OnnxGraph, lineage: list[str], kind: str, scale: np.ndarray | None, zero: np.ndarray | None
 ) -> tuple[int, int]:
     """Return the least and the greatest code that a Clip, of the codes or just before them, lets through."""
     low, high = limits(kind)
@@ -121,7 +123,7 @@ def _code_range(
     return low, high
 
 
-def _computed_grid(graph: Graph, steps: str, among: list[str] | None = None) -> Activation | None:
+def _computed_grid(graph: OnnxGraph, steps: str, among: list[str] | None = None) -> Activation | None:
     """Recognize ``round(x / scale)`` with a scale computed from the extremes of x, which must be ``among`` these."""
     division = graph.made_by(graph.lineage(steps, also=_ROUNDING)[-1], "Div")
     if division is None or (among is not None and division.input[1] not in among):
@@ -129,7 +131,7 @@ def _computed_grid(graph: Graph, steps: str, among: list[str] | None = None) -> 
     return _scale_rule(graph, division.input[1])
 
 
-def _scale_rule(graph: Graph, scale: str) -> Activation | None:
+def _scale_rule(graph: OnnxGraph, scale: str) -> Activation | None:
     """Follow a scale back to the reduction that it comes from. What it is divided by is the greatest code."""
     level, top, signed = [scale], 127.0, True
     for _ in range(8):
@@ -143,5 +145,10 @@ def _scale_rule(graph: Graph, scale: str) -> Activation | None:
                 kind = _FP8_BY_LARGEST.get(top, f"{'int' if signed else 'uint'}{bits}")
                 rows = operand(node, 1) or attribute(node, "axes")
                 return Activation(kind, bits, "per token" if rows else "dynamic")
-        level = [name for node in nodes if node.op_type in _SCALE_ARITHMETIC or rearranges(node) for name in node.input]
+        level = [
+            name
+            for node in nodes
+            if node.op_type in _SCALE_ARITHMETIC or only_moves_values(node)
+            for name in node.input
+        ]
     return None

@@ -1,14 +1,14 @@
 """Why ONNX Runtime is likely to have left a layer with quantized weights in float, and what to do about it."""
 
 from qatkit.inspection.dtypes import is_integer, width
-from qatkit.inspection.graph import Graph, attribute, operand
+from qatkit.inspection.graph import OnnxGraph, attribute, operand
 from qatkit.inspection.layers import Kernel, WeightedNode, integer_bias
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256, 512)
 _SMALLER = "Nothing, if a smaller file is the aim."
 
 
-def float_cause(graph: Graph, layer: WeightedNode, kernel: Kernel) -> tuple[str, str]:
+def float_cause(graph: OnnxGraph, layer: WeightedNode, kernel: Kernel) -> tuple[str, str]:
     """Return the cause and the advice. The first that applies is the one to remove first."""
     op, weight, given = layer.node.op_type, layer.weight, layer.input
     if kernel.op == "MatMulNBits":
@@ -64,7 +64,7 @@ def float_cause(graph: Graph, layer: WeightedNode, kernel: Kernel) -> tuple[str,
     return "its Q/DQ nodes match no pattern that is fused", "Put Q/DQ right on each input and on the output."
 
 
-def _block_cause(graph: Graph, layer: WeightedNode) -> tuple[str, str]:
+def _block_cause(graph: OnnxGraph, layer: WeightedNode) -> tuple[str, str]:
     """Blocks reach an integer kernel only as MatMulNBits, whose pattern is strict."""
     assert layer.weight.dequantize is not None
     values = layer.weight.dequantize.output[0]

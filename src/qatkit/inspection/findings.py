@@ -7,7 +7,7 @@ import onnxruntime
 from onnx.checker import ValidationError
 
 from qatkit.inspection import kernels, layers, loading, risks
-from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, Graph
+from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, OnnxGraph
 from qatkit.support.errors import explained
 
 _QUANTIZING = (QUANTIZE, DEQUANTIZE, "DynamicQuantizeLinear", "QLinear", "QGemm", "MatMulInteger", "ConvInteger")
@@ -22,10 +22,10 @@ class Findings:
 
     def __init__(self, path: Path) -> None:
         with explained(f"{path} is not a valid ONNX model", _INVALID):
-            model = loading.load(path)
+            model = loading.load_onnx(path)
             self.opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
-            graph = Graph(model.graph, path.parent, self.opset)
-            self.layers, self.vnni = layers.find(graph), risks.vnni()
+            graph = OnnxGraph(model.graph, path.parent, self.opset)
+            self.layers, self.vnni = layers.weighted_nodes(graph), risks.vnni()
             self.other_kernels, self.runtime_error = kernels.assign(model, graph, self.layers, path)
             self.risks = risks.assess(graph, self.layers, self.vnni)
         self.path, self.producer = path, f"{model.producer_name} {model.producer_version}".strip()

@@ -46,11 +46,11 @@ def with_grid(node: NodeProto, codes: str = "") -> tuple[str, str, str]:
     return operand(node, at), operand(node, at + 1), operand(node, at + 2)
 
 
-def rearranges(node: NodeProto) -> bool:
+def only_moves_values(node: NodeProto) -> bool:
     return node.op_type in _REARRANGING or (node.op_type == "Sum" and len(node.input) == 1)
 
 
-class Graph:
+class OnnxGraph:
     """One index over a graph and its subgraphs, whose values must have distinct names.
 
     External data is read from ``folder`` when asked for and not kept, so that it need not fit in memory.
@@ -83,7 +83,7 @@ class Graph:
                 self._add(inner)
 
     def _find_constants(self) -> None:
-        """Some quantizers leave their nodes out of order, so a new constant sends its readers round again."""
+        """Find the values that follow from constants alone. Some tools leave their nodes out of topological order."""
         pending = self.nodes[::-1]
         while pending:
             node = pending.pop()
@@ -100,15 +100,15 @@ class Graph:
     def lineage(self, name: str, also: Collection[str] = ()) -> list[str]:
         """Return ``name`` and the values that it comes from, back through rearranging ops and those in ``also``."""
         names = [name]
-        while (node := self.producers.get(names[-1])) is not None and (rearranges(node) or node.op_type in also):
+        while (node := self.producers.get(names[-1])) is not None and (only_moves_values(node) or node.op_type in also):
             sources = list(node.input[: 2 if node.op_type == "Mul" else 1])
-            if not sources or (source := max(sources, key=self._weight_of)) in names:
+            if not sources or (source := max(sources, key=self._size_of)) in names:
                 break
             names.append(source)
         return names
 
-    def _weight_of(self, name: str) -> float:
-        """Of a product's operands, what is computed or large is the data, and the other is its factor."""
+    def _size_of(self, name: str) -> float:
+        """Rank the operands of a product: the computed or larger one is the data, and the other is its factor."""
         return float(np.prod(self.stored[name].dims)) if name in self.stored else np.inf
 
     def followers(self, name: str, limit: int = 8) -> Iterator[tuple[str, NodeProto]]:
@@ -125,7 +125,7 @@ class Graph:
         names = [name]
         for value in names:
             for node in self.consumers.get(value, ()):
-                if not rearranges(node):
+                if not only_moves_values(node):
                     yield value, node
                 elif value == node.input[0]:
                     names += [result for result in node.output if result not in names]

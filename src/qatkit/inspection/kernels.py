@@ -18,7 +18,7 @@ from onnx import ModelProto, NodeProto
 from qatkit.deploy.runtimes.ort import optimized_graph
 from qatkit.inspection import loading
 from qatkit.inspection.dtypes import is_integer, type_name
-from qatkit.inspection.graph import Graph, all_graphs, attribute, operand
+from qatkit.inspection.graph import OnnxGraph, all_graphs, attribute, operand
 from qatkit.inspection.layers import Kernel, WeightedNode
 from qatkit.inspection.operators import OPERATORS, TAKING_CODES, Positions
 from qatkit.inspection.weights import TO_STORAGE
@@ -30,14 +30,16 @@ _TAG = secrets.token_hex(3)
 _MARKER = re.compile(rf"~{_TAG}:(\d+):(\d+)~")
 
 
-def assign(model: ModelProto, graph: Graph, layers: list[WeightedNode], path: Path) -> tuple[Counter[str], str | None]:
+def assign(
+    model: ModelProto, graph: OnnxGraph, layers: list[WeightedNode], path: Path
+) -> tuple[Counter[str], str | None]:
     """Give the layers their kernels on this CPU. Return the integer ones without weights, and the runtime's error."""
     with files.writing(f"a copy of {path} into {tempfile.gettempdir()} (TMPDIR)"), files.scratch() as folder:
         copy = Path(folder) / "model.onnx"
         try:
             _write(_marked(model, graph, layers), path.parent, copy)
             with contextlib.redirect_stdout(io.StringIO()):  # It prints some of its failures.
-                optimized = Graph(optimized_graph(copy, copy.parent), copy.parent)
+                optimized = OnnxGraph(optimized_graph(copy, copy.parent), copy.parent)
         except (OSError, MemoryError):
             raise
         except Exception as error:  # Its errors have no common base.
@@ -57,7 +59,7 @@ def _markers_in(names: list[str]) -> set[tuple[int, int]]:
     return {(int(layer), int(worth)) for name in names for layer, worth in _MARKER.findall(name)}
 
 
-def _marked(original: ModelProto, graph: Graph, layers: list[WeightedNode]) -> ModelProto:
+def _marked(original: ModelProto, graph: OnnxGraph, layers: list[WeightedNode]) -> ModelProto:
     model = ModelProto()
     model.CopyFrom(original)
     nodes = {tuple(node.output): node for inner in all_graphs(model.graph) for node in inner.node}
@@ -93,11 +95,11 @@ def _gist(message: str) -> str:
     return " ".join(message.split())[:400]
 
 
-def _with_weights(graph: Graph, node: NodeProto) -> list[Positions]:
+def _with_weights(graph: OnnxGraph, node: NodeProto) -> list[Positions]:
     return [where for where in OPERATORS.get(node.op_type, ()) if operand(node, where.weight) in graph.constants]
 
 
-def _match(graph: Graph, layers: list[WeightedNode]) -> None:
+def _match(graph: OnnxGraph, layers: list[WeightedNode]) -> None:
     """Give each layer the kernel with most of its markers, and one that no other layer has if there is a choice."""
     claims = []
     for position, node in enumerate(graph.nodes):
@@ -118,7 +120,7 @@ def _match(graph: Graph, layers: list[WeightedNode]) -> None:
                 taken.add(place)
 
 
-def _is_integer(graph: Graph, node: NodeProto, weight: str, takes_codes: bool) -> bool:
+def _is_integer(graph: OnnxGraph, node: NodeProto, weight: str, takes_codes: bool) -> bool:
     if node.op_type == "MatMulNBits":
         return bool(attribute(node, "accuracy_level") == _INT8_ACCURACY)
     if node.op_type != "Gather":

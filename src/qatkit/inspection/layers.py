@@ -9,7 +9,7 @@ from onnx import NodeProto
 
 from qatkit.inspection import activations, weights
 from qatkit.inspection.activations import Activation
-from qatkit.inspection.graph import DEQUANTIZE, Graph, attribute, operand
+from qatkit.inspection.graph import DEQUANTIZE, OnnxGraph, attribute, operand
 from qatkit.inspection.names import layer_name
 from qatkit.inspection.operators import OPERATORS, Positions
 
@@ -34,7 +34,7 @@ class WeightedNode:
     node: NodeProto
     positions: Positions
     lineage: list[str]
-    weight: weights.Weight
+    weight: weights.OnnxWeight
     input: Activation
     output: Activation
     pair_sums: np.ndarray | None = None
@@ -46,14 +46,14 @@ class WeightedNode:
         return self.weight.granularity is not None
 
 
-def find(graph: Graph) -> list[WeightedNode]:
+def weighted_nodes(graph: OnnxGraph) -> list[WeightedNode]:
     layers = []
     for node in graph.nodes:
         if node.op_type == "Attention" and not node.domain:
             continue  # The standard op of this name has no weights.
         for where in OPERATORS.get(node.op_type, ()):
             of_constants = where.input is not None and operand(node, where.input) in graph.constants
-            if not (of_constants and where.weight == 0) and (weight := weights.read(graph, node, where)):
+            if not (of_constants and where.weight == 0) and (weight := weights.read_weight(graph, node, where)):
                 layers.append(_layer(graph, node, where, weight))
     seen: Counter[str] = Counter()
     for layer in layers:
@@ -62,7 +62,7 @@ def find(graph: Graph) -> list[WeightedNode]:
     return layers
 
 
-def _layer(graph: Graph, node: NodeProto, where: Positions, weight: weights.Weight) -> WeightedNode:
+def _layer(graph: OnnxGraph, node: NodeProto, where: Positions, weight: weights.OnnxWeight) -> WeightedNode:
     lineage = graph.lineage(operand(node, where.weight), weights.TO_STORAGE)
     ends = activations.read_input(graph, node, where), activations.read_output(graph, node, where)
     layer = WeightedNode(layer_name(graph, node, lineage[-1]), node, where, lineage, weight, *ends)
@@ -79,7 +79,7 @@ def _layer(graph: Graph, node: NodeProto, where: Positions, weight: weights.Weig
     return layer
 
 
-def _is_depthwise(graph: Graph, node: NodeProto, lineage: list[str], outputs: int) -> bool:
+def _is_depthwise(graph: OnnxGraph, node: NodeProto, lineage: list[str], outputs: int) -> bool:
     """Depthwise kernels widen each product, and add no pairs. ConvInteger has none."""
     tensor = graph.stored.get(lineage[-1])
     if tensor is None or node.op_type == "ConvInteger":
@@ -95,7 +95,7 @@ def _pair_sums(rows: np.ndarray) -> np.ndarray:
     return np.bincount(sums.reshape(-1), minlength=1)
 
 
-def integer_bias(graph: Graph, layer: WeightedNode) -> tuple[np.ndarray | None, np.ndarray | None]:
+def integer_bias(graph: OnnxGraph, layer: WeightedNode) -> tuple[np.ndarray | None, np.ndarray | None]:
     """Return the codes of a bias that is int32, and their scale."""
     node = layer.node
     name, scale = operand(node, layer.positions.bias), ""

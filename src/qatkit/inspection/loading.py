@@ -1,4 +1,4 @@
-"""Reading a file that may be anything, into a model with no local functions and no two values of one name."""
+"""Loading an untrusted ONNX file, with its local functions inlined and a distinct name for every value."""
 
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -13,7 +13,7 @@ from qatkit.support.errors import QuantizationError
 _LARGEST_MESSAGE = 2**31
 
 
-def load(path: Path) -> ModelProto:
+def load_onnx(path: Path) -> ModelProto:
     """Return the model without its external data, which is checked to be there."""
     if path.is_dir():
         raise QuantizationError(f"{path} is a folder; name the .onnx file in it")

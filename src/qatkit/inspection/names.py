@@ -4,7 +4,7 @@ import re
 
 from onnx import NodeProto
 
-from qatkit.inspection.graph import Graph
+from qatkit.inspection.graph import OnnxGraph
 
 # What quantizers append to the names of weights and of nodes.
 _SUFFIX = re.compile(r"(\.codes(_\d+)?|_quantized|_quant|(_DQ)?_Q\d|_matmul_Q\d|_Bnb4|_Transposed|_output_\d+|'+)+$")
@@ -16,7 +16,7 @@ _MADE_UP = re.compile(
 _AFTER_A_PRODUCT = ("Cast", "Mul", "Reshape", "QuantizeLinear", "DequantizeLinear")
 
 
-def layer_name(graph: Graph, node: NodeProto, weight: str) -> str:
+def layer_name(graph: OnnxGraph, node: NodeProto, weight: str) -> str:
     """Prefer the parameter's name. Exporters lose it when they transpose a weight, but keep that of its bias."""
     weight, label = _SUFFIX.sub("", weight), _SUFFIX.sub("", node.name)
     for name in (weight, _module_of_bias(graph, node), _module_in_notes(node), label):
@@ -25,7 +25,7 @@ def layer_name(graph: Graph, node: NodeProto, weight: str) -> str:
     return label or weight or node.op_type
 
 
-def _module_of_bias(graph: Graph, node: NodeProto) -> str:
+def _module_of_bias(graph: OnnxGraph, node: NodeProto) -> str:
     names = list(node.input)
     for _, reader in graph.followers(node.output[0], 5):
         if reader.op_type not in _AFTER_A_PRODUCT:

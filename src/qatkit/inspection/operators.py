@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 Family = Literal["conv", "product", "lookup", "recurrent"]
-Grid = tuple[int | None, int | None]  # Where the scale and the zero point are.
+GridPositions = tuple[int | None, int | None]  # Where the scale and the zero point are.
 
 
 class Positions(NamedTuple):
@@ -13,9 +13,9 @@ class Positions(NamedTuple):
     weight: int = 1
     input: int | None = 0
     bias: int | None = None
-    weight_grid: Grid | None = None
-    input_grid: Grid | None = None
-    output_grid: Grid | None = None
+    weight_grid: GridPositions | None = None
+    input_grid: GridPositions | None = None
+    output_grid: GridPositions | None = None
     quantizes_input: bool = False
 
 

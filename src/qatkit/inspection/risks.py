@@ -9,7 +9,7 @@ import numpy as np
 
 from qatkit.inspection.causes import float_cause
 from qatkit.inspection.dtypes import width
-from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, Graph, operand
+from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, OnnxGraph, operand
 from qatkit.inspection.layers import WeightedNode, integer_bias
 
 Vnni = Literal["yes", "no", "not x86", "unknown"]
@@ -92,14 +92,14 @@ def _saturation(layer: WeightedNode, cpu: Vnni) -> Risk:
     )
 
 
-def _stray_scales(graph: Graph) -> dict[str, str]:
+def _stray_scales(graph: OnnxGraph) -> dict[str, str]:
     """Return the faulty scales of activations by name, since those of ops without weights do as much harm."""
     nodes = (n for n in graph.nodes if n.op_type in (QUANTIZE, DEQUANTIZE) and n.input[0] not in graph.constants)
     names = dict.fromkeys(operand(node, 1) for node in nodes)
     return {name: f"is {fault}" for name in names if (fault := _scale_fault(graph.value(name)))}
 
 
-def assess(graph: Graph, layers: list[WeightedNode], cpu: Vnni) -> dict[Risk, dict[str, str]]:
+def assess(graph: OnnxGraph, layers: list[WeightedNode], cpu: Vnni) -> dict[Risk, dict[str, str]]:
     """Return the risks, the gravest first, each with the layers that have it and their figures."""
     found: dict[Risk, dict[str, str]] = defaultdict(dict)
     for layer in (layer for layer in layers if layer.quantized):

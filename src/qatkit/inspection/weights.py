@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from qatkit.inspection.dtypes import bits_between, is_integer, type_name, width, with_bits
-from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, Graph, attribute, operand, with_grid
+from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, OnnxGraph, attribute, operand, with_grid
 from qatkit.inspection.operators import PACKED, RAW_SUMS, TAKING_CODES, Positions
 
 _REGROUPING = ("Concat", "Gather", "Pad")  # Exporters reorder the gates of recurrent layers with these.
@@ -15,10 +15,13 @@ TO_STORAGE = (*_REGROUPING, DEQUANTIZE, QUANTIZE, "Mul", "Sub", "Div", "Clip", "
 
 
 @dataclass(kw_only=True)
-class Weight:
-    """``type`` is that of the codes, and ``stored`` that in the file. A float weight has no ``granularity``.
+class OnnxWeight:
+    """The format of a layer's weight.
 
-    ``rows`` has the codes of one output channel in each row, in the order in which kernels sum them.
+    Attributes:
+        type: the type of its codes. ``stored`` is the type of the tensor in the file, which may be another.
+        granularity: None for a float weight.
+        rows: a row of codes for each output channel, in the order in which kernels sum them.
     """
 
     type: str
@@ -55,7 +58,7 @@ class _Source(NamedTuple):
     values: str = ""
 
 
-def read(graph: Graph, node: NodeProto, where: Positions) -> Weight | None:
+def read_weight(graph: OnnxGraph, node: NodeProto, where: Positions) -> OnnxWeight | None:
     """Return the weight at this position, or None if what is there is no weight."""
     name = operand(node, where.weight)
     if name not in graph.constants or (node.op_type == "Gather" and _gathers_a_grid(graph, node)):
@@ -69,12 +72,12 @@ def read(graph: Graph, node: NodeProto, where: Positions) -> Weight | None:
         is_table = tensor is not None and len(tensor.dims) == 2
         if tensor is None or "float" not in stored or (where.family == "lookup" and not is_table):
             return None
-        return Weight(type=stored, stored=stored, bits=width(stored), size=int(np.prod(tensor.dims)))
+        return OnnxWeight(type=stored, stored=stored, bits=width(stored), size=int(np.prod(tensor.dims)))
     codes = graph.value(source.codes)
     if codes is None or not codes.size or (where.family == "lookup" and codes.ndim < 2):
         return None
     kind, scale, zero = type_name(codes.dtype), graph.value(source.scale), graph.value(source.zero)
-    weight = Weight(type=kind, stored=stored, bits=width(kind), size=codes.size, scale=scale)
+    weight = OnnxWeight(type=kind, stored=stored, bits=width(kind), size=codes.size, scale=scale)
     if is_integer(kind):
         codes = codes.astype(np.int16 if weight.bits <= 8 else np.int64)
         weight.bits, weight.zero_point = bits_between(int(codes.min()), int(codes.max())), _zero_point(zero, 0)
@@ -86,7 +89,7 @@ def read(graph: Graph, node: NodeProto, where: Positions) -> Weight | None:
     return weight
 
 
-def _source(graph: Graph, node: NodeProto, where: Positions, stored: str) -> _Source | None:
+def _source(graph: OnnxGraph, node: NodeProto, where: Positions, stored: str) -> _Source | None:
     name = operand(node, where.weight)
     if where.weight_grid is not None:
         scale, zero = (operand(node, index) for index in where.weight_grid)
@@ -104,7 +107,7 @@ def _source(graph: Graph, node: NodeProto, where: Positions, stored: str) -> _So
     return _rows_source(graph, node) if where.family == "lookup" else None
 
 
-def _rows_source(graph: Graph, gather: NodeProto) -> _Source | None:
+def _rows_source(graph: OnnxGraph, gather: NodeProto) -> _Source | None:
     """A table of codes has its grid on whatever reads the rows, and the grid may be looked up too."""
 
     def table(name: str) -> str:
@@ -122,12 +125,12 @@ def _rows_source(graph: Graph, gather: NodeProto) -> _Source | None:
     return None
 
 
-def _gathers_a_grid(graph: Graph, gather: NodeProto) -> bool:
+def _gathers_a_grid(graph: OnnxGraph, gather: NodeProto) -> bool:
     """Whether the rows are the scales or the zero points of another table."""
     return any(node.op_type == DEQUANTIZE and name != node.input[0] for name, node in graph.readers(gather.output[0]))
 
 
-def _later_factor(graph: Graph, node: NodeProto) -> str:
+def _later_factor(graph: OnnxGraph, node: NodeProto) -> str:
     """Return the constant by which int32 sums are later scaled, alone or times the input's scale."""
     for name, reader in graph.followers(node.output[0], 5):
         if reader.op_type == "Mul":
@@ -175,7 +178,7 @@ def _as_rows(codes: np.ndarray, node: NodeProto, where: Positions) -> np.ndarray
     return codes.reshape(-1, codes.shape[-1])
 
 
-def _packed(graph: Graph, node: NodeProto, where: Positions) -> Weight | None:
+def _packed(graph: OnnxGraph, node: NodeProto, where: Positions) -> OnnxWeight | None:
     """Read the weight of an op that takes blocks of codes, several to a byte."""
     assert where.weight_grid is not None
     codes, scale, zero = (graph.value(operand(node, index)) for index in (where.weight, *where.weight_grid))
@@ -192,7 +195,9 @@ def _packed(graph: Graph, node: NodeProto, where: Positions) -> Weight | None:
             zero = _unpack(zero, bits).reshape(count, -1)[:, : scale.size // count]  # Rows are padded to whole bytes.
     if node.op_type == "MatMulBnb4":
         kind = "nf4" if attribute(node, "quant_type") else "fp4"
-    weight = Weight(type=kind, stored=kind, bits=bits, size=size, granularity="block", block_size=block, scale=scale)
+    weight = OnnxWeight(
+        type=kind, stored=kind, bits=bits, size=size, granularity="block", block_size=block, scale=scale
+    )
     if is_integer(kind):
         codes = codes.astype(np.int16)
         weight.bits, weight.zero_point = bits_between(int(codes.min()), int(codes.max())), _zero_point(zero, middle)

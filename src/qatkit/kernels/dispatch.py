@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import os
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qatkit.kernels import reference
-from qatkit.support.errors import QuantizationWarning, first_line
+from qatkit.support.errors import first_line, warn
 from qatkit.support.torch_internals import (
     dispatch_mode_count,
     has_storage,
@@ -41,9 +40,8 @@ def fused_kernels_allowed() -> bool:
     return _fused
 
 
-def notify(device: str, reason: str) -> None:
-    message = f"the fused {device} kernels are unavailable ({reason}); using the slower reference"
-    warnings.warn(message, QuantizationWarning, stacklevel=3)
+def warn_of_fallback(device: str, reason: str) -> None:
+    warn(f"the fused {device} kernels are unavailable ({reason}); using the slower reference")
 
 
 @functools.cache
@@ -51,15 +49,15 @@ def _load(device: str) -> Any:
     try:
         return importlib.import_module(f"qatkit.kernels.{device}.backend")
     except ImportError as error:
-        notify(device, first_line(error))
+        warn_of_fallback(device, first_line(error))
         return None
 
 
 @functools.cache
 def _load_for_gpu(index: int) -> Any:
     backend = _load("gpu")
-    if backend is not None and (reason := backend.obstacle(index)):
-        notify("gpu", reason)
+    if backend is not None and (reason := backend.unsupported_reason(index)):
+        warn_of_fallback("gpu", reason)
         return None
     return backend
 

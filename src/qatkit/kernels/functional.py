@@ -44,11 +44,13 @@ def fake_quantize(
             y = reference.straight_through(given, grid)
         return x.copy_(y) if inplace else y
     backend = backend_for(x, *grid.tensors())
-    bound = None if backend is reference else whole.bind(x, grid, backend)
-    if bound is not None and ((compact and bound.learns) or not (grid.scale.requires_grad and torch.is_grad_enabled())):
+    kernel = None if backend is reference else whole.kernel_for(x, grid, backend)
+    if kernel is not None and (
+        (compact and kernel.learns) or not (grid.scale.requires_grad and torch.is_grad_enabled())
+    ):
         if seen is not None:
             check_seen(seen, x)
-        return whole.fake_quantize(bound, x, grid, inplace, seen, codes)
+        return whole.fake_quantize(kernel, x, grid, inplace, seen, codes)
     work = _Work(backend, grid, inplace, seen, codes)
     if torch.is_grad_enabled():
         scale, zero, shift = grid.scale, grid.zero_point, grid.shift
@@ -64,7 +66,7 @@ def fake_quantize(
 
 
 class _Work(NamedTuple):
-    """One forward pass, less its input."""
+    """The arguments of one forward pass, other than its input."""
 
     backend: Any
     grid: Grid

@@ -70,9 +70,14 @@ class BitMask(NamedTuple):
 
     def checked(self, size: int, g: Tensor) -> Tensor:
         """Return the bits, for a kernel that will read ``size`` bytes of them beside ``g``."""
-        if self.bits.dtype != torch.uint8 or self.bits.numel() != size or self.bits.device != g.device:
-            raise ValueError("the gradient mask was changed between forward and backward")
-        return self.bits.contiguous()
+        return checked_saved(g, self.bits, size, torch.uint8)
+
+
+def checked_saved(g: Tensor, saved: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    """Return a tensor that forward saved, once it is safe for a kernel to read. A user's hook may have replaced it."""
+    if saved.dtype != dtype or saved.numel() != size or saved.device != g.device:
+        raise ValueError("the gradient mask was changed between forward and backward")
+    return saved.contiguous()
 
 
 @functools.lru_cache(maxsize=4096)

@@ -21,7 +21,7 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 
 def _source(*owners: Any) -> dict[str, Any]:
-    """Return the option with which further files come from the revision of a config or a tokenizer, if one knows it."""
+    """Return the ``revision`` option that fetches more files from the commit that a config or tokenizer came from."""
     known = (getattr(owner, key, None) for owner in owners for key in ("_commit_hash", "loaded_revision"))
     return {"revision": next(filter(None, known), None)}
 
@@ -45,7 +45,7 @@ def _rules(backend: Any) -> list[Any]:
 
 
 def _is_rebuilt(tokenizer: Any) -> bool:
-    """Whether it is a BPE of a class that takes only the vocabulary from tokenizer.json, and has rules of its own."""
+    """Whether its class takes only the BPE vocabulary from tokenizer.json, and imposes its own rules of splitting."""
     is_bpe = hasattr(tokenizer, "backend_tokenizer") and type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
     return is_bpe and type(tokenizer).__module__.startswith("transformers.models.")
 
@@ -81,7 +81,7 @@ def load_tokenizer(name: str, **options: Any) -> Any:
 
 
 def as_trained(tokenizer: Any) -> Any:
-    """Return a copy with the rules of its tokenizer.json, if it has only its class's. Rules that the user set stay."""
+    """Return a copy that splits text by its tokenizer.json, if its class overrode that. The user's own rules stay."""
     if not _is_rebuilt(tokenizer) or hasattr(tokenizer, "loaded_revision"):
         return tokenizer
     stored = _stored_rules(tokenizer, local_files_only=True, **_source(tokenizer))
@@ -165,13 +165,14 @@ def cache_keyword(model: Any) -> str:
 
 @contextlib.contextmanager
 def edited(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the content of a JSON file, and write it back after the block."""
     content = json.loads(path.read_bytes())
     yield content
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding="utf-8")
 
 
 def save(model: Any, preprocessor: Any, folder: Path, **settings: Any) -> None:
-    """``settings`` go into the config. The files mean the same to transformers 4, as under optimum and older vLLMs."""
+    """Write the configs, with ``settings``, and the preprocessor, in a form that transformers 4 and 5 both read."""
     if preprocessor is not None and not hasattr(preprocessor, "save_pretrained"):
         raise QuantizationError(
             f"tokenizer must be a tokenizer or processor of transformers, not {type(preprocessor).__name__}"
@@ -229,7 +230,7 @@ def _copy_module(module: str, folder: Path, owners: tuple[Any, ...]) -> bool:
 
 
 def _rope_of_old(rope: dict[str, Any] | None) -> dict[str, Any]:
-    """Return the keys that both versions read. Without them, version 4 takes a base of 10,000."""
+    """Return rope parameters under the keys that transformers 4 reads too. It would otherwise assume its defaults."""
     if not rope:
         return {}
     if "full_attention" in rope and rope.get("sliding_attention", {}).get("rope_type") == "default":

@@ -1,10 +1,10 @@
 """What all passes share."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from qatkit.passes.graph import Graph
 from qatkit.recording.dataflow import Node
+from qatkit.support.checks import as_tuple
 from qatkit.support.errors import QuantizationError
 
 SKIP = ("skip_quant",)
@@ -35,7 +35,7 @@ class Pass:
 
 
 def as_strings(owner: str, name: str, value: Any) -> tuple[str, ...]:
-    found = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    found = as_tuple(value)
     if not all(isinstance(item, str) for item in found):
         raise QuantizationError(f"{owner}: {name} must be a string or a list of strings, not {value!r}")
     return found

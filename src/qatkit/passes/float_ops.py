@@ -27,8 +27,8 @@ _MOST_NAMED = 8
 Found = dict[tuple[str, str], list[Node]]
 
 
-def find(placement: Placement, policy: Policy) -> Found:
-    """Return them by kind and reason. What the user has left out, and the edges of the model, are no surprise."""
+def find_float_ops(placement: Placement, policy: Policy) -> Found:
+    """Return the float ops by kind and reason, except those that the user skipped and those at the model's edges."""
     nodes, found = placement.graph.nodes, defaultdict(list)
     quantized = [node for node in nodes if node.site.inputs]
     counted = flow.downstream(quantized) if not placement.target.is_for_language_models else set()
@@ -40,12 +40,12 @@ def find(placement: Placement, policy: Policy) -> Found:
         if placement.target.ops.get(kind := flow.table_kind(node), Op()).in_float:
             found[kind, f"{placement.target.name} has no integer kernel for it"].append(node)
         elif not placement.is_integer(node):
-            found[kind, placement.obstacle(node) or _FOLLOWS].append(node)
+            found[kind, placement.float_reason(node) or _FOLLOWS].append(node)
     return found
 
 
 def reasons(found: Found) -> dict[str, str]:
-    """Return one for each kind: the first that is a cause, and not just a consequence."""
+    """Return one reason for each kind of op, preferring a cause to the mere consequence of another float op."""
     by_kind: dict[str, str] = {}
     for kind, reason in sorted(found, key=lambda key: (key[1] == POST_PROCESSING, key[1] == _FOLLOWS)):
         by_kind.setdefault(kind, reason)
@@ -53,7 +53,7 @@ def reasons(found: Found) -> dict[str, str]:
 
 
 def warning(found: Found, placement: Placement) -> str | None:
-    """Name those that are the cause, and not the ones that only follow them."""
+    """Return the warning for an all-integer target. It names the causes, and not the ops that only follow them."""
     causes = [(key, nodes) for key, nodes in found.items() if key[1] != _FOLLOWS and nodes[0] not in placement.outside]
     if not placement.target.all_integer or not causes:
         return None

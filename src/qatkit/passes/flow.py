@@ -12,7 +12,7 @@ _STATISTICS = frozenset({"mean", "sum", "clamp", "clamp_min", "pow", "square", "
 
 
 def table_kind(node: Node) -> str:
-    """Return the row of a target's table that an op falls under, where runtimes tell apart what PyTorch does not."""
+    """Return an op's key in a target's table. Runtimes distinguish some cases that are one op in PyTorch."""
     kind, alone = node.kind, len(node.inputs) == 1
     if kind in WEIGHTED and not node.weights:
         return "activation_product" if kind == "matmul" else f"{kind} of activations"
@@ -51,7 +51,7 @@ def _reached(
 
 
 def divisors(nodes: list[Node]) -> set[Node]:
-    """Return the ops that work out a variance, a norm or the like, whose rounding to zero would be a disaster."""
+    """Return the ops that compute a variance, a norm or another divisor, which must not be rounded to zero."""
 
     def is_statistic(node: Node) -> bool:
         one_tensor = len({value for value in node.inputs if value.origin == "activation"}) == 1
@@ -72,7 +72,15 @@ def rearranges(node: Node) -> bool:
 
 
 def keeps_grid(node: Node) -> bool:
+    """Whether the op's result lies on the grid of its input, since it only moves or selects values."""
     return rearranges(node) or node.kind in SELECTS
+
+
+def computed_by(value: Value) -> Node | None:
+    """Return the op that computed the numbers in ``value``, looking past those that only move or select them."""
+    while (node := value.producer) is not None and keeps_grid(node):
+        value = node.inputs[0]
+    return node
 
 
 def is_rectifier(node: Node) -> bool:

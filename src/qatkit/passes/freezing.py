@@ -75,7 +75,7 @@ def _fold_into_scales(frozen: QuantizedTensor, gain: Tensor) -> QuantizedTensor:
 
 
 def _make_room(frozen: QuantizedTensor, least_scale: Tensor) -> QuantizedTensor:
-    """Coarsen the channels whose bias would overflow int32. Their products vanish beside the bias anyway."""
+    """Coarsen the scale of each channel whose bias would overflow int32. Its products are negligible beside it."""
     scale = torch.maximum(frozen.scale, least_scale if frozen.scale.dim() else least_scale.max())
     if torch.equal(scale, frozen.scale):
         return frozen

@@ -93,7 +93,7 @@ class Graph:
     # For the passes.
 
     def settle(self) -> "Graph":
-        """End a pass: write the sites into the plan, and keep the quantizers that one uses, in the order of the run."""
+        """Finish a pass: write the nodes' sites into the plan, and drop the quantizers that no site uses."""
         plan = self.engine.plan
         for scope in plan.scopes.values():
             scope.sites.clear()
@@ -108,7 +108,7 @@ class Graph:
         return self
 
     def leave_original(self) -> None:
-        """Go on with a copy of the model, before a change that the user's own must not get."""
+        """Switch to a copy of the model, before a change that must not reach the user's own."""
         if not self._is_copy:
             memo: dict[int, Any] = {}
             copy_model(self.engine.root, memo=memo)
@@ -179,7 +179,7 @@ def capture(model: nn.Module, example_inputs: Any) -> Graph:
 
 
 def capture_with(model: nn.Module, example_inputs: Any, decomposed: Decomposed) -> Graph:
-    """Likewise, with some ops decomposed."""
+    """Do what ``capture`` does, with the kinds of op in ``decomposed`` recorded as several simpler ones."""
     check_plain(model)
     example = as_inputs(example_inputs)
     recording = record(model, example, decomposed=decomposed)

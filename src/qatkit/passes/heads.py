@@ -35,12 +35,10 @@ def selections(nodes: list[Node]) -> list[Node]:
 
 
 def _is_learned(node: Node) -> bool:
-    """Whether it is a layer, other than the sum over a softmax by which a box's side is decoded."""
+    """Whether it is a real layer. The fixed convolution after a softmax that decodes a box's side is not one."""
     if not node.weights:
         return False
-    source = node.inputs[node.data].producer
-    while source is not None and flow.keeps_grid(source):
-        source = source.inputs[0].producer
+    source = flow.computed_by(node.inputs[node.data])
     return source is None or source.kind != "softmax" or node.weights[0].shape[0] != 1
 
 
@@ -53,15 +51,13 @@ def _heads(value: Value) -> frozenset[Node]:
 
 
 def _is_bare(value: Value) -> bool:
-    """Whether it holds a layer's results, or concatenations of such, and nothing has been computed from them."""
-    while (node := value.producer) is not None and flow.keeps_grid(node):
-        value = node.inputs[0]
+    """Whether a tensor holds the raw results of layers, at most moved or concatenated."""
+    node = flow.computed_by(value)
     return node is not None and (_is_learned(node) or (node.kind == "cat" and all(map(_is_bare, node.inputs))))
 
 
 def _is_feature(value: Value) -> bool:
-    while (node := value.producer) is not None and flow.keeps_grid(node):
-        value = node.inputs[0]
+    node = flow.computed_by(value)
     return node is not None and (flow.is_rectifier(node) or node.kind in ("batch_norm", "silu", "hardswish", "gelu"))
 
 

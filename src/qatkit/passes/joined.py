@@ -7,7 +7,7 @@ from qatkit.targets.decoders import plain_path
 
 
 def joined_layers(nodes: list[Node], policy: Policy) -> list[list[Node]]:
-    """Return the quantized layers, with those in one list that the target joins. Raise if they differ in format."""
+    """Group the quantized layers that the target joins into one matrix. Raise if a group's formats differ."""
     found: dict[tuple[str, ...], list[Node]] = {}
     for node in (node for node in nodes if node.weights):
         parent, _, name = plain_path(node.module).rpartition(".")

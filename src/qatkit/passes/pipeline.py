@@ -2,13 +2,11 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import nn
 
 from qatkit.passes import defaults, float_ops, flow
 from qatkit.passes.graph import Graph, capture, capture_with
@@ -17,11 +15,11 @@ from qatkit.passes.placement import Placement, adopt_policy
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches
 from qatkit.run.engine import check_module
-from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.snapshots import Model
+from qatkit.support.checks import as_tuple
+from qatkit.support.errors import QuantizationError, warn
 from qatkit.targets import USUAL, target_for, target_named
 from qatkit.targets.target import Target
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def prepare(
@@ -50,7 +48,7 @@ def prepare(
     """
     target = target_for(target, None if recipe is None else as_recipe(recipe).weight)
     runtime, rules, by_default = target_named(target), as_rules(rules), recipe is None
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    patterns = list(as_tuple(skip))
     skipped = [Rule(pattern, weight=None, activation=None) for pattern in patterns]
     check_module(model)
     if runtime.layer_formats:
@@ -68,7 +66,7 @@ def prepare(
         for node in graph.nodes:
             step(node)
     placement.share_ranges()
-    in_float = float_ops.find(placement, policy)
+    in_float = float_ops.find_float_ops(placement, policy)
     graph.engine.plan.float_ops = float_ops.reasons(in_float)
     graph.engine.plan.fused = [[node.site.weight for node in layers] for layers in joined if len(layers) > 1]
     plan = graph.settle().engine.plan
@@ -90,7 +88,7 @@ def prepare(
     messages = [runtime.warning(*pair) for pair in formats]
     messages += _static_with_outliers(graph, runtime), float_ops.warning(in_float, placement)
     for message in filter(None, dict.fromkeys(messages)):
-        warnings.warn(message, QuantizationWarning, stacklevel=2)
+        warn(message)
     graph.module()
     return model
 
@@ -130,10 +128,8 @@ def _warn_of_surprises(graph: Graph, skipped: list[Rule]) -> None:
         if not any(matches(rule.pattern, name.partition(":")[0]) for rule in skipped)
     }
     if isinstance(graph.engine.root, torch.fx.GraphModule):
-        message = "a copy or a pickle of a torch.fx.GraphModule loses what prepare adds; keep to its state_dict"
-        warnings.warn(message, QuantizationWarning, stacklevel=3)
+        warn("a copy or a pickle of a torch.fx.GraphModule loses what prepare adds; keep to its state_dict")
     if left:
         shown = "; ".join(f"{name} ({reason})" for name, reason in list(left.items())[:5])
         more = f"; and {len(left) - 5} more" if len(left) > 5 else ""
-        message = f"these stay in float: {shown}{more}. List them in skip to accept that"
-        warnings.warn(message, QuantizationWarning, stacklevel=3)
+        warn(f"these stay in float: {shown}{more}. List them in skip to accept that")

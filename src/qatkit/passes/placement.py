@@ -90,7 +90,7 @@ class Placement:
         elif len(indices) < max(len(operands), 2 * (node.kind in ARITHMETIC)):
             return
         format = policy.format(node, "activation")
-        if format is None or self.obstacle(node):
+        if format is None or self.float_reason(node):
             return
         names = {index: self._usable_quantizer(node.inputs[index]) for index in indices}
         if op.inputs == "shortcut":  # The sum fuses into the convolution of the main branch, whose output stays float.
@@ -123,7 +123,7 @@ class Placement:
             node.site.result = self._quantize_output(self._fused_end(node), free)
 
     def share_ranges(self) -> None:
-        """Leave one quantizer for the inputs and the result of each op that can't change a tensor's grid."""
+        """Merge the quantizers around each op whose inputs and result must be on one grid, such as a concatenation."""
         merged: dict[str, str] = {}
 
         def kept(name: str) -> str:
@@ -163,7 +163,7 @@ class Placement:
 
     # Questions about what is placed so far.
 
-    def obstacle(self, node: Node) -> str | None:
+    def float_reason(self, node: Node) -> str | None:
         """Return why an op without weights has to stay in float, whatever its inputs are."""
         op, kind = self._op(node), flow.table_kind(node)
         if node in self.outside:
@@ -172,36 +172,36 @@ class Placement:
                 POST_PROCESSING if is_late else "it comes before the first layer, among ops without an integer kernel"
             )
         is_masked = node.mask is not None or self._masked.intersection(node.inputs)
-        if flow.applies_mask(node) or (is_masked and (self.target.all_integer or self._lacks(node))):
+        if flow.applies_mask(node) or (is_masked and (self.target.all_integer or self._lacks_kernel(node))):
             return "no grid holds a mask's huge values"
-        if self._lacks(node):
+        if self._lacks_kernel(node):
             return f"{self.target.name} has no integer kernel for {'this form of ' * (kind in self.target.ops)}it"
         if op.inputs != "shortcut" and node in self._divisors:
             return "it is part of a divisor, which must not round to zero"
         return None
 
     def is_integer(self, node: Node) -> bool:
-        """Whether an op without weights is no step in float: it is quantized, fused, or only moves values."""
+        """Whether an op without weights avoids float arithmetic: it is quantized, is fused, or only moves values."""
         return bool(node.site.output or node.site.inputs or node.site.folded) or self._shares_grid(node)
 
-    def _lacks(self, node: Node) -> bool:
+    def _lacks_kernel(self, node: Node) -> bool:
         op = self._op(node)
         if op.inputs == "never" and op.output == "never":
             return True
         others = op.inputs == "if_fed" and not all(
             value.dtype.is_floating_point for value in (*node.inputs, *node.outputs)
         )
-        lives = node.kind == "batch_norm" and "tensors" not in node.options
-        return bool(node.options.get("scaled")) or others or lives or not op.takes(node)
+        uses_batch_statistics = node.kind == "batch_norm" and "tensors" not in node.options
+        return bool(node.options.get("scaled")) or others or uses_batch_statistics or not op.takes(node)
 
     @cached_property
     def outside(self) -> set[Node]:
-        """The post-processing, and the ops before the first layer unless all of them can be integer."""
+        """The ops that an all-integer target leaves in float: post-processing, and preprocessing that it can't run."""
         if not self.target.all_integer:
             return set()
         nodes = [node for node in self.graph.nodes if any(value.is_float_activation for value in node.outputs)]
         before = {node for node in nodes if not node.weights and not any(value.depth for value in node.inputs)}
-        is_mixed = any(self._lacks(node) and not self._masked.intersection(node.outputs) for node in before)
+        is_mixed = any(self._lacks_kernel(node) and not self._masked.intersection(node.outputs) for node in before)
         return heads.post_processing(self.graph.nodes) | (before if is_mixed else set())
 
     @cached_property
@@ -250,7 +250,7 @@ class Placement:
         return name if name and self._format(name).bits >= 8 and self._is_static(name) else None
 
     def _uses(self, value: Value, *, through_selections: bool = True) -> Iterator[tuple[Node, int] | None]:
-        """Yield each op and operand that gets ``value``'s numbers, past ops that only move them. None is the caller."""
+        """Yield each op and operand that gets ``value``, past ops that only move it. None is a model output."""
         if value.escapes:
             yield None
         for node in dict.fromkeys(value.consumers):

@@ -15,7 +15,7 @@ from qatkit.targets.target import Target
 
 
 class Policy:
-    """Answers the placement passes' one question: which format, if any, does this op's weight or input get?"""
+    """Combines a recipe, its rules and a target into the format, if any, of each op's weight and input."""
 
     def __init__(
         self, recipe: Recipe, target: Target, rules: Sequence[Rule] = (), *, model: nn.Module | None = None

@@ -12,7 +12,7 @@ from typing import Any
 from qatkit.formats.format import Format, Role, resolve
 from qatkit.formats.types import NUMBER_TYPES
 from qatkit.passes import recipe_file
-from qatkit.support.checks import check_choice, check_integer, check_number
+from qatkit.support.checks import as_tuple, check_choice, check_integer, check_number
 from qatkit.support.errors import QuantizationError
 from qatkit.targets.target import Target
 
@@ -31,7 +31,7 @@ def _check_formats(owner: "Rule | Recipe", *also: Any) -> None:
 
 
 def as_rules(rules: Any) -> tuple["Rule", ...]:
-    found = tuple(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else (rules,)
+    found = as_tuple(rules)
     for rule in found:
         if not isinstance(rule, Rule):
             raise QuantizationError(f"rules must hold qatkit.Rule objects, not {rule!r}")

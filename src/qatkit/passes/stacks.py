@@ -16,7 +16,7 @@ _PRODUCTS = frozenset({"matmul", "grouped_mm", "grouped_mm_fallback", "grouped_m
 
 
 def _products(value: Value, turned: bool, picked: bool) -> Iterator[tuple[Node, int, bool]]:
-    """Yield each product that gets ``value``'s matrices, the stack's axis that it sums over, and if data picks them."""
+    """Yield each product that uses ``value``'s matrices, the axis that it sums over, and whether data picks them."""
     for node in value.consumers:
         rank, axes = len(value.shape), node.options.get("axes", ())
         turns = [axis % rank for axis in axes if isinstance(axis, int)]
@@ -41,7 +41,7 @@ def _products(value: Value, turned: bool, picked: bool) -> Iterator[tuple[Node, 
 
 
 def with_stacks(nodes: list[Node], parameters: dict[str, object]) -> list[Node]:
-    """Return ``nodes`` with one for each reading of a stack. The products of its matrices are then no layers."""
+    """Return ``nodes`` with a node added wherever a stack is read. Its products then no longer count as layers."""
     routes = {n.scope for n in nodes if n.kind in READS_VALUES and n.inputs and n.inputs[0].origin == "activation"}
     summed: dict[Value, int] = {}
     for value in {node.inputs[index] for node in nodes for index in node.options.get("labels", ())}:

@@ -10,6 +10,8 @@ from typing import Any
 from qatkit.support.errors import QuantizationError
 
 FORMAT_VERSION = 1
+RECIPE_KEYS = ("recipe", "recipe_content")
+_FORMER_DEFAULTS = ("int8", {"converted": "int8"})
 
 # Reasons for a layer to run in float that arise after the plan is made.
 UNREACHED = "the example given to prepare never reached it"
@@ -79,8 +81,8 @@ class Scope:
         reads: the weights that its own ops use: an attribute's name, or "/" and a path from the root.
         sites: by op kind, then by key (see ``frames``).
         calls: the names of the scopes of the modules that it calls, by key.
-        in_training: where training makes more calls than eval: the keys that they get there, and what they stand for.
-            A call that stands for "" runs only in training.
+        in_training: where training makes more calls than eval, this maps a call's key in training to its key in eval,
+            or to "" if the call runs only in training.
         decomposed: the kinds of op that run here as the simpler ones that the runtime has.
     """
 
@@ -90,8 +92,11 @@ class Scope:
     in_training: dict[str, str] = field(default_factory=dict)
     decomposed: list[str] = field(default_factory=list)
 
+    def all_sites(self) -> list[Site]:
+        return [site for by_key in self.sites.values() for site in by_key.values()]
+
     def relabel(self, old: str, new: str) -> None:
-        """Have the keys know by another label what they knew as ``old``."""
+        """Replace the operand label ``old`` by ``new`` in the keys of all sites and calls."""
         label = re.compile(rf"(?<=[(,]){re.escape(old)}(?=[,)])")
 
         def renamed(by_key: dict[str, Any]) -> dict[str, Any]:
@@ -135,8 +140,30 @@ class Plan:
 
     def sites(self) -> Iterator[Site]:
         for scope in self.scopes.values():
-            for by_key in scope.sites.values():
-                yield from by_key.values()
+            yield from scope.all_sites()
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether this is the plan of a model that ``convert`` returned."""
+        return isinstance(recipe := self.request.get("recipe"), dict) and "converted" in recipe
+
+    def differing_request(self, stored: "Plan") -> str | None:
+        """Return the first argument of ``prepare`` in which a checkpoint's plan differs from this one, if any."""
+        # A recipe is the same by its name, whose meaning a release may improve, or by its content under any name.
+        ours, theirs = self.request, stored.request
+        same_recipe = any(ours[a] == theirs[b] for a in ours.keys() & RECIPE_KEYS for b in theirs.keys() & RECIPE_KEYS)
+        # So is the default, whichever recipe a release picks. Before there was a choice, that was "int8".
+        if ours.get("by_default") and self.is_converted == stored.is_converted:
+            same_recipe |= theirs.get("by_default", theirs.get("recipe") in _FORMER_DEFAULTS)
+        differing = (key for key, value in ours.items() if theirs.get(key, value) != value)
+        return next((key for key in differing if not (same_recipe and key in RECIPE_KEYS)), None)
+
+    def check_same_request(self, stored: "Plan") -> None:
+        if key := self.differing_request(stored):
+            raise QuantizationError(
+                f"the checkpoint was prepared with {key}={stored.request[key]!r}, and this model with "
+                f"{self.request[key]!r}; prepare the model the same way, or load only the float weights"
+            )
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, separators=(",", ":"))

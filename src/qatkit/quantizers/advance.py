@@ -1,4 +1,4 @@
-"""Move the ranges of many quantizers one step on, after one collective."""
+"""Updating the ranges of all activation quantizers at the end of a training step, with one collective."""
 
 from collections.abc import Sequence
 
@@ -62,14 +62,14 @@ def _stacked(rows: list[Tensor]) -> Tensor:
 
 
 def _local(bank: Bank) -> Tensor:
-    """Return what this rank puts forward: the extremes, or the range that it found if the rule searches for one."""
+    """Return this rank's contribution: its extremes or, on the first step of a searching rule, the range it found."""
     if not bank.quantizers[0].search:
         return bank.seen
     return torch.where(bank.kept.counts[:, :1] == UNSEEN, bank.seen, torch.cat([bank.kept.ends, bank.seen[:, 2:]], 1))
 
 
 def _advance_fused(bank: Bank, seen: Tensor) -> bool:
-    """The usual rules have one kernel in the place of the forty operators below."""
+    """Do what ``_advance`` does in one kernel, if the rule is a common one. Return whether it did."""
     sample, backend = bank.quantizers[0], backend_for(seen)
     rule, format = rule_of(sample.format), sample.format
     moves = rule.update is not None and not sample.frozen
@@ -89,8 +89,8 @@ def _advance(bank: Bank, seen: Tensor) -> None:
     fresh = rule.remember(sample.format, batch)
     memory = fresh if kept is None else kept
     update = None if sample.frozen else rule.update
-    shown = batch if anchor is None else anchors.shown(anchor, batch)
-    moved, remembered = (old, memory) if update is None else update(sample.format, old, shown, memory)
+    anchored = batch if anchor is None else anchors.range_for_rule(anchor, batch)
+    moved, remembered = (old, memory) if update is None else update(sample.format, old, anchored, memory)
     torch.where(has_data, torch.where(first, batch, moved), old, out=old)
     if kept is not None:
         torch.where(has_data, torch.where(first, fresh, remembered), kept, out=kept)

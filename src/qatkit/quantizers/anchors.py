@@ -1,15 +1,16 @@
-"""Keeping a range that was chosen from data for as long as training sees such data.
+"""Keeping a calibrated range during training, for as long as the data stays as it was in calibration.
 
-A range rule follows each step's extremes, and would so undo the clipping that ``calibrate`` or ``refine`` chose. An
-anchor holds the chosen range together with the extremes that it was chosen for. A step whose extremes are like those
-shows the rule the chosen range in their place. Any other step shows it a range that has changed as the data has.
+A moving range rule follows each step's extremes, which would undo the clipping that ``calibrate`` or ``refine`` chose.
+An anchor stores the chosen range with the extremes of the data that it was chosen for. While a step's extremes resemble
+those, the rule is given the chosen range in their place. Once they don't, it is given a range that has grown or shrunk
+as the data has.
 
-All are magnitudes, with the side below zero first. The seven columns of an anchor are:
+An anchor has seven columns. All are magnitudes, and in each pair the side below zero comes first:
 
-- the chosen range, which is zero if there is none;
-- the greatest extremes of the data;
-- those that the rule would have come to;
-- a peak below which the data has shrunk.
+- two for the chosen range, which are zero if there is none;
+- two for the greatest extremes of the data;
+- two for the extremes that the rule would have settled on by itself;
+- one for a peak below which the data counts as having shrunk.
 """
 
 from collections.abc import Iterable, Iterator
@@ -31,7 +32,7 @@ _UNKNOWN_SPREAD = 1.5  # How far a step's extremes may be from their average, wh
 
 
 class Survey:
-    """What training steps on the calibration batches would see of some activations.
+    """Collects, during calibration, the extremes that training steps on the same batches would see.
 
     For each batch and activation it keeps the two extremes and the first samples' peaks, or -1 where there are none.
     """
@@ -74,8 +75,8 @@ def anchor_for(ends: Tensor, extremes: Tensor, steps: Tensor, averages: bool) ->
     return _anchor(ends.abs().cpu(), greatest, usual, _SHRUNK * least)
 
 
-def chosen_again(anchor: Tensor, before: Tensor, ends: Tensor) -> Tensor:
-    """Return the anchor of a range that replaces the one ``before``, for the data that that one has followed."""
+def replaced_anchor(anchor: Tensor, before: Tensor, ends: Tensor) -> Tensor:
+    """Return the anchor for the range ``ends``, which replaces the range ``before`` while the data stays the same."""
     before = torch.where(before.any(), before, ends).abs()
     peak, chosen_peak = before.amax(0, keepdim=True), anchor[:2].amax()
     guessed = torch.cat([before * _UNKNOWN_SPREAD, before, _SHRUNK * peak / _UNKNOWN_SPREAD])
@@ -88,8 +89,8 @@ def _anchor(chosen: Tensor, greatest: Tensor, usual: Tensor, least: Tensor) -> T
     return torch.cat([chosen, torch.maximum(greatest, chosen), usual, least])
 
 
-def shown(anchors: Tensor, batch: Tensor) -> Tensor:
-    """Return the ranges ``[N, 2]`` that the rule gets for a step's extremes. The fused kernels do the same."""
+def range_for_rule(anchors: Tensor, batch: Tensor) -> Tensor:
+    """Return the ranges ``[N, 2]`` that the rule gets in place of a step's extremes. The fused kernels do the same."""
     chosen, greatest, usual, least = anchors.split(2, dim=1)
     found, margin = batch.abs(), chosen.sum(1, keepdim=True) * ANCHOR_MARGIN
     reach = found / (greatest + margin)

@@ -15,11 +15,12 @@ def _settings(quantizer: Quantizer) -> tuple[Any, ...]:
 
 
 class Bank:
-    """Quantizers with one format on one device.
+    """Activation quantizers that have the same format and device, so that one kernel can update them all.
 
     Attributes:
-        kept: their buffers, with a row for each.
-        seen: likewise their statistics, which are ``nothing`` before a step.
+        kept: their buffers, stacked with a row for each quantizer.
+        seen: their statistics of the current step, likewise.
+        nothing: the row that ``seen`` is reset to after a step.
     """
 
     @torch.inference_mode(False)
@@ -28,14 +29,14 @@ class Bank:
         parts = zip(*((*q.range(), q.statistics()) for q in quantizers), strict=True)
         *kept, self.seen = (_joined(tensors) for tensors in parts)
         self.kept, self.nothing = Range(*kept), empty_statistics(self.seen.device)
-        self._was = self._now()
+        self._fingerprint = self._current_fingerprint()
 
-    def _now(self) -> list[Any]:
+    def _current_fingerprint(self) -> list[Any]:
         return [(quantizer.addresses(), _settings(quantizer)) for quantizer in self.quantizers]
 
-    def holds(self) -> bool:
-        """Whether no buffer has been moved or replaced since, and no setting changed."""
-        return self._now() == self._was
+    def is_current(self) -> bool:
+        """Whether no buffer has been moved or replaced, and no setting changed, since the bank was made."""
+        return self._current_fingerprint() == self._fingerprint
 
 
 def _joined(tensors: Sequence[Any]) -> Any:

@@ -11,8 +11,8 @@ from qatkit.formats.ranges import SEARCHED, bounded
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Grid
 from qatkit.quantizers import shards
-from qatkit.quantizers.block_rounding import round_blocks
 from qatkit.quantizers.quantizer import UNSEEN, Quantizer, Range
+from qatkit.quantizers.scale_search import round_blocks
 from qatkit.support.errors import QuantizationError
 from qatkit.support.sharding import own_part, whole
 

@@ -1,4 +1,4 @@
-"""Dampening of weights that oscillate between two codes.
+"""Dampening of weights that oscillate between two codes, after Nagel et al., 2022.
 
 A weight whose best value lies between two levels gets pushed back whichever one it takes. It ends on the threshold and
 flips from step to step, which makes the trained codes a matter of chance and spoils batch-norm statistics.

@@ -1,4 +1,4 @@
-"""The public differentiable primitive: a checked front for the kernels."""
+"""``qatkit.fake_quantize``: the public, differentiable function, which checks its arguments for the kernels."""
 
 from typing import Any
 
@@ -30,6 +30,7 @@ def fake_quantize(
 
     With v = x/scale and r = round(v) + zero_point, an element is inside if qmin ≤ r ≤ qmax. ∂x is 1 inside, else 0;
     ∂scale is round(v) − v inside, else clamp(r) − zero_point; ∂zero_point is 0 inside, else −scale.
+    These are the gradients of LSQ (Esser et al., 2020), without its scaling factor.
 
     Args:
         scale: one value; with ``axis``, one per slice along it; with ``block_size`` too, x's shape with ``axis``

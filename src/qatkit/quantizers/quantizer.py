@@ -19,7 +19,7 @@ from qatkit.kernels.dispatch import is_traced
 from qatkit.kernels.rows import ANCHOR_COLUMNS
 from qatkit.quantizers import anchors, shards
 from qatkit.quantizers.histogram import Histogram
-from qatkit.quantizers.search import SEARCHES, shrunk
+from qatkit.quantizers.search import SEARCHES, best_weight_range
 from qatkit.support.errors import QuantizationError, explained
 from qatkit.support.pickling import State, Versioned, put_tensors, tensors_of
 from qatkit.support.sharding import is_dtensor, own_part, whole
@@ -170,7 +170,7 @@ class Quantizer(Versioned, KeepsPrecision):
         return self.groups.axis is not None and keeps_scales and not rule_of(self.format).full_range
 
     def grid(self, x: Tensor, extremes: tuple[Tensor, Tensor] | None = None) -> Grid:
-        """Return the grid for ``x``, whose ``extremes`` may be known. A weight sets an unset range."""
+        """Return the grid for ``x``, whose ``extremes`` may be given. A weight that has no range yet gets one."""
         if self.keeps_range:
             self.require_range(x, may_start=False)
             return self.stored_grid()
@@ -182,7 +182,7 @@ class Quantizer(Versioned, KeepsPrecision):
         return grid
 
     def next_grid(self, x: Tensor, training: bool) -> Grid:
-        """Return the grid for ``x`` in a forward. In training an activation, too, sets an unset range."""
+        """Return the grid for ``x`` in a forward. In training, an activation that has no range yet gets one too."""
         if self.keeps_range:
             self.require_range(x, may_start=training)
             return self.stored_grid()
@@ -200,7 +200,7 @@ class Quantizer(Versioned, KeepsPrecision):
         return Grid(number.stored(scale), zero, self.qmin, self.qmax, levels=number.levels)
 
     def stored_grid(self, kept: tuple[Tensor, Tensor, Tensor] | None = None) -> Grid:
-        """Return the grid of the range that is kept, or of a copy of its ends, scale and zero point."""
+        """Return the grid of the stored range or, with ``kept``, of a copy of its ends, scale and zero point."""
         if kept is None and not self.training and not is_traced() and not in_transform():
             self.follow_range()
         ends, scale, stored_zero = kept or (self._range, self._step, self._zero)
@@ -215,7 +215,7 @@ class Quantizer(Versioned, KeepsPrecision):
 
     @torch.no_grad()
     def follow_range(self) -> None:
-        """Fit the scale and the zero point to the range, which an average of a model's floats moves without them."""
+        """Refit the scale and the zero point to the range, which an average of models changes without them."""
         ends = self._range
         if not (ends.is_cpu and self._followed is not None and torch.equal(ends, self._followed)):
             grid = self.covering(*ends.unbind(-1))
@@ -254,7 +254,7 @@ class Quantizer(Versioned, KeepsPrecision):
 
     @property
     def search(self) -> str | None:
-        """The search that finds a first range. Learning is slow to undo a start at the extremes of a coarse grid."""
+        """The name of the search for the first range, if any. Learned grids under 8 bits start better from one."""
         rule = rule_of(self.format)
         return rule.search or ("mse" if rule.learn and self.format.bits < 8 else None)
 
@@ -262,7 +262,7 @@ class Quantizer(Versioned, KeepsPrecision):
         return Range(self._range, self._step, self._zero, self._counts, self._memory, self._anchor)
 
     def addresses(self) -> list[Any]:
-        """Return where the buffers and the statistics lie."""
+        """Return the addresses of the buffers and the statistics, by which a ``Bank`` notices that one has moved."""
         return [None if t is None else t.data_ptr() for t in (*self._buffers.values(), self._seen)]
 
     def calibrated_scale(self) -> Tensor:
@@ -271,12 +271,12 @@ class Quantizer(Versioned, KeepsPrecision):
             self.follow_range()
         return self._buffers["_step"]  # type: ignore[return-value]
 
-    def show(self, scale: Tensor) -> None:
-        """Have ``scale`` be the latest one of a weight whose grid was worked out elsewhere."""
+    def set_latest_scale(self, scale: Tensor) -> None:
+        """Note the scale of a weight that the fast path has rounded, so that the ``scale`` property shows it."""
         vars(self)["_latest"] = scale, None
 
     def has_range(self, *, recheck: bool = False) -> bool:
-        """With ``recheck``, for after the buffers were put back, an earlier yes does not count."""
+        """Whether data has set the range. A yes is cached; pass ``recheck`` after the buffers have been restored."""
         # The flag spares a GPU the wait for the counter. Buffers can be filled behind our back, as in an EMA copy.
         if self.keeps_range and (recheck or not self._ready):
             self._ready = bool((self._counts[0] != UNSEEN) | self._range.any())
@@ -301,7 +301,7 @@ class Quantizer(Versioned, KeepsPrecision):
         low, high = self.groups.min_max(x)
         empty = self.role == "activation" and bool(low > high)
         if self.search and self.role == "weight":
-            low, high = shrunk(x, self.groups, low, high, self.covering)
+            low, high = best_weight_range(x, self.groups, low, high, self.covering)
         elif self.search:
             low, high = SEARCHES[self.search](Histogram().add(x), self.covering)
         # With no finite value this grid serves for now, and the next tensor starts the range again.
@@ -309,14 +309,14 @@ class Quantizer(Versioned, KeepsPrecision):
 
     @torch.no_grad()
     def set_range(self, low: Tensor, high: Tensor, *, updates: int = 1) -> None:
-        """Take a range as the first one. Learned offsets are left as they are: a graph may hold them.
+        """Start over from this range. The learned offsets are left as they are, since a graph may hold them.
 
-        With ``updates`` it counts as chosen, and training keeps it until the data changes.
+        With ``updates`` above zero the range counts as calibrated, and training keeps it until the data changes.
         """
         low, high = with_zero(low, high)
         grid, ends = self.covering(low, high), torch.stack([low, high], dim=-1).to(self._range)
         if self._anchor is not None and updates > 0:
-            self._anchor.copy_(anchors.chosen_again(self._anchor, self._range, ends))
+            self._anchor.copy_(anchors.replaced_anchor(self._anchor, self._range, ends))
         elif self._anchor is not None:
             self._anchor.zero_()
         self._range.copy_(ends)
@@ -381,7 +381,7 @@ class Quantizer(Versioned, KeepsPrecision):
         self.train(state["training"])
 
     def not_stored(self, stored: dict[str, Any], prefix: str = "") -> dict[str, Tensor]:
-        """Return what a stored state lacks because its release did not have it yet."""
+        """Return initial values for the buffers that a state from an earlier release lacks."""
         ends, key = stored.get(f"{prefix}_range"), f"{prefix}_anchor"
         is_lacking = ends is not None and key not in stored and self._buffers.get("_anchor") is not None
         return {key: ends.new_zeros(ANCHOR_COLUMNS)} if is_lacking else {}  # type: ignore[union-attr]

@@ -49,7 +49,7 @@ def _mse(histogram: Histogram, covering: Covering) -> tuple[Tensor, Tensor]:
 
 
 def _ifmr(histogram: Histogram, covering: Covering) -> tuple[Tensor, Tensor]:
-    """Drop one value in a million at each end, then try 0.7 to 1.3 times the upper end."""
+    """MindSpore's IFMR: drop one value in a million at each end, then try 0.7 to 1.3 times the upper end."""
     bottom, top = _ends(histogram.quantile(1e-6), histogram.quantile(1 - 1e-6))
     factors = torch.linspace(0.7, 1.3, 61, dtype=torch.float32, device="cpu")
     symmetric = covering(bottom, top).zero_point is None
@@ -57,7 +57,7 @@ def _ifmr(histogram: Histogram, covering: Covering) -> tuple[Tensor, Tensor]:
 
 
 def _kl(histogram: Histogram, covering: Covering) -> tuple[Tensor, Tensor]:
-    """Clip the magnitudes where the quantized histogram diverges least from the real one."""
+    """Entropy calibration (Migacz, 2017): clip where the quantized histogram diverges least from the real one."""
     low, high = _ends(histogram.low, histogram.high)
     grid, peak = covering(low, high), max(-float(low), float(high))
     if not peak:
@@ -91,7 +91,9 @@ SEARCHES: dict[str, Search] = {"percentile": _percentile, "mse": _mse, "kl": _kl
 
 
 @torch.no_grad()
-def shrunk(weight: Tensor, groups: Groups, low: Tensor, high: Tensor, covering: Covering) -> tuple[Tensor, Tensor]:
+def best_weight_range(
+    weight: Tensor, groups: Groups, low: Tensor, high: Tensor, covering: Covering
+) -> tuple[Tensor, Tensor]:
     """Return, for each group of ``weight``, the part of its range whose grid has the least squared error."""
     weight, (low, high) = kernels.widen(weight).nan_to_num(0, 0, 0), with_zero(low, high)
     best, least = torch.ones_like(low), torch.full_like(low, torch.inf)

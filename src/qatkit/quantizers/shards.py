@@ -16,7 +16,7 @@ from qatkit.support.torch_internals import local_window
 
 
 def gathered(offsets: Any) -> Tensor:
-    """Return learned offsets whole. They are sharded here if FSDP made a unit of the first layer, which hosts them."""
+    """Return learned offsets whole. They arrive sharded if FSDP wraps the layer that hosts the engine by itself."""
     if not is_dtensor(offsets):
         return offsets
     from torch.distributed.tensor import Partial

@@ -25,7 +25,7 @@ def has_tokens(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def _unplanned(mode: Interceptor, outside: bool = True) -> Iterator[None]:
+def _outside_plan(mode: Interceptor, outside: bool = True) -> Iterator[None]:
     """Run ops that are no part of the recorded model."""
     frame, mode.frame = mode.frame, None if outside else mode.frame
     try:
@@ -62,7 +62,7 @@ def _dropout_noise(layer: Any, name: str, x: Tensor) -> Tensor | None:
 
 
 class MergedForward(Versioned):
-    """Stands in an adapted layer's ``forward``. Where qatkit is not at work, as under ``disabled``, PEFT's own runs."""
+    """Replaces an adapted layer's ``forward``. While qatkit is off, as under ``disabled``, PEFT's own code runs."""
 
     kind = "merged forward"
 
@@ -84,7 +84,7 @@ class MergedForward(Versioned):
         with _swapping:
             y = torch.func.functional_call(layer.base_layer, self._merged(mode, active), (x, *args), kwargs)
         for name in active:
-            with _unplanned(mode):
+            with _outside_plan(mode):
                 noise = _dropout_noise(layer, name, x)
                 before, y = y, y if noise is None else y + noise.to(y.dtype)
             if noise is not None and mode.frame is not None:
@@ -92,17 +92,17 @@ class MergedForward(Versioned):
         return y
 
     def _merged(self, mode: Interceptor, active: list[str]) -> dict[str, Tensor]:
-        """The adapters' products are no layers. If they came after prepare, the plan does not know their sum either."""
+        """Return the merged weights by path. The products that make them are not layers, so the plan skips them."""
         layer, merged = self.layer, {}
         came_later = not isinstance(layer.forward, ScopedForward)
         if has_tokens(layer):
-            with _unplanned(mode, came_later):
+            with _outside_plan(mode, came_later):
                 return {"weight": layer.get_merged_weights(layer.active_adapters)}
         for path, lora in _adapted(layer).items():
-            with _unplanned(mode):
+            with _outside_plan(mode):
                 weight = lookup(layer.base_layer, path)
                 deltas = [lora.get_delta_weight(name).to(weight.dtype) for name in active]
-            with _unplanned(mode, came_later):
+            with _outside_plan(mode, came_later):
                 merged[path] = sum(deltas, weight)
         return merged
 

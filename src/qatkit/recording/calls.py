@@ -65,7 +65,7 @@ ROLES = {
     "addmm": Roles(Argument(1, ("mat1",)), Argument(2, ("mat2",)), Argument(0, ("input",))),
 }
 STACK = "stack_of_weights"
-"""No op of PyTorch's, but the reading of a parameter that holds a matrix for each expert."""
+"""The kind of a pseudo-op: reading a 3-D parameter that holds a matrix for each expert (see ``passes/stacks.py``)."""
 WEIGHTED = frozenset({*ROLES, *RECURRENT, *CELLS, STACK})
 
 ATTENTION = "scaled_dot_product_attention"

@@ -85,6 +85,6 @@ class Node:
 
     @property
     def activations(self) -> list[int]:
-        """The indices of the operands that a quantizer could go on. A mask that the op is known to take is none."""
+        """The indices of the operands that an activation quantizer could go on. An attention mask is left out."""
         indices = [self.data] if self.weights else range(len(self.inputs))
         return [i for i in indices if self.inputs[i].is_float_activation and self.inputs[i] is not self.mask]

@@ -1,4 +1,4 @@
-"""Layers and ops that run, while qatkit is at work, as others that compute the same and that it knows."""
+"""Replacements for some layers and ops that compute the same result out of ops that qatkit can quantize."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _STATISTICS = ("running_mean", "running_var", "weight", "bias")
 
 
 def is_frozen_norm(module: nn.Module) -> bool:
-    """Whether it is one of the many classes that spell out a batch norm in eval as a product and a sum."""
+    """Whether it is one of the many ``FrozenBatchNorm`` classes, which compute with a product and a sum."""
     name = type(module).__name__
     return "Frozen" in name and "BatchNorm" in name and all(hasattr(module, tensor) for tensor in _STATISTICS)
 
@@ -93,12 +93,12 @@ def _attention(
     return (F.dropout(weights, dropout_p) if dropout_p else weights) @ value
 
 
-SPELLED_OUT: dict[str, Callable[..., Tensor]] = {"silu": _silu, "hardsigmoid": _hardsigmoid, ATTENTION: _attention}
-"""By kind, the ops that some runtimes compute as several. A target says which."""
+DECOMPOSITIONS: dict[str, Callable[..., Tensor]] = {"silu": _silu, "hardsigmoid": _hardsigmoid, ATTENTION: _attention}
+"""By kind, the ops that some runtimes compute as several simpler ones. ``Target.decomposed`` selects among them."""
 
 
 def can_decompose(call: Call) -> bool:
-    """Attention with a mask stays one op, in float: no grid holds a mask's huge values."""
+    """Whether the call is in ``DECOMPOSITIONS``. Masked attention stays whole, since no grid holds a mask's values."""
     if call.kind != ATTENTION:
-        return call.kind in SPELLED_OUT
+        return call.kind in DECOMPOSITIONS
     return call.get(ATTENTION_MASK) is None and not call.option(5, "is_causal") and not call.option(7, "enable_gqa")

@@ -8,7 +8,6 @@ kind with the same labels. So an op that runs only in training or under some fla
 
 import inspect
 import types
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,9 +20,9 @@ from torch.overrides import TorchFunctionMode
 from qatkit.plan import Scope
 from qatkit.recording import equivalents
 from qatkit.recording.calls import WEIGHTED, Call, kind_of, operands_of, tensors_in
-from qatkit.support.errors import QuantizationWarning
+from qatkit.support.errors import warn
 from qatkit.support.sharding import is_dtensor
-from qatkit.support.torch_internals import function_modes, has_forward_hooks, open_attention
+from qatkit.support.torch_internals import function_modes, has_forward_hooks, traceable_attention
 
 _PLAIN = (bool, int, float, str)
 
@@ -43,9 +42,8 @@ def _identity(tensor: Tensor) -> Any:
 
 
 def _uncompiled(function: Callable[..., Any], *args: Any) -> Any:
-    """Wrap it in ``torch.compiler.disable``. Dynamo can't read the labels of a frame that began outside its graph."""
-    message = "a compiled part of a prepared model runs uncompiled; compile the whole model, without graph breaks"
-    warnings.warn(message, QuantizationWarning, stacklevel=1)
+    """Warn and call ``function``, under ``torch.compiler.disable``. Dynamo can't enter a frame that is already open."""
+    warn("a compiled part of a prepared model runs uncompiled; compile the whole model, without graph breaks")
     return function(*args)
 
 
@@ -90,7 +88,7 @@ class Frame:
 
 
 class Interceptor(TorchFunctionMode):
-    """Sees every op of one outermost call, and knows the frame that it runs in. A recorder is one, and a runner.
+    """The base of ``Recorder`` and ``Runner``. It sees every op of one outermost call, and tracks the current frame.
 
     Attributes:
         compiled: whether torch.compile is tracing this call.
@@ -106,14 +104,14 @@ class Interceptor(TorchFunctionMode):
         raise NotImplementedError
 
     def run_op(self, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run an op. There is no frame while code runs that is no part of the recorded model."""
+        """Run an op. ``frame`` is None while code runs that is not part of the recorded model."""
         raise NotImplementedError
 
     def run_forward(self, forward: "ScopedForward", args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a module whose frame is open."""
         raise NotImplementedError
 
-    def opens_bags(self, frame: Frame) -> bool:
+    def decomposes_embedding_bag(self, frame: Frame) -> bool:
         """Whether an ``embedding_bag`` in this frame runs as an embedding and a reduction."""
         return "embedding" in frame.scope.sites
 
@@ -159,13 +157,13 @@ class Interceptor(TorchFunctionMode):
             return self.run_op(func, kind, args, kwargs)
         if func is F.multi_head_attention_forward:
             with self:
-                return open_attention(*args, **kwargs)
-        if func is F.embedding_bag and not args[0].is_nested and self.opens_bags(frame):
+                return traceable_attention(*args, **kwargs)
+        if func is F.embedding_bag and not args[0].is_nested and self.decomposes_embedding_bag(frame):
             with self:
                 return equivalents.embedding_bag(*args, **kwargs)
         if kind in frame.scope.decomposed and equivalents.can_decompose(Call(func, kind, args, kwargs)):
             with self:
-                return equivalents.SPELLED_OUT[kind](*args, **kwargs)
+                return equivalents.DECOMPOSITIONS[kind](*args, **kwargs)
         result = self.run_op(func, kind, args, kwargs)
         if isinstance(result, Tensor) or (isinstance(result, tuple | list) and not isinstance(result, torch.Size)):
             operands = operands_of(args, kwargs)
@@ -184,7 +182,7 @@ def _mark_after_hooks(module: nn.Module, frame: Frame, label: str) -> None:
 
 
 class ScopedForward:
-    """Stands in a module's ``forward`` attribute. Unlike a hook it covers direct calls, and unwinds on any exit."""
+    """Replaces a module's ``forward``. Unlike a hook, it also covers direct calls and cleans up after an exception."""
 
     method = "forward"
 
@@ -208,7 +206,7 @@ class ScopedForward:
         return self.outermost(args, kwargs)
 
     def outermost(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run a call that no interceptor of the owner's sees yet. Here the owner is the interceptor."""
+        """Run a call for which the owner has no interceptor active yet. In this class the owner is the interceptor."""
         with self.owner:
             return self.owner.run_module(self, args, kwargs)
 

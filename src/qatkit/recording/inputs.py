@@ -2,13 +2,12 @@
 
 import difflib
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from qatkit.support.errors import QuantizationError, QuantizationWarning, explained
+from qatkit.support.errors import QuantizationError, explained, warn
 from qatkit.support.torch_internals import tree_leaves, tree_map_only
 
 _LABELS = re.compile(r"label|target|_positions$|^y$")
@@ -74,7 +73,7 @@ def from_batch(batch: Any, example: dict[str, Any], names: tuple[str, ...]) -> I
     elif count == 1 and example["nested"] and given.args and isinstance(given.args[0], Tensor):
         given = Inputs((batch,), {})  # The model takes the list as one argument.
 
-    _doubt(given, example, names)
+    _warn_of_misreading(given, example, names)
 
     def pick(key: str, name: str | None, position: int | None) -> Any:
         if name in given.kwargs:
@@ -90,15 +89,12 @@ def from_batch(batch: Any, example: dict[str, Any], names: tuple[str, ...]) -> I
     return Inputs(args, {name: pick(name, name, i) for i, name in enumerate(example["keywords"])})
 
 
-def _doubt(batch: Inputs, example: dict[str, Any], names: tuple[str, ...]) -> None:
+def _warn_of_misreading(batch: Inputs, example: dict[str, Any], names: tuple[str, ...]) -> None:
     """Warn where a batch may be meant in another way than it is read."""
     keywords, taken = example["keywords"], {*names[: example["positional"]], *example["keywords"]}
     order = [name for name in keywords if name not in example["constants"]][: len(batch.args)]
     if order != (usual := sorted(order, key=lambda name: names.index(name) if name in names else len(names))):
-        message = (
-            f"a batch without keys is read in the example's order, {order}, but forward's is {usual}; give it keys"
-        )
-        warnings.warn(message, QuantizationWarning, stacklevel=2)
+        warn(f"a batch without keys is read in the example's order, {order}, but forward's is {usual}; give it keys")
     for key in (key for key in batch.kwargs.keys() - taken if isinstance(key, str) and not _LABELS.search(key)):
         if key == "attention_mask" and isinstance(mask := batch.kwargs[key], Tensor) and bool((mask == 1).all()):
             continue
@@ -107,8 +103,7 @@ def _doubt(batch: Inputs, example: dict[str, Any], names: tuple[str, ...]) -> No
             advice = (
                 f"did you mean {close[0]!r}?" if close else "if the model needs it, give it to prepare's example too"
             )
-            message = f"the batches' {key!r} is not passed to the model, since the example had none; {advice}"
-            warnings.warn(message, QuantizationWarning, stacklevel=2)
+            warn(f"the batches' {key!r} is not passed to the model, since the example had none; {advice}")
 
 
 def check_batches(batches: Any) -> Iterable[Any]:

@@ -1,4 +1,4 @@
-"""Noting where in a forward the model's other methods run, so that a direct call of one can be taken up there."""
+"""Recording where a forward calls the model's other methods, so that a direct call of one finds the same sites."""
 
 import contextlib
 import functools
@@ -12,12 +12,14 @@ from qatkit.recording.calls import tensors_in
 from qatkit.recording.frames import Interceptor, named_arguments, positional_names
 
 
-def is_users(kind: type) -> bool:
+def is_user_defined(kind: type) -> bool:
     return not kind.__module__.startswith(("torch.nn.", "torch.fx.", "qatkit.", "builtins"))
 
 
 def _own_methods(kind: type) -> list[str]:
-    names = {name for base in kind.__mro__ if is_users(base) for name in vars(base) if not hasattr(nn.Module, name)}
+    names = {
+        name for base in kind.__mro__ if is_user_defined(base) for name in vars(base) if not hasattr(nn.Module, name)
+    }
     return sorted(name for name in names if inspect.isfunction(inspect.getattr_static(kind, name)) and name[:2] != "__")
 
 

@@ -27,7 +27,7 @@ from qatkit.recording.dataflow import Node, Origin, Value
 from qatkit.recording.equivalents import can_decompose, computes_frozen_norm, frozen_norm
 from qatkit.recording.frames import Frame, Interceptor, ScopedForward, lookup, unwrap, wrap
 from qatkit.recording.inputs import Inputs
-from qatkit.recording.methods import is_users, noting_methods
+from qatkit.recording.methods import is_user_defined, noting_methods
 from qatkit.recording.training import Event, match_training, place_in_code
 from qatkit.snapshots import evaluating
 from qatkit.support.errors import QuantizationError, explained
@@ -46,16 +46,16 @@ class Recorder(Interceptor):
 
     Attributes:
         events: by scope, the calls that it made.
-        trial: whether this run only shows which calls training makes, and so must write to none of the model's tensors.
+        training_probe: whether this run only finds out which calls training makes. It must not write to the model.
         experts: by the list that holds them, the arguments of one expert's call.
         decomposed: by module, the kinds of op to decompose.
         results: by scope, what that call returned.
     """
 
-    def __init__(self, root: nn.Module, decomposed: Decomposed, *, trial: bool = False) -> None:
+    def __init__(self, root: nn.Module, decomposed: Decomposed, *, training_probe: bool = False) -> None:
         super().__init__(self, root)
         self.decomposed, self.results = decomposed, dict[str, list[Value]]()
-        self.trial, self.frozen_norms = trial, set[nn.Module]()
+        self.training_probe, self.frozen_norms = training_probe, set[nn.Module]()
         self.events: dict[str, list[Event]] = {}
         self.methods: dict[str, dict[str, Any]] = {}
         self.experts: dict[str, tuple[type, Inputs]] = {}
@@ -109,7 +109,7 @@ class Recorder(Interceptor):
             self.results[self.frame.name or ""] = [self.value(tensor) for tensor in tensors_in(result)]
         return result
 
-    def opens_bags(self, frame: Frame) -> bool:
+    def decomposes_embedding_bag(self, frame: Frame) -> bool:
         return True
 
     def run_idle_experts(self) -> None:
@@ -134,7 +134,7 @@ class Recorder(Interceptor):
         return self.values[tensor]
 
     def _label_weights(self, frame: Frame, operands: list[Tensor]) -> None:
-        """Label the stored matrices among ``operands``, and have later runs do so when they enter the module."""
+        """Label the parameters and buffers among ``operands``, and note in the scope that later runs must do so too."""
         for tensor in operands:
             if id(tensor) in self.stored and tensor.dim() > 1:
                 own = (item for table in tensor_tables(frame.module) for item in table.items())
@@ -153,9 +153,9 @@ class Recorder(Interceptor):
         inputs = [self.value(tensor) for tensor in operands]
         weights = [self.value(tensor) for tensor in call.weights()]
         self.events[frame.name or ""].append(Event(kind, key, place_in_code(entering=False)))
-        if self.trial and (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+        if self.training_probe and (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
             raise QuantizationError("other ranks may never join a collective")
-        if self.trial and (call.is_in_place() or kind == "set") and inputs and inputs[0].origin == "weight":
+        if self.training_probe and (call.is_in_place() or kind == "set") and inputs and inputs[0].origin == "weight":
             return operands[0]
         labels = {index: frame.label(x) for index, x in enumerate(operands) if id(x) in self.stored and x.dim() == 3}
         result = call.run()
@@ -193,6 +193,7 @@ class Recorder(Interceptor):
             node.outputs.append(value)
 
     def _describe(self, node: Node, call: Call, operands: list[Tensor], weights: list[Value]) -> None:
+        """Note on ``node`` which operands are its data, weights and bias, and the options that passes ask about."""
         kind = call.kind
         if kind in ROLES and weights:
             data, bias = call.get(ROLES[kind].input), call.get(ROLES[kind].bias)
@@ -254,7 +255,10 @@ def record(model: nn.Module, example: Inputs, *, whole: bool = True, decomposed:
 
     With ``whole``, the idle experts run too, and the user's own modules once more in training mode.
     """
-    recorder, own = Recorder(model, decomposed or {}), [module for module in model.modules() if is_users(type(module))]
+    recorder, own = (
+        Recorder(model, decomposed or {}),
+        [module for module in model.modules() if is_user_defined(type(module))],
+    )
     with _recording(recorder, example) as inputs:
         with explained("the model rejected example_inputs", advice=_FORMS), noting_methods(recorder, recorder.methods):
             result = _call(model, inputs)
@@ -263,12 +267,15 @@ def record(model: nn.Module, example: Inputs, *, whole: bool = True, decomposed:
     for tensor in tensors_in(result):
         recorder.value(tensor).escapes = True
     if whole and own:
-        trial, before = Recorder(model, recorder.decomposed, trial=True), [dict(vars(module)) for module in own]
+        training_probe, before = (
+            Recorder(model, recorder.decomposed, training_probe=True),
+            [dict(vars(module)) for module in own],
+        )
         # Training may need more than the example has, such as targets. What ran until then still counts.
         with (
             contextlib.suppress(Exception),
             warnings.catch_warnings(action="ignore"),
-            _recording(trial, example) as inputs,
+            _recording(training_probe, example) as inputs,
         ):
             for module in own:
                 module.training = not isinstance(module, BatchNorm)
@@ -276,8 +283,8 @@ def record(model: nn.Module, example: Inputs, *, whole: bool = True, decomposed:
         for module, attributes in zip(own, before, strict=True):
             vars(module).clear()
             vars(module).update(attributes)
-        if "" in recorder.events and "" in trial.events:
-            match_training(recorder.scopes, "", "", recorder.events, trial.events)
+        if "" in recorder.events and "" in training_probe.events:
+            match_training(recorder.scopes, "", "", recorder.events, training_probe.events)
     return recorder
 
 

@@ -1,4 +1,7 @@
-"""Telling the calls that only training makes from the recorded ones, whose keys they would otherwise take."""
+"""Matching the calls of a run in training mode to those that were recorded in eval mode.
+
+An op that only training runs would otherwise take the key, and so the quantizers, of a later op of the same kind.
+"""
 
 import inspect
 from collections import defaultdict
@@ -11,7 +14,7 @@ _BOUNDARY = Interceptor.run_module.__code__
 
 
 class Event(NamedTuple):
-    """A call within a scope: of a kind of op or of a module, which then has a scope of its own."""
+    """One call within a scope, of an op or of a child module. ``place`` says where in the user's code it was made."""
 
     what: str
     key: str

@@ -35,7 +35,7 @@ class PlannedForward(Versioned, ScopedForward):
         if not is_dynamo_compiling() and (count := mode_count()):
             run = mode_at(count - 1)
             if type(run) is Runner and run.step is not None and run.engine is self.owner:
-                return run.run_bound(self, args, kwargs)
+                return run.run_fast(self, args, kwargs)
         return ScopedForward.__call__(self, *args, **kwargs)
 
     def outermost(self, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -54,7 +54,7 @@ class PlannedForward(Versioned, ScopedForward):
 
 
 class PlannedMethod(PlannedForward):
-    """Another method that the recorded forward called. Called by itself, it runs as it did there."""
+    """Wraps a method, such as ``encode``, that the recorded forward called, so that a direct call is quantized too."""
 
     kind = "method"
 
@@ -82,7 +82,7 @@ def follow_edits(number: int) -> bool:
 
 @constant_result
 def allow_recursion(number: int) -> bool:
-    """torch.compile takes a dozen frames to trace each call, and we add six calls around every module."""
+    """Raise Python's recursion limit. torch.compile takes a dozen frames per call, and we add six calls per module."""
     depth = max(path.count(".") for path, _ in ENGINES[number].root.named_modules())
     sys.setrecursionlimit(max(sys.getrecursionlimit(), 2000 + 200 * depth))
     return True
@@ -108,7 +108,7 @@ def attach(engine: Engine) -> None:
 
 
 def detach(engine: Engine) -> None:
-    """Leave the float model."""
+    """Remove the engine, its wrappers and its hooks, which leaves the plain float model."""
     unwrap(engine.root, engine)
     del children(engine.host()[1])[ATTRIBUTE]
     remove_hooks(engine.root, lambda hook: getattr(hook, "__self__", None) is engine)

@@ -1,4 +1,4 @@
-"""When a training step ends.
+"""Deciding when a training step has ended, so that the activations' ranges can be updated.
 
 A recomputed forward must see the ranges that the first one used, so ranges move only when no forward is waiting for its
 backward. That is normally at the end of ``backward``, which every rank reaches, and which leaves the ``state_dict``
@@ -15,7 +15,7 @@ from qatkit.support.torch_internals import after_backward, backward_keeps_graph,
 
 
 class _Ticket:
-    """Stands for one forward. Only its autograd graph holds it, so it goes when the graph does."""
+    """Marks one forward that awaits its backward. Only its autograd graph holds it, so it is freed with the graph."""
 
     def __init__(self, clock: "StepClock") -> None:
         self.clock = clock
@@ -27,7 +27,14 @@ class _Ticket:
 
 
 class StepClock:
-    """Calls ``advance`` once per step."""
+    """Calls ``advance`` once per training step.
+
+    Attributes:
+        waiting: the tickets of the forwards whose backward has not run. ``issued`` counts all of this step's.
+        gathered: whether a forward has gathered statistics since the last step ended.
+        differentiated: whether a backward has begun since then.
+        checkpointed: whether a whole forward ran inside a reentrant checkpoint.
+    """
 
     def __init__(self, advance: Callable[[], None]) -> None:
         self.advance = advance
@@ -65,6 +72,7 @@ class StepClock:
         self.gathered = True
 
     def compiled_forward_alone(self) -> None:
+        """Note a compiled forward that will have no backward, and so ends its step at once."""
         self.gathered = True
         self._tick()
 

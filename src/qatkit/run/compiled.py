@@ -37,7 +37,7 @@ def _(x: Tensor, engine: int, name: str, shape: list[int], *_: Any) -> tuple[Ten
 def grid_of(
     engine: Engine, quantizer: Quantizer, x: Tensor, training: bool, clip: Any = None, *, observes: bool = True
 ) -> Grid:
-    """Return a quantizer's grid, as a training forward also observes ``x``."""
+    """Return a quantizer's grid inside a compiled graph. In training, ``x`` is also added to its statistics."""
     if not quantizer.keeps_range:
         return quantizer.next_grid(x, training)
     shape = list(quantizer.groups.shape(quantizer.size))
@@ -59,7 +59,7 @@ _tell_clock.register_autograd(
 
 
 def ending_step(engine: Engine, result: Any) -> Any:
-    """Return a training forward's ``result`` with its tensors tied to the step clock."""
+    """Tie a compiled forward's ``result`` to the step clock, so that its backward ends the step."""
     leaves, structure = tree_flatten(result)
     floats = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
     tied = [i for i in floats if leaves[i].requires_grad]

@@ -1,11 +1,10 @@
-"""The one check of the plan against the model: following what has changed since ``prepare``, or saying what has.
+"""Noticing changes to a model after ``prepare``. The plan follows those that it can, and the user hears of the rest.
 
 Each outermost call compares the modules' children and hooks with those of the last. That is cheap, and the check itself
 runs only if they differ.
 """
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +17,7 @@ from qatkit.recording.adapters import merge_adapters
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.frames import ScopedForward, lookup
 from qatkit.run.engine import Engine
-from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.torch_internals import children, hook_tables, version
 
 Modules = dict[str, nn.Module]
@@ -40,7 +39,7 @@ class Edits:
         self.paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._tables: list[tuple[Any, ...]] = []
         self._hooks: set[int] | None = None
-        self._said: set[str] = set()
+        self._reported: set[str] = set()
         self._late: list[tuple[str, dict[int, Any], int]] = []
 
     def _now(self) -> list[Any]:
@@ -63,23 +62,23 @@ class Edits:
         fresh = {path: module for path, module in modules.items() if module not in self.paths}
         replaced = {path: module for path, module in fresh.items() if path in engine.layers and path not in prepared}
         self._check_folds(prepared | replaced)
-        doubts = [doubt for doubt in self._doubts(prepared, fresh, replaced) if doubt not in self._said]
-        self._said.update(doubts)
+        changes = [change for change in self._changes(prepared, fresh, replaced) if change not in self._reported]
+        self._reported.update(changes)
         for path, module in replaced.items():
             self.paths[module], self.wrap(module, path).has_weights = path, engine.layers[path][1]
         self._follow_parametrizations(prepared | replaced)
         engine.mount()
-        engine.bound = None
+        engine.fast_path = None
         self._tables = [(children(module), *hook_tables(module)[:2]) for module in modules.values()]
         hooks = [(path, table, key) for path, m in modules.items() for table in hook_tables(m)[:2] for key in table]
         self._late += [entry for entry in hooks if self._hooks is not None and entry[2] not in self._hooks]
         self._hooks, self.seen = {key for *_, key in hooks}, self._now()
-        if doubts:
-            more = f" (and {len(doubts) - 1} more changes)" * (len(doubts) > 1)
-            warnings.warn(f"{doubts[0]}{more}; {_ADVICE}", QuantizationWarning, stacklevel=2)
+        if changes:
+            more = f" (and {len(changes) - 1} more changes)" * (len(changes) > 1)
+            warn(f"{changes[0]}{more}; {_ADVICE}")
 
     def _is_lost_copy(self, owner: Any, modules: Modules) -> bool:
-        """A copy of one layer, such as PEFT makes for ``modules_to_save``, belongs to a copy of the whole model."""
+        """Whether ``owner`` is a stray copy of our engine, as arises when PEFT copies a layer to save it."""
         is_other = isinstance(owner, Engine) and owner is not self.engine
         return is_other and owner.plan.scopes == self.engine.plan.scopes and owner.root not in modules.values()
 
@@ -88,7 +87,7 @@ class Edits:
 
     def _check_folds(self, present: Modules) -> None:
         for path, scope in self._scopes():
-            for site in (site for sites in scope.sites.values() for site in sites.values() if site.fold):
+            for site in scope.all_sites():
                 if path not in present or site.fold is None:
                     continue
                 try:
@@ -105,12 +104,10 @@ class Edits:
                     names = [name for name, held in vars(norm).items() if type(held) is float and held == site.fold.eps]
                     site.fold.eps_name = next((name for name in names if "eps" in name.lower()), "")
 
-    def _doubts(self, prepared: Modules, fresh: Modules, replaced: Modules) -> Iterator[str]:
-        """Say each change after which a range may no longer fit."""
+    def _changes(self, prepared: Modules, fresh: Modules, replaced: Modules) -> Iterator[str]:
+        """Yield a message for each change after which a range may no longer fit."""
         engine = self.engine
-        sites = [
-            (path, site) for path, scope in self._scopes() for keyed in scope.sites.values() for site in keyed.values()
-        ]
+        sites = [(path, site) for path, scope in self._scopes() for site in scope.all_sites()]
         read = {name for path, site in sites if path in prepared or path in replaced for name in site.inputs.values()}
         for path, module in replaced.items():
             before, now = engine.layers[path][0], _class_of(module)
@@ -130,7 +127,7 @@ class Edits:
                 yield f"{path} was added after prepare, so it runs in float and the ranges after it no longer fit"
 
     def _follow_parametrizations(self, present: Modules) -> None:
-        """A site knows a weight by its attribute or, if it is computed, by the module that computes it."""
+        """Relabel the weights that have gained or lost a parametrization, so that their sites are still found."""
         root = self.engine.root
         for path, scope in self._scopes():
             for read in list(scope.reads) if path in present else ():
@@ -166,8 +163,7 @@ class Edits:
                 before, result = list(map(version, tensors)), hook(module, *given)
                 is_new = any(all(tensor is not other for other in tensors_in(given)) for tensor in tensors_in(result))
                 if path and (is_new or before != list(map(version, tensors))):
-                    message = f"a hook that came after prepare changes what {path} takes or gives; {_ADVICE}"
-                    warnings.warn(message, QuantizationWarning, stacklevel=2)
+                    warn(f"a hook that came after prepare changes what {path} takes or gives; {_ADVICE}")
                 return result
 
             return call
@@ -187,7 +183,7 @@ class Edits:
 
 
 def _holds(module: nn.Module, tensor: Tensor) -> bool:
-    """A converted model has plain attributes in place of its buffers."""
+    """Whether a module has this tensor as a buffer or, as in a converted model, as a plain attribute."""
     return any(tensor is held for held in (*module.buffers(), *vars(module).values()))
 
 

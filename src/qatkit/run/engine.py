@@ -27,8 +27,6 @@ from qatkit.support.sharding import reshard, whole
 from qatkit.support.torch_internals import children
 
 ATTRIBUTE = "qatkit"
-RECIPE_KEYS = ("recipe", "recipe_content")
-_FORMER_DEFAULTS = ("int8", {"converted": "int8"})
 _CHECKSUMS = 26  # The most characters that a parameter takes in ``Plan.tuned``, beside its name.
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -49,11 +47,11 @@ class Engine(Versioned, KeepsPrecision):
         multiplied: the quantizers whose results a weighted op saves for backward.
         by_rows: the quantizers on the inputs of matrix products, which have a row for each position of a sequence.
         layers: by path, each prepared module's class and whether it had weights.
-        edits: what notices changes to the model, from the first call on.
+        edits: the ``Edits`` that notices changes to the model.
         learned_weights: the quantizers of weights whose steps are learned.
         meshes: by quantizer, the device mesh of each tensor-parallel weight that has run.
         cache: by quantizer, the quantized weight while it is evaluated and does not change.
-        bound: the layers whose weights a training step rounds together, as the steps so far have met them.
+        fast_path: what the fast path has learned about the model in the steps so far (see ``run/fast_path``).
         float_weights: the weights from before ``refine`` or ``finetune``. Deep copies share them. They are not stored,
             do not move with the model, and go when the state of another model is loaded.
     """
@@ -78,7 +76,7 @@ class Engine(Versioned, KeepsPrecision):
         self.hold([self._build(*entry) for entry in plan.quantizers.items()] if quantizers is None else quantizers)
 
     def hold(self, quantizers: Iterable[Quantizer]) -> None:
-        """Have these quantizers and no others, in this order, and work out what a forward reads of the plan."""
+        """Replace all quantizers by these, and rebuild the lookups that a forward needs from the plan."""
         self.quantizers = {quantizer.name: quantizer for quantizer in quantizers}
         self.plan.quantizers = {name: quantizer.spec() for name, quantizer in self.quantizers.items()}
         children(self).clear()
@@ -92,11 +90,11 @@ class Engine(Versioned, KeepsPrecision):
             for quantizer in joined:
                 quantizer.fused = joined
         self._banks: list[Bank] | None = None
-        self.bound: Any = None
+        self.fast_path: Any = None
         self._count(self.steps)
 
     def add(self, quantizer: Quantizer) -> str:
-        """Add a quantizer, or replace the one of its name, and return the name. ``hold`` makes that final."""
+        """Add a quantizer, or replace the one of its name, and return the name. ``hold`` then puts it to use."""
         self.quantizers[quantizer.name] = quantizer.to(device_of(self.root)).train(self.root.training)
         return quantizer.name
 
@@ -130,8 +128,8 @@ class Engine(Versioned, KeepsPrecision):
         return [q for q in self.quantizers.values() if q.role == "activation" and q.keeps_range]
 
     def banks(self) -> list[Bank]:
-        """Return those quantizers with their state in flat buffers."""
-        if self._banks is None or not all(bank.holds() for bank in self._banks):
+        """Return the quantizers of ``activations`` in groups whose state lies in shared flat buffers."""
+        if self._banks is None or not all(bank.is_current() for bank in self._banks):
             self._banks = banks_of(self.activations())
         return self._banks
 
@@ -154,7 +152,7 @@ class Engine(Versioned, KeepsPrecision):
         self._count(self.steps + 1)
 
     def reset(self, *, keep_searched: bool = False) -> None:
-        """Forget the ranges. Searched scales may have been tuned together with their weights."""
+        """Forget the ranges. ``keep_searched`` spares block scales, which may have been tuned with their weights."""
         reshard(self.root)
         self.clock.forget()
         for quantizer in self.quantizers.values():
@@ -162,17 +160,17 @@ class Engine(Versioned, KeepsPrecision):
                 quantizer.reset()
 
     def host(self) -> tuple[str, nn.Module]:
-        """Return our parent: the root, or the first module in it that is no container, which would count us."""
+        """Return our parent module: the root or, since a container would call or count us, its first other module."""
         modules = list(self.root.named_modules())
         ours = (entry for entry in modules if children(entry[1]).get(ATTRIBUTE) is self)
         return next(itertools.chain(ours, (entry for entry in modules if not isinstance(entry[1], _CONTAINERS))))
 
     def mount(self) -> None:
-        """Become a part of the model, at first or after the layer that held us was replaced."""
+        """Register as a child of the host, either for the first time or after the old host was replaced."""
         self.host()[1].add_module(ATTRIBUTE, self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # A model's first parameter is how code tells its type. That is ours if our host and all before it have none.
+        # Libraries take a model's dtype from its first parameter. If that is one of ours, it has to follow a cast.
         first = next(self.root.parameters(), None)
         if any(first is parameter for parameter in itertools.islice(self.parameters(), 1)) and first is not None:
             next(q for q in self.quantizers.values() if q.learned is first).cast_learned(fn)
@@ -184,7 +182,7 @@ class Engine(Versioned, KeepsPrecision):
         path = self.host()[0]
         return f"{path}.{ATTRIBUTE}." if path else f"{ATTRIBUTE}."
 
-    # What is stored. Pickles name the two hooks.
+    # Saving and loading. Old pickles refer to ``before_load`` and ``after_load`` by name, so keep those names.
 
     def state(self) -> State:
         held = {"root": self.root, "plan": self.plan.to_json(), "quantizers": list(self.quantizers.values())}
@@ -219,11 +217,11 @@ class Engine(Versioned, KeepsPrecision):
         self._loaded()
 
     def _loaded(self) -> None:
-        """For a subclass. The hooks were bound before the engine became one."""
+        """Let a subclass react to a load. It can't override the hooks, which were bound before its class was set."""
 
     def _adopt(self, plan: Plan) -> None:
         """Run ``plan`` from now on. An earlier release may have placed its quantizers otherwise."""
-        check_same_request(self.plan, plan)
+        self.plan.check_same_request(plan)
         # An optimizer may hold the parameters of the quantizers that stay.
         kept = {
             name: q for name, q in self.quantizers.items() if name in plan.quantizers and q.fits(plan.quantizers[name])
@@ -270,25 +268,6 @@ def plan_from_tensor(stored: Tensor) -> Plan:
     return Plan.from_json(stored.to("cpu", torch.uint8).numpy().tobytes().decode(errors="replace"))
 
 
-def is_converted(plan: Plan) -> bool:
-    return isinstance(recipe := plan.request.get("recipe"), dict) and "converted" in recipe
-
-
-def check_same_request(ours: Plan, theirs: Plan) -> None:
-    # A recipe is the same by its name, whose meaning a release may improve, or by its content under any name.
-    mine, stored = ([plan.request[k] for k in RECIPE_KEYS if k in plan.request] for plan in (ours, theirs))
-    same_recipe = any(spelling in stored for spelling in mine)
-    # So is the default, whichever recipe a release picks. Before there was a choice, that was "int8".
-    if ours.request.get("by_default") and is_converted(ours) == is_converted(theirs):
-        same_recipe |= theirs.request.get("by_default", theirs.request.get("recipe") in _FORMER_DEFAULTS)
-    for key, value in ours.request.items():
-        if theirs.request.get(key, value) != value and not (same_recipe and key in RECIPE_KEYS):
-            raise QuantizationError(
-                f"the checkpoint was prepared with {key}={theirs.request[key]!r}, and this model with {value!r}; "
-                "prepare the model the same way, or load only the float weights"
-            )
-
-
 def check_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise QuantizationError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -301,6 +280,7 @@ def is_peft_of(wrapper: Any, model: nn.Module) -> bool:
 
 
 def find_engine(model: nn.Module) -> Engine | None:
+    """Return the engine of a prepared model, or None if the model is not prepared."""
     check_module(model)
     owner = getattr(vars(model).get("forward"), "owner", None)
     if isinstance(owner, Engine) and is_peft_of(owner.root, model):  # What merge_and_unload returns.

@@ -37,7 +37,7 @@ def affine_of(root: nn.Module, fold: Fold) -> Affine:
 
 @torch.no_grad()
 def affine_of_many(root: nn.Module, folds: list[Any], before: int) -> Affine:
-    """Return the same for several batch norms in a row, after ``before`` channels that have none."""
+    """Return the concatenated affines of several batch norms, after ``before`` channels that are left unchanged."""
 
     def joined(field: str, default: float = 0.0) -> Tensor:
         paths = [(getattr(fold, field), fold.mean) for fold in folds]
@@ -55,7 +55,7 @@ def affine_of_many(root: nn.Module, folds: list[Any], before: int) -> Affine:
 
 
 def as_quantized(root: nn.Module, site: Site, quantizer: Quantizer, weight: Tensor) -> Tensor:
-    """Return a weight as its quantizer gets it: times the batch norm's gain, unless that goes into the scales."""
+    """Return the tensor that a weight's quantizer sees: times the batch norm's gain, unless the scales absorb that."""
     if site.fold is None or quantizer.commutes_with_fold:
         return weight
     return weight * per_channel(affine_of(root, site.fold).gain, weight, site.axis)
@@ -68,8 +68,11 @@ def folded_bias(bias: Tensor | None, affine: Affine | None) -> Tensor | None:
 
 
 def round_bias(bias: Tensor, step: Tensor) -> Tensor:
-    """Round to multiples of ``step``. Where that would overflow int32, deployment takes a step so fine against the
-    bias that float32 can't tell the difference, so the bias is returned as it is."""
+    """Round a bias to multiples of ``step``.
+
+    A value that would overflow int32 is returned as it is. Deployment coarsens its step only as far as it must, and
+    float32 can't tell the difference then.
+    """
     codes = torch.round(bias / step)
     return torch.where(codes.abs() <= BIAS_LIMIT, codes * step, bias)
 

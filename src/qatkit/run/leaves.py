@@ -1,7 +1,7 @@
-"""Running PyTorch's own layers without looking at their ops, once a step has shown which site each call is.
+"""The fast path for PyTorch's own layers, which run without interception once their site is known.
 
-Their forwards are known, so a call needs no frame, and the mode can be off while it runs. Each function here returns
-None, before it has done anything, if the call is not the usual one.
+The forward of such a layer is known, so its call needs no frame, and the ``TorchFunctionMode`` can be off while it
+runs. Each function here returns None, before it has done anything, if the call needs the plain path.
 """
 
 import math
@@ -31,12 +31,15 @@ _OTHERS = (nn.Dropout, nn.Dropout2d, nn.Identity, nn.Flatten, nn.LayerNorm, nn.G
 _STOCK = {
     kind: getattr(kind, "forward", None) for kind in (*_ONE_OP, *_OTHERS, *_RECTIFIERS, *_CONVOLUTIONS, nn.Linear)
 }
-SMALL = 1 << 15  # Elements. Up to here a layer saves floats: codes would cost more time than the memory is worth.
+SMALL = (
+    1 << 15
+)  # A layer saves up to this many elements as floats, since codes would cost more time than they are worth.
 
 
 def leaf_for(forward: ScopedForward, scope: Scope, quantizers: dict[str, Quantizer]) -> Leaf | None:
+    """Return the shortcut for one call of a module, or None if the module or its site is not a simple one."""
     module: Any = forward.module
-    sites = [site for by_key in scope.sites.values() for site in by_key.values()]
+    sites = scope.all_sites()
     kind: Any = type(module)
     if (
         _STOCK.get(kind) is not getattr(kind, "forward", 0)
@@ -84,24 +87,27 @@ def _with_output(module: Any, site: Site, clip: Any, run: Any, x: Tensor) -> Ten
 def _layer(module: Any, site: Site, op: Any, run: Any, x: Tensor) -> Tensor | None:
     engine, parameters = run.engine, tensor_tables(module)[0]
     source, weight = site.inputs.get(0), parameters.get("weight")
-    layer = engine.bound.layers.get(site.name)
+    layer = engine.fast_path.layers.get(site.name)
     if layer is None or "bias" not in parameters or not layer.quantizer.enabled or engine.plan.dampening:
         return None
     if source is not None and not (source in run.step.grids and engine.quantizers[source].enabled):
         return None
     norm = layer.norm
     rounds = site.integer_bias and (norm is None or engine.batch_norm_frozen or not norm.training)
-    ready = engine.bound.ready(engine, run.step, site, weight, parameters["bias"], source if rounds else None)
-    if ready is None:
+    operands = engine.fast_path.rounded_layer(
+        engine, run.step, site, weight, parameters["bias"], source if rounds else None
+    )
+    if operands is None:
         return None
     if source is not None and not (run.training and source in run.made):
         x = run.handler.activation(run, engine.quantizers[source], x, None, "never", SMALL).values
-    if x.numel() <= SMALL and ready.weight.numel() <= SMALL:
-        y = op(x, ready.weight, ready.bias)
+    if x.numel() <= SMALL and operands.weight.numel() <= SMALL:
+        y = op(x, operands.weight, operands.bias)
     else:
         codes = None if source is None else run.step.codes(run, source, x)
         y = run_saving_codes(
-            Call(op, site.kind, (x, ready.weight, ready.bias), {}), [(x, codes), (ready.weight, ready.again)]
+            Call(op, site.kind, (x, operands.weight, operands.bias), {}),
+            [(x, codes), (operands.weight, operands.recompute)],
         )
     if site.output is None:
         return y

@@ -1,4 +1,4 @@
-"""Looking at what passes the sites, in the float model or in the quantized one."""
+"""A handler that shows callbacks the tensors at each site, in the float model or in the quantized one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a forward has to settle first, for all ranks to quantize alike whichever branches they take."""
+"""What ranks must agree on at the start of a forward, so that they quantize alike whichever branches they take."""
 
 from collections import defaultdict
 from typing import Any

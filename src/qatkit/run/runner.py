@@ -1,7 +1,6 @@
-"""One run of a plan on the user's module: finding the site of each call, and handing it to a handler."""
+"""One run of a plan on the user's module. The ``Runner`` finds each call's site and passes it to a ``Handler``."""
 
 import math
-import warnings
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple
@@ -23,7 +22,7 @@ from qatkit.run.engine import Engine
 from qatkit.run.leaves import leaf_for
 from qatkit.run.saving import run_max_pool
 from qatkit.support import torch_internals
-from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.torch_internals import (
     in_backward,
     in_function_forward,
@@ -66,12 +65,12 @@ class OnGrid(NamedTuple):
 
 
 class Handler:
-    """Says what happens at a site. This one computes the float model; each other use of a plan has a subclass.
+    """Decides what happens at a site. This base class computes the float model; subclasses simulate, observe or export.
 
     Attributes:
-        requantizes: whether, in eval, an input that an earlier site has quantized is handed over again.
+        requantizes: whether, in eval, ``activation`` also gets the inputs that an earlier site has already quantized.
         sites: the names of the sites to handle, or None for all. The others run in float.
-        op: if set, it gets the runner and every call, and goes on with ``Runner.dispatch``.
+        op: if set, it is called with the runner and every op, and must pass the op on to ``Runner.dispatch``.
     """
 
     requantizes = False
@@ -102,14 +101,14 @@ class Handler:
         """Take note of a weighted op that has no site."""
         if not torch.compiler.is_compiling() and name not in run.engine.unplanned:
             run.engine.unplanned.add(name)
-            warnings.warn(f"{name} runs in float: {UNREACHED}", QuantizationWarning, stacklevel=2)
+            warn(f"{name} runs in float: {UNREACHED}")
 
 
 FLOAT = Handler()
 
 
 def clamp(x: Tensor, clip: Clip, write: Write) -> Tensor:
-    """Do by itself the ReLU that a quantizer would have absorbed."""
+    """Apply the ReLU that a quantizer has absorbed, for when the quantizer itself does not run."""
     if clip is None:
         return x
     if clip == (0.0, math.inf):
@@ -118,6 +117,7 @@ def clamp(x: Tensor, clip: Clip, write: Write) -> Tensor:
 
 
 def _batch_norm(result: Tensor, training: bool = True) -> Tensor:
+    """Stand in for a ``SyncBatchNorm``'s op, so that its site gets the result. Its name makes it a batch norm."""
     return result
 
 
@@ -158,9 +158,9 @@ class Runner(Interceptor):
     Attributes:
         training: the mode of the outermost module. A batch norm put in eval by itself does not stop the ranges.
         rerun: whether this is a checkpoint's second forward, within a backward.
-        step: what a simulation with gradients has worked out for all sites at once.
+        step: the ``FastStep``, if this call is on the fast path.
         made: the quantizers that have run on an op's result, so that the ops after it get a tensor on their grid.
-        masks: which positions of the batch are no padding.
+        masks: the batch's padding masks (see ``run/padding.py``).
         folded: by id, the results into which a handler has folded the batch norm that follows, which is then skipped.
         extremes: by quantizer, a tensor-parallel weight and its extremes, which were found for all such at once.
     """
@@ -196,9 +196,10 @@ class Runner(Interceptor):
             self._notes.clear()
             self.step = None
 
-    # A step that is bound is eager, so these two do what ``Interceptor`` does with far fewer calls.
+    # The fast path is never compiled, so these two methods can do what ``Interceptor`` does with far fewer calls.
 
-    def run_bound(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run_fast(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a child module on the fast path: as a leaf if it is one, and otherwise in a frame of its own."""
         parent: Any = self.frame
         is_usual = parent is not None and not parent.auxiliary and saved_tensor_hooks() == parent.hooks
         if not is_usual or not torch.is_grad_enabled() or (parent.hooks and not self.step.applies()):
@@ -214,9 +215,9 @@ class Runner(Interceptor):
         scope = self.engine.plan.scopes.get(name)
         if scope is None:
             return self.run_module(forward, args, kwargs)
-        leaf, result = self.engine.bound.leaves.get((forward, name), False), None
-        if leaf is False:  # From the next step on.
-            self.engine.bound.leaves[forward, name] = leaf_for(forward, scope, self.engine.quantizers)
+        leaf, result = self.engine.fast_path.leaves.get((forward, name), False), None
+        if leaf is False:  # This call takes the plain path, and those of later steps the leaf.
+            self.engine.fast_path.leaves[forward, name] = leaf_for(forward, scope, self.engine.quantizers)
         elif leaf is not None and type(x) is Tensor and len(args) == 1 and not kwargs:
             pop_mode()
             try:
@@ -286,7 +287,7 @@ class Runner(Interceptor):
             result = forward.original(*args, **kwargs)
         finally:
             vars(module)["training"] = True
-        # Among ranks it runs an autograd Function that no mode sees, so the site is shown its result.
+        # With several ranks it runs an autograd Function that no mode sees, so its result is passed to the site here.
         is_seen = any(key.startswith("batch_norm(") for key in frame.log)
         return result if is_seen else handle_torch_function(_batch_norm, (result,), result)
 
@@ -330,7 +331,7 @@ class Runner(Interceptor):
         return call.run()
 
     def _stack(self, sites: dict[str, Site], x: Tensor) -> Tensor:
-        """Return ``x``, through its site if it is a stack of experts' weights."""
+        """Return ``x``, quantized if it is a parameter that holds a matrix for each expert."""
         site = sites.get(self.frame.label(x)) if self.frame and isinstance(x, nn.Parameter) else None
         return x if site is None else self._run_site(site, Call(lambda stack: stack, STACK, [x], {}), False)
 
@@ -403,6 +404,7 @@ class Runner(Interceptor):
         return result
 
     def _with_output(self, handler: Handler, site: Site, call: Call, grids: Grids, in_place: bool) -> Tensor:
+        """Run an op whose result has a quantizer. If the op is a ReLU, the quantizer does its work."""
         quantizer, clip, first = self.engine.quantizers[site.output or ""], call.clip(), call.operands()[0]
         if clip is not None:
             return handler.activation(self, quantizer, first, clip, "must" if in_place else "never").values
@@ -433,7 +435,7 @@ class Runner(Interceptor):
     def transformed(
         self, quantizer: Quantizer, x: Tensor, write: Write = "never", *, quantizing: bool = True
     ) -> Tensor:
-        """Return ``x`` as it reaches the quantizer's grid."""
+        """Return ``x`` after the quantizer's ``transform``, which only Paddle-style passes set."""
         if quantizer.transform is None:
             return x
         y = self.without_sites(quantizer.transform, x.clone() if write == "must" else x, quantizing)
@@ -449,7 +451,7 @@ class Runner(Interceptor):
             self.frame = frame
 
     def real_rows(self, quantizer: Quantizer, x: Tensor) -> Tensor | None:
-        """Return which rows along the last axis of a quantizer's tensor are no padding, if some may be."""
+        """Return which rows of a quantizer's tensor are not padding, or None if all of them count."""
         return padding.real_rows(self.masks, x) if self.masks and quantizer.name in self.engine.by_rows else None
 
     def remember(self, x: Tensor, key: Any, note: Any) -> None:

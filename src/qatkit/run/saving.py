@@ -1,4 +1,4 @@
-"""Have an op save less than its operands for backward: codes, a quarter of the size, or nothing.
+"""Making an op save less for backward: one-byte codes in place of floats, or nothing that can be recomputed.
 
 Only the innermost ``saved_tensors_hooks`` apply, so ours pass what they keep on to the hooks around them:
 checkpointing, offloading and the user's own see the codes.
@@ -22,11 +22,12 @@ from qatkit.support.torch_internals import (
     version,
 )
 
-Again = Callable[[], Tensor]
-"""Computes a tensor again, from what lives on anyway."""
+Recompute = Callable[[], Tensor]
+"""Computes a tensor again in backward, from tensors that are kept anyway, such as parameters."""
 
 
-def run_saving_codes(call: Call, operands: list[tuple[Tensor, Codes | Again | None]]) -> Any:
+def run_saving_codes(call: Call, operands: list[tuple[Tensor, Codes | Recompute | None]]) -> Any:
+    """Run ``call``. Where it saves one of ``operands`` for backward, keep only the codes or function paired with it."""
     if not allows_saved_tensor_hooks() or in_transform():
         return call.run()
     sources = {
@@ -78,7 +79,7 @@ _NO_SOURCE: tuple[int, int, Any] = (0, -1, None)
 
 
 def run_max_pool(call: Call) -> Any:
-    """Its backward reads the indices, and of the input no more than the layout."""
+    """Run a max pool without saving its input. Its backward needs only the indices and the input's layout."""
     x = call.args[0] if call.args else None
     if type(x) is not Tensor or not x.requires_grad or not x.is_floating_point():
         return call.run()
@@ -87,7 +88,7 @@ def run_max_pool(call: Call) -> Any:
 
 
 def unchanged(tensor: Tensor, saved: int) -> Tensor:
-    """Make the check that autograd skips for a tensor that went through hooks."""
+    """Return ``tensor`` if its version is still ``saved``. Autograd skips this check for what went through hooks."""
     if version(tensor) != saved:
         raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
     return tensor

@@ -1,7 +1,6 @@
-"""What a site computes in training and evaluation: the deployed model's arithmetic, in floats, with gradients."""
+"""The handler for training and evaluation. It computes the deployed model's arithmetic in floats, with gradients."""
 
 import functools
-import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -21,20 +20,20 @@ from qatkit.recording.calls import ROLES, Argument, Call
 from qatkit.recording.equivalents import is_frozen_norm
 from qatkit.recording.frames import lookup
 from qatkit.run import compiled, folding, parallel
-from qatkit.run.bound.step import Earlier, Step, conditions_of
-from qatkit.run.bound.weights import Bound, rounds_as_rows
 from qatkit.run.engine import Engine
+from qatkit.run.fast_path.step import CachedResult, FastStep, cache_key
+from qatkit.run.fast_path.weights import FastPath, rounds_as_rows
 from qatkit.run.runner import FLOAT, Grids, Handler, OnGrid, Runner, Write, clamp
 from qatkit.run.saving import run_saving_codes
 from qatkit.run.weights import multiply_codes, simulate_bias, simulate_weight, within_norm
 from qatkit.support.collectives import is_distributed
-from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.sharding import is_dtensor
 from qatkit.support.torch_internals import are_checkpoints, base, in_transform, saved_tensor_hooks, version
 
 
-def _earlier(run: Runner, quantizer: Quantizer, x: Tensor) -> Earlier | None:
-    return None if torch.compiler.is_compiling() else run.recall(x, conditions_of(quantizer))
+def _cached_result(run: Runner, quantizer: Quantizer, x: Tensor) -> CachedResult | None:
+    return None if torch.compiler.is_compiling() else run.recall(x, cache_key(quantizer))
 
 
 @dataclass
@@ -47,7 +46,7 @@ class Simulate(Handler):
 
     sites: Collection[str] | None = None
     float_weights: Collection[str] = ()
-    requantizes: bool = True  # As the file does.
+    requantizes: bool = True  # The exported file does so too.
 
     def forward(self, run: Runner, call: Callable[[], Any]) -> Any:
         return _step(run, call)
@@ -57,7 +56,7 @@ class Simulate(Handler):
             return None
         if run.compiled:
             return compiled.grid_of(run.engine, quantizer, x, True, observes=False)
-        if (earlier := _earlier(run, quantizer, x)) is not None:
+        if (earlier := _cached_result(run, quantizer, x)) is not None:
             return earlier.grid
         if run.step is not None and (grid := run.step.grids.get(quantizer.name)) is not None:
             return grid
@@ -67,22 +66,22 @@ class Simulate(Handler):
     def activation(
         self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int = 0
     ) -> OnGrid:
-        """A tensor of up to ``small`` elements need not get codes."""
+        """Fake-quantize ``x``. If it has at most ``small`` elements, its codes need not be saved for backward."""
         if run.step is not None and (result := run.step.activation(run, quantizer, x, clip, write, small)) is not None:
             return result
         if torch.compiler.is_compiling() or not quantizer.enabled or (run.training and run.engine.delaying):
             return _quantize(run, quantizer, x, clip, write)
-        conditions = conditions_of(quantizer)
-        if clip is None and (earlier := run.recall(x, conditions)) is not None:
+        key = cache_key(quantizer)
+        if clip is None and (earlier := run.recall(x, key)) is not None:
             if earlier.values is None:
                 return OnGrid(x, earlier.grid)
             if write != "must" and version(earlier.values) == earlier.version:
                 return OnGrid(earlier.values, earlier.grid)
         y, grid, codes = result = _quantize(run, quantizer, x, clip, write)
         if not y.is_inference():
-            run.remember(y, conditions, Earlier(None, 0, grid, codes))
+            run.remember(y, key, CachedResult(None, 0, grid, codes))
             if y is not x and clip is None:
-                run.remember(x, conditions, Earlier(y, version(y), grid))
+                run.remember(x, key, CachedResult(y, version(y), grid))
         return result
 
     def compute(self, run: Runner, site: Site, call: Call, grids: Grids) -> Any:
@@ -102,7 +101,7 @@ SIMULATE = Simulate()
 
 
 def _step(run: Runner, call: Callable[[], Any]) -> Any:
-    """Make an outermost call, with the step clock, what ranks must agree on, and the cleaning up after a failure."""
+    """Make an outermost call: keep the step clock, let the ranks agree, and discard its statistics if it fails."""
     engine, clock = run.engine, run.engine.clock
     if run.compiled:
         return compiled.ending_step(engine, call()) if run.training else call()
@@ -116,7 +115,7 @@ def _step(run: Runner, call: Callable[[], Any]) -> Any:
         parallel.start_learned_weights(engine)
         run.extremes = parallel.weight_extremes(engine)
     if torch.is_grad_enabled() and not (run.rerun or is_traced() or in_transform() or engine.meshes):
-        _bind(run)
+        _start_fast_step(run)
     earlier = statistics_of(engine.activations()) if steps and clock.gathered else None
     try:
         result = call()
@@ -129,7 +128,8 @@ def _step(run: Runner, call: Callable[[], Any]) -> Any:
     return result
 
 
-def _bind(run: Runner) -> None:
+def _start_fast_step(run: Runner) -> None:
+    """Put this forward on the fast path, if it is an ordinary simulation outside any checkpoint."""
     engine, hooks = run.engine, saved_tensor_hooks()
     if (
         type(run.handler) is Simulate
@@ -138,14 +138,14 @@ def _bind(run: Runner) -> None:
         and not (run.training and engine.delaying)
         and not (hooks and are_checkpoints(hooks))
     ):
-        engine.bound = engine.bound or Bound(engine)
-        engine.bound.regroup(engine)
+        engine.fast_path = engine.fast_path or FastPath(engine)
+        engine.fast_path.regroup(engine)
         engine.cache.clear()
-        run.step = Step(engine, engine.training)
+        run.step = FastStep(engine, engine.training)
 
 
 def _check_capture(engine: Engine) -> None:
-    """A CUDA graph replays the kernels that move the ranges, but none of the Python that counts steps."""
+    """Refuse to be captured in a CUDA graph while steps are still being counted, since a replay counts none."""
     waiting = engine.delaying or (engine.plan.freeze_bn is not None and not engine.batch_norm_frozen)
     if waiting and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise QuantizationError(
@@ -160,18 +160,18 @@ def _quantize(run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: W
     if not quantizer.rounds:
         return OnGrid(clamp(x, clip, write))
     engine, delayed = run.engine, run.training and run.engine.delaying
-    # Every range holds zero, so padding that is set to that moves none.
+    # Padding is observed as zero, which lies in every range and so moves none.
     real = run.real_rows(quantizer, x) if run.training and not run.rerun and quantizer.keeps_range else None
-    shown = x if real is None else x.detach().masked_fill(~real.unsqueeze(-1), 0)
+    observed = x if real is None else x.detach().masked_fill(~real.unsqueeze(-1), 0)
     if run.compiled:
-        grid = compiled.grid_of(engine, quantizer, shown, run.training, clip)
+        grid = compiled.grid_of(engine, quantizer, observed, run.training, clip)
         if delayed:  # The result has to depend on the grid, or the compiler would drop the observation with it.
             y = clamp(x, clip, "never") + (0 * grid.scale.detach()).to(x.dtype)
             return OnGrid(x.copy_(y) if write == "must" else y)
         return OnGrid(quantizer.groups.fake_quantize(x, grid._replace(clip=clip), inplace=write == "must"), grid)
     observes = run.training and not run.rerun
     if observes and (delayed or real is not None):
-        quantizer.observe(shown.detach(), clip)
+        quantizer.observe(observed.detach(), clip)
         observes = False
     first = not quantizer.has_range()
     if delayed or (first and _is_idle(run, quantizer, x)):
@@ -196,8 +196,7 @@ def _is_idle(run: Runner, quantizer: Quantizer, x: Tensor) -> bool:
     if x.numel() and (run.training or not any(other.has_range() for other in run.engine.activations())):
         return False
     if x.numel():
-        message = f"{quantizer.name} stays in float, since no data reached it in calibration or training"
-        warnings.warn(message, QuantizationWarning, stacklevel=2)
+        warn(f"{quantizer.name} stays in float, since no data reached it in calibration or training")
     return True
 
 
@@ -216,17 +215,17 @@ def replace_weights(run: Runner, site: Site, call: Call, replace: Callable[[Quan
 
 
 def _weight_alone(run: Runner, quantizer: Quantizer, weight: Tensor) -> Tensor:
-    """Quantize a weight that has no bias or batch norm, once for all the ops that read it, such as each expert's."""
-    if (earlier := _earlier(run, quantizer, weight)) is not None and earlier.values is not None:
+    """Quantize a weight that has no bias or batch norm. All the ops that read it in this run share the result."""
+    if (earlier := _cached_result(run, quantizer, weight)) is not None and earlier.values is not None:
         return earlier.values
     values = simulate_weight(run, quantizer, weight, 0).values
     if not torch.compiler.is_compiling():
-        run.remember(weight, conditions_of(quantizer), Earlier(values, 0, None))
+        run.remember(weight, cache_key(quantizer), CachedResult(values, 0, None))
     return values
 
 
 def in_float(run: Runner, site: Site, call: Call) -> Any:
-    """Run a layer whose weight is put on no grid. It may go through a function of the user's."""
+    """Run a layer whose weight is not rounded. A quantizer from a Paddle-style pass may still transform it."""
     role, quantizer = ROLES[site.kind].weight, run.engine.quantizers[site.weight]
     if quantizer.transform is None:
         return call.run()
@@ -244,6 +243,7 @@ def _has_row_scales(quantizer: Quantizer) -> bool:
 
 
 def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
+    """Run a convolution, a matrix product or an embedding with its weight and its bias as they will be deployed."""
     engine, roles = run.engine, ROLES[site.kind]
     quantizer, stored = engine.quantizers[site.weight], call.get(roles.weight)
     if not quantizer.rounds:
@@ -276,14 +276,14 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
     rounds_bias = site.integer_bias and input_grid is not None and is_deployed
     source = next(iter(site.inputs.values()), None)
     if run.step is not None and site.kind in ("conv", "linear") and not engine.plan.dampening and run.step.applies():
-        ready = engine.bound.ready(
+        operands = engine.fast_path.rounded_layer(
             engine, run.step, site, stored, call.get(roles.bias), source if rounds_bias else None
         )
-        if ready is not None:
-            call.set(roles.weight, ready.weight)
+        if operands is not None:
+            call.set(roles.weight, operands.weight)
             if rounds_bias and roles.bias is not None:
-                call.set(roles.bias, ready.bias)
-            return _run_layer(run, call, source, ready.weight, ready.again)
+                call.set(roles.bias, operands.bias)
+            return _run_layer(run, call, source, operands.weight, operands.recompute)
     affine = None
     if site.fold is not None and (rounds_bias or not quantizer.commutes_with_fold):
         affine = folding.affine_of(run.root, site.fold)
@@ -299,5 +299,5 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
 
 def _run_layer(run: Runner, call: Call, source: str | None, weight: Tensor, saved: Any) -> Any:
     x = call.get(ROLES[call.kind].input)
-    earlier = None if source is None else _earlier(run, run.engine.quantizers[source], x)
+    earlier = None if source is None else _cached_result(run, run.engine.quantizers[source], x)
     return run_saving_codes(call, [(x, None if earlier is None else earlier.codes), (weight, saved)])

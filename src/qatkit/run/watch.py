@@ -1,12 +1,11 @@
 """Noticing an optimizer that was made before ``prepare``, and so does not know the learned steps."""
 
-import warnings
 from collections.abc import Iterable
 
 from torch import nn
 
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.support.errors import QuantizationWarning
+from qatkit.support.errors import warn
 from qatkit.support.torch_internals import version
 
 _LOOKS = (1, 4, 16, 64, 256, 1024)  # With gradient accumulation, the first update can be many steps away.
@@ -27,8 +26,7 @@ class OptimizerWatch:
         learned = [q.learned for q in quantizers if q.learned is not None and q.learned.grad is not None]
         self._settled = bool(moved)
         if moved and learned and all(id(p) in before and id(p) not in moved for p in learned):
-            message = (
+            warn(
                 "the learned steps get gradients, but no optimizer moves them; make the optimizer after "
                 "qatkit.prepare, or set frozen = True on their quantizers"
             )
-            warnings.warn(message, QuantizationWarning, stacklevel=2)

@@ -15,18 +15,18 @@ from qatkit.recording.calls import ROLES, Call
 from qatkit.run import compiled, folding
 from qatkit.run.folding import Affine
 from qatkit.run.runner import Runner
-from qatkit.run.saving import Again, unchanged
+from qatkit.run.saving import Recompute, unchanged
 from qatkit.support.collectives import is_distributed
 from qatkit.support.sharding import beside
 from qatkit.support.torch_internals import version
 
 
 class SimulatedWeight(NamedTuple):
-    """``step`` is the scale of the deployed weight, which has the batch norm folded in."""
+    """A fake-quantized weight. ``step`` is the scale of the deployed weight, which has the batch norm folded in."""
 
     values: Tensor
     step: Tensor
-    codes: Codes | Again | None = None
+    codes: Codes | Recompute | None = None
 
 
 def simulate_weight(
@@ -45,7 +45,7 @@ def simulate_weight(
         grid, codes, again = _grid(run, quantizer, weight), None, None
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             run.engine.cache.clear()
-            again = _again(quantizer, weight, grid)
+            again = _recompute(quantizer, weight, grid)
             codes = None if again else Codes()
         weight = dampened(weight, quantizer, grid, axis, dampening)
         result = SimulatedWeight(quantizer.quantize(weight, grid, codes), grid.scale.detach(), again or codes)
@@ -54,8 +54,8 @@ def simulate_weight(
     return result if affine is None else result._replace(step=result.step * affine.gain.abs())
 
 
-def _again(quantizer: Quantizer, weight: Tensor, grid: Grid) -> Again | None:
-    """A parameter lives on anyway, so backward rounds it again. Blocks keep their codes, which are cheaper."""
+def _recompute(quantizer: Quantizer, weight: Tensor, grid: Grid) -> Recompute | None:
+    """Return a function that rounds a parameter again in backward. For blocks it is cheaper to save the codes."""
     if (
         type(weight) is not nn.Parameter
         or quantizer.groups.block is not None
@@ -94,7 +94,7 @@ def _cached(run: Runner, quantizer: Quantizer, weight: Tensor) -> SimulatedWeigh
 
 
 def within_norm(call: Call, table: Tensor) -> Tensor:
-    """Return a weight as an embedding with ``max_norm`` shows it, which shortens each row when that is first used."""
+    """Return an embedding's table with its rows shortened to ``max_norm``, as PyTorch does on their first use."""
     if call.kind != "embedding" or (limit := call.option(3, "max_norm")) is None:
         return table
     norms = torch.linalg.vector_norm(table.detach(), call.option(4, "norm_type", 2.0), 1, keepdim=True)

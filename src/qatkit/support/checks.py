@@ -1,8 +1,14 @@
 """Checks of arguments, with messages that say what is wanted."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from qatkit.support.errors import QuantizationError
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """Return the items of an argument that may be one item or several. A string is one item."""
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
 def check_integer(owner: str, name: str, value: Any, low: int, high: int | None = None) -> None:

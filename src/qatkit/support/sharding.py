@@ -36,28 +36,28 @@ def beside(other: Any, x: Tensor) -> Tensor:
     return DTensor.from_local(x, other.device_mesh, run_check=False)
 
 
-def _units(model: nn.Module) -> list[Any]:
+def _fsdp_modules(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if _is_instance(module, "torch.distributed.fsdp", "FSDPModule")]
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return bool(_units(model)) or any(map(is_dtensor, model.parameters()))
+    return bool(_fsdp_modules(model)) or any(map(is_dtensor, model.parameters()))
 
 
 def reshard(model: nn.Module) -> None:
     """Put FSDP's own parameters back in place. After a forward without a backward, the root holds gathered copies."""
-    for unit in _units(model):
-        unit.reshard()
+    for module in _fsdp_modules(model):
+        module.reshard()
 
 
 @contextlib.contextmanager
 def original_classes(model: nn.Module) -> Iterator[None]:
-    """FSDP gives its units subclasses that refuse to be copied."""
-    classes = {unit: type(unit) for unit in _units(model)}
+    """Give the modules that FSDP has sharded their own classes back for a while, since FSDP's refuse to be copied."""
+    classes = {module: type(module) for module in _fsdp_modules(model)}
     try:
-        for unit, kind in classes.items():
-            unit.__class__ = kind.__bases__[-1]
+        for module, kind in classes.items():
+            module.__class__ = kind.__bases__[-1]
         yield
     finally:
-        for unit, kind in classes.items():
-            unit.__class__ = kind
+        for module, kind in classes.items():
+            module.__class__ = kind

@@ -172,10 +172,15 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [module._forward_hooks, module._forward_pre_hooks, *saving, *loading]
 
 
+def hook_function(hook: Any) -> Any:
+    """Return the function inside an entry of those tables."""
+    return getattr(hook, "hook", getattr(hook, "func", hook))
+
+
 def remove_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) -> None:
     """Remove the module's own hooks whose function is ``unwanted``."""
     for hooks in hook_tables(module):
-        for key in [key for key, hook in hooks.items() if unwanted(getattr(hook, "hook", getattr(hook, "func", hook)))]:
+        for key in [key for key, hook in hooks.items() if unwanted(hook_function(hook))]:
             del hooks[key]
 
 
@@ -209,7 +214,7 @@ def _check_padding_mask(*args: Any) -> None:
         F._check_key_padding_mask(*args)  # type: ignore[attr-defined]
 
 
-open_attention = types.FunctionType(
+traceable_attention = types.FunctionType(
     F.multi_head_attention_forward.__code__,
     {**vars(F), "has_torch_function": lambda _: False, "_check_key_padding_mask": _check_padding_mask},
     argdefs=F.multi_head_attention_forward.__defaults__,

@@ -2,12 +2,7 @@
 
 from qatkit.formats.format import Format
 from qatkit.recording.calls import REARRANGES, SELECTS
-from qatkit.recording.dataflow import Node
-from qatkit.targets.target import INTEGER_LAYER, Op, Target, only_int8, over_an_image
-
-
-def _is_flat(node: Node) -> bool:
-    return len(node.weights[0].shape) < 5
+from qatkit.targets.target import INTEGER_LAYER, Op, Target, at_most_2d, only_int8, over_an_image
 
 
 def _refusal(weight: Format | None, activation: Format | None) -> str | None:
@@ -24,7 +19,7 @@ def _refusal(weight: Format | None, activation: Format | None) -> str | None:
 TARGET = Target(
     name="executorch",
     ops={
-        **dict.fromkeys(("conv", "conv_transpose"), INTEGER_LAYER._replace(takes=_is_flat)),
+        **dict.fromkeys(("conv", "conv_transpose"), INTEGER_LAYER._replace(takes=at_most_2d)),
         **dict.fromkeys(("linear", "matmul", "addmm"), INTEGER_LAYER),
         "add": Op("if_quantized", "always", fuses=("relu",)),
         **dict.fromkeys(("sub", "mul", "relu"), Op("if_quantized", "always")),

@@ -1,4 +1,4 @@
-"""What decides the text that a model writes, beside its weights: where it ends, how it is sampled, and the chat."""
+"""The settings that shape a model's text: its end tokens, its sampling options and its chat template."""
 
 import contextlib
 from collections.abc import Iterable
@@ -15,6 +15,7 @@ _TURNS = {"system": "Be brief.", "user": "Hello there, what is 12 + 345?", "assi
 
 
 def rows_of(model: Any) -> int:
+    """Return how many tokens the model's embedding has a row for."""
     return model.get_input_embeddings().weight.shape[0]
 
 
@@ -63,7 +64,10 @@ def without_rows(model: Any, tokenizer: Any) -> list[str]:
 
 
 def fitting_tokenizer(model: Any, given: Any, holder: str) -> Any:
-    """Return the tokenizer to write with a language model, or raise if the model could not read or end a prompt."""
+    """Return the tokenizer to write with a language model, or raise if the model could not read or end a prompt.
+
+    ``given`` is the user's tokenizer, if any. ``holder`` names the file or folder that needs one, for the error.
+    """
     tokenizer, rows = pretrained.required_tokenizer(model, given, holder), rows_of(model)
     if tokenizer.vocab_size > rows:
         raise QuantizationError(

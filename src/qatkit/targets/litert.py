@@ -2,9 +2,7 @@
 
 from qatkit.recording.calls import ATTENTION
 from qatkit.recording.dataflow import Node
-from qatkit.targets.target import INTEGER_LAYER, MOVES_VALUES, Op, Target, only_int8
-
-_OWN_RANGE = Op("if_fed", "always")
+from qatkit.targets.target import INTEGER_LAYER, NPU_OPS, Op, Target, at_most_2d, only_int8
 
 
 def _is_plain(node: Node) -> bool:
@@ -14,15 +12,10 @@ def _is_plain(node: Node) -> bool:
 TARGET = Target(
     name="litert",
     ops={
-        "conv": INTEGER_LAYER._replace(takes=lambda node: len(node.weights[0].shape) < 5),
+        **NPU_OPS,
+        "conv": INTEGER_LAYER._replace(takes=at_most_2d),
         "conv_transpose": INTEGER_LAYER._replace(takes=_is_plain),
-        **dict.fromkeys(("linear", "matmul", "addmm"), INTEGER_LAYER),
-        **dict.fromkeys(("add", "sub", "mul", "batch_norm"), _OWN_RANGE._replace(fuses=("relu",))),
-        **dict.fromkeys(("relu", "hardswish", "leaky_relu", "gelu", "mean", "activation_product"), _OWN_RANGE),
-        **dict.fromkeys(("sigmoid", "softmax"), _OWN_RANGE._replace(fixes="sigmoid")),
-        "tanh": _OWN_RANGE._replace(fixes="tanh"),
         **dict.fromkeys(("cat", "avg_pool", "resize", "clamp", "maximum", "minimum"), Op("if_fed", "shared")),
-        **MOVES_VALUES,
     },
     decomposed=("silu", "hardsigmoid", ATTENTION),
     writer="qatkit.deploy.writers.litert.writer:WRITER",

@@ -2,9 +2,7 @@
 
 from qatkit.formats.format import Format
 from qatkit.recording.calls import ATTENTION
-from qatkit.targets.target import INTEGER_LAYER, MOVES_VALUES, Op, Target, only_int8
-
-_OWN_RANGE = Op("if_fed", "always")
+from qatkit.targets.target import NPU_OPS, Op, Target, only_int8
 
 
 def _refusal(weight: Format | None, activation: Format | None) -> str | None:
@@ -16,15 +14,10 @@ def _refusal(weight: Format | None, activation: Format | None) -> str | None:
 TARGET = Target(
     name="qnn",
     ops={
-        **dict.fromkeys(("conv", "conv_transpose", "linear", "matmul", "addmm"), INTEGER_LAYER),
-        **dict.fromkeys(("add", "sub", "mul", "batch_norm"), _OWN_RANGE._replace(fuses=("relu",))),
-        **dict.fromkeys(("relu", "hardswish", "leaky_relu", "gelu", "mean", "activation_product"), _OWN_RANGE),
-        **dict.fromkeys(("avg_pool", "resize", "maximum", "minimum", "layer_norm"), _OWN_RANGE),
+        **NPU_OPS,
+        **dict.fromkeys(("avg_pool", "resize", "maximum", "minimum", "layer_norm"), Op("if_fed", "always")),
         # It would requantize in these, but by several steps too many where the ranges are far apart.
         **dict.fromkeys(("cat", "clamp"), Op("if_fed", "shared")),
-        **dict.fromkeys(("sigmoid", "softmax"), _OWN_RANGE._replace(fixes="sigmoid")),
-        "tanh": _OWN_RANGE._replace(fixes="tanh"),
-        **MOVES_VALUES,
     },
     decomposed=("silu", "hardsigmoid", ATTENTION),
     writer="qatkit.deploy.writers.onnx.writer:QNN",

@@ -10,7 +10,7 @@ from torch import nn
 from qatkit.formats.format import Format, Role, in_words, is_dynamic, resolve, rule_of, type_of
 from qatkit.formats.ranges import SEARCHED
 from qatkit.formats.types import GGML_TYPES
-from qatkit.quantizers.block_rounding import RUN
+from qatkit.quantizers.gptq import FIXED_BLOCK
 from qatkit.recording.calls import CELLS, REARRANGES, RECURRENT, SELECTS, output_axis
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError
@@ -31,7 +31,7 @@ class Op(NamedTuple):
             branch of a sum that fuses into a convolution.
         output: when its result is: ``"always"``, if its inputs are; ``"if_wanted"``, when every user of the result
             quantizes it alike. A ``"shared"`` result stays on the grid of its inputs, which all get one.
-        fuses: what it runs as one with: a ``"batch_norm"`` after it, which is folded, and then a ``"relu"``.
+        fuses: what runs in the same kernel: a ``"batch_norm"`` after it, which is folded, and then a ``"relu"``.
         integer_bias: whether its bias is stored, and so trained, as int32 at input scale × weight scale.
         fixes: the range rule that the runtime imposes on its result.
         in_float: whether it computes in float all the same, and is quantized for the sake of the ops after it.
@@ -50,6 +50,21 @@ class Op(NamedTuple):
 WEIGHTS_ONLY = dict.fromkeys(("embedding", *RECURRENT, *CELLS), Op())
 MOVES_VALUES = dict.fromkeys((*REARRANGES, *SELECTS, "pad", "interpolate"), Op(output="shared"))
 INTEGER_LAYER = Op("always", "always", fuses=("batch_norm", "relu"), integer_bias=True)
+
+_OWN_RANGE = Op("if_fed", "always")
+NPU_OPS = {
+    **dict.fromkeys(("conv", "conv_transpose", "linear", "matmul", "addmm"), INTEGER_LAYER),
+    **dict.fromkeys(("add", "sub", "mul", "batch_norm"), _OWN_RANGE._replace(fuses=("relu",))),
+    **dict.fromkeys(("relu", "hardswish", "leaky_relu", "gelu", "mean", "activation_product"), _OWN_RANGE),
+    **dict.fromkeys(("sigmoid", "softmax"), _OWN_RANGE._replace(fixes="sigmoid")),
+    "tanh": _OWN_RANGE._replace(fixes="tanh"),
+    **MOVES_VALUES,
+}
+"""What the runtimes that are integer throughout have in common."""
+
+
+def at_most_2d(convolution: Node) -> bool:
+    return len(convolution.weights[0].shape) < 5
 
 
 def over_an_image(node: Node) -> bool:
@@ -232,7 +247,7 @@ class Target:
 
 
 def searched(node: Node, format: Format, rule: str = "searched") -> Format:
-    """Return a layer's format with searched scales, for a runtime that keeps them in 16 bits and has whole blocks."""
+    """Return a layer's format with searched scales, for a runtime that stores 16-bit scales and only whole blocks."""
     if type_of(format).blocks is None:
         if format.range not in (None, "learned", "searched", rule) or format.granularity == "tensor":
             raise QuantizationError(
@@ -244,7 +259,10 @@ def searched(node: Node, format: Format, rule: str = "searched") -> Format:
             if format.symmetric is False
             else dataclasses.replace(format, range="searched" if format.range == "searched" else rule)
         )
-    length, block = node.weights[0].shape[1 - output_axis(node.kind)], resolve(format, "weight").block_size or RUN
+    length, block = (
+        node.weights[0].shape[1 - output_axis(node.kind)],
+        resolve(format, "weight").block_size or FIXED_BLOCK,
+    )
     if length % block:
         raise QuantizationError(
             f"{node.name} has rows of {length} weights, and this target needs a multiple of {block}; use a "

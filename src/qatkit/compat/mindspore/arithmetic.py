@@ -53,7 +53,7 @@ def with_zero_gradients(y: Tensor, *inputs: Tensor) -> Tensor:
     return y
 
 
-def gradients(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
+def run_backward(g: Tensor, x: Tensor, grid: Grid) -> Gradients:
     """Run the backward kernel; for a second derivative, the one that autograd can see through."""
     return (reference.gradients if needs_gradient(g) else kernels.gradients)(g.to(x.dtype), x, grid)
 

@@ -48,7 +48,7 @@ class _BatchStatistics(torch.autograd.Function):
 
 def _fold(
     x: Tensor,
-    moments: tuple[Tensor, Tensor],
+    mean_and_variance: tuple[Tensor, Tensor],
     mean: Tensor,
     variance: Tensor,
     live: Tensor,
@@ -56,7 +56,7 @@ def _fold(
     epsilon: float,
 ) -> tuple[Tensor, ...]:
     """Return μb, σb, μr, σr and the next running mean and variance, given the batch's mean and biased variance."""
-    batch_mean, batch_variance = moments
+    batch_mean, batch_variance = mean_and_variance
     n = _count(x)
     mean, variance = snapshot(mean), snapshot(variance)
     old_mean, old_variance = shaped(x, (-1,), mean, variance)
@@ -77,8 +77,8 @@ def track_statistics(
     axes = [0, *range(2, x.dim())]
     wide = kernels.widen(x.detach())
     centre = wide.mean(axes, keepdim=True)
-    moments = centre.flatten(), (wide - centre).square_().mean(axes)
-    *statistics, next_mean, next_variance = _fold(x, moments, mean, variance, live, momentum, epsilon)
+    mean_and_variance = centre.flatten(), (wide - centre).square_().mean(axes)
+    *statistics, next_mean, next_variance = _fold(x, mean_and_variance, mean, variance, live, momentum, epsilon)
     with torch.no_grad():
         mean.copy_(torch.where(live, next_mean, mean))
         variance.copy_(torch.where(live, next_variance, variance))

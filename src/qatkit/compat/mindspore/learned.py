@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
-from qatkit.compat.checks import check_tensor, readable
+from qatkit.compat.checks import check_tensor, has_readable_values
 from qatkit.compat.mindspore.arithmetic import (
     differentiable,
-    gradients,
     like,
     needs_gradient,
+    run_backward,
     shaped,
     total,
     with_zero_gradients,
@@ -36,7 +36,7 @@ def _grid(x: Tensor, alpha: Tensor, quant_max: Tensor, settings: _Settings) -> G
 
 def _grid_gradients(g: Tensor, x: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     """Return dx, and alpha's gradient in the shape of the grid's scale."""
-    dx, residual, below, above = gradients(g, x, grid)
+    dx, residual, below, above = run_backward(g, x, grid)
     assert grid.gain is not None
     mirrored = grid.scale < 0
     under, over = torch.where(mirrored, above, below), torch.where(mirrored, below, above)
@@ -65,7 +65,7 @@ class _LearnedScale(Operator):
         check_tensor(self.name, "quant_max", quant_max, device=x.device)
         if quant_max.numel() != 1:
             raise QuantizationError(f"{self.name}: quant_max must have one element, not shape {list(quant_max.shape)}")
-        if readable(quant_max) and not quant_max.item() > 0:
+        if has_readable_values(quant_max) and not quant_max.item() > 0:
             raise QuantizationError(f"{self.name}: quant_max must be above 0, not {quant_max.item():g}")
         return groups, self.neg_trunc
 

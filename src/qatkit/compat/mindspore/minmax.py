@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.compat.checks import check_ordered
-from qatkit.compat.mindspore.arithmetic import gradients, shaped, step_between, with_zero_gradients
+from qatkit.compat.mindspore.arithmetic import run_backward, shaped, step_between, with_zero_gradients
 from qatkit.compat.mindspore.operator import Operator, bits_among
 from qatkit.kernels import Grid
 
@@ -78,7 +78,7 @@ class FakeQuantPerLayerGrad(_FakeQuant):
     def __call__(self, g: Tensor, x: Tensor, min: Tensor, max: Tensor) -> Tensor:
         grid = self._grid(x, min, max)
         self._expect(x, x.shape, g=g)
-        return g.to(x.dtype, copy=True) if self._waits(self.quant_delay) else gradients(g, x, grid).input
+        return g.to(x.dtype, copy=True) if self._waits(self.quant_delay) else run_backward(g, x, grid).input
 
 
 @dataclass(eq=False)

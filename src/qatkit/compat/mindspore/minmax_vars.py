@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.compat.checks import check_ordered, check_tensor
-from qatkit.compat.mindspore.arithmetic import differentiable, gradients, like, needs_gradient
+from qatkit.compat.mindspore.arithmetic import differentiable, like, needs_gradient, run_backward
 from qatkit.compat.mindspore.minmax import range_grid
 from qatkit.compat.mindspore.operator import Check, Operator
 from qatkit.kernels import Grid
@@ -49,7 +49,7 @@ def _grid(x: Tensor, low: Tensor, high: Tensor, settings: _Settings) -> Grid:
 
 
 def _gradients(g: Tensor, x: Tensor, low: Tensor, high: Tensor, settings: _Settings) -> tuple[Tensor, Tensor, Tensor]:
-    found = gradients(g, x, _grid(x, low, high, settings))
+    found = run_backward(g, x, _grid(x, low, high, settings))
     return found.input, like(found.below, low), like(found.above, high)
 
 

@@ -53,7 +53,7 @@ def bits_among(*choices: int) -> dict[str, Check]:
 class Operator:
     """An operator's attributes are its dataclass fields, each checked by the rule for its name.
 
-    A per-channel operator is its per-layer twin with one more field, ``channel_axis``.
+    A per-channel operator subclasses its per-layer form with one more field, ``channel_axis``.
     """
 
     _checks: ClassVar[dict[str, Check]] = {}

@@ -1,6 +1,6 @@
 """``convert``: a copy of the model that stores integers and computes with them."""
 
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -11,11 +11,9 @@ from qatkit.deploy.integer.engine import IntegerEngine
 from qatkit.deploy.integer.stripping import bake_parametrizations, drop
 from qatkit.recording.calls import tensors_in
 from qatkit.run.engine import find_engine
-from qatkit.snapshots import copy_model, evaluating
+from qatkit.snapshots import Model, copy_model, evaluating
 from qatkit.support.errors import QuantizationError
 from qatkit.targets import target_named
-
-Model = TypeVar("Model", bound=nn.Module)
 
 _USE_PASSES = "use QuantizationFreezePass or QuantWeightPass for its integer weights"
 

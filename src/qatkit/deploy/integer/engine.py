@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from qatkit.deploy.freeze.frozen import FrozenModel
-from qatkit.deploy.integer.exported import Exported, Numbers
-from qatkit.deploy.integer.handler import Integer
-from qatkit.deploy.integer.storage import IntegerBias, Integers, IntegerWeight
+from qatkit.deploy.integer.exported import ExportConstants, ExportHandler
+from qatkit.deploy.integer.handler import IntegerHandler
+from qatkit.deploy.integer.storage import IntegerBias, IntegerStore, IntegerWeight
 from qatkit.formats.tensor import QuantizedTensor
-from qatkit.plan import Plan
+from qatkit.plan import RECIPE_KEYS, Plan
 from qatkit.quantizers.quantizer import arguments_of
-from qatkit.run.engine import RECIPE_KEYS, Engine, check_same_request, child_name
+from qatkit.run.engine import Engine, child_name
 from qatkit.support.errors import QuantizationError
 from qatkit.support.pickling import State
 from qatkit.support.torch_internals import is_exporting
@@ -43,25 +43,25 @@ class IntegerEngine(Engine):
         engine.float_weights = None
         engine.store(integers)
 
-    def store(self, integers: Integers) -> None:
+    def store(self, integers: IntegerStore) -> None:
         self.integers = integers
         self.integer_weights, self.integer_biases = nn.ModuleDict(integers.weights), nn.ModuleDict(integers.biases)
-        self.numbers = Numbers.of(self.activations(), integers)
+        self.numbers = ExportConstants.of(self.activations(), integers)
 
     def state(self) -> State:
         return super().state() | {"integers": tuple(self.integers)}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self.store(Integers(*state["integers"]))
+        self.store(IntegerStore(*state["integers"]))
 
-    def usual_handler(self) -> Integer | Exported:
+    def usual_handler(self) -> IntegerHandler | ExportHandler:
         if is_exporting():
-            return Exported(self.integers, self.numbers)
-        return Integer(self.integers, pkgutil.resolve_name(target_named(self.plan.target).arithmetic))
+            return ExportHandler(self.integers, self.numbers)
+        return IntegerHandler(self.integers, pkgutil.resolve_name(target_named(self.plan.target).arithmetic))
 
     def _loaded(self) -> None:
-        self.numbers = Numbers.of(self.activations(), self.integers)
+        self.numbers = ExportConstants.of(self.activations(), self.integers)
 
     def __repr__(self) -> str:
         return f"IntegerEngine({len(self.integer_weights)} integer weights)"
@@ -74,21 +74,13 @@ class IntegerEngine(Engine):
 
     def _adopt(self, plan: Plan) -> None:
         # An earlier release may have placed the activations' quantizers otherwise. The integers must have their places.
-        if not _is_same_request(self.plan, plan) or _layers(plan) != _layers(self.plan):
+        if self.plan.differing_request(plan) or _layers(plan) != _layers(self.plan):
             raise QuantizationError(
                 "the checkpoint is not of a model that was prepared and converted like this one; "
                 "load a prepared model's checkpoint into a prepared model, and convert that"
             )
         super()._adopt(plan)
         self.store(self.integers)
-
-
-def _is_same_request(ours: Plan, theirs: Plan) -> bool:
-    try:
-        check_same_request(ours, theirs)
-    except QuantizationError:
-        return False
-    return True
 
 
 def _in_full(spec: dict[str, Any]) -> dict[str, Any]:
@@ -103,9 +95,9 @@ def _layers(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _integers(frozen: FrozenModel) -> Integers:
+def _integers(frozen: FrozenModel) -> IntegerStore:
     """Store each weight once, with a row for each output."""
-    weights, biases, keys = integers = Integers({}, {}, {})
+    weights, biases, keys = integers = IntegerStore({}, {}, {})
     by_sources: dict[frozenset[int], dict[str, QuantizedTensor]] = {}
     for index, layer in frozen.layers.items():
         site, quantizer = layer.site, layer.weight.name

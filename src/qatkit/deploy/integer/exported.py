@@ -1,4 +1,4 @@
-"""What a site of a converted model is to ``torch.export``: float ops between standard quantize and dequantize ops."""
+"""The handler of a converted model under ``torch.export``: float ops between standard quantize and dequantize ops."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qatkit.deploy.integer.storage import Integers
+from qatkit.deploy.integer.storage import IntegerStore
 from qatkit.deploy.writers import standard_ops
 from qatkit.deploy.writers.standard_ops import Affine, Weight
 from qatkit.kernels import reference
@@ -23,14 +23,14 @@ from qatkit.support.errors import QuantizationError
 _CODES = "codes"
 
 
-class Numbers(NamedTuple):
-    """What those ops take as numbers, and a trace can't read from tensors.
+class ExportConstants(NamedTuple):
+    """The constants that those ops take as Python numbers, which a trace can't read from tensors.
 
     Attributes:
         grids: by quantizer, each static grid that they can express.
         weights: by key, the scale and the zero point of each weight that has only one.
         biases: by key, in float. A backend takes no bias that the graph computes.
-        zeros: by key, the zero points of each weight that is symmetric per channel, which XNNPACK wants spelled out.
+        zeros: by key, the zero points of each weight that is symmetric per channel, which XNNPACK wants as tensors.
     """
 
     grids: Mapping[str, Affine | None]
@@ -39,7 +39,7 @@ class Numbers(NamedTuple):
     zeros: Mapping[str, Tensor]
 
     @classmethod
-    def of(cls, quantizers: list[Quantizer], integers: Integers) -> "Numbers":
+    def of(cls, quantizers: list[Quantizer], integers: IntegerStore) -> "ExportConstants":
         with torch.no_grad():
             grids = {q.name: Affine.of(q.stored_grid()) for q in quantizers if q.has_range() and not q.scale.is_meta}
         biases = {
@@ -56,12 +56,12 @@ class Numbers(NamedTuple):
         return cls(grids, numbers, biases, zeros)
 
 
-class Exported(Handler):
-    """Every op gets its operands from a DQ of its own, and none works in place, since backends match no other form."""
+class ExportHandler(Handler):
+    """Gives every op a dequantize op of its own, and runs none in place, since backends match no other pattern."""
 
     requantizes = True
 
-    def __init__(self, integers: Integers, numbers: Numbers) -> None:
+    def __init__(self, integers: IntegerStore, numbers: ExportConstants) -> None:
         self.integers, self.numbers = integers, numbers
 
     def forward(self, run: Runner, call: Callable[[], Any]) -> Any:
@@ -80,7 +80,7 @@ class Exported(Handler):
         return self._written(run, x, y.to(x.dtype) if y.dtype != x.dtype else y)
 
     def _written(self, run: Runner, x: Tensor, y: Tensor) -> Tensor:
-        """The copy is dead code, unless the model reads ``x`` through a view or outside a site."""
+        """Copy ``y`` into ``x`` for an op that worked in place. The trace drops the copy unless something reads it."""
         run.remember(x.copy_(y), _CODES, run.recall(y, _CODES) or (y, None))
         return x
 

@@ -1,7 +1,7 @@
-"""What a site of a converted model computes.
+"""The handler of a converted model, which computes each site with integers.
 
 Between ops, the user's forward still sees float tensors: each holds its codes times their scale, which loses nothing.
-An integer op also leaves word of how to requantize its result, for the quantizer that gets that very tensor.
+An integer op also records how to requantize its exact result, for the quantizer that receives that tensor next.
 """
 
 import functools
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qatkit.deploy.integer.arithmetic import Requantize, as_int32, codes_of, values_of
-from qatkit.deploy.integer.storage import IntegerBias, Integers, IntegerWeight, is_placeholder
+from qatkit.deploy.integer.storage import IntegerBias, IntegerStore, IntegerWeight, is_placeholder
 from qatkit.formats.format import type_of
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Grid
@@ -39,12 +39,12 @@ class _Result(NamedTuple):
     requantize: Requantize
 
 
-class Integer(Handler):
-    """One outermost call of a converted model. ``arithmetic`` is the target's."""
+class IntegerHandler(Handler):
+    """Runs one outermost call of a converted model. ``arithmetic`` is the module that the target names."""
 
     requantizes = True
 
-    def __init__(self, integers: Integers, arithmetic: Any) -> None:
+    def __init__(self, integers: IntegerStore, arithmetic: Any) -> None:
         self.integers, self.arithmetic, self.layers_run = integers, arithmetic, 0
         self.results, self.grids = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
@@ -72,6 +72,7 @@ class Integer(Handler):
         return result
 
     def _offer(self, values: Tensor, requantize: Requantize) -> Tensor:
+        """Return ``values``, and remember how a quantizer can get their exact codes."""
         self.results[values] = _Result(values.clone(), requantize)
         return values
 

@@ -110,8 +110,8 @@ class IntegerBias(_Buffers):
         return self.values if self.values is None or self.scale is None else self.values * self.scale
 
 
-class Integers(NamedTuple):
-    """All that a converted model stores. ``keys`` says where the weight of a site and a quantizer is."""
+class IntegerStore(NamedTuple):
+    """All that a converted model stores. ``keys`` maps the names of a site and a quantizer to a key of ``weights``."""
 
     weights: dict[str, IntegerWeight]
     biases: dict[str, IntegerBias]

@@ -29,7 +29,7 @@ DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 whole_loops, quantize_rows, row_gradients, advance = step.Whole, step.quantize_rows, step.row_gradients, step.advance
 
 
-def obstacle(device: int) -> str | None:
+def unsupported_reason(device: int) -> str | None:
     """Return why the kernels can't run on the GPU of this index, or None if they can."""
     if torch.version.hip:
         return "they are written for NVIDIA GPUs"

@@ -1,4 +1,4 @@
-"""What runs once Triton has failed to compile or launch a kernel: the reference, with the kernels' kind of mask.
+"""The reference kernels with the Triton kernels' layout of masks, for use once Triton has failed.
 
 A backward may need the mask of a forward from before the failure, and a checkpoint's rerun has to save the same.
 """
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qatkit.kernels import reference
-from qatkit.kernels.dispatch import notify
+from qatkit.kernels.dispatch import warn_of_fallback
 from qatkit.kernels.gpu.launch import LaunchError, tiling
 from qatkit.kernels.grid import Grid, Quantized
 from qatkit.kernels.layout import BitMask, dense, finish_quantize, with_strides
@@ -34,7 +34,7 @@ def or_else(plain: Callable[..., Result]) -> Callable[[Callable[Arguments, Resul
                     return fused(*args, **kwargs)
                 except LaunchError as error:
                     _failed = True
-                    notify("gpu", str(error))
+                    warn_of_fallback("gpu", str(error))
             return plain(*args, **kwargs)
 
         return run

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qatkit import kernels
-from qatkit.compat.checks import check_tensor, readable
+from qatkit.compat.checks import check_tensor, has_readable_values
 from qatkit.compat.mindspore.arithmetic import snapshot
 from qatkit.compat.mindspore.fold_outputs import OutputCorrection
 from qatkit.compat.mindspore.fold_statistics import deviation, track_statistics
@@ -86,7 +86,7 @@ class Conv2dBnFoldQuant(nn.Module):
             return convolve(self.conv, x, *self.folded())
         live = snapshot(self.step) < self.freeze_bn
         # Where the step can't be read, as under torch.compile, both convolutions run and tensors pick the result.
-        if self.bn.training and x.shape[0] != 0 and (not readable(live) or live):
+        if self.bn.training and x.shape[0] != 0 and (not has_readable_values(live) or live):
             y = self._with_batch_statistics(x, live)
         else:
             y = convolve(self.conv, x, *self._fold(training=True))

@@ -1,4 +1,4 @@
-"""The LSQ+ quantizers: a step, and for activations an offset, that start from the data and are then trained."""
+"""Paddle's LSQ+ quantizers (Bhalgat et al., 2020), which train a step and, for activations, an offset."""
 
 from typing import Any
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qatkit.compat.checks import FLOATS, check_tensor, readable
+from qatkit.compat.checks import FLOATS, check_tensor, has_readable_values
 from qatkit.compat.paddle.ops.arithmetic import top_code
 from qatkit.kernels import arithmetic_dtype
 from qatkit.support.checks import check_integer, check_number
@@ -62,7 +62,7 @@ def check_state(
     if values.device != x.device and not x.is_meta:
         raise QuantizationError(f"{owner}: {name} is on {values.device} and x on {x.device}; move them together")
     # On an accelerator, looking at the values would stall every call.
-    if read and values.is_cpu and readable(values) and not bool(((values >= 0) & values.isfinite()).all()):
+    if read and values.is_cpu and has_readable_values(values) and not bool(((values >= 0) & values.isfinite()).all()):
         raise QuantizationError(f"{owner}: {name} must be finite and not negative")
 
 

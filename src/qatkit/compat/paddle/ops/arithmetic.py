@@ -41,7 +41,7 @@ def threshold_grid(threshold: Tensor, top: int, round_type: int, *, codes: bool 
     return Grid(ones, None, -limit, limit, "away", "all", gain=gain, step=step)
 
 
-def quantize(
+def quantize_by_threshold(
     x: Tensor, threshold: Tensor, top: int, round_type: int, axis: int | None = None, *, codes: bool = False
 ) -> Tensor:
     return kernels.fake_quantize(
@@ -49,7 +49,7 @@ def quantize(
     )
 
 
-def dequantize(codes: Tensor, threshold: Tensor, top: float, axis: int | None = None) -> Tensor:
+def dequantize_by_threshold(codes: Tensor, threshold: Tensor, top: float, axis: int | None = None) -> Tensor:
     """Return ``codes * threshold / top``. The gradient passes unchanged, as it does when the codes are made."""
     return _Rescale.apply(
         codes if codes.is_floating_point() else codes.float(), broadcast_threshold(threshold, codes, axis), top

@@ -11,7 +11,7 @@ from qatkit.compat.paddle.ops.arguments import (
     check_positive_number,
     check_state,
 )
-from qatkit.compat.paddle.ops.arithmetic import broadcast_threshold, dequantize, top_code
+from qatkit.compat.paddle.ops.arithmetic import broadcast_threshold, dequantize_by_threshold, top_code
 from qatkit.support.errors import QuantizationError
 
 
@@ -21,7 +21,7 @@ def fake_dequantize_max_abs(x: Tensor, scale: Tensor, *, max_range: float) -> Te
     check_codes(owner, "x", x)
     check_state(owner, "scale", scale, x)
     check_positive_number(owner, "max_range", max_range)
-    return dequantize(x, scale, max_range)
+    return dequantize_by_threshold(x, scale, max_range)
 
 
 def fake_channel_wise_dequantize_max_abs(
@@ -52,4 +52,4 @@ def fake_channel_wise_dequantize_max_abs(
     if scale2 is not None:
         check_state(owner, "scale2", scale2, x)
         scale = broadcast_threshold(scale, x, axis) * broadcast_threshold(scale2, x, None)
-    return dequantize(x, scale, top, axis)
+    return dequantize_by_threshold(x, scale, top, axis)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qatkit.compat.paddle.ops.arguments import channels_along, check_state, checked_top
-from qatkit.compat.paddle.ops.arithmetic import quantize
+from qatkit.compat.paddle.ops.arithmetic import quantize_by_threshold
 from qatkit.compat.paddle.ops.thresholds import abs_max, may_write, peak
 from qatkit.support.checks import check_bool
 
@@ -18,8 +18,8 @@ def fake_quantize_abs_max(
     """Return the codes of ``x`` and its threshold, of shape [1]. ``scale`` receives the threshold in place."""
     owner = "fake_quantize_abs_max"
     top = checked_top(owner, x, bit_length, round_type)
-    threshold = measure(owner, x, scale)
-    return quantize(x, threshold, top, round_type, codes=True), threshold
+    threshold = measure_threshold(owner, x, scale)
+    return quantize_by_threshold(x, threshold, top, round_type, codes=True), threshold
 
 
 def fake_quantize_dequantize_abs_max(
@@ -28,8 +28,8 @@ def fake_quantize_dequantize_abs_max(
     """Return ``x`` on its grid, and its threshold. ``scale`` receives the threshold in place."""
     owner = "fake_quantize_dequantize_abs_max"
     top = checked_top(owner, x, bit_length, round_type)
-    threshold = measure(owner, x, scale)
-    return quantize(x, threshold, top, round_type), threshold
+    threshold = measure_threshold(owner, x, scale)
+    return quantize_by_threshold(x, threshold, top, round_type), threshold
 
 
 def fake_channel_wise_quantize_abs_max(
@@ -53,8 +53,8 @@ def fake_channel_wise_quantize_abs_max(
         check_state(owner, "scale", scale, x, channels)
         threshold = scale.detach().reshape(-1).clone()
     else:
-        threshold = measure(owner, x, scale, quant_axis)
-    return quantize(x, threshold, top, round_type, quant_axis, codes=True), threshold
+        threshold = measure_threshold(owner, x, scale, quant_axis)
+    return quantize_by_threshold(x, threshold, top, round_type, quant_axis, codes=True), threshold
 
 
 def fake_channel_wise_quantize_dequantize_abs_max(
@@ -64,11 +64,11 @@ def fake_channel_wise_quantize_dequantize_abs_max(
     owner = "fake_channel_wise_quantize_dequantize_abs_max"
     top = checked_top(owner, x, bit_length, round_type)
     channels_along(owner, "quant_axis", quant_axis, x)
-    threshold = measure(owner, x, scale, quant_axis)
-    return quantize(x, threshold, top, round_type, quant_axis), threshold
+    threshold = measure_threshold(owner, x, scale, quant_axis)
+    return quantize_by_threshold(x, threshold, top, round_type, quant_axis), threshold
 
 
-def measure(owner: str, x: Tensor, scale: Tensor | None, axis: int | None = None) -> Tensor:
+def measure_threshold(owner: str, x: Tensor, scale: Tensor | None, axis: int | None = None) -> Tensor:
     """Return the thresholds of ``x``, and write them into ``scale``."""
     threshold = abs_max(peak(x, axis))
     if scale is not None:

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from qatkit.compat.checks import check_tensor
 from qatkit.compat.paddle.ops import arguments
-from qatkit.compat.paddle.ops.arithmetic import dequantize, quantize, top_code
-from qatkit.compat.paddle.ops.dynamic import measure
+from qatkit.compat.paddle.ops.arithmetic import dequantize_by_threshold, quantize_by_threshold, top_code
+from qatkit.compat.paddle.ops.dynamic import measure_threshold
 from qatkit.compat.paddle.ops.running import average
 from qatkit.support.checks import check_bool, check_integer
 
@@ -43,8 +43,8 @@ def quantize_linear(
     if axis is None:
         scale = average(owner, x, scale, accum, state, moving_rate, is_test)
     elif not is_test:
-        scale = measure(owner, x, scale, axis)
-    return x if only_observer else quantize(x, scale, top, round_type, axis, codes=True)
+        scale = measure_threshold(owner, x, scale, axis)
+    return x if only_observer else quantize_by_threshold(x, scale, top, round_type, axis, codes=True)
 
 
 def dequantize_linear(
@@ -66,7 +66,7 @@ def dequantize_linear(
     arguments.check_codes(owner, "x", x)
     top = _checked_top(owner, bit_length, qmin, qmax, round_type, is_test, only_observer, moving_rate)
     axis = _checked_axis(owner, x, scale, quant_axis)
-    return x if only_observer else dequantize(x, scale, top, axis)
+    return x if only_observer else dequantize_by_threshold(x, scale, top, axis)
 
 
 def _checked_top(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qatkit.compat.checks import check_tensor
 from qatkit.compat.paddle.ops.arguments import check_rate, check_state, checked_top, state_or_new
-from qatkit.compat.paddle.ops.arithmetic import quantize
+from qatkit.compat.paddle.ops.arithmetic import quantize_by_threshold
 from qatkit.compat.paddle.ops.thresholds import INITIAL_SCALE, may_write, peak, update_moving_average, update_window
 from qatkit.support.checks import check_bool, check_integer
 
@@ -41,7 +41,7 @@ def fake_quantize_range_abs_max(
     check_state(owner, "counter", counter, x, integer=True)
     if not is_test and may_write(x):
         update_window(peak(x), scale, ring.view(-1), counter)
-    return quantize(x, scale, top, round_type, codes=True), _copy(scale)
+    return quantize_by_threshold(x, scale, top, round_type, codes=True), _copy(scale)
 
 
 def fake_quantize_moving_average_abs_max(
@@ -62,7 +62,7 @@ def fake_quantize_moving_average_abs_max(
     owner = "fake_quantize_moving_average_abs_max"
     top = checked_top(owner, x, bit_length, round_type)
     threshold = average(owner, x, scale, accum, state, moving_rate, is_test)
-    return quantize(x, threshold, top, round_type, codes=True), threshold
+    return quantize_by_threshold(x, threshold, top, round_type, codes=True), threshold
 
 
 def fake_quantize_dequantize_moving_average_abs_max(
@@ -83,7 +83,7 @@ def fake_quantize_dequantize_moving_average_abs_max(
     owner = "fake_quantize_dequantize_moving_average_abs_max"
     top = checked_top(owner, x, bit_length, round_type)
     threshold = average(owner, x, scale, accum, state, moving_rate, is_test)
-    return quantize(x, threshold, top, round_type), threshold
+    return quantize_by_threshold(x, threshold, top, round_type), threshold
 
 
 def moving_average_abs_max_scale(

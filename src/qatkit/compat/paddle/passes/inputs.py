@@ -79,7 +79,7 @@ class AddQuantDequantPassV2(Pass):
 
 
 class AddQuantDequantPass(AddQuantDequantPassV2):
-    """Its twin with ties away from zero. It skips an op with a weight among its inputs, such as a bias add."""
+    """Like ``AddQuantDequantPassV2``, with ties away from zero. It skips ops that take a weight, such as a bias add."""
 
     def _selects(self, node: Node) -> bool:
         inputs = [node.inputs[index] for index in op_types.data_inputs(node)]

@@ -1,6 +1,5 @@
 """The passes that record the ranges of ops' outputs, and hand them to a backend."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from qatkit.passes.base import Pass
 from qatkit.passes.graph import Graph
 from qatkit.recording.dataflow import Node, Value
 from qatkit.support.checks import check_bool
-from qatkit.support.errors import QuantizationError, QuantizationWarning
+from qatkit.support.errors import QuantizationError, warn
 
 _ALL = op_types.kinds_of("", op_types.ALL_TYPES, op_types.ALL_TYPES)
 
@@ -97,8 +96,7 @@ class AddQuantDequantForInferencePass(Pass):
         found = [(value, threshold_of(graph, value)) for _, _, value in _outputs(graph, self._kinds)]
         missing = [value.name for value, threshold in found if threshold is None and value.name not in self._scales]
         if missing:
-            message = f"{self._name} skips {len(missing)} tensors that have no range: {', '.join(missing[:5])}"
-            warnings.warn(message, QuantizationWarning, stacklevel=3)
+            warn(f"{self._name} skips {len(missing)} tensors that have no range: {', '.join(missing[:5])}")
         quantizers: Any = graph.engine.quantizers
         for node in graph.nodes:
             node.site.observers = {i: name for i, name in node.site.observers.items() if not quantizers[name].observes}

@@ -1,7 +1,5 @@
 """The passes that change the format of the quantizers that are there."""
 
-import warnings
-
 from qatkit.compat.paddle.layers.absmax import AbsMaxQuantizer
 from qatkit.compat.paddle.layers.threshold import FUSED, OBSERVER, QDQ, ThresholdQuantizer
 from qatkit.compat.paddle.ops.arguments import check_bits
@@ -9,7 +7,7 @@ from qatkit.passes.base import Pass
 from qatkit.passes.graph import Graph
 from qatkit.recording.dataflow import Node
 from qatkit.recording.frames import lookup
-from qatkit.support.errors import QuantizationWarning
+from qatkit.support.errors import warn
 
 
 def _placed_by_passes(graph: Graph) -> list[ThresholdQuantizer]:
@@ -62,12 +60,10 @@ class ReplaceFakeQuantDequantPass(Pass):
         for quantizer in _placed_by_passes(graph):
             quantizer.follow_rule()
         if rules:
-            warnings.warn(
+            warn(
                 f"{len(set(rules))} quantizers now round ties to even and use the lowest code; {observers} of them "
                 f"were observers; {len(bypassed | dropped)} that followed an observer are bypassed, and their "
-                "thresholds unused",
-                QuantizationWarning,
-                stacklevel=3,
+                "thresholds unused"
             )
 
     @staticmethod

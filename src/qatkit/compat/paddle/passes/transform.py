@@ -25,7 +25,7 @@ from qatkit.support.checks import check_bool, check_choice, check_integer
 from qatkit.support.errors import QuantizationError
 from qatkit.targets import target_named
 
-Function = Callable[..., Any] | None
+UserFunction = Callable[..., Any] | None
 WITH_WEIGHT, WITHOUT_WEIGHT = "qat_with_weight", "qat_without_weight"
 
 
@@ -55,10 +55,10 @@ class QuantizationTransformPass(Pass):
         moving_rate: float = 0.9,
         skip_pattern: str | Iterable[str] = SKIP,
         quantizable_op_type: Iterable[str] = ("conv2d", "depthwise_conv2d", "mul"),
-        weight_quantize_func: Function = None,
-        act_quantize_func: Function = None,
-        weight_preprocess_func: Function = None,
-        act_preprocess_func: Function = None,
+        weight_quantize_func: UserFunction = None,
+        act_quantize_func: UserFunction = None,
+        weight_preprocess_func: UserFunction = None,
+        act_preprocess_func: UserFunction = None,
         is_test: bool | None = None,
     ) -> None:
         owner = self._name
@@ -143,7 +143,7 @@ class QuantizationTransformPass(Pass):
 
 
 class QuantizationTransformPassV2(QuantizationTransformPass):
-    """Its twin with ties to even and every code in use, as ONNX has them. It takes the same arguments, or a recipe.
+    """Like ``QuantizationTransformPass``, but with ties to even and every code in use, as in ONNX.
 
     Args:
         recipe: gives the formats, as in ``prepare``, to every kind of weighted op. Only ``skip_pattern`` and

@@ -66,7 +66,7 @@ def test_a_change_between_steps_is_followed(change, recipe, monkeypatch):
 
     model = calibrated(ConvNet(), x := images(2), recipe)
     plain, found = copy.deepcopy(model), steps(model)
-    monkeypatch.setattr(simulation, "_bind", lambda run: None)
+    monkeypatch.setattr(simulation, "_start_fast_step", lambda run: None)
     assert_close(found, steps(plain))
 
 

@@ -1,8 +1,4 @@
-"""One training forward's grids and weights, worked out for many sites at once and not at each.
-
-A site whose call is not what the last step saw takes the plain path, which computes the same. So does all inside a
-checkpoint, whose rerun has to save the same tensors, one site at a time.
-"""
+"""The fast path for activations: all their grids are computed once, at the start of a training forward."""
 
 from typing import Any, NamedTuple
 
@@ -20,8 +16,8 @@ from qatkit.run.runner import OnGrid, Runner, Write
 from qatkit.support.torch_internals import are_checkpoints, bare_apply, base, saved_tensor_hooks, version
 
 
-class Earlier(NamedTuple):
-    """What a quantizer made of a tensor earlier in this run. ``values`` is None where that is the tensor itself."""
+class CachedResult(NamedTuple):
+    """What a quantizer made of a tensor earlier in this run. ``values`` is None if the tensor is itself the result."""
 
     values: Tensor | None
     version: int
@@ -29,25 +25,25 @@ class Earlier(NamedTuple):
     codes: Codes | None = None
 
 
-def conditions_of(quantizer: Quantizer) -> tuple[Any, ...]:
-    """Return what must be the same for a result to be used again."""
+def cache_key(quantizer: Quantizer) -> tuple[Any, ...]:
+    """Return what must be unchanged for a ``CachedResult`` to be used again."""
     # A checkpoint's rerun knows nothing of what happened outside it, and has to save the same tensors.
     return quantizer.name, torch.is_grad_enabled(), saved_tensor_hooks()
 
 
 def learned_scales(steps: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the scales of the rule "learned", and their derivatives by the offsets."""
+    """Return the scales of the range rule "learned" (LSQ), and their derivatives with respect to the offsets."""
     scales = steps * bounded(offsets).exp()
     return scales, scales * (offsets.abs() <= LOG_LIMIT)
 
 
 def with_derivative(slopes: Tensor, offsets: Tensor) -> Tensor:
-    """Return those derivatives for a second one. An exponential is its own."""
+    """Make the derivatives from ``learned_scales`` differentiable in turn. An exponential is its own derivative."""
     return slopes * (offsets - offsets.detach()).nan_to_num().exp()
 
 
 class _Learned(torch.autograd.Function):
-    """From the offsets of many quantizers to their scales. One that nothing used gets no gradient."""
+    """Maps the offsets of many quantizers to their scales. An offset whose scale went unused gets no gradient."""
 
     @staticmethod
     def forward(ctx: Any, steps: Tensor, *offsets: Tensor) -> tuple[Tensor, ...]:
@@ -67,13 +63,14 @@ class _Learned(torch.autograd.Function):
 _apply_learned = bare_apply(_Learned)
 
 
-class Step:
-    """Lives for one forward.
+class FastStep:
+    """The state of the fast path during one forward.
 
     Attributes:
-        grids: by name, the grid of each activation that has one already. They are copies, which nothing writes to.
-        layers: by site, what ``bound_weights`` has ready, from the ``groups`` that it has rounded.
-        stale: whether the model has reached for a tensor's memory, as with ``.data``, and so may have changed a weight.
+        grids: by name, the grid of each activation that has a range. They are copies, which nothing writes to.
+        layers: by site, each ``RoundedLayer`` that is waiting for its op to run.
+        groups: the groups of layers that have been rounded so far.
+        stale: whether the model has accessed a tensor's memory, as with ``.data``, and so may have changed a weight.
     """
 
     def __init__(self, engine: Engine, training: bool) -> None:
@@ -139,15 +136,15 @@ class Step:
     def activation(
         self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int
     ) -> OnGrid | None:
-        """Do what ``Simulate.activation`` does, in the usual case."""
+        """Do what ``Simulate.activation`` does, or return None if this call needs the plain path."""
         name, hooks = quantizer.name, saved_tensor_hooks()
         grid = self.grids.get(name)
         if grid is None or type(x) is not Tensor or not quantizer.enabled or (run.masks and name in run.engine.by_rows):
             return None
         if not torch.is_grad_enabled() or (hooks is not None and are_checkpoints(hooks)) or is_traced():
             return None
-        conditions, scale = (name, True, hooks), grid.scale
-        if clip is None and (earlier := run.recall(x, conditions)) is not None:
+        note_key, scale = (name, True, hooks), grid.scale
+        if clip is None and (earlier := run.recall(x, note_key)) is not None:
             if earlier.values is None:
                 return OnGrid(x, earlier.grid)
             if write != "must" and version(earlier.values) == earlier.version:
@@ -155,18 +152,23 @@ class Step:
         if x.device != scale.device or (backend := backend_for(x)) is reference:
             return None
         key = backend, x.shape, x.stride(), x.dtype, clip
-        if (kept := run.engine.bound.kernels.get(name)) is None or kept[0] != key or kept[1] != grid[2:4]:
-            kept = run.engine.bound.kernels[name] = key, grid[2:4], whole.bind(x, grid._replace(clip=clip), backend)
-        if (bound := kept[2]) is None or (scale.requires_grad and not bound.learns):
+        if (kept := run.engine.fast_path.kernels.get(name)) is None or kept[0] != key or kept[1] != grid[2:4]:
+            kept = run.engine.fast_path.kernels[name] = (
+                key,
+                grid[2:4],
+                whole.kernel_for(x, grid._replace(clip=clip), backend),
+            )
+        if (kernel := kept[2]) is None or (scale.requires_grad and not kernel.learns):
             return None
-        codes = Codes(steady=True) if name in run.engine.multiplied and bound.loops.size > small else None
+        codes = Codes(steady=True) if name in run.engine.multiplied and kernel.loops.size > small else None
         inplace = write == "must" or (write == "may" and base(x) is None)
-        y = whole.fake_quantize(bound, x, grid, inplace, quantizer.statistics() if run.training else None, codes)
-        run.remember(y, conditions, Earlier(None, 0, grid, codes))
+        y = whole.fake_quantize(kernel, x, grid, inplace, quantizer.statistics() if run.training else None, codes)
+        run.remember(y, note_key, CachedResult(None, 0, grid, codes))
         if y is not x and clip is None:
-            run.remember(x, conditions, Earlier(y, version(y), grid))
+            run.remember(x, note_key, CachedResult(y, version(y), grid))
         return OnGrid(y, grid, codes)
 
     def codes(self, run: Runner, name: str, x: Tensor) -> Codes | None:
+        """Return the codes that the quantizer ``name`` saved when it produced ``x``, if it saved any."""
         earlier = run.recall(x, (name, True, saved_tensor_hooks()))
         return None if earlier is None else earlier.codes

@@ -1,6 +1,6 @@
-"""Rounding the weights and biases of neighbouring layers in one call, with one node in the graph for them all.
+"""The fast path for weights: neighbouring layers are rounded in one kernel, with one node in the autograd graph.
 
-The first step notes which parameters each site takes. Later ones round a group when its first layer is reached.
+The first step notes which parameters each site takes. Later steps round a whole group when they reach its first layer.
 """
 
 from collections import Counter
@@ -20,20 +20,20 @@ from qatkit.quantizers.quantizer import Quantizer
 from qatkit.recording.equivalents import is_frozen_norm
 from qatkit.recording.frames import lookup
 from qatkit.run import folding
-from qatkit.run.bound.step import Step, learned_scales, with_derivative
 from qatkit.run.engine import Engine
-from qatkit.run.saving import Again, unchanged
+from qatkit.run.fast_path.step import FastStep, learned_scales, with_derivative
+from qatkit.run.saving import Recompute, unchanged
 from qatkit.support.sharding import is_sharded
 from qatkit.support.torch_internals import bare_apply, copy_each, version
 
 # Elements of a group, unless one weight has more. On a CPU the result stays in the cache until its layers have run.
 _CPU_GROUP, _GPU_GROUP = 1 << 20, 1 << 25
-_MOST_CHANGES = 8  # A site whose parameters are others each time, as under offloading, is given up.
+_MOST_CHANGES = 8  # A site that keeps getting other parameters, as under offloading, stays on the plain path.
 
 
 @dataclass(eq=False)
 class _Layer:
-    """What a site was last called with. ``source`` is its input's quantizer, if its bias is rounded."""
+    """The arguments of a site's last call. ``source`` names its input's quantizer if its bias is rounded."""
 
     site: Site
     quantizer: Quantizer
@@ -45,10 +45,12 @@ class _Layer:
     group: "_Group | None" = None
 
 
-class Ready(NamedTuple):
+class RoundedLayer(NamedTuple):
+    """A layer's fake-quantized operands. ``versions`` are those of the parameters when they were rounded."""
+
     weight: Tensor
     bias: Tensor | None
-    again: Again
+    recompute: Recompute
     versions: tuple[int, int]
 
 
@@ -60,8 +62,16 @@ def _versions(layer: _Layer) -> tuple[int, int]:
     return version(layer.weight), 0 if layer.bias is None else version(layer.bias)
 
 
-class Bound:
-    """The layers of one engine, with its ``leaves`` by forward and scope, and its ``kernels`` by activation."""
+class FastPath:
+    """What the fast path has learned about one model, and keeps from step to step.
+
+    Attributes:
+        layers: by site, the layers whose weights are rounded in groups.
+        changes: by site, how often it has been called with another weight than before.
+        kernels: by quantizer, the activation kernel for the shape that it saw last.
+        leaves: by forward and scope, the shortcut from ``run/leaves.py``, or None if there is none.
+        shared: the quantizers of weights that several sites use. They stay on the plain path.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.layers: dict[str, _Layer] = {}
@@ -72,14 +82,14 @@ class Bound:
         uses = Counter(name for site in engine.plan.sites() for name in site.weights)
         self.shared = {name for name, count in uses.items() if count > 1}
 
-    def ready(
-        self, engine: Engine, step: Step, site: Site, weight: Tensor, bias: Tensor | None, source: str | None
-    ) -> Ready | None:
-        """Return the operands as the deployed layer has them, or None if the plain path has to work them out."""
+    def rounded_layer(
+        self, engine: Engine, step: FastStep, site: Site, weight: Tensor, bias: Tensor | None, source: str | None
+    ) -> RoundedLayer | None:
+        """Return the operands as the deployed layer has them, or None if the plain path has to compute them."""
         layer = self.layers.get(site.name)
         is_same = layer is not None and layer.weight is weight and layer.bias is bias and layer.source == source
         if layer is None or not is_same or layer.settings != _settings(layer.quantizer, weight):
-            layer = self._note(engine, site, weight, bias, source)
+            layer = self._register(engine, site, weight, bias, source)
             if layer is None or layer.quantizer.dynamic or self.is_sharded:
                 return None
             # The plain path sums a learned step's gradient in another order, and a resumed run must repeat every bit.
@@ -88,14 +98,14 @@ class Bound:
             return None
         if group not in step.groups:
             step.groups.add(group)
-            if not group.holds(step):
+            if not group.can_run(step):
                 self.is_grouped = False
                 return None
             step.layers |= group.run(engine.root, step)
         found = step.layers.pop(site.name, None)
         return found if found is not None and found.versions == _versions(layer) else None
 
-    def _note(
+    def _register(
         self, engine: Engine, site: Site, weight: Tensor, bias: Tensor | None, source: str | None
     ) -> _Layer | None:
         if (earlier := self.layers.pop(site.name, None)) is not None:
@@ -104,7 +114,7 @@ class Bound:
         if (
             self.changes[site.name] < _MOST_CHANGES
             and site.weight not in self.shared
-            and _suits(quantizer, weight, bias)
+            and _can_be_grouped(quantizer, weight, bias)
         ):
             self.changes[site.name] += earlier is not None and earlier.weight is not weight
             norm: Any = site.fold and lookup(engine.root, site.fold.module)
@@ -114,7 +124,7 @@ class Bound:
         return self.layers.get(site.name)
 
     def regroup(self, engine: Engine) -> None:
-        """Call it before a forward. FSDP gathers each weight just before its layer, so there none is grouped."""
+        """Form the groups anew before a forward. Under FSDP there are none, since it gathers each weight late."""
         if self.is_grouped:
             return
         self.is_grouped, self.is_sharded = True, is_sharded(engine.root)
@@ -122,7 +132,7 @@ class Bound:
         open_groups: dict[tuple[Any, ...], list[_Layer]] = {}
         for layer in self.layers.values():
             weight, layer.group = layer.weight, None
-            if self.is_sharded or not _suits(layer.quantizer, weight, layer.bias):
+            if self.is_sharded or not _can_be_grouped(layer.quantizer, weight, layer.bias):
                 continue
             key = weight.device, weight.dtype, layer.quantizer.dynamic
             members, most = open_groups.get(key), _CPU_GROUP if weight.is_cpu else _GPU_GROUP
@@ -137,7 +147,7 @@ class Bound:
 
 
 def rounds_as_rows(quantizer: Quantizer) -> bool:
-    """Whether it has a symmetric integer grid for each row, which is learned or follows from the row's extremes."""
+    """Whether a weight has a symmetric integer grid for each row, either learned or fitted to the row's extremes."""
     format = quantizer.format
     is_usual = (
         type(quantizer) is Quantizer and format.type == "int" and format.symmetric and quantizer.groups == (0, None)
@@ -145,7 +155,7 @@ def rounds_as_rows(quantizer: Quantizer) -> bool:
     return bool(is_usual) and (format.range == "learned" or (quantizer.dynamic and not rule_of(format).full_range))
 
 
-def _suits(quantizer: Quantizer, weight: Tensor, bias: Tensor | None) -> bool:
+def _can_be_grouped(quantizer: Quantizer, weight: Tensor, bias: Tensor | None) -> bool:
     learned = quantizer.learned
     if (
         not rounds_as_rows(quantizer)
@@ -165,7 +175,11 @@ def _suits(quantizer: Quantizer, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 class _Group:
-    """The biases of the layers in ``rounded`` are rounded. Those from ``plain`` on have a batch norm folded in."""
+    """Layers whose weights are rounded by one call of a kernel.
+
+    Attributes:
+        rounded: the layers whose biases are rounded too. The first ``plain`` of them have no batch norm folded in.
+    """
 
     def __init__(self, layers: list[_Layer]) -> None:
         self.layers, self.learns = layers, not layers[0].quantizer.dynamic
@@ -188,7 +202,7 @@ class _Group:
             self.owners = torch.cat([torch.full_like(places[layer], index) for index, layer in enumerate(self.rounded)])
             self.zeros = {layer: layer.weight.new_zeros(len(layer.weight)) for layer in rounded if layer.bias is None}
 
-    def holds(self, step: Step) -> bool:
+    def can_run(self, step: FastStep) -> bool:
         first = self.layers[0].weight
         if not self.rows.is_current() or backend_for(first) is reference:
             return False
@@ -199,20 +213,20 @@ class _Group:
             for layer in self.rounded
         )
 
-    def run(self, root: nn.Module, step: Step) -> dict[str, Ready]:
-        layers, work = self.layers, _Work(self, root, step)
+    def run(self, root: nn.Module, step: FastStep) -> dict[str, RoundedLayer]:
+        layers, work = self.layers, _GroupStep(self, root, step)
         offsets = [_offsets(layer.quantizer) for layer in layers] if self.learns else []
         biases = [layer.bias for layer in self.rounded]
         results = _apply(work, *self.rows.weights, *offsets, *biases)
         moved = dict(zip(self.rounded, results[len(layers) :], strict=True))
         return {
-            layer.site.name: Ready(
-                results[index], moved.get(layer, layer.bias), partial(_again, work, index), _versions(layer)
+            layer.site.name: RoundedLayer(
+                results[index], moved.get(layer, layer.bias), partial(_round_again, work, index), _versions(layer)
             )
             for index, layer in enumerate(layers)
         }
 
-    def biases(self, root: nn.Module, step: Step, scales: Tensor) -> list[Tensor]:
+    def biases(self, root: nn.Module, step: FastStep, scales: Tensor) -> list[Tensor]:
         """Return the ops' biases, moved so that the deployed ones are whole numbers of their steps."""
         inputs = torch.stack([step.grids[layer.source or ""].scale for layer in self.rounded])
         own = torch.cat([self.zeros[layer] if layer.bias is None else layer.bias for layer in self.rounded])
@@ -231,10 +245,10 @@ def _offsets(quantizer: Quantizer) -> Any:
     return learned.detach() if quantizer.frozen else learned
 
 
-class _Work:
-    """One group in one step. Backward rounds the weights again, so that the graph holds no copy of them."""
+class _GroupStep:
+    """One group's part in one step. Backward rounds the weights again, so that the graph holds no copy of them."""
 
-    def __init__(self, group: _Group, root: nn.Module, step: Step) -> None:
+    def __init__(self, group: _Group, root: nn.Module, step: FastStep) -> None:
         self.group, self.given, self.backend = group, (root, step), backend_for(group.rows.weights[0])
         self.versions, self.flat = list(map(version, group.rows.weights)), None
         self.scales = self.slopes = group.rows.table
@@ -243,7 +257,7 @@ class _Work:
         unchanged(self.group.rows.weights[index], self.versions[index])
 
     def rows(self) -> Rows:
-        """A weight that was given other memory since the forward is followed, as autograd would."""
+        """Return the rows to read in backward. Like autograd, this follows a weight that has moved in memory."""
         group = self.group
         if group.rows.is_current():
             return group.rows
@@ -255,7 +269,7 @@ class _Work:
         return Rows(group.rows.weights, group.rows.limits)
 
 
-def _again(work: _Work, index: int) -> Tensor:
+def _round_again(work: _GroupStep, index: int) -> Tensor:
     work.check(index)
     if (flat := work.flat) is None:
         flat = work.flat = work.backend.quantize_rows(work.rows(), work.scales)[0]
@@ -263,10 +277,10 @@ def _again(work: _Work, index: int) -> Tensor:
 
 
 class _Round(torch.autograd.Function):
-    """From the weights, any learned offsets and the biases to the rounded weights and biases."""
+    """Maps a group's weights, learned offsets (if any) and biases to its rounded weights and biases."""
 
     @staticmethod
-    def forward(ctx: Any, work: _Work, *given: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, work: _GroupStep, *given: Tensor | None) -> tuple[Tensor, ...]:
         group, count, scales = work.group, len(work.group.layers), None
         if group.learns:
             steps = torch.cat([layer.quantizer.calibrated_scale() for layer in group.layers])
@@ -274,7 +288,7 @@ class _Round(torch.autograd.Function):
         flat, work.scales = work.backend.quantize_rows(group.rows, scales)
         if not group.learns:
             for layer, scale in zip(group.layers, work.scales.split(group.rows.counts), strict=True):
-                layer.quantizer.show(scale)
+                layer.quantizer.set_latest_scale(scale)
         results = group.rows.split(flat) + (group.biases(*work.given, work.scales) if group.rounded else [])
         needs = ctx.needs_input_grad[1:]
         wanted = [needs[i] or (group.learns and needs[count + i]) for i in range(count)] + [
@@ -294,8 +308,8 @@ class _Round(torch.autograd.Function):
         return None, *(g if need else None for g, need in zip(found, ctx.needs_input_grad[1:], strict=True))
 
 
-def _learned_gradients(work: _Work, given: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-    """Return those of the weights, and then those of the offsets."""
+def _learned_gradients(work: _GroupStep, given: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+    """Return the gradients of the weights, followed by those of the learned offsets."""
     rows, used = work.rows(), [index for index, g in enumerate(given) if g is not None]
     for index in used:
         work.check(index)
@@ -308,8 +322,8 @@ def _learned_gradients(work: _Work, given: tuple[Tensor | None, ...]) -> list[Te
     return [None if given[index % len(given)] is None else g for index, g in enumerate((*weights, *offsets))]
 
 
-def _differentiable(work: _Work, given: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-    """For a second derivative, or a batch of gradients, the products have to be PyTorch's."""
+def _differentiable(work: _GroupStep, given: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+    """Compute the same gradients with PyTorch's operators, for a second derivative or a batch of gradients."""
     weights, offsets, counts = list[Tensor | None](), list[Tensor | None](), work.group.rows.counts
     for layer, g, scale, slope in zip(
         work.group.layers, given, work.scales.split(counts), work.slopes.split(counts), strict=True
