@@ -10,9 +10,9 @@ from qatkit.formats.format import Format, resolve, searched_type
 from qatkit.quantizers.scale_search import round_blocks
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
-from qatkit.snapshots import device_of, evaluating
-from qatkit.tuning.blockwise.stack import Stack
+from qatkit.snapshots import evaluating
 from qatkit.tuning.hessian import LanguageHessians, draw
+from qatkit.tuning.walker import Walker
 
 _SAMPLED_ROWS = 32
 
@@ -25,13 +25,14 @@ class DamageEstimate:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.weights = engine, Stack(engine, device_of(engine.root))
+        self.walker = Walker(engine)
+        self.engine, self.weights = engine, self.walker.weights
         self._diagonals: dict[str, tuple[Tensor, Tensor | None]] = {}
 
     def measure(self, batches: list[Inputs]) -> None:
         """Run the Hessian pass. The model must hold its float weights."""
-        with evaluating(self.engine.root), self.engine.running(None):
-            hessians = LanguageHessians(self.weights, batches, self.weights.original, input_diagonals=True).hessians
+        with evaluating(self.engine.root):
+            hessians = LanguageHessians(self.walker, batches, self.weights.original, input_diagonals=True).hessians
         self._diagonals = {name: hessian.diagonals() for name, hessian in hessians.items()}
 
     def of_weight(self, name: str, formats: list[Format]) -> list[float]:

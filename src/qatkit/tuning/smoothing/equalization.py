@@ -7,54 +7,42 @@ leaves the model alone, for a tuner that keeps it as its teacher.
 import torch
 from torch import Tensor, nn
 
-from qatkit.kernels import Grid
-from qatkit.plan import Site
-from qatkit.recording.calls import ROLES, Call
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
-from qatkit.run.observing import Observe
-from qatkit.snapshots import device_of, evaluating, named_tensors
+from qatkit.snapshots import device_of, named_tensors
 from qatkit.support.collectives import max_over_ranks
 from qatkit.support.progress import track
-from qatkit.tuning.batches import run_batches
-from qatkit.tuning.blockwise.stack import Stack
 from qatkit.tuning.sensitivity import Probe
 from qatkit.tuning.smoothing.factors import ChannelFactors, exact_in_half
 from qatkit.tuning.smoothing.formulas import rms_ratio
 from qatkit.tuning.smoothing.pairs import Pair, find_pairs
-from qatkit.tuning.smoothing.search import SAMPLED_BATCHES, SampledLayer, best_factors
-from qatkit.tuning.smoothing.statistics import InputStatistics, channel_sizes
+from qatkit.tuning.smoothing.search import SAMPLED_BATCHES, best_factors, sample_layers
+from qatkit.tuning.smoothing.statistics import channel_sizes, input_statistics
+from qatkit.tuning.walker import Walker
 
 _UNSEARCHED_BATCHES = 4
 
 Change = tuple[Pair, Tensor]
 
 
-def smoothing_factors(stack: Stack, batches: list[Inputs], names: set[str]) -> ChannelFactors:
+def smoothing_factors(walker: Walker, batches: list[Inputs], names: set[str]) -> ChannelFactors:
     """Return the factors of ``rms_ratio`` for the weights in ``names``, which are about to be rounded.
 
     No other matrix gets factors, nor does a vector that is frozen.
     """
-    factors, inputs = ChannelFactors(stack.parameters, stack.original, stack.device), dict[str, InputStatistics]()
-
-    def watch(name: str, x: Tensor, y: Tensor) -> None:
-        inputs.setdefault(name, InputStatistics(x.shape[-1], x.device)).add(x.flatten(0, -2), real)
-
-    with stack.watching({name: layer for block in stack.layers for name, layer in block.items()}, watch):
-        for batch in batches[:_UNSEARCHED_BATCHES]:
-            real = stack.real(batch)
-            stack.run(batch, stack.original)
+    original = walker.weights.original
+    factors = ChannelFactors(walker.weights.parameters, original, walker.device)
+    inputs = input_statistics(walker, original, batches[:_UNSEARCHED_BATCHES], {factors.tensors[n] for n in names})
     for statistics in inputs.values():
         statistics.share_among_ranks()
-    short, free = batches[0].map(lambda tensor: tensor[:1, :3] if tensor.dim() == 2 else tensor), names & inputs.keys()
-    with stack.without_adapters():
-        pairs = find_pairs(stack.model, short)
+    with walker.without_adapters(), walker.engine.running(None):
+        pairs = find_pairs(walker.model, batches[0].map(lambda tensor: tensor[:1, :3] if tensor.dim() == 2 else tensor))
     for pair in pairs:
-        if all(factors.names.get(t) in free or (t.dim() == 1 and t.requires_grad) for t in pair.tensors):
-            sinks = [factors.names[sink.tensor] for sink in pair.sinks]
-            sizes = channel_sizes(pair, [inputs[n] for n in sinks], [stack.here(stack.original(n)) for n in sinks])
+        if all(tensor in inputs or (tensor.dim() == 1 and tensor.requires_grad) for tensor in pair.tensors):
+            weights = [walker.to_device(original(factors.names[sink.tensor])) for sink in pair.sinks]
+            sizes = channel_sizes(pair, [inputs[sink.tensor] for sink in pair.sinks], weights)
             # Matrices are read in float32, so only a vector among the sources could be rounded.
-            sources = [stack.original(factors.names[source.tensor]) for source in pair.sources]
+            sources = [original(factors.names[source.tensor]) for source in pair.sources]
             has_vector = any(source.dim() == 1 for source in sources)
             factors.add(pair, exact_in_half(rms_ratio(sizes), sources if has_vector else []))
     return factors
@@ -68,35 +56,18 @@ def equalize(engine: Engine, batches: list[Inputs], *, frozen_stay: bool = False
     with engine.running(None):
         pairs = find_pairs(engine.root, batches[0])
     pairs = [pair for pair in pairs if not frozen_stay or all(tensor.requires_grad for tensor in pair.tensors)]
-    layers, probe = _sampled_layers(engine, pairs, batches), Probe(engine, batches[:SAMPLED_BATCHES])
+    layers, probe = sample_layers(engine, pairs, batches), Probe(engine, batches[:SAMPLED_BATCHES])
     # Without outputs to compare, a false pair would go unnoticed.
-    pairs = [pair for pair in pairs if probe.has_signal and all(id(sink.tensor) in layers for sink in pair.sinks)]
+    pairs = [pair for pair in pairs if probe.has_signal and all(sink.tensor in layers for sink in pair.sinks)]
     edits = _Edits(engine.root, pairs)
     for pair in track(_on_all_ranks(engine, pairs), "Equalizing"):
-        readers = [layers[id(sink.tensor)] for sink in pair.sinks]
-        if (factors := best_factors(pair, readers, layers.get(id(pair.producer)))) is not None:
+        readers = [layers[sink.tensor] for sink in pair.sinks]
+        producer = None if pair.producer is None else layers.get(pair.producer)
+        if (factors := best_factors(pair, readers, producer)) is not None:
             edits.apply(pair, factors)
             for reader, sink in zip(readers, pair.sinks, strict=True):
                 reader.divide_input(sink.per_input(factors))
     edits.keep_harmless(engine, probe)
-
-
-def _sampled_layers(engine: Engine, pairs: list[Pair], batches: list[Inputs]) -> dict[int, SampledLayer]:
-    """Run the float model, and return the layers that read or make the pairs' channels, by the id of their weight."""
-    layers: dict[int, SampledLayer] = {}
-    wanted = {id(sink.tensor) for pair in pairs for sink in pair.sinks}
-    wanted |= {id(pair.producer) for pair in pairs if pair.producer is not None}
-
-    def observe(site: Site, call: Call, input_grid: Grid | None) -> None:
-        key = next(map(id, call.weights()), 0)
-        if key in wanted and all(engine.quantizers[name].transform is None for name in site.quantizers()):
-            if key not in layers:
-                layers[key] = SampledLayer(engine, site, call, len(batches))
-            layers[key].observe(call.get(ROLES[site.kind].input))
-
-    with evaluating(engine.root):
-        run_batches(engine, Observe(on_site=observe), batches)
-    return layers
 
 
 def _on_all_ranks(engine: Engine, pairs: list[Pair]) -> list[Pair]:

@@ -81,15 +81,3 @@ def exact_in_half(factors: Tensor, tensors: list[Tensor]) -> Tensor:
         return factors.log2().round().exp2()
     vector = tensors[0].to(factors.device)
     return (vector.float() / (vector.float() / factors).to(vector.dtype).float()).nan_to_num(1, 1, 1)
-
-
-def Smoothed(stack, batches=None, names=None):  # type: ignore
-    from qatkit.tuning.smoothing.equalization import smoothing_factors
-
-    found = (
-        smoothing_factors(stack, batches, names)
-        if batches
-        else ChannelFactors(stack.parameters, stack.original, stack.device)
-    )
-    found.factors = found.by_tensor
-    return found

@@ -6,19 +6,22 @@ import torch
 from torch import Tensor
 
 from qatkit.formats.format import rule_of
-from qatkit.plan import Site
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.quantizers.search import SEARCHES
 from qatkit.recording.calls import ROLES, Call, output_axis
+from qatkit.recording.inputs import Inputs
 from qatkit.run import folding
 from qatkit.run.engine import Engine
+from qatkit.run.runner import FLOAT
+from qatkit.snapshots import evaluating
 from qatkit.support.collectives import max_over_ranks
 from qatkit.tuning.calibration import DEFAULT_METHOD
 from qatkit.tuning.smoothing.factors import exact_in_half, multiplied
 from qatkit.tuning.smoothing.formulas import CANDIDATES
-from qatkit.tuning.smoothing.pairs import Pair, Sink, channel_axis
-from qatkit.tuning.smoothing.statistics import InputStatistics, channel_sizes
+from qatkit.tuning.smoothing.pairs import Pair, Sink
+from qatkit.tuning.smoothing.statistics import InputStatistics, channel_sizes, input_statistics
+from qatkit.tuning.walker import LayerCall, Walker
 
 SAMPLED_BATCHES = 8  # Ranges come from all batches, and errors from some rows or crops of these.
 _ROWS = 512
@@ -28,29 +31,26 @@ _LEAST_GAIN = 0.97  # A squared error must fall below this share, or the gain ma
 
 
 class SampledLayer:
-    """A weighted op with the statistics and a sample of its input, on which to try factors."""
+    """A weighted op with a sample of its input, on which to try factors. ``sample_layers`` makes these."""
 
-    def __init__(self, engine: Engine, site: Site, call: Call, batches: int) -> None:
-        self.engine, self.site, self.batches = engine, site, min(batches, SAMPLED_BATCHES)
-        self.weight: Tensor = call.weights()[0]
-        self.axis, self.channel_axis = output_axis(site.kind), channel_axis(site.kind, self.weight.dim())
-        self.call = Call(call.func, call.kind, call.args, call.kwargs)
+    statistics: InputStatistics
+
+    def __init__(self, engine: Engine, layer: LayerCall, batches: int) -> None:
+        site, self.call = layer.site, Call(layer.call.func, layer.call.kind, layer.call.args, layer.call.kwargs)
         self.call.set(ROLES[site.kind].input, None)  # It would keep a whole batch alive.
+        self.engine, self.site, self.batches = engine, site, min(batches, SAMPLED_BATCHES)
+        self.weight, self.axis, self.samples = layer.call.weights()[0], output_axis(site.kind), list[Tensor]()
         self.weight_quantizer = engine.quantizers.get(next(iter(site.weights), None) or "")
         self.input_quantizer = engine.quantizers.get(next(iter(site.inputs.values()), ""))
-        width = call.get(ROLES[site.kind].input).shape[self.channel_axis]
-        self.statistics, self.samples = InputStatistics(width, self.weight.device), list[Tensor]()
 
-    def observe(self, x: Tensor) -> None:
-        if not x.numel():
+    def sample(self, x: Tensor) -> None:
+        """Keep a few rows or crops of an input whose channels come last."""
+        if not x.numel() or len(self.samples) >= self.batches:
             return
-        x = x.float().nan_to_num(0, 0, 0)
-        rows = x.movedim(self.channel_axis, -1).reshape(-1, x.shape[self.channel_axis])
-        self.statistics.add(rows)
-        if len(self.samples) >= self.batches:
-            return
-        count = _ROWS if self.site.kind != "conv" else _CROPS
-        x = rows if self.site.kind != "conv" else self._cropped(x.reshape(-1, *x.shape[self.channel_axis :]))
+        if self.site.kind == "conv":
+            x, count = self._cropped(x.reshape(-1, *x.shape[1 - self.weight.dim() :]).movedim(-1, 1)), _CROPS
+        else:
+            x, count = x.reshape(-1, x.shape[-1]), _ROWS
         # At random, since a stride could hit the same position of every sequence.
         order = torch.randperm(len(x), generator=torch.Generator().manual_seed(len(self.samples)), device="cpu")
         self.samples.append(x[order[: count // self.batches].to(x.device)])
@@ -120,6 +120,21 @@ def _afresh(quantizer: Quantizer, device: torch.device) -> Quantizer:
 
 def _quantized(quantizer: Quantizer | None, weight: Tensor) -> Tensor:
     return weight if quantizer is None else _afresh(quantizer, weight.device)(weight)
+
+
+def sample_layers(engine: Engine, pairs: list[Pair], batches: list[Inputs]) -> dict[Tensor, SampledLayer]:
+    """Return the layers that read or make the pairs' channels, by their weights."""
+    layers: dict[Tensor, SampledLayer] = {}
+    weights = {sink.tensor for pair in pairs for sink in pair.sinks}
+    weights |= {pair.producer for pair in pairs if pair.producer is not None}
+
+    def sample(weight: Tensor, layer: LayerCall, x: Tensor) -> None:
+        layers.setdefault(weight, SampledLayer(engine, layer, len(batches))).sample(x)
+
+    with evaluating(engine.root):
+        for weight, statistics in input_statistics(Walker(engine, batches[0]), FLOAT, batches, weights, sample).items():
+            layers[weight].statistics = statistics
+    return layers
 
 
 def best_factors(pair: Pair, readers: list[SampledLayer], producer: SampledLayer | None) -> Tensor | None:

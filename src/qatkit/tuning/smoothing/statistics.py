@@ -1,12 +1,16 @@
 """What smoothing knows of the channels that enter a layer: their sizes in its input, and in its weight."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from qatkit.recording.inputs import Inputs
+from qatkit.run.padding import token_mask
 from qatkit.support.collectives import average_over_ranks, max_over_ranks
-from qatkit.tuning.smoothing.pairs import Pair, Sink
+from qatkit.tuning.smoothing.pairs import Pair, Sink, channel_axis
+from qatkit.tuning.walker import LayerCall, Source, Walker
 
 
 class InputStatistics:
@@ -21,10 +25,10 @@ class InputStatistics:
         self.peaks = torch.zeros(3, width, dtype=torch.float32, device=device)
         self.energy = torch.zeros(width, dtype=torch.float32, device=device)
 
-    def add(self, rows: Tensor, real: Tensor | None = None) -> None:
+    def add(self, rows: Tensor, real: Tensor) -> None:
         """Take a batch as ``[rows, inputs]``. ``real`` is 1 for each row that counts, and 0 for padding."""
         squares = rows.square()
-        self.energy += squares.sum(0) if real is None else real @ squares
+        self.energy += real @ squares
         self.peaks = torch.maximum(self.peaks, torch.stack([-rows.amin(0), rows.amax(0), squares.mean(0).sqrt()]))
 
     def share_among_ranks(self) -> None:
@@ -35,6 +39,39 @@ class InputStatistics:
     def divide(self, factors: Tensor) -> None:
         """Follow an input that has been divided by ``factors``."""
         self.peaks, self.energy = self.peaks / factors, self.energy / factors.square()
+
+
+def input_statistics(
+    walker: Walker,
+    source: Source,
+    batches: list[Inputs],
+    weights: set[Tensor],
+    on_input: Callable[[Tensor, LayerCall, Tensor], None] = lambda weight, layer, x: None,
+) -> dict[Tensor, InputStatistics]:
+    """Run the float model, and return the statistics of the layers that have these weights.
+
+    ``on_input`` is shown each of their inputs too, in float32, with the channels last.
+    """
+    found: dict[Tensor, InputStatistics] = {}
+
+    def watch(layer: LayerCall) -> None:
+        # A weight source computes with a copy, so the name comes first. A weight without a quantizer has none.
+        weight = walker.weights.parameters.get(layer.name, next(iter(layer.call.weights()), None))
+        if weight is None or weight not in weights:
+            return
+        x = layer.input.float().nan_to_num(0, 0, 0).movedim(channel_axis(layer.call.kind, weight.dim()), -1)
+        statistics = found.setdefault(weight, InputStatistics(x.shape[-1], x.device))
+        if x.numel():
+            statistics.add(x.reshape(-1, x.shape[-1]), token_mask(layer.masks, x).float())
+        on_input(weight, layer, x)
+
+    # A quantizer's transform changes the values that it rounds, so their sizes here would mislead.
+    quantizers, sites = walker.engine.quantizers, walker.engine.plan.sites()
+    plain = (site for site in sites if all(quantizers[name].transform is None for name in site.quantizers()))
+    with walker.watching(source, {site.weight if any(site.weights) else site.name for site in plain}, watch) as watched:
+        for index, inputs in enumerate(batches):
+            walker.run(inputs, watched, index=index)
+    return found
 
 
 class ChannelSizes(NamedTuple):
