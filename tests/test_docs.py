@@ -6,6 +6,7 @@ that name, and the page's code finds it without a download. Commands only get op
 
 import ast
 import contextlib
+import functools
 import inspect
 import os
 import re
@@ -172,10 +173,16 @@ def run_ollama(step):
             server.terminate()
 
 
+def run_llama_cli(step):
+    """Chat for one short turn. The grammar keeps a random model from writing invalid UTF-8, which stops the program."""
+    one_turn = ["--single-turn", "--prompt", "Hello", "--n-predict", "4", "--grammar", "root ::= [a-z]+"]
+    run_installed([*step.words, "--offline", "--threads", "1", *one_turn])
+
+
 PROGRAMS = {
     "qatkit": run_qatkit,
     "torchrun": run_torchrun,
-    "llama-cli": lambda step: run_installed([*step.words, "--offline", "-t", "1", "-st", "-p", "Hello", "-n", "4"]),
+    "llama-cli": run_llama_cli,
     "ollama": run_ollama,
     "vela": lambda step: run_installed(step.words),
 }
@@ -209,6 +216,8 @@ def test_code_blocks_run(page, suite, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(generation, "TOKENS", 512)
     monkeypatch.setattr(generation, "_LENGTH", 32)
+    monkeypatch.setattr(qatkit, "generate_batches", functools.partial(qatkit.generate_batches, tokens=256))
+    monkeypatch.setattr(qatkit, "finetune", functools.partial(qatkit.finetune, steps=2))  # Unless the page says.
     names = {"__name__": "manual"}
     steps = [step for step in STEPS if (step.page, suite_of(step)) == (page, suite)]
     # Other projects' programs come last, so that their absence skips nothing else.
@@ -290,7 +299,7 @@ def test_the_table_of_models_has_each_target_and_each_kind_of_model():
     by_kind = {kind.removeprefix("any other "): row for row in rows for kind in row["model"].split(", ")}
     for name, task in TASKS.items():
         assert by_kind[name]["phones"] == ("yes" if task.reads == "images" else "Python"), name
-        assert by_kind[name]["ONNX"].startswith("yes") and ("folder" in by_kind[name]["ONNX"]) == task.writes, name
+        assert by_kind[name]["ONNX"].startswith("yes") and ("folder" in by_kind[name]["ONNX"]) == task.generates, name
 
 
 def test_the_table_of_targets_has_each_target_with_its_suffix():
