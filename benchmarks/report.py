@@ -12,7 +12,7 @@ import torch
 
 from qatkit.deploy.result import format_bytes
 from qatkit.deploy.runtimes.ort import optimized_graph
-from qatkit.jobs.scoring.sessions import Batch, latencies
+from qatkit.jobs.scoring.sessions import NamedTensors, latencies
 
 INTEGER_OPS = {
     "QLinearConv",
@@ -45,7 +45,7 @@ def show_size(files: Mapping[str, Path]) -> None:
     show("size", f"float {format_bytes(before)}, int8 {format_bytes(after)}: {after / before:.3f}")
 
 
-def show_speed(label: str, files: Mapping[str, Path], batch: Batch, *, rounds: int) -> None:
+def show_speed(label: str, files: Mapping[str, Path], batch: NamedTensors, *, rounds: int) -> None:
     seconds = latencies(files, batch, rounds=rounds)
     before, after = seconds["float"], seconds["int8"]
     show(label, f"float {before * 1e3:.1f} ms, int8 {after * 1e3:.1f} ms: {before / after:.2f}x")

@@ -252,3 +252,12 @@ def test_only_a_language_models_checkpoint_of_version_1_goes_on_with_other_rows(
     with pytest.warns(qatkit.QuantizationWarning, match="earlier release") if version == 1 else refused():
         checkpoint.require_data("ours", is_for_language_model=True)
     assert checkpoint.stored["block size"] is None
+
+
+def test_a_language_models_checkpoint_that_left_the_batch_size_open_resumes_with_the_default(tmp_path):
+    notes = json.dumps({"version": 2, "settings": {"--batch-size": None}})
+    save_file({"progress": torch.ones(1)}, tmp_path / "out.checkpoint.safetensors", {"qatkit_run": notes})
+    checkpoint = Checkpoint(tmp_path / "out.gguf", resume=True)
+    checkpoint.require({"--batch-size": 2})
+    with pytest.raises(qatkit.QuantizationError, match="--batch-size 2, not 4"):
+        checkpoint.require({"--batch-size": 4})

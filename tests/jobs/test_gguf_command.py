@@ -57,16 +57,17 @@ def test_one_command_with_no_data_writes_one_file_once(command, monkeypatch):
     assert status == 1 and "cut short" in err
 
 
-def test_chats_go_through_the_template(command, monkeypatch):
+def test_chats_go_through_the_template_and_give_a_report(command, monkeypatch):
     seen, as_text = [], preprocessing.LoadedModel.as_text
     monkeypatch.setattr(preprocessing.LoadedModel, "as_text", lambda *given: seen.append(as_text(*given)) or seen[-1])
-    status, result, err = command(*QUANTIZE, "--data", chats(), "--json")
+    status, result, err = command(*QUANTIZE, "--data", chats(), "--report", "page.html", "--json")
     assert status == 0 and "warning" not in err, err
     assert "<|user|>user: Is it 7?</s><|user|>assistant: It is.</s>" in seen
     assert (result["target"], result["recipe"], result["samples"]) == ("llama.cpp", "q4_k_m", 2)
     scores = result["scores"]
     assert scores["float"]["divergence"] == 0 < scores["tuned"]["divergence"] < scores["rounded"]["divergence"]
     assert scores["tuned"]["size"] == Path("tiny.gguf").stat().st_size
+    assert "down_proj" in Path(result["report"]).read_text(encoding="utf-8")
 
 
 def test_ctrl_c_and_resume_give_the_same_file(command, monkeypatch):

@@ -14,12 +14,12 @@ from typer.core import TyperCommand
 from qatkit.cli import summary
 from qatkit.jobs.job import run_job
 from qatkit.jobs.options import Options
-from qatkit.jobs.settings import DEFAULTS, LANGUAGE_RUNTIME_DEFAULTS
 from qatkit.passes.recipe import RECIPES
 from qatkit.support.errors import QuantizationError
 from qatkit.support.printing import printable
 from qatkit.support.progress import is_first_process
 from qatkit.targets import TARGETS
+from qatkit.tuning.training.trainer import DEFAULT_LANGUAGE_MODEL_STEPS, DEFAULT_STEPS
 
 RUINED = 3
 _GIVEN_ONCE = ("output", "data", "eval", "recipe", "target", "report", "revision")
@@ -70,7 +70,7 @@ def quantize(
         Option(
             min=0,
             metavar="N",
-            help=f"Of fine-tuning: {DEFAULTS['steps']}, or {LANGUAGE_RUNTIME_DEFAULTS['steps']} for a language model's "
+            help=f"Of fine-tuning: {DEFAULT_STEPS}, or {DEFAULT_LANGUAGE_MODEL_STEPS} for a language model's "
             ".gguf or folder. 0 rounds without training.",
         ),
     ] = None,

@@ -13,10 +13,10 @@ from qatkit.support import files, folders
 from qatkit.support.errors import QuantizationError
 from qatkit.targets import TARGETS, USUAL, genai, target_for, vllm
 from qatkit.targets.target import Target
+from qatkit.tuning.training.trainer import default_steps
 
-# The sizes that these leave open depend on the kind of model, and are in its row of ``TASKS``.
-DEFAULTS = {"steps": 100}
-LANGUAGE_RUNTIME_DEFAULTS = {"steps": 16, "batch_size": 2, "max_length": 256, "eval_samples": 8}
+# For other targets these depend on the kind of model, and are in its row of ``TASKS``.
+_LANGUAGE_RUNTIME_SIZES = {"batch_size": 2, "max_length": 256, "eval_samples": 8}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,9 @@ def settle(options: Options) -> Settings:
     _check_output(target, output, is_folder)
     if weight is not None and not target.runs(weight):
         raise QuantizationError(f"--recipe {options.recipe} is not for {target.name}; {_advice(target, weight)}")
-    defaults = LANGUAGE_RUNTIME_DEFAULTS if target.is_for_language_models else DEFAULTS
+    defaults = {"steps": default_steps(target.name)} | (
+        _LANGUAGE_RUNTIME_SIZES if target.is_for_language_models else {}
+    )
     given = {name: value for name, value in vars(options).items() if value is not None}
     decided = {"output": output, "is_folder": is_folder, "target": target.name, "loaded_recipe": recipe}
     return Settings(**defaults | given | decided)

@@ -18,7 +18,7 @@ from qatkit.deploy.writers.writer import writer_of
 from qatkit.support import files
 from qatkit.targets import target_named
 
-Batch = Mapping[str, Tensor]
+NamedTensors = Mapping[str, Tensor]
 
 
 def export_float(model: nn.Module, example_inputs: Any, path: Path, target: str = "onnxruntime") -> list[Path]:
@@ -43,17 +43,17 @@ def open_session(path: Path, target: str = "onnxruntime") -> Session:
     return runtime_of(target_named(target)).load_for_scoring(path)
 
 
-def first_output(session: Session, batch: Batch) -> Tensor:
+def first_output(session: Session, batch: NamedTensors) -> Tensor:
     return next(iter(session(dict(batch)).values()))
 
 
-def predict(path: Path, batches: Iterable[Batch]) -> Tensor:
+def predict(path: Path, batches: Iterable[NamedTensors]) -> Tensor:
     """Return a file's first output for all ``batches``, from ONNX Runtime."""
     session = open_session(path)
     return torch.cat([first_output(session, batch) for batch in batches])
 
 
-def latencies(rivals: Mapping[str, Path | Session], batch: Batch, *, rounds: int) -> dict[str, float]:
+def latencies(rivals: Mapping[str, Path | Session], batch: NamedTensors, *, rounds: int) -> dict[str, float]:
     """Return the median seconds that each file takes for ``batch``."""
     sessions = {name: open_session(file) if isinstance(file, Path) else file for name, file in rivals.items()}
     return median_seconds({name: partial(session, dict(batch)) for name, session in sessions.items()}, rounds=rounds)
