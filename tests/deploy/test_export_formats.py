@@ -10,7 +10,7 @@ from torch import nn
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, Rule
 from qatkit.deploy.writers.onnx import lowering
-from qatkit.formats.types import NUMBER_TYPES
+from qatkit.formats.types import level_index
 from tests.support import ConvNet, calibrated, images, run_file, runtime_ops, snr
 
 OPENVINO = pytest.param(
@@ -66,7 +66,7 @@ def test_fp8_converts():
 
 def test_neighbouring_fp8_values_are_one_step_apart():
     values = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
-    assert NUMBER_TYPES["e4m3"].place(torch.cat([-values.flip(0), values[1:]])).tolist() == list(range(-126, 127))
+    assert level_index(torch.cat([-values.flip(0), values[1:]]), "e4m3").tolist() == list(range(-126, 127))
 
 
 def test_verification_finds_a_relu_that_the_runtime_drops_before_fp8(path, monkeypatch):

@@ -99,7 +99,7 @@ def test_rules_skips_and_adapters(name, tokens, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["w4", "w8a8"])
-def test_tuning_evens_out_loud_channels(recipe, tmp_path):
+def test_tuning_evens_out_outlier_channels(recipe, tmp_path):
     (model, tokenizer), data = build(), batches(18)
     with torch.no_grad():
         for block in model.model.layers:

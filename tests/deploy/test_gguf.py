@@ -13,6 +13,7 @@ import qatkit
 from qatkit import Format, QuantizationError, QuantizationWarning, Rule, VerificationError
 from qatkit.deploy.runtimes import llama_cpp
 from qatkit.deploy.verify.tokens import check_tokenizer
+from qatkit.deploy.writers.gguf.packing import packed
 from qatkit.formats.types import GGML_TYPES
 from qatkit.passes.recipe import RECIPES
 from qatkit.targets import TARGETS
@@ -133,6 +134,14 @@ def test_without_llama_cpp_the_file_is_read_back_and_says_so(path, example, monk
     fields = gguf.GGUFReader(path).fields
     assert fields["tokenizer.chat_template"].contents() == TEMPLATE and "output.weight" not in read(path)
     assert fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_K_M
+
+
+def test_bytes_that_read_back_otherwise_fail_verification(path, example, monkeypatch):
+    monkeypatch.setattr("qatkit.deploy.writers.gguf.tensors.packed", lambda weight: packed(weight)[::-1])
+    model, tokenizer = build()
+    with pytest.raises(VerificationError, match=r"token_embd\.weight reads back with other values"):
+        qatkit.export(qatkit.prepare(model, example, "q8_0"), example, path, tokenizer=tokenizer)
+    assert not list(path.parent.iterdir())
 
 
 @needs_llama_cpp

@@ -261,7 +261,7 @@ def _up_to_outputs(
     given = whole.module, engine, as_inputs(whole.example)
 
     def part(outputs: Any) -> layouts.GraphSource:
-        return layouts.GraphSource("", *cutting.cut(*given, outputs), whole.dynamic_shapes)
+        return layouts.GraphSource("", *cutting.up_to(*given, outputs), whole.dynamic_shapes)
 
     if outputs is not None:
         return write(part(outputs))

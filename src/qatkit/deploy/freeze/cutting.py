@@ -74,7 +74,7 @@ def _recorded(model: nn.Module, engine: Engine, example: Inputs) -> Recorder:
         return record(model, given, whole=False)
 
 
-def cut(model: nn.Module, engine: Engine, example: Inputs, outputs: Any) -> tuple[UpTo, dict[str, Any]]:
+def up_to(model: nn.Module, engine: Engine, example: Inputs, outputs: Any) -> tuple[UpTo, dict[str, Any]]:
     """Return the model up to the modules that the patterns in ``outputs`` name, with its example."""
     paths, outputs = dict(model.named_modules()), list(outputs) if isinstance(outputs, tuple | list) else [outputs]
     check_patterns([Rule(pattern) for pattern in outputs], list(paths))

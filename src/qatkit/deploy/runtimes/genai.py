@@ -1,7 +1,6 @@
 """Running a folder in onnxruntime-genai, and its graph in ONNX Runtime."""
 
 import functools
-import importlib
 import json
 import time
 from pathlib import Path
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from qatkit.deploy.runtimes import ort
 from qatkit.deploy.runtimes.runtime import LanguageRuntime, LanguageSession, Predictions, Tensors
-from qatkit.support.errors import explained
+from qatkit.support.errors import explained, import_extra
 from qatkit.targets.architectures import GENAI
 
 _CACHED_STEPS = 8  # The last tokens of a text are run one by one, so that the cache is tried too.
@@ -56,16 +55,11 @@ class GenaiSession(LanguageSession):
 
 
 class Genai(LanguageRuntime):
-    name = GENAI
-
-    def require(self) -> None:
-        library()
+    name, session = GENAI, GenaiSession
+    extra, modules = "genai", ("onnxruntime_genai",)
 
     def version(self) -> str:
         return f"{GENAI} {library().__version__}"
-
-    def open(self, path: Path, tokenizer: Any, **options: Any) -> GenaiSession:
-        return GenaiSession(path, tokenizer)
 
     def tokens_per_second(self, path: Path, count: int) -> float:
         return tokens_per_second(load(path), count)
@@ -81,8 +75,7 @@ def longest_run(positions: int, longrope_switch: int | None) -> int:
 
 
 def library() -> Any:
-    with explained("this needs onnxruntime-genai; run pip install 'qatkit[genai]'", (ImportError,)):
-        module = importlib.import_module("onnxruntime_genai")
+    module = import_extra("onnxruntime_genai", "genai")
     module.disable_telemetry_events()
     return module
 

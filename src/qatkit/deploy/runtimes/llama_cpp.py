@@ -1,6 +1,5 @@
 """Reading a GGUF file with the gguf package, and running it in llama.cpp's own programs if they are on PATH."""
 
-import importlib
 import json
 import re
 import shutil
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qatkit.deploy.runtimes.runtime import FileRejectedError, LanguageRuntime, LanguageSession, Predictions
-from qatkit.support.errors import explained
+from qatkit.support.errors import import_extra
 
 HOW_TO_GET = "install llama.cpp, as with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
 _ROWS = 2
@@ -47,14 +46,13 @@ class LlamaCppSession(LanguageSession):
 
 
 class LlamaCpp(LanguageRuntime):
-    name, sample_length, takes_only_text = "llama.cpp", 256, True
+    name, session = "llama.cpp", LlamaCppSession
+    extra, modules = "gguf", ("gguf",)
+    sample_length, takes_only_text = 256, True
     token_advice = (
         ": a GGUF file can't say for each added token what happens to the spaces around it. For the very same ids, "
         "send those of transformers"
     )
-
-    def require(self) -> None:
-        library()
 
     def missing_programs(self) -> str | None:
         return None if installed("tokenize", "perplexity") else f"{HOW_TO_GET}, and put it on PATH"
@@ -64,9 +62,6 @@ class LlamaCpp(LanguageRuntime):
         found = re.search(r"version: (.+)", done.stderr + done.stdout)
         return f"{self.name} {found[1].strip()}" if found else self.name
 
-    def open(self, path: Path, tokenizer: Any, **options: Any) -> LlamaCppSession:
-        return LlamaCppSession(path, tokenizer)
-
     def tokens_per_second(self, path: Path, count: int) -> float | None:
         if not installed("bench"):
             return None
@@ -75,8 +70,7 @@ class LlamaCpp(LanguageRuntime):
 
 
 def library() -> Any:
-    with explained("a GGUF file needs the gguf package; run pip install 'qatkit[gguf]'", (ImportError,)):
-        return importlib.import_module("gguf")
+    return import_extra("gguf", "gguf", "a GGUF file")
 
 
 def leading_token(tokenizer: Any) -> int | None:

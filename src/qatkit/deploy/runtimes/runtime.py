@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qatkit.support.errors import QuantizationError
+from qatkit.deploy.quiet import silenced
+from qatkit.support.errors import QuantizationError, import_extra
 from qatkit.targets.target import Target
 
 Tensors = dict[str, Tensor]
@@ -42,17 +43,24 @@ class Runtime:
     """A subclass has to define ``name`` and ``load``. All else is optional.
 
     Attributes:
+        modules: what has to import, if it is an optional package.
+        extra: the extra of qatkit that installs those.
         stands_in: whether it runs the files in place of the target's own runtime.
         slack: for a runtime whose kernels approximate, by how many 256ths of its range a result may be off. With 0 it
             may be off by one step, and only where rounding is close.
     """
 
     name: str
+    modules: tuple[str, ...] = ()
+    extra: str = ""
     stands_in: bool = False
     slack: int = 0
 
     def require(self) -> None:
         """Raise if a package is missing, so that this shows before any work is done."""
+        with silenced():
+            for module in self.modules:
+                import_extra(module, self.extra)
 
     def version(self) -> str:
         """Return its name and its version."""
@@ -139,9 +147,10 @@ class LanguageSession:
 
 
 class LanguageRuntime(Runtime):
-    """A runtime that generates text. A subclass defines ``open`` in place of ``load``.
+    """A runtime that generates text. A subclass names its ``session`` in place of defining ``load``.
 
     Attributes:
+        session: opens a file, given its path, its tokenizer and the options that its writer has noted.
         sample_length: how many tokens a verification runs, unless the model takes fewer.
         rounds_blocks: whether it gives the inputs of weights in blocks 8 bits in those blocks.
         shows_quantized_inputs: whether the inputs of layers go through their quantizers in ``layer_results``.
@@ -150,13 +159,11 @@ class LanguageRuntime(Runtime):
         token_advice: the end of the warning that its tokenizer gives other ids.
     """
 
+    session: Callable[..., LanguageSession]
     sample_length = 88
     rounds_blocks, shows_quantized_inputs = True, True
     has_tokenizer, takes_only_text = True, False
     token_advice = "; give it ids from transformers' tokenizer"
-
-    def open(self, path: Path, tokenizer: Any, **options: Any) -> LanguageSession:
-        raise NotImplementedError
 
     def missing_programs(self) -> str | None:
         """If it can only read files on this machine and not run them, say what to install."""

@@ -1,9 +1,9 @@
 """Running a compressed-tensors folder in transformers, which stands in for vLLM."""
 
 import functools
-import importlib
 import json
 from collections.abc import Callable, Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,6 @@ from qatkit.deploy.quiet import silenced
 from qatkit.deploy.runtimes.runtime import FileRejectedError, LanguageRuntime, LanguageSession, Predictions, Tensors
 from qatkit.recording.calls import Call, kind_of
 from qatkit.recording.inputs import Inputs
-from qatkit.support.errors import explained
-
-
-def library() -> Any:
-    with explained("this needs compressed-tensors; run pip install 'qatkit[vllm]'", (ImportError,)):
-        return importlib.import_module("compressed_tensors")
 
 
 def in_float32(call: Call, run: Callable[[Call], Any]) -> Any:
@@ -94,21 +88,14 @@ def _has_quantized_input(layer: nn.Module) -> bool:
 
 
 class Transformers(LanguageRuntime):
-    name, stands_in = "transformers", True
+    name, stands_in, session = "transformers", True, TransformersSession
     rounds_blocks, has_tokenizer = False, False
     # It divides a token's peak by 127.5, and vLLM and training by 127, so layers are compared with inputs in float.
     shows_quantized_inputs = False
-
-    def require(self) -> None:
-        library()
+    extra, modules = "vllm", ("compressed_tensors",)
 
     def version(self) -> str:
-        import transformers
-
-        return f"transformers {transformers.__version__} with compressed-tensors {library().__version__}"
-
-    def open(self, path: Path, tokenizer: Any, **options: Any) -> TransformersSession:
-        return TransformersSession(path, tokenizer, **options)
+        return " with ".join(f"{name} {metadata.version(name)}" for name in ("transformers", "compressed-tensors"))
 
 
 RUNTIME = Transformers()

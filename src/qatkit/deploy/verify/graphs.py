@@ -11,7 +11,7 @@ from qatkit.deploy import metrics
 from qatkit.deploy.freeze import state
 from qatkit.deploy.freeze.frozen import Cursor, FrozenModel
 from qatkit.deploy.runtimes.runtime import Tensors, runtime_of
-from qatkit.deploy.verify.layers import EndToEnd, Fault, Figures, LayerComparison, difference
+from qatkit.deploy.verify.layers import EndToEnd, Fault, LayerComparison, difference
 from qatkit.deploy.writers.written import TappedFile, Written
 from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Clip, Quantizer
@@ -84,7 +84,7 @@ class GraphRun:
             detail = f"is only {snr:.1f} dB from the model's once the runtime optimizes it"
             fault = Fault(next(iter(self.frozen.outputs)), detail)
         shapes = {name: tuple(x.shape) for name, x in self.frozen.inputs.items()}
-        return EndToEnd(Figures(snr, metrics.agreement(expected[0], shipped[0])), (shapes,), fault)
+        return EndToEnd(fault, (shapes,), snr, metrics.agreement(expected[0], shipped[0]))
 
 
 class _Follower(Simulate):

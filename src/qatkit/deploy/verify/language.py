@@ -10,7 +10,7 @@ from qatkit.deploy import metrics
 from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.runtimes.runtime import LanguageRuntime, Predictions, runtime_of
 from qatkit.deploy.runtimes.vllm import in_float32
-from qatkit.deploy.verify.layers import EndToEnd, Fault, Figures, LayerComparison
+from qatkit.deploy.verify.layers import EndToEnd, Fault, LayerComparison
 from qatkit.deploy.verify.tokens import AWKWARD, PROSE
 from qatkit.deploy.writers.written import WrittenWeights
 from qatkit.formats.types import NUMBER_TYPES
@@ -36,7 +36,7 @@ class LanguageRun:
         self.model = find_language_model(frozen.model, frozen.target.name).module
         self.length = min(runtime.sample_length, written.longest_run)
         with explained(f"{runtime.name} could not load the exported model"):
-            self.session = runtime.open(path, written.tokenizer, **written.runtime_options)
+            self.session = runtime.session(path, written.tokenizer, **written.runtime_options)
 
     def compare_layers(self) -> LayerComparison | None:
         """Return None if the runtime shows no layer's result."""
@@ -53,7 +53,7 @@ class LanguageRun:
         return comparison
 
     def compare_outputs(self) -> EndToEnd:
-        """Judge the runtime's logits by how far the model's own move when its activations are rounded otherwise."""
+        """The logits may be a few times as far off as the model's own are when its activations round otherwise."""
         with explained(f"{self.runtime.name} could not run the exported model"):
             predictions = self.session.predict(PROSE + AWKWARD, self.length)
         found, expected = predictions.logits, _like(predictions, _FrozenWeights(self.frozen, True))
@@ -69,8 +69,8 @@ class LanguageRun:
             )
             fault = Fault("the predictions", detail, advice=_NOT_IN_THE_FILE)
         centered = [logits - logits.mean(-1, keepdim=True) for logits in (expected, found)]
-        figures = Figures(metrics.snr(centered[:1], centered[1:]), metrics.agreement(expected, found), distance)
-        return EndToEnd(figures, tuple({"input_ids": shape} for shape in predictions.calls), fault)
+        snr, shapes = metrics.snr(centered[:1], centered[1:]), tuple({"input_ids": call} for call in predictions.calls)
+        return EndToEnd(fault, shapes, snr, metrics.agreement(expected, found), distance)
 
 
 class _FrozenWeights(Handler):

@@ -40,20 +40,14 @@ class Fault(NamedTuple):
     when: str = ""
 
 
-class Figures(NamedTuple):
-    """How far a file's outputs are from the model's. ``Evidence`` says what each is."""
+class EndToEnd(NamedTuple):
+    """The outcome of comparing outputs. ``Evidence`` says what each figure is."""
 
+    fault: Fault | None
+    compared_shapes: tuple[dict[str, tuple[int, ...]], ...]
     snr: float
     agreement: float | None
     divergence: float | None = None
-
-
-class EndToEnd(NamedTuple):
-    """The outcome of comparing outputs. ``shapes`` has those of the inputs in each call of the runtime."""
-
-    figures: Figures
-    shapes: tuple[dict[str, tuple[int, ...]], ...]
-    fault: Fault | None
 
 
 class LayerComparison:

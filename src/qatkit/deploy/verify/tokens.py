@@ -38,7 +38,7 @@ def check_tokenizer(target: Target, root: nn.Module, tokenizer: Any) -> None:
     with writer.without_weights(model, tokenizer) as written:
         if written is None:
             return
-        session, text = runtime.open(written.files[-1], tokenizer), written.prompt_prefix + PROSE + AWKWARD
+        session, text = runtime.session(written.files[-1], tokenizer), written.prompt_prefix + PROSE + AWKWARD
         if detail := _difference(session, _ON_PLAIN_TEXT, text):
             raise VerificationError(f"{runtime.name} {detail}")
 

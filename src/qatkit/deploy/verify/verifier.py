@@ -56,7 +56,8 @@ def verify(frozen: FrozenModel, written: Written, path: Path) -> Verdict:
             fault = verifier.graph(GraphRun(frozen, written, path))
     except FileRejectedError as error:
         fault = Fault(error.where, error.detail, advice=f"That was in {verifier.runtime.version()}")
-    return Verdict(verifier.evidence, fault, verifier.wrong_axes)
+    verified = fault is None and verifier.evidence.snr is not None  # Reading back alone proves too little.
+    return Verdict(replace(verifier.evidence, verified=verified), fault, verifier.wrong_axes)
 
 
 class _Verifier:
@@ -134,8 +135,8 @@ class _Verifier:
         return fault
 
     def end_to_end(self, run: GraphRun | LanguageRun) -> Fault | None:
-        figures, shapes, fault = run.compare_outputs()
-        self.note(verified=True, runtime=self.runtime.version(), compared_shapes=shapes, **figures._asdict())
+        fault = (figures := run.compare_outputs()._asdict()).pop("fault")
+        self.note(runtime=self.runtime.version(), **figures)
         return fault
 
     def other_inputs(self, run: GraphRun) -> Fault | None:

@@ -91,6 +91,3 @@ class StandardWeight(NamedTuple):
         name, grid = ("tensor", self.whole) if self.whole else ("channel", (weight.scale, zero, axis))
         codes = getattr(ops, f"quantize_per_{name}")(codes, *grid, *limits) if from_floats else codes
         return getattr(ops, f"dequantize_per_{name}")(codes, *grid, *limits)
-
-
-Affine, Weight = AffineArguments, StandardWeight  # TEMPORARY

@@ -109,7 +109,7 @@ def naming_a_full_disk(folder: Path, size: int = 0) -> Iterator[None]:
     try:
         yield
     except Exception:
-        with (folder / "trial").open("wb") as file:
+        with (folder / "filler").open("wb") as file:
             file.writelines(itertools.repeat(bytes(1 << 16), size >> 16))
         files.require_room(folder)
         raise

@@ -96,7 +96,7 @@ class WrittenWeights(Written):
         longest_run: the most tokens that the runtime may be given to compare it with the model.
         stored: by name, the tensors that the runtime can read back.
         prompt_prefix: what a plain prompt has to start with, since the file's tokenizer does not add it.
-        runtime_options: for the runtime's ``open``.
+        runtime_options: for the runtime's ``session``.
         untried: how the target's runtime may differ from what can be tried here.
     """
 

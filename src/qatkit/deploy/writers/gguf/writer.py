@@ -17,6 +17,7 @@ from qatkit.deploy.writers.gguf.tensors import Stored, stored_tensors
 from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
 from qatkit.deploy.writers.written import StoredWeight, WrittenWeights
+from qatkit.formats.types import recipe_name
 from qatkit.models.pretrained import own_preprocessor
 from qatkit.support import files
 from qatkit.support.errors import warn
@@ -24,7 +25,6 @@ from qatkit.targets.architectures import LLAMA_CPP, find_language_model
 from qatkit.targets.decoders import LanguageModel, longest_text
 from qatkit.targets.generating import fitting_tokenizer, rows_of
 
-_FILE_TYPES = {"q3_k": "Q3_K_M", "q4_k": "Q4_K_M", "q5_k": "Q5_K_M"}
 _QUANTIZATION_VERSION = 2
 _TOKEN_BYTES, _TENSOR_BYTES, _KEY_BYTES, _TEMPLATE_BYTES = 80, 112, 2048, 16384  # Upper bounds.
 
@@ -52,7 +52,13 @@ class GgufWriter(WeightWriter):
         return written
 
     def most_other_bytes(self, model: nn.Module, quantized: list[Tensor], floats: list[Tensor]) -> int:
-        return most_header_bytes(model) + sum(4 * tensor.numel() for tensor in floats)
+        """The header is measured with the model's own tokenizer, or else bounded for any."""
+        decoder = find_language_model(model, LLAMA_CPP)
+        rest = 2 * len(list(decoder.tensors())) * _TENSOR_BYTES + sum(4 * tensor.numel() for tensor in floats)
+        if (tokenizer := own_preprocessor(decoder.module)) is None:
+            return rest + rows_of(decoder.module) * _TOKEN_BYTES + _TEMPLATE_BYTES
+        with self.without_weights(decoder, fitting_tokenizer(decoder.module, tokenizer, self.description)) as header:
+            return rest + header.files[0].stat().st_size + _KEY_BYTES
 
     @contextlib.contextmanager
     def without_weights(self, model: LanguageModel, tokenizer: Any) -> Iterator[WrittenWeights]:
@@ -114,23 +120,13 @@ def _for_ollama(path: Path, model: LanguageModel, tokenizer: Any) -> list[Path]:
     return [note]
 
 
-def most_header_bytes(root: nn.Module) -> int:
-    """Return a bound on the bytes that are not weights, with the model's own tokenizer or else with any."""
-    model = find_language_model(root, LLAMA_CPP)
-    rows, tensors = rows_of(model.module), 2 * len(list(model.tensors()))
-    if (tokenizer := own_preprocessor(model.module)) is None:
-        return rows * _TOKEN_BYTES + tensors * _TENSOR_BYTES + _TEMPLATE_BYTES
-    with WRITER.without_weights(model, fitting_tokenizer(model.module, tokenizer, WRITER.description)) as header:
-        return header.files[0].stat().st_size + tensors * _TENSOR_BYTES + _KEY_BYTES
-
-
 def _file_type(frozen: FrozenModel, tensors: list[Stored]) -> str:
     """Name the file after its recipe or, where rules have overridden that, after its commonest type."""
     request = frozen.engine.plan.request
     content = request.get("recipe_content")
     base = (content.get("weight") or {}).get("type") if isinstance(content, dict) and not request["rules"] else None
     base = base or Counter(t.type.lower() for t in tensors if t.sites).most_common(1)[0][0]
-    return _FILE_TYPES.get(base, base.upper())
+    return recipe_name(base).upper()
 
 
 WRITER = GgufWriter()

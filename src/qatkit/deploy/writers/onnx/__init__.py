@@ -1,1 +1,1 @@
-"""The ONNX writer, and the runtimes that judge its files."""
+"""ONNX files with Q/DQ nodes."""

@@ -155,10 +155,10 @@ class _MarkerReplacer(OnnxBuilder):
         name, (columns, scale, zero) = f"{weight.name}.product", self.columns(index)
         if (steps, source) not in self.quantized:
             offset = self.constant("number", np.array(_MIDDLE * (zero_points is None), np.uint8))
-            unit = self.constant("number", np.array(1, np.float32))
+            one = self.constant("number", np.array(1, np.float32))
             shifted = steps if zero_points is None else self.emit("Add", f"{source}.add", steps, zero_points)
-            codes = self.emit("QuantizeLinear", f"{source}.codes", shifted, unit, offset)
-            self.quantized[steps, source] = DequantizeInputs(codes, unit, offset)
+            codes = self.emit("QuantizeLinear", f"{source}.codes", shifted, one, offset)
+            self.quantized[steps, source] = DequantizeInputs(codes, one, offset)
         codes, _, middle = self.quantized[steps, source]
         sums = self.emit("MatMulInteger", name, codes, columns, middle, zero)
         if zero_points is None:
