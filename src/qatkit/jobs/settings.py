@@ -105,7 +105,7 @@ def _default_target(options: Options, is_folder: bool, weight: Format | None) ->
         return fitting[0].name
     with warnings.catch_warnings(action="ignore"):  # They come again when the job loads the model.
         if is_folder and loading.task(options).reads == "passages":
-            return genai.NAME if weight is None or weight.type == "int" else vllm.TARGET.name
+            return genai.TARGET.name if weight is None or weight.type == "int" else vllm.TARGET.name
     return USUAL
 
 
