@@ -62,10 +62,6 @@ class BlockScales(NamedTuple):
     super_scales: Tensor
     multipliers: Tensor | None = None
 
-    @property
-    def units(self) -> Tensor:  # TEMPORARY
-        return self.super_scales
-
     def moved(self, offsets: Tensor, mantissa: int, tensor_scale: Tensor | None = None) -> "BlockScales":
         """Multiply each super-scale by ``exp(offsets)`` and round it as stored. The gradient ignores the rounding."""
         exact = self.super_scales.float() * offsets.exp()

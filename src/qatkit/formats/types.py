@@ -64,9 +64,6 @@ class NumberType(NamedTuple):
     def is_integer(self) -> bool:
         return self.levels == "int"
 
-    def place(self, values: Tensor) -> Tensor:  # TEMPORARY
-        return level_index(values, self.levels)
-
     def stored(self, scale: Tensor) -> Tensor:
         """Return ``scale`` as a file will hold it, with its own gradient."""
         if self.scale_dtype == torch.float32:
@@ -139,6 +136,11 @@ GGML_TYPES = dict([
     _ggml("q3_k", 3, Blocks(16, 110, group=16, multipliers=(-32, 31))),
     _ggml("q2_k", 2, Blocks(16, 84, shifts=True, group=16, multipliers=(0, 15))),
 ])  # fmt: skip
+
+
+def recipe_name(type: str) -> str:
+    """Return the name of a block type's recipe. llama.cpp calls its usual mix of three K-quants "medium"."""
+    return f"{type}_m" if type in ("q3_k", "q4_k", "q5_k") else type
 
 
 NUMBER_TYPES = {

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qatkit.deploy.writers.gguf.writer import library
+from qatkit.deploy.runtimes.llama_cpp import library
 from qatkit.support.errors import explained
 
 _MAGIC = b"GGUF"

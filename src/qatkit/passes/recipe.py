@@ -10,7 +10,7 @@ from types import EllipsisType
 from typing import Any
 
 from qatkit.formats.format import Format, Role, resolve
-from qatkit.formats.types import NUMBER_TYPES
+from qatkit.formats.types import NUMBER_TYPES, recipe_name
 from qatkit.passes import recipe_file
 from qatkit.support.checks import as_tuple, check_choice, check_integer, check_number
 from qatkit.support.errors import QuantizationError
@@ -125,7 +125,7 @@ RECIPES = {
     "fp8": Recipe(weight=Format(type="e4m3"), activation=Format(type="e4m3")),
     # Each block type is a recipe. llama.cpp's target mixes other types in, as llama-quantize does under these names.
     **{
-        name + "_m" * (name in ("q3_k", "q4_k", "q5_k")): Recipe(weight=Format(type=name), activation=None)
+        recipe_name(name): Recipe(weight=Format(type=name), activation=None)
         for name, number in NUMBER_TYPES.items()
         if number.blocks is not None
     },

@@ -1,1 +1,1 @@
-"""Formats, range rules, weight rounding and the Quantizer module."""
+"""The ``Quantizer`` module, the updates of its range, and the searches for ranges and scales."""

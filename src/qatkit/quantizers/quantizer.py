@@ -271,7 +271,7 @@ class Quantizer(Versioned, KeepsPrecision):
             self.follow_range()
         return self._buffers["_step"]  # type: ignore[return-value]
 
-    def set_latest_scale(self, scale: Tensor) -> None:
+    def show(self, scale: Tensor) -> None:
         """Note the scale of a weight that the fast path has rounded, so that the ``scale`` property shows it."""
         vars(self)["_latest"] = scale, None
 

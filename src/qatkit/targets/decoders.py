@@ -45,10 +45,6 @@ class Architecture(NamedTuple):
     has_window: bool = False
     all_layers_slide: bool = False
 
-    @property
-    def settings(self) -> tuple[str, ...]:  # TEMPORARY
-        return ("hidden_act",) * (self.activation == "silu")
-
 
 class LanguageModel(NamedTuple):
     """A model of transformers together with its row of the table.

@@ -10,10 +10,6 @@ from qatkit.targets.target import LayerFormat, Op, Target, searched
 NAME = GENAI  # TEMPORARY
 
 
-def language_model(root: nn.Module):  # TEMPORARY
-    return find_language_model(root, GENAI)
-
-
 def _layer_formats(root: nn.Module) -> LayerFormat:
     tensor_name = find_language_model(root, GENAI).tensor_namer(GENAI)
 

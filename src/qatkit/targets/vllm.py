@@ -12,11 +12,6 @@ from qatkit.targets.target import LayerFormat, Op, Target, searched
 _MACHETE_BLOCK = 64  # The shortest that Machete, the fastest kernel on Hopper, takes. Marlin takes 32 too.
 
 
-def language_model(root: nn.Module) -> tuple:  # TEMPORARY
-    model = find_language_model(root, VLLM)
-    return model.module, model.path, model.class_name
-
-
 def _layer_formats(root: nn.Module) -> LayerFormat:
     model = find_language_model(root, VLLM)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qatkit.deploy.integer.storage import IntegerStore
 from qatkit.deploy.writers import standard_ops
-from qatkit.deploy.writers.standard_ops import Affine, Weight
+from qatkit.deploy.writers.standard_ops import AffineArguments, StandardWeight
 from qatkit.kernels import reference
 from qatkit.kernels.grid import fits_a_byte
 from qatkit.plan import Site
@@ -33,7 +33,7 @@ class ExportConstants(NamedTuple):
         zeros: by key, the zero points of each weight that is symmetric per channel, which XNNPACK wants as tensors.
     """
 
-    grids: Mapping[str, Affine | None]
+    grids: Mapping[str, AffineArguments | None]
     weights: Mapping[str, tuple[float, int] | None]
     biases: Mapping[str, Tensor | None]
     zeros: Mapping[str, Tensor]
@@ -41,7 +41,9 @@ class ExportConstants(NamedTuple):
     @classmethod
     def of(cls, quantizers: list[Quantizer], integers: IntegerStore) -> "ExportConstants":
         with torch.no_grad():
-            grids = {q.name: Affine.of(q.stored_grid()) for q in quantizers if q.has_range() and not q.scale.is_meta}
+            grids = {
+                q.name: AffineArguments.of(q.stored_grid()) for q in quantizers if q.has_range() and not q.scale.is_meta
+            }
         biases = {
             key: None if (values := bias.dequantized()) is None else values.clone()
             for key, bias in integers.biases.items()
@@ -129,4 +131,4 @@ class ExportHandler(Handler):
         if stored.is_integer and stored.bits < 8:
             stored = stored._replace(codes=stored.codes.to(torch.int8 if signed else torch.uint8))
         stored = stored._replace(zero_point=self.numbers.zeros.get(key, stored.zero_point))
-        return Weight(stored, self.numbers.weights.get(key), signed).dequantize()
+        return StandardWeight(stored, self.numbers.weights.get(key), signed).dequantize()

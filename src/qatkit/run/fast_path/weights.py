@@ -288,7 +288,7 @@ class _Round(torch.autograd.Function):
         flat, work.scales = work.backend.quantize_rows(group.rows, scales)
         if not group.learns:
             for layer, scale in zip(group.layers, work.scales.split(group.rows.counts), strict=True):
-                layer.quantizer.set_latest_scale(scale)
+                layer.quantizer.show(scale)
         results = group.rows.split(flat) + (group.biases(*work.given, work.scales) if group.rounded else [])
         needs = ctx.needs_input_grad[1:]
         wanted = [needs[i] or (group.learns and needs[count + i]) for i in range(count)] + [
