@@ -57,6 +57,7 @@ def test_the_default_corrections_help_a_convolutional_network(weight):
         "w4",
         Recipe(weight=Format(bits=4, range="learned")),
         Recipe(weight=Format(bits=3, block_size=12), activation=None),
+        Recipe(weight=Format(type="e4m3"), activation=None),
     ],
 )
 def test_gptq_uses_the_correlation_of_inputs(recipe):

@@ -58,9 +58,15 @@ def correct_layers(
 
 
 def _is_worth_a_hessian(engine: Engine, layer: Layer) -> bool:
-    """Eight bits gain too little to pay for a backward pass. The layer has to be one matrix, which is used once."""
+    """Whether the layer is one matrix, used once, with coarse steps that may be searched.
+
+    Eight bits gain too little to pay for a backward pass. On a grid that follows the weights' extremes, as that of
+    ``w4`` does, a vision transformer gained nothing over plain GPTQ.
+    """
+    format = engine.quantizers[layer.name].format
+    is_searchable = format.range == "learned" and format.granularity == "channel" and bool(format.symmetric)
     is_one_matrix = layer.groups == 1 and layer.span == layer.inputs and not layer.is_tall
-    return engine.quantizers[layer.name].format.bits < 8 and is_one_matrix and len(layer.biases) == 1
+    return format.bits < 8 and is_searchable and is_one_matrix and len(layer.biases) == 1
 
 
 def correct(

@@ -35,9 +35,9 @@ class LayerGrid:
         self.extremes = quantizer.groups.min_max(self.folded) if quantizer.dynamic else ()
 
     def search_scales(self, cost: Method) -> None:
-        """Give each output channel the scale with the least ``cost``, if the quantizer keeps one for each."""
+        """Give each output channel the scale with the least ``cost``. The quantizer keeps a range for each."""
         quantizer = self.quantizer
-        if quantizer.dynamic or quantizer.frozen or quantizer.format.granularity != "channel":
+        if quantizer.frozen:
             return
         weight, grid, _ = self._chunk(slice(None))
         costs = torch.stack([cost(weight, grid._replace(step=grid.step * factor)).flatten() for factor in _FACTORS])
