@@ -73,9 +73,10 @@ def tiny_llama(folder):
 def tiny_resnet(folder):
     import timm
 
-    model = timm.create_model("test_resnet", num_classes=3)
+    sizes = {"layers": (1, 1, 1, 1), "channels": (8, 8, 16, 16), "zero_init_last": False}
+    model = timm.create_model("resnet18", num_classes=3, **sizes)
     model.pretrained_cfg["input_size"] = (3, 32, 32)
-    timm.models.save_for_hf(model, folder, safe_serialization=True)
+    timm.models.save_for_hf(model, folder, model_args=sizes, safe_serialization=True)
 
 
 def lines(path):
