@@ -62,12 +62,12 @@ class Leaky(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.blocks, self.head = nn.ModuleList(self.Block() for _ in range(3)), nn.Linear(8, 4)
+        self.blocks, self.head = nn.ModuleList(self.Block() for _ in range(3)), nn.Parameter(torch.randn(4, 8))
 
     def forward(self, x):
         first, notes = self.blocks[0](x, []), []
         x = self.blocks[2](self.blocks[1](first, []), notes)
-        return self.head(x + first + notes[0])
+        return nn.functional.linear(x + first + notes[0], self.head)
 
 
 def leaky():
@@ -136,3 +136,16 @@ def test_a_finished_block_runs_once_if_there_is_room_for_its_result(room, runs):
     for block in walker.spec.blocks[1:]:
         walk.visit(dict.fromkeys(block.layers, 1), lambda layer: None)
     assert len(calls) == runs
+
+
+@torch.no_grad()
+def test_a_walk_of_any_depth_needs_room_for_one_result():
+    config = transformers.LlamaConfig(vocab_size=32, **SIZES | {"num_hidden_layers": 4})
+    model, calls = qatkit.prepare(transformers.LlamaForCausalLM(config).eval(), IDS, "q4_0"), []
+    walker = Walker(engine_of(model))
+    for block in walker.spec.blocks:
+        block.module.mlp.register_forward_hook(lambda *_: calls.append(1))
+    walk = Walk(walker, [as_inputs(IDS)], walker.weights.original, room=4 * IDS.numel() * config.hidden_size)
+    for count in range(1, 5):
+        walk.finish(count)
+    assert len(calls) == 4

@@ -60,7 +60,7 @@ def test_tuning_brings_the_model_closer_and_the_file_holds_the_result(name, reci
     assert abs(divergence(loaded, model)) < 1e-6
 
 
-def test_the_model_computes_what_was_judged():
+def test_the_model_computes_what_was_measured():
     model, exact, _ = prepared("qwen2", "q4_k_m", 256, num_hidden_layers=1)
     data = batches(9)
     tuning = Trainer(model, data, steps=8)
@@ -165,7 +165,7 @@ def test_logits_and_their_gradient_are_the_models_own(family, settings, monkeypa
     head = logits.Head(scorer.walker, scorer.walker.weights.original)
     ours, theirs = (hidden.flatten(0, 1) for hidden in taken)
     torch.testing.assert_close(
-        logits.token_divergences(ours, head, theirs, head, with_gradient=True),
+        (logits.token_divergences(ours, head, theirs, head), logits.divergence_gradient(ours, head, theirs, head)),
         (values, torch.autograd.grad(values.sum(), taken[0])[0].flatten(0, 1)),
     )
 

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from qatkit.deploy.checkpoints import write_tensors
 from qatkit.deploy.result import format_bytes
 from qatkit.support.errors import QuantizationError, explained, warn
-from qatkit.tuning.training.candidate import State
+from qatkit.tuning.training.candidate import Tensors
 
 VERSION = 2
 _KEY = "qatkit_run"
@@ -35,7 +35,7 @@ class Checkpoint:
     def __init__(self, output: Path, *, resume: bool) -> None:
         self.path = output.with_name(f"{output.stem}.checkpoint.safetensors")
         self.settings: dict[str, Any] = {}
-        self.state: State | None = None
+        self.state: Tensors | None = None
         self.stored: dict[str, Any] = {}
         self.reserve, self._version = 0, VERSION
         self._is_ours = self.path.exists()
@@ -74,13 +74,13 @@ class Checkpoint:
             del self.stored["--data"]
         self.require({"--data": digest}, shown=False)
 
-    def require_tensors(self, tensors: State) -> None:
+    def require_tensors(self, tensors: Tensors) -> None:
         """Refuse a stored run that lacks one of the prepared model's tensors."""
         for name, tensor in tensors.items():
             if self.state and getattr(self.state.get(f"best/{name}"), "shape", None) != tensor.shape:
                 raise QuantizationError(f"--resume: {self.path} is of another model, without this {name}; delete it")
 
-    def write(self, state: State, *, stopping: bool = False) -> None:
+    def write(self, state: Tensors, *, stopping: bool = False) -> None:
         """A checkpoint is a precaution: where it can't be written, a warning says so and the run goes on."""
         if not self._is_ours and self.path.exists():
             raise QuantizationError(f"{self.path} has appeared, and is another run's; choose another --output")

@@ -19,7 +19,7 @@ def inputs_of(engine: Engine, batches: Iterable[Any]) -> Iterator[Inputs]:
         yield from_batch(batch, engine.plan.example, names).map(lambda tensor: tensor.to(device))
 
 
-def rows_of(inputs: Inputs) -> int:
+def batch_size(inputs: Inputs) -> int:
     """Return the size of a batch."""
     return next((len(tensor) for tensor in inputs.tensors() if tensor.dim()), 1)
 

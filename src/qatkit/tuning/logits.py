@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qatkit.deploy.metrics import kl_divergence
 from qatkit.models.spec import token_example, token_layers
 from qatkit.models.weights import WeightSource
 from qatkit.recording.inputs import Inputs
@@ -91,22 +92,19 @@ def _head_follows_forward(walker: Walker) -> bool:
     return found.shape == wanted.shape and bool((found - wanted).norm() <= _SAME_LOGITS * wanted.norm())
 
 
-def _divergences(found: Tensor, wanted: Tensor) -> Tensor:
-    """Take log-probabilities. A token that the model has masked is -inf in both."""
-    return (wanted - found).masked_fill_(wanted.isneginf(), 0).mul_(wanted.exp()).sum(1)
+@torch.no_grad()
+def token_divergences(ours: Tensor, our_head: Head, theirs: Tensor, their_head: Head) -> Tensor:
+    """Return each token's KL(theirs ‖ ours), given the rows of two models' last hidden states."""
+    return torch.cat([kl_divergence(their_head(theirs[some]), our_head(ours[some])) for some in our_head.chunks(ours)])
 
 
 @torch.no_grad()
-def token_divergences(
-    ours: Tensor, our_head: Head, theirs: Tensor, their_head: Head, *, with_gradient: bool = False
-) -> tuple[Tensor, Tensor]:
-    """Return each token's KL(theirs ‖ ours), and its gradient at the hidden state ``ours``, or else zeros."""
-    values, gradient = ours.new_empty(len(ours)), torch.zeros_like(ours)
+def divergence_gradient(ours: Tensor, our_head: Head, theirs: Tensor, their_head: Head) -> Tensor:
+    """Return the gradient of each of those divergences at its row of ``ours``."""
+    gradient = torch.empty_like(ours)
     for some in our_head.chunks(ours):
-        with torch.set_grad_enabled(with_gradient):
-            scores = our_head(rows := ours[some].detach().requires_grad_(with_gradient))
-        found, wanted = scores.log_softmax(1), their_head(theirs[some]).log_softmax(1)
-        values[some] = _divergences(found, wanted)
-        if with_gradient:
-            gradient[some] = torch.autograd.grad(scores, rows, found.exp_().sub_(wanted.exp_()))[0]
-    return values, gradient
+        with torch.enable_grad():
+            logits = our_head(rows := ours[some].detach().requires_grad_())
+        found, wanted = (side.log_softmax(1).exp_() for side in (logits, their_head(theirs[some])))
+        gradient[some] = torch.autograd.grad(logits, rows, found.sub_(wanted))[0]
+    return gradient

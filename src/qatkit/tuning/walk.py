@@ -12,7 +12,7 @@ from qatkit.recording.inputs import Inputs
 from qatkit.run.observing import Observe
 from qatkit.run.runner import Handler, Runner
 from qatkit.support.torch_internals import tree_flatten, tree_unflatten
-from qatkit.tuning.walker import LayerCall, Source, Stop, Walker, Watcher
+from qatkit.tuning.walker import EarlyExit, LayerCall, Source, Walker, Watcher
 
 
 class _Sharing(Observe):
@@ -28,7 +28,7 @@ class _Sharing(Observe):
 
 
 class _StoredResult:
-    """What a block returned for one batch, on the CPU.
+    """A copy of what a block returned for one batch.
 
     Attributes:
         made: the quantizers that had run by then, which the engine has to know of the tensors that follow.
@@ -39,7 +39,11 @@ class _StoredResult:
         self.devices = {place: leaf.device for place, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)}
         self.made, self.nbytes = set(made), sum(self.leaves[place].nbytes for place in self.devices)
         for place in self.devices:
-            self.leaves[place] = self.leaves[place].to("cpu", copy=True)
+            self.leaves[place] = self.leaves[place].clone()
+
+    def move_to_cpu(self) -> None:
+        for place in self.devices:
+            self.leaves[place] = self.leaves[place].cpu()
 
     def drop_values(self) -> None:
         """Keep only the shapes, which take no memory, once nothing that still runs reads the values."""
@@ -79,25 +83,27 @@ class Walk:
     def visit(self, uses: Mapping[str, int], watcher: Watcher, source: Source | None = None) -> None:
         """Show ``watcher`` some layers on each batch in turn, and finish the blocks before them on the way.
 
+        Visit layers in the order in which they run: those in a finished block are not shown again.
+
         Args:
             uses: by the name of a weight, how often a batch uses it. A batch runs no further than that takes.
             source: another one than the walk's. A weight source then gives only the weights of the unfinished blocks.
         """
-        count = min(self.walker.spec.blocks_before.get(name, 0) for name in uses)
+        count = max(self._finished, min(self.walker.spec.blocks_before.get(name, 0) for name in uses))
         missing = Counter[str]()
 
         def watch(layer: LayerCall) -> Tensor | None:
             output = watcher(layer)
             missing[layer.name] -= 1
             if not +missing:
-                raise Stop(None)
+                raise EarlyExit(None)
             return output
 
         with self.walker.watching(self._loaded(source or self.source, count), uses, watch) as watched:
             for index in range(len(self.batches)):
                 missing = Counter(uses)
                 self._run(index, watched, count)
-        self._finished = max(count, self._finished)
+        self._finished = count
 
     def _loaded(self, source: Source, finished: int = 0) -> Source:
         """Return a source that makes each weight once for all batches."""
@@ -132,7 +138,7 @@ class Walk:
                 if place - 1 in fresh and blocks[place - 1].feeds_only_next:
                     fresh[place - 1].drop_values()
             if stops and place + 1 == finished:
-                raise Stop(None)
+                raise EarlyExit(None)
             return result
 
         replacements = {blocks[place].module: functools.partial(block, place) for place in range(finished)}
@@ -145,3 +151,5 @@ class Walk:
             stored.update(fresh)
             for result in spent:
                 result.drop_values()
+            for result in fresh.values():
+                result.move_to_cpu()

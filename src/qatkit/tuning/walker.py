@@ -64,7 +64,7 @@ Watcher = Callable[[LayerCall], Tensor | None]
 """It may return a tensor to take the place of the layer's output."""
 
 
-class Stop(BaseException):
+class EarlyExit(BaseException):
     """Ends a forward early, with ``args[0]`` as its result. No ``except Exception`` in the model can swallow it."""
 
 
@@ -171,7 +171,7 @@ class Walker:
 
             def end(forward: Any, hidden: Tensor) -> None:
                 quantizer = self.weights.input_quantizers.get(self.weights.head) if quantizes_inputs else None
-                raise Stop(hidden if quantizer is None else quantizer(hidden))
+                raise EarlyExit(hidden if quantizer is None else quantizer(hidden))
 
             inputs = inputs.map(lambda tensor: tensor.to(self.device))
             given = {key: value for key, value in inputs.kwargs.items() if key != "labels"}
@@ -182,7 +182,7 @@ class Walker:
                 _replacing({self.spec.head: end, **(replacements or {})}),
             ):
                 return inputs.run(self.model, "the model rejected a batch")
-        except Stop as stop:
+        except EarlyExit as stop:
             return stop.args[0]
 
     @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""What training by distillation needs: batches, losses, an optimizer and batch-norm statistics."""
+"""The trainer, and what it needs: the weights under tuning, batches, optimizers and batch-norm statistics."""

@@ -13,7 +13,7 @@ from qatkit.run.engine import Engine
 from qatkit.snapshots import device_of
 from qatkit.support.errors import QuantizationError
 from qatkit.support.torch_internals import tree_leaves, tree_map_only
-from qatkit.tuning.batches import inputs_of, rows_of
+from qatkit.tuning.batches import batch_size, inputs_of
 
 _HEAD, _HELD_EVERY, _MOST_HELD = 72, 9, 0.25
 _KEPT_BYTES = 1 << 30
@@ -147,7 +147,7 @@ def _free_places(rows: Sequence[Hashable], held: Container[Hashable]) -> list[in
 
 def _with_rows(batch: Batch, places: list[int]) -> Batch:
     def some(tensor: Tensor) -> Tensor:
-        return tensor[places] if tensor.dim() and len(tensor) == rows_of(batch.inputs) else tensor
+        return tensor[places] if tensor.dim() and len(tensor) == batch_size(batch.inputs) else tensor
 
     whole = dict(batch.whole) if isinstance(batch.whole, Mapping) else batch.whole
     return Batch(batch.inputs.map(some), tree_map_only(Tensor, some, whole))

@@ -12,14 +12,13 @@ from torch import Tensor
 from qatkit.recording.inputs import Inputs
 from qatkit.tuning.training.batch_stream import Batch
 
-State = dict[str, Tensor]
-"""What a stopped run needs to go on. Its keys are a stored format, since the command's checkpoints hold them."""
+Tensors = dict[str, Tensor]
 TrainingStep = Callable[[Batch, int], None]
 """Trains on a batch, given the number of steps before this one."""
 
 
 @dataclass(frozen=True)
-class Best:
+class BestState:
     """The best state so far: the stage that reached it, its loss, and what ``Candidate.snapshot`` returned."""
 
     stage: str
@@ -41,7 +40,7 @@ class Candidate(ABC):
 
     def __init__(self, evaluate: Callable[[], float] | None) -> None:
         self.evaluate = evaluate
-        self.best: Best | None = None
+        self.best: BestState | None = None
         self.losses: dict[str, float] = {}
 
     def keep_if_best(self, stage: str) -> None:
@@ -53,7 +52,7 @@ class Candidate(ABC):
                 loss = -self.evaluate()
         self.losses[stage] = math.inf if math.isnan(loss) else loss
         if self.best is None or loss <= self.best.loss:
-            self.best = Best(stage, self.losses[stage], self.snapshot())
+            self.best = BestState(stage, self.losses[stage], self.snapshot())
 
     @abstractmethod
     def held_back_loss(self) -> float:
@@ -74,7 +73,7 @@ class Candidate(ABC):
         """Hold what a run needs. If the block fails, the model is left as it was."""
 
     @abstractmethod
-    def start(self, state: State | None) -> int:
+    def start(self, state: Tensors | None) -> int:
         """Begin with the calibrated model, or from the ``state`` of a stopped run. Return how many steps are done."""
 
     @abstractmethod
@@ -86,19 +85,22 @@ class Candidate(ABC):
         """Hold what training needs. ``checks`` are the numbers of steps after which the state will be measured."""
 
     @abstractmethod
-    def state(self, step: int, steps: int) -> State:
-        """Return what ``start`` needs to go on after ``step`` of the ``steps``."""
+    def state(self, step: int, steps: int) -> Tensors:
+        """Return what ``start`` needs to go on after ``step`` of the ``steps``.
+
+        Its keys are a stored format, since the command's checkpoints hold them.
+        """
 
     @abstractmethod
     def finish(self) -> None:
         """Give the model the best state."""
 
 
-def prefixed(**parts: State) -> State:
+def prefixed(**parts: Tensors) -> Tensors:
     """Join several states into one, in which each key starts with its part's name and "/"."""
     return {f"{part}/{key}": tensor for part, state in parts.items() for key, tensor in state.items()}
 
 
-def part_of(state: State, part: str) -> State:
+def part_of(state: Tensors, part: str) -> Tensors:
     """Return one of the parts that ``prefixed`` has joined."""
     return {key.removeprefix(f"{part}/"): tensor for key, tensor in state.items() if key.startswith(f"{part}/")}

@@ -19,7 +19,7 @@ from qatkit.support.collectives import average_over_ranks, is_distributed
 from qatkit.support.errors import QuantizationError
 from qatkit.support.sharding import is_sharded
 from qatkit.support.torch_internals import full_precision
-from qatkit.tuning.batches import rows_of, run_batch
+from qatkit.tuning.batches import batch_size, run_batch
 from qatkit.tuning.calibration import set_ranges
 from qatkit.tuning.clipping import choose_clipping
 from qatkit.tuning.distillation import distillation_loss
@@ -29,7 +29,7 @@ from qatkit.tuning.rounding.corrections import correct_layers
 from qatkit.tuning.smoothing.equalization import equalize
 from qatkit.tuning.training import norms
 from qatkit.tuning.training.batch_stream import Batch, BatchStream
-from qatkit.tuning.training.candidate import Best, Candidate, State, TrainingStep, part_of, prefixed
+from qatkit.tuning.training.candidate import BestState, Candidate, Tensors, TrainingStep, part_of, prefixed
 from qatkit.tuning.training.optimizer import Optimizer, is_very_coarse
 
 _EQUALIZED_BATCHES = 8
@@ -67,7 +67,7 @@ class InModel(Candidate):
         # The corrections and estimates that precede training should not outlast it.
         self.sample = self.calibration_batches = [batch.inputs for batch in stream.sample[: max(8, steps // 4)]]
         self.very_coarse, self.live_until = is_very_coarse(engine), 0
-        self._resumed: State | None = None
+        self._resumed: Tensors | None = None
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -79,17 +79,17 @@ class InModel(Candidate):
             self.held_at_zero = find_pruned(self.engine, new_channels_learn=True) if self.learns_anew else self.pruned
             yield
 
-    def start(self, state: State | None) -> int:
+    def start(self, state: Tensors | None) -> int:
         if state is None:
             self.keep_if_best("start")
             return 0
         step, live_until, score = state["progress"].tolist()
-        self.best = Best("resumed", -score, Snapshot(self.model, part_of(state, "best")))
+        self.best = BestState("resumed", -score, Snapshot(self.model, part_of(state, "best")))
         self.live_until, self._resumed = int(live_until), part_of(state, "adam")
         Snapshot(self.model, part_of(state, "model") or self.best.snapshot.values).restore()
         return int(step)
 
-    def state(self, step: int, steps: int) -> State:
+    def state(self, step: int, steps: int) -> Tensors:
         assert self.best is not None
         state = prefixed(best=self.best.snapshot.values)
         if step < steps:
@@ -115,7 +115,7 @@ class InModel(Candidate):
         self.keep_if_best(stage)
         self._restore_best()
 
-    def _copy_float_model(self, floats: State | None) -> None:
+    def _copy_float_model(self, floats: Tensors | None) -> None:
         self.original = float_copy(self.engine, floats)
         self.original.handlers.append(FLOAT)
 
@@ -188,13 +188,13 @@ class InModel(Candidate):
     def training(self, steps: int, checks: Collection[int]) -> Iterator[TrainingStep]:
         if self._resumed is None:
             self.live_until = self._steps_on_batch_statistics(steps)
-        live_until, usual_rows = self.live_until, rows_of(self.sample[0])
+        live_until, usual_rows = self.live_until, batch_size(self.sample[0])
         self.optimizer = Optimizer(self.engine, steps, self.held_at_zero, relearns=self.very_coarse and live_until > 0)
         if self._resumed:
             self.optimizer.load(self._resumed)
 
         def train(batch: Batch, step: int) -> None:
-            live = step < live_until and 2 * rows_of(batch.inputs) > usual_rows
+            live = step < live_until and 2 * batch_size(batch.inputs) > usual_rows
             with norms.batch_statistics(self.engine) if live else contextlib.nullcontext(), torch.enable_grad():
                 loss = self._loss(batch, step)
                 if not loss.requires_grad:
@@ -210,10 +210,10 @@ class InModel(Candidate):
         last = int(_FREEZE_AT * steps)
         last = last if self.engine.plan.freeze_bn is None else min(last, self.engine.plan.freeze_bn)
         some = self.stream.sample[:1]
-        lacks_variance = mean_over_ranks(rows_of(some[0].inputs) < 2, device_of(self.model))
+        lacks_variance = mean_over_ranks(batch_size(some[0].inputs) < 2, device_of(self.model))
         if not last or not norms.batch_norms(self.model) or lacks_variance:
             return 0
-        some += [batch for batch in self.stream.sample[1:4] if rows_of(batch.inputs) > 1]
+        some += [batch for batch in self.stream.sample[1:4] if batch_size(batch.inputs) > 1]
         still, buffers = self._mean_loss(some), Snapshot(self.model, parameters=False)
         with norms.batch_statistics(self.engine):
             live = self._mean_loss(some)

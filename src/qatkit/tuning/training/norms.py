@@ -10,7 +10,7 @@ from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.support.collectives import average_over_ranks
 from qatkit.support.torch_internals import BatchNorm
-from qatkit.tuning.batches import rows_of, run_batch
+from qatkit.tuning.batches import batch_size, run_batch
 
 
 def batch_norms(model: nn.Module) -> list[BatchNorm]:
@@ -41,7 +41,7 @@ def reestimate(engine: Engine, batches: list[Inputs]) -> None:
     norms = batch_norms(engine.root)
     momenta = [norm.momentum for norm in norms]
     # A much shorter last batch would count as much as the others, and one of a single row has no variance.
-    usable = [inputs for inputs in batches if norms and 2 * rows_of(inputs) > rows_of(batches[0])]
+    usable = [inputs for inputs in batches if norms and 2 * batch_size(inputs) > batch_size(batches[0])]
     try:
         with batch_statistics(engine):
             for index, inputs in enumerate(usable):

@@ -22,13 +22,13 @@ from qatkit.support.torch_internals import full_precision
 from qatkit.targets import target_named
 from qatkit.tuning.calibration import is_calibrated
 from qatkit.tuning.hessian import LanguageHessians
-from qatkit.tuning.logits import Head, token_divergences
+from qatkit.tuning.logits import Head, divergence_gradient, token_divergences
 from qatkit.tuning.pruning import find_pruned, off_zero
 from qatkit.tuning.rounding.language import round_language_model
 from qatkit.tuning.smoothing.equalization import smoothing_factors
 from qatkit.tuning.smoothing.factors import ChannelFactors
 from qatkit.tuning.training.batch_stream import Batch, BatchStream
-from qatkit.tuning.training.candidate import Candidate, State, TrainingStep, part_of, prefixed
+from qatkit.tuning.training.candidate import Candidate, Tensors, TrainingStep, part_of, prefixed
 from qatkit.tuning.training.offsets import OffsetOptimizer
 from qatkit.tuning.training.trainable import is_frozen
 from qatkit.tuning.walker import Walker
@@ -70,16 +70,14 @@ class OnDisk(Candidate):
         self.sample = [batch.inputs for batch in stream.sample]
         self.calibration_batches = self.sample[:_CALIBRATED_BATCHES]
         self.smoothed = ChannelFactors(self.weights.parameters, self.weights.original, self.walker.device)
-        self.offsets: State | None = None
+        self.offsets: Tensors | None = None
         self.optimizer: OffsetOptimizer | None = None
         self._targets: tuple[Tensor, ...] = ()
 
     def useful_steps(self, steps: int) -> int:
         """Return how many of the steps to make. A second pass over the same tokens would only learn them by heart."""
-        layers = self.walker.layers
-        steps = min(
-            steps, -int(max_over_ranks(torch.tensor(-(self.stream.length or steps), device=self.walker.device)))
-        )
+        layers, batches = self.walker.layers, torch.tensor(self.stream.length or steps, device=self.walker.device)
+        steps = min(steps, -int(max_over_ranks(-batches)))  # The rank with the fewest batches decides.
         if any(layers) and all(map(self.names.isdisjoint, layers)):
             warn(
                 "finetune can gain little, since the weights of all blocks are frozen and some other parameters are "
@@ -94,7 +92,7 @@ class OnDisk(Candidate):
         with RoundedStore() as self.store, uncalibrated:
             yield
 
-    def start(self, state: State | None) -> int:
+    def start(self, state: Tensors | None) -> int:
         state = state or {}
         self._resumed = part_of(state, "offsets"), part_of(state, "adam")
         step = int(state["progress"]) if self._resumed[0] else 0
@@ -106,7 +104,7 @@ class OnDisk(Candidate):
         self.keep_if_best("start")
         return step
 
-    def state(self, step: int, steps: int) -> State:
+    def state(self, step: int, steps: int) -> Tensors:
         offsets = {name: offset.detach() for name, offset in (self.offsets or self._resumed[0]).items()}
         adam = self._resumed[1] if self.optimizer is None else self.optimizer.state()
         state = prefixed(rounded=self.store.state(), offsets=offsets, factors=self.smoothed.state(), adam=adam)
@@ -142,7 +140,7 @@ class OnDisk(Candidate):
         def source(name: str) -> Tensor:
             return made_once[name] if name in made_once else tuned(name)
 
-        heads = [Head(walker, source), Head(walker, self.weights.original)]
+        our_head, their_head = Head(walker, source), Head(walker, self.weights.original)
 
         @full_precision()
         def train(batch: Batch, step: int) -> None:
@@ -150,7 +148,7 @@ class OnDisk(Candidate):
             target = self._targets[step] if step < len(self._targets) else self._target(batch.inputs, self.smoothed)
             with torch.enable_grad():
                 hidden = walker.run(batch.inputs, source, quantizes_inputs=True).flatten(0, -2)
-            gradient = token_divergences(hidden, heads[0], walker.to_device(target), heads[1], with_gradient=True)[1]
+            gradient = divergence_gradient(hidden, our_head, walker.to_device(target), their_head)
             real = walker.real_tokens(batch.inputs).unsqueeze(1)
             hidden.backward(gradient * real / real.sum().clamp_min(1))
             optimizer.step(step)
@@ -167,10 +165,10 @@ class OnDisk(Candidate):
         """Return the mean KL divergence of the next token from the float model's."""
         walker, source = self.walker, self._source(self.offsets)
         found = [walker.run(inputs, source, quantizes_inputs=True).flatten(0, -2) for inputs, _ in self._held]
-        heads = Head(walker, source), Head(walker, self.weights.original)
+        our_head, their_head = Head(walker, source), Head(walker, self.weights.original)
         sums = torch.zeros(2, device=walker.device)
         for hidden, (inputs, target) in zip(found, self._held, strict=True):
-            values = token_divergences(hidden, heads[0], walker.to_device(target), heads[1])[0]
+            values = token_divergences(hidden, our_head, walker.to_device(target), their_head)
             real = walker.real_tokens(inputs)
             sums += torch.stack([values[real > 0].sum(), real.sum()])
         average_over_ranks([sums])
@@ -185,14 +183,14 @@ class OnDisk(Candidate):
         """Return a parameter as it is before rounding and training."""
         return self.smoothed(name) if self._may_change(name) else self.weights.present(name)
 
-    def _rounded(self, name: str, offsets: State) -> Rounded:
+    def _rounded(self, name: str, offsets: Tensors) -> Rounded:
         (levels, scales), device = self.store.get(name), self.walker.device
         scales = scales.to(device)
         if name in offsets:
             scales = scales.moved(offsets[name].to(device), self.weights.quantizers[name].blocks.mantissa)
         return Rounded(levels.to(device), scales)
 
-    def _source(self, offsets: State | None) -> WeightSource:
+    def _source(self, offsets: Tensors | None) -> WeightSource:
         """Return the weights of a state, with gradients to its offsets."""
         weights = self.weights
         if offsets is None:
@@ -213,7 +211,7 @@ class OnDisk(Candidate):
 
     # Writing them to the model.
 
-    def snapshot(self) -> State | None:
+    def snapshot(self) -> Tensors | None:
         """Offsets need no copy, since nothing trains after they have been measured."""
         return self.offsets
 
@@ -235,13 +233,13 @@ class OnDisk(Candidate):
         self._write(offsets)
         remember(self.engine, originals)
 
-    def _changed(self, offsets: State) -> list[str]:
+    def _changed(self, offsets: Tensors) -> list[str]:
         """An earlier run may have changed what this one leaves as it is in the float model."""
         ours = {*self.store.places, *offsets, *self.smoothed.by_tensor}
         names = filter(self._may_change, self.weights.parameters)
         return [name for name in names if name in ours or plain_name(name) in self.originals]
 
-    def _write(self, offsets: State) -> None:
+    def _write(self, offsets: Tensors) -> None:
         weights, source = self.weights, self._source(offsets)
         for name in self._changed(offsets):
             if name not in self.store.places:

@@ -25,7 +25,7 @@ from qatkit.targets import target_named
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.logits import why_not_blockwise
 from qatkit.tuning.training.batch_stream import BatchStream
-from qatkit.tuning.training.candidate import Candidate, State
+from qatkit.tuning.training.candidate import Candidate, Tensors
 from qatkit.tuning.training.in_model import InModel, mean_over_ranks
 from qatkit.tuning.training.on_disk import OnDisk
 from qatkit.tuning.training.trainable import thawed, trains_adapters
@@ -91,14 +91,14 @@ class Trainer:
         """Whether the finished run took long enough to deserve a checkpoint."""
         return self.steps > 0 or self.candidate.is_slow
 
-    def state(self) -> State:
+    def state(self) -> Tensors:
         """Return what ``run`` needs to go on from here. Call it from ``between_steps`` or ``at_end``."""
         return self.candidate.state(self.step, self.steps)
 
     def run(
         self,
         *,
-        state: State | None = None,
+        state: Tensors | None = None,
         between_steps: Callable[[], None] = lambda: None,
         at_end: Callable[[], None] = lambda: None,
     ) -> None:
