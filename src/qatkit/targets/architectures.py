@@ -204,7 +204,7 @@ def classes_for(runtime: str) -> list[str]:
 
 def find_language_model(root: nn.Module, runtime: str) -> LanguageModel:
     """Return the model in ``root``, which may be PEFT's wrapper, with its row. Raise if the runtime can't run it."""
-    module = root.get_submodule(path := base_model_path(root))
+    module: Any = root.get_submodule(path := base_model_path(root))
     class_names = [kind.__name__ for kind in type(module).__mro__]
     model = _require(runtime, getattr(module, "config", None), class_names)._replace(module=module, path=path)
     if (blocks := len(module.get_submodule(model.architecture.blocks))) != model.config.num_hidden_layers:

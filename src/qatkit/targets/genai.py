@@ -7,8 +7,6 @@ from qatkit.recording.dataflow import Node
 from qatkit.targets.architectures import GENAI, find_language_model
 from qatkit.targets.target import LayerFormat, Op, Target, searched
 
-NAME = GENAI  # TEMPORARY
-
 
 def _layer_formats(root: nn.Module) -> LayerFormat:
     tensor_name = find_language_model(root, GENAI).tensor_namer(GENAI)
