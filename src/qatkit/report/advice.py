@@ -43,7 +43,7 @@ class Adviser:
     def __init__(self, engine: Engine, probe: Probe, batches: list[Inputs]) -> None:
         self.probe, self.stand_ins = probe, StandIns(engine, batches)
         self.modules, self.parameters = dict(engine.root.named_modules()), dict(engine.root.named_parameters())
-        self.fresh = self.stand_ins.calibrated([])
+        self.fresh = self.stand_ins.calibrated([], None if engine.plan.tuned else engine)
         self.fresh_error = probe.total_error(self.fresh)
 
     def advise(
@@ -56,6 +56,9 @@ class Adviser:
             if covered >= _ENOUGH_SHARE or not worst.layer.share:
                 break
             covered += worst.layer.share
+            paths = set(map(glob.escape, self._paths([worst.site])))
+            if len(paths) > 1 and paths <= {rule.pattern for rule in rules}:
+                continue  # It is joined with a worse layer, whose rules have covered it.
             if remedy := self._remedy(engine, worst, _blamed(worst, damage), rules, mended):
                 rules, mended = [*rules, *remedy.rules], remedy.engine
                 sentences.append(f"{worst.layer.name} causes {worst.layer.share:.0%} of the error: {remedy.words}.")
@@ -94,7 +97,8 @@ class Adviser:
             paths = self._paths(sites)
             rules = [rule for path in paths if (rule := Rule(glob.escape(path), **formats)) not in earlier]
             with contextlib.suppress(QuantizationError):  # The target can't run that, or nothing is left to quantize.
-                if rules and (found := noise(tried := self.stand_ins.calibrated([*earlier, *rules]))) < least:
+                tried = self.stand_ins.calibrated([*earlier, *rules], current) if rules else None
+                if tried is not None and (found := noise(tried)) < least:
                     best, least = _Remedy(rules, _in_words(formats, paths), tried), found
             if least <= enough:
                 break

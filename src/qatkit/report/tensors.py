@@ -1,6 +1,7 @@
 """The distribution, noise and clipping of each quantized tensor."""
 
 import math
+import operator
 from collections import defaultdict
 
 import torch
@@ -10,6 +11,7 @@ from qatkit.formats.format import Format, type_of
 from qatkit.formats.types import SMALLEST_SCALE
 from qatkit.kernels import Grid, reference
 from qatkit.plan import Site
+from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.calls import Call
@@ -22,6 +24,7 @@ from qatkit.run.runner import FLOAT, OnGrid
 from qatkit.tuning.batches import run_batches
 
 _BINS = 64
+_VALUES_AT_ONCE = 2**20  # A language model's embedding would otherwise be in memory many times over.
 
 
 class Tally:
@@ -37,6 +40,15 @@ class Tally:
             return
         x = torch.atleast_1d(x.detach().float())
         grid = quantizer.grid(x)
+        if not isinstance(quantizer, BlockQuantizer) or not quantizer.groups.in_rows:
+            self._add(quantizer, x, grid)
+            return
+        count = max(1, _VALUES_AT_ONCE // x.shape[1])
+        for start in range(0, len(x), count):
+            rows = slice(start, start + count)
+            self._add(quantizer, x[rows], grid.map(operator.itemgetter(rows)))
+
+    def _add(self, quantizer: Quantizer, x: Tensor, grid: Grid) -> None:
         values = quantizer.quantize(x, grid)
         step = grid.output_step  # A block's may be negative.
         grid = grid._replace(scale=step.abs().clamp_min(SMALLEST_SCALE).copysign(step), step=None)

@@ -13,6 +13,7 @@ from qatkit.passes.joined import joined_layers
 from qatkit.passes.pipeline import prepare
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import ROLES, Recipe, Rule, as_recipe
+from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.recording.dataflow import Node
 from qatkit.recording.frames import positional_names
 from qatkit.recording.inputs import Inputs, as_inputs
@@ -53,11 +54,16 @@ class StandIns:
         """Put ``more`` after the rules that ``prepare`` was given, and before its ``skip``, which wins over all."""
         return [*self._rules, *more, *self._skipped]
 
-    def calibrated(self, more: Iterable[Rule]) -> Engine:
-        """Return the engine of a stand-in that was prepared with ``more`` rules, and calibrated on the batches."""
+    def calibrated(self, more: Iterable[Rule], like: Engine | None = None) -> Engine:
+        """Return the engine of a stand-in that was prepared with ``more`` rules, and calibrated on the batches.
+
+        Searching a language model's scales takes long. ``like``, a model with the same weights, lends those it has.
+        """
         with without_warnings():
             model, rules = _float_stand_in(self.root), self.all_rules(more)
             prepare(model, self.example, self.recipe, target=self.target.name, rules=rules)
+            if like is not None:
+                _borrow_scales(engine_of(model), like)
             calibrate(model, [_as_batch(inputs) for inputs in self.batches])
         return engine_of(model)
 
@@ -115,6 +121,16 @@ def _inseparable(joined: list[list[Node]]) -> list[list[Node]]:
         groups = [group for group in groups if not group[0] & keys]
         groups.append((keys.union(*(known for known, _ in merged)), [n for _, some in merged for n in some] + nodes))
     return [members for _, members in groups]
+
+
+def _borrow_scales(engine: Engine, lender: Engine) -> None:
+    """Copy the searched scales of the weights that have one format in both models, unless training has moved them."""
+    for name, ours in engine.quantizers.items():
+        theirs = lender.quantizers.get(name)
+        if isinstance(ours, BlockQuantizer) and isinstance(theirs, BlockQuantizer) and ours.format == theirs.format:
+            is_trained = theirs.learned is not None and bool(theirs.learned.any())
+            if theirs.has_range() and not is_trained:
+                ours.set_scales(theirs.scales())
 
 
 def _float_stand_in(model: nn.Module) -> nn.Module:
