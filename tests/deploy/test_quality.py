@@ -8,7 +8,7 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, Recipe
-from qatkit.deploy.quality import QualityWarning
+from qatkit.deploy.quality import LEAST_SNR, QualityWarning
 from tests import language_models
 from tests.support import Net, calibrated, output, snr
 
@@ -33,6 +33,15 @@ def test_a_ruined_model_is_verified_and_called_ruined(tmp_path):
     assert qatkit.export(model, torch.zeros(4, 16), tmp_path / "model.onnx").quality.ruin is None
     mended = calibrated(original, x, rules=qatkit.report(model, [x]).rules)
     assert qatkit.export(mended, x, tmp_path / "model.onnx").quality.ruin is None
+
+
+def test_after_the_users_own_training_distance_alone_ruins_nothing(tmp_path):
+    model, x = network(), torch.randn(64, 16)
+    model[0].bias.data[0], model[2].weight.data[:, 0] = 3000, 0
+    calibrated(model, x).train()(x).sum().backward()
+    quality = qatkit.export(model, x, tmp_path / "model.onnx").quality
+    assert quality.snr < LEAST_SNR and quality.ruin is None
+    assert "against its trained weights without rounding" in str(quality)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -236,14 +236,12 @@ def _warn(result: ExportResult, written: Written, model: nn.Module) -> None:
     for message in (*doubts, *written.warnings):
         warn(message)
     if result.quality is not None and result.quality.ruin:
-        message = (
+        warn(
             f"the model in {result.path} is ruined, if the example is real data: {result.quality.ruin} "
             f"({result.quality}). Calibrate on data like the example and run finetune, or give more bits to the layers "
-            "that qatkit.report names"
+            "that qatkit.report names",
+            quality.QualityWarning,
         )
-        if engine is not None and engine.steps:
-            message += ". If your own training has fitted the weights to their rounding, go by your own metric"
-        warn(message, quality.QualityWarning)
 
 
 def _up_to_outputs(

@@ -7,7 +7,7 @@ from qatkit.deploy.freeze import state
 from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.result import Quality
 from qatkit.models.pretrained import generates_text
-from qatkit.models.reference import float_model
+from qatkit.models.reference import float_model, float_weights
 from qatkit.run.padding import real_positions, without_padding
 from qatkit.run.runner import FLOAT
 from qatkit.support.errors import QuantizationWarning
@@ -49,13 +49,22 @@ def measure(frozen: FrozenModel) -> Quality:
     scores = [pair for pair in pairs.values() if pair[0].is_floating_point()]
     # A placeholder such as torch.zeros says nothing about the model.
     is_data = any(x.numel() == 1 or bool((x != x.flatten()[:1]).any()) for x in frozen.example.tensors())
+    # The user's own training has fitted the weights to their rounding, so at few bits they are worse without it.
+    own_training = frozen.engine.steps > 0 and not float_weights(frozen.engine)
+    ruin = _new_nan(scores) if own_training else _ruin(scores, same, divergence)
     return Quality(
         snr=min((metrics.snr([a], [b]) for a, b in scores), default=None),
         agreement=None if same is None else float(same.float().mean()),
         predictions=0 if same is None else same.numel(),
         divergence=divergence,
-        ruin=_ruin(scores, same, divergence) if is_data else None,
+        ruin=ruin if is_data else None,
+        own_training=own_training,
     )
+
+
+def _new_nan(scores: list[list[Tensor]]) -> str | None:
+    has_nan = any(found.isnan().any() and not wanted.isnan().any() for wanted, found in scores)
+    return "its outputs have NaN" if has_nan else None
 
 
 def _ruin(scores: list[list[Tensor]], same: Tensor | None, divergence: float | None) -> str | None:

@@ -34,6 +34,8 @@ class Quality:
         divergence: for a language model, the KL divergence of its next tokens from the float model's.
         ruin: if the model is too far from float to ship, what shows that.
         unknown: if nothing could be measured, why.
+        own_training: whether the user's own loop has trained the model. The figures then compare it with its trained
+            weights without rounding, which may be the worse model, so no distance counts as ruin.
     """
 
     snr: float | None = None
@@ -42,6 +44,7 @@ class Quality:
     divergence: float | None = None
     ruin: str | None = None
     unknown: str | None = None
+    own_training: bool = False
 
     def __str__(self) -> str:
         if self.unknown:
@@ -49,7 +52,8 @@ class Quality:
         figures = _figures(self.snr, self.agreement, self.divergence) + f" of {self.predictions}" * bool(
             self.predictions
         )
-        return f"the quantized model against float, on the example: {figures}"
+        other = "its trained weights without rounding" if self.own_training else "float"
+        return f"the quantized model against {other}, on the example: {figures}"
 
 
 @dataclass(frozen=True, kw_only=True)

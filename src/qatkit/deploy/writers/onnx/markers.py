@@ -149,12 +149,12 @@ class OnnxMarkers(Lowering):
 
 def to_onnx(frozen: FrozenModel, program: torch.export.ExportedProgram) -> ir.Model:
     """Return the trace as an ONNX model that still has the markers."""
-    names = {"input_names": list(frozen.inputs), "output_names": list(frozen.outputs)}
+    names: dict[str, Any] = {"input_names": list(frozen.inputs), "output_names": list(frozen.outputs)}
     try:
         with silenced(), indexed_rules():
             exported = torch.onnx.export(
                 without_decomposing(program), **names, opset_version=OPSET, dynamo=True, verbose=False
-            )  # type: ignore[arg-type]
+            )
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
