@@ -4,6 +4,7 @@ import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from qatkit.formats.format import Format
 from qatkit.jobs import loading
@@ -56,9 +57,9 @@ def settle(options: Options) -> Settings:
     defaults = {"steps": default_steps(target.name)} | (
         _LANGUAGE_RUNTIME_SIZES if target.is_for_language_models else {}
     )
-    given = {name: value for name, value in vars(options).items() if value is not None}
-    decided = {"output": output, "is_folder": is_folder, "target": target.name, "loaded_recipe": recipe}
-    return Settings(**defaults | given | decided)
+    given: dict[str, Any] = {name: value for name, value in vars(options).items() if value is not None}
+    given |= {"output": output, "is_folder": is_folder, "target": target.name, "loaded_recipe": recipe}
+    return Settings(**defaults | given)
 
 
 def _names_a_folder(output: str | Path) -> bool:

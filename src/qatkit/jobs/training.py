@@ -66,12 +66,17 @@ def train(
     model: nn.Module, batches: Batches, settings: Settings, checkpoint: Checkpoint, process: Process, stop: StopSignals
 ) -> int:
     """Leave the model in its best state, and that state in the checkpoint. Return how many steps were taken."""
-    # The command rounds all of a language model's weights, whichever of them the loader has frozen.
-    frozen_stay, remembers = not TARGETS[settings.target].is_for_language_models, settings.report is not None
-    if frozen_stay:
+    on_disk = TARGETS[settings.target].is_for_language_models
+    if not on_disk:
         checkpoint.require_tensors(named_tensors(model))
     tuning = Trainer(
-        model, batches, steps=settings.steps, device=process.device, frozen_stay=frozen_stay, remembers=remembers
+        model,
+        batches,
+        steps=settings.steps,
+        on_disk=on_disk,
+        device=process.device,
+        frozen_stay=False,  # All of a language model's weights are rounded, whichever of them its loader has frozen.
+        remembers=settings.report is not None,
     )
     saved_at = time.monotonic()
 

@@ -25,7 +25,7 @@ class NextTokenScorer(Scorer):
             self.text = TextScorer(engine, list(batches), self.device)
             self.earlier = {
                 "float": Score(**self.text.exact, size=size),
-                "rounded": Score(**self.text.quantized()),
+                "rounded": Score(**self.text.quantized(), size=0),
             }
 
     def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
