@@ -62,7 +62,7 @@ def refine(
             raise QuantizationError(f"refine can't round this model's weights, since {reason}")
         if "gptq" not in chosen:
             raise QuantizationError("of refine's methods, only 'gptq' applies to this target; leave methods out")
-        Trainer(model, batches, steps=0, frozen_stay=False).run()
+        Trainer(model, batches, steps=0, on_disk=True, frozen_stay=False).run()
         return
     data = first_batches(engine, batches, MOST_BATCHES, "refine")
     with Snapshot(engine.root), evaluating(engine.root, keep_buffers=False), full_precision():

@@ -57,15 +57,16 @@ class Trainer:
         teacher: Callable[..., Any] | None = None,
         loss: Callable[..., Tensor] | None = None,
         evaluate: Callable[[nn.Module], float] | None = None,
+        on_disk: bool | None = None,
         device: torch.device | None = None,
         frozen_stay: bool = True,
         remembers: bool = True,
     ) -> None:
         """``teacher``, ``loss`` and ``evaluate`` are as for ``finetune``.
 
-        The other options are for a language model that is rounded block by block.
-
         Args:
+            on_disk: whether to use ``OnDisk``, to which the options below apply. Ask ``why_not_blockwise`` before you
+                pass True. By default it is used wherever it can be.
             device: where each block goes in turn. By default that is where the model is.
             frozen_stay: whether a weight that requires no gradient is left as it is.
             remembers: whether the float weights are kept for later calls, which takes their size on disk.
@@ -74,12 +75,12 @@ class Trainer:
         self.steps = default_steps(engine.plan.target) if steps is None else steps
         self.step, self._teacher = 0, teacher
         score = evaluate and functools.partial(_evaluated, evaluate, engine.root)
-        by_blocks = has_block_scales(engine) and not (frozen_stay and trains_adapters(engine))
-        by_blocks = by_blocks and not why_not_blockwise(engine)
-        is_on_disk = by_blocks and teacher is None and loss is None
-        self.stream = BatchStream(engine, batches, holds_back=is_on_disk or evaluate is None)
+        by_blocks = on_disk or (has_block_scales(engine) and not (trains_adapters(engine) or why_not_blockwise(engine)))
+        if on_disk is None:
+            on_disk = by_blocks and teacher is None and loss is None
+        self.stream = BatchStream(engine, batches, holds_back=on_disk or evaluate is None)
         self.candidate: Candidate
-        if is_on_disk:
+        if on_disk:
             self.candidate = OnDisk(engine, self.stream, score, device, frozen_stay=frozen_stay, remembers=remembers)
             self.steps = self.candidate.useful_steps(self.steps)
         else:
@@ -161,7 +162,7 @@ def _round_blocks(engine: Engine, stream: BatchStream) -> None:
     """Round a language model block by block, before all its weights train on the user's teacher or loss."""
     known = engine.plan.tuned, engine.float_weights
     try:
-        Trainer(engine.root, [batch.whole for batch in stream.sample], steps=0, remembers=False).run()
+        Trainer(engine.root, [batch.whole for batch in stream.sample], steps=0, on_disk=True, remembers=False).run()
     finally:  # The outer run settles these at its end.
         engine.plan.tuned, engine.float_weights = known
 
