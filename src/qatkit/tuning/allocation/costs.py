@@ -1,9 +1,9 @@
 """The two ways to learn what an allocation costs in error and in bytes: by trying it, or by an estimate."""
 
 import functools
-from typing import Protocol
+from typing import Protocol, cast
 
-from torch import Tensor
+from torch import nn
 
 from qatkit.deploy.writers.writer import WeightWriter, writer_of
 from qatkit.recording.dataflow import Node
@@ -109,5 +109,5 @@ class EstimatedCosts:
         assert isinstance(writer, WeightWriter)
         return writer.most_other_bytes(root, [*quantized], [*floats, *entries])
 
-    def _weight(self, node: Node) -> Tensor:
-        return self.stand_ins.root.get_submodule(node.module).weight
+    def _weight(self, node: Node) -> nn.Parameter:
+        return cast(nn.Parameter, self.stand_ins.root.get_submodule(node.module).weight)

@@ -1,7 +1,7 @@
 """The factors that smoothing has chosen, which can be read with the weights as they are needed, or written in."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ class ChannelFactors:
         names: the name of each of the model's tensors.
     """
 
-    def __init__(self, tensors: dict[str, Tensor], read: Callable[[str], Tensor], device: torch.device) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], read: Callable[[str], Tensor], device: torch.device) -> None:
         """``tensors`` are the model's own, and ``read`` gives their values before smoothing. ``device`` computes."""
         self.tensors, self.read, self.device = tensors, read, device
         self.names = {tensor: name for name, tensor in tensors.items()}
