@@ -15,7 +15,7 @@ test-slow: .venv/.installed-dev
 
 # The phones' runtimes pin old packages, so they get an environment of their own, which borrows the rest from .venv.
 test-phones: .venv/phones/.installed
-	.venv/phones/bin/python -m pytest -q -n 2 --dist worksteal -m phones tests/deploy/test_phones.py tests/jobs/test_phones.py
+	.venv/phones/bin/python -m pytest -q -n 2 --dist worksteal -m phones tests/deploy/test_phones.py tests/jobs/test_phones.py tests/test_docs.py
 
 # The CPU kernels check no bounds. This runs their property tests on a build that does.
 test-bounds: .venv/.installed-dev
