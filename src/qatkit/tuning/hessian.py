@@ -220,8 +220,8 @@ class LanguageHessians:
         all_outputs = sum(outputs for outputs, _ in shapes.values())
         limit = min(_LANGUAGE_SIDE, width, max(1, _LANGUAGE_BYTES // (4 * all_outputs or 1)))
         self.hessians = {name: Hessian(zeros(width, width)) for name in (weights.embedding, weights.head)}
-        for name, (outputs, inputs) in shapes.items():
-            diagonal = zeros(inputs) if input_diagonals else None
+        for name, (outputs, columns) in shapes.items():
+            diagonal = zeros(columns) if input_diagonals else None
             self.hessians[name] = Hessian(diagonal, zeros(_output_blocks(outputs, limit)))
         # Made beforehand: small tensors that outlast a batch would keep its freed memory from being used again.
         counts = [len(real) for real in self._real]
