@@ -15,8 +15,9 @@ from PIL import Image
 from pyarrow import parquet
 
 from qatkit import QuantizationError, QuantizationWarning
-from qatkit.jobs.reading import labels, lines, photos, texts
+from qatkit.jobs.reading import labels, lines, texts
 from qatkit.jobs.reading.columns import ColumnNames
+from qatkit.jobs.reading.media import photos
 from qatkit.jobs.reading.samples import Sample, random_subset
 
 ROWS = [("a café, they said", "1"), ('"so" good; really', "0"), ("NA", "1"), ("it’s dull", "0"), ("null", "0")]

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from qatkit.jobs.reading import columns, sounds, tags
+from qatkit.jobs.reading import columns, tags
 from qatkit.jobs.reading.lines import TextFile
+from qatkit.jobs.reading.media import sounds
 from qatkit.jobs.reading.samples import Sample
 from qatkit.jobs.tasks import TASKS, measures
 from qatkit.tuning import generation

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qatkit.jobs.loading.preprocessing import LoadedModel, padded
-from qatkit.jobs.reading import photos, sounds
+from qatkit.jobs.reading.media import photos, sounds
 from qatkit.jobs.reading.samples import Sample
 from qatkit.support.errors import explained
 

@@ -8,9 +8,10 @@ import torch
 
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.options import Options
-from qatkit.jobs.reading import chats, photos, sounds, tags, texts, windows
+from qatkit.jobs.reading import chats, tags, texts, windows
 from qatkit.jobs.reading.columns import ColumnNames
 from qatkit.jobs.reading.lines import TextFile
+from qatkit.jobs.reading.media import photos, sounds
 from qatkit.jobs.reading.samples import Sample, Subset, random_subset
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.progress import track

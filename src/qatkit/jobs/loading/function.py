@@ -17,7 +17,7 @@ from qatkit.deploy.freeze.freezing import unwrapped
 from qatkit.jobs.loading import checkpoints, hub
 from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.loading.preprocessing import LoadedModel, with_preprocessing
-from qatkit.jobs.reading import photos
+from qatkit.jobs.reading.media import photos
 from qatkit.jobs.reading.samples import random_subset
 from qatkit.jobs.tasks import TASKS, task_of
 from qatkit.models import pretrained

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from qatkit.jobs.reading import folders, media
+from qatkit.jobs.reading.media import folders, skipping
 from qatkit.jobs.reading.samples import Sample
 from qatkit.support.errors import QuantizationError
 
@@ -59,7 +59,7 @@ def _advice(path: Path) -> str | None:
 
 def read(folder: Path, classes: Sequence[Sequence[str]] = ()) -> Iterator[Sample]:
     """Yield the images at any depth, and warn of those that are passed over. ``classes`` are the model's."""
-    paths = media.in_known_formats(folder, folders.files_in(folder), folders.SUFFIXES, _advice, "image")
+    paths = skipping.in_known_formats(folder, folders.files_in(folder), folders.SUFFIXES, _advice, "image")
     return map(folders.ClassFolders(folder, classes).sample, paths)
 
 
@@ -101,5 +101,5 @@ def load(path: Path, mode: str, *, side: int = _LARGE_SIDE, white: int | None = 
 def readable(samples: list[Sample]) -> list[Sample]:
     """Leave out the damaged images. All get one white, so that a dark one stays dark."""
     whites = {0}
-    kept = media.undamaged(samples, lambda path: whites.add(load(path, "RGB", side=1).info.get("white", 0)), "image")
+    kept = skipping.undamaged(samples, lambda path: whites.add(load(path, "RGB", side=1).info.get("white", 0)), "image")
     return [sample._replace(white=max(whites) or None) for sample in kept]

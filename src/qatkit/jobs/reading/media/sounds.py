@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qatkit.jobs.reading import columns, media, texts
-from qatkit.jobs.reading.folders import files_in
+from qatkit.jobs.reading import columns, texts
 from qatkit.jobs.reading.lines import TextFile, suffix_of
+from qatkit.jobs.reading.media import skipping
+from qatkit.jobs.reading.media.folders import files_in
 from qatkit.jobs.reading.samples import Sample
 from qatkit.support.errors import QuantizationError, explained, import_extra, warn
 
@@ -29,7 +30,7 @@ def _advice(path: Path) -> str | None:
 
 def read(folder: Path, wanted: columns.ColumnNames, encoding: str | None) -> Iterator[Sample]:
     paths = sorted(files_in(folder))
-    sounds = list(media.in_known_formats(folder, paths, _SUFFIXES, _advice, "recording"))
+    sounds = list(skipping.in_known_formats(folder, paths, _SUFFIXES, _advice, "recording"))
     stems = {path.with_suffix("") for path in sounds}
     wanted = wanted._replace(usual=[(name,) for name in _NAMES], usual_labels=_TRANSCRIPTS)
     said: dict[Path, str | None] = {}
@@ -66,7 +67,7 @@ def load(path: Path, rate: int) -> Any:
 def readable(samples: list[Sample], rate: int) -> list[Sample]:
     """Leave out the damaged recordings, and the transcripts of those that are cut off."""
     soundfile, _ = _decoders()
-    kept = media.undamaged(samples, lambda path: load(path, rate), "recording")
+    kept = skipping.undamaged(samples, lambda path: load(path, rate), "recording")
     if cut := {sample.identity for sample in kept if soundfile.info(sample.content).duration > LONGEST}:
         warn(f"{len(cut):,} recordings, such as {min(cut)}, are cut to {LONGEST} seconds, and lose their transcripts")
     return [sample._replace(label=None) if sample.identity in cut else sample for sample in kept]
