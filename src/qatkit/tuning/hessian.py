@@ -24,7 +24,7 @@ from qatkit.support.errors import is_out_of_memory
 from qatkit.support.progress import track
 from qatkit.tuning.batches import run_batch
 from qatkit.tuning.distillation import compared_outputs, is_classifier
-from qatkit.tuning.layers import Layer, windows_of
+from qatkit.tuning.layers import PRODUCTS, Layer, windows_of
 from qatkit.tuning.logits import Head
 from qatkit.tuning.walker import LayerCall, Walker
 
@@ -189,7 +189,7 @@ def layer_hessians(walker: Walker, layers: Iterable[Layer], batches: list[Inputs
                 hessian.add_tokens(*finite)
 
         has_batch_axis = x.dim() >= layer.call.weights()[0].dim()
-        return taps.tap(layer.output, take) if has_batch_axis else None
+        return taps.tap(layer.output, take) if has_batch_axis and layer.site.kind in PRODUCTS else None
 
     with walker.watching(FLOAT, hessians, watch) as handler:
         assert isinstance(handler, Handler)

@@ -20,7 +20,9 @@ from qatkit.run.padding import real_rows
 from qatkit.tuning.batches import run_batches
 from qatkit.tuning.pruning import masked_layers
 
-_PRODUCTS = ("conv", "linear", "matmul", "addmm")
+PRODUCTS = ("conv", "linear", "matmul", "addmm")
+"""The kinds of op that are rounded. Another may share such a layer's weight, as a tied embedding does."""
+
 _USUAL_ROWS, _ROWS_PER_INPUT, _FEWEST_ROWS = 8192, 4, 64
 _SAMPLE, _WIDE_SAMPLE = 1 << 28, 1 << 25  # In elements.
 _VOCABULARY, _OUTPUTS_PER_INPUT = 16000, 8  # A layer with more outputs than either is worked on in chunks.
@@ -107,7 +109,7 @@ def find_layers(engine: Engine, batches: list[Inputs]) -> list[Layer]:
     bases = {name: tensor for name, tensor in own_tensors(engine).items() if tensor in adapted}
 
     def note(site: Site, call: Call, input_grid: Grid | None) -> None:
-        quantizer = engine.quantizers[site.weight] if site.kind in _PRODUCTS and any(site.weights) else None
+        quantizer = engine.quantizers[site.weight] if site.kind in PRODUCTS and any(site.weights) else None
         if quantizer is None or not quantizer.rounds or quantizer.transform is not None:
             return
         name, weight, bias = site.weight, call.get(ROLES[site.kind].weight), call.get(ROLES[site.kind].bias)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from qatkit.recording.calls import ROLES
 from qatkit.recording.inputs import Inputs
 from qatkit.run.observing import Observe
 from qatkit.run.runner import Handler, Runner
@@ -80,7 +81,9 @@ class Walk:
                 self._run(index, source, count, stops=True)
             self._finished = count
 
-    def visit(self, uses: Mapping[str, int], watcher: Watcher, source: Source | None = None) -> None:
+    def visit(
+        self, uses: Mapping[str, int], watcher: Watcher, source: Source | None = None, kinds: Collection[str] = ROLES
+    ) -> None:
         """Show ``watcher`` some layers on each batch in turn, and finish the blocks before them on the way.
 
         Visit layers in the order in which they run: those in a finished block are not shown again.
@@ -88,11 +91,14 @@ class Walk:
         Args:
             uses: by the name of a weight, how often a batch uses it. A batch runs no further than that takes.
             source: another one than the walk's. A weight source then gives only the weights of the unfinished blocks.
+            kinds: the ops that count as a use. A tied weight has several, such as a lookup and a product.
         """
         count = max(self._finished, min(self.walker.spec.blocks_before.get(name, 0) for name in uses))
         missing = Counter[str]()
 
         def watch(layer: LayerCall) -> Tensor | None:
+            if layer.site.kind not in kinds:
+                return None
             output = watcher(layer)
             missing[layer.name] -= 1
             if not +missing:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from qatkit.recording.inputs import Inputs
 from qatkit.run.runner import FLOAT, Handler
 from qatkit.run.simulation import SIMULATE, Simulate
-from qatkit.tuning.layers import InputRows, InputSample, Layer
+from qatkit.tuning.layers import PRODUCTS, InputRows, InputSample, Layer
 from qatkit.tuning.walk import Walk
 from qatkit.tuning.walker import LayerCall, Walker
 
@@ -52,7 +52,7 @@ def _sample(walk: Walk, handler: Handler, layers: list[Layer]) -> dict[str, Inpu
             sample.add(use.call, use.masks)
 
     if layers:
-        walk.visit({layer.name: len(layer.biases) for layer in layers}, add, handler)
+        walk.visit({layer.name: len(layer.biases) for layer in layers}, add, handler, PRODUCTS)
     return samples
 
 
