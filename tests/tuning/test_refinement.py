@@ -159,3 +159,17 @@ def test_padding_has_no_say_in_the_corrections():
         batch = {"x": x.masked_fill(mask[..., None] == 0, filler), "attention_mask": mask}
         qatkit.refine(qatkit.prepare(model, batch), [batch], methods=("gptq", "bias"))
     assert all(map(torch.equal, *(model.parameters() for model in models)))
+
+
+@torch.no_grad()
+def test_a_head_that_is_tied_to_the_embedding_is_rounded_on_its_own_inputs():
+    model, ids = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 32), nn.Linear(32, 50)), torch.randint(50, (8, 5))
+    model[2].weight = model[0].weight
+    expected, batches = model[1](model[0](ids)).flatten(0, 1), [as_inputs(ids)]
+    engine = engine_of(
+        qatkit.prepare(model, ids, Recipe(weight=Format(bits=4, range="learned"), activation=None)).eval()
+    )
+    walker = Walker(engine, batches[0])
+    *_, (_, rows) = stages.with_rows(walker, walker, find_layers(engine, batches), batches)
+    torch.testing.assert_close(rows.exact[0], expected)
+    qatkit.refine(model, [ids])
