@@ -31,7 +31,10 @@ def test_the_search_beats_ggmls_own_rounding(type):
 @pytest.mark.parametrize("type", ["q4_0", "iq4_xs", "q4_k", "q3_k"])
 def test_each_side_of_the_feedback_lowers_the_cost(type):
     weight, inputs, outputs, number = torch.randn(160, 512), moment(512), moment(160), GGML_TYPES[type]
-    sides = factorize(inputs[None].clone(), Damping(0, 0), number.blocks.size), factorize(outputs[None].clone(), Damping(0, 0))
+    sides = (
+        factorize(inputs[None].clone(), Damping(0, 0), number.blocks.size),
+        factorize(outputs[None].clone(), Damping(0, 0)),
+    )
     errors = [weight - round_blocks(weight, number, *sides[:count]).values() for count in range(3)]
     costs = [((outputs @ error) * (error @ inputs)).sum() for error in errors]
     assert costs[2] < 0.5 * costs[1] < 0.25 * costs[0]
