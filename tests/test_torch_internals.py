@@ -72,12 +72,35 @@ def during_backward(function, **options):
     return found[0]
 
 
+def test_a_hook_is_found_inside_its_entry():
+    module, hook = nn.Linear(2, 2), lambda *_: None
+    module.register_load_state_dict_pre_hook(hook)
+    (entry,) = (entry for table in internals.hook_tables(module) for entry in table.values())
+    assert entry is not hook and internals.hook_function(entry) is hook
+
+
+def test_module_calls_can_be_hidden_from_a_tracer(monkeypatch):
+    monkeypatch.setattr(nn.Module, "__call__", lambda *_: "tracked")
+    with internals.untracked_module_calls():
+        assert nn.Identity()("own") == "own"
+    assert nn.Identity()("own") == "tracked"
+
+
+def test_a_branch_on_a_value_raises_a_known_type():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    with pytest.raises(internals.data_dependent_errors()):
+        torch.export.export(Branching(), (torch.ones(2),), strict=False)
+
+
 def test_every_member_is_tested():
     tree = ast.parse(inspect.getsource(internals))
     names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
     names += [node.targets[0].id for node in tree.body if isinstance(node, ast.Assign)]
     tested = set(re.findall(r"internals\.(\w+)", Path(__file__).read_text()))
-    assert {name for name in names if not name.startswith("_")} - tested == {"Function"}
+    assert {name for name in names if not name.startswith("_")} - tested == {"AnyFunction"}
 
 
 def test_saved_tensor_hooks_are_the_innermost_pair():

@@ -1,5 +1,6 @@
 """The description of a model, and the walk through its blocks that rests on it."""
 
+import dataclasses
 import warnings
 
 import pytest
@@ -72,6 +73,58 @@ class Leaky(nn.Module):
 
 def leaky():
     return Leaky(), torch.randn(2, 8)
+
+
+@dataclasses.dataclass
+class Carried:
+    x: torch.Tensor
+
+
+class Sideways(nn.Module):
+    """Its blocks return their result, and also hand it on in one more ``way``."""
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def forward(self, x, way, skips):
+            y = self.down(self.up(x + skips.pop() if way == "pop" else x))
+            if way == "append":
+                skips.append(y)
+            self.kept = y if way == "attribute" else None
+            return Carried(y) if way == "dataclass" else y
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.hooked = way, []
+        self.blocks, self.head = nn.ModuleList(self.Block() for _ in range(3)), nn.Linear(8, 4)
+        if way == "hook":
+            self.blocks[0].down.register_forward_hook(lambda _, x, y: self.hooked.append(y))
+
+    def forward(self, x):
+        skips = [x * 2, x * 3, x * 4, x * 5] if self.way == "pop" else []
+        self.hooked.clear()
+        for block in self.blocks:
+            y = block(x, self.way, skips)
+            if self.way == "dataclass":
+                y.x = y.x * 2
+            x = y.x if self.way == "dataclass" else y
+        return self.head(x + sum([*skips, *self.hooked, self.blocks[0].kept if self.way == "attribute" else 0]))
+
+
+@pytest.mark.parametrize("way", ["pop", "append", "attribute", "dataclass", "hook"])
+@torch.no_grad()
+def test_a_block_that_does_more_than_return_its_result_runs_again(way):
+    engine, example = prepared(lambda: (Sideways(way), torch.randn(2, 8)))
+    walker, batches, wanted, found = Walker(engine, example), [example, as_inputs(torch.randn(2, 8))], [], []
+    with walker.watching(Simulate(), ["head.weight"], lambda layer: wanted.append(layer.input.clone())) as source:
+        for batch in batches:
+            walker.run(batch, source)
+    walk = Walk(walker, batches, Simulate())
+    walk.finish(3)
+    walk.visit({"head.weight": 1}, lambda layer: found.append(layer.input.clone()))
+    torch.testing.assert_close(found, wanted)
 
 
 def prepared(build):

@@ -54,9 +54,8 @@ def settle(options: Options) -> Settings:
     _check_output(target, output, is_folder)
     if weight is not None and not target.runs(weight):
         raise QuantizationError(f"--recipe {options.recipe} is not for {target.name}; {_advice(target, weight)}")
-    defaults = {"steps": default_steps(target.name)} | (
-        _LANGUAGE_RUNTIME_SIZES if target.is_for_language_models else {}
-    )
+    sizes = _LANGUAGE_RUNTIME_SIZES if target.is_for_language_models else {}
+    defaults: dict[str, Any] = {"steps": default_steps(target.name), **sizes}
     given: dict[str, Any] = {name: value for name, value in vars(options).items() if value is not None}
     given |= {"output": output, "is_folder": is_folder, "target": target.name, "loaded_recipe": recipe}
     return Settings(**defaults | given)

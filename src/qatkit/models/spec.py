@@ -19,7 +19,7 @@ from qatkit.recording.inputs import Inputs
 from qatkit.recording.record import Recorder, record
 from qatkit.run.engine import Engine
 from qatkit.snapshots import device_of
-from qatkit.support.torch_internals import tensor_tables
+from qatkit.support.torch_internals import hook_tables, tensor_tables
 
 _EXAMPLE_TOKENS = 4
 
@@ -158,6 +158,10 @@ def _is_self_contained(recording: Recorder, path: str, ops: set[Node]) -> bool:
     results = set(recording.results[path])
     made = [value for node in ops for value in node.outputs if value.origin == "activation"]
     leaks = any(not ops.issuperset(value.consumers) for value in made if value not in results)
+    # A hook on an inner module may keep the result too, and would not run again.
+    inner = recording.root.get_submodule(path).named_modules(prefix=path)
+    hooked = (name for name, module in inner if name != path and hook_tables(module)[0])
+    leaks = leaks or any(results.intersection(recording.results.get(name, ())) for name in hooked)
     # A batch norm may be folded into the layer before it, so the two have to run together.
     products = [value for value in results if value.producer is not None and value.producer.weights]
     return not leaks and not any(node.kind == "batch_norm" for value in products for node in value.consumers)

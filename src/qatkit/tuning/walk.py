@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from qatkit.recording.calls import ROLES
+from qatkit.recording.calls import ROLES, tensors_in
 from qatkit.recording.inputs import Inputs
 from qatkit.run.observing import Observe
 from qatkit.run.runner import Handler, Runner
@@ -57,6 +57,21 @@ class _StoredResult:
         for place, device in self.devices.items():
             leaves[place] = leaves[place].to(device, copy=True)  # The model may write to it.
         return tree_unflatten(leaves, self.structure)
+
+
+def _can_stand_in(result: Any, block: nn.Module, given: list[Tensor], arguments: Any) -> bool:
+    """Whether a copy of a block's result does all that the call did.
+
+    It does not if the block has changed a list of the tensors that it was ``given``, as a U-Net's does with its skip
+    connections, if it has kept the result in an attribute too, or if that holds tensors which can't be copied out.
+    """
+    returned = {id(tensor) for tensor in tensors_in(result)}
+    kept = tensors_in([vars(module) for module in block.modules()])
+    return (
+        [*map(id, given)] == [*map(id, tensors_in(arguments))]
+        and returned.isdisjoint(map(id, kept))
+        and returned <= set(map(id, tree_flatten(result)[0]))
+    )
 
 
 class Walk:
@@ -138,8 +153,10 @@ class Walk:
             if is_first_call and place in stored:
                 made.update(stored[place].made)
                 return stored[place].get()
+            given = list(tensors_in((args, kwargs)))
             result = forward(*args, **kwargs)
-            if is_first_call and blocks[place].is_self_contained:
+            is_storable = is_first_call and blocks[place].is_self_contained
+            if is_storable and _can_stand_in(result, blocks[place].module, given, (args, kwargs)):
                 fresh[place] = _StoredResult(result, made)
                 if place - 1 in fresh and blocks[place - 1].feeds_only_next:
                     fresh[place - 1].drop_values()

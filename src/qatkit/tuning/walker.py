@@ -237,7 +237,7 @@ class Walker:
 
 def _replacing(replacements: Replacements) -> contextlib.AbstractContextManager[None]:
     """Replace each ``forward`` inside the engine's wrapper, so that the engine still sees the module being called."""
-    changes = []
+    changes: list[tuple[Any, str, Any]] = []
     for module, replacement in replacements.items():
         if isinstance(wrapper := vars(module).get("forward"), ScopedForward):
             changes.append((vars(wrapper), "replaced", functools.partial(replacement, wrapper.__wrapped__)))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qatkit.deploy.freeze import layouts, signature
 from qatkit.deploy.result import ExportResult
+from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.jobs.dataset import Batches, Dataset
 from qatkit.jobs.reading.samples import Sample
 from qatkit.jobs.scoring import sessions
@@ -23,12 +24,10 @@ from qatkit.snapshots import Snapshot, device_of
 from qatkit.support.errors import explained
 from qatkit.support.printing import counted
 from qatkit.support.progress import track, waiting
+from qatkit.targets import target_named
 
 _TIMED_ROUNDS, _GENERATED_TOKENS = 9, 128
-_RUNTIMES = {
-    "openvino": "OpenVINO",
-    "executorch": "ExecuTorch",
-    "litert": "LiteRT",
+_STAND_INS = {
     "qnn": "ONNX Runtime on the CPU, in place of the NPU",
     "tensorrt": "ONNX Runtime without optimizations, in place of TensorRT",
 }
@@ -73,9 +72,10 @@ class FileScorer(Scorer):
         return scores
 
     def conditions(self, dataset: Dataset) -> str:
-        samples, runtime = counted(len(dataset.scoring.samples), "sample"), _RUNTIMES.get(self.settings.target)
+        samples, target = counted(len(dataset.scoring.samples), "sample"), self.settings.target
+        runtime = _STAND_INS.get(target) or runtime_of(target_named(target)).name
         return (
-            f"Scores are on {samples} {dataset.origin}, and latency is for one, in {runtime or 'ONNX Runtime'}. "
+            f"Scores are on {samples} {dataset.origin}, and latency is for one, in {runtime}. "
             "Agreement, cosine, correlation and SNR compare with the float model."
         ) + (" The calibrated model ran in PyTorch." if self.settings.steps else "")
 
