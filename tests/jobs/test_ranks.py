@@ -32,8 +32,8 @@ def watched(collective):
     return call
 
 def alone(work):
-    def call(*given):
-        result = work(*given)
+    def call(*given, **options):
+        result = work(*given, **options)
         assert any(time.sleep(0.3) or not busy.exists() for _ in range(100)), "a rank waits in the default group"
         return result
     return call
