@@ -17,7 +17,7 @@ _SMALLEST_VOCABULARY = 256  # Bytes. With fewer rows, a table may match a layer'
 
 def default_recipe(graph: Graph, target: Target) -> tuple[str, Recipe]:
     """Return the named recipe that keeps the recorded model's accuracy on a target, and its content for this model."""
-    name = outlier_recipe(target) if has_outliers(graph) and not target.is_for_language_models else None
+    name = outlier_recipe(target) if not target.is_for_language_models and has_outliers(graph) else None
     name = name or target.recipes[0]
     recipe = as_recipe(name, target)
     if name == "w8a8" and takes(target, dataclasses.replace(recipe, activation=None)):

@@ -70,9 +70,10 @@ def _faults(ours: Scores, floats: Scores, samples: int, generates: bool) -> Iter
 
 def advice(recipe: str, target: Target, *, trained: bool, has_report: bool) -> str:
     """Say what to try for a ruined model, with options that the target takes."""
-    ladder = ("q8_0",) if target.ggml else _WIDER_RECIPES
+    ladder: tuple[str, ...] = _WIDER_RECIPES
+    if target.is_for_language_models:
+        ladder = ("q8_0",) if target.ggml else ("w8a8",)
     wider = ladder[ladder.index(recipe) + 1 :] if recipe in ladder else ladder
-    wider = ("w8a8",) * (recipe != "w8a8") if target.is_for_language_models and not target.ggml else wider
     ways = [f"--recipe {name}" for name in wider if defaults.takes(target, as_recipe(name, target))][:2]
     ways += ["more --steps and --data" if trained else "leaving out --steps 0, so that it trains"]
     ways += [f"{'the report' if has_report else '--report page.html'}, which names the layers that need more bits"]
