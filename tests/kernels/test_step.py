@@ -14,8 +14,8 @@ from qatkit.formats.types import cover
 from qatkit.kernels import Grid, dispatch, reference
 from qatkit.kernels.layout import find_layout
 from qatkit.kernels.rows import Rows
-from qatkit.quantizers import advance
-from qatkit.quantizers.bank import Bank
+from qatkit.quantizers import bank as banks
+from qatkit.quantizers.bank import Bank, advance
 from qatkit.quantizers.quantizer import Quantizer
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -120,8 +120,8 @@ def test_many_ranges_move_as_with_operators(place, format, frozen, monkeypatch):
             )
         ours.seen.copy_(theirs.seen)
         for bank, chosen in ((ours, backend), (theirs, reference)):
-            monkeypatch.setattr(advance, "backend_for", lambda seen, chosen=chosen: chosen)
-            advance.advance([bank])
+            monkeypatch.setattr(banks, "backend_for", lambda seen, chosen=chosen: chosen)
+            advance([bank])
         assert_equal((*ours.kept, ours.seen), (*theirs.kept, theirs.seen))
 
 

@@ -45,7 +45,6 @@ class NumberType(NamedTuple):
         label: maps the same two to its name in a report.
         precision: maps a width to the width of an integer type that rounds typical values about as finely.
         scale_dtype: what a scale is stored as, and so rounded to in training.
-        fit: maps a range, the least and the greatest code and the symmetry to a scale and a zero point.
         blocks: how scales are stored, for the types that fix their blocks and get their scales from a search.
     """
 
@@ -57,7 +56,6 @@ class NumberType(NamedTuple):
     label: Callable[[int, bool], str]
     precision: Callable[[int], int] = lambda bits: bits
     scale_dtype: torch.dtype = torch.float32
-    fit: Callable[[Tensor, Tensor, float, float, bool], tuple[Tensor, Tensor | None]] = cover
     blocks: Blocks | None = None
 
     @property

@@ -179,21 +179,17 @@ def save(model: Any, preprocessor: Any, folder: Path, **settings: Any) -> None:
         )
     copy.deepcopy(model.config).save_pretrained(folder)
     with edited(folder / "config.json") as config:
-        config |= (
-            _rope_of_old(config.pop("rope_parameters", None)) | {"architectures": [type(model).__name__]} | settings
-        )
+        config |= _rope_of_old(config.pop("rope_parameters", None))
+        config |= {"architectures": [type(model).__name__]} | settings
     if model.can_generate():
         model.generation_config.to_json_file(folder / "generation_config.json")  # Saving it would refuse odd settings.
     if preprocessor is not None:
         _save_preprocessor(copy.deepcopy(as_trained(preprocessor)), folder)
     for path in sorted(folder.glob("*config.json")):
         if "auto_map" in json.loads(path.read_bytes()):
+            owners = (model.config, model, preprocessor) if path.name == "config.json" else (preprocessor, model.config)
             with edited(path) as config:
-                _keep_code(
-                    config,
-                    folder,
-                    (model.config, model, preprocessor) if path.name == "config.json" else (preprocessor, model.config),
-                )
+                _keep_code(config, folder, owners)
 
 
 def _keep_code(config: dict[str, Any], folder: Path, owners: tuple[Any, ...]) -> None:
@@ -263,7 +259,5 @@ def _save_preprocessor(preprocessor: Any, folder: Path) -> None:
             config["tokenizer_class"] = "PreTrainedTokenizerFast"
         if config.get("tokenizer_class", "").startswith(_REBUILD_ENDS):
             ids = tokenizer("a").input_ids
-            config |= {
-                "add_bos_token": ids[0] == tokenizer.bos_token_id,
-                "add_eos_token": ids[-1] == tokenizer.eos_token_id,
-            }
+            config["add_bos_token"] = ids[0] == tokenizer.bos_token_id
+            config["add_eos_token"] = ids[-1] == tokenizer.eos_token_id

@@ -161,9 +161,8 @@ def check_plain(model: nn.Module) -> None:
     if find_engine(model) is not None or any(isinstance(part.forward, ScopedForward) for part in model.modules()):
         raise QuantizationError("this model is prepared already; to try other settings, prepare a fresh float model")
     for path, module in model.named_modules():
-        if isinstance(
-            module, torch.jit.ScriptModule | nn.parallel.DistributedDataParallel | nn.DataParallel
-        ) or is_compiled(module):
+        wrappers = torch.jit.ScriptModule, nn.parallel.DistributedDataParallel, nn.DataParallel
+        if isinstance(module, wrappers) or is_compiled(module):
             raise QuantizationError(
                 f"{path or 'the model'} is a {type(module).__name__}; prepare the plain model, then wrap it"
             )
@@ -188,6 +187,5 @@ def capture_with(model: nn.Module, example_inputs: Any, decomposed: Decomposed) 
     layers = {path for scope in recording.scopes.values() for path in scope.calls} | {n.key for n in nodes if n.weights}
     stems = {key.rpartition("#")[0] for key in layers}
     methods = {name: entry for name, entry in recording.methods.items() if stems & entry["counts"].keys()}
-    return Graph(
-        model, example.copied(), nodes, Plan(scopes=recording.scopes, example=example.describe(), methods=methods)
-    )
+    plan = Plan(scopes=recording.scopes, example=example.describe(), methods=methods)
+    return Graph(model, example.copied(), nodes, plan)

@@ -1,6 +1,5 @@
 """``prepare``: record the model, place the quantizers, and attach the plan."""
 
-import dataclasses
 import os
 from collections.abc import Iterable
 from functools import partial
@@ -10,9 +9,8 @@ import torch
 
 from qatkit.passes import defaults, float_ops, flow
 from qatkit.passes.graph import Graph, capture, capture_with
-from qatkit.passes.joined import joined_layers
 from qatkit.passes.placement import Placement, adopt_policy
-from qatkit.passes.policy import Policy
+from qatkit.passes.policy import Policy, joined_layers
 from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches
 from qatkit.run.engine import check_module
 from qatkit.snapshots import Model
@@ -55,7 +53,7 @@ def prepare(
         runtime.layer_formats(model)  # It refuses an architecture without running it.
     graph = capture(model, example_inputs)
     recipe, chosen = defaults.default_recipe(graph, runtime) if recipe is None else (recipe, as_recipe(recipe, runtime))
-    policy = Policy(dataclasses.replace(chosen, rules=(*chosen.rules, *rules, *skipped)), runtime, model=model)
+    policy = Policy(chosen, runtime, (*rules, *skipped), model=model)
     if decomposed := _ops_to_decompose(graph, policy):
         graph = capture_with(model, example_inputs, decomposed)
     adopt_policy(graph, policy)

@@ -22,7 +22,7 @@ from qatkit.targets.target import Op
 def adopt_policy(graph: Graph, policy: Policy) -> None:
     """Check a recipe against the model and the target, before anything is placed, and put its settings in the plan."""
     recipe, plan = policy.recipe, graph.engine.plan
-    check_patterns(recipe.rules, [path for path, _ in graph.engine.root.named_modules(remove_duplicate=False)])
+    check_patterns(policy.rules, [path for path, _ in graph.engine.root.named_modules(remove_duplicate=False)])
     for node in graph.nodes:
         if node.weights:
             policy.format(node, "weight")
@@ -149,11 +149,8 @@ class Placement:
         if node.site.output is not None or len(node.outputs) != 1 or not node.outputs[0].is_float_activation:
             return
         op = self._op(node)
-        if (
-            op.output != "if_wanted"
-            or not op.takes(node)
-            or not (flow.is_rectifier(node) or all(map(self._source, node.inputs)))
-        ):
+        can_fuse = op.output == "if_wanted" and op.takes(node)
+        if not can_fuse or not (flow.is_rectifier(node) or all(map(self._source, node.inputs))):
             return
         users = self._uses(node.outputs[0], through_selections=False)
         names = [user and user[0].site.inputs.get(user[1]) for user in users]

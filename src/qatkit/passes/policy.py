@@ -11,6 +11,7 @@ from qatkit.passes.recipe import Recipe, Rule, matches
 from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError
+from qatkit.targets.decoders import plain_path
 from qatkit.targets.target import Target
 
 
@@ -63,3 +64,19 @@ def _paths(node: Node) -> list[str]:
     """Return the paths that a pattern can name an op by: its module's, and its weight's if that lies inside."""
     inside = f"{node.module}." if node.module else ""
     return [node.module, *(weight.path for weight in node.weights if weight.path and weight.path.startswith(inside))]
+
+
+def joined_layers(nodes: list[Node], policy: Policy) -> list[list[Node]]:
+    """Group the quantized layers that the target joins into one matrix. Raise if a group's formats differ."""
+    found: dict[tuple[str, ...], list[Node]] = {}
+    for node in (node for node in nodes if node.weights):
+        parent, _, name = plain_path(node.module).rpartition(".")
+        siblings = next((names for names in policy.target.fuses if name in names), (node.name,))
+        found.setdefault((parent, *siblings), []).append(node)
+    for layers in found.values():
+        if len({(policy.format(node, "weight"), policy.format(node, "activation")) for node in layers}) > 1:
+            raise QuantizationError(
+                f"{policy.target.name} runs {', '.join(node.module for node in layers)} as one matrix, and your rules "
+                "or skip give them different formats; treat them all alike"
+            )
+    return [layers for layers in found.values() if policy.format(layers[0], "weight")]

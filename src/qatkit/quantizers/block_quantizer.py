@@ -84,9 +84,8 @@ class BlockQuantizer(Quantizer):
         start = None
         if kept is not None:
             parts, both = self._units.shape[2], torch.stack(kept[1:], -1)
-            super_scales = (self.as_rows(both) if self.groups.block else both.unsqueeze(1))[
-                :, :: self.blocks.group, :parts
-            ]
+            per_block = self.as_rows(both) if self.groups.block else both.unsqueeze(1)
+            super_scales = per_block[:, :: self.blocks.group, :parts]
             start = BlockScales(super_scales, None if self._multipliers is None else self.as_rows(kept[0])[..., :parts])
         scale, shift = (None if t is None else self.as_rows(t) for t in self.scales(start).per_block())
         assert scale is not None

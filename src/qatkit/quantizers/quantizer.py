@@ -13,7 +13,7 @@ from qatkit.formats.format import Format, Role, code_range, is_dynamic, rule_of,
 from qatkit.formats.groups import Groups, Tokens
 from qatkit.formats.ranges import Fitted, bounded
 from qatkit.formats.tensor import QuantizedTensor
-from qatkit.formats.types import with_zero
+from qatkit.formats.types import cover, with_zero
 from qatkit.kernels import Codes, Grid
 from qatkit.kernels.dispatch import is_traced
 from qatkit.kernels.rows import ANCHOR_COLUMNS
@@ -196,7 +196,7 @@ class Quantizer(Versioned, KeepsPrecision):
             low, high = torch.full_like(low, start), torch.full_like(high, start + length * (1 - 2.0**-format.bits))
         elif format.symmetric and rule_of(format).full_range:
             low = low * (self.qmax / -self.qmin)
-        scale, zero = number.fit(low, high, self.qmin, self.qmax, bool(format.symmetric))
+        scale, zero = cover(low, high, self.qmin, self.qmax, bool(format.symmetric))
         return Grid(number.stored(scale), zero, self.qmin, self.qmax, levels=number.levels)
 
     def stored_grid(self, kept: tuple[Tensor, Tensor, Tensor] | None = None) -> Grid:

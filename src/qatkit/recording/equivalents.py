@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from qatkit.recording.calls import ATTENTION, ATTENTION_MASK, Call
 
-_STATISTICS = ("running_mean", "running_var", "weight", "bias")
+NORM_TENSORS = ("running_mean", "running_var", "weight", "bias")
 
 
 def is_frozen_norm(module: nn.Module) -> bool:
     """Whether it is one of the many ``FrozenBatchNorm`` classes, which compute with a product and a sum."""
     name = type(module).__name__
-    return "Frozen" in name and "BatchNorm" in name and all(hasattr(module, tensor) for tensor in _STATISTICS)
+    return "Frozen" in name and "BatchNorm" in name and all(hasattr(module, tensor) for tensor in NORM_TENSORS)
 
 
 def frozen_norm(module: Any, x: Tensor) -> Tensor:
-    statistics = (getattr(module, name) for name in _STATISTICS)
+    statistics = (getattr(module, name) for name in NORM_TENSORS)
     y = F.batch_norm(x, *statistics, training=False, eps=getattr(module, "eps", 1e-5))  # type: ignore[misc]
     return module.act(module.drop(y)) if hasattr(module, "act") and hasattr(module, "drop") else y
 

@@ -74,6 +74,7 @@ class Frame:
                 self.labels[_identity(tensor)] = label
 
     def next_key(self, what: str, labels: str) -> str:
+        """Return the key of the next call of ``what``, a kind of op or a child's path, on operands with ``labels``."""
         stem = f"{what}({labels})"
         count = self.counts.get(stem, 0)
         self.counts[stem] = count + 1
@@ -82,9 +83,6 @@ class Frame:
     def op_key(self, call: Call) -> str:
         tensors = call.weights()[:1] if call.kind in WEIGHTED else call.operands()
         return self.next_key(call.kind, ",".join([self.label(tensor) for tensor in tensors]))
-
-    def child_key(self, path: str, label: str) -> str:
-        return self.next_key(path, label)
 
 
 class Interceptor(TorchFunctionMode):
@@ -126,10 +124,9 @@ class Interceptor(TorchFunctionMode):
             if value is None or type(value) in _PLAIN:
                 continue
             frame.mark(value, f"<{name}>")
-            for tensor, label in (
-                zip(tensors_in(value), frame.arguments.get(str(name), ()), strict=False) if frame.arguments else ()
-            ):
-                frame.mark(tensor, label)
+            if frame.arguments:
+                for tensor, label in zip(tensors_in(value), frame.arguments.get(str(name), ()), strict=False):
+                    frame.mark(tensor, label)
         for read in frame.scope.reads:
             try:
                 frame.mark(lookup(self.root, read[1:]) if read[0] == "/" else getattr(frame.module, read), read)

@@ -48,12 +48,10 @@ class Inputs(NamedTuple):
 
 
 def as_inputs(value: Any, what: str = "example_inputs") -> Inputs:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | nn.utils.rnn.PackedSequence):
         return Inputs((value,), {})
     if isinstance(value, Mapping):
         return Inputs((), dict(value))
-    if isinstance(value, nn.utils.rnn.PackedSequence):
-        return Inputs((value,), {})
     if isinstance(value, tuple | list):
         return Inputs(tuple(value), {})
     raise QuantizationError(

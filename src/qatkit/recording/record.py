@@ -24,7 +24,7 @@ from qatkit.recording.calls import (
     tensors_in,
 )
 from qatkit.recording.dataflow import Node, Origin, Value
-from qatkit.recording.equivalents import can_decompose, computes_frozen_norm, frozen_norm
+from qatkit.recording.equivalents import NORM_TENSORS, can_decompose, computes_frozen_norm, frozen_norm
 from qatkit.recording.frames import Frame, Interceptor, ScopedForward, lookup, unwrap, wrap
 from qatkit.recording.inputs import Inputs
 from qatkit.recording.methods import is_user_defined, noting_methods
@@ -71,11 +71,10 @@ class Recorder(Interceptor):
         name = f"{forward.path}@{use}" if use else forward.path
         self.scopes[name], self.events[name] = Scope(decomposed=list(self.decomposed.get(forward.path, ()))), []
         if self.frame is not None:
-            key = self.frame.child_key(forward.path, label)
+            key = self.frame.next_key(forward.path, label)
             self.frame.scope.calls[key] = name
-            self.events[self.frame.name or ""].append(
-                Event(f"/{forward.path}", key, place_in_code(entering=True), name)
-            )
+            event = Event(f"/{forward.path}", key, place_in_code(entering=True), name)
+            self.events[self.frame.name or ""].append(event)
         return Frame(forward.path, forward.module, name, self.scopes[name])
 
     def run_module(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -235,9 +234,7 @@ class Recorder(Interceptor):
         elif kind == "interpolate":
             node.options["mode"] = call.option(3, "mode", "nearest")
         elif call.func is nn.functional.batch_norm and not call.option(5, "training"):
-            tensors = [
-                call.option(i + 1, name) for i, name in enumerate(("running_mean", "running_var", "weight", "bias"))
-            ]
+            tensors = [call.option(position, name) for position, name in enumerate(NORM_TENSORS, 1)]
             if all(tensor is None or id(tensor) in self.stored for tensor in tensors):
                 node.options["tensors"] = [None if tensor is None else self.stored[id(tensor)] for tensor in tensors]
                 node.options["eps"] = call.option(7, "eps", 1e-5)
@@ -255,10 +252,8 @@ def record(model: nn.Module, example: Inputs, *, whole: bool = True, decomposed:
 
     With ``whole``, the idle experts run too, and the user's own modules once more in training mode.
     """
-    recorder, own = (
-        Recorder(model, decomposed or {}),
-        [module for module in model.modules() if is_user_defined(type(module))],
-    )
+    recorder = Recorder(model, decomposed or {})
+    own = [module for module in model.modules() if is_user_defined(type(module))]
     with _recording(recorder, example) as inputs:
         with explained("the model rejected example_inputs", advice=_FORMS), noting_methods(recorder, recorder.methods):
             result = _call(model, inputs)
@@ -267,10 +262,8 @@ def record(model: nn.Module, example: Inputs, *, whole: bool = True, decomposed:
     for tensor in tensors_in(result):
         recorder.value(tensor).escapes = True
     if whole and own:
-        training_probe, before = (
-            Recorder(model, recorder.decomposed, training_probe=True),
-            [dict(vars(module)) for module in own],
-        )
+        training_probe = Recorder(model, recorder.decomposed, training_probe=True)
+        before = [dict(vars(module)) for module in own]
         # Training may need more than the example has, such as targets. What ran until then still counts.
         with (
             contextlib.suppress(Exception),

@@ -77,7 +77,7 @@ def follow_edits(number: int) -> bool:
         return False
     engine.edits = engine.edits or Edits(engine, functools.partial(_wrap, engine))
     engine.edits.check()
-    return engine.edits.has_late_hooks
+    return bool(engine.edits.late_hooks)
 
 
 @constant_result

@@ -31,6 +31,7 @@ class Edits:
     Attributes:
         seen: the children and the hooks of every module at the last check, or None to have the next call check.
         paths: for each prepared module, the path that the plan knows it by. Wrappers such as LoRA's move a module.
+        late_hooks: the hooks that came after the first check and are yet to be watched, by path, table and key.
     """
 
     def __init__(self, engine: Engine, wrap: Callable[[nn.Module, str], ScopedForward]) -> None:
@@ -40,7 +41,7 @@ class Edits:
         self._tables: list[tuple[Any, ...]] = []
         self._hooks: set[int] | None = None
         self._reported: set[str] = set()
-        self._late: list[tuple[str, dict[int, Any], int]] = []
+        self.late_hooks: list[tuple[str, dict[int, Any], int]] = []
 
     def _now(self) -> list[Any]:
         return [(*parts.values(), *after, *before) for parts, after, before in self._tables]
@@ -71,7 +72,7 @@ class Edits:
         engine.fast_path = None
         self._tables = [(children(module), *hook_tables(module)[:2]) for module in modules.values()]
         hooks = [(path, table, key) for path, m in modules.items() for table in hook_tables(m)[:2] for key in table]
-        self._late += [entry for entry in hooks if self._hooks is not None and entry[2] not in self._hooks]
+        self.late_hooks += [entry for entry in hooks if self._hooks is not None and entry[2] not in self._hooks]
         self._hooks, self.seen = {key for *_, key in hooks}, self._now()
         if changes:
             more = f" (and {len(changes) - 1} more changes)" * (len(changes) > 1)
@@ -141,12 +142,9 @@ class Edits:
                         self.paths[module], self.wrap(module, chain).has_weights = chain, True
             for chain in {key.rpartition("(")[0] for key in scope.calls if "parametrizations." in key}:
                 owner, _, name = f".{chain}".rpartition(".parametrizations.")
-                if (
-                    "." not in name
-                    and owner[1:] in present
-                    and not parametrize.is_parametrized(present[owner[1:]], name)
-                ):
-                    read = f"/{owner[1:]}.{name}".replace("/.", "/")
+                owner = owner.removeprefix(".")
+                if "." not in name and owner in present and not parametrize.is_parametrized(present[owner], name):
+                    read = f"/{owner}.{name}".replace("/.", "/")
                     if read not in scope.reads and isinstance(lookup(root, read[1:]), Tensor):
                         scope.reads.append(read)
                         scope.relabel(chain, read)
@@ -154,7 +152,8 @@ class Edits:
     @contextlib.contextmanager
     def watching_late_hooks(self) -> Iterator[None]:
         """For one call, see whether the hooks that have come since the last check only look, or change something."""
-        late, self._late = [(path, table, key, table[key]) for path, table, key in self._late if key in table], []
+        late = [(path, table, key, table[key]) for path, table, key in self.late_hooks if key in table]
+        self.late_hooks = []
         late = [entry for entry in late if not getattr(entry[3], "__module__", "").startswith("torch.")]
 
         def watched(path: str, hook: Any) -> Any:
@@ -176,10 +175,6 @@ class Edits:
             for _, table, key, hook in late:
                 if key in table:
                     table[key] = hook
-
-    @property
-    def has_late_hooks(self) -> bool:
-        return bool(self._late)
 
 
 def _holds(module: nn.Module, tensor: Tensor) -> bool:

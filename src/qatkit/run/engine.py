@@ -13,22 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from qatkit.plan import Plan
-from qatkit.quantizers.advance import advance
-from qatkit.quantizers.bank import Bank, banks_of
+from qatkit.quantizers.bank import Bank, advance, banks_of
 from qatkit.quantizers.block_quantizer import BlockQuantizer, quantizer_for
 from qatkit.quantizers.quantizer import KeepsPrecision, Quantizer, arguments_of
 from qatkit.recording.frames import lookup
 from qatkit.run.clock import StepClock
-from qatkit.run.watch import OptimizerWatch
 from qatkit.snapshots import device_of
-from qatkit.support.errors import QuantizationError
+from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.pickling import State, Versioned, class_of
 from qatkit.support.sharding import reshard, whole
-from qatkit.support.torch_internals import children
+from qatkit.support.torch_internals import children, version
 
 ATTRIBUTE = "qatkit"
 _CHECKSUMS = 26  # The most characters that a parameter takes in ``Plan.tuned``, beside its name.
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_WATCHED_STEPS = (1, 4, 16, 64, 256, 1024)  # With gradient accumulation, the first update can be many steps away.
 
 ENGINES: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
 """Every engine by its number, which is all that an operator in a compiled graph can hold."""
@@ -71,7 +70,7 @@ class Engine(Versioned, KeepsPrecision):
         self.meshes: dict[str, Any] = {}
         self.cache: dict[str, Any] = {}
         self.float_weights: dict[str, Tensor] | None = None
-        self.clock, self._watch = StepClock(self._end_step), OptimizerWatch()
+        self.clock, self._watch = StepClock(self._end_step), _OptimizerWatch()
         self._prefix: str | None = None
         self.hold([self._build(*entry) for entry in plan.quantizers.items()] if quantizers is None else quantizers)
 
@@ -253,6 +252,30 @@ class Engine(Versioned, KeepsPrecision):
             self.clock.forget()
         missing_keys += [prefix + name for name, found in (("plan", stored), ("steps", steps)) if found is None]
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class _OptimizerWatch:
+    """Notices an optimizer that was made before ``prepare``, and so does not know the learned steps.
+
+    It compares the parameters' version counters at a few steps, which reads nothing back from a device.
+    """
+
+    def __init__(self) -> None:
+        self._steps, self._versions, self._settled = 0, dict[int, int](), False
+
+    def step(self, model: nn.Module, quantizers: Iterable[Quantizer]) -> None:
+        self._steps += 1
+        if self._settled or self._steps not in _WATCHED_STEPS:
+            return
+        before, self._versions = self._versions, {id(p): version(p) for p in model.parameters() if not p.is_inference()}
+        moved = {key for key, now in self._versions.items() if before.get(key, now) != now}
+        learned = [q.learned for q in quantizers if q.learned is not None and q.learned.grad is not None]
+        self._settled = bool(moved)
+        if moved and learned and all(id(p) in before and id(p) not in moved for p in learned):
+            warn(
+                "the learned steps get gradients, but no optimizer moves them; make the optimizer after "
+                "qatkit.prepare, or set frozen = True on their quantizers"
+            )
 
 
 def _switches(quantizer: Quantizer) -> list[bool]:

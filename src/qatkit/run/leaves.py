@@ -31,9 +31,8 @@ _OTHERS = (nn.Dropout, nn.Dropout2d, nn.Identity, nn.Flatten, nn.LayerNorm, nn.G
 _STOCK = {
     kind: getattr(kind, "forward", None) for kind in (*_ONE_OP, *_OTHERS, *_RECTIFIERS, *_CONVOLUTIONS, nn.Linear)
 }
-SMALL = (
-    1 << 15
-)  # A layer saves up to this many elements as floats, since codes would cost more time than they are worth.
+# A layer saves up to this many elements as floats, since codes would cost more time than they are worth.
+SMALL = 1 << 15
 
 
 def leaf_for(forward: ScopedForward, scope: Scope, quantizers: dict[str, Quantizer]) -> Leaf | None:
@@ -41,24 +40,16 @@ def leaf_for(forward: ScopedForward, scope: Scope, quantizers: dict[str, Quantiz
     module: Any = forward.module
     sites = scope.all_sites()
     kind: Any = type(module)
-    if (
-        _STOCK.get(kind) is not getattr(kind, "forward", 0)
-        or forward.replaced
-        or scope.decomposed
-        or scope.calls
-        or len(sites) > 1
-    ):
+    has_stock_forward = _STOCK.get(kind) is getattr(kind, "forward", 0) and not forward.replaced
+    if not has_stock_forward or scope.decomposed or scope.calls or len(sites) > 1:
         return None
     site = sites[0] if sites else Site("", "")
     if site.observers or any(type(quantizers[name]) is not Quantizer for name in site.quantizers()):
         return None
     if kind is nn.Linear or kind in _CONVOLUTIONS:
         is_usual = any(site.weights) and set(site.inputs) <= {0} and getattr(module, "padding_mode", "zeros") == "zeros"
-        return (
-            partial(_layer, module, site, F.linear if kind is nn.Linear else partial(convolve, module))
-            if is_usual
-            else None
-        )
+        op = F.linear if kind is nn.Linear else partial(convolve, module)
+        return partial(_layer, module, site, op) if is_usual else None
     if not site.quantizers():
         return partial(_unquantized, module, kind.forward, kind in _NORMS)
     if site.output is not None and set(site.inputs) <= {0} and (kind in _RECTIFIERS or kind in _ONE_OP):
@@ -105,10 +96,8 @@ def _layer(module: Any, site: Site, op: Any, run: Any, x: Tensor) -> Tensor | No
         y = op(x, operands.weight, operands.bias)
     else:
         codes = None if source is None else run.step.codes(run, source, x)
-        y = run_saving_codes(
-            Call(op, site.kind, (x, operands.weight, operands.bias), {}),
-            [(x, codes), (operands.weight, operands.recompute)],
-        )
+        call = Call(op, site.kind, (x, operands.weight, operands.bias), {})
+        y = run_saving_codes(call, [(x, codes), (operands.weight, operands.recompute)])
     if site.output is None:
         return y
     run.made.add(site.output)

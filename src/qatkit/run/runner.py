@@ -1,5 +1,6 @@
 """One run of a plan on the user's module. The ``Runner`` finds each call's site and passes it to a ``Handler``."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Collection
@@ -45,15 +46,7 @@ _READS_LAYOUT = frozenset({"shape", "size", "dim", "ndim", "numel", "len", "dtyp
 # Through these a model can write to a tensor and leave its version as it was. ``x.data = y`` is a "set".
 _REACHES_MEMORY = frozenset({"data", "set", "numpy", "array", "untyped_storage", "storage", "dlpack"})
 _SPECIAL = WEIGHTED | _REACHES_MEMORY | {"max_pool", "multi_head_attention_forward", "embedding_bag"}
-_KINDS: dict[Any, str] = {}
-_MOST_KINDS = 4096
-
-
-def _remembered_kind(func: Any) -> str:
-    if len(_KINDS) >= _MOST_KINDS:
-        _KINDS.clear()
-    kind = _KINDS[func] = kind_of(func)
-    return kind
+_cached_kind_of = functools.lru_cache(4096)(kind_of)
 
 
 class OnGrid(NamedTuple):
@@ -235,18 +228,12 @@ class Runner(Interceptor):
         frame = self.frame
         if self.step is None or frame is None or is_dynamo_compiling():
             return Interceptor.__torch_function__(self, func, types, args, kwargs)
-        if (kind := _KINDS.get(func)) is None:
-            kind = _remembered_kind(func)
-        scope = frame.scope
+        kind, scope = _cached_kind_of(func), frame.scope
         if kind in _SPECIAL or kind in scope.sites or scope.decomposed or STACK in scope.sites:
             return Interceptor.__torch_function__(self, func, types, args, kwargs)
         result = func(*args, **kwargs) if kwargs else func(*args)
-        if (
-            type(result) is Tensor
-            and args
-            and (label := frame.labels.get(-id(args[0])))
-            and isinstance(args[0], Tensor)
-        ):
+        first = args[0] if args else None
+        if type(result) is Tensor and (label := frame.labels.get(-id(first))) and isinstance(first, Tensor):
             frame.labels[-id(result)] = label
         elif isinstance(result, Tensor | tuple | list) and type(result) is not torch.Size:
             frame.mark(result, frame.first_label(operands_of(args, kwargs or {})))
@@ -264,7 +251,7 @@ class Runner(Interceptor):
             return frame
         if isinstance(parent, _LiveFrame):
             self._follow_checkpoints(entering=True)
-            key = parent.recorded(parent.child_key(path, label))
+            key = parent.recorded(parent.next_key(path, label))
             name, auxiliary = parent.scope.calls.get(key), parent.auxiliary or not key
         # A call that was not recorded may use its module's first scope if its weights say which sites these are, or
         # if the user called the module directly and it has no other.

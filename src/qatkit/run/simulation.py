@@ -13,7 +13,7 @@ from qatkit.kernels import Codes, Grid
 from qatkit.kernels.dispatch import fused_kernels_allowed, is_traced
 from qatkit.kernels.rows import round_rows
 from qatkit.plan import Site
-from qatkit.quantizers.advance import put_back_statistics, statistics_of
+from qatkit.quantizers.bank import put_back_statistics, statistics_of
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.quantizers.shards import on_parts
 from qatkit.recording.calls import ROLES, Argument, Call
@@ -49,7 +49,31 @@ class Simulate(Handler):
     requantizes: bool = True  # The exported file does so too.
 
     def forward(self, run: Runner, call: Callable[[], Any]) -> Any:
-        return _step(run, call)
+        """Make an outermost call: keep the step clock, let the ranks agree, and discard its statistics if it fails."""
+        engine, clock = run.engine, run.engine.clock
+        if run.compiled:
+            return compiled.ending_step(engine, call()) if run.training else call()
+        steps = run.training and not run.rerun
+        if steps:
+            _check_capture(engine)
+            clock.forward_began()
+        elif run.training:
+            clock.backward_began()
+        if is_distributed() and not run.rerun and not torch.compiler.is_compiling():
+            parallel.start_learned_weights(engine)
+            run.extremes = parallel.weight_extremes(engine)
+        if torch.is_grad_enabled() and not (run.rerun or is_traced() or in_transform() or engine.meshes):
+            _start_fast_step(run)
+        earlier = statistics_of(engine.activations()) if steps and clock.gathered else None
+        try:
+            result = call()
+        except BaseException:
+            if steps:
+                put_back_statistics(engine.activations(), earlier)
+            raise
+        if steps:
+            clock.forward_ended(result)
+        return result
 
     def grid_upstream(self, run: Runner, quantizer: Quantizer, x: Tensor) -> Grid | None:
         if not (run.training and quantizer.enabled) or run.engine.delaying:
@@ -98,34 +122,6 @@ class Simulate(Handler):
 
 
 SIMULATE = Simulate()
-
-
-def _step(run: Runner, call: Callable[[], Any]) -> Any:
-    """Make an outermost call: keep the step clock, let the ranks agree, and discard its statistics if it fails."""
-    engine, clock = run.engine, run.engine.clock
-    if run.compiled:
-        return compiled.ending_step(engine, call()) if run.training else call()
-    steps = run.training and not run.rerun
-    if steps:
-        _check_capture(engine)
-        clock.forward_began()
-    elif run.training:
-        clock.backward_began()
-    if is_distributed() and not run.rerun and not torch.compiler.is_compiling():
-        parallel.start_learned_weights(engine)
-        run.extremes = parallel.weight_extremes(engine)
-    if torch.is_grad_enabled() and not (run.rerun or is_traced() or in_transform() or engine.meshes):
-        _start_fast_step(run)
-    earlier = statistics_of(engine.activations()) if steps and clock.gathered else None
-    try:
-        result = call()
-    except BaseException:
-        if steps:
-            put_back_statistics(engine.activations(), earlier)
-        raise
-    if steps:
-        clock.forward_ended(result)
-    return result
 
 
 def _start_fast_step(run: Runner) -> None:

@@ -8,8 +8,8 @@ from torch import nn
 
 from qatkit import kernels
 from qatkit.formats.format import rule_of
-from qatkit.quantizers.advance import reduce_statistics
 from qatkit.quantizers.anchors import Survey, anchor_for
+from qatkit.quantizers.bank import reduce_statistics
 from qatkit.quantizers.histogram import Histogram
 from qatkit.quantizers.quantizer import Clip, Quantizer, empty_statistics
 from qatkit.quantizers.search import SEARCHES

@@ -9,9 +9,8 @@ from torch import nn
 
 from qatkit.formats.format import Format
 from qatkit.passes.graph import capture
-from qatkit.passes.joined import joined_layers
 from qatkit.passes.pipeline import prepare
-from qatkit.passes.policy import Policy
+from qatkit.passes.policy import Policy, joined_layers
 from qatkit.passes.recipe import ROLES, Recipe, Rule, as_recipe
 from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.recording.dataflow import Node

@@ -1,4 +1,4 @@
-"""The loop that moves many ranges one step on, as ``quantizers/advance.py`` does with operators."""
+"""The loop that moves many ranges one step on, as ``quantizers/bank.py`` does with operators."""
 
 import functools
 from typing import Any

@@ -212,7 +212,7 @@ def advance(
     SYMMETRIC: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Move ``count`` ranges one step on, as ``quantizers/advance.py`` does with operators."""
+    """Move ``count`` ranges one step on, as ``quantizers/bank.py`` does with operators."""
     least_share, start, qmin, qmax = numbers
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     exists, ones = i < count, tl.full((BLOCK,), 1.0, tl.float32)

@@ -87,11 +87,8 @@ class FastStep:
         rule, number = rule_of(sample.format), type_of(sample.format)
         offsets: list[Any] = [quantizer.learned for quantizer in quantizers] if rule.learn else []
         is_usual = (not rule.learn or sample.format.range == "learned") and number.scale_dtype == torch.float32
-        if (
-            not is_usual
-            or not has_memory(steps)
-            or not all(has_memory(p) and p.dtype == torch.float32 and p.device == steps.device for p in offsets)
-        ):
+        can_be_joined = all(has_memory(p) and p.dtype == torch.float32 and p.device == steps.device for p in offsets)
+        if not (is_usual and has_memory(steps) and can_be_joined):
             return
         ready = [quantizer.has_range() for quantizer in quantizers]
         if not training:
@@ -104,18 +101,8 @@ class FastStep:
         else:
             scales = _apply_learned(steps, *offsets)
         zeros = [None] * len(scales) if sample.format.symmetric else bank.kept.zero_point.float().unbind()
-        rest: tuple[Any, ...] = (
-            sample.qmin,
-            sample.qmax,
-            "even",
-            rule.inside,
-            None,
-            None,
-            None,
-            None,
-            None,
-            number.levels,
-        )
+        # The fields after the scale and the zero point are the same for the whole bank.
+        rest = Grid(steps, None, sample.qmin, sample.qmax, inside=rule.inside, levels=number.levels)[2:]
         for quantizer, is_ready, scale, zero in zip(quantizers, ready, scales, zeros, strict=True):
             if is_ready:
                 self.grids[quantizer.name] = Grid(scale, zero, *rest)
@@ -127,11 +114,8 @@ class FastStep:
 
     def grid(self, quantizer: Quantizer, x: Tensor) -> Grid | None:
         grid = self.grids.get(quantizer.name)
-        return (
-            grid
-            if grid is not None and type(x) is Tensor and grid.scale.device == x.device and self.applies()
-            else None
-        )
+        fits = grid is not None and type(x) is Tensor and grid.scale.device == x.device
+        return grid if fits and self.applies() else None
 
     def activation(
         self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int
@@ -153,11 +137,8 @@ class FastStep:
             return None
         key = backend, x.shape, x.stride(), x.dtype, clip
         if (kept := run.engine.fast_path.kernels.get(name)) is None or kept[0] != key or kept[1] != grid[2:4]:
-            kept = run.engine.fast_path.kernels[name] = (
-                key,
-                grid[2:4],
-                whole.kernel_for(x, grid._replace(clip=clip), backend),
-            )
+            kernel = whole.kernel_for(x, grid._replace(clip=clip), backend)
+            kept = run.engine.fast_path.kernels[name] = key, grid[2:4], kernel
         if (kernel := kept[2]) is None or (scale.requires_grad and not kernel.learns):
             return None
         codes = Codes(steady=True) if name in run.engine.multiplied and kernel.loops.size > small else None

@@ -156,22 +156,14 @@ def rounds_as_rows(quantizer: Quantizer) -> bool:
 
 
 def _can_be_grouped(quantizer: Quantizer, weight: Tensor, bias: Tensor | None) -> bool:
-    learned = quantizer.learned
-    if (
-        not rounds_as_rows(quantizer)
-        or type(weight) is not nn.Parameter
-        or weight.shape != quantizer.size
-        or not has_rows(weight)
-    ):
+    if not rounds_as_rows(quantizer) or type(weight) is not nn.Parameter or weight.shape != quantizer.size:
         return False
-    if learned is not None and not (
-        has_memory(learned) and (learned.dtype, learned.device) == (torch.float32, weight.device)
-    ):
+    learned, dtype, device = quantizer.learned, weight.dtype, weight.device
+    if learned is not None and not (has_memory(learned) and (learned.dtype, learned.device) == (torch.float32, device)):
         return False
-    is_beside = bias is None or (
-        type(bias) is nn.Parameter and (bias.dtype, bias.device) == (weight.dtype, weight.device)
-    )
-    return is_beside and backend_for(weight) is not reference and not weight.is_inference()
+    if bias is not None and not (type(bias) is nn.Parameter and (bias.dtype, bias.device) == (dtype, device)):
+        return False
+    return has_rows(weight) and backend_for(weight) is not reference and not weight.is_inference()
 
 
 class _Group:
@@ -186,18 +178,11 @@ class _Group:
         self.rows = Rows([layer.weight for layer in layers], [layer.settings[:2] for layer in layers])
         rounded = [layer for layer in layers if layer.source and (layer.bias is not None or layer.site.fold)]
         self.rounded = sorted(rounded, key=lambda layer: layer.site.fold is not None)
-        self.lengths, self.plain = (
-            [len(layer.weight) for layer in self.rounded],
-            sum(not layer.site.fold for layer in rounded),
-        )
+        self.lengths = [len(layer.weight) for layer in self.rounded]
+        self.plain = sum(not layer.site.fold for layer in rounded)
         if rounded:
-            places = dict(
-                zip(
-                    layers,
-                    torch.arange(len(self.rows.table), device=layers[0].weight.device).split(self.rows.counts),
-                    strict=True,
-                )
-            )
+            numbers = torch.arange(len(self.rows.table), device=layers[0].weight.device)
+            places = dict(zip(layers, numbers.split(self.rows.counts), strict=True))
             self.places = torch.cat([places[layer] for layer in self.rounded])
             self.owners = torch.cat([torch.full_like(places[layer], index) for index, layer in enumerate(self.rounded)])
             self.zeros = {layer: layer.weight.new_zeros(len(layer.weight)) for layer in rounded if layer.bias is None}
@@ -291,9 +276,8 @@ class _Round(torch.autograd.Function):
                 layer.quantizer.show(scale)
         results = group.rows.split(flat) + (group.biases(*work.given, work.scales) if group.rounded else [])
         needs = ctx.needs_input_grad[1:]
-        wanted = [needs[i] or (group.learns and needs[count + i]) for i in range(count)] + [
-            *needs[count * (1 + group.learns) :]
-        ]
+        wanted = [needs[i] or (group.learns and needs[count + i]) for i in range(count)]
+        wanted += needs[count * (1 + group.learns) :]  # The biases.
         ctx.mark_non_differentiable(*(result for result, want in zip(results, wanted, strict=True) if not want))
         ctx.set_materialize_grads(False)
         ctx.work = work
