@@ -12,7 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qatkit
 from qatkit import QuantizationError, snapshots
+from qatkit.deploy.metrics import kl_divergence
 from qatkit.models.reference import float_model
+from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import engine_of
 from qatkit.tuning import generation, logits, walker
 from qatkit.tuning.training.scoring import TextScorer
@@ -154,8 +156,8 @@ def test_logits_and_their_gradient_are_the_models_own(family, settings, monkeypa
     monkeypatch.setitem(MODELS, family, (family, "gpt-2", settings))
     exact, batch = build(family, num_hidden_layers=1)[0], batches(1)[0]
     model = qatkit.prepare(copy.deepcopy(exact), batch, "w4", target="vllm")
-    scorer = TextScorer(engine_of(model), [batch], CPU)
-    assert scorer.exact["perplexity"] == pytest.approx(
+    scorer = TextScorer(walker.Walker(engine_of(model), device=CPU), [Inputs((), batch)])
+    assert scorer.float_score()["perplexity"] == pytest.approx(
         exact(**batch, labels=batch["input_ids"]).loss.exp().item(), rel=1e-4
     )
     taken = []
@@ -165,7 +167,7 @@ def test_logits_and_their_gradient_are_the_models_own(family, settings, monkeypa
     head = logits.Head(scorer.walker, scorer.walker.weights.original)
     ours, theirs = (hidden.flatten(0, 1) for hidden in taken)
     torch.testing.assert_close(
-        (logits.token_divergences(ours, head, theirs, head), logits.divergence_gradient(ours, head, theirs, head)),
+        (kl_divergence(head(theirs), head(ours)), logits.divergence_gradient(ours, head, theirs, head)),
         (values, torch.autograd.grad(values.sum(), taken[0])[0].flatten(0, 1)),
     )
 

@@ -23,10 +23,11 @@ def max_over_ranks(values: Tensor, group: "dist.ProcessGroup | None" = None) -> 
 
 
 @torch.no_grad()
-def average_over_ranks(tensors: list[Tensor]) -> None:
-    """Replace each tensor by its mean over all ranks, in one collective."""
+def average_over_ranks(tensors: list[Tensor], device: torch.device | None = None) -> None:
+    """Replace each tensor by its mean over all ranks, in one collective on ``device`` or that of the first tensor."""
     if is_distributed() and tensors:
-        parts = [t.to(tensors[0].device, torch.promote_types(t.dtype, torch.float32)).flatten() for t in tensors]
+        device = device or tensors[0].device
+        parts = [t.to(device, torch.promote_types(t.dtype, torch.float32)).flatten() for t in tensors]
         flat = torch.cat(parts) / dist.get_world_size()
         dist.all_reduce(flat)
         for tensor, mean in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):

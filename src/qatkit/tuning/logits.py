@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qatkit.deploy.metrics import kl_divergence
 from qatkit.models.spec import token_example, token_layers
 from qatkit.models.weights import WeightSource
 from qatkit.recording.inputs import Inputs
@@ -93,14 +92,8 @@ def _head_follows_forward(walker: Walker) -> bool:
 
 
 @torch.no_grad()
-def token_divergences(ours: Tensor, our_head: Head, theirs: Tensor, their_head: Head) -> Tensor:
-    """Return each token's KL(theirs ‖ ours), given the rows of two models' last hidden states."""
-    return torch.cat([kl_divergence(their_head(theirs[some]), our_head(ours[some])) for some in our_head.chunks(ours)])
-
-
-@torch.no_grad()
 def divergence_gradient(ours: Tensor, our_head: Head, theirs: Tensor, their_head: Head) -> Tensor:
-    """Return the gradient of each of those divergences at its row of ``ours``."""
+    """Given rows of two models' last hidden states, return the gradient of each KL(theirs ‖ ours) at ``ours``."""
     gradient = torch.empty_like(ours)
     for some in our_head.chunks(ours):
         with torch.enable_grad():

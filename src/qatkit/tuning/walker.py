@@ -124,8 +124,8 @@ class Walker:
 
     def real_tokens(self, inputs: Inputs) -> Tensor:
         """Return, flat and on the device, 1.0 for each token of a language model's batch and 0.0 for its padding."""
-        ids = inputs.kwargs["input_ids"] if "input_ids" in inputs.kwargs else inputs.args[0]
-        return self.to_device(padding.token_mask(padding.input_masks(self.model, inputs), ids.unsqueeze(-1)).float())
+        masks = padding.input_masks(self.model, inputs)
+        return self.to_device(padding.token_mask(masks, token_ids(inputs).unsqueeze(-1)).float())
 
     @contextlib.contextmanager
     def watching(self, source: Source, names: Collection[str], watcher: Watcher) -> Iterator[Source]:
@@ -233,6 +233,11 @@ class Walker:
             for name in layers.keys() & quantizers.keys():
                 stack.enter_context(layers[name].register_forward_pre_hook(lambda _, x, q=quantizers[name]: q(x[0])))
             yield
+
+
+def token_ids(inputs: Inputs) -> Tensor:
+    """Return the tokens of a language model's batch."""
+    return inputs.kwargs["input_ids"] if "input_ids" in inputs.kwargs else inputs.args[0]
 
 
 def _replacing(replacements: Replacements) -> contextlib.AbstractContextManager[None]:

@@ -7,7 +7,9 @@ from qatkit.jobs.scoring.scorer import Score, Scorer
 from qatkit.run.engine import engine_of
 from qatkit.support.progress import waiting
 from qatkit.targets import TARGETS
+from qatkit.tuning.batches import inputs_of
 from qatkit.tuning.training.scoring import TextScorer
+from qatkit.tuning.walker import Walker
 
 _TIMED_TOKENS = 64
 
@@ -22,16 +24,16 @@ class NextTokenScorer(Scorer):
         ours = set(engine.parameters())
         size = sum(parameter.nbytes for parameter in self.loaded.model.parameters() if parameter not in ours)
         with waiting("Scoring the float model and plain rounding"):
-            self.text = TextScorer(engine, list(batches), self.device)
+            self.text = TextScorer(Walker(engine, device=self.device), list(inputs_of(engine, batches)))
             self.earlier = {
-                "float": Score(**self.text.exact, size=size),
-                "rounded": Score(**self.text.quantized(), size=0),
+                "float": Score(**self.text.float_score(), size=size),
+                "rounded": Score(**self.text.score(), size=0),
             }
 
     def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
         with waiting("Scoring and timing"):
             speed = runtime_of(TARGETS[export.target]).tokens_per_second(export.path, _TIMED_TOKENS)
-            return self.earlier | {"tuned": Score(**self.text.quantized(), size=export.size, tokens_per_second=speed)}
+            return self.earlier | {"tuned": Score(**self.text.score(), size=export.size, tokens_per_second=speed)}
 
     def conditions(self, dataset: Dataset) -> str:
         tokens = sum(len(sample.tokens) for sample in dataset.scoring.samples)

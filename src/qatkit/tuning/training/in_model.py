@@ -30,7 +30,7 @@ from qatkit.tuning.smoothing.equalization import equalize
 from qatkit.tuning.training import norms
 from qatkit.tuning.training.batch_stream import Batch, BatchStream
 from qatkit.tuning.training.candidate import BestState, Candidate, Tensors, TrainingStep, part_of, prefixed
-from qatkit.tuning.training.optimizer import Optimizer, is_very_coarse
+from qatkit.tuning.training.optimizer import Optimizer, is_very_coarse, parameter_rates
 
 _EQUALIZED_BATCHES = 8
 _FREEZE_AT = 0.9  # The share of the steps after which batch norms keep still, for the weights to settle against.
@@ -189,7 +189,8 @@ class InModel(Candidate):
         if self._resumed is None:
             self.live_until = self._steps_on_batch_statistics(steps)
         live_until, usual_rows = self.live_until, batch_size(self.sample[0])
-        self.optimizer = Optimizer(self.engine, steps, self.held_at_zero, relearns=self.very_coarse and live_until > 0)
+        rates = parameter_rates(self.engine, relearns=self.very_coarse and live_until > 0)
+        self.optimizer = Optimizer(rates, steps, self.held_at_zero, device_of(self.model))
         if self._resumed:
             self.optimizer.load(self._resumed)
 
@@ -199,7 +200,8 @@ class InModel(Candidate):
                 loss = self._loss(batch, step)
                 if not loss.requires_grad:
                     raise QuantizationError("finetune: the loss has no gradient; it must depend on the model's output")
-                self.optimizer.step(loss, step)
+                loss.backward()
+                self.optimizer.step(step)
             if step < live_until and step + 1 in (*checks, live_until):
                 norms.reestimate(self.engine, self.sample)
 

@@ -16,24 +16,26 @@ from qatkit.quantizers.scale_search import Rounded
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.snapshots import Snapshot, parked
-from qatkit.support.collectives import average_over_ranks, max_over_ranks
+from qatkit.support.collectives import max_over_ranks
 from qatkit.support.errors import warn
 from qatkit.support.torch_internals import full_precision
 from qatkit.targets import target_named
 from qatkit.tuning.calibration import is_calibrated
 from qatkit.tuning.hessian import LanguageHessians
-from qatkit.tuning.logits import Head, divergence_gradient, token_divergences
+from qatkit.tuning.logits import Head, divergence_gradient
 from qatkit.tuning.pruning import find_pruned, off_zero
 from qatkit.tuning.rounding.language import round_language_model
 from qatkit.tuning.smoothing.equalization import smoothing_factors
 from qatkit.tuning.smoothing.factors import ChannelFactors
 from qatkit.tuning.training.batch_stream import Batch, BatchStream
 from qatkit.tuning.training.candidate import Candidate, Tensors, TrainingStep, part_of, prefixed
-from qatkit.tuning.training.offsets import OffsetOptimizer
+from qatkit.tuning.training.optimizer import Optimizer
+from qatkit.tuning.training.scoring import TextScorer
 from qatkit.tuning.training.trainable import is_frozen
 from qatkit.tuning.walker import Walker
 
 _CALIBRATED_BATCHES = 8
+_RATE = 0.006  # A relative change, times the share of a grid that one step is.
 
 
 class OnDisk(Candidate):
@@ -44,7 +46,8 @@ class OnDisk(Candidate):
     Attributes:
         names: the weights to round.
         smoothed: the float model's weights with the factors of smoothing in them.
-        offsets: the present state. ``OffsetOptimizer`` says what its tensors mean.
+        offsets: the present state. By the name of a rounded weight, it has the logarithm of a factor on each of its
+            scales. For a norm or a bias, it has what is added to that.
     """
 
     is_slow = True
@@ -71,7 +74,7 @@ class OnDisk(Candidate):
         self.calibration_batches = self.sample[:_CALIBRATED_BATCHES]
         self.smoothed = ChannelFactors(self.weights.parameters, self.weights.original, self.walker.device)
         self.offsets: Tensors | None = None
-        self.optimizer: OffsetOptimizer | None = None
+        self.optimizer: Optimizer | None = None
         self._targets: tuple[Tensor, ...] = ()
 
     def useful_steps(self, steps: int) -> int:
@@ -100,7 +103,7 @@ class OnDisk(Candidate):
         if self.store.places:  # Its weights have the factors of the run that was stopped.
             self.smoothed.load(part_of(state, "factors"))
         state.clear()  # The rounded weights are on disk now, and the caller's dict would keep them in memory.
-        self._held = [(batch.inputs, self._target(batch.inputs, self.weights.original)) for batch in self.stream.held]
+        self._scorer = TextScorer(self.walker, [batch.inputs for batch in self.stream.held], self.weights.original)
         self.keep_if_best("start")
         return step
 
@@ -131,10 +134,12 @@ class OnDisk(Candidate):
     @contextlib.contextmanager
     def training(self, steps: int, checks: Collection[int]) -> Iterator[TrainingStep]:
         walker, embedding = self.walker, self.weights.embedding
-        self.optimizer = optimizer = OffsetOptimizer(walker, self.store.places, self._float, steps, self.pruned)
-        optimizer.load(*self._resumed)
-        self.offsets, self._resumed = optimizer.offsets, ({}, {})
-        tuned = self._source(self.offsets)
+        self.offsets, self.optimizer = offsets, optimizer = self._trainable_offsets(steps)
+        for name, offset in self._resumed[0].items():
+            offsets[name].copy_(offset)
+        optimizer.load(self._resumed[1])
+        self._resumed = {}, {}
+        tuned = self._source(offsets)
         made_once = {embedding: tuned(embedding)}
 
         def source(name: str) -> Tensor:
@@ -156,23 +161,28 @@ class OnDisk(Candidate):
         yield train
         self.optimizer = None
 
+    def _trainable_offsets(self, steps: int) -> tuple[Tensors, Optimizer]:
+        """Return offsets of zero, which lie where their parameters do, and what trains them."""
+        weights = self.weights
+        names = [name for layers in self.walker.layers for name in layers if name in self.store.places]
+        rates = {name: _RATE * 2.0 ** -weights.quantizers[name].format.bits for name in names}
+        offsets = {name: torch.zeros_like(weights.quantizers[name].learned) for name in names}  # type: ignore[arg-type]
+        typical, pruned = sum(rates.values()) / max(len(rates), 1), {}
+        for name, vector in weights.parameters.items():
+            if vector.dim() == 1 and vector.requires_grad:
+                offsets[name] = torch.zeros_like(vector, dtype=torch.float32)
+                rates[name] = typical * float(self._float(name).abs().float().cpu().median())
+                pruned |= {offsets[name]: self.pruned[vector]} if vector in self.pruned else {}
+        by_tensor = {offsets[name].requires_grad_(): rate for name, rate in rates.items()}
+        return offsets, Optimizer(by_tensor, steps, pruned, self.walker.device)
+
     @full_precision()
     def _target(self, inputs: Inputs, source: WeightSource) -> Tensor:
         return self.walker.run(inputs, source).flatten(0, -2).cpu()
 
-    @full_precision()
     def held_back_loss(self) -> float:
         """Return the mean KL divergence of the next token from the float model's."""
-        walker, source = self.walker, self._source(self.offsets)
-        found = [walker.run(inputs, source, quantizes_inputs=True).flatten(0, -2) for inputs, _ in self._held]
-        our_head, their_head = Head(walker, source), Head(walker, self.weights.original)
-        sums = torch.zeros(2, device=walker.device)
-        for hidden, (inputs, target) in zip(found, self._held, strict=True):
-            values = token_divergences(hidden, our_head, walker.to_device(target), their_head)
-            real = walker.real_tokens(inputs)
-            sums += torch.stack([values[real > 0].sum(), real.sum()])
-        average_over_ranks([sums])
-        return float(sums[0] / sums[1])
+        return self._scorer.score(self._source(self.offsets), over_ranks=True)["divergence"]
 
     # The tuned weights.
 

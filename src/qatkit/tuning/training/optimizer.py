@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,8 +33,12 @@ def is_very_coarse(engine: Engine) -> bool:
     return statistics.median(weights or [8]) < 4
 
 
-def _rates(engine: Engine, relearns: bool) -> dict[Tensor, float]:
-    """Adam moves a value by about its rate, and what counts is how that compares with the rounding."""
+def parameter_rates(engine: Engine, *, relearns: bool) -> dict[Tensor, float]:
+    """Return a rate for each parameter that asks for a gradient.
+
+    Adam moves a value by about its rate, and what counts is how that compares with the rounding.
+    """
+    reshard(engine.root)
     stored = {name: p for name, p in engine.root.named_parameters() if p.requires_grad and p.numel()}
     formats = [q.format for q in engine.quantizers.values() if q.role == "weight" or q.format.bits < 8]
     typical = statistics.median(map(_coarseness, formats or [Format()]))
@@ -54,36 +57,13 @@ def _rates(engine: Engine, relearns: bool) -> dict[Tensor, float]:
     return {parameter: rate(name, parameter) for name, parameter in stored.items()}
 
 
-def new_adam(groups: list[dict[str, Any]], *, fused: bool | None = None) -> torch.optim.Adam:
-    return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=fused)
-
-
-def adam_state(adam: torch.optim.Adam) -> dict[str, Tensor]:
-    moments = adam.state_dict()["state"]
-    return {f"{index}/{name}": tensor for index, named in moments.items() for name, tensor in named.items()}
-
-
-def load_adam(adam: torch.optim.Adam, state: dict[str, Tensor]) -> None:
-    moments: dict[int, dict[str, Tensor]] = {}
-    for key, tensor in state.items():
-        index, name = key.split("/")
-        moments.setdefault(int(index), {})[name] = tensor
-    adam.load_state_dict(adam.state_dict() | {"state": moments})
-
-
-def _renumbered(state: dict[str, Tensor], numbers: dict[int, int]) -> dict[str, Tensor]:
-    """A checkpoint numbers the parameters in the model's order, and Adam in that of its groups."""
-    return {f"{numbers[int(key.partition('/')[0])]}/{key.partition('/')[2]}": tensor for key, tensor in state.items()}
-
-
 class Optimizer:
-    """Trains every parameter that asks for a gradient. 16-bit ones get float32 twins, in which steps add up."""
+    """Trains tensors, each at its own peak rate. 16-bit ones get float32 twins, in which steps add up."""
 
-    def __init__(self, engine: Engine, steps: int, pruned: Pruned, *, relearns: bool = False) -> None:
-        reshard(engine.root)
-        rates = _rates(engine, relearns)
+    def __init__(self, rates: dict[Tensor, float], steps: int, pruned: Pruned, device: torch.device) -> None:
+        """``pruned`` says which values of these tensors must not move. The ranks exchange gradients on ``device``."""
         self.parameters, self.rates, self.steps = list(rates), list(rates.values()), steps
-        self.pruned = pruned
+        self.pruned, self.device = pruned, device
         self.twins = [p if p.element_size() > 2 else p.detach().float() for p in self.parameters]
         self._group()
 
@@ -95,11 +75,15 @@ class Optimizer:
         self.order = [index for indices in alike.values() for index in indices]
         groups = [{"params": [self.twins[i] for i in indices], "peak": rate} for rate, indices in alike.items()]
         fused = all(type(twin) in (Tensor, torch.nn.Parameter) and twin.is_floating_point() for twin in self.twins)
-        self.adam = new_adam(groups, fused=fused)
+        self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=fused)
 
     def state(self) -> dict[str, Tensor]:
-        """Return the rates, which follow from the weights at the start, Adam's moments and the twins."""
-        state = _renumbered(adam_state(self.adam), dict(enumerate(self.order)))
+        """Return the rates, which follow from the weights at the start, Adam's moments and the twins.
+
+        A key starts with the tensor's place among ``parameters``. Adam numbers them in the order of its groups.
+        """
+        moments = self.adam.state_dict()["state"].items()
+        state = {f"{self.order[place]}/{name}": tensor for place, named in moments for name, tensor in named.items()}
         state |= {f"{i}/twin": twin for i, twin in enumerate(self.twins) if twin is not self.parameters[i]}
         return state | {"rates": torch.tensor(self.rates, dtype=torch.float64, device="cpu")}
 
@@ -109,11 +93,14 @@ class Optimizer:
             if f"{index}/twin" in state:
                 twin.copy_(state.pop(f"{index}/twin"))
         self._group()
-        load_adam(self.adam, _renumbered(state, {index: place for place, index in enumerate(self.order)}))
+        places, moments = {index: place for place, index in enumerate(self.order)}, dict[int, dict[str, Tensor]]()
+        for key, tensor in state.items():
+            number, name = key.split("/")
+            moments.setdefault(places[int(number)], {})[name] = tensor
+        self.adam.load_state_dict(self.adam.state_dict() | {"state": moments})
 
-    def step(self, loss: Tensor, step: int) -> None:
-        """Descend ``loss``, averaged over all ranks. The rates rise briefly, then fall in a straight line to zero."""
-        loss.backward()
+    def step(self, step: int) -> None:
+        """Descend the gradients, averaged over all ranks. The rates rise briefly, then fall in a line to zero."""
         for parameter, zeros in self.pruned.items():
             if parameter.grad is not None:  # Adam moves no value whose gradient has always been zero.
                 parameter.grad.masked_fill_(beside(parameter, zeros), 0)
@@ -121,9 +108,9 @@ class Optimizer:
         plain = [parameter for parameter in self.parameters if not is_dtensor(parameter)] if is_distributed() else []
         for parameter in plain:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        average_over_ranks([parameter.grad for parameter in plain if parameter.grad is not None])
+        average_over_ranks([parameter.grad for parameter in plain if parameter.grad is not None], self.device)
         gradients = [own_part(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
-        overflowed = max_over_ranks((~torch.nn.utils.get_total_norm(gradients).isfinite()).to(loss.device, torch.int32))
+        overflowed = max_over_ranks((~torch.nn.utils.get_total_norm(gradients).isfinite()).to(self.device, torch.int32))
         share = min((step + 1) / (_WARM_UP * self.steps + 1), (self.steps - step) / ((1 - _WARM_UP) * self.steps + 1))
         for group in self.adam.param_groups:
             group["lr"] = group["peak"] * share

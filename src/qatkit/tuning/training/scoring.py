@@ -1,42 +1,41 @@
 """Scoring a language model against what it was before tuning, with no second copy of it."""
 
 import math
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qatkit.deploy.metrics import kl_divergence
 from qatkit.models.weights import WeightSource
-from qatkit.run.engine import Engine
+from qatkit.recording.inputs import Inputs
 from qatkit.snapshots import evaluating
+from qatkit.support.collectives import average_over_ranks
 from qatkit.support.torch_internals import full_precision
-from qatkit.tuning.batches import inputs_of
 from qatkit.tuning.logits import Head
-from qatkit.tuning.walker import Walker
+from qatkit.tuning.walker import Walker, token_ids
 
 
 class TextScorer:
-    """Keeps the float model's head, and what that takes on each batch. Make it before tuning.
+    """Keeps what the float model's head takes on each batch. Make it before tuning.
 
     A score has the mean KL "divergence" of the next token from the float model's, the share of the places with the
     float model's top token as "agreement", and the "perplexity".
-
-    Attributes:
-        exact: the float model's own score.
     """
 
-    def __init__(self, engine: Engine, batches: list[Any], device: torch.device) -> None:
-        self.walker, self.batches = Walker(engine, device=device), list(inputs_of(engine, batches))
-        original = self.walker.weights.original
-        self._float_head = {name: original(name).to("cpu", copy=True) for name in self.walker.outer_names}
+    def __init__(self, walker: Walker, batches: list[Inputs], float_head: WeightSource | None = None) -> None:
+        """Without a ``float_head`` that outlasts tuning, it keeps a copy of the head's weights."""
+        self.walker, self.batches, original = walker, batches, walker.weights.original
+        self._float_head = float_head or {n: original(n).to("cpu", copy=True) for n in walker.outer_names}.__getitem__
         self._targets = self._hidden(original, quantizes_inputs=False)
-        self.exact = self._score(self._targets, self._float_head.__getitem__)
 
-    def quantized(self) -> dict[str, float]:
-        """Return the score of the model as it is now."""
-        source = self.walker.weights.quantized
-        return self._score(self._hidden(source, quantizes_inputs=True), source)
+    def float_score(self) -> dict[str, float]:
+        return self._score(self._targets, self._float_head, over_ranks=False)
+
+    def score(self, source: WeightSource | None = None, *, over_ranks: bool = False) -> dict[str, float]:
+        """Return the score with these weights, or of the model as it is now."""
+        source = source or self.walker.weights.quantized
+        return self._score(self._hidden(source, quantizes_inputs=True), source, over_ranks=over_ranks)
 
     def _hidden(self, source: WeightSource, *, quantizes_inputs: bool) -> list[Tensor]:
         with evaluating(self.walker.model), full_precision():
@@ -44,17 +43,24 @@ class TextScorer:
 
     @torch.no_grad()
     @full_precision()
-    def _score(self, hidden: list[Tensor], source: WeightSource) -> dict[str, float]:
-        walker, rows = self.walker, []
-        our_head, their_head = Head(walker, source), Head(walker, self._float_head.__getitem__)
+    def _score(self, hidden: list[Tensor], source: WeightSource, *, over_ranks: bool) -> dict[str, float]:
+        walker, sums = self.walker, torch.zeros(5, device=self.walker.device)
+        our_head, their_head = Head(walker, source), Head(walker, self._float_head)
         for inputs, ours, theirs in zip(self.batches, hidden, self._targets, strict=True):
-            ids = walker.to_device(inputs.kwargs["input_ids"])
-            real = walker.real_tokens(inputs).view(ids.shape)[:, 1:] > 0
-            ours, theirs = (walker.to_device(side)[:, :-1][real] for side in (ours, theirs))
-            rows.append(ours.new_empty(len(ours), 3))
+            ids = walker.to_device(token_ids(inputs))
+            real = walker.real_tokens(inputs).view(ids.shape) > 0
+            following, has_following = ids.roll(-1, 1)[real], F.pad(real[:, 1:], (0, 1))[real]
+            ours, theirs = walker.to_device(ours)[real], walker.to_device(theirs)[real]
             for some in our_head.chunks(ours):
                 found, wanted = our_head(ours[some]), their_head(theirs[some])
-                rows[-1][some, 0], rows[-1][some, 1] = kl_divergence(wanted, found), found.argmax(1) == wanted.argmax(1)
-                rows[-1][some, 2] = -found.log_softmax(1).gather(1, ids[:, 1:][real][some, None])[:, 0]
-        divergence, agreement, loss = torch.cat(rows).mean(0).tolist()
-        return {"divergence": divergence, "agreement": agreement, "perplexity": math.exp(min(loss, 700))}
+                losses = F.cross_entropy(found, following[some], reduction="none") * has_following[some]
+                figures = kl_divergence(wanted, found), found.argmax(1) == wanted.argmax(1), losses, has_following[some]
+                sums += torch.stack([*figures, torch.ones_like(losses)]).sum(1)
+        average_over_ranks([sums] if over_ranks else [])
+        divergence, agreement, loss, predicted, count = sums
+        perplexity = math.exp(min(float(loss / predicted), 700))
+        return {
+            "divergence": float(divergence / count),
+            "agreement": float(agreement / count),
+            "perplexity": perplexity,
+        }
