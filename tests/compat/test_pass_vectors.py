@@ -9,7 +9,7 @@ from torch import nn
 
 import qatkit
 from qatkit import passes
-from qatkit.compat.paddle import thresholded
+from qatkit.compat.paddle.passes.weights import bias_corrected, to_codes
 from qatkit.quantizers import search
 from qatkit.tuning.rounding import adaround
 
@@ -63,9 +63,9 @@ def test_weight_formulas(case):
         x, scale = given["x"], given["scale"]
         scale = scale.reshape(-1, *[1] * (x.dim() - attrs["quant_axis"] - 1)) if len(scale) > 1 else scale
         if "x_quant" in given:
-            found = thresholded.corrected(x, given["x_quant"], scale, top)
+            found = bias_corrected(x, given["x_quant"], scale, top)
         else:
-            found = thresholded.to_codes(x, scale, top, full_range=attrs["onnx_format"])
+            found = to_codes(x, scale, top, full_range=attrs["onnx_format"])
         torch.testing.assert_close(found, tensors(call["outputs"])["out"], rtol=0, atol=case["atol"])
 
 
@@ -75,7 +75,7 @@ def test_adaround_starts_unrounded(case):
     given, expected = tensors(call["inputs"]), tensors(call["outputs"])
     weight, axis = given["weight"], case["attrs"]["quant_axis"]
     threshold = given["scale"].reshape(-1, *[1] * (weight.dim() - axis - 1))
-    alpha = adaround.first_alpha(thresholded.to_codes(weight, threshold, 2 ** (case["attrs"]["weight_bits"] - 1) - 1))
+    alpha = adaround.first_alpha(to_codes(weight, threshold, 2 ** (case["attrs"]["weight_bits"] - 1) - 1))
     torch.testing.assert_close({"alpha": alpha, "h": adaround.soft_step(alpha)}, expected, atol=case["atol"], rtol=0)
 
 

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qatkit import kernels
 from qatkit.compat.paddle.ops.arithmetic import dequantize_by_threshold, threshold_grid
-from qatkit.compat.paddle.thresholded import corrected
+from qatkit.compat.paddle.passes.weights import bias_corrected
 from qatkit.kernels import reference
 
 
@@ -36,7 +36,7 @@ def test_off_the_cpu_no_scale_comes_from_a_division_by_a_number():
         Step()(x)
         threshold_grid(threshold, 127, 0)
         dequantize_by_threshold(x, threshold[:, 0], 127, 0)
-        corrected(x, x, threshold, 127)
+        bias_corrected(x, x, threshold, 127)
 
 
 def test_the_compiler_cannot_rewrite_it_and_export_sees_a_plain_division():

@@ -35,11 +35,6 @@ def like(values: Tensor, vector: Tensor) -> Tensor:
     return values.reshape(vector.shape).to(vector.dtype)
 
 
-def step_between(low: Tensor, high: Tensor, steps: int) -> Tensor:
-    """Return the scale of a grid that goes from ``low`` to ``high`` in this many steps."""
-    return kernels.divide(high - low, steps)
-
-
 def needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 

@@ -44,21 +44,10 @@ def _gradients(
 
 
 class OutputCorrection(torch.autograd.Function):
-    """Returns ``x·σr/σb + beta − gamma·μb/σb`` if live, else ``x + beta − gamma·μr/σr``."""
+    """Given σb, μb, σr and μr, returns ``x·σr/σb + beta − gamma·μb/σb`` if live, else ``x + beta − gamma·μr/σr``."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        beta: Tensor,
-        gamma: Tensor,
-        batch_std: Tensor,
-        batch_mean: Tensor,
-        running_std: Tensor,
-        running_mean: Tensor,
-        live: Tensor,
-    ) -> Tensor:
-        statistics = batch_std, batch_mean, running_std, running_mean
+    def forward(ctx: Any, x: Tensor, beta: Tensor, gamma: Tensor, live: Tensor, *statistics: Tensor) -> Tensor:
         ctx.save_for_backward(x, gamma, live, *statistics)
         mean, std, running_std = _in_force(x, live, *statistics)
         beta, gamma = shaped(x, along(x), beta, gamma)
@@ -69,7 +58,7 @@ class OutputCorrection(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, gamma, live, *statistics = ctx.saved_tensors
         dstd, dmean, dbeta, dgamma, dx = _gradients(g, _sums(g, x), gamma, live, *statistics)
-        return dx, dbeta, dgamma, dstd, dmean, None, None, None
+        return dx, dbeta, dgamma, None, dstd, dmean, None, None
 
 
 @dataclass(eq=False)
@@ -94,7 +83,7 @@ class BatchNormFold2(_Output):
         self._check(x, beta=beta, gamma=gamma, batch_std=batch_std, batch_mean=batch_mean)
         self._check(x, running_std=running_std, running_mean=running_mean)
         running = running_std.detach(), running_mean.detach()
-        y = OutputCorrection.apply(x, beta, gamma, batch_std, batch_mean, *running, self._live(x, global_step))
+        y = OutputCorrection.apply(x, beta, gamma, self._live(x, global_step), batch_std, batch_mean, *running)
         return with_zero_gradients(y, running_std, running_mean)
 
 
@@ -106,7 +95,7 @@ class BatchNormFold2D(_Output):
     ) -> Tensor:
         self._check(x, beta=beta, gamma=gamma, batch_std=batch_std, batch_mean=batch_mean, running_std=running_std)
         running = running_std.detach(), torch.zeros_like(running_std)
-        y = OutputCorrection.apply(x, beta, gamma, batch_std, batch_mean, *running, always(x))
+        y = OutputCorrection.apply(x, beta, gamma, always(x), batch_std, batch_mean, *running)
         return with_zero_gradients(y, running_std)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.compat.checks import check_ordered, check_tensor
-from qatkit.compat.mindspore.arithmetic import EPSILON, shaped, step_between
+from qatkit.compat.mindspore.arithmetic import EPSILON, shaped
 from qatkit.compat.mindspore.arq import signed_grid, signed_offset
 from qatkit.compat.mindspore.operator import Operator
 from qatkit.kernels import divide
@@ -64,5 +64,5 @@ class IFMR(Operator):
         if not self.with_offset:
             return divide(factors * torch.maximum(top.abs(), bottom.abs()), 127), torch.zeros_like(factors)
         bottom = bottom.clamp_max(0)
-        scales = step_between(bottom, factors * top.clamp_min(0), 255)
+        scales = divide(factors * top.clamp_min(0) - bottom, 255)
         return scales, signed_offset(bottom, scales)

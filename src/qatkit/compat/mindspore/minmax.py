@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.compat.checks import check_ordered
-from qatkit.compat.mindspore.arithmetic import run_backward, shaped, step_between, with_zero_gradients
+from qatkit.compat.mindspore.arithmetic import run_backward, shaped, with_zero_gradients
 from qatkit.compat.mindspore.operator import Operator, bits_among
 from qatkit.kernels import Grid
 
@@ -22,7 +22,7 @@ def range_grid(
         high = torch.maximum(-low, high)
         low = -high
     qmin, qmax = int(narrow_range), 2**bits - 1
-    step = step_between(low, high, qmax - qmin)
+    step = kernels.divide(high - low, qmax - qmin)
     scale = step.masked_fill(step == 0, 1)
     zero = kernels.round_by((qmin - low / scale).clamp(qmin, qmax), "up")
     lo, hi = (qmin - zero) * step, (qmax - zero) * step

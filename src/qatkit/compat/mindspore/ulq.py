@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.compat.checks import check_tensor
-from qatkit.compat.mindspore.arithmetic import EPSILON, shaped, step_between
+from qatkit.compat.mindspore.arithmetic import EPSILON, shaped
 from qatkit.compat.mindspore.operator import Operator, bits_among
 from qatkit.kernels import Grid, divide
 
@@ -29,7 +29,7 @@ class _LearnedClamps(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, clamp_min: Tensor, clamp_max: Tensor, fixed_min: bool) -> tuple[Tensor, ...]:
         low, high = shaped(x, (), clamp_min.detach(), clamp_max.detach())
         low = torch.zeros_like(low) if fixed_min else low.clamp_max(0)
-        scale = step_between(low, high.clamp_min(_STEPS * EPSILON), _STEPS)
+        scale = divide(high.clamp_min(_STEPS * EPSILON) - low, _STEPS)
         start = low / scale
         offset = kernels.round_by(start, "even")
         y = kernels.fake_quantize(x, Grid(scale, -offset, 0, _STEPS, inside="all"))

@@ -5,12 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qatkit import kernels
 from qatkit.compat.checks import check_tensor
-from qatkit.compat.paddle.layers.arguments import check_channels, check_device, checked_name
 from qatkit.compat.paddle.ops import thresholds
-from qatkit.compat.paddle.ops.arguments import check_bits, check_rate
-from qatkit.compat.paddle.ops.arithmetic import broadcast_threshold, threshold_grid, top_code
+from qatkit.compat.paddle.ops.arguments import check_bits, check_channels, check_device, check_rate
+from qatkit.compat.paddle.ops.arithmetic import broadcast_threshold, quantize_by_threshold, threshold_grid, top_code
 from qatkit.kernels import Grid
 from qatkit.quantizers.quantizer import HandPlacedQuantizer
 from qatkit.support.checks import check_choice, check_integer
@@ -78,7 +76,7 @@ class AbsMaxQuantizer(HandPlacedQuantizer):
         check_integer(owner, "round_type", round_type, 0, 1)
         check_rate(owner, rate)
         check_integer(owner, "window_size", window, 1)
-        self.name, self.rule, self.bits, self.round_type = checked_name(owner, name), rule, bits, round_type
+        self.name, self.rule, self.bits, self.round_type = name, rule, bits, round_type
         self.rate, self.observe_only, self.ranks = rate, observe_only, ranks
         self.dynamic = rule in DYNAMIC_RULES
         self.records = records or not self.dynamic
@@ -101,7 +99,8 @@ class AbsMaxQuantizer(HandPlacedQuantizer):
 
     def grid(self, x: Tensor, *, codes: bool = False) -> Grid:
         """Return the grid that eval would use, shaped to broadcast to ``x``; with ``codes``, one that yields codes."""
-        return self._grid(self.threshold(x), x, codes)
+        threshold = broadcast_threshold(self.threshold(x), x, self.axis)
+        return threshold_grid(threshold, top_code(self.bits), self.round_type, codes=codes)
 
     def update(self, x: Tensor) -> Tensor:
         """Do to the state what a forward pass does, and return the thresholds for ``x``."""
@@ -124,8 +123,8 @@ class AbsMaxQuantizer(HandPlacedQuantizer):
         return self.threshold(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        threshold = self.update(x)
-        return x if self.observe_only else kernels.fake_quantize(x, self._grid(threshold, x, False))
+        threshold, top = self.update(x), top_code(self.bits)
+        return x if self.observe_only else quantize_by_threshold(x, threshold, top, self.round_type, self.axis)
 
     def extra_repr(self) -> str:
         label = f"{self.name}: " if self.name else ""
@@ -134,8 +133,3 @@ class AbsMaxQuantizer(HandPlacedQuantizer):
     def _peak(self, x: Tensor) -> Tensor:
         peaks = thresholds.peak(x, self.axis)
         return peaks if self.ranks is None or x.is_meta else self.ranks.max(peaks)
-
-    def _grid(self, threshold: Tensor, x: Tensor, codes: bool) -> Grid:
-        return threshold_grid(
-            broadcast_threshold(threshold, x, self.axis), top_code(self.bits), self.round_type, codes=codes
-        )

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from qatkit.compat.paddle.layers.absmax import AbsMaxQuantizer, InitialState
-from qatkit.compat.paddle.layers.arguments import common_options
+from qatkit.compat.paddle.ops.arguments import common_options
 from qatkit.support.checks import check_bool, check_integer
 from qatkit.support.errors import QuantizationError
 

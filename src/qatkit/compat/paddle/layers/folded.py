@@ -128,7 +128,7 @@ class Conv2dBnFoldQuant(nn.Module):
         count.add_(live)
         bias = None if conv.bias is None else WeightCorrection.apply(conv.bias, gamma, old_std, (conv.out_channels,))
         y = convolve(conv, x, self._weight(gamma, old_std, training=True), bias)
-        return OutputCorrection.apply(y, beta, gamma, batch_std, batch_mean, old_std, old_mean, live)
+        return OutputCorrection.apply(y, beta, gamma, live, batch_std, batch_mean, old_std, old_mean)
 
     def _weight(self, gamma: Tensor, std: Tensor, *, training: bool) -> Tensor:
         channels = (self.conv.out_channels, 1, 1, 1)
@@ -142,11 +142,9 @@ class Conv2dBnFoldQuant(nn.Module):
             self.weight_max.copy_(high)
         rules = self.num_bits, self.narrow_range, self.symmetric
         quantized = kernels.fake_quantize(weight, range_grid(weight, groups, self.weight_min, self.weight_max, *rules))
-        return (
-            torch.where(snapshot(self.step) < self.quant_delay, weight, quantized)
-            if training and self.quant_delay
-            else quantized
-        )
+        if training and self.quant_delay:
+            return torch.where(snapshot(self.step) < self.quant_delay, weight, quantized)
+        return quantized
 
 
 def _check_pair(conv: Any, bn: Any) -> None:

@@ -3,9 +3,7 @@
 from torch import Tensor, nn
 
 from qatkit.compat.checks import check_tensor
-from qatkit.compat.paddle.layers import builders
-from qatkit.compat.paddle.layers.builders import Factory
-from qatkit.compat.paddle.layers.wrapper import WeightedWrapper
+from qatkit.compat.paddle.layers.wrapper import Factory, WeightedWrapper, make_pre_layer, make_quantizer
 from qatkit.support.checks import check_bool
 from qatkit.support.errors import QuantizationError
 
@@ -44,10 +42,9 @@ class QuantizedMatmul(nn.Module):
     ) -> None:
         super().__init__()
         owner = type(self).__name__
-        self.x_pre_layer, self.y_pre_layer = (builders.pre_layer(owner, "act_pre_layer", act_pre_layer) for _ in "xy")
+        self.x_pre_layer, self.y_pre_layer = (make_pre_layer(owner, "act_pre_layer", act_pre_layer) for _ in "xy")
         self.x_quantizer, self.y_quantizer = (
-            builders.quantizer(owner, activation_quantize_type, activation_bits, moving_rate, act_quant_layer)
-            for _ in "xy"
+            make_quantizer(owner, activation_quantize_type, activation_bits, moving_rate, act_quant_layer) for _ in "xy"
         )
 
     def forward(self, x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:

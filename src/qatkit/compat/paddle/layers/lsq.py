@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from qatkit import kernels
 from qatkit.compat.checks import check_tensor
-from qatkit.compat.paddle.layers.arguments import check_channels, check_device, common_options
-from qatkit.compat.paddle.ops.arguments import check_bits
+from qatkit.compat.paddle.ops.arguments import check_bits, check_channels, check_device, common_options
 from qatkit.compat.paddle.ops.arithmetic import top_code
 from qatkit.compat.paddle.ops.thresholds import may_write
 from qatkit.formats.groups import Groups

@@ -7,9 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from qatkit.compat.paddle.layers.arguments import common_options
 from qatkit.compat.paddle.layers.fake_quant import FakeQuantMovingAverageAbsMax, MovingAverageAbsMaxScale
-from qatkit.compat.paddle.ops.arguments import check_bits, check_rate
+from qatkit.compat.paddle.ops.arguments import check_bits, check_rate, common_options
 from qatkit.support.errors import QuantizationError
 
 

@@ -7,9 +7,9 @@ of the whole weight does. ``group=None`` means all ranks; with a single process 
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from qatkit.compat.paddle.layers.arguments import checked_ranks
-from qatkit.compat.paddle.layers.builders import Factory
 from qatkit.compat.paddle.layers.linear import QuantizedLinear
+from qatkit.compat.paddle.layers.wrapper import Factory
+from qatkit.compat.paddle.ops.arguments import checked_ranks
 from qatkit.support.checks import check_bool
 from qatkit.support.collectives import Ranks
 from qatkit.support.errors import QuantizationError

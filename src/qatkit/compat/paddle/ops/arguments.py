@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from qatkit.compat.checks import FLOATS, check_tensor, has_readable_values
 from qatkit.compat.paddle.ops.arithmetic import top_code
 from qatkit.kernels import arithmetic_dtype
-from qatkit.support.checks import check_integer, check_number
+from qatkit.support.checks import check_choice, check_integer, check_number
+from qatkit.support.collectives import Ranks
 from qatkit.support.errors import QuantizationError
 
 MAX_BITS = 16
@@ -72,3 +74,35 @@ def state_or_new(owner: str, name: str, values: Tensor | None, x: Tensor, initia
         return x.new_full((length,), initial, dtype=arithmetic_dtype(x))
     check_state(owner, name, values, x, length)
     return values
+
+
+def checked_ranks(owner: str, group: Any) -> Ranks:
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise QuantizationError(f"{owner}: group must be None or a process group with this rank in it, not {group!r}")
+    return Ranks(group)
+
+
+def common_options(layer: object, name: Any, dtype: Any, reduce_type: Any, group: Any) -> dict[str, Any]:
+    """Check what every hand-placed quantizer takes, and return it as the keywords of the layer's base class."""
+    owner, dtype_name = type(layer).__name__, str(dtype).removeprefix("torch.")
+    ranks = checked_ranks(owner, group)
+    if reduce_type is not None:
+        check_choice(owner, "reduce_type", reduce_type, ("max",))
+    check_choice(owner, "dtype", dtype_name, ("float16", "bfloat16", "float32", "float64"))
+    if name is not None and not isinstance(name, str):
+        raise QuantizationError(f"{owner}: name must be a string or None, not {name!r}; pass the others by keyword")
+    # State that is narrower than float32 would change the results.
+    state_dtype = torch.float64 if dtype_name == "float64" else torch.float32
+    return {"ranks": None if reduce_type is None else ranks, "dtype": state_dtype, "name": name}
+
+
+def check_channels(owner: str, x: Tensor, axis: int, channels: int | None) -> None:
+    if not -x.dim() <= axis < x.dim():
+        raise QuantizationError(f"{owner}: quant_axis={axis} is no axis of x, whose shape is {tuple(x.shape)}")
+    if channels is not None and x.shape[axis] != channels:
+        raise QuantizationError(f"{owner}: channel_num is {channels}, but x has {x.shape[axis]} along axis {axis}")
+
+
+def check_device(owner: str, x: Tensor, state: Tensor) -> None:
+    if x.device != state.device and not x.is_meta:
+        raise QuantizationError(f"{owner}: x is on {x.device} and the layer on {state.device}; move them together")

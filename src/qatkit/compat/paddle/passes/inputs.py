@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from qatkit.compat.paddle.layers.threshold import FUSED, ThresholdQuantizer
-from qatkit.compat.paddle.ops.arguments import check_bits, check_rate
 from qatkit.compat.paddle.passes import op_types
 from qatkit.compat.paddle.passes.linear import Pairs
 from qatkit.compat.paddle.passes.scales import check_names, checked_scales, quantizers_on
@@ -16,7 +15,6 @@ from qatkit.passes.placement import Placement
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import Recipe, as_recipe
 from qatkit.recording.dataflow import Node, Value
-from qatkit.support.checks import check_bool
 from qatkit.targets import target_named
 
 
@@ -39,13 +37,10 @@ class AddQuantDequantPassV2(Pass):
         is_test: bool | None = None,
         scale_dict: Mapping[str, Any] | None = None,
     ) -> None:
-        check_rate(self._name, moving_rate)
-        check_bits(self._name, "quant_bits", quant_bits)
-        check_bool(self._name, "is_test", is_test, optional=True)
+        self._pairs = Pairs(self._name, quant_bits, moving_rate, is_test)
         self._skip = as_strings(self._name, "skip_pattern", skip_pattern)
         self._kinds = op_types.kinds_of(self._name, quantizable_op_type, op_types.ACTIVATION_TYPES)
         self._scales = checked_scales(self._name, "scale_dict", scale_dict)
-        self._pairs = Pairs(quant_bits, moving_rate, is_test)
 
     def _run(self, graph: Graph) -> None:
         check_names(graph, self._scales)
@@ -118,9 +113,7 @@ class AddQuantDequantForResidual(Pass):
         skip_pattern: str | Iterable[str] = SKIP,
         recipe: str | Recipe | None = None,
     ) -> None:
-        check_bits(self._name, "quant_bits", quant_bits)
-        check_bool(self._name, "is_test", is_test, optional=True)
-        self._pairs = Pairs(quant_bits, is_test=is_test)
+        self._pairs = Pairs(self._name, quant_bits, is_test=is_test)
         self._skip = as_strings(self._name, "skip_pattern", skip_pattern)
         self._recipe = None if recipe is None else as_recipe(recipe)
 

@@ -38,12 +38,9 @@ class InsertQuantizeLinear:
         scale_dict: Mapping[str, Any] | None = None,
     ) -> None:
         owner = type(self).__name__
-        check_bits(owner, "quant_bits", quant_bits)
         check_bool(owner, "channel_wise", channel_wise)
         check_integer(owner, "quant_axis", quant_axis, 0 if channel_wise else -1)
-        check_rate(owner, moving_rate)
-        check_bool(owner, "is_test", is_test, optional=True)
-        self._pairs = Pairs(quant_bits, moving_rate, is_test, quant_axis if channel_wise else None)
+        self._pairs = Pairs(owner, quant_bits, moving_rate, is_test, quant_axis if channel_wise else None)
         self._scales = checked_scales(owner, "scale_dict", scale_dict)
 
     def insert_quant_op(
@@ -71,14 +68,16 @@ class InsertQuantizeLinear:
         return _made_by("dequantize_linear", q.producer.inputs[0], s)
 
 
-@dataclasses.dataclass(frozen=True)
 class Pairs:
     """The settings of quantize and dequantize pairs. ``axis`` is None for one threshold, which is a moving average."""
 
-    bits: int
-    rate: float = 0.9
-    is_test: bool | None = True
-    axis: int | None = None
+    def __init__(
+        self, owner: str, bits: int, rate: float = 0.9, is_test: bool | None = True, axis: int | None = None
+    ) -> None:
+        check_bits(owner, "quant_bits", bits)
+        check_rate(owner, rate)
+        check_bool(owner, "is_test", is_test, optional=True)
+        self.bits, self.rate, self.is_test, self.axis = bits, rate, is_test, axis
 
     def make(self, name: str, x: Value, threshold: Any = None, *, observe_only: bool = False) -> ThresholdQuantizer:
         settings: dict[str, Any] = {"bits": self.bits, "round_type": 0, "observe_only": observe_only}

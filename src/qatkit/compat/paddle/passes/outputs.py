@@ -5,7 +5,7 @@ from typing import Any
 
 from qatkit.compat.paddle.layers.absmax import AbsMaxQuantizer
 from qatkit.compat.paddle.layers.threshold import OBSERVER, ThresholdQuantizer
-from qatkit.compat.paddle.ops.arguments import check_bits, check_rate
+from qatkit.compat.paddle.ops.arguments import check_rate
 from qatkit.compat.paddle.passes import op_types
 from qatkit.compat.paddle.passes.linear import Pairs
 from qatkit.compat.paddle.passes.scales import check_names, checked_scales, quantizers_on, starting_at, threshold_of
@@ -85,11 +85,10 @@ class AddQuantDequantForInferencePass(Pass):
         calibration_range_dict: Mapping[str, Any] | None = None,
         only_observer: bool = True,
     ) -> None:
-        check_bits(self._name, "quant_bits", quant_bits)
         check_bool(self._name, "only_observer", only_observer)
         self._kinds = op_types.kinds_of(self._name, quantizable_op_type or op_types.ALL_TYPES, op_types.ALL_TYPES)
         self._scales = checked_scales(self._name, "calibration_range_dict", calibration_range_dict)
-        self._pairs, self._only_observer = Pairs(quant_bits), only_observer
+        self._pairs, self._only_observer = Pairs(self._name, quant_bits), only_observer
 
     def _run(self, graph: Graph) -> None:
         check_names(graph, self._scales)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qatkit.compat.paddle import thresholded
+from qatkit import kernels
 from qatkit.compat.paddle.layers.absmax import RULES, AbsMaxQuantizer
 from qatkit.compat.paddle.layers.threshold import Dequantizer, ThresholdQuantizer
 from qatkit.compat.paddle.ops.arguments import check_bits
@@ -24,6 +24,8 @@ from qatkit.snapshots import device_of, evaluating
 from qatkit.support.checks import check_bool, check_choice
 from qatkit.support.errors import QuantizationError
 from qatkit.support.torch_internals import tensor_tables
+
+_TINY = 1e-8
 
 
 class _Weight(NamedTuple):
@@ -77,6 +79,27 @@ def _current_values(graph: Graph, weights: list[_Weight]) -> dict[nn.Module, Ten
     return seen
 
 
+def to_codes(weight: Tensor, threshold: Tensor, top: int, *, full_range: bool = False) -> Tensor:
+    """Return ``weight`` in steps of ``threshold / top``, which broadcasts to it.
+
+    The result is clipped to ±top and not rounded. With ``full_range`` it is rounded, and may reach ``-top - 1``.
+    """
+    threshold = torch.where(threshold == 0, _TINY, threshold)
+    if full_range:
+        return torch.round(weight / threshold * top).clamp(-top - 1, top)
+    return weight.clamp(-threshold, threshold) / threshold * top
+
+
+def bias_corrected(weight: Tensor, codes: Tensor, threshold: Tensor, top: int) -> Tensor:
+    """Return unrounded codes whose values have the mean and the deviation of ``weight``, for each threshold."""
+    values = kernels.divide(codes * threshold, top)
+    shape = [1] * (weight.dim() - threshold.dim()) + list(threshold.shape)
+    axes = [axis for axis, size in enumerate(shape) if size == 1]
+    wanted, found = (tensor.std(axes, correction=0, keepdim=True) for tensor in (weight, values))
+    gain = torch.where(found == 0, 1.0, wanted / (found + _TINY))
+    return to_codes(gain * (values + (weight - values).mean(axes, keepdim=True)), threshold, top)
+
+
 def _as_integers(codes: Tensor, bits: int) -> Tensor:
     top = top_code(bits)
     return codes.round().clamp(-top - 1, top).to(torch.int8 if bits <= 8 else torch.int16)
@@ -121,9 +144,9 @@ class _Freezing(Pass):
             return tensor.detach(), rule.scale.clone()
         threshold = rule.threshold(wide)
         shaped = broadcast_threshold(threshold, wide, rule.axis)
-        codes = thresholded.to_codes(wide, shaped, top, full_range=rule.round_type == 0).round()
+        codes = to_codes(wide, shaped, top, full_range=rule.round_type == 0).round()
         if self._corrects:
-            codes = thresholded.corrected(wide, codes, shaped, top).round()
+            codes = bias_corrected(wide, codes, shaped, top).round()
         return _as_integers(codes, rule.bits) if self._as_integers else codes.to(tensor.dtype), threshold
 
     def _install(self, graph: Graph, weight: _Weight, codes: Tensor, threshold: Tensor) -> None:
