@@ -106,26 +106,8 @@ def quantize(
     ] = None,
 ) -> None:
     """Calibrate, fine-tune, export and verify a model, and compare it with the float one."""
-    options = Options(
-        model=model,
-        output=output,
-        data=data,
-        eval=eval,
-        recipe=recipe,
-        target=target,
-        steps=steps,
-        report=report,
-        resume=resume,
-        batch_size=batch_size,
-        max_length=max_length,
-        eval_samples=eval_samples,
-        text_column=text_column,
-        label_column=label_column,
-        encoding=encoding,
-        trust_remote_code=trust_remote_code,
-        device=device,
-        revision=revision,
-    )
+    # Each parameter but --json is the field of that name in Options.
+    options = Options(**{name: value for name, value in locals().items() if name != "as_json"})
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What a model prints must not get into the result.
             results = run_job(options, _say)
@@ -136,7 +118,7 @@ def quantize(
     if results is None:
         return
     if as_json:
-        typer.echo(json.dumps(results.as_data(), indent=2))
+        typer.echo(json.dumps(results.data, indent=2))
     else:
         summary.show(results)
     if results.ruined:

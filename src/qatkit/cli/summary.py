@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from qatkit.deploy.result import ExportResult, format_bytes
-from qatkit.jobs.results import Results
+from qatkit.jobs.job import Results
 from qatkit.jobs.scoring.scorer import Score
 from qatkit.jobs.scoring.speed import ratio_in_words
 from qatkit.support.printing import printable

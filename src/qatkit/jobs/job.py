@@ -2,22 +2,22 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import qatkit
 from qatkit.deploy.runtimes.runtime import runtime_of
-from qatkit.jobs import devices, loading, ranks, resuming, shortages, training
+from qatkit.jobs import devices, loading, ranks, shortages, training
+from qatkit.jobs.checkpoint import model_digest, recipe_for, resumable
 from qatkit.jobs.dataset import CALIBRATION_BATCHES, generate_dataset, read_dataset
 from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.options import Options
 from qatkit.jobs.output import Output
-from qatkit.jobs.results import Results
 from qatkit.jobs.scoring import quality, speed
 from qatkit.jobs.scoring.comparison import FileScorer
 from qatkit.jobs.scoring.next_tokens import NextTokenScorer
-from qatkit.jobs.scoring.scorer import Scorer
+from qatkit.jobs.scoring.scorer import Score, Scorer
 from qatkit.jobs.settings import Settings, settle
 from qatkit.run.engine import engine_of, find_engine
 from qatkit.support.errors import QuantizationError
@@ -27,6 +27,26 @@ from qatkit.tuning.logits import why_not_blockwise
 
 _REPORTED_BATCHES = 2
 _EXAMPLE_TEXT = "Hello, world."
+
+
+class Results(NamedTuple):
+    """What a finished run has to tell.
+
+    Attributes:
+        scores: by stage, from "float" to the model that was written.
+        conditions: sentences that say on what data, and in what runtime, the scores were measured.
+        ruined: why nobody would ship the file, and what to try, if its scores say so.
+        why_slower: the likeliest cause and what to do, if the file is slower than the float one.
+        data: what ``--json`` prints.
+    """
+
+    export: qatkit.ExportResult
+    report: qatkit.Report | None
+    scores: dict[str, Score]
+    conditions: str
+    ruined: str | None
+    why_slower: str | None
+    data: dict[str, Any]
 
 
 def run_job(options: Options, say: Callable[[str], None]) -> Results | None:
@@ -52,7 +72,7 @@ class Job:
             self.process = ranks.join(self.device)
             if self.process.rank == 0:
                 stack.enter_context(self.output.claimed())
-            self.checkpoint = stack.enter_context(resuming.resumable(self.settings, self.process.rank, self.say))
+            self.checkpoint = stack.enter_context(resumable(self.settings, self.process.rank, self.say))
             self._load()
             if self.target.is_for_language_models:  # Only a prepared model can write its own text block by block.
                 self._prepare(self.loaded.encode([(_EXAMPLE_TEXT,)]))
@@ -96,7 +116,7 @@ class Job:
         settings, loaded, checkpoint = self.settings, self.loaded, self.checkpoint
         size = settings.batch_size or loaded.task.batch
         checkpoint.require({"--batch-size": size, "--max-length": loaded.tokens, "ranks": self.process.ranks})
-        checkpoint.require({"MODEL": resuming.model_digest(self.model)}, shown=False)
+        checkpoint.require({"MODEL": model_digest(self.model)}, shown=False)
         if settings.data is None and self.target.is_for_language_models:
             # The text follows from the settings. Those for scoring count too, since they change how much is written.
             held_out = 0 if settings.eval else settings.eval_samples
@@ -115,7 +135,7 @@ class Job:
         settings, model, checkpoint = self.settings, self.model, self.checkpoint
         self.example = example
         self.process.on_first(lambda: self.scorer.before_preparing(example, self.output.staged_path))
-        recipe = resuming.recipe_for(settings, checkpoint, model, example)
+        recipe = recipe_for(settings, checkpoint, model, example)
         qatkit.prepare(model, example, recipe, target=self.target.name, skip=self.skip)
         if settings.recipe is None:
             name = checkpoint.stored.get("--recipe")
@@ -150,23 +170,28 @@ class Job:
         if settings.report:  # A decoder needs the replies, which only the samples for training have.
             shown = dataset.training if task.generates else dataset.scoring
             report = qatkit.report(self.model, shown.first(_REPORTED_BATCHES), settings.report)
-        ruined, why_slower = (
-            quality.verdict(scores, dataset.scoring, settings, recipe),
-            speed.why_slower(export, scores),
-        )
+        ruined = quality.verdict(scores, dataset.scoring, settings, recipe)
+        why_slower = speed.why_slower(export, scores)
         export = self.output.publish(export, self.loaded.extras)
-        return Results(
-            model=settings.model,
-            kind=task.name,
-            recipe=recipe,
-            steps=steps,
-            ranks=self.process.ranks,
-            device=str(self.device),
-            export=export,
-            report=report,
-            scores=scores,
-            samples=len(dataset.scoring.samples),
-            conditions=self.scorer.conditions(dataset),
-            ruined=ruined,
-            why_slower=why_slower,
-        )
+        data = {
+            "model": settings.model,
+            "kind": task.name,
+            "recipe": recipe,
+            "target": export.target,
+            "steps": steps,  # A language model takes fewer than were asked for if its text runs out.
+            "ranks": self.process.ranks,
+            "samples": len(dataset.scoring.samples),
+            "output": str(export.path),
+            "report": None if report is None else str(report.path),
+            "verified": export.verified,
+            "ruined": ruined,
+            "integer_layers": export.integer_layers,
+            "float_layers": export.float_layers,
+            "scores": {name: score.as_data() for name, score in scores.items()},
+            "why_slower": why_slower,
+            "device": str(self.device),
+            "runtime": export.runtime,
+            "read_back": export.read_back,
+            "stand_in": export.stand_in,
+        }
+        return Results(export, report, scores, self.scorer.conditions(dataset), ruined, why_slower, data)

@@ -45,6 +45,7 @@ def track(
     from rich import progress
 
     console = _watched_console()
+    writes_lines = piped and console is None and is_first_process()
     with contextlib.suppress(TypeError):  # A DataLoader over a stream has a __len__ that raises.
         total = len(items) if isinstance(items, Sized) else total
     with progress.Progress(
@@ -62,11 +63,6 @@ def track(
         for count, item in enumerate(items, done + 1):
             yield item
             bar.advance(task)
-            if (
-                piped
-                and console is None
-                and is_first_process()
-                and (count == total or time.monotonic() > said + _QUIET)
-            ):
+            if writes_lines and (count == total or time.monotonic() > said + _QUIET):
                 print(f"{description}: {count} of {total}", file=sys.stderr, flush=True)
                 said = time.monotonic()

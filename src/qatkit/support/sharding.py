@@ -8,11 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    # Importing these modules takes a second, and nothing is an instance before someone has.
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def is_dtensor(x: Any) -> bool:
     """Whether ``x`` is a DTensor."""
     return type(x) is not Tensor and type(x) is not nn.Parameter and hasattr(x, "device_mesh")
@@ -37,7 +32,9 @@ def beside(other: Any, x: Tensor) -> Tensor:
 
 
 def _fsdp_modules(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if _is_instance(module, "torch.distributed.fsdp", "FSDPModule")]
+    # Importing FSDP takes a second, and no module is sharded before someone has.
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return [module for module in model.modules() if isinstance(module, kind)]
 
 
 def is_sharded(model: nn.Module) -> bool:

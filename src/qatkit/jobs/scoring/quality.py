@@ -1,7 +1,6 @@
 """Whether a file's scores are below the floor that anyone would ship, and what to try then."""
 
 import math
-from collections.abc import Iterator
 
 from qatkit.deploy.quality import LEAST_AGREEMENT, LEAST_SNR, MOST_DIVERGENCE
 from qatkit.jobs.dataset import Batches
@@ -34,10 +33,6 @@ def verdict(scores: dict[str, Score], scored: Batches, settings: Settings, recip
 
 def ruin(ours: Scores, floats: Scores, samples: int, *, generates: bool = False) -> str | None:
     """Say which score shows that the model is ruined, if one does. With ``generates``, agreement is on words."""
-    return next(_faults(ours, floats, samples, generates), None)
-
-
-def _faults(ours: Scores, floats: Scores, samples: int, generates: bool) -> Iterator[str]:
     found = {name: value for name, value in ours.items() if value is not None}
     known = {name: value for name, value in floats.items() if value is not None}
 
@@ -47,25 +42,26 @@ def _faults(ours: Scores, floats: Scores, samples: int, generates: bool) -> Iter
 
     if "perplexity" in known:
         # Where tokens are nearly tied, the top one says little. The log of this ratio estimates the KL divergence.
-        if not found.get("perplexity", math.inf) < known["perplexity"] * math.exp(MOST_DIVERGENCE):
-            yield f"its perplexity is {found.get('perplexity', math.inf):,.1f}, and float's {known['perplexity']:,.1f}"
+        if not (perplexity := found.get("perplexity", math.inf)) < known["perplexity"] * math.exp(MOST_DIVERGENCE):
+            return f"its perplexity is {perplexity:,.1f}, and float's {known['perplexity']:,.1f}"
         if found.get("divergence", 0) > MOST_DIVERGENCE:
-            yield f"its KL divergence from float is {found['divergence']:.2f}"
-        return
+            return f"its KL divergence from float is {found['divergence']:.2f}"
+        return None
     if is_below("agreement", _LEAST_SAME_WORDS if generates else LEAST_AGREEMENT):
-        yield f"only {found['agreement']:.0%} of its {'words' if generates else 'predictions'} agree with float's"
+        return f"only {found['agreement']:.0%} of its {'words' if generates else 'predictions'} agree with float's"
     if found.get("minority_agreement", 1) < _LEAST_MINORITY_AGREEMENT:
-        yield f"it keeps only {found['minority_agreement']:.0%} of float's predictions outside the most common class"
+        return f"it keeps only {found['minority_agreement']:.0%} of float's predictions outside the most common class"
     for name, title in (("accuracy", "accuracy"), ("f1", "F1"), ("ndcg", "nDCG"), ("rouge_l", "ROUGE-L")):
         if is_below(name, _KEPT_SHARE * known.get(name, 0)):
-            yield f"its {title} is {found[name]:.0%}, and float's {known[name]:.0%}"
+            return f"its {title} is {found[name]:.0%}, and float's {known[name]:.0%}"
     if known.get("wer", 1) < 1 and found["wer"] > known["wer"] + _MOST_ADDED_WORD_ERRORS:
-        yield f"its word error rate is {found['wer']:.0%}, and float's {known['wer']:.0%}"
+        return f"its word error rate is {found['wer']:.0%}, and float's {known['wer']:.0%}"
     for name, floor in (("cosine", _LEAST_COSINE), ("correlation", _LEAST_CORRELATION)):
         if name in known and not found.get(name, math.nan) >= floor:
-            yield f"its {name} with float's outputs is {found.get(name, math.nan):.2f}"
+            return f"its {name} with float's outputs is {found.get(name, math.nan):.2f}"
     if not found.keys() & {"agreement", "cosine", "correlation"} and found.get("snr", math.inf) < LEAST_SNR:
-        yield f"its outputs are only {found['snr']:.1f} dB above their error"
+        return f"its outputs are only {found['snr']:.1f} dB above their error"
+    return None
 
 
 def advice(recipe: str, target: Target, *, trained: bool, has_report: bool) -> str:
