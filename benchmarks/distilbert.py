@@ -12,7 +12,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import qatkit
 from benchmarks import data, report
 from benchmarks.metrics import accuracy, closeness
-from qatkit.jobs.scoring.sessions import export_float, predict
+from benchmarks.running import predict
+from qatkit.jobs.scoring.sessions import export_float
 from qatkit.tuning.calibration import METHODS
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -13,8 +13,9 @@ from onnxruntime.transformers import optimizer
 
 import qatkit
 from benchmarks import data, report
+from benchmarks.running import first_output, latencies
 from qatkit.deploy.metrics import snr
-from qatkit.jobs.scoring.sessions import first_output, latencies, open_session
+from qatkit.jobs.scoring.sessions import open_session
 
 MODELS = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "AutoModelForSequenceClassification",

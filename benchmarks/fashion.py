@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import qatkit
 from benchmarks import fashion_brevitas, fashion_data, report
 from benchmarks.metrics import accuracy
-from qatkit.jobs.scoring.sessions import predict
+from benchmarks.running import predict
 
 FLOAT_STEPS, BATCH = 3000, 128
 BREVITAS_RATE = 5e-3  # At 2 bits, 3e-3 and 1e-2 did equally well on held-out training images, and 1e-3 worse.

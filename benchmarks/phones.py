@@ -19,8 +19,8 @@ from torch import Tensor, nn
 import qatkit
 from benchmarks import data, fashion, fashion_data, report, vendors
 from benchmarks.metrics import accuracy, closeness
+from benchmarks.running import first_output, latencies
 from qatkit.deploy.runtimes.runtime import runtime_of
-from qatkit.jobs.scoring import sessions
 from qatkit.targets import TARGETS
 
 PHONES = ("executorch", "litert", "qnn")
@@ -50,7 +50,7 @@ def exported(
 
 def predict(path: Path, target: str, images: Tensor, name: str = "x") -> Tensor:
     session = runtime_of(TARGETS[target]).load(path)
-    return torch.cat([sessions.first_output(session, {name: image}) for image in images.split(1)])
+    return torch.cat([first_output(session, {name: image}) for image in images.split(1)])
 
 
 def on_the_npu(path: Path) -> str:
@@ -83,7 +83,7 @@ def speed(args: argparse.Namespace, images: Tensor, folder: Path) -> None:
         files = {"ours": exported(model := network(name, images), target, images, folder / "ours").path}
         vendors.onnxruntime(model, images, theirs := folder / "theirs.onnx", signed=target.endswith("vnni"))
         files |= {"quantize_static": theirs, "float": folder / "float.onnx"}
-        seconds = sessions.latencies(files, {"x": images[:1]}, rounds=40)
+        seconds = latencies(files, {"x": images[:1]}, rounds=40)
         ratios = (f"{seconds[rival] / seconds['ours']:.2f} of the speed of {rival}" for rival in list(files)[1:])
         report.show(f"{name}, {target}", f"{1e3 * seconds['ours']:.2f} ms, {', '.join(ratios)}")
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import onnx
 import torch
 
+from benchmarks.running import NamedTensors, latencies
 from qatkit.deploy.result import format_bytes
 from qatkit.deploy.runtimes.ort import optimized_graph
-from qatkit.jobs.scoring.sessions import NamedTensors, latencies
 
 INTEGER_OPS = {
     "QLinearConv",

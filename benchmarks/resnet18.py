@@ -15,8 +15,9 @@ from torch import Tensor, nn
 import qatkit
 from benchmarks import data, report
 from benchmarks.metrics import accuracy, closeness
+from benchmarks.running import predict
 from benchmarks.vendors import Reader
-from qatkit.jobs.scoring.sessions import export_float, predict
+from qatkit.jobs.scoring.sessions import export_float
 from qatkit.tuning.calibration import METHODS
 
 

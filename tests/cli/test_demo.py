@@ -31,7 +31,8 @@ def test_demo_reports_the_files_that_it_wrote(tmp_path):
     _, test = demo.load_digits()
     first_seeds = [float(found) for found in re.findall(r"% │ +([\d.]+)", run.stdout)]
     for path, accuracy in zip(files, [*first_seeds[:2], first_seeds[3]], strict=True):
-        right = sessions.predict(path, [{"input": test.images}]).argmax(1) == test.labels
+        (logits,) = sessions.open_session(path)({"input": test.images}).values()
+        right = logits.argmax(1) == test.labels
         assert 100 * right.float().mean().item() == pytest.approx(accuracy, abs=0.25)
     ratio = files[0].stat().st_size / files[1].stat().st_size
     assert ratio > 3.3

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import qatkit
-from qatkit.jobs.scoring import sessions
 from qatkit.jobs.scoring.scorer import Score
-from qatkit.jobs.scoring.sessions import export_float
+from qatkit.jobs.scoring.sessions import export_float, median_seconds, open_session
 from qatkit.support.files import publish_all, scratch
 from qatkit.support.progress import track
 
@@ -68,7 +68,8 @@ def _run(folder: Path, say: Callable[[str], None]) -> DemoResults:
     files, example = {name: folder / file for name, file in FILES.items()}, train.images[:BATCH_SIZE]
     export_float(runs[0][FLOAT], {"input": example}, files[FLOAT])
     exports = {name: qatkit.export(runs[0][name], example, files[name]) for name in (INT8, TRAINED)}
-    seconds = sessions.latencies(files, {"input": test.images[:TIMED_BATCH]}, rounds=25)
+    rivals = {name: partial(open_session(path), {"input": test.images[:TIMED_BATCH]}) for name, path in files.items()}
+    seconds = median_seconds(rivals, rounds=25)
     scores = {name: Score(size=path.stat().st_size, latency_ms=1e3 * seconds[name]) for name, path in files.items()}
     return DemoResults(accuracies, scores, len(test.labels), exports[TRAINED])
 

@@ -2,23 +2,18 @@
 
 import statistics
 import timeit
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from qatkit.deploy.freeze import layouts
 from qatkit.deploy.freeze.freezing import freeze
-from qatkit.deploy.freeze.shared_data import SharedData
 from qatkit.deploy.runtimes.runtime import Session, runtime_of
 from qatkit.deploy.writers.writer import writer_of
 from qatkit.support import files
 from qatkit.targets import target_named
-
-NamedTensors = Mapping[str, Tensor]
 
 
 def export_float(model: nn.Module, example_inputs: Any, path: Path, target: str = "onnxruntime") -> list[Path]:
@@ -27,7 +22,7 @@ def export_float(model: nn.Module, example_inputs: Any, path: Path, target: str 
         layouts.graphs(model, example_inputs) if path.is_dir() else [layouts.GraphSource("", model, example_inputs)]
     )
     with files.writing(path):
-        shared = SharedData(path / layouts.SHARED_DATA) if len(graphs) > 1 else None
+        shared = layouts.SharedData(path / layouts.SHARED_DATA) if len(graphs) > 1 else None
         written = [shared.path] if shared else []
         for graph in graphs:
             with freeze(*graph[1:]) as frozen:
@@ -41,22 +36,6 @@ def export_float(model: nn.Module, example_inputs: Any, path: Path, target: str 
 def open_session(path: Path, target: str = "onnxruntime") -> Session:
     """Return the function from a file's inputs to its outputs, on as many threads as PyTorch uses."""
     return runtime_of(target_named(target)).load_for_scoring(path)
-
-
-def first_output(session: Session, batch: NamedTensors) -> Tensor:
-    return next(iter(session(dict(batch)).values()))
-
-
-def predict(path: Path, batches: Iterable[NamedTensors]) -> Tensor:
-    """Return a file's first output for all ``batches``, from ONNX Runtime."""
-    session = open_session(path)
-    return torch.cat([first_output(session, batch) for batch in batches])
-
-
-def latencies(rivals: Mapping[str, Path | Session], batch: NamedTensors, *, rounds: int) -> dict[str, float]:
-    """Return the median seconds that each file takes for ``batch``."""
-    sessions = {name: open_session(file) if isinstance(file, Path) else file for name, file in rivals.items()}
-    return median_seconds({name: partial(session, dict(batch)) for name, session in sessions.items()}, rounds=rounds)
 
 
 def median_seconds(rivals: Mapping[str, Callable[[], object]], *, rounds: int, calls: int = 3) -> dict[str, float]:
