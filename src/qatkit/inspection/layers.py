@@ -1,5 +1,6 @@
 """The weighted layers of a graph, each with its formats and with what the risks are judged from."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,8 +11,16 @@ from onnx import NodeProto
 from qatkit.inspection import activations, weights
 from qatkit.inspection.activations import Activation
 from qatkit.inspection.graph import DEQUANTIZE, OnnxGraph, attribute, operand
-from qatkit.inspection.names import layer_name
 from qatkit.inspection.operators import OPERATORS, Positions
+
+# What quantizers append to the names of weights and of nodes.
+_SUFFIX = re.compile(r"(\.codes(_\d+)?|_quantized|_quant|(_DQ)?_Q\d|_matmul_Q\d|_Bnb4|_Transposed|_output_\d+|'+)+$")
+# What exporters call the things that have no name.
+_MADE_UP = re.compile(
+    r"\d*|onnx::.*|node_.*|.*/Constant[_\d]*|/?(val|_val|const|Constant|permute|transpose|Transpose|t|view"
+    r"|split|slice|unsqueeze|_to_copy|initializer|Conv|Gemm|MatMul|Gather)([_\d]*|_split_.*)"
+)
+_AFTER_A_PRODUCT = ("Cast", "Mul", "Reshape", "QuantizeLinear", "DequantizeLinear")
 
 
 class Kernel(NamedTuple):
@@ -65,7 +74,7 @@ def weighted_nodes(graph: OnnxGraph) -> list[WeightedNode]:
 def _layer(graph: OnnxGraph, node: NodeProto, where: Positions, weight: weights.OnnxWeight) -> WeightedNode:
     lineage = graph.lineage(operand(node, where.weight), weights.TO_STORAGE)
     ends = activations.read_input(graph, node, where), activations.read_output(graph, node, where)
-    layer = WeightedNode(layer_name(graph, node, lineage[-1]), node, where, lineage, weight, *ends)
+    layer = WeightedNode(_readable_name(graph, node, lineage[-1]), node, where, lineage, weight, *ends)
     rows, weight.rows = weight.rows, None
     if rows is None:
         return layer
@@ -77,6 +86,33 @@ def _layer(graph: OnnxGraph, node: NodeProto, where: Positions, weight: weights.
     if weight.type == prone and where.family != "lookup" and not depthwise:
         layer.pair_sums = _pair_sums(rows)
     return layer
+
+
+def _readable_name(graph: OnnxGraph, node: NodeProto, weight: str) -> str:
+    """Prefer the parameter's name. Exporters lose it when they transpose a weight, but keep that of its bias."""
+    weight, label = _SUFFIX.sub("", weight), _SUFFIX.sub("", node.name)
+    for name in (weight, _module_of_bias(graph, node), _module_in_notes(node), label):
+        if not _MADE_UP.fullmatch(name):
+            return name
+    return label or weight or node.op_type
+
+
+def _module_of_bias(graph: OnnxGraph, node: NodeProto) -> str:
+    names = list(node.input)
+    for _, reader in graph.followers(node.output[0], 5):
+        if reader.op_type not in _AFTER_A_PRODUCT:
+            names += reader.input if reader.op_type in ("Add", "QLinearAdd") else ()
+            break
+    constants = (graph.lineage(name, ("DequantizeLinear",))[-1] for name in names if name in graph.constants)
+    stems = (_SUFFIX.sub("", name) for name in constants)
+    return next((stem[: -len(".bias")] for stem in stems if stem.endswith((".bias", "_bias"))), "")
+
+
+def _module_in_notes(node: NodeProto) -> str:
+    """PyTorch's exporter lists the modules around a node, outermost first, and then the call."""
+    notes = {entry.key: entry.value for entry in node.metadata_props}
+    scopes = re.findall(r"'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))
+    return scopes[-2] if len(scopes) > 1 else ""
 
 
 def _is_depthwise(graph: OnnxGraph, node: NodeProto, lineage: list[str], outputs: int) -> bool:

@@ -1,8 +1,7 @@
 """Ranking a model's layers by the damage that each does to its outputs."""
 
-import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from torch import Tensor
@@ -36,8 +35,14 @@ def measured_damage(engine: Engine, probe: Probe) -> Damage:
     """Run the model for each question."""
 
     def damage(site: Site, names: Collection[str]) -> float:
-        with _switched_off(engine, engine.quantizers.keys() - names):
+        others = [quantizer for name, quantizer in engine.quantizers.items() if quantizer.enabled and name not in names]
+        try:
+            for quantizer in others:
+                quantizer.enabled = False
             return probe.error(engine, [site.name])
+        finally:
+            for quantizer in others:
+                quantizer.enabled = True
 
     return damage
 
@@ -102,15 +107,3 @@ def _input_noise(engine: Engine, batches: list[Inputs]) -> dict[str, Tensor]:
     if any(quantizer.role == "activation" for quantizer in engine.quantizers.values()):
         run_batches(engine, Observe(on_activation=add), batches)
     return {name: (noise[name] / signal[name]).nan_to_num(0, 0, 0) for name in noise}
-
-
-@contextlib.contextmanager
-def _switched_off(engine: Engine, names: Collection[str]) -> Iterator[None]:
-    quantizers = [engine.quantizers[name] for name in names if engine.quantizers[name].enabled]
-    try:
-        for quantizer in quantizers:
-            quantizer.enabled = False
-        yield
-    finally:
-        for quantizer in quantizers:
-            quantizer.enabled = True

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any
 
 import tomli_w
 
@@ -18,15 +18,9 @@ WIDTH, HEIGHT = 320, 84
 _MARGIN = 6
 
 
-class _Plot(NamedTuple):
-    """A histogram in SVG's coordinates: the outline of its bars, and the ends of the range."""
+def _plot(tensor: TensorReport) -> tuple[str, float, float]:
+    """Return a histogram in SVG's coordinates: the outline of its bars, and the left and right ends of the range."""
 
-    outline: str
-    left: float
-    right: float
-
-
-def _plot(tensor: TensorReport) -> _Plot:
     def x(value: float) -> float:
         share = (value - tensor.edges[0]) / (tensor.edges[-1] - tensor.edges[0])
         return round(_MARGIN + share * (WIDTH - 2 * _MARGIN), 1)
@@ -35,7 +29,7 @@ def _plot(tensor: TensorReport) -> _Plot:
     top = math.log(max(*tensor.counts, 2))
     heights = (3 + (HEIGHT - 9) * math.log(count) / top if count else 0 for count in tensor.counts)
     steps = "".join(f"V{HEIGHT - h:.0f}H{x(edge):g}" for h, edge in zip(heights, tensor.edges[1:], strict=True))
-    return _Plot(f"M{_MARGIN} {HEIGHT}{steps}V{HEIGHT}Z", x(tensor.range[0]), x(tensor.range[1]))
+    return f"M{_MARGIN} {HEIGHT}{steps}V{HEIGHT}Z", x(tensor.range[0]), x(tensor.range[1])
 
 
 def _percent(share: float) -> str:
