@@ -17,13 +17,10 @@ from qatkit.deploy.freeze import cutting, layouts, state
 from qatkit.deploy.freeze.axes import Axis
 from qatkit.deploy.freeze.freezing import freeze, unwrapped
 from qatkit.deploy.freeze.frozen import AxisError, FrozenModel
-from qatkit.deploy.freeze.shared_data import SharedData
 from qatkit.deploy.freeze.source import engine_for, repeated_part
-from qatkit.deploy.result import Evidence, ExportResult, FileFacts, Kernels, VerificationError, joined
+from qatkit.deploy.result import ExportResult, VerificationError, joined
 from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.deploy.verify import verifier
-from qatkit.deploy.verify.finite import not_finite
-from qatkit.deploy.verify.kernels import with_runtime_choice
 from qatkit.deploy.verify.other_inputs import constant_axes
 from qatkit.deploy.writers.writer import writer_of
 from qatkit.deploy.writers.written import Written
@@ -109,7 +106,7 @@ def _export(
     verify: bool,
     *,
     tokenizer: Any = None,
-    shared: SharedData | None = None,
+    shared: layouts.SharedData | None = None,
 ) -> tuple[ExportResult, Written]:
     """Write and verify at ``place`` what messages call ``path``."""
     with freeze(graph.module, graph.example, graph.dynamic_shapes) as frozen:  # 1. Freeze.
@@ -119,15 +116,15 @@ def _export(
             written = writer_of(frozen.target).write(frozen, place)  # 3. Write.
             if verify or frozen.dynamic_shapes is not None:
                 _fix_axes(frozen, constant_axes(frozen))
-            file, kernels = _file_facts(frozen, written, path), _planned_kernels(frozen)
-            _check_written(frozen, written, result := ExportResult.of(file, Evidence(), kernels))
+            result = _unverified_result(frozen, written, path)
+            _check_written(frozen, written, result)
             if not verify:
                 return result, written
-            verdict = verifier.verify(frozen, written, place)  # 4. Verify.
+            verdict = verifier.verify(frozen, written, place, result)  # 4. Verify.
             if not verdict.wrong_axes:
                 break
             _fix_axes(frozen, verdict.wrong_axes)  # The file is written again, with a fixed size on those.
-        result = ExportResult.of(file, verdict.evidence, with_runtime_choice(kernels, frozen, written, place))
+        result = verifier.with_runtime_kernels(frozen, written, place, verdict.result)
         if verdict.fault:
             raise verifier.mismatch_error(frozen, verdict.fault, result)
         return replace(result, quality=quality.measure(frozen)), written  # 5. Measure quality.
@@ -149,7 +146,7 @@ def _check(frozen: FrozenModel, path: Path, verify: bool) -> None:
         )
     if verify:
         runtime_of(target).require()
-        if name := not_finite(frozen):
+        if name := verifier.not_finite(frozen):
             raise VerificationError(
                 f"{path} was not written: {name} is not finite; training has diverged, so go back to an earlier "
                 "checkpoint"
@@ -186,9 +183,13 @@ def _fix_axes(frozen: FrozenModel, reasons: dict[Axis, str]) -> None:
     frozen.fixed |= reasons
 
 
-def _file_facts(frozen: FrozenModel, written: Written, path: Path) -> FileFacts:
+def _unverified_result(frozen: FrozenModel, written: Written, path: Path) -> ExportResult:
+    """Return what the plan and the writer tell of a file. One that ends early lacks the post-processing."""
+    plan, held = frozen.engine.plan, {layer.name for layer in frozen.layers.values()}
+    ends_at = tuple(frozen.model.ends) if isinstance(frozen.model, cutting.UpTo) else ()
+    left_out = (site.name.partition(":")[0] for site in plan.sites() if any(site.weights) and site.name not in held)
     types = {name: str(x.dtype).removeprefix("torch.") for name, x in frozen.inputs.items()} | written.types
-    return FileFacts(
+    return ExportResult(
         path=path,
         target=frozen.target.name,
         size=sum(file.stat().st_size for file in written.files),
@@ -199,27 +200,11 @@ def _file_facts(frozen: FrozenModel, written: Written, path: Path) -> FileFacts:
         outputs=written.outputs or tuple(frozen.outputs),
         fixed_axes={frozen.axis_name(axis): reason for axis, reason in sorted(frozen.fixed.items())},
         state=dict(zip(frozen.state_inputs, frozen.state_outputs, strict=True)),
-        ends_at=tuple(frozen.model.ends) if isinstance(frozen.model, cutting.UpTo) else (),
-        left_out=_left_out(frozen),
+        ends_at=ends_at,
+        left_out=tuple(left_out) if ends_at else (),
+        float_layers=frozen.float_layers,
+        float_reasons={kind: why for kind, why in plan.float_ops.items() if not (ends_at and why == POST_PROCESSING)},
     )
-
-
-def _left_out(frozen: FrozenModel) -> tuple[str, ...]:
-    if not isinstance(frozen.model, cutting.UpTo):
-        return ()
-    held = {layer.name for layer in frozen.layers.values()}
-    return tuple(
-        site.name.partition(":")[0]
-        for site in frozen.engine.plan.sites()
-        if any(site.weights) and site.name not in held
-    )
-
-
-def _planned_kernels(frozen: FrozenModel) -> Kernels:
-    """Return what the plan leaves in float. A file that ends early lacks the post-processing."""
-    is_cut, reasons = isinstance(frozen.model, cutting.UpTo), frozen.engine.plan.float_ops
-    kept = {kind: why for kind, why in reasons.items() if not (is_cut and why == POST_PROCESSING)}
-    return Kernels(float_layers=frozen.float_layers, float_reasons=kept)
 
 
 def _warn(result: ExportResult, written: Written, model: nn.Module) -> None:
@@ -291,7 +276,7 @@ def _export_for_optimum(
             advice = "onnxruntime-genai, which has one, can't run this model"
         raise QuantizationError(f"a language model's folder needs a key/value cache; {advice}")
     graphs = layouts.graphs(*whole[1:])
-    shared = SharedData(folder.with_name(layouts.SHARED_DATA)) if len(graphs) > 1 else None
+    shared = layouts.SharedData(folder.with_name(layouts.SHARED_DATA)) if len(graphs) > 1 else None
     if (tokenizer := pretrained.own_preprocessor(inner) if tokenizer is None else tokenizer) is None:
         message = f"{path} gets no tokenizer or processor, since the model's name gave none; pass tokenizer="
         warn(message)

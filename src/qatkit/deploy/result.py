@@ -209,17 +209,13 @@ class Kernels:
 class ExportResult(Kernels, Evidence, FileFacts):
     """A written file. Print it for a summary. What only a run can tell is None under ``verify=False``.
 
-    It has the fields of one record for each claim: ``FileFacts``, ``Evidence`` and ``Kernels``.
+    Its fields are in three groups: ``FileFacts``, ``Evidence`` and ``Kernels``.
 
     Attributes:
         quality: how far the quantized model is from the float one.
     """
 
     quality: Quality | None = None
-
-    @classmethod
-    def of(cls, file: FileFacts, evidence: Evidence, kernels: Kernels) -> "ExportResult":
-        return cls(**vars(file), **vars(evidence), **vars(kernels))
 
     def __str__(self) -> str:
         lines = [str(self.path)]

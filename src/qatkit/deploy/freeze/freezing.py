@@ -44,12 +44,6 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model
 
 
-def deployable(model: nn.Module, *, copy: bool = False) -> nn.Module:
-    """Return the model without its wrappers and sharding, in float32 on the CPU, copied if need be."""
-    model = unwrapped(model)
-    return model if source.is_float32_on_cpu(model) and not copy else source.float32_copy(model)[0]
-
-
 @contextlib.contextmanager
 def freeze(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) -> Iterator[FrozenModel]:
     """Yield the frozen form of a prepared model, or of one with hand-placed layers. Afterwards it is as it was."""

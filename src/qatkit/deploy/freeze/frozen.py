@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from qatkit.deploy.freeze import signature
 from qatkit.deploy.freeze.axes import Axis, Shapes, Traced
-from qatkit.deploy.freeze.shared_data import SharedData
+from qatkit.deploy.freeze.layouts import SharedData
 from qatkit.kernels import Grid
 from qatkit.passes.freezing import FrozenLayer
 from qatkit.plan import Site

@@ -4,6 +4,7 @@ An encoder-decoder has three, so that its encoder runs once and its decoder keep
 """
 
 import contextlib
+import hashlib
 import inspect
 import os
 from pathlib import Path
@@ -27,6 +28,7 @@ SHARED_DATA = f"{ENCODER}_data"  # optimum downloads a file of this name with th
 _SIDES, _PARTS = ("decoder", "encoder"), ("key", "value")
 _LABELS = ("labels", "start_positions", "end_positions")
 _PAST, _NEW = 3, 2  # Tokens in the example.
+_ALIGNMENT = 64
 
 
 class GraphSource(NamedTuple):
@@ -36,6 +38,21 @@ class GraphSource(NamedTuple):
     module: nn.Module
     example: Any
     dynamic_shapes: Any = None
+
+
+class SharedData:
+    """One file of weights for several graphs. It holds equal tensors once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._offsets = path, dict[bytes, int]()
+        path.write_bytes(b"")
+
+    def offset_of(self, data: bytes) -> int:
+        if (key := hashlib.sha256(data).digest()) not in self._offsets:
+            with self.path.open("ab") as file:
+                self._offsets[key] = file.tell()
+                file.writelines((data, bytes(-len(data) % _ALIGNMENT)))
+        return self._offsets[key]
 
 
 def is_encoder_decoder(model: nn.Module) -> bool:

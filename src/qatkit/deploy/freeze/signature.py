@@ -112,7 +112,7 @@ def dynamic_axes(model: nn.Module, example: Inputs, dynamic_shapes: Any) -> list
         raise QuantizationError(f"dynamic_shapes does not have the structure of example_inputs ({error})") from error
 
 
-def roomier(tensors: list[Tensor], axes: list[Axes]) -> Iterator[list[Tensor]]:
+def without_unit_axes(tensors: list[Tensor], axes: list[Axes]) -> Iterator[list[Tensor]]:
     """Yield copies of ``tensors`` with dynamic axes of length 1 doubled, since tracing takes a 1 for a constant.
 
     Not every 1 is a batch or a sequence, so the copies grow fewer and fewer axes.
@@ -120,13 +120,8 @@ def roomier(tensors: list[Tensor], axes: list[Axes]) -> Iterator[list[Tensor]]:
     tried = [[tensor.shape for tensor in tensors]]
     for allowed in (range(max((x.dim() for x in tensors), default=0)), (0, 1, 2), (0, 1), (0,), (1,)):
         grown = [
-            tensor.repeat(
-                [
-                    2 if size == 1 and axis in dynamic and axis in allowed else 1
-                    for axis, size in enumerate(tensor.shape)
-                ]
-            )
-            for tensor, dynamic in zip(tensors, axes, strict=True)
+            x.repeat([2 if n == 1 and axis in own and axis in allowed else 1 for axis, n in enumerate(x.shape)])
+            for x, own in zip(tensors, axes, strict=True)
         ]
         if [tensor.shape for tensor in grown] not in tried:
             tried.append([tensor.shape for tensor in grown])

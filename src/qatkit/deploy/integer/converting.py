@@ -3,16 +3,19 @@
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils import parametrizations, parametrize
 
-from qatkit.deploy.freeze.freezing import deployable, freeze
+from qatkit.deploy.freeze.freezing import freeze, unwrapped
 from qatkit.deploy.freeze.frozen import FrozenModel
+from qatkit.deploy.freeze.source import float32_copy
 from qatkit.deploy.integer.engine import IntegerEngine
-from qatkit.deploy.integer.stripping import bake_parametrizations, drop
+from qatkit.deploy.integer.storage import placeholder
 from qatkit.recording.calls import tensors_in
 from qatkit.run.engine import find_engine
 from qatkit.snapshots import Model, copy_model, evaluating
 from qatkit.support.errors import QuantizationError
+from qatkit.support.torch_internals import BatchNorm, children, refresh_recurrent, remove_hooks, tensor_tables
 from qatkit.targets import target_named
 
 _USE_PASSES = "use QuantizationFreezePass or QuantWeightPass for its integer weights"
@@ -30,12 +33,12 @@ def convert(model: Model, example_inputs: Any) -> Model:
     """
     _check(model)
     with torch.inference_mode(False):
-        converted = deployable(model, copy=True).eval().requires_grad_(False)
-        bake_parametrizations(converted)
+        converted = float32_copy(unwrapped(model))[0].eval().requires_grad_(False)
+        _bake_parametrizations(converted)
         with freeze(converted, example_inputs) as frozen:
             _check_coverage(frozen)
         IntegerEngine.take_over(frozen)
-        drop(converted, frozen.replaced)
+        _drop_float_weights(converted, frozen.replaced)
         with evaluating(trial := copy_model(converted)):  # A copy, since a forward may leave traces in the model.
             found = tensors_in(frozen.example.run(trial, "the model does not run without its float weights"))
     if any(
@@ -70,3 +73,40 @@ def _check_coverage(frozen: FrozenModel) -> None:
     for site in engine.plan.sites():
         if site.name not in reached and any(name and engine.quantizers[name].enabled for name in site.weights):
             raise QuantizationError(f"example_inputs never reach {site.name}; pass an example that does")
+
+
+@torch.no_grad()
+def _bake_parametrizations(model: nn.Module) -> None:
+    """Replace each parametrized tensor by its value. PyTorch can't pickle a module that has one."""
+    for module in list(model.modules()):
+        if not parametrize.is_parametrized(module):
+            continue
+        chains = module.get_submodule("parametrizations")
+        values = {name: getattr(module, name).clone() for name in children(chains)}
+        # remove_parametrizations would edit the generated class, which the copy shares with the original.
+        module.__class__ = parametrize.type_before_parametrizations(module)
+        del module.parametrizations
+        remove_hooks(module, lambda hook: getattr(hook, "__module__", None) == parametrizations.__name__)
+        for name, value in values.items():
+            module.register_parameter(name, nn.Parameter(value, requires_grad=False))
+
+
+def _drop_float_weights(model: nn.Module, ids: frozenset[int]) -> None:
+    """Put a placeholder wherever the model has one of the tensors with these ids, so that its plan finds every site.
+
+    It is a plain attribute, since code that saves, clones or casts a model's buffers would give it memory.
+    """
+    stand_ins: dict[int, Tensor] = {}
+    held = [
+        (module, {name: t for table in tensor_tables(module) for name, t in table.items()})
+        for module in model.modules()
+    ]
+    for module, tensors in held:
+        for name, tensor in tensors.items():
+            if tensor is not None and id(tensor) in ids and tensor.is_floating_point():
+                delattr(module, name)
+                setattr(module, name, stand_ins.setdefault(id(tensor), placeholder(tensor)))
+        if isinstance(module, BatchNorm) and id(tensors.get("running_mean")) in ids:
+            module.track_running_stats, module.num_batches_tracked = False, None
+        if isinstance(module, nn.RNNBase):
+            refresh_recurrent(module)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from qatkit.deploy.integer.storage import IntegerStore
@@ -113,14 +112,9 @@ class ExportHandler(Handler):
             replace_weights(run, site, call, lambda quantizer, _: self._weight(site, quantizer.name))
         if site.kind not in ROLES or not any(site.weights) or (site.name, site.weight) not in self.integers.keys:
             return call.run()
-        weight, roles, key = self._weight(site, site.weight), ROLES[site.kind], child_name(site.name)
-        x, bias = call.get(roles.input), self.numbers.biases.get(key, call.get(roles.bias))
-        if site.kind not in ("matmul", "addmm"):
-            result = call.run_on(x, weight, bias)
-        elif key in self.numbers.biases or bias is None:  # Matrices are stored with a row for each output.
-            result = F.linear(x, weight, bias)
-        else:
-            result = F.linear(x, weight) * call.kwargs.get("alpha", 1) + bias * call.kwargs.get("beta", 1)
+        weight, key = self._weight(site, site.weight), child_name(site.name)
+        bias = self.numbers.biases.get(key, call.get(ROLES[site.kind].bias))
+        result = standard_ops.run_layer(call, weight, bias, own_bias=key in self.numbers.biases)
         if site.fold is not None:
             run.folded[id(result)] = result
         return result

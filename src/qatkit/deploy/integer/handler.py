@@ -7,7 +7,7 @@ An integer op also records how to requantize its exact result, for the quantizer
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,13 +30,6 @@ from qatkit.run.weights import channel_steps
 from qatkit.support.errors import QuantizationError
 
 _ANOTHER_PATH = "the float weights are gone; prepare and convert with an example that takes this path"
-
-
-class _Result(NamedTuple):
-    """An integer op's result. The copy of its values tells whether the model has written to it since."""
-
-    values: Tensor
-    requantize: Requantize
 
 
 class IntegerHandler(Handler):
@@ -73,15 +66,15 @@ class IntegerHandler(Handler):
 
     def _offer(self, values: Tensor, requantize: Requantize) -> Tensor:
         """Return ``values``, and remember how a quantizer can get their exact codes."""
-        self.results[values] = _Result(values.clone(), requantize)
+        self.results[values] = values.clone(), requantize  # The copy shows if the model writes to them later.
         return values
 
     def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
-        offered = self.results.get(x)
+        offered, requantize = self.results.get(x, (None, None))
         is_fixed = quantizer.enabled and quantizer.keeps_range and type_of(quantizer.format).is_integer
-        if offered is not None and is_fixed and torch.equal(x, offered.values):
+        if offered is not None and is_fixed and torch.equal(x, offered):
             grid = quantizer.grid(x)
-            result = OnGrid(values_of(offered.requantize(grid), grid, clip), grid)
+            result = OnGrid(values_of(requantize(grid), grid, clip), grid)
             if write == "must":
                 result = OnGrid(x.copy_(result.values), grid)
                 del self.results[x]
@@ -160,10 +153,8 @@ def _look_up(call: Call, table: IntegerWeight) -> Any:
     rows = stored.dequantize()
     if (limit := call.option(3, "max_norm")) is not None:
         # convert shortens the rows. One that is longer than rounding explains was stored by a release that did not.
-        p, half_steps = (
-            call.option(4, "norm_type", 2.0),
-            stored.groups.expand(stored.scale, rows.shape).expand_as(rows) / 2,
-        )
+        p = call.option(4, "norm_type", 2.0)
+        half_steps = stored.groups.expand(stored.scale, rows.shape).expand_as(rows) / 2
         rows = torch.where(rows.norm(p, 1, True) > limit + half_steps.norm(p, 1, True), rows.renorm(p, 0, limit), rows)
     return rows.view(*ids.shape, rows.shape[1])
 

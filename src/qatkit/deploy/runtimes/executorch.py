@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from qatkit.deploy.runtimes.runtime import Session, Tensors
-from qatkit.deploy.runtimes.vendor import VendorRuntime, by_place
+from qatkit.deploy.runtimes.runtime import Session, Tensors, VendorRuntime, by_place
 
 CHANNELS_LAST = "channels_last_inputs"
 """A method of the file, which returns the places of the inputs that lie in memory with their channels last."""

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qatkit.deploy.runtimes.runtime import KernelChoice, Session, Tensors, WeightNames
-from qatkit.deploy.runtimes.vendor import VendorRuntime, by_place
+from qatkit.deploy.runtimes.runtime import KernelChoice, Session, Tensors, VendorRuntime, WeightNames, by_place
 
 _CONVERSIONS = frozenset({"QUANTIZE", "DEQUANTIZE"})
 

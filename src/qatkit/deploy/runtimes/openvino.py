@@ -12,7 +12,7 @@ import torch
 
 from qatkit.deploy.runtimes.float_ops import RuntimeNode, between_integers
 from qatkit.deploy.runtimes.runtime import KernelChoice, Runtime, Session, WeightNames, on_arrays
-from qatkit.support.errors import QuantizationError, first_line
+from qatkit.support.errors import explained
 
 _CONVERTER = "openvino.tools.ovc"
 _PRODUCTS = frozenset(
@@ -58,13 +58,10 @@ def library() -> Any:
     hidden = "openvino" not in sys.modules and _CONVERTER not in sys.modules
     if hidden:
         sys.modules[_CONVERTER] = None  # type: ignore[assignment]
+    advice = "run pip install openvino, or pass verify=False to write the file without running it"
     try:
-        openvino = importlib.import_module("openvino")
-    except ImportError as error:
-        raise QuantizationError(
-            "verifying a file for target='openvino' needs OpenVINO; run pip install openvino, or pass "
-            f"verify=False to write the file without running it ({first_line(error)})"
-        ) from error
+        with explained(f"verifying a file for target='openvino' needs OpenVINO; {advice}", (ImportError,)):
+            openvino = importlib.import_module("openvino")
     finally:
         if hidden:
             del sys.modules[_CONVERTER]

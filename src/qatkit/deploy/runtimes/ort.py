@@ -122,9 +122,7 @@ def unshare(graph: ir.Graph, part: str = "") -> None:
     for name, value in list(graph.initializers.items()):
         if value.dtype == ir.DataType.INT8 and part in name:
             for count, (node, index) in enumerate(list(value.uses())[1:]):
-                copy = ir.Value(
-                    name=f"{name}.{count}", shape=value.shape, type=value.type, const_value=value.const_value
-                )
+                copy = ir.val(f"{name}.{count}", const_value=value.const_value)
                 graph.register_initializer(copy)
                 node.replace_input_with(index, copy)
 

@@ -1,7 +1,8 @@
 """What a runtime offers: it takes a file and inputs, and gives outputs. It never sees the model that the file is of."""
 
+import importlib.metadata
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,6 +85,33 @@ class Runtime:
     def tokens_per_second(self, path: Path, count: int) -> float | None:
         """Time a language model as it writes ``count`` tokens. Return None if that can't be done on this machine."""
         return None
+
+
+class VendorRuntime(Runtime):
+    """ExecuTorch or LiteRT, whose extra also installs a converter. Its sessions name outputs by ``output_name``.
+
+    Attributes:
+        distribution: whose version it has.
+        layers: its names for the ops that have weights.
+    """
+
+    distribution: str
+    layers: frozenset[str]
+
+    def version(self) -> str:
+        return f"{self.name} {importlib.metadata.version(self.distribution)}"
+
+    def kernels_from(self, float_ops: dict[str, int]) -> KernelChoice:
+        """The converters keep no names, so the layers in float can only be counted."""
+        return KernelChoice(float_ops, unnamed_layers=sum(float_ops.get(op, 0) for op in self.layers))
+
+
+def output_name(place: int) -> str:
+    return f"output_{place}"
+
+
+def by_place(outputs: Iterable[Tensor]) -> Tensors:
+    return {output_name(place): y for place, y in enumerate(outputs)}
 
 
 class FileRejectedError(QuantizationError):

@@ -11,7 +11,7 @@ from qatkit.deploy import metrics
 from qatkit.deploy.freeze import state
 from qatkit.deploy.freeze.frozen import Cursor, FrozenModel
 from qatkit.deploy.runtimes.runtime import Tensors, runtime_of
-from qatkit.deploy.verify.layers import EndToEnd, Fault, LayerComparison, difference
+from qatkit.deploy.verify.layers import Fault, LayerComparison, difference
 from qatkit.deploy.writers.written import TappedFile, Written
 from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Clip, Quantizer
@@ -76,15 +76,15 @@ class GraphRun:
                 comparison.faults.append(Fault(name, "has NaN or another shape once the runtime optimizes the file"))
         return comparison
 
-    def compare_outputs(self) -> EndToEnd:
+    def compare_outputs(self) -> tuple[Fault | None, dict[str, Any]]:
         """Returning the codes can keep the runtime from an optimization, so the file as it ships has to be as good."""
         expected, shipped, tapped = (list(found.values()) for found in (self.frozen.outputs, *self.on_example[:2]))
         snr, fault = metrics.snr(expected, shipped), None
         if snr < min(metrics.snr(expected, tapped) - 10, 20):
             detail = f"is only {snr:.1f} dB from the model's once the runtime optimizes it"
             fault = Fault(next(iter(self.frozen.outputs)), detail)
-        shapes = {name: tuple(x.shape) for name, x in self.frozen.inputs.items()}
-        return EndToEnd(fault, (shapes,), snr, metrics.agreement(expected[0], shipped[0]))
+        shapes = ({name: tuple(x.shape) for name, x in self.frozen.inputs.items()},)
+        return fault, {"compared_shapes": shapes, "snr": snr, "agreement": metrics.agreement(expected[0], shipped[0])}
 
 
 class _Follower(Simulate):

@@ -10,7 +10,7 @@ from qatkit.deploy import metrics
 from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.runtimes.runtime import LanguageRuntime, Predictions, runtime_of
 from qatkit.deploy.runtimes.vllm import in_float32
-from qatkit.deploy.verify.layers import EndToEnd, Fault, LayerComparison
+from qatkit.deploy.verify.layers import Fault, LayerComparison
 from qatkit.deploy.verify.tokens import AWKWARD, PROSE
 from qatkit.deploy.writers.written import WrittenWeights
 from qatkit.formats.types import NUMBER_TYPES
@@ -52,7 +52,7 @@ class LanguageRun:
         _FrozenWeights(self.frozen, self.runtime.shows_quantized_inputs, comparison=comparison).logits(tokens)
         return comparison
 
-    def compare_outputs(self) -> EndToEnd:
+    def compare_outputs(self) -> tuple[Fault | None, dict[str, Any]]:
         """The logits may be a few times as far off as the model's own are when its activations round otherwise."""
         with explained(f"{self.runtime.name} could not run the exported model"):
             predictions = self.session.predict(PROSE + AWKWARD, self.length)
@@ -70,7 +70,8 @@ class LanguageRun:
             fault = Fault("the predictions", detail, advice=_NOT_IN_THE_FILE)
         centered = [logits - logits.mean(-1, keepdim=True) for logits in (expected, found)]
         snr, shapes = metrics.snr(centered[:1], centered[1:]), tuple({"input_ids": call} for call in predictions.calls)
-        return EndToEnd(fault, shapes, snr, metrics.agreement(expected, found), distance)
+        agreement = metrics.agreement(expected, found)
+        return fault, {"compared_shapes": shapes, "snr": snr, "agreement": agreement, "divergence": distance}
 
 
 class _FrozenWeights(Handler):

@@ -40,16 +40,6 @@ class Fault(NamedTuple):
     when: str = ""
 
 
-class EndToEnd(NamedTuple):
-    """The outcome of comparing outputs. ``Evidence`` says what each figure is."""
-
-    fault: Fault | None
-    compared_shapes: tuple[dict[str, tuple[int, ...]], ...]
-    snr: float
-    agreement: float | None
-    divergence: float | None = None
-
-
 class LayerComparison:
     """Is given the model's values as it runs. ``theirs`` holds the runtime's, by the index of their use.
 

@@ -33,14 +33,14 @@ def constant_axes(frozen: FrozenModel) -> dict[Axis, str]:
             tuple(2 * size if (index, axis) in dims else n for axis, n in enumerate(shape))
             for index, shape in enumerate(traced.shapes)
         ]
-        if size and _takes(frozen, shapes):
+        if size and _model_accepts(frozen, shapes):
             found |= dict.fromkeys(dims, CONSTANT)
         else:
             found |= {axis: DECIDED for axis, dim in dims.items() if not signature.is_optional(dim)}
     return found
 
 
-def _takes(frozen: FrozenModel, shapes: Shapes) -> bool:
+def _model_accepts(frozen: FrozenModel, shapes: Shapes) -> bool:
     for inputs in variants(frozen.inputs, shapes):
         with contextlib.suppress(QuantizationError), state.kept(frozen.model), frozen.engine.running(None):
             return bool(frozen.run(inputs))
@@ -120,7 +120,7 @@ class OtherInputs:
             if reason := self._try(traced, group, size):
                 return reason
             if is_larger and self.outcomes.get(str(shapes)) == "agrees" and self.traces < _MOST_TRACES:
-                beyond = self._traced_at(shapes)
+                beyond = self._retraced(shapes)
                 if isinstance(beyond, Traced):
                     for same in beyond.groups():
                         if same.axes & group.axes and (reason := self._branches(beyond, same)):
@@ -133,11 +133,11 @@ class OtherInputs:
             return None
         if str(shapes) not in self.outcomes:
             is_near = all(shapes[i][axis] <= max(2 * example[i][axis], _NEAR) for i, axis in group.axes)
-            self.outcomes[str(shapes)] = self._near(shapes, may_refuse) if is_near else self._far(shapes)
+            self.outcomes[str(shapes)] = self._run_at(shapes, may_refuse) if is_near else self._trace_at(shapes)
         outcome = self.outcomes[str(shapes)]
         return f"at size {size}, {outcome.where} {outcome.detail}" if isinstance(outcome, Fault) else None
 
-    def _near(self, shapes: Shapes, may_refuse: bool) -> Outcome:
+    def _run_at(self, shapes: Shapes, may_refuse: bool) -> Outcome:
         """One variant that agrees is enough: the other may have been cut down to nothing but padding."""
         found: Outcome = "rejected"
         for inputs in variants(self.frozen.inputs, shapes):
@@ -146,15 +146,15 @@ class OtherInputs:
             found = outcome if found == "rejected" else found
         return found
 
-    def _far(self, shapes: Shapes) -> Outcome:
-        beyond = self._traced_at(shapes)
+    def _trace_at(self, shapes: Shapes) -> Outcome:
+        beyond = self._retraced(shapes)
         if not isinstance(beyond, Traced):
             return beyond
         return (
             "agrees" if self.frozen.traced and beyond.ops_at(shapes) == self.frozen.traced.ops_at(shapes) else _BRANCH
         )
 
-    def _traced_at(self, shapes: Shapes) -> Traced | Outcome:
+    def _retraced(self, shapes: Shapes) -> Traced | Outcome:
         assert self.frozen.traced is not None
         self.traces += 1
         inputs = zip(self.frozen.inputs.values(), shapes, strict=True)

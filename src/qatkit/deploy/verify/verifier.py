@@ -17,10 +17,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from qatkit.deploy.freeze import state
 from qatkit.deploy.freeze.axes import Axis
 from qatkit.deploy.freeze.frozen import FrozenModel
-from qatkit.deploy.result import Evidence, ExportResult, VerificationError
+from qatkit.deploy.result import ExportResult, VerificationError
 from qatkit.deploy.runtimes.runtime import FileRejectedError, runtime_of
 from qatkit.deploy.verify import tokens
 from qatkit.deploy.verify.graphs import GraphRun
@@ -29,7 +31,10 @@ from qatkit.deploy.verify.layers import Fault, faulty_module
 from qatkit.deploy.verify.other_inputs import OtherInputs
 from qatkit.deploy.writers.writer import naming_a_full_disk
 from qatkit.deploy.writers.written import Written, WrittenWeights
+from qatkit.recording.calls import ROLES, WEIGHTED
 from qatkit.support.errors import QuantizationError
+
+_LIMITS = frozenset({"clamp", "clamp_max", "minimum", "min", "where"})
 
 
 class Verdict(NamedTuple):
@@ -40,14 +45,14 @@ class Verdict(NamedTuple):
         wrong_axes: the axes to fix before the file is written again, with the evidence. Nothing else counts then.
     """
 
-    evidence: Evidence
+    result: ExportResult
     fault: Fault | None
     wrong_axes: dict[Axis, str]
 
 
-def verify(frozen: FrozenModel, written: Written, path: Path) -> Verdict:
+def verify(frozen: FrozenModel, written: Written, path: Path, result: ExportResult) -> Verdict:
     """Verify the file or folder at ``path``. The runtime holds none of its files afterwards."""
-    verifier = _Verifier(frozen, written)
+    verifier = _Verifier(frozen, written, result)
     try:
         if isinstance(written, WrittenWeights):
             with naming_a_full_disk(path.parent):
@@ -56,16 +61,16 @@ def verify(frozen: FrozenModel, written: Written, path: Path) -> Verdict:
             fault = verifier.graph(GraphRun(frozen, written, path))
     except FileRejectedError as error:
         fault = Fault(error.where, error.detail, advice=f"That was in {verifier.runtime.version()}")
-    verified = fault is None and verifier.evidence.snr is not None  # Reading back alone proves too little.
-    return Verdict(replace(verifier.evidence, verified=verified), fault, verifier.wrong_axes)
+    verified = fault is None and verifier.result.snr is not None  # Reading back alone proves too little.
+    return Verdict(replace(verifier.result, verified=verified), fault, verifier.wrong_axes)
 
 
 class _Verifier:
-    """Each step adds to ``evidence``, and returns the fault that it has found, if any."""
+    """Each step adds its evidence to ``result``, and returns the fault that it has found, if any."""
 
-    def __init__(self, frozen: FrozenModel, written: Written) -> None:
+    def __init__(self, frozen: FrozenModel, written: Written, result: ExportResult) -> None:
         self.frozen, self.written, self.runtime = frozen, written, runtime_of(frozen.target)
-        self.evidence = Evidence(stand_in=self.runtime.name if self.runtime.stands_in else None)
+        self.result = replace(result, stand_in=self.runtime.name if self.runtime.stands_in else None)
         self.wrong_axes: dict[Axis, str] = {}
 
     def weights(self, run: LanguageRun) -> Fault | None:
@@ -95,7 +100,7 @@ class _Verifier:
         return fault or self.other_inputs(run)
 
     def note(self, **facts: Any) -> None:
-        self.evidence = replace(self.evidence, **facts)
+        self.result = replace(self.result, **facts)
 
     def read_back(self, run: LanguageRun) -> Fault | None:
         stored, unread, only_matrices = run.written.stored, set(run.written.stored), True
@@ -135,7 +140,7 @@ class _Verifier:
         return fault
 
     def end_to_end(self, run: GraphRun | LanguageRun) -> Fault | None:
-        fault = (figures := run.compare_outputs()._asdict()).pop("fault")
+        fault, figures = run.compare_outputs()
         self.note(runtime=self.runtime.version(), **figures)
         return fault
 
@@ -144,7 +149,7 @@ class _Verifier:
         if not (fault := others.second_input()):
             self.wrong_axes = others.wrong_axes()
         shapes = (dict(zip(self.frozen.inputs, shapes, strict=True)) for shapes in others.shapes)
-        self.note(compared_shapes=(*self.evidence.compared_shapes, *shapes), untried=tuple(others.untried))
+        self.note(compared_shapes=(*self.result.compared_shapes, *shapes), untried=tuple(others.untried))
         return fault and fault._replace(when=" on a second input")
 
 
@@ -165,4 +170,53 @@ def mismatch_error(frozen: FrozenModel, fault: Fault, result: ExportResult) -> V
         f"{fault.detail}. {advice}",
         replace(result, verified=False, first_mismatch=fault.where),
         skip,
+    )
+
+
+def not_finite(frozen: FrozenModel) -> str | None:
+    """Name a stored tensor that is not finite, since a file would agree with a diverged model, NaN for NaN."""
+    # A mask may hold -inf, and a limit +inf.
+    for name, parameter in frozen.model.named_parameters():
+        is_mask = "mask" in name and not parameter.requires_grad
+        if not (parameter.isfinite() | (is_mask & parameter.isneginf())).all():
+            return name
+    for name, tensor in (state.buffers(frozen.model) | state.attributes(frozen.model)).items():
+        if (kinds := frozen.readers.get(id(tensor))) and isinstance(tensor, Tensor) and tensor.is_floating_point():
+            may_mask = not any(kind in {*WEIGHTED, "mul", "div"} or kind.endswith("norm") for kind in kinds)
+            allowed = (may_mask & tensor.isneginf()) | (bool(kinds & _LIMITS) & tensor.isposinf())
+            if not (tensor.isfinite() | allowed).all():
+                return name
+    grids = ((use.name, use.grid.scale) for use in frozen.activations.values() if use.constant)
+    scales = (*grids, *((layer.weight.name, layer.weight.scale) for layer in frozen.layers.values()))
+    return next((f"the scale of {name}" for name, scale in scales if not scale.isfinite().all()), None)
+
+
+def with_runtime_kernels(frozen: FrozenModel, written: Written, path: Path, result: ExportResult) -> ExportResult:
+    """Add which layers the runtime computes on integers, and why it computes the others in float, if it can say."""
+    runtime, layers = runtime_of(frozen.target), frozen.layers
+    if (choice := written.kernels or runtime.kernels(path, written.weight_names or {})) is None:
+        return result
+    # Where a runtime keeps no names, a layer in float is told by elimination, as far as that is possible.
+    open_ended = [index for index, layer in layers.items() if not (layer.site.result or frozen.takes_tokens(index))]
+    suspects = (open_ended or layers) if choice.unnamed_layers > len(frozen.float_layers) else ()
+
+    def why_float(index: int) -> str | None:
+        site = layers[index].site
+        if not layers[index].weight.is_integer:
+            return f"its weights are stored as FP8, which {runtime.name} computes in float on the CPU"
+        if index in suspects:
+            return f"{runtime.name} runs some layers in float, and this may be one"
+        if site.kind == "embedding" or index not in choice.float_weights:
+            return None
+        if site.kind in ROLES and not site.inputs:
+            return "its weights are stored as integers, but its input is not quantized"
+        return f"its weights are stored as integers, but {runtime.name} has no integer kernel for this {site.kind}"
+
+    in_file = layers if written.weight_names is None else written.weight_names
+    reasons = [(layers[index].name, why_float(index)) for index in in_file]
+    return replace(
+        result,
+        float_layers=result.float_layers | {name: reason for name, reason in reasons if reason},
+        integer_layers=tuple({name: None for name, reason in reasons if not reason}),
+        float_ops=choice.float_ops,
     )

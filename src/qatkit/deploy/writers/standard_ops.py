@@ -10,6 +10,7 @@ from torch import Tensor
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Grid
 from qatkit.quantizers.quantizer import Clip
+from qatkit.recording.calls import ROLES, Call
 from qatkit.support.torch_internals import quantized_ops
 
 
@@ -60,6 +61,16 @@ def per_token(x: Tensor, grid: Grid | None) -> Tensor:
         zero = torch.zeros_like(grid.scale) if grid.zero_point is None else grid.zero_point
         arguments = grid.scale, zero - shift, int(grid.qmin) - shift, int(grid.qmax) - shift, torch.int8
     return ops.dequantize_per_token(ops.quantize_per_token(x, *arguments), *arguments, torch.float32)
+
+
+def run_layer(call: Call, weight: Tensor, bias: Tensor | None, own_bias: bool) -> Tensor:
+    """Run a weighted op, on a matrix that has a row for each output. An ``own_bias`` is added as it is."""
+    x = call.get(ROLES[call.kind].input)
+    if call.kind not in ("matmul", "addmm"):
+        return call.run_on(x, weight, bias)
+    if own_bias or bias is None:
+        return F.linear(x, weight, bias)
+    return F.linear(x, weight) * call.kwargs.get("alpha", 1) + bias * call.kwargs.get("beta", 1)
 
 
 class StandardWeight(NamedTuple):

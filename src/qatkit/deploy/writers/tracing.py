@@ -168,7 +168,7 @@ def _fitting(frozen: FrozenModel, lowering: Lowering, axes: list[signature.Axes]
     def retrace(tensors: list[Tensor]) -> Traced:
         return Traced(_trace(frozen, lowering, tensors, axes), tensors, retrace)
 
-    for grown in signature.roomier(inputs, axes):
+    for grown in signature.without_unit_axes(inputs, axes):
         with contextlib.suppress(QuantizationError):
             frozen.traced = Traced(program := _trace(frozen, lowering, grown, axes), inputs, retrace)
             if frozen.traced.fits:

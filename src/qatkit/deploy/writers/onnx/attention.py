@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from qatkit.deploy.writers.onnx.builder import OnnxBuilder
+from qatkit.deploy.writers.onnx.builder import OnnxBuilder, made_by
 
 _SWAP_HEADS, _SWAP_LAST = [0, 2, 1, 3], [0, 1, 3, 2]
 
@@ -27,13 +27,11 @@ def _only_user(value: Any) -> ir.Node | None:
 
 def _scores(value: Any) -> tuple[ir.Node, float, list[ir.Value]] | None:
     """Follow the input of a softmax back to a product, through sums with biases and, before those, factors."""
-    node = value.producer()
+    node = made_by(value, "MatMul", "Add", "Mul", "Div")
     if node is None or _only_user(value) is None:
         return None
     if node.op_type == "MatMul":
         return node, 1.0, []
-    if node.op_type not in ("Add", "Mul", "Div"):
-        return None
     for main, other in (node.inputs, node.inputs[::-1])[: 1 + (node.op_type != "Div")]:
         if (found := _scores(main)) is None:
             continue
@@ -53,8 +51,7 @@ def _match(softmax: ir.Node) -> _Attention | None:
         return None
     operands: list[Any] = [*scores[0].inputs, mixing.inputs[1], mixing.outputs[0]]
     for x in operands:
-        is_quantized = x.producer() is not None and x.producer().op_type == "DequantizeLinear"
-        if x.shape is None or len(x.shape) != 4 or x.dtype != ir.DataType.FLOAT or is_quantized:
+        if x.shape is None or len(x.shape) != 4 or x.dtype != ir.DataType.FLOAT or made_by(x, "DequantizeLinear"):
             return None
     query, keys, values, result = operands
     fits = all(x.shape[:2] == query.shape[:2] for x in operands) and values.shape[3] == query.shape[3]
@@ -63,13 +60,9 @@ def _match(softmax: ir.Node) -> _Attention | None:
 
 
 def _transposed(builder: OnnxBuilder, x: ir.Value, order: list[int]) -> ir.Value:
-    while (node := x.producer()) is not None and node.op_type == "Transpose" and "perm" in node.attributes:
-        x, order = node.inputs[0], [node.attributes["perm"].as_ints()[axis] for axis in order]  # type: ignore[assignment]
+    while (node := made_by(x, "Transpose")) and "perm" in node.attributes:
+        x, order = node.inputs[0], [node.attributes["perm"].as_ints()[axis] for axis in order]
     return x if order == sorted(order) else builder.emit("Transpose", "heads", x, perm=order)
-
-
-def _made_by(x: Any, op: str) -> Any:
-    return node if (node := x.producer()) is not None and node.op_type == op else None
 
 
 def _used_by(x: Any, op: str) -> Any:
@@ -79,7 +72,7 @@ def _used_by(x: Any, op: str) -> Any:
 def _joined(builder: OnnxBuilder, x: Any, features: int) -> ir.Value:
     """Return ``[batch, length, features]`` for ``[batch, heads, length, .]``: what the model has split, if it did."""
     x = _transposed(builder, x, _SWAP_HEADS)
-    whole = split.inputs[0] if (split := _made_by(x, "Reshape")) else None
+    whole = split.inputs[0] if (split := made_by(x, "Reshape")) else None
     if whole is not None and x.shape is not None and whole.shape == (*x.shape[:2], features):
         return whole
     return builder.emit("Reshape", "joined_heads", x, builder.numbers([0, 0, features]))
@@ -91,12 +84,9 @@ def _fuse(builder: OnnxBuilder, found: _Attention, biases: dict[Any, ir.Value]) 
     if (node := _used_by(result, "Mul")) and node.inputs[1].shape in ((n, 1, length, 1) for n in (1, batch)):
         result, gain = node.outputs[0], node.inputs[1]
     builder.place = result.producer()
-    query, keys, values = (
-        _joined(builder, found.query, heads * width),
-        _transposed(builder, found.keys, _SWAP_LAST),
-        found.values,
-    )
-    if _made_by(keys, "Transpose") and _made_by(values, "Transpose"):  # Or else a cache, which the op reads as it is.
+    query = _joined(builder, found.query, heads * width)
+    keys, values = _transposed(builder, found.keys, _SWAP_LAST), found.values
+    if made_by(keys, "Transpose") and made_by(values, "Transpose"):  # Or else a cache, which the op reads as it is.
         keys, values = (_joined(builder, x, heads * width) for x in (keys, values))
     key = *found.biases, str(length), str(found.values.shape[2])
     if found.biases and (key not in biases or "None" in key):  # The op broadcasts only over batch and heads.

@@ -11,11 +11,18 @@ from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor
 
 CONTRIB = "com.microsoft"
+Q, DQ = "QuantizeLinear", "DequantizeLinear"
 
 
 def numpy_type(dtype: torch.dtype) -> Any:
     """Return the type in which NumPy holds the codes of an 8-bit float."""
     return from_torch_dtype(dtype).numpy()
+
+
+def made_by(value: ir.Value | None, *ops: str) -> Any:
+    """Return the node that makes ``value`` if it is one of these ops, or else None."""
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type in ops else None
 
 
 class OnnxDialect(NamedTuple):
@@ -81,11 +88,8 @@ class OnnxBuilder:
         key = (array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest())
         if key not in self.constants:
             tensor = ir.tensor(array, name=self.fresh(name))
-            value = ir.Value(
-                name=tensor.name, shape=ir.Shape(array.shape), type=ir.TensorType(tensor.dtype), const_value=tensor
-            )
-            self.graph.register_initializer(value)
-            self.constants[key] = value
+            self.constants[key] = ir.val(tensor.name, const_value=tensor)
+            self.graph.register_initializer(self.constants[key])
         return self.constants[key]
 
     def emit(self, op: str, name: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:

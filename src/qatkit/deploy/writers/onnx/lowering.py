@@ -14,7 +14,7 @@ from qatkit.deploy.runtimes.ort import unshare
 from qatkit.deploy.runtimes.runtime import WeightNames
 from qatkit.deploy.writers.onnx.attention import fuse_attention
 from qatkit.deploy.writers.onnx.barriers import add_barriers
-from qatkit.deploy.writers.onnx.builder import DequantizeInputs, OnnxBuilder, OnnxDialect, numpy_type
+from qatkit.deploy.writers.onnx.builder import DequantizeInputs, OnnxBuilder, OnnxDialect, made_by, numpy_type
 from qatkit.deploy.writers.onnx.markers import DOMAIN
 from qatkit.deploy.writers.onnx.qdq_groups import complete_groups
 from qatkit.deploy.writers.onnx.weight_nodes import WeightNodes
@@ -92,7 +92,7 @@ class _MarkerReplacer(OnnxBuilder):
             x = self.as_pooling(x)
             if narrow and not on_codes and not inner:
                 # There, a Clip is a Q/DQ group of its own.
-                if self.dialect.qdq_groups and getattr(x.producer(), "op_type", "") != "DequantizeLinear":
+                if self.dialect.qdq_groups and not made_by(x, "DequantizeLinear"):
                     unclamped = self.emit("QuantizeLinear", f"{use.name}.unclamped", x, scale, zero_point)
                     x = self.emit("DequantizeLinear", f"{use.name}.unclamped", unclamped, scale, zero_point)
                 top = math.inf if (low, high) == (zero, np.iinfo(dtype).max) else high - zero
@@ -154,8 +154,7 @@ class _MarkerReplacer(OnnxBuilder):
         weight = layer.weight
         name, (columns, scale, zero) = f"{weight.name}.product", self.columns(index)
         if (steps, source) not in self.quantized:
-            offset = self.constant("number", np.array(_MIDDLE * (zero_points is None), np.uint8))
-            one = self.constant("number", np.array(1, np.float32))
+            offset, one = self.numbers(_MIDDLE * (zero_points is None), np.uint8), self.numbers(1, np.float32)
             shifted = steps if zero_points is None else self.emit("Add", f"{source}.add", steps, zero_points)
             codes = self.emit("QuantizeLinear", f"{source}.codes", shifted, one, offset)
             self.quantized[steps, source] = DequantizeInputs(codes, one, offset)
@@ -174,8 +173,7 @@ class _MarkerReplacer(OnnxBuilder):
 
     def as_pooling(self, x: Any) -> ir.Value:
         """Write a mean over all spatial axes as GlobalAveragePool, which has an integer kernel."""
-        mean = x.producer()
-        if mean is None or mean.op_type != "ReduceMean" or len(mean.inputs) < 2 or len(x.shape or ()) < 3:
+        if (mean := made_by(x, "ReduceMean")) is None or len(mean.inputs) < 2 or len(x.shape or ()) < 3:
             return x
         axes, rank = ir.convenience.get_const_tensor(mean.inputs[1]), len(x.shape)
         if axes is None or not mean.attributes.get_int("keepdims", 1):
@@ -232,14 +230,11 @@ def lower(
     onnx_passes.RemoveUnusedNodesPass()(model)
     # The exporter's notes hold stack traces with the paths of the user's machine, and outweigh a small model.
     onnx_passes.ClearMetadataAndDocStringPass()(model)
-    for value in (
-        *model.graph.inputs,
-        *model.graph.initializers.values(),
-        *(v for n in model.graph for v in n.outputs),
-    ):
+    results = [value for node in model.graph for value in node.outputs]
+    for value in (*model.graph.inputs, *model.graph.initializers.values(), *results):
         value.metadata_props.clear()
     model.producer_name, model.producer_version = "qatkit", None
-    alive = {value.name for node in model.graph for value in node.outputs}
+    alive = {value.name for value in results}
     taps = {index: tap for index, tap in writer.taps.items() if tap.output in alive and index not in writer.shown_by}
     return writer.shown_by, taps, writer.weights.names
 

@@ -7,13 +7,12 @@ import onnx_ir as ir
 import torch
 
 from qatkit.deploy.writers import integer_operands
-from qatkit.deploy.writers.onnx.builder import OnnxBuilder
+from qatkit.deploy.writers.onnx.builder import DQ, OnnxBuilder, Q, made_by
 
 _MOVES = frozenset({
     "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "MaxPool", "Pad", "Resize",
     "DepthToSpace", "SpaceToDepth",
 })  # fmt: skip
-Q, DQ = "QuantizeLinear", "DequantizeLinear"
 
 
 def _constant(value: ir.Value | None) -> Any:
@@ -23,8 +22,7 @@ def _constant(value: ir.Value | None) -> Any:
 
 def _dequantizer(value: ir.Value | None) -> Any:
     """Return the DQ with one scale that makes ``value``, if one does."""
-    node = None if value is None else value.producer()
-    return node if node is not None and node.op_type == DQ and np.ndim(_constant(node.inputs[1])) == 0 else None
+    return node if (node := made_by(value, DQ)) and np.ndim(_constant(node.inputs[1])) == 0 else None
 
 
 def _quantizer(value: ir.Value) -> Any:
@@ -41,8 +39,8 @@ def _moves(node: ir.Node) -> bool:
 def complete_groups(builder: OnnxBuilder) -> None:
     for node in reversed(list(builder.graph)):
         # A layer's result that is reshaped on its way to its quantizer.
-        source = node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
-        if node.op_type == "Reshape" and source and source.op_type == "Gemm" and (after := _quantizer(node.outputs[0])):
+        source = made_by(node.inputs[0], "Gemm") if node.op_type == "Reshape" else None
+        if source and (after := _quantizer(node.outputs[0])):
             _requantize(builder, source.outputs[0], after)
     for node in list(builder.graph):
         builder.place, source = node, _dequantizer(node.inputs[0]) if node.inputs else None
@@ -66,9 +64,7 @@ def _unshare(builder: OnnxBuilder) -> None:
         for node in readers[1:]:
             if node.inputs[1:] != readers[0].inputs[1:]:
                 name = builder.fresh(value.name or "")
-                copy = ir.Value(
-                    name=name, shape=value.shape, type=value.type, const_value=ir.tensor(_constant(value), name=name)
-                )
+                copy = ir.val(name, const_value=ir.tensor(_constant(value), name=name))
                 builder.graph.register_initializer(copy)
                 node.replace_input_with(0, copy)
 
@@ -83,14 +79,10 @@ def _requantize(builder: OnnxBuilder, value: ir.Value, like: ir.Node) -> None:
     codes = builder.emit(Q, f"{value.name}.codes", value, *grid)
     values = builder.emit(DQ, f"{value.name}.values", codes, *grid)
     values.type, values.shape = value.type, value.shape
-    for node, index in list(value.uses()):
-        if node is not codes.producer():
-            node.replace_input_with(index, values)
     if value.is_graph_output():
         value.name, values.name = values.name, value.name
-        outputs = builder.graph.outputs
-        for index in [index for index, output in enumerate(outputs) if output is value]:
-            outputs[index] = values
+    value.replace_all_uses_with(values, replace_graph_outputs=True)
+    made_by(codes, Q).replace_input_with(0, value)  # The new Q was one of those uses.
 
 
 def _fold(builder: OnnxBuilder, node: ir.Node, values: np.ndarray) -> None:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from torch.export import ExportedProgram
 
 from qatkit.deploy.freeze.frozen import FrozenModel
-from qatkit.deploy.freeze.shared_data import SharedData
+from qatkit.deploy.freeze.layouts import SharedData
 from qatkit.deploy.writers.onnx import tensorrt_rules
 from qatkit.deploy.writers.onnx.builder import OnnxDialect
 from qatkit.deploy.writers.onnx.lowering import lower, shape_of

@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from qatkit.deploy.freeze.frozen import FrozenModel
+from qatkit.deploy.writers.standard_ops import run_layer
 from qatkit.deploy.writers.tracing import Lowering
 from qatkit.kernels import Grid
 from qatkit.recording.calls import ROLES, Call
@@ -41,12 +41,7 @@ class ProgramMarkers(Lowering):
         return marked(self.values[index], "weight", index)
 
     def layer(self, index: int, call: Call, input: int | None) -> Any:
-        layer, roles = self.layers[index], ROLES[call.kind]
-        x, bias = call.get(roles.input), self.biases[index] if layer.own_bias else call.get(roles.bias)
-        if call.kind not in ("matmul", "addmm"):
-            y = call.run_on(x, self.weight(index), bias)
-        elif layer.own_bias or bias is None:
-            y = F.linear(x, self.weight(index), bias)
-        else:
-            y = F.linear(x, self.weight(index)) * call.kwargs.get("alpha", 1) + bias * call.kwargs.get("beta", 1)
+        layer = self.layers[index]
+        bias = self.biases[index] if layer.own_bias else call.get(ROLES[call.kind].bias)
+        y = run_layer(call, self.weight(index), bias, layer.own_bias)
         return y if layer.site.result else marked(y, "result", index)

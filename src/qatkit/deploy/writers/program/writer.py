@@ -7,8 +7,7 @@ from torch.export import ExportedProgram
 
 from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.quiet import silenced
-from qatkit.deploy.runtimes.runtime import KernelChoice
-from qatkit.deploy.runtimes.vendor import VendorRuntime, output_name
+from qatkit.deploy.runtimes.runtime import KernelChoice, VendorRuntime, output_name
 from qatkit.deploy.writers.program.coded import ConverterDialect
 from qatkit.deploy.writers.program.markers import ProgramMarkers
 from qatkit.deploy.writers.program.qdq_groups import Program, rebuilt
