@@ -167,7 +167,7 @@ class OnDisk(Candidate):
         names = [name for layers in self.walker.layers for name in layers if name in self.store.places]
         rates = {name: _RATE * 2.0 ** -weights.quantizers[name].format.bits for name in names}
         offsets = {name: torch.zeros_like(weights.quantizers[name].learned) for name in names}  # type: ignore[arg-type]
-        typical, pruned = sum(rates.values()) / max(len(rates), 1), {}
+        typical, pruned = sum(rates.values()) / max(len(rates), 1), dict[Tensor, Tensor]()
         for name, vector in weights.parameters.items():
             if vector.dim() == 1 and vector.requires_grad:
                 offsets[name] = torch.zeros_like(vector, dtype=torch.float32)
