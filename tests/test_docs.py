@@ -27,7 +27,7 @@ import qatkit
 from qatkit.cli import main
 from qatkit.jobs.tasks import TASKS
 from qatkit.targets import TARGETS
-from qatkit.targets.architectures import ARCHITECTURES, RUNTIMES
+from qatkit.targets.architectures import ARCHITECTURES
 from qatkit.tuning import generation
 from tests import language_models
 from tests.jobs import samples
@@ -274,6 +274,9 @@ def table_under(page, heading):
     found = re.search(r"(^\|.*\n)+", text, re.MULTILINE).group().splitlines()
     header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in found)
     return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+RUNTIMES = {name for name, target in TARGETS.items() if target.architectures}
 
 
 def test_the_table_of_models_has_each_architecture_with_its_targets():

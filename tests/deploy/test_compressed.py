@@ -13,7 +13,7 @@ import qatkit
 from qatkit import Format, QuantizationError, QuantizationWarning, Recipe, Rule
 from qatkit.deploy.metrics import snr
 from qatkit.targets import TARGETS
-from qatkit.targets.architectures import classes_for
+from qatkit.targets.matching import require_config
 from tests.language_models import batches, build, tokenizer, transformers, with_marks
 
 pytest.importorskip("compressed_tensors")
@@ -65,14 +65,13 @@ def test_blocks_far_below_a_joined_layers_train_as_e4m3_will_hold_them(tmp_path)
     assert qatkit.export(qatkit.prepare(model, batch, "nvfp4"), batch, tmp_path / "out", tokenizer=tokenizer()).verified
 
 
-@pytest.mark.parametrize("kind", classes_for("vllm"))
+@pytest.mark.parametrize("kind", TARGETS["vllm"].architectures)
 def test_each_architecture_is_tuned_and_loads(kind, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
-    family = getattr(transformers, kind)
-    config = family.config_class(
-        **sizes, num_key_value_heads=4, vocab_size=640, pad_token_id=0, bos_token_id=1, eos_token_id=2
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes, num_key_value_heads=4, vocab_size=640, pad_token_id=0, bos_token_id=1, eos_token_id=2
     )
-    model, data = family(config), batches(3, length=16)
+    model, data = transformers.AutoModelForCausalLM.from_config(config), batches(3, length=16)
     qatkit.finetune(qatkit.prepare(model, data[0], "w4", target="vllm"), data, steps=1)
     assert qatkit.export(model, data[0], tmp_path / "out", tokenizer=tokenizer()).verified
 
@@ -201,7 +200,7 @@ def test_a_config_is_refused_with_advice_that_works(family, settings, target, ad
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
     config = getattr(transformers, f"{family}Config")(**sizes, num_key_value_heads=4, vocab_size=640, **settings)
     with pytest.raises(QuantizationError) as refusal:
-        TARGETS[target].require_architecture(config)
+        require_config(config, target)
     assert sorted(re.findall(r"target='(.+?)'", str(refusal.value))) == advised
     for other in advised:
         model, batch = transformers.AutoModelForCausalLM.from_config(config), batches(1)[0]

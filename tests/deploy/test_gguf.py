@@ -17,8 +17,9 @@ from qatkit.deploy.writers.gguf.packing import packed
 from qatkit.formats.types import GGML_TYPES
 from qatkit.passes.recipe import RECIPES
 from qatkit.targets import TARGETS
-from qatkit.targets.architectures import LLAMA_CPP, find_language_model
 from qatkit.targets.generating import sample_chats
+from qatkit.targets.llama_cpp import LLAMA_CPP
+from qatkit.targets.matching import find_language_model
 from tests.language_models import (
     MODELS,
     TEMPLATE,

@@ -31,6 +31,7 @@ from qatkit.run.engine import Engine, find_engine, is_peft_of
 from qatkit.support import files, folders
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.targets import TARGETS, target_named
+from qatkit.targets.matching import require_config
 from qatkit.targets.target import Target
 
 
@@ -271,7 +272,7 @@ def _export_for_optimum(
     if inner.can_generate() and not inner.config.is_encoder_decoder:
         advice = "prepare it with target='onnxruntime-genai', whose folder optimum loads too"
         try:
-            target_named("onnxruntime-genai").require_architecture(inner.config)
+            require_config(inner.config, "onnxruntime-genai")
         except QuantizationError:
             advice = "onnxruntime-genai, which has one, can't run this model"
         raise QuantizationError(f"a language model's folder needs a key/value cache; {advice}")

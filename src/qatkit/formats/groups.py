@@ -23,6 +23,24 @@ class Groups(NamedTuple):
         """Whether the elements of a matrix that share a scale lie along a row."""
         return self.axis == (self.block is not None)
 
+    def as_rows(self, x: Tensor, rank: int | None = None) -> Tensor:
+        """Return a weight as a matrix in which the elements that share a scale lie along a row.
+
+        The matrices of a stack of experts come one below another. Axes of ``x`` beyond its first ``rank`` stay.
+        """
+        last = (rank or x.dim()) - 1
+        return x.movedim(self._along_rows, last).flatten(0, last - 1)
+
+    def from_rows(self, rows: Tensor, size: tuple[int, ...]) -> Tensor:
+        """Undo ``as_rows`` for a weight of ``size``, or for the scales of its blocks."""
+        others = [length for axis, length in enumerate(size) if axis != self._along_rows]
+        return rows.unflatten(0, others).movedim(len(others), self._along_rows)
+
+    @property
+    def _along_rows(self) -> int:
+        assert self.axis is not None
+        return 1 - self.axis if self.block is None else self.axis
+
     def shape(self, size: tuple[int, ...]) -> tuple[int, ...]:
         """Return the shape of the scales of a tensor of ``size``."""
         if self.axis is None:

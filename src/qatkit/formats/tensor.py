@@ -50,8 +50,19 @@ class QuantizedTensor(NamedTuple):
     def dequantize(self) -> Tensor:
         """Return the float32 values, bit for bit those that the model trained with."""
         if self.blocks is not None:
-            return self.blocks.values(self.codes) if self.groups.in_rows else self.blocks.values(self.codes.t()).t()
+            return self.groups.from_rows(self.blocks.values(self.groups.as_rows(self.codes)), self.codes.shape)
         return self.centered() * self.groups.expand(self.scale, self.codes.shape)
+
+    def rows(self, some: Tensor | slice = slice(None)) -> "QuantizedTensor":
+        """Return a weight with searched scales as a matrix with a row for each output, or only ``some`` of those rows.
+
+        The matrices of a stack of experts come one below another.
+        """
+        assert self.blocks is not None
+        groups, blocks = self.groups, BlockScales(*(None if part is None else part[some] for part in self.blocks))
+        scale = (self.scale if groups.block is None else groups.as_rows(self.scale))[some]
+        in_rows = Groups(int(groups.block is not None), groups.block)
+        return self._replace(codes=groups.as_rows(self.codes)[some], scale=scale, groups=in_rows, blocks=blocks)
 
     def transposed(self) -> "QuantizedTensor":
         axis, block = self.groups

@@ -23,6 +23,7 @@ from qatkit.run.engine import engine_of, find_engine
 from qatkit.support.errors import QuantizationError
 from qatkit.support.printing import counted
 from qatkit.targets import TARGETS
+from qatkit.targets.matching import require_config
 from qatkit.tuning.logits import why_not_blockwise
 
 _REPORTED_BATCHES = 2
@@ -95,7 +96,10 @@ class Job:
         scorer: type[Scorer]
         if target.is_for_language_models:
             runtime_of(target).require()  # Before gigabytes are downloaded.
-            self.loaded, scorer = loading.load(settings, "auto", target.require_architecture), NextTokenScorer
+            self.loaded, scorer = (
+                loading.load(settings, "auto", lambda config: require_config(config, target.name)),
+                NextTokenScorer,
+            )
         else:
             self.loaded, scorer = loading.load(settings, torch.float32), FileScorer
         self.model, self.scorer = self.loaded.model.eval(), scorer(self.loaded, settings, self.device)

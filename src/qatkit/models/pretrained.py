@@ -158,9 +158,9 @@ def generates_text(model: nn.Module) -> bool:
 
 
 def cache_keyword(model: Any) -> str:
-    """Return the name under which a model takes its keys and values."""
+    """Return the name under which a model takes its keys and values, or its recurrent state."""
     parameters = inspect.signature(type(base_model(model)).forward).parameters
-    return "cache" if "cache" in parameters else "past_key_values"
+    return next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
 
 
 @contextlib.contextmanager

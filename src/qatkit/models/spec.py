@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qatkit.models.pretrained import generates_text, pretrained_in
 from qatkit.models.reference import plain_name
 from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
@@ -55,7 +56,8 @@ class ModelSpec:
         tied: the groups of paths that lead to one parameter.
         embedding: the layer that looks up tokens, in a language model.
         head: the layer that turns the last hidden state into logits, in a language model. ``tuning.logits.Head``
-            follows the model from there to its outputs.
+            follows the model from there to its outputs. An embedder has none.
+        idle: the modules outside the blocks that the run had no use for, such as a vision tower that got no image.
     """
 
     blocks: list[Block]
@@ -66,17 +68,18 @@ class ModelSpec:
     tied: list[list[str]]
     embedding: nn.Module | None
     head: nn.Module | None
+    idle: set[nn.Module]
 
 
 def describe(engine: Engine, example: Inputs | None = None) -> ModelSpec:
-    """Run the float model once on ``example``, and describe it. A language model needs no example."""
+    """Run the float model once on ``example``, and describe it. A model of text from transformers needs none."""
     model = engine.root
     with engine.running(None):
         recording = record(model, token_example(model) if example is None else example, whole=False)
     quantizers = {plain_name(name): name for name, quantizer in engine.quantizers.items() if quantizer.role == "weight"}
     names = {p: quantizers[plain_name(path)] for path, p in model.named_parameters() if plain_name(path) in quantizers}
     blocks = _blocks(recording, names)
-    embedding, head = token_layers(model)
+    embedding, head = token_layers(model) if example is None or generates_text(model) else (None, None)
     return ModelSpec(
         blocks=blocks,
         towers=_towers(blocks),
@@ -86,19 +89,24 @@ def describe(engine: Engine, example: Inputs | None = None) -> ModelSpec:
         tied=_tied(model),
         embedding=embedding,
         head=head,
+        idle=_idle(recording, blocks),
     )
 
 
 def token_example(model: nn.Module) -> Inputs:
-    """Return a few tokens, which any causal language model takes."""
+    """Return a few tokens, which any causal language model or encoder of text takes."""
     ids = torch.arange(_EXAMPLE_TOKENS, device=device_of(model)).unsqueeze(0)
-    return Inputs((), {"input_ids": ids, "use_cache": False})
+    more = {"use_cache": False} if generates_text(model) else {"attention_mask": torch.ones_like(ids)}
+    return Inputs((), {"input_ids": ids, **more})
 
 
-def token_layers(model: Any) -> tuple[nn.Module, nn.Module] | tuple[None, None]:
-    """Return the token embedding and the head, if the model declares them as those of transformers do."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    return (None, None) if head is None else (_holder(model.get_input_embeddings()), _holder(head))
+def token_layers(model: Any) -> tuple[nn.Module | None, nn.Module | None]:
+    """Return the token embedding and the head, as far as the model declares them as those of transformers do."""
+    owner = model if hasattr(model, "get_output_embeddings") else pretrained_in(model)
+    head = None if owner is None else owner.get_output_embeddings()
+    if head is None and getattr(owner, "main_input_name", None) != "input_ids":
+        return None, None
+    return _holder(owner.get_input_embeddings()), None if head is None else _holder(head)
 
 
 def _holder(layer: Any) -> nn.Module:
@@ -198,9 +206,22 @@ def _shared_inputs(recording: Recorder, quantizers: dict[str, str]) -> list[list
 
 def _experts(engine: Engine, recording: Recorder) -> list[str]:
     """Experts are modules in a list, or matrices that are stacked in one parameter."""
+
+    def is_in_list(name: str) -> bool:
+        members = (path.rpartition(".") for path in _lineage(name))
+        return any(holder in recording.experts and member[-1].isdigit() for holder, _, member in members)
+
     sites = [site for site in engine.plan.sites() if any(site.weights)]
-    ours = (s for s in sites if s.kind == STACK or not recording.experts.keys().isdisjoint(_lineage(s.weight)[2:]))
-    return list(dict.fromkeys(site.weight for site in ours))
+    return list(dict.fromkeys(site.weight for site in sites if site.kind == STACK or is_in_list(site.weight)))
+
+
+def _idle(recording: Recorder, blocks: list[Block]) -> set[nn.Module]:
+    read = {value.path.rpartition(".")[0] for node in recording.nodes for value in node.inputs if value.path}
+    inner = {module for block in blocks for module in block.module.modules()}
+    unused = (
+        module for path, module in recording.root.named_modules() if not recording.uses[path] and path not in read
+    )
+    return set(unused) - inner
 
 
 def _tied(model: nn.Module) -> list[list[str]]:

@@ -56,6 +56,16 @@ class ModelWeights:
         """Return the name of a layer's weight, or "" if it has none of its own."""
         return "" if module is None else self.names_in(module).get("weight", "")
 
+    def is_stack(self, name: str) -> bool:
+        """Whether a quantized weight holds a matrix for each expert."""
+        return name in self.quantizers and name in self.parameters and self.parameters[name].dim() == 3
+
+    def matrix_shape(self, name: str) -> tuple[int, int]:
+        """Return how many outputs and inputs a quantized weight has, or each expert's matrix in it."""
+        weight = self.parameters[name]
+        rows, inputs = self.quantizers[name].as_rows(weight.to("meta")).shape
+        return rows // (len(weight) if self.is_stack(name) else 1), inputs
+
     def _set_ends_apart(self, engine: Engine, ends: dict[str, nn.Module]) -> None:
         """Give the embedding and the head names of their own, where no value of a parameter puts them on a grid.
 

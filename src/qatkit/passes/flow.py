@@ -129,6 +129,16 @@ def is_edge(layer: Node) -> bool:
     return not any(user.weights for node in (layer, *between) for value in node.outputs for user in value.consumers)
 
 
+def is_router(layer: Node) -> bool:
+    """Whether the layer's scores choose among experts. A small error in those changes a token's whole result."""
+    return any(_reaches_choice(value) for value in layer.outputs)
+
+
+def _reaches_choice(value: Value, within: int = 8) -> bool:
+    users = [node for node in value.consumers if not node.weights] if within else []
+    return any(node.kind == "topk" or any(_reaches_choice(v, within - 1) for v in node.outputs) for node in users)
+
+
 def applies_mask(node: Node) -> bool:
     """Whether the op puts an attention mask on scores that go on to a softmax."""
     return bool(node.options.get("masks")) and any(_reaches_softmax(value) for value in node.outputs)

@@ -129,9 +129,10 @@ class Graph:
             )
             if node.kind in _PRODUCTS and matrix and not node.weights and node.outputs[0].origin == "activation":
                 found[node.name] = f"there is no integer form of this {node.kind} with a weight"
-            elif node.weights and not target.has_layer(node):
+            elif node.weights and not target.has_layer(node) and not target.is_for_language_models:
                 found[node.name] = f"{target.name} has no integer form of {node.kind}"
-        for path, shape in self._parameters.items():
+        # A runtime of language models takes the parts that text does not reach, such as a vision tower, in float.
+        for path, shape in () if target.is_for_language_models else self._parameters.items():
             is_pefts = any(part in f".{path}" for part in (".lora_", ".original_module."))  # Merged, or set aside.
             if len(shape) > 1 and path not in reached and not is_pefts:
                 found[path] = "the example never reached it"

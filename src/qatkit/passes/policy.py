@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from qatkit.formats.format import Format, Role, type_of
-from qatkit.passes.flow import is_edge
+from qatkit.passes.flow import is_edge, is_router
 from qatkit.passes.recipe import Recipe, Rule, matches
 from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
@@ -41,7 +41,7 @@ class Policy:
             if node.weights and not self.target.has_layer(node):
                 weight = activation = None
             if self.layer_format and weight and node.weights:
-                weight = self.layer_format(node, weight, from_recipe)
+                weight = None if is_router(node) else self.layer_format(node, weight, from_recipe)
             if (self.layer_format or (self.target.all_integer and node.weights)) and weight is None:
                 # These runtimes quantize an input only for a quantized weight.
                 activation = None

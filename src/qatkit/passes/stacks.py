@@ -9,10 +9,10 @@ from qatkit.plan import Site
 from qatkit.recording.calls import READS_VALUES, STACK, output_axis
 from qatkit.recording.dataflow import Node, Value
 
-_PICKS = frozenset({"getitem", "select", "unbind", "index_select"})
-_CASTS = frozenset({"to", "contiguous", "float", "type_as"})
-_ADDING = frozenset({"addmm", "baddbmm"})
-_PRODUCTS = frozenset({"matmul", "grouped_mm", "grouped_mm_fallback", "grouped_mm_fallback.default", *_ADDING})
+PICKS = frozenset({"getitem", "select", "unbind", "index_select"})
+CASTS = frozenset({"to", "contiguous", "float", "type_as"})
+ADDING = frozenset({"addmm", "baddbmm"})
+PRODUCTS = frozenset({"matmul", "grouped_mm", "grouped_mm_fallback", "grouped_mm_fallback.default", *ADDING})
 
 
 def _products(value: Value, turned: bool, picked: bool) -> Iterator[tuple[Node, int, bool]]:
@@ -28,14 +28,14 @@ def _products(value: Value, turned: bool, picked: bool) -> Iterator[tuple[Node, 
             letters = given.split(",")[node.inputs.index(value)][-2:] if kept else ""
             if [letter in kept for letter in letters] in ([True, False], [False, True]):
                 yield node, 1 + ((letters[0] in kept) != turned), True
-        elif node.kind in _PRODUCTS and not node.weights and node.outputs[0].origin == "activation":
-            on_left = value is node.inputs[node.kind in _ADDING]
-            if on_left or value is node.inputs[1 + (node.kind in _ADDING)]:
+        elif node.kind in PRODUCTS and not node.weights and node.outputs[0].origin == "activation":
+            on_left = value is node.inputs[node.kind in ADDING]
+            if on_left or value is node.inputs[1 + (node.kind in ADDING)]:
                 yield node, 1 + (on_left != turned), True
         elif node.inputs[0] is value:
             swaps = node.kind in ("t", "T", "mT") or sorted(turns) == [rank - 2, rank - 1] or turns == [0, 2, 1]
-            by_data = node.kind in _PICKS and any(other.origin == "activation" for other in node.inputs)
-            for output in node.outputs if swaps or node.kind in _PICKS | _CASTS else ():
+            by_data = node.kind in PICKS and any(other.origin == "activation" for other in node.inputs)
+            for output in node.outputs if swaps or node.kind in PICKS | CASTS else ():
                 if output.shape[-2:] == (value.shape[-2:][::-1] if swaps else value.shape[-2:]):
                     yield from _products(output, turned != swaps, picked or by_data)
 

@@ -1,5 +1,6 @@
 """The quantizer of a weight whose state is its block scales, exactly as the file will hold them."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -32,8 +33,10 @@ class BlockQuantizer(Quantizer):
     _multipliers: Tensor | None
 
     def _make_state(self) -> None:
-        rows, length = self.size if self.groups.in_rows else self.size[::-1]
-        self.number, self.fused = searched_type(self.format, length), [self]
+        format, (rows, length) = self.format, self.as_rows(torch.empty(self.size, device="meta")).shape
+        if len(self.size) > 2 and format.range == "searched" and format.block_size == length:
+            format = dataclasses.replace(format, granularity="channel", block_size=None)  # Each expert's channels.
+        self.number, self.fused = searched_type(format, length), [self]
         assert self.number.blocks is not None
         self.blocks = blocks = self.number.blocks
         parts = 1 + blocks.shifts
@@ -45,8 +48,11 @@ class BlockQuantizer(Quantizer):
         self._learned = nn.Parameter(torch.zeros(self._units.shape, dtype=torch.float32))
 
     def as_rows(self, like_weight: Tensor) -> Tensor:
-        """Transpose the weight or its scales if that makes the blocks run along rows. A second call undoes it."""
-        return like_weight if self.groups.in_rows else like_weight.transpose(0, 1)
+        """Return the weight or its scales with a row for each output, of one expert after another."""
+        return self.groups.as_rows(like_weight, len(self.size))
+
+    def from_rows(self, rows: Tensor) -> Tensor:
+        return self.groups.from_rows(rows, self.size)
 
     def scales(self, start: BlockScales | None = None) -> BlockScales:
         """Return the scales that the file would hold now: the searched ones, or ``start``, times what was learned."""
@@ -87,7 +93,7 @@ class BlockQuantizer(Quantizer):
             per_block = self.as_rows(both) if self.groups.block else both.unsqueeze(1)
             super_scales = per_block[:, :: self.blocks.group, :parts]
             start = BlockScales(super_scales, None if self._multipliers is None else self.as_rows(kept[0])[..., :parts])
-        scale, shift = (None if t is None else self.as_rows(t) for t in self.scales(start).per_block())
+        scale, shift = (None if t is None else self.from_rows(t) for t in self.scales(start).per_block())
         assert scale is not None
         scale = scale if self.groups.block else scale.flatten()
         return Grid(scale, None, self.qmin, self.qmax, shift=shift, levels=self.number.levels)
@@ -98,7 +104,7 @@ class BlockQuantizer(Quantizer):
         super_scales = self._units.repeat_interleave(multipliers.shape[1] // self._units.shape[1], 1)
         shape = (*self.groups.shape(self.size), 2)
         ends, super_scales = (
-            self.as_rows(t.float().expand(-1, -1, 2)).contiguous().view(shape) for t in (multipliers, super_scales)
+            self.from_rows(t.float().expand(-1, -1, 2)).contiguous().view(shape) for t in (multipliers, super_scales)
         )
         return Range(ends, super_scales[..., 0].contiguous(), super_scales[..., 1].contiguous(), self._counts, None)
 

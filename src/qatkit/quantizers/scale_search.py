@@ -40,6 +40,11 @@ def round_blocks(
         _round(part.detach().float().nan_to_num(0, 0, 0), number, inputs, outputs, mask)
         for part, mask in zip(weight.split(rows), masks, strict=False)
     ]
+    return concatenated(parts)
+
+
+def concatenated(parts: list[Rounded]) -> Rounded:
+    """Put rounded matrices one below another."""
     super_scales, multipliers = zip(*(part.scales for part in parts), strict=True)
     scales = BlockScales(torch.cat(super_scales), None if multipliers[0] is None else torch.cat(multipliers))
     return Rounded(torch.cat([part.levels for part in parts]), scales)

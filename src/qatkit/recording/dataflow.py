@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 
 from qatkit.plan import Site
+from qatkit.recording.calls import output_axis
 
 Origin = Literal["activation", "weight", "constant"]
 
@@ -82,6 +83,11 @@ class Node:
     @property
     def kind(self) -> str:
         return self.site.kind
+
+    @property
+    def row_length(self) -> int:
+        """How many of a linear layer's, a table's or an expert's weights belong to one output."""
+        return self.weights[0].shape[self.options.get("summed", 1 - output_axis(self.kind))]
 
     @property
     def activations(self) -> list[int]:

@@ -13,6 +13,10 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def rank_count() -> int:
+    return dist.get_world_size() if is_distributed() else 1
+
+
 def max_over_ranks(values: Tensor, group: "dist.ProcessGroup | None" = None) -> Tensor:
     """Return the elementwise maximum over the ranks of ``group``; with one process, ``values`` itself."""
     if not is_distributed():

@@ -3,9 +3,8 @@
 from qatkit.formats.format import Format
 from qatkit.support.checks import check_choice
 from qatkit.targets import executorch, genai, litert, llama_cpp, onnxruntime, openvino, qnn, tensorrt, vllm
+from qatkit.targets.target import TARGETS as TARGETS
 from qatkit.targets.target import Target
-
-TARGETS: dict[str, Target] = {}
 
 
 class _Unspecified(str):

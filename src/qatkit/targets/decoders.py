@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
+from torch import nn
+
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError
 
@@ -14,11 +16,16 @@ Requirement = Callable[["LanguageModel"], Iterable[Condition]]
 """Returns the conditions that a model must meet. It may read the model's config and row, but not its module."""
 
 
+def config_has(**allowed: tuple[Any, ...]) -> Requirement:
+    """Return the requirement that each of these keys of the config has one of the given values."""
+    return lambda model: [(key, getattr(model.config, key, None), values) for key, values in allowed.items()]
+
+
 class Architecture(NamedTuple):
-    """One architecture. If only vLLM takes it, the fields after ``blocks`` are not needed.
+    """One architecture, as llama.cpp and onnxruntime-genai build it.
 
     Attributes:
-        runtimes: for each target that takes it, the requirements that a model must meet there.
+        requirements: what a model must meet for llama.cpp.
         blocks: the path of the list of decoder blocks.
         name: llama.cpp's name for it, which a GGUF file stores as ``general.architecture``.
         genai_type: onnxruntime-genai's name for it, if that is not ``name``.
@@ -32,7 +39,7 @@ class Architecture(NamedTuple):
         all_layers_slide: whether ``sliding_window`` applies to every layer if the config has no ``layer_types``.
     """
 
-    runtimes: Mapping[str, tuple[Requirement, ...]]
+    requirements: tuple[Requirement, ...] = ()
     blocks: str = "model.layers"
     name: str = ""
     genai_type: str = ""
@@ -50,16 +57,38 @@ class LanguageModel(NamedTuple):
     """A model of transformers together with its row of the table.
 
     Attributes:
-        class_name: the row's key, which names the model's class or one that it derives from.
+        whole_config: the model's own config, which may also describe a vision tower.
+        model_type: the row's key: the type of the text config, or of one that it derives from.
+        architecture: its row, or an empty one if it has none.
         module: the model itself, or None before its weights are loaded.
         path: where ``module`` lies within the model that was prepared. It is not empty if PEFT has wrapped it.
     """
 
-    config: Any
-    class_name: str
+    whole_config: Any
+    model_type: str
     architecture: Architecture
     module: Any = None
     path: str = ""
+
+    @property
+    def config(self) -> Any:
+        """The config of the text model."""
+        return self.whole_config.get_text_config()
+
+    @property
+    def class_name(self) -> str:
+        """The name of the class of transformers that the model is, or derives from."""
+        return next(kind for kind in type(self.module).__mro__ if kind.__module__.startswith("transformers.")).__name__
+
+    @property
+    def blocks(self) -> str:
+        """The path in ``module`` of the text model's list of blocks."""
+        modules, table = dict(self.module.named_modules()), self.module.get_input_embeddings()
+        parts = next(path for path, module in modules.items() if module is table).split(".")
+        lists = [path for path, module in modules.items() if isinstance(module, nn.ModuleList) and len(module)]
+        # It is the first list in the innermost module that holds both the embedding and a list.
+        holders = (parts[:count] for count in reversed(range(len(parts))))
+        return next(path for holder in holders for path in lists if path.split(".")[: len(holder)] == holder)
 
     @property
     def head_size(self) -> int:
@@ -94,7 +123,7 @@ class LanguageModel(NamedTuple):
 
     def is_in_block(self, path: str) -> bool:
         """Whether a module of the prepared model is part of a decoder block, unlike the embedding and the head."""
-        return path.removeprefix(f"{self.path}.").startswith(f"{self.architecture.blocks}.")
+        return path.removeprefix(f"{self.path}.").startswith(f"{self.blocks}.")
 
     def tensors(self) -> Iterator[tuple[str, str]]:
         """Yield the name of each tensor, without ``.weight``, and the path of its module in the prepared model."""

@@ -5,11 +5,14 @@ from torch import nn
 from qatkit.formats.format import Format, type_of
 from qatkit.formats.types import GGML_TYPES
 from qatkit.models.pretrained import own_preprocessor
-from qatkit.recording.calls import output_axis
+from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
-from qatkit.targets.architectures import LLAMA_CPP, find_language_model
+from qatkit.targets.architectures import ARCHITECTURES
 from qatkit.targets.ggml_tokenizers import tokenization
+from qatkit.targets.matching import find_language_model
 from qatkit.targets.target import LayerFormat, Op, Target
+
+LLAMA_CPP = "llama.cpp"
 
 # A row whose length is no multiple of its type's block gets this type instead or, if that does not fit either, float16.
 _FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
@@ -48,7 +51,7 @@ def _layer_formats(root: nn.Module) -> LayerFormat:
             config.num_attention_heads // model.shared_heads,
         )
         wanted = mixed(format.type, tensor, *place) if from_recipe else format.type
-        length = node.weights[0].shape[1 - output_axis(node.kind)]
+        length = node.row_length
         choices = (Format(type=type) for type in (wanted, _FALLBACKS.get(wanted, wanted)))
         return next((f for f in choices if (blocks := type_of(f).blocks) and length % blocks.span == 0), None)
 
@@ -57,12 +60,13 @@ def _layer_formats(root: nn.Module) -> LayerFormat:
 
 TARGET = Target(
     name=LLAMA_CPP,
-    ops=dict.fromkeys(("linear", "addmm", "embedding"), Op()),
+    ops=dict.fromkeys(("linear", "addmm", "embedding", STACK), Op()),
     writer="qatkit.deploy.writers.gguf.writer:WRITER",
     runtime="qatkit.deploy.runtimes.llama_cpp:RUNTIME",
     suffix=".gguf",
     types=GGML_TYPES,
     recipes=("q4_k_m", "q8_0"),
     refusal=lambda weight, activation: "rounds activations by itself; use activation=None" if activation else None,
+    architectures={model_type: row.requirements for model_type, row in ARCHITECTURES.items()},
     layer_formats=_layer_formats,
 )

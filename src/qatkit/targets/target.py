@@ -11,10 +11,10 @@ from qatkit.formats.format import Format, Role, in_words, is_dynamic, resolve, r
 from qatkit.formats.ranges import SEARCHED
 from qatkit.formats.types import GGML_TYPES
 from qatkit.quantizers.gptq import FIXED_BLOCK
-from qatkit.recording.calls import CELLS, REARRANGES, RECURRENT, SELECTS, output_axis
+from qatkit.recording.calls import CELLS, REARRANGES, RECURRENT, SELECTS
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError
-from qatkit.targets import architectures
+from qatkit.targets.decoders import Requirement
 
 LayerFormat = Callable[[Node, Format, bool], Format | None]
 """Takes a layer, the format that was asked for, and whether that is the recipe's own and not a rule's. Returns the
@@ -101,6 +101,8 @@ class Target:
         suffix: that of its files, or "" if it takes a folder.
         types: the number types of the weights that it runs; None for all that fix no blocks.
         recipes: the named ones to suggest, the usual one first.
+        architectures: for a runtime that builds models itself, the ``model_type`` of each text model that it has, with
+            the requirements that a model must meet.
         layer_formats: for a runtime that knows models by their architecture, returns the function that gives each of a
             model's layers its format. It raises for other models, before any work is done.
         fuses: the names of the sibling layers that it joins into one matrix, and so needs in one format.
@@ -132,6 +134,7 @@ class Target:
     suffix: str = ".onnx"
     types: Collection[str] | None = None
     recipes: tuple[str, ...] = ("int8", "w8a8", "w4")
+    architectures: Mapping[str, tuple[Requirement, ...]] = dataclasses.field(default_factory=dict)
     layer_formats: Callable[[nn.Module], LayerFormat] | None = None
     fuses: tuple[tuple[str, ...], ...] = ()
     refusal: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
@@ -160,11 +163,6 @@ class Target:
     def has_folders(self) -> bool:
         """Whether a model of transformers can be written in optimum's layout."""
         return self.suffix == ".onnx" and not self.static_shapes
-
-    def require_architecture(self, config: Any) -> None:
-        """Raise for a config of transformers that this runtime can't run, before the weights are downloaded."""
-        if self.name in architectures.RUNTIMES:
-            architectures.require_config(config, self.name)
 
     def has_layer(self, node: Node) -> bool:
         return node.kind in self.ops and self.ops[node.kind].takes(node)
@@ -246,6 +244,10 @@ class Target:
         return None
 
 
+TARGETS: dict[str, Target] = {}
+"""By name, the targets that have been registered."""
+
+
 def searched(node: Node, format: Format, rule: str = "searched") -> Format:
     """Return a layer's format with searched scales, for a runtime that stores 16-bit scales and only whole blocks."""
     if type_of(format).blocks is None:
@@ -259,10 +261,7 @@ def searched(node: Node, format: Format, rule: str = "searched") -> Format:
             if format.symmetric is False
             else dataclasses.replace(format, range="searched" if format.range == "searched" else rule)
         )
-    length, block = (
-        node.weights[0].shape[1 - output_axis(node.kind)],
-        resolve(format, "weight").block_size or FIXED_BLOCK,
-    )
+    length, block = node.row_length, resolve(format, "weight").block_size or FIXED_BLOCK
     if length % block:
         raise QuantizationError(
             f"{node.name} has rows of {length} weights, and this target needs a multiple of {block}; use a "

@@ -5,10 +5,20 @@ import dataclasses
 from torch import nn
 
 from qatkit.formats.format import Format, is_dynamic, type_of
+from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
-from qatkit.targets.architectures import VLLM, find_language_model
+from qatkit.targets.decoders import config_has
+from qatkit.targets.matching import find_language_model
 from qatkit.targets.target import LayerFormat, Op, Target, searched
 
+VLLM = "vllm"
+
+_SILU = config_has(hidden_act=("silu",))
+_ARCHITECTURES = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3"), (_SILU,)),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "smollm3", "phi", "granite", "olmo2", "cohere"), ()),
+    **dict.fromkeys(("starcoder2", "stablelm"), ()),
+}
 _MACHETE_BLOCK = 64  # The shortest that Machete, the fastest kernel on Hopper, takes. Marlin takes 32 too.
 
 
@@ -16,7 +26,7 @@ def _layer_formats(root: nn.Module) -> LayerFormat:
     model = find_language_model(root, VLLM)
 
     def layer_format(node: Node, format: Format, from_recipe: bool) -> Format | None:
-        if from_recipe and format.block_size == _MACHETE_BLOCK and node.weights[0].shape[1] % _MACHETE_BLOCK:
+        if from_recipe and format.block_size == _MACHETE_BLOCK and node.row_length % _MACHETE_BLOCK:
             format = dataclasses.replace(format, block_size=32)
         return searched(node, format) if model.is_in_block(node.module) else None
 
@@ -47,12 +57,13 @@ def _warning(weight: Format | None, activation: Format | None) -> str | None:
 
 TARGET = Target(
     name=VLLM,
-    ops={"linear": Op("always"), "embedding": Op()},
+    ops={"linear": Op("always"), "embedding": Op(), STACK: Op()},
     writer="qatkit.deploy.writers.compressed.writer:WRITER",
     runtime="qatkit.deploy.runtimes.vllm:RUNTIME",
     suffix="",
     types=("int", "e4m3", "mxfp4", "nvfp4"),
     recipes=("w4", "fp8", "w8a8", "mxfp4", "nvfp4"),
+    architectures=_ARCHITECTURES,
     layer_formats=_layer_formats,
     fuses=(("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")),
     refusal=_refusal,

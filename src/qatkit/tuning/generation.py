@@ -69,7 +69,7 @@ def generated(
         is_slow = device.type == "cpu" and model.dtype != torch.float32 and not _multiplies_fast(model.dtype)
         if (is_slow or device != device_of(model)) and not why_not_blockwise(engine):
             walker = Walker(engine, device=device)
-    length = min(length, getattr(config, "max_position_embeddings", None) or length)
+    length = min(length, getattr(config.get_text_config(), "max_position_embeddings", None) or length)
     generator = torch.Generator().manual_seed(seed)
     starts = _starts(model, tokenizer, -(-tokens // (length * _ROWS)) * _ROWS, length, generator)
     rounds = -(-len(starts) // _rows_at_once(model, length))
@@ -107,8 +107,9 @@ def _starts(model: Any, tokenizer: Any, count: int, length: int, generator: torc
 
 
 def _rows_at_once(model: Any, length: int) -> int:
-    config = model.config
-    shared = (getattr(config, "num_key_value_heads", None) or config.num_attention_heads) / config.num_attention_heads
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1  # A state-space model has none.
+    shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
     each = 2 * config.num_hidden_layers * config.hidden_size * shared * length * model.dtype.itemsize
     return max(_ROWS, min(_MOST_ROWS, int(_CACHE_BYTES / each)))
 

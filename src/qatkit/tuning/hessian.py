@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qatkit.models.weights import WeightSource
-from qatkit.recording.calls import Call
+from qatkit.recording.calls import Call, tensors_in
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.run.padding import output_masks
@@ -74,7 +74,8 @@ class Hessian:
         """Add a linear layer's call, with each token as a sample of its own. Return each one's squared gradient."""
         rows = gradient.flatten(0, -2)
         squares = torch.linalg.vector_norm(rows, dim=1).square()
-        self.add_outputs(rows)
+        if self.outputs is not None:
+            self.add_outputs(rows)
         if x is not None:
             self.add_inputs(x.flatten(0, -2), squares)
         return squares
@@ -202,9 +203,13 @@ class LanguageHessians:
     """The same pass over a language model, whose input factors would not fit in memory all at once.
 
     It keeps each token's squared gradient in their place, from which ``token_weights`` lets them be summed later.
+    Which tokens reach an expert changes as the model is rounded, so for those it keeps that of each block's result.
 
     Attributes:
         hessians: by the name of a weight. Those of the embedding and the head have a whole input factor, and no other.
+        routed: the weights that do not get each token once, such as those of experts.
+        writers: the last stack in each module of experts. All its matrices write to the same channels, so they share
+            an output factor. Those of the other stacks have none, and read the same channels.
         source: the float weights that the pass ran on.
         targets: for each batch, what the float model's head takes.
     """
@@ -215,17 +220,22 @@ class LanguageHessians:
         self._walker, self.source, weights = walker, source, walker.weights
         self._real, self._taps = [walker.real_tokens(inputs).cpu() for inputs in batches], GradientTaps()
         names = [name for block in walker.layers for name in block]
-        shapes = {name: weights.quantizers[name].as_rows(weights.parameters[name]).shape for name in names}
+        shapes = {name: weights.matrix_shape(name) for name in names}
+        holders = {name: layer for block in walker.layers for name, layer in block.items() if weights.is_stack(name)}
+        self.routed = set(walker.spec.experts)
+        self.writers = set({holders[name]: name for name in walker.spec.experts if name in holders}.values())
+        readers = holders.keys() - self.writers
         width, zeros = weights.parameters[weights.embedding].shape[1], partial(torch.zeros, device=walker.device)
-        all_outputs = sum(outputs for outputs, _ in shapes.values())
+        all_outputs = sum(outputs for name, (outputs, _) in shapes.items() if name not in readers)
         limit = min(_LANGUAGE_SIDE, width, max(1, _LANGUAGE_BYTES // (4 * all_outputs or 1)))
-        self.hessians = {name: Hessian(zeros(width, width)) for name in (weights.embedding, weights.head)}
+        self.hessians = {name: Hessian(zeros(width, width)) for name in (weights.embedding, weights.head) if name}
         for name, (outputs, columns) in shapes.items():
             diagonal = zeros(columns) if input_diagonals else None
-            self.hessians[name] = Hessian(diagonal, zeros(_output_blocks(outputs, limit)))
+            self.hessians[name] = Hessian(diagonal, None if name in readers else zeros(_output_blocks(outputs, limit)))
         # Made beforehand: small tensors that outlast a batch would keep its freed memory from being used again.
         counts = [len(real) for real in self._real]
-        self._squares = {name: torch.zeros(sum(counts), device="cpu").split(counts) for name in names}
+        kept = (*(name for name in names if name not in self.routed), *(block.path for block in walker.spec.blocks))
+        self._squares = {name: torch.zeros(sum(counts), device="cpu").split(counts) for name in kept}
         self.targets = torch.zeros(sum(counts), width, device="cpu").split(counts)
         head = Head(walker, source)
         for index, inputs in enumerate(track(batches, _DESCRIPTION, piped=True)):
@@ -235,7 +245,7 @@ class LanguageHessians:
             average_over_ranks([factor for factor in (hessian.inputs, hessian.outputs) if factor is not None])
 
     def token_weights(self, name: str) -> list[Tensor]:
-        """Return, for each batch, how much each token counts in a layer's input factor. This can be asked once."""
+        """Return, for each batch, how much each token counts in a layer, or in the block of this path. Ask once."""
         squares = self._squares.pop(name)
         means = torch.stack([torch.cat(squares).mean(), torch.cat(self._real).mean()]).to(self._walker.device)
         average_over_ranks([means])
@@ -243,13 +253,18 @@ class LanguageHessians:
         return [EVEN_SHARE * real + (1 - EVEN_SHARE) * own / mean for real, own in pairs]
 
     def _watch(self, index: int, layer: LayerCall) -> None:
-        hessian, squares = self.hessians[layer.name], self._squares[layer.name][index]
+        hessian, rows = self.hessians[layer.name], layer.input.shape[:-1].numel()
         x = None if hessian.inputs is None else layer.input.detach()
+        if rows != len(self._real[index]):
+            self.routed.add(layer.name)
 
         def take(gradient: Tensor) -> None:
-            squares.copy_(hessian.add_tokens(x, gradient))
+            squares = hessian.add_tokens(x, gradient.reshape(rows, -1))
+            if layer.name not in self.routed:
+                self._squares[layer.name][index].copy_(squares)
 
-        layer.output.register_hook(take)  # It follows from the tapped embedding, and so needs no tap of its own.
+        if rows and layer.output.requires_grad:  # It follows from the tapped embedding, and needs no tap of its own.
+            layer.output.register_hook(take)
 
     def _add(self, index: int, inputs: Inputs, head: Head) -> None:
         walker, real = self._walker, self._real[index].to(self._walker.device)
@@ -258,11 +273,25 @@ class LanguageHessians:
         def tapped(forward: Any, ids: Tensor) -> Tensor:
             return self._taps.tap(forward(ids).detach(), lambda gradient: table.add_inputs(gradient.flatten(0, -2)))
 
+        def noting(path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            def take(gradient: Tensor) -> None:
+                self._squares[path][index].copy_(gradient.square().sum(-1).flatten())
+
+            result = forward(*args, **kwargs)
+            if (first := next(tensors_in(result))).shape[:-1].numel() == len(real):
+                first.register_hook(take)
+            return result
+
+        blocks = {block.module: partial(noting, block.path) for block in walker.spec.blocks}
         with torch.enable_grad():
-            hidden = walker.run(inputs, self.source, replacements={walker.spec.embedding: tapped}).flatten(0, -2)
-        gradient, squares = self._gradient_of_drawn_tokens(hidden, head)
+            hidden = walker.run(inputs, self.source, replacements={walker.spec.embedding: tapped, **blocks})
+            hidden = hidden.flatten(0, -2)
+        if head.gives_logits:
+            gradient, squares = self._gradient_of_drawn_tokens(hidden, head)
+            self.hessians[walker.weights.head].add_inputs(hidden.detach(), squares * real)
+        else:
+            gradient = sampled_gradient(hidden.detach(), self._taps.random, by_divergence=False)
         self._taps.backward([hidden], [gradient * real.unsqueeze(1)])
-        self.hessians[walker.weights.head].add_inputs(hidden.detach(), squares * real)
         self.targets[index].copy_(hidden.detach())
 
     @torch.no_grad()

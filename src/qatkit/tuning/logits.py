@@ -15,20 +15,23 @@ from qatkit.support.sharding import is_sharded
 from qatkit.tuning.walker import Walker
 
 _CHUNK = 1 << 22  # Logits.
+_TINY = 1e-20
 _SAME_LOGITS = 0.03  # The model's own head may compute in 16 bits.
 
 
 class Head:
     """The model's own way from the last hidden state to the logits, with any bias, factor or cap.
 
+    An embedder has no logits. Its hidden states are compared in their place, by their relative squared error.
+
     Attributes:
-        tokens: the size of the vocabulary.
+        width: the size of the vocabulary, or of an embedder's hidden state.
     """
 
     def __init__(self, walker: Walker, source: WeightSource) -> None:
-        self._walker = walker
+        self._walker, self.gives_logits, weights = walker, walker.spec.head is not None, walker.weights
         self._made = {name: walker.to_device(source(name).detach()) for name in walker.outer_names}
-        self.tokens = len(self._made[walker.weights.head])
+        self.width = weights.parameters[weights.head or weights.embedding].shape[not self.gives_logits]
 
     def _weights(self, name: str) -> Tensor:
         return self._made[name] if name in self._made else self._walker.weights.parameters[name].detach()
@@ -39,7 +42,8 @@ class Head:
         The model's forward runs on one token for each row, skips the blocks, and hands the rows to the head.
         """
         walker, layer = self._walker, self._walker.spec.head
-        assert layer is not None
+        if layer is None:
+            return hidden
 
         def head(forward: Any, _: Tensor) -> Tensor:
             with walker.using(self._weights, [layer]):
@@ -54,7 +58,7 @@ class Head:
 
     def chunks(self, hidden: Tensor) -> Iterator[slice]:
         """Cut the rows of ``hidden`` into parts whose logits are small."""
-        size = max(32, _CHUNK // self.tokens)
+        size = max(32, _CHUNK // self.width)
         return (slice(start, start + size) for start in range(0, len(hidden), size))
 
 
@@ -62,18 +66,18 @@ def why_not_blockwise(engine: Engine) -> str | None:
     """Say why the walker can't run this model on a weight source, or return None if it can."""
     if is_sharded(engine.root):
         return "it is sharded"
-    if token_layers(engine.root)[1] is None:
-        return "it is not a causal language model of transformers"
+    if token_layers(engine.root)[0] is None:
+        return "it is not a causal language model of transformers, nor an encoder of text"
     walker = Walker(engine)
     weights = walker.weights
     names = (name for name, quantizer in engine.quantizers.items() if quantizer.role == "weight")
     if computed := [name for name in names if name not in weights.parameters and name not in weights.fixed.values()]:
         return f"{computed[0]} is not a parameter of its own, but computed"
-    if not weights.embedding or not weights.head:
+    if not weights.embedding or (walker.spec.head is not None and not weights.head):
         return "its embedding or its head has no weight of its own; merge any adapters, and prepare the merged model"
     if not walker.spec.blocks[0].path:
         return "it has no repeated blocks"
-    if not _head_follows_forward(walker):
+    if weights.head and not _head_follows_forward(walker):
         return "its logits do not follow from each token's last hidden state alone"
     return None
 
@@ -91,9 +95,16 @@ def _head_follows_forward(walker: Walker) -> bool:
     return found.shape == wanted.shape and bool((found - wanted).norm() <= _SAME_LOGITS * wanted.norm())
 
 
+def hidden_divergence(theirs: Tensor, ours: Tensor) -> Tensor:
+    """Return what stands for the KL divergence in an embedder. For close rows it is about 1 minus their cosine."""
+    return (ours - theirs).square().sum(1) / theirs.square().sum(1).clamp_min(_TINY) / 2
+
+
 @torch.no_grad()
 def divergence_gradient(ours: Tensor, our_head: Head, theirs: Tensor, their_head: Head) -> Tensor:
     """Given rows of two models' last hidden states, return the gradient of each KL(theirs ‖ ours) at ``ours``."""
+    if not our_head.gives_logits:
+        return (ours - theirs) / theirs.square().sum(1, keepdim=True).clamp_min(_TINY)
     gradient = torch.empty_like(ours)
     for some in our_head.chunks(ours):
         with torch.enable_grad():

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qatkit.recording.calls import ROLES, tensors_in
@@ -126,6 +127,24 @@ class Walk:
                 self._run(index, watched, count)
         self._finished = count
 
+    def visit_block(
+        self, place: int, names: Collection[str], watcher: Watcher, source: Source, at_end: Callable[[int, Any], None]
+    ) -> None:
+        """Run the next block whole, with gradients on, and show ``watcher`` every use of the named weights.
+
+        This is for layers of which the data decides how often they run. ``at_end`` gets a batch's index and result.
+        """
+
+        def block(index: int, forward: Any, /, *args: Any, **kwargs: Any) -> None:
+            with torch.enable_grad():
+                at_end(index, forward(*args, **kwargs))
+            raise EarlyExit(None)
+
+        self.finish(place)
+        with self.walker.watching(self._loaded(source, place), names, watcher) as watched:
+            for index in range(len(self.batches)):
+                self._run(index, watched, place, last=functools.partial(block, index))
+
     def _loaded(self, source: Source, finished: int = 0) -> Source:
         """Return a source that makes each weight once for all batches."""
         if isinstance(source, Handler) or isinstance(self.source, Handler):
@@ -138,12 +157,17 @@ class Walk:
         def weights(name: str) -> Tensor:
             if name == walker.weights.embedding:  # After the first block only its shape matters, so it is not decoded.
                 return walker.weights.original(name) if self._finished else ours(name)
+            if name in walker.tables:
+                return ours(name)
             return walker.to_device((source if name in theirs else ours)(name))
 
         return weights
 
-    def _run(self, index: int, source: Source, finished: int, *, stops: bool = False) -> None:
-        """Run one batch, with stored results in place of blocks, and store those of the newly finished ones."""
+    def _run(self, index: int, source: Source, finished: int, *, stops: bool = False, last: Any = None) -> None:
+        """Run one batch, with stored results in place of blocks, and store those of the newly finished ones.
+
+        ``last`` replaces the forward of the block after those.
+        """
         blocks, stored = self.walker.spec.blocks, self._results[index]
         fresh, called, made = dict[int, _StoredResult](), set[int](), set[str]()
 
@@ -165,8 +189,9 @@ class Walk:
             return result
 
         replacements = {blocks[place].module: functools.partial(block, place) for place in range(finished)}
+        replacements |= {} if last is None else {blocks[finished].module: last}
         source = _Sharing(source, made) if isinstance(source, Handler) else source
-        self.walker.run(self.batches[index], source, index=index, replacements=replacements)
+        self.walker.run(self.batches[index], source, index=index, replacements=replacements, recomputes=False)
         spent = [stored[place - 1] for place in fresh if place - 1 in stored and blocks[place - 1].feeds_only_next]
         growth = sum(result.nbytes for result in fresh.values()) - sum(result.nbytes for result in spent)
         if growth <= self._room:

@@ -18,11 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from qatkit.models.pretrained import cache_keyword
+from qatkit.models.pretrained import cache_keyword, pretrained_in
 from qatkit.models.spec import describe
 from qatkit.models.weights import ModelWeights, WeightSource
 from qatkit.plan import Site
-from qatkit.recording.calls import ROLES, Call
+from qatkit.recording.calls import ROLES, Call, tensors_in
 from qatkit.recording.frames import ScopedForward
 from qatkit.recording.inputs import Inputs
 from qatkit.run import padding
@@ -32,6 +32,7 @@ from qatkit.run.runner import Grids, Handler, Runner
 from qatkit.snapshots import device_of
 from qatkit.support.torch_internals import tensor_tables
 from qatkit.tuning.batches import run_batch
+from qatkit.tuning.experts import ExpertProducts
 
 Source = Handler | WeightSource
 Replacements = Mapping[Any, Callable[..., Any]]
@@ -47,6 +48,7 @@ class LayerCall(NamedTuple):
     Attributes:
         name: that of the weight's quantizer, or of the site if the weight has none.
         masks: the batch's padding, as ``run.padding`` takes it.
+        experts: for a stack of matrices, the one that each row of the input is multiplied by.
     """
 
     name: str
@@ -54,6 +56,7 @@ class LayerCall(NamedTuple):
     call: Call
     output: Tensor
     masks: list[Tensor]
+    experts: Tensor | None = None
 
     @property
     def input(self) -> Tensor:
@@ -91,7 +94,9 @@ class Walker:
         weights: its parameters by name, and the usual weight sources.
         device: where a weight source's tensors go.
         layers: for each block, the layers whose weights have searched scales, by the weight's name.
-        outer_names: the parameters of the head, and the others that lie outside the blocks and the embedding.
+        tables: the token embedding and any other table with searched scales, by the weight's name.
+        outer_names: the parameters of the head, and the others that a run reads outside the blocks and the tables.
+        idle_names: the parameters that a run does not read, such as those of a vision tower.
     """
 
     def __init__(
@@ -107,16 +112,24 @@ class Walker:
         self.spec = spec = describe(engine, example)
         self.weights = weights = ModelWeights(engine, spec, floats)
         self.layers = [
-            {n: layer for n, layer in block.layers.items() if n in weights.quantizers and n == weights.weight_of(layer)}
+            {name: layer for name, layer in block.layers.items() if self._is_rounded(name, layer)}
             for block in spec.blocks
         ]
-        ends = [end for end in (spec.head, spec.embedding) if end is not None]
-        inner = {module for part in (*(b.module for b in spec.blocks), *ends, engine) for module in part.modules()}
-        self._outer = [module for module in self.model.modules() if module not in inner]
-        self.outer_names = [name for module in (*ends[:1], *self._outer) for name in weights.names_in(module).values()]
+        heads = [] if spec.head is None else [spec.head]
+        inner = {module for part in (*(b.module for b in spec.blocks), *heads, engine) for module in part.modules()}
+        outer = [module for module in self.model.modules() if module not in inner and module not in spec.idle]
+        tables = (m for m in outer if isinstance(m, nn.Embedding) and weights.weight_of(m) in weights.quantizers)
+        self.tables = {weights.weight_of(m): m for m in (*tables, spec.embedding) if m is not None}
+        self._outer = [module for module in outer if module not in self.tables.values()]
+        self.outer_names = [name for module in (*heads, *self._outer) for name in weights.names_in(module).values()]
+        self.idle_names = {name for module in spec.idle for name in weights.names_in(module).values()}
         self._masks: list[Tensor] = []
         self._widths = sum(sum(weights.parameters[name].shape) for layers in self.layers for name in layers)
         self._block_values = sum(p.numel() for block in spec.blocks for p in block.module.parameters())
+
+    def _is_rounded(self, name: str, layer: nn.Module) -> bool:
+        weights = self.weights
+        return name in weights.quantizers and (name == weights.weight_of(layer) or weights.is_stack(name))
 
     def to_device(self, tensor: Tensor) -> Tensor:
         """Return a tensor on the walker's device, and in float32 if it is a float."""
@@ -131,8 +144,8 @@ class Walker:
     def watching(self, source: Source, names: Collection[str], watcher: Watcher) -> Iterator[Source]:
         """Yield a source that computes what ``source`` does, and shows ``watcher`` each use of the named weights."""
 
-        def show(name: str, site: Site, call: Call, output: Tensor) -> Tensor:
-            other = watcher(LayerCall(name, site, call, output, self._masks))
+        def show(name: str, site: Site, call: Call, output: Tensor, experts: Tensor | None = None) -> Tensor:
+            other = watcher(LayerCall(name, site, call, output, self._masks, experts))
             return output if other is None else other
 
         if isinstance(source, Handler):
@@ -142,10 +155,21 @@ class Walker:
         def hook(name: str, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
             return show(name, sites[name], Call(F.linear, "linear", (args[0], layer.weight), {}), output)
 
+        def product(name: str, x: Tensor, experts: Tensor, output: Tensor) -> Tensor:
+            return show(name, sites[name], Call(F.linear, "linear", (x,), {}), output, experts)
+
+        def with_stacks(layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            own = self.weights.names_in(layer).items()
+            with ExpertProducts({name: getattr(layer, key) for key, name in own if name in stacks}, product):
+                return forward(*args, **kwargs)
+
         # With a weight source the engine is off and sees no site, so the layers themselves report.
         sites = {site.weight: site for site in self.engine.plan.sites() if any(site.weights)}
+        watched = {name: layer for layers in self.layers for name, layer in layers.items() if name in names}
+        stacks = {name: watched.pop(name) for name in list(watched) if self.weights.is_stack(name)}
         with contextlib.ExitStack() as stack:
-            for name, layer in (item for layers in self.layers for item in layers.items() if item[0] in names):
+            stack.enter_context(_replacing({layer: functools.partial(with_stacks, layer) for layer in stacks.values()}))
+            for name, layer in watched.items():
                 stack.enter_context(layer.register_forward_hook(functools.partial(hook, name)))
             yield source
 
@@ -157,11 +181,13 @@ class Walker:
         index: int = 0,
         quantizes_inputs: bool = False,
         replacements: Replacements | None = None,
+        recomputes: bool = True,
     ) -> Any:
         """Run one batch, whose ``index`` is for error messages, and return the model's result.
 
         With a weight source the result is the last hidden state, since the logits of a whole batch are large. The
-        inputs of the layers then stay in float, unless it ``quantizes_inputs``.
+        inputs of the layers then stay in float, unless it ``quantizes_inputs``. If it ``recomputes``, a backward runs
+        blocks again rather than keep all their activations.
         """
         self._masks = padding.input_masks(self.model, inputs)
         try:
@@ -169,21 +195,33 @@ class Walker:
                 with _replacing(replacements or {}), self.engine.running(source):
                     return run_batch(self.model, inputs, index)
 
-            def end(forward: Any, hidden: Tensor) -> None:
-                quantizer = self.weights.input_quantizers.get(self.weights.head) if quantizes_inputs else None
-                raise EarlyExit(hidden if quantizer is None else quantizer(hidden))
-
             inputs = inputs.map(lambda tensor: tensor.to(self.device))
             given = {key: value for key, value in inputs.kwargs.items() if key != "labels"}
-            inputs = Inputs(inputs.args, given | {"use_cache": cache_keyword(self.model) in given})
+            if self.spec.head is not None:
+                given["use_cache"] = cache_keyword(self.model) in given
+            inputs = Inputs(inputs.args, given)
             with (
                 self.using(source, self._outer),
-                _replacing(self._loaders(inputs, source, quantizes_inputs)),
-                _replacing({self.spec.head: end, **(replacements or {})}),
+                _replacing(self._loaders(inputs, source, quantizes_inputs, recomputes)),
+                _replacing({**self._ending(quantizes_inputs), **(replacements or {})}),
             ):
                 return inputs.run(self.model, "the model rejected a batch")
         except EarlyExit as stop:
             return stop.args[0]
+
+    def _ending(self, quantizes_inputs: bool) -> Replacements:
+        """End a run with what the head takes or, in an embedder, with what the transformer itself returns."""
+        quantizer = self.weights.input_quantizers.get(self.weights.head) if quantizes_inputs else None
+
+        def before_head(forward: Any, hidden: Tensor) -> None:
+            raise EarlyExit(hidden if quantizer is None else quantizer(hidden))
+
+        def after_transformer(forward: Any, /, *args: Any, **kwargs: Any) -> None:
+            raise EarlyExit(next(tensors_in(forward(*args, **kwargs))))
+
+        if self.spec.head is None:
+            return {pretrained_in(self.model).base_model: after_transformer}
+        return {self.spec.head: before_head}
 
     @contextlib.contextmanager
     def using(self, source: WeightSource, modules: Iterable[nn.Module]) -> Iterator[None]:
@@ -201,8 +239,8 @@ class Walker:
         """Have PEFT's layers run only the layer that they wrap. A weight source has the adapters in its weights."""
         return _swapped([(vars(layer), "forward", base) for base, layer in self.weights.adapters.items()])
 
-    def _loaders(self, inputs: Inputs, source: WeightSource, quantizes_inputs: bool) -> Replacements:
-        """Have the embedding and each block fetch their weights when they run, and let go of them afterwards."""
+    def _loaders(self, inputs: Inputs, source: WeightSource, quantizes_inputs: bool, recomputes: bool) -> Replacements:
+        """Have each table and each block fetch their weights when they run, and let go of them afterwards."""
         room = _SAVED_BYTES if self.weights.parameters[self.weights.embedding].device == self.device else 0
         saved = len(self.layers) * room / (4 * (inputs.tensors()[0].numel() * self._widths + self._block_values))
 
@@ -212,16 +250,15 @@ class Walker:
                 with self.using(source, self.spec.blocks[index].module.modules()), self._quantizing_inputs(layers):
                     return forward(*args, **kwargs)
 
-            runs_again = torch.is_grad_enabled() and index + 1 > saved
+            runs_again = recomputes and torch.is_grad_enabled() and index + 1 > saved
             return checkpoint(call, *args, use_reentrant=False) if runs_again else call(*args)
 
         loaders = {each.module: functools.partial(block, index) for index, each in enumerate(self.spec.blocks)}
-        return loaders | {self.spec.embedding: functools.partial(self._look_up, source)}
+        return loaders | {table: functools.partial(self._look_up, source, name) for name, table in self.tables.items()}
 
-    def _look_up(self, source: WeightSource, forward: Any, ids: Tensor) -> Tensor:
-        """Run the embedding on only the rows that ``ids`` need, so that its table stays where it is."""
-        table, layer = source(self.weights.embedding), self.spec.embedding
-        assert layer is not None
+    def _look_up(self, source: WeightSource, name: str, forward: Any, ids: Tensor) -> Tensor:
+        """Run an embedding on only the rows that ``ids`` need, so that its table stays where it is."""
+        table, layer = source(name), self.tables[name]
         rows = self.to_device(table[ids.flatten().to(table.device)])
         with _swapped([(tensor_tables(layer)[0], "weight", rows), (vars(layer), "padding_idx", None)]):
             return forward(torch.arange(ids.numel(), device=self.device).view(ids.shape))

@@ -15,11 +15,11 @@ from qatkit.deploy.verify.tokens import AWKWARD, PROSE
 from qatkit.deploy.writers.written import WrittenWeights
 from qatkit.formats.types import NUMBER_TYPES
 from qatkit.plan import Site
-from qatkit.recording.calls import ROLES, Call
+from qatkit.recording.calls import ROLES, STACK, Call
 from qatkit.run.runner import Grids, Handler, Runner
 from qatkit.snapshots import device_of
 from qatkit.support.errors import explained
-from qatkit.targets.architectures import find_language_model
+from qatkit.targets.matching import find_language_model
 
 _NOISE_ROOM = 4.0  # Times the divergence that rounding the activations causes in PyTorch.
 _FLOAT_ROOM = 1e-4  # As a share of the spread of the logits.
@@ -106,7 +106,10 @@ class _FrozenWeights(Handler):
     def compute(self, run: Runner, site: Site, call: Call, grids: Grids) -> Any:
         if site.name not in self.layers:
             return call.run()
-        (index, weight), roles = self.layers[site.name], ROLES[site.kind]
+        index, weight = self.layers[site.name]
+        if site.kind == STACK:
+            return weight.dequantize()
+        roles = ROLES[site.kind]
         x, blocks = call.get(roles.input), NUMBER_TYPES[weight.type].blocks
         for name in site.inputs.values() if self.quantizes_inputs else ():
             x = run.engine.quantizers[name](x.float())

@@ -11,7 +11,7 @@ from qatkit.deploy.writers.writer import WeightWriter, writer_of
 from qatkit.deploy.writers.written import WrittenWeights
 from qatkit.support.errors import first_line, warn
 from qatkit.targets import generating
-from qatkit.targets.architectures import find_language_model
+from qatkit.targets.matching import find_language_model
 from qatkit.targets.target import Target
 
 PROSE = (

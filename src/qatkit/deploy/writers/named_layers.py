@@ -8,6 +8,7 @@ from qatkit.deploy.freeze.frozen import FrozenActivation, FrozenModel
 from qatkit.deploy.writers.written import Tap
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.plan import module_of
+from qatkit.recording.calls import STACK
 from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import plain_path
 
@@ -21,7 +22,10 @@ class NamedLayer(NamedTuple):
 
 
 class NamedLayers:
-    """Hands out each layer once, so that a file has all of the model's and no other."""
+    """Hands out each layer once, so that a file has all of the model's and no other.
+
+    A quantized stack of experts goes by the path of its parameter, since one module has several.
+    """
 
     def __init__(self, frozen: FrozenModel) -> None:
         self.frozen = frozen
@@ -29,6 +33,7 @@ class NamedLayers:
         self.left = {plain_path(path): NamedLayer(path, weight) for path, weight in frozen.float_weights.items()}
         for layer in frozen.layers.values():
             path = plain_path(module_of(layer.name.rpartition(":")[0], ()))
+            path = plain_path(layer.weight.name) if layer.site.kind == STACK else path
             source = next(iter(layer.site.inputs.values()), "")
             self.left[path] = NamedLayer(layer.name, layer.weight, activations.get(source))
 

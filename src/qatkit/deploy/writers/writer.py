@@ -19,8 +19,8 @@ from qatkit.formats.format import Format, type_of
 from qatkit.support import files
 from qatkit.support.errors import warn
 from qatkit.targets import generating
-from qatkit.targets.architectures import find_language_model
 from qatkit.targets.decoders import LanguageModel
+from qatkit.targets.matching import find_language_model
 from qatkit.targets.target import Target
 
 

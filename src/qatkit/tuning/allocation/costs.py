@@ -6,6 +6,7 @@ from typing import Protocol, cast
 from torch import nn
 
 from qatkit.deploy.writers.writer import WeightWriter, writer_of
+from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
 from qatkit.recording.frames import lookup
 from qatkit.run.engine import Engine
@@ -110,4 +111,8 @@ class EstimatedCosts:
         return writer.most_other_bytes(root, [*quantized], [*floats, *entries])
 
     def _weight(self, node: Node) -> nn.Parameter:
-        return cast(nn.Parameter, self.stand_ins.root.get_submodule(node.module).weight)
+        root = self.stand_ins.root
+        stored = (
+            lookup(root, node.weights[0].path or "") if node.kind == STACK else root.get_submodule(node.module).weight
+        )
+        return cast(nn.Parameter, stored)

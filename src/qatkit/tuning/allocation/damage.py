@@ -53,6 +53,7 @@ class DamageEstimate:
         """Draw some rows of the weight, each as often as its output matters. Their mean cost stands for the whole."""
         weight, outputs = self.weights.quantizers[name].as_rows(self.weights.original(name)), self._diagonals[name][1]
         shares = weight.new_ones(len(weight), dtype=torch.float32) if outputs is None else outputs
+        shares = shares.repeat(len(weight) // len(shares))  # The experts of a stack share their output factor.
         return weight[draw(shares.expand(_SAMPLED_ROWS, -1), torch.Generator().manual_seed(0))].float()
 
     def _cost(self, name: str, squared_errors: Tensor) -> float:

@@ -67,7 +67,7 @@ def _weight_bytes(target: Target, node: Node, value: Value, format: Format | Non
     if format is None:
         return count * _FLOAT
     blocked, axis = format.granularity == "block" and not node.kind.startswith("conv"), output_axis(node.kind)
-    if is_searched(format) and (blocks := searched_type(format, value.shape[1 - axis]).blocks):
+    if is_searched(format) and (blocks := searched_type(format, node.row_length).blocks):
         return count // blocks.span * blocks.stored_bytes
     groups = (
         Groups(1 - axis, format.block_size) if blocked else Groups(None if format.granularity == "tensor" else axis)

@@ -57,7 +57,7 @@ def input_statistics(
     def watch(layer: LayerCall) -> None:
         # A weight source computes with a copy, so the name comes first. A weight without a quantizer has none.
         weight = walker.weights.parameters.get(layer.name, next(iter(layer.call.weights()), None))
-        if weight is None or weight not in weights:
+        if weight is None or weight not in weights or layer.experts is not None:
             return
         x = layer.input.float().nan_to_num(0, 0, 0).movedim(channel_axis(layer.call.kind, weight.dim()), -1)
         statistics = found.setdefault(weight, InputStatistics(x.shape[-1], x.device))

@@ -133,14 +133,14 @@ class OnDisk(Candidate):
 
     @contextlib.contextmanager
     def training(self, steps: int, checks: Collection[int]) -> Iterator[TrainingStep]:
-        walker, embedding = self.walker, self.weights.embedding
+        walker = self.walker
         self.offsets, self.optimizer = offsets, optimizer = self._trainable_offsets(steps)
         for name, offset in self._resumed[0].items():
             offsets[name].copy_(offset)
         optimizer.load(self._resumed[1])
         self._resumed = {}, {}
         tuned = self._source(offsets)
-        made_once = {embedding: tuned(embedding)}
+        made_once = {name: tuned(name) for name in walker.tables}
 
         def source(name: str) -> Tensor:
             return made_once[name] if name in made_once else tuned(name)
@@ -169,7 +169,7 @@ class OnDisk(Candidate):
         offsets = {name: torch.zeros_like(weights.quantizers[name].learned) for name in names}  # type: ignore[arg-type]
         typical, pruned = sum(rates.values()) / max(len(rates), 1), dict[Tensor, Tensor]()
         for name, vector in weights.parameters.items():
-            if vector.dim() == 1 and vector.requires_grad:
+            if vector.dim() == 1 and vector.requires_grad and name not in self.walker.idle_names:
                 offsets[name] = torch.zeros_like(vector, dtype=torch.float32)
                 rates[name] = typical * float(self._float(name).abs().float().cpu().median())
                 pruned |= {offsets[name]: self.pruned[vector]} if vector in self.pruned else {}
@@ -208,7 +208,7 @@ class OnDisk(Candidate):
 
         def source(name: str) -> Tensor:
             if name in self.store.places:
-                return weights.quantizers[name].as_rows(self._rounded(name, offsets).values())
+                return weights.quantizers[name].from_rows(self._rounded(name, offsets).values())
             if name in weights.quantizers:
                 return weights.quantized(name)
             stored = self._float(name)
@@ -257,7 +257,7 @@ class OnDisk(Candidate):
                 continue
             parameter, quantizer = weights.parameters[name], weights.quantizers[name]
             rounded = self._rounded(name, offsets)
-            levels = quantizer.as_rows(rounded.values()).to(parameter.device)
+            levels = quantizer.from_rows(rounded.values()).to(parameter.device)
             weights.write(name, off_zero(levels, levels.new_tensor(2.0**-24), parameter))
             if parameter in self.pruned:
                 parameter.masked_fill_(self.pruned[parameter], 0)

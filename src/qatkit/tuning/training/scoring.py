@@ -12,7 +12,7 @@ from qatkit.recording.inputs import Inputs
 from qatkit.snapshots import evaluating
 from qatkit.support.collectives import average_over_ranks
 from qatkit.support.torch_internals import full_precision
-from qatkit.tuning.logits import Head
+from qatkit.tuning.logits import Head, hidden_divergence
 from qatkit.tuning.walker import Walker, token_ids
 
 
@@ -20,7 +20,7 @@ class TextScorer:
     """Keeps what the float model's head takes on each batch. Make it before tuning.
 
     A score has the mean KL "divergence" of the next token from the float model's, the share of the places with the
-    float model's top token as "agreement", and the "perplexity".
+    float model's top token as "agreement", and the "perplexity". Of an embedder it has only the first.
     """
 
     def __init__(self, walker: Walker, batches: list[Inputs], float_head: WeightSource | None = None) -> None:
@@ -53,6 +53,9 @@ class TextScorer:
             ours, theirs = walker.to_device(ours)[real], walker.to_device(theirs)[real]
             for some in our_head.chunks(ours):
                 found, wanted = our_head(ours[some]), their_head(theirs[some])
+                if not our_head.gives_logits:
+                    sums[0], sums[-1] = sums[0] + hidden_divergence(wanted, found).sum(), sums[-1] + len(found)
+                    continue
                 losses = F.cross_entropy(found, following[some], reduction="none") * has_following[some]
                 figures = kl_divergence(wanted, found), found.argmax(1) == wanted.argmax(1), losses, has_following[some]
                 sums += torch.stack([*figures, torch.ones_like(losses)]).sum(1)

@@ -18,8 +18,9 @@ from qatkit.deploy.writers.written import WrittenWeights
 from qatkit.models import pretrained
 from qatkit.support.errors import warn
 from qatkit.targets import generating
-from qatkit.targets.architectures import GENAI, find_language_model
 from qatkit.targets.decoders import LanguageModel, longest_text
+from qatkit.targets.genai import GENAI
+from qatkit.targets.matching import find_language_model
 
 _GRAPH_BYTES, _NODE_BYTES = 8192, 1536  # Upper bounds: for the graph's fixed part, and for each tensor's nodes.
 _ALIGNED_FROM, _ALIGNMENT = 1 << 20, 1 << 16  # In the data file, ONNX aligns each tensor of more bytes.

@@ -21,9 +21,10 @@ from qatkit.formats.types import recipe_name
 from qatkit.models.pretrained import own_preprocessor
 from qatkit.support import files
 from qatkit.support.errors import warn
-from qatkit.targets.architectures import LLAMA_CPP, find_language_model
 from qatkit.targets.decoders import LanguageModel, longest_text
 from qatkit.targets.generating import fitting_tokenizer, rows_of
+from qatkit.targets.llama_cpp import LLAMA_CPP
+from qatkit.targets.matching import find_language_model
 
 _QUANTIZATION_VERSION = 2
 _TOKEN_BYTES, _TENSOR_BYTES, _KEY_BYTES, _TEMPLATE_BYTES = 80, 112, 2048, 16384  # Upper bounds.

@@ -1,0 +1,105 @@
+"""Tuning knows no architecture: experts, state-space layers, vision towers and embedders take the same path."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import qatkit
+from qatkit.run.engine import engine_of
+from qatkit.targets import TARGETS
+from qatkit.tuning.experts import ExpertRows
+from qatkit.tuning.logits import why_not_blockwise
+from qatkit.tuning.training.trainer import Trainer
+from tests.families import FAMILIES
+from tests.language_models import tokenizer
+
+QUICK = ("granite_moe", "mamba2", "qwen3_5")
+
+
+@pytest.fixture
+def prepare(monkeypatch):
+    """Prepare any model for a runtime that takes all of them, and quantizes every layer that it can."""
+    anything = {"layer_formats": lambda root: lambda node, format, _: format, "name": "anything"}
+    monkeypatch.setitem(TARGETS, "anything", type(TARGETS["llama.cpp"])(**vars(TARGETS["llama.cpp"]) | anything))
+    return lambda model, recipe="q4_0": qatkit.prepare(model, batches(1)[0], recipe, target="anything")
+
+
+def batches(count, rows=4):
+    """Rows of a few different tokens, so that the inputs of layers are as correlated as in a trained model."""
+    return [{"input_ids": torch.randint(20, 36, (rows, 32))} for _ in range(count)]
+
+
+@torch.no_grad()
+def divergence(model, exact, data):
+    """The median is taken, since a near tie between two experts may flip."""
+    ids = torch.cat([batch["input_ids"] for batch in data])
+    ours, theirs = (each(input_ids=ids, use_cache=False).logits.log_softmax(-1) for each in (model, exact))
+    return float((theirs.exp() * (theirs - ours)).sum(-1).median())
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in FAMILIES if name != "bert"]
+)
+def test_each_family_writes_text_and_is_tuned_block_by_block(name, prepare, tmp_path):
+    exact = FAMILIES[name](tmp_path)
+    model, unseen = prepare(copy.deepcopy(exact)), batches(4)
+    assert why_not_blockwise(engine_of(model)) is None
+    assert not [path for path in qatkit.quantizers(model) if "router" in path or "mlp.gate." in path or "vis" in path]
+    assert len(qatkit.generate_batches(model, tokenizer("smollm"), tokens=16, length=8)) == 1
+    plain = divergence(model, exact, unseen)
+    tuning = Trainer(model, batches(4, rows=8), steps=1)
+    tuning.run()
+    assert tuning.candidate.best.stage != "start" and divergence(model, exact, unseen) < 0.9 * plain
+
+
+@pytest.mark.parametrize(
+    ("name", "implementation"), [("mixtral", "eager"), ("gpt_oss", "batched_mm"), ("mixtral", "batched_mm")]
+)
+def test_experts_are_rounded_alike_however_the_model_picks_them(name, implementation, prepare, tmp_path):
+    exact, data, results = (
+        FAMILIES[name](tmp_path, num_hidden_layers=1, layer_types=["full_attention"]),
+        batches(3),
+        [],
+    )
+    for each in ("grouped_mm", implementation):
+        exact.set_experts_implementation(each)
+        qatkit.refine(model := prepare(copy.deepcopy(exact)), data)
+        results.append(model.model.layers[0].mlp.experts.gate_up_proj.detach())
+    plain = prepare(copy.deepcopy(exact))
+    plain = qatkit.quantizers(plain)["model.layers.0.mlp.experts.gate_up_proj"](
+        plain.model.layers[0].mlp.experts.gate_up_proj
+    )
+    assert (results[0] - results[1]).norm() < 0.5 * (results[0] - plain).norm()
+
+
+@pytest.mark.parametrize("rows", [0, 1, 3, 20])
+@pytest.mark.parametrize("same_inputs", [False, True])
+def test_an_expert_with_few_rows_gets_about_the_prior(rows, same_inputs):
+    sizes, gathered = torch.logspace(-1, 1, 128) if same_inputs else torch.ones(128), ExpertRows(2, 128, "cpu")
+    gathered.add(torch.randn(4000 + rows, 128) * sizes, (torch.arange(4000 + rows) >= 4000).long())
+    common, rare = (h / h.trace() / (sizes * sizes[:, None]) for h in gathered.hessians(same_inputs=same_inputs))
+    assert (rare - common).norm() < 0.4 * common.norm()
+
+
+def test_an_expert_with_many_rows_keeps_its_own_correlations():
+    gathered, mixing = ExpertRows(1, 32, "cpu"), torch.randn(4, 32)
+    gathered.add(torch.randn(2000, 4) @ mixing, None)
+    wanted = mixing.T @ mixing
+    found = next(gathered.hessians(same_inputs=False))
+    assert (found / found.norm() - wanted / wanted.norm()).norm() < 0.1
+
+
+@pytest.mark.parametrize("kind", ["BertModel", "BertForSequenceClassification", "Qwen3Model"])
+def test_an_embedder_is_tuned_on_its_hidden_states(kind, prepare, tmp_path):
+    FAMILIES["qwen3" if "Qwen" in kind else "bert"](tmp_path)
+    exact, unseen = getattr(transformers, kind).from_pretrained(tmp_path).eval(), batches(1, rows=8)[0]
+    model = prepare(copy.deepcopy(exact))
+
+    def error():
+        return float((model.base_model(**unseen)[0] - exact.base_model(**unseen)[0]).detach().norm())
+
+    plain = error()
+    qatkit.finetune(model, batches(4, rows=8), steps=2)
+    assert error() < 0.9 * plain
