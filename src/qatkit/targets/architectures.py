@@ -83,6 +83,15 @@ _LLAMA = Architecture(
 ARCHITECTURES = {
     "llama": _LLAMA,
     "mistral": _LLAMA._replace(all_layers_slide=True),
+    "granitemoe": _LLAMA._replace(
+        name="granitemoe",
+        inner={name: path for name, path in _INNER.items() if not path.startswith("mlp")}
+        | {
+            "ffn_gate_inp": "block_sparse_moe.router",
+            "ffn_gate_up_exps": "block_sparse_moe.experts.gate_up_proj",
+            "ffn_down_exps": "block_sparse_moe.experts.down_proj",
+        },
+    ),
     "qwen2": Architecture(
         requirements=(SILU, _ggml_rope, _rotates_whole_heads, _heads_divide_width),
         name="qwen2",

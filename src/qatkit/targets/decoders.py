@@ -138,7 +138,7 @@ class LanguageModel(NamedTuple):
         names = {path: name for name, path in self.tensors()}
 
         def tensor_name(node: Node) -> str:
-            if (name := names.get(plain_path(node.module))) is None:
+            if (name := names.get(plain_path(node.module), names.get(node.weights[0].path or ""))) is None:
                 raise QuantizationError(f"{node.name} is no layer of {self.architecture.name} as {runtime} runs it")
             return name
 

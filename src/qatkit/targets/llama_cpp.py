@@ -20,7 +20,7 @@ _FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "iq4_xs": "iq4_nl", "q4_k": "q5_0"
 
 def mixed(base: str, tensor: str, layer: int, layers: int, heads_per_key: int) -> str:
     """Return the type that ``llama-quantize`` gives one tensor in a file that is named after the type ``base``."""
-    is_values, is_down = tensor in ("attn_v", "attn_qkv"), tensor == "ffn_down"
+    is_values, is_down = tensor in ("attn_v", "attn_qkv"), tensor.startswith("ffn_down")
     if tensor == "output":
         return "q8_0" if base == "q8_0" else "q6_k"
     if base in ("q4_k", "q5_k") and (is_values or is_down):

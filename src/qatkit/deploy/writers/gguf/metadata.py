@@ -44,6 +44,13 @@ def add_sizes(file: Any, model: LanguageModel) -> None:
         file.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     if rope.get("rope_type") == "longrope":
         file.add_rope_scaling_attn_factors(model.module.model.rotary_emb.attention_scaling)
+    if name == "granitemoe":
+        file.add_expert_count(config.num_local_experts)
+        file.add_expert_used_count(config.num_experts_per_tok)
+        file.add_attention_scale(config.attention_multiplier)
+        file.add_embedding_scale(config.embedding_multiplier)
+        file.add_residual_scale(config.residual_multiplier)
+        file.add_logit_scale(config.logits_scaling)
     if model.architecture.has_window:
         file.add_sliding_window(config.sliding_window)
         file.add_float32(f"{name}.rope.freq_base_swa", model.rope("sliding_attention")["rope_theta"])

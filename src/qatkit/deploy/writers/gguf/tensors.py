@@ -29,6 +29,7 @@ class Stored(NamedTuple):
     source: QuantizedTensor | Tensor
     heads: int = 0
     sites: tuple[str, ...] = ()
+    experts: int = 0
 
     @property
     def type(self) -> str:
@@ -40,7 +41,8 @@ class Stored(NamedTuple):
             return (*self.source.shape[:-1], self.source.shape[-1] * self.source.element_size())
         blocks, shape, axis = NUMBER_TYPES[self.source.type].blocks, self.source.codes.shape, self.source.groups.axis
         assert blocks is not None and axis is not None
-        return shape[1 - axis], shape[axis] // blocks.span * blocks.stored_bytes
+        rows = (self.experts, shape[0] // self.experts) if self.experts else (shape[1 - axis],)
+        return *rows, shape[axis] // blocks.span * blocks.stored_bytes
 
     def data(self) -> Any:
         if isinstance(self.source, Tensor):
@@ -80,6 +82,14 @@ def _all(layers: NamedLayers, model: LanguageModel) -> Iterator[Stored]:
     architecture = model.architecture
     permuted = {"attn_q": model.config.num_attention_heads, "attn_k": model.shared_heads}
     for name, path in model.tensors():
+        if name.endswith("_exps"):
+            site, stack, _ = layers.take(path)
+            assert not isinstance(stack, Tensor)
+            experts, parts = len(stack.codes), ("gate", "up") if "gate_up" in name else ("down",)
+            rows = torch.arange(stack.codes.shape[:2].numel()).view(experts, len(parts), -1)
+            for part, some in zip(parts, rows.unbind(1), strict=True):
+                yield Stored(f"{name.replace('gate_up', part)}.weight", stack.rows(some.flatten()), 0, (site,), experts)
+            continue
         module: Any = layers.frozen.model.get_submodule(path)
         heads = permuted.get(name.rpartition(".")[2], 0) * architecture.permutes
         if name.endswith("norm"):
@@ -88,7 +98,7 @@ def _all(layers: NamedLayers, model: LanguageModel) -> Iterator[Stored]:
             site, weight, _ = layers.take(path)
             if isinstance(weight, Tensor):
                 narrow = torch.float16 if weight.shape[1] % 32 else weight.dtype  # As llama-quantize falls back.
-                weight = weight.to(torch.float32 if name == "position_embd" or narrow not in _FLOATS else narrow)
+                weight = weight.to(torch.float32 if name.endswith(("position_embd", "_inp")) or narrow not in _FLOATS else narrow)
             yield Stored(f"{name}.weight", weight, heads, () if isinstance(weight, Tensor) else (site,))
         if getattr(module, "bias", None) is not None:
             yield Stored(f"{name}.bias", module.bias.float(), heads)
