@@ -72,11 +72,11 @@ def test_chats_go_through_the_template_and_give_a_report(command, monkeypatch):
 
 def test_ctrl_c_and_resume_give_the_same_file(command, monkeypatch):
     assert command(*QUANTIZE, "--data", chats())[0] == 0
-    whole, summing = Path("tiny.gguf").read_bytes(), language._sum_input_factors
+    whole, summing = Path("tiny.gguf").read_bytes(), language._gather_inputs
     Path("tiny.gguf").unlink()
     with monkeypatch.context() as stopping:
         stopping.setattr(
-            language, "_sum_input_factors", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
+            language, "_gather_inputs", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
         )
         assert command(*QUANTIZE, "--data", chats())[0] == 130
     status, _, err = command(*QUANTIZE, "--data", chats(), "--resume")
@@ -84,9 +84,9 @@ def test_ctrl_c_and_resume_give_the_same_file(command, monkeypatch):
 
 
 def test_a_run_without_data_resumes_only_on_the_same_text(command, monkeypatch):
-    run, summing = (*QUANTIZE, "--max-length", 32), language._sum_input_factors
+    run, summing = (*QUANTIZE, "--max-length", 32), language._gather_inputs
     monkeypatch.setattr(
-        language, "_sum_input_factors", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
+        language, "_gather_inputs", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
     )
     assert command(*run)[0] == 130
     status, _, err = command(*run, "--resume", "--eval-samples", 20)

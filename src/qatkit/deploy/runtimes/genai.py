@@ -14,7 +14,7 @@ from torch import Tensor
 from qatkit.deploy.runtimes import ort
 from qatkit.deploy.runtimes.runtime import LanguageRuntime, LanguageSession, Predictions, Tensors
 from qatkit.support.errors import explained, import_extra
-from qatkit.targets.architectures import GENAI
+from qatkit.targets.genai import GENAI
 
 _CACHED_STEPS = 8  # The last tokens of a text are run one by one, so that the cache is tried too.
 
