@@ -112,10 +112,12 @@ def searched_type(format: Format, length: int) -> NumberType:
     number, size = type_of(format), format.block_size or length
     if number.blocks is not None:
         return number
-    rows, signs = format.block_size is None, format.range == "searched_signed"
-    blocks = Blocks(size, size * format.bits // 8 + 2, mantissa=_SHARED_MANTISSA, signs=signs, whole_rows=rows)
-    limits = code_range(format, "weight")
-    return number._replace(bits=range(format.bits, format.bits + 1), limits=lambda *_: limits, blocks=blocks)
+    rows, signs, shifts = format.block_size is None, format.range == "searched_signed", not format.symmetric
+    stored_bytes = size * format.bits // 8 + 2 * (1 + shifts)
+    blocks = Blocks(size, stored_bytes, shifts, mantissa=_SHARED_MANTISSA, signs=signs, whole_rows=rows)
+    limits, dtype = code_range(format, "weight"), number.dtype(format.bits, not shifts)
+    bits = range(format.bits, format.bits + 1)
+    return number._replace(bits=bits, limits=lambda *_: limits, dtype=lambda *_: dtype, blocks=blocks)
 
 
 def rule_of(format: Format) -> RangeRule:
@@ -143,6 +145,8 @@ def resolve(format: Format, role: Role, *, symmetric_activations: bool = False) 
         raise QuantizationError(
             f"activations can't have a scale per {granularity}; use granularity='tensor' or 'token'"
         )
+    if rule == "searched_affine" and granularity != "block":
+        raise QuantizationError(f"range={rule!r} is for weights in blocks; give a block_size")
     if rule in SEARCHED and (not weight or granularity == "tensor"):
         raise QuantizationError(f"range={rule!r} is for weights with a scale per channel or block")
     if weight and token:

@@ -134,7 +134,7 @@ def bounded(offsets: Tensor) -> Tensor:
     return offsets.float().nan_to_num().clamp(-LOG_LIMIT, LOG_LIMIT)
 
 
-SEARCHED = ("searched", "searched_signed")
+SEARCHED = ("searched", "searched_signed", "searched_affine")
 """Under these rules a search sets a weight's scales, and its quantizer stores those in place of a range."""
 
 RANGE_RULES = {
@@ -152,5 +152,5 @@ RANGE_RULES = {
     "ifmr": RangeRule(search="ifmr"),
     "sigmoid": RangeRule(symmetric=False, fixed=(0.0, 1.0)),
     "tanh": RangeRule(symmetric=False, fixed=(-1.0, 2.0)),
-    **dict.fromkeys(SEARCHED, RangeRule(learn=_learned_step, learned=1, symmetric=True)),
+    **{name: RangeRule(learn=_learned_step, learned=1, symmetric=name != "searched_affine") for name in SEARCHED},
 }

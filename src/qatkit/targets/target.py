@@ -114,6 +114,8 @@ class Target:
         token_zero_points: whether a scale per token always comes with a zero point.
         signed: whether codes must be signed, with zero points of 0.
         weight_bits: the widths of weights that it runs.
+        packed_bits: the widths up to 8 that its files store without padding, among which ``choose_bits`` chooses.
+        scales_like_model: whether searched scales are stored in the model's own float type, and not always in 16 bits.
         activation_bits: the widths of activations that it runs.
         block_bits: the widths of weights in blocks that it runs.
         block_sizes: the lengths of blocks that it runs; None for any.
@@ -143,6 +145,8 @@ class Target:
     seven_bit_weights: bool = False
     signed: bool = False
     weight_bits: range = range(2, 17)
+    packed_bits: tuple[int, ...] = (4, 8)
+    scales_like_model: bool = False
     activation_bits: range = range(2, 17)
     block_bits: range = range(2, 17)
     block_sizes: tuple[int, ...] | None = None

@@ -14,8 +14,6 @@ from qatkit.targets.target import Target
 from qatkit.tuning.allocation.sizes import layer_bytes
 from qatkit.tuning.stand_ins import StandIns, address_of
 
-_WIDTHS = (16, 8, 4)  # The widest codes that fit two bytes, a byte and a nibble.
-
 Allocation = list[int]
 """The index of one option for each group."""
 
@@ -106,6 +104,6 @@ def _candidates(target: Target, present: dict[Node, Format]) -> Iterator[dict[No
         yield from (present, dict.fromkeys(present, Format(bits=8, range="searched")))
     else:
         is_wide = any(format.bits > 8 for format in present.values())
-        for bits in _WIDTHS if is_wide else _WIDTHS[1:]:
+        for bits in (16,) * is_wide + target.packed_bits[::-1]:
             if all(bits in type_of(format).bits for format in present.values()):
                 yield {node: dataclasses.replace(format, bits=bits) for node, format in present.items()}
