@@ -41,7 +41,7 @@ def test_weights_that_are_never_read_may_be_missing(tmp_path, save, word):
     ("settings", "output", "said"),
     [
         ({"quantization_config": {"quant_method": "gptq"}}, "out.gguf", "quantized already, with gptq"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "out.onnx", "quantized already, with fp8"),
+        ({"text_config": {"quantization_config": {"quant_method": "awq"}}}, "out.onnx", "quantized already, with awq"),
         ({"quantization": {"bits": 4}}, "folder", "quantized already"),
         ({"model_type": "opt", "architectures": ["OPTForCausalLM"]}, "out.gguf", "OPTForCausalLM"),
         ({"model_type": "opt", "architectures": ["OPTForCausalLM"]}, "folder", "OPTForCausalLM"),

@@ -22,7 +22,7 @@ from qatkit.targets import TARGETS
 from qatkit.tuning.training.trainer import DEFAULT_LANGUAGE_MODEL_STEPS, DEFAULT_STEPS
 
 RUINED = 3
-_GIVEN_ONCE = ("output", "data", "eval", "recipe", "target", "report", "revision")
+_GIVEN_ONCE = ("output", "data", "eval", "recipe", "target", "template", "report", "revision")
 
 
 class Command(TyperCommand):
@@ -37,7 +37,8 @@ class Command(TyperCommand):
 
 def quantize(
     model: Annotated[
-        str, Argument(metavar="MODEL", help="A Hugging Face or timm name, a folder, or file.py:function.")
+        str,
+        Argument(metavar="MODEL", help="A model or a PEFT adapter, by name or as a folder; or file.py:function."),
     ],
     output: Annotated[
         str,
@@ -64,6 +65,10 @@ def quantize(
     ] = None,
     target: Annotated[
         str | None, Option(metavar="NAME", help=f"{', '.join(TARGETS)}.", show_default="what suits the output")
+    ] = None,
+    template: Annotated[
+        Path | None,
+        Option(metavar="FILE.gguf", help="A float GGUF file of the model, for an architecture that qatkit lacks."),
     ] = None,
     steps: Annotated[
         int | None,

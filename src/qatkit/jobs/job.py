@@ -19,6 +19,7 @@ from qatkit.jobs.scoring.comparison import FileScorer
 from qatkit.jobs.scoring.next_tokens import NextTokenScorer
 from qatkit.jobs.scoring.scorer import Score, Scorer
 from qatkit.jobs.settings import Settings, settle
+from qatkit.jobs.tasks import Task, has_towers
 from qatkit.run.engine import engine_of, find_engine
 from qatkit.support.errors import QuantizationError
 from qatkit.support.printing import counted
@@ -96,12 +97,9 @@ class Job:
         scorer: type[Scorer]
         if target.is_for_language_models:
             runtime_of(target).require()  # Before gigabytes are downloaded.
-            self.loaded, scorer = (
-                loading.load(settings, "auto", lambda config: require_config(config, target.name)),
-                NextTokenScorer,
-            )
+            self.loaded, scorer = loading.load(settings, "auto", self._require_config), NextTokenScorer
         else:
-            self.loaded, scorer = loading.load(settings, torch.float32), FileScorer
+            self.loaded, scorer = loading.load(settings, torch.float32, self._require_config), FileScorer
         self.model, self.scorer = self.loaded.model.eval(), scorer(self.loaded, settings, self.device)
         if find_engine(self.model) is not None:
             raise QuantizationError(f"{settings.model} is prepared already; return the float model")
@@ -115,12 +113,22 @@ class Job:
             self.model.shows_tokens, self.skip = True, ["head"]
             self.model.head.requires_grad_(False)
 
+    def _require_config(self, config: Any, task: Task) -> None:
+        if self.target.is_for_language_models:
+            if self.settings.template is None:
+                require_config(config, self.target.name)
+        elif task.reads == "passages" and has_towers(config):
+            raise QuantizationError(
+                f"a file for {self.target.name} would have only its text tower; write a .gguf file, or a folder with "
+                "--target vllm"
+            )
+
     def _read(self) -> None:
         """Draw the samples to learn from and to score, and make sure that a stopped run had the same."""
         settings, loaded, checkpoint = self.settings, self.loaded, self.checkpoint
         size = settings.batch_size or loaded.task.batch
         checkpoint.require({"--batch-size": size, "--max-length": loaded.tokens, "ranks": self.process.ranks})
-        checkpoint.require({"MODEL": model_digest(self.model)}, shown=False)
+        checkpoint.require({"MODEL": model_digest(self.model) + loaded.adapter_digest}, shown=False)
         if settings.data is None and self.target.is_for_language_models:
             # The text follows from the settings. Those for scoring count too, since they change how much is written.
             held_out = 0 if settings.eval else settings.eval_samples

@@ -18,6 +18,7 @@ class Options:
     eval: Path | None = None
     recipe: str | None = None
     target: str | None = None
+    template: Path | None = None
     steps: int | None = None
     report: Path | None = None
     resume: bool = False

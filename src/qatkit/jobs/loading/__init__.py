@@ -1,12 +1,12 @@
 """From the MODEL argument to a float model with its preprocessing."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from qatkit.jobs.loading import function, hub
 from qatkit.jobs.loading.preprocessing import LoadedModel
+from qatkit.jobs.loading.source import could_be_on_hub
 from qatkit.jobs.options import Options
 from qatkit.jobs.tasks import Task
 from qatkit.support.errors import QuantizationError
@@ -14,7 +14,7 @@ from qatkit.support.errors import QuantizationError
 _FUNCTION = re.compile(r"(.+\.py):(\w+)")
 
 
-def load(options: Options, dtype: Any, check: Callable[[Any], None] | None = None) -> LoadedModel:
+def load(options: Options, dtype: Any, check: hub.Check | None = None) -> LoadedModel:
     """``dtype`` may be "auto", for the one that the model is stored in. ``check`` sees a config before the weights."""
     if options.revision and (_FUNCTION.fullmatch(options.model) or Path(options.model).exists()):
         raise QuantizationError(f"--revision is for a name on the hub, and {options.model} is on this machine")
@@ -35,6 +35,7 @@ def _repository(options: Options) -> hub.Repository:
         raise QuantizationError(f"name the function that builds the model, as in {name}:build")
     if Path(name).is_file():
         raise QuantizationError(f"{name} is a file; give the float model's folder, or load it in file.py:function")
-    if not Path(name).exists() and not re.fullmatch(r"(hf[-_]hub:)?\w[\w.-]*(/[\w.-]+)?", name):
+    on_hub = re.sub("^hf[-_]hub:", "", name)
+    if not Path(name).exists() and not could_be_on_hub(on_hub):
         raise QuantizationError(f"there is no folder {name}")
-    return hub.Repository(re.sub("^hf[-_]hub:", "", name), options.trust_remote_code, options.revision)
+    return hub.Repository(on_hub, options.trust_remote_code, options.revision)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from qatkit.jobs.loading.dequantizing import quantization_in
 from qatkit.support.errors import QuantizationError
 from qatkit.support.torch_internals import version
 
@@ -14,16 +15,11 @@ from qatkit.support.torch_internals import version
 _NEVER_READ = ("masked_spec_embed", "original_module")
 
 
-def require_float(settings: dict[str, Any]) -> None:
-    """Raise if a config says that its weights are quantized. MLX has a key of its own."""
-    for part in (settings, settings.get("text_config") or {}):
-        for key in ("quantization_config", "compression_config", "quantization"):
-            if isinstance(found := part.get(key), dict) and found:
-                method = found.get("quant_method") or f"the {key} in its config.json"
-                raise QuantizationError(
-                    f"it is quantized already, with {getattr(method, 'value', method)}; give the float model that it "
-                    "was made from"
-                )
+def require_float(settings: dict[str, Any], advice: str) -> None:
+    """Raise if a config says that its weights are quantized."""
+    if found := quantization_in(settings):
+        method = found.get("quant_method") or "a method that its config.json does not name"
+        raise QuantizationError(f"it is quantized already, with {getattr(method, 'value', method)}; {advice}")
 
 
 def require_weights(missing: Iterable[str], advice: str, *, pools: bool) -> None:

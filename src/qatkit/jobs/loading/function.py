@@ -17,6 +17,7 @@ from qatkit.deploy.freeze.freezing import unwrapped
 from qatkit.jobs.loading import checkpoints, hub
 from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.loading.preprocessing import LoadedModel, with_preprocessing
+from qatkit.jobs.loading.source import Source
 from qatkit.jobs.reading.media import photos
 from qatkit.jobs.reading.samples import random_subset
 from qatkit.jobs.tasks import TASKS, task_of
@@ -44,7 +45,7 @@ def load(
     inner, config = pretrained.base_model(model), getattr(model, "config", None)
     head = task_of(type(inner).__name__, config) if hasattr(inner, "save_pretrained") else None
     try:
-        checkpoints.require_float(getattr(config, "to_dict", dict)() if head else {})
+        checkpoints.require_float(getattr(config, "to_dict", dict)() if head else {}, "return the float model")
         advice = "download or save it again, or give them their values with load_state_dict"
         checkpoints.require_weights(made_up(model), advice, pools=bool(head and head.auto))
     except QuantizationError as error:
@@ -53,7 +54,7 @@ def load(
     task = head or TASKS["image classifier" if data and data.is_dir() else "text classifier"]
     if preprocess is None and head and (source := getattr(model, "name_or_path", "")):
         try:
-            preprocess = hub.preprocessor(source, task, trust=trust)
+            preprocess = hub.preprocessor(Source(source), task, trust=trust)
         except Exception as error:
             raise QuantizationError(
                 f"the preprocessing of {source} could not be loaded ({first_line(error)}); return (model, preprocess)"

@@ -1,11 +1,7 @@
-"""Models of Hugging Face and timm, by name or from a folder. A config is checked before the weights download."""
+"""Models and adapters of Hugging Face and timm, by name or from a folder. A config is checked before any weights."""
 
-import contextlib
-import os
 import re
-import sys
-import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,24 +10,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from qatkit.jobs.loading import checkpoints, encoders
+from qatkit.jobs.loading import adapters, checkpoints, dequantizing, encoders
 from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, with_preprocessing
-from qatkit.jobs.tasks import TASKS, Task, task_of
+from qatkit.jobs.loading.source import Source, import_quietly
+from qatkit.jobs.tasks import TASKS, Task, has_towers, task_of
 from qatkit.models import pretrained
-from qatkit.support.errors import QuantizationError, causes, explained, first_line, import_extra, warn
+from qatkit.support.errors import QuantizationError, warn
 
+Check = Callable[[Any, Task], None]
+"""May refuse a config of transformers, given its kind of model."""
 
-def import_quietly(name: str) -> Any:
-    """Import timm or transformers, with their own notes and bars off unless someone is watching."""
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    module = import_extra(name, "hub")
-    if name == "transformers":
-        module.logging.set_verbosity_error()
-        if not sys.stderr.isatty():
-            module.logging.disable_progress_bar()
-    return module
+_ONLY_FLOAT = "only FP8 and MXFP4 can be read, so give the float model that it was made from"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "spiece.model", "vocab.json", "vocab.txt")
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+_TEMPLATE_HOLDERS = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
+_WHOLE_MODELS = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM", "AutoModelForCausalLM")
 
 
 def timm_model(model: nn.Module) -> LoadedModel:
@@ -39,20 +32,32 @@ def timm_model(model: nn.Module) -> LoadedModel:
     return image_model(model, data.create_transform(**data.resolve_model_data_config(model)))
 
 
-def preprocessor(name: str, task: Task, *, trust: bool, revision: str | None = None) -> Any:
-    transformers = import_quietly("transformers")
-    auto = {"images": "AutoImageProcessor", "sounds": "AutoProcessor"}.get(task.reads, "AutoTokenizer")
-    load = pretrained.load_tokenizer if auto == "AutoTokenizer" else getattr(transformers, auto).from_pretrained
-    found = load(name, trust_remote_code=trust, revision=revision)
+def preprocessor(source: Source, task: Task, *, trust: bool, **options: Any) -> Any:
+    """``options`` are for a tokenizer."""
+    given = {"trust_remote_code": trust, "revision": source.revision}
+    if auto := {"images": "AutoImageProcessor", "sounds": "AutoProcessor"}.get(task.reads):
+        return getattr(import_quietly("transformers"), auto).from_pretrained(source.name, **given)
+    import_quietly("transformers")
+    tokenizer = pretrained.load_tokenizer(source.name, **given, **options)
     # Without its files, a tokenizer is built with no vocabulary but the special tokens.
-    if auto == "AutoTokenizer" and len(found) <= len(found.all_special_tokens):
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise QuantizationError("it has no tokenizer files; save the tokenizer beside the model")
-    return found
+    if task.reads == "passages":
+        tokenizer.chat_template = tokenizer.chat_template or _chat_template(source)
+    return tokenizer
+
+
+def _chat_template(source: Source) -> str | None:
+    """A model with a vision tower may keep its template among its processor's files, which no tokenizer reads."""
+    if path := source.fetch("chat_template.jinja"):
+        return path.read_text(encoding="utf-8")
+    found = (source.settings(file).get("chat_template") for file in _TEMPLATE_HOLDERS)
+    return next((template for template in found if isinstance(template, str)), None)
 
 
 @dataclass
 class Repository:
-    """A model's folder, or its name on the hub or in timm.
+    """A model's or an adapter's folder, or its name on the hub or in timm.
 
     Attributes:
         trust: whether code that comes with the model may run.
@@ -65,71 +70,54 @@ class Repository:
 
     def task(self) -> Task:
         """Return the kind of model, without its weights."""
-        with self._named():
+        with self._own.named():
             return TASKS["image classifier"] if self._timm_name else self._task
 
-    def load(
-        self, tokens: int | None = None, dtype: Any = torch.float32, check: Callable[[Any], None] | None = None
-    ) -> LoadedModel:
-        """``check`` may refuse a config of transformers."""
-        with self._named():
+    def load(self, tokens: int | None = None, dtype: Any = torch.float32, check: Check | None = None) -> LoadedModel:
+        with self._own.named():
             if self._timm_name:
                 return self._from_timm()
             if check is not None:
-                check(self._config)
+                check(self._config, self._task)
             return self._from_transformers(tokens, dtype)
 
-    @contextlib.contextmanager
-    def _named(self) -> Iterator[None]:
-        """Raise every failure with the model's name, and the hub's refusals as what they are."""
-        try:
-            yield
-        except Exception as error:
-            raise QuantizationError(f"{self.name}: {self._cause(error)}") from error
+    @property
+    def _own(self) -> Source:
+        return Source(self.name, self.revision)
 
-    def _cause(self, error: Exception) -> str:
-        hub = sys.modules.get("huggingface_hub.errors")
-        if hub and any(isinstance(cause, hub.GatedRepoError) for cause in causes(error)):
-            return f"it is gated; accept its terms at https://huggingface.co/{self.name}, then run hf auth login"
-        if hub and any(isinstance(cause, hub.RevisionNotFoundError) for cause in causes(error)):
-            return f"--revision {self.revision} is none of its branches, tags or commits"
-        if isinstance(error, QuantizationError):
-            return str(error)
-        if "trust_remote_code" in str(error):  # transformers raises a plain ValueError.
-            return "it comes with code of its own, which was not run; read it, then pass --trust-remote-code"
-        words = first_line(error)
-        if words.endswith(":"):  # PyTorch lists the tensors that are missing on the next lines.
-            words = textwrap.shorten(str(error), 400, placeholder=" ...")
-        return f"it could not be loaded ({words})"
+    @cached_property
+    def _adapter(self) -> adapters.Adapter | None:
+        """Beside a merged model, an adapter's config may be left without its weights."""
+        own = self._own
+        is_adapter = own.fetch(adapters.CONFIG) and (not own.fetch("config.json") or own.fetch(*adapters.WEIGHTS))
+        return adapters.Adapter(own) if is_adapter else None
 
     @property
-    def _options(self) -> dict[str, Any]:
-        return {"trust_remote_code": self.trust, "revision": self.revision}
+    def _base(self) -> Source:
+        """Where the config and the weights are."""
+        return self._adapter.base if self._adapter else self._own
+
+    def _holder(self, *files: str) -> Source:
+        """Return the adapter if it has one of these files, and else its base."""
+        return self._own if self._adapter and self._own.fetch(*files) else self._base
 
     def _fetch(self, file: str) -> Path | None:
-        if Path(self.name).is_dir():
-            return Path(self.name, file) if Path(self.name, file).is_file() else None
-        found = import_quietly("transformers").utils.cached_file(
-            self.name, file, revision=self.revision, _raise_exceptions_for_missing_entries=False
-        )
-        return found and Path(found)
+        return self._holder(file).fetch(file)
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
-        with explained("it is no folder and no timm model, and Hugging Face did not give it", (OSError,)):
-            stored = encoders.settings(self._fetch, "config.json")
-        if not stored and self._fetch("adapter_config.json"):
-            raise QuantizationError(
-                "it is a PEFT adapter; return PeftModel.from_pretrained(base, adapter).merge_and_unload() and the "
-                "tokenizer from a function, and give that as file.py:function"
-            )
-        if not stored and (self.name.lower().endswith("gguf") or any(Path(self.name).glob("*.gguf"))):
-            raise QuantizationError("it holds GGUF files and no config.json; give the model that they were made from")
-        if not stored:
-            raise QuantizationError(
-                "it has no config.json; give a folder that save_pretrained wrote, or file.py:function"
-            )
-        checkpoints.require_float(stored)
+        with (base := self._base).named():
+            stored = base.settings("config.json")
+            if not stored and (base.name.lower().endswith("gguf") or any(Path(base.name).glob("*.gguf"))):
+                raise QuantizationError(
+                    "it holds GGUF files and no config.json; give the model that they were made from"
+                )
+            if not stored:
+                raise QuantizationError(
+                    "it has no config.json; give a folder that save_pretrained wrote, or file.py:function"
+                )
+            if not dequantizing.is_readable(dequantizing.quantization_in(stored)):
+                checkpoints.require_float(stored, adapters.OTHER_BASE if base.is_base else _ONLY_FLOAT)
         return stored
 
     @cached_property
@@ -142,13 +130,30 @@ class Repository:
             return self.name
         stored = self._settings
         if "architecture" in stored and stored.get("model_type") != "timm_wrapper" and "pretrained_cfg" in stored:
+            if self._adapter:
+                raise QuantizationError("its base is a model of timm; merge it in a function, as file.py:function")
             revision = f"@{self.revision}" if self.revision else ""
             return f"local-dir:{self.name}" if local else f"hf-hub:{self.name}{revision}"
         return None
 
     @cached_property
     def _config(self) -> Any:
-        return import_quietly("transformers").AutoConfig.from_pretrained(self.name, **self._options)
+        """That of the float model, whatever the checkpoint's weights are stored in."""
+        transformers, stored, base = import_quietly("transformers"), self._settings, self._base
+        with base.named():
+            kind = stored.get("model_type")
+            if kind and kind not in transformers.CONFIG_MAPPING and "AutoConfig" not in stored.get("auto_map", {}):
+                raise QuantizationError(
+                    f"transformers {transformers.__version__} has no model of the type {kind!r}, and qatkit needs one "
+                    "to tune; upgrade transformers. For llama.cpp, --template FILE.gguf then serves any architecture"
+                )
+            config = transformers.AutoConfig.from_pretrained(base.name, **self._options)
+        dequantizing.forget_quantization(config)
+        return config
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.trust, "revision": self._base.revision}
 
     @cached_property
     def _lists_modules(self) -> bool:
@@ -158,7 +163,12 @@ class Repository:
     @cached_property
     def _task(self) -> Task:
         config = self._config
-        task = task_of(architecture := (config.architectures or ["Model"])[0], config)
+        architecture = (config.architectures or ["Model"])[0]
+        if self._adapter and (trained_in := self._adapter.class_name):
+            architecture = trained_in
+            if architecture.endswith("Classification"):
+                self._adapter.set_labels(config)
+        task = task_of(architecture, config)
         task = TASKS["sentence encoder"] if task is TASKS["language model"] and self._lists_modules else task
         lacks_text = task is TASKS["sentence encoder"] and getattr(config, "vocab_size", None) is None
         if task is None or lacks_text or (config.is_encoder_decoder != task.generates and not task.pairs):
@@ -179,25 +189,16 @@ class Repository:
         return timm_model(model)
 
     def _from_transformers(self, tokens: int | None, dtype: Any) -> LoadedModel:
-        task = self._task
-        preprocess = preprocessor(self.name, task, trust=self.trust, revision=self.revision)
-        model, notes = getattr(import_quietly("transformers"), f"AutoModel{task.auto}").from_pretrained(
-            self.name,
-            config=self._config,
-            dtype=dtype,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **self._options,
-        )
-        advice = (
-            f"download or save it again, and check that its config.json is right to name {type(model).__name__} and "
-            "these sizes"
-        )
-        missing = [*notes["missing_keys"], *(f"{key} of shape {list(to)}" for key, _, to in notes["mismatched_keys"])]
-        checkpoints.require_weights(missing, advice, pools=task.name != "sentence encoder")
-        layers = {re.sub(r"\d+", "", key) for key in model.state_dict()}
-        if dropped := sorted(key for key in notes["unexpected_keys"] if re.sub(r"\d+", "", key) in layers):
-            warn(f"{self.name}: its config.json has fewer layers than its checkpoint, so {dropped[0]} is unused")
+        task, adapter, preprocess = self._task, self._adapter, self._preprocessor()
+        with self._base.named():
+            model, notes = self._read_weights(dtype)
+        self._require_whole(model, notes)
+        if adapter:
+            adapter.merged_into(model)
+        if model.can_generate() and (path := self._fetch("generation_config.json")):
+            model.generation_config = type(model.generation_config).from_pretrained(path.parent)
+        # By these two, the writers find the checkpoint's other files.
+        model.config.update({"name_or_path": self._base.name, "_commit_hash": self._base.revision})
         if task.name == "sentence encoder":
             if not self._lists_modules:
                 warn(f"{self.name} names no pooling, so it is taken as a sentence encoder with the mean of its tokens")
@@ -205,4 +206,60 @@ class Repository:
             tokens = tokens or encoders.settings(self._fetch, "sentence_bert_config.json").get("max_seq_length")
         loaded = with_preprocessing(model, task, preprocess, tokens)
         loaded.extras = encoders.module_files(self._fetch) if self._lists_modules else {}
+        loaded.adapter_digest = adapter.digest() if adapter else ""
         return loaded
+
+    def _preprocessor(self) -> Any:
+        """An adapter's own comes before its base's, and so does its chat template."""
+        task = self._task
+        source = self._holder(*(_PROCESSORS if task.reads in ("images", "sounds") else _VOCABULARIES))
+        with source.named():
+            found = preprocessor(source, task, trust=self.trust, config=self._config)
+        if self._adapter and task.reads == "passages":
+            if source.is_base:
+                found.chat_template = _chat_template(self._own) or found.chat_template
+            found.chat_template = found.chat_template or _chat_template(self._base)
+        return found
+
+    def _model_class(self) -> Any:
+        """For some models with a vision tower, ``AutoModelForCausalLM`` builds the text tower alone."""
+        transformers, config = import_quietly("transformers"), self._config
+        named = (config.architectures or [""])[0]
+        if self._task.reads != "passages" or not named.endswith("ForConditionalGeneration") or not has_towers(config):
+            return getattr(transformers, f"AutoModel{self._task.auto}")
+        own_code = [auto for auto in _WHOLE_MODELS if auto in getattr(config, "auto_map", {}) and self.trust]
+        return getattr(
+            transformers, next(name for name in (*own_code, named, *_WHOLE_MODELS) if name in dir(transformers))
+        )
+
+    def _read_weights(self, dtype: Any) -> tuple[Any, dict[str, Any]]:
+        kind, config, base = self._model_class(), self._config, self._base
+        options = {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        quantization = dequantizing.quantization_in(self._settings)
+        # Given a name, transformers would also load an adapter that lies there, and leave it unmerged.
+        if not quantization and not base.fetch(adapters.CONFIG):
+            return kind.from_pretrained(base.name, dtype=dtype, **options, **self._options)
+        if hasattr(kind, "from_config"):  # An Auto class finds a model's own code only by the name.
+            with torch.device("meta"):
+                kind = type(kind.from_config(config, trust_remote_code=self.trust))
+        dtype = (config.dtype or torch.bfloat16) if dtype == "auto" else dtype
+        tensors, dtype = dequantizing.float_tensors(base, quantization, dtype)
+        return kind.from_pretrained(None, state_dict=tensors, dtype=dtype, **options)
+
+    def _require_whole(self, model: Any, notes: dict[str, Any]) -> None:
+        """Refuse a model with tensors that neither the checkpoint nor the adapter has."""
+        missing = {key: key for key in notes["missing_keys"]}
+        missing |= {key: f"{key} of shape {list(shape)}" for key, _, shape in notes["mismatched_keys"]}
+        advice = (
+            f"download or save it again, and check that its config.json is right to name {type(model).__name__} and "
+            "these sizes"
+        )
+        lacking = self._adapter.lacking(missing) if self._adapter else missing
+        checkpoints.require_weights(
+            map(missing.__getitem__, lacking), advice, pools=self._task.name != "sentence encoder"
+        )
+        layers = {re.sub(r"\d+", "", key) for key in model.state_dict()}
+        dropped = sorted(key for key in notes["unexpected_keys"] if re.sub(r"\d+", "", key) in layers)
+        # Draft layers follow the others in some checkpoints, and transformers builds none.
+        if dropped and not self._settings.get("num_nextn_predict_layers"):
+            warn(f"{self.name}: its config.json has fewer layers than its checkpoint, so {dropped[0]} is unused")

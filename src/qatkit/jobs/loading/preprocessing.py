@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from torch.nn.utils.rnn import pad_sequence
 from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.tasks import TASKS, Task
 from qatkit.support.errors import QuantizationError, explained
-from qatkit.targets.generating import rows_of
+from qatkit.targets.generating import rendered, rows_of
 
 _LONGEST_TEXT, _PASSAGE = 512, 128
+_MARK = "QATKITQUESTION"
+_MARK_AS_PARTS: Any = [{"type": "text", "text": _MARK}]
 _DATE = "26 Jul 2024"  # Without one, Llama's templates tell today's, and a run that resumes would get other text.
 
 
@@ -34,6 +37,7 @@ class LoadedModel:
         pad: for a language model, from rows of token ids to a batch.
         outputs: the output of each label in the data.
         extras: by their names in its folder, the files that sentence-transformers reads.
+        adapter_digest: tells the adapter that was merged into it, if any, from others.
     """
 
     model: nn.Module
@@ -46,16 +50,25 @@ class LoadedModel:
     pad: Callable[[Sequence[Sequence[int]]], Any] | None = None
     outputs: dict[str, int] = field(default_factory=dict)
     extras: dict[str, Path] = field(default_factory=dict)
+    adapter_digest: str = ""
 
     def as_text(self, turns: list[dict[str, Any]], tools: Any = None) -> str | None:
         """Return a chat in the model's template, if it has one, without what the tokenizer adds."""
         tokenizer = self.preprocessor
         if not self.template:
             return None
+        if self._needs_parts:
+            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         with explained("the model's chat template rejected a conversation"):
             text = tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, date_string=_DATE)
         adds_first = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
         return text.removeprefix(tokenizer.bos_token) if adds_first else text
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether its template, as some for images do, loses a text that is not among a list of parts."""
+        plain, listed = (rendered(self.preprocessor, [("user", content)]) or "" for content in (_MARK, _MARK_AS_PARTS))
+        return _MARK not in plain and _MARK in listed
 
     @property
     def template(self) -> str:
@@ -144,6 +157,8 @@ def text_model(model: Any, task: Task, tokenizer: Any, tokens: int | None) -> Lo
             raise QuantizationError(f"a {task.name} needs its tokenizer, from transformers.AutoTokenizer")
         return LoadedModel(model, task, lambda rows: tokenizer([" ".join(row) for row in rows]), class_names(model))
     config, kind = getattr(model, "config", None), task.name
+    if kind == "language model" and config is not None and hasattr(config, "get_text_config"):
+        config = config.get_text_config()
     limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 10**9)
     for path, table in model.named_modules():  # RoBERTa's positions start after its padding index.
         if path.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:

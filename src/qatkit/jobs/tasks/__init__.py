@@ -83,7 +83,14 @@ _ROWS = (
 TASKS = {task.name: task for task in _ROWS}
 
 
-def task_of(class_name: str, config: object) -> Task | None:
+def has_towers(config: Any) -> bool:
+    """Whether a config is a decoder's with others around it, as for a vision tower."""
+    return not config.is_encoder_decoder and config.get_text_config(decoder=True) is not config
+
+
+def task_of(class_name: str, config: Any) -> Task | None:
     """Return what a model of transformers is."""
     task = next((task for task in _ROWS if re.search(task.classes, class_name)), None)
+    if task is TASKS["sequence-to-sequence model"] and has_towers(config):
+        return TASKS["language model"]
     return TASKS["reranker"] if task is TASKS["text classifier"] and getattr(config, "num_labels", 0) == 1 else task
