@@ -2,7 +2,7 @@
 
 from qatkit.formats.format import Format
 from qatkit.support.checks import check_choice
-from qatkit.targets import executorch, genai, litert, llama_cpp, onnxruntime, openvino, qnn, tensorrt, vllm
+from qatkit.targets import executorch, genai, litert, llama_cpp, mlx, onnxruntime, openvino, qnn, tensorrt, vllm
 from qatkit.targets.target import TARGETS as TARGETS
 from qatkit.targets.target import Target
 
@@ -36,6 +36,7 @@ register(tensorrt.TARGET)
 register(llama_cpp.TARGET)
 register(genai.TARGET)
 register(vllm.TARGET)
+register(mlx.TARGET)
 register(executorch.TARGET)
 register(litert.TARGET)
 register(qnn.TARGET)

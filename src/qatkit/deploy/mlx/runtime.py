@@ -1,0 +1,172 @@
+"""Reading a folder back, and running it in mlx_lm where that is installed."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import json
+import time
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from qatkit.deploy.quiet import silenced
+from qatkit.deploy.runtimes.runtime import LanguageRuntime, LanguageSession, Predictions, Tensors
+from qatkit.support.errors import explained
+
+AS_HEAD = ":as_linear"  # After an embedding's path, this names its result as the output head.
+_CACHED_STEPS = 4  # The last tokens of a text are run one by one, so that the cache is tried too.
+
+
+class MlxSession(LanguageSession):
+    """Weights go by their names in the folder, and layer results by the paths of mlx_lm's modules.
+
+    The model runs in float32, as the one that it is compared with does.
+
+    Args:
+        unrounded: by name, float32 values that the folder has only in 16 bits. Each takes the place of the stored
+            tensor, if it rounds to that.
+    """
+
+    def __init__(self, path: Path, tokenizer: Any, unrounded: Tensors | None = None) -> None:
+        super().__init__(path, tokenizer)
+        self.unrounded, self.runs = unrounded or {}, dict[tuple[int, ...], tuple[Tensor, Tensors]]()
+
+    @functools.cached_property
+    def loaded(self) -> tuple[Any, Any]:
+        with explained("mlx_lm could not load the exported model"), silenced():
+            return libraries()[1].load(str(self.path), lazy=True)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        settings = json.loads((self.path / "config.json").read_bytes())["quantization"]
+        stored = {name: t for file in self.path.glob("model*.safetensors") for name, t in load_file(file).items()}
+        for name, tensor in stored.items():
+            if tensor.dtype == torch.uint32:
+                layer = name.removesuffix(".weight")
+                own, scales, biases = settings.get(layer, settings), stored[f"{layer}.scales"], stored[f"{layer}.biases"]
+                tensor = _dequantized(tensor, scales.float(), biases.float(), own["group_size"], own["bits"])
+            yield name, tensor
+
+    def token_ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return self.loaded[1].encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def layer_results(self, tapped: Path, tokens: Tensor) -> Tensors:
+        """The model's own modules show them, so the folder needs no copy."""
+        return self._run(tokens)[1]
+
+    def predict(self, text: str, length: int) -> Predictions:
+        tokens = self.row_of(text, length)
+        return Predictions(tokens, self._run(tokens)[0], tuple(tuple(piece.shape) for piece in _pieces(tokens)))
+
+    def _run(self, tokens: Tensor) -> tuple[Tensor, Tensors]:
+        """Return the logits and the layers' results. MLX is slow without a GPU, so one run gives both."""
+        if (key := tuple(tokens[0].tolist())) not in self.runs:
+            (mx, mlx_lm), model = libraries(), self.loaded[0]
+            self._widen(model)
+            cache = mlx_lm.models.cache.make_prompt_cache(model)
+            with _watching(model) as results, _uncompiled():
+                logits = [_tensor(model(mx.array(piece.numpy()), cache=cache)) for piece in _pieces(tokens)]
+            self.runs[key] = torch.cat(logits, 1), {name: torch.cat(parts, 1) for name, parts in results.items()}
+        return self.runs[key]
+
+    def _widen(self, model: Any) -> None:
+        mx, stored = libraries()[0], dict(importlib.import_module("mlx.utils").tree_flatten(model.parameters()))
+        exact = {name: mx.array(values.numpy(force=True)) for name, values in self.unrounded.items()}
+        same = [(name, x) for name, x in exact.items() if mx.array_equal(x.astype(stored[name].dtype), stored[name])]
+        model.load_weights(same, strict=False)
+        model.set_dtype(mx.float32)
+
+
+class Mlx(LanguageRuntime):
+    name, session = "mlx_lm", MlxSession
+    sample_length, rounds_blocks = 24, False
+
+    def missing_programs(self) -> str | None:
+        return None if installed() else "on macOS or Linux, run pip install 'qatkit[mlx]'"
+
+    def version(self) -> str:
+        return " with ".join(f"{name} {metadata.version(name)}" for name in ("mlx-lm", "mlx"))
+
+    def tokens_per_second(self, path: Path, count: int) -> float | None:
+        """MLX's kernels for the CPU say nothing about its speed on a Mac."""
+        if not installed() or (mx := libraries()[0]).default_device() == mx.cpu:
+            return None
+        model = MlxSession(path, None).loaded[0]
+        steps = importlib.import_module("mlx_lm.generate").generate_step(mx.array([3]), model, max_tokens=count + 1)
+        next(steps)
+        begin = time.perf_counter()
+        return len(list(steps)) / (time.perf_counter() - begin)
+
+
+def installed() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("mlx", "mlx_lm"))
+
+
+@functools.cache
+def libraries() -> tuple[Any, Any]:
+    """Return ``mlx.core`` and ``mlx_lm``, whose import would lower this process's limit on open files for good."""
+    with explained("MLX does not load; run pip install 'qatkit[mlx]'"), silenced(), mock.patch("resource.setrlimit"):
+        return importlib.import_module("mlx.core"), importlib.import_module("mlx_lm")
+
+
+def _tensor(array: Any) -> Tensor:
+    return torch.from_numpy(np.array(array))
+
+
+def _pieces(tokens: Tensor) -> list[Tensor]:
+    """Return the prompt, and then each further token by itself."""
+    steps = min(_CACHED_STEPS, tokens.shape[1] - 1)
+    return list(tokens.split([tokens.shape[1] - steps, *[1] * steps], 1))
+
+
+def _dequantized(words: Tensor, scales: Tensor, biases: Tensor, group: int, bits: int) -> Tensor:
+    """Decode a weight with MLX, or else as MLX would."""
+    if installed():
+        mx = libraries()[0]
+        return _tensor(mx.dequantize(*(mx.array(t.numpy()) for t in (words, scales, biases)), group, bits))
+    stream = np.unpackbits(words.numpy().view(np.uint8), bitorder="little").reshape(-1, bits)
+    codes = torch.from_numpy(np.packbits(stream, axis=1, bitorder="little")).view(*scales.shape, group)
+    return (codes * scales.unsqueeze(-1) + biases.unsqueeze(-1)).flatten(-2)
+
+
+@contextlib.contextmanager
+def _watching(model: Any) -> Iterator[dict[str, list[Tensor]]]:
+    """Gather what each quantized layer returns. MLX has no hooks, so each gets a class of its own meanwhile."""
+    nn, results = importlib.import_module("mlx.nn"), dict[str, list[Tensor]]()
+
+    def watched(method: Any, name: str) -> Any:
+        def call(layer: Any, x: Any) -> Any:
+            results.setdefault(name, []).append(_tensor(result := method(layer, x)))
+            return result
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for path, layer in model.named_modules():
+            if isinstance(layer, nn.QuantizedLinear | nn.QuantizedEmbedding):
+                kind, names = type(layer), {"__call__": path, "as_linear": path + AS_HEAD}
+                methods = {key: watched(getattr(kind, key, None), name) for key, name in names.items()}
+                stack.callback(object.__setattr__, layer, "__class__", kind)
+                object.__setattr__(layer, "__class__", type(kind.__name__, (kind,), methods))
+        yield results
+
+
+@contextlib.contextmanager
+def _uncompiled() -> Iterator[None]:
+    """On a CPU, MLX would run a C++ compiler for each fused op, and there may be none."""
+    mx = libraries()[0]
+    mx.disable_compile()
+    try:
+        yield
+    finally:
+        mx.enable_compile()
+
+
+RUNTIME = Mlx()

@@ -1,0 +1,123 @@
+"""A text model's tensors under the names and in the layouts that mlx_lm holds them in."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qatkit.deploy.writers.named_layers import NamedLayers
+from qatkit.deploy.writers.safetensors_folder import empty_model
+from qatkit.formats.tensor import QuantizedTensor
+from qatkit.targets.decoders import LanguageModel
+from qatkit.targets.mlx import FAMILIES, text_parts
+
+_WIDE = ("A_log", "e_score_correction_bias")  # mlx_lm computes with these in float32, and narrows the result itself.
+_OFFSET_NORMS = re.compile(r"(layernorm|model\.norm|[qk]_norm)\.weight$")
+_EXPERTS = re.compile(r"experts\.(gate_up|down)_proj(_bias)?$")
+
+
+class Entry(NamedTuple):
+    """One parameter of mlx_lm's model.
+
+    Attributes:
+        source: a float tensor in mlx_lm's layout, or a quantized weight in the model's.
+        site: that of the quantized op.
+        rows: the outputs that it holds, if mlx_lm has two layers for one of the model's.
+        offset: what mlx_lm wants added to a norm's weight.
+    """
+
+    name: str
+    source: QuantizedTensor | Tensor
+    site: str = ""
+    rows: slice = slice(None)
+    offset: int = 0
+
+    @property
+    def layer(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    def values(self, dtype: torch.dtype) -> Tensor:
+        """Return what it stands for in a model of this type."""
+        if isinstance(self.source, QuantizedTensor):
+            return self._cut(self.source.rows().dequantize())
+        values = self.source.detach().float() + self.offset if self.offset else self.source.detach()
+        return values.to(torch.float32 if self.name.endswith(_WIDE) else dtype)
+
+    def stored(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Return its tensors in the file. Scales and biases have so few bits that every float type holds them."""
+        if not isinstance(self.source, QuantizedTensor):
+            return {self.name: self.values(dtype)}
+        weight = self.source.rows()
+        assert weight.blocks is not None
+        scales, biases = self._cut(weight.blocks.super_scales.flatten(1)).unflatten(-1, (-1, 2)).unbind(-1)
+        return {
+            self.name: _packed(self._cut(weight.codes), weight.bits),
+            f"{self.layer}.scales": scales.to(dtype, copy=True),
+            f"{self.layer}.biases": biases.to(dtype, copy=True),
+        }
+
+    def _cut(self, matrix: Tensor) -> Tensor:
+        assert isinstance(self.source, QuantizedTensor)
+        return matrix.unflatten(0, (*self.source.codes.shape[:-2], -1))[..., self.rows, :].cpu()
+
+
+def _packed(codes: Tensor, bits: int) -> Tensor:
+    """Return each row as one little-endian stream of bits. Eight codes at a time fill a whole number of bytes."""
+    eights = codes.unflatten(-1, (-1, 8))
+    words = functools.reduce(torch.bitwise_or, (eights[..., place].long() << bits * place for place in range(8)))
+    stream = words.contiguous().unsqueeze(-1).view(torch.uint8)[..., :bits]
+    return stream.contiguous().flatten(-2).view(torch.uint32)
+
+
+def entries(layers: NamedLayers, model: LanguageModel) -> Iterator[Entry]:
+    """Yield those of the text model and of its head. Anything else, such as a vision tower, is left out."""
+    family, empty, prefix = FAMILIES[model.model_type], empty_model(model), f"{model.path}." * bool(model.path)
+    parts = text_parts(model)
+    for part, name in parts.items():
+        for key in empty.get_submodule(part).state_dict():
+            path, _, attribute = f"{part}.{key}".rpartition(".")
+            layer = layers.left.pop(prefix + (path if attribute == "weight" else f"{path}.{attribute}"), None)
+            if layer is None:
+                entry = Entry(f"{name}.{key}", getattr(model.module.get_submodule(path), attribute))
+            else:
+                entry = Entry(f"{name}.{key}", layer.weight, "" if isinstance(layer.weight, Tensor) else layer.site)
+            for laid_out in _laid_out(entry, model):
+                renamed = laid_out.name
+                for pattern, replacement in family.names.items():
+                    renamed = re.sub(pattern, replacement, renamed)
+                yield laid_out._replace(name=renamed)
+    inside = tuple(f"{prefix}{part}." for part in parts)
+    layers.left = {path: layer for path, layer in layers.left.items() if path.startswith(inside)}
+    layers.finish()
+
+
+def _laid_out(entry: Entry, model: LanguageModel) -> list[Entry]:
+    family, name, source = FAMILIES[model.model_type], entry.name, entry.source
+    if found := _EXPERTS.search(name):
+        name = f"{name[: found.start()]}switch_mlp.{found[1]}_proj.{'bias' if found[2] else 'weight'}"
+        is_turned = family.interleaved_experts and isinstance(source, Tensor) and not found[2]
+        entry = entry._replace(name=name, source=source.mT if isinstance(source, Tensor) and is_turned else source)
+        return _gate_and_up(entry, family.interleaved_experts) if found[1] == "gate_up" else [entry]
+    if ".shared_mlp." in name and not model.config.num_local_experts:  # Granite's, where it is the only network.
+        name = name.replace("shared_mlp.input_linear", "mlp.gate_up_proj")
+        entry = entry._replace(name=name.replace("shared_mlp.output_linear", "mlp.down_proj"))
+        return _gate_and_up(entry, False) if "gate_up" in name else [entry]
+    if isinstance(source, Tensor) and source.dim() == 3:  # A convolution has its channels last.
+        return [entry._replace(source=source.mT)]
+    return [entry._replace(offset=int(family.offset_norms and bool(_OFFSET_NORMS.search(name))))]
+
+
+def _gate_and_up(entry: Entry, interleaved: bool) -> list[Entry]:
+    source = entry.source
+    if isinstance(source, Tensor):
+        axis = source.dim() - (1 if entry.name.endswith("bias") else 2)
+        halves = source.unflatten(axis, (-1, 2) if interleaved else (2, -1)).unbind(axis + interleaved)
+        both = [entry._replace(source=half.contiguous().clone()) for half in halves]
+    else:
+        half = source.codes.shape[-2] // 2
+        cuts = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
+        both = [entry._replace(rows=rows) for rows in cuts]
+    return [part._replace(name=entry.name.replace("gate_up", n)) for part, n in zip(both, ("gate", "up"), strict=True)]

@@ -1,0 +1,126 @@
+"""The writer of the folder. It holds a text model in the model's own float type, and mlx_lm builds the graph itself."""
+
+import functools
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qatkit.deploy.mlx.config import config_of, length_limits
+from qatkit.deploy.mlx.runtime import AS_HEAD, RUNTIME
+from qatkit.deploy.mlx.tensors import Entry, entries
+from qatkit.deploy.writers import safetensors_folder
+from qatkit.deploy.writers.named_layers import NamedLayers
+from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
+from qatkit.deploy.writers.written import StoredWeight, Tap, TappedFile, WrittenWeights
+from qatkit.support.errors import QuantizationError
+from qatkit.targets import generating
+from qatkit.targets.decoders import LanguageModel
+from qatkit.targets.matching import find_language_model
+from qatkit.targets.mlx import FAMILIES, MLX, text_parts
+
+
+class MlxWriter(WeightWriter):
+    description = "a folder for MLX"
+
+    def write_weights(self, layers: NamedLayers, model: LanguageModel, tokenizer: Any, path: Path) -> WrittenWeights:
+        found, dtype = list(entries(layers, model)), _dtype(model)
+        taps = {entry.site: Tap(entry.layer) for entry in found if _shows_result(entry)}
+        embedding, head = (_entry_of(found, ends) for ends in (_EMBEDDINGS, _HEADS))
+        if is_tied := _is_tied(model, embedding, head):
+            found = [entry for entry in found if entry is not head]
+            taps |= {head.site: Tap(embedding.layer + AS_HEAD)} if head.site else {}
+        settings = {"dtype": str(dtype).removeprefix("torch."), "tie_word_embeddings": is_tied}
+        config = config_of(model, quantization=_quantization(found), **settings)
+        files = safetensors_folder.save({name: t for entry in found for name, t in entry.stored(dtype).items()}, path)
+        with naming_a_full_disk(path):
+            generating.save(model.module, tokenizer, path)
+            (path / "config.json").write_text(json.dumps(config, indent=2, ensure_ascii=False), encoding="utf-8")
+        limits = length_limits(model)
+        return WrittenWeights(
+            files,
+            {"input_ids": ("batch", "sequence")},
+            outputs=("logits",),
+            types={"input_ids": "int64"},
+            warnings=[*limits.values(), *_left_out(model)],
+            tapped=functools.partial(TappedFile, path, layers.by_index(taps)),
+            tokenizer=tokenizer,
+            longest_run=min([RUNTIME.sample_length, *limits]),
+            stored={
+                entry.name: StoredWeight(functools.partial(entry.values, dtype), (entry.site,) * bool(entry.site))
+                for entry in found
+            },
+            runtime_options={"unrounded": {entry.name: entry.values(torch.float32) for entry in found if entry.offset}},
+        )
+
+    def most_other_bytes(self, model: nn.Module, quantized: list[Tensor], floats: list[Tensor]) -> int:
+        """A weight becomes at most six tensors, and a float one two. A few vectors are widened to float32."""
+        left_out = _other_parameters(find_language_model(model, MLX))
+        floats = [tensor for tensor in floats if tensor not in left_out]
+        count = sum(3 * (weight.dim() - 1) for weight in quantized) + 2 * len(floats)
+        values = sum(4 * tensor.numel() if tensor.dim() == 1 else tensor.nbytes for tensor in floats)
+        return count * safetensors_folder.ENTRY_BYTES + values
+
+
+_EMBEDDINGS, _HEADS = ("embed_tokens", "embed_in", "embeddings"), ("lm_head", "embed_out")
+
+
+def _entry_of(found: list[Entry], layers: tuple[str, ...]) -> Entry:
+    return next(entry for entry in found if entry.name.endswith(tuple(f"{layer}.weight" for layer in layers)))
+
+
+def _dtype(model: LanguageModel) -> torch.dtype:
+    """Return the type of most of the weights. MLX would widen the whole model for a single tensor of another."""
+    counts = Counter[torch.dtype]()
+    for name, parameter in model.module.named_parameters():
+        counts[parameter.dtype] += parameter.numel() * (parameter.dim() > 1 and "qatkit." not in name)
+    dtype = counts.most_common(1)[0][0]
+    return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def _shows_result(entry: Entry) -> bool:
+    """Whether one layer of mlx_lm's computes all that a quantized site does."""
+    return not isinstance(entry.source, Tensor) and entry.source.codes.dim() == 2 and entry.rows == slice(None)
+
+
+def _is_tied(model: LanguageModel, embedding: Entry, head: Entry) -> bool:
+    """Whether the folder leaves out the head, which it can if that has the embedding's very values."""
+    wanted, first, last = FAMILIES[model.model_type].head, embedding.source, head.source
+    if isinstance(first, Tensor) or isinstance(last, Tensor):
+        is_same = isinstance(first, Tensor) and isinstance(last, Tensor) and torch.equal(first, last)
+    else:
+        is_same = first.name == last.name and torch.equal(first.codes, last.codes)
+    if wanted == "tied" and not is_same:
+        raise QuantizationError(
+            f"mlx_lm uses the embedding of {model.model_type} as its head too, and this model's two differ; give both "
+            "the same rule or skip both, and put no adapter on either"
+        )
+    return is_same and wanted != "apart"
+
+
+def _quantization(found: list[Entry]) -> dict[str, Any]:
+    """Return the most common format, and each layer's that has another."""
+    formats = {e.layer: (e.source.groups.block, e.source.bits) for e in found if not isinstance(e.source, Tensor)}
+    if not formats:
+        raise QuantizationError("every quantizer is disabled, so there is nothing to pack; use save_pretrained")
+    keys = {layer: {"group_size": group, "bits": bits, "mode": "affine"} for layer, (group, bits) in formats.items()}
+    counts = Counter(formats.values())
+    usual = keys[max(formats, key=lambda layer: counts[formats[layer]])]
+    return usual | {layer: own for layer, own in keys.items() if own != usual}
+
+
+def _other_parameters(model: LanguageModel) -> set[Tensor]:
+    """Return the model's parameters outside the text model and its head."""
+    own = {parameter for part in text_parts(model) for parameter in model.module.get_submodule(part).parameters()}
+    return {p for name, p in model.module.named_parameters() if p not in own and "qatkit." not in name}
+
+
+def _left_out(model: LanguageModel) -> list[str]:
+    message = "mlx_lm runs only text, so the folder lacks the model's other towers, and takes no images or sounds"
+    return [message] if _other_parameters(model) else []
+
+
+WRITER = MlxWriter()

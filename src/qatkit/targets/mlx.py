@@ -1,0 +1,326 @@
+"""MLX, and with it LM Studio on a Mac: a folder for ``mlx_lm``, whose weights have a scale and a bias for each group."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from torch import nn
+
+from qatkit.formats.format import Format
+from qatkit.recording.calls import STACK
+from qatkit.recording.dataflow import Node
+from qatkit.support.errors import QuantizationError
+from qatkit.targets.decoders import Condition, LanguageModel, Requirement, config_has, plain_path
+from qatkit.targets.matching import find_language_model
+from qatkit.targets.target import LayerFormat, Op, Target
+
+MLX = "mlx"
+
+_BITS, _GROUPS, _USUAL_GROUP = (2, 3, 4, 5, 6, 8), (32, 64, 128), 64
+_GATES = ("shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba")  # A few rows each, which steer a whole layer.
+_LATENT = "kv_b_proj"  # mlx_lm turns half of it on its side, and would round that again in other groups.
+_SCALED_ROPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+
+
+class Family(NamedTuple):
+    """One architecture, as mlx_lm builds it. Most of its tensors and settings have the names of transformers.
+
+    Attributes:
+        requirements: what a model must meet, beyond what the other fields say.
+        ropes: the kinds of rope scaling that mlx_lm has for it.
+        partial_rope: whether it can rotate only a part of each head.
+        nested_rope: whether it reads ``rope_parameters``, and not the keys of transformers 4.
+        has_window: whether it implements the sliding windows.
+        head: whether the output head has to be ``"tied"`` to the embedding or ``"apart"``, or may be either.
+        settings: returns the keys that mlx_lm needs in the config, and that transformers lacks or spells otherwise.
+        names: patterns and their replacements, which turn in order the names of transformers into those of mlx_lm.
+        offset_norms: whether a norm multiplies by 1 + weight in transformers, and by the weight in mlx_lm.
+        interleaved_experts: whether experts have a column for each output, and gate and up outputs take turns.
+        wrapper: the ``model_type`` of the multimodal model, if mlx_lm has the text model only inside that.
+    """
+
+    requirements: tuple[Requirement, ...] = ()
+    ropes: tuple[str, ...] = _SCALED_ROPES
+    partial_rope: bool = False
+    nested_rope: bool = False
+    has_window: bool = False
+    head: Literal["tied", "apart", "either"] = "either"
+    settings: Callable[[LanguageModel], dict[str, Any]] = lambda model: {}
+    names: Mapping[str, str] = {}
+    offset_norms: bool = False
+    interleaved_experts: bool = False
+    wrapper: str = ""
+
+
+def is_tied(model: LanguageModel) -> bool:
+    """Whether the config ties the head. In a multimodal model, the outer one has the last word."""
+    return bool(getattr(model.whole_config, "tie_word_embeddings", getattr(model.config, "tie_word_embeddings", False)))
+
+
+def _common(model: LanguageModel) -> Iterator[Condition]:
+    """Yield the conditions that follow from the fields of a model's row."""
+    family, rope = FAMILIES[model.model_type], model.rope()
+    if family.head != "either":
+        yield "tie_word_embeddings", is_tied(model), (family.head == "tied",)
+    yield "rope_type", (kind := rope.get("rope_type", "default")), family.ropes
+    if not family.partial_rope and kind != "proportional":
+        yield "partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,)
+    if kind == "yarn" and model.model_type != "gpt_oss":  # Every gpt-oss has it off, and its export warns of that.
+        yield "truncate", rope.get("truncate", True), (True,)
+    if kind == "longrope":
+        ratio = model.config.max_position_embeddings / rope["original_max_position_embeddings"]
+        yield "attention_factor", rope.get("attention_factor"), (None,)
+        yield "factor", rope.get("factor"), (None, ratio)
+
+
+def _heads_divide_width(model: LanguageModel) -> Iterator[Condition]:
+    yield "head_dim", model.head_size, (model.config.hidden_size // model.config.num_attention_heads,)
+
+
+def _period(model: LanguageModel) -> int:
+    """Return after how many layers one has full attention."""
+    kinds = list(model.config.layer_types)
+    return kinds.index("full_attention") + 1 if "full_attention" in kinds else len(kinds)
+
+
+def _periodic(other: str) -> Requirement:
+    """Return the requirement that every so many layers have full attention, and that the rest are of this kind."""
+
+    def requirement(model: LanguageModel) -> Iterator[Condition]:
+        kinds, period = list(model.config.layer_types), _period(model)
+        yield "layer_types", kinds, ([other if (i + 1) % period else "full_attention" for i in range(len(kinds))],)
+
+    return requirement
+
+
+def _both_kinds(model: LanguageModel) -> Iterator[Condition]:
+    yield "the number of different layer_types", len(set(model.config.layer_types)), (2,)
+
+
+def _plain_local_rope(model: LanguageModel) -> Iterator[Condition]:
+    yield "the sliding layers' rope_type", model.rope("sliding_attention").get("rope_type", "default"), ("default",)
+
+
+def _one_theta(model: LanguageModel) -> Iterator[Condition]:
+    yield "the sliding layers' rope_theta", model.rope("sliding_attention")["rope_theta"], (model.rope()["rope_theta"],)
+
+
+def _sigmoid_routing(model: LanguageModel) -> Iterator[Condition]:
+    if model.config.num_experts_per_tok == 1:  # mlx_lm does not normalize the score of a single expert.
+        yield "norm_topk_prob", model.config.norm_topk_prob, (False,)
+
+
+def _deepseek_depth(model: LanguageModel) -> Iterator[Condition]:
+    """mlx_lm drops the 62nd layer, which it takes for the draft layer of the released model."""
+    yield "num_hidden_layers", (layers := model.config.num_hidden_layers), (min(layers, 61),)
+
+
+def _gemma4_global(model: LanguageModel) -> dict[str, Any]:
+    """Return the sizes of the layers with full attention, which newer releases of transformers keep layer by layer."""
+    config = model.config.to_dict()
+    own = config | next(iter((config.get("per_layer_config") or {}).values()), {})
+    found = {"global_head_dim": own["head_dim"], "num_global_key_value_heads": own["num_key_value_heads"]}
+    return {key: config.get(key, value) for key, value in found.items()}
+
+
+def _gemma4_layers(model: LanguageModel) -> Iterator[Condition]:
+    if own := {int(index): sizes for index, sizes in (model.config.to_dict().get("per_layer_config") or {}).items()}:
+        keys = ("head_dim", "num_key_value_heads")[: 1 + model.config.attention_k_eq_v]
+        first = {key: size for key, size in next(iter(own.values())).items() if key in keys}
+        full = [index for index, kind in enumerate(model.config.layer_types) if kind == "full_attention"]
+        yield "per_layer_config", own, (dict.fromkeys(full, first),)
+
+
+def _granite_hybrid(model: LanguageModel) -> dict[str, Any]:
+    kinds = ["mamba" if kind in ("mamba", "linear_attention") else "attention" for kind in model.config.layer_types]
+    dense = {} if model.config.num_local_experts else {"intermediate_size": model.config.shared_intermediate_size}
+    positions = "rope" if model.config.position_embedding_type == "rope" else "nope"
+    return {"layer_types": kinds, "position_embedding_type": positions, **dense}
+
+
+def _neox_width(model: LanguageModel) -> Iterator[Condition]:
+    yield "intermediate_size", model.config.intermediate_size, (4 * model.config.hidden_size,)
+
+
+_OFF, _PLAIN = (False, None), ("default",)
+_TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+_SILU, _NO_BIAS = config_has(hidden_act=("silu", "swish")), config_has(attention_bias=_OFF)
+_GEMMA = config_has(hidden_activation=_TANH_GELU, attention_bias=_OFF, use_bidirectional_attention=(*_OFF, "vision"))
+_ROUTING = {"topk_method": "noaux_tc", "moe_layer_freq": 1}  # transformers ignores both, and mlx_lm does not.
+_GRANITE_NAMES = {r"router\.weight": "router.layer.weight"}
+
+_LLAMA = Family((_SILU,))
+_QWEN3 = Family((_SILU, _NO_BIAS))
+_DELTA_NET = Family(
+    (_SILU, _periodic("linear_attention")),
+    partial_rope=True,
+    settings=lambda model: {"full_attention_interval": _period(model)},
+    offset_norms=True,
+)
+_QWEN3_5 = _DELTA_NET._replace(nested_rope=True, names={"^": "language_model."}, wrapper="qwen3_5")
+
+FAMILIES = {
+    **dict.fromkeys(("llama", "mistral", "olmo2"), _LLAMA),
+    "ministral3": _LLAMA._replace(nested_rope=True),
+    "smollm3": _LLAMA._replace(
+        settings=lambda model: {"no_rope_layers": model.config.no_rope_layers[: model.config.num_hidden_layers]}
+    ),
+    "mixtral": Family((_SILU, _heads_divide_width), _PLAIN, names={r"\.mlp\.": ".block_sparse_moe."}),
+    "qwen2": Family((_SILU, _heads_divide_width)),
+    "qwen3": _QWEN3,
+    "qwen3_vl_text": _QWEN3._replace(settings=lambda model: {"model_type": "qwen3"}),
+    "qwen3_moe": _QWEN3._replace(ropes=_PLAIN, settings=lambda model: {"num_experts": model.config.num_experts}),
+    "qwen3_next": _DELTA_NET,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5._replace(wrapper="qwen3_5_moe"),
+    "gpt_oss": Family(
+        (_both_kinds, config_has(attention_bias=(True,), swiglu_limit=(7, None), swiglu_alpha=(1.702, None))),
+        ("default", "linear", "llama3", "yarn"),
+        has_window=True,
+        head="apart",
+        names={"switch_mlp": "experts"},
+        interleaved_experts=True,
+    ),
+    "deepseek_v3": Family(
+        (_SILU, _sigmoid_routing, _deepseek_depth, config_has(rope_interleave=(True,))),
+        ("default", "linear", "yarn"),
+        head="apart",
+        settings=lambda model: _ROUTING,
+    ),
+    "glm4": Family((_SILU,), _PLAIN, partial_rope=True, head="apart"),
+    "glm4_moe": Family(
+        (_SILU, _sigmoid_routing),
+        _PLAIN,
+        partial_rope=True,
+        head="apart",
+        settings=lambda model: _ROUTING | {"head_dim": model.head_size},
+    ),
+    "gemma2": Family(
+        (_GEMMA, config_has(attn_logit_softcapping=(50,), final_logit_softcapping=(30,))), _PLAIN, head="tied"
+    ),
+    "gemma3_text": Family(
+        (
+            _GEMMA,
+            config_has(attn_logit_softcapping=(None,), final_logit_softcapping=(None,)),
+            _periodic("sliding_attention"),
+            _plain_local_rope,
+        ),
+        has_window=True,
+        settings=lambda model: {
+            "sliding_window_pattern": _period(model),
+            "rope_local_base_freq": model.rope("sliding_attention")["rope_theta"],
+        },
+    ),
+    "gemma4_text": Family(
+        (_GEMMA, _gemma4_layers, _plain_local_rope),
+        ("default", "linear", "proportional"),
+        nested_rope=True,
+        has_window=True,
+        settings=_gemma4_global,
+        names={"switch_mlp": "experts.switch_glu"},
+    ),
+    "granite": Family((_SILU, _heads_divide_width)),
+    "granitemoe": Family((_SILU, _heads_divide_width), names=_GRANITE_NAMES),
+    "granitemoehybrid": Family(
+        (_SILU, _heads_divide_width, config_has(mamba_n_groups=(1,))),
+        _PLAIN,
+        settings=_granite_hybrid,
+        names=_GRANITE_NAMES,
+    ),
+    "cohere": Family((_SILU, _heads_divide_width), _PLAIN, head="tied"),
+    "cohere2": Family(
+        (_SILU, _heads_divide_width, _periodic("sliding_attention")),
+        _PLAIN,
+        has_window=True,
+        head="tied",
+        settings=lambda model: {"sliding_window_pattern": _period(model)},
+    ),
+    "olmo3": Family((_SILU, _both_kinds, _plain_local_rope, _one_theta), has_window=True),
+    "phi": Family(
+        (config_has(hidden_act=_TANH_GELU, qk_layernorm=_OFF), _heads_divide_width),
+        _PLAIN,
+        partial_rope=True,
+        head="apart",
+    ),
+    "phi3": Family((_SILU, _heads_divide_width), ("default", "longrope"), partial_rope=True),
+    # mlx_lm has only GELU's tanh approximation, which is within 0.0005 of the exact one that Pythia has.
+    "gpt_neox": Family(
+        (config_has(hidden_act=("gelu", *_TANH_GELU), attention_bias=(True,)), _neox_width),
+        _PLAIN,
+        partial_rope=True,
+        head="apart",
+        settings=lambda model: {
+            "rotary_emb_base": model.rope()["rope_theta"],
+            "rotary_pct": model.rope().get("partial_rotary_factor", 1.0),
+        },
+        names={r"^model\.layers": "model.h", "^lm_head": "model.embed_out"},
+    ),
+    "lfm2": Family(
+        (_both_kinds, _heads_divide_width),
+        _PLAIN,
+        head="tied",
+        settings=lambda model: {"block_dim": model.config.hidden_size, "block_ff_dim": model.config.intermediate_size},
+    ),
+    "mamba2": Family(
+        (_SILU, config_has(n_groups=(1,), layer_norm_epsilon=(1e-5,))),
+        settings=lambda model: {"intermediate_size": model.config.num_heads * model.config.head_dim},
+        names={"^model": "backbone"},
+    ),
+}
+"""By the ``model_type`` of the text config."""
+
+
+def text_parts(model: LanguageModel) -> dict[str, str]:
+    """Return the paths of the text model and of the output head, each with the name that it has in the folder."""
+    head = model.module.get_output_embeddings()
+    path = next(path for path, module in model.module.named_modules() if module is head)
+    return {model.blocks.rpartition(".")[0]: "model", path: "lm_head"}
+
+
+def _layer_formats(root: nn.Module) -> LayerFormat:
+    model = find_language_model(root, MLX)
+    parts = tuple(f"{part}." for part in text_parts(model))
+
+    def layer_format(node: Node, format: Format, from_recipe: bool) -> Format | None:
+        path = plain_path(node.module).removeprefix(f"{model.path}.")
+        name = path.rpartition(".")[2]
+        if not f"{path}.".startswith(parts) or name == _LATENT or (from_recipe and name in _GATES):
+            return None
+        if format.type != "int" or format.block_size not in (None, *_GROUPS):
+            return format  # ``Target.formats`` refuses it, with advice.
+        is_affine = not format.symmetric and format.range in (None, "learned", "searched_affine")
+        if not is_affine or format.granularity not in (None, "block"):
+            raise QuantizationError(
+                f"{node.name}: {MLX} takes weights with a searched scale and bias for each block; leave symmetric, "
+                "range and granularity out"
+            )
+        sizes = [size for size in _GROUPS if size <= (format.block_size or _USUAL_GROUP) and not node.row_length % size]
+        return dataclasses.replace(format, block_size=sizes[-1], range="searched_affine") if sizes else None
+
+    return layer_format
+
+
+def _refusal(weight: Format | None, activation: Format | None) -> str | None:
+    if activation:
+        return "keeps activations in float; use activation=None, or a recipe such as 'w4' or 'w8'"
+    if weight and weight.bits not in _BITS:
+        return f"can't run {weight.bits}-bit weights; use bits={' or '.join(map(str, _BITS))}, or weight=None for float"
+    return None
+
+
+TARGET = Target(
+    name=MLX,
+    ops=dict.fromkeys(("linear", "embedding", STACK), Op()),
+    writer="qatkit.deploy.mlx.writer:WRITER",
+    runtime="qatkit.deploy.mlx.runtime:RUNTIME",
+    suffix="",
+    types=("int",),
+    recipes=("w4", "w8"),
+    architectures={model_type: (*family.requirements, _common) for model_type, family in FAMILIES.items()},
+    layer_formats=_layer_formats,
+    refusal=_refusal,
+    named_block_size=_USUAL_GROUP,
+    block_sizes=_GROUPS,
+    packed_bits=_BITS,
+    scales_like_model=True,
+)
