@@ -73,6 +73,7 @@ class FileFacts:
         state: for each input that is a buffer which forward changes, the output that holds its next value.
         ends_at: if ``outputs`` has ended the file early, the modules whose results it returns.
         left_out: the quantized layers that come after those.
+        projector_size: the bytes of the ``projector``, which ``size`` does not count.
     """
 
     path: Path
@@ -87,6 +88,12 @@ class FileFacts:
     state: dict[str, str] = field(default_factory=dict)
     ends_at: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
+    projector_size: int = 0
+
+    @property
+    def projector(self) -> Path | None:
+        """The file beside a GGUF file that holds the model's vision tower, if there is one."""
+        return self.path.with_name(f"mmproj-{self.path.name}") if self.projector_size else None
 
     def ending(self) -> str:
         """Say where the file stops, and which layers it lacks."""
@@ -94,8 +101,10 @@ class FileFacts:
 
     def _file_lines(self) -> list[str]:
         ratio = self.size / max(self.float_size, 1)
+        tower = f"{self.projector}, {format_bytes(self.projector_size)}: the vision tower, read back but not run"
         return [
             f"  size      {format_bytes(self.size)}, {ratio:.2f} of float ({format_bytes(self.float_size)})",
+            *([f"  images    {tower}"] if self.projector else []),
             f"  inputs    {_listed(map(self._input, self.inputs))}",
             f"  outputs   {_listed(self.outputs)}",
             *([f"  ends at   {self.ending()}"] if self.ends_at else []),

@@ -62,7 +62,8 @@ class Written:
         types: by name, the type of each input that does not have the example's.
         forms: by name, what else a caller has to know of an input.
         warnings: for the user, once the file has passed.
-        notes: small files that are published beside the model, and do not count in its size.
+        notes: files that are published beside the model, and do not count in its size.
+        projector: the one of those that holds the model's vision tower.
         violation: a node that breaks a rule of the runtime, and a sentence on that.
         output_keys: what the runtime calls the model's outputs, if it does not know their names.
         tapped: writes the copy of the file that shows its layers' results.
@@ -79,6 +80,7 @@ class Written:
     forms: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     notes: list[Path] = field(default_factory=list)
+    projector: Path | None = None
     violation: tuple[str, str] | None = None
     output_keys: tuple[str, ...] | None = None
     tapped: Callable[[], TappedFile] | None = None
