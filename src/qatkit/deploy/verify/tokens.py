@@ -23,8 +23,9 @@ AWKWARD = (
     '        return "\\n";  \n}\r\n naïve café Ünïcödé Привет, мир! 你好，世界。こんにちは 한국어 مرحبا 🙂👍🏽 '
     "https://example.org/a?b=c&d=%20 CamelCaseWord ... --- !!! \n \n end"
 )
+_KOREAN = "한국어"
 _TRIED_OF_A_KIND = 16
-_ON_PLAIN_TEXT = "on plain text"
+_ON_PLAIN_TEXT, _ON_KOREAN = "on plain text", "on Korean, of whose syllables it keeps only the first letters"
 
 
 def check_tokenizer(target: Target, root: nn.Module, tokenizer: Any) -> None:
@@ -38,9 +39,9 @@ def check_tokenizer(target: Target, root: nn.Module, tokenizer: Any) -> None:
     with writer.without_weights(model, tokenizer) as written:
         if written is None:
             return
-        session, text = runtime.session(written.files[-1], tokenizer), written.prompt_prefix + PROSE + AWKWARD
+        session, text = runtime.session(written.files[-1], tokenizer), _plain_texts(written)[_ON_PLAIN_TEXT]
         if detail := _difference(session, _ON_PLAIN_TEXT, text):
-            raise VerificationError(f"{runtime.name} {detail}")
+            raise VerificationError(f"{runtime.name} {detail}. {_advice(tokenizer)}")
 
 
 def compare_token_ids(
@@ -52,16 +53,35 @@ def compare_token_ids(
     """
     if not runtime.has_tokenizer:
         return None, None
-    texts = {_ON_PLAIN_TEXT: written.prompt_prefix + PROSE + AWKWARD} | _marked_texts(model, written.tokenizer)
+    texts = _plain_texts(written) | _marked_texts(model, written.tokenizer)
     for where, text in texts.items():
         if not (detail := _difference(session, where, text)):
             continue
         if where == _ON_PLAIN_TEXT and runtime.takes_only_text:
-            advice = "Remove the tokens that were added to it, or use another target"
-            return False, Fault("the tokenizer", f"can't be kept: {runtime.name} {detail}", advice=advice)
-        warn(f"{runtime.name} {detail}{runtime.token_advice}")
+            fault = f"can't be kept: {runtime.name} {detail}"
+            return False, Fault("the tokenizer", fault, advice=_advice(written.tokenizer))
+        warn(f"{runtime.name} {detail}{runtime.token_advice * (where != _ON_KOREAN)}")
         return False, None
     return not written.prompt_prefix, None
+
+
+def _bert_normalizer(tokenizer: Any) -> Any:
+    normalizer = getattr(getattr(tokenizer, "backend_tokenizer", None), "normalizer", None)
+    return normalizer if hasattr(normalizer, "strip_accents") else None
+
+
+def _plain_texts(written: WrittenWeights) -> dict[str, str]:
+    """llama.cpp strips accents in a way that no file can change, so for WordPiece Korean is tried by itself."""
+    text = written.prompt_prefix + PROSE + AWKWARD
+    if _bert_normalizer(written.tokenizer) is None:
+        return {_ON_PLAIN_TEXT: text}
+    return {_ON_PLAIN_TEXT: text.replace(_KOREAN, ""), _ON_KOREAN: _KOREAN}
+
+
+def _advice(tokenizer: Any) -> str:
+    if (normalizer := _bert_normalizer(tokenizer)) and (not normalizer.lowercase or normalizer.strip_accents is False):
+        return "This tokenizer keeps capitals or accents, which older builds of llama.cpp always drop; update it"
+    return "Remove the tokens that were added to it, or use another target"
 
 
 def _difference(session: LanguageSession, where: str, text: str) -> str | None:
