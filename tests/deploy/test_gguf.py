@@ -36,7 +36,7 @@ from tests.support import ConvNet, images
 
 gguf = pytest.importorskip("gguf")
 pytestmark = pytest.mark.filterwarnings("error::qatkit.QuantizationWarning")
-GGUF_RECIPES = [name for name, recipe in RECIPES.items() if recipe.weight.type in GGML_TYPES]
+GGUF_RECIPES = [name for name, recipe in RECIPES.items() if recipe.weight and recipe.weight.type in GGML_TYPES]
 
 
 @pytest.fixture

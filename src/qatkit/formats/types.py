@@ -134,6 +134,8 @@ GGML_TYPES = dict([
     _ggml("q3_k", 3, Blocks(16, 110, group=16, multipliers=(-32, 31))),
     _ggml("q2_k", 2, Blocks(16, 84, shifts=True, group=16, multipliers=(0, 15))),
 ])  # fmt: skip
+FLOAT_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
+"""The types of 16 bits in which a GGUF file can hold weights that are not quantized."""
 
 
 def recipe_name(type: str) -> str:

@@ -11,12 +11,12 @@ from qatkit.passes import defaults, float_ops, flow
 from qatkit.passes.graph import Graph, capture, capture_with
 from qatkit.passes.placement import Placement, adopt_policy
 from qatkit.passes.policy import Policy, joined_layers
-from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches
+from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches, target_of
 from qatkit.run.engine import check_module
 from qatkit.snapshots import Model
 from qatkit.support.checks import as_tuple
 from qatkit.support.errors import QuantizationError, warn
-from qatkit.targets import USUAL, target_for, target_named
+from qatkit.targets import USUAL, target_named
 from qatkit.targets.target import Target
 
 
@@ -44,7 +44,7 @@ def prepare(
         skip: glob patterns of the paths of modules to leave in float.
         rules: other formats for some modules. The last rule that matches wins, and ``skip`` wins over all.
     """
-    target = target_for(target, None if recipe is None else as_recipe(recipe).weight)
+    target = target_of(target, None if recipe is None else as_recipe(recipe))
     runtime, rules, by_default = target_named(target), as_rules(rules), recipe is None
     patterns = list(as_tuple(skip))
     skipped = [Rule(pattern, weight=None, activation=None) for pattern in patterns]
@@ -53,6 +53,8 @@ def prepare(
         runtime.layer_formats(model)  # It refuses an architecture without running it.
     graph = capture(model, example_inputs)
     recipe, chosen = defaults.default_recipe(graph, runtime) if recipe is None else (recipe, as_recipe(recipe, runtime))
+    if chosen.float_type and not runtime.ggml:
+        raise QuantizationError(f"{chosen.float_type} is a type of GGUF files, which {target} does not read")
     policy = Policy(chosen, runtime, (*rules, *skipped), model=model)
     if decomposed := _ops_to_decompose(graph, policy):
         graph = capture_with(model, example_inputs, decomposed)
@@ -68,7 +70,9 @@ def prepare(
     graph.engine.plan.float_ops = float_ops.reasons(in_float)
     graph.engine.plan.fused = [[node.site.weight for node in layers] for layers in joined if len(layers) > 1]
     plan = graph.settle().engine.plan
-    if not plan.quantizers:
+    if chosen.float_type and not plan.quantizers:
+        plan.floats = {}  # That is what was asked for, so there are no exceptions to list.
+    elif not plan.quantizers:
         raise QuantizationError(
             "there is nothing to quantize: the example ran no convolution, linear, embedding or recurrent layer that "
             "the recipe, skip and rules leave in"

@@ -10,10 +10,11 @@ from types import EllipsisType
 from typing import Any
 
 from qatkit.formats.format import Format, Role, resolve
-from qatkit.formats.types import NUMBER_TYPES, recipe_name
+from qatkit.formats.types import FLOAT_TYPES, NUMBER_TYPES, recipe_name
 from qatkit.passes import recipe_file
 from qatkit.support.checks import as_tuple, check_choice, check_integer, check_number
 from qatkit.support.errors import QuantizationError
+from qatkit.targets import USUAL, llama_cpp, target_for
 from qatkit.targets.target import Target
 
 ROLES: tuple[Role, Role] = ("weight", "activation")
@@ -71,6 +72,8 @@ class Recipe:
         freeze_bn: after how many training steps batch norms switch to their running statistics. None means never.
         dampening: how hard training pulls each weight of 4 bits or fewer to its level, which keeps it from oscillating
             between two codes. It is relative to the weight's own gradient; try 0.1 to 0.3.
+        float_type: ``"f16"`` or ``"bf16"``, in which a GGUF file stores the layers that stay in float. By default they
+            keep the model's type.
     """
 
     weight: Format | None = Format()
@@ -80,6 +83,7 @@ class Recipe:
     quant_delay: int = 0
     freeze_bn: int | None = None
     dampening: float = 0.0
+    float_type: str | None = None
 
     def __post_init__(self) -> None:
         _check_formats(self)
@@ -90,6 +94,13 @@ class Recipe:
             check_integer("Recipe", "edge_bits", self.edge_bits, 2, 16)
         if self.freeze_bn is not None:
             check_integer("Recipe", "freeze_bn", self.freeze_bn, 0)
+        if self.float_type is not None:
+            check_choice("Recipe", "float_type", self.float_type, FLOAT_TYPES)
+
+    @property
+    def is_float(self) -> bool:
+        """Whether it quantizes nothing, as ``"f16"`` and ``"bf16"`` do, so that there is nothing to tune."""
+        return self.weight is None and self.activation is None and not self.rules
 
     @staticmethod
     def named(name: str) -> "Recipe":
@@ -121,7 +132,7 @@ RECIPES = {
     "w8a16": Recipe(activation=Format(bits=16)),
     "w4a8": Recipe(weight=_LEARNED_4, edge_bits=8),
     "w4a4": Recipe(weight=_LEARNED_4, activation=_LEARNED_4, edge_bits=8),
-    "w4": Recipe(weight=Format(bits=4, block_size=32), activation=None),
+    **{f"w{bits}": Recipe(weight=Format(bits=bits, block_size=32), activation=None) for bits in (2, 3, 4, 5, 6, 8)},
     "fp8": Recipe(weight=Format(type="e4m3"), activation=Format(type="e4m3")),
     # Each block type is a recipe. llama.cpp's target mixes other types in, as llama-quantize does under these names.
     **{
@@ -129,6 +140,7 @@ RECIPES = {
         for name, number in NUMBER_TYPES.items()
         if number.blocks is not None
     },
+    **{name: Recipe(weight=None, activation=None, float_type=name) for name in FLOAT_TYPES},
 }
 
 
@@ -148,6 +160,13 @@ def as_recipe(recipe: Any, target: Target | None = None) -> Recipe:
     if target is None or named.weight is None:
         return named
     return dataclasses.replace(named, weight=target.nearest_weight(named.weight))
+
+
+def target_of(name: str, recipe: Recipe | None, *, has_template: bool = False) -> str:
+    """Return the target that was asked for or, if none was, the usual one for a recipe and a template."""
+    if name is USUAL and (has_template or (recipe is not None and recipe.float_type)):
+        return llama_cpp.LLAMA_CPP
+    return target_for(name, recipe and recipe.weight)
 
 
 def as_data(value: Any) -> Any:

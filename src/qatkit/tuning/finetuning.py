@@ -43,7 +43,8 @@ def finetune(
     engine = engine_of(model)
     with thawed(engine):
         _check(engine.root, steps, teacher, loss, evaluate)
-    Trainer(model, batches, steps=steps, teacher=teacher, loss=loss, evaluate=evaluate).run()
+    if engine.quantizers or teacher is not None or loss is not None:  # A float model equals its own teacher already.
+        Trainer(model, batches, steps=steps, teacher=teacher, loss=loss, evaluate=evaluate).run()
     return model
 
 

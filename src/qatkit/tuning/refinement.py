@@ -52,6 +52,8 @@ def refine(
     chosen = list(methods) if isinstance(methods, Iterable) and not isinstance(methods, str) else [methods]
     for method in chosen:
         check_choice("refine", "method", method, METHODS)
+    if not engine.quantizers:  # The recipes "f16" and "bf16" leave nothing to correct.
+        return
     if is_sharded(engine.root):
         raise QuantizationError("refine needs whole weights; call it before you shard the model")
     floats, changes_weights = float_weights(engine), not {"clipping", "batch_norm"}.issuperset(chosen)
