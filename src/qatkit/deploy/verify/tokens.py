@@ -23,9 +23,13 @@ AWKWARD = (
     '        return "\\n";  \n}\r\n naïve café Ünïcödé Привет, мир! 你好，世界。こんにちは 한국어 مرحبا 🙂👍🏽 '
     "https://example.org/a?b=c&d=%20 CamelCaseWord ... --- !!! \n \n end"
 )
-_KOREAN = "한국어"
 _TRIED_OF_A_KIND = 16
-_ON_PLAIN_TEXT, _ON_KOREAN = "on plain text", "on Korean, of whose syllables it keeps only the first letters"
+_ON_PLAIN_TEXT = "on plain text"
+# Where llama.cpp errs and no file can help it: the sign of such a tokenizer in its rules, and that part of AWKWARD.
+_LIMITS = {
+    "on Korean, of whose syllables it keeps only the first letters": (b"BertNormalizer", "한국어"),
+    "on several spaces before a number": (rb"d{3})*", "  42"),
+}
 
 
 def check_tokenizer(target: Target, root: nn.Module, tokenizer: Any) -> None:
@@ -60,26 +64,25 @@ def compare_token_ids(
         if where == _ON_PLAIN_TEXT and runtime.takes_only_text:
             fault = f"can't be kept: {runtime.name} {detail}"
             return False, Fault("the tokenizer", fault, advice=_advice(written.tokenizer))
-        warn(f"{runtime.name} {detail}{runtime.token_advice * (where != _ON_KOREAN)}")
+        warn(f"{runtime.name} {detail}{runtime.token_advice * (where not in _LIMITS)}")
         return False, None
     return not written.prompt_prefix, None
 
 
-def _bert_normalizer(tokenizer: Any) -> Any:
-    normalizer = getattr(getattr(tokenizer, "backend_tokenizer", None), "normalizer", None)
-    return normalizer if hasattr(normalizer, "strip_accents") else None
-
-
 def _plain_texts(written: WrittenWeights) -> dict[str, str]:
-    """llama.cpp strips accents in a way that no file can change, so for WordPiece Korean is tried by itself."""
-    text = written.prompt_prefix + PROSE + AWKWARD
-    if _bert_normalizer(written.tokenizer) is None:
-        return {_ON_PLAIN_TEXT: text}
-    return {_ON_PLAIN_TEXT: text.replace(_KOREAN, ""), _ON_KOREAN: _KOREAN}
+    """Return the text that must have the same ids, and by themselves the parts of it that meet a known limit."""
+    backend, texts = getattr(written.tokenizer, "backend_tokenizer", None), {_ON_PLAIN_TEXT: PROSE + AWKWARD}
+    stages = (getattr(backend, stage, None) for stage in ("normalizer", "pre_tokenizer"))
+    rules = b"".join(stage.__getstate__() for stage in stages if stage is not None)
+    for where, (sign, part) in _LIMITS.items():
+        if sign in rules:
+            texts |= {_ON_PLAIN_TEXT: texts[_ON_PLAIN_TEXT].replace(part, ""), where: part}
+    return {where: written.prompt_prefix + text for where, text in texts.items()}
 
 
 def _advice(tokenizer: Any) -> str:
-    if (normalizer := _bert_normalizer(tokenizer)) and (not normalizer.lowercase or normalizer.strip_accents is False):
+    normalizer = getattr(getattr(tokenizer, "backend_tokenizer", None), "normalizer", None)
+    if False in (getattr(normalizer, "lowercase", None), getattr(normalizer, "strip_accents", None)):
         return "This tokenizer keeps capitals or accents, which older builds of llama.cpp always drop; update it"
     return "Remove the tokens that were added to it, or use another target"
 

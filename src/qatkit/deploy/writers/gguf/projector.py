@@ -92,6 +92,7 @@ def _write(path: Path, model: LanguageModel, tower: towers.Tower, keys: dict[str
     file = gguf.GGUFWriter(path, "clip")
     file.add_type(gguf.GGUFType.MMPROJ)
     file.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    file.add_quantized_by("qatkit")
     file.add_clip_has_vision_encoder(True)
     file.add_clip_projector_type(tower.projector_type)
     file.add_vision_use_gelu(True)

@@ -48,8 +48,9 @@ def _add_rules(file: Any, model: LanguageModel, tokenizer: Any, kind: Tokenizati
     own, name, settings = kind.data["model"], kind.model, kind.settings
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in own.get("merges", ())]
     is_gemma_4 = model.architecture.name == "gemma4" and settings.get("add_space_prefix") is False
-    if is_gemma_4 and leading_token(tokenizer) is not None:
-        name = "gemma4"  # It goes by the merges, and always puts the first token before a text.
+    # That kind goes by the merges, but always splits at line ends and puts the first token before a text.
+    if is_gemma_4 and leading_token(tokenizer) is not None and not any("\n" in t and t.strip("\n") for t in tokens):
+        name = "gemma4"
     file.add_tokenizer_model(name)
     file.add_tokenizer_pre(kind.pre)
     if kind.model == "llama":
