@@ -5,14 +5,17 @@ import os
 import signal
 from pathlib import Path
 
+import peft
 import pytest
 import torch
+import transformers
 
 from qatkit.deploy.runtimes import llama_cpp
 from qatkit.deploy.writers.gguf import writer
 from qatkit.jobs.loading import preprocessing
 from qatkit.tuning import generation
 from qatkit.tuning.rounding import language
+from tests.families import FAMILIES
 from tests.language_models import build
 from tests.support import torchrun
 
@@ -109,8 +112,61 @@ def test_ranks_share_the_work(tmp_path, monkeypatch):
         (("-o", "x.gguf", "--recipe", "int8"), "such as q4_k_m"),
         (("-o", "x.onnx", "--data", "tiny", "--recipe", "q4_0"), "end --output in .gguf"),
         (("-o", "x.onnx", "--target", "llama.cpp"), "must end in .gguf"),
+        (("-o", "x.onnx", "--recipe", "f16"), "end --output in .gguf"),
+        (("-o", "x.onnx", "--template", "float.gguf"), "--template is for an --output that ends in .gguf"),
+        (("-o", "x.gguf", "--template", "float.gguf"), "no file float.gguf"),
     ],
 )
 def test_options_that_do_not_go_together_are_named(command, arguments, said):
     status, _, err = command("quantize", "tiny", *arguments)
     assert status == 1 and said in err and os.listdir() == ["tiny"]
+
+
+@pytest.mark.parametrize("recipe", ["f16", "bf16"])
+def test_a_float_recipe_writes_no_text_and_tunes_nothing(command, monkeypatch, recipe):
+    monkeypatch.setattr(generation, "generated", None)
+    status, out, err = command("quantize", "tiny", "-o", "tiny.gguf", "--recipe", recipe)
+    assert status == 0 and "nothing was tuned" in out and "warning" not in err, err
+    assert set(command("inspect", "tiny.gguf", "--json")[1]["types"]) == {recipe.upper(), "F32"}
+
+
+def test_resume_notices_an_adapter_that_differs_in_one_token(command, monkeypatch):
+    def train(value):
+        config = peft.TrainableTokensConfig(token_indices=[99])
+        model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("tiny"), config)
+        next(parameter for parameter in model.parameters() if parameter.requires_grad).data.fill_(value)
+        model.save_pretrained("adapter")
+
+    run, summing = ("quantize", "adapter", *QUANTIZE[2:], "--data", chats()), language._sum_input_factors
+    train(0.1)
+    with monkeypatch.context() as stopping:
+        stopping.setattr(
+            language, "_sum_input_factors", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
+        )
+        assert command(*run)[0] == 130
+    train(0.2)
+    assert "another MODEL" in command(*run, "--resume")[2]
+    train(0.1)
+    status, _, err = command(*run, "--resume")
+    assert status == 0, err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "granite_moe_hybrid", "qwen3_5", "mamba2"])
+def test_experts_and_hybrids_are_tuned_and_written(command, family):
+    FAMILIES[family](family, dtype=torch.bfloat16)
+    status, result, err = command("quantize", family, *QUANTIZE[2:], "--max-length", 32, "--json")
+    assert status == 0 and result["verified"] == llama_cpp.installed("perplexity"), err
+
+
+@pytest.mark.slow
+def test_a_projector_is_listed_and_replaces_only_one_of_ours(command):
+    FAMILIES["gemma3"]("gemma3", dtype=torch.bfloat16)
+    run, projector = ("quantize", "gemma3", *QUANTIZE[2:], "--max-length", 32), Path("mmproj-tiny.gguf")
+    projector.write_text("someone else's")
+    status, _, err = command(*run)
+    assert status == 1 and "qatkit did not write" in err and projector.read_text() == "someone else's"
+    projector.unlink()
+    status, out, err = command(*run)
+    assert status == 0 and f"Wrote {projector}" in out, err
+    assert command(*run, "--recipe", "bf16", "--json")[1]["projector"] == projector.name

@@ -46,7 +46,7 @@ def quantize(
             "--output",
             "-o",
             metavar="PATH",
-            help="To write: .onnx; .gguf for llama.cpp; .pte or .tflite for phones; or a folder, for a server.",
+            help="To write: .onnx; .gguf for llama.cpp; .pte or .tflite for phones; or a folder, for a server or MLX.",
         ),
     ],
     data: Annotated[

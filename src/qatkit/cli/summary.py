@@ -31,6 +31,8 @@ _MEASURES = {
 def show(results: Results) -> None:
     console, export, report = Console(highlight=False, markup=False, emoji=False), results.export, results.report
     lines = [f"Wrote {export.path}, {_evidence(export)}"]
+    if export.projector is not None:
+        lines.append(f"Wrote {export.projector}, the vision tower. Give it to llama.cpp with --mmproj.")
     if report is not None:
         lines.append(f"Wrote {report.path}. After calibration, {report.layers[0].name} does the most damage.")
     lines.append(results.conditions)

@@ -10,13 +10,13 @@ import qatkit
 from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.jobs import devices, loading, ranks, shortages, training
 from qatkit.jobs.checkpoint import model_digest, recipe_for, resumable
-from qatkit.jobs.dataset import CALIBRATION_BATCHES, generate_dataset, read_dataset
+from qatkit.jobs.dataset import CALIBRATION_BATCHES, Batches, Dataset, generate_dataset, read_dataset
 from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.options import Options
 from qatkit.jobs.output import Output
 from qatkit.jobs.scoring import quality, speed
 from qatkit.jobs.scoring.comparison import FileScorer
-from qatkit.jobs.scoring.next_tokens import NextTokenScorer
+from qatkit.jobs.scoring.next_tokens import NextTokenScorer, SizeScorer
 from qatkit.jobs.scoring.scorer import Score, Scorer
 from qatkit.jobs.settings import Settings, settle
 from qatkit.jobs.tasks import Task, has_towers
@@ -82,7 +82,7 @@ class Job:
             else:
                 self._read()
                 self._prepare(self.dataset.example)
-            steps = self._tune()
+            steps = 0 if self.settings.is_float else self._tune()
             self.process.leave()
             if self.process.rank:
                 return None
@@ -97,7 +97,8 @@ class Job:
         scorer: type[Scorer]
         if target.is_for_language_models:
             runtime_of(target).require()  # Before gigabytes are downloaded.
-            self.loaded, scorer = loading.load(settings, "auto", self._require_config), NextTokenScorer
+            self.loaded = loading.load(settings, "auto", self._require_config)
+            scorer = SizeScorer if settings.is_float else NextTokenScorer
         else:
             self.loaded, scorer = loading.load(settings, torch.float32, self._require_config), FileScorer
         self.model, self.scorer = self.loaded.model.eval(), scorer(self.loaded, settings, self.device)
@@ -127,6 +128,9 @@ class Job:
         """Draw the samples to learn from and to score, and make sure that a stopped run had the same."""
         settings, loaded, checkpoint = self.settings, self.loaded, self.checkpoint
         size = settings.batch_size or loaded.task.batch
+        if settings.is_float:
+            self.dataset = Dataset(Batches(loaded, [], size), Batches(loaded, [], size), "")
+            return
         checkpoint.require({"--batch-size": size, "--max-length": loaded.tokens, "ranks": self.process.ranks})
         checkpoint.require({"MODEL": model_digest(self.model) + loaded.adapter_digest}, shown=False)
         if settings.data is None and self.target.is_for_language_models:
@@ -156,6 +160,8 @@ class Job:
             self.say(f"Without --recipe, this {self.loaded.task.name} gets {name} for {settings.target}")
         if self.process.rank == 0:
             self.output.require_room(model)
+        if settings.is_float:
+            return
         checkpoint.reserve = size = sum(parameter.nbytes for parameter in model.parameters())
         if self.target.is_for_language_models and (reason := why_not_blockwise(engine_of(model))):
             raise QuantizationError(f"{settings.model} can't be tuned, since {reason}")
@@ -194,6 +200,7 @@ class Job:
             "ranks": self.process.ranks,
             "samples": len(dataset.scoring.samples),
             "output": str(export.path),
+            "projector": export.projector and str(export.projector),
             "report": None if report is None else str(report.path),
             "verified": export.verified,
             "ruined": ruined,

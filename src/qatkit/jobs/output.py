@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 import shutil
 import warnings
@@ -14,9 +15,10 @@ from torch import nn
 import qatkit
 from qatkit.deploy.quality import QualityWarning
 from qatkit.deploy.result import format_bytes
+from qatkit.deploy.runtimes.llama_cpp import library
 from qatkit.deploy.verify.tokens import check_tokenizer
 from qatkit.jobs.loading.preprocessing import LoadedModel
-from qatkit.jobs.settings import Settings
+from qatkit.jobs.settings import FOLDER_TARGETS, Settings
 from qatkit.models.pretrained import pretrained_in
 from qatkit.support import files, folders
 from qatkit.support.errors import QuantizationError
@@ -33,6 +35,7 @@ class Output:
 
     def __init__(self, settings: Settings) -> None:
         self.path, self.is_folder, self.target = settings.output, settings.is_folder, TARGETS[settings.target]
+        self.template = settings.template
         self.staging = settings.base.with_name(f".{settings.base.stem}.qatkit")
 
     @contextlib.contextmanager
@@ -55,7 +58,9 @@ class Output:
         """Refuse a model that can't become this kind of file or folder."""
         task, target = loaded.task, self.target
         if target.is_for_language_models:
-            check_tokenizer(target, loaded.model, loaded.preprocessor)
+            self._require_free_projector(getattr(loaded.model, "config", None))
+            if self.template is None:  # That has a tokenizer of its own.
+                check_tokenizer(target, loaded.model, loaded.preprocessor)
         elif target.static_shapes and task.reads != "images":
             raise QuantizationError(
                 f"a file for {target.name} takes inputs of one size, and those of this {task.name} vary; pad them "
@@ -64,13 +69,24 @@ class Output:
         elif task.generates and not self.is_folder:
             raise QuantizationError(f"a {task.name} becomes three graphs; give a folder as --output")
         elif self.is_folder and task.reads == "passages":
-            raise QuantizationError(
-                "a language model's folder is for --target onnxruntime-genai, which optimum loads too, or vllm"
-            )
+            raise QuantizationError(f"a language model's folder is for --target {' or '.join(FOLDER_TARGETS)}")
         elif self.is_folder and pretrained_in(loaded.model) is None:
             raise QuantizationError(
                 f"--output: only a model of transformers gets a folder; end the name in .onnx, unlike {self.path}"
             )
+
+    def _require_free_projector(self, config: Any) -> None:
+        """Refuse to replace a projector file from elsewhere, which the user has not named as an output."""
+        path = self.path.with_name(f"mmproj-{self.path.name}")
+        if not self.target.ggml or getattr(config, "vision_config", None) is None or not os.path.lexists(path):
+            return
+        with contextlib.suppress(OSError, ValueError, LookupError):  # It is no GGUF file, or lacks the key.
+            if library().GGUFReader(path).fields["general.quantized_by"].contents() == "qatkit":
+                return
+        raise QuantizationError(
+            f"the vision tower goes to {path}, and qatkit did not write the file that is there; move it, or choose "
+            "another --output"
+        )
 
     def require_room(self, model: nn.Module) -> None:
         """Refuse a disk on which not even the codes of a prepared model's weights fit."""

@@ -1,5 +1,6 @@
 """From the user's options to a run's settings: checking them, choosing the target, and filling in its defaults."""
 
+import dataclasses
 import os
 import warnings
 from dataclasses import dataclass
@@ -9,12 +10,16 @@ from typing import Any
 from qatkit.formats.format import Format
 from qatkit.jobs import loading
 from qatkit.jobs.options import Options
+from qatkit.passes.defaults import takes
 from qatkit.passes.recipe import RECIPES, Recipe, as_recipe
 from qatkit.support import files, folders
-from qatkit.support.errors import QuantizationError
-from qatkit.targets import TARGETS, USUAL, genai, target_for, vllm
+from qatkit.support.errors import QuantizationError, warn
+from qatkit.targets import TARGETS, USUAL, target_for
 from qatkit.targets.target import Target
 from qatkit.tuning.training.trainer import default_steps
+
+FOLDER_TARGETS = [name for name, target in TARGETS.items() if target.is_for_language_models and not target.suffix]
+"""The runtimes that take a language model as a folder, the usual one first."""
 
 # For other targets these depend on the kind of model, and are in its row of ``TASKS``.
 _LANGUAGE_RUNTIME_SIZES = {"batch_size": 2, "max_length": 256, "eval_samples": 8}
@@ -36,6 +41,12 @@ class Settings(Options):
     loaded_recipe: str | Recipe | None = None
 
     @property
+    def is_float(self) -> bool:
+        """Whether the recipe only changes the type of floats, so that the run needs no text and tunes nothing."""
+        recipe = None if self.loaded_recipe is None else as_recipe(self.loaded_recipe)
+        return recipe is not None and recipe.is_float and recipe.float_type is not None
+
+    @property
     def base(self) -> Path:
         """The checkpoint and the unfinished files are named after this path's stem, and lie beside it."""
         if not self.is_folder:
@@ -50,15 +61,24 @@ def settle(options: Options) -> Settings:
     _check_options(options, output, is_folder)
     recipe = _load_recipe(options.recipe)
     weight = None if recipe is None else as_recipe(recipe).weight
-    target = TARGETS[options.target or _default_target(options, is_folder, weight)]
+    target = TARGETS[options.target or _default_target(options, is_folder, recipe)]
     _check_output(target, output, is_folder)
+    if options.template is not None:
+        _check_template(options.template, target, output)
     if weight is not None and not target.runs(weight):
         raise QuantizationError(f"--recipe {options.recipe} is not for {target.name}; {_advice(target, weight)}")
+    if recipe is not None and as_recipe(recipe).float_type and not target.ggml:
+        raise QuantizationError(f"--recipe {options.recipe} is not for {target.name}; end --output in .gguf")
     sizes = _LANGUAGE_RUNTIME_SIZES if target.is_for_language_models else {}
     defaults: dict[str, Any] = {"steps": default_steps(target.name), **sizes}
     given: dict[str, Any] = {name: value for name, value in vars(options).items() if value is not None}
     given |= {"output": output, "is_folder": is_folder, "target": target.name, "loaded_recipe": recipe}
-    return Settings(**defaults | given)
+    settings = Settings(**defaults | given)
+    unused = [f"--{name}" for name in ("data", "eval", "steps", "report") if getattr(options, name)]
+    if settings.is_float and unused:
+        warn(f"--recipe {options.recipe} quantizes nothing, so the run does without {' and '.join(unused)}")
+        return dataclasses.replace(settings, report=None)
+    return settings
 
 
 def _names_a_folder(output: str | Path) -> bool:
@@ -98,14 +118,15 @@ def _load_recipe(name: str | None) -> str | Recipe | None:
     return Recipe.load(name)
 
 
-def _default_target(options: Options, is_folder: bool, weight: Format | None) -> str:
-    """A suffix that only one target has chooses that target, and a language model's folder is for a server."""
+def _default_target(options: Options, is_folder: bool, recipe: str | Recipe | None) -> str:
+    """A suffix that only one target has chooses that target, and a language model's folder goes by the recipe."""
     suffix = Path(options.output).suffix.lower()
     if len(fitting := [target for target in TARGETS.values() if suffix and target.suffix == suffix]) == 1:
         return fitting[0].name
     with warnings.catch_warnings(action="ignore"):  # They come again when the job loads the model.
         if is_folder and loading.task(options).reads == "passages":
-            return genai.TARGET.name if weight is None or weight.type == "int" else vllm.TARGET.name
+            taking = (t for t in FOLDER_TARGETS if recipe is None or takes(TARGETS[t], as_recipe(recipe, TARGETS[t])))
+            return next(taking, FOLDER_TARGETS[0])
     return USUAL
 
 
@@ -114,6 +135,15 @@ def _check_output(target: Target, output: Path, is_folder: bool) -> None:
         raise QuantizationError(f"--output: {target.name} takes a folder, and {output} is the name of a file")
     if target.suffix and output.suffix.lower() != target.suffix and not (is_folder and target.has_folders):
         raise QuantizationError(f"--output: the name must end in {target.suffix}, and {output} does not")
+
+
+def _check_template(template: Path, target: Target, output: Path) -> None:
+    if not target.ggml:
+        raise QuantizationError(f"--template is for an --output that ends in .gguf, and {output} does not")
+    if not template.is_file():
+        raise QuantizationError(f"--template: there is no file {template}")
+    if output.exists() and output.samefile(template):
+        raise QuantizationError(f"--output: {output} is the template; choose another name")
 
 
 def _advice(target: Target, weight: Format) -> str:

@@ -1,9 +1,12 @@
 """Scoring a language model in PyTorch, by how its next tokens differ from the float model's. It needs no float file."""
 
+from torch import nn
+
 from qatkit.deploy.result import ExportResult
 from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.jobs.dataset import Batches, Dataset
 from qatkit.jobs.scoring.scorer import Score, Scorer
+from qatkit.passes.recipe import as_recipe
 from qatkit.run.engine import engine_of
 from qatkit.support.progress import waiting
 from qatkit.targets import TARGETS
@@ -20,9 +23,7 @@ class NextTokenScorer(Scorer):
     last_stage = "tuned"
 
     def before_tuning(self, batches: Batches) -> None:
-        engine = engine_of(self.loaded.model)
-        ours = set(engine.parameters())
-        size = sum(parameter.nbytes for parameter in self.loaded.model.parameters() if parameter not in ours)
+        engine, size = engine_of(self.loaded.model), _float_size(self.loaded.model)
         with waiting("Scoring the float model and plain rounding"):
             self.text = TextScorer(Walker(engine, device=self.device), list(inputs_of(engine, batches)))
             self.earlier = {
@@ -38,3 +39,25 @@ class NextTokenScorer(Scorer):
     def conditions(self, dataset: Dataset) -> str:
         tokens = sum(len(sample.tokens) for sample in dataset.scoring.samples)
         return f"Scores are from PyTorch, on {tokens:,} tokens {dataset.origin}, and compare with the float model."
+
+
+class SizeScorer(Scorer):
+    """For the recipes that quantize nothing. The last stage has the recipe's name."""
+
+    @property
+    def last_stage(self) -> str:
+        return str(as_recipe(self.settings.loaded_recipe or "").float_type)
+
+    def before_tuning(self, batches: Batches) -> None:
+        """There is none."""
+
+    def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
+        return {"float": Score(size=_float_size(self.loaded.model)), self.last_stage: Score(size=export.size)}
+
+    def conditions(self, dataset: Dataset) -> str:
+        return "No weight is quantized, so nothing was tuned or scored."
+
+
+def _float_size(model: nn.Module) -> int:
+    ours = set(engine_of(model).parameters())
+    return sum(parameter.nbytes for parameter in model.parameters() if parameter not in ours)

@@ -19,6 +19,7 @@ _LEAST_MINORITY_AGREEMENT = 0.25
 _KEPT_SHARE = 0.5  # Of a score on the labels.
 _MOST_ADDED_WORD_ERRORS = 0.25
 _WIDER_RECIPES = ("int8", "w8a8", "w8a16")
+_WIDEST_FOR_LANGUAGE_MODELS = ("q8_0", "w8a8", "w8")
 
 
 def verdict(scores: dict[str, Score], scored: Batches, settings: Settings, recipe: str) -> str | None:
@@ -66,9 +67,7 @@ def ruin(ours: Scores, floats: Scores, samples: int, *, generates: bool = False)
 
 def advice(recipe: str, target: Target, *, trained: bool, has_report: bool) -> str:
     """Say what to try for a ruined model, with options that the target takes."""
-    ladder: tuple[str, ...] = _WIDER_RECIPES
-    if target.is_for_language_models:
-        ladder = ("q8_0",) if target.ggml else ("w8a8",)
+    ladder = _WIDEST_FOR_LANGUAGE_MODELS if target.is_for_language_models else _WIDER_RECIPES
     wider = ladder[ladder.index(recipe) + 1 :] if recipe in ladder else ladder
     ways = [f"--recipe {name}" for name in wider if defaults.takes(target, as_recipe(name, target))][:2]
     ways += ["more --steps and --data" if trained else "leaving out --steps 0, so that it trains"]
