@@ -5,17 +5,24 @@ import copy
 import pytest
 import torch
 import transformers
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import qatkit
+from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import engine_of
 from qatkit.targets import TARGETS
 from qatkit.tuning.experts import ExpertRows
 from qatkit.tuning.logits import why_not_blockwise
+from qatkit.tuning.smoothing.equalization import smoothing_factors
 from qatkit.tuning.training.trainer import Trainer
+from qatkit.tuning.walker import Walker
 from tests.families import FAMILIES
 from tests.language_models import tokenizer
 
 QUICK = ("granite_moe", "mamba2", "qwen3_5")
+each_decoder = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in FAMILIES if name != "bert"]
+)
 
 
 @pytest.fixture
@@ -23,7 +30,7 @@ def prepare(monkeypatch):
     """Prepare any model for a runtime that takes all of them, and quantizes every layer that it can."""
     anything = {"layer_formats": lambda root: lambda node, format, _: format, "name": "anything"}
     monkeypatch.setitem(TARGETS, "anything", type(TARGETS["llama.cpp"])(**vars(TARGETS["llama.cpp"]) | anything))
-    return lambda model, recipe="q4_0": qatkit.prepare(model, batches(1)[0], recipe, target="anything")
+    return lambda model, **more: qatkit.prepare(model, batches(1)[0], "q4_0", target="anything", **more)
 
 
 def batches(count, rows=4):
@@ -39,9 +46,7 @@ def divergence(model, exact, data):
     return float((theirs.exp() * (theirs - ours)).sum(-1).median())
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in FAMILIES if name != "bert"]
-)
+@each_decoder
 def test_each_family_writes_text_and_is_tuned_block_by_block(name, prepare, tmp_path):
     exact = FAMILIES[name](tmp_path)
     model, unseen = prepare(copy.deepcopy(exact)), batches(4)
@@ -49,29 +54,73 @@ def test_each_family_writes_text_and_is_tuned_block_by_block(name, prepare, tmp_
     assert not [path for path in qatkit.quantizers(model) if "router" in path or "mlp.gate." in path or "vis" in path]
     assert len(qatkit.generate_batches(model, tokenizer("smollm"), tokens=16, length=8)) == 1
     plain = divergence(model, exact, unseen)
+    with torch.no_grad():
+        walker, rows = Walker(engine_of(model)), Inputs((), unseen[0])
+        smoothed = smoothing_factors(walker, [rows], set(walker.weights.quantizers))
+        hidden = [walker.run(rows, source) for source in (smoothed, walker.weights.original)]
+    assert (hidden[0] - hidden[1]).norm() < 1e-3 * hidden[1].norm()
     tuning = Trainer(model, batches(4, rows=8), steps=1)
     tuning.run()
     assert tuning.candidate.best.stage != "start" and divergence(model, exact, unseen) < 0.9 * plain
 
 
 @pytest.mark.parametrize(
-    ("name", "implementation"), [("mixtral", "eager"), ("gpt_oss", "batched_mm"), ("mixtral", "batched_mm")]
+    ("name", "implementation"),
+    [("mixtral", "eager"), ("gpt_oss", "batched_mm"), ("mixtral", "batched_mm"), ("gpt_oss", "grouped_mm")],
 )
-def test_experts_are_rounded_alike_however_the_model_picks_them(name, implementation, prepare, tmp_path):
-    exact, data, results = (
-        FAMILIES[name](tmp_path, num_hidden_layers=1, layer_types=["full_attention"]),
-        batches(3),
-        [],
-    )
-    for each in ("grouped_mm", implementation):
-        exact.set_experts_implementation(each)
-        qatkit.refine(model := prepare(copy.deepcopy(exact)), data)
-        results.append(model.model.layers[0].mlp.experts.gate_up_proj.detach())
-    plain = prepare(copy.deepcopy(exact))
-    plain = qatkit.quantizers(plain)["model.layers.0.mlp.experts.gate_up_proj"](
-        plain.model.layers[0].mlp.experts.gate_up_proj
-    )
-    assert (results[0] - results[1]).norm() < 0.5 * (results[0] - plain).norm()
+def test_experts_are_tuned_however_the_model_picks_them(name, implementation, prepare, tmp_path):
+    exact, data = FAMILIES[name](tmp_path, num_hidden_layers=1, layer_types=["full_attention"]), batches(3)
+    exact.set_experts_implementation(implementation)
+    only_experts = [qatkit.Rule(pattern, weight=None) for pattern in ("*_proj", "*embed_tokens", "lm_head")]
+    only_experts += [qatkit.Rule("*.experts", weight=qatkit.Format(type="q4_0"))]
+    model, unseen = prepare(copy.deepcopy(exact), rules=only_experts), batches(4)
+    assert len(qatkit.quantizers(model)) == 2
+    plain = divergence(model, exact, unseen)
+    qatkit.refine(model, data)
+    assert divergence(model, exact, unseen) < 0.4 * plain
+
+
+class ListedExperts(torch.nn.Module):
+    """Experts as modules in a list, as most models with code of their own have them. The last gets no token."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.gate = torch.nn.Linear(config.hidden_size, 3)
+        self.experts = torch.nn.ModuleList(LlamaMLP(config) for _ in range(4))
+
+    def forward(self, x):
+        rows = x.flatten(0, 1)
+        shares, picks = self.gate(rows).softmax(1).topk(2)
+        result = torch.zeros_like(rows)
+        for index in picks.unique().tolist():
+            some, place = torch.where(picks == index)
+            result = result.index_add(0, some, self.experts[index](rows[some]) * shares[some, place, None])
+        return result.view_as(x)
+
+
+def test_listed_experts_are_tuned_and_one_without_tokens_is_rounded_plainly(prepare, tmp_path):
+    exact, unseen = FAMILIES["llama"](tmp_path, num_hidden_layers=1), batches(4)
+    exact.model.layers[0].mlp = ListedExperts(exact.config)
+    model, name = prepare(copy.deepcopy(exact)), "model.layers.0.mlp.experts.{}.up_proj.weight"
+
+    def errors():
+        quantizers, found, wanted = qatkit.quantizers(model), model.state_dict(), exact.state_dict()
+        return [(quantizers[n](found[n]) - wanted[n]).norm() for n in map(name.format, (0, 3))]
+
+    plain, before = divergence(model, exact, unseen), errors()
+    qatkit.refine(model, batches(4))
+    assert divergence(model, exact, unseen) < 0.5 * plain
+    assert errors()[0] > 1.02 * before[0] and errors()[1] <= 1.001 * before[1]
+
+
+def test_report_and_choose_bits_take_a_mixture_of_experts(tmp_path):
+    FAMILIES["granite_moe"](tmp_path, num_hidden_layers=1)
+    model, data = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), batches(2)
+    prepared = qatkit.prepare(copy.deepcopy(model), data[0], "q4_0")
+    assert any("experts" in layer.name for layer in qatkit.report(prepared, data).layers)
+    rules = qatkit.choose_bits(prepared, data, size=850_000)
+    result = qatkit.export(qatkit.prepare(model, data[0], "q4_0", rules=rules), data[0], tmp_path / "model.gguf")
+    assert 750_000 < result.size <= 850_000
 
 
 @pytest.mark.parametrize("rows", [0, 1, 3, 20])

@@ -26,7 +26,7 @@ TOKENS = 18_432
 MOST_TOKENS = 100_000_000
 _LENGTH, _ROWS = 256, 2  # Of a batch.
 _SHORTEST = 4
-_CACHE_BYTES, _MOST_ROWS = 1 << 29, 64  # For the rows that are written at once.
+_CACHE_BYTES, _MOST_ROWS = 1 << 29, 80  # For the rows that are written at once. A large model may take more bytes.
 _CHAT_EVERY = 4
 _COMMON_TOKENS = 20_000  # Vocabularies list the common ones first.
 _MARK = "QATKITQUESTION"
@@ -111,7 +111,8 @@ def _rows_at_once(model: Any, length: int) -> int:
     heads = getattr(config, "num_attention_heads", None) or 1  # A state-space model has none.
     shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
     each = 2 * config.num_hidden_layers * config.hidden_size * shared * length * model.dtype.itemsize
-    return max(_ROWS, min(_MOST_ROWS, int(_CACHE_BYTES / each)))
+    room = max(_CACHE_BYTES, 0.4 * sum(parameter.nbytes for parameter in model.parameters()))
+    return max(_ROWS, min(_MOST_ROWS, int(room / each)))
 
 
 def _multiplies_fast(dtype: torch.dtype) -> bool:

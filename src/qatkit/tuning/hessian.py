@@ -255,8 +255,7 @@ class LanguageHessians:
     def _watch(self, index: int, layer: LayerCall) -> None:
         hessian, rows = self.hessians[layer.name], layer.input.shape[:-1].numel()
         x = None if hessian.inputs is None else layer.input.detach()
-        if rows != len(self._real[index]):
-            self.routed.add(layer.name)
+        self._rows[layer.name].append(rows)
 
         def take(gradient: Tensor) -> None:
             squares = hessian.add_tokens(x, gradient.reshape(rows, -1))
@@ -282,10 +281,12 @@ class LanguageHessians:
                 first.register_hook(take)
             return result
 
+        self._rows = {name: list[int]() for layers in walker.layers for name in layers}  # Those of each call.
         blocks = {block.module: partial(noting, block.path) for block in walker.spec.blocks}
         with torch.enable_grad():
             hidden = walker.run(inputs, self.source, replacements={walker.spec.embedding: tapped, **blocks})
             hidden = hidden.flatten(0, -2)
+        self.routed |= {name for name, calls in self._rows.items() if calls != [len(real)]}
         if head.gives_logits:
             gradient, squares = self._gradient_of_drawn_tokens(hidden, head)
             self.hessians[walker.weights.head].add_inputs(hidden.detach(), squares * real)

@@ -16,19 +16,21 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from qatkit.kernels.cpu import memory
 from qatkit.models.pretrained import cache_keyword, pretrained_in
 from qatkit.models.spec import describe
 from qatkit.models.weights import ModelWeights, WeightSource
 from qatkit.plan import Site
-from qatkit.recording.calls import ROLES, Call, tensors_in
+from qatkit.recording.calls import ROLES, Call, kind_of, tensors_in
 from qatkit.recording.frames import ScopedForward
 from qatkit.recording.inputs import Inputs
 from qatkit.run import padding
 from qatkit.run.engine import Engine
 from qatkit.run.observing import Observe
-from qatkit.run.runner import Grids, Handler, Runner
+from qatkit.run.runner import Grids, Handler, Runner, map_expert_rows
 from qatkit.snapshots import device_of
 from qatkit.support.torch_internals import tensor_tables
 from qatkit.tuning.batches import run_batch
@@ -39,6 +41,7 @@ Replacements = Mapping[Any, Callable[..., Any]]
 """By module, what runs in place of its ``forward``. It gets that ``forward``, and then the arguments."""
 
 _SAVED_BYTES = 3e8  # Backward runs blocks again rather than keep more than about this.
+_HALVES = (torch.bfloat16, torch.float16)
 _MISSING = object()
 
 
@@ -84,6 +87,23 @@ class _Watching(Observe):
             return super().compute(run, site, call, grids)
         given = Call(call.func, call.kind, call.args, call.kwargs)  # The handler changes the call's arguments.
         return self.show(name, site, given, super().compute(run, site, call, grids))
+
+
+class _RoundedRows(TorchFunctionMode):
+    """Quantizes the rows that experts multiply. Those have scales of their own, so one quantizer serves all stacks."""
+
+    def __init__(self, quantizer: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.quantizer = quantizer
+
+    def run(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return forward(*args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = Call(func, kind_of(func), args, kwargs or {})
+        map_expert_rows(call, lambda rows, _: self.quantizer(rows))
+        return call.run()
 
 
 class Walker:
@@ -133,6 +153,8 @@ class Walker:
 
     def to_device(self, tensor: Tensor) -> Tensor:
         """Return a tensor on the walker's device, and in float32 if it is a float."""
+        if tensor.is_cpu and self.device.type == "cpu" and tensor.dtype in _HALVES and not tensor.requires_grad:
+            return memory.empty_like(tensor, torch.float32).copy_(tensor)  # Fresh pages would take most of the time.
         return tensor.to(self.device, torch.float32 if tensor.is_floating_point() else None)
 
     def real_tokens(self, inputs: Inputs) -> Tensor:
@@ -159,14 +181,15 @@ class Walker:
             return show(name, sites[name], Call(F.linear, "linear", (x,), {}), output, experts)
 
         def with_stacks(layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-            own = self.weights.names_in(layer).items()
-            with ExpertProducts({name: getattr(layer, key) for key, name in own if name in stacks}, product):
+            own = {name: getattr(layer, key) for key, name in keys[layer].items() if name in stacks}
+            with ExpertProducts(own, product):
                 return forward(*args, **kwargs)
 
         # With a weight source the engine is off and sees no site, so the layers themselves report.
         sites = {site.weight: site for site in self.engine.plan.sites() if any(site.weights)}
         watched = {name: layer for layers in self.layers for name, layer in layers.items() if name in names}
         stacks = {name: watched.pop(name) for name in list(watched) if self.weights.is_stack(name)}
+        keys = {layer: self.weights.names_in(layer) for layer in stacks.values()}  # A run swaps these parameters.
         with contextlib.ExitStack() as stack:
             stack.enter_context(_replacing({layer: functools.partial(with_stacks, layer) for layer in stacks.values()}))
             for name, layer in watched.items():
@@ -266,8 +289,10 @@ class Walker:
     @contextlib.contextmanager
     def _quantizing_inputs(self, layers: dict[str, nn.Module]) -> Iterator[None]:
         quantizers = self.weights.input_quantizers
-        with contextlib.ExitStack() as stack:
-            for name in layers.keys() & quantizers.keys():
+        names = layers.keys() & quantizers.keys()
+        experts = {layers[name]: _RoundedRows(quantizers[name]).run for name in filter(self.weights.is_stack, names)}
+        with _replacing(experts), contextlib.ExitStack() as stack:
+            for name in (name for name in names if layers[name] not in experts):
                 stack.enter_context(layers[name].register_forward_pre_hook(lambda _, x, q=quantizers[name]: q(x[0])))
             yield
 
