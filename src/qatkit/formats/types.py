@@ -18,6 +18,9 @@ from qatkit.kernels.grid import FLOAT_LEVELS, Levels
 from qatkit.kernels.rows import LARGEST_BOUND
 from qatkit.kernels.rows import SMALLEST_SCALE as SMALLEST_SCALE
 
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+"""The magnitudes of FP4's levels, in the order of their codes."""
+
 
 def with_zero(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """Stretch a range to hold zero, which padding needs exactly. The empty range (inf, -inf) becomes (0, 0)."""
@@ -79,6 +82,18 @@ def level_index(values: Tensor, levels: Levels) -> Tensor:
     least, _, share = FLOAT_LEVELS[levels].spacing
     doublings = torch.frexp((values.abs() / least).clamp_min(1)).exponent - 1.0
     return values.sign() * (doublings + values.abs() / (least * doublings.exp2())) / share
+
+
+def e2m1_codes(levels: Tensor) -> Tensor:
+    """Return the four bits that stand for each of FP4's levels, with the sign as the highest."""
+    levels = levels.float()
+    places = torch.bucketize(levels.abs(), levels.new_tensor(E2M1), out_int32=True).to(torch.uint8)
+    return places + 8 * (levels < 0).to(torch.uint8)
+
+
+def e8m0_codes(scales: Tensor) -> Tensor:
+    """Return the byte that stands for each power of two."""
+    return (torch.frexp(scales.float()).exponent + 126).to(torch.uint8)
 
 
 def float_dtype(levels: Levels) -> torch.dtype:

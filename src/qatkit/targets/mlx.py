@@ -1,4 +1,4 @@
-"""MLX, and with it LM Studio on a Mac: a folder for ``mlx_lm``, whose weights have a scale and a bias for each group."""
+"""MLX, and with it LM Studio on a Mac: a folder for ``mlx_lm``, with a scale and a bias for each group of weights."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -115,6 +115,11 @@ def _deepseek_depth(model: LanguageModel) -> Iterator[Condition]:
     yield "num_hidden_layers", (layers := model.config.num_hidden_layers), (min(layers, 61),)
 
 
+def _soft_caps(model: LanguageModel) -> Iterator[Condition]:
+    for key in ("attn_logit_softcapping", "final_logit_softcapping"):
+        yield f"a value for {key}", getattr(model.config, key) is not None, (True,)
+
+
 def _gemma4_global(model: LanguageModel) -> dict[str, Any]:
     """Return the sizes of the layers with full attention, which newer releases of transformers keep layer by layer."""
     config = model.config.to_dict()
@@ -195,9 +200,7 @@ FAMILIES = {
         head="apart",
         settings=lambda model: _ROUTING | {"head_dim": model.head_size},
     ),
-    "gemma2": Family(
-        (_GEMMA, config_has(attn_logit_softcapping=(50,), final_logit_softcapping=(30,))), _PLAIN, head="tied"
-    ),
+    "gemma2": Family((_GEMMA, _soft_caps), _PLAIN, head="tied"),
     "gemma3_text": Family(
         (
             _GEMMA,
@@ -286,6 +289,8 @@ def _layer_formats(root: nn.Module) -> LayerFormat:
         name = path.rpartition(".")[2]
         if not f"{path}.".startswith(parts) or name == _LATENT or (from_recipe and name in _GATES):
             return None
+        if format.type == "mxfp4":
+            return None if node.row_length % _GROUPS[0] else format
         if format.type != "int" or format.block_size not in (None, *_GROUPS):
             return format  # ``Target.formats`` refuses it, with advice.
         is_affine = not format.symmetric and format.range in (None, "learned", "searched_affine")
@@ -314,7 +319,7 @@ TARGET = Target(
     writer="qatkit.deploy.mlx.writer:WRITER",
     runtime="qatkit.deploy.mlx.runtime:RUNTIME",
     suffix="",
-    types=("int",),
+    types=("int", "mxfp4"),
     recipes=("w4", "w8"),
     architectures={model_type: (*family.requirements, _common) for model_type, family in FAMILIES.items()},
     layer_formats=_layer_formats,

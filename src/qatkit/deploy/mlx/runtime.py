@@ -19,6 +19,7 @@ from torch import Tensor
 
 from qatkit.deploy.quiet import silenced
 from qatkit.deploy.runtimes.runtime import LanguageRuntime, LanguageSession, Predictions, Tensors
+from qatkit.formats.types import E2M1
 from qatkit.support.errors import explained
 
 AS_HEAD = ":as_linear"  # After an embedding's path, this names its result as the output head.
@@ -50,8 +51,8 @@ class MlxSession(LanguageSession):
         for name, tensor in stored.items():
             if tensor.dtype == torch.uint32:
                 layer = name.removesuffix(".weight")
-                own, scales, biases = settings.get(layer, settings), stored[f"{layer}.scales"], stored[f"{layer}.biases"]
-                tensor = _dequantized(tensor, scales.float(), biases.float(), own["group_size"], own["bits"])
+                own, scales, biases = settings.get(layer, settings), f"{layer}.scales", f"{layer}.biases"
+                tensor = _dequantized(tensor, stored[scales], stored.get(biases), own)
             yield name, tensor
 
     def token_ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -126,14 +127,19 @@ def _pieces(tokens: Tensor) -> list[Tensor]:
     return list(tokens.split([tokens.shape[1] - steps, *[1] * steps], 1))
 
 
-def _dequantized(words: Tensor, scales: Tensor, biases: Tensor, group: int, bits: int) -> Tensor:
-    """Decode a weight with MLX, or else as MLX would."""
+def _dequantized(words: Tensor, scales: Tensor, biases: Tensor | None, format: dict[str, Any]) -> Tensor:
+    """Decode a weight with MLX, or else as MLX would. MXFP4 has no biases."""
+    group, bits = format["group_size"], format["bits"]
     if installed():
-        mx = libraries()[0]
-        return _tensor(mx.dequantize(*(mx.array(t.numpy()) for t in (words, scales, biases)), group, bits))
+        mx, grid = libraries()[0], (scales,) if biases is None else (scales.float(), biases.float())
+        arrays = (mx.array(part.numpy()) for part in (words, *grid))
+        return _tensor(mx.dequantize(*arrays, group_size=group, bits=bits, mode=format["mode"], dtype=mx.float32))
     stream = np.unpackbits(words.numpy().view(np.uint8), bitorder="little").reshape(-1, bits)
     codes = torch.from_numpy(np.packbits(stream, axis=1, bitorder="little")).view(*scales.shape, group)
-    return (codes * scales.unsqueeze(-1) + biases.unsqueeze(-1)).flatten(-2)
+    if biases is None:
+        levels = torch.tensor([*E2M1, *(-level for level in E2M1)], device="cpu")
+        return (levels[codes.int()] * (scales.float() - 127).exp2().unsqueeze(-1)).flatten(-2)
+    return (codes * scales.float().unsqueeze(-1) + biases.float().unsqueeze(-1)).flatten(-2)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from torch import Tensor
 from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.safetensors_folder import empty_model
 from qatkit.formats.tensor import QuantizedTensor
+from qatkit.formats.types import e2m1_codes, e8m0_codes
 from qatkit.targets.decoders import LanguageModel
 from qatkit.targets.mlx import FAMILIES, text_parts
 
@@ -52,12 +53,13 @@ class Entry(NamedTuple):
             return {self.name: self.values(dtype)}
         weight = self.source.rows()
         assert weight.blocks is not None
-        scales, biases = self._cut(weight.blocks.super_scales.flatten(1)).unflatten(-1, (-1, 2)).unbind(-1)
-        return {
-            self.name: _packed(self._cut(weight.codes), weight.bits),
-            f"{self.layer}.scales": scales.to(dtype, copy=True),
-            f"{self.layer}.biases": biases.to(dtype, copy=True),
-        }
+        codes, (scales, biases) = self._cut(weight.codes), weight.blocks.per_block()
+        if biases is None:
+            parts = {"weight": _packed(e2m1_codes(codes), 4), "scales": e8m0_codes(self._cut(scales))}
+        else:
+            grid = {"scales": self._cut(scales).to(dtype, copy=True), "biases": self._cut(biases).to(dtype, copy=True)}
+            parts = {"weight": _packed(codes, weight.bits), **grid}
+        return {f"{self.layer}.{part}": tensor for part, tensor in parts.items()}
 
     def _cut(self, matrix: Tensor) -> Tensor:
         assert isinstance(self.source, QuantizedTensor)

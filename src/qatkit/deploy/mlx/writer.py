@@ -1,4 +1,4 @@
-"""The writer of the folder. It holds a text model in the model's own float type, and mlx_lm builds the graph itself."""
+"""The writer of the folder. It holds a text model in its own float type, and mlx_lm builds the graph itself."""
 
 import functools
 import json
@@ -21,6 +21,9 @@ from qatkit.targets import generating
 from qatkit.targets.decoders import LanguageModel
 from qatkit.targets.matching import find_language_model
 from qatkit.targets.mlx import FAMILIES, MLX, text_parts
+
+_EMBEDDINGS, _HEADS = ("embed_tokens", "embed_in", "embeddings"), ("lm_head", "embed_out")
+_FORMAT_KEYS = ("group_size", "bits", "mode")
 
 
 class MlxWriter(WeightWriter):
@@ -65,9 +68,6 @@ class MlxWriter(WeightWriter):
         return count * safetensors_folder.ENTRY_BYTES + values
 
 
-_EMBEDDINGS, _HEADS = ("embed_tokens", "embed_in", "embeddings"), ("lm_head", "embed_out")
-
-
 def _entry_of(found: list[Entry], layers: tuple[str, ...]) -> Entry:
     return next(entry for entry in found if entry.name.endswith(tuple(f"{layer}.weight" for layer in layers)))
 
@@ -103,13 +103,13 @@ def _is_tied(model: LanguageModel, embedding: Entry, head: Entry) -> bool:
 
 def _quantization(found: list[Entry]) -> dict[str, Any]:
     """Return the most common format, and each layer's that has another."""
-    formats = {e.layer: (e.source.groups.block, e.source.bits) for e in found if not isinstance(e.source, Tensor)}
-    if not formats:
+    weights = {entry.layer: entry.source for entry in found if not isinstance(entry.source, Tensor)}
+    if not weights:
         raise QuantizationError("every quantizer is disabled, so there is nothing to pack; use save_pretrained")
-    keys = {layer: {"group_size": group, "bits": bits, "mode": "affine"} for layer, (group, bits) in formats.items()}
-    counts = Counter(formats.values())
-    usual = keys[max(formats, key=lambda layer: counts[formats[layer]])]
-    return usual | {layer: own for layer, own in keys.items() if own != usual}
+    formats = {layer: (w.groups.block, w.bits, "affine" if w.is_integer else w.type) for layer, w in weights.items()}
+    usual = Counter(formats.values()).most_common(1)[0][0]
+    others = {layer: dict(zip(_FORMAT_KEYS, own, strict=True)) for layer, own in formats.items() if own != usual}
+    return dict(zip(_FORMAT_KEYS, usual, strict=True)) | others
 
 
 def _other_parameters(model: LanguageModel) -> set[Tensor]:

@@ -68,7 +68,7 @@ def _weight_bytes(target: Target, node: Node, value: Value, format: Format | Non
         return count * _FLOAT
     blocked, axis = format.granularity == "block" and not node.kind.startswith("conv"), output_axis(node.kind)
     if is_searched(format) and (blocks := searched_type(format, node.row_length).blocks):
-        wider = (value.dtype.itemsize - 2) * (1 + blocks.shifts) * target.scales_like_model
+        wider = 2 * (value.dtype.itemsize - 2) if blocks.shifts and target.scales_like_model else 0
         return count // blocks.span * (blocks.stored_bytes + wider)
     groups = (
         Groups(1 - axis, format.block_size) if blocked else Groups(None if format.granularity == "tensor" else axis)
