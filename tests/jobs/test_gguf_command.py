@@ -137,11 +137,11 @@ def test_resume_notices_an_adapter_that_differs_in_one_token(command, monkeypatc
         next(parameter for parameter in model.parameters() if parameter.requires_grad).data.fill_(value)
         model.save_pretrained("adapter")
 
-    run, summing = ("quantize", "adapter", *QUANTIZE[2:], "--data", chats()), language._sum_input_factors
+    run, summing = ("quantize", "adapter", *QUANTIZE[2:], "--data", chats()), language._gather_inputs
     train(0.1)
     with monkeypatch.context() as stopping:
         stopping.setattr(
-            language, "_sum_input_factors", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
+            language, "_gather_inputs", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
         )
         assert command(*run)[0] == 130
     train(0.2)

@@ -1,5 +1,6 @@
 """A PEFT adapter as MODEL: finding its base, and merging it into that."""
 
+import contextlib
 import copy
 import hashlib
 import re
@@ -183,8 +184,10 @@ def _merge(path: str, layer: Any, uses: Counter[Tensor]) -> None:
 
 
 def _is_tied(model: Any) -> bool:
-    head = model.get_output_embeddings()
-    return head is not None and head.weight is model.get_input_embeddings().weight
+    with contextlib.suppress(NotImplementedError):  # A model of sounds may have a head, and no embedding.
+        head = model.get_output_embeddings()
+        return head is not None and head.weight is model.get_input_embeddings().weight
+    return False
 
 
 def _settle_tie(model: Any) -> None:
