@@ -6,6 +6,7 @@ import inspect
 import json
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qatkit.models import tekken
 from qatkit.support.errors import QuantizationError
 
 _REBUILD_ENDS = ("Llama", "Gemma", "Cohere", "GPTNeoX")  # In version 4 these tokenizers go by two keys of their config.
@@ -34,6 +36,12 @@ def _file(name: str, file: str, **options: Any) -> str | None:
     with contextlib.suppress(OSError, ValueError):
         return transformers.utils.cached_file(name, file, **{key: options[key] for key in wanted if key in options})
     return None
+
+
+def source_file(model: Any, file: str) -> Path | None:
+    """Return one file of the folder or the commit that a model was loaded from, if that has it."""
+    name = model.config.name_or_path
+    return Path(found) if name and (found := _file(name, file, **_source(model.config))) else None
 
 
 def _rules(backend: Any) -> list[Any]:
@@ -75,13 +83,16 @@ def load_tokenizer(name: str, **options: Any) -> Any:
     """
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    tokenizer = tekken.with_backend(transformers.AutoTokenizer.from_pretrained(name, **options))
+    if not tokenizer.chat_template and (path := _file(name, "chat_template.json", **options)):  # The processor's.
+        tokenizer.chat_template = json.loads(Path(path).read_bytes()).get("chat_template")
     tokenizer.loaded_revision = options.get("revision")
     return _with_rules(tokenizer, stored) if (stored := _stored_rules(tokenizer, **options)) else tokenizer
 
 
 def as_trained(tokenizer: Any) -> Any:
     """Return a copy that splits text by its tokenizer.json, if its class overrode that. The user's own rules stay."""
+    tokenizer = tekken.with_backend(tokenizer)
     if not _is_rebuilt(tokenizer) or hasattr(tokenizer, "loaded_revision"):
         return tokenizer
     stored = _stored_rules(tokenizer, local_files_only=True, **_source(tokenizer))
@@ -112,6 +123,7 @@ def own_preprocessor(model: Any, *, downloads: bool = True) -> Any:
 
 
 def required_tokenizer(model: Any, given: Any, holder: str) -> Any:
+    given = getattr(given, "tokenizer", given) if hasattr(given, "image_processor") else given
     if (tokenizer := own_preprocessor(model) if given is None else as_trained(given)) is None:
         raise QuantizationError(f"{holder} holds the tokenizer, and the model's name gave none; pass tokenizer=")
     if not hasattr(tokenizer, "get_vocab") or not hasattr(tokenizer, "save_pretrained"):
@@ -179,7 +191,7 @@ def save(model: Any, preprocessor: Any, folder: Path, **settings: Any) -> None:
         )
     copy.deepcopy(model.config).save_pretrained(folder)
     with edited(folder / "config.json") as config:
-        config |= _rope_of_old(config.pop("rope_parameters", None))
+        config |= _portable_rope(model.config, config.pop("rope_parameters", None))
         config |= {"architectures": [type(model).__name__]} | settings
     if model.can_generate():
         model.generation_config.to_json_file(folder / "generation_config.json")  # Saving it would refuse odd settings.
@@ -223,6 +235,23 @@ def _copy_module(module: str, folder: Path, owners: tuple[Any, ...]) -> bool:
         for other in get_relative_imports(found):
             _copy_module(other, folder, owners)
     return True
+
+
+def _portable_rope(config: Any, rope: dict[str, Any] | None) -> dict[str, Any]:
+    """Return rope parameters under the old keys, unless the config's class would then read them otherwise."""
+    old, rest = _rope_of_old(copy.deepcopy(rope)), config.to_dict()
+    rest.pop("rope_parameters", None)
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="error"):  # A config can raise anything.
+        if not rope or _has_values(type(config).from_dict(rest | copy.deepcopy(old)).rope_parameters, rope):
+            return old
+    return {"rope_parameters": rope}
+
+
+def _has_values(found: Any, wanted: Any) -> bool:
+    """Whether nested dictionaries are equal, apart from further keys in ``found``."""
+    if isinstance(wanted, dict):
+        return all(_has_values(found.get(key), value) for key, value in wanted.items())
+    return found == wanted
 
 
 def _rope_of_old(rope: dict[str, Any] | None) -> dict[str, Any]:

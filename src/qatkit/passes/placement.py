@@ -15,6 +15,7 @@ from qatkit.plan import POST_PROCESSING, Fold
 from qatkit.quantizers.block_quantizer import quantizer_for
 from qatkit.recording.calls import ARITHMETIC, ROLES, STACK, output_axis
 from qatkit.recording.dataflow import Node, Value
+from qatkit.run.runner import EXPERT_ROWS
 from qatkit.targets import target_named
 from qatkit.targets.target import Op
 
@@ -44,6 +45,8 @@ class Placement:
         weight, activation = policy.format(node, "weight"), policy.format(node, "activation")
         if weight is not None:
             node.site.weights = [self._quantize_weight(node, value, weight) for value in node.weights]
+            if node.kind == STACK and (rows := self.target.expert_inputs.get(weight.type)):
+                node.site.inputs[EXPERT_ROWS] = self._add(f"{node.name}.input", rows, "activation")
         takes_floats = node.kind in ROLES and node.inputs[node.data].dtype.is_floating_point
         if activation is not None and takes_floats and self._op(node).inputs == "always":
             self._quantize_input(node, node.data, activation)

@@ -36,6 +36,8 @@ from qatkit.support.torch_internals import (
 Write = Literal["never", "may", "must"]
 """Whether a quantizer's result goes into the memory of its input."""
 Grids = dict[int, Grid | None]
+EXPERT_ROWS = 1
+"""Among the inputs of a stack's site, the place of the rows that its matrices multiply. They are no operand of it."""
 
 _UNKNOWN = Scope()
 # Autograd does not save the results of these, so the quantizer after them can overwrite them.
@@ -107,6 +109,17 @@ def clamp(x: Tensor, clip: Clip, write: Write) -> Tensor:
     if clip == (0.0, math.inf):
         return F.relu(x, inplace=write == "must")
     return F.hardtanh(x, *clip, inplace=write == "must")
+
+
+def map_expert_rows(call: Call, change: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """If a call among experts is a product, put ``change(rows, matrices)`` in the place of its rows."""
+    if len(call.args) < 2 or not (call.kind in ("linear", "matmul") or call.kind.startswith("grouped_mm")):
+        return
+    first, second = call.args[:2]
+    if call.kind == "matmul" and second.shape[-1] == 1 and second.dim() > 1:  # Each matrix times one column.
+        call.args[1] = change(second.mT, first).mT
+    else:
+        call.args[0] = change(first, second)
 
 
 def _batch_norm(result: Tensor, training: bool = True) -> Tensor:
@@ -303,6 +316,7 @@ class Runner(Interceptor):
             self._follow_checkpoints(entering=False)
         key = "" if sites is None else frame.op_key(call)
         if stacks is not None and kind not in _READS_LAYOUT:
+            map_expert_rows(call, lambda rows, matrices: self._expert_rows(stacks.get(frame.label(matrices)), rows))
             call.map_operands(lambda index, x: x if index and kind in READS_FIRST else self._stack(stacks, x))
         if sites is not None:
             site = sites.get(recorded := frame.recorded(key))
@@ -321,6 +335,13 @@ class Runner(Interceptor):
         """Return ``x``, quantized if it is a parameter that holds a matrix for each expert."""
         site = sites.get(self.frame.label(x)) if self.frame and isinstance(x, nn.Parameter) else None
         return x if site is None else self._run_site(site, Call(lambda stack: stack, STACK, [x], {}), False)
+
+    def _expert_rows(self, site: Site | None, rows: Tensor) -> Tensor:
+        """Return the rows that a stack's matrices multiply, quantized if its site says so."""
+        if site is None or not site.inputs or (self.handler.sites is not None and site.name not in self.handler.sites):
+            return rows
+        quantizer = self.engine.quantizers[site.inputs[EXPERT_ROWS]]
+        return self.handler.activation(self, quantizer, rows, None, "never").values
 
     def _follow_checkpoints(self, *, entering: bool) -> None:
         """Have each checkpoint that began in the running module's own forward rerun with this frame restored.

@@ -87,9 +87,15 @@ def fitting_tokenizer(model: Any, given: Any, holder: str) -> Any:
 
 def save(model: Any, tokenizer: Any, folder: Path, **settings: Any) -> None:
     """Write the configs and the tokenizer of a language model's folder, with all end tokens and the whole context."""
-    if (getattr(model.config, "rope_parameters", None) or {}).get("rope_type") == "yarn":
-        settings["max_position_embeddings"] = longest_text(model.config)  # vLLM applies only a linear factor by itself.
+    text = model.config.get_text_config()
+    of_text = {key: settings[key] for key in ("tie_word_embeddings", "dtype") if key in settings}
+    if (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "yarn":
+        of_text["max_position_embeddings"] = longest_text(text)  # vLLM applies only a linear factor by itself.
     pretrained.save(model, tokenizer, folder, **settings)
+    with pretrained.edited(folder / "config.json") as config:
+        config.get("text_config", config).update(of_text)
+    if not model.can_generate():
+        return
     with pretrained.edited(folder / "generation_config.json") as config:
         ends = end_tokens(model, tokenizer)
         config["eos_token_id"] = ends if len(ends) > 1 else ends[0]

@@ -103,9 +103,12 @@ class Target:
         recipes: the named ones to suggest, the usual one first.
         architectures: for a runtime that builds models itself, the ``model_type`` of each text model that it has, with
             the requirements that a model must meet.
+        takes_embedders: whether it also runs those without their head, for their embeddings or their scores.
         layer_formats: for a runtime that knows models by their architecture, returns the function that gives each of a
             model's layers its format. It raises for other models, before any work is done.
         fuses: the names of the sibling layers that it joins into one matrix, and so needs in one format.
+        expert_inputs: by the type of a stack's weights, the format to which it rounds the rows that experts multiply,
+            with a scale for each. With any other type they stay in float.
         refusal: returns why it can't run a layer's weight and activation formats, beyond what the fields here say.
         warning: returns what ``prepare`` warns of for those formats, such as hardware that can't run them.
         named_block_size: the length of blocks in a named recipe, where its fast kernels need another than the recipe's.
@@ -137,8 +140,10 @@ class Target:
     types: Collection[str] | None = None
     recipes: tuple[str, ...] = ("int8", "w8a8", "w4")
     architectures: Mapping[str, tuple[Requirement, ...]] = dataclasses.field(default_factory=dict)
+    takes_embedders: bool = False
     layer_formats: Callable[[nn.Module], LayerFormat] | None = None
     fuses: tuple[tuple[str, ...], ...] = ()
+    expert_inputs: Mapping[str, Format] = dataclasses.field(default_factory=dict)
     refusal: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
     warning: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
     named_block_size: int | None = None

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from qatkit.deploy.freeze.frozen import FrozenActivation
 from qatkit.formats.tensor import QuantizedTensor
+from qatkit.formats.types import e2m1_codes, e8m0_codes
 
 _FLOAT = {"type": "float", "num_bits": 4}
 _FP4 = {
     "mxfp4": _FLOAT | {"strategy": "group", "scale_dtype": "torch.uint8"},
     "nvfp4": _FLOAT | {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
 }
-_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def scheme(weight: QuantizedTensor, input: FrozenActivation | None) -> dict[str, Any]:
     common = {"type": "int" if weight.is_integer else "float", "num_bits": weight.bits, "symmetric": True}
-    block = weight.groups.block
+    block = None if weight.type == "e4m3" else weight.groups.block  # An expert's channel is a block as long as a row.
     weights = common | {"strategy": "group" if block else "channel", "group_size": block, "dynamic": False}
     inputs = input and common | {"strategy": "token" if input.per_token else "tensor", "dynamic": input.per_token}
     layout = (
@@ -34,12 +34,10 @@ def scheme(weight: QuantizedTensor, input: FrozenActivation | None) -> dict[str,
 def tensors(weight: QuantizedTensor, input: FrozenActivation | None, tensor_scale: Tensor | None) -> dict[str, Tensor]:
     codes, scale = weight.codes.cpu(), weight.scale.cpu().reshape(len(weight.codes), -1)
     if weight.type in _FP4:
-        levels = codes.float()
-        places = torch.bucketize(levels.abs(), levels.new_tensor(_E2M1), out_int32=True).to(torch.uint8)
-        found = {"weight_packed": _packed(places + 8 * (levels < 0).to(torch.uint8), 4)}
+        found = {"weight_packed": _packed(e2m1_codes(codes), 4)}
         if tensor_scale is None:
-            return found | {"weight_scale": (torch.frexp(scale).exponent + 126).to(torch.uint8)}
-        shared = tensor_scale.cpu().reshape(1)
+            return found | {"weight_scale": e8m0_codes(scale)}
+        shared = tensor_scale.cpu().reshape(1).clone()
         return found | {"weight_scale": (scale * shared).to(torch.float8_e4m3fn), "weight_global_scale": shared}
     if weight.is_integer and input is None:
         packed = _packed(codes.view(torch.uint8) + 2 ** (weight.bits - 1), weight.bits).view(torch.int32)
