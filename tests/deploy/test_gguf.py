@@ -18,6 +18,7 @@ from qatkit.formats.types import GGML_TYPES
 from qatkit.passes.recipe import RECIPES
 from qatkit.targets import TARGETS
 from qatkit.targets.generating import sample_chats
+from qatkit.targets.gguf.naming import layer_paths
 from qatkit.targets.llama_cpp import LLAMA_CPP
 from qatkit.targets.matching import find_language_model
 from tests.language_models import (
@@ -114,7 +115,8 @@ def test_the_recipes_mix_types_as_llama_quantize_does(name, changes, path, examp
         quantizer.enabled = False
     qatkit.export(prepared, example, path, tokenizer=tokenizer, verify=False)
     names = {
-        f"{module}.weight": f"{tensor}.weight" for tensor, module in find_language_model(model, LLAMA_CPP).tensors()
+        f"{module}.weight": f"{tensor}.weight"
+        for tensor, module in layer_paths(find_language_model(model, LLAMA_CPP)).items()
     }
     for recipe in GGUF_RECIPES:
         log = subprocess.run(["llama-quantize", "--dry-run", path, recipe], check=True, capture_output=True, text=True)

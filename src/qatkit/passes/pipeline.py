@@ -16,7 +16,9 @@ from qatkit.run.engine import check_module
 from qatkit.snapshots import Model
 from qatkit.support.checks import as_tuple
 from qatkit.support.errors import QuantizationError, warn
-from qatkit.targets import USUAL, target_named
+from qatkit.targets import USUAL, llama_cpp, target_named
+from qatkit.targets.gguf.template import Template, matched
+from qatkit.targets.matching import any_language_model
 from qatkit.targets.target import Target
 
 
@@ -28,6 +30,7 @@ def prepare(
     target: str = USUAL,
     skip: Iterable[str] | str = (),
     rules: Iterable[Rule] = (),
+    template: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Make ``model`` simulate quantization, in place, and return it.
 
@@ -43,12 +46,16 @@ def prepare(
         target: the runtime that the model is for. A recipe that only one runs, such as ``"q4_k_m"``, needs none.
         skip: glob patterns of the paths of modules to leave in float.
         rules: other formats for some modules. The last rule that matches wins, and ``skip`` wins over all.
+        template: a float GGUF file of this very model from llama.cpp's converter, for an architecture that qatkit does
+            not know. ``export`` writes it again. The model's parameters that are not found in it are frozen.
     """
-    target = target_of(target, None if recipe is None else as_recipe(recipe))
+    target = target_of(target, None if recipe is None else as_recipe(recipe), has_template=template is not None)
     runtime, rules, by_default = target_named(target), as_rules(rules), recipe is None
     patterns = list(as_tuple(skip))
     skipped = [Rule(pattern, weight=None, activation=None) for pattern in patterns]
     check_module(model)
+    if (match := _matched_template(model, template, runtime)) is not None:
+        runtime = llama_cpp.with_template(match)
     if runtime.layer_formats:
         runtime.layer_formats(model)  # It refuses an architecture without running it.
     graph = capture(model, example_inputs)
@@ -85,14 +92,27 @@ def prepare(
         "skip": patterns,
         "rules": as_data(rules),
     } | ({"by_default": True} if by_default else {})
+    plan.request |= {} if match is None else match.as_request()
     _warn_of_surprises(graph, skipped)
     formats = dict.fromkeys((policy.format(node, "weight"), policy.format(node, "activation")) for node, *_ in joined)
     messages = [runtime.warning(*pair) for pair in formats]
     messages += _static_with_outliers(graph, runtime), float_ops.warning(in_float, placement)
     for message in filter(None, dict.fromkeys(messages)):
         warn(message)
+    fixed = [] if match is None else [p for name, p in model.named_parameters() if not match.lets_train(name)]
     graph.module()
+    for parameter in fixed:
+        parameter.requires_grad_(False)
     return model
+
+
+def _matched_template(model: torch.nn.Module, template: Any, target: Target) -> Template | None:
+    """A copy of a prepared model, whose weights may have changed since, passes the match that was made for that."""
+    if template is None or isinstance(template, Template):
+        return template
+    if not target.ggml:
+        raise QuantizationError(f"a template is a GGUF file, which {target.name} does not read; leave target out")
+    return matched(template, any_language_model(model, target.name))
 
 
 def _ops_to_decompose(graph: Graph, policy: Policy) -> dict[str, list[str]]:

@@ -66,6 +66,10 @@ def _paths(node: Node) -> list[str]:
     return [node.module, *(weight.path for weight in node.weights if weight.path and weight.path.startswith(inside))]
 
 
+def _address(node: Node) -> str:
+    return (node.weights[0].path if node.kind == STACK else None) or node.module
+
+
 def joined_layers(nodes: list[Node], policy: Policy) -> list[list[Node]]:
     """Group the quantized layers that the target joins into one matrix. Raise if a group's formats differ."""
     found: dict[tuple[str, ...], list[Node]] = {}
@@ -76,7 +80,7 @@ def joined_layers(nodes: list[Node], policy: Policy) -> list[list[Node]]:
     for layers in found.values():
         if len({(policy.format(node, "weight"), policy.format(node, "activation")) for node in layers}) > 1:
             raise QuantizationError(
-                f"{policy.target.name} runs {', '.join(node.module for node in layers)} as one matrix, and your rules "
+                f"{policy.target.name} runs {', '.join(map(_address, layers))} as one matrix, and your rules "
                 "or skip give them different formats; treat them all alike"
             )
     return [layers for layers in found.values() if policy.format(layers[0], "weight")]

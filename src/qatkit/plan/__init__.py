@@ -11,6 +11,8 @@ from qatkit.support.errors import QuantizationError
 
 FORMAT_VERSION = 1
 RECIPE_KEYS = ("recipe", "recipe_content")
+TEMPLATE_MATCH = "template_match"
+"""The key of a request that says where a template is. Another key knows it by its content, so this one may differ."""
 _FORMER_DEFAULTS = ("int8", {"converted": "int8"})
 
 # Reasons for a layer to run in float that arise after the plan is made.
@@ -147,6 +149,11 @@ class Plan:
         """Whether this is the plan of a model that ``convert`` returned."""
         return isinstance(recipe := self.request.get("recipe"), dict) and "converted" in recipe
 
+    def recipe_field(self, name: str) -> Any:
+        """Return a field of the recipe as JSON data, or None if it is at its default."""
+        content = self.request.get("recipe_content")
+        return content.get(name) if isinstance(content, dict) else None
+
     def differing_request(self, stored: "Plan") -> str | None:
         """Return the first argument of ``prepare`` in which a checkpoint's plan differs from this one, if any."""
         # A recipe is the same by its name, whose meaning a release may improve, or by its content under any name.
@@ -155,7 +162,7 @@ class Plan:
         # So is the default, whichever recipe a release picks. Before there was a choice, that was "int8".
         if ours.get("by_default") and self.is_converted == stored.is_converted:
             same_recipe |= theirs.get("by_default", theirs.get("recipe") in _FORMER_DEFAULTS)
-        differing = (key for key, value in ours.items() if theirs.get(key, value) != value)
+        differing = (key for key, value in ours.items() if theirs.get(key, value) != value and key != TEMPLATE_MATCH)
         return next((key for key in differing if not (same_recipe and key in RECIPE_KEYS)), None)
 
     def check_same_request(self, stored: "Plan") -> None:

@@ -229,7 +229,9 @@ class Engine(Versioned, KeepsPrecision):
         for quantizer in quantizers:
             quantizer.enabled, quantizer.frozen = plan.switches.get(quantizer.name, _switches(quantizer))
         self.float_weights = self.float_weights if plan.tuned == self.plan.tuned else None
-        self.plan = dataclasses.replace(plan, switches={})
+        # A template may have moved since the checkpoint was made.
+        template = {key: value for key, value in self.plan.request.items() if key.startswith("template")}
+        self.plan = dataclasses.replace(plan, switches={}, request=plan.request | template)
         self.hold(quantizers)
         if self.edits is not None:
             self.edits.seen = None

@@ -1,148 +1,194 @@
-"""The one table of language-model architectures: what their tensors are called, and what llama.cpp asks of each.
+"""The one table of language-model architectures: what llama.cpp calls each, and what it needs of each.
 
-A row is found by the ``model_type`` of a model's text config. vLLM and MLX read the names of transformers, and so need
-no row: their files in this package only list the types that they have.
+A row is found by the ``model_type`` of a model's text config. The names of its tensors come from the gguf package, and
+its keys, arrangements and requirements from the functions in ``targets/gguf``. vLLM and MLX read the names of
+transformers, and so need no row: their files in this package only list the types that they have.
 """
 
-from collections.abc import Iterator
+from typing import Any
 
-from qatkit.targets.decoders import Architecture, Condition, LanguageModel, config_has
-
-_PLAIN_YARN = {"attention_factor": None, "mscale": None, "beta_fast": 32, "beta_slow": 1, "truncate": True}
-_GEMMA_GLOBAL_EVERY, _GEMMA_27B_LAYERS = 6, 62
-
-
-def _ggml_rope(model: LanguageModel) -> Iterator[Condition]:
-    """llama.cpp has only some kinds of rope scaling for each architecture, and YaRN only with its usual constants."""
-    rope = model.rope()
-    yield "rope_type", rope.get("rope_type", "default"), model.architecture.ropes
-    if rope.get("rope_type") == "yarn":
-        yield from ((key, rope.get(key, usual), (usual,)) for key, usual in _PLAIN_YARN.items())
-
-
-def _rotates_whole_heads(model: LanguageModel) -> Iterator[Condition]:
-    yield "partial_rotary_factor", model.rope().get("partial_rotary_factor") or 1, (1,)
-
-
-def _heads_divide_width(model: LanguageModel) -> Iterator[Condition]:
-    yield "head_dim", model.head_size, (model.config.hidden_size // model.config.num_attention_heads,)
-
-
-def _ggml_gemma_attention(model: LanguageModel) -> Iterator[Condition]:
-    """llama.cpp has Gemma 3's pattern of sliding layers built in, and derives the queries' scale from the depth."""
-    config, layers = model.config, model.config.num_hidden_layers
-    kinds = ["sliding_attention" if (index + 1) % _GEMMA_GLOBAL_EVERY else "full_attention" for index in range(layers)]
-    yield "layer_types", list(config.layer_types), (kinds,)
-    yield "the sliding layers' rope_type", model.rope("sliding_attention").get("rope_type", "default"), ("default",)
-    scalar = config.hidden_size // config.num_attention_heads if layers == _GEMMA_27B_LAYERS else model.head_size
-    yield "query_pre_attn_scalar", config.query_pre_attn_scalar, (scalar,)
-
+from qatkit.targets.decoders import Architecture, config_has
+from qatkit.targets.gguf import arrangements, keys
+from qatkit.targets.gguf import requirements as needs
 
 _TANH_GELU, _OFF = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), (False, None)
 SILU = config_has(hidden_act=("silu", "swish"))
-NO_ATTENTION_BIAS = config_has(attention_bias=(False,))
-GEMMA_CONFIG = config_has(
-    hidden_activation=_TANH_GELU,
-    attention_bias=_OFF,
-    use_bidirectional_attention=_OFF,
-    attn_logit_softcapping=(None,),
-    final_logit_softcapping=(None,),
-)
+NO_ATTENTION_BIAS = config_has(attention_bias=_OFF)
+_GEMMA = {"hidden_activation": _TANH_GELU, "attention_bias": _OFF, "use_bidirectional_attention": _OFF}
+GEMMA_CONFIG = config_has(**_GEMMA, attn_logit_softcapping=(None,), final_logit_softcapping=(None,))
 GPT2_CONFIG = config_has(
     activation_function=_TANH_GELU,
     scale_attn_weights=(True,),
     scale_attn_by_inverse_layer_idx=_OFF,
     add_cross_attention=_OFF,
 )
+_GELU = config_has(hidden_act=(*_TANH_GELU, "gelu"))  # llama.cpp has only the approximation, which is within 0.0005.
+_TIED = config_has(tie_word_embeddings=(True,))
+_ALL_SPARSE = config_has(decoder_sparse_step=(1, None), mlp_only_layers=([], None))
+_NORMED_ROUTER, _PLAIN_ROUTER = config_has(norm_topk_prob=(True, None)), config_has(norm_topk_prob=(False,))
+_WINDOWS, _ANY_WINDOWS = needs.periodic("sliding_attention"), needs.periodic("sliding_attention", needs_it=False)
+_PLAIN = (SILU, needs.whole_rope)
+_UNBIASED = (*_PLAIN, NO_ATTENTION_BIAS)
 
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_COMMON = {
-    "attn_norm": "input_layernorm",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-_INNER = _COMMON | {f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"} | {"ffn_gate": "mlp.gate_proj"}
-_HEAD_NORMS = {f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"}
-_GEMMA_NORMS = {
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
+
+def _granite_name(config: Any) -> str:
+    """A hybrid that has only attention, with rope, is one of the older Granites to llama.cpp."""
+    if config.position_embedding_type != "rope" or set(config.layer_types) - {"attention", "full_attention"}:
+        return "granitehybrid"
+    return "granitemoe" if config.num_local_experts else "granite"
+
 
 _LLAMA = Architecture(
-    requirements=(SILU, _ggml_rope, _rotates_whole_heads),
-    name="llama",
-    outer=_OUTER,
-    inner=_INNER,
-    ropes=("default", "linear", "yarn", "llama3"),
-    permutes=True,
+    "llama", _PLAIN, arrangements=(arrangements.neighbours_rotate,), ropes=("default", "linear", "yarn", "llama3")
 )
+_MISTRAL = _LLAMA._replace(all_layers_slide=True)
+_GRANITE = _LLAMA.extended(
+    "granite",
+    keys=(
+        keys.experts,
+        keys.from_config(
+            attention_scale="attention_multiplier",
+            embedding_scale="embedding_multiplier",
+            residual_scale="residual_multiplier",
+            logit_scale="logits_scaling",
+        ),
+    ),
+)
+_QWEN2 = Architecture("qwen2", (*_PLAIN, needs.heads_divide_width))
+_QWEN3 = Architecture("qwen3", _UNBIASED)
+_QWEN3_MOE = _QWEN3.extended("qwen3moe", (_ALL_SPARSE, _NORMED_ROUTER), keys=(keys.experts,))
+_DELTA_NET = Architecture("", (SILU, NO_ATTENTION_BIAS, needs.rope, needs.delta_net), (keys.delta_net,), norm_offset=1)
+_QWEN3_5 = _DELTA_NET.extended("qwen35", keys=(keys.mrope,), arrangements=(arrangements.tiled_value_heads,))
+_GEMMA_LIKE = Architecture(activation="gelu", ropes=("default", "linear"), norm_offset=1)
+_COHERE = Architecture(
+    "command-r",
+    (*_UNBIASED, _TIED, needs.heads_divide_width),
+    (keys.from_config(logit_scale="logit_scale"),),
+    head="tied",
+)
+_OLMO = Architecture("olmo2", (*_UNBIASED, needs.heads_divide_width), head="own")
 
 ARCHITECTURES = {
     "llama": _LLAMA,
-    "mistral": _LLAMA._replace(all_layers_slide=True),
-    "granitemoe": _LLAMA._replace(
-        name="granitemoe",
-        inner={name: path for name, path in _INNER.items() if not path.startswith("mlp")}
-        | {
-            "ffn_gate_inp": "block_sparse_moe.router",
-            "ffn_gate_up_exps": "block_sparse_moe.experts.gate_up_proj",
-            "ffn_down_exps": "block_sparse_moe.experts.down_proj",
-        },
+    "mistral": _MISTRAL,
+    "ministral3": _MISTRAL.extended("mistral3", keys=(keys.query_temperature,)),
+    "mixtral": _MISTRAL.extended(keys=(keys.experts,)),
+    "smollm3": _LLAMA.extended("smollm3", (needs.every_fourth_without_rope,), ropes=_QWEN2.ropes),
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE.extended("granitemoe"),
+    "granitemoeshared": _GRANITE.extended("granitemoe"),
+    "granitemoehybrid": _GRANITE.extended(
+        "granitehybrid",
+        (config_has(mamba_proj_bias=(False,)), needs.unlimited_steps),
+        keys=(keys.hybrid_heads, keys.granite_hybrid),
+        arrangements=(arrangements.mamba_shapes, arrangements.dense_without_experts),
+        name_for=_granite_name,
+        ropes=_QWEN2.ropes,
     ),
-    "qwen2": Architecture(
-        requirements=(SILU, _ggml_rope, _rotates_whole_heads, _heads_divide_width),
-        name="qwen2",
-        outer=_OUTER,
-        inner=_INNER,
+    "qwen2": _QWEN2,
+    "qwen2_moe": _QWEN2.extended("qwen2moe", (_ALL_SPARSE, _PLAIN_ROUTER), keys=(keys.experts,), head="own"),
+    "qwen2_5_vl_text": _QWEN2.extended("qwen2vl", keys=(keys.mrope,)),
+    "qwen3": _QWEN3,
+    "qwen3_moe": _QWEN3_MOE,
+    "qwen3_vl_text": _QWEN3.extended("qwen3vl", keys=(keys.mrope, keys.deepstack)),
+    "qwen3_vl_moe_text": _QWEN3_MOE.extended("qwen3vlmoe", keys=(keys.mrope, keys.deepstack)),
+    "qwen3_next": _DELTA_NET.extended(
+        "qwen3next", (_ALL_SPARSE, _NORMED_ROUTER), keys=(keys.experts,), arrangements=(arrangements.gate_apart,)
     ),
-    "qwen3": Architecture(
-        requirements=(SILU, NO_ATTENTION_BIAS, _ggml_rope, _rotates_whole_heads),
-        name="qwen3",
-        outer=_OUTER,
-        inner=_INNER | _HEAD_NORMS,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5.extended("qwen35moe", keys=(keys.experts,)),
+    "gpt_oss": Architecture(
+        "gpt-oss",
+        (
+            needs.whole_rope,
+            _WINDOWS,
+            config_has(attention_bias=(True,), swiglu_alpha=(1.702, None), swiglu_limit=(7, None)),
+        ),
+        (keys.experts,),
+        head="own",
+        window_period=2,
+        interleaves_experts=True,
+        rounds_yarn=True,
     ),
-    "gemma3_text": Architecture(
-        requirements=(GEMMA_CONFIG, _ggml_rope, _rotates_whole_heads, _ggml_gemma_attention),
-        name="gemma3",
+    "deepseek_v3": Architecture(
+        "deepseek2",
+        (*_UNBIASED, needs.latent_attention, needs.shared_expert, config_has(rope_interleave=(True,))),
+        (keys.sigmoid_router, keys.latent_attention),
+        (arrangements.absorbed_latents,),
+        ropes=("default", "yarn"),
+    ),
+    "glm4": Architecture("glm4", (SILU, needs.rope)),
+    "glm4_moe": Architecture("glm4moe", (SILU, needs.rope, needs.shared_expert), (keys.sigmoid_router,)),
+    "gemma": _GEMMA_LIKE.extended(
+        "gemma",
+        (_GELU, _TIED, needs.whole_rope, config_has(attention_bias=_OFF, use_bidirectional_attention=_OFF)),
+        head="tied",
+    ),
+    "gemma2": _GEMMA_LIKE.extended(
+        "gemma2",
+        (config_has(**_GEMMA), _TIED, needs.whole_rope, _WINDOWS, needs.soft_caps, needs.gemma_queries(46)),
+        keys=(keys.from_config(**{f"{at}_logit_softcapping": f"{at}_logit_softcapping" for at in ("attn", "final")}),),
+        head="tied",
+        window_period=2,
+    ),
+    "gemma3_text": _GEMMA_LIKE.extended(
+        "gemma3",
+        (GEMMA_CONFIG, needs.whole_rope, _ANY_WINDOWS, needs.plain_sliding_rope, needs.gemma_queries(62)),
         genai_type="gemma3_text",
-        outer=_OUTER,
-        inner=_INNER | _HEAD_NORMS | _GEMMA_NORMS,
+        window_period=6,
+    ),
+    "gemma4_text": Architecture(
+        "gemma4",
+        (
+            config_has(**_GEMMA | {"use_bidirectional_attention": (None, "vision")}),
+            needs.rope,
+            needs.plain_sliding_rope,
+            needs.gemma4_layers,
+        ),
+        (keys.gemma4,),
         activation="gelu",
-        ropes=("default", "linear"),
-        norm_offset=1.0,
-        has_window=True,
+        ropes=("proportional",),
+        window_period=6,
+    ),
+    "cohere": _COHERE.extended(requirements=(needs.cohere_head_norms,)),
+    "cohere2": _COHERE.extended("cohere2", (_WINDOWS,), window_period=4),
+    "olmo2": _OLMO,
+    "olmo3": _OLMO.extended(
+        requirements=(_ANY_WINDOWS, needs.plain_sliding_rope, needs.one_rope_base), window_period=4
+    ),
+    "olmoe": _OLMO.extended(
+        "olmoe", (_PLAIN_ROUTER, config_has(clip_qkv=(None,)), needs.no_shared_heads), keys=(keys.experts,)
+    ),
+    "phi": Architecture(
+        "phi2",
+        (_GELU, needs.rope, needs.heads_divide_width, config_has(qk_layernorm=_OFF)),
+        activation="gelu",
+        head="own",
     ),
     "phi3": Architecture(
-        requirements=(SILU, _ggml_rope, _heads_divide_width),
-        name="phi3",
-        outer=_OUTER,
-        inner=_COMMON | {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
+        "phi3",
+        (SILU, needs.rope, needs.heads_divide_width),
+        (lambda model: {"sliding_window": 0},),
         ropes=("default", "longrope"),
         all_layers_slide=True,
     ),
-    "gpt2": Architecture(
-        requirements=(GPT2_CONFIG,),
-        name="gpt2",
-        genai_type="decoder",
-        blocks="transformer.h",
-        outer={
-            "token_embd": "transformer.wte",
-            "position_embd": "transformer.wpe",
-            "output_norm": "transformer.ln_f",
-            "output": "lm_head",
-        },
-        inner={
-            "attn_norm": "ln_1",
-            "attn_qkv": "attn.c_attn",
-            "attn_output": "attn.c_proj",
-            "ffn_norm": "ln_2",
-            "ffn_up": "mlp.c_fc",
-            "ffn_down": "mlp.c_proj",
-        },
+    "gpt_neox": Architecture(
+        "gptneox",
+        (_GELU, needs.rope, config_has(attention_bias=(True,))),
+        (keys.from_config(parallel_residual="use_parallel_residual"),),
+        (arrangements.queries_first,),
         activation="gelu",
+        head="own",
+    ),
+    "gpt2": Architecture("gpt2", (GPT2_CONFIG,), (keys.gpt2,), genai_type="decoder", activation="gelu", ropes=()),
+    "lfm2": Architecture(
+        "lfm2", (needs.whole_rope, needs.heads_divide_width, config_has(conv_bias=_OFF)), (keys.lfm2,)
+    ),
+    "mamba2": Architecture(
+        "mamba2",
+        (SILU, config_has(use_bias=(False,), use_conv_bias=(True,)), needs.unlimited_steps),
+        (keys.mamba2,),
+        (arrangements.mamba_shapes,),
         ropes=(),
     ),
 }

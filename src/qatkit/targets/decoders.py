@@ -1,19 +1,26 @@
 """What a row of the table in ``architectures.py`` holds, and how the writers read a model through its row."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from qatkit.recording.dataflow import Node
-from qatkit.support.errors import QuantizationError
+from qatkit.targets.gguf.origins import Origin
 
 Condition = tuple[str, Any, tuple[Any, ...]]
 """The name of a setting, the model's value for it, and the values that a runtime can follow."""
 
 Requirement = Callable[["LanguageModel"], Iterable[Condition]]
 """Returns the conditions that a model must meet. It may read the model's config and row, but not its module."""
+
+Keys = Callable[["LanguageModel"], dict[str, Any]]
+"""Returns some keys of a model's GGUF file."""
+
+Arrangement = Callable[["LanguageModel", Origin], Iterable[Origin]]
+"""Returns the tensors that llama.cpp wants in the place of one."""
+
+_ANY_LENGTH = 2**20  # The context of a model without positions.
 
 
 def config_has(**allowed: tuple[Any, ...]) -> Requirement:
@@ -25,32 +32,43 @@ class Architecture(NamedTuple):
     """One architecture, as llama.cpp and onnxruntime-genai build it.
 
     Attributes:
-        requirements: what a model must meet for llama.cpp.
-        blocks: the path of the list of decoder blocks.
         name: llama.cpp's name for it, which a GGUF file stores as ``general.architecture``.
+        requirements: what a model must meet for llama.cpp.
+        keys: what its file holds beyond the sizes that all have. A later one wins.
+        arrangements: what is done to its tensors, in this order.
+        name_for: gives the ``name`` for a config, where that depends on it.
         genai_type: onnxruntime-genai's name for it, if that is not ``name``.
-        outer: maps each tensor outside the blocks to its module's path. Tensors always go by llama.cpp's names.
-        inner: does the same for the tensors of one block, with paths that start at the block.
         activation: the function in the feed-forward network. GELU is its tanh approximation.
-        ropes: the kinds of rope scaling that llama.cpp has for it. It is empty if positions are learned instead.
-        permutes: whether llama.cpp rotates neighbouring features of q and k, where transformers pairs the two halves.
-        norm_offset: what the model adds to the weight of each norm.
-        has_window: whether llama.cpp implements its sliding windows.
+        ropes: the kinds of rope scaling that llama.cpp has for it. It is empty if there is no rope.
+        head: whether llama.cpp needs a head of its ``"own"`` in the file, takes only a ``"tied"`` one, or ``"either"``.
+            A model with ``"none"`` predicts no tokens.
+        norm_offset: what the model adds to the weight of each norm, 0 or 1.
+        window_period: after how many layers llama.cpp expects one with full attention, unless the file says otherwise.
+            It is 0 if llama.cpp ignores the sliding windows.
         all_layers_slide: whether ``sliding_window`` applies to every layer if the config has no ``layer_types``.
+        interleaves_experts: whether the rows of an expert's gate and up projections take turns.
+        rounds_yarn: whether a model is taken although llama.cpp rounds the ends of YaRN's ramp and its config does not.
     """
 
-    requirements: tuple[Requirement, ...] = ()
-    blocks: str = "model.layers"
     name: str = ""
+    requirements: tuple[Requirement, ...] = ()
+    keys: tuple[Keys, ...] = ()
+    arrangements: tuple[Arrangement, ...] = ()
+    name_for: Callable[[Any], str] | None = None
     genai_type: str = ""
-    outer: Mapping[str, str] = {}
-    inner: Mapping[str, str] = {}
     activation: Literal["silu", "gelu"] = "silu"
     ropes: tuple[str, ...] = ("default", "linear", "yarn")
-    permutes: bool = False
-    norm_offset: float = 0.0
-    has_window: bool = False
+    head: Literal["either", "own", "tied", "none"] = "either"
+    norm_offset: int = 0
+    window_period: int = 0
     all_layers_slide: bool = False
+    interleaves_experts: bool = False
+    rounds_yarn: bool = False
+
+    def extended(self, name: str = "", requirements: tuple[Requirement, ...] = (), **fields: Any) -> "Architecture":
+        """Return a row like this one. Requirements, keys and arrangements are added, and other fields replaced."""
+        added = {field: (*getattr(self, field), *fields.pop(field, ())) for field in ("keys", "arrangements")}
+        return self._replace(name=name or self.name, requirements=self.requirements + requirements, **added, **fields)
 
 
 class LanguageModel(NamedTuple):
@@ -59,9 +77,10 @@ class LanguageModel(NamedTuple):
     Attributes:
         whole_config: the model's own config, which may also describe a vision tower.
         model_type: the row's key: the type of the text config, or of one that it derives from.
-        architecture: its row, or an empty one if it has none.
+        architecture: its row, or an empty one if it has none or has a template.
         module: the model itself, or None before its weights are loaded.
         path: where ``module`` lies within the model that was prepared. It is not empty if PEFT has wrapped it.
+        template: the ``Template`` that takes the place of a row, if any.
     """
 
     whole_config: Any
@@ -69,6 +88,7 @@ class LanguageModel(NamedTuple):
     architecture: Architecture
     module: Any = None
     path: str = ""
+    template: Any = None
 
     @property
     def config(self) -> Any:
@@ -81,27 +101,70 @@ class LanguageModel(NamedTuple):
         return next(kind for kind in type(self.module).__mro__ if kind.__module__.startswith("transformers.")).__name__
 
     @property
+    def prefix(self) -> str:
+        """What a path in ``module`` starts with in the prepared model."""
+        return f"{self.path}." * bool(self.path)
+
+    @property
     def blocks(self) -> str:
         """The path in ``module`` of the text model's list of blocks."""
+        return self._tower_and_blocks()[1]
+
+    @property
+    def tower(self) -> str:
+        """What the paths in ``module`` of the embedding and the blocks start with."""
+        return self._tower_and_blocks()[0]
+
+    def _tower_and_blocks(self) -> tuple[str, str]:
+        """The blocks are the first list in the innermost module that holds both the embedding and a list."""
         modules, table = dict(self.module.named_modules()), self.module.get_input_embeddings()
         parts = next(path for path, module in modules.items() if module is table).split(".")
         lists = [path for path, module in modules.items() if isinstance(module, nn.ModuleList) and len(module)]
-        # It is the first list in the innermost module that holds both the embedding and a list.
-        holders = (parts[:count] for count in reversed(range(len(parts))))
-        return next(path for holder in holders for path in lists if path.split(".")[: len(holder)] == holder)
+        towers = ("".join(f"{part}." for part in parts[:count]) for count in reversed(range(len(parts))))
+        return next((tower, path) for tower in towers for path in lists if path.startswith(tower))
+
+    @property
+    def embedding_path(self) -> str | None:
+        """The path of the embedding in the prepared model."""
+        return self._path_of(self.module.get_input_embeddings())
+
+    @property
+    def head_path(self) -> str | None:
+        """The path of the output head in the prepared model, if it has one."""
+        return self._path_of(self.module.get_output_embeddings())
+
+    def _path_of(self, wanted: nn.Module | None) -> str | None:
+        return next(
+            (self.prefix + plain_path(p) for p, module in self.module.named_modules() if module is wanted), None
+        )
+
+    @property
+    def rotary(self) -> Any:
+        """The text model's rotary embedding."""
+        return self.module.get_submodule(f"{self.tower}rotary_emb")
 
     @property
     def head_size(self) -> int:
-        return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
+        config = self._last_layer
+        return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
     @property
     def shared_heads(self) -> int:
         """The number of heads of keys and values, which groups of query heads share."""
-        return getattr(self.config, "num_key_value_heads", None) or self.config.num_attention_heads
+        return getattr(self._last_layer, "num_key_value_heads", None) or self.config.num_attention_heads
+
+    @property
+    def _last_layer(self) -> Any:
+        """The config of the last layer, if layers differ in their sizes."""
+        config = self.config
+        is_mixed = getattr(config, "is_heterogeneous", False)
+        return config.per_layer_config[config.num_hidden_layers - 1] if is_mixed else config
 
     @property
     def is_tied(self) -> bool:
         ends = self.module.get_input_embeddings(), self.module.get_output_embeddings()
+        if ends[1] is None:
+            return False
         first, last = (end.token_adapter.base_layer if hasattr(end, "token_adapter") else end for end in ends)
         return first.weight is last.weight
 
@@ -109,6 +172,11 @@ class LanguageModel(NamedTuple):
     def longrope_switch(self) -> int | None:
         """The length beyond which LongRoPE takes its long factors."""
         return self.rope()["original_max_position_embeddings"] if self.rope().get("rope_type") == "longrope" else None
+
+    @property
+    def has_exact_ramp(self) -> bool:
+        """Whether it has YaRN with a ramp whose ends are not rounded to whole features."""
+        return self.rope().get("rope_type") == "yarn" and not self.rope().get("truncate", True)
 
     def window(self, layer: int) -> int | None:
         """Return how many tokens a layer's attention sees, if not all."""
@@ -123,31 +191,33 @@ class LanguageModel(NamedTuple):
 
     def is_in_block(self, path: str) -> bool:
         """Whether a module of the prepared model is part of a decoder block, unlike the embedding and the head."""
-        return path.removeprefix(f"{self.path}.").startswith(f"{self.blocks}.")
+        return path.startswith(f"{self.prefix}{self.blocks}.")
 
-    def tensors(self) -> Iterator[tuple[str, str]]:
-        """Yield the name of each tensor, without ``.weight``, and the path of its module in the prepared model."""
-        prefix, architecture = f"{self.path}." * bool(self.path), self.architecture
-        yield from ((name, prefix + path) for name, path in architecture.outer.items())
-        for index in range(self.config.num_hidden_layers):
-            for name, path in architecture.inner.items():
-                yield f"blk.{index}.{name}", f"{prefix}{architecture.blocks}.{index}.{path}"
+    def tensor_paths(self) -> Iterator[str]:
+        """Yield the path in the prepared model of each parameter and buffer, as it is without PEFT's wrappers."""
+        for path, module in self.module.named_modules(remove_duplicate=False):
+            if path and path == plain_path(path):
+                own = (
+                    name for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+                )
+                # Wrappers, pruning and parametrizations leave these two as attributes of another kind.
+                names = dict.fromkeys(("weight", "bias", *own))
+                yield from (f"{self.prefix}{path}.{n}" for n in names if isinstance(getattr(module, n, None), Tensor))
 
-    def tensor_namer(self, runtime: str) -> Callable[[Node], str]:
-        """Return a function that gives the name of a recorded layer's tensor, and raises for a layer that has none."""
-        names = {path: name for name, path in self.tensors()}
+    def holder(self, path: str) -> Any:
+        """Return the module that has the tensor at a path in the prepared model."""
+        return self.module.get_submodule(path.removeprefix(self.prefix).rpartition(".")[0])
 
-        def tensor_name(node: Node) -> str:
-            if (name := names.get(plain_path(node.module), names.get(node.weights[0].path or ""))) is None:
-                raise QuantizationError(f"{node.name} is no layer of {self.architecture.name} as {runtime} runs it")
-            return name
-
-        return tensor_name
+    def tensor(self, path: str) -> Tensor:
+        return getattr(self.holder(path), path.rpartition(".")[2])
 
 
 def longest_text(config: Any) -> int:
     """Return how many tokens a model takes. YaRN and linear scaling are often added to a config with the old length."""
-    length, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+    length, rope = (
+        getattr(config, "max_position_embeddings", _ANY_LENGTH),
+        getattr(config, "rope_parameters", None) or {},
+    )
     if rope.get("rope_type") not in ("linear", "yarn"):  # Gemma's come by the kind of layer, and its length has them.
         return length
     return max(length, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or length)))

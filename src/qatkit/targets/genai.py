@@ -8,6 +8,7 @@ from qatkit.formats.format import Format
 from qatkit.recording.dataflow import Node
 from qatkit.targets.architectures import GEMMA_CONFIG, GPT2_CONFIG, NO_ATTENTION_BIAS, SILU
 from qatkit.targets.decoders import Condition, LanguageModel
+from qatkit.targets.gguf.naming import tensor_namer
 from qatkit.targets.matching import find_language_model
 from qatkit.targets.target import LayerFormat, Op, Target, searched
 
@@ -34,7 +35,7 @@ _ARCHITECTURES = {
 
 
 def _layer_formats(root: nn.Module) -> LayerFormat:
-    tensor_name = find_language_model(root, GENAI).tensor_namer(GENAI)
+    tensor_name = tensor_namer(find_language_model(root, GENAI), GENAI)
 
     def layer_format(node: Node, format: Format, from_recipe: bool) -> Format | None:
         rule = "searched_signed" if format.block_size else "searched"

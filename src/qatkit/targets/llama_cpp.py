@@ -1,61 +1,74 @@
 """llama.cpp, and with it Ollama and LM Studio: weights in ggml's types, mixed as ``llama-quantize`` mixes them."""
 
+import dataclasses
+import functools
+
 from torch import nn
 
-from qatkit.formats.format import Format, type_of
+from qatkit.formats.format import Format
 from qatkit.formats.types import GGML_TYPES
 from qatkit.models.pretrained import own_preprocessor
-from qatkit.recording.calls import STACK
+from qatkit.recording.calls import STACK, output_axis
 from qatkit.recording.dataflow import Node
 from qatkit.targets.architectures import ARCHITECTURES
+from qatkit.targets.decoders import LanguageModel
 from qatkit.targets.ggml_tokenizers import tokenization
-from qatkit.targets.matching import find_language_model
+from qatkit.targets.gguf import mix, naming
+from qatkit.targets.gguf.origins import Layout, Origin
+from qatkit.targets.gguf.template import Template
+from qatkit.targets.matching import any_language_model, find_language_model
 from qatkit.targets.target import LayerFormat, Op, Target
 
 LLAMA_CPP = "llama.cpp"
 
-# A row whose length is no multiple of its type's block gets this type instead or, if that does not fit either, float16.
-_FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+
+def layout_of(model: LanguageModel) -> Layout:
+    return naming.layout_of_row(model) if model.template is None else model.template.layout
 
 
-def mixed(base: str, tensor: str, layer: int, layers: int, heads_per_key: int) -> str:
-    """Return the type that ``llama-quantize`` gives one tensor in a file that is named after the type ``base``."""
-    is_values, is_down = tensor in ("attn_v", "attn_qkv"), tensor.startswith("ffn_down")
-    if tensor == "output":
-        return "q8_0" if base == "q8_0" else "q6_k"
-    if base in ("q4_k", "q5_k") and (is_values or is_down):
-        is_outer = layer < layers // 8 or layer >= 7 * layers // 8
-        return "q6_k" if is_outer or (layer - layers // 8) % 3 == 2 else base
-    if base == "q3_k" and (is_values or is_down or tensor == "attn_output"):
-        return "q5_k" if (is_values and layer < 2) or (is_down and layer < layers // 16) else "q4_k"
-    if base == "q2_k" and (is_values or is_down or tensor == "attn_output"):
-        return "q4_k" if is_values and heads_per_key >= 4 else "q3_k"
-    return "q5_k" if base.startswith("iq4") and is_values and heads_per_key >= 4 else base
+def with_template(template: Template) -> Target:
+    """Return the target as it is for the one model that a template has been matched to."""
+    return dataclasses.replace(TARGET, layer_formats=functools.partial(_layer_formats, template=template))
 
 
-def _layer_formats(root: nn.Module) -> LayerFormat:
-    model = find_language_model(root, LLAMA_CPP)
-    if (tokenizer := own_preprocessor(model.module, downloads=False)) is not None:
-        tokenization(tokenizer)  # It refuses a tokenizer that llama.cpp lacks, before any tuning.
-    config, tensor_name = model.config, model.tensor_namer(LLAMA_CPP)
+def _layer_formats(root: nn.Module, template: Template | None = None) -> LayerFormat:
+    if template is not None:
+        model = any_language_model(root, LLAMA_CPP)._replace(template=template)
+    elif tokenizer := own_preprocessor((model := find_language_model(root, LLAMA_CPP)).module, downloads=False):
+        tokenization(
+            getattr(tokenizer, "tokenizer", tokenizer)
+        )  # It refuses one that llama.cpp lacks, before any tuning.
+    layout, text = layout_of(model), (model.prefix + model.tower, f"{model.head_path}.")
+    ends = [f"{model.embedding_path}.weight", f"{model.head_path}.weight"] if model.is_tied else []
+    types, sharing = mix.Mix(layout, is_tied=model.is_tied), _sharing_a_type(layout, ends)
 
     def layer_format(node: Node, format: Format, from_recipe: bool) -> Format | None:
-        if (name := tensor_name(node)) == "position_embd":
+        path = naming.weight_path(node)
+        if path not in sharing and template is None and path.startswith(text):
+            raise naming.no_layer(node.name, model, LLAMA_CPP)
+        if path not in sharing or (template is not None and path in template.fixed):
             return None
         if format.type not in GGML_TYPES:
             return format  # ``Target.formats`` refuses it, with advice.
-        *block, tensor = ("output" if model.is_tied and name == "token_embd" else name).split(".")
-        place = (
-            int(block[1]) if block else 0,
-            config.num_hidden_layers,
-            config.num_attention_heads // model.shared_heads,
-        )
-        wanted = mixed(format.type, tensor, *place) if from_recipe else format.type
-        length = node.row_length
-        choices = (Format(type=type) for type in (wanted, _FALLBACKS.get(wanted, wanted)))
-        return next((f for f in choices if (blocks := type_of(f).blocks) and length % blocks.span == 0), None)
+        origins, summed = sharing[path], node.options.get("summed", 1 - output_axis(node.kind))
+        is_turned = summed < len(node.weights[0].shape) - 1
+        if any(part.turned != is_turned for origin in origins for part in origin.parts if part.path == path):
+            return None  # Its blocks would run across the file's rows.
+        type = mix.fitting_type(types.widest(format.type, origins) if from_recipe else format.type, origins)
+        return None if type is None else Format(type=type)
 
     return layer_format
+
+
+def _sharing_a_type(layout: Layout, tied: list[str]) -> dict[str, list[Origin]]:
+    """Return, by a weight's path, the tensors that must all have its type: its own, and those joined to them."""
+    groups: dict[str, list[Origin]] = {}
+    for origin in layout.origins:
+        paths = {part.path for part in origin.parts}
+        paths |= {*tied} if paths & {*tied} else set()
+        group = [origin, *{each.name: each for path in paths for each in groups.get(path, ())}.values()]
+        groups |= dict.fromkeys(paths.union(part.path for each in group for part in each.parts), group)
+    return groups
 
 
 TARGET = Target(

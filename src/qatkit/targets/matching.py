@@ -12,20 +12,47 @@ from qatkit.models.pretrained import base_model_path
 from qatkit.support.errors import QuantizationError
 from qatkit.targets.architectures import ARCHITECTURES
 from qatkit.targets.decoders import Architecture, LanguageModel
+from qatkit.targets.gguf.template import template_of
 from qatkit.targets.target import TARGETS
+
+_TEMPLATE_ADVICE = (
+    "For llama.cpp all the same, convert the model with its convert_hf_to_gguf.py, and pass the float file as "
+    "--template FILE.gguf (template= in prepare)"
+)
 
 
 def find_language_model(root: nn.Module, runtime: str) -> LanguageModel:
     """Return the model in ``root``, which may be PEFT's wrapper, with its row. Raise if the runtime can't run it."""
-    module: Any = root.get_submodule(path := base_model_path(root))
-    if not hasattr(module, "get_output_embeddings") or module.get_output_embeddings() is None:
-        raise QuantizationError(
-            f"qatkit can't write a {type(module).__name__} for {runtime}, which takes language models of transformers"
-        )
+    if TARGETS[runtime].ggml and (template := template_of(root)) is not None:
+        return any_language_model(root, runtime)._replace(template=template)
+    module, path = _module_in(root, runtime)
     model = require_config(module.config, runtime, type(module).__name__)._replace(module=module, path=path)
+    if not (TARGETS[runtime].takes_embedders or model.architecture.head == "none" or model.head_path):
+        raise _no_language_model(module, runtime)
     if (blocks := len(module.get_submodule(model.blocks))) != model.config.num_hidden_layers:
         raise QuantizationError(f"the model has {blocks} blocks, and its config others; set num_hidden_layers={blocks}")
     return model
+
+
+def any_language_model(root: nn.Module, runtime: str) -> LanguageModel:
+    """Return the model in ``root`` without a row, whatever its architecture. It has to predict tokens."""
+    module, path = _module_in(root, runtime)
+    if module.get_output_embeddings() is None or module.config.is_encoder_decoder:
+        raise _no_language_model(module, runtime)
+    return LanguageModel(module.config, module.config.get_text_config().model_type, Architecture(), module, path)
+
+
+def _module_in(root: nn.Module, runtime: str) -> tuple[Any, str]:
+    module = root.get_submodule(path := base_model_path(root))
+    if not hasattr(module, "get_output_embeddings"):
+        raise _no_language_model(module, runtime)
+    return module, path
+
+
+def _no_language_model(module: nn.Module, runtime: str) -> QuantizationError:
+    return QuantizationError(
+        f"qatkit can't write a {type(module).__name__} for {runtime}, which takes language models of transformers"
+    )
 
 
 def require_config(config: Any, runtime: str, name: str | None = None) -> LanguageModel:
@@ -41,19 +68,31 @@ def require_config(config: Any, runtime: str, name: str | None = None) -> Langua
         for other, target in TARGETS.items()
         if isinstance(_match(config, other, name), LanguageModel)
     ]
+    if TARGETS[runtime].ggml and _known_type(config, runtime) is None:
+        raise QuantizationError(
+            f"{found}. {_TEMPLATE_ADVICE}"
+            + f". Or leave the recipe out, and write {' or '.join(others)}" * bool(others)
+        )
     if not others:
         raise QuantizationError(f"{found}. Nor does another target for language models take it")
     raise QuantizationError(f"{found}. Leave the recipe out, and write {' or '.join(others)}")
 
 
+def _known_type(config: Any, runtime: str) -> str | None:
+    """A model that comes with its own code probably derives from the one whose config its own derives from."""
+    types = (getattr(kind, "model_type", "") for kind in type(config.get_text_config()).__mro__)
+    return next((each for each in types if each in TARGETS[runtime].architectures), None)
+
+
 def _match(config: Any, runtime: str, name: str) -> LanguageModel | str:
     """Return the config with its row, or the reason for refusing it."""
     known = TARGETS[runtime].architectures
-    # A model that comes with its own code probably derives from the one whose config its own derives from.
-    types = (getattr(kind, "model_type", "") for kind in type(config.get_text_config()).__mro__)
-    if (model_type := next((each for each in types if each in known), None)) is None:
+    if (model_type := _known_type(config, runtime)) is None:
         return f"qatkit can't write a {name} for {runtime}; it knows the types {', '.join(known)}"
-    model = LanguageModel(config, model_type, ARCHITECTURES.get(model_type, Architecture()))
+    row = ARCHITECTURES.get(model_type, Architecture())
+    model = LanguageModel(
+        config, model_type, row.extended(row.name_for(config.get_text_config()) if row.name_for else "")
+    )
     for requirement in known[model_type]:
         for key, value, allowed in requirement(model):
             if value not in allowed:

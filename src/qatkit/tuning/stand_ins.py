@@ -20,7 +20,8 @@ from qatkit.run.attachment import detach
 from qatkit.run.engine import Engine, engine_of, find_engine
 from qatkit.snapshots import copy_model, device_of
 from qatkit.support.errors import QuantizationError, QuantizationWarning, first_line
-from qatkit.targets import target_named
+from qatkit.targets import llama_cpp, target_named
+from qatkit.targets.gguf.template import template_of
 from qatkit.tuning.calibration import calibrate
 
 
@@ -44,6 +45,8 @@ class StandIns:
         self.target, self.example = target_named(request["target"]), _as_batch(batches[0])
         self._rules = [Rule(**_with_formats(rule)) for rule in request["rules"]]
         self._skipped = [Rule(pattern, weight=None, activation=None) for pattern in request["skip"]]
+        self._template: Any = template_of(self.root)
+        self.target = self.target if self._template is None else llama_cpp.with_template(self._template)
         model = _float_stand_in(self.root)
         self.nodes = capture(model, self.example).nodes
         self.policy = Policy(self.recipe, self.target, self.all_rules([]), model=model)
@@ -60,7 +63,7 @@ class StandIns:
         """
         with without_warnings():
             model, rules = _float_stand_in(self.root), self.all_rules(more)
-            prepare(model, self.example, self.recipe, target=self.target.name, rules=rules)
+            prepare(model, self.example, self.recipe, target=self.target.name, rules=rules, template=self._template)
             if like is not None:
                 _borrow_scales(engine_of(model), like)
             calibrate(model, [_as_batch(inputs) for inputs in self.batches])

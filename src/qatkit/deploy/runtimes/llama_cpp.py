@@ -14,6 +14,7 @@ from torch import Tensor
 
 from qatkit.deploy.runtimes.runtime import FileRejectedError, LanguageRuntime, LanguageSession, Predictions
 from qatkit.support.errors import import_extra
+from qatkit.targets.ggml_tokenizers import closing_token
 
 HOW_TO_GET = "install llama.cpp, as with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
 _ROWS = 2
@@ -32,9 +33,9 @@ class LlamaCppSession(LanguageSession):
         return token_ids(self.path, text) if installed("tokenize") else None
 
     def expected_ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """llama.cpp puts the leading token before every text, and nothing after it."""
-        first = [] if (token := leading_token(self.tokenizer)) is None else [token]
-        return first + super().expected_ids(text, add_special_tokens=False)
+        """llama.cpp puts the leading token before every text, and nothing after it but an encoder's closing token."""
+        own = super().expected_ids(text, add_special_tokens=False)
+        return [i for i in (leading_token(self.tokenizer), *own, closing_token(self.tokenizer)) if i is not None]
 
     def predict(self, text: str, length: int) -> Predictions:
         """llama-perplexity saves the predictions from the middle of each row on, without the last."""

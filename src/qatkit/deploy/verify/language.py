@@ -1,9 +1,13 @@
 """A file of a language model's weights against what it should compute: the frozen weights, in float32."""
 
+import contextlib
+import copy
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from qatkit.deploy import metrics
@@ -13,16 +17,18 @@ from qatkit.deploy.runtimes.vllm import in_float32
 from qatkit.deploy.verify.layers import Fault, LayerComparison
 from qatkit.deploy.verify.tokens import AWKWARD, PROSE
 from qatkit.deploy.writers.written import WrittenWeights
-from qatkit.formats.types import NUMBER_TYPES
+from qatkit.formats.types import FLOAT_TYPES, NUMBER_TYPES
 from qatkit.plan import Site
+from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.calls import ROLES, STACK, Call
-from qatkit.run.runner import Grids, Handler, Runner
+from qatkit.run.runner import Grids, Handler, OnGrid, Runner, Write
 from qatkit.snapshots import device_of
 from qatkit.support.errors import explained
 from qatkit.targets.matching import find_language_model
 
 _NOISE_ROOM = 4.0  # Times the divergence that rounding the activations causes in PyTorch.
 _FLOAT_ROOM = 1e-4  # As a share of the spread of the logits.
+_FLIPPED = 0.1  # The share of the tokens that may go to other experts.
 _NOT_IN_THE_FILE = "Remove any hook or change that is not in the weights or the config"
 
 
@@ -34,6 +40,7 @@ class LanguageRun:
         assert isinstance(runtime, LanguageRuntime)
         self.frozen, self.written, self.runtime, self.path = frozen, written, runtime, path
         self.model = find_language_model(frozen.model, frozen.target.name).module
+        self.has_head = self.model.get_output_embeddings() is not None
         self.length = min(runtime.sample_length, written.longest_run)
         with explained(f"{runtime.name} could not load the exported model"):
             self.session = runtime.session(path, written.tokenizer, **written.runtime_options)
@@ -56,22 +63,44 @@ class LanguageRun:
         """The logits may be a few times as far off as the model's own are when its activations round otherwise."""
         with explained(f"{self.runtime.name} could not run the exported model"):
             predictions = self.session.predict(PROSE + AWKWARD, self.length)
-        found, expected = predictions.logits, _like(predictions, _FrozenWeights(self.frozen, True))
-        noise = 0.0
+        exact = _FrozenWeights(self.frozen, True)
+        found, expected = predictions.logits, _like(predictions, exact)
+        distances, noise = self._distances(expected, found), torch.zeros(1)
         if self.frozen.activations or self.runtime.rounds_blocks:
             otherwise = _FrozenWeights(self.frozen, False, rounds_blocks=self.runtime.rounds_blocks)
-            noise = float(metrics.kl_divergence(expected, _like(predictions, otherwise)).mean())
-        distance, fault = float(metrics.kl_divergence(expected, found).mean()), None
-        if not (math.isfinite(distance) and distance <= _NOISE_ROOM * noise + _FLOAT_ROOM * _spread(expected)):
+            noise = self._distances(expected, _like(predictions, otherwise))
+        floor = _FLOAT_ROOM * (_spread(expected) if self.has_head else float(expected.square().mean()) / 2)
+        distance, fault = float(distances.mean()), None
+        if not (math.isfinite(distance) and _is_explained(distances, noise, floor, exact.has_experts)):
             detail = (
-                f"of {self.runtime.version()} have a KL divergence of {distance:.2g} from the model's, and 8-bit "
-                f"activations explain {noise:.2g}"
+                f"of {self.runtime.version()} have a {'KL divergence' if self.has_head else 'squared distance'} of "
+                f"{distance:.2g} from the model's, and rounded activations explain {float(noise.mean()):.2g}"
             )
             fault = Fault("the predictions", detail, advice=_NOT_IN_THE_FILE)
-        centered = [logits - logits.mean(-1, keepdim=True) for logits in (expected, found)]
+        centered = [y - y.mean(-1, keepdim=True) * self.has_head for y in (expected, found)]
         snr, shapes = metrics.snr(centered[:1], centered[1:]), tuple({"input_ids": call} for call in predictions.calls)
-        agreement = metrics.agreement(expected, found)
-        return fault, {"compared_shapes": shapes, "snr": snr, "agreement": agreement, "divergence": distance}
+        of_tokens = {"agreement": metrics.agreement(expected, found), "divergence": distance} if self.has_head else {}
+        return fault, {"compared_shapes": shapes, "snr": snr, **of_tokens}
+
+    def _distances(self, expected: Tensor, found: Tensor) -> Tensor:
+        """Return one for each token. Without a head, the outputs are hidden states or scores, and no distribution."""
+        distances = (
+            metrics.kl_divergence(expected, found) if self.has_head else (expected - found).square().mean(-1) / 2
+        )
+        return distances.flatten()
+
+
+def _is_explained(distances: Tensor, noise: Tensor, floor: float, has_experts: bool) -> bool:
+    """A near tie between two experts flips on rounding, and changes that token's whole output.
+
+    So there the few worst tokens are left out of the mean, and the median has to be as small as it is without flips.
+    """
+    if not has_experts:
+        return bool(distances.mean() <= _NOISE_ROOM * noise.mean() + floor)
+    usual = distances.sort().values[: math.ceil(len(distances) * (1 - _FLIPPED))]
+    return _is_explained(usual, noise, floor, False) and bool(
+        distances.median() <= _NOISE_ROOM * noise.median() + floor
+    )
 
 
 class _FrozenWeights(Handler):
@@ -81,6 +110,7 @@ class _FrozenWeights(Handler):
         quantizes_inputs: whether the inputs of layers go through their quantizers.
         rounds_blocks: whether the inputs of weights in blocks get 8 bits in those blocks, as in the fast kernels.
         comparison: is given each layer's result.
+        has_experts: whether the run has chosen among any.
     """
 
     def __init__(
@@ -93,30 +123,55 @@ class _FrozenWeights(Handler):
     ) -> None:
         self.frozen, self.comparison = frozen, comparison
         self.quantizes_inputs, self.rounds_blocks = quantizes_inputs, rounds_blocks
+        self.has_experts = False
+        self._stack: tuple[Tensor, Any] = torch.zeros(1), None  # The last that was read, and the length of its blocks.
+        self._narrow = FLOAT_TYPES.get(frozen.engine.plan.recipe_field("float_type")) if rounds_blocks else None
         self.layers = {layer.name: (index, layer.weight) for index, layer in frozen.layers.items()}
 
     def logits(self, tokens: Tensor) -> Tensor:
-        with self.frozen.engine.running(self):
-            logits = self.frozen.model(input_ids=tokens.to(device_of(self.frozen.model)), use_cache=False).logits
+        with self.frozen.engine.running(self), _with_ggml_ramp(self.frozen):
+            logits = self.frozen.model(input_ids=tokens.to(device_of(self.frozen.model)), use_cache=False)[0]
         return logits.float().cpu()
 
     def op(self, run: Runner, call: Call) -> Any:
-        return in_float32(call, run.dispatch)
+        self.has_experts |= call.kind == "topk"
+        is_grouped, original = call.kind.startswith("grouped_mm"), call.func
+        if self.frozen.target.ggml and (is_grouped or call.kind in ("linear", "addmm", "embedding")):
+            call.func = lambda *args, **kwargs: original(*self._as_multiplied(args), **kwargs)
+        result = in_float32(call, run.dispatch)
+        if self.frozen.target.ggml and call.kind in ("to", "type_as") and result.dtype in FLOAT_TYPES.values():
+            # Some layers round their input to the type of their weights, which llama.cpp does not.
+            return call.args[0] if call.args[0].dtype == torch.float32 and result.dim() > 1 else result
+        return result
+
+    def _as_multiplied(self, args: tuple[Any, ...]) -> list[Any]:
+        """Return a product's operands in float32, with the rounding that a file of 16 bits or a stack's blocks add."""
+        is_matrix = [isinstance(x, Tensor) and x.is_floating_point() and x.dim() > 1 for x in args]
+        found = [x.to(self._narrow or x.dtype).float() if wide else x for x, wide in zip(args, is_matrix, strict=True)]
+        stack, span = self._stack
+        if (
+            self.rounds_blocks
+            and len(args) > 1
+            and args[1].untyped_storage().data_ptr() == stack.untyped_storage().data_ptr()
+        ):
+            found[0] = _in_8_bits(found[0], span)
+        return found
+
+    def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
+        return OnGrid(quantizer(x.float()) if self.quantizes_inputs else x)
 
     def compute(self, run: Runner, site: Site, call: Call, grids: Grids) -> Any:
         if site.name not in self.layers:
             return call.run()
         index, weight = self.layers[site.name]
+        span = blocks.span if (blocks := NUMBER_TYPES[weight.type].blocks) else weight.groups.block
         if site.kind == STACK:
-            return weight.dequantize()
+            self._stack = weight.dequantize(), span
+            return self._stack[0]
         roles = ROLES[site.kind]
-        x, blocks = call.get(roles.input), NUMBER_TYPES[weight.type].blocks
-        for name in site.inputs.values() if self.quantizes_inputs else ():
-            x = run.engine.quantizers[name](x.float())
-        if self.rounds_blocks and (span := blocks.span if blocks else weight.groups.block) and x.is_floating_point():
-            parts = x.unflatten(-1, (-1, span))
-            step = parts.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
-            x = ((parts / step).round() * step).flatten(-2)
+        x = call.get(roles.input)
+        if self.rounds_blocks and span and x.is_floating_point():
+            x = _in_8_bits(x, span)
         result = call.run_on(x, weight.dequantize(), call.get(roles.bias))
         if self.comparison is not None and index in (theirs := self.comparison.theirs):
             theirs[index] = theirs[index].to(result).reshape(result.shape)
@@ -127,9 +182,27 @@ class _FrozenWeights(Handler):
         pass
 
 
+@contextlib.contextmanager
+def _with_ggml_ramp(frozen: FrozenModel) -> Iterator[None]:
+    """Give a model the only frequencies that llama.cpp has for YaRN. The writer has warned of that."""
+    with contextlib.ExitStack() as stack:
+        if frozen.target.ggml and (model := find_language_model(frozen.model, frozen.target.name)).has_exact_ramp:
+            config, rotary = copy.deepcopy(model.config), model.rotary
+            config.rope_parameters["truncate"] = True
+            stack.callback(setattr, rotary, "inv_freq", rotary.inv_freq)
+            rotary.inv_freq = type(rotary)(config).inv_freq.to(rotary.inv_freq.device)
+        yield
+
+
+def _in_8_bits(x: Tensor, span: int) -> Tensor:
+    parts = x.unflatten(-1, (-1, span))
+    step = parts.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+    return ((parts / step).round() * step).flatten(-2)
+
+
 def _like(predictions: Predictions, model: _FrozenWeights) -> Tensor:
     """Return the model's logits for the same tokens, at the same places, and cut off as the runtime cuts them."""
-    logits = model.logits(predictions.tokens)[:, predictions.places]
+    logits = model.logits(predictions.tokens)[:, predictions.places][..., : predictions.logits.shape[-1]]
     if predictions.depth is None:
         return logits
     logits = logits.log_softmax(-1)

@@ -20,6 +20,7 @@ from qatkit.support.collectives import max_over_ranks
 from qatkit.support.errors import warn
 from qatkit.support.torch_internals import full_precision
 from qatkit.targets import target_named
+from qatkit.targets.gguf.template import template_of
 from qatkit.tuning.calibration import is_calibrated
 from qatkit.tuning.hessian import LanguageHessians
 from qatkit.tuning.logits import Head, divergence_gradient
@@ -168,8 +169,10 @@ class OnDisk(Candidate):
         rates = {name: _RATE * 2.0 ** -weights.quantizers[name].format.bits for name in names}
         offsets = {name: torch.zeros_like(weights.quantizers[name].learned) for name in names}  # type: ignore[arg-type]
         typical, pruned = sum(rates.values()) / max(len(rates), 1), dict[Tensor, Tensor]()
+        template = template_of(self.engine.root)
         for name, vector in weights.parameters.items():
-            if vector.dim() == 1 and vector.requires_grad and name not in self.walker.idle_names:
+            reaches_file = name not in self.walker.idle_names and (template is None or template.lets_train(name))
+            if vector.dim() == 1 and vector.requires_grad and reaches_file:
                 offsets[name] = torch.zeros_like(vector, dtype=torch.float32)
                 rates[name] = typical * float(self._float(name).abs().float().cpu().median())
                 pruned |= {offsets[name]: self.pruned[vector]} if vector in self.pruned else {}

@@ -11,6 +11,7 @@ from qatkit.deploy.writers.genai.layers import Layers
 from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.onnx.markers import OPSET
 from qatkit.targets.decoders import LanguageModel, longest_text
+from qatkit.targets.gguf.naming import layer_paths
 
 _TYPES, _HIDDEN = ir.DataType, -1e30
 _IR_VERSION = 10
@@ -27,7 +28,7 @@ class DecoderGraph(Layers):
 
     def __init__(self, layers: NamedLayers, model: LanguageModel) -> None:
         self.model, self.config, self.root = model, model.config, layers.frozen.model
-        self.layers, self.paths = layers, dict(model.tensors())
+        self.layers, self.paths = layers, layer_paths(model)
         ids, mask = (
             _value("input_ids", _TYPES.INT64, "batch", "sequence"),
             _value("attention_mask", _TYPES.INT64, "batch", "total"),
@@ -151,7 +152,7 @@ class DecoderGraph(Layers):
 
     def _angles(self, layers: str) -> tuple[ir.Value, ...]:
         """Return the cosines and sines by position. But for LongRoPE's, the runtime works them out on loading."""
-        rotary, rope = self.model.module.model.rotary_emb, self.model.rope(layers)
+        rotary, rope = self.model.rotary, self.model.rope(layers)
         prefix = f"{layers}_" if hasattr(rotary, f"{layers}_inv_freq") else ""
         frequencies = getattr(rotary, f"{prefix}inv_freq").float().cpu()
         count = self.numbers(longest_text(self.config), np.float32)

@@ -1,5 +1,6 @@
 """The tensors of a GGUF file, from a frozen model's."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,67 +9,138 @@ import torch
 from torch import Tensor
 
 from qatkit.deploy.writers.gguf.packing import packed
-from qatkit.deploy.writers.named_layers import NamedLayers
+from qatkit.deploy.writers.named_layers import NamedLayer, NamedLayers
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import NUMBER_TYPES
+from qatkit.support.errors import QuantizationError, warn
 from qatkit.targets.decoders import LanguageModel
+from qatkit.targets.gguf import mix
+from qatkit.targets.gguf.header import FLOATS
+from qatkit.targets.gguf.origins import Layout, Origin, Part
 
-_FLOATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_FLOAT_NAMES = {dtype: name for name, dtype in FLOATS.items()}
+_STILL = 1e30  # A frequency that is divided by this does not turn.
 
 
 class Stored(NamedTuple):
-    """One tensor of the file.
+    """One tensor of the file. Its values are made only when they are asked for.
 
     Attributes:
-        source: with a row for each output, if it is in float.
-        heads: how many heads its rows are permuted within, or 0.
+        sources: the model's tensor for each part of the origin.
+        type: ggml's, in capitals.
         sites: the weighted ops that use it.
     """
 
-    name: str
-    source: QuantizedTensor | Tensor
-    heads: int = 0
+    origin: Origin
+    sources: tuple[QuantizedTensor | Tensor, ...]
+    type: str
     sites: tuple[str, ...] = ()
-    experts: int = 0
 
     @property
-    def type(self) -> str:
-        return _FLOATS[self.source.dtype] if isinstance(self.source, Tensor) else self.source.type.upper()
+    def name(self) -> str:
+        return self.origin.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.origin.shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self.origin.transposes else shape
 
     @property
     def byte_shape(self) -> tuple[int, ...]:
-        if isinstance(self.source, Tensor):
-            return (*self.source.shape[:-1], self.source.shape[-1] * self.source.element_size())
-        blocks, shape, axis = NUMBER_TYPES[self.source.type].blocks, self.source.codes.shape, self.source.groups.axis
-        assert blocks is not None and axis is not None
-        rows = (self.experts, shape[0] // self.experts) if self.experts else (shape[1 - axis],)
-        return *rows, shape[axis] // blocks.span * blocks.stored_bytes
+        *rows, width = self.shape
+        if self.type in FLOATS:
+            return *rows, width * FLOATS[self.type].itemsize
+        blocks = NUMBER_TYPES[self.type.lower()].blocks
+        assert blocks is not None
+        return *rows, width // blocks.span * blocks.stored_bytes
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.byte_shape)
 
     def data(self) -> Any:
-        if isinstance(self.source, Tensor):
-            return self._permuted(self.source.detach().cpu().contiguous()).view(torch.uint8).numpy()
-        return self._permuted(packed(self.source))
+        if self.type in FLOATS:
+            return self._arranged().to(FLOATS[self.type]).contiguous().view(torch.uint8).numpy()
+        rows = np.concatenate([packed(piece) for piece in self._pieces()])
+        if (columns := self.origin.columns) is not None:
+            blocks = NUMBER_TYPES[self.type.lower()].blocks
+            assert blocks is not None
+            rows = rows.reshape(len(rows), -1, blocks.stored_bytes)[:, (columns[:: blocks.span] // blocks.span).numpy()]
+        return np.ascontiguousarray(rows).reshape(self.byte_shape)
 
     def values(self) -> Tensor:
-        """Return what the model computes with, laid out as in the file."""
-        if isinstance(self.source, Tensor):
-            return self._permuted(self.source.detach().float().cpu())
-        values = self.source.dequantize().detach().cpu()
-        return self._permuted(values if self.source.groups.in_rows else values.T)
+        """Return what the model computes with, laid out and rounded as in the file."""
+        return self._arranged().to(FLOATS.get(self.type, torch.float32)).float()
 
-    def _permuted(self, rows: Any) -> Any:
-        if not self.heads:
-            return rows
-        return rows[np.arange(len(rows)).reshape(self.heads, 2, -1).swapaxes(1, 2).flatten()]
+    def _arranged(self) -> Tensor:
+        pieces = (piece if isinstance(piece, Tensor) else piece.dequantize().detach() for piece in self._pieces())
+        return self.origin.arranged([piece.cpu() for piece in pieces])
+
+    def _pieces(self) -> Iterator[Any]:
+        for part, source in zip(self.origin.parts, self.sources, strict=True):
+            if isinstance(source, Tensor):
+                yield part.of(source, self.origin.width)
+            else:
+                yield source.rows(slice(None) if part.rows is None else part.rows)
 
 
-def stored_tensors(layers: NamedLayers, model: LanguageModel) -> list[Stored]:
-    stored = {tensor.name: tensor for tensor in _all(layers, model)}
+def stored_tensors(
+    layers: NamedLayers, model: LanguageModel, layout: Layout, dtype: torch.dtype | None
+) -> list[Stored]:
+    """Return the tensors that come from the model. Those in float get ``dtype``, or else keep their type."""
+    parts = {part.path: part for origin in layout.origins for part in origin.parts}
+    found = {path: _take(layers, model, part) for path, part in parts.items()}
+    stored = {
+        origin.name: _stored(origin, [found[part.path] for part in origin.parts], dtype) for origin in layout.origins
+    }
+    if model.template is not None:
+        return list(stored.values())
+    # A float layer outside the text model, such as a vision tower's, is not for this file.
+    blocks = f"{model.prefix}{model.blocks}."
+    layers.left = {p: layer for p, layer in layers.left.items() if p.startswith(blocks) or _is_quantized(layer)}
     layers.finish()
-    first, last = stored["token_embd.weight"], stored["output.weight"]
-    if _is_same(first.source, last.source):
+    first, last = stored["token_embd.weight"], stored.get("output.weight")
+    if last and model.architecture.head != "own" and _is_same(first.sources[0], last.sources[0]):
         stored[first.name] = first._replace(sites=first.sites + stored.pop(last.name).sites)
-    return list(stored.values())
+    elif last and model.architecture.head == "tied":
+        raise QuantizationError(
+            f"llama.cpp takes the head of {model.architecture.name} from the embedding; tie the two, and give them "
+            "one format"
+        )
+    return [*stored.values(), *(_constant(name, values) for name, values in _rope_factors(model))]
+
+
+def _take(layers: NamedLayers, model: LanguageModel, part: Part) -> NamedLayer:
+    """Return a part's tensor with its codes or, in float, as the model holds it but with any adapter merged."""
+    module, tensor = part.path.rpartition(".")[0], model.tensor(part.path)
+    if not part.path.endswith(".weight") and tensor.dim() < 3:
+        return NamedLayer("", tensor)
+    # A stack goes by its own path. In float, a product with one of its matrices may go by that of its module.
+    own, of_module = layers.left.pop(part.path, None), layers.left.pop(module, None)
+    if (layer := own or of_module) and _is_quantized(layer):
+        return layer
+    if layer and any(hasattr(model.holder(part.path), inner) for inner in ("base_layer", "token_adapter")):
+        tensor = layer.weight.mT if part.turned else layer.weight
+    return NamedLayer("", tensor)
+
+
+def _is_quantized(layer: NamedLayer) -> bool:
+    return not isinstance(layer.weight, Tensor)
+
+
+def _stored(origin: Origin, layers: list[NamedLayer], dtype: torch.dtype | None) -> Stored:
+    sources, sites = (
+        tuple(layer.weight for layer in layers),
+        tuple(dict.fromkeys(filter(None, (x.site for x in layers)))),
+    )
+    types = {_FLOAT_NAMES.get(x.dtype, "F32") if isinstance(x, Tensor) else x.type.upper() for x in sources}
+    if sites and len(types) > 1:
+        warn(f"{origin.name} joins layers of different types, so it is stored in float32; treat them all alike")
+    if len(types) > 1 or (not sites and mix.is_float32(origin)):
+        return Stored(origin, sources, "F32", sites)
+    if not sites and (dtype or origin.width % 32):  # llama-quantize falls back to float16.
+        return Stored(origin, sources, _FLOAT_NAMES[dtype or torch.float16])
+    return Stored(origin, sources, types.pop(), sites)
 
 
 def _is_same(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> bool:
@@ -78,35 +150,18 @@ def _is_same(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> bool:
     return a.type == b.type and a.codes.equal(b.codes) and (a.name == b.name or a.dequantize().equal(b.dequantize()))
 
 
-def _all(layers: NamedLayers, model: LanguageModel) -> Iterator[Stored]:
-    architecture = model.architecture
-    permuted = {"attn_q": model.config.num_attention_heads, "attn_k": model.shared_heads}
-    for name, path in model.tensors():
-        if name.endswith("_exps"):
-            site, stack, _ = layers.take(path)
-            assert not isinstance(stack, Tensor)
-            experts, parts = len(stack.codes), ("gate", "up") if "gate_up" in name else ("down",)
-            rows = torch.arange(stack.codes.shape[:2].numel()).view(experts, len(parts), -1)
-            for part, some in zip(parts, rows.unbind(1), strict=True):
-                yield Stored(f"{name.replace('gate_up', part)}.weight", stack.rows(some.flatten()), 0, (site,), experts)
-            continue
-        module: Any = layers.frozen.model.get_submodule(path)
-        heads = permuted.get(name.rpartition(".")[2], 0) * architecture.permutes
-        if name.endswith("norm"):
-            yield Stored(f"{name}.weight", module.weight.float() + architecture.norm_offset)
-        else:
-            site, weight, _ = layers.take(path)
-            if isinstance(weight, Tensor):
-                narrow = torch.float16 if weight.shape[1] % 32 else weight.dtype  # As llama-quantize falls back.
-                weight = weight.to(torch.float32 if name.endswith(("position_embd", "_inp")) or narrow not in _FLOATS else narrow)
-            yield Stored(f"{name}.weight", weight, heads, () if isinstance(weight, Tensor) else (site,))
-        if getattr(module, "bias", None) is not None:
-            yield Stored(f"{name}.bias", module.bias.float(), heads)
+def _constant(name: str, values: Tensor) -> Stored:
+    return Stored(Origin(name, tuple(values.shape), 1, (Part(""),)), (values,), "F32")
+
+
+def _rope_factors(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
+    """Yield what llama.cpp divides the plain frequencies by, for the kinds of rope that it has no formula for."""
     rope = model.rope()
-    if rope.get("rope_type") == "llama3":
-        scaled = type(model.module.model.rotary_emb)(model.config).inv_freq.cpu()
+    if rope.get("rope_type") in ("llama3", "proportional"):
+        exact = type(model.rotary)(model.config)
+        scaled = getattr(exact, "inv_freq" if hasattr(exact, "inv_freq") else "full_attention_inv_freq").cpu()
         unscaled = rope["rope_theta"] ** -(torch.arange(len(scaled), device="cpu") / len(scaled))
-        yield Stored("rope_freqs.weight", (unscaled / scaled).float())
+        yield "rope_freqs.weight", (unscaled / scaled).float().clamp_max(_STILL)
     if rope.get("rope_type") == "longrope":
         for length in ("long", "short"):
-            yield Stored(f"rope_factors_{length}.weight", torch.tensor(rope[f"{length}_factor"], dtype=torch.float32))
+            yield f"rope_factors_{length}.weight", torch.tensor(rope[f"{length}_factor"], dtype=torch.float32)

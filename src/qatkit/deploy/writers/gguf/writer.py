@@ -9,81 +9,123 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.runtimes.llama_cpp import library
-from qatkit.deploy.writers.gguf import metadata, vocabulary
+from qatkit.deploy.writers.gguf import metadata, rewriting, vocabulary
 from qatkit.deploy.writers.gguf.modelfile import modelfile
+from qatkit.deploy.writers.gguf.projector import add_projector
 from qatkit.deploy.writers.gguf.tensors import Stored, stored_tensors
 from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
 from qatkit.deploy.writers.written import StoredWeight, WrittenWeights
-from qatkit.formats.types import recipe_name
+from qatkit.formats.types import FLOAT_TYPES, recipe_name
 from qatkit.models.pretrained import own_preprocessor
+from qatkit.plan import Plan
 from qatkit.support import files
 from qatkit.support.errors import warn
 from qatkit.targets.decoders import LanguageModel, longest_text
 from qatkit.targets.generating import fitting_tokenizer, rows_of
-from qatkit.targets.llama_cpp import LLAMA_CPP
+from qatkit.targets.gguf.header import Header
+from qatkit.targets.gguf.keys import context_length
+from qatkit.targets.gguf.origins import Layout
+from qatkit.targets.llama_cpp import LLAMA_CPP, layout_of
 from qatkit.targets.matching import find_language_model
 
 _QUANTIZATION_VERSION = 2
 _TOKEN_BYTES, _TENSOR_BYTES, _KEY_BYTES, _TEMPLATE_BYTES = 80, 112, 2048, 16384  # Upper bounds.
+_ROUNDED_RAMP = (
+    "llama.cpp rounds the ends of YaRN's ramp, which this model does not (truncate=False). Some frequencies differ a "
+    "little there, and verification compares the file with a model that has llama.cpp's"
+)
 
 
 class GgufWriter(WeightWriter):
     description = "a GGUF file"
 
     def write_weights(self, layers: NamedLayers, model: LanguageModel, tokenizer: Any, path: Path) -> WrittenWeights:
-        gguf, tensors, file = library(), stored_tensors(layers, model), _with_keys(path, model, tokenizer)
-        _warn_of_limits(model, tokenizer)
-        file.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_file_type(layers.frozen, tensors)}"])
-        file.add_quantization_version(_QUANTIZATION_VERSION)
-        for tensor in tensors:
-            kind, size = gguf.GGMLQuantizationType[tensor.type], int(np.prod(tensor.byte_shape))
-            file.add_tensor_info(tensor.name, tensor.byte_shape, np.dtype(np.uint8), size, kind)
-        with naming_a_full_disk(path.parent), contextlib.closing(file):
-            file.write_header_to_file()
-            file.write_kv_data_to_file()
-            file.write_ti_data_to_file()
-            for tensor in tensors:
-                file.write_tensor_data(np.ascontiguousarray(tensor.data()))
-        written = _described(path, model, tokenizer)
+        layout, plan = layout_of(model), layers.frozen.engine.plan
+        tensors = stored_tensors(layers, model, layout, FLOAT_TYPES.get(plan.recipe_field("float_type")))
+        numbers = {
+            "general.file_type": library().LlamaFileType[f"MOSTLY_{_file_type(plan, tensors)}"],
+            "general.quantization_version": _QUANTIZATION_VERSION,
+        }
+        with naming_a_full_disk(path.parent):
+            if model.template is None:
+                _warn_of_limits(model, tokenizer)
+                _write(_with_keys(path, model, layout, tokenizer), tensors, numbers)
+            else:
+                header = model.template.header()
+                rewriting.rewrite(header, path, tensors := _in_types_of(header, tensors, plan), numbers)
+        written = _described(path, model, layout, tokenizer)
         written.stored = {tensor.name: StoredWeight(tensor.values, tensor.sites) for tensor in tensors}
-        written.notes = _for_ollama(path, model, tokenizer)
+        written.notes = _for_ollama(path, model, tokenizer, written.longest_run)
+        written.warnings += [_ROUNDED_RAMP] * model.has_exact_ramp
+        add_projector(written, model, path)
         return written
 
     def most_other_bytes(self, model: nn.Module, quantized: list[Tensor], floats: list[Tensor]) -> int:
         """The header is measured with the model's own tokenizer, or else bounded for any."""
         decoder = find_language_model(model, LLAMA_CPP)
-        rest = 2 * len(list(decoder.tensors())) * _TENSOR_BYTES + sum(4 * tensor.numel() for tensor in floats)
+        layout, weights = layout_of(decoder), {id(weight) for weight in quantized}
+        paths = {origin.name: [decoder.tensor(part.path) for part in origin.parts] for origin in layout.origins}
+        rest = (len(layout.names) + 2) * _TENSOR_BYTES
+        if decoder.template is not None:
+            header = decoder.template.header()
+            others = (e for e in header.entries.values() if not any(id(t) in weights for t in paths.get(e.name, ())))
+            return rest + sum(map(len, header.fields.values())) + sum(e.size for e in others) + _KEY_BYTES
+        ours = {id(tensor) for tensors in paths.values() for tensor in tensors}
+        rest += sum(
+            4 * tensor.numel() for tensor in floats if id(tensor) in ours or decoder.config is decoder.whole_config
+        )
         if (tokenizer := own_preprocessor(decoder.module)) is None:
             return rest + rows_of(decoder.module) * _TOKEN_BYTES + _TEMPLATE_BYTES
-        with self.without_weights(decoder, fitting_tokenizer(decoder.module, tokenizer, self.description)) as header:
-            return rest + header.files[0].stat().st_size + _KEY_BYTES
+        with self.without_weights(decoder, fitting_tokenizer(decoder.module, tokenizer, self.description)) as written:
+            return rest + written.files[0].stat().st_size + _KEY_BYTES
 
     @contextlib.contextmanager
     def without_weights(self, model: LanguageModel, tokenizer: Any) -> Iterator[WrittenWeights]:
         with files.writing("a temporary file"), files.scratch() as folder:
-            with contextlib.closing(_with_keys(path := folder / "header.gguf", model, tokenizer)) as file:
-                file.write_header_to_file()
-                file.write_kv_data_to_file()
-            yield _described(path, model, tokenizer)
+            layout, path = layout_of(model), folder / "header.gguf"
+            if model.template is None:
+                _write(_with_keys(path, model, layout, tokenizer), [], {})
+            else:
+                rewriting.write_without_tensors(model.template.header(), path)
+            yield _described(path, model, layout, tokenizer)
 
 
-def _described(path: Path, model: LanguageModel, tokenizer: Any) -> WrittenWeights:
+def _write(file: Any, tensors: list[Stored], numbers: dict[str, int]) -> None:
+    for key, value in numbers.items():
+        file.add_uint32(key, value)
+    for tensor in tensors:
+        kind = library().GGMLQuantizationType[tensor.type]
+        file.add_tensor_info(tensor.name, tensor.byte_shape, np.dtype(np.uint8), tensor.size, kind)
+    with contextlib.closing(file):
+        file.write_header_to_file()
+        file.write_kv_data_to_file()
+        file.write_ti_data_to_file()
+        for tensor in tensors:
+            file.write_tensor_data(tensor.data())
+
+
+def _in_types_of(header: Header, tensors: list[Stored], plan: Plan) -> list[Stored]:
+    """Give the tensors in float the types that they have in the template, unless the recipe names one for matrices."""
+    keeps = (lambda tensor: tensor.type == "F32") if plan.recipe_field("float_type") else (lambda tensor: True)
+    return [t._replace(type=header.entries[t.name].type) if not t.sites and keeps(t) else t for t in tensors]
+
+
+def _described(path: Path, model: LanguageModel, layout: Layout, tokenizer: Any) -> WrittenWeights:
     return WrittenWeights(
         [path],
         {"input_ids": ("batch", "sequence")},
         types={"input_ids": "int32"},
         tokenizer=tokenizer,
-        longest_run=metadata.context_length(model),
-        prompt_prefix=" " * vocabulary.needs_typed_space(tokenizer),
+        longest_run=layout.keys.get("context_length") or longest_text(model.config),
+        prompt_prefix=" " * (model.template is None and vocabulary.needs_typed_space(tokenizer)),
     )
 
 
-def _with_keys(path: Path, model: LanguageModel, tokenizer: Any) -> Any:
+def _with_keys(path: Path, model: LanguageModel, layout: Layout, tokenizer: Any) -> Any:
     file = library().GGUFWriter(path, model.architecture.name)
-    metadata.add_sizes(file, model)
+    metadata.add_keys(file, layout.keys)
     metadata.add_sampling(file, model)
     vocabulary.add_tokenizer(file, model, tokenizer)
     return file
@@ -91,7 +133,7 @@ def _with_keys(path: Path, model: LanguageModel, tokenizer: Any) -> Any:
 
 def _warn_of_limits(model: LanguageModel, tokenizer: Any) -> None:
     """Say what the model does that no file can make llama.cpp do."""
-    if (length := metadata.context_length(model)) < longest_text(model.config):
+    if (length := context_length(model)) < longest_text(model.config):
         warn(
             f"llama.cpp ignores this model's sliding window, so the file's context length is {length} tokens, up to "
             "which the two agree"
@@ -110,24 +152,22 @@ def _warn_of_limits(model: LanguageModel, tokenizer: Any) -> None:
         warn(f"a GGUF file has room for six end tokens, so llama.cpp will not stop at {', '.join(lost)}")
 
 
-def _for_ollama(path: Path, model: LanguageModel, tokenizer: Any) -> list[Path]:
+def _for_ollama(path: Path, model: LanguageModel, tokenizer: Any, length: int) -> list[Path]:
     if not path.name.isprintable():
         warn(f"a Modelfile can't name {path.name!r}, so there is none for Ollama; choose a name of printable letters")
         return []
-    text, lacks_template = modelfile(path.name, model, tokenizer, metadata.context_length(model))
+    text, lacks_template = modelfile(path.name, model, tokenizer, length)
     (note := path.with_name(f"{path.name}.Modelfile")).write_bytes(files.sealed(text))
     if lacks_template:
         warn(f"the chat template could not be put into Ollama's language; for Ollama, add a TEMPLATE to {note.name}")
     return [note]
 
 
-def _file_type(frozen: FrozenModel, tensors: list[Stored]) -> str:
+def _file_type(plan: Plan, tensors: list[Stored]) -> str:
     """Name the file after its recipe or, where rules have overridden that, after its commonest type."""
-    request = frozen.engine.plan.request
-    content = request.get("recipe_content")
-    base = (content.get("weight") or {}).get("type") if isinstance(content, dict) and not request["rules"] else None
-    base = base or Counter(t.type.lower() for t in tensors if t.sites).most_common(1)[0][0]
-    return recipe_name(base).upper()
+    base = None if plan.request["rules"] else (plan.recipe_field("weight") or {}).get("type")
+    types = Counter(tensor.type.lower() for tensor in tensors if tensor.sites)
+    return recipe_name(base or next(iter(types.most_common()), [plan.recipe_field("float_type") or "f16"])[0]).upper()
 
 
 WRITER = GgufWriter()
