@@ -30,6 +30,7 @@ from qatkit.targets import TARGETS
 from qatkit.targets.architectures import ARCHITECTURES
 from qatkit.tuning import generation
 from tests import language_models
+from tests.deploy import test_projector
 from tests.jobs import samples
 from tests.support import torchrun
 
@@ -95,6 +96,7 @@ def quantized_file(path):
 
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": tiny_llama,
+    "HuggingFaceTB/SmolVLM-256M-Instruct": functools.partial(test_projector.saved, "idefics3"),
     "timm/resnet18.a1_in1k": tiny_resnet,
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": samples.text_classifier,
     "distilbert/distilgpt2": samples.language_model,
