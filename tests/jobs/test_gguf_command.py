@@ -13,6 +13,7 @@ import transformers
 from qatkit.deploy.runtimes import llama_cpp
 from qatkit.deploy.writers.gguf import writer
 from qatkit.jobs.loading import preprocessing
+from qatkit.models.pretrained import edited
 from qatkit.tuning import generation
 from qatkit.tuning.rounding import language
 from tests.families import FAMILIES
@@ -170,3 +171,23 @@ def test_a_projector_is_listed_and_replaces_only_one_of_ours(command):
     status, out, err = command(*run)
     assert status == 0 and f"Wrote {projector}" in out, err
     assert command(*run, "--recipe", "bf16", "--json")[1]["projector"] == projector.name
+
+
+def test_a_template_serves_an_architecture_without_a_row(command, monkeypatch):
+    """Without biases, Seed-OSS computes what Llama does, so Llama's file is its template."""
+    assert command("quantize", "tiny", "-o", "float.gguf", "--recipe", "bf16")[0] == 0
+    with edited(Path("tiny/config.json")) as config:
+        config |= {"model_type": "seed_oss", "architectures": ["SeedOssForCausalLM"], "attention_bias": False}
+    run, gathering = (*QUANTIZE, "--max-length", 32), language._gather_inputs
+    assert "--template" in command(*run)[2]
+    assert "is the template" in command("quantize", "tiny", "-o", "float.gguf", "--template", "./float.gguf")[2]
+    with monkeypatch.context() as stopping:
+        stopping.setattr(
+            language, "_gather_inputs", lambda *given: os.kill(os.getpid(), signal.SIGINT) or gathering(*given)
+        )
+        assert command(*run, "--template", "float.gguf")[0] == 130
+    Path("other.gguf").write_bytes(Path("float.gguf").read_bytes().replace(b"<|user|>", b"<|resu|>"))
+    assert "another --template" in command(*run, "--template", "other.gguf", "--resume")[2]
+    status, result, err = command(*run, "--template", "float.gguf", "--resume", "--json")
+    assert status == 0 and result["verified"] == llama_cpp.installed("perplexity"), err
+    assert result["scores"]["tuned"]["size"] < Path("float.gguf").stat().st_size

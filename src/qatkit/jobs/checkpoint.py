@@ -30,7 +30,6 @@ from qatkit.tuning.training.candidate import Tensors
 
 VERSION = 2
 _KEY = "qatkit_run"
-_PIECES, _PIECE = 256, 1 << 16
 _UNRECORDED_BATCH_SIZE = 2  # Earlier releases stored null for this default of a language model.
 
 
@@ -124,7 +123,6 @@ def resumable(settings: Settings, rank: int, say: Callable[[str], None]) -> Iter
     """Yield the run's checkpoint. Ctrl-C leaves one at any time, so that ``--resume`` is always the way to go on."""
     checkpoint = Checkpoint(settings.base, resume=settings.resume)
     checkpoint.require({"--steps": settings.steps, "--target": settings.target})
-    checkpoint.require({"--template": settings.template and _file_digest(settings.template)}, shown=False)
     if (recipe := settings.loaded_recipe) is not None:
         checkpoint.require({"--recipe": as_data(recipe)}, shown=isinstance(recipe, str))
     try:
@@ -149,16 +147,6 @@ def recipe_for(settings: Settings, checkpoint: Checkpoint, model: nn.Module, exa
     if asked is None and name != defaults.default_recipe(qatkit.capture(model, example), target)[0]:
         return name
     return asked
-
-
-def _file_digest(path: Path) -> str:
-    """Tell one file of many gigabytes from another by its size, and by pieces from all along it."""
-    hashed = hashlib.sha256(str(size := path.stat().st_size).encode())
-    with path.open("rb") as file:
-        for start in range(0, size, max(size // _PIECES, _PIECE)):
-            file.seek(start)
-            hashed.update(file.read(_PIECE))
-    return hashed.hexdigest()
 
 
 def model_digest(model: nn.Module) -> str:

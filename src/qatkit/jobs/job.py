@@ -8,6 +8,7 @@ import torch
 
 import qatkit
 from qatkit.deploy.runtimes.runtime import runtime_of
+from qatkit.deploy.verify.tokens import check_tokenizer
 from qatkit.jobs import devices, loading, ranks, shortages, training
 from qatkit.jobs.checkpoint import model_digest, recipe_for, resumable
 from qatkit.jobs.dataset import CALIBRATION_BATCHES, Batches, Dataset, generate_dataset, read_dataset
@@ -152,7 +153,10 @@ class Job:
         self.example = example
         self.process.on_first(lambda: self.scorer.before_preparing(example, self.output.staged_path))
         recipe = recipe_for(settings, checkpoint, model, example)
-        qatkit.prepare(model, example, recipe, target=self.target.name, skip=self.skip)
+        qatkit.prepare(model, example, recipe, target=self.target.name, skip=self.skip, template=settings.template)
+        checkpoint.require({"--template": engine_of(model).plan.request.get("template")}, shown=False)
+        if settings.template is not None:  # Only the prepared model knows the template, whose tokenizer is kept.
+            check_tokenizer(self.target, model, self.loaded.preprocessor)
         if settings.recipe is None:
             name = checkpoint.stored.get("--recipe")
             name = name if isinstance(name, str) else engine_of(model).plan.request["recipe"]

@@ -59,7 +59,7 @@ class Output:
         task, target = loaded.task, self.target
         if target.is_for_language_models:
             self._require_free_projector(getattr(loaded.model, "config", None))
-            if self.template is None:  # That has a tokenizer of its own.
+            if self.template is None:  # With one, the job checks once the model is prepared.
                 check_tokenizer(target, loaded.model, loaded.preprocessor)
         elif target.static_shapes and task.reads != "images":
             raise QuantizationError(

@@ -15,6 +15,7 @@ from qatkit.passes.recipe import RECIPES, Recipe, as_recipe
 from qatkit.support import files, folders
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.targets import TARGETS, USUAL, target_for
+from qatkit.targets.gguf.template import check_template
 from qatkit.targets.target import Target
 from qatkit.tuning.training.trainer import default_steps
 
@@ -144,6 +145,7 @@ def _check_template(template: Path, target: Target, output: Path) -> None:
         raise QuantizationError(f"--template: there is no file {template}")
     if output.exists() and output.samefile(template):
         raise QuantizationError(f"--output: {output} is the template; choose another name")
+    check_template(template)
 
 
 def _advice(target: Target, weight: Format) -> str:

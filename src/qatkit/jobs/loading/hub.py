@@ -227,10 +227,8 @@ class Repository:
         named = (config.architectures or [""])[0]
         if self._task.reads != "passages" or not named.endswith("ForConditionalGeneration") or not has_towers(config):
             return getattr(transformers, f"AutoModel{self._task.auto}")
-        own_code = [auto for auto in _WHOLE_MODELS if auto in getattr(config, "auto_map", {}) and self.trust]
-        return getattr(
-            transformers, next(name for name in (*own_code, named, *_WHOLE_MODELS) if name in dir(transformers))
-        )
+        own_code = [auto for auto in _WHOLE_MODELS if self.trust and auto in getattr(config, "auto_map", {})]
+        return getattr(transformers, own_code[0] if own_code else named, transformers.AutoModelForImageTextToText)
 
     def _read_weights(self, dtype: Any) -> tuple[Any, dict[str, Any]]:
         kind, config, base = self._model_class(), self._config, self._base
