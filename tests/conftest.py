@@ -21,6 +21,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers fill the cores already.
     os.environ["OMP_NUM_THREADS"] = "1"
 
+os.environ["MLX_DISABLE_COMPILE"] = "1"  # On Linux it would run a C++ compiler for each fused op.
+
 gc.set_threshold(100_000)  # Tracing makes millions of objects, and each full collection walks all of PyTorch's.
 
 

@@ -198,7 +198,7 @@ def suite_of(step):
     if step.page == "phones.md":
         return "phones"
     is_long_command = step.language == "sh" and step.page not in ("tutorial.md", "inspect.md")
-    return "slow" if is_long_command or step.page in ("llama-cpp.md", "serving.md") else "quick"
+    return "slow" if is_long_command or step.page in ("llama-cpp.md", "mlx.md", "serving.md") else "quick"
 
 
 SUITES = dict.fromkeys((step.page, suite) for step in STEPS if (suite := suite_of(step)))

@@ -242,6 +242,15 @@ def test_adapters_are_merged_and_training_keeps_the_type(build, tmp_path):
     assert both_logits(model, tmp_path, 2)[2] == "bfloat16"
 
 
+def test_float16_runs_only_where_it_is_safe(build, tmp_path):
+    model = qatkit.prepare(build("gpt_neox", dtype=torch.float16, num_hidden_layers=1), EXAMPLE, target="mlx")
+    assert exported(model, tmp_path).verified and both_logits(model, tmp_path, 2)[2] == "float32"
+    model = build(dtype=torch.float16, num_hidden_layers=1)
+    model.get_parameter(f"{FIRST}.post_attention_layernorm.weight").data.mul_(1000)
+    with pytest.raises(qatkit.VerificationError, match="overflows in float16"):
+        exported(qatkit.prepare(model, EXAMPLE, target="mlx"), tmp_path)
+
+
 def test_a_hook_that_the_folder_lacks_is_caught(build, tmp_path):
     model = build()
     model.model.layers[1].input_layernorm.register_forward_hook(lambda _, x, y: 1.05 * y)

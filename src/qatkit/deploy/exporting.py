@@ -51,7 +51,7 @@ def export(
     that ``forward`` changes becomes one more of each.
 
     Args:
-        path: a file, or a folder for onnxruntime-genai and vLLM. For ONNX, a model of transformers gets a folder in
+        path: a file, or a folder for a target such as vLLM. For ONNX, a model of transformers gets a folder in
             optimum's layout if ``path`` is a folder or ends in "/", and an encoder-decoder unless it ends in ".onnx".
             A folder is written whole or not at all, and replaces only one that qatkit wrote.
         example_inputs: as for ``prepare``. Real data makes the verification mean more.

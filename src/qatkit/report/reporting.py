@@ -32,8 +32,8 @@ from qatkit.tuning.sensitivity import MOST_BATCHES, Probe
 def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str] | None = None) -> Report:
     """Find where a calibrated model's error comes from, and write that as one self-contained HTML page.
 
-    The model is left as it was. It takes one forward per layer on each of the first 8 batches. For llama.cpp,
-    onnxruntime-genai and vLLM, one backward pass estimates the damage of all layers instead. Each rule that it gives
+    The model is left as it was. It takes one forward per layer on each of the first 8 batches. For the runtimes
+    of language models, one backward pass estimates the damage of all layers instead. Each rule that it gives
     has been tried on a copy. After ``refine`` or ``finetune``, the total is the tuned model's, and the layers and rules
     are those of the model before.
 

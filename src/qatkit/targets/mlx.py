@@ -36,6 +36,7 @@ class Family(NamedTuple):
         names: patterns and their replacements, which turn in order the names of transformers into those of mlx_lm.
         offset_norms: whether a norm multiplies by 1 + weight in transformers, and by the weight in mlx_lm.
         interleaved_experts: whether experts have a column for each output, and gate and up outputs take turns.
+        overflows: whether float16 is too narrow for it in mlx_lm, so that a model of that type has to run in float32.
         wrapper: the ``model_type`` of the multimodal model, if mlx_lm has the text model only inside that.
     """
 
@@ -49,6 +50,7 @@ class Family(NamedTuple):
     names: Mapping[str, str] = {}
     offset_norms: bool = False
     interleaved_experts: bool = False
+    overflows: bool = False
     wrapper: str = ""
 
 
@@ -257,6 +259,7 @@ FAMILIES = {
             "rotary_pct": model.rope().get("partial_rotary_factor", 1.0),
         },
         names={r"^model\.layers": "model.h", "^lm_head": "model.embed_out"},
+        overflows=True,
     ),
     "lfm2": Family(
         (_both_kinds, _heads_divide_width),

@@ -28,7 +28,7 @@ def finetune(
     on entry competes too, so the model never gets worse. Ctrl-C leaves the best state so far; any other failure leaves
     the model as it was. Pruned zeros stay. So do frozen parameters, unless all are frozen.
 
-    A language model for llama.cpp, onnxruntime-genai or vLLM is rounded block by block, and then only its scales, norms
+    A model for a runtime of language models, such as vLLM, is rounded block by block, and then only its scales, norms
     and biases train, for at most one pass over ``batches``. With a ``teacher``, a ``loss`` or adapters to train, it
     trains as any other model does.
 

@@ -39,7 +39,7 @@ def refine(
 
     A model without ranges is calibrated first. Pruned zeros stay. If anything fails, the model is left as it was.
     After an earlier ``refine`` or ``finetune``, it starts from the float weights again, and keeps the better result.
-    A language model for llama.cpp, onnxruntime-genai or vLLM is rounded block by block, and needs "gptq".
+    A model for a runtime of language models, such as vLLM, is rounded block by block, and needs "gptq".
 
     Args:
         batches: as for ``calibrate``. The first 64 are used.

@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import json
+import os
 import time
 from collections.abc import Iterator
 from importlib import metadata
@@ -18,12 +19,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from qatkit.deploy.quiet import silenced
-from qatkit.deploy.runtimes.runtime import LanguageRuntime, LanguageSession, Predictions, Tensors
+from qatkit.deploy.runtimes.runtime import FileRejectedError, LanguageRuntime, LanguageSession, Predictions, Tensors
 from qatkit.formats.types import E2M1
 from qatkit.support.errors import explained
 
 AS_HEAD = ":as_linear"  # After an embedding's path, this names its result as the output head.
 _CACHED_STEPS = 4  # The last tokens of a text are run one by one, so that the cache is tried too.
+_NARROW_TOKENS = 4  # The first token of a text usually has the greatest activations.
 
 
 class MlxSession(LanguageSession):
@@ -70,6 +72,7 @@ class MlxSession(LanguageSession):
         """Return the logits and the layers' results. MLX is slow without a GPU, so one run gives both."""
         if (key := tuple(tokens[0].tolist())) not in self.runs:
             (mx, mlx_lm), model = libraries(), self.loaded[0]
+            _check_range(model, tokens)
             self._widen(model)
             cache = mlx_lm.models.cache.make_prompt_cache(model)
             with _watching(model) as results, _uncompiled():
@@ -127,6 +130,15 @@ def _pieces(tokens: Tensor) -> list[Tensor]:
     return list(tokens.split([tokens.shape[1] - steps, *[1] * steps], 1))
 
 
+def _check_range(model: Any, tokens: Tensor) -> None:
+    """Raise if a model in float16 overflows, which a run in float32 would not show."""
+    mx = libraries()[0]
+    with _uncompiled():
+        logits = model(mx.array(tokens[:, :_NARROW_TOKENS].numpy()))  # MLX computes them only if they are read.
+        if logits.dtype == mx.float16 and not mx.isfinite(logits).all():
+            raise FileRejectedError("the model", "overflows in float16; load it in bfloat16 or in float32")
+
+
 def _dequantized(words: Tensor, scales: Tensor, biases: Tensor | None, format: dict[str, Any]) -> Tensor:
     """Decode a weight with MLX, or else as MLX would. MXFP4 has no biases."""
     group, bits = format["group_size"], format["bits"]
@@ -172,7 +184,8 @@ def _uncompiled() -> Iterator[None]:
     try:
         yield
     finally:
-        mx.enable_compile()
+        if "MLX_DISABLE_COMPILE" not in os.environ:
+            mx.enable_compile()
 
 
 RUNTIME = Mlx()

@@ -28,6 +28,7 @@ class Entry(NamedTuple):
         site: that of the quantized op.
         rows: the outputs that it holds, if mlx_lm has two layers for one of the model's.
         offset: what mlx_lm wants added to a norm's weight.
+        is_wide: whether it is stored in float32, whatever type the model has.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Entry(NamedTuple):
     site: str = ""
     rows: slice = slice(None)
     offset: int = 0
+    is_wide: bool = False
 
     @property
     def layer(self) -> str:
@@ -45,7 +47,7 @@ class Entry(NamedTuple):
         if isinstance(self.source, QuantizedTensor):
             return self._cut(self.source.rows().dequantize())
         values = self.source.detach().float() + self.offset if self.offset else self.source.detach()
-        return values.to(torch.float32 if self.name.endswith(_WIDE) else dtype)
+        return values.to(torch.float32 if self.is_wide else dtype)
 
     def stored(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """Return its tensors in the file. Scales and biases have so few bits that every float type holds them."""
@@ -109,7 +111,10 @@ def _laid_out(entry: Entry, model: LanguageModel) -> list[Entry]:
         return _gate_and_up(entry, False) if "gate_up" in name else [entry]
     if isinstance(source, Tensor) and source.dim() == 3:  # A convolution has its channels last.
         return [entry._replace(source=source.mT)]
-    return [entry._replace(offset=int(family.offset_norms and bool(_OFFSET_NORMS.search(name))))]
+    # MLX widens everything after a norm whose weight is wider than its input.
+    widens = family.overflows and "norm" in name and isinstance(source, Tensor) and source.dtype == torch.float16
+    offset = int(family.offset_norms and bool(_OFFSET_NORMS.search(name)))
+    return [entry._replace(offset=offset, is_wide=widens or name.endswith(_WIDE))]
 
 
 def _gate_and_up(entry: Entry, interleaved: bool) -> list[Entry]:

@@ -32,8 +32,9 @@ def choose_bits(
     """Choose each layer's weight width, and return rules for ``prepare(fresh_model, example, recipe, rules=...)``.
 
     The model is left as it was. Each layer is tried alone at each width, usually two, on the first 8 batches, with
-    the weights from before any tuning. For llama.cpp, onnxruntime-genai and vLLM, the damage is estimated from the
-    Hessian instead, and only a ``size`` can be asked for. For llama.cpp the choice is among ggml's types.
+    the weights from before any tuning. For the runtimes of language models, the damage is estimated from the
+    Hessian instead, and only a ``size`` can be asked for. For llama.cpp the choice is among ggml's types, and for MLX
+    among its six widths.
 
     Args:
         model: a prepared model, whose recipe, target, rules and skips are kept, or a float one, for ``"int8"``.
