@@ -277,3 +277,28 @@ def test_towers_draft_layers_and_processors_are_carried_over(name, draft, in_vll
     assert kept and all(tensors[key].equal(source[key]) for key in kept)
     assert group_of(settings, in_vllm) is None and not (draft and group_of(settings, draft))
     assert (tmp_path / "out/preprocessor_config.json").exists() == (name != "glm4_moe")
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "options"),
+    [
+        ("BertModel", "w4", {"add_pooling_layer": False}),
+        pytest.param("BertForSequenceClassification", "fp8", {}, marks=slow),
+        pytest.param("RobertaModel", "w8a8", {}, marks=slow),
+        pytest.param("XLMRobertaForSequenceClassification", "w4", {}, marks=slow),
+        pytest.param("Qwen3Model", "nvfp4", {}, marks=slow),
+        pytest.param("Qwen3ForSequenceClassification", "w4", {}, marks=slow),
+    ],
+)
+def test_embedders_and_rerankers_keep_their_pooling(kind, recipe, options, tmp_path):
+    kind, folder = getattr(transformers, kind), tmp_path / "source"
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = kind.config_class(**sizes, num_key_value_heads=2, vocab_size=VOCABULARY, pad_token_id=0)
+    kind(config).save_pretrained(folder)
+    (folder / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text("{}")
+    tensors, settings = exported(prepared(kind.from_pretrained(folder, **options), recipe), tmp_path / "out")
+    assert (tmp_path / "out/1_Pooling/config.json").exists()
+    ends = [key.removesuffix(".weight") for key in tensors if re.search(r"(pooler|classifier|score).*weight", key)]
+    assert not any(group_of(settings, end) for end in ends)

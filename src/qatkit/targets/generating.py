@@ -81,7 +81,8 @@ def fitting_tokenizer(model: Any, given: Any, holder: str) -> Any:
             "tokenizer needs for a prompt or its end; call model.resize_token_embeddings(len(tokenizer)) before "
             "prepare and train the new rows, or use the tokenizer that the model was trained with"
         )
-    end_tokens(model, tokenizer)
+    if model.can_generate():
+        end_tokens(model, tokenizer)
     return tokenizer
 
 

@@ -73,7 +73,7 @@ def _layer_formats(root: nn.Module) -> LayerFormat:
 
 def _expert_format(node: Node, experts: Any, format: Format, from_recipe: bool) -> Format:
     """Integer experts get blocks, which all their kernels take, and of a length that fits both stacks."""
-    inner, width = experts.down_proj.shape[1:]  # In this order only if they are transposed, as those with biases are.
+    width, inner = experts.down_proj.shape[1:][:: -1 if getattr(experts, "is_transposed", False) else 1]
     takes_biases = {"mxfp4": "mxfp4"} | ({} if width % _MARLIN_WIDTH else {"int": "w4"})
     if getattr(experts, "has_bias", False) and format.type not in takes_biases:
         raise QuantizationError(
@@ -119,6 +119,7 @@ TARGET = Target(
     recipes=("w4", "fp8", "w8a8", "mxfp4", "nvfp4"),
     architectures=_ARCHITECTURES,
     layer_formats=_layer_formats,
+    takes_embedders=True,
     fuses=_JOINED,
     # It has no kernel for FP8 experts on inputs in float, or on inputs with a static scale.
     expert_inputs={"e4m3": resolve(Format(type="e4m3", granularity="token"), "activation")},

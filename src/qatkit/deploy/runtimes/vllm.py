@@ -163,7 +163,8 @@ def _load(path: Path, dtype: Any) -> tuple[Any, dict[str, tuple[Any, Readers]]]:
     model.hf_quantizer.compressor.remove_decompression_hook(model)
     ignored = [pattern[3:] for pattern in config.quantization_config["ignore"] if pattern.startswith("re:")]
     unused = [key for key in notes["unexpected_keys"] if not any(re.match(pattern, key) for pattern in ignored)]
-    if odd := sorted({*notes["missing_keys"], *unused}):
+    missing = [key for key in notes["missing_keys"] if not key.startswith("pooler.")]  # vLLM pools by itself.
+    if odd := sorted({*missing, *unused}):
         raise FileRejectedError(odd[0], "is a tensor that transformers lacks, or has no use for")
     return model, stacks
 

@@ -35,6 +35,8 @@ class CompressedWriter(WeightWriter):
 
     def write_weights(self, layers: NamedLayers, model: LanguageModel, tokenizer: Any, path: Path) -> WrittenWeights:
         module, empty = model.module, safetensors_folder.empty_model(model)
+        if getattr(module, "pooler", False) is None:  # An encoder that was built without one.
+            empty.pooler = None
         held, stacks = _take_all(layers, model, empty)
         checkpoint = names.CheckpointNames(empty)
         tensors, is_tied = _tensors(layers.frozen, module, checkpoint, held | stacks)
