@@ -12,6 +12,7 @@ from qatkit.passes.graph import Graph, capture, capture_with
 from qatkit.passes.placement import Placement, adopt_policy
 from qatkit.passes.policy import Policy, joined_layers
 from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches, target_of
+from qatkit.plan import TEMPLATE_MATCH
 from qatkit.run.engine import check_module
 from qatkit.snapshots import Model
 from qatkit.support.checks import as_tuple
@@ -77,9 +78,7 @@ def prepare(
     graph.engine.plan.float_ops = float_ops.reasons(in_float)
     graph.engine.plan.fused = [[node.site.weight for node in layers] for layers in joined if len(layers) > 1]
     plan = graph.settle().engine.plan
-    if chosen.float_type and not plan.quantizers:
-        plan.floats = {}  # That is what was asked for, so there are no exceptions to list.
-    elif not plan.quantizers:
+    if not plan.quantizers and not chosen.float_type:
         raise QuantizationError(
             "there is nothing to quantize: the example ran no convolution, linear, embedding or recurrent layer that "
             "the recipe, skip and rules leave in"
@@ -101,6 +100,7 @@ def prepare(
         warn(message)
     fixed = [] if match is None else [p for name, p in model.named_parameters() if not match.lets_train(name)]
     graph.module()
+    plan.floats = plan.floats if plan.quantizers else {}  # Where all is in float, there are no exceptions to list.
     for parameter in fixed:
         parameter.requires_grad_(False)
     return model
@@ -144,9 +144,13 @@ def _static_with_outliers(graph: Graph, target: Target) -> str | None:
 
 def _warn_of_surprises(graph: Graph, skipped: list[Rule]) -> None:
     """Name the layers that stay in float although the user did not ask for that."""
+    reasons = graph.unquantizable()
+    if TEMPLATE_MATCH in graph.engine.plan.request:  # No row has vouched for the kinds of its layers.
+        products = (node for node in graph.nodes if node.kind == "matmul" and node.weights)
+        reasons |= {node.name: "it is a plain product, and no linear layer" for node in products}
     left = {
         name: reason
-        for name, reason in graph.unquantizable().items()
+        for name, reason in reasons.items()
         if not any(matches(rule.pattern, name.partition(":")[0]) for rule in skipped)
     }
     if isinstance(graph.engine.root, torch.fx.GraphModule):

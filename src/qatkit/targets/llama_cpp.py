@@ -28,7 +28,9 @@ def layout_of(model: LanguageModel) -> Layout:
 
 def with_template(template: Template) -> Target:
     """Return the target as it is for the one model that a template has been matched to."""
-    return dataclasses.replace(TARGET, layer_formats=functools.partial(_layer_formats, template=template))
+    names = ({part.path.split(".")[-2] for part in origin.parts} for origin in template.layout.origins)
+    fuses = tuple({tuple(sorted(layers)) for layers in names if len(layers) > 1})
+    return dataclasses.replace(TARGET, layer_formats=functools.partial(_layer_formats, template=template), fuses=fuses)
 
 
 def _layer_formats(root: nn.Module, template: Template | None = None) -> LayerFormat:

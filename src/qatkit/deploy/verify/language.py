@@ -18,7 +18,7 @@ from qatkit.deploy.verify.layers import Fault, LayerComparison
 from qatkit.deploy.verify.tokens import AWKWARD, PROSE
 from qatkit.deploy.writers.written import WrittenWeights
 from qatkit.formats.types import FLOAT_TYPES, NUMBER_TYPES
-from qatkit.plan import Site
+from qatkit.plan import TEMPLATE_MATCH, Site
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.calls import ROLES, STACK, Call
 from qatkit.run.runner import Grids, Handler, OnGrid, Runner, Write
@@ -30,6 +30,7 @@ _NOISE_ROOM = 4.0  # Times the divergence that rounding the activations causes i
 _FLOAT_ROOM = 1e-4  # As a share of the spread of the logits.
 _FLIPPED = 0.1  # The share of the tokens that may go to other experts.
 _NOT_IN_THE_FILE = "Remove any hook or change that is not in the weights or the config"
+_OF_A_TEMPLATE = "Export the untuned model with the recipe 'f16': if that fails too, the template itself is wrong"
 
 
 class LanguageRun:
@@ -76,7 +77,8 @@ class LanguageRun:
                 f"of {self.runtime.version()} have a {'KL divergence' if self.has_head else 'squared distance'} of "
                 f"{distance:.2g} from the model's, and rounded activations explain {float(noise.mean()):.2g}"
             )
-            fault = Fault("the predictions", detail, advice=_NOT_IN_THE_FILE)
+            advice = _OF_A_TEMPLATE if TEMPLATE_MATCH in self.frozen.engine.plan.request else _NOT_IN_THE_FILE
+            fault = Fault("the predictions", detail, advice=advice)
         centered = [y - y.mean(-1, keepdim=True) * self.has_head for y in (expected, found)]
         snr, shapes = metrics.snr(centered[:1], centered[1:]), tuple({"input_ids": call} for call in predictions.calls)
         of_tokens = {"agreement": metrics.agreement(expected, found), "divergence": distance} if self.has_head else {}

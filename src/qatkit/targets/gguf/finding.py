@@ -37,7 +37,8 @@ def find_origins(header: Header, parameters: dict[str, Tensor]) -> list[Origin]:
         guesses = (_like_weight(entry, found, parameters), _whole(entry, left[block_of(entry.name)]))
         for candidates in (*guesses, _reordered(entry, values, left[block_of(entry.name)])):
             if fitting := [origin for origin in candidates if _fits(origin, parameters, values)]:
-                vectors += fitting if len(fitting) == 1 else []  # Of two with equal values, either might be it.
+                # Of two parameters with equal values, either might be meant.
+                vectors += fitting[:1] * (len({origin.parts[0].path for origin in fitting}) == 1)
                 break
     uses = Counter(part.path for origin in vectors for part in origin.parts if part.rows is None)
     return [*found.values(), *(origin for origin in vectors if all(uses[part.path] < 2 for part in origin.parts))]
@@ -57,11 +58,9 @@ def _signatures(matrices: Tensor) -> np.ndarray:
     return packed.view(np.int64).ravel() ^ matrices.shape[-1]
 
 
-def _is_close(ours: Tensor, theirs: Tensor, before: Tensor | None = None) -> bool:
-    """``before`` are our values before a change, which carries their rounding error over."""
+def _is_close(ours: Tensor, theirs: Tensor, slack: Tensor | float = 0.0) -> bool:
     ours, theirs = ours.cpu().float(), theirs.float()
-    size = theirs.abs() if before is None else (theirs.abs() + 1) * (before.cpu().float().abs() + 1) - 1
-    return bool(((ours - theirs).abs() <= _PRECISION * size + _SMALLEST).all())
+    return bool(((ours - theirs).abs() <= _PRECISION * theirs.abs() + _SMALLEST + slack).all())
 
 
 class _MatrixFinder:
@@ -138,9 +137,10 @@ class _MatrixFinder:
 
 
 def _fits(origin: Origin, parameters: dict[str, Tensor], values: Tensor) -> bool:
-    pieces = [part.of(parameters[part.path], origin.width) for part in origin.parts]
-    before = None if origin.change == "none" else torch.cat(pieces).view(values.shape)
-    return _is_close(origin.arranged(pieces), values, before)
+    """A change carries over the error by which our values were rounded."""
+    pieces = [part.of(parameters[part.path], origin.width).cpu().float() for part in origin.parts]
+    ours, otherwise = (origin.arranged([piece * factor for piece in pieces]) for factor in (1, 1 + _PRECISION))
+    return _is_close(ours, values, (otherwise - ours).abs() * (origin.change != "none"))
 
 
 def _like_weight(entry: Entry, found: dict[str, Origin], parameters: dict[str, Tensor]) -> Iterator[Origin]:
