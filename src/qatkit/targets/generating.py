@@ -89,7 +89,7 @@ def fitting_tokenizer(model: Any, given: Any, holder: str) -> Any:
 def save(model: Any, tokenizer: Any, folder: Path, **settings: Any) -> None:
     """Write the configs and the tokenizer of a language model's folder, with all end tokens and the whole context."""
     text = model.config.get_text_config()
-    of_text = {key: settings[key] for key in ("tie_word_embeddings", "dtype") if key in settings}
+    of_text: dict[str, Any] = {key: settings[key] for key in ("tie_word_embeddings", "dtype") if key in settings}
     if (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "yarn":
         of_text["max_position_embeddings"] = longest_text(text)  # vLLM applies only a linear factor by itself.
     pretrained.save(model, tokenizer, folder, **settings)

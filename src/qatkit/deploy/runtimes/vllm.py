@@ -170,7 +170,7 @@ def _load(path: Path, dtype: Any) -> tuple[Any, dict[str, tuple[Any, Readers]]]:
 
 
 @contextlib.contextmanager
-def _without_initializing_packed(model: nn.Module) -> Iterator[None]:
+def _without_initializing_packed(model: Any) -> Iterator[None]:
     """After loading, Mamba-2 and some others try to initialize a child's ``weight``, which a packed layer lacks."""
 
     def initialize(self: Any, original: Any, module: nn.Module) -> None:

@@ -47,7 +47,7 @@ class CompressedWriter(WeightWriter):
         settings = _settings(layers.frozen, model, empty, held, stacks, ignored)
         # transformers unpacks FP4 to bfloat16, whatever type the rest has.
         dtype = torch.bfloat16 if "fp4" in json.dumps(settings) else module.get_input_embeddings().weight.dtype
-        config = {"dtype": str(dtype).removeprefix("torch."), "architectures": [model.class_name]}
+        config: dict[str, Any] = {"dtype": str(dtype).removeprefix("torch."), "architectures": [model.class_name]}
         config |= _SETTINGS.get(model.model_type, {}) | ({} if is_tied is None else {"tie_word_embeddings": is_tied})
         safetensors_folder.save(tensors | drafts, path)
         with naming_a_full_disk(path):
