@@ -131,6 +131,7 @@ def test_a_float_recipe_writes_no_text_and_tunes_nothing(command, monkeypatch, r
     assert set(command("inspect", "tiny.gguf", "--json")[1]["types"]) == {recipe.upper(), "F32"}
 
 
+@pytest.mark.slow
 def test_resume_notices_an_adapter_that_differs_in_one_token(command, monkeypatch):
     def train(value):
         config = peft.TrainableTokensConfig(token_indices=[99])

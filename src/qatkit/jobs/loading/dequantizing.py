@@ -96,7 +96,7 @@ def float_tensors(source: Source, quantization: dict[str, Any], dtype: torch.dty
 def _open(source: Source) -> dict[str, Any]:
     """Return a checkpoint's tensors by name, unread."""
     shards = source.settings("model.safetensors.index.json").get("weight_map", {}).values()
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name in sorted({*shards}) or ["model.safetensors"]:
         if (path := source.fetch(name)) is None:
             raise QuantizationError(f"it lacks {name}; download or save it again")
