@@ -51,6 +51,17 @@ def rendered(tokenizer: Any, turns: Iterable[tuple[str, str]], **options: Any) -
     return None
 
 
+def as_parts(text: str) -> Any:
+    return [{"type": "text", "text": text}]
+
+
+def needs_parts(tokenizer: Any) -> bool:
+    """Whether the chat template, as some for images do, loses a text that is not among a list of parts."""
+    text = _TURNS["user"]
+    plain, listed = (rendered(tokenizer, [("user", content)]) or "" for content in (text, as_parts(text)))
+    return text not in plain and text in listed
+
+
 def sample_chats(tokenizer: Any) -> list[str]:
     roles = ("system", "user", "assistant", "user")
     chats = (rendered(tokenizer, [(role, _TURNS[role]) for role in roles[first:]]) for first in (1, 0))

@@ -17,6 +17,7 @@ from qatkit.support.checks import check_integer
 from qatkit.support.errors import QuantizationError, explained
 from qatkit.support.progress import track
 from qatkit.targets import target_named
+from qatkit.targets.generating import as_parts, needs_parts
 from qatkit.targets.ggml_tokenizers import tokenization
 from qatkit.tuning.hessian import draw
 from qatkit.tuning.logits import Head, why_not_blockwise
@@ -98,7 +99,8 @@ def _starts(model: Any, tokenizer: Any, count: int, length: int, generator: torc
     chat: list[int] = []
     if getattr(tokenizer, "chat_template", None):
         with explained("the tokenizer's chat template failed on a user's message"):
-            text = tokenizer.apply_chat_template([{"role": "user", "content": _MARK}], tokenize=False)
+            content = as_parts(_MARK) if needs_parts(tokenizer) else _MARK
+            text = tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
         chat = tokenizer(text.partition(_MARK)[0], add_special_tokens=False).input_ids[: length // 2]
     for row, pick in enumerate(torch.randint(len(words), (count,), generator=generator, device="cpu").tolist()):
         start = chat if chat and row % _CHAT_EVERY == 1 else [*opening, words[pick]]

@@ -237,6 +237,7 @@ class Walker:
         quantizer = self.weights.input_quantizers.get(self.weights.head) if quantizes_inputs else None
 
         def before_head(forward: Any, hidden: Tensor) -> None:
+            hidden = hidden.float()  # Mamba narrows it to the type of the head's own weight.
             raise EarlyExit(hidden if quantizer is None else quantizer(hidden))
 
         def after_transformer(forward: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -16,11 +16,9 @@ from torch.nn.utils.rnn import pad_sequence
 from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.tasks import TASKS, Task
 from qatkit.support.errors import QuantizationError, explained
-from qatkit.targets.generating import rendered, rows_of
+from qatkit.targets.generating import as_parts, needs_parts, rows_of
 
 _LONGEST_TEXT, _PASSAGE = 512, 128
-_MARK = "QATKITQUESTION"
-_MARK_AS_PARTS: Any = [{"type": "text", "text": _MARK}]
 _DATE = "26 Jul 2024"  # Without one, Llama's templates tell today's, and a run that resumes would get other text.
 
 
@@ -58,7 +56,7 @@ class LoadedModel:
         if not self.template:
             return None
         if self._needs_parts:
-            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+            turns = [turn | {"content": as_parts(turn["content"])} for turn in turns]
         with explained("the model's chat template rejected a conversation"):
             text = tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, date_string=_DATE)
         adds_first = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
@@ -66,9 +64,7 @@ class LoadedModel:
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Whether its template, as some for images do, loses a text that is not among a list of parts."""
-        plain, listed = (rendered(self.preprocessor, [("user", content)]) or "" for content in (_MARK, _MARK_AS_PARTS))
-        return _MARK not in plain and _MARK in listed
+        return needs_parts(self.preprocessor)
 
     @property
     def template(self) -> str:
