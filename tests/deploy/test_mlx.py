@@ -173,7 +173,7 @@ def test_experts_in_mxfp4_keep_their_codes(build, tmp_path, monkeypatch):
     stack = model.get_parameter(f"{FIRST}.mlp.experts.down_proj")
     shipped = mx.dequantize(*mx.quantize(mx.array(stack.mT.float().numpy(force=True)), mode="mxfp4"), mode="mxfp4")
     stack.data.copy_(values := torch.from_numpy(np.array(shipped.astype(mx.float32))).mT)
-    qatkit.prepare(model, EXAMPLE, "w8", target="mlx", rules=[Rule("*.experts", weight=Format(type="mxfp4"))])
+    qatkit.prepare(model, EXAMPLE, "mxfp4", target="mlx", rules=[Rule("*.self_attn", weight=Format(bits=8))])
     assert exported(model, tmp_path).verified and both_logits(model, tmp_path, 2)[2] == "bfloat16"
     monkeypatch.setattr(runtime, "installed", lambda: False)
     stored = dict(runtime.MlxSession(tmp_path / "out", None).weights())

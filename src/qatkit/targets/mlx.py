@@ -10,7 +10,9 @@ from qatkit.formats.format import Format
 from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError
+from qatkit.targets.architectures import NO_ATTENTION_BIAS, SILU
 from qatkit.targets.decoders import Condition, LanguageModel, Requirement, config_has, plain_path
+from qatkit.targets.gguf.requirements import heads_divide_width
 from qatkit.targets.matching import find_language_model
 from qatkit.targets.target import LayerFormat, Op, Target
 
@@ -73,10 +75,6 @@ def _common(model: LanguageModel) -> Iterator[Condition]:
         ratio = model.config.max_position_embeddings / rope["original_max_position_embeddings"]
         yield "attention_factor", rope.get("attention_factor"), (None,)
         yield "factor", rope.get("factor"), (None, ratio)
-
-
-def _heads_divide_width(model: LanguageModel) -> Iterator[Condition]:
-    yield "head_dim", model.head_size, (model.config.hidden_size // model.config.num_attention_heads,)
 
 
 def _period(model: LanguageModel) -> int:
@@ -151,15 +149,14 @@ def _neox_width(model: LanguageModel) -> Iterator[Condition]:
 
 _OFF, _PLAIN = (False, None), ("default",)
 _TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
-_SILU, _NO_BIAS = config_has(hidden_act=("silu", "swish")), config_has(attention_bias=_OFF)
 _GEMMA = config_has(hidden_activation=_TANH_GELU, attention_bias=_OFF, use_bidirectional_attention=(*_OFF, "vision"))
 _ROUTING = {"topk_method": "noaux_tc", "moe_layer_freq": 1}  # transformers ignores both, and mlx_lm does not.
 _GRANITE_NAMES = {r"router\.weight": "router.layer.weight"}
 
-_LLAMA = Family((_SILU,))
-_QWEN3 = Family((_SILU, _NO_BIAS))
+_LLAMA = Family((SILU,))
+_QWEN3 = Family((SILU, NO_ATTENTION_BIAS))
 _DELTA_NET = Family(
-    (_SILU, _periodic("linear_attention")),
+    (SILU, _periodic("linear_attention")),
     partial_rope=True,
     settings=lambda model: {"full_attention_interval": _period(model)},
     offset_norms=True,
@@ -172,8 +169,8 @@ FAMILIES = {
     "smollm3": _LLAMA._replace(
         settings=lambda model: {"no_rope_layers": model.config.no_rope_layers[: model.config.num_hidden_layers]}
     ),
-    "mixtral": Family((_SILU, _heads_divide_width), _PLAIN, names={r"\.mlp\.": ".block_sparse_moe."}),
-    "qwen2": Family((_SILU, _heads_divide_width)),
+    "mixtral": Family((SILU, heads_divide_width), _PLAIN, names={r"\.mlp\.": ".block_sparse_moe."}),
+    "qwen2": Family((SILU, heads_divide_width)),
     "qwen3": _QWEN3,
     "qwen3_vl_text": _QWEN3._replace(settings=lambda model: {"model_type": "qwen3"}),
     "qwen3_moe": _QWEN3._replace(ropes=_PLAIN, settings=lambda model: {"num_experts": model.config.num_experts}),
@@ -189,14 +186,14 @@ FAMILIES = {
         interleaved_experts=True,
     ),
     "deepseek_v3": Family(
-        (_SILU, _sigmoid_routing, _deepseek_depth, config_has(rope_interleave=(True,))),
+        (SILU, _sigmoid_routing, _deepseek_depth, config_has(rope_interleave=(True,))),
         ("default", "linear", "yarn"),
         head="apart",
         settings=lambda model: _ROUTING,
     ),
-    "glm4": Family((_SILU,), _PLAIN, partial_rope=True, head="apart"),
+    "glm4": Family((SILU,), _PLAIN, partial_rope=True, head="apart"),
     "glm4_moe": Family(
-        (_SILU, _sigmoid_routing),
+        (SILU, _sigmoid_routing),
         _PLAIN,
         partial_rope=True,
         head="apart",
@@ -224,30 +221,30 @@ FAMILIES = {
         settings=_gemma4_global,
         names={"switch_mlp": "experts.switch_glu"},
     ),
-    "granite": Family((_SILU, _heads_divide_width)),
-    "granitemoe": Family((_SILU, _heads_divide_width), names=_GRANITE_NAMES),
+    "granite": Family((SILU, heads_divide_width)),
+    "granitemoe": Family((SILU, heads_divide_width), names=_GRANITE_NAMES),
     "granitemoehybrid": Family(
-        (_SILU, _heads_divide_width, config_has(mamba_n_groups=(1,))),
+        (SILU, heads_divide_width, config_has(mamba_n_groups=(1,))),
         _PLAIN,
         settings=_granite_hybrid,
         names=_GRANITE_NAMES,
     ),
-    "cohere": Family((_SILU, _heads_divide_width), _PLAIN, head="tied"),
+    "cohere": Family((SILU, heads_divide_width), _PLAIN, head="tied"),
     "cohere2": Family(
-        (_SILU, _heads_divide_width, _periodic("sliding_attention")),
+        (SILU, heads_divide_width, _periodic("sliding_attention")),
         _PLAIN,
         has_window=True,
         head="tied",
         settings=lambda model: {"sliding_window_pattern": _period(model)},
     ),
-    "olmo3": Family((_SILU, _both_kinds, _plain_local_rope, _one_theta), has_window=True),
+    "olmo3": Family((SILU, _both_kinds, _plain_local_rope, _one_theta), has_window=True),
     "phi": Family(
-        (config_has(hidden_act=_TANH_GELU, qk_layernorm=_OFF), _heads_divide_width),
+        (config_has(hidden_act=_TANH_GELU, qk_layernorm=_OFF), heads_divide_width),
         _PLAIN,
         partial_rope=True,
         head="apart",
     ),
-    "phi3": Family((_SILU, _heads_divide_width), ("default", "longrope"), partial_rope=True),
+    "phi3": Family((SILU, heads_divide_width), ("default", "longrope"), partial_rope=True),
     # mlx_lm has only GELU's tanh approximation, which is within 0.0005 of the exact one that Pythia has.
     "gpt_neox": Family(
         (config_has(hidden_act=("gelu", *_TANH_GELU), attention_bias=(True,)), _neox_width),
@@ -262,13 +259,13 @@ FAMILIES = {
         overflows=True,
     ),
     "lfm2": Family(
-        (_both_kinds, _heads_divide_width),
+        (_both_kinds, heads_divide_width),
         _PLAIN,
         head="tied",
         settings=lambda model: {"block_dim": model.config.hidden_size, "block_ff_dim": model.config.intermediate_size},
     ),
     "mamba2": Family(
-        (_SILU, config_has(n_groups=(1,), layer_norm_epsilon=(1e-5,))),
+        (SILU, config_has(n_groups=(1,), layer_norm_epsilon=(1e-5,))),
         settings=lambda model: {"intermediate_size": model.config.num_heads * model.config.head_dim},
         names={"^model": "backbone"},
     ),
@@ -278,9 +275,7 @@ FAMILIES = {
 
 def text_parts(model: LanguageModel) -> dict[str, str]:
     """Return the paths of the text model and of the output head, each with the name that it has in the folder."""
-    head = model.module.get_output_embeddings()
-    path = next(path for path, module in model.module.named_modules() if module is head)
-    return {model.blocks.rpartition(".")[0]: "model", path: "lm_head"}
+    return {model.blocks.rpartition(".")[0]: "model", str(model.head_path).removeprefix(model.prefix): "lm_head"}
 
 
 def _layer_formats(root: nn.Module) -> LayerFormat:
@@ -288,7 +283,7 @@ def _layer_formats(root: nn.Module) -> LayerFormat:
     parts = tuple(f"{part}." for part in text_parts(model))
 
     def layer_format(node: Node, format: Format, from_recipe: bool) -> Format | None:
-        path = plain_path(node.module).removeprefix(f"{model.path}.")
+        path = plain_path(node.module).removeprefix(model.prefix)
         name = path.rpartition(".")[2]
         if not f"{path}.".startswith(parts) or name == _LATENT or (from_recipe and name in _GATES):
             return None

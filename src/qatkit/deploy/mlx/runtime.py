@@ -161,7 +161,8 @@ def _watching(model: Any) -> Iterator[dict[str, list[Tensor]]]:
 
     def watched(method: Any, name: str) -> Any:
         def call(layer: Any, x: Any) -> Any:
-            results.setdefault(name, []).append(_tensor(result := method(layer, x)))
+            result = method(layer, x).astype(libraries()[0].float32)  # An embedding in MXFP4 gives bfloat16.
+            results.setdefault(name, []).append(_tensor(result))
             return result
 
         return call

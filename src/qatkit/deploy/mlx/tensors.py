@@ -78,7 +78,7 @@ def _packed(codes: Tensor, bits: int) -> Tensor:
 
 def entries(layers: NamedLayers, model: LanguageModel) -> Iterator[Entry]:
     """Yield those of the text model and of its head. Anything else, such as a vision tower, is left out."""
-    family, empty, prefix = FAMILIES[model.model_type], empty_model(model), f"{model.path}." * bool(model.path)
+    family, empty, prefix = FAMILIES[model.model_type], empty_model(model), model.prefix
     parts = text_parts(model)
     for part, name in parts.items():
         for key in empty.get_submodule(part).state_dict():
