@@ -6,8 +6,6 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from qatkit.targets.gguf.origins import Origin
-
 Condition = tuple[str, Any, tuple[Any, ...]]
 """The name of a setting, the model's value for it, and the values that a runtime can follow."""
 
@@ -17,8 +15,8 @@ Requirement = Callable[["LanguageModel"], Iterable[Condition]]
 Keys = Callable[["LanguageModel"], dict[str, Any]]
 """Returns some keys of a model's GGUF file."""
 
-Arrangement = Callable[["LanguageModel", Origin], Iterable[Origin]]
-"""Returns the tensors that llama.cpp wants in the place of one."""
+Arrangement = Callable[["LanguageModel", Any], Iterable[Any]]
+"""Takes the ``Origin`` of a tensor, and returns those of the tensors that llama.cpp wants in its place."""
 
 _ANY_LENGTH = 2**20  # The context of a model without positions.
 
