@@ -3,7 +3,7 @@
 To add an 8-bit float type, add its row to ``FLOAT_LEVELS`` in ``kernels/grid.py`` and an ``_fp8`` row here.
 
 To add one of ggml's block types, add a ``_ggml`` row here and its layout of bytes to the GGUF writer's ``packing.py``.
-It then has a recipe of its own name. In ``targets/llama_cpp.py`` it may also get a fallback and a mix of types.
+It then has a recipe of its own name. In ``targets/gguf/mix.py`` it may also get a fallback and a mix of types.
 """
 
 from collections.abc import Callable

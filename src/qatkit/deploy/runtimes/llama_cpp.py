@@ -1,6 +1,7 @@
 """Reading a GGUF file with the gguf package, and running it in llama.cpp's own programs if they are on PATH."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -86,7 +87,11 @@ def installed(*names: str) -> bool:
 
 def _run(name: str, *arguments: object) -> subprocess.CompletedProcess[str]:
     command = [shutil.which(f"llama-{name}") or "", *map(str, arguments)]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace")
+    # Flash attention computes in float16, whatever the cache holds. Older builds reject this setting as an option.
+    settings = os.environ | {"LLAMA_ARG_FLASH_ATTN": "off"} if name == "perplexity" else None
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace", env=settings
+    )
     if done.returncode:
         lines = done.stderr.strip().splitlines() or [f"status {done.returncode}"]
         cause = next((line for line in lines if re.search("error|assert", line, re.IGNORECASE)), lines[-1])
