@@ -19,6 +19,7 @@ import qatkit
 RUNS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": ["q4_0", "iq4_nl"],
     "openai-community/gpt2": ["q4_k_m", "q3_k_m", "q2_k"],
+    "ibm-granite/granite-3.1-1b-a400m-instruct": ["q4_k_m"],
 }
 CONTEXT, CALIBRATION_CHUNKS = 512, 16
 TOOLS = {"llama-quantize": "#6b7078", "qatkit": "#1f6feb"}
