@@ -173,14 +173,17 @@ def spaces_map():
     return struct.pack("<769I", 4 * 768, *units) + b" \0"
 
 
-def test_unigram_as_xlm_r_has_it(tmp_path):
+def xlm_r():
     backend = tokenizers.Tokenizer(tokenizers.models.Unigram())
     backend.pre_tokenizer = split.Sequence([split.WhitespaceSplit(), split.Metaspace()])
     options = {"special_tokens": ["<s>", "<pad>", "</s>", "<unk>", "<mask>"], "unk_token": "<unk>"}
     backend.train_from_iterator([PROSE, AWKWARD], tokenizers.trainers.UnigramTrainer(show_progress=False, **options))
     pieces = [tuple(piece) for piece in json.loads(backend.to_str())["model"]["vocab"]]
-    tokenizer = transformers.XLMRobertaTokenizer(pieces, _spm_precompiled_charsmap=spaces_map())
-    path, text = header(tmp_path, tokenizer, "bert"), f"{TEXT} <mask> oil"
+    return transformers.XLMRobertaTokenizer(pieces, _spm_precompiled_charsmap=spaces_map())
+
+
+def test_unigram_as_xlm_r_has_it(tmp_path):
+    path, text = header(tmp_path, tokenizer := xlm_r(), "bert"), f"{TEXT} <mask> oil"
     assert llama_cpp.token_ids(path, text) == tokenizer(text).input_ids
     assert key(path, "add_eos_token") and key(path, "add_sep_token")
 

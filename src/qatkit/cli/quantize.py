@@ -53,7 +53,8 @@ def quantize(
         Path | None,
         Option(
             metavar="PATH",
-            help="A folder of images or recordings; CSV, Parquet, JSON or text. A language model needs none.",
+            help="A folder of images or recordings; CSV, Parquet, JSON or text. A language model needs none, nor does "
+            "an embedder for GGUF or vLLM.",
         ),
     ] = None,
     eval: Annotated[

@@ -30,7 +30,7 @@ _MEASURES = {
 
 def show(results: Results) -> None:
     console, export, report = Console(highlight=False, markup=False, emoji=False), results.export, results.report
-    lines = [f"Wrote {export.path}, {_evidence(export)}"]
+    lines = [f"Wrote {export.path}, {_evidence(export, [*results.scores][-1])}"]
     if export.projector is not None:
         lines.append(f"Wrote {export.projector}, the vision tower. Give it to llama.cpp with --mmproj.")
     if report is not None:
@@ -57,13 +57,13 @@ def costs(score: Score, floats: Score) -> list[str]:
     return [size, speed]
 
 
-def _evidence(export: ExportResult) -> str:
+def _evidence(export: ExportResult, stage: str) -> str:
     if not TARGETS[export.target].is_for_language_models:
         words, layers = "verified against the quantized model layer by layer.", export.integer_layers
         return words if layers is None else f"{words} Layers: {len(layers)} integer, {len(export.float_layers)} float."
     stand_in = f"; {export.target} itself was not run" if export.stand_in else ""
     if export.verified:
-        return f"verified in {export.runtime} against the tuned model{stand_in}."
+        return f"verified in {export.runtime} against the {stage} model{stand_in}."
     return f"read back but not run; for {export.untried[0]}{stand_in}."
 
 
@@ -76,10 +76,12 @@ def _table(scores: dict[str, Score]) -> Table:
     titles = {name: _MEASURES[name][0] for name in shown}
     if "divergence" in titles:
         titles["agreement"] = "Same top token"
-    headings = (*titles.values(), "Size", "Tokens/s" if floats.latency_ms is None else "Latency")
+    speed = ["Latency"] if floats.latency_ms is not None else ["Tokens/s"] * ("divergence" in titles)
+    headings = (*titles.values(), "Size", *speed)
     table = Table(Column("Model", no_wrap=True), *(Column(heading, justify="right") for heading in headings))
     for row, score in scores.items():
         values = ((name, getattr(score, name)) for name in shown)
         measures = ("" if value is None else _MEASURES[name][1].format(value) for name, value in values)
-        table.add_row(row, *measures, *(() if any(score is other for other in between) else costs(score, floats)))
+        is_written = not any(score is other for other in between)
+        table.add_row(row, *measures, *(costs(score, floats)[: 1 + len(speed)] if is_written else ()))
     return table

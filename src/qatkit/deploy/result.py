@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qatkit.support.errors import QuantizationError
+from qatkit.support.printing import counted
 
 
 def format_bytes(size: int) -> str:
@@ -74,6 +75,7 @@ class FileFacts:
         ends_at: if ``outputs`` has ended the file early, the modules whose results it returns.
         left_out: the quantized layers that come after those.
         projector_size: the bytes of the ``projector``, which ``size`` does not count.
+        kept_layers: the layers that have the very codes with which the model's checkpoint shipped.
     """
 
     path: Path
@@ -89,6 +91,7 @@ class FileFacts:
     ends_at: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
     projector_size: int = 0
+    kept_layers: tuple[str, ...] = ()
 
     @property
     def projector(self) -> Path | None:
@@ -105,6 +108,7 @@ class FileFacts:
         return [
             f"  size      {format_bytes(self.size)}, {ratio:.2f} of float ({format_bytes(self.float_size)})",
             *([f"  images    {tower}"] if self.projector else []),
+            *([f"  codes     as shipped in {counted(len(self.kept_layers), 'layer')}"] if self.kept_layers else []),
             f"  inputs    {_listed(map(self._input, self.inputs))}",
             f"  outputs   {_listed(self.outputs)}",
             *([f"  ends at   {self.ending()}"] if self.ends_at else []),
@@ -157,7 +161,7 @@ class Evidence:
     def _verdict(self) -> str:
         if self.snr is None:
             return "no: the file was not run" + ", only read back" * bool(self.read_back)
-        if self.divergence is not None:
+        if self.divergence is not None or self.same_token_ids is not None:
             same = "the same token ids; " * bool(self.same_token_ids)
             return (
                 f"yes: {same}it predicts as the quantized model does"

@@ -11,18 +11,27 @@ from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.deploy.verify.tokens import check_tokenizer
 from qatkit.jobs import devices, loading, ranks, shortages, training
 from qatkit.jobs.checkpoint import model_digest, recipe_for, resumable
-from qatkit.jobs.dataset import CALIBRATION_BATCHES, Batches, Dataset, generate_dataset, read_dataset
-from qatkit.jobs.loading.encoders import SentenceEncoder
+from qatkit.jobs.dataset import (
+    CALIBRATION_BATCHES,
+    Batches,
+    Dataset,
+    built_in,
+    built_in_dataset,
+    generate_dataset,
+    read_dataset,
+)
 from qatkit.jobs.options import Options
 from qatkit.jobs.output import Output
 from qatkit.jobs.scoring import quality, speed
 from qatkit.jobs.scoring.comparison import FileScorer
+from qatkit.jobs.scoring.encoders import EncoderScorer
 from qatkit.jobs.scoring.next_tokens import NextTokenScorer, SizeScorer
 from qatkit.jobs.scoring.scorer import Score, Scorer
 from qatkit.jobs.settings import Settings, settle
 from qatkit.jobs.tasks import Task, has_towers
+from qatkit.models.encoders import SentenceEncoder
 from qatkit.run.engine import engine_of, find_engine
-from qatkit.support.errors import QuantizationError
+from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.printing import counted
 from qatkit.targets import TARGETS
 from qatkit.targets.matching import require_config
@@ -77,12 +86,12 @@ class Job:
                 stack.enter_context(self.output.claimed())
             self.checkpoint = stack.enter_context(resumable(self.settings, self.process.rank, self.say))
             self._load()
-            if self.target.is_for_language_models:  # Only a prepared model can write its own text block by block.
-                self._prepare(self.loaded.encode([(_EXAMPLE_TEXT,)]))
+            if self.target.is_for_language_models and not self.is_encoder:
+                self._prepare()  # Only a prepared model can write its own text block by block.
                 self._read()
             else:
                 self._read()
-                self._prepare(self.dataset.example)
+                self._prepare()
             steps = 0 if self.settings.is_float else self._tune()
             self.process.leave()
             if self.process.rank:
@@ -90,6 +99,11 @@ class Job:
             results = self._write_and_score(steps)
             self.checkpoint.delete()
         return results
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether the model goes to a runtime of language models without being one, as an embedder does."""
+        return self.target.is_for_language_models and self.loaded.task.reads != "passages"
 
     def _load(self) -> None:
         """Load the float model, and refuse as early as possible what could not be written."""
@@ -99,7 +113,8 @@ class Job:
         if target.is_for_language_models:
             runtime_of(target).require()  # Before gigabytes are downloaded.
             self.loaded = loading.load(settings, "auto", self._require_config)
-            scorer = SizeScorer if settings.is_float else NextTokenScorer
+            self.settings = settings = settings.for_encoder() if self.is_encoder else settings
+            scorer = SizeScorer if settings.is_float else EncoderScorer if self.is_encoder else NextTokenScorer
         else:
             self.loaded, scorer = loading.load(settings, torch.float32, self._require_config), FileScorer
         self.model, self.scorer = self.loaded.model.eval(), scorer(self.loaded, settings, self.device)
@@ -134,7 +149,17 @@ class Job:
             return
         checkpoint.require({"--batch-size": size, "--max-length": loaded.tokens, "ranks": self.process.ranks})
         checkpoint.require({"MODEL": model_digest(self.model) + loaded.adapter_digest}, shown=False)
-        if settings.data is None and self.target.is_for_language_models:
+        if settings.data is None and self.is_encoder and loaded.task.name in built_in.KINDS:
+            checkpoint.require({"--data": None}, shown=False)
+            self.say(
+                f"{settings.model}: a {loaded.task.name} can't write text to learn from, so without --data its weights "
+                "are rounded to the nearest levels"
+            )
+            if settings.steps and "steps" in settings.given:
+                warn("--steps needs --data for this model, so the run takes none")
+            self.dataset = built_in_dataset(loaded, settings)
+            return
+        if settings.data is None and self.target.is_for_language_models and not self.is_encoder:
             # The text follows from the settings. Those for scoring count too, since they change how much is written.
             held_out = 0 if settings.eval else settings.eval_samples
             checkpoint.require({"--data": None, "--eval or --eval-samples": held_out}, shown=False)
@@ -148,9 +173,10 @@ class Job:
             f"{len(self.dataset.scoring.samples):,} to score"
         )
 
-    def _prepare(self, example: Any) -> None:
+    def _prepare(self) -> None:
         settings, model, checkpoint = self.settings, self.model, self.checkpoint
-        self.example = example
+        is_large = self.target.is_for_language_models
+        self.example = example = self.loaded.encode([(_EXAMPLE_TEXT,)]) if is_large else self.dataset.example
         self.process.on_first(lambda: self.scorer.before_preparing(example, self.output.staged_path))
         recipe = recipe_for(settings, checkpoint, model, example)
         qatkit.prepare(model, example, recipe, target=self.target.name, skip=self.skip, template=settings.template)
@@ -177,6 +203,8 @@ class Job:
         batches = self.dataset.training
         qatkit.calibrate(self.model, batches.first(CALIBRATION_BATCHES))
         self.process.on_first(lambda: self.scorer.before_tuning(self.dataset.scoring))
+        if self.is_encoder and self.settings.data is None:
+            return 0
         if self.checkpoint.state is not None:
             done = int(self.checkpoint.state["progress"][0])
             where = f"after step {done} of {self.settings.steps}" if done else f"from {self.checkpoint.path}"

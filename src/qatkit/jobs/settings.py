@@ -24,6 +24,7 @@ FOLDER_TARGETS = [name for name, target in TARGETS.items() if target.is_for_lang
 
 # For other targets these depend on the kind of model, and are in its row of ``TASKS``.
 _LANGUAGE_RUNTIME_SIZES = {"batch_size": 2, "max_length": 256, "eval_samples": 8}
+_ENCODER_SIZES = {"batch_size": 16, "eval_samples": 200}  # Its samples are short, and each gives only one result.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,7 @@ class Settings(Options):
     Attributes:
         is_folder: whether the output is one.
         loaded_recipe: the name that ``recipe`` gives, or what its file holds.
+        given: the names of the options that the user has set.
     """
 
     output: Path
@@ -40,6 +42,12 @@ class Settings(Options):
     steps: int
     is_folder: bool = False
     loaded_recipe: str | Recipe | None = None
+    given: frozenset[str] = frozenset()
+
+    def for_encoder(self) -> "Settings":
+        """Return them with the defaults for an embedder or a reranker that goes to a runtime of language models."""
+        sizes: dict[str, Any] = {name: size for name, size in _ENCODER_SIZES.items() if name not in self.given}
+        return dataclasses.replace(self, **sizes)
 
     @property
     def is_float(self) -> bool:
@@ -74,7 +82,7 @@ def settle(options: Options) -> Settings:
     defaults: dict[str, Any] = {"steps": default_steps(target.name), **sizes}
     given: dict[str, Any] = {name: value for name, value in vars(options).items() if value is not None}
     given |= {"output": output, "is_folder": is_folder, "target": target.name, "loaded_recipe": recipe}
-    settings = Settings(**defaults | given)
+    settings = Settings(**defaults | given, given=frozenset(given))
     unused = [f"--{name}" for name in ("data", "eval", "steps", "report") if getattr(options, name)]
     if settings.is_float and unused:
         warn(f"--recipe {options.recipe} quantizes nothing, so the run does without {' and '.join(unused)}")

@@ -67,6 +67,15 @@ _COHERE = Architecture(
     head="tied",
 )
 _OLMO = Architecture("olmo2", (*_UNBIASED, needs.heads_divide_width), head="own")
+_BERT = Architecture(
+    "bert",
+    (_GELU, config_has(position_embedding_type=("absolute", None), is_decoder=_OFF, add_cross_attention=_OFF)),
+    (keys.encoder,),
+    activation="gelu",
+    ropes=(),
+    head="none",
+)
+_ROBERTA = _BERT.extended(keys=(keys.positions_after_padding,), arrangements=(arrangements.positions_after_padding,))
 
 ARCHITECTURES = {
     "llama": _LLAMA,
@@ -191,4 +200,7 @@ ARCHITECTURES = {
         (arrangements.mamba_shapes,),
         ropes=(),
     ),
+    "bert": _BERT,
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
 }

@@ -77,8 +77,9 @@ class LanguageModel(NamedTuple):
         model_type: the row's key: the type of the text config, or of one that it derives from.
         architecture: its row, or an empty one if it has none or has a template.
         module: the model itself, or None before its weights are loaded.
-        path: where ``module`` lies within the model that was prepared. It is not empty if PEFT has wrapped it.
+        path: where ``module`` lies within the model that was prepared. It is not empty if that is a wrapper.
         template: the ``Template`` that takes the place of a row, if any.
+        steps: the pooling and layers of the ``SentenceEncoder`` that has wrapped it, if one has.
     """
 
     whole_config: Any
@@ -87,6 +88,7 @@ class LanguageModel(NamedTuple):
     module: Any = None
     path: str = ""
     template: Any = None
+    steps: Any = None
 
     @property
     def config(self) -> Any:

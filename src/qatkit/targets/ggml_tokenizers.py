@@ -117,6 +117,12 @@ def closing_token(tokenizer: Any) -> int | None:
     return ids[-1] if len(ids) > 2 and (ids[0], ids[-1]) == (tokenizer.cls_token_id, tokenizer.sep_token_id) else None
 
 
+def trailing_token(tokenizer: Any) -> int | None:
+    """Return the token that the tokenizer puts after each text. A decoder that serves as an embedder pools that one."""
+    bare, whole = (tokenizer("a", add_special_tokens=special).input_ids for special in (False, True))
+    return whole[-1] if whole[-1] != bare[-1] else None
+
+
 def tokenization(tokenizer: Any) -> Tokenization:
     """Recognize a tokenizer of transformers by what it does, or raise."""
     if not hasattr(tokenizer, "backend_tokenizer"):

@@ -42,15 +42,16 @@ def _layer_formats(root: nn.Module, template: Template | None = None) -> LayerFo
         )  # It refuses one that llama.cpp lacks, before any tuning.
     layout, text = layout_of(model), (model.prefix + model.tower, f"{model.head_path}.")
     ends = [f"{model.embedding_path}.weight", f"{model.head_path}.weight"] if model.is_tied else []
-    types, sharing = mix.Mix(layout, is_tied=model.is_tied), _sharing_a_type(layout, ends)
+    types, sharing = mix.Mix(layout, is_tied=model.is_tied or not model.head_path), _sharing_a_type(layout, ends)
+    unused = f"{model.prefix}{model.tower}pooler."  # BERT's, which only a classifier needs.
 
     def layer_format(node: Node, format: Format, from_recipe: bool) -> Format | None:
         path = naming.weight_path(node)
-        if path not in sharing and template is None and path.startswith(text):
+        if path not in sharing and template is None and path.startswith(text) and not path.startswith(unused):
             raise naming.no_layer(node.name, model, LLAMA_CPP)
         if path not in sharing or (template is not None and path in template.fixed):
             return None
-        if format.type not in GGML_TYPES:
+        if format.type not in GGML_TYPES and (from_recipe or format.type not in TARGET.keeps):
             return format  # ``Target.formats`` refuses it, with advice.
         origins, summed = sharing[path], node.options.get("summed", 1 - output_axis(node.kind))
         is_turned = summed < len(node.weights[0].shape) - 1
@@ -81,7 +82,9 @@ TARGET = Target(
     suffix=".gguf",
     types=GGML_TYPES,
     recipes=("q4_k_m", "q8_0"),
+    keeps=("mxfp4",),
     refusal=lambda weight, activation: "rounds activations by itself; use activation=None" if activation else None,
     architectures={model_type: row.requirements for model_type, row in ARCHITECTURES.items()},
     layer_formats=_layer_formats,
+    takes_embedders=True,
 )

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from qatkit.models.encoders import SentenceEncoder
 from qatkit.models.pretrained import base_model_path
 from qatkit.support.errors import QuantizationError
 from qatkit.targets.architectures import ARCHITECTURES
@@ -22,16 +23,16 @@ _TEMPLATE_ADVICE = (
 
 
 def find_language_model(root: nn.Module, runtime: str) -> LanguageModel:
-    """Return the model in ``root``, which may be PEFT's wrapper, with its row. Raise if the runtime can't run it."""
+    """Return the model in ``root``, which may be a wrapper, with its row. Raise if the runtime can't run it."""
     if TARGETS[runtime].ggml and (template := template_of(root)) is not None:
         return any_language_model(root, runtime)._replace(template=template)
     module, path = _module_in(root, runtime)
     model = require_config(module.config, runtime, type(module).__name__)._replace(module=module, path=path)
-    if not (TARGETS[runtime].takes_embedders or model.architecture.head == "none" or model.head_path):
+    if not (TARGETS[runtime].takes_embedders or model.head_path):
         raise _no_language_model(module, runtime)
     if (blocks := len(module.get_submodule(model.blocks))) != model.config.num_hidden_layers:
         raise QuantizationError(f"the model has {blocks} blocks, and its config others; set num_hidden_layers={blocks}")
-    return model
+    return model._replace(steps=root.steps) if isinstance(root, SentenceEncoder) else model
 
 
 def any_language_model(root: nn.Module, runtime: str) -> LanguageModel:
@@ -43,7 +44,8 @@ def any_language_model(root: nn.Module, runtime: str) -> LanguageModel:
 
 
 def _module_in(root: nn.Module, runtime: str) -> tuple[Any, str]:
-    module = root.get_submodule(path := base_model_path(root))
+    path = f"model.{base_model_path(root.model)}" if isinstance(root, SentenceEncoder) else base_model_path(root)
+    module = root.get_submodule(path := path.rstrip("."))
     if not hasattr(module, "get_output_embeddings"):
         raise _no_language_model(module, runtime)
     return module, path

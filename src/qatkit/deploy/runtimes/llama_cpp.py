@@ -5,24 +5,33 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from qatkit.deploy.runtimes.runtime import FileRejectedError, LanguageRuntime, LanguageSession, Predictions
-from qatkit.support.errors import import_extra
-from qatkit.targets.ggml_tokenizers import closing_token
+from qatkit.support.errors import QuantizationError, import_extra
+from qatkit.targets.ggml_tokenizers import closing_token, trailing_token
+from qatkit.targets.gguf.pooling import RANK
 
 HOW_TO_GET = "install llama.cpp, as with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
 _ROWS = 2
+_POOLED_ROWS = 24  # A reranker gives one number for each, and few of those would not show how large its noise is.
+_SPARE_TEXTS = (32, 64, 128, 256, 512, 1024)
 _DEPTH = 16  # llama-perplexity cuts log-probabilities off so far below the greatest.
 
 
 class LlamaCppSession(LanguageSession):
+    """A file that predicts tokens."""
+
+    def missing_programs(self) -> str | None:
+        return _missing("perplexity")
+
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         gguf = library()
         for tensor in gguf.GGUFReader(self.path).tensors:
@@ -47,8 +56,49 @@ class LlamaCppSession(LanguageSession):
         return Predictions(tokens, found, (tuple(tokens.shape),), slice(tokens.shape[1] // 2, -1), _DEPTH)
 
 
+class PoolingSession(LlamaCppSession):
+    """An embedder's file, or a reranker's, which ``takes_pairs``."""
+
+    def __init__(self, path: Path, tokenizer: Any, *, takes_pairs: bool) -> None:
+        super().__init__(path, tokenizer)
+        self.takes_pairs = takes_pairs
+
+    def missing_programs(self) -> str | None:
+        return _missing("embedding")
+
+    def token_ids(self, text: str, *, add_special_tokens: bool) -> list[int] | None:
+        """Without a leading token, llama-tokenize adds no trailing one either. ``predict`` shows that it is there."""
+        ids, last = super().token_ids(text, add_special_tokens=add_special_tokens), trailing_token(self.tokenizer)
+        return [*ids, last] if ids and last is not None and leading_token(self.tokenizer) is None else ids
+
+    def expected_ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return self.tokenizer(text, verbose=False).input_ids
+
+    def predict(self, text: str, length: int) -> Predictions:
+        """Run the whole text, and shorter stretches of it, in one batch."""
+        words = text.split()
+        stretches = (words[start : start + 4 + start % 13] for start in range(0, 3 * _POOLED_ROWS - 3, 3))
+        texts, rows = zip(*(self._fitting(" ".join(some), length) for some in (words, *stretches)), strict=True)
+        tokens = pad_sequence([torch.tensor(row, device="cpu") for row in rows], batch_first=True, padding_value=-1)
+        found = pooled(self.path, texts, length)
+        return Predictions(tokens.clamp_min(0), found, (tuple(tokens.shape),), mask=(tokens >= 0).long())
+
+    def _fitting(self, text: str, length: int) -> tuple[str, list[int]]:
+        """Return the start of a text as a line for ``pooled``, and its ids, of which there are ``length`` at most."""
+        cut = len(text) // 3
+        parts = (text[:cut].strip(), text[cut:].strip()) if self.takes_pairs else (text,)
+        # Where no token stands between a pair's texts, llama-embedding joins them before it splits them.
+        given = ["".join(parts)] if closing_token(self.tokenizer) is None else parts
+        ids = self.tokenizer(*given, verbose=False).input_ids
+        return ("\t".join(parts), ids) if len(ids) <= length else self._fitting(text[: 2 * cut].strip(), length)
+
+
+def _session(path: Path, tokenizer: Any, pooling: str | None = None) -> LlamaCppSession:
+    return PoolingSession(path, tokenizer, takes_pairs=pooling == RANK) if pooling else LlamaCppSession(path, tokenizer)
+
+
 class LlamaCpp(LanguageRuntime):
-    name, session = "llama.cpp", LlamaCppSession
+    name, session = "llama.cpp", staticmethod(_session)
     extra, modules = "gguf", ("gguf",)
     sample_length, takes_only_text = 256, True
     token_advice = (
@@ -57,10 +107,10 @@ class LlamaCpp(LanguageRuntime):
     )
 
     def missing_programs(self) -> str | None:
-        return None if installed("tokenize", "perplexity") else f"{HOW_TO_GET}, and put it on PATH"
+        return None if installed("tokenize") else f"{HOW_TO_GET}, and put it on PATH"
 
     def version(self) -> str:
-        done = _run("perplexity", "--version")
+        done = _run("perplexity" if installed("perplexity") else "embedding", "--version")
         found = re.search(r"version: (.+)", done.stderr + done.stdout)
         return f"{self.name} {found[1].strip()}" if found else self.name
 
@@ -85,10 +135,14 @@ def installed(*names: str) -> bool:
     return all(shutil.which(f"llama-{name}") for name in names)
 
 
+def _missing(name: str) -> str | None:
+    return None if installed(name) else f"there is no llama-{name} on PATH; {HOW_TO_GET}"
+
+
 def _run(name: str, *arguments: object) -> subprocess.CompletedProcess[str]:
     command = [shutil.which(f"llama-{name}") or "", *map(str, arguments)]
     # Flash attention computes in float16, whatever the cache holds. Older builds reject this setting as an option.
-    settings = os.environ | {"LLAMA_ARG_FLASH_ATTN": "off"} if name == "perplexity" else None
+    settings = os.environ | {"LLAMA_ARG_FLASH_ATTN": "off"} if name in ("perplexity", "embedding") else None
     done = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace", env=settings
     )
@@ -108,6 +162,24 @@ def _text_file(model: Path, text: str) -> Path:
 def token_ids(model: Path, text: str) -> list[int]:
     done = _run("tokenize", "-m", model, "-f", _text_file(model, text), "--ids", "--no-escape")
     return json.loads(done.stdout.strip().splitlines()[-1])
+
+
+def pooled(model: Path, texts: Sequence[str], length: int) -> Tensor:
+    """Return each text's embedding, not normalized, or its scores. A text is one line of up to ``length`` tokens.
+
+    For a reranker, a tab separates the query from the passage.
+    """
+    sizes = "-c", max(length, 256), "-b", max(length, 256), "-t", torch.get_num_threads()  # It has 256 slots to fill.
+    form = "--no-escape", "--embd-normalize", -1, "--embd-output-format", "raw"
+    rows: list[str] = []
+    # llama-embedding may exit before it has printed its last results. So some follow that nobody needs, and any
+    # that are lost all the same are asked for again.
+    for spare in _SPARE_TEXTS:
+        lines = _text_file(model, "\n".join([*texts[len(rows) :], *["a"] * spare]))
+        rows += filter(None, _run("embedding", "-m", model, "-f", lines, *sizes, *form).stdout.split("\n")[:-1])
+        if len(rows) >= len(texts):
+            return torch.from_numpy(np.array([row.split() for row in rows[: len(texts)]], np.float32))
+    raise QuantizationError(f"llama-embedding printed {len(rows)} of {len(texts)} results")
 
 
 def _log_probabilities(model: Path, text: str, length: int) -> tuple[Tensor, Tensor]:

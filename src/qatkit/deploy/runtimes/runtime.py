@@ -129,6 +129,7 @@ class Predictions(NamedTuple):
         calls: the shape of the tokens in each call that the runtime has made.
         places: the positions in a row that ``logits`` are for.
         depth: how far below the greatest the logits are cut off, if they are.
+        mask: which tokens are no padding, if ``logits`` has one result for each row: an embedding, or scores.
     """
 
     tokens: Tensor
@@ -136,6 +137,7 @@ class Predictions(NamedTuple):
     calls: tuple[tuple[int, ...], ...]
     places: slice = slice(None)
     depth: float | None = None
+    mask: Tensor | None = None
 
 
 class LanguageSession:
@@ -147,6 +149,10 @@ class LanguageSession:
 
     def __init__(self, path: Path, tokenizer: Any) -> None:
         self.path, self.tokenizer = path, tokenizer
+
+    def missing_programs(self) -> str | None:
+        """If this kind of file needs a program that is not installed, say what to install."""
+        return None
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the weights by name, as the runtime decodes them."""

@@ -15,9 +15,10 @@ from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.runtimes.runtime import LanguageRuntime, Predictions, runtime_of
 from qatkit.deploy.runtimes.vllm import in_float32
 from qatkit.deploy.verify.layers import Fault, LayerComparison
-from qatkit.deploy.verify.tokens import AWKWARD, PROSE
+from qatkit.deploy.verify.tokens import AWKWARD, PROSE, plain_text
 from qatkit.deploy.writers.written import WrittenWeights
 from qatkit.formats.types import FLOAT_TYPES, NUMBER_TYPES
+from qatkit.models.encoders import POOLINGS, SentenceEncoder
 from qatkit.plan import TEMPLATE_MATCH, Site
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.recording.calls import ROLES, STACK, Call
@@ -62,14 +63,15 @@ class LanguageRun:
 
     def compare_outputs(self) -> tuple[Fault | None, dict[str, Any]]:
         """The logits may be a few times as far off as the model's own are when its activations round otherwise."""
+        pooling = self.written.runtime_options.get("pooling")  # With one, the runtime does not show its token ids.
         with explained(f"{self.runtime.name} could not run the exported model"):
-            predictions = self.session.predict(PROSE + AWKWARD, self.length)
+            predictions = self.session.predict(plain_text(self.written) if pooling else PROSE + AWKWARD, self.length)
         exact = _FrozenWeights(self.frozen, True)
-        found, expected = predictions.logits, _like(predictions, exact)
+        found, expected = predictions.logits, _like(predictions, exact, pooling)
         distances, noise = self._distances(expected, found), torch.zeros(1)
         if self.frozen.activations or self.runtime.rounds_blocks:
             otherwise = _FrozenWeights(self.frozen, False, rounds_blocks=self.runtime.rounds_blocks)
-            noise = self._distances(expected, _like(predictions, otherwise))
+            noise = self._distances(expected, _like(predictions, otherwise, pooling))
         floor = _FLOAT_ROOM * (_spread(expected) if self.has_head else float(expected.square().mean()) / 2)
         distance, fault = float(distances.mean()), None
         if not (math.isfinite(distance) and _is_explained(distances, noise, floor, exact.has_experts)):
@@ -130,9 +132,12 @@ class _FrozenWeights(Handler):
         self._narrow = FLOAT_TYPES.get(frozen.engine.plan.recipe_field("float_type")) if rounds_blocks else None
         self.layers = {layer.name: (index, layer.weight) for index, layer in frozen.layers.items()}
 
-    def logits(self, tokens: Tensor) -> Tensor:
+    def logits(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return the transformer's first output, which in an embedder is the tokens' vectors."""
+        model = root.model if isinstance(root := self.frozen.model, SentenceEncoder) else root
+        inputs = {"input_ids": tokens} | ({} if mask is None else {"attention_mask": mask})
         with self.frozen.engine.running(self), _with_ggml_ramp(self.frozen):
-            logits = self.frozen.model(input_ids=tokens.to(device_of(self.frozen.model)), use_cache=False)[0]
+            logits = model(**{name: x.to(device_of(model)) for name, x in inputs.items()}, use_cache=False)[0]
         return logits.float().cpu()
 
     def op(self, run: Runner, call: Call) -> Any:
@@ -202,8 +207,11 @@ def _in_8_bits(x: Tensor, span: int) -> Tensor:
     return ((parts / step).round() * step).flatten(-2)
 
 
-def _like(predictions: Predictions, model: _FrozenWeights) -> Tensor:
+def _like(predictions: Predictions, model: _FrozenWeights, pooling: str | None) -> Tensor:
     """Return the model's logits for the same tokens, at the same places, and cut off as the runtime cuts them."""
+    if (mask := predictions.mask) is not None:
+        outputs = model.logits(predictions.tokens, mask)  # A classifier has pooled by itself.
+        return POOLINGS[pooling](outputs, mask.unsqueeze(-1).float()) if pooling in POOLINGS else outputs
     logits = model.logits(predictions.tokens)[:, predictions.places][..., : predictions.logits.shape[-1]]
     if predictions.depth is None:
         return logits

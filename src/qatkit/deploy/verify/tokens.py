@@ -43,8 +43,8 @@ def check_tokenizer(target: Target, root: nn.Module, tokenizer: Any) -> None:
     with writer.without_weights(model, tokenizer) as written:
         if written is None:
             return
-        session, text = runtime.session(written.files[-1], tokenizer), _plain_texts(written)[_ON_PLAIN_TEXT]
-        if detail := _difference(session, _ON_PLAIN_TEXT, text):
+        session = runtime.session(written.files[-1], tokenizer, **written.runtime_options)
+        if detail := _difference(session, _ON_PLAIN_TEXT, plain_text(written)):
             raise VerificationError(f"{runtime.name} {detail}. {_advice(tokenizer)}")
 
 
@@ -67,6 +67,11 @@ def compare_token_ids(
         warn(f"{runtime.name} {detail}{runtime.token_advice * (where not in _LIMITS)}")
         return False, None
     return not written.prompt_prefix, None
+
+
+def plain_text(written: WrittenWeights) -> str:
+    """Return a text with all kinds of tokens, on which the runtime has to give the tokenizer's ids."""
+    return _plain_texts(written)[_ON_PLAIN_TEXT]
 
 
 def _plain_texts(written: WrittenWeights) -> dict[str, str]:

@@ -77,7 +77,7 @@ class _Verifier:
         """A runtime that builds the graph itself takes any size, so there are no other inputs to try."""
         if fault := self.read_back(run):
             return fault
-        if missing := run.runtime.missing_programs():
+        if missing := run.runtime.missing_programs() or run.session.missing_programs():
             self.note(untried=(f"a run; {missing}",))
             return None
         self.note(untried=run.written.untried)

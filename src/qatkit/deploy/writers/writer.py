@@ -82,7 +82,10 @@ class WeightWriter(Writer):
                 "keep those out of prompts, or call model.resize_token_embeddings(len(tokenizer)) before prepare and "
                 "train them"
             )
-        return self.write_weights(NamedLayers(frozen), model, tokenizer, path)
+        layers = NamedLayers(frozen)
+        if model.steps is not None:  # What comes after the pooling has files of its own.
+            layers.left = {name: layer for name, layer in layers.left.items() if name.startswith(model.prefix)}
+        return self.write_weights(layers, model, tokenizer, path)
 
     def write_weights(self, layers: NamedLayers, model: LanguageModel, tokenizer: Any, path: Path) -> WrittenWeights:
         raise NotImplementedError

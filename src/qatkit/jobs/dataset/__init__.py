@@ -6,18 +6,19 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from qatkit.jobs.dataset import float_outputs
+from qatkit.jobs.dataset import built_in, float_outputs
 from qatkit.jobs.dataset.batches import Batches
 from qatkit.jobs.dataset.sources import FEWEST_TO_SPLIT, draw_from, generated_samples
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.ranks import Process
 from qatkit.jobs.reading.samples import Sample, Subset
 from qatkit.jobs.settings import Settings
+from qatkit.jobs.tasks import measures
 from qatkit.support.errors import warn
 from qatkit.targets import TARGETS
 from qatkit.tuning import generation
 
-__all__ = ["CALIBRATION_BATCHES", "Batches", "Dataset", "generate_dataset", "read_dataset"]
+__all__ = ["CALIBRATION_BATCHES", "Batches", "Dataset", "built_in_dataset", "generate_dataset", "read_dataset"]
 
 CALIBRATION_BATCHES = 8
 _MOST_TRAINING_SAMPLES = 100_000
@@ -63,7 +64,8 @@ def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> D
     # Tracing takes a size of one for a constant, so the example has at least two samples, except for a phone.
     rows = 1 if target.static_shapes else min(max(size, 2), _LARGEST_EXAMPLE)
     example = training.encode((training.samples * 2)[:rows])
-    if not target.is_for_language_models:  # Those may be too large to run here.
+    # Models for those runtimes may be too large to run here without need.
+    if not target.is_for_language_models or task.measure in (measures.CLASSES, measures.ENTITIES):
         float_outputs.match_labels(training, scoring, labels, example)
     names = "\0".join(sample.identity for sample in training.samples)
     digest = hashlib.sha256(names.encode(errors="backslashreplace")).hexdigest()
@@ -81,6 +83,16 @@ def generate_dataset(loaded: LoadedModel, settings: Settings, process: Process) 
         return Dataset(training, Batches(loaded, rows[-held:], _GENERATED_ROWS), "that the model wrote, held out")
     scoring = draw_from(settings.eval, scored, loaded, settings).samples[:scored]
     return Dataset(training, Batches(loaded, scoring, settings.batch_size or training.size), f"from {settings.eval}")
+
+
+def built_in_dataset(loaded: LoadedModel, settings: Settings) -> Dataset:
+    """Return texts that are enough to set static ranges and to score an encoder, but not to tune it."""
+    size, count = settings.batch_size or loaded.task.batch, settings.eval_samples or loaded.task.scored
+    texts = Batches(loaded, built_in.samples(loaded.task), size)
+    if settings.eval is None:
+        return Dataset(texts, Batches(loaded, texts.samples[:count], size), "of built-in text")
+    scoring = draw_from(settings.eval, count, loaded, settings).samples[:count]
+    return Dataset(texts, Batches(loaded, scoring, size), f"from {settings.eval}")
 
 
 def _split(

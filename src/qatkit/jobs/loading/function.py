@@ -15,13 +15,12 @@ from torch import Tensor, nn
 
 from qatkit.deploy.freeze.freezing import unwrapped
 from qatkit.jobs.loading import checkpoints, hub
-from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.loading.preprocessing import LoadedModel, with_preprocessing
 from qatkit.jobs.loading.source import Source
 from qatkit.jobs.reading.media import photos
 from qatkit.jobs.reading.samples import random_subset
 from qatkit.jobs.tasks import TASKS, task_of
-from qatkit.models import pretrained
+from qatkit.models import encoders, pretrained
 from qatkit.support.errors import QuantizationError, first_line, warn
 
 _SIDE, _CROPPED_SHARE = 224, 0.875
@@ -68,7 +67,7 @@ def load(
         if preprocess is None:
             raise QuantizationError(f"for text, {path}:{function} must return (model, tokenizer)")
         preprocess = pretrained.as_trained(preprocess)
-    model = SentenceEncoder(model) if task.name == "sentence encoder" else model
+    model = encoders.SentenceEncoder(model) if task.name == "sentence encoder" else model
     return with_preprocessing(model, task, preprocess, tokens)
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from qatkit.jobs.loading import adapters, checkpoints, dequantizing, encoders
+from qatkit.jobs.loading import adapters, checkpoints, dequantizing
 from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, with_preprocessing
 from qatkit.jobs.loading.source import Source, import_quietly
 from qatkit.jobs.tasks import TASKS, Task, has_towers, task_of
-from qatkit.models import pretrained
+from qatkit.models import encoders, pretrained
 from qatkit.support.errors import QuantizationError, warn
 
 Check = Callable[[Any, Task], None]
@@ -202,7 +202,7 @@ class Repository:
         if task.name == "sentence encoder":
             if not self._lists_modules:
                 warn(f"{self.name} names no pooling, so it is taken as a sentence encoder with the mean of its tokens")
-            model = encoders.assemble(model, self._fetch)
+            model = encoders.SentenceEncoder(model, encoders.listed_steps(self._fetch))
             tokens = tokens or encoders.settings(self._fetch, "sentence_bert_config.json").get("max_seq_length")
         loaded = with_preprocessing(model, task, preprocess, tokens)
         loaded.extras = encoders.module_files(self._fetch) if self._lists_modules else {}

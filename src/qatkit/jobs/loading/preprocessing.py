@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from qatkit.jobs.loading.encoders import SentenceEncoder
 from qatkit.jobs.tasks import TASKS, Task
+from qatkit.models.encoders import SentenceEncoder
 from qatkit.support.errors import QuantizationError, explained
 from qatkit.targets.generating import as_parts, needs_parts, rows_of
 

@@ -36,7 +36,40 @@ Predictor = Callable[[ScoredBatch], list[Tensor]]
 """Returns the outputs that the task scores."""
 
 
-class FileScorer(Scorer):
+class OutputScorer(Scorer):
+    """Scores the outputs of each stage by the task's measure."""
+
+    def _encoded(self, batches: Batches, samples: list[Sample]) -> ScoredBatch:
+        inputs = as_inputs(batches.encode(samples))
+        return ScoredBatch(self.loaded, samples, dict(signature.named_inputs(self.loaded.model, inputs)), inputs)
+
+    def _scored(self, outputs: dict[str, Tensor]) -> list[Tensor]:
+        return [outputs[name].cpu() for name in self.loaded.task.outputs or list(outputs)[:1]]
+
+    def _measure(self, predictors: dict[str, Predictor], batches: Batches) -> dict[str, dict[str, Any]]:
+        """Return each stage's scores by name: the task's own, and the SNR of its first output."""
+        task = self.loaded.task
+        predictions: dict[str, list[Any]] = {name: [] for name in predictors}
+        signal, noise = 0.0, dict.fromkeys(predictors, 0.0)
+        for samples in track(batches.parts(), "Scoring", len(batches)):
+            batch, firsts = self._encoded(batches, samples), {}
+            for name, predictor in predictors.items():
+                with explained(f"the {name} file failed on a batch of the data"):
+                    outputs = predictor(batch)
+                predictions[name] += task.measure.predict(batch, *outputs)
+                firsts[name] = without_padding(real_positions(batch.inputs.items()), outputs[0])
+            if not task.generates:  # Token ids have no SNR.
+                signal += float(torch.linalg.vector_norm(firsts["float"]).square())
+                for name, output in firsts.items():
+                    noise[name] += float(torch.dist(output, firsts["float"]).square())
+        return {
+            name: task.measure.score(found, predictions["float"], batches.samples, self.loaded)
+            | {"snr": 10 * math.log10(signal / noise[name]) if signal and 0 < noise[name] < math.inf else None}
+            for name, found in predictions.items()
+        }
+
+
+class FileScorer(OutputScorer):
     """The stages are "float", "calibrated" and, if there are steps, "trained".
 
     Only the first and the last are written. After training, the calibrated model is restored and runs in PyTorch. Its
@@ -79,10 +112,6 @@ class FileScorer(Scorer):
             "Agreement, cosine, correlation and SNR compare with the float model."
         ) + (" The calibrated model ran in PyTorch." if self.settings.steps else "")
 
-    def _encoded(self, batches: Batches, samples: list[Sample]) -> ScoredBatch:
-        inputs = as_inputs(batches.encode(samples))
-        return ScoredBatch(self.loaded, samples, dict(signature.named_inputs(self.loaded.model, inputs)), inputs)
-
     def _in_runtime(self, path: Path) -> Predictor:
         task, model, target = self.loaded.task, self.loaded.model, self.settings.target
         if task.generates:
@@ -99,28 +128,3 @@ class FileScorer(Scorer):
             if self.loaded.task.generates:
                 return [decoding.greedy(decoding.in_pytorch(model), model, given.kwargs, _GENERATED_TOKENS).cpu()]
             return self._scored(dict(signature.named_outputs(given.call(model), list(batch.inputs))))
-
-    def _scored(self, outputs: dict[str, Tensor]) -> list[Tensor]:
-        return [outputs[name].cpu() for name in self.loaded.task.outputs or list(outputs)[:1]]
-
-    def _measure(self, predictors: dict[str, Predictor], batches: Batches) -> dict[str, dict[str, Any]]:
-        """Return each stage's scores by name: the task's own, and the SNR of its first output."""
-        task = self.loaded.task
-        predictions: dict[str, list[Any]] = {name: [] for name in predictors}
-        signal, noise = 0.0, dict.fromkeys(predictors, 0.0)
-        for samples in track(batches.parts(), "Scoring", len(batches)):
-            batch, firsts = self._encoded(batches, samples), {}
-            for name, predictor in predictors.items():
-                with explained(f"the {name} file failed on a batch of the data"):
-                    outputs = predictor(batch)
-                predictions[name] += task.measure.predict(batch, *outputs)
-                firsts[name] = without_padding(real_positions(batch.inputs.items()), outputs[0])
-            if not task.generates:  # Token ids have no SNR.
-                signal += float(torch.linalg.vector_norm(firsts["float"]).square())
-                for name, output in firsts.items():
-                    noise[name] += float(torch.dist(output, firsts["float"]).square())
-        return {
-            name: task.measure.score(found, predictions["float"], batches.samples, self.loaded)
-            | {"snr": 10 * math.log10(signal / noise[name]) if signal and 0 < noise[name] < math.inf else None}
-            for name, found in predictions.items()
-        }

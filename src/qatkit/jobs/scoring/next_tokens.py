@@ -23,7 +23,7 @@ class NextTokenScorer(Scorer):
     last_stage = "tuned"
 
     def before_tuning(self, batches: Batches) -> None:
-        engine, size = engine_of(self.loaded.model), _float_size(self.loaded.model)
+        engine, size = engine_of(self.loaded.model), float_size(self.loaded.model)
         with waiting("Scoring the float model and plain rounding"):
             self.text = TextScorer(Walker(engine, device=self.device), list(inputs_of(engine, batches)))
             self.earlier = {
@@ -52,12 +52,12 @@ class SizeScorer(Scorer):
         """There is none."""
 
     def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
-        return {"float": Score(size=_float_size(self.loaded.model)), self.last_stage: Score(size=export.size)}
+        return {"float": Score(size=float_size(self.loaded.model)), self.last_stage: Score(size=export.size)}
 
     def conditions(self, dataset: Dataset) -> str:
         return "No weight is quantized, so nothing was tuned or scored."
 
 
-def _float_size(model: nn.Module) -> int:
+def float_size(model: nn.Module) -> int:
     ours = set(engine_of(model).parameters())
     return sum(parameter.nbytes for parameter in model.parameters() if parameter not in ours)

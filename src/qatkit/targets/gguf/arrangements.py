@@ -108,3 +108,9 @@ def tiled_value_heads(model: LanguageModel, origin: Origin) -> Iterator[Origin]:
     else:
         first = 2 * heads * config.linear_key_head_dim if origin.kind in ("attn_qkv", "ssm_conv1d") else 0
         yield origin.with_rows(torch.cat([origin.rows[:first], _swapped(origin.rows[first:], heads, group)]))
+
+
+@_only("position_embd")
+def positions_after_padding(model: LanguageModel, origin: Origin) -> Iterator[Origin]:
+    """RoBERTa counts positions from the one after its padding token's id, and llama.cpp from 0."""
+    yield origin.with_rows(origin.rows[model.config.pad_token_id + 1 :])

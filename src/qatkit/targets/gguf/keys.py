@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from qatkit.targets.decoders import Keys, LanguageModel, longest_text
+from qatkit.targets.gguf import pooling
 
 _SIGMOID = 2
 
@@ -18,7 +19,7 @@ def from_config(**names: str) -> Keys:
 
 def of_row(model: LanguageModel) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for keys in (_sizes, _attention, _rope, _windows, *model.architecture.keys):
+    for keys in (_sizes, _attention, _rope, _windows, pooling.keys, *model.architecture.keys):
         found |= keys(model)
     return {key: value for key, value in found.items() if value is not None}
 
@@ -226,3 +227,11 @@ def gpt2(model: LanguageModel) -> dict[str, Any]:
         "feed_forward_length": config.n_inner or 4 * config.hidden_size,
         "layer_norm_eps": config.layer_norm_epsilon,
     }
+
+
+def encoder(model: LanguageModel) -> dict[str, Any]:
+    return {"causal_attention": False, "token_type_count": model.config.type_vocab_size}
+
+
+def positions_after_padding(model: LanguageModel) -> dict[str, Any]:
+    return {"context_length": model.config.max_position_embeddings - model.config.pad_token_id - 1}

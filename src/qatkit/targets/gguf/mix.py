@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from qatkit.formats.types import GGML_TYPES
+from qatkit.formats.types import GGML_TYPES, NUMBER_TYPES
 from qatkit.targets.gguf.origins import Layout, Origin, block_of
 
 # A row whose length is no multiple of its type's block gets this type instead or, if that does not fit either, float16.
 _FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 _ALWAYS_FLOAT32 = re.compile(
     r"_norm\.|ffn_gate_inp|ffn_router_|altup|laurel|position_embd|token_types|attn_rel_b|ssm_conv1d|shortconv\.conv"
-    r"|_conv\.|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)|engram_gate"
+    r"|_conv\.|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)|engram_gate|^cls\."
 )
 _IN_FLOAT = re.compile(r"per_layer_model_proj|indexer\.[qk]_proj")
 _VALUES = re.compile(r"attn_(v|qkv|kv_b)\.weight")
@@ -28,7 +28,7 @@ def fitting_type(wanted: str, origins: Sequence[Origin]) -> str | None:
     """Return the type whose blocks survive in all these tensors: the wanted one, its fallback, or None for float."""
     if any(is_float32(origin) or _IN_FLOAT.search(origin.name) for origin in origins):
         return None
-    types = ((type, GGML_TYPES[type].blocks) for type in (wanted, _FALLBACKS.get(wanted, wanted)))
+    types = ((type, NUMBER_TYPES[type].blocks) for type in (wanted, _FALLBACKS.get(wanted, wanted)))
     return next((type for type, blocks in types if blocks and all(o.keeps_blocks(blocks.span) for o in origins)), None)
 
 

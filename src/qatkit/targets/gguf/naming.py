@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError, import_extra
 from qatkit.targets.decoders import LanguageModel, plain_path
-from qatkit.targets.gguf import arrangements, keys
+from qatkit.targets.gguf import arrangements, keys, pooling
 from qatkit.targets.gguf.origins import Layout, Origin, Part, block_of
 
 # The maps go by the names in checkpoints. These are the ends of the paths that a loaded model has besides.
@@ -34,12 +34,16 @@ def tensor_names(model: LanguageModel) -> dict[str, str]:
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == model.architecture.name)
     known, tower = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers), model.tower
     head, blocks, found = model.head_path, f"{model.prefix}{model.blocks}.", {}
+    classifier = pooling.classifier_names(model)
     for path in model.tensor_paths():
         own, (module, _, suffix) = path.removeprefix(model.prefix), path.rpartition(".")
         end = next((end for end in _IN_A_BLOCK if path.startswith(blocks) and path.endswith(f".{end}")), None)
         # The text tower of a multimodal model goes by the names that it would have by itself.
         spellings = (own, f"model.{own.removeprefix(tower)}") if own.startswith(tower) else (own,)
+        spellings = (own.removeprefix(tower),) if model.architecture.head == "none" else spellings
         name = next(filter(None, (known.get_name(each, (".weight", ".bias")) for each in spellings)), None)
+        if layer := classifier.get(spellings[0].rpartition(".")[0]):
+            name = f"{layer}.{suffix}"
         if end or module == head:
             found[path] = f"blk.{block_of(own)}.{_IN_A_BLOCK[end]}" if end else f"output.{suffix}"
         elif name and suffix != "inv_freq":

@@ -141,10 +141,13 @@ def _go_template(tokenizer: Any, layout: ChatLayout) -> str:
 
 def modelfile(name: str, model: LanguageModel, tokenizer: Any, length: int) -> tuple[str, bool]:
     """Return the text for the GGUF file ``name``, and whether it lacks the chat template that the tokenizer has."""
+    source = f'FROM "./{name}"'
+    if not model.module.can_generate():
+        return f"{source}\n", False
     settings, added = generating.sampling(model.module), tokenizer.added_tokens_decoder
     settings |= {"repeat_penalty": (penalty := settings.pop("repetition_penalty"))}
     settings |= {"repeat_last_n": length} if penalty != 1 else {}
-    lines = [f'FROM "./{name}"', *(f"PARAMETER {key} {value}" for key, value in settings.items())]
+    lines = [source, *(f"PARAMETER {key} {value}" for key, value in settings.items())]
     # An ordinary token's text would also stop it within other tokens. The GGUF file has the ids of all.
     stops = [added[end].content for end in generating.end_tokens(model.module, tokenizer) if end in added]
     strings = model.module.generation_config.stop_strings or []

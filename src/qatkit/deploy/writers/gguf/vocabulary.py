@@ -7,7 +7,7 @@ from typing import Any
 from qatkit.deploy.runtimes.llama_cpp import leading_token
 from qatkit.targets import generating
 from qatkit.targets.decoders import LanguageModel
-from qatkit.targets.ggml_tokenizers import Tokenization, closing_token, tokenization
+from qatkit.targets.ggml_tokenizers import Tokenization, closing_token, tokenization, trailing_token
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 # llama.cpp stops at the token in each of these roles, and at those that have one of these texts.
@@ -36,7 +36,7 @@ def add_tokenizer(file: Any, model: LanguageModel, tokenizer: Any) -> None:
     file.add_token_types(types)
     _add_rules(file, model, tokenizer, kind, tokens)
     _add_roles(file, model, tokenizer, rows, unknown)
-    if template := tokenizer.chat_template:
+    if model.module.can_generate() and (template := tokenizer.chat_template):
         named = (
             [{"name": key, "template": text} for key, text in template.items()] if isinstance(template, dict) else []
         )
@@ -127,7 +127,7 @@ def needs_typed_space(tokenizer: Any) -> bool:
 def ends_by_need(model: LanguageModel, tokenizer: Any) -> tuple[list[int], list[str]]:
     """Return the end tokens, with those last that need no role, and the texts of any that llama.cpp can't stop at."""
     if not model.module.can_generate():
-        return [end for end in (closing_token(tokenizer), tokenizer.eos_token_id) if end is not None][:1], []
+        return [end for end in (trailing_token(tokenizer), tokenizer.eos_token_id) if end is not None][:1], []
     first, *others = generating.end_tokens(model.module, tokenizer)
     text = tokenizer.convert_ids_to_tokens
     ends = [first, *(sorted(others, key=lambda end: text(end) in _KNOWN_ENDS) if len(others) > 2 else others)]
@@ -135,7 +135,8 @@ def ends_by_need(model: LanguageModel, tokenizer: Any) -> tuple[list[int], list[
 
 
 def _add_roles(file: Any, model: LanguageModel, tokenizer: Any, rows: int, unknown: int | None) -> None:
-    first, last, ends = leading_token(tokenizer), closing_token(tokenizer), ends_by_need(model, tokenizer)[0]
+    first, ends = leading_token(tokenizer), ends_by_need(model, tokenizer)[0]
+    last = closing_token(tokenizer) if model.module.can_generate() else trailing_token(tokenizer)
     ids = {
         "bos": tokenizer.bos_token_id if first is None else first,
         "unknown": unknown,

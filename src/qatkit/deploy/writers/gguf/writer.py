@@ -18,12 +18,13 @@ from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
 from qatkit.deploy.writers.written import StoredWeight, WrittenWeights
 from qatkit.formats.types import FLOAT_TYPES, recipe_name
-from qatkit.models.pretrained import own_preprocessor
+from qatkit.models.pretrained import own_preprocessor, source_file
 from qatkit.plan import Plan
 from qatkit.support import files
 from qatkit.support.errors import warn
 from qatkit.targets.decoders import LanguageModel, longest_text
 from qatkit.targets.generating import fitting_tokenizer, rows_of
+from qatkit.targets.gguf import pooling
 from qatkit.targets.gguf.header import Header
 from qatkit.targets.gguf.keys import context_length
 from qatkit.targets.gguf.origins import Layout
@@ -35,6 +36,10 @@ _TOKEN_BYTES, _TENSOR_BYTES, _KEY_BYTES, _TEMPLATE_BYTES = 80, 112, 2048, 16384 
 _ROUNDED_RAMP = (
     "llama.cpp rounds the ends of YaRN's ramp, which this model does not (truncate=False). Some frequencies differ a "
     "little there, and verification compares the file with a model that has llama.cpp's"
+)
+_ONE_TOKEN_TYPE = (
+    "llama.cpp gives all tokens the first token type, and this model expects the second on the second text of a pair. "
+    "The file scores a pair as the model does without token_type_ids, which may rank worse; vLLM and ONNX keep them"
 )
 
 
@@ -57,7 +62,8 @@ class GgufWriter(WeightWriter):
                 rewriting.rewrite(header, path, tensors := _in_types_of(header, tensors, plan), numbers)
         written = _described(path, model, layout, tokenizer)
         written.stored = {tensor.name: StoredWeight(tensor.values, tensor.sites) for tensor in tensors}
-        written.notes = _for_ollama(path, model, tokenizer, written.longest_run)
+        if not pooling.is_classifier(model):  # Ollama runs none.
+            written.notes = _for_ollama(path, model, tokenizer, written.longest_run)
         written.warnings += [_ROUNDED_RAMP] * model.has_exact_ramp
         add_projector(written, model, path)
         return written
@@ -113,9 +119,12 @@ def _in_types_of(header: Header, tensors: list[Stored], plan: Plan) -> list[Stor
 
 
 def _described(path: Path, model: LanguageModel, layout: Layout, tokenizer: Any) -> WrittenWeights:
+    pooled = pooling.pooling_of(model)
     return WrittenWeights(
         [path],
         {"input_ids": ("batch", "sequence")},
+        outputs=("embedding",) if pooled not in (None, pooling.RANK) else None,
+        runtime_options={"pooling": pooled} if pooled else {},
         types={"input_ids": "int32"},
         tokenizer=tokenizer,
         longest_run=layout.keys.get("context_length") or longest_text(model.config),
@@ -126,7 +135,8 @@ def _described(path: Path, model: LanguageModel, layout: Layout, tokenizer: Any)
 def _with_keys(path: Path, model: LanguageModel, layout: Layout, tokenizer: Any) -> Any:
     file = library().GGUFWriter(path, model.architecture.name)
     metadata.add_keys(file, layout.keys)
-    metadata.add_sampling(file, model)
+    if model.module.can_generate():
+        metadata.add_sampling(file, model)
     vocabulary.add_tokenizer(file, model, tokenizer)
     return file
 
@@ -148,6 +158,11 @@ def _warn_of_limits(model: LanguageModel, tokenizer: Any) -> None:
             "llama.cpp puts SentencePiece's leading space after each special token too, or nowhere. The file has none, "
             "which gives a chat the right token ids; start a plain prompt with a space"
         )
+    if pooling.is_classifier(model) and any(tokenizer("a", "b").get("token_type_ids", ())):
+        warn(_ONE_TOKEN_TYPE)
+    is_bare, name = model.module.base_model is model.module and not model.steps, model.config.name_or_path
+    if is_bare and not Path(name).is_dir() and not source_file(model.module, "modules.json"):  # It may be offline.
+        warn(f"{name} gave no modules.json that names a pooling, so the file has the mean of the tokens")
     if lost := vocabulary.ends_by_need(model, tokenizer)[1]:
         warn(f"a GGUF file has room for six end tokens, so llama.cpp will not stop at {', '.join(lost)}")
 
@@ -166,7 +181,7 @@ def _for_ollama(path: Path, model: LanguageModel, tokenizer: Any, length: int) -
 def _file_type(plan: Plan, tensors: list[Stored]) -> str:
     """Name the file after its recipe or, where rules have overridden that, after its commonest type."""
     base = None if plan.request["rules"] else (plan.recipe_field("weight") or {}).get("type")
-    types = Counter(tensor.type.lower() for tensor in tensors if tensor.sites)
+    types = Counter(tensor.type.lower().replace("mxfp4", "mxfp4_moe") for tensor in tensors if tensor.sites)
     return recipe_name(base or next(iter(types.most_common()), [plan.recipe_field("float_type") or "f16"])[0]).upper()
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,7 @@ def _weighted_mean(tokens: Tensor, weights: Tensor) -> Tensor:
 
 
 # By the names of sentence-transformers, and in the order in which it joins them. A mask is [batch, tokens, 1].
-_POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cls": lambda tokens, mask: tokens[:, 0],
     "max": lambda tokens, mask: tokens.masked_fill(mask == 0, -1e9).amax(1),
     "mean": _weighted_mean,
@@ -36,6 +36,20 @@ class _Normalize(nn.Module):
         return F.normalize(x, dim=-1)
 
 
+class Steps(NamedTuple):
+    """What follows the transformer.
+
+    Attributes:
+        poolings: keys of ``POOLINGS``, whose results are joined.
+        head: the dense layers and the normalization after that.
+        pools_prompt: whether the tokens of a prompt that is put before a text count in the pooling.
+    """
+
+    poolings: tuple[str, ...] = ("mean",)
+    head: tuple[nn.Module, ...] = ()
+    pools_prompt: bool = True
+
+
 class SentenceEncoder(nn.Module):
     """Gives one vector for each text. Rules name the transformer's modules with ``model.`` before them.
 
@@ -45,7 +59,7 @@ class SentenceEncoder(nn.Module):
 
     shows_tokens = False
 
-    def __init__(self, model: Any, poolings: tuple[str, ...] = ("mean",), head: nn.Module | None = None) -> None:
+    def __init__(self, model: Any, steps: Steps | None = None) -> None:
         super().__init__()
         if (
             getattr(model, "pooler", None) is not None
@@ -54,12 +68,14 @@ class SentenceEncoder(nn.Module):
             model.pooler = None  # Its result is not used.
         if getattr(model.config, "use_cache", False):
             model.config.use_cache = False
-        self.model, self.poolings, self.head, self.config = model, poolings, head or nn.Identity(), model.config
+        self.model, self.steps, self.config = model, steps or Steps(), model.config
+        self.head = nn.Sequential(*self.steps.head) if self.steps.head else nn.Identity()
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **more: Tensor) -> dict[str, Tensor]:
         tokens = self.model(input_ids=input_ids, attention_mask=attention_mask, **more)[0]
         mask = attention_mask.unsqueeze(-1).to(tokens.dtype)
-        pooled = {"sentence_embedding": self.head(torch.cat([_POOLINGS[p](tokens, mask) for p in self.poolings], -1))}
+        joined = torch.cat([POOLINGS[name](tokens, mask) for name in self.steps.poolings], -1)
+        pooled = {"sentence_embedding": self.head(joined)}
         return {"last_hidden_state": tokens, **pooled} if self.shows_tokens else pooled
 
 
@@ -68,14 +84,14 @@ def settings(fetch: Fetch, name: str) -> Any:
     return {} if path is None else json.loads(path.read_bytes())
 
 
-def assemble(transformer: nn.Module, fetch: Fetch) -> SentenceEncoder:
-    """Put the listed modules after the transformer. Without a list, that is the mean over the tokens."""
-    poolings: tuple[str, ...] = ("mean",)
-    head: list[nn.Module] = []
+def listed_steps(fetch: Fetch) -> Steps:
+    """Return the modules that are listed after the transformer. Without a list, that is the mean over the tokens."""
+    steps, head = Steps(), list[nn.Module]()
     for module in settings(fetch, "modules.json"):
         kind, folder = module["type"].rpartition(".")[2], module["path"]
         if kind == "Pooling":
-            poolings = _poolings(settings(fetch, f"{folder}/config.json"))
+            config = settings(fetch, f"{folder}/config.json")
+            steps = Steps(_poolings(config), pools_prompt=config.get("include_prompt", True))
         elif kind == "Dense":
             head += _dense(fetch, folder)
         elif kind == "Normalize":
@@ -84,7 +100,7 @@ def assemble(transformer: nn.Module, fetch: Fetch) -> SentenceEncoder:
             raise QuantizationError(
                 f"its module {module['type']} is not supported; build the model in file.py:function"
             )
-    return SentenceEncoder(transformer, poolings, nn.Sequential(*head) if head else None)
+    return steps._replace(head=tuple(head))
 
 
 def module_files(fetch: Fetch) -> dict[str, Path]:
@@ -100,10 +116,10 @@ def module_files(fetch: Fetch) -> dict[str, Path]:
 def _poolings(config: dict[str, Any]) -> tuple[str, ...]:
     named = config.get("pooling_mode")
     flags = {key.removeprefix("pooling_mode_") for key, value in config.items() if value is True}
-    flagged = [name for name in _POOLINGS if flags & {name, f"{name}_token", f"{name}_tokens"}]
+    flagged = [name for name in POOLINGS if flags & {name, f"{name}_token", f"{name}_tokens"}]
     chosen = tuple([named] if isinstance(named, str) else named or flagged)
-    if not chosen or not set(chosen) <= _POOLINGS.keys():
-        raise QuantizationError(f"its pooling is none of {', '.join(_POOLINGS)}; build the model in file.py:function")
+    if not chosen or not set(chosen) <= POOLINGS.keys():
+        raise QuantizationError(f"its pooling is none of {', '.join(POOLINGS)}; build the model in file.py:function")
     return chosen
 
 
