@@ -196,6 +196,7 @@ def _unverified_result(frozen: FrozenModel, written: Written, path: Path) -> Exp
         size=sum(file.stat().st_size for file in written.files),
         float_size=float_size(frozen.model),
         projector_size=written.projector.stat().st_size if written.projector else 0,
+        kept_layers=tuple(layer.name for layer in frozen.layers.values() if layer.weight.is_kept),
         inputs=written.inputs,
         input_types={name: kind for name in written.inputs if (kind := types.get(name))},
         input_forms=written.forms,

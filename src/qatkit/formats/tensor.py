@@ -17,6 +17,8 @@ class QuantizedTensor(NamedTuple):
         zero_point: None for signed codes around 0.
         type: the codes' row in the table of number types.
         blocks: for searched scales, these as they are stored, with any shifts.
+        block_height: how many rows of a matrix have the same scales, which a file then stores only once.
+        is_kept: whether these are the very codes that the model's checkpoint shipped with.
     """
 
     name: str
@@ -27,6 +29,8 @@ class QuantizedTensor(NamedTuple):
     bits: int
     type: str = "int"
     blocks: BlockScales | None = None
+    block_height: int = 1
+    is_kept: bool = False
 
     @classmethod
     def of(cls, name: str, x: Tensor, grid: Grid, groups: Groups, bits: int, type: str = "int") -> "QuantizedTensor":

@@ -21,6 +21,8 @@ from qatkit.kernels.rows import SMALLEST_SCALE as SMALLEST_SCALE
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 """The magnitudes of FP4's levels, in the order of their codes."""
 
+_ROWS_AT_ONCE = 1024
+
 
 def with_zero(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """Stretch a range to hold zero, which padding needs exactly. The empty range (inf, -inf) becomes (0, 0)."""
@@ -88,12 +90,25 @@ def e2m1_codes(levels: Tensor) -> Tensor:
     """Return the four bits that stand for each of FP4's levels, with the sign as the highest."""
     levels = levels.float()
     places = torch.bucketize(levels.abs(), levels.new_tensor(E2M1), out_int32=True).to(torch.uint8)
-    return places + 8 * (levels < 0).to(torch.uint8)
+    return places + 8 * levels.signbit().to(torch.uint8)
 
 
 def e8m0_codes(scales: Tensor) -> Tensor:
     """Return the byte that stands for each power of two."""
     return (torch.frexp(scales.float()).exponent + 126).to(torch.uint8)
+
+
+def exact_levels(matrix: Tensor, scales: Tensor, type: str) -> Tensor | None:
+    """Return the levels of FP8 or FP4 that give exactly this matrix, if any do. Its rows have ``scales`` for blocks."""
+    found, dtype = [], NUMBER_TYPES[type].dtype(8, True)
+    for rows, scale in zip(matrix.split(_ROWS_AT_ONCE), scales.unsqueeze(2).split(_ROWS_AT_ONCE), strict=True):
+        blocks = rows.float().unflatten(1, (scale.shape[1], -1))
+        found.append((blocks / scale).nan_to_num_().to(dtype).flatten(1))
+        levels = found[-1].float()
+        is_level = type == "e4m3" or torch.isin(levels.abs(), levels.new_tensor(E2M1)).all()
+        if not (is_level and torch.equal(levels.reshape(blocks.shape) * scale, blocks)):
+            return None
+    return torch.cat(found)
 
 
 def float_dtype(levels: Levels) -> torch.dtype:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from qatkit.models.adapters import adapted_layers, adapter_delta
 from qatkit.models.reference import plain_name
 from qatkit.models.spec import ModelSpec
-from qatkit.quantizers.block_quantizer import BlockQuantizer
+from qatkit.quantizers.block_quantizer import BlockQuantizer, KeptQuantizer
 from qatkit.recording.adapters import has_tokens
 from qatkit.run.engine import Engine
 from qatkit.support.torch_internals import tensor_tables
@@ -25,6 +25,7 @@ class ModelWeights:
     Attributes:
         parameters: by the name of their quantizer, or else by their own.
         quantizers: those of the weights whose scales are searched block by block, as for a language model's runtime.
+        kept: the names of the weights that keep the codes of their checkpoint.
         input_quantizers: by the name of a layer's weight, the quantizer of its input.
         adapters: PEFT's layers, by the layer that each one wraps.
         embedding: the name of that weight, or "", and ``head`` likewise. They are the same if the two are tied.
@@ -36,6 +37,7 @@ class ModelWeights:
         known = {plain_name(name): name for name in engine.quantizers}
         self.parameters = {known.get(plain_name(name), name): p for name, p in engine.root.named_parameters()}
         self.quantizers = {n: q for n, q in engine.quantizers.items() if isinstance(q, BlockQuantizer) and q.enabled}
+        self.kept = {name for name, quantizer in self.quantizers.items() if isinstance(quantizer, KeptQuantizer)}
         sites = (site for site in engine.plan.sites() if any(site.weights))
         self.input_quantizers = {s.weight: engine.quantizers[name] for s in sites for name in s.inputs.values()}
         self.adapters = {layer.base_layer: layer for layer in adapted_layers(engine.root)}

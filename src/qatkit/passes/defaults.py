@@ -4,6 +4,7 @@ import dataclasses
 import glob
 
 from qatkit.models.pretrained import generates_text
+from qatkit.models.shipped import shipped_of
 from qatkit.passes.graph import Graph
 from qatkit.passes.recipe import Recipe, Rule, as_recipe
 from qatkit.recording.calls import ATTENTION
@@ -18,6 +19,8 @@ _SMALLEST_VOCABULARY = 256  # Bytes. With fewer rows, a table may match a layer'
 def default_recipe(graph: Graph, target: Target) -> tuple[str, Recipe]:
     """Return the named recipe that keeps the recorded model's accuracy on a target, and its content for this model."""
     name = outlier_recipe(target) if not target.is_for_language_models and has_outliers(graph) else None
+    if "e4m3" in target.keeps and (shipped := shipped_of(graph.engine.root)) and "e4m3" in shipped.types:
+        name = "fp8"  # It keeps the checkpoint's codes.
     name = name or target.recipes[0]
     recipe = as_recipe(name, target)
     if name == "w8a8" and takes(target, dataclasses.replace(recipe, activation=None)):

@@ -36,7 +36,8 @@ def prepare(
     """Make ``model`` simulate quantization, in place, and return it.
 
     Its class, parameters, batch-norm statistics, mode and the random state stay as they were. Call this before making
-    the optimizer, and before wrapping the model in DDP or FSDP.
+    the optimizer, and before wrapping the model in DDP or FSDP. Weights whose values are the codes of MXFP4 keep those
+    where the target holds them, and are frozen, unless a rule gives them a format.
 
     Args:
         example_inputs: a tensor, a tuple of positional arguments or a mapping of keyword arguments. Only the path
@@ -93,12 +94,14 @@ def prepare(
     } | ({"by_default": True} if by_default else {})
     plan.request |= {} if match is None else match.as_request()
     _warn_of_surprises(graph, skipped)
-    formats = dict.fromkeys((policy.format(node, "weight"), policy.format(node, "activation")) for node, *_ in joined)
+    rounded = [node for node, *_ in joined if node not in policy.kept]
+    formats = dict.fromkeys((policy.format(node, "weight"), policy.format(node, "activation")) for node in rounded)
     messages = [runtime.warning(*pair) for pair in formats]
     messages += _static_with_outliers(graph, runtime), float_ops.warning(in_float, placement)
     for message in filter(None, dict.fromkeys(messages)):
         warn(message)
     fixed = [] if match is None else [p for name, p in model.named_parameters() if not match.lets_train(name)]
+    fixed += [model.get_parameter(node.weights[0].path or "") for node in policy.kept]
     graph.module()
     plan.floats = plan.floats if plan.quantizers else {}  # Where all is in float, there are no exceptions to list.
     for parameter in fixed:

@@ -6,13 +6,15 @@ from functools import cached_property
 
 import torch
 
+from qatkit.formats.blocks import BlockScales
 from qatkit.formats.format import Format, Role, resolve, rule_of, type_of
+from qatkit.models.shipped import KeptScales
 from qatkit.passes import flow, heads
 from qatkit.passes.graph import Graph
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import check_patterns
 from qatkit.plan import POST_PROCESSING, Fold
-from qatkit.quantizers.block_quantizer import quantizer_for
+from qatkit.quantizers.block_quantizer import KeptQuantizer, quantizer_for
 from qatkit.recording.calls import ARITHMETIC, ROLES, STACK, output_axis
 from qatkit.recording.dataflow import Node, Value
 from qatkit.run.runner import EXPERT_ROWS
@@ -24,6 +26,7 @@ def adopt_policy(graph: Graph, policy: Policy) -> None:
     """Check a recipe against the model and the target, before anything is placed, and put its settings in the plan."""
     recipe, plan = policy.recipe, graph.engine.plan
     check_patterns(policy.rules, [path for path, _ in graph.engine.root.named_modules(remove_duplicate=False)])
+    policy.keep_codes(graph.nodes)
     for node in graph.nodes:
         if node.weights:
             policy.format(node, "weight")
@@ -44,7 +47,7 @@ class Placement:
         node.site.axis = output_axis(node.kind)
         weight, activation = policy.format(node, "weight"), policy.format(node, "activation")
         if weight is not None:
-            node.site.weights = [self._quantize_weight(node, value, weight) for value in node.weights]
+            node.site.weights = [self._quantize_weight(node, v, weight, policy.kept.get(node)) for v in node.weights]
             if node.kind == STACK and (rows := self.target.expert_inputs.get(weight.type)):
                 node.site.inputs[EXPERT_ROWS] = self._add(f"{node.name}.input", rows, "activation")
         takes_floats = node.kind in ROLES and node.inputs[node.data].dtype.is_floating_point
@@ -275,7 +278,7 @@ class Placement:
     def _add(self, name: str, format: Format, role: Role, axis: int | None = None, size: tuple[int, ...] = ()) -> str:
         return self.graph.engine.add(quantizer_for(format, name=name, role=role, axis=axis, size=size))
 
-    def _quantize_weight(self, node: Node, value: Value, format: Format) -> str:
+    def _quantize_weight(self, node: Node, value: Value, format: Format, kept: KeptScales | None) -> str:
         if format.granularity == "block" and node.kind.startswith("conv"):
             # No runtime has a kernel for blocks in a convolution, and a depthwise one would get a scale per weight.
             format = dataclasses.replace(format, granularity="channel", block_size=None)
@@ -288,7 +291,14 @@ class Placement:
         if earlier is not None and (earlier.format, earlier.groups.axis) == (format, axis):
             return name
         name = name if earlier is None else flow.own_weight_name(node, value)
-        return self._add(name, format, "weight", axis, value.shape)
+        if kept is None:
+            return self._add(name, format, "weight", axis, value.shape)
+        with torch.inference_mode(False):
+            quantizer = KeptQuantizer(
+                name=name, format=format, role="weight", axis=axis, size=value.shape, block_height=kept.block_height
+            )
+        quantizer.set_scales(BlockScales(kept.scales.unsqueeze(2)))
+        return self.graph.engine.add(quantizer)
 
     def _quantize_input(self, node: Node, index: int, format: Format) -> None:
         """Quantize one operand of ``node``. Ops that take the same tensor in the same format share a quantizer."""

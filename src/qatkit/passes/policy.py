@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
-from qatkit.formats.format import Format, Role, type_of
+from qatkit.formats.format import Format, Role, resolve, type_of
+from qatkit.models.shipped import KeptScales, Shipped, kept_scales, shipped_of
 from qatkit.passes.flow import is_edge, is_router
 from qatkit.passes.recipe import Recipe, Rule, matches
-from qatkit.recording.calls import STACK
+from qatkit.recording.calls import STACK, output_axis
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import plain_path
@@ -16,7 +17,11 @@ from qatkit.targets.target import Target
 
 
 class Policy:
-    """Combines a recipe, its rules and a target into the format, if any, of each op's weight and input."""
+    """Combines a recipe, its rules and a target into the format, if any, of each op's weight and input.
+
+    Attributes:
+        kept: the layers that keep the codes of their checkpoint, with the scales of those.
+    """
 
     def __init__(
         self, recipe: Recipe, target: Target, rules: Sequence[Rule] = (), *, model: nn.Module | None = None
@@ -26,18 +31,59 @@ class Policy:
         self.layer_format = target.layer_formats(model) if target.layer_formats and model is not None else None
         self.recipe, self.target, self.rules = recipe, target, (*recipe.rules, *rules)
         self._answers: dict[Node, dict[Role, Format | None]] = {}
+        self._model, self.kept = model, dict[Node, KeptScales]()
+
+    def keep_codes(self, nodes: list[Node]) -> None:
+        """Choose the layers that keep their codes. Those that the target joins into one matrix do so all or none."""
+        if not self.target.keeps or self._model is None:
+            return
+        parameters, shipped = dict(self._model.named_parameters(remove_duplicate=False)), shipped_of(self._model)
+        for layers in _siblings([node for node in nodes if node not in self._answers], self.target):
+            found = {node: self._kept(node, parameters.get(node.weights[0].path or ""), shipped) for node in layers}
+            if len({scales and scales.format for scales in found.values()}) == 1:
+                self.kept |= {node: scales for node, scales in found.items() if scales}
+
+    def _kept(self, node: Node, parameter: Tensor | None, shipped: Shipped | None) -> KeptScales | None:
+        """MXFP4 stays under any recipe of four bits or more, and FP8 under its own."""
+        weight, _, from_recipe = self._asked(node)
+        if not (weight and from_recipe and self.layer_format and self.target.has_layer(node)) or is_router(node):
+            return None
+        has_adapter = ".base_layer." in f".{node.weights[0].path}"
+        if parameter is None or parameter.is_meta or has_adapter or resolve(weight, "weight").bits < 4:
+            return None
+        found = kept_scales(parameter, node.options.get("summed", 1 - output_axis(node.kind)), shipped)
+        if found is None or found.type not in self.target.keeps:
+            return None
+        return found if found.type in ("mxfp4", weight.type) and self.layer_format(node, found.format, False) else None
+
+    def _kept_formats(self, node: Node) -> dict[Role, Format | None]:
+        """FP4 takes inputs in float. FP8 gets a scale per token, unless a rule says otherwise and blocks allow that."""
+        kept, activation = self.kept[node], self._asked(node)[1]
+        if kept.type == "mxfp4" or node.kind == STACK:
+            activation = None
+        elif activation and (activation is self.recipe.activation or kept.block_height > 1):
+            activation = Format(type=activation.type, granularity="token")
+        activation = activation and self.target.formats(Format(type=kept.type), activation, node.name)["activation"]
+        return {"weight": resolve(kept.format, "weight"), "activation": activation}
+
+    def _asked(self, node: Node) -> tuple[Format | None, Format | None, bool]:
+        """Return the two formats that the recipe and the rules give, and whether the weight's is the recipe's own."""
+        weight, activation = self.recipe.weight, self.recipe.activation
+        if self.recipe.edge_bits and node.weights and node.kind != STACK and is_edge(node):
+            weight, activation = (_widened(format, self.recipe.edge_bits) for format in (weight, activation))
+        from_recipe = True
+        for rule in self.rules:
+            if any(matches(rule.pattern, path) for path in _paths(node)):
+                from_recipe &= rule.weight is ...
+                weight = weight if rule.weight is ... else rule.weight
+                activation = activation if rule.activation is ... else rule.activation
+        return weight, activation, from_recipe
 
     def format(self, node: Node, role: Role) -> Format | None:
+        if node not in self._answers and node in self.kept:
+            self._answers[node] = self._kept_formats(node)
         if node not in self._answers:
-            weight, activation = self.recipe.weight, self.recipe.activation
-            if self.recipe.edge_bits and node.weights and node.kind != STACK and is_edge(node):
-                weight, activation = (_widened(format, self.recipe.edge_bits) for format in (weight, activation))
-            from_recipe = True
-            for rule in self.rules:
-                if any(matches(rule.pattern, path) for path in _paths(node)):
-                    from_recipe &= rule.weight is ...
-                    weight = weight if rule.weight is ... else rule.weight
-                    activation = activation if rule.activation is ... else rule.activation
+            weight, activation, from_recipe = self._asked(node)
             if node.weights and not self.target.has_layer(node):
                 weight = activation = None
             if self.layer_format and weight and node.weights:
@@ -70,17 +116,23 @@ def _address(node: Node) -> str:
     return (node.weights[0].path if node.kind == STACK else None) or node.module
 
 
-def joined_layers(nodes: list[Node], policy: Policy) -> list[list[Node]]:
-    """Group the quantized layers that the target joins into one matrix. Raise if a group's formats differ."""
+def _siblings(nodes: list[Node], target: Target) -> list[list[Node]]:
     found: dict[tuple[str, ...], list[Node]] = {}
     for node in (node for node in nodes if node.weights):
         parent, _, name = plain_path(node.module).rpartition(".")
-        siblings = next((names for names in policy.target.fuses if name in names), (node.name,))
+        siblings = next((names for names in target.fuses if name in names), (node.name,))
         found.setdefault((parent, *siblings), []).append(node)
-    for layers in found.values():
+    return list(found.values())
+
+
+def joined_layers(nodes: list[Node], policy: Policy) -> list[list[Node]]:
+    """Group the quantized layers that the target joins into one matrix. Raise if a group's formats differ."""
+    policy.keep_codes(nodes)
+    found = _siblings(nodes, policy.target)
+    for layers in found:
         if len({(policy.format(node, "weight"), policy.format(node, "activation")) for node in layers}) > 1:
             raise QuantizationError(
                 f"{policy.target.name} runs {', '.join(map(_address, layers))} as one matrix, and your rules "
                 "or skip give them different formats; treat them all alike"
             )
-    return [layers for layers in found.values() if policy.format(layers[0], "weight")]
+    return [layers for layers in found if policy.format(layers[0], "weight")]

@@ -10,11 +10,13 @@ from qatkit.formats.blocks import BlockScales, tensor_scale_for
 from qatkit.formats.format import Format, is_searched, searched_type
 from qatkit.formats.ranges import SEARCHED, bounded
 from qatkit.formats.tensor import QuantizedTensor
+from qatkit.formats.types import exact_levels
 from qatkit.kernels import Grid
 from qatkit.quantizers import shards
 from qatkit.quantizers.quantizer import UNSEEN, Quantizer, Range
 from qatkit.quantizers.scale_search import round_blocks
-from qatkit.support.errors import QuantizationError
+from qatkit.support.errors import QuantizationError, warn
+from qatkit.support.pickling import State
 from qatkit.support.sharding import own_part, whole
 
 
@@ -154,5 +156,66 @@ class BlockQuantizer(Quantizer):
         return QuantizedTensor(*fields, format.bits, format.type, self.scales())
 
 
+class KeptQuantizer(BlockQuantizer):
+    """Holds the scales that a weight shipped with, in float32. Nothing searches or learns them, so its codes stay.
+
+    Attributes:
+        block_height: how many rows of a matrix have the same scales.
+    """
+
+    kind = "kept quantizer"
+    _pinned: QuantizedTensor | None = None
+
+    def __init__(self, *, block_height: int, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.block_height, self.frozen = block_height, True
+
+    def _make_state(self) -> None:
+        super()._make_state()
+        self._units, self._learned = self._units.float(), None
+
+    def scales(self, start: BlockScales | None = None) -> BlockScales:
+        return start or BlockScales(self._units)
+
+    def stored_grid(self, kept: tuple[Tensor, Tensor, Tensor] | None = None) -> Grid:
+        """A block of zeros may have shipped with any scale, and the kernels divide by it."""
+        grid, least = super().stored_grid(kept), torch.finfo(torch.float32).tiny
+        return grid._replace(scale=grid.scale.where(grid.scale.abs() >= least, least))
+
+    def reset(self) -> None:
+        """No data has set these scales."""
+
+    def pin(self, weight: Tensor) -> None:
+        """Hold on to the codes before the weight is cast to 16 bits, in which float16 may merge the smallest ones."""
+        self._pinned = self.to_codes(weight)
+
+    @torch.no_grad()
+    def to_codes(self, weight: Tensor) -> QuantizedTensor:
+        self.require_range(weight, may_start=False)
+        if self._pinned is not None and self._pinned.dequantize().to(weight).equal(weight):
+            return self._pinned
+        scales, format = self._units[..., 0], self.format
+        if (levels := exact_levels(self.as_rows(weight), scales, format.type)) is None:
+            warn(
+                f"{self.name} has changed since prepare, and is rounded with the scales that it shipped with; to have "
+                "new ones searched, name it in a rule"
+            )
+            return super().to_codes(weight)._replace(block_height=self.block_height)
+        scale = self.from_rows(scales) if self.groups.block else scales.flatten()
+        fields = self.name, self.from_rows(levels), scale, None, self.groups, format.bits, format.type, self.scales()
+        return QuantizedTensor(*fields, self.block_height, is_kept=True)
+
+    def spec(self) -> dict[str, Any]:
+        return super().spec() | {"block_height": self.block_height}
+
+    def restore(self, state: State) -> None:
+        spec = dict(state["spec"])
+        block_height = spec.pop("block_height")
+        super().restore(state | {"spec": spec})
+        self.block_height = block_height
+
+
 def quantizer_for(format: Format, **arguments: Any) -> Quantizer:
+    if "block_height" in arguments:
+        return KeptQuantizer(format=format, **arguments)
     return (BlockQuantizer if is_searched(format) else Quantizer)(format=format, **arguments)

@@ -321,6 +321,7 @@ TARGET = Target(
     recipes=("w4", "w8"),
     architectures={model_type: (*family.requirements, _common) for model_type, family in FAMILIES.items()},
     layer_formats=_layer_formats,
+    keeps=("mxfp4",),
     refusal=_refusal,
     named_block_size=_USUAL_GROUP,
     block_sizes=_GROUPS,

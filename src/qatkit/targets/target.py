@@ -106,6 +106,7 @@ class Target:
         takes_embedders: whether it also runs those without their head, for their embeddings or their scores.
         layer_formats: for a runtime that knows models by their architecture, returns the function that gives each of a
             model's layers its format. It raises for other models, before any work is done.
+        keeps: the types of codes that its files hold as a checkpoint ships them.
         fuses: the names of the sibling layers that it joins into one matrix, and so needs in one format.
         expert_inputs: by the type of a stack's weights, the format to which it rounds the rows that experts multiply,
             with a scale for each. With any other type they stay in float.
@@ -142,6 +143,7 @@ class Target:
     architectures: Mapping[str, tuple[Requirement, ...]] = dataclasses.field(default_factory=dict)
     takes_embedders: bool = False
     layer_formats: Callable[[nn.Module], LayerFormat] | None = None
+    keeps: tuple[str, ...] = ()
     fuses: tuple[tuple[str, ...], ...] = ()
     expert_inputs: Mapping[str, Format] = dataclasses.field(default_factory=dict)
     refusal: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None

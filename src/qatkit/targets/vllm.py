@@ -60,7 +60,9 @@ def _layer_formats(root: nn.Module) -> LayerFormat:
     model = find_language_model(root, VLLM)
 
     def layer_format(node: Node, format: Format, from_recipe: bool) -> Format | None:
-        if not model.is_in_block(node.module) or plain_path(node.module).rpartition(".")[2] in _IN_FLOAT:
+        # Only a checkpoint's own codes come as FP8 in blocks, and their inputs never have a static scale.
+        in_float = _IN_FLOAT - {"kv_b_proj"} if format.type == "e4m3" and format.block_size else _IN_FLOAT
+        if not model.is_in_block(node.module) or plain_path(node.module).rpartition(".")[2] in in_float:
             return None
         if node.kind == STACK:
             return searched(node, _expert_format(node, root.get_submodule(node.module), format, from_recipe))
@@ -120,6 +122,7 @@ TARGET = Target(
     architectures=_ARCHITECTURES,
     layer_formats=_layer_formats,
     takes_embedders=True,
+    keeps=("mxfp4", "e4m3"),
     fuses=_JOINED,
     # It has no kernel for FP8 experts on inputs in float, or on inputs with a static scale.
     expert_inputs={"e4m3": resolve(Format(type="e4m3", granularity="token"), "activation")},

@@ -157,16 +157,27 @@ def _load(path: Path, dtype: Any) -> tuple[Any, dict[str, tuple[Any, Readers]]]:
         if name.endswith(".experts"):
             scheme = _experts_scheme(config.quantization_config, name)
             stacks[name] = scheme, _take_experts(tensors, name, module, scheme, dtype)
+    scales = {key: t for key, t in tensors.items() if key.endswith(".weight_scale") and t.dtype == torch.float32}
     source = {"state_dict": tensors, "config": config} if stacks else {}
     with _without_initializing_packed(empty):
         model, notes = kind.from_pretrained(None if stacks else path, dtype=dtype, output_loading_info=True, **source)
     model.hf_quantizer.compressor.remove_decompression_hook(model)
+    _restore_scales(model, scales)
     ignored = [pattern[3:] for pattern in config.quantization_config["ignore"] if pattern.startswith("re:")]
     unused = [key for key in notes["unexpected_keys"] if not any(re.match(pattern, key) for pattern in ignored)]
     missing = [key for key in notes["missing_keys"] if not key.startswith("pooler.")]  # vLLM pools by itself.
     if odd := sorted({*missing, *unused}):
         raise FileRejectedError(odd[0], "is a tensor that transformers lacks, or has no use for")
     return model, stacks
+
+
+def _restore_scales(model: Any, stored: Tensors) -> None:
+    """transformers rounds scales to the model's type, and vLLM keeps them in float32, as the files have them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    scales = {name: scale for name, scale in model.named_parameters() if name.endswith(".weight_scale")}
+    for key, scale in revert_weight_conversion(model, scales).items():
+        scale.data = stored.get(key, scale.data)
 
 
 @contextlib.contextmanager

@@ -15,11 +15,11 @@ from safetensors import safe_open
 from torch import Tensor
 
 from qatkit.jobs.loading.source import Source
+from qatkit.models.shipped import MX_BLOCK, TILE, Shipped
 from qatkit.support.errors import QuantizationError
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")  # The last is MLX's.
 _FLOAT_FORMATS = ("float-quantized", "naive-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision")
-_USUAL_BLOCK, _MX_GROUP = (128, 128), 32
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 # The endings of the names of a weight's scales, of its codes, and of the weight itself. The first that fits counts.
 _ENDINGS = (
@@ -56,7 +56,7 @@ def is_readable(quantization: dict[str, Any]) -> bool:
         each.get("type") == "float"
         and each.get("symmetric", True)
         and each.get("actorder") not in (True, "group", "dynamic")
-        and (each.get("num_bits") == 8 or each.get("group_size") == _MX_GROUP)
+        and (each.get("num_bits") == 8 or each.get("group_size") == MX_BLOCK)
         for each in _weight_formats(quantization)
     )
 
@@ -74,20 +74,31 @@ class _Deferred(NamedTuple):
         return self.compute()[index]
 
 
-def float_tensors(source: Source, quantization: dict[str, Any], dtype: torch.dtype) -> tuple[dict[str, Any], Any]:
+def load(kind: Any, source: Source, quantization: dict[str, Any], dtype: torch.dtype, **options: Any) -> Any:
+    """Return the model, which knows its checkpoint's scales, and the notes of ``from_pretrained``."""
+    shipped = Shipped(dtype)
+    tensors, dtype = float_tensors(source, quantization, dtype, shipped)
+    model, notes = kind.from_pretrained(None, state_dict=tensors, dtype=dtype, **options)
+    shipped.attach(model)
+    return model, notes
+
+
+def float_tensors(
+    source: Source, quantization: dict[str, Any], dtype: torch.dtype, shipped: Shipped | None = None
+) -> tuple[dict[str, Any], Any]:
     """Return a ``state_dict`` for ``from_pretrained``, and ``dtype`` or, if that would round the values, float32."""
-    stored = _open(source)
+    stored, shipped = _open(source), shipped or Shipped(dtype)
     declared = [
         quantization.get("weight_block_size"),
         *(f.get("block_structure") for f in _weight_formats(quantization)),
     ]
-    blocks = [block for block in declared if block] or [_USUAL_BLOCK]
+    dequantized = functools.partial(_dequantized, [block for block in declared if block], shipped)
     tensors = {name: tensor for name, tensor in stored.items() if not _NOT_A_WEIGHT.search(name)}
     for weight, (codes, scales) in _pairs(stored).items():
         if dtype != torch.float32 and not (dtype == torch.bfloat16 and _are_powers_of_two(stored[scales][...])):
             dtype = torch.float32
         del tensors[codes], tensors[scales]
-        tensors[weight] = _Deferred(functools.partial(_dequantized, codes, stored[codes], stored[scales], blocks))
+        tensors[weight] = _Deferred(functools.partial(dequantized, codes, stored[codes], stored[scales]))
     if name := next((name for name in stored if tensors.get(name) is stored[name] and _is_fp8(stored[name])), None):
         raise QuantizationError(f"its checkpoint lacks the scale of {name}; download it again")
     return tensors, dtype
@@ -129,7 +140,7 @@ def _are_powers_of_two(scales: Tensor) -> bool:
     return scales.dtype == torch.uint8 or bool((torch.frexp(scales.float()).mantissa == 0.5).all())
 
 
-def _dequantized(name: str, stored_codes: Any, stored_scales: Any, blocks: Sequence[Sequence[int]]) -> Tensor:
+def _dequantized(blocks: list[list[int]], shipped: Shipped, name: str, stored_codes: Any, stored_scales: Any) -> Tensor:
     codes, scales = stored_codes[...], _values(stored_scales[...])
     is_gpt_oss = name.endswith("_blocks")  # Its codes have an axis for the groups, and its weights are transposed.
     codes = codes.flatten(-2) if is_gpt_oss else codes
@@ -140,10 +151,18 @@ def _dequantized(name: str, stored_codes: Any, stored_scales: Any, blocks: Seque
         by_byte = torch.stack([nibbles.repeat(16), nibbles.repeat_interleave(16)], 1)  # The low half comes first.
         values = by_byte[codes.view(torch.uint8).int()].flatten(-2)
     scales = scales.reshape(scales.shape + (1,) * (values.dim() - scales.dim()))
-    rows, columns = _block(name, values.shape[-2:], scales.shape[-2:], blocks)
-    scales = scales.repeat_interleave(rows, -2)[..., : values.shape[-2], :]
+    rows, columns = _block(name, values.shape[-2:], scales.shape[-2:], blocks or [[TILE, TILE]])
+    per_row = scales.repeat_interleave(rows, -2)[..., : values.shape[-2], :]
     for index, part in enumerate(values.split(columns, -1)):
-        part.mul_(scales[..., index : index + 1])
+        part.mul_(per_row[..., index : index + 1])
+    type = {torch.float8_e4m3fn: "e4m3", torch.uint8: "mxfp4", torch.int8: "mxfp4"}.get(codes.dtype)
+    add = functools.partial(shipped.add, has_tiles=scales.shape[-1] > 1 or (bool(blocks) and rows == TILE))
+    stack = values.reshape(-1, *values.shape[-2:])
+    for matrix, own in zip(stack, scales.reshape(-1, *scales.shape[-2:]).expand(len(stack), -1, -1), strict=True):
+        if type is not None:
+            add(type, matrix, own.to(torch.float8_e8m0fnu) if type == "mxfp4" else own, (rows, columns))
+        if type == "e4m3" and values.dim() == 3:  # Some checkpoints have their experts with a column for each output.
+            add(type, matrix.T, own.T, (columns, rows))
     return values.mT.contiguous() if is_gpt_oss else values
 
 

@@ -82,6 +82,8 @@ class OnDisk(Candidate):
         """Return how many of the steps to make. A second pass over the same tokens would only learn them by heart."""
         layers, batches = self.walker.layers, torch.tensor(self.stream.length or steps, device=self.walker.device)
         steps = min(steps, -int(max_over_ranks(-batches)))  # The rank with the fewest batches decides.
+        if any(layers) and all(map(self.weights.kept.issuperset, layers)):
+            return 0  # The blocks are those of the checkpoint, and have no error to make up for.
         if any(layers) and all(map(self.names.isdisjoint, layers)):
             warn(
                 "finetune can gain little, since the weights of all blocks are frozen and some other parameters are "
@@ -119,7 +121,7 @@ class OnDisk(Candidate):
         smooths = not target_named(self.engine.plan.target).ggml and not self.engine.activations()
         self.offsets = {}
         with self.engine.running(None), full_precision():
-            if smooths and not self.store.places:
+            if smooths and self.names and not self.store.places:
                 self.smoothed = smoothing_factors(self.walker, self.sample, self.names)
             if self.names - self.store.places.keys():
                 self._round(between_steps)
@@ -190,7 +192,9 @@ class OnDisk(Candidate):
     # The tuned weights.
 
     def _may_change(self, name: str) -> bool:
-        return name not in self.weights.fixed and (not self.frozen_stay or self.weights.parameters[name].requires_grad)
+        if name in self.weights.fixed or name in self.weights.kept:
+            return False
+        return not self.frozen_stay or self.weights.parameters[name].requires_grad
 
     def _float(self, name: str) -> Tensor:
         """Return a parameter as it is before rounding and training."""

@@ -21,6 +21,9 @@ def scheme(weight: QuantizedTensor, input: FrozenActivation | None) -> dict[str,
     block = None if weight.type == "e4m3" else weight.groups.block  # An expert's channel is a block as long as a row.
     weights = common | {"strategy": "group" if block else "channel", "group_size": block, "dynamic": False}
     inputs = input and common | {"strategy": "token" if input.per_token else "tensor", "dynamic": input.per_token}
+    if (side := weight.block_height) > 1:  # vLLM then gives each block of a token a scale of its own.
+        weights |= {"strategy": "block", "block_structure": [side, weight.groups.block]}
+        inputs = inputs and inputs | {"strategy": "group", "group_size": weight.groups.block}
     layout = (
         f"{weight.type}-pack" if weight.type in _FP4 else "pack" if weight.is_integer and not input else common["type"]
     )
@@ -44,7 +47,7 @@ def tensors(weight: QuantizedTensor, input: FrozenActivation | None, tensor_scal
         shape = torch.tensor(codes.shape, device="cpu")
         return {"weight_packed": packed, "weight_scale": scale.bfloat16(), "weight_shape": shape}
     static = {} if input is None or input.per_token else {"input_scale": input.grid.scale.cpu().reshape(1).clone()}
-    return {"weight": codes, "weight_scale": scale} | static
+    return {"weight": codes, "weight_scale": scale[:: weight.block_height].clone()} | static
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:

@@ -44,6 +44,7 @@ class CompressedWriter(WeightWriter):
         if any(tensor.element_size() == 1 or not tensor.is_floating_point() for tensor in drafts.values()):
             drafts, warnings = {}, [_DRAFT]
         ignored = [names.part_pattern(part) for part in carried.draft_parts(model.config) if drafts]
+        ignored += [names.part_pattern("pooler")] * (getattr(module, "pooler", False) is None)  # transformers adds one.
         settings = _settings(layers.frozen, model, empty, held, stacks, ignored)
         # transformers unpacks FP4 to bfloat16, whatever type the rest has.
         dtype = torch.bfloat16 if "fp4" in json.dumps(settings) else module.get_input_embeddings().weight.dtype

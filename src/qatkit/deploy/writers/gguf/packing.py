@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qatkit.formats.tensor import QuantizedTensor
-from qatkit.formats.types import NUMBER_TYPES
+from qatkit.formats.types import NUMBER_TYPES, e2m1_codes, e8m0_codes
 from qatkit.kernels.grid import IQ4_LEVELS
 
 Bytes = NDArray[Any]  # Of uint8.
@@ -56,7 +56,13 @@ def packed(weight: QuantizedTensor) -> Bytes:
     number, scales = NUMBER_TYPES[weight.type], weight.blocks
     blocks = number.blocks
     assert blocks is not None and scales is not None
-    levels = (weight.codes if weight.groups.axis else weight.codes.t()).numpy(force=True)
+    rows = weight.codes if weight.groups.axis else weight.codes.t()
+    if weight.type == "mxfp4":  # Its scale is a byte, and no float16.
+        codes, exponents = e2m1_codes(rows).numpy(force=True), e8m0_codes(scales.super_scales).numpy(force=True)
+        return np.hstack([exponents.reshape(-1, 1), _pack(codes.reshape(-1, blocks.span), 4, 16)]).reshape(
+            len(rows), -1
+        )
+    levels = rows.numpy(force=True)
     if number.levels == "iq4":
         places = np.zeros(256, np.uint8)
         places[list(IQ4_LEVELS)] = range(16)
