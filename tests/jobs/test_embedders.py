@@ -53,6 +53,7 @@ def test_a_reranker_is_scored_without_the_token_types_that_llama_cpp_drops(has_d
     status, result, err = command("quantize", "tiny", "-o", "x.gguf", "--recipe", "q8_0", *given, "--json")
     assert status in (0, 3) and result["verified"] and "first token type" in err, err
     scores = result["scores"]
+    assert (status == 3) == (scores["untyped"]["correlation"] < 0.7) == ("No recipe helps" in err)
     assert [*scores] == ["float", "untyped", "rounded", *["tuned"] * has_data]
     assert scores["rounded"]["snr"] == pytest.approx(scores["untyped"]["snr"], abs=1)
 

@@ -9,7 +9,7 @@ from qatkit.deploy.result import ExportResult, format_bytes
 from qatkit.jobs.job import Results
 from qatkit.jobs.scoring.scorer import Score
 from qatkit.jobs.scoring.speed import ratio_in_words
-from qatkit.support.printing import printable
+from qatkit.support.printing import counted, printable
 from qatkit.targets import TARGETS
 
 _MEASURES = {
@@ -31,6 +31,8 @@ _MEASURES = {
 def show(results: Results) -> None:
     console, export, report = Console(highlight=False, markup=False, emoji=False), results.export, results.report
     lines = [f"Wrote {export.path}, {_evidence(export, [*results.scores][-1])}"]
+    if export.kept_layers:
+        lines.append(f"The checkpoint's own codes are kept in {counted(len(export.kept_layers), 'layer')}.")
     if export.projector is not None:
         lines.append(f"Wrote {export.projector}, the vision tower. Give it to llama.cpp with --mmproj.")
     if report is not None:

@@ -29,6 +29,7 @@ from qatkit.jobs.scoring.next_tokens import NextTokenScorer, SizeScorer
 from qatkit.jobs.scoring.scorer import Score, Scorer
 from qatkit.jobs.settings import Settings, settle
 from qatkit.jobs.tasks import Task, has_towers
+from qatkit.models import shipped
 from qatkit.models.encoders import SentenceEncoder
 from qatkit.run.engine import engine_of, find_engine
 from qatkit.support.errors import QuantizationError, warn
@@ -215,6 +216,8 @@ class Job:
         """The user's files are replaced last, when all that needs room or memory is done."""
         settings, task, dataset = self.settings, self.loaded.task, self.dataset
         recipe, report = settings.recipe or self.checkpoint.settings["--recipe"], None
+        if not settings.is_float:
+            shipped.narrow(self.model)
         export = self.output.export(self.loaded, self.example, self.scorer.last_stage)
         scores = self.scorer.scores(export, dataset.scoring)
         if settings.report:  # A decoder needs the replies, which only the samples for training have.
@@ -238,6 +241,7 @@ class Job:
             "ruined": ruined,
             "integer_layers": export.integer_layers,
             "float_layers": export.float_layers,
+            "kept_layers": export.kept_layers,
             "scores": {name: score.as_data() for name, score in scores.items()},
             "why_slower": why_slower,
             "device": str(self.device),

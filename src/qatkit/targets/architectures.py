@@ -143,7 +143,6 @@ ARCHITECTURES = {
     "gemma3_text": _GEMMA_LIKE.extended(
         "gemma3",
         (GEMMA_CONFIG, needs.whole_rope, _ANY_WINDOWS, needs.plain_sliding_rope, needs.gemma_queries(62)),
-        genai_type="gemma3_text",
         window_period=6,
     ),
     "gemma4_text": Architecture(
@@ -189,7 +188,7 @@ ARCHITECTURES = {
         activation="gelu",
         head="own",
     ),
-    "gpt2": Architecture("gpt2", (GPT2_CONFIG,), (keys.gpt2,), genai_type="decoder", activation="gelu", ropes=()),
+    "gpt2": Architecture("gpt2", (GPT2_CONFIG,), (keys.gpt2,), activation="gelu", ropes=()),
     "lfm2": Architecture(
         "lfm2", (needs.whole_rope, needs.heads_divide_width, config_has(conv_bias=_OFF)), (keys.lfm2,)
     ),

@@ -241,8 +241,7 @@ class Repository:
             with torch.device("meta"):
                 kind = type(kind.from_config(config, trust_remote_code=self.trust))
         dtype = (config.dtype or torch.bfloat16) if dtype == "auto" else dtype
-        tensors, dtype = dequantizing.float_tensors(base, quantization, dtype)
-        return kind.from_pretrained(None, state_dict=tensors, dtype=dtype, **options)
+        return dequantizing.load(kind, base, quantization, dtype, **options)
 
     def _require_whole(self, model: Any, notes: dict[str, Any]) -> None:
         """Refuse a model with tensors that neither the checkpoint nor the adapter has."""

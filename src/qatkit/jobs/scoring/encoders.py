@@ -8,7 +8,7 @@ from qatkit.deploy.result import ExportResult
 from qatkit.jobs.dataset import Batches, Dataset
 from qatkit.jobs.scoring.comparison import OutputScorer, Predictor
 from qatkit.jobs.scoring.next_tokens import float_size
-from qatkit.jobs.scoring.scorer import Score
+from qatkit.jobs.scoring.scorer import UNTYPED, Score
 from qatkit.models.pretrained import pretrained_in
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import engine_of
@@ -19,7 +19,7 @@ from qatkit.support.torch_internals import full_precision
 from qatkit.targets import TARGETS
 from qatkit.tuning.walker import Walker
 
-_TYPES, _UNTYPED = "token_type_ids", "untyped"
+_TYPES = "token_type_ids"
 
 
 class EncoderScorer(OutputScorer):
@@ -38,7 +38,7 @@ class EncoderScorer(OutputScorer):
         types = (batch.inputs[_TYPES] for batch in self.batches if _TYPES in batch.inputs)
         self.drops_types = TARGETS[self.settings.target].ggml and any(each.any() for each in types)
         with waiting("Scoring the float model and plain rounding"):
-            stages = ("float", *[_UNTYPED] * self.drops_types, "rounded")
+            stages = ("float", *[UNTYPED] * self.drops_types, "rounded")
             self.outputs = {stage: self._outputs(stage) for stage in stages}
 
     def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
@@ -53,14 +53,14 @@ class EncoderScorer(OutputScorer):
         samples = counted(len(dataset.scoring.samples), "sample")
         return (
             f"Scores are from PyTorch, on {samples} {dataset.origin}, and compare with the float model."
-            + (f' The rows from "{_UNTYPED}" on have no token types, as in llama.cpp; that one is the float model.')
+            + (f' The rows from "{UNTYPED}" on have no token types, as in llama.cpp; that one is the float model.')
             * self.drops_types
         )
 
     @torch.no_grad()
     def _outputs(self, stage: str) -> list[list[Tensor]]:
         """Return what the task scores of each batch, with the weights as they are now."""
-        walker, is_quantized, found = self.walker, stage not in ("float", _UNTYPED), []
+        walker, is_quantized, found = self.walker, stage not in ("float", UNTYPED), []
         source = walker.weights.quantized if is_quantized else walker.weights.original
         # The walker would stop at the hidden states, before the pooling or the classifier.
         to_the_end = {pretrained_in(walker.model).base_model: lambda forward, /, *args, **more: forward(*args, **more)}

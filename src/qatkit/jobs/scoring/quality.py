@@ -4,7 +4,7 @@ import math
 
 from qatkit.deploy.quality import LEAST_AGREEMENT, LEAST_SNR, MOST_DIVERGENCE
 from qatkit.jobs.dataset import Batches
-from qatkit.jobs.scoring.scorer import Score
+from qatkit.jobs.scoring.scorer import UNTYPED, Score
 from qatkit.jobs.settings import Settings
 from qatkit.jobs.tasks.measures import Scores
 from qatkit.passes import defaults
@@ -18,6 +18,10 @@ _LEAST_SAME_WORDS = 0.25
 _LEAST_MINORITY_AGREEMENT = 0.25
 _KEPT_SHARE = 0.5  # Of a score on the labels.
 _MOST_ADDED_WORD_ERRORS = 0.25
+_FOR_TOKEN_TYPES = (
+    "No recipe helps, since the float model is ruined too without its token types, which llama.cpp lacks. Write a "
+    ".onnx file or a folder with --target vllm, or take a model without token types, such as one built on XLM-R"
+)
 _WIDER_RECIPES = ("int8", "w8a8", "w8a16")
 _WIDEST_FOR_LANGUAGE_MODELS = ("q8_0", "w8a8", "w8")
 
@@ -29,6 +33,8 @@ def verdict(scores: dict[str, Score], scored: Batches, settings: Settings, recip
         return None
     target, has_report = TARGETS[settings.target], settings.report is not None
     remedy = advice(recipe.lower(), target, trained=settings.steps > 0, has_report=has_report)
+    if UNTYPED in scores and ruin(scores[UNTYPED].as_data(), floats, len(scored.samples)):
+        remedy = _FOR_TOKEN_TYPES
     return f"{settings.output} computes what the quantized model does, but that is ruined: {fault}. {remedy}"
 
 

@@ -14,6 +14,9 @@ from qatkit.jobs.dataset import Batches, Dataset
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.settings import Settings
 
+UNTYPED = "untyped"
+"""The stage of a float model that runs without its token types, since its runtime has none."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Score:

@@ -15,6 +15,7 @@ _IN_A_BLOCK = {
     "experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
     "experts.down_proj": "ffn_down_exps.weight",
     "experts.down_proj_bias": "ffn_down_exps.bias",
+    **{f"mlp.{part}_proj.weight": f"ffn_{part}.weight" for part in ("gate", "up", "down")},  # Among sparse blocks.
     "shared_mlp.input_linear.weight": "ffn_gate_up_shexp.weight",
     "shared_mlp.output_linear.weight": "ffn_down_shexp.weight",
     "block_sparse_moe.router.weight": "ffn_gate_inp.weight",

@@ -39,7 +39,7 @@ _ROUNDED_RAMP = (
 )
 _ONE_TOKEN_TYPE = (
     "llama.cpp gives all tokens the first token type, and this model expects the second on the second text of a pair. "
-    "The file scores a pair as the model does without token_type_ids, which may rank worse; vLLM and ONNX keep them"
+    "The file scores a pair as the model does without token_type_ids, which can rank far worse; vLLM and ONNX keep them"
 )
 
 
