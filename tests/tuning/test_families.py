@@ -1,6 +1,8 @@
 """Tuning knows no architecture: experts, state-space layers, vision towers and embedders take the same path."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -78,6 +80,22 @@ def test_experts_are_tuned_however_the_model_picks_them(name, implementation, pr
     plain = divergence(model, exact, unseen)
     qatkit.refine(model, data)
     assert divergence(model, exact, unseen) < 0.4 * plain
+
+
+def test_tuning_frees_each_blocks_activations_without_the_garbage_collector(prepare, tmp_path):
+    model, results, alive = prepare(FAMILIES["granite_moe"](tmp_path)), [], []
+
+    def note(layer, inputs, result):
+        alive.append(sum(each() is not None for each in results))
+        results.append(weakref.ref(result))
+
+    model.model.layers[1].self_attn.o_proj.register_forward_hook(note)
+    gc.disable()
+    try:
+        qatkit.finetune(model, batches(5), steps=2)
+    finally:
+        gc.enable()
+    assert len(alive) > 10 and max(alive) <= 1
 
 
 class ListedExperts(torch.nn.Module):

@@ -253,14 +253,15 @@ class LanguageHessians:
         return [EVEN_SHARE * real + (1 - EVEN_SHARE) * own / mean for real, own in pairs]
 
     def _watch(self, index: int, layer: LayerCall) -> None:
-        hessian, rows = self.hessians[layer.name], layer.input.shape[:-1].numel()
+        # The hook must not refer to the output: that cycle would keep the block's graph and weights in memory.
+        name, hessian, rows = layer.name, self.hessians[layer.name], layer.input.shape[:-1].numel()
         x = None if hessian.inputs is None else layer.input.detach()
-        self._rows[layer.name].append(rows)
+        self._rows[name].append(rows)
 
         def take(gradient: Tensor) -> None:
             squares = hessian.add_tokens(x, gradient.reshape(rows, -1))
-            if layer.name not in self.routed:
-                self._squares[layer.name][index].copy_(squares)
+            if name not in self.routed:
+                self._squares[name][index].copy_(squares)
 
         if rows and layer.output.requires_grad:  # It follows from the tapped embedding, and needs no tap of its own.
             layer.output.register_hook(take)
