@@ -27,9 +27,8 @@ import qatkit
 from qatkit.cli import main
 from qatkit.jobs.tasks import TASKS
 from qatkit.targets import TARGETS
-from qatkit.targets.architectures import ARCHITECTURES
 from qatkit.tuning import generation
-from tests import language_models
+from tests import language_models, model_table
 from tests.deploy import test_projector
 from tests.jobs import samples
 from tests.support import torchrun
@@ -278,19 +277,8 @@ def table_under(page, heading):
     return [dict(zip(header, row, strict=True)) for row in rows]
 
 
-RUNTIMES = {name for name, target in TARGETS.items() if target.architectures}
-
-
-def test_the_table_of_models_has_each_architecture_with_its_targets():
-    rows = table_under("models.md", "Which models go to which targets")
-    documented = {name: row for row in rows for name in re.findall(r"`(\w+(?:CausalLM|LMHeadModel))`", row["model"])}
-    assert documented.keys() == ARCHITECTURES.keys()
-    for name, row in documented.items():
-        architecture = ARCHITECTURES[name]
-        assert {target for target in RUNTIMES if row[target].startswith("yes")} == set(architecture.runtimes), name
-        if "llama.cpp" in architecture.runtimes:
-            assert set(re.findall(r"`(\w+)`", row["llama.cpp"])) == set(architecture.ropes) - {"default"}, name
-    assert all(row[target] == "no" for row in rows if row not in documented.values() for target in RUNTIMES)
+def test_the_table_of_language_models_is_that_of_the_targets():
+    assert PAGES[model_table.PAGE] == model_table.current_page(), "run python -m tests.model_table"
 
 
 def test_the_table_of_models_has_each_target_and_each_kind_of_model():
@@ -298,7 +286,7 @@ def test_the_table_of_models_has_each_target_and_each_kind_of_model():
     legend = PAGES[ROOT / "docs/models.md"].split(heading)[1].split("|")[0]
     onnx, phones = (set(re.findall(r"`([\w-]+)`", part)) for part in legend.split('"phones"'))
     traced = {name for name, target in TARGETS.items() if not target.is_for_language_models}
-    assert TARGETS.keys() - traced == set(RUNTIMES)
+    assert TARGETS.keys() - traced == set(model_table.RUNTIMES)
     assert phones == {name for name in traced if TARGETS[name].static_shapes} and onnx == traced - phones
 
     rows = table_under("models.md", heading)
