@@ -129,7 +129,7 @@ def test_a_wrong_graph_is_caught_and_the_old_folder_stays(tmp_path, monkeypatch)
     ("model", "recipe", "said"),
     [
         (lambda: nn.Sequential(nn.Embedding(640, 64)), "w4", "can't write a Sequential"),
-        (lambda: build(width=96)[0], "w4", "head size % 16"),
+        (lambda: build(width=80)[0], "w4", "head size % 8"),
         (lambda: build()[0], "int8", "use the recipe 'w8a8' or 'w4'"),
         (lambda: build()[0], "nvfp4", "target='vllm'"),
         (lambda: build(intermediate_size=80)[0], "w4", "a multiple of 32"),

@@ -59,7 +59,7 @@ _QWEN3 = Architecture("qwen3", _UNBIASED)
 _QWEN3_MOE = _QWEN3.extended("qwen3moe", (_ALL_SPARSE, _NORMED_ROUTER), keys=(keys.experts,))
 _DELTA_NET = Architecture("", (SILU, NO_ATTENTION_BIAS, needs.rope, needs.delta_net), (keys.delta_net,), norm_offset=1)
 _QWEN3_5 = _DELTA_NET.extended("qwen35", keys=(keys.mrope,), arrangements=(arrangements.tiled_value_heads,))
-_GEMMA_LIKE = Architecture(activation="gelu", ropes=("default", "linear"), norm_offset=1)
+_GEMMA_LIKE = Architecture(ropes=("default", "linear"), norm_offset=1)
 _COHERE = Architecture(
     "command-r",
     (*_UNBIASED, _TIED, needs.heads_divide_width),
@@ -71,7 +71,6 @@ _BERT = Architecture(
     "bert",
     (_GELU, config_has(position_embedding_type=("absolute", None), is_decoder=_OFF, add_cross_attention=_OFF)),
     (keys.encoder,),
-    activation="gelu",
     ropes=(),
     head="none",
 )
@@ -154,7 +153,6 @@ ARCHITECTURES = {
             needs.gemma4_layers,
         ),
         (keys.gemma4,),
-        activation="gelu",
         ropes=("proportional",),
         window_period=6,
     ),
@@ -170,7 +168,6 @@ ARCHITECTURES = {
     "phi": Architecture(
         "phi2",
         (_GELU, needs.rope, needs.heads_divide_width, config_has(qk_layernorm=_OFF)),
-        activation="gelu",
         head="own",
     ),
     "phi3": Architecture(
@@ -185,10 +182,9 @@ ARCHITECTURES = {
         (_GELU, needs.rope, config_has(attention_bias=(True,))),
         (keys.from_config(parallel_residual="use_parallel_residual"),),
         (arrangements.queries_first,),
-        activation="gelu",
         head="own",
     ),
-    "gpt2": Architecture("gpt2", (GPT2_CONFIG,), (keys.gpt2,), activation="gelu", ropes=()),
+    "gpt2": Architecture("gpt2", (GPT2_CONFIG,), (keys.gpt2,), ropes=()),
     "lfm2": Architecture(
         "lfm2", (needs.whole_rope, needs.heads_divide_width, config_has(conv_bias=_OFF)), (keys.lfm2,)
     ),

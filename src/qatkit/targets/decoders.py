@@ -35,7 +35,6 @@ class Architecture(NamedTuple):
         keys: what its file holds beyond the sizes that all have. A later one wins.
         arrangements: what is done to its tensors, in this order.
         name_for: gives the ``name`` for a config, where that depends on it.
-        activation: the function in the feed-forward network. GELU is its tanh approximation.
         ropes: the kinds of rope scaling that llama.cpp has for it. It is empty if there is no rope.
         head: whether llama.cpp needs a head of its ``"own"`` in the file, takes only a ``"tied"`` one, or ``"either"``.
             A model with ``"none"`` predicts no tokens.
@@ -52,7 +51,6 @@ class Architecture(NamedTuple):
     keys: tuple[Keys, ...] = ()
     arrangements: tuple[Arrangement, ...] = ()
     name_for: Callable[[Any], str] | None = None
-    activation: Literal["silu", "gelu"] = "silu"
     ropes: tuple[str, ...] = ("default", "linear", "yarn")
     head: Literal["either", "own", "tied", "none"] = "either"
     norm_offset: int = 0

@@ -35,14 +35,15 @@ class GenaiSession(LanguageSession):
 
     def layer_results(self, tapped: Path, tokens: Tensor) -> Tensors:
         """Run the graph alone, from an empty cache, and return all its outputs but the cache."""
-        past = onnx.load(tapped, format="protobuf", load_external_data=False).graph.input[2:]
+        inputs = onnx.load(tapped, format="protobuf", load_external_data=False).graph.input
+        past = [value for value in inputs if value.name.startswith("past")]
         shapes = {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in past}
         cache = {name: torch.zeros(1, *shape[1:], dtype=torch.float32, device="cpu") for name, shape in shapes.items()}
         run, steps, mask = ort.RUNTIME.load(tapped, float_inputs=True), [], tokens[:, :0]
         for piece in _pieces(tokens, _prompt_length(tokens)):
             mask = torch.cat([mask, torch.ones_like(piece)], 1)
             steps.append(run({"input_ids": piece, "attention_mask": mask, **cache}))
-            cache = {name: steps[-1].pop(name.replace("past_key_values", "present")) for name in cache}
+            cache = {name: steps[-1].pop(f"present.{name.partition('.')[2]}") for name in cache}
         return {name: torch.cat([step[name] for step in steps], 1) for name in steps[0]}
 
     def predict(self, text: str, length: int) -> Predictions:

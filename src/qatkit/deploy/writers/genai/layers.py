@@ -14,7 +14,7 @@ from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import SMALLEST_SCALE
 
 _FLOAT, _MIDDLE = int(ir.DataType.FLOAT), 128
-_INT8_INPUTS = 4  # MatMulNBits's accuracy level at which it rounds its input to int8, block by block.
+INT8_INPUTS = 4  # The accuracy level at which MatMulNBits and QMoE round their input to int8, block by block.
 
 
 class Layers(OnnxBuilder):
@@ -40,7 +40,7 @@ class Layers(OnnxBuilder):
     def lookup(self, name: str, layer: NamedLayer, ids: ir.Value) -> ir.Value:
         if isinstance(layer.weight, Tensor):
             return self.emit("Gather", name, self.floats(f"{name}.weight", layer.weight), ids)
-        codes, scales = self._stored(name, [weight := _in_rows(layer.weight)])
+        codes, scales = self.stored(name, [weight := _in_rows(layer.weight)])
         if block := weight.groups.block:
             rows = self.emit("Reshape", f"{name}.rows", codes, self.numbers([len(weight.codes), -1]))
             layout = {"bits": weight.bits, "block_size": block, "gather_axis": 0, "quantize_axis": 1}
@@ -71,11 +71,11 @@ class Layers(OnnxBuilder):
             )
         elif first.groups.block:
             sizes = {"K": first.codes.shape[1], "N": sum(heights), "bits": first.bits, "block_size": first.groups.block}
-            stored = self._stored(name, weights)
-            y = self.emit("ort.MatMulNBits", name, x, *stored, None, None, bias, **sizes, accuracy_level=_INT8_INPUTS)
+            stored = self.stored(name, weights)
+            y = self.emit("ort.MatMulNBits", name, x, *stored, None, None, bias, **sizes, accuracy_level=INT8_INPUTS)
             bias = None
         else:
-            y = self._by_channel(name, x, *self._stored(name, weights), rounds=layers[0].input is not None)
+            y = self._by_channel(name, x, *self.stored(name, weights), rounds=layers[0].input is not None)
         y = y if bias is None else self.emit("Add", name, y, bias)
         for index, layer in enumerate(layers):
             self.taps[layer.site] = Tap(y.name or "", columns=slice(sum(heights[:index]), sum(heights[: index + 1])))
@@ -101,13 +101,20 @@ class Layers(OnnxBuilder):
             steps,
         )
 
-    def _stored(self, name: str, weights: list[QuantizedTensor]) -> tuple[ir.Value, ir.Value]:
-        """Return unsigned codes around their middle, two to a byte if they have 4 bits, and their scales."""
+    def stored(
+        self, name: str, weights: list[QuantizedTensor], stacked: tuple[int, ...] = ()
+    ) -> tuple[ir.Value, ir.Value]:
+        """Return unsigned codes around their middle, two to a byte if they have 4 bits, and their scales.
+
+        For a stack, ``stacked`` is the number of its experts and of the rows of each.
+        """
         bits, block = weights[0].bits, weights[0].groups.block
         codes = torch.cat([weight.codes.cpu() for weight in weights]).view(torch.uint8) + 2 ** (bits - 1)
         codes = codes.unflatten(1, (-1, block)) if block else codes
         codes = codes[..., ::2] | codes[..., 1::2] << 4 if bits == 4 else codes
         scales = torch.cat([weight.scale for weight in weights]).half()
+        if stacked:
+            codes, scales = codes.reshape(*stacked, -1), scales.reshape(*stacked, -1)
         return self.constant(f"{name}.codes", codes), self.floats(f"{name}.scales", scales)
 
 

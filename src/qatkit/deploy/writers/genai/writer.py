@@ -9,7 +9,8 @@ import onnx_ir as ir
 from torch import Tensor, nn
 
 from qatkit.deploy.runtimes import genai
-from qatkit.deploy.writers.genai.decoder import DecoderGraph
+from qatkit.deploy.writers.genai.decoder import decoder_graph
+from qatkit.deploy.writers.genai.graph import STATES, DecoderGraph
 from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.onnx.lowering import shape_of
 from qatkit.deploy.writers.onnx.taps import tapped_copy
@@ -19,11 +20,12 @@ from qatkit.models import pretrained
 from qatkit.support.errors import warn
 from qatkit.targets import generating
 from qatkit.targets.decoders import LanguageModel, longest_text
-from qatkit.targets.genai import GENAI
+from qatkit.targets.genai import GENAI, attention_heads, is_in_text_model
 from qatkit.targets.matching import find_language_model
 
 _GRAPH_BYTES, _NODE_BYTES = 8192, 1536  # Upper bounds: for the graph's fixed part, and for each tensor's nodes.
 _ALIGNED_FROM, _ALIGNMENT = 1 << 20, 1 << 16  # In the data file, ONNX aligns each tensor of more bytes.
+_IR_VERSION = 10
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -36,15 +38,19 @@ class GenaiWriter(WeightWriter):
                 f"LongRoPE changes all angles after {turn} tokens, and {GENAI} keeps its cache when appended tokens "
                 "cross that; at that point, give the whole text to a new Generator"
             )
-        decoder, graph = DecoderGraph(layers, model), path / "model.onnx"
-        tensors = (value.const_value for value in decoder.onnx.graph.initializers.values())
+        if towers := [key for key in ("vision", "audio") if getattr(model.whole_config, f"{key}_config", None)]:
+            warn(f"the folder for {GENAI} holds only the text model, and takes no {' or '.join(towers)} inputs")
+        decoder, graph = decoder_graph(layers, model), path / "model.onnx"
+        whole = ir.Model(decoder.graph, ir_version=_IR_VERSION, producer_name="qatkit")
+        tensors = (value.const_value for value in decoder.graph.initializers.values())
         size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
         with naming_a_full_disk(path, size):
             generating.save(model.module, tokenizer, path, use_cache=True)
             _spell_out_digits(path / "tokenizer.json")
-            ir.save(decoder.onnx, graph, format="protobuf", external_data="model.onnx_data")
-        (path / "genai_config.json").write_text(json.dumps(_config(model, tokenizer), indent=2), encoding="utf-8")
+            ir.save(whole, graph, format="protobuf", external_data="model.onnx_data")
+        (path / "genai_config.json").write_text(json.dumps(_config(decoder, tokenizer), indent=2), encoding="utf-8")
         inputs = {value.name or "": shape_of(value) for value in decoder.graph.inputs}
+        positions = getattr(model.config, "max_position_embeddings", longest_text(model.config))
         return WrittenWeights(
             [path / "model.onnx_data", graph],
             inputs,
@@ -52,15 +58,20 @@ class GenaiWriter(WeightWriter):
             types={name: "float32" if name.startswith("past") else "int64" for name in inputs},
             tapped=functools.partial(tapped_copy, graph, layers.by_index(decoder.taps)),
             tokenizer=tokenizer,
-            longest_run=genai.longest_run(model.config.max_position_embeddings, model.longrope_switch),
+            longest_run=genai.longest_run(positions, model.longrope_switch),
         )
 
     def most_other_bytes(self, model: nn.Module, quantized: list[Tensor], floats: list[Tensor]) -> int:
         decoder = find_language_model(model, GENAI)
-        config, stored = decoder.config, [t.nbytes if t.dim() > 1 else 4 * t.numel() for t in floats]
+        named = decoder.module.named_parameters(prefix=decoder.path)
+        left_out = {id(tensor) for name, tensor in named if not is_in_text_model(decoder, name)}
+        config, floats = decoder.config, [tensor for tensor in floats if id(tensor) not in left_out]
+        stored = [tensor.nbytes if tensor.dim() > 1 else 4 * tensor.numel() for tensor in floats]
         # At 8 bits in the shortest blocks, a weight has a byte of codes and an eighth of scales. Q, K and V are joined.
-        joined = (config.num_attention_heads + 2 * decoder.shared_heads) * decoder.head_size * config.hidden_size
-        counts = [weight.numel() for weight in quantized] + [joined] * config.num_hidden_layers
+        counts = [weight.numel() for weight in quantized]
+        for layer in range(config.num_hidden_layers if hasattr(config, "num_attention_heads") else 0):
+            shared_heads, size = attention_heads(config, layer)
+            counts.append((config.num_attention_heads + 2 * shared_heads) * size * config.hidden_size)
         aligned = sum(size > _ALIGNED_FROM for size in (*stored, *counts, *(count // 8 for count in counts)))
         return _GRAPH_BYTES + (len(quantized) + len(floats)) * _NODE_BYTES + sum(stored) + aligned * _ALIGNMENT
 
@@ -83,8 +94,10 @@ def _spell_out_digits(path: Path) -> None:
                 ]
 
 
-def _config(model: LanguageModel, tokenizer: Any) -> dict[str, Any]:
-    config, ends = model.config, generating.end_tokens(model.module, tokenizer)
+def _config(graph: DecoderGraph, tokenizer: Any) -> dict[str, Any]:
+    model, config, states = graph.model, graph.config, [kind for kind in STATES if kind in graph.states]
+    ends = generating.end_tokens(model.module, tokenizer)
+    shared_heads, _, head_size = graph.states.get("key") or graph.states["recurrent"]
 
     def token(role: str) -> int:
         sources = model.module.generation_config, config, tokenizer
@@ -94,18 +107,20 @@ def _config(model: LanguageModel, tokenizer: Any) -> dict[str, Any]:
     decoder = {
         "filename": "model.onnx",
         "session_options": {"provider_options": []},
-        "head_size": model.head_size,
+        "head_size": head_size,
         "hidden_size": config.hidden_size,
-        "num_attention_heads": config.num_attention_heads,
-        "num_key_value_heads": model.shared_heads,
+        "num_attention_heads": getattr(config, "num_attention_heads", shared_heads),
+        "num_key_value_heads": shared_heads,
         "num_hidden_layers": config.num_hidden_layers,
         "inputs": {name: name for name in ("input_ids", "attention_mask")}
-        | {f"past_{part}_names": f"past_key_values.%d.{part}" for part in ("key", "value")},
-        "outputs": {"logits": "logits"} | {f"present_{part}_names": f"present.%d.{part}" for part in ("key", "value")},
+        | {f"past_{part}_names": STATES[part][0] for part in states},
+        "outputs": {"logits": "logits"} | {f"present_{part}_names": STATES[part][1] for part in states},
     }
+    if graph.decoder.type == "lfm2":
+        decoder |= {"layer_types": list(config.layer_types), "conv_cache_size": config.conv_L_cache - 1}
     return {
         "model": {
-            "type": model.architecture.genai_type or model.architecture.name,
+            "type": graph.decoder.type,
             "vocab_size": config.vocab_size,
             "context_length": longest_text(config),
             "bos_token_id": token("bos"),
