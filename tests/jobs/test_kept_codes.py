@@ -161,7 +161,7 @@ def test_fp8_stays_for_vllm_by_default(quantize, family, codes, settings, dtype)
     assert "codes are kept in" in quantize("-o", "out", "--target", "vllm", *report)
     source, found = tensors_in("model"), tensors_in("out")
     for name, tensor in source.items():
-        if "vision" in name or ".gate." in name:  # A tower stays in float, and some routers in float32.
+        if re.search(r"vision|projector|\.gate\.", name):  # A tower stays in float, and some routers in float32.
             continue
         if tensor.element_size() == 1:
             scale = source.get(f"{name}_scale", source.get(f"{name}_scale_inv"))

@@ -109,16 +109,20 @@ def kept_scales(weight: Tensor, summed: int, shipped: Shipped | None) -> KeptSca
 
 
 def _as_mxfp4(matrix: Tensor, *, is_first: bool) -> list[KeptScales] | None:
-    """Without the checkpoint, as after transformers has dequantized it, a block's peak gets the level 4 or 6."""
+    """Tell MXFP4 without the checkpoint's scales, as after transformers has dequantized it."""
     if matrix.shape[1] % MX_BLOCK:
         return None
-    for rows in (matrix[:1], matrix):  # One row rules out a float weight.
-        peaks = rows.unflatten(1, (-1, MX_BLOCK)).abs().amax(2).float()
-        found = KeptScales("mxfp4", torch.ones_like(peaks).ldexp(torch.frexp(peaks).exponent - 3))
-        if (levels := _levels(rows, found)) is None:
-            return None
+    found = _by_peaks(matrix[:1])  # One row rules out a float weight.
+    if _levels(matrix, found) is None or (levels := _levels(matrix, found := _by_peaks(matrix))) is None:
+        return None
     # A constant or ternary weight fits too, but never had such codes.
     return None if is_first and len(levels.float().abs().unique()) < len(E2M1) - 1 else [found]
+
+
+def _by_peaks(rows: Tensor) -> KeptScales:
+    """Give each block's peak the level 4 or 6, under which any values of MXFP4 are levels."""
+    peaks = rows.unflatten(1, (-1, MX_BLOCK)).abs().amax(2).float()
+    return KeptScales("mxfp4", torch.ones_like(peaks).ldexp(torch.frexp(peaks).exponent - 3))
 
 
 def _levels(matrix: Tensor, part: KeptScales) -> Tensor | None:

@@ -77,17 +77,17 @@ class _Deferred(NamedTuple):
 def load(kind: Any, source: Source, quantization: dict[str, Any], dtype: torch.dtype, **options: Any) -> Any:
     """Return the model, which knows its checkpoint's scales, and the notes of ``from_pretrained``."""
     shipped = Shipped(dtype)
-    tensors, dtype = float_tensors(source, quantization, dtype, shipped)
+    tensors, dtype = _float_tensors(source, quantization, dtype, shipped)
     model, notes = kind.from_pretrained(None, state_dict=tensors, dtype=dtype, **options)
     shipped.attach(model)
     return model, notes
 
 
-def float_tensors(
-    source: Source, quantization: dict[str, Any], dtype: torch.dtype, shipped: Shipped | None = None
+def _float_tensors(
+    source: Source, quantization: dict[str, Any], dtype: torch.dtype, shipped: Shipped
 ) -> tuple[dict[str, Any], Any]:
     """Return a ``state_dict`` for ``from_pretrained``, and ``dtype`` or, if that would round the values, float32."""
-    stored, shipped = _open(source), shipped or Shipped(dtype)
+    stored = _open(source)
     declared = [
         quantization.get("weight_block_size"),
         *(f.get("block_structure") for f in _weight_formats(quantization)),

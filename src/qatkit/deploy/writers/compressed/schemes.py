@@ -17,7 +17,11 @@ _FP4 = {
 
 
 def scheme(weight: QuantizedTensor, input: FrozenActivation | None) -> dict[str, Any]:
-    common = {"type": "int" if weight.is_integer else "float", "num_bits": weight.bits, "symmetric": True}
+    common: dict[str, Any] = {
+        "type": "int" if weight.is_integer else "float",
+        "num_bits": weight.bits,
+        "symmetric": True,
+    }
     block = None if weight.type == "e4m3" else weight.groups.block  # An expert's channel is a block as long as a row.
     weights = common | {"strategy": "group" if block else "channel", "group_size": block, "dynamic": False}
     inputs = input and common | {"strategy": "token" if input.per_token else "tensor", "dynamic": input.per_token}
