@@ -131,14 +131,15 @@ def test_listed_experts_are_tuned_and_one_without_tokens_is_rounded_plainly(prep
     assert errors()[0] > 1.02 * before[0] and errors()[1] <= 1.001 * before[1]
 
 
-def test_report_and_choose_bits_take_a_mixture_of_experts(tmp_path):
-    FAMILIES["granite_moe"](tmp_path, num_hidden_layers=1)
+@pytest.mark.slow
+def test_report_and_choose_bits_take_a_hybrid_with_experts(tmp_path):
+    FAMILIES["granite_moe_hybrid"](tmp_path)
     model, data = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), batches(2)
     prepared = qatkit.prepare(copy.deepcopy(model), data[0], "q4_0")
     assert any("experts" in layer.name for layer in qatkit.report(prepared, data).layers)
-    rules = qatkit.choose_bits(prepared, data, size=850_000)
+    rules = qatkit.choose_bits(prepared, data, size=2_200_000)
     result = qatkit.export(qatkit.prepare(model, data[0], "q4_0", rules=rules), data[0], tmp_path / "model.gguf")
-    assert 750_000 < result.size <= 850_000
+    assert 2_000_000 < result.size <= 2_200_000
 
 
 @pytest.mark.parametrize("rows", [0, 1, 3, 20])

@@ -103,7 +103,8 @@ class EstimatedCosts:
         counted = {*quantized, *biases, *self.estimate.engine.parameters()}
         floats = {p for name, p in root.named_parameters() if p not in counted and ".lora_" not in name}
         # A skipped layer may be tied to a quantized one, and then the file holds both.
-        floats |= {self._weight(node) for node in self.space.layers if node not in nodes} & quantized
+        skipped = (node for node in self.space.layers if node not in nodes and self.stand_ins.target.has_layer(node))
+        floats |= {self._weight(node) for node in skipped} & quantized
         # A bias counts in its group's size, but its entry in the file's header does not.
         entries = [bias[:0] for bias in biases]
         writer = writer_of(self.stand_ins.target)

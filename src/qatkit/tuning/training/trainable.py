@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from qatkit.models.adapters import adapted_layers
+from qatkit.quantizers.block_quantizer import KeptQuantizer
 from qatkit.run.engine import Engine
 from qatkit.support.torch_internals import children
 
@@ -23,7 +24,9 @@ def is_frozen(engine: Engine) -> bool:
 @contextlib.contextmanager
 def thawed(engine: Engine) -> Iterator[None]:
     """A model that is frozen whole was loaded for inference, and says nothing about what should stay."""
-    frozen = [p for p in engine.root.parameters() if p.is_floating_point() and not p.requires_grad]
+    named = engine.root.named_parameters()
+    trainable = (p for name, p in named if not isinstance(engine.quantizers.get(name), KeptQuantizer))
+    frozen = [p for p in trainable if p.is_floating_point() and not p.requires_grad]
     frozen = frozen if is_frozen(engine) else []
     try:
         for parameter in frozen:
