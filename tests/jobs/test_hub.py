@@ -45,7 +45,7 @@ def test_weights_that_are_never_read_may_be_missing(tmp_path, save, word):
         ({"quantization": {"bits": 4}}, "folder", "quantized already"),
         ({"model_type": "opt", "architectures": ["OPTForCausalLM"]}, "out.gguf", "OPTForCausalLM"),
         ({"model_type": "opt", "architectures": ["OPTForCausalLM"]}, "folder", "OPTForCausalLM"),
-        ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "folder", "--target vllm"),
+        ({"model_type": "arcee", "architectures": ["ArceeForCausalLM"]}, "folder", "--target vllm"),
     ],
 )
 def test_a_config_alone_is_enough_to_refuse(command, settings, output, said):

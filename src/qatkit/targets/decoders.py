@@ -61,8 +61,8 @@ class Architecture(NamedTuple):
 
     def extended(self, name: str = "", requirements: tuple[Requirement, ...] = (), **fields: Any) -> "Architecture":
         """Return a row like this one. Requirements, keys and arrangements are added, and other fields replaced."""
-        added = {field: (*getattr(self, field), *fields.pop(field, ())) for field in ("keys", "arrangements")}
-        return self._replace(name=name or self.name, requirements=self.requirements + requirements, **added, **fields)
+        fields |= {field: (*getattr(self, field), *fields.get(field, ())) for field in ("keys", "arrangements")}
+        return self._replace(name=name or self.name, requirements=self.requirements + requirements, **fields)
 
 
 class LanguageModel(NamedTuple):

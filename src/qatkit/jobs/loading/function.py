@@ -67,7 +67,10 @@ def load(
         if preprocess is None:
             raise QuantizationError(f"for text, {path}:{function} must return (model, tokenizer)")
         preprocess = pretrained.as_trained(preprocess)
-    model = encoders.SentenceEncoder(model) if task.name == "sentence encoder" else model
+    if task.name == "sentence encoder":
+        if pretrained.source_file(inner, "modules.json"):
+            warn(f"{path}:{function} gets the mean of its tokens; for the pooling in its folder, give that as MODEL")
+        model = encoders.SentenceEncoder(model)
     return with_preprocessing(model, task, preprocess, tokens)
 
 

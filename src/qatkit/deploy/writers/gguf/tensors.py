@@ -120,6 +120,7 @@ def _take(layers: NamedLayers, model: LanguageModel, part: Part) -> NamedLayer:
     if (layer := own or of_module) and _is_quantized(layer):
         return layer
     if layer and any(hasattr(model.holder(part.path), inner) for inner in ("base_layer", "token_adapter")):
+        assert isinstance(layer.weight, Tensor)
         tensor = layer.weight.mT if part.turned else layer.weight
     return NamedLayer("", tensor)
 
