@@ -10,7 +10,7 @@ import torch
 from qatkit.deploy.runtimes import llama_cpp
 from qatkit.deploy.verify.tokens import AWKWARD, PROSE
 from qatkit.models import pretrained
-from qatkit.targets.ggml_tokenizers import SPLITS
+from qatkit.targets.gguf.tokenizers import SPLITS
 
 transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
 pytest.importorskip("gguf")

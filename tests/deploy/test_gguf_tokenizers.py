@@ -15,7 +15,7 @@ from qatkit.deploy.verify import tokens
 from qatkit.deploy.verify.tokens import AWKWARD, PROSE
 from qatkit.deploy.writers.gguf.vocabulary import add_tokenizer
 from qatkit.models.pretrained import as_trained, load_tokenizer
-from qatkit.targets.ggml_tokenizers import tokenization
+from qatkit.targets.gguf.tokenizers import tokenization
 from tests import language_models
 from tests.language_models import needs_llama_cpp, tokenizers, transformers, with_marks
 

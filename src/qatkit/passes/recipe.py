@@ -166,7 +166,7 @@ def target_of(name: str, recipe: Recipe | None, *, has_template: bool = False) -
     """Return the target that was asked for or, if none was, the usual one for a recipe and a template."""
     if name is USUAL and (has_template or (recipe is not None and recipe.float_type)):
         return llama_cpp.LLAMA_CPP
-    return target_for(name, recipe and recipe.weight)
+    return target_for(name, None if recipe is None else recipe.weight)
 
 
 def as_data(value: Any) -> Any:

@@ -13,8 +13,8 @@ from qatkit.report.findings import error_in_decibels, format_decibels
 from qatkit.report.layers import Damage, RankedLayer
 from qatkit.run.engine import Engine
 from qatkit.support.errors import QuantizationError
+from qatkit.tuning.allocation.stand_ins import StandIns, address_of, rule_address
 from qatkit.tuning.sensitivity import WORST, Probe
-from qatkit.tuning.stand_ins import StandIns, address_of, rule_address
 
 _MOST_RULES = 3
 _ENOUGH_SHARE = 0.6  # Of the error, for the layers that get rules; and of a layer's damage, for a rule to be enough.

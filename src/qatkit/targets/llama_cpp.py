@@ -12,10 +12,10 @@ from qatkit.recording.calls import STACK, output_axis
 from qatkit.recording.dataflow import Node
 from qatkit.targets.architectures import ARCHITECTURES
 from qatkit.targets.decoders import LanguageModel
-from qatkit.targets.ggml_tokenizers import tokenization
 from qatkit.targets.gguf import mix, naming
 from qatkit.targets.gguf.origins import Layout, Origin
 from qatkit.targets.gguf.template import Template
+from qatkit.targets.gguf.tokenizers import tokenization
 from qatkit.targets.matching import any_language_model, find_language_model
 from qatkit.targets.target import LayerFormat, Op, Target
 

@@ -18,7 +18,7 @@ from qatkit.support.errors import QuantizationError, explained
 from qatkit.support.progress import track
 from qatkit.targets import target_named
 from qatkit.targets.generating import as_parts, needs_parts
-from qatkit.targets.ggml_tokenizers import tokenization
+from qatkit.targets.gguf.tokenizers import tokenization
 from qatkit.tuning.hessian import draw
 from qatkit.tuning.logits import Head, why_not_blockwise
 from qatkit.tuning.walker import Walker

@@ -16,8 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from qatkit.deploy.runtimes.runtime import FileRejectedError, LanguageRuntime, LanguageSession, Predictions
 from qatkit.support.errors import QuantizationError, import_extra
-from qatkit.targets.ggml_tokenizers import closing_token, trailing_token
 from qatkit.targets.gguf.pooling import RANK
+from qatkit.targets.gguf.tokenizers import closing_token, trailing_token
 
 HOW_TO_GET = "install llama.cpp, as with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
 _ROWS = 2

@@ -15,8 +15,8 @@ from qatkit.support.progress import track
 from qatkit.tuning.allocation import sizes
 from qatkit.tuning.allocation.damage import DamageEstimate
 from qatkit.tuning.allocation.options import Allocation, SearchSpace
+from qatkit.tuning.allocation.stand_ins import StandIns
 from qatkit.tuning.sensitivity import WORST, Probe
-from qatkit.tuning.stand_ins import StandIns
 
 _SLACK = 256  # Bytes for the names and shapes by which the graph of another example differs.
 

@@ -12,7 +12,7 @@ from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import plain_path
 from qatkit.targets.target import Target
 from qatkit.tuning.allocation.sizes import layer_bytes
-from qatkit.tuning.stand_ins import StandIns, address_of
+from qatkit.tuning.allocation.stand_ins import StandIns, address_of
 
 Allocation = list[int]
 """The index of one option for each group."""

@@ -20,10 +20,10 @@ from qatkit.support.torch_internals import full_precision
 from qatkit.tuning.allocation.costs import Costs, EstimatedCosts, MeasuredCosts
 from qatkit.tuning.allocation.knapsack import frontier
 from qatkit.tuning.allocation.options import Allocation, SearchSpace
+from qatkit.tuning.allocation.stand_ins import StandIns, int8_stand_in, without_warnings
 from qatkit.tuning.batches import first_batches
 from qatkit.tuning.logits import why_not_blockwise
 from qatkit.tuning.sensitivity import MOST_BATCHES, output_error
-from qatkit.tuning.stand_ins import StandIns, int8_stand_in, without_warnings
 
 
 def choose_bits(

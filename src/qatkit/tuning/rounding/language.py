@@ -45,11 +45,12 @@ def round_language_model(
         factors = [hessian.inputs] if routed is None else routed.hessians(same_inputs=name not in estimate.writers)
         outputs = None if hessian.outputs is None else factorize(hessian.outputs, OUTPUT_DAMPING)
         matrices = quantizer.as_rows(estimate.source(name)).to(walker.device).chunk(count)
-        masks = quantizer.as_rows(pruned[parameter]).to(walker.device).chunk(count) if parameter in pruned else None
+        zeros = quantizer.as_rows(pruned[parameter]).to(walker.device) if parameter in pruned else None
         parts, block = [], FIXED_BLOCK if quantizer.blocks.whole_rows else quantizer.blocks.size
         for index, factor in enumerate(factors):
+            mask = None if zeros is None else zeros.chunk(count)[index]
             inputs = None if factor is None else factorize(factor[None], TOKEN_DAMPING, block)
-            parts.append(round_blocks(matrices[index], quantizer.number, inputs, outputs, masks and masks[index]))
+            parts.append(round_blocks(matrices[index], quantizer.number, inputs, outputs, mask))
         result = concatenated(parts)
         copy_from_first_rank([t for t in (result.levels.view(torch.int8), *result.scales) if t is not None])
         store.put(name, result)

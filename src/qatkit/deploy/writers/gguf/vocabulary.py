@@ -7,7 +7,7 @@ from typing import Any
 from qatkit.deploy.runtimes.llama_cpp import leading_token
 from qatkit.targets import generating
 from qatkit.targets.decoders import LanguageModel
-from qatkit.targets.ggml_tokenizers import Tokenization, closing_token, tokenization, trailing_token
+from qatkit.targets.gguf.tokenizers import Tokenization, closing_token, tokenization, trailing_token
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 # llama.cpp stops at the token in each of these roles, and at those that have one of these texts.
