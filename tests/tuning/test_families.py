@@ -2,17 +2,21 @@
 
 import copy
 import gc
+import itertools
+import sys
 import weakref
 
 import pytest
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import qatkit
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import engine_of
 from qatkit.targets import TARGETS
+from qatkit.tuning import experts
 from qatkit.tuning.experts import ExpertRows
 from qatkit.tuning.logits import why_not_blockwise
 from qatkit.tuning.smoothing.equalization import smoothing_factors
@@ -101,10 +105,10 @@ def test_tuning_frees_each_blocks_activations_without_the_garbage_collector(prep
 class ListedExperts(torch.nn.Module):
     """Experts as modules in a list, as most models with code of their own have them. The last gets no token."""
 
-    def __init__(self, config):
+    def __init__(self, config, count=4):
         super().__init__()
-        self.gate = torch.nn.Linear(config.hidden_size, 3)
-        self.experts = torch.nn.ModuleList(LlamaMLP(config) for _ in range(4))
+        self.gate = torch.nn.Linear(config.hidden_size, count - 1)
+        self.experts = torch.nn.ModuleList(LlamaMLP(config) for _ in range(count))
 
     def forward(self, x):
         rows = x.flatten(0, 1)
@@ -131,6 +135,69 @@ def test_listed_experts_are_tuned_and_one_without_tokens_is_rounded_plainly(prep
     assert errors()[0] > 1.02 * before[0] and errors()[1] <= 1.001 * before[1]
 
 
+@pytest.mark.parametrize("family", ["granite_moe", pytest.param("llama", marks=pytest.mark.slow)])
+def test_experts_with_little_data_are_no_worse_on_other_tokens_than_plain_rounding(family, prepare, tmp_path):
+    sizes = {"vocab_size": 2000, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
+    exact = FAMILIES[family](tmp_path, num_local_experts=32, num_experts_per_tok=4, tie_word_embeddings=False, **sizes)
+    if family == "llama":
+        exact.model.layers[0].mlp = ListedExperts(exact.config, 32)
+    model = prepare(copy.deepcopy(exact), skip=["*attn", "*embed_tokens", "lm_head"])
+    *data, unseen = ({"input_ids": torch.randint(20, 2000, (rows, 32))} for rows in (4, 4, 32))
+    plain, scores = divergence(model, exact, [unseen]), itertools.count()
+    qatkit.finetune(model, data, steps=0, evaluate=lambda _: next(scores))  # So that the result is kept in any case.
+    assert plain != divergence(model, exact, [unseen]) < 1.03 * plain
+
+
+def test_the_rows_of_experts_take_bounded_memory_and_a_rare_one_still_gets_its_own(monkeypatch):
+    monkeypatch.setattr(experts, "_MOST_BYTES", 1)
+    gathered = ExpertRows(2, 8, "cpu", 1000)
+    for _ in range(10):
+        gathered.add(torch.zeros(50, 8), torch.ones(50, dtype=torch.int64))
+        gathered.add(torch.randn(50, 8), (torch.arange(50) == 0).long())
+    assert [sum(map(len, own)) for own in gathered._rows] == [49, 10]
+
+
+@pytest.mark.parametrize("adapters_first", [False, True])
+def test_lora_on_stacks_is_quantized_and_tuned_as_the_merged_weights(adapters_first, prepare, tmp_path):
+    peft, data = pytest.importorskip("peft"), batches(2)
+    base, stacks = FAMILIES["mixtral"](tmp_path, num_hidden_layers=1), ["experts.gate_up_proj", "experts.down_proj"]
+
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(lora_alpha=1, target_modules=[], target_parameters=stacks, init_lora_weights=False)
+        return peft.get_peft_model(model, config).eval()
+
+    exact = adapted(copy.deepcopy(base)).merge_and_unload()
+    model = prepare(adapted(base)) if adapters_first else adapted(prepare(base))
+    logits = model(**data[0]).logits
+    torch.testing.assert_close(logits, prepare(copy.deepcopy(exact))(**data[0]).logits)
+    logits.sum().backward()
+    assert all(p.grad.any() for name, p in model.named_parameters() if ".lora_" in name)
+    plain = divergence(model, exact, data)
+    qatkit.refine(model, data)
+    assert divergence(model, exact, data) < 0.6 * plain
+
+
+@pytest.mark.parametrize("skip", [(), pytest.param("*embed_tokens_per_layer", marks=pytest.mark.slow)])
+def test_tuning_never_holds_gemma_4s_table_for_the_layers_in_float32(skip, prepare, tmp_path, monkeypatch):
+    exact = FAMILIES["gemma4_text"](tmp_path, vocab_size_per_layer_input=1500, dtype=torch.bfloat16)
+    model, data, found = prepare(copy.deepcopy(exact), skip=skip), batches(2), []
+    plain, shape = divergence(model, exact, data), model.model.embed_tokens_per_layer.weight.shape
+    monkeypatch.setattr(sys.modules["qatkit.quantizers.scale_search"], "_CHUNK", 1 << 19)
+    monkeypatch.setattr("qatkit.tuning.training.on_disk._WRITTEN_ROWS", 400)
+
+    class Noting(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.shape == shape and result.dtype == torch.float32:
+                found.append(func)
+            return result
+
+    with Noting():
+        qatkit.finetune(model, data, steps=1)
+    assert not found and divergence(model, exact, data) < 0.9 * plain
+
+
 @pytest.mark.slow
 def test_report_and_choose_bits_take_a_hybrid_with_experts(tmp_path):
     FAMILIES["granite_moe_hybrid"](tmp_path)
@@ -145,14 +212,15 @@ def test_report_and_choose_bits_take_a_hybrid_with_experts(tmp_path):
 @pytest.mark.parametrize("rows", [0, 1, 3, 20])
 @pytest.mark.parametrize("same_inputs", [False, True])
 def test_an_expert_with_few_rows_gets_about_the_prior(rows, same_inputs):
-    sizes, gathered = torch.logspace(-1, 1, 128) if same_inputs else torch.ones(128), ExpertRows(2, 128, "cpu")
+    sizes = torch.logspace(-1, 1, 128) if same_inputs else torch.ones(128)
+    gathered = ExpertRows(2, 128, "cpu", 4020)
     gathered.add(torch.randn(4000 + rows, 128) * sizes, (torch.arange(4000 + rows) >= 4000).long())
     common, rare = (h / h.trace() / (sizes * sizes[:, None]) for h in gathered.hessians(same_inputs=same_inputs))
     assert (rare - common).norm() < 0.4 * common.norm()
 
 
 def test_an_expert_with_many_rows_keeps_its_own_correlations():
-    gathered, mixing = ExpertRows(1, 32, "cpu"), torch.randn(4, 32)
+    gathered, mixing = ExpertRows(1, 32, "cpu", 2000), torch.randn(4, 32)
     gathered.add(torch.randn(2000, 4) @ mixing, None)
     wanted = mixing.T @ mixing
     found = next(gathered.hessians(same_inputs=False))

@@ -86,6 +86,9 @@ class BlockScales(NamedTuple):
         values = levels.unflatten(1, (scale.shape[1], -1)) * scale.unsqueeze(2)
         return (values if shift is None else values + shift.unsqueeze(2)).flatten(1)
 
+    def rows(self, some: Tensor | slice) -> "BlockScales":
+        return BlockScales(self.super_scales[some], None if self.multipliers is None else self.multipliers[some])
+
     def to(self, device: torch.device | str) -> "BlockScales":
         return BlockScales(
             self.super_scales.to(device), None if self.multipliers is None else self.multipliers.to(device)

@@ -63,8 +63,7 @@ class QuantizedTensor(NamedTuple):
         The matrices of a stack of experts come one below another.
         """
         assert self.blocks is not None
-        groups, (super_scales, multipliers) = self.groups, self.blocks
-        blocks = BlockScales(super_scales[some], None if multipliers is None else multipliers[some])
+        groups, blocks = self.groups, self.blocks.rows(some)
         scale = (self.scale if groups.block is None else groups.as_rows(self.scale))[some]
         in_rows = Groups(int(groups.block is not None), groups.block)
         return self._replace(codes=groups.as_rows(self.codes)[some], scale=scale, groups=in_rows, blocks=blocks)

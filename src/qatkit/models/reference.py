@@ -20,7 +20,7 @@ from qatkit.support.sharding import is_dtensor, own_part, reshard, whole
 
 def plain_name(name: str) -> str:
     """Return the name of a tensor, or of its quantizer, in the form that an adapter on its layer does not change."""
-    return re.sub(r"\.base_layer(:\w+#0)?\.", ".", name)
+    return re.sub(r"(\.base_layer)+(:\w+#0)?\.", ".", name)
 
 
 def own_tensors(engine: Engine) -> dict[str, Tensor]:

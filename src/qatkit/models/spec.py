@@ -16,6 +16,7 @@ from qatkit.models.pretrained import generates_text, pretrained_in
 from qatkit.models.reference import plain_name
 from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
+from qatkit.recording.frames import positional_names
 from qatkit.recording.inputs import Inputs
 from qatkit.recording.record import Recorder, record
 from qatkit.run.engine import Engine
@@ -57,6 +58,7 @@ class ModelSpec:
         embedding: the layer that looks up tokens, in a language model.
         head: the layer that turns the last hidden state into logits, in a language model. ``tuning.logits.Head``
             follows the model from there to its outputs. An embedder has none.
+        tables: the embeddings outside the blocks that take only ids, and are at least as large as that of the tokens.
         idle: the modules outside the blocks that the run had no use for, such as a vision tower that got no image.
     """
 
@@ -68,6 +70,7 @@ class ModelSpec:
     tied: list[list[str]]
     embedding: nn.Module | None
     head: nn.Module | None
+    tables: list[nn.Module]
     idle: set[nn.Module]
 
 
@@ -89,6 +92,7 @@ def describe(engine: Engine, example: Inputs | None = None) -> ModelSpec:
         tied=_tied(model),
         embedding=embedding,
         head=head,
+        tables=[] if embedding is None else _tables(recording, blocks, embedding),
         idle=_idle(recording, blocks),
     )
 
@@ -213,6 +217,13 @@ def _experts(engine: Engine, recording: Recorder) -> list[str]:
 
     sites = [site for site in engine.plan.sites() if any(site.weights)]
     return list(dict.fromkeys(site.weight for site in sites if site.kind == STACK or is_in_list(site.weight)))
+
+
+def _tables(recording: Recorder, blocks: list[Block], embedding: Any) -> list[nn.Module]:
+    inner = {module for block in blocks for module in block.module.modules()}
+    used = (module for path, module in recording.root.named_modules() if recording.uses[path] and module not in inner)
+    tables = (module for module in used if isinstance(module, nn.Embedding))
+    return [t for t in tables if len(positional_names(t.forward)) == 1 and t.weight.numel() >= embedding.weight.numel()]
 
 
 def _idle(recording: Recorder, blocks: list[Block]) -> set[nn.Module]:

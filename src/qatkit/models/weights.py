@@ -1,11 +1,13 @@
 """A model's parameters by name, as they are now and as the float model has them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qatkit.models.adapters import adapted_layers, adapter_delta
+from qatkit.models.adapters import adapted_layers, adapted_parameter, adapter_delta
 from qatkit.models.reference import plain_name
 from qatkit.models.spec import ModelSpec
 from qatkit.quantizers.block_quantizer import BlockQuantizer, KeptQuantizer
@@ -15,6 +17,17 @@ from qatkit.support.torch_internals import tensor_tables
 
 WeightSource = Callable[[str], Tensor]
 """Returns a parameter's values by its name, in any float type and on any device."""
+
+
+@dataclass
+class LazyTable:
+    """Stands for a table whose rows are made only as they are looked up. Gemma 4 has half its weights in one."""
+
+    rows: Callable[[Tensor], Tensor]
+    device: torch.device
+
+    def __getitem__(self, ids: Tensor) -> Tensor:
+        return self.rows(ids)
 
 
 class ModelWeights:
@@ -29,6 +42,7 @@ class ModelWeights:
         input_quantizers: by the name of a layer's weight, the quantizer of its input.
         adapters: PEFT's layers, by the layer that each one wraps.
         embedding: the name of that weight, or "", and ``head`` likewise. They are the same if the two are tied.
+        side_tables: the names of large tables beside the embedding. A source may give a ``LazyTable`` for these.
         fixed: the names of the embedding and the head where these can't be rounded, with the quantizer's name for each.
     """
 
@@ -46,8 +60,10 @@ class ModelWeights:
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in self.parameters.items()}
         if spec.embedding is not None and spec.head is not None:
             self._set_ends_apart(engine, {"embedding": spec.embedding, "head": spec.head})
-        self._adapted = {self.weight_of(base): layer for base, layer in self.adapters.items()}
+        places = {layer: adapted_parameter(layer) for layer in self.adapters.values()}
+        self._adapted = {self.names_in(base).get(key, ""): layer for layer, (base, key) in places.items()}
         self.embedding, self.head = self.weight_of(spec.embedding), self.weight_of(spec.head)
+        self.side_tables = {self.weight_of(table) for table in spec.tables} - {self.embedding, self.head}
 
     def names_in(self, module: nn.Module) -> dict[str, str]:
         """Return the names of a module's own parameters, by attribute."""
@@ -62,11 +78,13 @@ class ModelWeights:
         """Whether a quantized weight holds a matrix for each expert."""
         return name in self.quantizers and name in self.parameters and self.parameters[name].dim() == 3
 
+    def matrix_count(self, name: str) -> int:
+        return len(self.parameters[name]) if self.is_stack(name) else 1
+
     def matrix_shape(self, name: str) -> tuple[int, int]:
         """Return how many outputs and inputs a quantized weight has, or each expert's matrix in it."""
-        weight = self.parameters[name]
-        rows, inputs = self.quantizers[name].as_rows(weight.to("meta")).shape
-        return rows // (len(weight) if self.is_stack(name) else 1), inputs
+        rows, inputs = self.quantizers[name].as_rows(self.parameters[name].to("meta")).shape
+        return rows // self.matrix_count(name), inputs
 
     def _set_ends_apart(self, engine: Engine, ends: dict[str, nn.Module]) -> None:
         """Give the embedding and the head names of their own, where no value of a parameter puts them on a grid.
@@ -101,9 +119,13 @@ class ModelWeights:
         return self._with_adapters(name, self._floats.get(plain_name(self._names[stored]), stored).detach().to(stored))
 
     @torch.no_grad()
-    def quantized(self, name: str) -> Tensor:
+    def quantized(self, name: str) -> Any:
         """Return a parameter as the model has it now, through its quantizer if it has one."""
-        return self.quantizers[name](self.present(name).float()) if name in self.quantizers else self.present(name)
+        weight, quantizer = self.present(name), self.quantizers.get(name)
+        if quantizer is None or name not in self.side_tables:
+            return weight if quantizer is None else quantizer(weight.float())
+        grid = quantizer.grid(weight)
+        return LazyTable(lambda ids: quantizer.quantize(weight[ids].float(), grid.map(lambda x: x[ids])), weight.device)
 
     def _with_adapters(self, name: str, values: Tensor) -> Tensor:
         return values + adapter_delta(self._adapted[name]) if name in self._adapted else values

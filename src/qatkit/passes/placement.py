@@ -8,6 +8,7 @@ import torch
 
 from qatkit.formats.blocks import BlockScales
 from qatkit.formats.format import Format, Role, resolve, rule_of, type_of
+from qatkit.models.reference import plain_name
 from qatkit.models.shipped import KeptScales
 from qatkit.passes import flow, heads
 from qatkit.passes.graph import Graph
@@ -283,10 +284,10 @@ class Placement:
             # No runtime has a kernel for blocks in a convolution, and a depthwise one would get a scale per weight.
             format = dataclasses.replace(format, granularity="channel", block_size=None)
         axis = {"tensor": None, "channel": node.site.axis, "block": 1 - node.site.axis}[format.granularity or ""]
-        if node.kind == STACK:  # A channel of one expert is a block as long as its row.
-            axis = node.options["summed"]
-            format = dataclasses.replace(format, granularity="block", block_size=format.block_size or value.shape[axis])
         name = flow.weight_name(node, value)
+        if node.kind == STACK:  # A channel of one expert is a block as long as its row.
+            name, axis = plain_name(value.path or name), node.options["summed"]
+            format = dataclasses.replace(format, granularity="block", block_size=format.block_size or value.shape[axis])
         earlier = self.graph.engine.quantizers.get(name)
         if earlier is not None and (earlier.format, earlier.groups.axis) == (format, axis):
             return name

@@ -21,6 +21,9 @@ class Rounded(NamedTuple):
     def values(self) -> Tensor:
         return self.scales.values(self.levels)
 
+    def rows(self, some: Tensor | slice) -> "Rounded":
+        return Rounded(self.levels[some], self.scales.rows(some))
+
 
 def round_blocks(
     weight: Tensor,

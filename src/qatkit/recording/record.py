@@ -135,12 +135,17 @@ class Recorder(Interceptor):
     def _label_weights(self, frame: Frame, operands: list[Tensor]) -> None:
         """Label the parameters and buffers among ``operands``, and note in the scope that later runs must do so too."""
         for tensor in operands:
-            if id(tensor) in self.stored and tensor.dim() > 1:
+            if (id(tensor) in self.stored and tensor.dim() > 1) or self._may_be_stack(frame, tensor):
                 own = (item for table in tensor_tables(frame.module) for item in table.items())
-                read = next((name for name, held in own if held is tensor), f"/{self.stored[id(tensor)]}")
+                read = next((name for name, held in own if held is tensor), None) or f"/{self.stored[id(tensor)]}"
                 if read not in frame.scope.reads and not frame.label(tensor).startswith("<"):
                     frame.scope.reads.append(read)
                     frame.mark(tensor, read)
+
+    def _may_be_stack(self, frame: Frame, tensor: Tensor) -> bool:
+        """Whether it is a stored tensor with three axes, or the sum of one and its adapters, which takes its place."""
+        own = tensor_tables(frame.module)[0].values()
+        return tensor.dim() == 3 and (id(tensor) in self.stored or any(held is tensor for held in own))
 
     def run_op(self, func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Any:
         call, frame = Call(func, kind, args, kwargs), self.frame
@@ -156,7 +161,7 @@ class Recorder(Interceptor):
             raise QuantizationError("other ranks may never join a collective")
         if self.training_probe and (call.is_in_place() or kind == "set") and inputs and inputs[0].origin == "weight":
             return operands[0]
-        labels = {index: frame.label(x) for index, x in enumerate(operands) if id(x) in self.stored and x.dim() == 3}
+        labels = {index: frame.label(x) for index, x in enumerate(operands) if self._may_be_stack(frame, x)}
         result = call.run()
         results = operands[:1] if kind == "setitem" else list(tensors_in(result))
         if not results and kind not in READS_VALUES:

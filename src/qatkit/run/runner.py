@@ -332,9 +332,13 @@ class Runner(Interceptor):
         return call.run()
 
     def _stack(self, sites: dict[str, Site], x: Tensor) -> Tensor:
-        """Return ``x``, quantized if it is a parameter that holds a matrix for each expert."""
-        site = sites.get(self.frame.label(x)) if self.frame and isinstance(x, nn.Parameter) else None
-        return x if site is None else self._run_site(site, Call(lambda stack: stack, STACK, [x], {}), False)
+        """Return ``x``, quantized if it holds a matrix for each expert. What is made from that has its label too."""
+        if self.frame is None or (label := self.frame.label(x)) not in sites:
+            return x
+        # Under adapters or ``functional_call``, a plain tensor has taken the parameter's place.
+        if not isinstance(x, nn.Parameter) and x is not getattr(self.frame.module, label, None):
+            return x
+        return self._run_site(sites[label], Call(lambda stack: stack, STACK, [x], {}), False)
 
     def _expert_rows(self, site: Site | None, rows: Tensor) -> Tensor:
         """Return the rows that a stack's matrices multiply, quantized if its site says so."""

@@ -1,4 +1,4 @@
-"""What a mixture of experts needs for GPTQ: the rows that reach each expert, and a Hessian from few of them."""
+"""What tuning needs for a mixture of experts: the rows that reach each expert, and a Hessian from few of them."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,10 +9,13 @@ from torch.overrides import TorchFunctionMode
 
 from qatkit.passes.stacks import ADDING, CASTS, PICKS, PRODUCTS
 from qatkit.recording.calls import Call, kind_of, tensors_in
+from qatkit.run.runner import map_expert_rows
 from qatkit.support.collectives import average_over_ranks, rank_count
 
 _TURNS = frozenset({"t", "T", "mT", "transpose", "permute"})
 _POOLED_ROWS, _PRIOR_ROWS = 1 << 14, 16
+# Once a weight's rows take so many bytes, an expert that has so many for each channel gets no more.
+_MOST_BYTES, _ROWS_PER_CHANNEL = 1 << 30, 2
 
 
 class ExpertProducts(TorchFunctionMode):
@@ -56,18 +59,41 @@ class ExpertProducts(TorchFunctionMode):
         return self._show(name, rows, experts, result)
 
 
-class ExpertRows:
-    """The inputs of one weight, by the expert that each went to. They take less memory than a Hessian for each."""
+class QuantizedRows(TorchFunctionMode):
+    """Quantizes the rows that experts multiply. Those have scales of their own, so one quantizer serves all stacks."""
 
-    def __init__(self, experts: int, width: int, device: torch.device) -> None:
+    def __init__(self, quantizer: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.quantizer = quantizer
+
+    def run(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return forward(*args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = Call(func, kind_of(func), args, kwargs or {})
+        map_expert_rows(call, lambda rows, _: self.quantizer(rows))
+        return call.run()
+
+
+class ExpertRows:
+    """The inputs of one weight, by the expert that each went to. Few rows take less memory than a Hessian."""
+
+    def __init__(self, experts: int, width: int, device: torch.device, tokens: int) -> None:
+        """``tokens`` is how many there are in all. Each gives a row to every expert that it goes to."""
         self._rows = [[torch.empty(0, width, device=device)] for _ in range(experts)]
+        self._tokens, self._bytes = tokens, 0
 
     def add(self, rows: Tensor, experts: Tensor | None) -> None:
         """Take rows that have been scaled by how much each matters. Without ``experts`` the weight is one matrix."""
         experts = rows.new_zeros(len(rows), dtype=torch.int64) if experts is None else experts
+        matters = rows.any(1)  # Padding does not, and must not take the place of other rows.
+        rows, experts = rows[matters], experts[matters]
         counts = torch.bincount(experts, minlength=len(self._rows)).tolist()
         for own, part in zip(self._rows, rows[experts.argsort(stable=True)].split(counts), strict=True):
-            own.append(part)
+            if self._bytes < _MOST_BYTES or sum(map(len, own)) < _ROWS_PER_CHANNEL * rows.shape[1]:
+                own.append(part.clone())  # A view would keep the other experts' rows too.
+                self._bytes += part.nbytes
 
     def hessians(self, *, same_inputs: bool) -> Iterator[Tensor]:
         """Yield each expert's input Hessian, shrunk toward a prior as far as its rows are too few to do better.
@@ -79,16 +105,18 @@ class ExpertRows:
         prior = torch.eye(first.shape[1], device=first.device)
         if same_inputs and len(self._rows) > 1:
             stride = 1 + sum(len(part) for own in self._rows for part in own) // _POOLED_ROWS
-            prior = _shrunk(torch.cat([torch.cat(own)[::stride] for own in self._rows]), prior)
+            pooled = torch.cat([torch.cat(own)[::stride].clone() for own in self._rows])
+            prior = _shrunk(pooled, prior, copies=max(1, len(pooled) / max(self._tokens, 1)))
         while self._rows:
             yield _shrunk(torch.cat(self._rows.pop(0)), prior)
 
 
-def _shrunk(rows: Tensor, prior: Tensor) -> Tensor:
+def _shrunk(rows: Tensor, prior: Tensor, copies: float = 1) -> Tensor:
     """Return the second moment of all ranks' rows, shrunk toward ``prior``, which may differ from it by any factor.
 
     In the sizes of the channels, the prior counts as a few more rows. In their correlations, its share is the part of
-    the squared distance between the two that sampling noise explains (Ledoit and Wolf, 2004).
+    the squared distance between the two that sampling noise explains (Ledoit and Wolf, 2004). So many ``copies`` of
+    each row have the noise of one.
     """
     rows = rows.nan_to_num(0, 0, 0)
     moment = rows.T @ rows
@@ -99,7 +127,7 @@ def _shrunk(rows: Tensor, prior: Tensor) -> Tensor:
     inverses = torch.where(own > 1e-12 * own.amax(), own, torch.inf).rsqrt()
     correlations, expected = moment.mul_(inverses).mul_(inverses[:, None]), prior / (usual * usual[:, None]).sqrt()
     # The variance of a sum of independent outer products is at most the sum of their squares.
-    noise = (rows * inverses).square().sum(1).square().sum() / rank_count()
+    noise = (rows * inverses).square().sum(1).square().sum() * copies / rank_count()
     average_over_ranks([noise])
     share = noise / (correlations.fill_diagonal_(1) - expected).square().sum()
     count = inverses.count_nonzero() ** 2 / noise  # Of rows that are all alike in size, so many have this noise.

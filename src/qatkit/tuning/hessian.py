@@ -5,6 +5,7 @@ weight, its second moment is that weight's Hessian. This is kept as a Kronecker 
 inputs and one for its outputs (YAQA: Tseng et al., 2025). GPTQ, clipping and the bit allocator all rest on this pass.
 """
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +20,7 @@ from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.run.padding import output_masks
 from qatkit.run.runner import FLOAT, Handler
-from qatkit.support.collectives import average_over_ranks
+from qatkit.support.collectives import average_over_ranks, max_over_ranks, rank_count
 from qatkit.support.errors import is_out_of_memory
 from qatkit.support.progress import track
 from qatkit.tuning.batches import run_batch
@@ -37,6 +38,7 @@ _SKETCH = 24  # So many random mixtures of a sample's gradient stand for all its
 # The memory for the factors of all layers together, and the greatest side of an output factor's blocks.
 _BYTES, _SIDE = 1 << 30, 2048
 _LANGUAGE_BYTES, _LANGUAGE_SIDE = 1 << 28, 1024
+_TOKENS_PER_OUTPUT = 16  # With fewer, the correlations in the experts' output factor are trusted that much less.
 
 
 @dataclass
@@ -209,8 +211,10 @@ class LanguageHessians:
         hessians: by the name of a weight. Those of the embedding and the head have a whole input factor, and no other.
         routed: the weights that do not get each token once, such as those of experts.
         writers: the last stack in each module of experts. All its matrices write to the same channels, so they share
-            an output factor. Those of the other stacks have none, and read the same channels.
+            an output factor. The matrices of another stack read the same channels. No other routed weight has an
+            output factor, since one from few tokens does more harm than none.
         source: the float weights that the pass ran on.
+        tokens: how many this rank's batches have, without padding.
         targets: for each batch, what the float model's head takes.
     """
 
@@ -219,19 +223,20 @@ class LanguageHessians:
     ) -> None:
         self._walker, self.source, weights = walker, source, walker.weights
         self._real, self._taps = [walker.real_tokens(inputs).cpu() for inputs in batches], GradientTaps()
+        self.tokens = int(torch.cat(self._real).sum())
         names = [name for block in walker.layers for name in block]
         shapes = {name: weights.matrix_shape(name) for name in names}
         holders = {name: layer for block in walker.layers for name, layer in block.items() if weights.is_stack(name)}
         self.routed = set(walker.spec.experts)
         self.writers = set({holders[name]: name for name in walker.spec.experts if name in holders}.values())
-        readers = holders.keys() - self.writers
+        alone = self.routed - self.writers  # These get no output factor.
         width, zeros = weights.parameters[weights.embedding].shape[1], partial(torch.zeros, device=walker.device)
-        all_outputs = sum(outputs for name, (outputs, _) in shapes.items() if name not in readers)
+        all_outputs = sum(outputs for name, (outputs, _) in shapes.items() if name not in alone)
         limit = min(_LANGUAGE_SIDE, width, max(1, _LANGUAGE_BYTES // (4 * all_outputs or 1)))
         self.hessians = {name: Hessian(zeros(width, width)) for name in (weights.embedding, weights.head) if name}
         for name, (outputs, columns) in shapes.items():
             diagonal = zeros(columns) if input_diagonals else None
-            self.hessians[name] = Hessian(diagonal, None if name in readers else zeros(_output_blocks(outputs, limit)))
+            self.hessians[name] = Hessian(diagonal, None if name in alone else zeros(_output_blocks(outputs, limit)))
         # Made beforehand: small tensors that outlast a batch would keep its freed memory from being used again.
         counts = [len(real) for real in self._real]
         kept = (*(name for name in names if name not in self.routed), *(block.path for block in walker.spec.blocks))
@@ -241,6 +246,7 @@ class LanguageHessians:
         for index, inputs in enumerate(track(batches, _DESCRIPTION, piped=True)):
             with walker.watching(source, names, partial(self._watch, index)):
                 self._add(index, inputs, head)
+        self._settle_routed(names)
         for hessian in self.hessians.values():
             average_over_ranks([factor for factor in (hessian.inputs, hessian.outputs) if factor is not None])
 
@@ -251,6 +257,18 @@ class LanguageHessians:
         average_over_ranks([means])
         mean, pairs = float(means[0] / means[1]) or 1.0, zip(self._real, squares, strict=True)
         return [EVEN_SHARE * real + (1 - EVEN_SHARE) * own / mean for real, own in pairs]
+
+    def _settle_routed(self, names: list[str]) -> None:
+        """Have all ranks agree on the routed weights, and keep of their output factors what the data bears out."""
+        is_routed = torch.tensor([int(name in self.routed) for name in names], device=self._walker.device)
+        for name in itertools.compress(names, max_over_ranks(is_routed).tolist()):
+            self.routed.add(name)
+            if name not in self.writers:
+                self.hessians[name].outputs = None
+            elif (factor := self.hessians[name].outputs) is not None:
+                sizes = factor.diagonal(dim1=1, dim2=2).clone()
+                factor.mul_(min(1, self.tokens * rank_count() / (_TOKENS_PER_OUTPUT * factor.shape[1])))
+                factor.diagonal(dim1=1, dim2=2).copy_(sizes)
 
     def _watch(self, index: int, layer: LayerCall) -> None:
         # The hook must not refer to the output: that cycle would keep the block's graph and weights in memory.

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from qatkit.kernels.cpu import memory
@@ -24,17 +23,17 @@ from qatkit.models.pretrained import cache_keyword, pretrained_in
 from qatkit.models.spec import describe
 from qatkit.models.weights import ModelWeights, WeightSource
 from qatkit.plan import Site
-from qatkit.recording.calls import ROLES, Call, kind_of, tensors_in
+from qatkit.recording.calls import ROLES, Call, tensors_in
 from qatkit.recording.frames import ScopedForward
 from qatkit.recording.inputs import Inputs
 from qatkit.run import padding
 from qatkit.run.engine import Engine
 from qatkit.run.observing import Observe
-from qatkit.run.runner import Grids, Handler, Runner, map_expert_rows
+from qatkit.run.runner import Grids, Handler, Runner
 from qatkit.snapshots import device_of
 from qatkit.support.torch_internals import tensor_tables
 from qatkit.tuning.batches import run_batch
-from qatkit.tuning.experts import ExpertProducts
+from qatkit.tuning.experts import ExpertProducts, QuantizedRows
 
 Source = Handler | WeightSource
 Replacements = Mapping[Any, Callable[..., Any]]
@@ -89,23 +88,6 @@ class _Watching(Observe):
         return self.show(name, site, given, super().compute(run, site, call, grids))
 
 
-class _RoundedRows(TorchFunctionMode):
-    """Quantizes the rows that experts multiply. Those have scales of their own, so one quantizer serves all stacks."""
-
-    def __init__(self, quantizer: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.quantizer = quantizer
-
-    def run(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self:
-            return forward(*args, **kwargs)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = Call(func, kind_of(func), args, kwargs or {})
-        map_expert_rows(call, lambda rows, _: self.quantizer(rows))
-        return call.run()
-
-
 class Walker:
     """Runs a prepared model with a ``Source``. Call it in eval mode.
 
@@ -114,7 +96,7 @@ class Walker:
         weights: its parameters by name, and the usual weight sources.
         device: where a weight source's tensors go.
         layers: for each block, the layers whose weights have searched scales, by the weight's name.
-        tables: the token embedding and any other table with searched scales, by the weight's name.
+        tables: the token embedding and any other table that is large or has searched scales, by the weight's name.
         outer_names: the parameters of the head, and the others that a run reads outside the blocks and the tables.
         idle_names: the parameters that a run does not read, such as those of a vision tower.
     """
@@ -139,7 +121,7 @@ class Walker:
         inner = {module for part in (*(b.module for b in spec.blocks), *heads, engine) for module in part.modules()}
         outer = [module for module in self.model.modules() if module not in inner and module not in spec.idle]
         tables = (m for m in outer if isinstance(m, nn.Embedding) and weights.weight_of(m) in weights.quantizers)
-        self.tables = {weights.weight_of(m): m for m in (*tables, spec.embedding) if m is not None}
+        self.tables = {weights.weight_of(m): m for m in (*tables, *spec.tables, spec.embedding) if m is not None}
         self._outer = [module for module in outer if module not in self.tables.values()]
         self.outer_names = [name for module in (*heads, *self._outer) for name in weights.names_in(module).values()]
         self.idle_names = {name for module in spec.idle for name in weights.names_in(module).values()}
@@ -291,7 +273,7 @@ class Walker:
     def _quantizing_inputs(self, layers: dict[str, nn.Module]) -> Iterator[None]:
         quantizers = self.weights.input_quantizers
         names = layers.keys() & quantizers.keys()
-        experts = {layers[name]: _RoundedRows(quantizers[name]).run for name in filter(self.weights.is_stack, names)}
+        experts = {layers[name]: QuantizedRows(quantizers[name]).run for name in filter(self.weights.is_stack, names)}
         with _replacing(experts), contextlib.ExitStack() as stack:
             for name in (name for name in names if layers[name] not in experts):
                 stack.enter_context(layers[name].register_forward_pre_hook(lambda _, x, q=quantizers[name]: q(x[0])))

@@ -41,7 +41,7 @@ def round_language_model(
 
     def round_weight(name: str, routed: ExpertRows | None = None) -> None:
         quantizer, parameter = weights.quantizers[name], weights.parameters[name]
-        hessian, count = estimate.hessians.pop(name, Hessian(None)), len(parameter) if weights.is_stack(name) else 1
+        hessian, count = estimate.hessians.pop(name, Hessian(None)), weights.matrix_count(name)
         factors = [hessian.inputs] if routed is None else routed.hessians(same_inputs=name not in estimate.writers)
         outputs = None if hessian.outputs is None else factorize(hessian.outputs, OUTPUT_DAMPING)
         matrices = quantizer.as_rows(estimate.source(name)).to(walker.device).chunk(count)
@@ -77,8 +77,8 @@ def _gather_inputs(walk: Walk, place: int, estimate: LanguageHessians, names: li
     walker, weights, taps = walk.walker, walk.walker.weights, GradientTaps()
     counts = {name: iter(estimate.token_weights(name)) for name in names if name not in estimate.routed}
     routed = {
-        name: ExpertRows(len(weights.parameters[name]) if weights.is_stack(name) else 1, shape[1], walker.device)
-        for name, shape in zip(names, map(weights.matrix_shape, names), strict=True)
+        name: ExpertRows(weights.matrix_count(name), weights.matrix_shape(name)[1], walker.device, estimate.tokens)
+        for name in names
         if name in estimate.routed
     }
 

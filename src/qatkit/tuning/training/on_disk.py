@@ -5,13 +5,14 @@ Once the weights are rounded their codes stay fixed, and only scales, norms and 
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qatkit.models.reference import float_weights, plain_name, remember, unknown
 from qatkit.models.store import RoundedStore
-from qatkit.models.weights import WeightSource
+from qatkit.models.weights import LazyTable, WeightSource
 from qatkit.quantizers.scale_search import Rounded
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
@@ -36,6 +37,7 @@ from qatkit.tuning.training.trainable import is_frozen
 from qatkit.tuning.walker import Walker
 
 _CALIBRATED_BATCHES = 8
+_WRITTEN_ROWS = 4096  # At a time, since a whole table or stack is large in float32.
 _RATE = 0.006  # A relative change, times the share of a grid that one step is.
 
 
@@ -213,7 +215,10 @@ class OnDisk(Candidate):
         if offsets is None:
             return weights.quantized
 
-        def source(name: str) -> Tensor:
+        def source(name: str) -> Any:
+            if name in self.store.places and name in weights.side_tables:
+                table = self.store.get(name)
+                return LazyTable(lambda ids: table.rows(ids).values(), table.levels.device)
             if name in self.store.places:
                 return weights.quantizers[name].from_rows(self._rounded(name, offsets).values())
             if name in weights.quantizers:
@@ -264,8 +269,11 @@ class OnDisk(Candidate):
                 continue
             parameter, quantizer = weights.parameters[name], weights.quantizers[name]
             rounded = self._rounded(name, offsets)
-            levels = quantizer.from_rows(rounded.values()).to(parameter.device)
-            weights.write(name, off_zero(levels, levels.new_tensor(2.0**-24), parameter))
+            rows = quantizer.as_rows(parameter.detach()).clone()
+            for some in (slice(start, start + _WRITTEN_ROWS) for start in range(0, len(rows), _WRITTEN_ROWS)):
+                levels = rounded.rows(some).values().to(parameter.device)
+                rows[some] = off_zero(levels, levels.new_tensor(2.0**-24), rows[some])
+            weights.write(name, quantizer.from_rows(rows))
             if parameter in self.pruned:
                 parameter.masked_fill_(self.pruned[parameter], 0)
             quantizer.reset()
