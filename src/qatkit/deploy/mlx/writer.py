@@ -57,6 +57,7 @@ class MlxWriter(WeightWriter):
                 for entry in found
             },
             runtime_options={"unrounded": {entry.name: entry.values(torch.float32) for entry in found if entry.offset}},
+            embedding_gain_type=torch.bfloat16 if model.model_type == "gemma3_text" else torch.float32,
         )
 
     def most_other_bytes(self, model: nn.Module, quantized: list[Tensor], floats: list[Tensor]) -> int:

@@ -20,7 +20,7 @@ from qatkit.targets.gguf.pooling import RANK
 from qatkit.targets.gguf.tokenizers import closing_token, trailing_token
 
 HOW_TO_GET = "install llama.cpp, as with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
-_ROWS = 2
+_ROWS, _DECODED_ROWS = 2, 1024
 _POOLED_ROWS = 24  # A reranker gives one number for each, and few of those would not show how large its noise is.
 _SPARE_TEXTS = (32, 64, 128, 256, 512, 1024)
 _DEPTH = 16  # llama-perplexity cuts log-probabilities off so far below the greatest.
@@ -33,10 +33,8 @@ class LlamaCppSession(LanguageSession):
         return _missing("perplexity")
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        gguf = library()
-        for tensor in gguf.GGUFReader(self.path).tensors:
-            values = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
-            yield tensor.name, torch.from_numpy(np.require(values, requirements="W"))
+        for tensor in library().GGUFReader(self.path).tensors:
+            yield tensor.name, _decoded(tensor)
 
     def token_ids(self, text: str, *, add_special_tokens: bool) -> list[int] | None:
         """This reads only the file's header."""
@@ -123,6 +121,15 @@ class LlamaCpp(LanguageRuntime):
 
 def library() -> Any:
     return import_extra("gguf", "gguf", "a GGUF file")
+
+
+def _decoded(tensor: Any) -> Tensor:
+    """Decode a few rows at a time, since the gguf package holds its result twice."""
+    values = np.empty(tensor.shape[::-1].tolist(), np.float32)
+    rows, stored = (each.reshape(-1, each.shape[-1]) for each in (values, tensor.data))
+    for some in (slice(start, start + _DECODED_ROWS) for start in range(0, len(rows), _DECODED_ROWS)):
+        rows[some] = library().quants.dequantize(stored[some], tensor.tensor_type)
+    return torch.from_numpy(values)
 
 
 def leading_token(tokenizer: Any) -> int | None:

@@ -58,7 +58,7 @@ class LanguageRun:
             tapped.unlink()
         theirs = {index: tap.read(results) for index, tap in taps.items()}
         comparison = LayerComparison(self.frozen, theirs, advice=_NOT_IN_THE_FILE)
-        _FrozenWeights(self.frozen, self.runtime.shows_quantized_inputs, comparison=comparison).logits(tokens)
+        _FrozenWeights(self, self.runtime.shows_quantized_inputs, comparison=comparison).logits(tokens)
         return comparison
 
     def compare_outputs(self) -> tuple[Fault | None, dict[str, Any]]:
@@ -66,11 +66,11 @@ class LanguageRun:
         pooling = self.written.runtime_options.get("pooling")  # With one, the runtime does not show its token ids.
         with explained(f"{self.runtime.name} could not run the exported model"):
             predictions = self.session.predict(plain_text(self.written) if pooling else PROSE + AWKWARD, self.length)
-        exact = _FrozenWeights(self.frozen, True)
+        exact = _FrozenWeights(self, True)
         found, expected = predictions.logits, _like(predictions, exact, pooling)
         distances, noise = self._distances(expected, found), torch.zeros(1)
         if self.frozen.activations or self.runtime.rounds_blocks:
-            otherwise = _FrozenWeights(self.frozen, False, rounds_blocks=self.runtime.rounds_blocks)
+            otherwise = _FrozenWeights(self, False, rounds_blocks=self.runtime.rounds_blocks)
             noise = self._distances(expected, _like(predictions, otherwise, pooling))
         floor = _FLOAT_ROOM * (_spread(expected) if self.has_head else float(expected.square().mean()) / 2)
         distance, fault = float(distances.mean()), None
@@ -114,18 +114,20 @@ class _FrozenWeights(Handler):
         quantizes_inputs: whether the inputs of layers go through their quantizers.
         rounds_blocks: whether the inputs of weights in blocks get 8 bits in those blocks, as in the fast kernels.
         comparison: is given each layer's result.
+        gains: by the id of a buffer, what the runtime has in its place.
         has_experts: whether the run has chosen among any.
     """
 
     def __init__(
         self,
-        frozen: FrozenModel,
+        run: LanguageRun,
         quantizes_inputs: bool,
         *,
         rounds_blocks: bool = False,
         comparison: LayerComparison | None = None,
     ) -> None:
-        self.frozen, self.comparison = frozen, comparison
+        frozen = self.frozen = run.frozen
+        self.comparison, self.gains = comparison, _embedding_gains(run.model, run.written.embedding_gain_type)
         self.quantizes_inputs, self.rounds_blocks = quantizes_inputs, rounds_blocks
         self.has_experts = False
         self._stack: tuple[Tensor, Any] = torch.zeros(1), None  # The last that was read, and the length of its blocks.
@@ -141,11 +143,15 @@ class _FrozenWeights(Handler):
         return logits.float().cpu()
 
     def op(self, run: Runner, call: Call) -> Any:
+        if call.kind == "to" and id(call.args[0]) in self.gains:
+            return self.gains[id(call.args[0])]
         self.has_experts |= call.kind == "topk"
         is_grouped, original = call.kind.startswith("grouped_mm"), call.func
-        if self.frozen.target.ggml and (is_grouped or call.kind in ("linear", "addmm", "embedding")):
+        if self.frozen.target.ggml and (is_grouped or call.kind in ("linear", "addmm")):
             call.func = lambda *args, **kwargs: original(*self._as_multiplied(args), **kwargs)
         result = in_float32(call, run.dispatch)
+        if self._narrow and call.kind == "embedding":
+            return result.to(self._narrow).float()
         if self.frozen.target.ggml and call.kind in ("to", "type_as") and result.dtype in FLOAT_TYPES.values():
             # Some layers round their input to the type of their weights, which llama.cpp does not.
             return call.args[0] if call.args[0].dtype == torch.float32 and result.dim() > 1 else result
@@ -179,7 +185,10 @@ class _FrozenWeights(Handler):
         x = call.get(roles.input)
         if self.rounds_blocks and span and x.is_floating_point():
             x = _in_8_bits(x, span)
-        result = call.run_on(x, weight.dequantize(), call.get(roles.bias))
+        if site.kind == "embedding" and weight.blocks is not None:  # The table may hold half of the model's weights.
+            result = weight.rows(x.flatten()).dequantize().unflatten(0, x.shape)
+        else:
+            result = call.run_on(x, weight.dequantize(), call.get(roles.bias))
         if self.comparison is not None and index in (theirs := self.comparison.theirs):
             theirs[index] = theirs[index].to(result).reshape(result.shape)
             self.comparison.compare(index, result)
@@ -187,6 +196,15 @@ class _FrozenWeights(Handler):
 
     def unplanned(self, run: Runner, name: str) -> None:
         pass
+
+
+def _embedding_gains(model: Any, dtype: torch.dtype | None) -> dict[int, Tensor]:
+    """Gemma multiplies its embeddings by the root of their width, rounded to its own type. A runtime may differ."""
+    tables = (table for table in model.modules() if dtype and "scalar_embed_scale" in vars(table))
+    return {
+        id(table.embed_scale): table.embed_scale.new_tensor(table.scalar_embed_scale, dtype=dtype).float()
+        for table in tables
+    }
 
 
 @contextlib.contextmanager

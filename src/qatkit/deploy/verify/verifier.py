@@ -108,11 +108,12 @@ class _Verifier:
             if name not in stored:
                 continue
             expected = stored[name].values()
-            if not expected.isfinite().all():
+            if not _is_finite(expected):
                 return Fault(name, "is not finite in the type that the file gives it", advice="Give it a wider type")
             if found.numel() == expected.numel() and torch.equal(found.reshape(expected.shape), expected.to(found)):
                 unread.discard(name)
             only_matrices &= expected.dim() == 2
+            del found, expected  # The next tensor may be as large.
         if name := next((name for name in stored if name in unread), ""):
             return Fault(name, "reads back with other values", advice="Leave that layer in float")
         if stored:
@@ -173,12 +174,18 @@ def mismatch_error(frozen: FrozenModel, fault: Fault, result: ExportResult) -> V
     )
 
 
+def _is_finite(tensor: Tensor) -> bool:
+    """Tell by its extremes, since ``isfinite`` takes several times the memory of the tensor itself."""
+    has_extremes = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel()
+    return bool((torch.stack(tensor.detach().aminmax()) if has_extremes else tensor).isfinite().all())
+
+
 def not_finite(frozen: FrozenModel) -> str | None:
     """Name a stored tensor that is not finite, since a file would agree with a diverged model, NaN for NaN."""
     # A mask may hold -inf, and a limit +inf.
     for name, parameter in frozen.model.named_parameters():
         is_mask = "mask" in name and not parameter.requires_grad
-        if not (parameter.isfinite() | (is_mask & parameter.isneginf())).all():
+        if not _is_finite(parameter.detach().clamp_min(0) if is_mask else parameter):
             return name
     for name, tensor in (state.buffers(frozen.model) | state.attributes(frozen.model)).items():
         if (kinds := frozen.readers.get(id(tensor))) and isinstance(tensor, Tensor) and tensor.is_floating_point():

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from qatkit.deploy.runtimes.runtime import KernelChoice, Tensors, WeightNames
@@ -100,6 +101,8 @@ class WrittenWeights(Written):
         prompt_prefix: what a plain prompt has to start with, since the file's tokenizer does not add it.
         runtime_options: for the runtime's ``session``.
         untried: how the target's runtime may differ from what can be tried here.
+        embedding_gain_type: the type to which the runtime rounds Gemma's factor on its embeddings while it is verified,
+            if that is not the model's own.
     """
 
     tokenizer: Any
@@ -108,3 +111,4 @@ class WrittenWeights(Written):
     prompt_prefix: str = ""
     runtime_options: dict[str, Any] = field(default_factory=dict)
     untried: tuple[str, ...] = ()
+    embedding_gain_type: torch.dtype | None = None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from qatkit.deploy.runtimes.llama_cpp import library
@@ -129,6 +130,7 @@ def _described(path: Path, model: LanguageModel, layout: Layout, tokenizer: Any)
         tokenizer=tokenizer,
         longest_run=layout.keys.get("context_length") or longest_text(model.config),
         prompt_prefix=" " * (model.template is None and vocabulary.needs_typed_space(tokenizer)),
+        embedding_gain_type=torch.float32,
     )
 
 
