@@ -11,6 +11,7 @@ from qatkit import QuantizationError, VerificationError
 from qatkit.targets.architectures import ARCHITECTURES
 from qatkit.targets.gguf import keys
 from qatkit.targets.matching import require_config
+from tests import families
 from tests.families import FAMILIES, RELATIVES
 from tests.language_models import needs_llama_cpp, tokenizer, transformers
 
@@ -84,6 +85,14 @@ def test_other_settings_agree_with_transformers_in_float(variant, tmp_path):
     assert exported(DECODERS[name](tmp_path, **changes), "f16", tmp_path / "model.gguf").verified
 
 
+@needs_llama_cpp
+@pytest.mark.slow
+def test_gemma_is_verified_at_a_width_whose_root_is_rounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(families, "HIDDEN", 96)
+    model = DECODERS["gemma4_text"](tmp_path, dtype=torch.bfloat16, hidden_size=96)
+    assert exported(model, "f16", tmp_path / "model.gguf").verified
+
+
 @pytest.mark.slow
 def test_each_row_has_a_family(tmp_path):
     tested = {family(tmp_path / name).config.get_text_config().model_type for name, family in DECODERS.items()}
@@ -154,6 +163,8 @@ def test_a_wrong_mixture_of_experts_fails_verification(fault, tmp_path, monkeypa
         ("Cohere", {"use_qk_norm": True}, "use_qk_norm"),
         ("Mamba2", {"time_step_limit": (0.1, 1.0)}, "time_step_limit"),
         ("DeepseekV3", {"rope_parameters": _YARN}, "mscale_all_dim"),
+        ("DeepseekV3", {"num_hidden_layers": 48, "vocab_size": 128_256}, "q_lora_rank"),
+        ("Gemma4Text", {"vocab_size": 262_150}, "vocab_size_per_layer_input"),
     ],
 )
 def test_what_llama_cpp_would_ignore_is_refused_from_the_config(kind, settings, said):

@@ -77,6 +77,28 @@ def test_each_family_is_verified_and_stays_in_bfloat16(family, build, tmp_path):
     assert np.median([snr([a], [b]) for a, b in zip(ours[0], theirs[0], strict=True)]) > 22
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("gemma4_text", torch.bfloat16), ("gemma2", torch.bfloat16), ("gemma3_text", torch.float32)]
+)
+def test_gemma_is_verified_at_a_width_whose_root_is_rounded(family, dtype, build, tmp_path, monkeypatch):
+    monkeypatch.setattr(families, "HIDDEN", 96)
+    model = qatkit.prepare(build(family, dtype=dtype, hidden_size=96), EXAMPLE, target="mlx")
+    assert exported(model, tmp_path).snr > 80
+
+
+def test_a_tokenizer_that_transformers_overrules_is_explained(build, tmp_path):
+    with pytest.warns(QuantizationWarning, match="other token ids .* from AutoTokenizer"):
+        result = exported(qatkit.prepare(build("qwen2", num_hidden_layers=1), EXAMPLE, target="mlx"), tmp_path)
+    assert result.same_token_ids is False
+
+
+@pytest.mark.slow
+def test_a_joined_layer_in_float_is_split(build, tmp_path):
+    model = build("granite_moe_hybrid", num_local_experts=0, num_experts_per_tok=0)
+    assert exported(qatkit.prepare(model, EXAMPLE, target="mlx", skip="*.shared_mlp"), tmp_path).verified
+
+
 def test_every_row_of_the_table_has_a_family():
     kinds = (inspect.getclosurevars(save).nonlocals["kind"] for save in FAMILIES.values())
     configs = (getattr(transformers, kind).config_class() for kind in kinds)
@@ -124,6 +146,7 @@ def test_other_settings_hold_beyond_the_window(family, changes, build, tmp_path)
         ("qwen3_moe", {"rope_parameters": YARN}, "rope_type"),
         ("qwen3_next", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         ("gemma2", {"final_logit_softcapping": None}, "final_logit_softcapping"),
+        ("gemma3_text", {"num_hidden_layers": 2}, "full_attention among"),
         ("cohere", {"tie_word_embeddings": False}, "tie_word_embeddings"),
         ("gpt_neox", {"intermediate_size": 512}, "intermediate_size"),
         ("mamba2", {"n_groups": 2}, "n_groups"),

@@ -11,18 +11,18 @@ from qatkit.targets.decoders import Architecture, config_has
 from qatkit.targets.gguf import arrangements, keys
 from qatkit.targets.gguf import requirements as needs
 
-_TANH_GELU, _OFF = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), (False, None)
+TANH_GELU, _OFF = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), (False, None)
 SILU = config_has(hidden_act=("silu", "swish"))
 NO_ATTENTION_BIAS = config_has(attention_bias=_OFF)
-_GEMMA = {"hidden_activation": _TANH_GELU, "attention_bias": _OFF, "use_bidirectional_attention": _OFF}
+_GEMMA = {"hidden_activation": TANH_GELU, "attention_bias": _OFF, "use_bidirectional_attention": _OFF}
 GEMMA_CONFIG = config_has(**_GEMMA, attn_logit_softcapping=(None,), final_logit_softcapping=(None,))
 GPT2_CONFIG = config_has(
-    activation_function=_TANH_GELU,
+    activation_function=TANH_GELU,
     scale_attn_weights=(True,),
     scale_attn_by_inverse_layer_idx=_OFF,
     add_cross_attention=_OFF,
 )
-_GELU = config_has(hidden_act=(*_TANH_GELU, "gelu"))  # llama.cpp has only the approximation, which is within 0.0005.
+_GELU = config_has(hidden_act=(*TANH_GELU, "gelu"))  # llama.cpp has only the approximation, which is within 0.0005.
 _TIED = config_has(tie_word_embeddings=(True,))
 _ALL_SPARSE = config_has(decoder_sparse_step=(1, None), mlp_only_layers=([], None))
 _NORMED_ROUTER, _PLAIN_ROUTER = config_has(norm_topk_prob=(True, None)), config_has(norm_topk_prob=(False,))
@@ -151,6 +151,7 @@ ARCHITECTURES = {
             needs.rope,
             needs.plain_sliding_rope,
             needs.gemma4_layers,
+            needs.one_vocabulary,
         ),
         (keys.gemma4,),
         ropes=("proportional",),

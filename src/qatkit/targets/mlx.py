@@ -10,9 +10,10 @@ from qatkit.formats.format import Format
 from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError
-from qatkit.targets.architectures import NO_ATTENTION_BIAS, SILU
+from qatkit.targets.architectures import NO_ATTENTION_BIAS, SILU, TANH_GELU
 from qatkit.targets.decoders import Condition, LanguageModel, Requirement, config_has, plain_path
-from qatkit.targets.gguf.requirements import heads_divide_width
+from qatkit.targets.gguf.keys import period
+from qatkit.targets.gguf.requirements import heads_divide_width, one_rope_base, periodic, plain_sliding_rope
 from qatkit.targets.matching import find_language_model
 from qatkit.targets.target import LayerFormat, Op, Target
 
@@ -77,32 +78,12 @@ def _common(model: LanguageModel) -> Iterator[Condition]:
         yield "factor", rope.get("factor"), (None, ratio)
 
 
-def _period(model: LanguageModel) -> int:
-    """Return after how many layers one has full attention."""
-    kinds = list(model.config.layer_types)
-    return kinds.index("full_attention") + 1 if "full_attention" in kinds else len(kinds)
-
-
-def _periodic(other: str) -> Requirement:
-    """Return the requirement that every so many layers have full attention, and that the rest are of this kind."""
-
-    def requirement(model: LanguageModel) -> Iterator[Condition]:
-        kinds, period = list(model.config.layer_types), _period(model)
-        yield "layer_types", kinds, ([other if (i + 1) % period else "full_attention" for i in range(len(kinds))],)
-
-    return requirement
+def _has_full_attention(model: LanguageModel) -> Iterator[Condition]:
+    yield "full_attention among the layer_types", "full_attention" in model.config.layer_types, (True,)
 
 
 def _both_kinds(model: LanguageModel) -> Iterator[Condition]:
     yield "the number of different layer_types", len(set(model.config.layer_types)), (2,)
-
-
-def _plain_local_rope(model: LanguageModel) -> Iterator[Condition]:
-    yield "the sliding layers' rope_type", model.rope("sliding_attention").get("rope_type", "default"), ("default",)
-
-
-def _one_theta(model: LanguageModel) -> Iterator[Condition]:
-    yield "the sliding layers' rope_theta", model.rope("sliding_attention")["rope_theta"], (model.rope()["rope_theta"],)
 
 
 def _sigmoid_routing(model: LanguageModel) -> Iterator[Condition]:
@@ -148,17 +129,17 @@ def _neox_width(model: LanguageModel) -> Iterator[Condition]:
 
 
 _OFF, _PLAIN = (False, None), ("default",)
-_TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
-_GEMMA = config_has(hidden_activation=_TANH_GELU, attention_bias=_OFF, use_bidirectional_attention=(*_OFF, "vision"))
+_ANY_WINDOWS = periodic("sliding_attention", needs_it=False)
+_GEMMA = config_has(hidden_activation=TANH_GELU, attention_bias=_OFF, use_bidirectional_attention=(*_OFF, "vision"))
 _ROUTING = {"topk_method": "noaux_tc", "moe_layer_freq": 1}  # transformers ignores both, and mlx_lm does not.
 _GRANITE_NAMES = {r"router\.weight": "router.layer.weight"}
 
 _LLAMA = Family((SILU,))
 _QWEN3 = Family((SILU, NO_ATTENTION_BIAS))
 _DELTA_NET = Family(
-    (SILU, _periodic("linear_attention")),
+    (SILU, periodic("linear_attention", needs_it=False)),
     partial_rope=True,
-    settings=lambda model: {"full_attention_interval": _period(model)},
+    settings=lambda model: {"full_attention_interval": period(model)},
     offset_norms=True,
 )
 _QWEN3_5 = _DELTA_NET._replace(nested_rope=True, names={"^": "language_model."}, wrapper="qwen3_5")
@@ -204,17 +185,18 @@ FAMILIES = {
         (
             _GEMMA,
             config_has(attn_logit_softcapping=(None,), final_logit_softcapping=(None,)),
-            _periodic("sliding_attention"),
-            _plain_local_rope,
+            _has_full_attention,
+            _ANY_WINDOWS,
+            plain_sliding_rope,
         ),
         has_window=True,
         settings=lambda model: {
-            "sliding_window_pattern": _period(model),
+            "sliding_window_pattern": period(model),
             "rope_local_base_freq": model.rope("sliding_attention")["rope_theta"],
         },
     ),
     "gemma4_text": Family(
-        (_GEMMA, _gemma4_layers, _plain_local_rope),
+        (_GEMMA, _gemma4_layers, plain_sliding_rope),
         ("default", "linear", "proportional"),
         nested_rope=True,
         has_window=True,
@@ -231,15 +213,15 @@ FAMILIES = {
     ),
     "cohere": Family((SILU, heads_divide_width), _PLAIN, head="tied"),
     "cohere2": Family(
-        (SILU, heads_divide_width, _periodic("sliding_attention")),
+        (SILU, heads_divide_width, _has_full_attention, _ANY_WINDOWS),
         _PLAIN,
         has_window=True,
         head="tied",
-        settings=lambda model: {"sliding_window_pattern": _period(model)},
+        settings=lambda model: {"sliding_window_pattern": period(model)},
     ),
-    "olmo3": Family((SILU, _both_kinds, _plain_local_rope, _one_theta), has_window=True),
+    "olmo3": Family((SILU, _both_kinds, plain_sliding_rope, one_rope_base), has_window=True),
     "phi": Family(
-        (config_has(hidden_act=_TANH_GELU, qk_layernorm=_OFF), heads_divide_width),
+        (config_has(hidden_act=TANH_GELU, qk_layernorm=_OFF), heads_divide_width),
         _PLAIN,
         partial_rope=True,
         head="apart",
@@ -247,7 +229,7 @@ FAMILIES = {
     "phi3": Family((SILU, heads_divide_width), ("default", "longrope"), partial_rope=True),
     # mlx_lm has only GELU's tanh approximation, which is within 0.0005 of the exact one that Pythia has.
     "gpt_neox": Family(
-        (config_has(hidden_act=("gelu", *_TANH_GELU), attention_bias=(True,)), _neox_width),
+        (config_has(hidden_act=("gelu", *TANH_GELU), attention_bias=(True,)), _neox_width),
         _PLAIN,
         partial_rope=True,
         head="apart",

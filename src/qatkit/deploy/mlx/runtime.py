@@ -91,6 +91,10 @@ class MlxSession(LanguageSession):
 class Mlx(LanguageRuntime):
     name, session = "mlx_lm", MlxSession
     sample_length, rounds_blocks = 24, False
+    token_advice = (
+        ": it takes the tokenizer from AutoTokenizer, which for some types of model, such as qwen2, splits text by "
+        "their usual rules whatever tokenizer.json says. For the model's own ids, give it those in place of a text"
+    )
 
     def missing_programs(self) -> str | None:
         return None if installed() else "on macOS or Linux, run pip install 'qatkit[mlx]'"

@@ -122,7 +122,7 @@ def _gate_and_up(entry: Entry, interleaved: bool) -> list[Entry]:
     if isinstance(source, Tensor):
         axis = source.dim() - (1 if entry.name.endswith("bias") else 2)
         halves = source.unflatten(axis, (-1, 2) if interleaved else (2, -1)).unbind(axis + interleaved)
-        both = [entry._replace(source=half.contiguous().clone()) for half in halves]
+        both = [entry._replace(source=half) for half in halves]
     else:
         half = source.codes.shape[-2] // 2
         cuts = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))

@@ -7,6 +7,7 @@ from qatkit.targets.gguf.keys import period
 
 _YARN_RAMP = {"beta_fast": 32, "beta_slow": 1}
 _DEEPSEEK_LITE_DEPTHS, _COMMAND_R_PLUS_DEPTH, _SMOLLM_PERIOD = (26, 27), 64, 4
+_KANANA = (48, 128_256)  # The depth and the vocabulary of another model that llama.cpp takes for a DeepSeek Lite.
 
 
 def rope(model: LanguageModel) -> Iterator[Condition]:
@@ -79,9 +80,14 @@ def gemma4_layers(model: LanguageModel) -> Iterator[Condition]:
         yield "the two layer_types before the num_kv_shared_layers", kinds[:-shared][-2:], (both,)
 
 
+def one_vocabulary(model: LanguageModel) -> Iterator[Condition]:
+    if model.config.hidden_size_per_layer_input:
+        yield "vocab_size_per_layer_input", model.config.vocab_size_per_layer_input, (model.config.vocab_size,)
+
+
 def latent_attention(model: LanguageModel) -> Iterator[Condition]:
     config, settings = model.config, model.rope()
-    if config.num_hidden_layers in _DEEPSEEK_LITE_DEPTHS:
+    if config.num_hidden_layers in _DEEPSEEK_LITE_DEPTHS or (config.num_hidden_layers, config.vocab_size) == _KANANA:
         yield f"{config.num_hidden_layers} layers and q_lora_rank", config.q_lora_rank, (None,)
     if settings.get("rope_type") == "yarn":
         yield "attention_factor", settings.get("attention_factor"), (None,)

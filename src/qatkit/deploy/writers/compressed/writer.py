@@ -78,7 +78,7 @@ class CompressedWriter(WeightWriter):
 
 def _take_all(layers: NamedLayers, model: LanguageModel, empty: nn.Module) -> tuple[Layers, Layers]:
     """Return the layers that text reaches, and the quantized stacks of experts, by their paths."""
-    prefix, held = f"{model.path}." * bool(model.path), {}
+    prefix, held = model.prefix, {}
     for name, part in empty.named_modules():
         is_needed = isinstance(part, nn.Linear | nn.Embedding) and model.is_in_block(prefix + name)
         if is_needed or (prefix + name in layers.left and _is_layer(part)):
