@@ -8,7 +8,8 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, Recipe
-from qatkit.deploy.quality import LEAST_SNR, QualityWarning
+from qatkit.deploy.freeze.freezing import freeze
+from qatkit.deploy.quality import LEAST_SNR, QualityWarning, measure
 from tests import language_models
 from tests.support import Net, calibrated, output, snr
 
@@ -65,6 +66,16 @@ def test_a_language_model_gets_its_divergence_from_float_without_the_padding(tmp
     wanted, found = (output(each, ids[:, :9]).logits.log_softmax(-1) for each in (original, model))
     assert result.quality.divergence == pytest.approx(float((wanted.exp() * (wanted - found)).sum(-1).mean()), rel=0.01)
     assert result.quality.predictions == 9 and "on the example: KL divergence" in str(result)
+
+
+@pytest.mark.parametrize("erratic", [1, 4])
+def test_an_erratic_first_token_does_not_ruin_a_short_example(erratic):
+    model, ids = language_models.build(num_hidden_layers=1)[0], torch.arange(3, 7)[None]
+    with freeze(qatkit.prepare(model, ids, "w8", target="mlx"), ids) as frozen:
+        frozen.outputs["logits"][:, :erratic, 5] += 50
+        quality = measure(frozen)
+    assert quality.divergence > 1 and (quality.ruin is None) == (erratic == 1)
+    assert "so few tokens can mislead" in str(quality)
 
 
 def test_one_score_is_no_prediction_and_a_label_is_one(tmp_path):

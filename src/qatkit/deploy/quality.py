@@ -5,7 +5,7 @@ from torch import Tensor
 from qatkit.deploy import metrics
 from qatkit.deploy.freeze import state
 from qatkit.deploy.freeze.frozen import FrozenModel
-from qatkit.deploy.result import Quality
+from qatkit.deploy.result import FEW_TOKENS, Quality
 from qatkit.models.pretrained import generates_text
 from qatkit.models.reference import float_model, float_weights
 from qatkit.run.padding import real_positions, without_padding
@@ -18,6 +18,7 @@ _FEWEST_VALUES = 16  # Among fewer, a variance is luck.
 # In dB against the outputs' variance. On one photo, a ruined ResNet-18 is below 2 and a usable one mostly above 6.
 _FAR = 3.0
 _CLOSE = 12.0  # Above it, other predictions are near ties, or the outputs are no scores of classes.
+_USUAL = 0.25  # A KL divergence that a usable model of few bits stays below on most tokens.
 
 
 class QualityWarning(QuantizationWarning):
@@ -45,13 +46,16 @@ def measure(frozen: FrozenModel) -> Quality:
         pairs["logits"] = [y.float() - y.float().nan_to_num(neginf=0).mean(-1, keepdim=True) for y in pairs["logits"]]
     wanted, found = pairs.get("logits", next(iter(pairs.values())))
     same = metrics.same_predictions(wanted, found)
-    divergence = float(metrics.kl_divergence(wanted, found).mean()) if predicts_tokens else None
+    divergences = metrics.kl_divergence(wanted, found) if predicts_tokens else None
+    divergence = None if divergences is None else float(divergences.mean())
     scores = [pair for pair in pairs.values() if pair[0].is_floating_point()]
     # A placeholder such as torch.zeros says nothing about the model.
     is_data = any(x.numel() == 1 or bool((x != x.flatten()[:1]).any()) for x in frozen.example.tensors())
     # The user's own training has fitted the weights to their rounding, so at few bits they are worse without it.
     own_training = frozen.engine.steps > 0 and not float_weights(frozen.engine)
-    ruin = _new_nan(scores) if own_training else _ruin(scores, same, divergence)
+    # In a short text, one or two erratic tokens must not condemn a model that is right on the others.
+    is_mostly_right = divergences is not None and divergences.numel() < FEW_TOKENS and divergences.median() < _USUAL
+    ruin = _new_nan(scores) if own_training or is_mostly_right else _ruin(scores, same, divergence)
     return Quality(
         snr=min((metrics.snr([a], [b]) for a, b in scores), default=None),
         agreement=None if same is None else float(same.float().mean()),

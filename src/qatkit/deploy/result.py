@@ -11,6 +11,9 @@ from typing import Any
 from qatkit.support.errors import QuantizationError
 from qatkit.support.printing import counted
 
+FEW_TOKENS = 32
+"""Among fewer, the first ones weigh too much. A model can be erratic on those if its start token is missing."""
+
 
 def format_bytes(size: int) -> str:
     return f"{size / 1e6:.2f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
@@ -54,7 +57,9 @@ class Quality:
             self.predictions
         )
         other = "its trained weights without rounding" if self.own_training else "float"
-        return f"the quantized model against {other}, on the example: {figures}"
+        is_short = self.divergence is not None and self.predictions < FEW_TOKENS
+        caution = "; so few tokens can mislead, so judge by a whole chat" * is_short
+        return f"the quantized model against {other}, on the example: {figures}{caution}"
 
 
 @dataclass(frozen=True, kw_only=True)
