@@ -122,6 +122,21 @@ def test_codes_without_their_scale_are_refused(tmp_path):
         load(tmp_path)
 
 
+def test_codes_that_the_config_does_not_declare_are_refused(tmp_path):
+    shipped(tmp_path, "llama", fp8((1, 0), "_scale"), None)
+    with pytest.raises(QuantizationError, match=r"down_proj\.weight is stored as codes with scales"):
+        load(tmp_path)
+
+
+def test_a_scale_that_is_not_finite_is_refused(tmp_path):
+    def damaged(name, weight):
+        return {name: weight.to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.tensor(math.nan)}, weight
+
+    shipped(tmp_path, "llama", damaged, BLOCKS)
+    with pytest.raises(QuantizationError, match="has a scale that is infinite or NaN"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("settings", "output", "said"),
     [

@@ -7,20 +7,21 @@ last block is cut short, as in DeepSeek's attention, and it rounds the values to
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from qatkit.formats.types import E2M1
 from qatkit.jobs.loading.source import Source
 from qatkit.models.shipped import MX_BLOCK, TILE, Shipped
 from qatkit.support.errors import QuantizationError
 
+_INDEX, _ONE_FILE = "model.safetensors.index.json", "model.safetensors"
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")  # The last is MLX's.
 _FLOAT_FORMATS = ("float-quantized", "naive-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision")
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 # The endings of the names of a weight's scales, of its codes, and of the weight itself. The first that fits counts.
 _ENDINGS = (
     ("weight_scale", "weight_packed", "weight"),
@@ -83,6 +84,15 @@ def load(kind: Any, source: Source, quantization: dict[str, Any], dtype: torch.d
     return model, notes
 
 
+def require_no_codes(source: Source, unused: Iterable[str]) -> None:
+    """Refuse codes that a config does not declare. transformers takes them for values, without their scales."""
+    if any("scale" in name for name in unused) and source.fetch(_INDEX, _ONE_FILE) and (found := _pairs(_open(source))):
+        raise QuantizationError(
+            f"{min(found)} is stored as codes with scales, and its config.json has no quantization_config; put that "
+            "back, or give the float model"
+        )
+
+
 def _float_tensors(
     source: Source, quantization: dict[str, Any], dtype: torch.dtype, shipped: Shipped
 ) -> tuple[dict[str, Any], Any]:
@@ -106,9 +116,9 @@ def _float_tensors(
 
 def _open(source: Source) -> dict[str, Any]:
     """Return a checkpoint's tensors by name, unread."""
-    shards = source.settings("model.safetensors.index.json").get("weight_map", {}).values()
+    shards = source.settings(_INDEX).get("weight_map", {}).values()
     tensors: dict[str, Any] = {}
-    for name in sorted({*shards}) or ["model.safetensors"]:
+    for name in sorted({*shards}) or [_ONE_FILE]:
         if (path := source.fetch(name)) is None:
             raise QuantizationError(f"it lacks {name}; download or save it again")
         file = safe_open(path, "pt")
@@ -142,12 +152,14 @@ def _are_powers_of_two(scales: Tensor) -> bool:
 
 def _dequantized(blocks: list[list[int]], shipped: Shipped, name: str, stored_codes: Any, stored_scales: Any) -> Tensor:
     codes, scales = stored_codes[...], _values(stored_scales[...])
+    if not scales.isfinite().all():
+        raise QuantizationError(f"{name} has a scale that is infinite or NaN; download it again")
     is_gpt_oss = name.endswith("_blocks")  # Its codes have an axis for the groups, and its weights are transposed.
     codes = codes.flatten(-2) if is_gpt_oss else codes
     if codes.is_floating_point():
         values = codes.float()
     else:
-        nibbles = torch.tensor(_E2M1)
+        nibbles = torch.outer(torch.tensor([1.0, -1.0]), torch.tensor(E2M1)).flatten()  # The sign is the top bit.
         by_byte = torch.stack([nibbles.repeat(16), nibbles.repeat_interleave(16)], 1)  # The low half comes first.
         values = by_byte[codes.view(torch.uint8).int()].flatten(-2)
     scales = scales.reshape(scales.shape + (1,) * (values.dim() - scales.dim()))

@@ -236,7 +236,9 @@ class Repository:
         quantization = dequantizing.quantization_in(self._settings)
         # Given a name, transformers would also load an adapter that lies there, and leave it unmerged.
         if not quantization and not base.fetch(adapters.CONFIG):
-            return kind.from_pretrained(base.name, dtype=dtype, **options, **self._options)
+            model, notes = kind.from_pretrained(base.name, dtype=dtype, **options, **self._options)
+            dequantizing.require_no_codes(base, notes["unexpected_keys"])
+            return model, notes
         if hasattr(kind, "from_config"):  # An Auto class finds a model's own code only by the name.
             with torch.device("meta"):
                 kind = type(kind.from_config(config, trust_remote_code=self.trust))
