@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from qatkit.models.adapters import tensor_of, unwrapped
+
 Condition = tuple[str, Any, tuple[Any, ...]]
 """The name of a setting, the model's value for it, and the values that a runtime can follow."""
 
@@ -193,6 +195,7 @@ class LanguageModel(NamedTuple):
         """Yield the path in the prepared model of each parameter and buffer, as it is without PEFT's wrappers."""
         for path, module in self.module.named_modules(remove_duplicate=False):
             if path and path == plain_path(path):
+                module = unwrapped(module)
                 own = (
                     name for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
                 )
@@ -202,10 +205,11 @@ class LanguageModel(NamedTuple):
 
     def holder(self, path: str) -> Any:
         """Return the module that has the tensor at a path in the prepared model."""
-        return self.module.get_submodule(path.removeprefix(self.prefix).rpartition(".")[0])
+        return unwrapped(self.module.get_submodule(path.removeprefix(self.prefix).rpartition(".")[0]))
 
     def tensor(self, path: str) -> Tensor:
-        return getattr(self.holder(path), path.rpartition(".")[2])
+        module, _, attribute = path.removeprefix(self.prefix).rpartition(".")
+        return tensor_of(self.module.get_submodule(module), attribute)
 
 
 def longest_text(config: Any) -> int:

@@ -12,6 +12,7 @@ from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.safetensors_folder import empty_model
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import e2m1_codes, e8m0_codes
+from qatkit.models.adapters import tensor_of
 from qatkit.targets.decoders import LanguageModel
 from qatkit.targets.mlx import FAMILIES, text_parts
 
@@ -85,7 +86,7 @@ def entries(layers: NamedLayers, model: LanguageModel) -> Iterator[Entry]:
             path, _, attribute = f"{part}.{key}".rpartition(".")
             layer = layers.left.pop(prefix + (path if attribute == "weight" else f"{path}.{attribute}"), None)
             if layer is None:
-                entry = Entry(f"{name}.{key}", getattr(model.module.get_submodule(path), attribute))
+                entry = Entry(f"{name}.{key}", tensor_of(model.module.get_submodule(path), attribute))
             else:
                 entry = Entry(f"{name}.{key}", layer.weight, "" if isinstance(layer.weight, Tensor) else layer.site)
             for laid_out in _laid_out(entry, model):

@@ -14,6 +14,7 @@ from qatkit.deploy.writers.compressed import carried, names, schemes
 from qatkit.deploy.writers.named_layers import NamedLayer, NamedLayers
 from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
 from qatkit.deploy.writers.written import StoredWeight, Tap, TappedFile, WrittenWeights
+from qatkit.models.adapters import tensor_of
 from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.support.errors import QuantizationError
 from qatkit.targets import generating
@@ -141,10 +142,10 @@ def _tensors(
         layer = layers.get(path if attribute == "weight" else key)
         if layer is None and key.removesuffix("_bias") in layers:
             name = "w2_bias" if attribute == "down_proj_bias" else "w13_bias"
-            biases = getattr(module.get_submodule(path), attribute)
+            biases = tensor_of(module.get_submodule(path), attribute)
             found |= {f"{path}.{expert}.{name}": bias.clone() for expert, bias in enumerate(biases)}
         elif layer is None:
-            found[key] = getattr(module.get_submodule(path), attribute)
+            found[key] = tensor_of(module.get_submodule(path), attribute)
         elif isinstance(weight := layer.weight, Tensor):
             found[key] = weight
         else:

@@ -12,6 +12,7 @@ from torch import Tensor
 from qatkit.deploy.writers.genai.layers import Layers
 from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.onnx.markers import OPSET
+from qatkit.models.adapters import unwrapped
 from qatkit.targets.decoders import LanguageModel
 from qatkit.targets.genai import ACTIVATIONS, decoder_of
 from qatkit.targets.gguf.naming import layer_paths, tensor_names
@@ -99,7 +100,7 @@ class DecoderGraph(Layers):
         return name in self.paths
 
     def module(self, name: str) -> Any:
-        return self.layers.frozen.model.get_submodule(self.paths[name])
+        return unwrapped(self.layers.frozen.model.get_submodule(self.paths[name]))
 
     def parent(self, name: str) -> Any:
         """Return the module that holds a layer or a tensor."""
