@@ -1,6 +1,7 @@
 """PEFT's adapters train as they do in float, and the quantized model is the merged one."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.testing import assert_close
 
 import qatkit
 from qatkit import Format, Recipe
+from tests.families import FAMILIES
 from tests.language_models import batches, build
 from tests.support import snr
 
@@ -131,3 +133,19 @@ def test_a_language_model_exports_with_or_without_pefts_wrapper(first, tmp_path)
     else:
         model = peft.get_peft_model(qatkit.prepare(model, example, "q8_0"), config)
     assert qatkit.export(model, example, tmp_path / "model.gguf", tokenizer=tokenizer).verified
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "name", "skip"),
+    [("llama.cpp", "model.gguf", ()), ("vllm", "folder", "*experts"), ("onnxruntime-genai", "folder", ())],
+)
+def test_adapters_on_experts_and_their_router_are_exported(target, name, skip, tmp_path):
+    model, example = FAMILIES["mixtral"](tmp_path / "base", num_hidden_layers=1), batches(1)[0]
+    model.config.name_or_path = str(tmp_path / "base")
+    adapted = ["gate.weight", "experts.gate_up_proj", "experts.down_proj"]
+    recipe = "q4_0" if target == "llama.cpp" else "w4"
+    config = peft.LoraConfig(r=2, lora_alpha=1, target_modules=[], target_parameters=adapted, init_lora_weights=False)
+    model = qatkit.prepare(peft.get_peft_model(model, config), example, recipe, target=target, skip=skip)
+    warnings.filterwarnings("ignore", "load this folder only with vLLM")
+    assert qatkit.export(model, example, tmp_path / name).verified
