@@ -70,6 +70,20 @@ def test_each_family_writes_text_and_is_tuned_block_by_block(name, prepare, tmp_
     assert tuning.candidate.best.stage != "start" and divergence(model, exact, unseen) < 0.9 * plain
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "changes", [{"num_kv_shared_layers": 2}, {"attention_k_eq_v": True, "num_global_key_value_heads": 1}], ids=str
+)
+def test_a_model_whose_layers_differ_in_their_sizes_is_tuned(changes, prepare, tmp_path):
+    kinds = ["sliding_attention"] * 2 + ["full_attention", "sliding_attention", "full_attention"]
+    exact = FAMILIES["gemma4"](tmp_path, num_hidden_layers=len(kinds), layer_types=kinds, **changes)
+    model, unseen = prepare(copy.deepcopy(exact)), batches(2)
+    assert qatkit.generate_batches(model, tokenizer("smollm"), tokens=16, length=8)
+    plain = divergence(model, exact, unseen)
+    qatkit.refine(model, batches(2, rows=8))
+    assert divergence(model, exact, unseen) < 0.9 * plain
+
+
 @pytest.mark.parametrize(
     ("name", "implementation"),
     [("mixtral", "eager"), ("gpt_oss", "batched_mm"), ("mixtral", "batched_mm"), ("gpt_oss", "grouped_mm")],

@@ -111,7 +111,8 @@ def _starts(model: Any, tokenizer: Any, count: int, length: int, generator: torc
 def _rows_at_once(model: Any, length: int) -> int:
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", None) or 1  # A state-space model has none.
-    shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
+    first = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+    shared = (getattr(first, "num_key_value_heads", None) or heads) / heads
     each = 2 * config.num_hidden_layers * config.hidden_size * shared * length * model.dtype.itemsize
     room = max(_CACHE_BYTES, 0.4 * sum(parameter.nbytes for parameter in model.parameters()))
     return max(_ROWS, min(_MOST_ROWS, int(room / each)))
