@@ -8,6 +8,7 @@ import torch
 
 import qatkit
 from qatkit import QuantizationError, VerificationError
+from qatkit.inspection.gguf_file import GgufFindings
 from qatkit.targets.architectures import ARCHITECTURES
 from qatkit.targets.gguf import keys
 from qatkit.targets.matching import require_config
@@ -91,6 +92,16 @@ def test_gemma_is_verified_at_a_width_whose_root_is_rounded(tmp_path, monkeypatc
     monkeypatch.setattr(families, "HIDDEN", 96)
     model = DECODERS["gemma4_text"](tmp_path, dtype=torch.bfloat16, hidden_size=96)
     assert exported(model, "f16", tmp_path / "model.gguf").verified
+
+
+def test_a_convolution_in_float32_is_no_fallback_to_inspect(tmp_path):
+    exported(DECODERS["lfm2"](tmp_path), "q4_k_m", path := tmp_path / "model.gguf", verify=False)
+    assert not GgufFindings(path).risks
+
+
+def test_a_model_that_no_target_knows_is_sent_to_the_template():
+    with pytest.raises(QuantizationError, match=r"Nor does another .* --template"):
+        require_config(transformers.BloomConfig(), "mlx")
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import qatkit
 from qatkit import Format, Rule
 from qatkit.deploy.runtimes import llama_cpp
+from qatkit.inspection.gguf_file import GgufFindings
 from qatkit.jobs.loading import hub
 from qatkit.models import shipped as checkpoint
 from qatkit.models.pretrained import edited
@@ -90,6 +91,8 @@ def check_gguf(source, path):
             assert tensor.tensor_type.name == "MXFP4"
             assert same_bytes(torch.from_numpy(np.array(tensor.data)), expected[:, rows])
     assert found["blk.0.attn_q.weight"].tensor_type.name[0] == "Q"
+    stacks = [tensor for tensor in GgufFindings(Path(path)).tensors if tensor.type == "MXFP4"]
+    assert len(stacks) == 6 and all(len(t.shape) == 3 and 32 * t.size == 17 * t.parameters for t in stacks)
 
 
 def check_mlx(source, path):

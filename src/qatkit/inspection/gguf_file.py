@@ -9,6 +9,7 @@ from qatkit.support.errors import explained
 
 _MAGIC = b"GGUF"
 _SIZES = ("context_length", "embedding_length", "block_count")
+_NEVER_FALLBACKS = ("F32", "MXFP4")  # Routers, convolutions and kept experts have these types under every recipe.
 
 
 class GgufTensor(NamedTuple):
@@ -72,9 +73,8 @@ class GgufFindings:
                 "the file names no rule for splitting text, so llama.cpp may give other token ids than in training"
             )
             risks.append({"kind": "no_pre_tokenizer", "summary": summary, "advice": "convert the model again"})
-        loose = sum(
-            t.parameters for t in self.tensors if t.name.startswith("blk.") and len(t.shape) > 1 and t.shape[-1] % 256
-        )
+        in_blocks = (t for t in self.tensors if t.name.startswith("blk.") and t.type not in _NEVER_FALLBACKS)
+        loose = sum(t.parameters for t in in_blocks if len(t.shape) > 1 and t.shape[-1] % 256)
         if loose and any(mark in (facts["recipe"] or "") for mark in ("_K", "_XS")):
             summary = (
                 f"{loose:,} weights lie in rows that are no multiple of 256, and so are not in the recipe's own type"

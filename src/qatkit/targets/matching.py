@@ -76,7 +76,10 @@ def require_config(config: Any, runtime: str, name: str | None = None) -> Langua
             + f". Or leave the recipe out, and write {' or '.join(others)}" * bool(others)
         )
     if not others:
-        raise QuantizationError(f"{found}. Nor does another target for language models take it")
+        has_no_row = config.get_text_config().model_type not in ARCHITECTURES
+        raise QuantizationError(
+            f"{found}. Nor does another target for language models take it" + f". {_TEMPLATE_ADVICE}" * has_no_row
+        )
     raise QuantizationError(f"{found}. Leave the recipe out, and write {' or '.join(others)}")
 
 
