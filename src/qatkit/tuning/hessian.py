@@ -32,6 +32,7 @@ from qatkit.tuning.walker import LayerCall, Walker
 EVEN_SHARE = 0.5
 """The share of an input factor in which all rows count alike. The gradients, which are noisy, set only the rest."""
 
+_SPAN = 256
 _DESCRIPTION = "Estimating Hessians"
 _MOST_BATCHES, _WINDOW_BYTES = 32, 1 << 26
 _SKETCH = 24  # So many random mixtures of a sample's gradient stand for all its rows, and as many for its columns.
@@ -109,10 +110,22 @@ def _output_blocks(outputs: int, limit: int) -> tuple[int, int, int]:
 
 
 def draw(probabilities: Tensor, random: torch.Generator) -> Tensor:
-    """Sample a column for each row, far faster than ``multinomial``, from a generator on the CPU."""
-    sums = probabilities.cpu().cumsum(1)
-    picks = torch.rand(len(sums), 1, generator=random, device="cpu") * sums[:, -1:]
-    return torch.searchsorted(sums, picks).clamp_max(sums.shape[1] - 1)[:, 0].to(probabilities.device)
+    """Sample a column for each row, far faster than ``multinomial``, from a generator on the CPU.
+
+    It picks a span of columns and then one in it, so that few numbers leave the device.
+    """
+    width, device = probabilities.shape[1], probabilities.device
+    whole = width // _SPAN * _SPAN
+    sums = probabilities[:, :whole].unflatten(1, (-1, _SPAN)).sum(2), probabilities[:, whole:].sum(1, keepdim=True)
+    columns = _pick(torch.cat(sums, 1), random).unsqueeze(1) * _SPAN + torch.arange(_SPAN, device=device)
+    within = probabilities.gather(1, columns.clamp_max(width - 1)) * (columns < width)
+    return (columns[:, 0] + _pick(within, random)).clamp_max(width - 1)
+
+
+def _pick(shares: Tensor, random: torch.Generator) -> Tensor:
+    sums = shares.cpu().cumsum(1)  # CUDA has no deterministic cumsum.
+    picks = (1 - torch.rand(len(sums), 1, generator=random, device="cpu")) * sums[:, -1:]
+    return torch.searchsorted(sums, picks).clamp_max(sums.shape[1] - 1)[:, 0].to(shares.device)
 
 
 def sampled_gradient(output: Tensor, random: torch.Generator, *, by_divergence: bool) -> Tensor:
