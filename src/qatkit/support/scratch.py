@@ -9,6 +9,7 @@ import mmap
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
@@ -24,6 +25,7 @@ SMALLEST = 1 << 16
 _ALIGNMENT = 64
 _PIECE = 1 << 26  # So many bytes of a tensor leave its device, or are made contiguous, at a time.
 _folders: list[Path] = []
+_mapped: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -36,9 +38,15 @@ def located(folder: Path) -> Iterator[None]:
         _folders.pop()
 
 
+def mark_mapped(tensor: Tensor) -> Tensor:
+    """Note that a tensor lies in another mapped file, such as a checkpoint's, and return it."""
+    _mapped.add(tensor.untyped_storage())
+    return tensor
+
+
 def is_mapped(tensor: Tensor) -> bool:
-    """Whether a tensor's memory is not PyTorch's own, as is so for these and for those of a safetensors file."""
-    return type(tensor.data) is Tensor and tensor.is_cpu and not tensor.untyped_storage().resizable()
+    """Whether a tensor lies in a file. Writing to one of a checkpoint's would copy its pages into memory."""
+    return type(tensor.data) is Tensor and tensor.is_cpu and tensor.untyped_storage() in _mapped
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -92,4 +100,4 @@ def _mapping(file: IO[bytes], size: int) -> Tensor:
 def _as(data: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Return the first bytes as a tensor that is no view, so that it counts its own versions."""
     tensor = torch.empty(0, dtype=dtype, device="cpu")
-    return tensor.set_(data.untyped_storage(), data.storage_offset() // dtype.itemsize, torch.Size(shape))
+    return mark_mapped(tensor.set_(data.untyped_storage(), data.storage_offset() // dtype.itemsize, torch.Size(shape)))
