@@ -90,6 +90,12 @@ def backend_for(x: Tensor, *others: Tensor | None, dtype: torch.dtype | None = N
     return backend if backend is not None and (dtype or x.dtype) in backend.DTYPES else reference
 
 
+def rounding_loop(x: Tensor) -> Any:
+    """Return GPTQ's inner loop for ``x``. It has no reference: the CPU's loop serves any device without its own."""
+    device = "gpu" if x.is_cuda and backend_for(x) is not reference else "cpu"
+    return importlib.import_module(f"qatkit.kernels.{device}.rounding").round_tiles
+
+
 def is_traced() -> bool:
     """Whether something is recording operators, and would miss a kernel that is called directly."""
     return torch.compiler.is_compiling() or dispatch_mode_count() > 0 or is_jit_tracing()

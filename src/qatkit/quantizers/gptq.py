@@ -7,12 +7,15 @@ The feedback from row to row, which G steers, is YAQA's (Tseng et al., 2025).
 Every model and every number type is rounded by ``gptq``, and all damping is set at the top of this file.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qatkit.formats.types import NumberType
+from qatkit.kernels.dispatch import rounding_loop
+from qatkit.kernels.rounding import Search, Wave, Work
 
 
 class Damping(NamedTuple):
@@ -27,13 +30,20 @@ class Damping(NamedTuple):
 
 
 OUTPUT_DAMPING = Damping(0.1, 0.1)
-"""For every output Hessian."""
-
-TOKEN_DAMPING = Damping(0.2, 0.001)
-"""For the input Hessian of a language model's layer, which is summed over all tokens."""
+"""For the output Hessian of a model that is no language model."""
 
 GRADIENT_DAMPING = Damping(0.05, 0.001)
 """For the input Hessian of another model's layer, if half of it comes from gradients."""
+
+
+def token_damping(tokens: float | None, inputs: int) -> Damping:
+    """For the input Hessian of a language model's layer. An expert's has been shrunk already, and needs no count."""
+    return Damping(0.2, 0.001)
+
+
+def output_damping(tokens: float, side: int) -> Damping:
+    """For the blocks of the output Hessian of a language model's layer."""
+    return Damping(0.1, 0.1 + side / max(tokens, 1))
 
 
 def sample_damping(rows: int, inputs: int) -> Damping:
@@ -44,7 +54,8 @@ def sample_damping(rows: int, inputs: int) -> Damping:
 FIXED_BLOCK = 8
 """How many weights of a row the inner loop takes at a time where they have no blocks of their own."""
 
-TILE_HEIGHT, _TILE_WIDTH = 64, 256  # The inner loop works on a tile. Errors cross to the next by matrix products.
+_TILE_HEIGHT, _TILE_WIDTH = 128, 256  # The inner loop works on tiles. Errors cross to the next by matrix products.
+_STRIP = 1 << 20  # The elements of a Hessian that are moved at a time, unless that makes more than 32 strips.
 
 
 class Cholesky(NamedTuple):
@@ -81,12 +92,18 @@ class Cholesky(NamedTuple):
 
 
 def factorize(hessians: Tensor, damping: Damping, block: int = 1) -> Cholesky:
-    """Damp and factorize ``[count, n, n]``, which is overwritten. Each ``block`` of neighbours stays together."""
+    """Damp and factorize ``[count, n, n]``, which is overwritten. Each ``block`` of neighbours stays together.
+
+    Beside ``hessians`` this needs the memory of the result, and a few strips of it.
+    """
     diagonal = hessians.nan_to_num_(0, 0, 0).diagonal(dim1=1, dim2=2)
     unit = diagonal.amax(1).view(-1, 1, 1).clamp_min(1e-30)
     hessians /= unit
     median = diagonal.sort(1).values[:, diagonal.shape[1] // 2, None]  # CUDA has no deterministic median on an axis.
     diagonal += damping.of_median * median + damping.of_entry * diagonal + 1e-9
+    factor, failed = hessians.new_empty(hessians.shape), hessians.new_empty(len(hessians), dtype=torch.int32)
+    size = hessians.shape[1]
+    strip = max(_STRIP // diagonal.numel(), -(-size // 32))
     while True:
         # The costliest weights go first, while the most are left to make up for them.
         in_blocks = diagonal.unflatten(1, (-1, block))
@@ -94,16 +111,20 @@ def factorize(hessians: Tensor, damping: Damping, block: int = 1) -> Cholesky:
         order = in_blocks.argsort(dim=2, descending=True, stable=True).take_along_dim(blocks, 1) + blocks * block
         # Factorizing in the reverse order turns Cholesky's lower triangle into the upper one.
         backwards = order.flatten(1).flip(1)
-        factor = hessians.gather(1, backwards.unsqueeze(2).expand_as(hessians))
-        factor = factor.gather(2, backwards.unsqueeze(1).expand_as(hessians))
-        try:
-            factor = torch.linalg.cholesky(factor)
-        except torch.linalg.LinAlgError:  # Rounding has made a Hessian of few rows indefinite, so damp it more.
-            diagonal += 0.1 * diagonal + 1e-5
-            continue
-        factor = factor.flip(1, 2)
-        roots = factor.diagonal(dim1=1, dim2=2).clone()
-        return Cholesky(order.flatten(1), factor.div_(roots.unsqueeze(1)), roots.square(), unit)
+        for rows, part in zip(backwards.split(strip, 1), factor.split(strip, 1), strict=True):
+            picked = hessians.gather(1, rows.unsqueeze(2).expand_as(part))
+            torch.gather(picked, 2, backwards.unsqueeze(1).expand_as(part), out=part)
+        # LAPACK's matrices are stored by columns, so it works in place on the transpose.
+        torch.linalg.cholesky_ex(factor.mT, upper=True, out=(factor.mT, failed))
+        if not failed.any():
+            break
+        diagonal += 0.1 * diagonal + 1e-5  # Rounding has made a Hessian of few rows indefinite, so damp it more.
+    for top in range(0, (size + 1) // 2, strip):
+        end = min(top + strip, (size + 1) // 2)
+        upper, lower = factor[:, top:end], factor[:, size - end : size - top]
+        upper[:], lower[:] = lower.flip(1, 2), upper.flip(1, 2)
+    roots = factor.diagonal(dim1=1, dim2=2).clone()
+    return Cholesky(order.flatten(1), factor.div_(roots.unsqueeze(1)), roots.square(), unit)
 
 
 class FixedGrid(NamedTuple):
@@ -146,71 +167,106 @@ def gptq(
         pruned: the weights that have to get the level nearest to zero.
         feedback: without it, the input Hessian only says which errors count most in the choice of a scale.
     """
-    from qatkit.kernels.cpu.rounding import round_tile  # Importing the compiler takes long.
-
-    (height, width), device = weight.shape, weight.device
-    rows = torch.arange(height, device=device).view(-1, 1 if outputs is None else outputs.order.shape[1])
-    rows = rows if outputs is None else rows.take_along_dim(outputs.order, 1)
-    columns = torch.arange(width, device=device)[None] if inputs is None else inputs.order
+    (height, width), groups = weight.shape, 1 if inputs is None else len(inputs.order)
     costs = weight.new_ones(1, width) if inputs is None else inputs.costs
-    spread = inputs.spread if inputs is not None and feedback else None
+    if inputs is not None and not feedback:  # Then the order of the columns does not matter.
+        costs, inputs = costs.gather(1, inputs.order.argsort()), None
+    rows, columns = None, None if inputs is None else inputs.order
+    side = 1 if outputs is None else outputs.order.shape[1]
+    if outputs is not None:  # The first rows of all its blocks, then the second: one product then serves a tile of all.
+        rows = outputs.order + torch.arange(0, height, side, device=weight.device).unsqueeze(1)
+        rows = rows.view(groups, -1, side).mT.flatten()
+    shape = (groups, side, height // groups // side)
 
-    def in_order(matrix: Tensor) -> Tensor:
-        return _permuted(matrix.expand(height, width), rows, columns)
+    def arranged(matrix: Tensor, order: Tensor | None = columns) -> Tensor:
+        return _permuted(matrix, rows, order).unflatten(0, shape).contiguous()
 
-    weight, pruned = in_order(weight), None if pruned is None else in_order(pruned)
-    options: dict[str, Any] = {"levels": number.levels, "block": FIXED_BLOCK}
+    fixed: list[Tensor | None] = [None] * 3
+    block, search, tries, scales, super_scales, blocks = FIXED_BLOCK, Search(), None, None, None, None
     if isinstance(grid, FixedGrid):
-        fixed, super_scales, codes, blocks = [*map(in_order, grid)], None, torch.empty_like(weight), columns[:, :0]
+        parts = [part.expand(height, width) for part in grid]
+        fixed = [(arranged(part) if part.stride(1) else arranged(part[:, :1], None)).float() for part in parts]
     else:
-        options |= _search_options(number, grid)
-        blocks = columns[:, :: options["block"]] // options["block"]
-        fixed, super_scales = [], None if grid.super_scales is None else grid.super_scales[rows][:, :, blocks[0]]
-        codes = torch.empty_like(weight, dtype=number.dtype(number.bits[0], True))
-    scales, errors = weight.new_empty(*rows.shape, blocks.shape[1], 2), weight.new_empty(weight.shape)
-    for left in range(0, width, _TILE_WIDTH):
-        across = slice(left, left + _TILE_WIDTH)
-        its_blocks = slice(left // options["block"], (left + _TILE_WIDTH) // options["block"])
-        # What each row's earlier errors ask of this panel of columns; below, what the earlier rows ask of a tile.
-        own = torch.zeros_like(weight[..., across])
-        if spread is not None:
-            own = (errors.view(len(spread), -1, width)[..., :left] @ spread[:, :left, across]).view_as(own)
-        for top in range(0, rows.shape[1], TILE_HEIGHT):
-            down = slice(top, top + TILE_HEIGHT)
-            tile = (slice(None), down, across)
-            others = torch.zeros_like(own) if outputs is None else outputs.spread[:, :top, down].mT @ own[:, :top]
-            codes[tile], found, errors[tile], own[:, down] = round_tile(
-                weight[tile],
-                own[:, down],
-                others,
-                costs=costs[:, across],
-                pruned=None if pruned is None else pruned[tile],
-                inputs=None if spread is None else spread[:, across, across],
-                outputs=None if outputs is None else outputs.spread[:, down, down],
-                grid=torch.stack([part[tile] for part in fixed]) if fixed else None,
-                super_scales=None if super_scales is None else super_scales[:, down, its_blocks],
-                **options,
-            )
-            if not fixed:
-                scales[:, down, its_blocks] = found
-    back = rows.flatten().argsort()
-    return _permuted(codes.flatten(0, 1), back, columns.argsort()), scales.flatten(0, 1)[back][:, blocks[0].argsort()]
+        block, search = _search_rules(number)
+        blocks = None if columns is None else columns[:, ::block] // block
+        tries, scales = grid.candidates.to(weight).contiguous(), weight.new_empty(*shape, width // block, 2)
+        super_scales = None if grid.super_scales is None else arranged(grid.super_scales.float(), blocks)
+    weights = arranged(weight.detach().float())
+    work = Work(
+        weights,
+        None if inputs is None and outputs is None else torch.zeros_like(weights),
+        torch.empty_like(weights) if outputs is None else torch.zeros_like(weights),
+        None if pruned is None else arranged(pruned.bool().expand(height, width)).view(torch.uint8),
+        step=fixed[0],
+        lowest=fixed[1],
+        highest=fixed[2],
+        scales=scales,
+        super_scales=super_scales,
+        costs=costs.float().contiguous(),
+        inputs=None if inputs is None else inputs.spread.float().contiguous(),
+        outputs=None if outputs is None else outputs.spread.float().unflatten(0, (groups, -1)).contiguous(),
+        tries=tries,
+        levels=number.levels,
+        block=block,
+        search=search,
+    )
+    _round_in_waves(work)
+    codes = work.codes.flatten(0, 2)
+    del work, weights
+    back = [None if order is None else order.argsort() for order in (rows, columns, blocks)]
+    if scales is None:
+        return _permuted(codes, *back[:2]), weight.new_empty(height, 0, 2)
+    codes = codes.to(torch.int8) if number.dtype(number.bits[0], True) == torch.int8 else codes
+    codes = _permuted(codes, *back[:2]).to(number.dtype(number.bits[0], True))
+    return codes, _permuted(scales.flatten(0, 2), back[0], back[2])
 
 
-def _permuted(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Return ``matrix[rows]``, with the columns of each group of rows in that group's order."""
-    if matrix.stride(1) == 0:  # Its columns are all the same, and need no memory.
-        return matrix[:, :1][rows].expand(*rows.shape, matrix.shape[1])
-    if len(columns) == 1:
-        return matrix[rows][..., columns[0]]
-    in_groups = matrix[rows].reshape(len(columns), -1, matrix.shape[1])
-    return in_groups.take_along_dim(columns.unsqueeze(1), 2).reshape(*rows.shape, -1)
+def _round_in_waves(work: Work) -> None:
+    """Have the inner loop round each tile, and carry its errors to the tiles on its right and to those below it."""
+    work.check()
+    round_tiles, (_, side, _, width) = rounding_loop(work.weights), work.weights.shape
+    for wave in _waves(work):
+        round_tiles(work, wave)
+        if work.own is None:
+            continue
+        for down, across in wave.places():
+            if work.inputs is not None and across.stop < width:
+                errors, later = work.weights[:, down, :, across], work.own[:, down, :, across.stop :]
+                later.flatten(1, 2).baddbmm_(errors.flatten(1, 2), work.inputs[:, across, across.stop :])
+            if work.outputs is not None and down.stop < side:
+                for group, spread in enumerate(work.outputs):
+                    own, below = work.own[group, down, :, across], work.codes[group, down.stop :, :, across]
+                    below.transpose(0, 1).baddbmm_(spread[:, down, down.stop :].mT, own.transpose(0, 1))
 
 
-def _search_options(number: NumberType, search: ScaleSearch) -> dict[str, Any]:
+def _waves(work: Work) -> Iterator[Wave]:
+    """A tile needs those on its left and those above it, so the tiles of an anti-diagonal can be rounded at once."""
+    _, side, _, length = work.weights.shape
+    height, width = min(_TILE_HEIGHT, side), min(max(_TILE_WIDTH // work.block, 1) * work.block, length)
+    bands, panels = -(-side // height), -(-length // width)
+    if work.own is None:
+        yield Wave(0, 0, panels, height, width)
+        return
+    for diagonal in range(bands + panels - 1):
+        band = min(diagonal, bands - 1)
+        first = diagonal - band
+        yield Wave(band * height, first * width, min(band + 1, panels - first), height, width)
+
+
+def _permuted(matrix: Tensor, rows: Tensor | None, columns: Tensor | None) -> Tensor:
+    """Return ``matrix[rows]``, with the columns of each group of rows in that group's order. Either may be None."""
+    if rows is not None:
+        matrix = matrix.index_select(0, rows)
+    if columns is None:
+        return matrix
+    in_groups = matrix.unflatten(0, (len(columns), -1))
+    index = columns.reshape(len(columns), 1, -1, *[1] * (matrix.dim() - 2))
+    return in_groups.gather(2, index.expand_as(in_groups)).flatten(0, 1)
+
+
+def _search_rules(number: NumberType) -> tuple[int, Search]:
     """Describe a number type's blocks to the inner loop."""
     blocks = number.blocks
     assert blocks is not None
     limits = (*number.limits(number.bits[0], not blocks.shifts), *blocks.multipliers)
-    storage = {"shifts": blocks.shifts, "signs": blocks.signs, "mantissa": blocks.mantissa}
-    return {"block": blocks.size, "tries": search.candidates, "limits": limits, **storage}
+    return blocks.size, Search(limits, blocks.shifts, blocks.signs, blocks.mantissa)

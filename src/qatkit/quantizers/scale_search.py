@@ -1,5 +1,6 @@
 """Choosing the scales and the codes of a matrix whose scales are searched, in the form in which a file stores them."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -7,9 +8,10 @@ from torch import Tensor
 
 from qatkit.formats.blocks import LARGEST_HALF, SMALLEST_HALF, BlockScales
 from qatkit.formats.types import NumberType
-from qatkit.quantizers.gptq import TILE_HEIGHT, Cholesky, FixedGrid, ScaleSearch, gptq
+from qatkit.quantizers.gptq import Cholesky, FixedGrid, ScaleSearch, gptq
 
-_CHUNK = 1 << 22  # Elements of independent rows that are worked on at once.
+# Elements of independent rows that are worked on at once. A GPU needs many rows, since each is a long chain of steps.
+_CHUNK, _GPU_CHUNK = 1 << 22, 1 << 27
 
 
 class Rounded(NamedTuple):
@@ -35,15 +37,24 @@ def round_blocks(
     """Round a matrix that has a row for each output. The arguments are those of ``gptq``.
 
     Without Hessians only the scales are searched, and each weight gets its nearest level. An input Hessian has to be
-    factorized in the type's blocks.
+    factorized in the type's blocks. Several of them belong to as many matrices, one below another, which a GPU then
+    rounds side by side. Only a chunk of the rows is in float32 at a time, made of whole blocks of the output Hessian.
     """
-    rows = len(weight) if outputs is not None else max(1, _CHUNK // weight.shape[1] // TILE_HEIGHT) * TILE_HEIGHT
-    masks = [None] * len(weight) if pruned is None else pruned.split(rows)
-    parts = [
-        _round(part.detach().float().nan_to_num(0, 0, 0), number, inputs, outputs, mask)
-        for part, mask in zip(weight.split(rows), masks, strict=False)
-    ]
+    side = 1 if outputs is None else outputs.order.shape[1]
+    stacked = inputs is not None and len(inputs.order) > 1
+    unit = len(weight) // len(inputs.order) if inputs is not None and stacked else side
+    count = max(1, (_GPU_CHUNK if weight.is_cuda else _CHUNK) // weight.shape[1] // unit) * unit
+    parts = []
+    for top in range(0, len(weight), count):
+        rows = slice(top, top + count)
+        part = weight[rows].detach().to(torch.float32, copy=True).nan_to_num_(0, 0, 0)
+        factors = _of_rows(inputs, rows, unit) if stacked else inputs, _of_rows(outputs, rows, side)
+        parts.append(_round(part, number, *factors, None if pruned is None else pruned[rows]))
     return concatenated(parts)
+
+
+def _of_rows(factors: Cholesky | None, rows: slice, each: int) -> Cholesky | None:
+    return None if factors is None else Cholesky(*(part[rows.start // each : rows.stop // each] for part in factors))
 
 
 def concatenated(parts: list[Rounded]) -> Rounded:
@@ -62,12 +73,12 @@ def _round(
         fixed = _row_scales(weight, number, inputs)
         grid = FixedGrid(fixed.super_scales.float()[..., 0], *map(weight.new_ones(()).mul, number.limits(bits, True)))
         return Rounded(gptq(weight, number, grid, inputs, outputs, pruned)[0].to(number.dtype(bits, True)), fixed)
-    search, parts = ScaleSearch(_candidates(number)), 1 + blocks.shifts
+    search, parts = ScaleSearch(_candidates_on(number, weight.device)), 1 + blocks.shifts
     if blocks.group == 1:
         levels, scales = gptq(weight, number, search, inputs, outputs, pruned)
         return Rounded(levels, BlockScales(scales[..., :parts].half()))
     # The scales of a group are multiples of one super-scale. So first find each block's best scale, were it free.
-    capped = None if inputs is None else inputs._replace(costs=inputs.costs.clamp_max(10 * inputs.costs.mean()))
+    capped = inputs and inputs._replace(costs=inputs.costs.clamp_max(10 * inputs.costs.mean(1, True)))
     free = gptq(weight, number, search, capped, None, pruned, feedback=False)[1].unflatten(1, (-1, blocks.group))
     # The block with the greatest of those gets the greatest multiplier. Shifts can only be negative.
     least, most = blocks.multipliers
@@ -79,6 +90,11 @@ def _round(
     return Rounded(
         levels, BlockScales(super_scales[..., :parts].clone(), (scales / each)[..., :parts].round().to(torch.int8))
     )
+
+
+@functools.lru_cache(64)
+def _candidates_on(number: NumberType, device: torch.device) -> Tensor:
+    return _candidates(number).contiguous().to(device)  # Such a copy waits for all that a GPU has yet to do.
 
 
 def _candidates(number: NumberType) -> Tensor:
@@ -104,8 +120,9 @@ def _row_scales(weight: Tensor, number: NumberType, inputs: Cholesky | None) -> 
     peaks = BlockScales((weight.abs().amax(1) / high).clamp_min(SMALLEST_HALF).view(-1, 1, 1))
     offsets = torch.linspace(0, -0.9, 16 if number.bits[0] < 8 else 1, device=weight.device)
     tries = peaks.moved(offsets, number.blocks.mantissa).super_scales
-    costs = weight.new_ones(weight.shape[1]) if inputs is None else inputs.costs[0, inputs.order[0].argsort()]
-    errors = [
-        ((weight / scale).round().clamp(low, high) * scale - weight).square() @ costs for scale in tries.unbind(2)
-    ]
+    costs = weight.new_ones(1, weight.shape[1]) if inputs is None else inputs.costs.gather(1, inputs.order.argsort())
+    errors = []
+    for scale in tries.unbind(2):
+        squares = (weight / scale).round_().clamp_(low, high).mul_(scale).sub_(weight).square_()
+        errors.append((squares.unflatten(0, (len(costs), -1)) @ costs.unsqueeze(2)).flatten())
     return BlockScales(tries.take_along_dim(torch.stack(errors, 1).argmin(1).view(-1, 1, 1), 2).half())

@@ -148,6 +148,8 @@ rint = _primitive(Lanes, lambda builder, v: _llvm(builder, f"rint.v{WIDTH}f32", 
 floor = _primitive(Lanes, lambda builder, v: _llvm(builder, f"floor.v{WIDTH}f32", _FLOATS, v))
 trunc = _primitive(Lanes, lambda builder, v: _llvm(builder, f"trunc.v{WIDTH}f32", _FLOATS, v))
 copysign = _primitive(Lanes, lambda builder, a, b: _llvm(builder, f"copysign.v{WIDTH}f32", _FLOATS, a, b))
+# It rounds once or twice, whichever is faster on this CPU.
+multiply_add = _primitive(Lanes, lambda builder, a, b, c: _llvm(builder, f"fmuladd.v{WIDTH}f32", _FLOATS, a, b, c))
 leading_power = _primitive(Lanes, _leading_power)
 pack = _primitive(from_dtype(np.dtype(WORD)), lambda builder, flags: builder.bitcast(flags, ir.IntType(WIDTH)))
 unpack = _primitive(Flags, _unpack)
