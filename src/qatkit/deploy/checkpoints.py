@@ -16,7 +16,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from qatkit.passes.graph import check_plain
@@ -69,7 +68,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     failure: list[str | None] = [None]
     if tensors:
         try:
-            write_tensors(tensors, {ATTRIBUTE: json.dumps(notes)}, path)
+            files.write_tensors(tensors, {ATTRIBUTE: json.dumps(notes)}, path)
         except QuantizationError as error:
             if not together:
                 raise
@@ -78,15 +77,6 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         dist.broadcast_object_list(failure, 0)
     if failure[0]:
         raise QuantizationError(failure[0])
-
-
-def write_tensors(tensors: dict[str, Tensor], metadata: dict[str, str], path: Path) -> None:
-    with files.scratch_beside(path) as scratch:
-        try:
-            save_file(tensors, scratch / path.name, metadata)
-        except SafetensorError as error:
-            raise QuantizationError(f"could not write {path}: {error}") from error
-        files.publish(scratch / path.name, path)
 
 
 def load(float_model: Model, path: str | os.PathLike[str]) -> Model:

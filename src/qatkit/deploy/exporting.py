@@ -3,13 +3,16 @@
 ``_export`` takes one graph through the first five, in a scratch folder. ``export`` then puts the files in place.
 """
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from qatkit.deploy import quality
@@ -33,6 +36,18 @@ from qatkit.support.errors import QuantizationError, warn
 from qatkit.targets import TARGETS, target_named
 from qatkit.targets.matching import require_config
 from qatkit.targets.target import Target
+
+_job_device: ContextVar[torch.device | None] = ContextVar("job_device", default=None)
+
+
+@contextlib.contextmanager
+def in_job(device: torch.device) -> Iterator[None]:
+    """Have ``export`` measure no quality, which a job scores on its data, and verify a language model on ``device``."""
+    token = _job_device.set(device)
+    try:
+        yield
+    finally:
+        _job_device.reset(token)
 
 
 def export(
@@ -110,8 +125,9 @@ def _export(
     shared: layouts.SharedData | None = None,
 ) -> tuple[ExportResult, Written]:
     """Write and verify at ``place`` what messages call ``path``."""
-    with freeze(graph.module, graph.example, graph.dynamic_shapes) as frozen:  # 1. Freeze.
-        frozen.tokenizer, frozen.shared_data = tokenizer, shared
+    measures = verify and _job_device.get() is None
+    with freeze(graph.module, graph.example, graph.dynamic_shapes, needs_outputs=measures) as frozen:  # 1. Freeze.
+        frozen.tokenizer, frozen.shared_data, frozen.device = tokenizer, shared, _job_device.get()
         _check(frozen, path, verify)  # 2. Check.
         while True:
             written = writer_of(frozen.target).write(frozen, place)  # 3. Write.
@@ -128,7 +144,7 @@ def _export(
         result = verifier.with_runtime_kernels(frozen, written, place, verdict.result)
         if verdict.fault:
             raise verifier.mismatch_error(frozen, verdict.fault, result)
-        return replace(result, quality=quality.measure(frozen)), written  # 5. Measure quality.
+        return replace(result, quality=quality.measure(frozen) if measures else None), written  # 5. Measure quality.
 
 
 def _check(frozen: FrozenModel, path: Path, verify: bool) -> None:

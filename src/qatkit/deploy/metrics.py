@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_VALUES_AT_ONCE = 2**22  # The logits of a long text would otherwise be in memory several times over.
+_VALUES_AT_ONCE = 2**20  # The logits of a long text would otherwise be in memory several times over.
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -22,11 +22,13 @@ def snr(expected: Sequence[Tensor], found: Sequence[Tensor]) -> float:
     for want, got in zip(expected, found, strict=True):
         if want.shape != got.shape:
             return -math.inf
-        want, got = want.double(), got.double()
-        same = (want == got) | (want.isnan() & got.isnan())
-        noise = torch.where(same, 0.0, want - got).square().sum().item()
-        # A mask's -1e38 in an output must not drown the errors beside it.
-        signal = torch.where(same & ~(want.abs() < 1e30), 0.0, want).square().sum().item()
+        signal = noise = 0.0
+        for pair in zip(*(y.flatten().split(_VALUES_AT_ONCE) for y in (want, got)), strict=True):
+            a, b = (y.double() for y in pair)
+            same = (a == b) | (a.isnan() & b.isnan())
+            noise += torch.where(same, 0.0, a - b).square().sum().item()
+            # A mask's -1e38 in an output must not drown the errors beside it.
+            signal += torch.where(same & ~(a.abs() < 1e30), 0.0, a).square().sum().item()
         worst = min(worst, decibels(signal, noise))
     return worst
 

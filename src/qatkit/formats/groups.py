@@ -1,5 +1,6 @@
 """Granularity: which elements of a tensor share a scale, and how the scales broadcast against the tensor."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,22 @@ class Groups(NamedTuple):
         """
         last = (rank or x.dim()) - 1
         return x.movedim(self._along_rows, last).flatten(0, last - 1)
+
+    def take_rows(self, x: Tensor, some: Tensor | slice) -> Tensor:
+        """Return ``as_rows(x)[some]``, without the copy of all rows that a stack of transposed matrices would take."""
+        if x.dim() != 3 or self._along_rows == 2:
+            return self.as_rows(x)[some]
+        stack = x.movedim(self._along_rows, 2)
+        rows = torch.arange(stack.shape[:2].numel(), device=x.device)[some]
+        return stack[rows // stack.shape[1], rows % stack.shape[1]]
+
+    def matrix_shape(self, size: tuple[int, ...]) -> tuple[int, int]:
+        """Return the shape that ``as_rows`` gives a weight of ``size``."""
+        return math.prod(size) // size[self._along_rows], size[self._along_rows]
+
+    def of_matrix(self) -> "Groups":
+        """Return the groups of what ``as_rows`` gives."""
+        return Groups(int(self.block is not None), self.block)
 
     def from_rows(self, rows: Tensor, size: tuple[int, ...]) -> Tensor:
         """Undo ``as_rows`` for a weight of ``size``, or for the scales of its blocks."""

@@ -1,6 +1,8 @@
 """The quantizer of a weight whose state is its block scales, exactly as the file will hold them."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,16 +10,20 @@ from torch import Tensor, nn
 
 from qatkit.formats.blocks import BlockScales, tensor_scale_for
 from qatkit.formats.format import Format, is_searched, searched_type
+from qatkit.formats.pieces import Rows, is_finite, row_pieces
 from qatkit.formats.ranges import SEARCHED, bounded
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import exact_levels
 from qatkit.kernels import Grid
+from qatkit.kernels.dispatch import has_memory, is_traced
 from qatkit.quantizers import shards
 from qatkit.quantizers.quantizer import UNSEEN, Quantizer, Range
 from qatkit.quantizers.scale_search import round_blocks
+from qatkit.support import scratch
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.pickling import State
 from qatkit.support.sharding import own_part, whole
+from qatkit.support.torch_internals import in_transform
 
 
 class BlockQuantizer(Quantizer):
@@ -49,6 +55,15 @@ class BlockQuantizer(Quantizer):
         self.register_buffer("_counts", torch.tensor([UNSEEN, 0]))
         self._learned = nn.Parameter(torch.zeros(self._units.shape, dtype=torch.float32))
 
+    def map_like(self, weight: Tensor) -> None:
+        """Move the state to the disk if the weight lies in a file, since it grows with the model too."""
+        if is_traced() or in_transform() or not (has_memory(weight) and scratch.is_mapped(weight)):
+            return
+        for tensor in (*self.parameters(), *self.buffers()):
+            is_plain = type(tensor.data) is Tensor and tensor.is_cpu
+            if is_plain and tensor.nbytes >= scratch.SMALLEST and not scratch.is_mapped(tensor):
+                tensor.data = scratch.copy(tensor)  # A file for each, since torch.save wants one type in a storage.
+
     def as_rows(self, like_weight: Tensor) -> Tensor:
         """Return the weight or its scales with a row for each output, of one expert after another."""
         return self.groups.as_rows(like_weight, len(self.size))
@@ -62,9 +77,16 @@ class BlockQuantizer(Quantizer):
         scales = BlockScales(super_scales, None if multipliers is None else multipliers.round())
         return scales.moved(self._offsets(), self.blocks.mantissa, self.tensor_scale(super_scales))
 
-    def _offsets(self) -> Tensor:
+    def _scales_of(self, some: Rows, tensor_scale: Tensor | None) -> BlockScales:
+        """Return ``scales().rows(some)``."""
+        super_scales, multipliers = BlockScales(self._units, self._multipliers).rows(some)
+        scales = BlockScales(super_scales, None if multipliers is None else multipliers.round())
+        return scales.moved(self._offsets(some), self.blocks.mantissa, tensor_scale)
+
+    def _offsets(self, some: Rows | None = None) -> Tensor:
         assert self._learned is not None
-        return bounded(shards.gathered(self._learned.detach() if self.frozen else self._learned))
+        learned = shards.gathered(self._learned.detach() if self.frozen else self._learned)
+        return bounded(learned if some is None else learned[some])
 
     def greatest_super_scale(self, super_scales: Tensor | None = None) -> Tensor:
         return ((self._units if super_scales is None else super_scales).float() * self._offsets().detach().exp()).amax()
@@ -81,7 +103,7 @@ class BlockQuantizer(Quantizer):
 
     @torch.no_grad()
     def set_scales(self, scales: BlockScales) -> None:
-        """Take the result of a search. The learned offsets are left as they are, since a graph may hold them."""
+        """Take the result of a search, from any device. The learned offsets stay, since a graph may hold them."""
         self._units.copy_(scales.super_scales)
         if self._multipliers is not None and scales.multipliers is not None:
             self._multipliers.copy_(scales.multipliers)
@@ -97,7 +119,7 @@ class BlockQuantizer(Quantizer):
             start = BlockScales(super_scales, None if self._multipliers is None else self.as_rows(kept[0])[..., :parts])
         scale, shift = (None if t is None else self.from_rows(t) for t in self.scales(start).per_block())
         assert scale is not None
-        scale = scale if self.groups.block else scale.flatten()
+        scale = self._divisor(scale if self.groups.block else scale.flatten())
         return Grid(scale, None, self.qmin, self.qmax, shift=shift, levels=self.number.levels)
 
     def range(self) -> Range:
@@ -133,8 +155,15 @@ class BlockQuantizer(Quantizer):
                 f"the shape of {self.name} has changed since prepare, from {list(self.size)} to {list(x.shape)}, and "
                 "its scales no longer fit; make such changes, as resize_token_embeddings, before prepare"
             )
+        self.map_like(x)
         if not self.has_range():
-            self.set_scales(round_blocks(self.as_rows(whole(x.detach())), self.number).scales)
+            weight = whole(x.detach())
+            pieces = (self.groups.take_rows(weight, some) for some in self._pieces())
+            units, multipliers = zip(*(round_blocks(rows, self.number).scales for rows in pieces), strict=True)
+            self.set_scales(BlockScales(torch.cat(units), None if multipliers[0] is None else torch.cat(multipliers)))
+
+    def _pieces(self) -> list[Rows]:
+        return row_pieces(self.groups.matrix_shape(self.size))
 
     @torch.no_grad()
     def reset(self) -> None:
@@ -144,16 +173,43 @@ class BlockQuantizer(Quantizer):
         own_part(self._learned).zero_()
         self._ready = False
 
-    @torch.no_grad()
     def to_codes(self, weight: Tensor) -> QuantizedTensor:
-        if not weight.isfinite().all():
+        return self.codes_on_demand(weight).whole()
+
+    @torch.no_grad()
+    def codes_on_demand(self, weight: Tensor) -> QuantizedTensor:
+        """Return the weight without holding its codes. It, and the scales, must not change while that is in use."""
+        self.require_range(weight, may_start=False)
+        return self._on_demand(functools.partial(self._rounded_rows, weight.detach(), self.tensor_scale()))
+
+    def _on_demand(self, make_rows: Callable[[Rows], QuantizedTensor]) -> QuantizedTensor:
+        format = self.format
+        codes = torch.empty(self.size, dtype=self.number.dtype(format.bits, True), device="meta")
+        scale = torch.empty(self.groups.shape(self.size), dtype=torch.float32, device="meta")
+        return QuantizedTensor(
+            self.name, codes, scale, None, self.groups, format.bits, format.type, make_rows=make_rows
+        )
+
+    @torch.no_grad()
+    def _rounded_rows(self, weight: Tensor, tensor_scale: Tensor | None, some: Rows) -> QuantizedTensor:
+        rows, groups = self.groups.take_rows(weight, some), self.groups.of_matrix()
+        if not is_finite(rows):
             raise QuantizationError(f"{self.name} is not finite, which no code can store; training has diverged")
-        grid, format = self.grid(weight), self.format
-        if grid.shift is not None:
-            weight = weight.float() - self.groups.expand(grid.shift, weight.shape)
-        codes = self.groups.codes(weight, grid._replace(shift=None))
-        fields = self.name, codes.to(self.number.dtype(format.bits, True)), grid.scale, None, self.groups
-        return QuantizedTensor(*fields, format.bits, format.type, self.scales())
+        scales = self._scales_of(some, tensor_scale)
+        scale, shift = scales.per_block()
+        if shift is not None:
+            rows = (rows.float().unflatten(1, (shift.shape[1], -1)) - shift.unsqueeze(2)).flatten(1)
+        scale = self._divisor(scale if groups.block else scale.flatten())
+        codes = groups.codes(rows, Grid(scale, None, self.qmin, self.qmax, levels=self.number.levels))
+        return self._rows(codes.to(self.number.dtype(self.format.bits, True)), scale, scales)
+
+    def _rows(self, codes: Tensor, scale: Tensor, scales: BlockScales) -> QuantizedTensor:
+        format = self.format
+        return QuantizedTensor(self.name, codes, scale, None, self.groups.of_matrix(), format.bits, format.type, scales)
+
+    def _divisor(self, scale: Tensor) -> Tensor:
+        """Return the scales as the kernels get them."""
+        return scale
 
 
 class KeptQuantizer(BlockQuantizer):
@@ -177,33 +233,47 @@ class KeptQuantizer(BlockQuantizer):
     def scales(self, start: BlockScales | None = None) -> BlockScales:
         return start or BlockScales(self._units)
 
-    def stored_grid(self, kept: tuple[Tensor, Tensor, Tensor] | None = None) -> Grid:
+    def _scales_of(self, some: Rows, tensor_scale: Tensor | None) -> BlockScales:
+        return self.scales().rows(some)
+
+    def _divisor(self, scale: Tensor) -> Tensor:
         """A block of zeros may have shipped with any scale, and the kernels divide by it."""
-        grid, least = super().stored_grid(kept), torch.finfo(torch.float32).tiny
-        return grid._replace(scale=grid.scale.where(grid.scale.abs() >= least, least))
+        least = torch.finfo(torch.float32).tiny
+        return scale.where(scale.abs() >= least, least)
 
     def reset(self) -> None:
         """No data has set these scales."""
 
     def pin(self, weight: Tensor) -> None:
         """Hold on to the codes before the weight is cast to 16 bits, in which float16 may merge the smallest ones."""
-        self._pinned = self.to_codes(weight)
+        pinned = self.to_codes(weight)
+        self._pinned = pinned._replace(codes=scratch.copy(pinned.codes)) if scratch.is_mapped(weight) else pinned
 
     @torch.no_grad()
-    def to_codes(self, weight: Tensor) -> QuantizedTensor:
-        self.require_range(weight, may_start=False)
-        if self._pinned is not None and self._pinned.dequantize().to(weight).equal(weight):
-            return self._pinned
-        scales, format = self._units[..., 0], self.format
-        if (levels := exact_levels(self.as_rows(weight), scales, format.type)) is None:
+    def codes_on_demand(self, weight: Tensor) -> QuantizedTensor:
+        rounded, pinned, weight = super().codes_on_demand(weight), self._pinned, weight.detach()
+        if pinned is not None and all(
+            pinned.rows(some).dequantize().to(weight).equal(self.groups.take_rows(weight, some))
+            for some in self._pieces()
+        ):
+            return pinned
+        if any(self._exact_levels(weight, some) is None for some in self._pieces()):
             warn(
                 f"{self.name} has changed since prepare, and is rounded with the scales that it shipped with; to have "
                 "new ones searched, name it in a rule"
             )
-            return super().to_codes(weight)._replace(block_height=self.block_height)
-        scale = self.from_rows(scales) if self.groups.block else scales.flatten()
-        fields = self.name, self.from_rows(levels), scale, None, self.groups, format.bits, format.type, self.scales()
-        return QuantizedTensor(*fields, self.block_height, is_kept=True)
+            return rounded._replace(block_height=self.block_height)
+        kept = self._on_demand(functools.partial(self._kept_rows, weight))
+        return kept._replace(block_height=self.block_height, is_kept=True)
+
+    def _exact_levels(self, weight: Tensor, some: Rows) -> Tensor | None:
+        return exact_levels(self.groups.take_rows(weight, some), self._units[some][..., 0], self.format.type)
+
+    def _kept_rows(self, weight: Tensor, some: Rows) -> QuantizedTensor:
+        levels, scales = self._exact_levels(weight, some), self.scales().rows(some)
+        assert levels is not None
+        scale = scales.super_scales[..., 0]
+        return self._rows(levels, scale if self.groups.block else scale.flatten(), scales)
 
     def spec(self) -> dict[str, Any]:
         return super().spec() | {"block_height": self.block_height}

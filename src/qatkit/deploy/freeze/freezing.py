@@ -12,22 +12,26 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qatkit import kernels
 from qatkit.deploy.freeze import hand_placed, signature, source, state
 from qatkit.deploy.freeze.frozen import FrozenActivation, FrozenModel
+from qatkit.deploy.freeze.streaming import PRODUCTS, StreamedLayers
+from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Grid
 from qatkit.models.pretrained import exact_rotary
 from qatkit.passes.freezing import FrozenLayer, freeze_layer
 from qatkit.plan import DISABLED, UNREACHED, Plan, Site, module_of
+from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.quantizers.quantizer import Clip, Quantizer
-from qatkit.recording.calls import READS_FIRST, READS_VALUES, ROLES, WEIGHTED, Call, output_axis, tensors_in
+from qatkit.recording.calls import READS_FIRST, READS_VALUES, ROLES, STACK, WEIGHTED, Call, output_axis, tensors_in
 from qatkit.recording.frames import unwrap, wrap
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.attachment import PlannedForward
 from qatkit.run.engine import Engine, check_module
 from qatkit.run.observing import Observe
 from qatkit.run.parallel import start_learned_weights
-from qatkit.run.runner import OnGrid, Runner
-from qatkit.run.simulation import SIMULATE
+from qatkit.run.runner import Grids, OnGrid, Runner
+from qatkit.run.simulation import SIMULATE, Simulate
 from qatkit.run.weights import within_norm
 from qatkit.snapshots import device_of, evaluating
+from qatkit.support import scratch
 from qatkit.support.errors import QuantizationError
 from qatkit.support.sharding import is_sharded
 from qatkit.support.torch_internals import is_compiled
@@ -45,8 +49,14 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 @contextlib.contextmanager
-def freeze(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) -> Iterator[FrozenModel]:
-    """Yield the frozen form of a prepared model, or of one with hand-placed layers. Afterwards it is as it was."""
+def freeze(
+    model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None, *, needs_outputs: bool = True
+) -> Iterator[FrozenModel]:
+    """Yield the frozen form of a prepared model, or of one with hand-placed layers. Afterwards it is as it was.
+
+    A language model's codes are made on demand, within this context. Without ``needs_outputs`` its quantized matrices
+    are not even read, and only the names and shapes of its outputs are right.
+    """
     model, example = unwrapped(model), as_inputs(example_inputs)
     engine = source.engine_for(model)
     # A weight writer traces nothing, so the model can stay in its own type and on its own device.
@@ -59,7 +69,7 @@ def freeze(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) ->
             engine = Engine(model, Plan())
             stack.callback(unwrap, model, engine)
             wrap(model, engine, PlannedForward)
-        stack.enter_context(evaluating(model))
+        stack.enter_context(evaluating(model, keep_buffers=False))  # ``state.kept`` sees to those.
         stack.enter_context(exact_rotary(model))
         stack.enter_context(state.kept(model))
         if engine.plan.fused:  # What they share has to be settled before the first of them is frozen.
@@ -67,8 +77,28 @@ def freeze(model: nn.Module, example_inputs: Any, dynamic_shapes: Any = None) ->
         target = target_named(engine.plan.target)
         frozen = FrozenModel(model=model, engine=engine, target=target, example=example, dynamic_shapes=dynamic_shapes)
         frozen.trained, frozen.buffers = trained, {name: t.clone() for name, t in state.buffers(model).items()}
-        _Freezer(frozen).fill()
+        _Freezer(frozen, needs_outputs).fill()
         yield frozen
+
+
+class _OnDemand(Simulate):
+    """Simulates, but runs the layers whose codes are made on demand without a copy of their weights."""
+
+    def __init__(self, frozen: FrozenModel, needs_outputs: bool) -> None:
+        super().__init__()
+        self.uses, self.needs_outputs, self.streamed = frozen.uses, needs_outputs, StreamedLayers(frozen.is_mapped)
+
+    def compute(self, run: Runner, site: Site, call: Call, grids: Grids) -> Any:
+        layer = self.uses[-1] if self.uses else None
+        if not (isinstance(layer, FrozenLayer) and layer.site is site and layer.weight.make_rows):
+            return super().compute(run, site, call, grids)
+        stored = call.weights()[0]
+        if site.kind == STACK:
+            return self.streamed.stack(layer.weight, stored, stored.dtype) if self.needs_outputs else stored
+        x = call.get(ROLES[site.kind].input)
+        if site.kind in PRODUCTS and stored.dim() == 2 and not self.needs_outputs:
+            return x.new_zeros((*x.shape[:-1], layer.weight.matrix_shape[0]))
+        return self.streamed.layer(site, call, layer.weight, x, stored.dtype)
 
 
 class _Freezer:
@@ -79,11 +109,14 @@ class _Freezer:
         taken: the operands of the running op that its frozen layer stands for.
         normalized: the results that have their batch norm folded in, as that of the running op has if it ``folds``.
         needed: the ids of the stored tensors whose float values something reads.
+        coded: by the name of its quantizer and its id, each parameter whose codes are made on demand.
         ran: the paths of the modules that have run an op.
     """
 
-    def __init__(self, frozen: FrozenModel) -> None:
+    def __init__(self, frozen: FrozenModel, needs_outputs: bool) -> None:
         self.frozen, self.engine = frozen, frozen.engine
+        self.handler = _OnDemand(frozen, needs_outputs) if frozen.target.is_for_language_models else SIMULATE
+        self.coded: dict[tuple[str, int], QuantizedTensor] = {}
         self.sources, self.normalized = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self.taken: list[Tensor] = []
         self.needed: set[int] = set()
@@ -102,7 +135,7 @@ class _Freezer:
             return frozen.model(*args, **kwargs)
 
         frozen.float_layers = {name: why for name, why in self.engine.plan.floats.items() if self.holds(name)}
-        with self.engine.running(Observe(SIMULATE, self.activation, self.site, self.unplanned, self.op)):
+        with self.engine.running(Observe(self.handler, self.activation, self.site, self.unplanned, self.op)):
             result = frozen.example.run(forward)
         if frozen.model is not self.engine.root:  # It may end before some sites. Idle parameters stay listed.
             floats, ran = frozen.float_layers.items(), set(map(self.module, self.ran))
@@ -189,11 +222,28 @@ class _Freezer:
                     )
                 site = dataclasses.replace(site, fold=None)
             bias = call.get(ROLES[site.kind].bias) if site.kind in ROLES else None
-            layer = freeze_layer(quantizer, self.engine.root, site, within_norm(call, weight), bias, input_grid)
+            limited = within_norm(call, weight)
+            layer = self.on_demand(quantizer, site, limited) or freeze_layer(
+                quantizer, self.engine.root, site, limited, bias, input_grid
+            )
             self.folds = site.fold is not None
             self.frozen.sources[len(self.frozen.uses)] = self.sources_of(weight)
             self.frozen.uses.append(layer)
             self.taken += [weight, bias] if layer.own_bias and bias is not None else [weight]
+
+    def on_demand(self, quantizer: Quantizer, site: Site, weight: Tensor) -> FrozenLayer | None:
+        """Return a language model's layer without its codes, unless that would keep a computed weight in memory."""
+        is_plain = site.kind in (*ROLES, STACK) and site.fold is None and not site.integer_bias
+        if not (self.frozen.target.is_for_language_models and isinstance(quantizer, BlockQuantizer) and is_plain):
+            return None
+        if id(weight) in self.parameters:
+            if (key := (quantizer.name, id(weight))) not in self.coded:
+                self.coded[key] = quantizer.codes_on_demand(weight)
+                self.frozen.coded.add(id(weight))
+            return FrozenLayer(site, self.coded[key])
+        if self.frozen.is_mapped and weight.is_cpu:  # An adapter has been added to it.
+            return FrozenLayer(site, quantizer.codes_on_demand(scratch.copy(weight)))
+        return None
 
     def placed_by_hand(self, x: Tensor, grid: Grid) -> None:
         name, sources = f"{self.path}:fake_quantize#{self.hand_placed}", self.sources_of(x)

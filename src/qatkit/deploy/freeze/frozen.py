@@ -1,5 +1,6 @@
 """The frozen model: every number that a file needs, in no runtime's terms. A writer reads this and nothing else."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -19,6 +20,7 @@ from qatkit.quantizers.quantizer import Clip
 from qatkit.recording.calls import Call, tensors_in
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
+from qatkit.support import scratch
 from qatkit.support.errors import QuantizationError, explained
 from qatkit.targets.target import Target
 
@@ -73,6 +75,8 @@ class FrozenModel:
         state_inputs: by the name of an input, the buffer that forward changes. ``state_outputs`` is alike.
         fixed: the axes that must not be dynamic, with the reason.
         traced: the last trace that a writer has made.
+        coded: the ids of the parameters whose codes are made on demand, which shows whether they are finite.
+        device: where verification multiplies by a language model's weights, if not where they are.
     """
 
     model: nn.Module
@@ -96,6 +100,18 @@ class FrozenModel:
     state_outputs: dict[str, str] = field(default_factory=dict)
     fixed: dict[Axis, str] = field(default_factory=dict)
     traced: Traced | None = None
+    coded: set[int] = field(default_factory=set)
+    device: torch.device | None = None
+
+    @functools.cached_property
+    def is_mapped(self) -> bool:
+        """Whether weights of the model lie in files, so that nothing in memory should grow with it."""
+        return any(map(scratch.is_mapped, self.model.parameters()))
+
+    def set_aside(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return tensors that wait to be written. They wait on the disk if the model's own lie there."""
+        new = {name: tensor for name, tensor in tensors.items() if not scratch.is_mapped(tensor)}
+        return tensors | scratch.copies(new) if self.is_mapped else tensors
 
     @property
     def activations(self) -> dict[int, FrozenActivation]:

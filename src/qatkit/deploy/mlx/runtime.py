@@ -6,8 +6,7 @@ import importlib
 import importlib.util
 import json
 import os
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,17 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from qatkit.deploy.quiet import silenced
-from qatkit.deploy.runtimes.runtime import FileRejectedError, LanguageRuntime, LanguageSession, Predictions, Tensors
+from qatkit.deploy.runtimes.runtime import (
+    FileRejectedError,
+    LanguageRuntime,
+    LanguageSession,
+    Predictions,
+    Tensors,
+    steps_per_second,
+)
+from qatkit.formats.pieces import row_pieces
 from qatkit.formats.types import E2M1
+from qatkit.support import scratch
 from qatkit.support.errors import explained
 
 AS_HEAD = ":as_linear"  # After an embedding's path, this names its result as the output head.
@@ -51,11 +59,15 @@ class MlxSession(LanguageSession):
         settings = json.loads((self.path / "config.json").read_bytes())["quantization"]
         stored = {name: t for file in self.path.glob("model*.safetensors") for name, t in load_file(file).items()}
         for name, tensor in stored.items():
-            if tensor.dtype == torch.uint32:
-                layer = name.removesuffix(".weight")
-                own, scales, biases = settings.get(layer, settings), f"{layer}.scales", f"{layer}.biases"
-                tensor = _dequantized(tensor, stored[scales], stored.get(biases), own)
-            yield name, tensor
+            if tensor.dtype != torch.uint32:
+                yield name, tensor
+                continue
+            layer = name.removesuffix(".weight")
+            words, scales = tensor.flatten(0, -2), stored[f"{layer}.scales"].flatten(0, -2)
+            own, biases = settings.get(layer, settings), stored.get(f"{layer}.biases")
+            for some in row_pieces((len(words), scales.shape[1] * own["group_size"])):
+                own_biases = None if biases is None else biases.flatten(0, -2)[some]
+                yield name, _dequantized(words[some], scales[some], own_biases, own)
 
     def token_ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self.loaded[1].encode(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -72,13 +84,43 @@ class MlxSession(LanguageSession):
         """Return the logits and the layers' results. MLX is slow without a GPU, so one run gives both."""
         if (key := tuple(tokens[0].tolist())) not in self.runs:
             (mx, mlx_lm), model = libraries(), self.loaded[0]
-            _check_range(model, tokens)
+            self._check_range(model, tokens)
             self._widen(model)
-            cache = mlx_lm.models.cache.make_prompt_cache(model)
+            cache, logits = mlx_lm.models.cache.make_prompt_cache(model), []
             with _watching(model) as results, _uncompiled():
-                logits = [_tensor(model(mx.array(piece.numpy()), cache=cache)) for piece in _pieces(tokens)]
-            self.runs[key] = torch.cat(logits, 1), {name: torch.cat(parts, 1) for name, parts in results.items()}
+                for piece in _pieces(tokens):
+                    with self._releasing(model, mx.float32):
+                        logits.append(_tensor(model(mx.array(piece.numpy()), cache=cache)))
+            joined = {name: scratch.copy(torch.cat(results.pop(name), 1)) for name in list(results)}
+            self.runs[key] = torch.cat(logits, 1), joined
+            mx.clear_cache()
         return self.runs[key]
+
+    def _check_range(self, model: Any, tokens: Tensor) -> None:
+        """Raise if a model in float16 overflows, which a run in float32 would not show."""
+        mx, tokens = libraries()[0], tokens[:, :_NARROW_TOKENS]
+        with _uncompiled():
+            if model(mx.array(tokens.numpy())).dtype != mx.float16:  # MLX computes them only if they are read.
+                return
+            with self._releasing(model):
+                if not mx.isfinite(model(mx.array(tokens.numpy()))).all():
+                    raise FileRejectedError("the model", "overflows in float16; load it in bfloat16 or in float32")
+
+    def _releasing(self, model: Any, dtype: Any = None) -> contextlib.AbstractContextManager[None]:
+        """MLX reads an array when it is needed, and then keeps it. So a layer that has run gets unread ones."""
+        mx, mlx_lm = libraries()
+        with silenced():
+            unread = mlx_lm.utils.load_model(self.path, lazy=True)[0]
+        if dtype is not None:
+            unread.set_dtype(dtype)
+        spares = {path: layer.parameters() for path, layer in unread.named_modules() if "scales" in layer}
+
+        def release(layer: Any, path: str, _: str, result: Any) -> Any:
+            mx.eval(result)
+            layer.update(spares.pop(path, {}))
+            return result
+
+        return _following({path: layer for path, layer in model.named_modules() if path in spares}, release)
 
     def _widen(self, model: Any) -> None:
         mx, stored = libraries()[0], dict(importlib.import_module("mlx.utils").tree_flatten(model.parameters()))
@@ -109,8 +151,7 @@ class Mlx(LanguageRuntime):
         model = MlxSession(path, None).loaded[0]
         steps = importlib.import_module("mlx_lm.generate").generate_step(mx.array([3]), model, max_tokens=count + 1)
         next(steps)
-        begin = time.perf_counter()
-        return len(list(steps)) / (time.perf_counter() - begin)
+        return steps_per_second(steps)
 
 
 def installed() -> bool:
@@ -134,15 +175,6 @@ def _pieces(tokens: Tensor) -> list[Tensor]:
     return list(tokens.split([tokens.shape[1] - steps, *[1] * steps], 1))
 
 
-def _check_range(model: Any, tokens: Tensor) -> None:
-    """Raise if a model in float16 overflows, which a run in float32 would not show."""
-    mx = libraries()[0]
-    with _uncompiled():
-        logits = model(mx.array(tokens[:, :_NARROW_TOKENS].numpy()))  # MLX computes them only if they are read.
-        if logits.dtype == mx.float16 and not mx.isfinite(logits).all():
-            raise FileRejectedError("the model", "overflows in float16; load it in bfloat16 or in float32")
-
-
 def _dequantized(words: Tensor, scales: Tensor, biases: Tensor | None, format: dict[str, Any]) -> Tensor:
     """Decode a weight with MLX, or else as MLX would. MXFP4 has no biases."""
     group, bits = format["group_size"], format["bits"]
@@ -160,25 +192,36 @@ def _dequantized(words: Tensor, scales: Tensor, biases: Tensor | None, format: d
 
 @contextlib.contextmanager
 def _watching(model: Any) -> Iterator[dict[str, list[Tensor]]]:
-    """Gather what each quantized layer returns. MLX has no hooks, so each gets a class of its own meanwhile."""
+    """Gather what each quantized layer returns."""
     nn, results = importlib.import_module("mlx.nn"), dict[str, list[Tensor]]()
 
-    def watched(method: Any, name: str) -> Any:
-        def call(layer: Any, x: Any) -> Any:
-            result = method(layer, x).astype(libraries()[0].float32)  # An embedding in MXFP4 gives bfloat16.
-            results.setdefault(name, []).append(_tensor(result))
-            return result
+    def watch(_: Any, path: str, method: str, result: Any) -> Any:
+        result = result.astype(libraries()[0].float32)  # An embedding in MXFP4 gives bfloat16.
+        results.setdefault(path + AS_HEAD * (method == "as_linear"), []).append(_tensor(result))
+        return result
 
-        return call
+    kinds = nn.QuantizedLinear | nn.QuantizedEmbedding
+    with _following({path: layer for path, layer in model.named_modules() if isinstance(layer, kinds)}, watch):
+        yield results
+
+
+@contextlib.contextmanager
+def _following(layers: dict[str, Any], hook: Callable[[Any, str, str, Any], Any]) -> Iterator[None]:
+    """Pass each layer's result through ``hook``, after the layer, its path and the method that has run.
+
+    MLX has no hooks, so each layer gets a class of its own meanwhile.
+    """
+
+    def followed(kind: Any, path: str, method: str) -> Any:
+        return lambda layer, *args, **kwargs: hook(layer, path, method, getattr(kind, method)(layer, *args, **kwargs))
 
     with contextlib.ExitStack() as stack:
-        for path, layer in model.named_modules():
-            if isinstance(layer, nn.QuantizedLinear | nn.QuantizedEmbedding):
-                kind, names = type(layer), {"__call__": path, "as_linear": path + AS_HEAD}
-                methods = {key: watched(getattr(kind, key, None), name) for key, name in names.items()}
-                stack.callback(object.__setattr__, layer, "__class__", kind)
-                object.__setattr__(layer, "__class__", type(kind.__name__, (kind,), methods))
-        yield results
+        for path, layer in layers.items():
+            kind = type(layer)
+            methods = {method: followed(kind, path, method) for method in ("__call__", "as_linear")}
+            stack.callback(object.__setattr__, layer, "__class__", kind)
+            object.__setattr__(layer, "__class__", type(kind.__name__, (kind,), methods))
+        yield
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.safetensors_folder import empty_model
+from qatkit.formats.pieces import in_pieces
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import e2m1_codes, e8m0_codes
 from qatkit.models.adapters import tensor_of
@@ -43,30 +44,42 @@ class Entry(NamedTuple):
     def layer(self) -> str:
         return self.name.rpartition(".")[0]
 
-    def values(self, dtype: torch.dtype) -> Tensor:
-        """Return what it stands for in a model of this type."""
-        if isinstance(self.source, QuantizedTensor):
-            return self._cut(self.source.rows().dequantize())
+    def floats(self, dtype: torch.dtype) -> Tensor:
+        """Return a tensor in float as a model of this type has it."""
+        assert isinstance(self.source, Tensor)
         values = self.source.detach().float() + self.offset if self.offset else self.source.detach()
         return values.to(torch.float32 if self.is_wide else dtype)
 
+    def values(self, dtype: torch.dtype) -> Iterator[Tensor]:
+        """Yield what it stands for in a model of this type, in pieces."""
+        if isinstance(self.source, QuantizedTensor):
+            return (piece.dequantize() for piece in self.source.pieces(self._order().flatten()))
+        return in_pieces(self.floats(dtype))
+
     def stored(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """Return its tensors in the file. Scales and biases have so few bits that every float type holds them."""
+        """Return its tensors in the file."""
         if not isinstance(self.source, QuantizedTensor):
-            return {self.name: self.values(dtype)}
-        weight = self.source.rows()
-        assert weight.blocks is not None
-        codes, (scales, biases) = self._cut(weight.codes), weight.blocks.per_block()
-        if biases is None:
-            parts = {"weight": _packed(e2m1_codes(codes), 4), "scales": e8m0_codes(self._cut(scales))}
-        else:
-            grid = {"scales": self._cut(scales).to(dtype, copy=True), "biases": self._cut(biases).to(dtype, copy=True)}
-            parts = {"weight": _packed(codes, weight.bits), **grid}
+            return {self.name: self.floats(dtype).contiguous()}
+        order = self._order()
+        pieces = [_parts(piece, dtype) for piece in self.source.pieces(order.flatten())]
+        parts = {part: torch.cat([piece[part] for piece in pieces]).unflatten(0, order.shape) for part in pieces[0]}
+        parts["weight"] = parts["weight"].view(torch.uint32)
         return {f"{self.layer}.{part}": tensor for part, tensor in parts.items()}
 
-    def _cut(self, matrix: Tensor) -> Tensor:
+    def _order(self) -> Tensor:
+        """Return the indices of its rows among the source's, with an axis for any experts."""
         assert isinstance(self.source, QuantizedTensor)
-        return matrix.unflatten(0, (*self.source.codes.shape[:-2], -1))[..., self.rows, :].cpu()
+        rows = torch.arange(self.source.matrix_shape[0], device="cpu")
+        return rows.view(*self.source.codes.shape[:-2], -1)[..., self.rows]
+
+
+def _parts(rows: QuantizedTensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Scales and biases have so few bits that every float type holds them."""
+    assert rows.blocks is not None
+    codes, (scales, biases) = rows.codes.cpu(), rows.blocks.to("cpu").per_block()
+    if biases is None:
+        return {"weight": _packed(e2m1_codes(codes), 4), "scales": e8m0_codes(scales)}
+    return {"weight": _packed(codes, rows.bits), "scales": scales.to(dtype), "biases": biases.to(dtype)}
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:
@@ -74,7 +87,7 @@ def _packed(codes: Tensor, bits: int) -> Tensor:
     eights = codes.unflatten(-1, (-1, 8))
     words = functools.reduce(torch.bitwise_or, (eights[..., place].long() << bits * place for place in range(8)))
     stream = words.contiguous().unsqueeze(-1).view(torch.uint8)[..., :bits]
-    return stream.contiguous().flatten(-2).view(torch.uint32)
+    return stream.contiguous().flatten(-2)
 
 
 def entries(layers: NamedLayers, model: LanguageModel) -> Iterator[Entry]:

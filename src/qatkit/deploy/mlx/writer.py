@@ -38,7 +38,8 @@ class MlxWriter(WeightWriter):
             taps |= {head.site: Tap(embedding.layer + AS_HEAD)} if head.site else {}
         settings = {"dtype": str(dtype).removeprefix("torch."), "tie_word_embeddings": is_tied}
         config = config_of(model, quantization=_quantization(found), **settings)
-        files = safetensors_folder.save({name: t for entry in found for name, t in entry.stored(dtype).items()}, path)
+        waiting = (layers.frozen.set_aside(entry.stored(dtype)) for entry in found)
+        files = safetensors_folder.save({name: t for tensors in waiting for name, t in tensors.items()}, path)
         with naming_a_full_disk(path):
             generating.save(model.module, tokenizer, path)
             (path / "config.json").write_text(json.dumps(config, indent=2, ensure_ascii=False), encoding="utf-8")
@@ -52,11 +53,8 @@ class MlxWriter(WeightWriter):
             tapped=functools.partial(TappedFile, path, layers.by_index(taps)),
             tokenizer=tokenizer,
             longest_run=min([RUNTIME.sample_length, *limits]),
-            stored={
-                entry.name: StoredWeight(functools.partial(entry.values, dtype), (entry.site,) * bool(entry.site))
-                for entry in found
-            },
-            runtime_options={"unrounded": {entry.name: entry.values(torch.float32) for entry in found if entry.offset}},
+            stored={entry.name: _stored(entry, dtype) for entry in found},
+            runtime_options={"unrounded": {entry.name: entry.floats(torch.float32) for entry in found if entry.offset}},
             embedding_gain_type=torch.bfloat16 if model.model_type == "gemma3_text" else torch.float32,
         )
 
@@ -67,6 +65,11 @@ class MlxWriter(WeightWriter):
         count = sum(3 * (weight.dim() - 1) for weight in quantized) + 2 * len(floats)
         values = sum(4 * tensor.numel() if tensor.dim() == 1 else tensor.nbytes for tensor in floats)
         return count * safetensors_folder.ENTRY_BYTES + values
+
+
+def _stored(entry: Entry, dtype: torch.dtype) -> StoredWeight:
+    rank = (entry.source if isinstance(entry.source, Tensor) else entry.source.codes).dim()
+    return StoredWeight(functools.partial(entry.values, dtype), (entry.site,) * bool(entry.site), rank == 2)
 
 
 def _entry_of(found: list[Entry], layers: tuple[str, ...]) -> Entry:
@@ -93,7 +96,7 @@ def _is_tied(model: LanguageModel, embedding: Entry, head: Entry) -> bool:
     if isinstance(first, Tensor) or isinstance(last, Tensor):
         is_same = isinstance(first, Tensor) and isinstance(last, Tensor) and torch.equal(first, last)
     else:
-        is_same = first.name == last.name and torch.equal(first.codes, last.codes)
+        is_same = first.name == last.name and first.equals(last)
     if wanted == "tied" and not is_same:
         raise QuantizationError(
             f"mlx_lm uses the embedding of {model.model_type} as its head too, and this model's two differ; give both "

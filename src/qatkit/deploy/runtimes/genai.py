@@ -2,7 +2,6 @@
 
 import functools
 import json
-import time
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,8 @@ import torch
 from torch import Tensor
 
 from qatkit.deploy.runtimes import ort
-from qatkit.deploy.runtimes.runtime import LanguageRuntime, LanguageSession, Predictions, Tensors
+from qatkit.deploy.runtimes.runtime import LanguageRuntime, LanguageSession, Predictions, Tensors, steps_per_second
+from qatkit.support import scratch
 from qatkit.support.errors import explained, import_extra
 from qatkit.targets.genai import GENAI
 
@@ -44,7 +44,7 @@ class GenaiSession(LanguageSession):
             mask = torch.cat([mask, torch.ones_like(piece)], 1)
             steps.append(run({"input_ids": piece, "attention_mask": mask, **cache}))
             cache = {name: steps[-1].pop(f"present.{name.partition('.')[2]}") for name in cache}
-        return {name: torch.cat([step[name] for step in steps], 1) for name in steps[0]}
+        return {name: scratch.copy(torch.cat([step.pop(name) for step in steps], 1)) for name in list(steps[0])}
 
     def predict(self, text: str, length: int) -> Predictions:
         prompt = _prompt_length(tokens := self.row_of(text, length))
@@ -115,14 +115,11 @@ def logits(model: Any, tokens: Tensor, prompt: int) -> Tensor:
 
 
 def tokens_per_second(model: Any, count: int) -> float:
-    """Time ``count`` greedy steps after a prompt of one token."""
+    """Time up to ``count`` greedy steps after a prompt of one token."""
     generator = _generator(model, count + 3)
     generator.append_tokens(np.array([3], np.int32))
     generator.generate_next_token()
-    begin = time.perf_counter()
-    for _ in range(count):
-        generator.generate_next_token()
-    return count / (time.perf_counter() - begin)
+    return steps_per_second(generator.generate_next_token() for _ in range(count))
 
 
 RUNTIME = Genai()

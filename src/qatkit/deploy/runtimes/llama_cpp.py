@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import struct
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,16 +15,27 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from qatkit.deploy.runtimes.runtime import FileRejectedError, LanguageRuntime, LanguageSession, Predictions
+from qatkit.deploy.runtimes.runtime import (
+    TIMED_SECONDS,
+    FileRejectedError,
+    LanguageRuntime,
+    LanguageSession,
+    Predictions,
+)
+from qatkit.formats.pieces import row_pieces
 from qatkit.support.errors import QuantizationError, import_extra
 from qatkit.targets.gguf.pooling import RANK
 from qatkit.targets.gguf.tokenizers import closing_token, trailing_token
 
 HOW_TO_GET = "install llama.cpp, as with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
-_ROWS, _DECODED_ROWS = 2, 1024
+ROWS = 2
+_TRIED_TOKENS, _REPETITIONS = 4, 3
 _POOLED_ROWS = 24  # A reranker gives one number for each, and few of those would not show how large its noise is.
 _SPARE_TEXTS = (32, 64, 128, 256, 512, 1024)
 _DEPTH = 16  # llama-perplexity cuts log-probabilities off so far below the greatest.
+# Flash attention computes in float16, whatever the cache holds. Repacking copies the weights from the mapped file into
+# memory. Older builds reject these settings as options.
+_SETTINGS = {"LLAMA_ARG_FLASH_ATTN": "off", "LLAMA_ARG_REPACK": "0"}
 
 
 class LlamaCppSession(LanguageSession):
@@ -33,8 +45,8 @@ class LlamaCppSession(LanguageSession):
         return _missing("perplexity")
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        for tensor in library().GGUFReader(self.path).tensors:
-            yield tensor.name, _decoded(tensor)
+        for tensor in _tensors_in(self.path):
+            yield from ((tensor.name, piece) for piece in _decoded(tensor))
 
     def token_ids(self, text: str, *, add_special_tokens: bool) -> list[int] | None:
         """This reads only the file's header."""
@@ -48,10 +60,12 @@ class LlamaCppSession(LanguageSession):
     def predict(self, text: str, length: int) -> Predictions:
         """llama-perplexity saves the predictions from the middle of each row on, without the last."""
         length, count = length // 2 * 2, len(self.tokenizer(text, verbose=False).input_ids)
-        tokens, found = _log_probabilities(self.path, f"{text}\n" * (2 + length * (_ROWS + 1) // count), length)
+        tokens, found = _log_probabilities(self.path, f"{text}\n" * (2 + length * (ROWS + 1) // count), length)
         if (first := leading_token(self.tokenizer)) is not None:
             tokens[:, 0] = first
-        return Predictions(tokens, found, (tuple(tokens.shape),), slice(tokens.shape[1] // 2, -1), _DEPTH)
+        return Predictions(
+            tokens, found, (tuple(tokens.shape),), slice(tokens.shape[1] // 2 - tokens.shape[1], -1), _DEPTH
+        )
 
 
 class PoolingSession(LlamaCppSession):
@@ -115,21 +129,44 @@ class LlamaCpp(LanguageRuntime):
     def tokens_per_second(self, path: Path, count: int) -> float | None:
         if not installed("bench"):
             return None
-        done = _run("bench", "-m", path, "-p", 0, "-n", count, "-r", 3, "-t", torch.get_num_threads(), "-o", "json")
-        return json.loads(done.stdout)[0]["avg_ts"]
+        speed = _bench(path, min(count, _TRIED_TOKENS), 1)
+        tokens = min(_REPETITIONS * count, int(speed * TIMED_SECONDS))
+        return _bench(path, min(count, tokens), max(1, tokens // count)) if tokens > 2 * _TRIED_TOKENS else speed
+
+
+def _bench(path: Path, count: int, repetitions: int) -> float:
+    sizes = "-p", 0, "-n", count, "-r", repetitions, "-t", torch.get_num_threads()
+    return json.loads(_run("bench", "-m", path, *sizes, "-o", "json").stdout)[0]["avg_ts"]
 
 
 def library() -> Any:
     return import_extra("gguf", "gguf", "a GGUF file")
 
 
-def _decoded(tensor: Any) -> Tensor:
-    """Decode a few rows at a time, since the gguf package holds its result twice."""
-    values = np.empty(tensor.shape[::-1].tolist(), np.float32)
-    rows, stored = (each.reshape(-1, each.shape[-1]) for each in (values, tensor.data))
-    for some in (slice(start, start + _DECODED_ROWS) for start in range(0, len(rows), _DECODED_ROWS)):
-        rows[some] = library().quants.dequantize(stored[some], tensor.tensor_type)
-    return torch.from_numpy(values)
+def _tensors_in(path: Path) -> list[Any]:
+    """The package would make several objects for each token, which takes seconds and up to a gigabyte."""
+    gguf = library()
+
+    def parts(reader: Any, start: int, kind: int) -> Any:
+        if kind != gguf.GGUFValueType.ARRAY:
+            return gguf.GGUFReader._get_field_parts(reader, start, kind)  # noqa: SLF001
+        (item, count), end = struct.unpack_from("=IQ", data := memoryview(reader.data), start), start + 12
+        if item in reader.gguf_scalar_to_np:
+            end += count * np.dtype(reader.gguf_scalar_to_np[item]).itemsize
+        elif item == gguf.GGUFValueType.STRING:
+            for _ in range(count):
+                end += 8 + struct.unpack_from("=Q", data, end)[0]
+        else:
+            return gguf.GGUFReader._get_field_parts(reader, start, kind)  # noqa: SLF001
+        return end - start, [], [], [gguf.GGUFValueType.ARRAY]
+
+    return type("SkippingArrays", (gguf.GGUFReader,), {"_get_field_parts": parts})(path).tensors
+
+
+def _decoded(tensor: Any) -> Iterator[Tensor]:
+    stored = tensor.data.reshape(-1, tensor.data.shape[-1]).view(np.ndarray)  # A memmap is slow to slice.
+    for some in row_pieces((len(stored), int(tensor.shape[0]))):
+        yield torch.from_numpy(np.require(library().quants.dequantize(stored[some], tensor.tensor_type), None, "W"))
 
 
 def leading_token(tokenizer: Any) -> int | None:
@@ -148,8 +185,7 @@ def _missing(name: str) -> str | None:
 
 def _run(name: str, *arguments: object) -> subprocess.CompletedProcess[str]:
     command = [shutil.which(f"llama-{name}") or "", *map(str, arguments)]
-    # Flash attention computes in float16, whatever the cache holds. Older builds reject this setting as an option.
-    settings = os.environ | {"LLAMA_ARG_FLASH_ATTN": "off"} if name in ("perplexity", "embedding") else None
+    settings = os.environ | _SETTINGS if name in ("perplexity", "embedding") else None
     done = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace", env=settings
     )
@@ -192,13 +228,14 @@ def pooled(model: Path, texts: Sequence[str], length: int) -> Tensor:
 def _log_probabilities(model: Path, text: str, length: int) -> tuple[Tensor, Tensor]:
     """Return the first tokens of a text in rows of ``length``, and the predictions that llama-perplexity saves."""
     saved = model.with_name(f"{model.name}.logits")
-    sizes = "-c", length, "-b", length, "--chunks", _ROWS, "-t", torch.get_num_threads(), "-ctk", "f32", "-ctv", "f32"
+    sizes = "-c", length, "-b", length, "--chunks", ROWS, "-t", torch.get_num_threads(), "-ctk", "f32", "-ctv", "f32"
     _run("perplexity", "-m", model, "-f", _text_file(model, text), *sizes, "--kl-divergence-base", saved)
     length, vocabulary, chunks = np.fromfile(saved, np.int32, 3, offset=8).tolist()
     tokens = np.fromfile(saved, np.int32, chunks * length, offset=20).reshape(chunks, length)
     row = np.dtype([("step", "f4"), ("least", "f4"), ("codes", "u2", vocabulary + vocabulary % 2)])
     rows = np.fromfile(saved, row, offset=20 + tokens.nbytes)
-    values = rows["codes"][:, :vocabulary] * rows["step"][:, None] + rows["least"][:, None]
+    values = rows["codes"][:, :vocabulary] * rows["step"][:, None]
+    values += rows["least"][:, None]
     return torch.from_numpy(tokens).long(), torch.from_numpy(values).unflatten(0, (chunks, -1))
 
 

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import pkgutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from torch import Tensor
 from qatkit.deploy.quiet import silenced
 from qatkit.support.errors import QuantizationError, import_extra
 from qatkit.targets.target import Target
+
+TIMED_SECONDS = 2.0
+"""A language model is timed for about so long at most, or else for a few tokens."""
 
 Tensors = dict[str, Tensor]
 Session = Callable[[Tensors], Tensors]
@@ -83,7 +87,7 @@ class Runtime:
         return None
 
     def tokens_per_second(self, path: Path, count: int) -> float | None:
-        """Time a language model as it writes ``count`` tokens. Return None if that can't be done on this machine."""
+        """Time a language model as it writes up to ``count`` tokens. Return None if this machine can't do that."""
         return None
 
 
@@ -127,7 +131,7 @@ class Predictions(NamedTuple):
 
     Attributes:
         calls: the shape of the tokens in each call that the runtime has made.
-        places: the positions in a row that ``logits`` are for.
+        places: the positions in a row that ``logits`` are for. Counted from its end, they spare computing the others.
         depth: how far below the greatest the logits are cut off, if they are.
         mask: which tokens are no padding, if ``logits`` has one result for each row: an embedding, or scores.
     """
@@ -155,7 +159,7 @@ class LanguageSession:
         return None
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield the weights by name, as the runtime decodes them."""
+        """Yield the weights by name, as the runtime decodes them. A large one comes in pieces, one after another."""
         return iter(())
 
     def token_ids(self, text: str, *, add_special_tokens: bool) -> list[int] | None:
@@ -202,6 +206,16 @@ class LanguageRuntime(Runtime):
     def missing_programs(self) -> str | None:
         """If it can only read files on this machine and not run them, say what to install."""
         return None
+
+
+def steps_per_second(steps: Iterable[Any]) -> float:
+    """Time the steps, until they or ``TIMED_SECONDS`` are over."""
+    begin, count = time.perf_counter(), 0
+    for _ in steps:
+        count += 1
+        if time.perf_counter() - begin > TIMED_SECONDS:
+            break
+    return count / (time.perf_counter() - begin)
 
 
 def runtime_of(target: Target) -> Runtime:

@@ -19,9 +19,11 @@ from torch.overrides import TorchFunctionMode
 
 from qatkit.deploy.quiet import silenced
 from qatkit.deploy.runtimes.runtime import FileRejectedError, LanguageRuntime, LanguageSession, Predictions, Tensors
+from qatkit.formats.pieces import row_pieces
 from qatkit.recording.calls import Call, kind_of
 from qatkit.recording.inputs import Inputs
 from qatkit.run.runner import map_expert_rows
+from qatkit.support import scratch
 
 Readers = dict[str, Callable[[], Tensor]]
 """By name, the functions that unpack compressed weights."""
@@ -39,12 +41,28 @@ def in_float32(call: Call, run: Callable[[Call], Any]) -> Any:
     """Run one op of a model that is stored in 16 bits."""
     if call.kind in _TAKES_ONE_TYPE or call.kind.startswith("grouped_mm"):
         original = call.func  # The operands stay as they are until then, since a site is known by its weight.
-        call.func = lambda *args, **kwargs: Inputs(args, kwargs).map(_widened).call(original)
+        widen = _linear_in_pieces if call.kind == "linear" else _widened_op
+        call.func = functools.partial(widen, original)
     given: Any = call.args[0] if call.args else None
     result = run(call)
     if call.kind in ("to", "type_as") and given.dtype == torch.float32 and given.dim() > 1 and result.dtype in _HALVES:
         return given.to(result.device)  # The model has cast an activation to the type of a weight.
     return result.float() if call.kind == "embedding" else result
+
+
+def _widened_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return Inputs(args, kwargs).map(_widened).call(op)
+
+
+def _linear_in_pieces(linear: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """A head that stays in float is the model's largest tensor."""
+    if kwargs or args[1].dim() != 2 or args[1].dtype not in _HALVES:
+        return _widened_op(linear, *args, **kwargs)
+    x, weight, bias = (*args, None)[:3]
+    result = x.new_empty((*x.shape[:-1], len(weight)), dtype=torch.float32)
+    for some in row_pieces(weight.shape):
+        result[..., some] = _widened_op(linear, x, weight[some], *(() if bias is None else (bias[some],)))
+    return result
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -118,8 +136,9 @@ class TransformersSession(LanguageSession):
         """Hooks show them, so the folder needs no copy."""
         results: Tensors = {}
 
-        def keep(name: str, _: nn.Module, inputs: Any, result: Tensor) -> None:
-            results[name] = result
+        def keep(name: str, _: nn.Module, inputs: Any, result: Any) -> None:
+            if isinstance(result, Tensor):  # A router returns several.
+                results[name] = scratch.copy(result)  # Together they grow with the model's depth.
 
         hooks = [layer.register_forward_hook(functools.partial(keep, name)) for name, layer in self.layers.items()]
         self._logits(tokens, quantizes_inputs=False)
@@ -219,7 +238,10 @@ def _take_experts(tensors: Tensors, path: str, empty: Any, scheme: Any, dtype: A
             found[_STACKS[match[3]]][int(match[2]), match[3]][match[4]] = tensors.pop(match[0])
 
     def read(matrices: list[Tensors], shape: torch.Size) -> Tensor:
-        rows = torch.cat([_unpacked(matrix, scheme) for matrix in matrices]).unflatten(0, (shape[0], -1))
+        rows = torch.empty(shape.numel(), dtype=torch.float32, device="cpu").view(len(matrices), -1)
+        for row, matrix in zip(rows, matrices, strict=True):
+            row.copy_(_unpacked(matrix, scheme).flatten())
+        rows = rows.view(shape[0], -1, shape[1 if getattr(empty, "is_transposed", False) else 2])
         return rows.mT.contiguous() if getattr(empty, "is_transposed", False) else rows
 
     readers: Readers = {}
@@ -233,11 +255,29 @@ def _take_experts(tensors: Tensors, path: str, empty: Any, scheme: Any, dtype: A
 
 
 def _unpacked(stored: dict[str, Any], scheme: Any) -> Tensor:
-    """Return a matrix in float32, as compressed-tensors decodes it."""
-    from compressed_tensors.compressors import BaseCompressor
-
+    """Return a matrix in float32. compressed-tensors takes several times its memory, and so gets pieces of rows."""
     if scheme is None:
         return stored["weight"].float()
+    codes = stored.get("weight_packed", stored.get("weight"))
+    height, result = (scheme.weights.block_structure or [1])[0], None
+    width = codes.shape[1] * codes.element_size() * 8 // scheme.weights.num_bits
+    for some in row_pieces((len(codes), width), multiple=height):
+        assert isinstance(some, slice)
+        piece = stored | {name: stored[name][some] for name in ("weight", "weight_packed") if name in stored}
+        piece["weight_scale"] = stored["weight_scale"][some.start // height : some.stop // height]
+        if "weight_shape" in stored:  # The decoder has to see that of the file, less the other pieces' rows.
+            piece["weight_shape"] = stored["weight_shape"].detach().clone()
+            piece["weight_shape"][0] -= len(codes) - len(codes[some])
+        values = _decompressed(piece, scheme)
+        result = values.new_empty((len(codes), values.shape[1])) if result is None else result
+        result[some] = values
+    assert result is not None
+    return result
+
+
+def _decompressed(stored: dict[str, Any], scheme: Any) -> Tensor:
+    from compressed_tensors.compressors import BaseCompressor
+
     stored = {name: tensor.detach() for name, tensor in stored.items()}
     if scheme.weights.type == "int" or scheme.weights.num_bits == 8:  # The result gets the type of such scales.
         stored["weight_scale"] = stored["weight_scale"].float()

@@ -2,21 +2,24 @@
 
 import contextlib
 import copy
+import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qatkit.deploy import metrics
 from qatkit.deploy.freeze.frozen import FrozenModel
+from qatkit.deploy.freeze.streaming import StreamedLayers
 from qatkit.deploy.runtimes.runtime import LanguageRuntime, Predictions, runtime_of
 from qatkit.deploy.runtimes.vllm import in_float32
 from qatkit.deploy.verify.layers import Fault, LayerComparison
 from qatkit.deploy.verify.tokens import AWKWARD, PROSE, plain_text
 from qatkit.deploy.writers.written import WrittenWeights
+from qatkit.formats.pieces import in_pieces
 from qatkit.formats.types import FLOAT_TYPES, NUMBER_TYPES
 from qatkit.models.encoders import POOLINGS, SentenceEncoder
 from qatkit.plan import TEMPLATE_MATCH, Site
@@ -43,6 +46,7 @@ class LanguageRun:
         self.frozen, self.written, self.runtime, self.path = frozen, written, runtime, path
         self.model = find_language_model(frozen.model, frozen.target.name).module
         self.has_head = self.model.get_output_embeddings() is not None
+        self.has_experts = any("topk" in kinds for kinds in frozen.readers.values())
         self.length = min(runtime.sample_length, written.longest_run)
         with explained(f"{runtime.name} could not load the exported model"):
             self.session = runtime.session(path, written.tokenizer, **written.runtime_options)
@@ -58,7 +62,7 @@ class LanguageRun:
             tapped.unlink()
         theirs = {index: tap.read(results) for index, tap in taps.items()}
         comparison = LayerComparison(self.frozen, theirs, advice=_NOT_IN_THE_FILE)
-        _FrozenWeights(self, self.runtime.shows_quantized_inputs, comparison=comparison).logits(tokens)
+        _FrozenWeights(self, [_Rounding(self.runtime.shows_quantized_inputs)], comparison).logits(tokens)
         return comparison
 
     def compare_outputs(self) -> tuple[Fault | None, dict[str, Any]]:
@@ -66,25 +70,36 @@ class LanguageRun:
         pooling = self.written.runtime_options.get("pooling")  # With one, the runtime does not show its token ids.
         with explained(f"{self.runtime.name} could not run the exported model"):
             predictions = self.session.predict(plain_text(self.written) if pooling else PROSE + AWKWARD, self.length)
-        exact = _FrozenWeights(self, True)
-        found, expected = predictions.logits, _like(predictions, exact, pooling)
-        distances, noise = self._distances(expected, found), torch.zeros(1)
+        roundings = [_Rounding(True)]
         if self.frozen.activations or self.runtime.rounds_blocks:
-            otherwise = _FrozenWeights(self, False, rounds_blocks=self.runtime.rounds_blocks)
-            noise = self._distances(expected, _like(predictions, otherwise, pooling))
+            roundings.append(_Rounding(False, self.runtime.rounds_blocks))
+        found, (expected, *otherwise) = predictions.logits, self._references(predictions, roundings, pooling)
+        distances = self._distances(expected, found)
+        noise = self._distances(expected, otherwise.pop()) if otherwise else torch.zeros(1)
         floor = _FLOAT_ROOM * (_spread(expected) if self.has_head else float(expected.square().mean()) / 2)
         distance, fault = float(distances.mean()), None
-        if not (math.isfinite(distance) and _is_explained(distances, noise, floor, exact.has_experts)):
+        if not (math.isfinite(distance) and _is_explained(distances, noise, floor, self.has_experts)):
             detail = (
                 f"of {self.runtime.version()} have a {'KL divergence' if self.has_head else 'squared distance'} of "
                 f"{distance:.2g} from the model's, and rounded activations explain {float(noise.mean()):.2g}"
             )
             advice = _OF_A_TEMPLATE if TEMPLATE_MATCH in self.frozen.engine.plan.request else _NOT_IN_THE_FILE
             fault = Fault("the predictions", detail, advice=advice)
+        of_tokens = {"agreement": metrics.agreement(expected, found), "divergence": distance} if self.has_head else {}
         centered = [y - y.mean(-1, keepdim=True) * self.has_head for y in (expected, found)]
         snr, shapes = metrics.snr(centered[:1], centered[1:]), tuple({"input_ids": call} for call in predictions.calls)
-        of_tokens = {"agreement": metrics.agreement(expected, found), "divergence": distance} if self.has_head else {}
         return fault, {"compared_shapes": shapes, "snr": snr, **of_tokens}
+
+    def _references(self, predictions: Predictions, roundings: list["_Rounding"], pooling: str | None) -> list[Tensor]:
+        """Return the model's predictions with each rounding, from one pass over its weights where that can be.
+
+        It can't where a layer's input may be other than the batch's rows in their order, as for experts or positions.
+        """
+        is_apart = (
+            self.has_experts or self.frozen.engine.plan.recipe_field("float_type") or predictions.mask is not None
+        )
+        runs = [[rounding] for rounding in roundings] if is_apart else [roundings]
+        return [y for run in runs for y in _like(predictions, _FrozenWeights(self, run), pooling).chunk(len(run))]
 
     def _distances(self, expected: Tensor, found: Tensor) -> Tensor:
         """Return one for each token. Without a head, the outputs are hidden states or scores, and no distribution."""
@@ -107,45 +122,58 @@ def _is_explained(distances: Tensor, noise: Tensor, floor: float, has_experts: b
     )
 
 
+class _Rounding(NamedTuple):
+    """How a run rounds the inputs of layers.
+
+    Attributes:
+        quantizes_inputs: whether they go through their quantizers.
+        rounds_blocks: whether the inputs of weights in blocks get 8 bits in those blocks, as in the fast kernels.
+    """
+
+    quantizes_inputs: bool
+    rounds_blocks: bool = False
+
+
 class _FrozenWeights(Handler):
     """One run of the model with its frozen weights.
 
     Attributes:
-        quantizes_inputs: whether the inputs of layers go through their quantizers.
-        rounds_blocks: whether the inputs of weights in blocks get 8 bits in those blocks, as in the fast kernels.
+        roundings: the batch holds the tokens once for each.
         comparison: is given each layer's result.
         gains: by the id of a buffer, what the runtime has in its place.
-        has_experts: whether the run has chosen among any.
     """
 
-    def __init__(
-        self,
-        run: LanguageRun,
-        quantizes_inputs: bool,
-        *,
-        rounds_blocks: bool = False,
-        comparison: LayerComparison | None = None,
-    ) -> None:
+    def __init__(self, run: LanguageRun, roundings: list[_Rounding], comparison: LayerComparison | None = None) -> None:
         frozen = self.frozen = run.frozen
         self.comparison, self.gains = comparison, _embedding_gains(run.model, run.written.embedding_gain_type)
-        self.quantizes_inputs, self.rounds_blocks = quantizes_inputs, rounds_blocks
-        self.has_experts = False
-        self._stack: tuple[Tensor, Any] = torch.zeros(1), None  # The last that was read, and the length of its blocks.
-        self._narrow = FLOAT_TYPES.get(frozen.engine.plan.recipe_field("float_type")) if rounds_blocks else None
+        self.roundings, self.rounds_blocks = roundings, all(rounding.rounds_blocks for rounding in roundings)
+        self.streamed = StreamedLayers(frozen.is_mapped, frozen.device)
+        self._cuts_logits = "logits_to_keep" in inspect.signature(type(run.model).forward).parameters
+        self._stack: tuple[Tensor, Any] | None = None  # The last that was read, and the length of its blocks.
+        self._narrow = FLOAT_TYPES.get(frozen.engine.plan.recipe_field("float_type")) if self.rounds_blocks else None
         self.layers = {layer.name: (index, layer.weight) for index, layer in frozen.layers.items()}
 
-    def logits(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+    def logits(self, tokens: Tensor, mask: Tensor | None = None, places: slice = slice(None)) -> Tensor:
         """Return the transformer's first output, which in an embedder is the tokens' vectors."""
         model = root.model if isinstance(root := self.frozen.model, SentenceEncoder) else root
         inputs = {"input_ids": tokens} | ({} if mask is None else {"attention_mask": mask})
+        given: dict[str, Any] = {k: x.repeat(len(self.roundings), 1).to(device_of(model)) for k, x in inputs.items()}
+        if self._cuts_logits and (places.start or 0) < 0:
+            given["logits_to_keep"] = -places.start
         with self.frozen.engine.running(self), _with_ggml_ramp(self.frozen):
-            logits = model(**{name: x.to(device_of(model)) for name, x in inputs.items()}, use_cache=False)[0]
-        return logits.float().cpu()
+            logits = model(**given, use_cache=False)[0]
+        return logits[:, places].float().cpu()
+
+    def _each(self, x: Tensor, change: Callable[[Tensor], Tensor], applies: list[bool]) -> Tensor:
+        """Change the part of the batch that belongs to each rounding which ``applies``."""
+        if all(applies) or not any(applies):
+            return change(x) if all(applies) else x
+        parts = zip(x.tensor_split(len(applies)), applies, strict=True)
+        return torch.cat([change(part) if is_changed else part for part, is_changed in parts])
 
     def op(self, run: Runner, call: Call) -> Any:
         if call.kind == "to" and id(call.args[0]) in self.gains:
             return self.gains[id(call.args[0])]
-        self.has_experts |= call.kind == "topk"
         is_grouped, original = call.kind.startswith("grouped_mm"), call.func
         if self.frozen.target.ggml and (is_grouped or call.kind in ("linear", "addmm")):
             call.func = lambda *args, **kwargs: original(*self._as_multiplied(args), **kwargs)
@@ -161,17 +189,15 @@ class _FrozenWeights(Handler):
         """Return a product's operands in float32, with the rounding that a file of 16 bits or a stack's blocks add."""
         is_matrix = [isinstance(x, Tensor) and x.is_floating_point() and x.dim() > 1 for x in args]
         found = [x.to(self._narrow or x.dtype).float() if wide else x for x, wide in zip(args, is_matrix, strict=True)]
-        stack, span = self._stack
-        if (
-            self.rounds_blocks
-            and len(args) > 1
-            and args[1].untyped_storage().data_ptr() == stack.untyped_storage().data_ptr()
-        ):
-            found[0] = _in_8_bits(found[0], span)
+        if self.rounds_blocks and self._stack is not None and len(args) > 1:
+            stack, span = self._stack
+            if args[1].untyped_storage().data_ptr() == stack.untyped_storage().data_ptr():
+                found[0] = _in_8_bits(found[0], span)
         return found
 
     def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
-        return OnGrid(quantizer(x.float()) if self.quantizes_inputs else x)
+        applies = [rounding.quantizes_inputs for rounding in self.roundings]
+        return OnGrid(self._each(x, lambda part: quantizer(part.float()), applies))
 
     def compute(self, run: Runner, site: Site, call: Call, grids: Grids) -> Any:
         if site.name not in self.layers:
@@ -179,16 +205,14 @@ class _FrozenWeights(Handler):
         index, weight = self.layers[site.name]
         span = blocks.span if (blocks := NUMBER_TYPES[weight.type].blocks) else weight.groups.block
         if site.kind == STACK:
-            self._stack = weight.dequantize(), span
+            self._stack = None  # Its memory is free for the next.
+            self._stack = self.streamed.stack(weight, call.weights()[0], torch.float32), span
             return self._stack[0]
-        roles = ROLES[site.kind]
-        x = call.get(roles.input)
-        if self.rounds_blocks and span and x.is_floating_point():
-            x = _in_8_bits(x, span)
-        if site.kind == "embedding" and weight.blocks is not None:  # The table may hold half of the model's weights.
-            result = weight.rows(x.flatten()).dequantize().unflatten(0, x.shape)
-        else:
-            result = call.run_on(x, weight.dequantize(), call.get(roles.bias))
+        x = call.get(ROLES[site.kind].input)
+        if span and x.is_floating_point():
+            applies = [rounding.rounds_blocks for rounding in self.roundings]
+            x = self._each(x, lambda part: _in_8_bits(part, span), applies)
+        result = self.streamed.layer(site, call, weight, x, torch.float32)
         if self.comparison is not None and index in (theirs := self.comparison.theirs):
             theirs[index] = theirs[index].to(result).reshape(result.shape)
             self.comparison.compare(index, result)
@@ -230,15 +254,18 @@ def _like(predictions: Predictions, model: _FrozenWeights, pooling: str | None) 
     if (mask := predictions.mask) is not None:
         outputs = model.logits(predictions.tokens, mask)  # A classifier has pooled by itself.
         return POOLINGS[pooling](outputs, mask.unsqueeze(-1).float()) if pooling in POOLINGS else outputs
-    logits = model.logits(predictions.tokens)[:, predictions.places][..., : predictions.logits.shape[-1]]
-    if predictions.depth is None:
-        return logits
-    logits = logits.log_softmax(-1)
-    return logits.clamp_min_(logits.amax(-1, keepdim=True) - predictions.depth)
+    logits = model.logits(predictions.tokens, places=predictions.places)[..., : predictions.logits.shape[-1]]
+    for row in logits if predictions.depth is not None else ():
+        row.copy_(row.log_softmax(-1))
+        row.clamp_min_(row.amax(-1, keepdim=True) - predictions.depth)
+    return logits
 
 
 def _spread(logits: Tensor) -> float:
     """Return half the variance of the logits under their own softmax: to second order, the divergence from chance."""
-    weights = logits.softmax(-1)
-    deviations = logits - (weights * logits).sum(-1, keepdim=True)
-    return float(deviations.square_().mul_(weights).sum(-1).mean()) / 2
+    variances = []
+    for piece in (piece for row in logits for piece in in_pieces(torch.atleast_2d(row))):
+        weights = piece.softmax(-1)
+        deviations = piece - (weights * piece).sum(-1, keepdim=True)
+        variances.append(deviations.square_().mul_(weights).sum(-1))
+    return float(torch.cat(variances).mean()) / 2

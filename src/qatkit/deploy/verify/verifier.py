@@ -12,6 +12,9 @@ What the model should compute is in ``graphs.py`` for a traced file, and in ``la
 """
 
 import glob
+import itertools
+import operator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +34,8 @@ from qatkit.deploy.verify.layers import Fault, faulty_module
 from qatkit.deploy.verify.other_inputs import OtherInputs
 from qatkit.deploy.writers.writer import naming_a_full_disk
 from qatkit.deploy.writers.written import Written, WrittenWeights
+from qatkit.formats.pieces import is_finite
+from qatkit.formats.tensor import QuantizedTensor
 from qatkit.recording.calls import ROLES, WEIGHTED
 from qatkit.support.errors import QuantizationError
 
@@ -103,22 +108,23 @@ class _Verifier:
         self.result = replace(self.result, **facts)
 
     def read_back(self, run: LanguageRun) -> Fault | None:
-        stored, unread, only_matrices = run.written.stored, set(run.written.stored), True
-        for name, found in run.session.weights():
+        stored, unread = run.written.stored, set(run.written.stored)
+        for name, pieces in itertools.groupby(run.session.weights(), operator.itemgetter(0)):
             if name not in stored:
                 continue
-            expected = stored[name].values()
-            if not _is_finite(expected):
-                return Fault(name, "is not finite in the type that the file gives it", advice="Give it a wider type")
-            if found.numel() == expected.numel() and torch.equal(found.reshape(expected.shape), expected.to(found)):
+            found, is_same = _Values(piece for _, piece in pieces), True
+            for expected in stored[name].values():
+                if not is_finite(expected):
+                    advice = "Give it a wider type"
+                    return Fault(name, "is not finite in the type that the file gives it", advice=advice)
+                is_same = is_same and found.go_on_with(expected)
+            if is_same and found.are_over():
                 unread.discard(name)
-            only_matrices &= expected.dim() == 2
-            del found, expected  # The next tensor may be as large.
         if name := next((name for name in stored if name in unread), ""):
             return Fault(name, "reads back with other values", advice="Leave that layer in float")
         if stored:
             sites = tuple(site for weight in stored.values() for site in weight.sites)
-            what = "matrices" if only_matrices else "tensors"
+            what = "matrices" if all(weight.is_matrix for weight in stored.values()) else "tensors"
             self.note(compared_layers=sites, read_back=f"all {len(stored)} {what}, bit for bit")
         return None
 
@@ -154,6 +160,28 @@ class _Verifier:
         return fault and fault._replace(when=" on a second input")
 
 
+class _Values:
+    """The values of a tensor that comes in pieces, to be compared with others that are cut elsewhere."""
+
+    def __init__(self, pieces: Iterable[Tensor]) -> None:
+        self.pieces, self.rest = (piece.flatten() for piece in pieces if piece.numel()), torch.empty(0)
+
+    def are_over(self) -> bool:
+        if not len(self.rest):
+            self.rest = next(self.pieces, self.rest)
+        return not len(self.rest)
+
+    def go_on_with(self, expected: Tensor) -> bool:
+        """Take as many values as ``expected`` has, and return whether they are those."""
+        expected = expected.flatten()
+        while len(expected) and not self.are_over():
+            count = min(len(expected), len(self.rest))
+            if not torch.equal(self.rest[:count], expected[:count].to(self.rest)):
+                return False
+            expected, self.rest = expected[count:], self.rest[count:]
+        return not len(expected)
+
+
 def _first(*faults: Fault | None) -> Fault | None:
     """Steps go on after a fault, so that the error has all the figures."""
     return next(filter(None, faults), None)
@@ -174,18 +202,14 @@ def mismatch_error(frozen: FrozenModel, fault: Fault, result: ExportResult) -> V
     )
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    """Tell by its extremes, since ``isfinite`` takes several times the memory of the tensor itself."""
-    has_extremes = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel()
-    return bool((torch.stack(tensor.detach().aminmax()) if has_extremes else tensor).isfinite().all())
-
-
 def not_finite(frozen: FrozenModel) -> str | None:
     """Name a stored tensor that is not finite, since a file would agree with a diverged model, NaN for NaN."""
     # A mask may hold -inf, and a limit +inf.
     for name, parameter in frozen.model.named_parameters():
         is_mask = "mask" in name and not parameter.requires_grad
-        if not _is_finite(parameter.detach().clamp_min(0) if is_mask else parameter):
+        if id(parameter) not in frozen.coded and not is_finite(
+            parameter.detach().clamp_min(0) if is_mask else parameter
+        ):
             return name
     for name, tensor in (state.buffers(frozen.model) | state.attributes(frozen.model)).items():
         if (kinds := frozen.readers.get(id(tensor))) and isinstance(tensor, Tensor) and tensor.is_floating_point():
@@ -194,8 +218,17 @@ def not_finite(frozen: FrozenModel) -> str | None:
             if not (tensor.isfinite() | allowed).all():
                 return name
     grids = ((use.name, use.grid.scale) for use in frozen.activations.values() if use.constant)
-    scales = (*grids, *((layer.weight.name, layer.weight.scale) for layer in frozen.layers.values()))
-    return next((f"the scale of {name}" for name, scale in scales if not scale.isfinite().all()), None)
+    weights = ((layer.weight.name, _scales(frozen, layer.weight)) for layer in frozen.layers.values())
+    scales = itertools.chain(grids, ((name, scale) for name, parts in weights for scale in parts))
+    return next((f"the scale of {name}" for name, scale in scales if not is_finite(scale)), None)
+
+
+def _scales(frozen: FrozenModel, weight: QuantizedTensor) -> Iterable[Tensor]:
+    """Return a weight's scales or, without reading a weight whose codes are made on demand, what they follow from."""
+    if weight.make_rows is None:
+        return [weight.scale]
+    quantizer = frozen.engine.quantizers[weight.name]
+    return [*quantizer.buffers(), *quantizer.parameters()]
 
 
 def with_runtime_kernels(frozen: FrozenModel, written: Written, path: Path, result: ExportResult) -> ExportResult:

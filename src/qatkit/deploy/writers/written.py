@@ -1,6 +1,6 @@
 """What a writer returns: its files, and where in them verification finds the model's layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,12 +44,13 @@ class StoredWeight(NamedTuple):
     """A tensor that has to read back as it was meant.
 
     Attributes:
-        values: returns what the model computes with, laid out as in the file.
+        values: yields what the model computes with, in pieces and in the order of the file.
         sites: the quantized ops that use it.
     """
 
-    values: Callable[[], Tensor]
+    values: Callable[[], Iterable[Tensor]]
     sites: tuple[str, ...] = ()
+    is_matrix: bool = True
 
 
 @dataclass

@@ -82,10 +82,14 @@ class Origin(NamedTuple):
             (self.columns.view(-1, span) % span == self.columns.new_tensor(range(span))).all()
         )
 
+    def changed(self, rows: Tensor) -> Tensor:
+        """Return some of the model's rows as the file has them."""
+        return CHANGES[self.change](rows if self.columns is None else rows[:, self.columns])
+
     def arranged(self, pieces: Sequence[Tensor]) -> Tensor:
         """Return the file's tensor, given the rows of each part."""
         rows = pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))
-        values = CHANGES[self.change](rows if self.columns is None else rows[:, self.columns]).reshape(self.shape)
+        values = self.changed(rows).reshape(self.shape)
         return values.mT if self.transposes else values
 
 

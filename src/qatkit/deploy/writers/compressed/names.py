@@ -52,11 +52,11 @@ class CheckpointNames:
         if getattr(self.empty.get_submodule(module), "has_bias", False):
             # vLLM reads gpt-oss's experts under its own names, with their gate and up rows interleaved.
             first, last = ["w13_"], "w2_"
-        parts, rows = [last] if attribute == "down_proj" else first, stack.rows()
+        parts = [last] if attribute == "down_proj" else first
         starts = [f"{module}.{expert}.{part}" for expert in range(len(stack.codes)) for part in parts]
-        height = len(rows.codes) // len(starts)
+        height = stack.matrix_shape[0] // len(starts)
         for index, start in enumerate(starts):
-            yield start, rows.rows(slice(index * height, (index + 1) * height))
+            yield start, stack.rows(slice(index * height, (index + 1) * height))
 
 
 def experts_pattern(path: str) -> str:

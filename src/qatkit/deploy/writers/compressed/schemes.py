@@ -39,19 +39,26 @@ def scheme(weight: QuantizedTensor, input: FrozenActivation | None) -> dict[str,
 
 
 def tensors(weight: QuantizedTensor, input: FrozenActivation | None, tensor_scale: Tensor | None) -> dict[str, Tensor]:
+    pieces = [_rows(piece, input, tensor_scale) for piece in weight.pieces()]
+    found = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+    if tensor_scale is not None:
+        found["weight_global_scale"] = tensor_scale.cpu().reshape(1).clone()
+    elif weight.is_integer and input is None:
+        found["weight_shape"] = torch.tensor(weight.codes.shape, device="cpu")
+    elif weight.type not in _FP4 and input is not None and not input.per_token:
+        found["input_scale"] = input.grid.scale.cpu().reshape(1).clone()
+    return found
+
+
+def _rows(weight: QuantizedTensor, input: FrozenActivation | None, tensor_scale: Tensor | None) -> dict[str, Tensor]:
     codes, scale = weight.codes.cpu(), weight.scale.cpu().reshape(len(weight.codes), -1)
     if weight.type in _FP4:
-        found = {"weight_packed": _packed(e2m1_codes(codes), 4)}
-        if tensor_scale is None:
-            return found | {"weight_scale": e8m0_codes(scale)}
-        shared = tensor_scale.cpu().reshape(1).clone()
-        return found | {"weight_scale": (scale * shared).to(torch.float8_e4m3fn), "weight_global_scale": shared}
+        scale = e8m0_codes(scale) if tensor_scale is None else (scale * tensor_scale.cpu()).to(torch.float8_e4m3fn)
+        return {"weight_packed": _packed(e2m1_codes(codes), 4), "weight_scale": scale}
     if weight.is_integer and input is None:
         packed = _packed(codes.view(torch.uint8) + 2 ** (weight.bits - 1), weight.bits).view(torch.int32)
-        shape = torch.tensor(codes.shape, device="cpu")
-        return {"weight_packed": packed, "weight_scale": scale.bfloat16(), "weight_shape": shape}
-    static = {} if input is None or input.per_token else {"input_scale": input.grid.scale.cpu().reshape(1).clone()}
-    return {"weight": codes, "weight_scale": scale[:: weight.block_height].clone()} | static
+        return {"weight_packed": packed, "weight_scale": scale.bfloat16()}
+    return {"weight": codes, "weight_scale": scale[:: weight.block_height]}
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:

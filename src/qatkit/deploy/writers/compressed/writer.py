@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from qatkit.deploy.writers.compressed import carried, names, schemes
 from qatkit.deploy.writers.named_layers import NamedLayer, NamedLayers
 from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
 from qatkit.deploy.writers.written import StoredWeight, Tap, TappedFile, WrittenWeights
+from qatkit.formats.pieces import in_pieces
+from qatkit.formats.tensor import QuantizedTensor
 from qatkit.models.adapters import tensor_of
 from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.support.errors import QuantizationError
@@ -102,7 +105,17 @@ def _is_experts(module: nn.Module) -> bool:
 
 def _stored(layer: NamedLayer) -> StoredWeight:
     weight = layer.weight
-    return StoredWeight(weight.detach) if isinstance(weight, Tensor) else StoredWeight(weight.dequantize, (layer.site,))
+    if isinstance(weight, Tensor):
+        return StoredWeight(functools.partial(in_pieces, weight), is_matrix=weight.dim() == 2)
+    return StoredWeight(functools.partial(_values, weight), (layer.site,), weight.codes.dim() == 2)
+
+
+def _values(weight: QuantizedTensor) -> Iterator[Tensor]:
+    """Yield them in the model's own order, in which a stack may have its matrices transposed."""
+    if weight.codes.dim() == 2 or weight.groups.axis == 2:
+        return (piece.dequantize() for piece in weight.pieces())
+    height = weight.codes.shape[2]
+    return (weight.rows(slice(i * height, (i + 1) * height)).dequantize().t() for i in range(len(weight.codes)))
 
 
 def _loading_options(module: Any) -> dict[str, Any]:
@@ -151,12 +164,13 @@ def _tensors(
         else:
             quantizer = frozen.engine.quantizers[weight.name]
             assert isinstance(quantizer, BlockQuantizer)
-            tensor_scale = quantizer.tensor_scale()
+            tensor_scale, own = quantizer.tensor_scale(), dict[str, Tensor]()
             for start, matrix in checkpoint.matrices(key, weight) if key in layers else [(f"{path}.", weight)]:
                 stored = schemes.tensors(matrix, layer.input, tensor_scale)
                 if start.endswith("_"):  # vLLM would take gpt-oss's weight_shape for a stack.
                     stored.pop("weight_shape", None)
-                found |= {start + name: tensor for name, tensor in stored.items()}
+                own |= {start + name: tensor for name, tensor in stored.items()}
+            found |= frozen.set_aside(own)
     keys = {part: f"{path}.weight" for path, part in empty.named_modules()}
     head, is_tied = keys.get(empty.get_output_embeddings()), None
     if head and (is_tied := found[head].data_ptr() == found[keys[empty.get_input_embeddings()]].data_ptr()):

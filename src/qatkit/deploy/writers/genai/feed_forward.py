@@ -92,7 +92,7 @@ def _experts(graph: DecoderGraph, at: str, x: ir.Value, logits: ir.Value, chosen
         if stack is None:
             inputs.append(graph.floats(f"{name}.weight", weight.flatten(0, 1)[rows]))
         else:
-            inputs += graph.stored(name, [stack.rows(rows.flatten().to(stack.codes.device))], stacked=rows.shape)
+            inputs += graph.stored(name, [stack], stacked=rows)
         bias = graph.tensor(f"{name}.bias").flatten()[rows] if graph.has(f"{name}.bias") else None
         inputs.append(None if bias is None else graph.floats(f"{name}.bias", bias))
     settings = {"k": chosen, "normalize_routing_weights": 1, "activation_type": "swiglu", "swiglu_fusion": 1}

@@ -60,7 +60,8 @@ class DecoderGraph(Layers):
         self.ids = _value("input_ids", TYPES.INT64, "batch", "sequence")
         self.mask = _value("attention_mask", TYPES.INT64, "batch", "total")
         inputs = [self.ids, self.mask]
-        super().__init__(ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name=model.architecture.name))
+        graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name=model.architecture.name)
+        super().__init__(graph, layers.frozen)
         self.states: dict[str, tuple[Any, ...]] = {}
         emit = self.emit
         self.one = self.numbers([1])

@@ -7,6 +7,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.writers.named_layers import NamedLayer
 from qatkit.deploy.writers.onnx.builder import OnnxBuilder
 from qatkit.deploy.writers.written import Tap
@@ -24,13 +25,14 @@ class Layers(OnnxBuilder):
         taps: by site.
     """
 
-    def __init__(self, graph: ir.Graph) -> None:
+    def __init__(self, graph: ir.Graph, frozen: FrozenModel) -> None:
         super().__init__(graph)
+        self.set_aside = frozen.set_aside
         self.taps: dict[str, Tap] = {}
 
     def floats(self, name: str, tensor: Tensor) -> ir.Value:
         """Store floats in the type that they have. The runtime widens them when it loads the file."""
-        tensor = tensor.detach().cpu().contiguous()
+        tensor = self.set_aside({name: tensor.detach().cpu().contiguous()})[name]
         if tensor.dtype == torch.bfloat16:
             stored = self.constant(name, tensor.view(torch.int16).numpy().view(ir.DataType.BFLOAT16.numpy()))
         else:
@@ -40,9 +42,9 @@ class Layers(OnnxBuilder):
     def lookup(self, name: str, layer: NamedLayer, ids: ir.Value) -> ir.Value:
         if isinstance(layer.weight, Tensor):
             return self.emit("Gather", name, self.floats(f"{name}.weight", layer.weight), ids)
-        codes, scales = self.stored(name, [weight := _in_rows(layer.weight)])
+        codes, scales = self.stored(name, [weight := layer.weight])
         if block := weight.groups.block:
-            rows = self.emit("Reshape", f"{name}.rows", codes, self.numbers([len(weight.codes), -1]))
+            rows = self.emit("Reshape", f"{name}.rows", codes, self.numbers([weight.matrix_shape[0], -1]))
             layout = {"bits": weight.bits, "block_size": block, "gather_axis": 0, "quantize_axis": 1}
             y = self.emit("ort.GatherBlockQuantized", name, rows, ids, scales, **layout)
         else:
@@ -57,8 +59,8 @@ class Layers(OnnxBuilder):
         if len({_format(layer) for layer in layers}) > 1:
             parts = [self.product(name, x, [layer], [bias]) for layer, bias in zip(layers, biases, strict=True)]
             return self.emit("Concat", name, *parts, axis=-1)
-        weights: list[Any] = [w if isinstance(w, Tensor) else _in_rows(w) for _, w, _ in layers]
-        heights = [len(w if isinstance(w, Tensor) else w.codes) for w in weights]
+        weights: list[Any] = [layer.weight for layer in layers]
+        heights = [len(w) if isinstance(w, Tensor) else w.matrix_shape[0] for w in weights]
         bias = None
         if any(part is not None for part in biases):
             whole = [
@@ -66,11 +68,15 @@ class Layers(OnnxBuilder):
             ]
             bias = self.floats(f"{name}.bias", torch.cat(whole).float())
         if isinstance(first := weights[0], Tensor):
-            y = self.emit(
-                "MatMul", name, x, self.emit("Transpose", name, self.floats(f"{name}.weight", torch.cat(weights)))
-            )
+            matrix = self.floats(f"{name}.weight", torch.cat(weights) if len(weights) > 1 else first)
+            y = self.emit("MatMul", name, x, self.emit("Transpose", name, matrix))
         elif first.groups.block:
-            sizes = {"K": first.codes.shape[1], "N": sum(heights), "bits": first.bits, "block_size": first.groups.block}
+            sizes = {
+                "K": first.matrix_shape[1],
+                "N": sum(heights),
+                "bits": first.bits,
+                "block_size": first.groups.block,
+            }
             stored = self.stored(name, weights)
             y = self.emit("ort.MatMulNBits", name, x, *stored, None, None, bias, **sizes, accuracy_level=INT8_INPUTS)
             bias = None
@@ -102,24 +108,26 @@ class Layers(OnnxBuilder):
         )
 
     def stored(
-        self, name: str, weights: list[QuantizedTensor], stacked: tuple[int, ...] = ()
+        self, name: str, weights: list[QuantizedTensor], stacked: Tensor | None = None
     ) -> tuple[ir.Value, ir.Value]:
-        """Return unsigned codes around their middle, two to a byte if they have 4 bits, and their scales.
+        """Return the codes of the weights' rows, and their scales.
 
-        For a stack, ``stacked`` is the number of its experts and of the rows of each.
+        For a stack, ``stacked`` has the indices of each expert's rows.
         """
-        bits, block = weights[0].bits, weights[0].groups.block
-        codes = torch.cat([weight.codes.cpu() for weight in weights]).view(torch.uint8) + 2 ** (bits - 1)
-        codes = codes.unflatten(1, (-1, block)) if block else codes
-        codes = codes[..., ::2] | codes[..., 1::2] << 4 if bits == 4 else codes
-        scales = torch.cat([weight.scale for weight in weights]).half()
-        if stacked:
-            codes, scales = codes.reshape(*stacked, -1), scales.reshape(*stacked, -1)
+        order = None if stacked is None else stacked.flatten()
+        pieces = [(_packed(rows), rows.scale.half()) for weight in weights for rows in weight.pieces(order)]
+        codes, scales = map(torch.cat, zip(*pieces, strict=True))
+        if stacked is not None:
+            codes, scales = codes.reshape(*stacked.shape, -1), scales.reshape(*stacked.shape, -1)
+        codes = self.set_aside({name: codes})[name]
         return self.constant(f"{name}.codes", codes), self.floats(f"{name}.scales", scales)
 
 
-def _in_rows(weight: QuantizedTensor) -> QuantizedTensor:
-    return weight if weight.groups.in_rows else weight.transposed()
+def _packed(rows: QuantizedTensor) -> Tensor:
+    """Return unsigned codes around their middle, two to a byte if they have 4 bits."""
+    codes = rows.codes.cpu().view(torch.uint8) + 2 ** (rows.bits - 1)
+    codes = codes.unflatten(1, (-1, rows.groups.block)) if rows.groups.block else codes
+    return codes[..., ::2] | codes[..., 1::2] << 4 if rows.bits == 4 else codes
 
 
 def _format(layer: NamedLayer) -> Any:

@@ -22,7 +22,7 @@ def rewrite(header: Header, path: Path, tensors: list[Stored], numbers: dict[str
             offset += tensor.size + -tensor.size % header.alignment
         for name, entry in header.entries.items():
             file.write(bytes(-file.tell() % header.alignment))
-            file.write(ours[name].data() if name in ours else header.data(entry))
+            file.writelines(ours[name].data() if name in ours else [header.data(entry)])
         file.write(bytes(-file.tell() % header.alignment))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qatkit.deploy.writers.gguf.packing import packed
 from qatkit.deploy.writers.named_layers import NamedLayer, NamedLayers
+from qatkit.formats.pieces import row_pieces
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import NUMBER_TYPES
 from qatkit.support.errors import QuantizationError, warn
@@ -58,30 +59,36 @@ class Stored(NamedTuple):
     def size(self) -> int:
         return math.prod(self.byte_shape)
 
-    def data(self) -> Any:
+    def data(self) -> Iterator[Any]:
+        """Yield its bytes, a few rows at a time."""
         if self.type in FLOATS:
-            return self._arranged().to(FLOATS[self.type]).contiguous().view(torch.uint8).numpy()
-        rows = np.concatenate([packed(piece) for piece in self._pieces()])
-        if (columns := self.origin.columns) is not None:
-            blocks = NUMBER_TYPES[self.type.lower()].blocks
-            assert blocks is not None
-            rows = rows.reshape(len(rows), -1, blocks.stored_bytes)[:, (columns[:: blocks.span] // blocks.span).numpy()]
-        return np.ascontiguousarray(rows).reshape(self.byte_shape)
+            for piece in self._arranged():
+                yield piece.to(FLOATS[self.type]).contiguous().view(torch.uint8).numpy()
+            return
+        blocks, columns = NUMBER_TYPES[self.type.lower()].blocks, self.origin.columns
+        assert blocks is not None
+        for rows in map(packed, self._pieces()):
+            order = slice(None) if columns is None else (columns[:: blocks.span] // blocks.span).numpy()
+            yield np.ascontiguousarray(rows.reshape(len(rows), -1, blocks.stored_bytes)[:, order])
 
-    def values(self) -> Tensor:
-        """Return what the model computes with, laid out and rounded as in the file."""
-        return self._arranged().to(FLOATS.get(self.type, torch.float32)).float()
+    def values(self) -> Iterator[Tensor]:
+        """Yield what the model computes with, in the file's order and rounded as there."""
+        return (piece.to(FLOATS.get(self.type, torch.float32)).float() for piece in self._arranged())
 
-    def _arranged(self) -> Tensor:
-        pieces = (piece if isinstance(piece, Tensor) else piece.dequantize().detach() for piece in self._pieces())
-        return self.origin.arranged([piece.cpu() for piece in pieces])
+    def _arranged(self) -> Iterator[Tensor]:
+        pieces = ((piece if isinstance(piece, Tensor) else piece.dequantize()).cpu() for piece in self._pieces())
+        if self.origin.transposes:
+            yield self.origin.arranged(list(pieces)).flatten()
+        else:
+            yield from (self.origin.changed(piece).flatten() for piece in pieces)
 
     def _pieces(self) -> Iterator[Any]:
         for part, source in zip(self.origin.parts, self.sources, strict=True):
             if isinstance(source, Tensor):
-                yield part.of(source, self.origin.width)
+                matrix = part._replace(rows=None).of(source, self.origin.width)
+                yield from (matrix[some] for some in row_pieces(matrix.shape, part.rows))
             else:
-                yield source.rows(slice(None) if part.rows is None else part.rows)
+                yield from source.pieces(part.rows)
 
 
 def stored_tensors(
@@ -146,9 +153,8 @@ def _stored(origin: Origin, layers: list[NamedLayer], dtype: torch.dtype | None)
 
 def _is_same(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return isinstance(a, Tensor) and isinstance(b, Tensor) and a.equal(b)
-    # Under an adapter that trains tokens, a tied weight has two quantizers.
-    return a.type == b.type and a.codes.equal(b.codes) and (a.name == b.name or a.dequantize().equal(b.dequantize()))
+        return isinstance(a, Tensor) and isinstance(b, Tensor) and (a is b or a.equal(b))
+    return a.equals(b)  # Under an adapter that trains tokens, a tied weight has two quantizers.
 
 
 def _constant(name: str, values: Tensor) -> Stored:

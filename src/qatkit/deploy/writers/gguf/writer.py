@@ -62,7 +62,7 @@ class GgufWriter(WeightWriter):
                 header = model.template.header()
                 rewriting.rewrite(header, path, tensors := _in_types_of(header, tensors, plan), numbers)
         written = _described(path, model, layout, tokenizer)
-        written.stored = {tensor.name: StoredWeight(tensor.values, tensor.sites) for tensor in tensors}
+        written.stored = {t.name: StoredWeight(t.values, t.sites, len(t.shape) == 2) for t in tensors}
         if not pooling.is_classifier(model):  # Ollama runs none.
             written.notes = _for_ollama(path, model, tokenizer, written.longest_run)
         written.warnings += [_ROUNDED_RAMP] * model.has_exact_ramp
@@ -109,8 +109,11 @@ def _write(file: Any, tensors: list[Stored], numbers: dict[str, int]) -> None:
         file.write_header_to_file()
         file.write_kv_data_to_file()
         file.write_ti_data_to_file()
+        (stream,) = file.fout  # The library would take only whole tensors.
         for tensor in tensors:
-            file.write_tensor_data(tensor.data())
+            file.write_padding(stream, stream.tell())
+            stream.writelines(tensor.data())
+            file.write_padding(stream, tensor.size)
 
 
 def _in_types_of(header: Header, tensors: list[Stored], plan: Plan) -> list[Stored]:
