@@ -1,13 +1,16 @@
 """Every kernel compiles for sm_90, with the arguments that the backend gives it. No GPU is needed."""
 
 import re
+import sys
 
 import pytest
 import torch
 
+from qatkit.formats.types import NUMBER_TYPES
 from qatkit.kernels import Grid
 from qatkit.kernels.layout import find_layout
 from qatkit.kernels.rows import Rows
+from qatkit.quantizers.gptq import Cholesky, FixedGrid, ScaleSearch, gptq
 
 triton = pytest.importorskip("triton")
 
@@ -15,7 +18,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
 from qatkit.kernels.gpu import backend as gpu  # noqa: E402
-from qatkit.kernels.gpu import fallback, programs, step_programs  # noqa: E402
+from qatkit.kernels.gpu import fallback, programs, rounding, rounding_programs, step_programs  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::qatkit.support.errors.QuantizationWarning")  # A fallback is a failure.
 
@@ -118,3 +121,27 @@ def test_the_kernels_of_a_step_compile_to_exact_arithmetic(compilers, monkeypatc
         assert not re.search(r"\b(fma\.|div\.full|div\.approx|rcp\.)", compiler.ptx), name
         assert ("atom." in compiler.ptx) == (name == "quantize")
     assert "ld.global.v4" in found["quantize"].ptx
+
+
+def factor(count, size):
+    return Cholesky(meta(count, size, dtype=torch.int64), meta(count, size, size), meta(count, size), meta(count, 1, 1))
+
+
+ROUNDINGS = {
+    "q4_k": (ScaleSearch(meta(2, 48), meta(256, 8, 2)), factor(1, 256), factor(2, 128)),
+    "q6_k": (ScaleSearch(meta(2, 32), meta(256, 16, 2)), factor(1, 256), None, meta(256, 256, dtype=torch.bool)),
+    "iq4_nl": (ScaleSearch(meta(2, 32)), None),
+    "mxfp4": (ScaleSearch(meta(2, 8)), None, factor(2, 128)),
+    "int": (FixedGrid(meta(256, 256), meta(256, 1), meta()), factor(2, 256)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("type", ROUNDINGS)
+def test_the_rounding_loop_compiles_to_exact_divisions_and_few_barriers(compilers, monkeypatch, type):
+    compiler = Compiler(rounding_programs.round_tiles)
+    monkeypatch.setattr(rounding_programs, "round_tiles", compiler)
+    monkeypatch.setattr(sys.modules[gptq.__module__], "rounding_loop", lambda x: rounding.round_tiles)
+    gptq(meta(256, 256), NUMBER_TYPES[type], *ROUNDINGS[type])
+    assert not re.search(r"\b(div\.full|div\.approx|rcp\.approx|atom\.)", compiler.ptx)
+    assert compiler.ptx.count("bar.sync") < 16  # A conversion of layouts in the loop over a block would add dozens.

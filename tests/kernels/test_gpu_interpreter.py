@@ -9,7 +9,7 @@ import pytest
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file", ["test_gpu_parity.py", "test_step.py"])
+@pytest.mark.parametrize("file", ["test_gpu_parity.py", "test_gpu_rounding.py", "test_step.py"])
 def test_the_kernels_equal_the_reference_in_the_interpreter(file):
     pytest.importorskip("triton")
     tests = Path(__file__).with_name(file)

@@ -81,7 +81,7 @@ def _round_by(v: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _round_to(v: tl.tensor, LEVELS: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tensor:
+def round_to(v: tl.tensor, LEVELS: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tensor:
     if LEVELS == "int":
         rounded = _round_by(v, ROUNDING)
     elif LEVELS == "iq4":
@@ -118,7 +118,7 @@ def evaluate(
         c = clamp(x, floor, ceiling)
     scale = tl.broadcast_to(scale, x.shape)
     v = tl.div_rn(c, scale) if AFFINE else tl.div_rn(c - shift, scale) * gain  # Triton's "/" is an approximation.
-    rounded = _round_to(v, LEVELS, ROUNDING)
+    rounded = round_to(v, LEVELS, ROUNDING)
     if INSIDE == "all":
         inside = tl.full(x.shape, 1, tl.int1)
         below = tl.full(x.shape, 0, tl.int1)
