@@ -3,9 +3,6 @@
 import contextlib
 import copy
 import itertools
-import mmap
-import tempfile
-import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, Self, TypeVar
@@ -13,17 +10,20 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from qatkit.kernels.dispatch import has_memory
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.support.errors import explained
+from qatkit.support import scratch
+from qatkit.support.errors import QuantizationError, explained
 from qatkit.support.pickling import tensors_of
 from qatkit.support.sharding import is_dtensor, original_classes, own_part, reshard, whole
 from qatkit.support.torch_internals import hook_function, hook_tables, tensor_tables
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_MISSING = object()
+
 _RESIDENT_BYTES = 1 << 27
-_ALIGNMENT = 64
-_mapped: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+_FIRST_PARAMETERS = 16  # Among so many is a large one. Small ones may stay in memory.
 
 
 def copy_model(model: Model, *, share_parameters: bool = False, memo: dict[int, Any] | None = None) -> Model:
@@ -60,48 +60,70 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return tensors_of(model)
 
 
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether a tensor lies in a file. It may be one that a tracer or a transform has made, and that lies nowhere."""
+    return tensor.layout == torch.strided and has_memory(tensor) and scratch.is_mapped(tensor)
+
+
+def is_on_disk(model: nn.Module) -> bool:
+    """Whether a model's parameters are mapped. It may then be larger than the memory, and so may any copy of them."""
+    return any(map(is_mapped, itertools.islice(model.parameters(), _FIRST_PARAMETERS)))
+
+
 @torch.inference_mode(False)
 def parked(tensors: dict[str, Tensor]) -> dict[str, Tensor] | None:
-    """Return copies on the CPU, or None if they are large and the temporary folder has no room for them.
+    """Return copies on the CPU, or None if they are large and the disk has no room for them.
 
-    Large copies go to an unnamed temporary file that is memory-mapped, so the system pages them in as needed and frees
-    them however the process ends. A tensor that already lies in such a file is not copied again.
+    A tensor that lies in a file is not copied unless it is a parameter, so nothing may write to it afterwards.
     """
-    new = {name: tensor.detach() for name, tensor in tensors.items() if id(tensor) not in _mapped}
+    new = {name: t.detach() for name, t in tensors.items() if isinstance(t, nn.Parameter) or not is_mapped(t)}
     if sum(tensor.nbytes for tensor in new.values()) <= _RESIDENT_BYTES:
         return tensors | {name: tensor.to("cpu", copy=True) for name, tensor in new.items()}
-    starts = {}
-    try:
-        with tempfile.TemporaryFile() as file:
-            for name, tensor in new.items():
-                starts[name] = file.seek(-file.tell() % _ALIGNMENT, 1)
-                file.write(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
-            file.flush()
-            data = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
-    except OSError:
-        return None
-    copies = {name: data[starts[name] :][: t.nbytes].view(t.dtype).view(t.shape) for name, t in new.items()}
-    _mapped.update({id(tensor): tensor for tensor in copies.values()})
-    return tensors | copies
+    with contextlib.suppress(QuantizationError):
+        return tensors | scratch.copies(new)
+    return None
 
 
 class Snapshot:
     """The values of a model's parameters and buffers. As a context, it restores them if the block fails."""
 
-    def __init__(self, model: nn.Module, values: dict[str, Tensor] | None = None, *, parameters: bool = True) -> None:
-        """Copy the model's values, unless earlier ones are given."""
+    def __init__(
+        self,
+        model: nn.Module,
+        values: dict[str, Tensor] | None = None,
+        *,
+        parameters: bool = True,
+        shares_mapped: bool = False,
+    ) -> None:
+        """Copy the model's values, unless earlier ones are given. If the model is on disk, the copies are too.
+
+        ``shares_mapped`` promises that the model's own mapped parameters only get other ``data``, and are not written
+        to. They then need no copy.
+        """
         self.model, self._parameters = model, parameters
-        self.values = {name: t.detach().clone() for name, t in self._tensors().items()} if values is None else values
+        own = (module for module in model.modules() if shares_mapped and not isinstance(module, Quantizer))
+        self._shared = {p: p.data for module in own for p in module.parameters(recurse=False) if is_mapped(p)}
+        self.values = self._copies() if values is None else values
         self._buffers = [(table, dict(table)) for _, table in map(tensor_tables, model.modules()) if table]
 
     def _tensors(self) -> dict[str, Tensor]:
-        return named_tensors(self.model) if self._parameters else dict(self.model.named_buffers())
+        tensors = named_tensors(self.model) if self._parameters else dict(self.model.named_buffers())
+        return {name: tensor for name, tensor in tensors.items() if tensor not in self._shared}
+
+    def _copies(self) -> dict[str, Tensor]:
+        tensors = self._tensors()
+        to_disk = is_on_disk(self.model) or any(map(is_mapped, tensors.values()))
+        plain = {name: t for name, t in tensors.items() if to_disk and t.is_cpu and t.layout == torch.strided}
+        copies = scratch.copies(plain)
+        return {name: copies[name] if name in copies else t.detach().clone() for name, t in tensors.items()}
 
     @torch.no_grad()
     def restore(self) -> None:
         """Write into the same tensors, but only where they differ: a graph that waits for its backward may hold one."""
         for table, buffers in self._buffers:
             table.update(buffers)
+        for parameter, data in self._shared.items():
+            parameter.data = data
         for name, tensor in self._tensors().items():
             value = self.values.get(name)
             if value is None or value.shape != tensor.shape or tensor.is_meta:
@@ -141,3 +163,19 @@ def evaluating(model: nn.Module, *, keep_buffers: bool = True) -> Iterator[None]
             model.train(modes[0][1])  # Some models drop their eval caches here.
             for module, training in modes:
                 module.training = training
+
+
+@contextlib.contextmanager
+def swapped(changes: list[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    """Set each ``table[key] = value`` for a while."""
+    before = [(table, key, table.get(key, _MISSING)) for table, key, _ in changes]
+    try:
+        for table, key, value in changes:
+            table[key] = value
+        yield
+    finally:
+        for table, key, value in reversed(before):
+            if value is _MISSING:
+                table.pop(key, None)
+            else:
+                table[key] = value

@@ -22,7 +22,7 @@ _RULES = ("normalizer", "pre_tokenizer")
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-def _source(*owners: Any) -> dict[str, Any]:
+def source_revision(*owners: Any) -> dict[str, Any]:
     """Return the ``revision`` option that fetches more files from the commit that a config or tokenizer came from."""
     known = (getattr(owner, key, None) for owner in owners for key in ("_commit_hash", "loaded_revision"))
     return {"revision": next(filter(None, known), None)}
@@ -41,7 +41,7 @@ def _file(name: str, file: str, **options: Any) -> str | None:
 def source_file(model: Any, file: str) -> Path | None:
     """Return one file of the folder or the commit that a model was loaded from, if that has it."""
     name = model.config.name_or_path
-    return Path(found) if name and (found := _file(name, file, **_source(model.config))) else None
+    return Path(found) if name and (found := _file(name, file, **source_revision(model.config))) else None
 
 
 def _rules(backend: Any) -> list[Any]:
@@ -95,8 +95,8 @@ def as_trained(tokenizer: Any) -> Any:
     tokenizer = tekken.with_backend(tokenizer)
     if not _is_rebuilt(tokenizer) or hasattr(tokenizer, "loaded_revision"):
         return tokenizer
-    stored = _stored_rules(tokenizer, local_files_only=True, **_source(tokenizer))
-    if stored is None or not _has_rules_of_class(tokenizer, tokenizer.name_or_path, **_source(tokenizer)):
+    stored = _stored_rules(tokenizer, local_files_only=True, **source_revision(tokenizer))
+    if stored is None or not _has_rules_of_class(tokenizer, tokenizer.name_or_path, **source_revision(tokenizer)):
         return tokenizer
     return _with_rules(copy.deepcopy(tokenizer), stored)
 
@@ -116,7 +116,7 @@ def own_preprocessor(model: Any, *, downloads: bool = True) -> Any:
             load = (
                 load_tokenizer if model.main_input_name == "input_ids" else getattr(transformers, auto).from_pretrained
             )
-            found = load(name, local_files_only=not downloads, trust_remote_code=False, **_source(model.config))
+            found = load(name, local_files_only=not downloads, trust_remote_code=False, **source_revision(model.config))
             # Without its files, a tokenizer is built with no vocabulary but the special tokens.
             return None if hasattr(found, "vocab_size") and len(found) <= len(found.all_special_tokens) else found
     return None
@@ -229,7 +229,7 @@ def _copy_module(module: str, folder: Path, owners: tuple[Any, ...]) -> bool:
         library = sys.modules["transformers"].__path__[0]
         places = [str(Path(path).parent) for path in loaded if path and not Path(path).is_relative_to(library)]
         places += [name for owner in owners if (name := getattr(owner, "name_or_path", None))]
-        if not (found := next(filter(None, (_file(name, file, **_source(*owners)) for name in places)), None)):
+        if not (found := next(filter(None, (_file(name, file, **source_revision(*owners)) for name in places)), None)):
             return False
         shutil.copyfile(found, folder / file)
         for other in get_relative_imports(found):

@@ -8,14 +8,23 @@ import contextlib
 import re
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from qatkit.models.mapped import on_disk
 from qatkit.run.engine import Engine, engine_of
-from qatkit.snapshots import copy_model, named_tensors, parked
+from qatkit.snapshots import copy_model, is_mapped, named_tensors, parked
 from qatkit.support.errors import QuantizationError
 from qatkit.support.sharding import is_dtensor, own_part, reshard, whole
+from qatkit.support.torch_internals import version
+
+_PIECE = 1 << 18  # So many values are converted at a time.
+_RUNS, _RUN = 16, 1024
+_known = WeakIdKeyDictionary()
+"""By tensor, its last stamp and checksum."""
 
 
 def plain_name(name: str) -> str:
@@ -30,16 +39,40 @@ def own_tensors(engine: Engine) -> dict[str, Tensor]:
     return {plain_name(name): tensor for name, tensor in tensors if tensor.is_floating_point()}
 
 
-def _checksum(values: Tensor) -> int:
-    """It is of the values in bfloat16, so a cast to that type or from it changes nothing."""
-    return zlib.crc32(values.to("cpu", torch.bfloat16).contiguous().view(torch.int16).numpy().data)
+def _checksums(values: Tensor, *, with_half: bool) -> list[int]:
+    """The first is of the values in bfloat16, so a cast to that type or from it changes nothing.
+
+    The second, ``with_half``, is what the first becomes after a cast to float16.
+    """
+    sums = [0] * (1 + with_half)
+    for piece in values.reshape(-1).split(_PIECE):
+        for index, each in enumerate((piece, piece.half()) if with_half else (piece,)):
+            data = each.to("cpu", torch.bfloat16).contiguous().view(torch.int16).numpy().data
+            sums[index] = zlib.crc32(data, sums[index])
+    return sums
+
+
+def _stamp(tensor: Tensor) -> tuple[Any, ...] | None:
+    """Tell cheaply that a tensor on disk is unchanged. A sample shows writes through ``data``, which leave no trace."""
+    if not is_mapped(tensor) or tensor.is_inference() or tensor.numel() < _PIECE:
+        return None
+    runs = tensor.detach().reshape(-1).unfold(0, _RUN, tensor.numel() // _RUNS)
+    return tensor.data_ptr(), tensor.shape, tensor.dtype, version(tensor), *_checksums(runs, with_half=False)
+
+
+def _checksum(tensor: Tensor) -> int:
+    """Return the first of ``_checksums``, without reading a tensor on disk again that has not changed."""
+    stamp = _stamp(tensor)
+    if stamp is None or _known.get(tensor, (None,))[0] != stamp:
+        _known[tensor] = stamp, _checksums(whole(tensor.detach()), with_half=False)[0]
+    return _known[tensor][1]
 
 
 def float_weights(engine: Engine) -> dict[str, Tensor] | None:
     """Return the float model's tensors where they differ from the model's, or None if they are no longer known."""
     tensors = own_tensors(engine) if engine.plan.tuned else {}
     for name, checksums in engine.plan.tuned.items():
-        if name not in tensors or _checksum(whole(tensors[name].detach())) not in checksums:
+        if name not in tensors or _checksum(tensors[name]) not in checksums:
             return {}
     if not tensors or engine.float_weights is None:
         return None if tensors else {}
@@ -55,7 +88,8 @@ def remember(engine: Engine, floats: dict[str, Tensor] | None) -> None:
         if floats and name in floats and not torch.equal(values, floats[name].to(values)):
             changed[name] = floats[name]
         if isinstance(tensor, torch.nn.Parameter):
-            checksums[name] = [_checksum(values), _checksum(values.half())]
+            checksums[name] = _checksums(values, with_half=True)
+            _known[tensor] = _stamp(tensor), checksums[name][0]
     is_tuned = floats is None or bool(changed.keys() & checksums.keys())
     engine.plan.tuned = checksums if is_tuned else {}
     engine.float_weights = parked(changed) if is_tuned and changed else None
@@ -108,6 +142,7 @@ def _holding(tensor: Tensor, values: Tensor) -> Iterator[None]:
 
         values = distribute_tensor(values.to(present), tensor.device_mesh, tensor.placements).to_local()  # type: ignore[attr-defined]
     if tensor.is_cpu and not is_dtensor(tensor):
+        values = on_disk(values, tensor.dtype) if is_mapped(tensor) and is_mapped(values) else values
         tensor.data = values.to(tensor.dtype, copy=not isinstance(tensor, torch.nn.Parameter))
         try:
             yield

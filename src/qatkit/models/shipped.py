@@ -13,8 +13,12 @@ from torch import Tensor, nn
 
 from qatkit.formats.format import Format
 from qatkit.formats.types import E2M1, exact_levels
+from qatkit.kernels.cpu import memory
+from qatkit.models.mapped import on_disk
+from qatkit.models.reference import own_tensors
 from qatkit.quantizers.block_quantizer import KeptQuantizer
 from qatkit.run.engine import engine_of
+from qatkit.snapshots import is_mapped
 
 TILE, MX_BLOCK = 128, 32
 _ATTRIBUTE = "_qatkit_shipped"
@@ -75,7 +79,7 @@ class Shipped:
         else:
             is_held = tuple(block) == (TILE, TILE) and not columns % TILE if has_tiles else scales.shape[1] == 1
         if is_held:
-            stored = KeptScales(type, scales.clone(), TILE if has_tiles and type != "mxfp4" else 1)
+            stored = KeptScales(type, scales, TILE if has_tiles and type != "mxfp4" else 1)
             self._by_first_row[_key(values[0])].append(_Matrix(stored, rows, block[0]))
             self.types.add(type)
 
@@ -105,7 +109,11 @@ def kept_scales(weight: Tensor, summed: int, shipped: Shipped | None) -> KeptSca
     is_ragged = len(parts) > 1 and any(len(part.scales) % part.block_height for part in parts)
     if is_ragged or len({part.format for part in parts}) > 1:
         return None
-    return parts[0]._replace(scales=torch.cat([part.scales.cpu() for part in parts]))
+    scales = torch.cat([part.scales.cpu() for part in parts])
+    if is_mapped(weight):
+        scales = on_disk(scales)
+        memory.trim()
+    return parts[0]._replace(scales=scales)
 
 
 def _as_mxfp4(matrix: Tensor, *, is_first: bool) -> list[KeptScales] | None:
@@ -130,7 +138,8 @@ def _levels(matrix: Tensor, part: KeptScales) -> Tensor | None:
 
 
 def _key(row: Tensor) -> int:
-    return hash(row.to("cpu", torch.float32).numpy().tobytes())
+    # After ``numpy``, a tensor's memory can't be resized, which ``on_disk`` takes for the sign of a file.
+    return hash(row.to("cpu", torch.float32, copy=True).numpy().tobytes())
 
 
 @torch.no_grad()
@@ -148,5 +157,12 @@ def narrow(root: nn.Module) -> None:
     wide = [part for key in lists for part in getattr(model, key, None) or ()]
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.dtype == torch.float32 and not any(part in name for part in (*wide, engine.prefix)):
-            tensor.data = tensor.data.to(dtype)
+            tensor.data = _narrowed(tensor.data, dtype)
+    tensors, floats = own_tensors(engine), engine.float_weights or {}
+    for name in floats.keys() & tensors.keys():  # They are only ever read in the model's type.
+        floats[name] = _narrowed(floats[name], tensors[name].dtype)
     engine.cache.clear()
+
+
+def _narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return on_disk(values, dtype) if is_mapped(values) else values.to(dtype)

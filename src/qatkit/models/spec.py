@@ -75,7 +75,24 @@ class ModelSpec:
 
 
 def describe(engine: Engine, example: Inputs | None = None) -> ModelSpec:
-    """Run the float model once on ``example``, and describe it. A model of text from transformers needs none."""
+    """Run the float model once on ``example``, and describe it. A model of text from transformers needs none.
+
+    Without an example, it runs only if its structure has changed since the last time.
+    """
+    if example is not None:
+        return _described(engine, example)
+    model = engine.root
+    structure = (
+        [(path, module, list(hook_tables(module)[0])) for path, module in model.named_modules()],
+        [(path, parameter.shape) for path, parameter in model.named_parameters()],
+        _tied(model),
+    )
+    if engine.description is None or engine.description[0] != structure:
+        engine.description = structure, _described(engine, None)
+    return engine.description[1]
+
+
+def _described(engine: Engine, example: Inputs | None) -> ModelSpec:
     model = engine.root
     with engine.running(None):
         recording = record(model, token_example(model) if example is None else example, whole=False)

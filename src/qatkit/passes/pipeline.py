@@ -1,18 +1,20 @@
 """``prepare``: record the model, place the quantizers, and attach the plan."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
+from qatkit.models.offloaded import filled
 from qatkit.passes import defaults, float_ops, flow
 from qatkit.passes.graph import Graph, capture, capture_with
 from qatkit.passes.placement import Placement, adopt_policy
 from qatkit.passes.policy import Policy, joined_layers
 from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches, target_of
 from qatkit.plan import TEMPLATE_MATCH
+from qatkit.recording.inputs import on_cpu
 from qatkit.run.engine import check_module
 from qatkit.snapshots import Model
 from qatkit.support.checks import as_tuple
@@ -39,6 +41,9 @@ def prepare(
     the optimizer, and before wrapping the model in DDP or FSDP. Weights whose values are the codes of MXFP4 keep those
     where the target holds them, and are frozen, unless a rule gives them a format.
 
+    A model of transformers that is on the meta device, or that a device map has offloaded, gets new parameters. They
+    are on the CPU and mapped from its files, so they take no memory, and accelerate's hooks are removed.
+
     Args:
         example_inputs: a tensor, a tuple of positional arguments or a mapping of keyword arguments. Only the path
             that they take through the model matters, not their values.
@@ -52,10 +57,24 @@ def prepare(
             not know. ``export`` writes it again. The model's parameters that are not found in it are frozen.
     """
     target = target_of(target, None if recipe is None else as_recipe(recipe), has_template=template is not None)
-    runtime, rules, by_default = target_named(target), as_rules(rules), recipe is None
-    patterns = list(as_tuple(skip))
-    skipped = [Rule(pattern, weight=None, activation=None) for pattern in patterns]
     check_module(model)
+    with filled(model) as was_empty:
+        example = on_cpu(example_inputs) if was_empty else example_inputs
+        _prepare(model, example, recipe, target, list(as_tuple(skip)), as_rules(rules), template)
+    return model
+
+
+def _prepare(
+    model: torch.nn.Module,
+    example_inputs: Any,
+    recipe: str | os.PathLike[str] | Recipe | None,
+    target: str,
+    patterns: list[str],
+    rules: Sequence[Rule],
+    template: Any,
+) -> None:
+    runtime, by_default = target_named(target), recipe is None
+    skipped = [Rule(pattern, weight=None, activation=None) for pattern in patterns]
     if (match := _matched_template(model, template, runtime)) is not None:
         runtime = llama_cpp.with_template(match)
     if runtime.layer_formats:
@@ -106,7 +125,6 @@ def prepare(
     plan.floats = plan.floats if plan.quantizers else {}  # Where all is in float, there are no exceptions to list.
     for parameter in fixed:
         parameter.requires_grad_(False)
-    return model
 
 
 def _matched_template(model: torch.nn.Module, template: Any, target: Target) -> Template | None:

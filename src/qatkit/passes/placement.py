@@ -15,9 +15,10 @@ from qatkit.passes.graph import Graph
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import check_patterns
 from qatkit.plan import POST_PROCESSING, Fold
-from qatkit.quantizers.block_quantizer import KeptQuantizer, quantizer_for
+from qatkit.quantizers.block_quantizer import BlockQuantizer, KeptQuantizer, quantizer_for
 from qatkit.recording.calls import ARITHMETIC, ROLES, STACK, output_axis
 from qatkit.recording.dataflow import Node, Value
+from qatkit.recording.frames import lookup
 from qatkit.run.runner import EXPERT_ROWS
 from qatkit.targets import target_named
 from qatkit.targets.target import Op
@@ -293,13 +294,20 @@ class Placement:
             return name
         name = name if earlier is None else flow.own_weight_name(node, value)
         if kept is None:
-            return self._add(name, format, "weight", axis, value.shape)
+            return self._beside_weight(self._add(name, format, "weight", axis, value.shape), value)
         with torch.inference_mode(False):
             quantizer = KeptQuantizer(
                 name=name, format=format, role="weight", axis=axis, size=value.shape, block_height=kept.block_height
             )
         quantizer.set_scales(BlockScales(kept.scales.unsqueeze(2)))
-        return self.graph.engine.add(quantizer)
+        return self._beside_weight(self.graph.engine.add(quantizer), value)
+
+    def _beside_weight(self, name: str, weight: Value) -> str:
+        """Move a new quantizer's scales to the disk if its weight is there, before the next one is made."""
+        engine = self.graph.engine
+        if isinstance(quantizer := engine.quantizers[name], BlockQuantizer) and weight.path:
+            quantizer.map_like(lookup(engine.root, weight.path))
+        return name
 
     def _quantize_input(self, node: Node, index: int, format: Format) -> None:
         """Quantize one operand of ``node``. Ops that take the same tensor in the same format share a quantizer."""

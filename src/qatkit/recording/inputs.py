@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from qatkit.support.errors import QuantizationError, explained, warn
@@ -48,6 +49,23 @@ class Inputs(NamedTuple):
 
 
 def as_inputs(value: Any, what: str = "example_inputs") -> Inputs:
+    inputs = _as_call(value, what)
+    if any(tensor.is_meta for tensor in inputs.tensors()):
+        raise QuantizationError(
+            f"{what} must have values, and a tensor on the meta device has none; leave it on the CPU"
+        )
+    return inputs
+
+
+def on_cpu(example: Any) -> Any:
+    """Return an example with its tensors on the CPU. Those on the meta device become ones, which any mask may be."""
+    inputs = _as_call(example, "example_inputs").map(
+        lambda t: torch.ones_like(t, device="cpu") if t.is_meta else t.cpu()
+    )
+    return inputs.kwargs or inputs.args
+
+
+def _as_call(value: Any, what: str) -> Inputs:
     if isinstance(value, Tensor | nn.utils.rnn.PackedSequence):
         return Inputs((value,), {})
     if isinstance(value, Mapping):

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -29,7 +30,7 @@ from qatkit.recording.frames import Frame, Interceptor, ScopedForward, lookup, u
 from qatkit.recording.inputs import Inputs
 from qatkit.recording.methods import is_user_defined, noting_methods
 from qatkit.recording.training import Event, match_training, place_in_code
-from qatkit.snapshots import evaluating
+from qatkit.snapshots import evaluating, is_mapped
 from qatkit.support.errors import QuantizationError, explained
 from qatkit.support.torch_internals import BatchNorm, base, compile_error, tensor_tables
 
@@ -37,6 +38,8 @@ Decomposed = Mapping[str, list[str]]
 
 _FORMS = "pass what its forward takes: a tensor, a tuple of positional arguments or a mapping of keyword arguments"
 _MASKED = -9984.0  # -1e4, as bfloat16 rounds it.
+_MOST_EXPERTS = 1024  # A layer with more outputs is no router, whose values would decide what runs.
+_SKETCHED = 32
 # These take only a type or a shape from their tensors.
 _READS_NOTHING = frozenset({"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full"})
 
@@ -162,7 +165,7 @@ class Recorder(Interceptor):
         if self.training_probe and (call.is_in_place() or kind == "set") and inputs and inputs[0].origin == "weight":
             return operands[0]
         labels = {index: frame.label(x) for index, x in enumerate(operands) if self._may_be_stack(frame, x)}
-        result = call.run()
+        result = _sketch(call) if kind == "linear" and _is_large_on_disk(call.weights()) else call.run()
         results = operands[:1] if kind == "setitem" else list(tensors_in(result))
         if not results and kind not in READS_VALUES:
             return result
@@ -243,6 +246,17 @@ class Recorder(Interceptor):
             if all(tensor is None or id(tensor) in self.stored for tensor in tensors):
                 node.options["tensors"] = [None if tensor is None else self.stored[id(tensor)] for tensor in tensors]
                 node.options["eps"] = call.option(7, "eps", 1e-5)
+
+
+def _is_large_on_disk(weights: list[Tensor]) -> bool:
+    return any(w.dim() == 2 and len(w) > _MOST_EXPERTS and is_mapped(w) for w in weights)
+
+
+def _sketch(call: Call) -> Tensor:
+    """Compute a linear layer's first outputs, and repeat those. A recording then reads little of a model on disk."""
+    x, weight, bias = call.get(ROLES["linear"].input), call.weights()[0], call.get(ROLES["linear"].bias)
+    first = call.run_on(x, weight[:_SKETCHED], None if bias is None else bias[:_SKETCHED])
+    return first.index_select(-1, torch.arange(len(weight), device=first.device) % _SKETCHED)
 
 
 def _is_mask(value: Any) -> bool:

@@ -51,6 +51,7 @@ class Engine(Versioned, KeepsPrecision):
         meshes: by quantizer, the device mesh of each tensor-parallel weight that has run.
         cache: by quantizer, the quantized weight while it is evaluated and does not change.
         fast_path: what the fast path has learned about the model in the steps so far (see ``run/fast_path``).
+        description: the last ``ModelSpec`` of a language model, with the structure that it holds for.
         float_weights: the weights from before ``refine`` or ``finetune``. Deep copies share them. They are not stored,
             do not move with the model, and go when the state of another model is loaded.
     """
@@ -90,6 +91,7 @@ class Engine(Versioned, KeepsPrecision):
                 quantizer.fused = joined
         self._banks: list[Bank] | None = None
         self.fast_path: Any = None
+        self.description: Any = None
         self._count(self.steps)
 
     def add(self, quantizer: Quantizer) -> str:

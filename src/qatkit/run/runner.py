@@ -47,6 +47,7 @@ _UNSAVED_RESULT = frozenset({
 _READS_LAYOUT = frozenset({"shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "stride", "data_ptr"})
 # Through these a model can write to a tensor and leave its version as it was. ``x.data = y`` is a "set".
 _REACHES_MEMORY = frozenset({"data", "set", "numpy", "array", "untyped_storage", "storage", "dlpack"})
+_STACKS_IN_A_LAYER = 3
 _SPECIAL = WEIGHTED | _REACHES_MEMORY | {"max_pool", "multi_head_attention_forward", "embedding_bag"}
 _cached_kind_of = functools.lru_cache(4096)(kind_of)
 
@@ -181,6 +182,7 @@ class Runner(Interceptor):
         self.folded: dict[int, Tensor] = {}
         self._folding: dict[int, str] = {}
         self.extremes: dict[str, tuple[Tensor, tuple[Tensor, Tensor]]] = {}
+        self._on_disk: list[int] = []
         self._notes: dict[int, tuple[Any, Any, Any]] = {}
 
     def run_outermost(self, forward: ScopedForward, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -471,6 +473,13 @@ class Runner(Interceptor):
         if not x.is_inference():
             address, notes = id(x), self._notes
             notes[address] = weakref.ref(x, lambda _: notes.pop(address, None)), (key, version(x)), note
+
+    def remember_briefly(self, x: Tensor, key: Any, note: Any) -> None:
+        """Keep only the last few notes of this kind, which are as large as weights on disk. One layer needs no more."""
+        self.remember(x, key, note)
+        self._on_disk.append(id(x))
+        if len(self._on_disk) > _STACKS_IN_A_LAYER:
+            self._notes.pop(self._on_disk.pop(0), None)
 
     def recall(self, x: Tensor, key: Any) -> Any:
         """Return the last note on ``x`` if it was made under ``key``, or else None."""

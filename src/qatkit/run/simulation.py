@@ -27,6 +27,7 @@ from qatkit.run.runner import FLOAT, Grids, Handler, OnGrid, Runner, Write, clam
 from qatkit.run.saving import run_saving_codes
 from qatkit.run.weights import multiply_codes, simulate_bias, simulate_weight, within_norm
 from qatkit.support.collectives import is_distributed
+from qatkit.snapshots import is_mapped
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.sharding import is_dtensor
 from qatkit.support.torch_internals import are_checkpoints, base, in_transform, saved_tensor_hooks, version
@@ -216,7 +217,8 @@ def _weight_alone(run: Runner, quantizer: Quantizer, weight: Tensor) -> Tensor:
         return earlier.values
     values = simulate_weight(run, quantizer, weight, 0).values
     if not torch.compiler.is_compiling():
-        run.remember(weight, cache_key(quantizer), CachedResult(values, 0, None))
+        remember = run.remember_briefly if is_mapped(weight) and not torch.is_grad_enabled() else run.remember
+        remember(weight, cache_key(quantizer), CachedResult(values, 0, None))
     return values
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from qatkit import kernels
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Codes, Grid
+from qatkit.kernels.cpu import memory
 from qatkit.kernels.dispatch import has_memory
 from qatkit.quantizers.oscillation import dampened
 from qatkit.quantizers.quantizer import Quantizer
@@ -16,6 +17,7 @@ from qatkit.run import compiled, folding
 from qatkit.run.folding import Affine
 from qatkit.run.runner import Runner
 from qatkit.run.saving import Recompute, unchanged
+from qatkit.snapshots import is_mapped, is_on_disk
 from qatkit.support.collectives import is_distributed
 from qatkit.support.sharding import beside
 from qatkit.support.torch_internals import version
@@ -49,9 +51,19 @@ def simulate_weight(
             codes = None if again else Codes()
         weight = dampened(weight, quantizer, grid, axis, dampening)
         result = SimulatedWeight(quantizer.quantize(weight, grid, codes), grid.scale.detach(), again or codes)
+    elif _is_on_disk(run, weight):  # Here it would hold the model in memory.
+        if weight.nbytes >= memory.POOLED:
+            memory.trim()
+        grid = _grid(run, quantizer, weight)
+        result = SimulatedWeight(quantizer.quantize(weight, grid), grid.scale.detach())
     else:
         result = _cached(run, quantizer, weight)
     return result if affine is None else result._replace(step=result.step * affine.gain.abs())
+
+
+def _is_on_disk(run: Runner, weight: Tensor) -> bool:
+    """A weight that is computed, as with an adapter, is as large as the parameter that it comes from."""
+    return is_mapped(weight) if isinstance(weight, nn.Parameter) else is_on_disk(run.engine.root)
 
 
 def _recompute(quantizer: Quantizer, weight: Tensor, grid: Grid) -> Recompute | None:

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from qatkit.models.reference import float_weights, own_tensors, plain_name
 from qatkit.run.engine import Engine
+from qatkit.snapshots import is_mapped
+from qatkit.support import scratch
 from qatkit.support.sharding import whole
 
 Pruned = dict[Tensor, Tensor]
@@ -35,10 +37,10 @@ def find_pruned(engine: Engine, *, new_channels_learn: bool = False) -> Pruned:
         count, size = int(values.count_nonzero()), values.numel()
         if name in widened or not count or size - count <= _BY_CHANCE * size:
             continue
-        zeros = values == 0
+        if values.dim() > 1 and all(((row == 0) | (row == 1)).all() for row in values):  # An identity.
+            continue
+        zeros = torch.eq(values, 0, out=scratch.zeros(values.shape, torch.bool)) if is_mapped(values) else values == 0
         if values.dim() > 1:
-            if (values == 1).count_nonzero() == count:  # An identity.
-                continue
             axis = axes.get(name, 0)
             weight, marks = (t.movedim(axis, 0).unsqueeze(-1) for t in (values, zeros))
             if floats is not None:
@@ -65,9 +67,9 @@ def masked_layers(model: torch.nn.Module) -> list[Any]:
 
 def _unmark_rounded(weight: Tensor, marks: Tensor) -> None:
     """If ``[outputs, inputs, taps]`` was rounded, leave only whole channels marked, where chance can't explain them."""
-    zeros = weight == 0
+    zeros = marks.flatten(2)
     outputs, inputs = zeros.flatten(1).all(1), zeros.all(2).all(0)
-    if _was_rounded(weight[~outputs][: max(64, _SAMPLED // weight[0].numel()), ~inputs]):
+    if _was_rounded(weight[(~outputs).nonzero()[: max(64, _SAMPLED // weight[0].numel()), 0]][:, ~inputs]):
         share = float(zeros.count_nonzero()) / zeros.numel()
         by_chance = [len(dead) * share ** (zeros.numel() / len(dead)) for dead in (outputs, inputs)]
         outputs, inputs = outputs & (by_chance[0] < _UNLIKELY), inputs & (by_chance[1] < _UNLIKELY)

@@ -15,7 +15,10 @@ _FUNCTION = re.compile(r"(.+\.py):(\w+)")
 
 
 def load(options: Options, dtype: Any, check: hub.Check | None = None) -> LoadedModel:
-    """``dtype`` may be "auto", for the one that the model is stored in. ``check`` sees a config before the weights."""
+    """``check`` sees a config before the weights.
+
+    With the ``dtype`` "auto", the model keeps the one that it is stored in, and its parameters stay on disk.
+    """
     if options.revision and (_FUNCTION.fullmatch(options.model) or Path(options.model).exists()):
         raise QuantizationError(f"--revision is for a name on the hub, and {options.model} is on this machine")
     if found := _FUNCTION.fullmatch(options.model):

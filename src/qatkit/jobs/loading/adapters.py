@@ -17,6 +17,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from qatkit.jobs.loading.source import Source, could_be_on_hub, import_quietly
+from qatkit.kernels.cpu import memory
+from qatkit.models.mapped import on_disk
+from qatkit.snapshots import is_mapped
 from qatkit.support.errors import QuantizationError, explained, warn
 
 CONFIG, WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
@@ -173,14 +176,18 @@ class Adapter:
 def _merge(path: str, layer: Any, uses: Counter[Tensor]) -> None:
     """Add in float32, and round once. A tied weight is first copied, since the adapter is only on this use of it."""
     base = layer.get_base_layer()
+    stored = {key: parameter.data for key, parameter in base.named_parameters()}
     if uses[getattr(base, "weight", None)] > 1:  # type: ignore[index]
         base.weight = nn.Parameter(base.weight.clone())
-    dtypes = {parameter: parameter.dtype for parameter in base.parameters()}
+    for parameter in filter(is_mapped, base.parameters()):  # A write would keep the file's pages in memory.
+        parameter.data = parameter.data.to(torch.float32, copy=True)
     layer.float().merge()
-    for parameter, dtype in dtypes.items():
-        parameter.data = parameter.data.to(dtype)
+    for key, before in stored.items():
+        parameter = base.get_parameter(key)
+        parameter.data = on_disk(parameter, before.dtype) if is_mapped(before) else parameter.data.to(before.dtype)
         if not parameter.isfinite().all():
             raise QuantizationError(f"merging it makes {path} infinite or NaN; its training may have diverged")
+    memory.trim()
 
 
 def _is_tied(model: Any) -> bool:

@@ -11,15 +11,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from qatkit.formats.types import E2M1
 from qatkit.jobs.loading.source import Source
+from qatkit.models.mapped import INDEX, ONE_FILE, stored_tensors
 from qatkit.models.shipped import MX_BLOCK, TILE, Shipped
 from qatkit.support.errors import QuantizationError
 
-_INDEX, _ONE_FILE = "model.safetensors.index.json", "model.safetensors"
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")  # The last is MLX's.
 _FLOAT_FORMATS = ("float-quantized", "naive-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision")
 # The endings of the names of a weight's scales, of its codes, and of the weight itself. The first that fits counts.
@@ -86,7 +85,8 @@ def load(kind: Any, source: Source, quantization: dict[str, Any], dtype: torch.d
 
 def require_no_codes(source: Source, unused: Iterable[str]) -> None:
     """Refuse codes that a config does not declare. transformers takes them for values, without their scales."""
-    if any("scale" in name for name in unused) and source.fetch(_INDEX, _ONE_FILE) and (found := _pairs(_open(source))):
+    has_scales = any("scale" in name for name in unused) and source.fetch(INDEX, ONE_FILE)
+    if has_scales and (found := _pairs(stored_tensors(source.fetch))):
         raise QuantizationError(
             f"{min(found)} is stored as codes with scales, and its config.json has no quantization_config; put that "
             "back, or give the float model"
@@ -97,7 +97,7 @@ def _float_tensors(
     source: Source, quantization: dict[str, Any], dtype: torch.dtype, shipped: Shipped
 ) -> tuple[dict[str, Any], Any]:
     """Return a ``state_dict`` for ``from_pretrained``, and ``dtype`` or, if that would round the values, float32."""
-    stored = _open(source)
+    stored = stored_tensors(source.fetch)
     declared = [
         quantization.get("weight_block_size"),
         *(f.get("block_structure") for f in _weight_formats(quantization)),
@@ -105,7 +105,7 @@ def _float_tensors(
     dequantized = functools.partial(_dequantized, [block for block in declared if block], shipped)
     tensors = {name: tensor for name, tensor in stored.items() if not _NOT_A_WEIGHT.search(name)}
     for weight, (codes, scales) in _pairs(stored).items():
-        if dtype != torch.float32 and not (dtype == torch.bfloat16 and _are_powers_of_two(stored[scales][...])):
+        if dtype != torch.float32 and not (dtype == torch.bfloat16 and _are_powers_of_two(stored[scales])):
             dtype = torch.float32
         del tensors[codes], tensors[scales]
         tensors[weight] = _Deferred(functools.partial(dequantized, codes, stored[codes], stored[scales]))
@@ -114,31 +114,19 @@ def _float_tensors(
     return tensors, dtype
 
 
-def _open(source: Source) -> dict[str, Any]:
-    """Return a checkpoint's tensors by name, unread."""
-    shards = source.settings(_INDEX).get("weight_map", {}).values()
-    tensors: dict[str, Any] = {}
-    for name in sorted({*shards}) or [_ONE_FILE]:
-        if (path := source.fetch(name)) is None:
-            raise QuantizationError(f"it lacks {name}; download or save it again")
-        file = safe_open(path, "pt")
-        tensors |= {key: file.get_slice(key) for key in list(file.keys())}
-    return tensors
-
-
-def _pairs(stored: dict[str, Any]) -> dict[str, tuple[str, str]]:
+def _pairs(stored: dict[str, Tensor]) -> dict[str, tuple[str, str]]:
     """Return, by the name of each quantized weight, the names of its codes and of its scales."""
     pairs: dict[str, tuple[str, str]] = {}
     for name in stored:
         for scales, codes, weight in _ENDINGS:
             held = stored.get((stem := name.removesuffix(scales)) + codes) if name.endswith(scales) else None
-            if held is not None and (_is_fp8(held) or held.get_dtype() in ("U8", "I8")):
+            if held is not None and (_is_fp8(held) or held.dtype in (torch.uint8, torch.int8)):
                 pairs.setdefault(stem + weight, (stem + codes, name))
     return pairs
 
 
-def _is_fp8(stored: Any) -> bool:
-    return stored.get_dtype().startswith("F8_")
+def _is_fp8(stored: Tensor) -> bool:
+    return stored.is_floating_point() and stored.itemsize == 1
 
 
 def _values(scales: Tensor) -> Tensor:
@@ -150,8 +138,8 @@ def _are_powers_of_two(scales: Tensor) -> bool:
     return scales.dtype == torch.uint8 or bool((torch.frexp(scales.float()).mantissa == 0.5).all())
 
 
-def _dequantized(blocks: list[list[int]], shipped: Shipped, name: str, stored_codes: Any, stored_scales: Any) -> Tensor:
-    codes, scales = stored_codes[...], _values(stored_scales[...])
+def _dequantized(blocks: list[list[int]], shipped: Shipped, name: str, codes: Tensor, stored_scales: Tensor) -> Tensor:
+    scales = _values(stored_scales)
     if not scales.isfinite().all():
         raise QuantizationError(f"{name} has a scale that is infinite or NaN; download it again")
     is_gpt_oss = name.endswith("_blocks")  # Its codes have an axis for the groups, and its weights are transposed.
@@ -170,12 +158,19 @@ def _dequantized(blocks: list[list[int]], shipped: Shipped, name: str, stored_co
     type = {torch.float8_e4m3fn: "e4m3", torch.uint8: "mxfp4", torch.int8: "mxfp4"}.get(codes.dtype)
     add = functools.partial(shipped.add, has_tiles=scales.shape[-1] > 1 or (bool(blocks) and rows == TILE))
     stack = values.reshape(-1, *values.shape[-2:])
-    for matrix, own in zip(stack, scales.reshape(-1, *scales.shape[-2:]).expand(len(stack), -1, -1), strict=True):
+    held = _as_held(stored_scales, type).reshape(-1, *scales.shape[-2:])
+    for matrix, own in zip(stack, held.expand(len(stack), -1, -1), strict=True):
         if type is not None:
-            add(type, matrix, own.to(torch.float8_e8m0fnu) if type == "mxfp4" else own, (rows, columns))
+            add(type, matrix, own, (rows, columns))
         if type == "e4m3" and values.dim() == 3:  # Some checkpoints have their experts with a column for each output.
             add(type, matrix.T, own.T, (columns, rows))
     return values.mT.contiguous() if is_gpt_oss else values
+
+
+def _as_held(scales: Tensor, type: str | None) -> Tensor:
+    """Return scales for ``Shipped`` to hold. Those of a usual checkpoint stay in its file."""
+    scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
+    return scales.to(torch.float8_e8m0fnu) if type == "mxfp4" else scales
 
 
 def _block(name: str, shape: Sequence[int], counts: Sequence[int], declared: Sequence[Sequence[int]]) -> Sequence[int]:

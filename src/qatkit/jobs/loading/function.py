@@ -20,7 +20,7 @@ from qatkit.jobs.loading.source import Source
 from qatkit.jobs.reading.media import photos
 from qatkit.jobs.reading.samples import random_subset
 from qatkit.jobs.tasks import TASKS, task_of
-from qatkit.models import encoders, pretrained
+from qatkit.models import encoders, mapped, offloaded, pretrained
 from qatkit.support.errors import QuantizationError, first_line, warn
 
 _SIDE, _CROPPED_SHARE = 224, 0.875
@@ -32,7 +32,7 @@ def load(
     path: Path, function: str, *, data: Path | None, trust: bool, tokens: int | None, dtype: Any = torch.float32
 ) -> LoadedModel:
     """Call the function, which returns a model or ``(model, preprocess)``."""
-    with checkpoints.watching() as made_up:
+    with checkpoints.watching() as made_up, mapped.loading() if dtype == "auto" else contextlib.nullcontext():
         result = _call(path, function)
     model, preprocess = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
     if not isinstance(model, nn.Module) or not (preprocess is None or callable(preprocess)):
@@ -47,9 +47,12 @@ def load(
         checkpoints.require_float(getattr(config, "to_dict", dict)() if head else {}, "return the float model")
         advice = "download or save it again, or give them their values with load_state_dict"
         checkpoints.require_weights(made_up(model), advice, pools=bool(head and head.auto))
+        with offloaded.filled(model):
+            model.to("cpu", None if dtype == "auto" else dtype)
     except QuantizationError as error:
         raise QuantizationError(f"{path}:{function}: {error}") from error
-    model.to("cpu", None if dtype == "auto" else dtype)
+    if dtype == "auto":
+        mapped.move_to_disk(model)
     task = head or TASKS["image classifier" if data and data.is_dir() else "text classifier"]
     if preprocess is None and head and (source := getattr(model, "name_or_path", "")):
         try:

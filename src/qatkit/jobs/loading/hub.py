@@ -1,5 +1,6 @@
 """Models and adapters of Hugging Face and timm, by name or from a folder. A config is checked before any weights."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from qatkit.jobs.loading import adapters, checkpoints, dequantizing
 from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, with_preprocessing
 from qatkit.jobs.loading.source import Source, import_quietly
 from qatkit.jobs.tasks import TASKS, Task, has_towers, task_of
-from qatkit.models import encoders, pretrained
+from qatkit.models import encoders, mapped, pretrained
 from qatkit.support.errors import QuantizationError, warn
 
 Check = Callable[[Any, Task], None]
@@ -190,11 +191,13 @@ class Repository:
 
     def _from_transformers(self, tokens: int | None, dtype: Any) -> LoadedModel:
         task, adapter, preprocess = self._task, self._adapter, self._preprocessor()
-        with self._base.named():
+        with self._base.named(), mapped.loading() if dtype == "auto" else contextlib.nullcontext():
             model, notes = self._read_weights(dtype)
         self._require_whole(model, notes)
         if adapter:
             adapter.merged_into(model)
+        if dtype == "auto":
+            mapped.move_to_disk(model)  # An adapter may have brought an embedding or a head of its own.
         if model.can_generate() and (path := self._fetch("generation_config.json")):
             model.generation_config = type(model.generation_config).from_pretrained(path.parent)
         # By these two, the writers find the checkpoint's other files.
@@ -236,9 +239,10 @@ class Repository:
         quantization = dequantizing.quantization_in(self._settings)
         # Given a name, transformers would also load an adapter that lies there, and leave it unmerged.
         if not quantization and not base.fetch(adapters.CONFIG):
-            model, notes = kind.from_pretrained(base.name, dtype=dtype, **options, **self._options)
-            dequantizing.require_no_codes(base, notes["unexpected_keys"])
-            return model, notes
+            with mapped.unless_too_large():
+                model, notes = kind.from_pretrained(base.name, dtype=dtype, **options, **self._options)
+                dequantizing.require_no_codes(base, notes["unexpected_keys"])
+                return model, notes
         if hasattr(kind, "from_config"):  # An Auto class finds a model's own code only by the name.
             with torch.device("meta"):
                 kind = type(kind.from_config(config, trust_remote_code=self.trust))

@@ -18,6 +18,7 @@ from qatkit.support.torch_internals import storage_users
 POOLED, _POOL_BYTES = 1 << 20, 64 << 20
 _SCRATCH_BYTES = 128 << 20
 _LARGE = 4 << 20
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)
 if _HUGE_PAGES is not None:
     _madvise = ctypes.CDLL(None).madvise
@@ -45,6 +46,16 @@ _UNSHARED = _Block(torch.empty(1, device="cpu").untyped_storage(), 0, 0).referen
 _pool: list[_Block] = []  # From the least recently used to the most.
 _scratch: list[_Block] = []
 _lock = threading.Lock()
+
+
+def trim() -> None:
+    """Give the C allocator's free pages back to the system.
+
+    glibc leaves the hole of each freed tensor below 32 MB in memory, and small objects then split it, so that a loop
+    over a model's weights grows by each one's size.
+    """
+    if _malloc_trim is not None:
+        _malloc_trim(ctypes.c_size_t(0))
 
 
 def empty_like(x: Tensor, dtype: torch.dtype | None = None, *, scratch: bool = False) -> Tensor:
