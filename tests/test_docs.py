@@ -27,7 +27,7 @@ import qatkit
 from qatkit.cli import main
 from qatkit.jobs.tasks import TASKS
 from qatkit.targets import TARGETS
-from qatkit.tuning import generation
+from qatkit.tuning.training.effort import EFFORTS
 from tests import language_models, model_table
 from tests.deploy import test_projector
 from tests.jobs import samples
@@ -216,8 +216,7 @@ def test_code_blocks_run(page, suite, tmp_path, monkeypatch):
         pytest.importorskip("executorch.runtime")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(generation, "TOKENS", 512)
-    monkeypatch.setattr(generation, "_LENGTH", 32)
+    monkeypatch.setitem(EFFORTS, "standard", EFFORTS["standard"]._replace(tokens=2048))
     monkeypatch.setattr(qatkit, "generate_batches", functools.partial(qatkit.generate_batches, tokens=256))
     monkeypatch.setattr(qatkit, "finetune", functools.partial(qatkit.finetune, steps=2))  # Unless the page says.
     names = {"__name__": "manual"}

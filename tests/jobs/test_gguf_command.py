@@ -15,12 +15,12 @@ from qatkit.deploy.writers.gguf import writer
 from qatkit.jobs.loading import preprocessing
 from qatkit.models.pretrained import edited
 from qatkit.tuning import generation
-from qatkit.tuning.rounding import language
+from qatkit.tuning.hessian import LanguageHessians
 from tests.families import FAMILIES
 from tests.language_models import build
 from tests.support import torchrun
 
-QUANTIZE = ("quantize", "tiny", "-o", "tiny.gguf", "--steps", 1, "--eval-samples", 2)
+QUANTIZE = ("quantize", "tiny", "-o", "tiny.gguf", "--steps", 1, "--eval-samples", 2, "--effort", "quick")
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +28,6 @@ def _tiny(tmp_path, monkeypatch):
     model, tokenizer = build()
     for part in (model.to(torch.bfloat16), tokenizer):
         part.save_pretrained(tmp_path / "tiny")
-    monkeypatch.setattr(generation, "TOKENS", 512)
-    monkeypatch.setattr(generation, "_LENGTH", 32)
 
 
 def chats(count=40):
@@ -76,11 +74,11 @@ def test_chats_go_through_the_template_and_give_a_report(command, monkeypatch):
 
 def test_ctrl_c_and_resume_give_the_same_file(command, monkeypatch):
     assert command(*QUANTIZE, "--data", chats())[0] == 0
-    whole, summing = Path("tiny.gguf").read_bytes(), language._gather_inputs
+    whole, summing = Path("tiny.gguf").read_bytes(), LanguageHessians.of_next_block
     Path("tiny.gguf").unlink()
     with monkeypatch.context() as stopping:
         stopping.setattr(
-            language, "_gather_inputs", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
+            LanguageHessians, "of_next_block", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
         )
         assert command(*QUANTIZE, "--data", chats())[0] == 130
     status, _, err = command(*QUANTIZE, "--data", chats(), "--resume")
@@ -88,9 +86,9 @@ def test_ctrl_c_and_resume_give_the_same_file(command, monkeypatch):
 
 
 def test_a_run_without_data_resumes_only_on_the_same_text(command, monkeypatch):
-    run, summing = (*QUANTIZE, "--max-length", 32), language._gather_inputs
+    run, summing = (*QUANTIZE, "--max-length", 32), LanguageHessians.of_next_block
     monkeypatch.setattr(
-        language, "_gather_inputs", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
+        LanguageHessians, "of_next_block", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
     )
     assert command(*run)[0] == 130
     status, _, err = command(*run, "--resume", "--eval-samples", 20)
@@ -139,11 +137,11 @@ def test_resume_notices_an_adapter_that_differs_in_one_token(command, monkeypatc
         next(parameter for parameter in model.parameters() if parameter.requires_grad).data.fill_(value)
         model.save_pretrained("adapter")
 
-    run, summing = ("quantize", "adapter", *QUANTIZE[2:], "--data", chats()), language._gather_inputs
+    run, summing = ("quantize", "adapter", *QUANTIZE[2:], "--data", chats()), LanguageHessians.of_next_block
     train(0.1)
     with monkeypatch.context() as stopping:
         stopping.setattr(
-            language, "_gather_inputs", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
+            LanguageHessians, "of_next_block", lambda *given: os.kill(os.getpid(), signal.SIGINT) or summing(*given)
         )
         assert command(*run)[0] == 130
     train(0.2)
@@ -179,12 +177,12 @@ def test_a_template_serves_an_architecture_without_a_row(command, monkeypatch):
     assert command("quantize", "tiny", "-o", "float.gguf", "--recipe", "bf16")[0] == 0
     with edited(Path("tiny/config.json")) as config:
         config |= {"model_type": "seed_oss", "architectures": ["SeedOssForCausalLM"], "attention_bias": False}
-    run, gathering = (*QUANTIZE, "--max-length", 32), language._gather_inputs
+    run, gathering = (*QUANTIZE, "--max-length", 32), LanguageHessians.of_next_block
     assert "--template" in command(*run)[2]
     assert "is the template" in command("quantize", "tiny", "-o", "float.gguf", "--template", "./float.gguf")[2]
     with monkeypatch.context() as stopping:
         stopping.setattr(
-            language, "_gather_inputs", lambda *given: os.kill(os.getpid(), signal.SIGINT) or gathering(*given)
+            LanguageHessians, "of_next_block", lambda *given: os.kill(os.getpid(), signal.SIGINT) or gathering(*given)
         )
         assert command(*run, "--template", "float.gguf")[0] == 130
     Path("other.gguf").write_bytes(Path("float.gguf").read_bytes().replace(b"<|user|>", b"<|resu|>"))

@@ -13,7 +13,7 @@ from qatkit.jobs.reading.lines import TextFile
 from qatkit.jobs.reading.media import sounds
 from qatkit.jobs.reading.samples import Sample
 from qatkit.jobs.tasks import TASKS, measures
-from qatkit.tuning import generation
+from qatkit.tuning.training.effort import EFFORTS
 from tests.jobs import samples
 from tests.language_models import build
 
@@ -98,8 +98,7 @@ def test_an_encoder_decoder_needs_a_folder(command):
 @pytest.mark.slow
 def test_a_language_model_needs_no_data_whatever_the_target(command, monkeypatch):
     tiny_llama(Path("float"))
-    monkeypatch.setattr(generation, "TOKENS", 512)
-    monkeypatch.setattr(generation, "_LENGTH", 32)
+    monkeypatch.setitem(EFFORTS, "standard", EFFORTS["standard"]._replace(tokens=2048))
     for recipe in ("nvfp4", "fp8"):  # The second replaces the first.
         status, out, err = command(
             "quantize", "float", "-o", "out", "--recipe", recipe, "--steps", 1, "--eval-samples", 2

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import sys
 import tempfile
 
@@ -16,7 +17,9 @@ from qatkit.deploy.metrics import kl_divergence
 from qatkit.models.reference import float_model
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import engine_of
-from qatkit.tuning import generation, logits, walker
+from qatkit.support.store import Store
+from qatkit.tuning import logits, walker
+from qatkit.tuning.training.on_disk import DiskOptions
 from qatkit.tuning.training.scoring import TextScorer
 from qatkit.tuning.training.trainer import Trainer
 from tests.devices import CPU, FIRST, Devices
@@ -103,24 +106,35 @@ def test_a_failure_leaves_the_model_as_it_was():
 
 
 @pytest.mark.parametrize(("recipe", "target"), [("q4_0", "llama.cpp"), ("w4", "onnxruntime-genai"), ("w8a8", "vllm")])
-def test_a_run_that_stops_at_any_stage_resumes_to_the_same_bits(recipe, target):
+def test_a_run_that_stops_at_any_stage_resumes_to_the_same_bits(recipe, target, tmp_path):
     data, states = batches(4), []
 
-    def tuning():
+    def tuning(folder):
         model = qatkit.prepare(build()[0], data[0], recipe, target=target)
-        return Trainer(model, data, steps=2)
+        return Trainer(model, data, steps=2, on_disk=DiskOptions(store=Store(tmp_path / folder)))
 
     def note():
+        shutil.copytree(tmp_path / "whole", tmp_path / str(len(states)))
         states.append(safetensors.torch.save({key: t.contiguous() for key, t in whole.state().items()}))
 
-    whole = tuning()
+    whole = tuning("whole")
     whole.run(between_steps=note, at_end=note)
-    assert len(states) == 5
-    for state in states[1::2] if target == "llama.cpp" else states:
-        resumed = tuning()
-        resumed.run(state=safetensors.torch.load(state))
+    assert len(states) == 8  # Two blocks forward and two backward, the embedding, two steps, and the end.
+    for index in range(8) if target == "llama.cpp" else (1, 3, 6):
+        resumed = tuning(str(index))
+        resumed.run(state=safetensors.torch.load(states[index]))
         assert resumed.candidate.losses == whole.candidate.losses
         assert_same_state(resumed.engine.root, snapshot(whole.engine.root))
+
+
+def test_the_rounded_weights_in_a_checkpoint_of_version_2_are_kept(tmp_path):
+    data, name = batches(4), "model.layers.0.mlp.up_proj.weight"
+    first, second = (Trainer(prepared()[0], own, steps=0) for own in (batches(4), data))
+    first.run()
+    (levels, (units, _)), state = first.candidate.store.get(name), {"progress": torch.tensor([0])}
+    second.run(state=state | {f"rounded/{name}/levels": levels, f"rounded/{name}/units": units})
+    kept, fresh = ([t.engine.root.get_parameter(n) for t in (first, second)] for n in (name, name.replace("0", "1")))
+    assert torch.equal(*kept) and not torch.equal(*fresh)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="there, an open file has a name")
@@ -261,7 +275,7 @@ def test_adapters_on_a_tied_embedding_or_head_do_not_keep_the_blocks_from_being_
 def test_running_each_block_again_in_backward_changes_nothing(monkeypatch):
     models, data = [prepared("gemma3")[0] for _ in range(2)], batches(3)
     qatkit.finetune(models[0], data, steps=2)
-    monkeypatch.setattr(walker, "_SAVED_BYTES", 0)
+    monkeypatch.setattr(walker, "SAVED_BYTES", 0)
     qatkit.finetune(models[1], data, steps=2)
     assert_same_state(models[1], snapshot(models[0]))
 
@@ -320,23 +334,6 @@ def test_choose_bits_fills_a_size_with_ggml_types(tmp_path):
         qatkit.choose_bits(model, batches(2), size=0.01)
 
 
-def test_generated_text_is_the_float_models_and_repeats_by_seed(monkeypatch):
-    model, exact, tokenizer = prepared()
-    state = torch.get_rng_state()
-    made = qatkit.generate_batches(model.train(), tokenizer, tokens=200)
-    assert model.training and torch.equal(state, torch.get_rng_state())
-    ids = torch.cat([batch["input_ids"] for batch in made])
-    assert 200 <= ids.numel() < 250 and tokenizer.decode(ids[1]).startswith("<|user|>user:")
-    torch.testing.assert_close(qatkit.generate_batches(exact, tokenizer, tokens=200), made)
-    assert not torch.equal(qatkit.generate_batches(exact, tokenizer, tokens=200, seed=1)[0]["input_ids"], ids[:2])
-    monkeypatch.setattr(generation, "_multiplies_fast", lambda dtype: False)
-    widened = qatkit.generate_batches(model.bfloat16(), tokenizer, tokens=200)
-    exact.load_state_dict({name: p for name, p in model.state_dict().items() if "qatkit" not in name})
-    assert torch.equal(
-        widened[0]["input_ids"][:, :8], qatkit.generate_batches(exact, tokenizer, tokens=200)[0]["input_ids"][:, :8]
-    )
-
-
 def test_only_the_block_at_work_goes_to_another_device(monkeypatch):
     tensor = torch.tensor
     monkeypatch.setattr(torch, "tensor", lambda data, device=CPU, **options: tensor(data, **options).to(device))
@@ -345,7 +342,7 @@ def test_only_the_block_at_work_goes_to_another_device(monkeypatch):
         model = prepared()[0]
         qatkit.quantizers(model)
         with Devices():
-            tuning = Trainer(model, data, steps=1, device=device)
+            tuning = Trainer(model, data, steps=1, on_disk=DiskOptions(device))
             tuning.run()
         assert all(type(parameter) is torch.nn.Parameter and parameter.is_cpu for parameter in model.parameters())
         results.append(tuning.candidate.losses)

@@ -12,6 +12,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from qatkit.cli import summary
+from qatkit.jobs.estimate import Estimate
 from qatkit.jobs.job import run_job
 from qatkit.jobs.options import Options
 from qatkit.passes.recipe import RECIPES
@@ -19,7 +20,7 @@ from qatkit.support.errors import QuantizationError
 from qatkit.support.printing import printable
 from qatkit.support.progress import is_first_process
 from qatkit.targets import TARGETS
-from qatkit.tuning.training.trainer import DEFAULT_LANGUAGE_MODEL_STEPS, DEFAULT_STEPS
+from qatkit.tuning.training.effort import DEFAULT_EFFORT, EFFORTS
 
 RUINED = 3
 _GIVEN_ONCE = ("output", "data", "eval", "recipe", "target", "template", "report", "revision")
@@ -71,15 +72,27 @@ def quantize(
         Path | None,
         Option(metavar="FILE.gguf", help="A float GGUF file of the model, for an architecture that qatkit lacks."),
     ] = None,
-    steps: Annotated[
-        int | None,
+    effort: Annotated[
+        str | None,
         Option(
-            min=0,
-            metavar="N",
-            help=f"Of fine-tuning: {DEFAULT_STEPS}, or {DEFAULT_LANGUAGE_MODEL_STEPS} for a language model's "
-            ".gguf or folder. 0 rounds without training.",
+            metavar="NAME",
+            help=f"{', '.join(EFFORTS)}. It sets the steps, and how much text a language model is tuned on.",
+            show_default=DEFAULT_EFFORT,
         ),
     ] = None,
+    steps: Annotated[
+        int | None,
+        Option(min=0, metavar="N", help="Of fine-tuning. 0 rounds without training.", show_default="by --effort"),
+    ] = None,
+    max_memory: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE", help="Such as 8GB, for a language model's .gguf or folder.", show_default="what is free"
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Stop after printing the memory, disk and time that the run should take.")
+    ] = False,
     report: Annotated[
         Path | None, Option(metavar="PAGE.html", help="Also write a page that shows where the error comes from.")
     ] = None,
@@ -122,6 +135,10 @@ def quantize(
             typer.echo(json.dumps({"verified": False, "error": str(error)}))
         raise
     if results is None:
+        return
+    if isinstance(results, Estimate):  # The job has said it.
+        if as_json:
+            typer.echo(json.dumps({"model": model, "dry_run": True, "estimate": results.as_data()}, indent=2))
         return
     if as_json:
         typer.echo(json.dumps(results.data, indent=2))

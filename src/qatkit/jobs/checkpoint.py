@@ -1,8 +1,11 @@
 """The file from which ``--resume`` goes on, and what must stay the same for that: settings, model and recipe.
 
 It is a safetensors file with the tensors of ``Trainer.state``, or with none if training had not begun. Its metadata has
-one key, ``"qatkit_run"``, whose JSON holds ``version``, which is 2, and the ``settings`` that must stay the same.
-Version 1 has no "block size" among them, and drew a language model's rows otherwise.
+one key, ``"qatkit_run"``, whose JSON holds ``version``, which is 3, and the ``settings`` that must stay the same. A
+language model's finished work lies in a folder beside it, a ``Store``.
+
+Versions 1 and 2 have no such folder, hold the rounded weights themselves, and drew a language model's rows otherwise.
+Version 1 has no "block size" among its settings.
 """
 
 import contextlib
@@ -19,17 +22,19 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 import qatkit
-from qatkit.deploy.checkpoints import write_tensors
 from qatkit.deploy.result import format_bytes
+from qatkit.jobs.ranks import Process
 from qatkit.jobs.settings import Settings
 from qatkit.passes import defaults
 from qatkit.passes.recipe import Recipe, as_data, as_recipe
+from qatkit.support import files, scratch
 from qatkit.support.errors import QuantizationError, explained, warn
+from qatkit.support.store import Store, Tensors
 from qatkit.targets import TARGETS
-from qatkit.tuning.training.candidate import Tensors
 
-VERSION = 2
+VERSION = 3
 _KEY = "qatkit_run"
+_NO_STEPS = {"progress": torch.zeros(1, dtype=torch.int64, device="cpu")}
 _UNRECORDED_BATCH_SIZE = 2  # Earlier releases stored null for this default of a language model.
 
 
@@ -41,15 +46,18 @@ class Checkpoint:
         state: what it held at the start, if training had begun.
         stored: the settings of that.
         reserve: the bytes that it must leave free on its disk, for the output.
+        folder: where a language model's run keeps each piece of work as soon as it is done.
+        is_early: whether it has only been written in case the process is killed, so that an error may delete it.
     """
 
     def __init__(self, output: Path, *, resume: bool) -> None:
         self.path = output.with_name(f"{output.stem}.checkpoint.safetensors")
+        self.folder, self.is_early = output.with_name(f"{output.stem}.checkpoint.qatkit"), False
         self.settings: dict[str, Any] = {}
         self.state: Tensors | None = None
         self.stored: dict[str, Any] = {}
         self.reserve, self._version = 0, VERSION
-        self._is_ours = self.path.exists()
+        self._is_ours, self._has_folder = self.path.exists(), False
         if not self._is_ours:
             if resume:
                 raise QuantizationError(f"--resume: there is no checkpoint {self.path}; leave it out to start afresh")
@@ -61,7 +69,7 @@ class Checkpoint:
             if stored.get("--batch-size", 0) is None:
                 stored["--batch-size"] = _UNRECORDED_BATCH_SIZE
             # Copies, since these map the file, and Windows neither replaces nor deletes one that is mapped.
-            state = {name: file.get_tensor(name).clone() for name in names} if resume else {}
+            state = scratch.copies({name: file.get_tensor(name) for name in names}) if resume else {}
         if self._version > VERSION:
             raise QuantizationError(f"{self.path} has format version {notes['version']}; upgrade qatkit")
         if names and not resume:
@@ -78,9 +86,9 @@ class Checkpoint:
             self.settings[option] = value
 
     def require_data(self, digest: str | None, *, is_for_language_model: bool) -> None:
-        """Likewise for the samples. What a run of version 1 tuned is kept, although its rows can't be drawn again."""
+        """Likewise for the samples. What an earlier version tuned is kept, although it drew other rows."""
         stored = self.stored.get("--data")
-        if self._version == 1 and is_for_language_model and stored and digest and stored != digest:
+        if self._version < VERSION and is_for_language_model and stored and digest and stored != digest:
             warn(f"{self.path} is from an earlier release, which cut texts otherwise; the run goes on with other rows")
             del self.stored["--data"]
         self.require({"--data": digest}, shown=False)
@@ -90,6 +98,30 @@ class Checkpoint:
         for name, tensor in tensors.items():
             if self.state and getattr(self.state.get(f"best/{name}"), "shape", None) != tensor.shape:
                 raise QuantizationError(f"--resume: {self.path} is of another model, without this {name}; delete it")
+
+    def open_store(self, process: Process) -> Store:
+        """Return the store of a language model's run. A rank that can't see the first one's folder keeps nothing."""
+
+        def make() -> None:
+            if self.state is None:  # A run that was killed before it wrote the file may have left one.
+                shutil.rmtree(self.folder, ignore_errors=True)
+            with files.writing(self.folder):
+                self.folder.mkdir(exist_ok=True)
+            files.clear_leftovers(self.folder)
+            self._has_folder = True
+
+        process.on_first(make)
+        return Store(self.folder if self.folder.is_dir() else None)
+
+    @property
+    def has_work(self) -> bool:
+        return self._has_folder and any(self.folder.glob("*.safetensors"))
+
+    def write_early(self) -> None:
+        """Have the store's work count from now on, even if the process is killed."""
+        if self.state is None:
+            self.write(_NO_STEPS)
+            self.is_early = True
 
     def write(self, state: Tensors, *, stopping: bool = False) -> None:
         """A checkpoint is a precaution: where it can't be written, a warning says so and the run goes on."""
@@ -102,8 +134,8 @@ class Checkpoint:
                 raise QuantizationError(
                     f"{self.path} would take {format_bytes(size)}, and leave no room for the output"
                 )
-            write_tensors(tensors, {_KEY: json.dumps({"version": VERSION, "settings": self.settings})}, self.path)
-            self._is_ours = True
+            files.write_tensors(tensors, {_KEY: json.dumps({"version": VERSION, "settings": self.settings})}, self.path)
+            self._is_ours, self.is_early = True, False
         except QuantizationError as error:
             warn(
                 f"{error}. The work since the last checkpoint can't be resumed"
@@ -114,25 +146,39 @@ class Checkpoint:
         try:
             if self._is_ours:
                 self.path.unlink(missing_ok=True)
+            self.clear_folder()
         except OSError as error:
             warn(f"{self.path} is no longer needed, but could not be deleted: {error.strerror}")
+
+    def clear_folder(self) -> None:
+        """Delete the store, unless a file is there that leads a later run to it."""
+        if self._has_folder and not self.path.exists():
+            shutil.rmtree(self.folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def resumable(settings: Settings, rank: int, say: Callable[[str], None]) -> Iterator[Checkpoint]:
     """Yield the run's checkpoint. Ctrl-C leaves one at any time, so that ``--resume`` is always the way to go on."""
     checkpoint = Checkpoint(settings.base, resume=settings.resume)
-    checkpoint.require({"--steps": settings.steps, "--target": settings.target})
+    checkpoint.require({"--target": settings.target, "--effort": settings.effort})
+    if settings.steps is not None:
+        checkpoint.require({"--steps": settings.steps})
     if (recipe := settings.loaded_recipe) is not None:
         checkpoint.require({"--recipe": as_data(recipe)}, shown=isinstance(recipe, str))
     try:
         yield checkpoint
     except KeyboardInterrupt:
-        if rank == 0 and not checkpoint.path.exists():
-            checkpoint.write({}, stopping=True)
+        if rank == 0 and not checkpoint.path.exists() and not settings.dry_run:
+            checkpoint.write(_NO_STEPS if checkpoint.has_work else {}, stopping=True)
         way_on = f" Run the same command with --resume to go on from {checkpoint.path}"
         say("Stopped." + way_on * checkpoint.path.exists())
         raise
+    except Exception:
+        if checkpoint.is_early:
+            checkpoint.delete()
+        raise
+    finally:
+        checkpoint.clear_folder()
 
 
 def recipe_for(settings: Settings, checkpoint: Checkpoint, model: nn.Module, example: Any) -> str | Recipe | None:

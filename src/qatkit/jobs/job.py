@@ -1,6 +1,8 @@
 """The pipeline behind ``qatkit quantize``, for every kind of model: load, read, tune, write and score."""
 
 import contextlib
+import dataclasses
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,8 +20,10 @@ from qatkit.jobs.dataset import (
     built_in,
     built_in_dataset,
     generate_dataset,
+    generated_tokens,
     read_dataset,
 )
+from qatkit.jobs.estimate import Estimate, Text, estimate
 from qatkit.jobs.options import Options
 from qatkit.jobs.output import Output
 from qatkit.jobs.scoring import quality, speed
@@ -32,11 +36,14 @@ from qatkit.jobs.tasks import Task, has_towers
 from qatkit.models import shipped
 from qatkit.models.encoders import SentenceEncoder
 from qatkit.run.engine import engine_of, find_engine
+from qatkit.support import scratch
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.printing import counted
 from qatkit.targets import TARGETS
 from qatkit.targets.matching import require_config
 from qatkit.tuning.logits import why_not_blockwise
+from qatkit.tuning.training.effort import EFFORTS
+from qatkit.tuning.training.on_disk import DiskOptions
 
 _REPORTED_BATCHES = 2
 _EXAMPLE_TEXT = "Hello, world."
@@ -62,8 +69,11 @@ class Results(NamedTuple):
     data: dict[str, Any]
 
 
-def run_job(options: Options, say: Callable[[str], None]) -> Results | None:
-    """Quantize a model, and tell the progress to ``say``. Under torchrun, only the first rank gets the results."""
+def run_job(options: Options, say: Callable[[str], None]) -> Results | Estimate | None:
+    """Quantize a model, and tell the progress to ``say``. Under torchrun, only the first rank gets the results.
+
+    A dry run gives only the estimate.
+    """
     with shortages.named("try a smaller --batch-size or --max-length, or another --device"):
         return Job(settle(options), say).run()
 
@@ -72,34 +82,43 @@ class Job:
     """One run. Every rank calibrates and tunes, and the first one alone writes and scores.
 
     What depends on the kind of model is in its ``Task``. A runtime of language models, such as llama.cpp, takes models
-    that may not fit in memory twice. For those the model keeps its own dtype, moves to the device block by block, and
-    is scored without a float file.
+    that may not fit in memory. Those stay in their files and their own dtype, go to the device block by block, and are
+    scored without a float file. All that grows with such a model lies on disk, beside the output.
     """
 
     def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
         self.settings, self.say, self.target = settings, say, TARGETS[settings.target]
         self.device, self.output, self.stop = devices.choose(settings.device), Output(settings), training.StopSignals()
+        self.estimate: Estimate | None = None
+        self._started = time.monotonic()
 
-    def run(self) -> Results | None:
+    def run(self) -> Results | Estimate | None:
         with self.stop.listening(), contextlib.ExitStack() as stack:
             self.process = ranks.join(self.device)
             if self.process.rank == 0:
                 stack.enter_context(self.output.claimed())
+            stack.enter_context(scratch.located(self.settings.base.parent))
             self.checkpoint = stack.enter_context(resumable(self.settings, self.process.rank, self.say))
             self._load()
             if self.target.is_for_language_models and not self.is_encoder:
-                self._prepare()  # Only a prepared model can write its own text block by block.
+                self._prepare()  # The recipe says how many steps need text.
                 self._read()
             else:
                 self._read()
                 self._prepare()
-            steps = 0 if self.settings.is_float else self._tune()
+            if self.target.is_for_language_models:
+                self._estimate()
+            steps = 0 if self.settings.is_float or self.settings.dry_run else self._tune()
             self.process.leave()
-            if self.process.rank:
-                return None
+            if self.process.rank or self.settings.dry_run:
+                return None if self.process.rank else self.estimate
             results = self._write_and_score(steps)
             self.checkpoint.delete()
         return results
+
+    @property
+    def writes_text(self) -> bool:
+        return self.settings.data is None and self.target.is_for_language_models and not self.is_encoder
 
     @property
     def is_encoder(self) -> bool:
@@ -160,15 +179,17 @@ class Job:
                 warn("--steps needs --data for this model, so the run takes none")
             self.dataset = built_in_dataset(loaded, settings)
             return
-        if settings.data is None and self.target.is_for_language_models and not self.is_encoder:
+        if self.writes_text:
             # The text follows from the settings. Those for scoring count too, since they change how much is written.
             held_out = 0 if settings.eval else settings.eval_samples
             checkpoint.require({"--data": None, "--eval or --eval-samples": held_out}, shown=False)
             self.say(f"{settings.model}: without --data, the model writes the text to learn from")
-            self.dataset = generate_dataset(loaded, settings, self.process)
             return
         self.dataset = read_dataset(loaded, settings, self.process)
-        checkpoint.require_data(self.dataset.digest, is_for_language_model=loaded.task.reads == "passages")
+        checkpoint.require_data(
+            self.dataset.digest,
+            is_for_language_model=self.target.is_for_language_models or loaded.task.reads == "passages",
+        )
         self.say(
             f"{settings.model}: {loaded.task.name}, {counted(self.dataset.drawn, 'sample')} to learn from and "
             f"{len(self.dataset.scoring.samples):,} to score"
@@ -193,24 +214,56 @@ class Job:
             self.output.require_room(model)
         if settings.is_float:
             return
-        checkpoint.reserve = size = sum(parameter.nbytes for parameter in model.parameters())
-        if self.target.is_for_language_models and (reason := why_not_blockwise(engine_of(model))):
+        checkpoint.reserve = sum(parameter.nbytes for parameter in model.parameters())
+        if is_large and (reason := why_not_blockwise(engine_of(model))):
             raise QuantizationError(f"{settings.model} can't be tuned, since {reason}")
-        if not self.target.is_for_language_models or devices.has_room(self.device, size):
+        if settings.steps is None:  # A stopped run keeps its own, although this release may have another default.
+            steps = checkpoint.stored.get("--steps", EFFORTS[settings.effort].steps_for(engine_of(model)))
+            self.settings = dataclasses.replace(settings, steps=steps)
+            checkpoint.require({"--steps": steps})
+        # Only static ranges need a large model on the device whole.
+        if not is_large or (engine_of(model).activations() and devices.has_room(self.device, checkpoint.reserve)):
             model.to(self.device)
+
+    def _estimate(self) -> None:
+        """Say what the run will take, and refuse it if that can't fit."""
+        settings, checkpoint, count, text = self.settings, self.checkpoint, self.process.ranks, None
+        if self.writes_text and not settings.is_float:
+            tokens, _, scored = generated_tokens(self.loaded, settings, count)
+            text = Text(None, tokens, scored or (settings.eval_samples or 0) * self.loaded.tokens // count)
+        elif not settings.is_float:
+            sizes = [batch["input_ids"].numel() for batch in self.dataset.training]
+            scored = sum(batch["input_ids"].numel() for batch in self.dataset.scoring)
+            text = Text(sizes, sum(sizes), scored // count)
+        done = checkpoint.folder if checkpoint.state is not None and checkpoint.folder.is_dir() else None
+        self.estimate = estimate(self.model, settings, text, self.device, done, time.monotonic() - self._started)
+        self.scorer.can_time, checkpoint.reserve = self.estimate.can_time, 0
+        self.say(str(self.estimate))
 
     def _tune(self) -> int:
         """Calibrate, round and train. Return how many steps were taken."""
+        settings, process, on_disk = self.settings, self.process, None
+        if self.estimate is not None:
+            store = self.scorer.store = self.checkpoint.open_store(process)
+            # All of the weights are rounded, whichever of them the model's loader has frozen.
+            options = {"frozen_stay": False, "remembers": settings.report is not None, "writes": process.rank == 0}
+            on_disk = DiskOptions(self.device, store, self.estimate.side, **options)
+            if self.writes_text:
+                self.dataset = generate_dataset(self.loaded, settings, process, store, self.estimate.length)
+            process.on_first(self.checkpoint.write_early)
         batches = self.dataset.training
         qatkit.calibrate(self.model, batches.first(CALIBRATION_BATCHES))
-        self.process.on_first(lambda: self.scorer.before_tuning(self.dataset.scoring))
+        if self.scorer.is_for_all_ranks:
+            self.scorer.before_tuning(self.dataset.scoring)
+        else:
+            process.on_first(lambda: self.scorer.before_tuning(self.dataset.scoring))
         if self.is_encoder and self.settings.data is None:
             return 0
         if self.checkpoint.state is not None:
             done = int(self.checkpoint.state["progress"][0])
             where = f"after step {done} of {self.settings.steps}" if done else f"from {self.checkpoint.path}"
             self.say(f"Resuming {where}")
-        return training.train(self.model, batches, self.settings, self.checkpoint, self.process, self.stop)
+        return training.train(self.model, batches, settings, self.checkpoint, process, self.stop, on_disk)
 
     def _write_and_score(self, steps: int) -> Results:
         """The user's files are replaced last, when all that needs room or memory is done."""
@@ -218,7 +271,7 @@ class Job:
         recipe, report = settings.recipe or self.checkpoint.settings["--recipe"], None
         if not settings.is_float:
             shipped.narrow(self.model)
-        export = self.output.export(self.loaded, self.example, self.scorer.last_stage)
+        export = self.output.export(self.loaded, self.example, self.scorer.last_stage, self.device)
         scores = self.scorer.scores(export, dataset.scoring)
         if settings.report:  # A decoder needs the replies, which only the samples for training have.
             shown = dataset.training if task.generates else dataset.scoring
@@ -232,6 +285,8 @@ class Job:
             "recipe": recipe,
             "target": export.target,
             "steps": steps,  # A language model takes fewer than were asked for if its text runs out.
+            "effort": settings.effort,
+            "estimate": self.estimate and self.estimate.as_data(),
             "ranks": self.process.ranks,
             "samples": len(dataset.scoring.samples),
             "output": str(export.path),

@@ -20,6 +20,9 @@ class Options:
     target: str | None = None
     template: Path | None = None
     steps: int | None = None
+    effort: str | None = None
+    max_memory: str | None = None
+    dry_run: bool = False
     report: Path | None = None
     resume: bool = False
     batch_size: int | None = None

@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 import qatkit
+from qatkit.deploy.exporting import in_job
 from qatkit.deploy.quality import QualityWarning
 from qatkit.deploy.result import format_bytes
 from qatkit.deploy.runtimes.llama_cpp import library
@@ -20,6 +22,7 @@ from qatkit.deploy.verify.tokens import check_tokenizer
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.settings import FOLDER_TARGETS, Settings
 from qatkit.models.pretrained import pretrained_in
+from qatkit.run.engine import engine_of
 from qatkit.support import files, folders
 from qatkit.support.errors import QuantizationError
 from qatkit.support.progress import waiting
@@ -90,7 +93,7 @@ class Output:
 
     def require_room(self, model: nn.Module) -> None:
         """Refuse a disk on which not even the codes of a prepared model's weights fit."""
-        quantizers, weights = qatkit.quantizers(model), model.named_parameters()
+        quantizers, weights = engine_of(model).quantizers, model.named_parameters()
         least = sum(w.numel() * quantizers[name].format.bits // 8 for name, w in weights if name in quantizers)
         if (free := shutil.disk_usage(self.staging.parent).free) < least:
             raise QuantizationError(
@@ -105,13 +108,14 @@ class Output:
             (path if self.is_folder else path.parent).mkdir(parents=True, exist_ok=True)
         return path
 
-    def export(self, loaded: LoadedModel, example: Any, stage: str) -> qatkit.ExportResult:
+    def export(self, loaded: LoadedModel, example: Any, stage: str, device: torch.device) -> qatkit.ExportResult:
         """Write the quantized model into the staging folder, and verify it."""
         beside = {"tokenizer": loaded.preprocessor} if self.is_folder or self.target.is_for_language_models else {}
         # Its quality is scored on the data, which says more than the example does.
         with (
             waiting(f"Exporting and verifying the {stage} model"),
             warnings.catch_warnings(action="ignore", category=QualityWarning),
+            in_job(device) if self.target.is_for_language_models else contextlib.nullcontext(),
         ):
             try:
                 return qatkit.export(loaded.model, example, self.staged_path(stage), **beside)

@@ -14,13 +14,17 @@ from qatkit.passes.defaults import takes
 from qatkit.passes.recipe import RECIPES, Recipe, as_recipe
 from qatkit.support import files, folders
 from qatkit.support.errors import QuantizationError, warn
+from qatkit.support.sizes import as_bytes
 from qatkit.targets import TARGETS, USUAL, target_for
 from qatkit.targets.gguf.template import check_template
 from qatkit.targets.target import Target
-from qatkit.tuning.training.trainer import default_steps
+from qatkit.tuning.training.effort import DEFAULT_EFFORT, EFFORTS
 
 FOLDER_TARGETS = [name for name, target in TARGETS.items() if target.is_for_language_models and not target.suffix]
 """The runtimes that take a language model as a folder, the usual one first."""
+
+DEFAULT_STEPS = 100
+"""For any model but a language model, whose steps are in the table of efforts."""
 
 # For other targets these depend on the kind of model, and are in its row of ``TASKS``.
 _LANGUAGE_RUNTIME_SIZES = {"batch_size": 2, "max_length": 256, "eval_samples": 8}
@@ -34,12 +38,15 @@ class Settings(Options):
     Attributes:
         is_folder: whether the output is one.
         loaded_recipe: the name that ``recipe`` gives, or what its file holds.
+        steps: None for a language model, until its recipe is known.
+        memory: the bytes of ``max_memory``.
         given: the names of the options that the user has set.
     """
 
     output: Path
     target: str
-    steps: int
+    effort: str
+    memory: int | None = None
     is_folder: bool = False
     loaded_recipe: str | Recipe | None = None
     given: frozenset[str] = frozenset()
@@ -54,6 +61,11 @@ class Settings(Options):
         """Whether the recipe only changes the type of floats, so that the run needs no text and tunes nothing."""
         recipe = None if self.loaded_recipe is None else as_recipe(self.loaded_recipe)
         return recipe is not None and recipe.is_float and recipe.float_type is not None
+
+    @property
+    def row_length(self) -> int | None:
+        """That of generated rows, if the user has set it."""
+        return self.max_length if "max_length" in self.given else None
 
     @property
     def base(self) -> Path:
@@ -78,11 +90,21 @@ def settle(options: Options) -> Settings:
         raise QuantizationError(f"--recipe {options.recipe} is not for {target.name}; {_advice(target, weight)}")
     if recipe is not None and as_recipe(recipe).float_type and not target.ggml:
         raise QuantizationError(f"--recipe {options.recipe} is not for {target.name}; end --output in .gguf")
+    for option, value in (("--max-memory", options.max_memory), ("--dry-run", options.dry_run)):
+        if value and not target.is_for_language_models:
+            raise QuantizationError(
+                f"{option} is for a language model's .gguf file or folder, and not for {target.name}"
+            )
     sizes = _LANGUAGE_RUNTIME_SIZES if target.is_for_language_models else {}
-    defaults: dict[str, Any] = {"steps": default_steps(target.name), **sizes}
+    effort = (options.effort or DEFAULT_EFFORT).lower()
+    if effort not in EFFORTS:
+        raise QuantizationError(f"--effort: {options.effort!r} is none of {', '.join(EFFORTS)}")
+    steps = None if target.is_for_language_models else round(DEFAULT_STEPS * EFFORTS[effort].step_factor)
+    memory = None if options.max_memory is None else as_bytes("--max-memory", options.max_memory)
+    defaults: dict[str, Any] = {"steps": steps, "effort": effort, "memory": memory, **sizes}
     given: dict[str, Any] = {name: value for name, value in vars(options).items() if value is not None}
     given |= {"output": output, "is_folder": is_folder, "target": target.name, "loaded_recipe": recipe}
-    settings = Settings(**defaults | given, given=frozenset(given))
+    settings = Settings(**defaults | given | {"effort": effort}, given=frozenset(given))
     unused = [f"--{name}" for name in ("data", "eval", "steps", "report") if getattr(options, name)]
     if settings.is_float and unused:
         warn(f"--recipe {options.recipe} quantizes nothing, so the run does without {' and '.join(unused)}")

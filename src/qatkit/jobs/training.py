@@ -18,7 +18,8 @@ from qatkit.jobs.ranks import Process
 from qatkit.jobs.settings import Settings
 from qatkit.snapshots import named_tensors
 from qatkit.support.collectives import is_distributed, max_over_ranks
-from qatkit.targets import TARGETS
+from qatkit.tuning.training.effort import EFFORTS
+from qatkit.tuning.training.on_disk import DiskOptions
 from qatkit.tuning.training.trainer import Trainer
 
 _SAVE_EVERY = 600  # Seconds. This much is lost to a kill.
@@ -63,21 +64,18 @@ class StopSignals:
 
 
 def train(
-    model: nn.Module, batches: Batches, settings: Settings, checkpoint: Checkpoint, process: Process, stop: StopSignals
+    model: nn.Module,
+    batches: Batches,
+    settings: Settings,
+    checkpoint: Checkpoint,
+    process: Process,
+    stop: StopSignals,
+    on_disk: DiskOptions | None,
 ) -> int:
     """Leave the model in its best state, and that state in the checkpoint. Return how many steps were taken."""
-    on_disk = TARGETS[settings.target].is_for_language_models
-    if not on_disk:
+    if on_disk is None:
         checkpoint.require_tensors(named_tensors(model))
-    tuning = Trainer(
-        model,
-        batches,
-        steps=settings.steps,
-        on_disk=on_disk,
-        device=process.device,
-        frozen_stay=False,  # All of a language model's weights are rounded, whichever of them its loader has frozen.
-        remembers=settings.report is not None,
-    )
+    tuning = Trainer(model, batches, steps=settings.steps, effort=EFFORTS[settings.effort], on_disk=on_disk)
     saved_at = time.monotonic()
 
     def on_any_rank(*conditions: bool) -> list[int]:

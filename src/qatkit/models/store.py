@@ -1,70 +1,44 @@
 """The rounded weights of a run. They wait on disk until the run has shown that they are better."""
 
-import contextlib
-import os
-import tempfile
 from collections import defaultdict
-from typing import IO
-
-from safetensors.torch import load, save
-from torch import Tensor
+from collections.abc import Mapping
 
 from qatkit.formats.blocks import BlockScales
 from qatkit.quantizers.scale_search import Rounded
-from qatkit.support import files
+from qatkit.support.collectives import from_all_ranks, this_rank
+from qatkit.support.store import Store, Tensors
 
 _PARTS = ("levels", "units", "multipliers")  # Checkpoints store these names. The second is the super-blocks' scales.
-_FILES = 32  # Few enough for any limit on open files, and enough to keep each far smaller than the model.
 
 
-class RoundedStore(contextlib.ExitStack):
-    """Holds each by the name of its weight. Its files have no names, so they go however the process ends.
+class RoundedStore:
+    """Holds each by the name of its weight."""
 
-    Attributes:
-        places: by name, the file, the offset and the size.
-    """
+    def __init__(self, store: Store) -> None:
+        self._store = store.part("rounded")
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.places, self._files = dict[str, tuple[IO[bytes], int, int]](), list[IO[bytes]]()
+    def __contains__(self, name: str) -> bool:
+        return name in self._store
 
-    def put(self, name: str, rounded: Rounded) -> None:
-        parts = zip(_PARTS, (rounded.levels, *rounded.scales), strict=True)
-        self._write(name, {part: tensor.cpu().contiguous() for part, tensor in parts if tensor is not None})
+    def put(self, rounded: Mapping[str, Rounded]) -> None:
+        """All ranks call this with the same weights. Those that share the first one's folder write nothing."""
+        for is_my_turn in (this_rank() == 0, this_rank() > 0):
+            for name, (levels, scales) in rounded.items() if is_my_turn else ():
+                if name not in self:
+                    parts = zip(_PARTS, (levels, *scales), strict=True)
+                    self._store.put(name, {part: tensor for part, tensor in parts if tensor is not None})
+            from_all_ranks(None)
 
     def get(self, name: str) -> Rounded:
-        tensors = self._read(name)
+        tensors = self._store.get(name)
         levels, *scales = (tensors[part] for part in _PARTS if part in tensors)
         return Rounded(levels, BlockScales(*scales))
 
-    def state(self) -> dict[str, Tensor]:
-        """Return all the tensors under keys of the form "name/part", which the command's checkpoints store."""
-        return {f"{name}/{part}": tensor for name in self.places for part, tensor in self._read(name).items()}
-
-    def load(self, state: dict[str, Tensor]) -> None:
-        by_name = defaultdict[str, dict[str, Tensor]](dict)
+    def load(self, state: Tensors) -> None:
+        """Take the tensors of a checkpoint of version 1 or 2, whose keys have the form "name/part"."""
+        by_name = defaultdict[str, Tensors](dict)
         for key, tensor in state.items():
             name, _, part = key.rpartition("/")
             by_name[name][part] = tensor
         for name, tensors in by_name.items():
-            self._write(name, tensors)
-
-    def _write(self, name: str, tensors: dict[str, Tensor]) -> None:
-        with files.writing(f"to the temporary folder {tempfile.gettempdir()}, which TMPDIR sets"):
-            if len(self._files) < _FILES:
-                self._files.append(tempfile.TemporaryFile())  # noqa: SIM115
-                self.callback(_close, self._files[-1])
-            file = self._files[len(self.places) % len(self._files)]
-            place = file, file.seek(0, os.SEEK_END), file.write(save(tensors))
-            file.flush()
-        self.places[name] = place
-
-    def _read(self, name: str) -> dict[str, Tensor]:
-        file, offset, size = self.places[name]
-        file.seek(offset)
-        return load(file.read(size))
-
-
-def _close(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # It tries again to write what the disk has refused.
-        file.close()
+            self._store.put(name, tensors)

@@ -1,6 +1,6 @@
 """A model's parameters by name, as they are now and as the float model has them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from qatkit.models.spec import ModelSpec
 from qatkit.quantizers.block_quantizer import BlockQuantizer, KeptQuantizer
 from qatkit.recording.adapters import has_tokens
 from qatkit.run.engine import Engine
+from qatkit.support import scratch
 from qatkit.support.torch_internals import tensor_tables
 
 WeightSource = Callable[[str], Tensor]
@@ -21,12 +22,17 @@ WeightSource = Callable[[str], Tensor]
 
 @dataclass
 class LazyTable:
-    """Stands for a table whose rows are made only as they are looked up. Gemma 4 has half its weights in one."""
+    """Stands for a table whose rows are made only as they are read. Gemma 4 has half its weights in one.
 
-    rows: Callable[[Tensor], Tensor]
+    Attributes:
+        device: where the indices have to be.
+    """
+
+    rows: Callable[[Tensor | slice], Tensor]
+    shape: torch.Size
     device: torch.device
 
-    def __getitem__(self, ids: Tensor) -> Tensor:
+    def __getitem__(self, ids: Tensor | slice) -> Tensor:
         return self.rows(ids)
 
 
@@ -42,12 +48,13 @@ class ModelWeights:
         input_quantizers: by the name of a layer's weight, the quantizer of its input.
         adapters: PEFT's layers, by the layer that each one wraps.
         embedding: the name of that weight, or "", and ``head`` likewise. They are the same if the two are tied.
-        side_tables: the names of large tables beside the embedding. A source may give a ``LazyTable`` for these.
+        tables: the names of the embedding, the head and other large tables, which a source may give as ``LazyTable``.
         fixed: the names of the embedding and the head where these can't be rounded, with the quantizer's name for each.
     """
 
-    def __init__(self, engine: Engine, spec: ModelSpec, floats: dict[str, Tensor] | None = None) -> None:
-        """``floats`` are the float model's tensors, where tuning has changed the model's."""
+    def __init__(self, engine: Engine, spec: ModelSpec, floats: dict[str, Tensor] | None, device: torch.device) -> None:
+        """``floats`` are the float model's tensors, where tuning has changed the model's. ``device`` quantizes."""
+        self._device = device
         known = {plain_name(name): name for name in engine.quantizers}
         self.parameters = {known.get(plain_name(name), name): p for name, p in engine.root.named_parameters()}
         self.quantizers = {n: q for n, q in engine.quantizers.items() if isinstance(q, BlockQuantizer) and q.enabled}
@@ -63,7 +70,8 @@ class ModelWeights:
         places = {layer: adapted_parameter(layer) for layer in self.adapters.values()}
         self._adapted = {self.names_in(base).get(key, ""): layer for layer, (base, key) in places.items()}
         self.embedding, self.head = self.weight_of(spec.embedding), self.weight_of(spec.head)
-        self.side_tables = {self.weight_of(table) for table in spec.tables} - {self.embedding, self.head}
+        ends = (spec.embedding, *[spec.head] * isinstance(spec.head, nn.Linear))
+        self.tables = {self.weight_of(table) for table in (*spec.tables, *ends)}
 
     def names_in(self, module: nn.Module) -> dict[str, str]:
         """Return the names of a module's own parameters, by attribute."""
@@ -122,19 +130,38 @@ class ModelWeights:
     def quantized(self, name: str) -> Any:
         """Return a parameter as the model has it now, through its quantizer if it has one."""
         weight, quantizer = self.present(name), self.quantizers.get(name)
-        if quantizer is None or name not in self.side_tables:
-            return weight if quantizer is None else quantizer(weight.float())
+        if quantizer is None:
+            return weight
         grid = quantizer.grid(weight)
-        return LazyTable(lambda ids: quantizer.quantize(weight[ids].float(), grid.map(lambda x: x[ids])), weight.device)
+
+        def part(some: Tensor | slice) -> Tensor:
+            own = grid.map(lambda x: x[some].to(self._device))
+            return quantizer.quantize(weight[some].to(self._device).float(), own)
+
+        return LazyTable(part, weight.shape, weight.device) if name in self.tables else part(slice(None))
 
     def _with_adapters(self, name: str, values: Tensor) -> Tensor:
         return values + adapter_delta(self._adapted[name]) if name in self._adapted else values
 
-    def write(self, name: str, values: Tensor) -> None:
-        """Change a parameter so that ``present`` gives these values."""
-        if name in self._adapted:
-            values = values.float() - adapter_delta(self._adapted[name]).to(values.device)
-        self.parameters[name].copy_(values)
+    def write(self, values: Iterable[tuple[str, Tensor]]) -> None:
+        """Change parameters so that ``present`` gives these values.
+
+        One that is mapped from a file gets another file. All of those are written first, since the disk may run full.
+        """
+        ready = ((self.parameters[name], self._without_adapters(name, tensor)) for name, tensor in values)
+        if any(map(scratch.is_mapped, self.parameters.values())):
+            ready = iter([(parameter, scratch.copy(tensor.to(parameter.dtype))) for parameter, tensor in ready])
+        for parameter, tensor in ready:
+            if scratch.is_mapped(parameter):
+                parameter.data = tensor
+                torch.autograd.graph.increment_version(parameter)
+            else:
+                parameter.copy_(tensor)
+
+    def _without_adapters(self, name: str, values: Tensor) -> Tensor:
+        if name not in self._adapted:
+            return values
+        return values.float() - adapter_delta(self._adapted[name]).to(values.device)
 
 
 def has_block_scales(engine: Engine) -> bool:

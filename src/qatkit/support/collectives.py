@@ -1,12 +1,14 @@
 """The collectives that ranges and tensor-parallel layers need."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 def is_distributed() -> bool:
@@ -15,6 +17,28 @@ def is_distributed() -> bool:
 
 def rank_count() -> int:
     return dist.get_world_size() if is_distributed() else 1
+
+
+def this_rank() -> int:
+    return dist.get_rank() if is_distributed() else 0
+
+
+def from_all_ranks(value: T) -> list[T]:
+    """Return each rank's value, whose tensors must be on the CPU. No rank goes on before all have called this."""
+    values = [value] * rank_count()
+    if is_distributed():
+        dist.all_gather_object(values, value)
+    return values
+
+
+def own_share(items: Sequence[T], costs: Sequence[float]) -> list[T]:
+    """Deal out work, the costliest first and each time to the rank that has least, and return this rank's."""
+    loads, own = [0.0] * rank_count(), []
+    for index in sorted(range(len(items)), key=lambda index: -costs[index]):
+        rank = loads.index(min(loads))
+        loads[rank] += costs[index]
+        own += [items[index]] * (rank == this_rank())
+    return own
 
 
 def max_over_ranks(values: Tensor, group: "dist.ProcessGroup | None" = None) -> Tensor:
@@ -29,7 +53,10 @@ def max_over_ranks(values: Tensor, group: "dist.ProcessGroup | None" = None) -> 
 @torch.no_grad()
 def average_over_ranks(tensors: list[Tensor], device: torch.device | None = None) -> None:
     """Replace each tensor by its mean over all ranks, in one collective on ``device`` or that of the first tensor."""
-    if is_distributed() and tensors:
+    if is_distributed() and len(tensors) == 1 and tensors[0].dtype == torch.float32 and device is None:
+        dist.all_reduce(total := tensors[0].contiguous())  # A Hessian may be too large to copy.
+        torch.div(total, dist.get_world_size(), out=tensors[0])
+    elif is_distributed() and tensors:
         device = device or tensors[0].device
         parts = [t.to(device, torch.promote_types(t.dtype, torch.float32)).flatten() for t in tensors]
         flat = torch.cat(parts) / dist.get_world_size()

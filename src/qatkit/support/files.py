@@ -11,6 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
 from qatkit.support.errors import QuantizationError, warn
 
 NO_ROOM = {
@@ -143,4 +147,13 @@ def publish_all(folder: Path, path: Path) -> None:
 def write(path: Path, data: bytes) -> None:
     with scratch_beside(path) as folder:
         (folder / path.name).write_bytes(data)
+        publish(folder / path.name, path)
+
+
+def write_tensors(tensors: dict[str, Tensor], metadata: dict[str, str], path: Path) -> None:
+    with scratch_beside(path) as folder:
+        try:
+            save_file(tensors, folder / path.name, metadata)
+        except SafetensorError as error:
+            raise QuantizationError(f"could not write {path}: {error}") from error
         publish(folder / path.name, path)

@@ -61,6 +61,11 @@ def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return _as(_mapping(file, size), shape, dtype)
 
 
+def zeros_like(tensor: Tensor) -> Tensor:
+    """Return zeros that are on disk if the tensor is, and otherwise on its device."""
+    return zeros(tensor.shape, tensor.dtype) if is_mapped(tensor) else torch.zeros_like(tensor)
+
+
 def copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return contiguous copies of tensors from any device. They share one file."""
     if sum(tensor.nbytes for tensor in tensors.values()) < SMALLEST:

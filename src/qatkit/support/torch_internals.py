@@ -363,3 +363,13 @@ def full_precision() -> Iterator[None]:
         undo.callback(torch._C._set_cudnn_allow_tf32, allowed)
         torch._C._set_cudnn_allow_tf32(False)
         yield
+
+
+@contextlib.contextmanager
+def fast_products() -> Iterator[None]:
+    """Inside ``full_precision``, let a GPU use TF32 for work whose own noise is far greater, such as an estimate."""
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False

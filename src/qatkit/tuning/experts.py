@@ -15,7 +15,7 @@ from qatkit.support.collectives import average_over_ranks, rank_count
 _TURNS = frozenset({"t", "T", "mT", "transpose", "permute"})
 _POOLED_ROWS, _PRIOR_ROWS = 1 << 14, 16
 # Once a weight's rows take so many bytes, an expert that has so many for each channel gets no more.
-_MOST_BYTES, _ROWS_PER_CHANNEL = 1 << 30, 2
+MOST_BYTES, _ROWS_PER_CHANNEL = 1 << 30, 2
 
 
 class ExpertProducts(TorchFunctionMode):
@@ -91,7 +91,7 @@ class ExpertRows:
         rows, experts = rows[matters], experts[matters]
         counts = torch.bincount(experts, minlength=len(self._rows)).tolist()
         for own, part in zip(self._rows, rows[experts.argsort(stable=True)].split(counts), strict=True):
-            if self._bytes < _MOST_BYTES or sum(map(len, own)) < _ROWS_PER_CHANNEL * rows.shape[1]:
+            if self._bytes < MOST_BYTES or sum(map(len, own)) < _ROWS_PER_CHANNEL * rows.shape[1]:
                 own.append(part.clone())  # A view would keep the other experts' rows too.
                 self._bytes += part.nbytes
 

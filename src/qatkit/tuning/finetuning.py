@@ -9,6 +9,7 @@ from qatkit.run.engine import engine_of
 from qatkit.snapshots import Model
 from qatkit.support.checks import check_integer
 from qatkit.support.errors import QuantizationError
+from qatkit.tuning.training.effort import effort_named
 from qatkit.tuning.training.trainable import thawed
 from qatkit.tuning.training.trainer import Trainer
 
@@ -17,7 +18,8 @@ def finetune(
     model: Model,
     batches: Iterable[Any],
     *,
-    steps: int = 300,
+    steps: int | None = None,
+    effort: str | None = None,
     teacher: Callable[..., Any] | None = None,
     loss: Callable[..., Tensor] | None = None,
     evaluate: Callable[[nn.Module], float] | None = None,
@@ -34,6 +36,9 @@ def finetune(
 
     Args:
         batches: as for ``calibrate``, and read again as often as ``steps`` needs. Labels are not needed.
+        steps: by default 300, or as many as the ``effort`` gives.
+        effort: ``"quick"``, ``"standard"`` or ``"thorough"``. It sets the steps, and how many of the batches' tokens
+            a language model is rounded on. Without it, those are the first 64 batches, or more for a wide model.
         teacher: takes the model's arguments. By default the float model, as it was before any ``refine`` or
             ``finetune``. Once you have trained it yourself, that is the model as it is now.
         loss: ``loss(output, teacher_output)``, or with a third parameter for the whole batch, labels included.
@@ -43,13 +48,15 @@ def finetune(
     engine = engine_of(model)
     with thawed(engine):
         _check(engine.root, steps, teacher, loss, evaluate)
+    chosen = None if effort is None else effort_named("finetune", effort)
     if engine.quantizers or teacher is not None or loss is not None:  # A float model equals its own teacher already.
-        Trainer(model, batches, steps=steps, teacher=teacher, loss=loss, evaluate=evaluate).run()
+        Trainer(model, batches, steps=steps, effort=chosen, teacher=teacher, loss=loss, evaluate=evaluate).run()
     return model
 
 
-def _check(model: nn.Module, steps: int, teacher: Any, loss: Any, evaluate: Any) -> None:
-    check_integer("finetune", "steps", steps, 0)
+def _check(model: nn.Module, steps: int | None, teacher: Any, loss: Any, evaluate: Any) -> None:
+    if steps is not None:
+        check_integer("finetune", "steps", steps, 0)
     for name, value in (("teacher", teacher), ("loss", loss), ("evaluate", evaluate)):
         if value is not None and not callable(value):
             raise QuantizationError(f"finetune: {name} must be callable or None, not {type(value).__name__}")

@@ -6,7 +6,8 @@ inputs and one for its outputs (YAQA: Tseng et al., 2025). GPTQ, clipping and th
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,16 +16,20 @@ import torch
 from torch import Tensor
 
 from qatkit.models.weights import WeightSource
-from qatkit.recording.calls import Call, tensors_in
+from qatkit.recording.calls import Call
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.run.padding import output_masks
 from qatkit.run.runner import FLOAT, Handler
-from qatkit.support.collectives import average_over_ranks, max_over_ranks, rank_count
+from qatkit.support.collectives import average_over_ranks, from_all_ranks, this_rank
 from qatkit.support.errors import is_out_of_memory
 from qatkit.support.progress import track
+from qatkit.support.store import Store
+from qatkit.support.torch_internals import fast_products
+from qatkit.tuning.backward import BackwardWalk
 from qatkit.tuning.batches import run_batch
 from qatkit.tuning.distillation import compared_outputs, is_classifier
+from qatkit.tuning.experts import ExpertRows
 from qatkit.tuning.layers import PRODUCTS, Layer, windows_of
 from qatkit.tuning.logits import Head
 from qatkit.tuning.walker import LayerCall, Walker
@@ -32,14 +37,17 @@ from qatkit.tuning.walker import LayerCall, Walker
 EVEN_SHARE = 0.5
 """The share of an input factor in which all rows count alike. The gradients, which are noisy, set only the rest."""
 
+SIDE = 2048
+"""The greatest side of an output factor's blocks, whatever the size of the model."""
+
+SIGN_ROWS = 509
 _SPAN = 256
+_TINY = 1e-30
 _DESCRIPTION = "Estimating Hessians"
 _MOST_BATCHES, _WINDOW_BYTES = 32, 1 << 26
 _SKETCH = 24  # So many random mixtures of a sample's gradient stand for all its rows, and as many for its columns.
-# The memory for the factors of all layers together, and the greatest side of an output factor's blocks.
-_BYTES, _SIDE = 1 << 30, 2048
-_LANGUAGE_BYTES, _LANGUAGE_SIDE = 1 << 28, 1024
-_TOKENS_PER_OUTPUT = 16  # With fewer, the correlations in the experts' output factor are trusted that much less.
+_BYTES = 1 << 30  # For the factors of all layers together, in a model that is no language model.
+_PANEL, _MOST_PANELS = 192, 16
 
 
 @dataclass
@@ -47,12 +55,14 @@ class Hessian:
     """The two factors of one weight's Hessian. Each is known only up to a constant.
 
     Attributes:
-        inputs: ``[n, n]``, or only its diagonal, or None if it is summed later.
+        inputs: ``[n, n]``, or only its diagonal. None for experts, which have one each.
         outputs: the square blocks along the factor's diagonal, ``[count, side, side]``. None for a table of tokens.
+        rows: in a language model, from how many tokens they are.
     """
 
     inputs: Tensor | None
     outputs: Tensor | None = None
+    rows: float = 0
 
     def diagonals(self) -> tuple[Tensor, Tensor | None]:
         """Return what a squared error costs for each input, and for each output."""
@@ -66,12 +76,17 @@ class Hessian:
         if self.inputs.dim() == 1:
             self.inputs += rows.square().sum(0) if weights is None else weights @ rows.square()
         else:
-            self.inputs.addmm_(rows.T, rows if weights is None else rows * weights.unsqueeze(1))
+            _add_products(self.inputs[None], (rows if weights is None else rows * weights.sqrt().unsqueeze(1))[None])
 
     def add_outputs(self, rows: Tensor) -> None:
         assert self.outputs is not None
-        parts = rows.unflatten(1, self.outputs.shape[:2]).transpose(0, 1)
-        self.outputs.baddbmm_(parts.mT, parts)
+        _add_products(self.outputs, rows.unflatten(1, self.outputs.shape[:2]).transpose(0, 1))
+
+    def complete(self) -> None:
+        """Fill in the upper triangles, which adding leaves out. Call it once all rows are added."""
+        for factor in (self.inputs, self.outputs):
+            for start, end in _panels(factor.shape[-1]) if factor is not None and factor.dim() > 1 else ():
+                factor[..., :start, start:end] = factor[..., start:end, :start].mT  # type: ignore[index]
 
     def add_tokens(self, x: Tensor | None, gradient: Tensor) -> Tensor:
         """Add a linear layer's call, with each token as a sample of its own. Return each one's squared gradient."""
@@ -100,7 +115,21 @@ class Hessian:
         self.add_outputs(torch.cat(columns))
 
 
-def _output_blocks(outputs: int, limit: int) -> tuple[int, int, int]:
+def _panels(side: int) -> list[tuple[int, int]]:
+    height = max(_PANEL, -(-side // _MOST_PANELS))
+    return [(start, min(start + height, side)) for start in range(0, side, height)]
+
+
+def _add_products(sums: Tensor, rows: Tensor) -> None:
+    """Add ``rows.mT @ rows``, but only up to the diagonal, which saves nearly half of the work."""
+    if len(panels := _panels(sums.shape[1])) == 1:
+        sums.baddbmm_(rows.mT, rows)
+        return
+    for (total, own), (start, end) in itertools.product(zip(sums, rows, strict=True), panels):
+        total[start:end, :end].addmm_(own[:, start:end].T, own[:, :end])
+
+
+def output_blocks(outputs: int, limit: int) -> tuple[int, int, int]:
     """Return the shape of an output factor that has the largest equal blocks with a side of at most ``limit``."""
     side = max(side for side in range(1, limit + 1) if outputs % side == 0)
     return outputs // side, side, side
@@ -133,11 +162,20 @@ def sampled_gradient(output: Tensor, random: torch.Generator, *, by_divergence: 
 
     With ``by_divergence``, a classifier's logits get that of the KL divergence instead: the Fisher information.
     """
-    signs = torch.randint(2, output.shape, generator=random, dtype=torch.int8, device="cpu").mul_(2).sub_(1).to(output)
+    signs = random_signs(output.shape, random).to(output)
     if not (by_divergence and output.dim() == 2 and is_classifier(shares := output.float().softmax(1))):
         return signs
-    noise = signs * shares.sqrt()
-    return (noise - shares * noise.sum(1, keepdim=True)).to(output.dtype)
+    return _fisher_noise(shares, signs).to(output.dtype)
+
+
+def random_signs(shape: Sequence[int], random: torch.Generator) -> Tensor:
+    return torch.randint(2, shape, generator=random, dtype=torch.int8, device="cpu").mul_(2).sub_(1)
+
+
+def _fisher_noise(shares: Tensor, signs: Tensor) -> Tensor:
+    """Return rows whose second moment is diag(p) − ppᵀ. They vary far less in size than those of sampled classes."""
+    noise = shares.sqrt().mul_(signs)
+    return noise.addcmul_(shares, noise.sum(1, keepdim=True), value=-1)
 
 
 class GradientTaps:
@@ -189,7 +227,7 @@ def layer_hessians(walker: Walker, layers: Iterable[Layer], batches: list[Inputs
     """
     hessians, room, taps = dict[str, Hessian](), _BYTES, GradientTaps()
     for layer in layers:
-        shapes = torch.Size([layer.inputs] * 2), torch.Size(_output_blocks(layer.outputs, _SIDE))
+        shapes = torch.Size([layer.inputs] * 2), torch.Size(output_blocks(layer.outputs, SIDE))
         if (size := 4 * sum(shape.numel() for shape in shapes)) <= room:
             room -= size
             hessians[layer.name] = Hessian(*(torch.zeros(shape, device=layer.weight.device) for shape in shapes))
@@ -211,137 +249,196 @@ def layer_hessians(walker: Walker, layers: Iterable[Layer], batches: list[Inputs
         assert isinstance(handler, Handler)
         if not hessians or taps.run(walker.engine, handler, batches[:_MOST_BATCHES], by_divergence=True):
             return {}
+    for hessian in hessians.values():
+        hessian.complete()
     return {name: hessian for name, hessian in hessians.items() if 0 < hessian.diagonals()[0].sum() < torch.inf}
 
 
-class LanguageHessians:
-    """The same pass over a language model, whose input factors would not fit in memory all at once.
+# The pass over a language model.
 
-    It keeps each token's squared gradient in their place, from which ``token_weights`` lets them be summed later.
-    Which tokens reach an expert changes as the model is rounded, so for those it keeps that of each block's result.
+
+@dataclass
+class _Use:
+    """One call of a layer. ``squares`` are those of the gradient at each row's output."""
+
+    x: Tensor
+    experts: Tensor | None
+    squares: Tensor
+
+
+class BlockHessians:
+    """The Hessians of one block of a language model.
 
     Attributes:
-        hessians: by the name of a weight. Those of the embedding and the head have a whole input factor, and no other.
-        routed: the weights that do not get each token once, such as those of experts.
-        writers: the last stack in each module of experts. All its matrices write to the same channels, so they share
-            an output factor. The matrices of another stack read the same channels. No other routed weight has an
-            output factor, since one from few tokens does more harm than none.
-        source: the float weights that the pass ran on.
-        tokens: how many this rank's batches have, without padding.
-        targets: for each batch, what the float model's head takes.
+        hessians: by the name of a weight.
+        groups: the weights that multiply the same input, and so share one input factor, or else single ones.
+        routed: for the weights of experts, their rows. Of those, only the last stack in a module has an output factor,
+            which its matrices share since they all write to the same channels. The others' matrices read the same.
+    """
+
+    def __init__(self, walker: Walker, layers: dict[str, Any], tokens: int, side: int) -> None:
+        """With a ``side`` of 1, each weight gets only the diagonals, and in the units of the loss."""
+        weights, zeros = walker.weights, partial(torch.zeros, device=walker.device)
+        shapes = {name: weights.matrix_shape(name) for name in layers}
+        experts = [name for name in walker.spec.experts if name in layers]
+        self._writers = set({layers[name]: name for name in experts if weights.is_stack(name)}.values())
+        self._is_diagonal, self._uses = side == 1, defaultdict[str, list[_Use]](list)
+        self.routed = {
+            name: ExpertRows(weights.matrix_count(name), shapes[name][1], walker.device, tokens)
+            for name in experts * (not self._is_diagonal)
+        }
+        alone = [name for name in layers if name not in self.routed]
+        shared = walker.spec.shared_inputs * (not self._is_diagonal)
+        firsts = {name: next((group[0] for group in shared if name in group), name) for name in alone}
+        self.groups = [[name for name in alone if firsts[name] == first] for first in dict.fromkeys(firsts.values())]
+        self.hessians = {name: Hessian(None) for name in layers}
+        for names in self.groups:
+            moment = zeros([shapes[names[0]][1]] * (1 if self._is_diagonal else 2))
+            for name in names:
+                self.hessians[name].inputs = moment
+        for name in (name for name in layers if name not in experts or name in self._writers):
+            self.hessians[name].outputs = zeros(output_blocks(shapes[name][0], side))
+        self._copied = {*self.routed, *(names[0] for names in self.groups)}
+
+    def watch(self, layer: LayerCall) -> None:
+        # The hook must not refer to the output: that cycle would keep the block's graph and weights in memory.
+        x, hessian = layer.input.detach().flatten(0, -2), self.hessians[layer.name]
+        use = _Use(x.clone() if layer.name in self._copied else x[:, :0], layer.experts, x.new_zeros(len(x)))
+
+        def take(gradient: Tensor) -> None:
+            rows = gradient.reshape(len(use.x), -1).nan_to_num(0, 0, 0)
+            use.squares = torch.linalg.vector_norm(rows, dim=1).square()
+            if hessian.outputs is not None:
+                hessian.add_outputs(rows)
+
+        if len(x):
+            self._uses[layer.name].append(use)
+            if layer.output.requires_grad:
+                layer.output.register_hook(take)
+
+    def end_batch(self, real: Tensor) -> None:
+        """Add the batch's inputs, each by how much it matters. ``real`` is 1 for each token and 0 for padding."""
+        for names in (*self.groups, *([name] for name in self.routed)):
+            for call, use in enumerate(self._uses[names[0]]):
+                uses = (other for name in names for other in self._uses[name][call : call + 1])
+                squares = [other.squares for other in uses if len(other.x) == len(use.x)]
+                has_tokens = len(use.x) == len(real) and names[0] not in self.routed
+                counts = real if has_tokens else (use.squares > 0).float()
+                relative = torch.stack([own / own.sum().clamp_min(_TINY) for own in squares]).mean(0) * counts.sum()
+                weights = use.squares if self._is_diagonal else EVEN_SHARE * counts + (1 - EVEN_SHARE) * relative
+                if names[0] in self.routed:
+                    self.routed[names[0]].add(use.x * weights.sqrt().unsqueeze(1), use.experts)
+                else:
+                    self.hessians[names[0]].add_inputs(use.x, weights)
+                for name in names:
+                    self.hessians[name].rows += len(use.x) * float(real.mean())
+        self._uses.clear()
+
+    def complete(self) -> None:
+        """Add up what all ranks have found."""
+        counts = from_all_ranks({name: hessian.rows for name, hessian in self.hessians.items()})
+        for name, hessian in self.hessians.items():
+            hessian.rows = sum(own[name] for own in counts)
+            part = Hessian(hessian.inputs if name in self._copied else None, hessian.outputs)
+            part.complete()
+            for factor in (factor for factor in (part.inputs, part.outputs) if factor is not None):
+                average_over_ranks([factor])
+
+    def expert_inputs(self, name: str) -> Iterator[Tensor]:
+        """Yield the input factor of each expert in a routed weight. Ask once."""
+        return self.routed.pop(name).hessians(same_inputs=name not in self._writers)
+
+
+class LanguageHessians:
+    """The same pass over a language model, whose Hessians would not fit in memory all at once.
+
+    All batches go backward through one block at a time, so a block's Hessians are whole when the next one's turn comes.
+    What is done stays in the ``store``, where a later pass with the same batches finds it and goes on.
+
+    Attributes:
+        source: the float weights that the pass runs on.
     """
 
     def __init__(
-        self, walker: Walker, batches: list[Inputs], source: WeightSource, *, input_diagonals: bool = False
+        self, walker: Walker, batches: list[Inputs], source: WeightSource, store: Store, side: int = SIDE
     ) -> None:
-        self._walker, self.source, weights = walker, source, walker.weights
-        self._real, self._taps = [walker.real_tokens(inputs).cpu() for inputs in batches], GradientTaps()
-        self.tokens = int(torch.cat(self._real).sum())
-        names = [name for block in walker.layers for name in block]
-        shapes = {name: weights.matrix_shape(name) for name in names}
-        holders = {name: layer for block in walker.layers for name, layer in block.items() if weights.is_stack(name)}
-        self.routed = set(walker.spec.experts)
-        self.writers = set({holders[name]: name for name in walker.spec.experts if name in holders}.values())
-        alone = self.routed - self.writers  # These get no output factor.
-        width, zeros = weights.parameters[weights.embedding].shape[1], partial(torch.zeros, device=walker.device)
-        all_outputs = sum(outputs for name, (outputs, _) in shapes.items() if name not in alone)
-        limit = min(_LANGUAGE_SIDE, width, max(1, _LANGUAGE_BYTES // (4 * all_outputs or 1)))
-        self.hessians = {name: Hessian(zeros(width, width)) for name in (weights.embedding, weights.head) if name}
-        for name, (outputs, columns) in shapes.items():
-            diagonal = zeros(columns) if input_diagonals else None
-            self.hessians[name] = Hessian(diagonal, None if name in alone else zeros(_output_blocks(outputs, limit)))
-        # Made beforehand: small tensors that outlast a batch would keep its freed memory from being used again.
-        counts = [len(real) for real in self._real]
-        kept = (*(name for name in names if name not in self.routed), *(block.path for block in walker.spec.blocks))
-        self._squares = {name: torch.zeros(sum(counts), device="cpu").split(counts) for name in kept}
-        self.targets = torch.zeros(sum(counts), width, device="cpu").split(counts)
-        head = Head(walker, source)
-        for index, inputs in enumerate(track(batches, _DESCRIPTION, piped=True)):
-            with walker.watching(source, names, partial(self._watch, index)):
-                self._add(index, inputs, head)
-        self._settle_routed(names)
-        for hessian in self.hessians.values():
-            average_over_ranks([factor for factor in (hessian.inputs, hessian.outputs) if factor is not None])
+        self.walker, self.source, self._store, self._side = walker, source, store.own, side
+        self._real = [walker.real_tokens(inputs) for inputs in batches]
+        self._tokens = int(torch.cat(self._real).sum())
+        self._walk = BackwardWalk(walker, batches, source, store)
 
-    def token_weights(self, name: str) -> list[Tensor]:
-        """Return, for each batch, how much each token counts in a layer, or in the block of this path. Ask once."""
-        squares = self._squares.pop(name)
-        means = torch.stack([torch.cat(squares).mean(), torch.cat(self._real).mean()]).to(self._walker.device)
-        average_over_ranks([means])
-        mean, pairs = float(means[0] / means[1]) or 1.0, zip(self._real, squares, strict=True)
-        return [EVEN_SHARE * real + (1 - EVEN_SHARE) * own / mean for real, own in pairs]
+    def by_block(
+        self, names: Collection[str], description: str, between_blocks: Callable[[], None] = lambda: None
+    ) -> Iterator[BlockHessians]:
+        """Yield the Hessians of the named weights, from the last block to the first. Use each before the next."""
+        walk, layers, weights = self._walk, self.walker.layers, self.walker.weights
+        needed = [place for place, own in enumerate(layers) if not own.keys().isdisjoint(names)]
+        first = 0 if weights.embedding in names else min(needed, default=len(layers))
+        if walk.remaining is None:
+            with fast_products():
+                walk.go_forward("Running the float model", between_blocks)
+                self._start()
+            walk.save()
+        places = range((walk.remaining or 0) - 1, first - 1, -1)
+        total = len(layers) - first
+        for place in track(iter(places), description, total, done=total - len(places), piped=True):
+            between_blocks()
+            yield self.of_next_block({name: layer for name, layer in layers[place].items() if name in names})
+            walk.save()
 
-    def _settle_routed(self, names: list[str]) -> None:
-        """Have all ranks agree on the routed weights, and keep of their output factors what the data bears out."""
-        is_routed = torch.tensor([int(name in self.routed) for name in names], device=self._walker.device)
-        for name in itertools.compress(names, max_over_ranks(is_routed).tolist()):
-            self.routed.add(name)
-            if name not in self.writers:
-                self.hessians[name].outputs = None
-            elif (factor := self.hessians[name].outputs) is not None:
-                sizes = factor.diagonal(dim1=1, dim2=2).clone()
-                factor.mul_(min(1, self.tokens * rank_count() / (_TOKENS_PER_OUTPUT * factor.shape[1])))
-                factor.diagonal(dim1=1, dim2=2).copy_(sizes)
+    def of_next_block(self, layers: dict[str, Any]) -> BlockHessians:
+        found = BlockHessians(self.walker, layers, self._tokens, self._side)
+        with fast_products():
+            self._walk.go_back(layers, found.watch, lambda index: found.end_batch(self._real[index]))
+        found.complete()
+        return found
 
-    def _watch(self, index: int, layer: LayerCall) -> None:
-        # The hook must not refer to the output: that cycle would keep the block's graph and weights in memory.
-        name, hessian, rows = layer.name, self.hessians[layer.name], layer.input.shape[:-1].numel()
-        x = None if hessian.inputs is None else layer.input.detach()
-        self._rows[name].append(rows)
+    def of_ends(self, names: Collection[str]) -> dict[str, Hessian]:
+        """Return the Hessians of the embedding and the head, if they are named, after those of the blocks."""
+        weights, found = self.walker.weights, dict[str, Hessian]()
+        for name in dict.fromkeys(name for name in (weights.embedding, weights.head) if name in names):
+            found[name] = hessian = self._for_table()
+            if name == weights.head:
+                hessian.inputs += self.walker.to_device(self._store.get("head")["inputs"])  # type: ignore[operator]
+            for gradient in self._walk.at_embedding() if name == weights.embedding else ():
+                hessian.add_inputs(self.walker.to_device(gradient).flatten(0, -2).nan_to_num(0, 0, 0))
+            hessian.complete()
+            hessian.rows = sum(from_all_ranks(self._tokens))
+            average_over_ranks([factor for factor in [hessian.inputs] if factor is not None])
+        return found
 
-        def take(gradient: Tensor) -> None:
-            squares = hessian.add_tokens(x, gradient.reshape(rows, -1))
-            if name not in self.routed:
-                self._squares[name][index].copy_(squares)
+    def _for_table(self) -> Hessian:
+        width = self.walker.weights.parameters[self.walker.weights.embedding].shape[1]
+        return Hessian(torch.zeros(width, width, device=self.walker.device))
 
-        if rows and layer.output.requires_grad:  # It follows from the tapped embedding, and needs no tap of its own.
-            layer.output.register_hook(take)
+    def _start(self) -> None:
+        """Draw the gradients at the last hidden states, and sum the head's input factor on the way."""
+        head, hessian = Head(self.walker, self.source), self._for_table()
+        random = torch.Generator().manual_seed(this_rank())
+        signs = self.walker.to_device(random_signs((SIGN_ROWS, head.width), random))
 
-    def _add(self, index: int, inputs: Inputs, head: Head) -> None:
-        walker, real = self._walker, self._real[index].to(self._walker.device)
-        table = self.hessians[walker.weights.embedding]
+        def gradient_at(index: int, hidden: Tensor) -> Tensor:
+            rows, real = hidden.flatten(0, -2), self._real[index]
+            picks = torch.randint(SIGN_ROWS, (2, len(rows)), generator=random, device="cpu").to(rows.device)
+            gradient = torch.empty_like(rows)
+            for some in head.chunks(rows):
+                # The product of two random rows is a third, and far cheaper than a random number for each logit.
+                noise = signs[picks[0, some]] * signs[picks[1, some]]
+                if head.gives_logits:
+                    gradient[some], squares = _fisher_gradient(head, rows[some], noise)
+                    hessian.add_inputs(rows[some], squares * real[some])
+                else:
+                    gradient[some] = noise
+            return (gradient * real.unsqueeze(1)).view(hidden.shape)
 
-        def tapped(forward: Any, ids: Tensor) -> Tensor:
-            return self._taps.tap(forward(ids).detach(), lambda gradient: table.add_inputs(gradient.flatten(0, -2)))
+        self._walk.start(gradient_at)
+        self._store.put("head", {"inputs": hessian.inputs})  # type: ignore[dict-item]
 
-        def noting(path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-            def take(gradient: Tensor) -> None:
-                self._squares[path][index].copy_(gradient.square().sum(-1).flatten())
 
-            result = forward(*args, **kwargs)
-            if (first := next(tensors_in(result))).shape[:-1].numel() == len(real):
-                first.register_hook(take)
-            return result
-
-        self._rows = {name: list[int]() for layers in walker.layers for name in layers}  # Those of each call.
-        blocks = {block.module: partial(noting, block.path) for block in walker.spec.blocks}
-        with torch.enable_grad():
-            hidden = walker.run(inputs, self.source, replacements={walker.spec.embedding: tapped, **blocks})
-            hidden = hidden.flatten(0, -2)
-        self.routed |= {name for name, calls in self._rows.items() if calls != [len(real)]}
-        if head.gives_logits:
-            gradient, squares = self._gradient_of_drawn_tokens(hidden, head)
-            self.hessians[walker.weights.head].add_inputs(hidden.detach(), squares * real)
-        else:
-            gradient = sampled_gradient(hidden.detach(), self._taps.random, by_divergence=False)
-        self._taps.backward([hidden], [gradient * real.unsqueeze(1)])
-        self.targets[index].copy_(hidden.detach())
-
-    @torch.no_grad()
-    def _gradient_of_drawn_tokens(self, hidden: Tensor, head: Head) -> tuple[Tensor, Tensor]:
-        """Return the gradient at ``hidden`` of the loss on tokens that the model draws, and its square after the head.
-
-        This too has the Fisher information as its second moment, and takes one random number for a whole vocabulary.
-        """
-        gradient, squares = torch.empty_like(hidden), list[Tensor]()
-
-        def note(after_head: Tensor) -> None:
-            squares.append(torch.linalg.vector_norm(after_head, dim=-1).square().flatten())
-
-        for some in head.chunks(hidden):
-            with torch.enable_grad():
-                found = head(rows := hidden[some].detach().requires_grad_(), note)
-            slope = found.softmax(1).nan_to_num_(0)
-            slope[torch.arange(len(slope), device=slope.device), draw(slope, self._taps.random)] -= 1
-            gradient[some] = torch.autograd.grad(found, rows, slope)[0]
-        return gradient, torch.cat(squares)
+def _fisher_gradient(head: Head, rows: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a random gradient of the KL divergence at rows of the last hidden state, and its square after the head."""
+    squares: list[Tensor] = []
+    with torch.enable_grad():
+        logits = head(rows := rows.detach().requires_grad_(), lambda after: squares.append(after.norm(dim=-1).square()))
+    slope = _fisher_noise(logits.detach().softmax(1).nan_to_num_(0), signs)
+    return torch.autograd.grad(logits, rows, slope)[0], squares[0].flatten()

@@ -14,7 +14,7 @@ from qatkit.snapshots import evaluating
 from qatkit.support.sharding import is_sharded
 from qatkit.tuning.walker import Walker
 
-_CHUNK = 1 << 22  # Logits.
+_CHUNK, _FEWEST_ROWS = 1 << 22, 128  # So many logits are made at a time, but a product needs rows to be fast.
 _TINY = 1e-20
 _SAME_LOGITS = 0.03  # The model's own head may compute in 16 bits.
 
@@ -30,7 +30,7 @@ class Head:
 
     def __init__(self, walker: Walker, source: WeightSource) -> None:
         self._walker, self.gives_logits, weights = walker, walker.spec.head is not None, walker.weights
-        self._made = {name: walker.to_device(source(name).detach()) for name in walker.outer_names}
+        self._made = {name: walker.to_device(source(name)).detach() for name in walker.outer_names}
         self.width = weights.parameters[weights.head or weights.embedding].shape[not self.gives_logits]
 
     def _weights(self, name: str) -> Tensor:
@@ -58,8 +58,13 @@ class Head:
 
     def chunks(self, hidden: Tensor) -> Iterator[slice]:
         """Cut the rows of ``hidden`` into parts whose logits are small."""
-        size = max(32, _CHUNK // self.width)
+        size = chunk_rows(self.width)
         return (slice(start, start + size) for start in range(0, len(hidden), size))
+
+
+def chunk_rows(width: int) -> int:
+    """Return for how many tokens the logits are made at a time."""
+    return max(_FEWEST_ROWS, _CHUNK // width)
 
 
 def why_not_blockwise(engine: Engine) -> str | None:

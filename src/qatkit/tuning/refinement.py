@@ -25,6 +25,7 @@ from qatkit.tuning.rounding.corrections import ROUNDING_METHODS, correct_layers
 from qatkit.tuning.sensitivity import undone_if_worse
 from qatkit.tuning.smoothing.equalization import equalize
 from qatkit.tuning.training.norms import reestimate
+from qatkit.tuning.training.on_disk import DiskOptions
 from qatkit.tuning.training.trainer import Trainer
 
 METHODS = ("equalization", "clipping", *ROUNDING_METHODS, "bias", "batch_norm")
@@ -64,7 +65,7 @@ def refine(
             raise QuantizationError(f"refine can't round this model's weights, since {reason}")
         if "gptq" not in chosen:
             raise QuantizationError("of refine's methods, only 'gptq' applies to this target; leave methods out")
-        Trainer(model, batches, steps=0, on_disk=True, frozen_stay=False).run()
+        Trainer(model, batches, steps=0, on_disk=DiskOptions(frozen_stay=False)).run()
         return
     data = first_batches(engine, batches, MOST_BATCHES, "refine")
     with Snapshot(engine.root), evaluating(engine.root, keep_buffers=False), full_precision():

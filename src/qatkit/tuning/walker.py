@@ -19,9 +19,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from qatkit.kernels.cpu import memory
+from qatkit.models.offloaded import without_device_map, work_device
 from qatkit.models.pretrained import cache_keyword, pretrained_in
 from qatkit.models.spec import describe
-from qatkit.models.weights import ModelWeights, WeightSource
+from qatkit.models.weights import LazyTable, ModelWeights, WeightSource
 from qatkit.plan import Site
 from qatkit.recording.calls import ROLES, Call, tensors_in
 from qatkit.recording.frames import ScopedForward
@@ -30,7 +31,7 @@ from qatkit.run import padding
 from qatkit.run.engine import Engine
 from qatkit.run.observing import Observe
 from qatkit.run.runner import Grids, Handler, Runner
-from qatkit.snapshots import device_of
+from qatkit.snapshots import swapped
 from qatkit.support.torch_internals import tensor_tables
 from qatkit.tuning.batches import run_batch
 from qatkit.tuning.experts import ExpertProducts, QuantizedRows
@@ -39,9 +40,9 @@ Source = Handler | WeightSource
 Replacements = Mapping[Any, Callable[..., Any]]
 """By module, what runs in place of its ``forward``. It gets that ``forward``, and then the arguments."""
 
-_SAVED_BYTES = 3e8  # Backward runs blocks again rather than keep more than about this.
+SAVED_BYTES = 3e8  # Backward runs blocks again rather than keep more than about this.
 _HALVES = (torch.bfloat16, torch.float16)
-_MISSING = object()
+_TABLE_ROWS = 4096
 
 
 class LayerCall(NamedTuple):
@@ -98,6 +99,7 @@ class Walker:
         layers: for each block, the layers whose weights have searched scales, by the weight's name.
         tables: the token embedding and any other table that is large or has searched scales, by the weight's name.
         outer_names: the parameters of the head, and the others that a run reads outside the blocks and the tables.
+        block_names: for each block, the names of all its parameters.
         idle_names: the parameters that a run does not read, such as those of a vision tower.
     """
 
@@ -110,9 +112,9 @@ class Walker:
         floats: dict[str, Tensor] | None = None,
     ) -> None:
         """``example`` is as for ``describe``, and ``floats`` as for ``ModelWeights``."""
-        self.engine, self.model, self.device = engine, engine.root, device or device_of(engine.root)
+        self.engine, self.model, self.device = engine, engine.root, device or work_device(engine.root)
         self.spec = spec = describe(engine, example)
-        self.weights = weights = ModelWeights(engine, spec, floats)
+        self.weights = weights = ModelWeights(engine, spec, floats, self.device)
         self.layers = [
             {name: layer for name, layer in block.layers.items() if self._is_rounded(name, layer)}
             for block in spec.blocks
@@ -124,8 +126,13 @@ class Walker:
         self.tables = {weights.weight_of(m): m for m in (*tables, *spec.tables, spec.embedding) if m is not None}
         self._outer = [module for module in outer if module not in self.tables.values()]
         self.outer_names = [name for module in (*heads, *self._outer) for name in weights.names_in(module).values()]
+        self.block_names = [
+            {name for module in block.module.modules() for name in weights.names_in(module).values()}
+            for block in spec.blocks
+        ]
         self.idle_names = {name for module in spec.idle for name in weights.names_in(module).values()}
         self._masks: list[Tensor] = []
+        self._has_device_map = any("_hf_hook" in vars(module) for module in self.model.modules())
         self._widths = sum(sum(weights.parameters[name].shape) for layers in self.layers for name in layers)
         self._block_values = sum(p.numel() for block in spec.blocks for p in block.module.parameters())
 
@@ -133,11 +140,16 @@ class Walker:
         weights = self.weights
         return name in weights.quantizers and (name == weights.weight_of(layer) or weights.is_stack(name))
 
-    def to_device(self, tensor: Tensor) -> Tensor:
-        """Return a tensor on the walker's device, and in float32 if it is a float."""
+    def to_device(self, tensor: Tensor | LazyTable) -> Tensor:
+        """Return a tensor on the walker's device, and in float32 if it is a float. It crosses in its own type."""
+        if isinstance(tensor, LazyTable):
+            whole = torch.empty(tensor.shape, dtype=torch.float32, device=self.device)
+            for start in range(0, len(whole), _TABLE_ROWS):
+                whole[start : start + _TABLE_ROWS] = tensor[slice(start, start + _TABLE_ROWS)]
+            return whole
         if tensor.is_cpu and self.device.type == "cpu" and tensor.dtype in _HALVES and not tensor.requires_grad:
             return memory.empty_like(tensor, torch.float32).copy_(tensor)  # Fresh pages would take most of the time.
-        return tensor.to(self.device, torch.float32 if tensor.is_floating_point() else None)
+        return tensor.to(self.device).float() if tensor.is_floating_point() else tensor.to(self.device)
 
     def real_tokens(self, inputs: Inputs) -> Tensor:
         """Return, flat and on the device, 1.0 for each token of a language model's batch and 0.0 for its padding."""
@@ -238,17 +250,19 @@ class Walker:
             names = self.weights.names_in(module)
             changes += [(parameters, key, self.to_device(source(name))) for key, name in names.items()]
             changes += [(buffers, key, self.to_device(buffer)) for key, buffer in buffers.items() if buffer is not None]
-        with _swapped(changes), self.without_adapters(), self.engine.running(None):
+        with swapped(changes), self.without_adapters(), self._without_hooks(), self.engine.running(None):
             yield
+
+    def _without_hooks(self) -> contextlib.AbstractContextManager[None]:
+        return without_device_map(self.model) if self._has_device_map else contextlib.nullcontext()
 
     def without_adapters(self) -> contextlib.AbstractContextManager[None]:
         """Have PEFT's layers run only the layer that they wrap. A weight source has the adapters in its weights."""
-        return _swapped([(vars(layer), "forward", base) for base, layer in self.weights.adapters.items()])
+        return swapped([(vars(layer), "forward", base) for base, layer in self.weights.adapters.items()])
 
     def _loaders(self, inputs: Inputs, source: WeightSource, quantizes_inputs: bool, recomputes: bool) -> Replacements:
         """Have each table and each block fetch their weights when they run, and let go of them afterwards."""
-        room = _SAVED_BYTES if self.weights.parameters[self.weights.embedding].device == self.device else 0
-        saved = len(self.layers) * room / (4 * (inputs.tensors()[0].numel() * self._widths + self._block_values))
+        saved = len(self.layers) * SAVED_BYTES / (4 * (inputs.tensors()[0].numel() * self._widths + self._block_values))
 
         def block(index: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
             def call(*args: Any) -> Any:
@@ -266,7 +280,7 @@ class Walker:
         """Run an embedding on only the rows that ``ids`` need, so that its table stays where it is."""
         table, layer = source(name), self.tables[name]
         rows = self.to_device(table[ids.flatten().to(table.device)])
-        with _swapped([(tensor_tables(layer)[0], "weight", rows), (vars(layer), "padding_idx", None)]):
+        with swapped([(tensor_tables(layer)[0], "weight", rows), (vars(layer), "padding_idx", None)]):
             return forward(torch.arange(ids.numel(), device=self.device).view(ids.shape))
 
     @contextlib.contextmanager
@@ -293,20 +307,4 @@ def _replacing(replacements: Replacements) -> contextlib.AbstractContextManager[
             changes.append((vars(wrapper), "replaced", functools.partial(replacement, wrapper.__wrapped__)))
         else:
             changes.append((vars(module), "forward", functools.partial(replacement, module.forward)))
-    return _swapped(changes)
-
-
-@contextlib.contextmanager
-def _swapped(changes: list[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
-    """Set each ``table[key] = value`` for a while."""
-    before = [(table, key, table.get(key, _MISSING)) for table, key, _ in changes]
-    try:
-        for table, key, value in changes:
-            table[key] = value
-        yield
-    finally:
-        for table, key, value in reversed(before):
-            if value is _MISSING:
-                table.pop(key, None)
-            else:
-                table[key] = value
+    return swapped(changes)

@@ -1,6 +1,7 @@
 """The samples that one run learns from and is scored on: a random choice, no larger than the run needs."""
 
 import hashlib
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -8,22 +9,34 @@ from typing import Any
 
 from qatkit.jobs.dataset import built_in, float_outputs
 from qatkit.jobs.dataset.batches import Batches
-from qatkit.jobs.dataset.sources import FEWEST_TO_SPLIT, draw_from, generated_samples
+from qatkit.jobs.dataset.sources import FEWEST_TO_SPLIT, as_samples, draw_from, tuning_tokens
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.ranks import Process
 from qatkit.jobs.reading.samples import Sample, Subset
 from qatkit.jobs.settings import Settings
 from qatkit.jobs.tasks import measures
+from qatkit.support.collectives import from_all_ranks
 from qatkit.support.errors import warn
+from qatkit.support.store import Store, Tensors
 from qatkit.targets import TARGETS
 from qatkit.tuning import generation
+from qatkit.tuning.training.effort import EFFORTS
 
-__all__ = ["CALIBRATION_BATCHES", "Batches", "Dataset", "built_in_dataset", "generate_dataset", "read_dataset"]
+__all__ = [
+    "CALIBRATION_BATCHES",
+    "Batches",
+    "Dataset",
+    "built_in_dataset",
+    "generate_dataset",
+    "generated_tokens",
+    "read_dataset",
+]
 
 CALIBRATION_BATCHES = 8
 _MOST_TRAINING_SAMPLES = 100_000
-_FEWEST_LANGUAGE_BATCHES = 36  # Rounding needs text even without steps. So many are written when there is no data.
-_GENERATED_ROWS = 2  # In a batch.
+_SHORT_SAMPLES = 8  # Where a language model's samples are short, up to so many times more are drawn.
+_ENCODER_BATCHES = 36
+_STEP_TOKENS, _SCORED_TOKENS = 512, 2048  # Of generated text.
 _HELD_OUT = 5  # Without --eval, at most one sample in this many is scored.
 _LARGEST_EXAMPLE = 8
 _NOT_HELD_OUT = "that also calibrated"
@@ -51,11 +64,16 @@ class Dataset:
 def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> Dataset:
     """All ranks draw the same samples, and each keeps its share."""
     task, target = loaded.task, TARGETS[settings.target]
-    size, batches = settings.batch_size or task.batch, settings.steps + CALIBRATION_BATCHES
-    # A language model that is tuned block by block sees its text once, so more ranks take fewer steps each.
-    batches = max(batches, _FEWEST_LANGUAGE_BATCHES) if target.is_for_language_models else batches * process.ranks
-    needed = min(batches * size, _MOST_TRAINING_SAMPLES)
+    size, batches = settings.batch_size or task.batch, (settings.steps or 0) + CALIBRATION_BATCHES
+    needed = fewest = min(batches * process.ranks * size, _MOST_TRAINING_SAMPLES)
+    tokens = tuning_tokens(loaded, settings) if target.is_for_language_models else 0
+    if tokens and task.reads == "passages":
+        needed = max(needed, _SHORT_SAMPLES * math.ceil(tokens / loaded.tokens))
+    elif tokens:
+        needed = fewest = max(needed, round(_ENCODER_BATCHES * EFFORTS[settings.effort].step_factor) * size)
     samples, scored, origin, labels = _split(loaded, settings, needed)
+    lengths = itertools.accumulate(len(sample.tokens) or loaded.tokens for sample in samples[:needed])
+    needed = min(needed, max(fewest, 1 + sum(total < tokens for total in lengths)))
     training = Batches(loaded, samples[:needed], size)
     # Padding changes what a speech model without a mask hears, and a phone's file takes one sample at a time.
     scoring = Batches(loaded, scored, 1 if task.reads == "sounds" or target.static_shapes else size)
@@ -72,17 +90,38 @@ def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> D
     return Dataset(training.share(process.rank, process.ranks), scoring, origin, len(training.samples), digest, example)
 
 
-def generate_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> Dataset:
+def generated_tokens(loaded: LoadedModel, settings: Settings, ranks: int) -> tuple[int, int, int]:
+    """Return how many tokens each rank writes to tune on, and how many rows and tokens to score."""
+    length, step = settings.row_length, settings.row_length and 2 * settings.row_length
+    tokens = max(tuning_tokens(loaded, settings) // ranks, (settings.steps or 0) * (step or _STEP_TOKENS) * 9 // 8)
+    if settings.eval is not None:
+        return tokens, 0, 0
+    length = generation.batch_shapes(loaded.model, tokens, length)[-1][1]
+    asked = settings.eval_samples if "eval_samples" in settings.given else None
+    rows = math.ceil((asked or min(_SCORED_TOKENS, tokens * ranks // 4) / length) / ranks)
+    return tokens, rows, rows * length
+
+
+def generate_dataset(
+    loaded: LoadedModel, settings: Settings, process: Process, store: Store, length: int | None
+) -> Dataset:
     """Have each rank write its own share of a language model's text. The last rows are held out, or ``eval`` scored."""
-    scored, length = settings.eval_samples or loaded.task.scored, loaded.tokens
-    held = 0 if settings.eval else math.ceil(scored / _GENERATED_ROWS) * _GENERATED_ROWS
-    tokens = max(generation.TOKENS, settings.steps * _GENERATED_ROWS * length) // process.ranks + held * length
-    rows = generated_samples(loaded, tokens, process.rank, process.device)
-    training = Batches(loaded, rows[: len(rows) - held], _GENERATED_ROWS)
+    tokens, held, more = generated_tokens(loaded, settings, process.ranks)
+
+    def written() -> Tensors:
+        given = loaded.model, loaded.preprocessor, tokens + more, process.rank, process.device, length
+        return {str(index): batch["input_ids"] for index, batch in enumerate(generation.generated(*given))}
+
+    batches = store.once("text", written)
+    rows, size = as_samples(batches[str(index)] for index in range(len(batches))), len(batches["0"])
+    training = Batches(loaded, rows[: len(rows) - held], size)
     if settings.eval is None:
-        return Dataset(training, Batches(loaded, rows[-held:], _GENERATED_ROWS), "that the model wrote, held out")
-    scoring = draw_from(settings.eval, scored, loaded, settings).samples[:scored]
-    return Dataset(training, Batches(loaded, scoring, settings.batch_size or training.size), f"from {settings.eval}")
+        scored = [row for own in from_all_ranks(rows[-held:]) for row in own][: settings.eval_samples]
+        return Dataset(training, Batches(loaded, scored, size), "that the model wrote, held out")
+    scoring = draw_from(settings.eval, count := settings.eval_samples or loaded.task.scored, loaded, settings)
+    return Dataset(
+        training, Batches(loaded, scoring.samples[:count], settings.batch_size or 2), f"from {settings.eval}"
+    )
 
 
 def built_in_dataset(loaded: LoadedModel, settings: Settings) -> Dataset:

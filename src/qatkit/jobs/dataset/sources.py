@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.options import Options
@@ -17,6 +18,7 @@ from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.progress import track
 from qatkit.targets.generating import rows_of
 from qatkit.tuning import generation
+from qatkit.tuning.training.effort import DEFAULT_EFFORT, EFFORTS, hidden_size
 
 FEWEST_TO_SPLIT = 10
 _CHARACTERS_PER_TOKEN = 4
@@ -42,8 +44,9 @@ def draw_from(path: Path | None, count: int, loaded: LoadedModel, options: Optio
     if path is None:
         if loaded.pad is None:
             raise QuantizationError(f"--data is needed for this {task.name}; only a language model writes its own")
-        tokens = max(generation.TOKENS, FEWEST_TO_SPLIT * loaded.tokens)
-        drawn = random_subset(generated_samples(loaded, tokens, 0, torch.device("cpu")), count)
+        tokens = max(tuning_tokens(loaded, options), FEWEST_TO_SPLIT * loaded.tokens)
+        batches = generation.generated(loaded.model, loaded.preprocessor, tokens, 0, torch.device("cpu"), loaded.tokens)
+        drawn = random_subset(as_samples(batch["input_ids"] for batch in batches), count)
         kept = drawn.samples
     else:
         if bool(source.media) != path.is_dir():
@@ -59,10 +62,14 @@ def draw_from(path: Path | None, count: int, loaded: LoadedModel, options: Optio
     return Subset(kept, distinct + (0 if has_copies else drawn.total - len(drawn.samples)), drawn.labels)
 
 
-def generated_samples(loaded: LoadedModel, tokens: int, seed: int, device: torch.device) -> list[Sample]:
-    """Return rows that the float model writes, with at least so many tokens in all."""
-    batches = generation.generated(loaded.model, loaded.preprocessor, tokens, seed, device, loaded.tokens)
-    return [Sample((), None, str(row), tokens=row) for batch in batches for row in batch["input_ids"].tolist()]
+def tuning_tokens(loaded: LoadedModel, options: Options) -> int:
+    """Return how many tokens all ranks together tune a language model on."""
+    return EFFORTS[options.effort or DEFAULT_EFFORT].tokens_for(hidden_size(loaded.model))
+
+
+def as_samples(batches: Iterable[Tensor]) -> list[Sample]:
+    """Return the rows of some batches of tokens."""
+    return [Sample((), None, str(row), tokens=row) for ids in batches for row in ids.tolist()]
 
 
 def _texts(loaded: LoadedModel, path: Path, wanted: ColumnNames, encoding: str | None) -> Iterator[Sample]:

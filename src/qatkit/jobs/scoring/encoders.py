@@ -17,6 +17,7 @@ from qatkit.support.printing import counted
 from qatkit.support.progress import waiting
 from qatkit.support.torch_internals import full_precision
 from qatkit.targets import TARGETS
+from qatkit.tuning.walk import Walk
 from qatkit.tuning.walker import Walker
 
 _TYPES = "token_type_ids"
@@ -60,18 +61,17 @@ class EncoderScorer(OutputScorer):
     @torch.no_grad()
     def _outputs(self, stage: str) -> list[list[Tensor]]:
         """Return what the task scores of each batch, with the weights as they are now."""
-        walker, is_quantized, found = self.walker, stage not in ("float", UNTYPED), []
+        walker, is_quantized = self.walker, stage not in ("float", UNTYPED)
         source = walker.weights.quantized if is_quantized else walker.weights.original
         # The walker would stop at the hidden states, before the pooling or the classifier.
         to_the_end = {pretrained_in(walker.model).base_model: lambda forward, /, *args, **more: forward(*args, **more)}
-        for batch in self.batches:
-            inputs = batch.arguments
-            if self.drops_types and stage != "float":
-                inputs = Inputs(inputs.args, {**inputs.kwargs, _TYPES: torch.zeros_like(inputs.kwargs[_TYPES])})
-            with evaluating(walker.model), full_precision():
-                result = walker.run(inputs, source, quantizes_inputs=is_quantized, replacements=to_the_end)
-            found.append(self._scored(dict(signature.named_outputs(result, list(batch.inputs)))))
-        return found
+        given = [batch.arguments for batch in self.batches]
+        if self.drops_types and stage != "float":
+            given = [Inputs(args, {**named, _TYPES: torch.zeros_like(named[_TYPES])}) for args, named in given]
+        with evaluating(walker.model), full_precision():
+            results = Walk(walker, given, source, quantizes_inputs=is_quantized).outputs(to_the_end)
+            named = (signature.named_outputs(y, list(b.inputs)) for y, b in zip(results, self.batches, strict=True))
+            return [self._scored(dict(outputs)) for outputs in named]
 
 
 def _replaying(outputs: list[list[Tensor]]) -> Predictor:

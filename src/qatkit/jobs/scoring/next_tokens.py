@@ -1,5 +1,7 @@
 """Scoring a language model in PyTorch, by how its next tokens differ from the float model's. It needs no float file."""
 
+import zlib
+
 from torch import nn
 
 from qatkit.deploy.result import ExportResult
@@ -8,9 +10,13 @@ from qatkit.jobs.dataset import Batches, Dataset
 from qatkit.jobs.scoring.scorer import Score, Scorer
 from qatkit.passes.recipe import as_recipe
 from qatkit.run.engine import engine_of
+from qatkit.snapshots import evaluating
+from qatkit.support.collectives import rank_count, this_rank
 from qatkit.support.progress import waiting
+from qatkit.support.torch_internals import full_precision
 from qatkit.targets import TARGETS
 from qatkit.tuning.batches import inputs_of
+from qatkit.tuning.rounding.language import search_scales
 from qatkit.tuning.training.scoring import TextScorer
 from qatkit.tuning.walker import Walker
 
@@ -20,20 +26,25 @@ _TIMED_TOKENS = 64
 class NextTokenScorer(Scorer):
     """The stages are "float", "rounded" to the nearest levels, and "tuned"."""
 
-    last_stage = "tuned"
+    last_stage, is_for_all_ranks = "tuned", True
 
     def before_tuning(self, batches: Batches) -> None:
         engine, size = engine_of(self.loaded.model), float_size(self.loaded.model)
+        walker, own = Walker(engine, device=self.device), list(inputs_of(engine, batches))[this_rank() :: rank_count()]
+        with evaluating(walker.model, keep_buffers=False), full_precision():
+            search_scales(walker, self.store)
         with waiting("Scoring the float model and plain rounding"):
-            self.text = TextScorer(Walker(engine, device=self.device), list(inputs_of(engine, batches)))
+            self.text = TextScorer(walker, own, store=self.store.part(f"scored-{_digest(batches)}"))
             self.earlier = {
                 "float": Score(**self.text.float_score(), size=size),
-                "rounded": Score(**self.text.score(), size=0),
+                "rounded": Score(**self.text.score(stage="rounded"), size=0),
             }
+        self.text.gather()
 
     def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
         with waiting("Scoring and timing"):
-            speed = runtime_of(TARGETS[export.target]).tokens_per_second(export.path, _TIMED_TOKENS)
+            runtime = runtime_of(TARGETS[export.target])
+            speed = runtime.tokens_per_second(export.path, _TIMED_TOKENS) if self.can_time else None
             return self.earlier | {"tuned": Score(**self.text.score(), size=export.size, tokens_per_second=speed)}
 
     def conditions(self, dataset: Dataset) -> str:
@@ -56,6 +67,11 @@ class SizeScorer(Scorer):
 
     def conditions(self, dataset: Dataset) -> str:
         return "No weight is quantized, so nothing was tuned or scored."
+
+
+def _digest(batches: Batches) -> int:
+    """A run that is taken up again may score other text."""
+    return zlib.crc32(repr((batches.size, [sample.tokens or sample.content for sample in batches.samples])).encode())
 
 
 def float_size(model: nn.Module) -> int:

@@ -13,6 +13,7 @@ from qatkit.deploy.result import ExportResult
 from qatkit.jobs.dataset import Batches, Dataset
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.settings import Settings
+from qatkit.support.store import Store
 
 UNTYPED = "untyped"
 """The stage of a float model that runs without its token types, since its runtime has none."""
@@ -56,10 +57,19 @@ class Score:
 
 
 class Scorer(abc.ABC):
-    """The model changes in place, so a scorer is called at each stage, and keeps what it needs to compare them."""
+    """The model changes in place, so a scorer is called at each stage, and keeps what it needs to compare them.
+
+    Attributes:
+        is_for_all_ranks: whether they all call ``before_tuning``, and divide its work. Otherwise the first one does.
+        store: keeps what a run that is taken up again need not repeat.
+        can_time: whether there is memory to time the file in its runtime.
+    """
+
+    is_for_all_ranks = False
 
     def __init__(self, loaded: LoadedModel, settings: Settings, device: torch.device) -> None:
         self.loaded, self.settings, self.device = loaded, settings, device
+        self.store, self.can_time = Store(), True
 
     @property
     @abc.abstractmethod

@@ -11,6 +11,8 @@ from qatkit.quantizers.scale_search import round_blocks
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.snapshots import evaluating
+from qatkit.support.store import Store
+from qatkit.support.torch_internals import full_precision
 from qatkit.tuning.hessian import LanguageHessians, draw
 from qatkit.tuning.walker import Walker
 
@@ -31,8 +33,12 @@ class DamageEstimate:
 
     def measure(self, batches: list[Inputs]) -> None:
         """Run the Hessian pass. The model must hold its float weights."""
-        with evaluating(self.engine.root):
-            hessians = LanguageHessians(self.walker, batches, self.weights.original, input_diagonals=True).hessians
+        with evaluating(self.engine.root), full_precision():
+            estimate = LanguageHessians(self.walker, batches, self.weights.original, Store(), side=1)
+            names = {self.weights.embedding, self.weights.head}.union(*self.walker.layers) - {""}
+            blocks = estimate.by_block(names, "Estimating Hessians")
+            hessians = {name: hessian for found in blocks for name, hessian in found.hessians.items()}
+            hessians |= estimate.of_ends(names)
         self._diagonals = {name: hessian.diagonals() for name, hessian in hessians.items()}
 
     def of_weight(self, name: str, formats: list[Format]) -> list[float]:

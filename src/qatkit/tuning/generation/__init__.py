@@ -25,8 +25,6 @@ from qatkit.tuning.training.effort import DEFAULT_EFFORT, effort_named
 
 __all__ = ["Cost", "batch_shapes", "estimate", "generate_batches", "generated"]
 
-TOKENS = 18_432
-
 
 def generate_batches(
     model: nn.Module,

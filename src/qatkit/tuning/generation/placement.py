@@ -21,6 +21,7 @@ from qatkit.tuning.generation.shapes import text_config
 from qatkit.tuning.generation.weights import DEVICE_TILE, GROUP, Held, Rounded, cpu_dtype
 
 _PASSAGES = (512, 256, 128)  # Tokens. Longer ones are more like real text, and take more steps.
+_SHORT_PASSAGE = 96  # Only where the rows would be so few that reading the weights takes much of a step.
 _FEW_ROWS, _MANY_ROWS, _MOST_GPU_ROWS = 64, 256, 1024  # Beyond many, the products on a CPU get no cheaper.
 _CPU_CACHE_BYTES = 1 << 32  # The cache may also be as large as the weights.
 _SHARDED_CACHE_BYTES = 1 << 31  # All ranks must take the same steps, whatever each has free.
@@ -112,10 +113,11 @@ def plan_for(model: Any, lengths: Sequence[int], device: torch.device) -> Plan:
             if room < each:
                 return plan_for(model, lengths, torch.device("cpu"))
     steps_are_cheap = device.type != "cpu" and not plan.bits and not plan.on_cpu
-    for passage, count, each in map(cut, _PASSAGES):
+    for longest in (*_PASSAGES, _SHORT_PASSAGE):
+        passage, count, each = cut(longest)
         rows = max(1, min(count, room // each, _MANY_ROWS if device.type == "cpu" else _MOST_GPU_ROWS))
         plan = replace(plan, passage=passage, count=count, rows=-(-count // -(-count // rows)))
-        if rows >= _MANY_ROWS or (steps_are_cheap and rows == count):
+        if rows >= (_FEW_ROWS if longest == _PASSAGES[-1] else _MANY_ROWS) or (steps_are_cheap and rows == count):
             break
     return plan
 

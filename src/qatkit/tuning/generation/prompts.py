@@ -1,4 +1,7 @@
-"""The openings that a model continues. A language model wrote them for qatkit, and they come from no data set."""
+"""The openings that a model continues. A language model wrote them for qatkit, and they come from no data set.
+
+None ends in white space, which a tokenizer would have joined to the next word.
+"""
 
 PROSE = (
     "The history of the city begins", "In the spring of 1848,", "She was born in", "The river rises in",
@@ -6,7 +9,7 @@ PROSE = (
     "Once upon a time, there was", "The old man looked at", '"Where have you been?" asked', "Photosynthesis is",
     "The main symptoms of", "To make the sauce,", "The film tells the story of", "The album was released in",
     "In the second half of the match,", "The court held that", "Inflation occurs when", "The immune system",
-    "During the Second World War,", "The species is found in", "Last weekend we decided to", "Dear Ms. Alvarez,\n\n",
+    "During the Second World War,", "The species is found in", "Last weekend we decided to", "Dear Ms. Alvarez,",
     "Abstract\n\nWe study", "Chapter 1\n\nIt was", "Philosophers have long argued", "The Roman Empire",
     "A black hole is", "Shares of the company", "The church was built in", "If you are planning a trip to",
     "Many people believe that", "The novel was first published", "Climate change affects", "An electric motor",
@@ -27,19 +30,19 @@ PROSE = (
 CODE = (
     "import os\nimport sys\n\n\ndef", "import numpy as np\n\n\nclass", 'def parse_config(path):\n    """',
     "import pytest\n\n\ndef test_", "from dataclasses import dataclass\n\n\n@dataclass\nclass",
-    "#include <stdio.h>\n#include <stdlib.h>\n\n", "#include <vector>\n\ntemplate <typename T>\nclass",
+    "#include <stdio.h>\n#include <stdlib.h>", "#include <vector>\n\ntemplate <typename T>\nclass",
     "import java.util.*;\n\npublic class", "using System;\n\nnamespace", 'package main\n\nimport (\n\t"fmt"',
-    "use std::collections::HashMap;\n\npub struct", "const express = require('express');\n",
-    "import React, { useState } from 'react';\n\n", "export interface", "#!/bin/bash\nset -e\n\n",
-    "CREATE TABLE orders (\n", "<!DOCTYPE html>\n<html", '{\n  "name":', "<?php\n\nclass", "services:\n  web:\n",
-    "def merge_sort(items):\n", "import torch\nfrom torch import nn\n\n\nclass", "static int", "## Installation\n\n",
+    "use std::collections::HashMap;\n\npub struct", "const express = require('express');",
+    "import React, { useState } from 'react';", "export interface", "#!/bin/bash\n# Back up",
+    "CREATE TABLE orders (", "<!DOCTYPE html>\n<html", '{\n  "name":', "<?php\n\nclass", "services:\n  web:",
+    "def merge_sort(items):", "import torch\nfrom torch import nn\n\n\nclass", "static int", "## Installation",
 )  # fmt: skip
 
 MATHEMATICS = (
     "Theorem. Let $f$ be a continuous function", "Problem: A train travels 120 km in", "Solve for x: 3x +",
     "Proof. Suppose that $n$ is", "The probability of drawing", "To find the derivative of",
-    "The eigenvalues of the matrix", "| Year | Revenue | Growth |\n", "A right triangle has sides of",
-    "\\begin{equation}\n",
+    "The eigenvalues of the matrix", "| Year | Revenue | Growth |", "A right triangle has sides of",
+    "\\begin{equation}",
 )  # fmt: skip
 
 LANGUAGES = (

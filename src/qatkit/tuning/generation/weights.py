@@ -14,7 +14,7 @@ GROUP = 32
 """So many neighbours in a rounded matrix share a scale."""
 DEVICE_TILE = 1 << 25
 """So many values are rounded or dequantized at a time on a GPU."""
-_CPU_TILE = 1 << 20  # In float32 these stay in the CPU's cache between their conversion and their product.
+_CPU_TILE = 1 << 18  # For each thread. In float32 these stay in the CPU's cache between their conversion and their product.
 _FEWEST_ROWS = 128  # Of a tile. Each product packs its input again.
 
 
@@ -114,7 +114,7 @@ def _moved(x: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 def tile_rows(weight: Held) -> int:
     """Return how many rows of a matrix are converted and multiplied at a time."""
-    tile = _CPU_TILE * max(1, torch.get_num_threads() // 2) if weight.values.is_cpu else DEVICE_TILE
+    tile = _CPU_TILE * torch.get_num_threads() if weight.values.is_cpu else DEVICE_TILE
     return max(_FEWEST_ROWS, tile // weight.shape[-1] // 16 * 16)
 
 

@@ -1,111 +1,159 @@
-"""GPTQ for a language model: one block after another, each on what the rounded blocks before it give."""
+"""GPTQ for a language model: each block is rounded as the backward pass leaves it, with the Hessians of that pass.
 
-from collections.abc import Callable, Collection
-from typing import Any
+Ranks divide the work. Each has its own rows of text, and rounds its own share of a block's matrices.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
+from qatkit.formats.blocks import BlockScales
 from qatkit.models.store import RoundedStore
 from qatkit.models.weights import WeightSource
-from qatkit.quantizers.gptq import FIXED_BLOCK, OUTPUT_DAMPING, TOKEN_DAMPING, factorize
-from qatkit.quantizers.scale_search import concatenated, round_blocks
-from qatkit.recording.calls import tensors_in
-from qatkit.recording.inputs import Inputs
-from qatkit.support.collectives import average_over_ranks, copy_from_first_rank
+from qatkit.quantizers.gptq import FIXED_BLOCK, Cholesky, factorize, output_damping, token_damping
+from qatkit.quantizers.scale_search import Rounded, concatenated, round_blocks
+from qatkit.support.collectives import from_all_ranks, own_share, rank_count, this_rank
 from qatkit.support.progress import track
-from qatkit.tuning.experts import ExpertRows
-from qatkit.tuning.hessian import GradientTaps, Hessian, LanguageHessians, sampled_gradient
+from qatkit.support.store import Store, Tensors
+from qatkit.tuning.hessian import BlockHessians, Hessian, LanguageHessians
 from qatkit.tuning.pruning import Pruned
-from qatkit.tuning.walk import Walk
-from qatkit.tuning.walker import LayerCall, Walker
+from qatkit.tuning.walker import Walker
+
+_PIECE = 1 << 24  # Where rows are independent, so many weights go to the device at a time.
+_INNER_LOOP = 4000  # What the inner loop takes for a weight, in the operations of a matrix product.
+
+
+class Rounding:
+    """Gathers the parts of some weights that this rank rounds."""
+
+    def __init__(self, walker: Walker, source: WeightSource, pruned: Pruned) -> None:
+        self.walker, self.weights, self.source, self.pruned = walker, walker.weights, source, pruned
+        self._parts: dict[tuple[str, int], Rounded] = {}  # By the weight's name and the first row.
+
+    def of_all_ranks(self) -> dict[str, Rounded]:
+        """Return the whole weights. All ranks call this."""
+        parts, by_name = (
+            {key: part for own in from_all_ranks(self._parts) for key, part in own.items()},
+            defaultdict(list),
+        )
+        self._parts = {}
+        for key in sorted(parts):
+            by_name[key[0]].append(parts.pop(key))
+        return {name: concatenated(by_name.pop(name)) for name in list(by_name)}
+
+    def add_block(self, found: BlockHessians) -> None:
+        """Weights that share an input Hessian go to one rank, which factorizes it once."""
+        groups = list(found.groups)
+        for names in own_share(groups, [self.operations(names) for names in groups]):
+            self.add_matrices({name: found.hessians[name] for name in names})
+        for name in list(found.routed):
+            self._add_experts(name, found.hessians[name], found.expert_inputs(name))
+        found.hessians.clear()
+
+    def operations(self, names: list[str]) -> float:
+        """Return about how much arithmetic it takes to round matrices that share their input Hessian."""
+        outputs, (width, *_) = zip(*map(self.weights.matrix_shape, names), strict=True)
+        return sum(outputs) * width * (_INNER_LOOP + width) + width**3 / 3
+
+    def add_matrices(self, hessians: dict[str, Hessian]) -> None:
+        """Round whole matrices that share their input Hessian. This uses the Hessians up."""
+        blocks = list(dict.fromkeys(map(self._block, hessians)))
+        moment, rows = next((hessian.inputs, hessian.rows) for hessian in hessians.values())
+        for block in blocks:
+            inputs = _input_factors(
+                moment.clone() if moment is not None and block != blocks[-1] else moment, rows, block
+            )
+            for name in (name for name in hessians if self._block(name) == block):
+                matrix = self._matrix(name)
+                self._add(name, matrix, range(len(matrix)), inputs, _output_factors(hessians[name]))
+                hessians[name].inputs = hessians[name].outputs = None
+
+    def add_rows(self, name: str, hessian: Hessian) -> None:
+        """Round this rank's share of a weight without an output Hessian, whose rows are therefore independent."""
+        matrix, inputs = self._matrix(name), _input_factors(hessian.inputs, hessian.rows, self._block(name))
+        start, end = (len(matrix) * rank // rank_count() for rank in (this_rank(), this_rank() + 1))
+        step = max(1, _PIECE // matrix.shape[1])
+        for top in range(start, end, step):
+            self._add(name, matrix, range(top, min(top + step, end)), inputs, None)
+
+    def _add_experts(self, name: str, hessian: Hessian, moments: Iterator[Tensor]) -> None:
+        """All ranks add up the Hessians of some experts, and then each rounds its share of those side by side."""
+        count, ranks, (height, width) = self.weights.matrix_count(name), rank_count(), self.weights.matrix_shape(name)
+        matrix, outputs = self._matrix(name), _output_factors(hessian)
+        share = max(1, min(-(-count // ranks), _PIECE // (height * width + width**2)))
+        turn = (this_rank() + sum(name.encode())) % ranks  # Experts in a list go to different ranks by their names.
+        for first in range(0, count, share * ranks):
+            wave = enumerate(itertools.islice(moments, share * ranks))
+            if own := [moment for place, moment in wave if place // share == turn]:
+                start, damping = (first + turn * share) * height, token_damping(None, width)
+                inputs = factorize(torch.stack(own), damping, self._block(name))
+                each = outputs and Cholesky(*(torch.cat([part] * len(own)) for part in outputs))
+                self._add(name, matrix, range(start, start + len(own) * height), inputs, each)
+
+    def _add(self, name: str, matrix: Tensor, rows: range, inputs: Cholesky | None, outputs: Cholesky | None) -> None:
+        quantizer, zeros = self.weights.quantizers[name], self.pruned.get(self.weights.parameters[name])
+        some, to_device = slice(rows.start, rows.stop), self.walker.to_device
+        mask = None if zeros is None else to_device(quantizer.as_rows(zeros)[some])
+        levels, scales = round_blocks(to_device(matrix[some]), quantizer.number, inputs, outputs, mask)
+        self._parts[name, rows.start] = Rounded(levels.cpu(), scales.to("cpu"))
+
+    def _matrix(self, name: str) -> Tensor:
+        return self.weights.quantizers[name].as_rows(self.source(name))
+
+    def _block(self, name: str) -> int:
+        blocks = self.weights.quantizers[name].blocks
+        return FIXED_BLOCK if blocks.whole_rows else blocks.size
+
+
+def _input_factors(moment: Tensor | None, rows: float, block: int) -> Cholesky | None:
+    return None if moment is None else factorize(moment[None], token_damping(rows, len(moment)), block)
+
+
+def _output_factors(hessian: Hessian) -> Cholesky | None:
+    moments = hessian.outputs
+    return None if moments is None else factorize(moments, output_damping(hessian.rows, moments.shape[1]))
 
 
 def round_language_model(
-    walker: Walker,
     estimate: LanguageHessians,
     store: RoundedStore,
     names: Collection[str],
     pruned: Pruned,
-    batches: list[Inputs],
-    rounded: WeightSource,
-    between_steps: Callable[[], None],
+    between_blocks: Callable[[], None],
 ) -> None:
-    """Round the named weights into ``store``, but for those that it holds already from a run that was stopped.
-
-    Args:
-        estimate: made from the same batches. This uses it up.
-        rounded: gives the weights that are in the store as they are there.
-    """
-    weights, waiting = walker.weights, set(names) - store.places.keys()
-
-    def round_weight(name: str, routed: ExpertRows | None = None) -> None:
-        quantizer, parameter = weights.quantizers[name], weights.parameters[name]
-        hessian, count = estimate.hessians.pop(name, Hessian(None)), weights.matrix_count(name)
-        factors = [hessian.inputs] if routed is None else routed.hessians(same_inputs=name not in estimate.writers)
-        outputs = None if hessian.outputs is None else factorize(hessian.outputs, OUTPUT_DAMPING)
-        matrices = quantizer.as_rows(estimate.source(name)).to(walker.device).chunk(count)
-        zeros = quantizer.as_rows(pruned[parameter]).to(walker.device) if parameter in pruned else None
-        parts, block = [], FIXED_BLOCK if quantizer.blocks.whole_rows else quantizer.blocks.size
-        for index, factor in enumerate(factors):
-            mask = None if zeros is None else zeros.chunk(count)[index]
-            inputs = None if factor is None else factorize(factor[None], TOKEN_DAMPING, block)
-            parts.append(round_blocks(matrices[index], quantizer.number, inputs, outputs, mask))
-        result = concatenated(parts)
-        copy_from_first_rank([t for t in (result.levels.view(torch.int8), *result.scales) if t is not None])
-        store.put(name, result)
-
-    # The embedding and the head have their Hessians already. Any other weight outside the blocks is rounded plainly.
-    for name in sorted(waiting.difference(*walker.layers)):
-        round_weight(name)
-    walk = Walk(walker, batches, rounded)
-    for index, layers in enumerate(track(walker.layers, "Rounding blocks", piped=True)):
-        between_steps()
-        walk.finish(index)
-        if own := [name for name in layers if name in waiting]:
-            routed = _gather_inputs(walk, index, estimate, own)
-            for name in own:
-                round_weight(name, routed.pop(name, None))
+    """Round the named weights into ``store``."""
+    walker = estimate.walker
+    rounding, others = Rounding(walker, estimate.source, pruned), sorted(set(names).difference(*walker.layers))
+    for found in estimate.by_block(names, "Rounding blocks", between_blocks):
+        rounding.add_block(found)
+        store.put(rounding.of_all_ranks())
+    # The embedding and the head have an input Hessian. Any other weight outside the blocks is rounded plainly.
+    ends = estimate.of_ends(others)
+    for name in others:
+        between_blocks()
+        rounding.add_rows(name, ends.pop(name, Hessian(None)))
+        store.put(rounding.of_all_ranks())
 
 
-def _gather_inputs(walk: Walk, place: int, estimate: LanguageHessians, names: list[str]) -> dict[str, ExpertRows]:
-    """Give one block's Hessians their input factors, in which a token counts for as much as it matters.
+def search_scales(walker: Walker, store: Store) -> None:
+    """Give each weight that has no scales yet those of plain rounding. Its first use would search them on the CPU."""
+    weights = walker.weights
+    quantizers = {name: q for name, q in weights.quantizers.items() if name in weights.parameters}
+    missing = {name for own in from_all_ranks([n for n, q in quantizers.items() if not q.has_range()]) for name in own}
+    rounding = Rounding(walker, weights.present, Pruned())
 
-    The rows of routed weights are returned instead. A random gradient at the block's result tells how much each of
-    them matters, with its router's weight.
-    """
-    walker, weights, taps = walk.walker, walk.walker.weights, GradientTaps()
-    counts = {name: iter(estimate.token_weights(name)) for name in names if name not in estimate.routed}
-    routed = {
-        name: ExpertRows(weights.matrix_count(name), weights.matrix_shape(name)[1], walker.device, estimate.tokens)
-        for name in names
-        if name in estimate.routed
-    }
+    def searched(names: Iterable[str]) -> Tensors:
+        for name in names:
+            rounding.add_rows(name, Hessian(None))
+        parts = ((name, enumerate(each.scales)) for name, each in rounding.of_all_ranks().items())
+        return {f"{name}/{part}": tensor for name, own in parts for part, tensor in own if tensor is not None}
 
-    def watch(layer: LayerCall) -> Tensor | None:
-        x, hessian = layer.input.detach().flatten(0, -2), estimate.hessians[layer.name]
-
-        def take(gradient: Tensor) -> None:
-            sizes = torch.linalg.vector_norm(gradient.reshape(len(x), -1), dim=1, keepdim=True)
-            routed[layer.name].add(x * sizes, layer.experts)
-
-        if layer.name in routed:
-            return taps.tap(layer.output, take) if len(x) else None
-        if hessian.inputs is None:
-            hessian.inputs = x.new_zeros(x.shape[1], x.shape[1])
-        hessian.add_inputs(x * next(counts[layer.name]).to(x.device).sqrt().unsqueeze(1))
-        return None
-
-    def backward(index: int, result: Any) -> None:
-        if (first := next(tensors_in(result))).requires_grad:
-            signs = sampled_gradient(first.detach(), taps.random, by_divergence=False)
-            taps.backward([first], [signs * tokens[index].to(first.device).sqrt().view(*first.shape[:-1], 1)])
-
-    if routed:
-        tokens = estimate.token_weights(walker.spec.blocks[place].path)
-        walk.visit_block(place, names, watch, estimate.source, backward)
-    else:
-        walk.visit(dict.fromkeys(names, 1), watch, estimate.source)
-    for name in counts:
-        average_over_ranks([factor for factor in [estimate.hessians[name].inputs] if factor is not None])
-    return routed
+    groups = [*walker.layers, *([name] for name in sorted(set(quantizers).difference(*walker.layers)))]
+    for place, group in enumerate(track(groups, "Searching scales", piped=True) if missing else ()):
+        if names := [name for name in group if name in missing]:
+            found = store.once(f"scales{place}", lambda names=names: searched(names))  # type: ignore[misc]
+            for name in names:
+                quantizers[name].set_scales(BlockScales(found[f"{name}/0"], found.get(f"{name}/1")))

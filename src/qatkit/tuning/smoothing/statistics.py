@@ -8,8 +8,10 @@ from torch import Tensor
 
 from qatkit.recording.inputs import Inputs
 from qatkit.run.padding import token_mask
+from qatkit.run.runner import Handler
 from qatkit.support.collectives import average_over_ranks, max_over_ranks
 from qatkit.tuning.smoothing.pairs import Pair, Sink, channel_axis
+from qatkit.tuning.walk import Walk
 from qatkit.tuning.walker import LayerCall, Source, Walker
 
 
@@ -69,8 +71,11 @@ def input_statistics(
     quantizers, sites = walker.engine.quantizers, walker.engine.plan.sites()
     plain = (site for site in sites if all(quantizers[name].transform is None for name in site.quantizers()))
     with walker.watching(source, {site.weight if any(site.weights) else site.name for site in plain}, watch) as watched:
-        for index, inputs in enumerate(batches):
-            walker.run(inputs, watched, index=index)
+        if isinstance(watched, Handler):
+            for index, inputs in enumerate(batches):
+                walker.run(inputs, watched, index=index)
+        else:
+            Walk(walker, batches, watched).finish(len(walker.spec.blocks))
     return found
 
 

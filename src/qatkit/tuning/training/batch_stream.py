@@ -14,8 +14,10 @@ from qatkit.snapshots import device_of
 from qatkit.support.errors import QuantizationError
 from qatkit.support.torch_internals import tree_leaves, tree_map_only
 from qatkit.tuning.batches import batch_size, inputs_of
+from qatkit.tuning.walker import token_ids
 
-_HEAD, _HELD_EVERY, _MOST_HELD = 72, 9, 0.25
+FIRST_BATCHES = 72
+HELD_EVERY, _MOST_HELD = 9, 0.25
 _KEPT_BYTES = 1 << 30
 _LOADER_SETTINGS = (
     "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator",
@@ -31,7 +33,7 @@ class Batch(NamedTuple):
 
 
 class BatchStream:
-    """Holds back the rows of every ninth of the first 72 batches. A single batch has to serve for both.
+    """Holds back the rows of every ninth of the first batches. A single batch has to serve for both.
 
     The rows of a ``DataLoader`` are known by their indices, and all others by their values. Where one that is held back
     turns up again, another row of that batch takes its place.
@@ -41,7 +43,10 @@ class BatchStream:
         length: how many those are, if there are no more batches, or else None.
     """
 
-    def __init__(self, engine: Engine, batches: Iterable[Any], *, holds_back: bool) -> None:
+    def __init__(
+        self, engine: Engine, batches: Iterable[Any], *, holds_back: bool, count: int = FIRST_BATCHES, tokens: int = 0
+    ) -> None:
+        """The first batches are ``count`` many, or as many more as it takes to have so many ``tokens``."""
         self._engine, self._source, self._bytes = engine, check_batches(batches), 0
         self._held_rows, self._seen_rows, self._by_rows = set[Hashable](), set[Hashable](), True
         self.held: list[Batch] = []
@@ -51,9 +56,11 @@ class BatchStream:
         self._rest = iter(self._source)
         self._once = self._rest is self._source
         self.sample: list[Batch] = []
-        for batch in self._read(itertools.islice(self._rest, _HEAD - len(self.held))):
+        for batch in self._read(self._rest):
             self.sample.append(batch)
-            if not self._fits(batch) and len(self.sample) > 1:
+            tokens -= token_ids(batch.inputs).numel() if tokens > 0 else 0
+            is_enough = len(self.sample) + len(self.held) >= count and tokens <= 0
+            if (not self._fits(batch) and len(self.sample) > 1) or is_enough:
                 break
         if not self.sample:
             raise QuantizationError("finetune needs batches, but there were none (a generator can be read only once)")
@@ -131,7 +138,7 @@ class BatchStream:
 def _held_places(batches: Sequence[Sequence[Hashable]]) -> list[int]:
     """Return which batches to hold back. Where rows repeat, that is fewer, so that most are left to train on."""
     distinct, held, places = len({row for rows in batches for row in rows}), set[Hashable](), list[int]()
-    for place in range(0, len(batches), _HELD_EVERY):
+    for place in range(0, len(batches), HELD_EVERY):
         held.update(batches[place])
         if len(held) > (_MOST_HELD * distinct if places else distinct - 1):
             break
@@ -167,7 +174,7 @@ class _Sampler:
 
     def __init__(self, sampler: Iterable[Iterable[Any]]) -> None:
         self._sampler, rest = sampler, iter(sampler)
-        head = [list(indices) for indices in itertools.islice(rest, _HEAD)]
+        head = [list(indices) for indices in itertools.islice(rest, FIRST_BATCHES)]
         self.held = [head[place] for place in _held_places([list(map(str, indices)) for indices in head])]
         self._next: Iterable[Iterable[Any]] = itertools.chain(head, rest)
 

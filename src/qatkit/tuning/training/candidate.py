@@ -7,12 +7,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from qatkit.recording.inputs import Inputs
+from qatkit.support.store import Tensors
 from qatkit.tuning.training.batch_stream import Batch
 
-Tensors = dict[str, Tensor]
 TrainingStep = Callable[[Batch, int], None]
 """Trains on a batch, given the number of steps before this one."""
 

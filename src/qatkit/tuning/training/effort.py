@@ -1,8 +1,11 @@
 """How much work goes into tuning. Each effort is a row."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from qatkit.models.spec import token_layers
+from qatkit.run.engine import Engine
 from qatkit.support.checks import check_choice
+from qatkit.tuning.training.optimizer import is_very_coarse
 
 _NARROW = 512  # A model of this width gets the tokens that the table gives.
 
@@ -25,15 +28,19 @@ class Effort(NamedTuple):
 
     def tokens_for(self, width: int) -> int:
         """Return how many tokens to tune a language model on, given the size of its hidden state."""
-        return int(self.tokens * max(min(width / _NARROW, 1), width / (4 * _NARROW)))
+        return int(self.tokens * max(min(width / _NARROW, 1), width / (4 * _NARROW), 0.25))
+
+    def steps_for(self, engine: Engine) -> int:
+        """Return how many steps a prepared language model takes once it is rounded."""
+        return self.coarse_steps if is_very_coarse(engine) else self.language_steps
 
 
 EFFORTS = {
     effort.name: effort
     for effort in (
-        Effort("quick", 4096, 0, 0, 0.25),
-        Effort("standard", 16_384, 0, 16, 1),
-        Effort("thorough", 65_536, 64, 128, 4),
+        Effort("quick", 4608, 0, 0, 0.25),
+        Effort("standard", 18_432, 0, 16, 1),
+        Effort("thorough", 73_728, 64, 128, 4),
     )
 }
 DEFAULT_EFFORT = "standard"
@@ -42,3 +49,9 @@ DEFAULT_EFFORT = "standard"
 def effort_named(caller: str, name: str) -> Effort:
     check_choice(caller, "effort", name, tuple(EFFORTS))
     return EFFORTS[name]
+
+
+def hidden_size(model: Any) -> int:
+    """Return the width of a language model, or of an encoder of text."""
+    embedding: Any = token_layers(model)[0]
+    return embedding.weight.shape[1]

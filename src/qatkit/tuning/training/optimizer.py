@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qatkit.formats.format import Format, type_of
 from qatkit.run.engine import Engine
+from qatkit.support import scratch
 from qatkit.support.collectives import average_over_ranks, is_distributed, max_over_ranks
 from qatkit.support.sharding import beside, is_dtensor, own_part, reshard, whole
 from qatkit.tuning.pruning import Pruned
@@ -76,6 +77,9 @@ class Optimizer:
         groups = [{"params": [self.twins[i] for i in indices], "peak": rate} for rate, indices in alike.items()]
         fused = all(type(twin) in (Tensor, torch.nn.Parameter) and twin.is_floating_point() for twin in self.twins)
         self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=fused)
+        for twin in filter(scratch.is_mapped, self.twins):  # What belongs to a tensor on disk lies there too.
+            twin.grad, first, second = (scratch.zeros_like(twin) for _ in range(3))
+            self.adam.state[twin] = {"step": torch.zeros((), device="cpu"), "exp_avg": first, "exp_avg_sq": second}
 
     def state(self) -> dict[str, Tensor]:
         """Return the rates, which follow from the weights at the start, Adam's moments and the twins.
@@ -119,6 +123,7 @@ class Optimizer:
             twin.grad, parameter.grad = None if parameter.grad is None else parameter.grad.float(), None
         if not overflowed:
             self.adam.step()
-        self.adam.zero_grad()
+        for twin in self.twins:
+            twin.grad = twin.grad.zero_() if twin.grad is not None and scratch.is_mapped(twin) else None
         for parameter, twin in apart:
             parameter.detach().copy_(twin)

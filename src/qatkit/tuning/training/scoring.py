@@ -1,6 +1,7 @@
 """Scoring a language model against what it was before tuning, with no second copy of it."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +11,12 @@ from qatkit.deploy.metrics import kl_divergence
 from qatkit.models.weights import WeightSource
 from qatkit.recording.inputs import Inputs
 from qatkit.snapshots import evaluating
-from qatkit.support.collectives import average_over_ranks
+from qatkit.support import scratch
+from qatkit.support.collectives import from_all_ranks
+from qatkit.support.store import Store
 from qatkit.support.torch_internals import full_precision
 from qatkit.tuning.logits import Head, hidden_divergence
+from qatkit.tuning.walk import Walk
 from qatkit.tuning.walker import Walker, token_ids
 
 
@@ -23,47 +27,73 @@ class TextScorer:
     float model's top token as "agreement", and the "perplexity". Of an embedder it has only the first.
     """
 
-    def __init__(self, walker: Walker, batches: list[Inputs], float_head: WeightSource | None = None) -> None:
-        """Without a ``float_head`` that outlasts tuning, it keeps a copy of the head's weights."""
-        self.walker, self.batches, original = walker, batches, walker.weights.original
-        self._float_head = float_head or {n: original(n).to("cpu", copy=True) for n in walker.outer_names}.__getitem__
-        self._targets = self._hidden(original, quantizes_inputs=False)
+    def __init__(
+        self, walker: Walker, batches: list[Inputs], float_head: WeightSource | None = None, store: Store | None = None
+    ) -> None:
+        """Each rank has its own batches, and all call each method.
+
+        Args:
+            float_head: a source that outlasts tuning. Without it, the scorer keeps a copy of the head's weights.
+            store: keeps the float model's results and the score of each stage, for a run that is taken up again.
+        """
+        self.walker, self.batches, self._store, original = walker, batches, store or Store(), walker.weights.original
+        if float_head is None:  # Tuning gives a mapped weight another file, and leaves this one as it is.
+            head = {name: original(name) for name in walker.outer_names}
+            float_head = (
+                head | scratch.copies({n: t for n, t in head.items() if not scratch.is_mapped(t)})
+            ).__getitem__
+        self._float_head = float_head
+        targets = self._store.once("targets", lambda: {str(n): x for n, x in enumerate(self._hidden(original, False))})
+        self._targets = [targets[str(index)] for index in range(len(batches))]
+
+    def gather(self) -> None:
+        """Give every rank the batches of all, so that one can go on alone."""
+        own = [(inputs.map(Tensor.cpu), x.clone()) for inputs, x in zip(self.batches, self._targets, strict=True)]
+        pairs = [pair for each in from_all_ranks(own) for pair in each]
+        self.batches, self._targets = [inputs for inputs, _ in pairs], [x for _, x in pairs]
 
     def float_score(self) -> dict[str, float]:
-        return self._score(self._targets, self._float_head, over_ranks=False)
+        return self._figures("float", lambda: self._sums(self._targets, None))
 
-    def score(self, source: WeightSource | None = None, *, over_ranks: bool = False) -> dict[str, float]:
-        """Return the score with these weights, or of the model as it is now."""
-        source = source or self.walker.weights.quantized
-        return self._score(self._hidden(source, quantizes_inputs=True), source, over_ranks=over_ranks)
+    def score(self, source: WeightSource | None = None, stage: str | None = None) -> dict[str, float]:
+        """Return the score with these weights, or of the model as it is now. That of a ``stage`` is taken only once."""
+        weights = source or self.walker.weights.quantized
+        return self._figures(stage, lambda: self._sums(self._hidden(weights, True), weights))
 
-    def _hidden(self, source: WeightSource, *, quantizes_inputs: bool) -> list[Tensor]:
+    def _figures(self, stage: str | None, sums: Callable[[], Tensor]) -> dict[str, float]:
+        own = sums() if stage is None else self._store.once(stage, lambda: {"sums": sums()})["sums"].clone()
+        divergence, agreement, loss, predicted, count = torch.stack(from_all_ranks(own)).sum(0)
+        return {
+            "divergence": float(divergence / count),
+            "agreement": float(agreement / count),
+            "perplexity": math.exp(min(float(loss / predicted), 700)),
+        }
+
+    def _hidden(self, source: WeightSource, quantizes_inputs: bool) -> list[Tensor]:
         with evaluating(self.walker.model), full_precision():
-            return [self.walker.run(each, source, quantizes_inputs=quantizes_inputs).cpu() for each in self.batches]
+            walk = Walk(self.walker, self.batches, source, quantizes_inputs=quantizes_inputs)
+            return [hidden.cpu() for hidden in walk.outputs()]
 
     @torch.no_grad()
     @full_precision()
-    def _score(self, hidden: list[Tensor], source: WeightSource, *, over_ranks: bool) -> dict[str, float]:
+    def _sums(self, hidden: list[Tensor], source: WeightSource | None) -> Tensor:
+        """Without a ``source``, the hidden states are the float model's."""
         walker, sums = self.walker, torch.zeros(5, device=self.walker.device)
-        our_head, their_head = Head(walker, source), Head(walker, self._float_head)
+        their_head = Head(walker, self._float_head)
+        our_head = their_head if source is None else Head(walker, source)
         for inputs, ours, theirs in zip(self.batches, hidden, self._targets, strict=True):
             ids = walker.to_device(token_ids(inputs))
             real = walker.real_tokens(inputs).view(ids.shape) > 0
             following, has_following = ids.roll(-1, 1)[real], F.pad(real[:, 1:], (0, 1))[real]
             ours, theirs = walker.to_device(ours)[real], walker.to_device(theirs)[real]
             for some in our_head.chunks(ours):
-                found, wanted = our_head(ours[some]), their_head(theirs[some])
+                wanted = their_head(theirs[some])
+                found = wanted if source is None else our_head(ours[some])
                 if not our_head.gives_logits:
                     sums[0], sums[-1] = sums[0] + hidden_divergence(wanted, found).sum(), sums[-1] + len(found)
                     continue
                 losses = F.cross_entropy(found, following[some], reduction="none") * has_following[some]
-                figures = kl_divergence(wanted, found), found.argmax(1) == wanted.argmax(1), losses, has_following[some]
+                divergences = torch.zeros_like(losses) if source is None else kl_divergence(wanted, found)
+                figures = divergences, found.argmax(1) == wanted.argmax(1), losses, has_following[some]
                 sums += torch.stack([*figures, torch.ones_like(losses)]).sum(1)
-        average_over_ranks([sums] if over_ranks else [])
-        divergence, agreement, loss, predicted, count = sums
-        perplexity = math.exp(min(float(loss / predicted), 700))
-        return {
-            "divergence": float(divergence / count),
-            "agreement": float(agreement / count),
-            "perplexity": perplexity,
-        }
+        return sums.cpu()

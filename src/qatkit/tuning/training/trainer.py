@@ -18,26 +18,21 @@ from torch import Tensor, nn
 from qatkit.models.weights import has_block_scales
 from qatkit.run.engine import Engine, engine_of
 from qatkit.snapshots import device_of, evaluating
+from qatkit.support.collectives import rank_count
 from qatkit.support.errors import QuantizationError
 from qatkit.support.progress import track
 from qatkit.support.sharding import reshard
-from qatkit.targets import target_named
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.logits import why_not_blockwise
-from qatkit.tuning.training.batch_stream import BatchStream
+from qatkit.tuning.training.batch_stream import FIRST_BATCHES, BatchStream
 from qatkit.tuning.training.candidate import Candidate, Tensors
+from qatkit.tuning.training.effort import DEFAULT_EFFORT, EFFORTS, Effort, hidden_size
 from qatkit.tuning.training.in_model import InModel, mean_over_ranks
-from qatkit.tuning.training.on_disk import OnDisk
+from qatkit.tuning.training.on_disk import DiskOptions, OnDisk
 from qatkit.tuning.training.trainable import thawed, trains_adapters
 
-DEFAULT_STEPS = 100
-DEFAULT_LANGUAGE_MODEL_STEPS = 16
 _CHECKS = (0.25, 0.5, 0.75)  # The shares of the steps after which the state is measured, as it is after the last.
-
-
-def default_steps(target: str) -> int:
-    """Return how many steps the command trains for a target. A language model needs few once it is rounded."""
-    return DEFAULT_LANGUAGE_MODEL_STEPS if target_named(target).is_for_language_models else DEFAULT_STEPS
+_STEPS = 300
 
 
 class Trainer:
@@ -57,31 +52,30 @@ class Trainer:
         teacher: Callable[..., Any] | None = None,
         loss: Callable[..., Tensor] | None = None,
         evaluate: Callable[[nn.Module], float] | None = None,
-        on_disk: bool | None = None,
-        device: torch.device | None = None,
-        frozen_stay: bool = True,
-        remembers: bool = True,
+        effort: Effort | None = None,
+        on_disk: DiskOptions | None = None,
     ) -> None:
-        """``teacher``, ``loss`` and ``evaluate`` are as for ``finetune``.
+        """``steps``, ``teacher``, ``loss``, ``evaluate`` and ``effort`` are as for ``finetune``.
 
         Args:
-            on_disk: whether to use ``OnDisk``, to which the options below apply. Ask ``why_not_blockwise`` before you
-                pass True. By default it is used wherever it can be.
-            device: where each block goes in turn. By default that is where the model is.
-            frozen_stay: whether a weight that requires no gradient is left as it is.
-            remembers: whether the float weights are kept for later calls, which takes their size on disk.
+            on_disk: has it use ``OnDisk``; ask ``why_not_blockwise`` first. By default that is used wherever it can be.
         """
         self.engine = engine = engine_of(model)
-        self.steps = default_steps(engine.plan.target) if steps is None else steps
         self.step, self._teacher = 0, teacher
         score = evaluate and functools.partial(_evaluated, evaluate, engine.root)
         by_blocks = on_disk or (has_block_scales(engine) and not (trains_adapters(engine) or why_not_blockwise(engine)))
-        if on_disk is None:
-            on_disk = by_blocks and teacher is None and loss is None
-        self.stream = BatchStream(engine, batches, holds_back=on_disk or evaluate is None)
+        if on_disk is None and by_blocks and teacher is None and loss is None:
+            on_disk = DiskOptions()
+        if steps is None and effort is not None:
+            steps = round(_STEPS * effort.step_factor) if on_disk is None else effort.steps_for(engine)
+        self.steps = _STEPS if steps is None else steps
+        tokens = (effort or EFFORTS[DEFAULT_EFFORT]).tokens_for(hidden_size(model)) // rank_count() if by_blocks else 0
+        count = 1 if by_blocks and effort else FIRST_BATCHES
+        holds_back = on_disk is not None or evaluate is None
+        self.stream = BatchStream(engine, batches, holds_back=holds_back, count=count, tokens=tokens)
         self.candidate: Candidate
-        if on_disk:
-            self.candidate = OnDisk(engine, self.stream, score, device, frozen_stay=frozen_stay, remembers=remembers)
+        if on_disk is not None:
+            self.candidate = OnDisk(engine, self.stream, score, on_disk)
             self.steps = self.candidate.useful_steps(self.steps)
         else:
             round_blocks = functools.partial(_round_blocks, engine, self.stream) if by_blocks else None
@@ -162,7 +156,8 @@ def _round_blocks(engine: Engine, stream: BatchStream) -> None:
     """Round a language model block by block, before all its weights train on the user's teacher or loss."""
     known = engine.plan.tuned, engine.float_weights
     try:
-        Trainer(engine.root, [batch.whole for batch in stream.sample], steps=0, on_disk=True, remembers=False).run()
+        batches = [batch.whole for batch in stream.sample]
+        Trainer(engine.root, batches, steps=0, on_disk=DiskOptions(remembers=False)).run()
     finally:  # The outer run settles these at its end.
         engine.plan.tuned, engine.float_weights = known
 
