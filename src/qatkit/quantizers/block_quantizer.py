@@ -256,7 +256,7 @@ class KeptQuantizer(BlockQuantizer):
             pinned.rows(some).dequantize().to(weight).equal(self.groups.take_rows(weight, some))
             for some in self._pieces()
         ):
-            return pinned
+            return self._on_demand(pinned.rows)._replace(block_height=self.block_height, is_kept=pinned.is_kept)
         if any(self._exact_levels(weight, some) is None for some in self._pieces()):
             warn(
                 f"{self.name} has changed since prepare, and is rounded with the scales that it shipped with; to have "

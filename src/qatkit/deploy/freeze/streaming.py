@@ -28,9 +28,10 @@ class StreamedLayers:
     def layer(self, site: Site, call: Call, weight: QuantizedTensor, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Return a weighted op's result for the input ``x``, with the weight's values in ``dtype``."""
         bias = call.get(ROLES[site.kind].bias)
-        if site.kind == "embedding":
+        has_rows = weight.codes.dim() == 2 and weight.groups.axis is not None and weight.zero_point is None
+        if has_rows and site.kind == "embedding":
             return weight.rows(x.flatten()).dequantize().to(dtype).unflatten(0, x.shape)
-        if site.kind not in PRODUCTS or weight.codes.dim() != 2:
+        if not has_rows or site.kind not in PRODUCTS:
             return call.run_on(x, weight.dequantize().to(dtype), bias)
         device = self.device or x.device
         there, result = x.to(device), None

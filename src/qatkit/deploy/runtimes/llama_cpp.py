@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import struct
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,6 +23,7 @@ from qatkit.deploy.runtimes.runtime import (
 )
 from qatkit.formats.pieces import row_pieces
 from qatkit.support.errors import QuantizationError, import_extra
+from qatkit.targets.gguf.header import reader_of
 from qatkit.targets.gguf.pooling import RANK
 from qatkit.targets.gguf.tokenizers import closing_token, trailing_token
 
@@ -45,7 +45,7 @@ class LlamaCppSession(LanguageSession):
         return _missing("perplexity")
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        for tensor in _tensors_in(self.path):
+        for tensor in reader_of(library(), self.path).tensors:
             yield from ((tensor.name, piece) for piece in _decoded(tensor))
 
     def token_ids(self, text: str, *, add_special_tokens: bool) -> list[int] | None:
@@ -141,26 +141,6 @@ def _bench(path: Path, count: int, repetitions: int) -> float:
 
 def library() -> Any:
     return import_extra("gguf", "gguf", "a GGUF file")
-
-
-def _tensors_in(path: Path) -> list[Any]:
-    """The package would make several objects for each token, which takes seconds and up to a gigabyte."""
-    gguf = library()
-
-    def parts(reader: Any, start: int, kind: int) -> Any:
-        if kind != gguf.GGUFValueType.ARRAY:
-            return gguf.GGUFReader._get_field_parts(reader, start, kind)  # noqa: SLF001
-        (item, count), end = struct.unpack_from("=IQ", data := memoryview(reader.data), start), start + 12
-        if item in reader.gguf_scalar_to_np:
-            end += count * np.dtype(reader.gguf_scalar_to_np[item]).itemsize
-        elif item == gguf.GGUFValueType.STRING:
-            for _ in range(count):
-                end += 8 + struct.unpack_from("=Q", data, end)[0]
-        else:
-            return gguf.GGUFReader._get_field_parts(reader, start, kind)  # noqa: SLF001
-        return end - start, [], [], [gguf.GGUFValueType.ARRAY]
-
-    return type("SkippingArrays", (gguf.GGUFReader,), {"_get_field_parts": parts})(path).tensors
 
 
 def _decoded(tensor: Any) -> Iterator[Tensor]:

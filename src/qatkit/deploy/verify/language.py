@@ -95,9 +95,9 @@ class LanguageRun:
 
         It can't where a layer's input may be other than the batch's rows in their order, as for experts or positions.
         """
-        is_apart = (
-            self.has_experts or self.frozen.engine.plan.recipe_field("float_type") or predictions.mask is not None
-        )
+        has_stacks = any(layer.site.kind == STACK for layer in self.frozen.layers.values())
+        is_narrow = self.frozen.engine.plan.recipe_field("float_type")
+        is_apart = self.has_experts or has_stacks or is_narrow or predictions.mask is not None
         runs = [[rounding] for rounding in roundings] if is_apart else [roundings]
         return [y for run in runs for y in _like(predictions, _FrozenWeights(self, run), pooling).chunk(len(run))]
 

@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import os
+import struct
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,8 @@ _SIZES = {
     "head_count": "attention.head_count",
     "head_count_kv": "attention.head_count_kv",
 }
+_ARRAY = struct.Struct("=IQ")  # The type of its items, and their number.
+_LONG_ARRAY = 512  # More items than a model has layers.
 _SAMPLED_BYTES = 4096
 _ADVICE = "make it with llama.cpp's convert_hf_to_gguf.py and --outtype bf16, f16 or f32"
 
@@ -72,11 +76,34 @@ def read_header(path: str | os.PathLike[str]) -> Header:
     return _parsed(path, status.st_size, status.st_mtime_ns)
 
 
-@functools.lru_cache(1)  # A large vocabulary takes seconds to parse.
+def reader_of(gguf: Any, path: Path) -> Any:
+    """Return the gguf package's reader, with each long array left as its bytes.
+
+    By itself it makes several objects for each token of a vocabulary, which takes seconds and much memory.
+    """
+
+    def parts(reader: Any, start: int, kind: int) -> Any:
+        kinds, data, end = gguf.GGUFValueType, memoryview(reader.data), start + _ARRAY.size
+        is_array = kind == kinds.ARRAY and reader.byte_order == "I" and end <= len(data)
+        item, count = _ARRAY.unpack_from(data, start) if is_array else (0, 0)
+        if count < _LONG_ARRAY or item == kinds.ARRAY:
+            return gguf.GGUFReader._get_field_parts(reader, start, kind)  # noqa: SLF001
+        if item != kinds.STRING:
+            end += count * np.dtype(reader.gguf_scalar_to_np[item]).itemsize
+        for _ in range(count if item == kinds.STRING else 0):
+            end += 8 + int.from_bytes(data[end : end + 8], sys.byteorder)
+            if end > len(data):
+                raise ValueError("a list of strings goes beyond the end of the file")
+        return end - start, [reader.data[start:end]], [], [kinds.ARRAY]
+
+    return type("Reader", (gguf.GGUFReader,), {"_get_field_parts": parts})(path)
+
+
+@functools.lru_cache(1)
 def _parsed(path: Path, size: int, modified: int) -> Header:
     gguf = import_extra("gguf", "gguf", "a template")
     try:
-        reader = gguf.GGUFReader(path)
+        reader = reader_of(gguf, path)
     except (ValueError, IndexError, KeyError, OverflowError) as error:
         raise QuantizationError(
             f"the template {path} is truncated or damaged ({first_line(error)}); convert or copy it again"
