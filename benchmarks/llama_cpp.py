@@ -33,7 +33,7 @@ RUNS = {
     "ibm-granite/granite-3.1-1b-a400m-instruct": Run(),
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": Run(texts=["wikitext"], chunks=8, dtype="bfloat16"),
 }
-CONTEXT, CALIBRATION_CHUNKS, THREADS = 512, 16, 2
+CONTEXT, CALIBRATION_CHUNKS, THREADS, ATTEMPTS = 512, 16, 2, 5
 SIZES = ("-c", CONTEXT, "-b", CONTEXT, "-t", THREADS)
 TOOLS = {"llama-quantize": "#6b7078", "qatkit": "#1f6feb"}
 MARKS = {
@@ -45,6 +45,15 @@ MARKS = {
 def llama(program: str, *arguments: object) -> str:
     done = subprocess.run([f"llama-{program}", *map(str, arguments)], check=True, capture_output=True, errors="replace")
     return done.stdout + done.stderr
+
+
+def divergence(file: Path, logits: Path) -> tuple[float, float]:
+    """Return the mean KL divergence and its standard error."""
+    for _ in range(ATTEMPTS):  # On a busy machine, llama-perplexity may exit before it has printed its last lines.
+        said = llama("perplexity", "-m", file, *SIZES, "--kl-divergence-base", logits, "--kl-divergence")
+        if found := re.search(r"Mean +KLD: +(\S+) \S+ +(\S+)", said):
+            return float(found[1]), float(found[2])
+    raise RuntimeError(f"llama-perplexity gave no divergence for {file}:\n{said}")
 
 
 def write_float(name: str, dtype: str, path: Path) -> None:
@@ -120,10 +129,7 @@ class Bench:
             path = self.folder / ("-".join(re.findall(r"\w+", f"{tool} {recipe} {setting}")) + ".gguf")
             row = key | written(path, write) | {"size": path.stat().st_size}
             for text in self.run.texts:
-                said = llama(
-                    "perplexity", "-m", path, *SIZES, "--kl-divergence-base", self.logits(text), "--kl-divergence"
-                )
-                row[text], row[f"{text}_error"] = map(float, re.search(r"Mean +KLD: +(\S+) \S+ +(\S+)", said).groups())
+                row[text], row[f"{text}_error"] = divergence(path, self.logits(text))
             self.results.write_text(json.dumps([*itertools.filterfalse(is_same, self.rows()), row], indent=1))
         return row
 
