@@ -26,8 +26,8 @@ from qatkit.run.fast_path.weights import FastPath, rounds_as_rows
 from qatkit.run.runner import FLOAT, Grids, Handler, OnGrid, Runner, Write, clamp
 from qatkit.run.saving import run_saving_codes
 from qatkit.run.weights import multiply_codes, simulate_bias, simulate_weight, within_norm
-from qatkit.support.collectives import is_distributed
 from qatkit.snapshots import is_mapped
+from qatkit.support.collectives import is_distributed
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.sharding import is_dtensor
 from qatkit.support.torch_internals import are_checkpoints, base, in_transform, saved_tensor_hooks, version
