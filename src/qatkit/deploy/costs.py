@@ -13,7 +13,7 @@ from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.run.engine import engine_of
 from qatkit.targets import target_named
 
-_PIECES = 120_000_000  # The pieces at work, what the allocator keeps of them, and the tokenizer's tables.
+_PIECES = 80_000_000  # The pieces at work, what the allocator keeps of them, and the tokenizer's tables.
 _ACTIVATIONS = 4  # So many results of the widest layer are alive at once.
 _STACKS = 6  # Bytes for each weight of the largest stack of experts: it and its module's other, in float32.
 _PASSES = 2  # The writer's, and the one that the file is compared with when it is read back.
@@ -35,7 +35,7 @@ class _Demands(NamedTuple):
 
     rows: int = 1
     shown: float = 1
-    base: int = 60_000_000
+    base: int = 30_000_000
     resident: float = 0
     timed: float = 0
     largest: float = 2

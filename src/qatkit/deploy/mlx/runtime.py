@@ -28,6 +28,7 @@ from qatkit.deploy.runtimes.runtime import (
 )
 from qatkit.formats.pieces import row_pieces
 from qatkit.formats.types import E2M1
+from qatkit.kernels.cpu import memory
 from qatkit.support import scratch
 from qatkit.support.errors import explained
 
@@ -118,6 +119,7 @@ class MlxSession(LanguageSession):
         def release(layer: Any, path: str, _: str, result: Any) -> Any:
             mx.eval(result)
             layer.update(spares.pop(path, {}))
+            memory.trim()  # The results that are kept lie between the freed weights, whose holes would add up.
             return result
 
         return _following({path: layer for path, layer in model.named_modules() if path in spares}, release)
@@ -197,7 +199,7 @@ def _watching(model: Any) -> Iterator[dict[str, list[Tensor]]]:
 
     def watch(_: Any, path: str, method: str, result: Any) -> Any:
         result = result.astype(libraries()[0].float32)  # An embedding in MXFP4 gives bfloat16.
-        results.setdefault(path + AS_HEAD * (method == "as_linear"), []).append(_tensor(result))
+        results.setdefault(path + AS_HEAD * (method == "as_linear"), []).append(scratch.copy(_tensor(result)))
         return result
 
     kinds = nn.QuantizedLinear | nn.QuantizedEmbedding
