@@ -94,6 +94,7 @@ def test_the_effort_sets_the_tokens_and_bad_arguments_are_refused(monkeypatch):
 
 def test_passages_are_packed_into_chats_and_documents_in_rounds(monkeypatch):
     monkeypatch.setattr(placement, "_PASSAGES", (64,))
+    monkeypatch.setattr(placement, "_FEW_ROWS", 5)
     monkeypatch.setattr(placement, "_MANY_ROWS", 5)
     model, words = build(num_hidden_layers=1)
     made = rows(qatkit.generate_batches(model, words, tokens=600, length=127))
@@ -140,15 +141,15 @@ def test_each_weight_crosses_once_at_most(share, bits, spills, most_error, monke
     size, ids = sum(weight.nbytes for weight in placement.layer_weights(model)), batches(1, 2, 3)[0]["input_ids"]
     monkeypatch.setattr(placement, "free_bytes", lambda device: share * size)
     monkeypatch.setattr(placement, "DEVICE_TILE", 1024)
-    plan, wanted = placement.plan_for(model, [8, 8], FIRST), model(input_ids=ids).logits[:, -1:].detach()
+    plan, wanted = placement.plan_for(model, [5, 5], FIRST), model(input_ids=ids).logits[:, -1:].detach()
     assert set(plan.bits.values()) == bits and bool(plan.on_cpu) == spills and plan.rows == 2
     with Crossings() as crossings:
-        generation.generated(model, words, 1, 0, FIRST, 8)
+        generation.generated(model, words, 1, 0, FIRST, 5)
     there = size - sum(weight.nbytes for weight in plan.on_cpu)
     assert there <= crossings.sent < there + 0.08 * size
     with Devices():
         assert error(stepped(model, plan, ids), wanted) < most_error
-        assert generation.estimate(model, 1, FIRST, 8).disk == 0
+        assert generation.estimate(model, 1, FIRST, 5).disk == 0
     assert all(type(parameter) is torch.nn.Parameter and parameter.is_cpu for parameter in model.parameters())
 
 
@@ -193,6 +194,14 @@ def test_the_cache_is_on_disk_and_as_large_as_estimated(name, tmp_path, monkeypa
     held = [x for layer in states.layers for x in getattr(layer, "room", None) or layer.recurrent_states.values()]
     assert all(map(scratch.is_mapped, held))
     assert 1 <= generation.estimate(model, 1, CPU, 6).disk / sum(x.nbytes for x in held) < (1.01, 4)[name != "gemma2"]
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_a_model_of_16_bits_writes_with_its_adapters(use_dora):
+    peft, (model, words) = pytest.importorskip("peft"), build(num_hidden_layers=1)
+    plain = rows(qatkit.generate_batches(model.bfloat16(), words, tokens=1, length=32))
+    config = peft.LoraConfig(r=16, target_modules=["v_proj"], init_lora_weights=False, use_dora=use_dora)
+    assert rows(qatkit.generate_batches(peft.get_peft_model(model, config), words, tokens=1, length=32)) != plain
 
 
 def test_a_tokenizer_without_a_template_gives_documents():

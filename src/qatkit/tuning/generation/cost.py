@@ -19,8 +19,7 @@ from qatkit.tuning.generation.weights import DEVICE_TILE
 
 _CPU_PIECE = 1 << 21  # Values.
 _HEAD_SIZE, _TIMED_ROWS = 64, 16
-_BLOCK_SECONDS = 6e-4  # Python's share of one block in one step.
-_OTHER_WORK = 1.2  # Norms, activations and page faults, as a factor on what is timed.
+_BLOCK_SECONDS = 1e-3  # Python and the small ops of one block in one step.
 _TILE_BYTES = 32 << 20  # The converted tiles that the pool keeps.
 
 
@@ -38,7 +37,7 @@ def estimate(model: Any, tokens: int, device: torch.device, length: int | None =
     plan = plan_for(model, [size for count, size in batch_shapes(model, tokens, length) for _ in range(count)], device)
     config = text_config(model)
     timed = _products(model, plan) + _attention(model, plan) + _sampling(model, plan)
-    step = _OTHER_WORK * timed + config.num_hidden_layers * _BLOCK_SECONDS
+    step = timed + config.num_hidden_layers * _BLOCK_SECONDS
     is_cpu = plan.device.type == "cpu"
     return Cost(
         seconds=step * plan.passage * -(-plan.count // plan.rows),

@@ -13,6 +13,7 @@ from qatkit.tuning.generation.prompts import CODE, LANGUAGES, MATHEMATICS, PROSE
 
 _CHAT_EVERY = 4  # Rows of one length.
 _DOCUMENTS = (PROSE, CODE, PROSE, LANGUAGES, PROSE, PROSE, CODE, PROSE, LANGUAGES, PROSE, MATHEMATICS, PROSE, PROSE)
+_OPENING_SHARE = 8  # A document's opening is cut off at about one in so many tokens of a passage.
 _MARK = "QATKITMESSAGE"
 
 
@@ -66,8 +67,8 @@ class Openings:
     def draw(self, is_chat: bool, *, is_first: bool = False) -> list[int]:
         """Return a user's message and the start of the reply, or the start of a document."""
         if not is_chat:
-            text = next(self._decks[next(self._documents)])
-            return (self.start if is_first else self._separator) + self._encode(text)
+            tokens = self._encode(next(self._decks[next(self._documents)]))[: 1 + self._passage // _OPENING_SHARE]
+            return (self.start if is_first else self._separator) + tokens
         head, middle, between = self._frame
         # A long system prompt would leave no room for the reply.
         before = head if is_first and 2 * len(self._encode(head)) <= self._passage else between

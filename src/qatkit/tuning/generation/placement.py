@@ -23,7 +23,7 @@ from qatkit.tuning.generation.weights import DEVICE_TILE, GROUP, Held, Rounded, 
 _PASSAGES = (512, 256, 128)  # Tokens. Longer ones are more like real text, and take more steps.
 _SHORT_PASSAGE = 96  # Only where the rows would be so few that reading the weights takes much of a step.
 _FEW_ROWS, _MANY_ROWS, _MOST_GPU_ROWS = 64, 256, 1024  # Beyond many, the products on a CPU get no cheaper.
-_CPU_CACHE_BYTES = 1 << 32  # The cache may also be as large as the weights.
+_CPU_CACHE_BYTES = 1 << 32  # The cache may also be as large as the weights, or a third of the machine's memory.
 _SHARDED_CACHE_BYTES = 1 << 31  # All ranks must take the same steps, whatever each has free.
 _GPU_SHARE = 0.9  # Of its free memory.
 _WORK_WIDTHS = 32  # A step's activations in one block, in hidden states.
@@ -87,11 +87,16 @@ def work_bytes(model: Any) -> int:
     return 4 * (2 * rows_of(model) + _WORK_WIDTHS * text_config(model).hidden_size)
 
 
+def _must_stay(model: Any) -> bool:
+    """Whether the model runs as it is. PEFT's variants of LoRA, such as DoRA, accept no stand-in for a weight."""
+    modules = decoder_modules(model)
+    is_on_cpu = all(parameter.is_cpu for module in modules for parameter in module.parameters(recurse=False))
+    return not is_on_cpu or is_sharded(model) or any(getattr(module, "lora_variant", None) for module in modules)
+
+
 def plan_for(model: Any, lengths: Sequence[int], device: torch.device) -> Plan:
-    """Plan rows of these lengths. A model that is sharded, or is not on the CPU, runs where it is."""
-    stays = is_sharded(model) or not all(
-        p.is_cpu for module in decoder_modules(model) for p in module.parameters(False)
-    )
+    """Plan how to write rows of these lengths."""
+    stays = _must_stay(model)
     device = device_of(model) if stays else device
     dtype = model.dtype if stays or device.type != "cpu" else cpu_dtype(model.dtype)
     plan = Plan(device, dtype, moves=not stays and (device.type != "cpu" or dtype != model.dtype))
@@ -105,7 +110,10 @@ def plan_for(model: Any, lengths: Sequence[int], device: torch.device) -> Plan:
     if is_sharded(model):
         room = _SHARDED_CACHE_BYTES
     elif device.type == "cpu":
-        room = max(_CPU_CACHE_BYTES, sum(weight.nbytes for weight in layer_weights(model)))
+        import psutil
+
+        memory = psutil.virtual_memory().total
+        room = max(_CPU_CACHE_BYTES, memory // 3, sum(weight.nbytes for weight in layer_weights(model)))
     else:
         room, (_, count, each) = int(_GPU_SHARE * free_bytes(device)), cut(_PASSAGES[-1])
         if plan.moves:
@@ -113,7 +121,7 @@ def plan_for(model: Any, lengths: Sequence[int], device: torch.device) -> Plan:
             if room < each:
                 return plan_for(model, lengths, torch.device("cpu"))
     steps_are_cheap = device.type != "cpu" and not plan.bits and not plan.on_cpu
-    for longest in (*_PASSAGES, _SHORT_PASSAGE):
+    for longest in (*_PASSAGES, _SHORT_PASSAGE) if min(lengths) >= _PASSAGES[0] else _PASSAGES:
         passage, count, each = cut(longest)
         rows = max(1, min(count, room // each, _MANY_ROWS if device.type == "cpu" else _MOST_GPU_ROWS))
         plan = replace(plan, passage=passage, count=count, rows=-(-count // -(-count // rows)))
