@@ -163,7 +163,7 @@ def test_experts_with_little_data_are_no_worse_on_other_tokens_than_plain_roundi
 
 
 def test_the_rows_of_experts_take_bounded_memory_and_a_rare_one_still_gets_its_own(monkeypatch):
-    monkeypatch.setattr(experts, "_MOST_BYTES", 1)
+    monkeypatch.setattr(experts, "MOST_BYTES", 1)
     gathered = ExpertRows(2, 8, "cpu", 1000)
     for _ in range(10):
         gathered.add(torch.zeros(50, 8), torch.ones(50, dtype=torch.int64))

@@ -32,18 +32,23 @@ class Damping(NamedTuple):
 OUTPUT_DAMPING = Damping(0.1, 0.1)
 """For the output Hessian of a model that is no language model."""
 
+EXPERT_DAMPING = Damping(0.2, 0.001)
+"""For the input Hessian of an expert, which has been shrunk toward a prior already."""
+
 GRADIENT_DAMPING = Damping(0.05, 0.001)
 """For the input Hessian of another model's layer, if half of it comes from gradients."""
 
 
-def token_damping(tokens: float | None, inputs: int) -> Damping:
-    """For the input Hessian of a language model's layer. An expert's has been shrunk already, and needs no count."""
-    return Damping(0.2, 0.001)
+def token_damping(tokens: float, inputs: int) -> Damping:
+    """For the input Hessian of a language model's layer. The fewer tokens it has for each input, the more it gets."""
+    scarcity = inputs / max(tokens, 1)
+    return Damping(0.3 + 2 * scarcity, 0.02 + 1.2 * scarcity)
 
 
 def output_damping(tokens: float, side: int) -> Damping:
-    """For the blocks of the output Hessian of a language model's layer."""
-    return Damping(0.1, 0.1 + side / max(tokens, 1))
+    """Likewise for the blocks of its output Hessian."""
+    scarcity = side / max(tokens, 1)
+    return Damping(0.3 + 3 * scarcity, 0.1 + 0.3 * scarcity)
 
 
 def sample_damping(rows: int, inputs: int) -> Damping:

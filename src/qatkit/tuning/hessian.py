@@ -41,6 +41,8 @@ SIDE = 2048
 """The greatest side of an output factor's blocks, whatever the size of the model."""
 
 SIGN_ROWS = 509
+_EVEN_TOKENS = 0.75  # A language model's even share.
+_TEMPERING = 0.75  # With 1, all of its gradients would be brought to one length.
 _SPAN = 256
 _TINY = 1e-30
 _DESCRIPTION = "Estimating Hessians"
@@ -266,6 +268,25 @@ class _Use:
     squares: Tensor
 
 
+def _token_weights(x: Tensor, squares: list[Tensor], counts: Tensor) -> Tensor:
+    """Return how much each row counts in an input factor, given the squared gradients of the layers that read it.
+
+    In the even share, rows are brought to one length. Otherwise an attention sink, which may be a thousand times as
+    long as the others, would outweigh them all. It keeps the share that its gradient gives it.
+    """
+    lengths = torch.linalg.vector_norm(x, dim=1).square().nan_to_num(0, 0).clamp_min(_TINY)
+    counts = counts * (lengths > _TINY)
+    usual = (lengths.log() @ counts / counts.sum().clamp_min(1)).exp()
+    relative = torch.stack([own / own.sum().clamp_min(_TINY) for own in squares]).mean(0) * counts.sum()
+    return _EVEN_TOKENS * counts * (usual / lengths).clamp_max(4) + (1 - _EVEN_TOKENS) * relative
+
+
+def _tempering(squares: Tensor) -> Tensor:
+    """Return a factor on each token's gradient, without which a few tokens would make up most of an output factor."""
+    mean = squares.sum() / squares.count_nonzero().clamp_min(1)
+    return (squares / mean.clamp_min(_TINY) + 1e-3) ** (-_TEMPERING / 2)
+
+
 class BlockHessians:
     """The Hessians of one block of a language model.
 
@@ -309,7 +330,7 @@ class BlockHessians:
             rows = gradient.reshape(len(use.x), -1).nan_to_num(0, 0, 0)
             use.squares = torch.linalg.vector_norm(rows, dim=1).square()
             if hessian.outputs is not None:
-                hessian.add_outputs(rows)
+                hessian.add_outputs(rows if self._is_diagonal else rows * _tempering(use.squares).unsqueeze(1))
 
         if len(x):
             self._uses[layer.name].append(use)
@@ -324,8 +345,7 @@ class BlockHessians:
                 squares = [other.squares for other in uses if len(other.x) == len(use.x)]
                 has_tokens = len(use.x) == len(real) and names[0] not in self.routed
                 counts = real if has_tokens else (use.squares > 0).float()
-                relative = torch.stack([own / own.sum().clamp_min(_TINY) for own in squares]).mean(0) * counts.sum()
-                weights = use.squares if self._is_diagonal else EVEN_SHARE * counts + (1 - EVEN_SHARE) * relative
+                weights = use.squares if self._is_diagonal else _token_weights(use.x, squares, counts)
                 if names[0] in self.routed:
                     self.routed[names[0]].add(use.x * weights.sqrt().unsqueeze(1), use.experts)
                 else:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from qatkit.formats.blocks import BlockScales
+from qatkit.kernels.cpu import memory
 from qatkit.models.store import RoundedStore
 from qatkit.models.weights import WeightSource
-from qatkit.quantizers.gptq import FIXED_BLOCK, Cholesky, factorize, output_damping, token_damping
+from qatkit.quantizers.gptq import EXPERT_DAMPING, FIXED_BLOCK, Cholesky, factorize, output_damping, token_damping
 from qatkit.quantizers.scale_search import Rounded, concatenated, round_blocks
 from qatkit.support.collectives import from_all_ranks, own_share, rank_count, this_rank
 from qatkit.support.progress import track
@@ -88,8 +89,8 @@ class Rounding:
         for first in range(0, count, share * ranks):
             wave = enumerate(itertools.islice(moments, share * ranks))
             if own := [moment for place, moment in wave if place // share == turn]:
-                start, damping = (first + turn * share) * height, token_damping(None, width)
-                inputs = factorize(torch.stack(own), damping, self._block(name))
+                start = (first + turn * share) * height
+                inputs = factorize(torch.stack(own), EXPERT_DAMPING, self._block(name))
                 each = outputs and Cholesky(*(torch.cat([part] * len(own)) for part in outputs))
                 self._add(name, matrix, range(start, start + len(own) * height), inputs, each)
 
@@ -130,6 +131,7 @@ def round_language_model(
     for found in estimate.by_block(names, "Rounding blocks", between_blocks):
         rounding.add_block(found)
         store.put(rounding.of_all_ranks())
+        memory.trim()
     # The embedding and the head have an input Hessian. Any other weight outside the blocks is rounded plainly.
     ends = estimate.of_ends(others)
     for name in others:
