@@ -355,7 +355,7 @@ def test_generated_text_suits_any_form_of_the_example_and_calibrate_keeps_the_re
     (model, tokenizer), ids = build(), batches(1)[0]["input_ids"]
     exact = copy.deepcopy(model)
     qatkit.prepare(model, ids if form == "tensor" else {"input_ids": ids, "labels": ids}, "q4_0")
-    before, text = divergence(model, exact), qatkit.generate_batches(model, tokenizer, tokens=800)
+    before, text = divergence(model, exact), qatkit.generate_batches(model, tokenizer, tokens=2400)
     qatkit.calibrate(qatkit.finetune(model, text, steps=1), text)
     assert divergence(model, exact) < 0.9 * before
 

@@ -263,7 +263,7 @@ class Job:
             done = int(self.checkpoint.state["progress"][0])
             where = f"after step {done} of {self.settings.steps}" if done else f"from {self.checkpoint.path}"
             self.say(f"Resuming {where}")
-        return training.train(self.model, batches, settings, self.checkpoint, process, self.stop, on_disk)
+        return training.train(self.model, batches, settings, self.checkpoint, process, self.stop, on_disk, self.scorer)
 
     def _write_and_score(self, steps: int) -> Results:
         """The user's files are replaced last, when all that needs room or memory is done."""

@@ -15,11 +15,12 @@ from torch import nn
 from qatkit.jobs.checkpoint import Checkpoint
 from qatkit.jobs.dataset import Batches
 from qatkit.jobs.ranks import Process
+from qatkit.jobs.scoring.scorer import Scorer
 from qatkit.jobs.settings import Settings
 from qatkit.snapshots import named_tensors
 from qatkit.support.collectives import is_distributed, max_over_ranks
 from qatkit.tuning.training.effort import EFFORTS
-from qatkit.tuning.training.on_disk import DiskOptions
+from qatkit.tuning.training.on_disk import DiskOptions, OnDisk
 from qatkit.tuning.training.trainer import Trainer
 
 _SAVE_EVERY = 600  # Seconds. This much is lost to a kill.
@@ -71,6 +72,7 @@ def train(
     process: Process,
     stop: StopSignals,
     on_disk: DiskOptions | None,
+    scorer: Scorer,
 ) -> int:
     """Leave the model in its best state, and that state in the checkpoint. Return how many steps were taken."""
     if on_disk is None:
@@ -98,6 +100,8 @@ def train(
         stop.deferred = True
         if tuning.is_worth_saving:
             save()
+        if isinstance(tuning.candidate, OnDisk):
+            scorer.after_tuning(tuning.candidate.best_weights())
 
     tuning.run(state=checkpoint.state, between_steps=between_steps, at_end=at_end)
     if any(on_any_rank(stop.requested)):

@@ -8,6 +8,7 @@ from qatkit.deploy.result import ExportResult
 from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.jobs.dataset import Batches, Dataset
 from qatkit.jobs.scoring.scorer import Score, Scorer
+from qatkit.models.weights import WeightSource
 from qatkit.passes.recipe import as_recipe
 from qatkit.run.engine import engine_of
 from qatkit.snapshots import evaluating
@@ -39,13 +40,16 @@ class NextTokenScorer(Scorer):
                 "float": Score(**self.text.float_score(), size=size),
                 "rounded": Score(**self.text.score(stage="rounded"), size=0),
             }
-        self.text.gather()
+
+    def after_tuning(self, weights: WeightSource) -> None:
+        with waiting("Scoring the tuned model"):
+            self.tuned = self.text.score(weights, "tuned")
 
     def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
-        with waiting("Scoring and timing"):
+        with waiting("Timing"):
             runtime = runtime_of(TARGETS[export.target])
             speed = runtime.tokens_per_second(export.path, _TIMED_TOKENS) if self.can_time else None
-            return self.earlier | {"tuned": Score(**self.text.score(), size=export.size, tokens_per_second=speed)}
+            return self.earlier | {"tuned": Score(**self.tuned, size=export.size, tokens_per_second=speed)}
 
     def conditions(self, dataset: Dataset) -> str:
         tokens = sum(len(sample.tokens) for sample in dataset.scoring.samples)

@@ -13,6 +13,7 @@ from qatkit.deploy.result import ExportResult
 from qatkit.jobs.dataset import Batches, Dataset
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.settings import Settings
+from qatkit.models.weights import WeightSource
 from qatkit.support.store import Store
 
 UNTYPED = "untyped"
@@ -82,6 +83,9 @@ class Scorer(abc.ABC):
     @abc.abstractmethod
     def before_tuning(self, batches: Batches) -> None:
         """See the calibrated model."""
+
+    def after_tuning(self, weights: WeightSource) -> None:  # noqa: B027
+        """On all ranks, see a language model's tuned weights, before the first rank's model gets them."""
 
     @abc.abstractmethod
     def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:

@@ -7,14 +7,14 @@ from qatkit.run.engine import Engine
 from qatkit.support.checks import check_choice
 from qatkit.tuning.training.optimizer import is_very_coarse
 
-_NARROW = 512  # A model of this width gets the tokens that the table gives.
+_NARROW, _WIDE = 512, 2048  # Between these widths, a model gets the tokens that the table gives.
 
 
 class Effort(NamedTuple):
     """One row of ``EFFORTS``.
 
     Attributes:
-        tokens: for a narrow language model. Hessians are estimated from these, so a wider one needs more.
+        tokens: for a small language model. Hessians are estimated from these, so a wide one needs more.
         language_steps: how many steps of distillation a language model takes once it is rounded.
         coarse_steps: the same if most of its weights have under 4 bits, where training gains more.
         step_factor: on the usual steps of any other model.
@@ -28,7 +28,7 @@ class Effort(NamedTuple):
 
     def tokens_for(self, width: int) -> int:
         """Return how many tokens to tune a language model on, given the size of its hidden state."""
-        return int(self.tokens * max(min(width / _NARROW, 1), width / (4 * _NARROW), 0.25))
+        return round(self.tokens * max(min(width / _NARROW, 1) ** (2 / 3), width / _WIDE))
 
     def steps_for(self, engine: Engine) -> int:
         """Return how many steps a prepared language model takes once it is rounded."""

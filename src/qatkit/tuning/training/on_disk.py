@@ -127,7 +127,7 @@ class OnDisk(Candidate):
         with full_precision():
             search_scales(self.walker, self._work)
         held = [batch.inputs for batch in self.stream.held]
-        self._scorer = TextScorer(self.walker, held, self.weights.original, self._work.part("held"))
+        self._scorer = TextScorer(self.walker, held, self._work.part("held"))
         self.keep_if_best("start")
         return int(state["progress"]) if self._resumed[0] else 0
 
@@ -204,6 +204,10 @@ class OnDisk(Candidate):
         return self._scorer.score(self._source(self.offsets), stage)["divergence"]
 
     # The tuned weights.
+
+    def best_weights(self) -> WeightSource:
+        """Return those that the model is about to get."""
+        return self._source(self.best and self.best.snapshot)
 
     def _may_change(self, name: str) -> bool:
         if name in self.weights.fixed or name in self.weights.kept:

@@ -11,7 +11,6 @@ from qatkit.deploy.metrics import kl_divergence
 from qatkit.models.weights import WeightSource
 from qatkit.recording.inputs import Inputs
 from qatkit.snapshots import evaluating
-from qatkit.support import scratch
 from qatkit.support.collectives import from_all_ranks
 from qatkit.support.store import Store
 from qatkit.support.torch_internals import full_precision
@@ -21,36 +20,20 @@ from qatkit.tuning.walker import Walker, token_ids
 
 
 class TextScorer:
-    """Keeps what the float model's head takes on each batch. Make it before tuning.
+    """Keeps what the float model's head takes on each batch. Use it before the model is written to.
 
     A score has the mean KL "divergence" of the next token from the float model's, the share of the places with the
     float model's top token as "agreement", and the "perplexity". Of an embedder it has only the first.
     """
 
-    def __init__(
-        self, walker: Walker, batches: list[Inputs], float_head: WeightSource | None = None, store: Store | None = None
-    ) -> None:
+    def __init__(self, walker: Walker, batches: list[Inputs], store: Store | None = None) -> None:
         """Each rank has its own batches, and all call each method.
 
-        Args:
-            float_head: a source that outlasts tuning. Without it, the scorer keeps a copy of the head's weights.
-            store: keeps the float model's results and the score of each stage, for a run that is taken up again.
+        The ``store`` keeps the float model's results and the score of each stage, for a run that is taken up again.
         """
         self.walker, self.batches, self._store, original = walker, batches, store or Store(), walker.weights.original
-        if float_head is None:  # Tuning gives a mapped weight another file, and leaves this one as it is.
-            head = {name: original(name) for name in walker.outer_names}
-            float_head = (
-                head | scratch.copies({n: t for n, t in head.items() if not scratch.is_mapped(t)})
-            ).__getitem__
-        self._float_head = float_head
         targets = self._store.once("targets", lambda: {str(n): x for n, x in enumerate(self._hidden(original, False))})
         self._targets = [targets[str(index)] for index in range(len(batches))]
-
-    def gather(self) -> None:
-        """Give every rank the batches of all, so that one can go on alone."""
-        own = [(inputs.map(Tensor.cpu), x.clone()) for inputs, x in zip(self.batches, self._targets, strict=True)]
-        pairs = [pair for each in from_all_ranks(own) for pair in each]
-        self.batches, self._targets = [inputs for inputs, _ in pairs], [x for _, x in pairs]
 
     def float_score(self) -> dict[str, float]:
         return self._figures("float", lambda: self._sums(self._targets, None))
@@ -79,7 +62,7 @@ class TextScorer:
     def _sums(self, hidden: list[Tensor], source: WeightSource | None) -> Tensor:
         """Without a ``source``, the hidden states are the float model's."""
         walker, sums = self.walker, torch.zeros(5, device=self.walker.device)
-        their_head = Head(walker, self._float_head)
+        their_head = Head(walker, walker.weights.original)
         our_head = their_head if source is None else Head(walker, source)
         for inputs, ours, theirs in zip(self.batches, hidden, self._targets, strict=True):
             ids = walker.to_device(token_ids(inputs))
