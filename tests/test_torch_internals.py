@@ -95,6 +95,16 @@ def test_a_branch_on_a_value_raises_a_known_type():
         torch.export.export(Branching(), (torch.ones(2),), strict=False)
 
 
+def test_fast_products_turns_on_tf32_for_a_while():
+    start = precisions()
+    with internals.full_precision():
+        exact = precisions()
+        with internals.fast_products():
+            assert torch.backends.cuda.matmul.allow_tf32
+        assert precisions() == exact
+    assert precisions() == start
+
+
 def test_every_member_is_tested():
     tree = ast.parse(inspect.getsource(internals))
     names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]

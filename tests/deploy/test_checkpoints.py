@@ -11,7 +11,7 @@ from torch import nn
 
 import qatkit
 from qatkit import QuantizationError
-from qatkit.deploy import checkpoints
+from qatkit.support import files
 from tests.support import ConvNet, assert_same_state, calibrated, images, snapshot, snr
 
 
@@ -131,7 +131,7 @@ def test_a_failed_write_keeps_the_old_file(path, failure, monkeypatch):
         raise failure
 
     old = path.read_bytes()
-    monkeypatch.setattr(checkpoints, "save_file", half_written)
+    monkeypatch.setattr(files, "save_file", half_written)
     with pytest.raises(QuantizationError if isinstance(failure, OSError) else KeyboardInterrupt):
         qatkit.save(calibrated(Tied(), IDS), path)
     assert path.read_bytes() == old and list(path.parent.iterdir()) == [path]

@@ -15,6 +15,8 @@ from qatkit import Format, QuantizationError, Rule
 from qatkit.deploy.metrics import snr
 from qatkit.deploy.runtimes import genai
 from qatkit.deploy.writers.genai import decoder
+from qatkit.support.store import Store
+from qatkit.tuning.training.on_disk import DiskOptions
 from qatkit.tuning.training.trainer import Trainer
 from tests.language_models import MODELS, always_says, batches, build, saved_as_smollm, transformers, with_marks
 from tests.support import assert_same_state, file_size_limit
@@ -144,9 +146,9 @@ def test_prepare_refuses(model, recipe, said):
 
 def test_a_run_that_resumes_on_other_text_keeps_its_factors():
     models = [qatkit.prepare(build()[0], batches(1)[0], "w4", target=TARGET) for _ in range(2)]
-    first, state = Trainer(models[0], batches(), steps=0), {}
-    first.run(at_end=lambda: state.update(first.state()))
-    Trainer(models[1], batches(), steps=0).run(state=state)
+    options = DiskOptions(store=Store())
+    for model in models:
+        Trainer(model, batches(), steps=0, on_disk=options).run()
     assert_same_state(models[1], models[0].state_dict())
 
 

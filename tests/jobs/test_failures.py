@@ -239,8 +239,8 @@ def test_external_data_is_in_place_before_the_file_that_names_it(tmp_path, monke
     assert order == [Path("out/a.onnx.data"), Path("out/a.onnx")]
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_only_a_language_models_checkpoint_of_version_1_goes_on_with_other_rows(tmp_path, version):
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_only_a_language_models_checkpoint_of_an_earlier_version_goes_on_with_other_rows(tmp_path, version):
     notes = json.dumps({"version": version, "settings": {"--data": "theirs"}})
     save_file({"progress": torch.ones(1)}, tmp_path / "out.checkpoint.safetensors", {"qatkit_run": notes})
     checkpoint, refused = (
@@ -249,7 +249,7 @@ def test_only_a_language_models_checkpoint_of_version_1_goes_on_with_other_rows(
     )
     with refused(match="another --data"):
         checkpoint.require_data("ours", is_for_language_model=False)
-    with pytest.warns(qatkit.QuantizationWarning, match="earlier release") if version == 1 else refused():
+    with pytest.warns(qatkit.QuantizationWarning, match="earlier release") if version < 3 else refused():
         checkpoint.require_data("ours", is_for_language_model=True)
     assert checkpoint.stored["block size"] is None
 

@@ -119,8 +119,9 @@ def test_a_run_that_stops_at_any_stage_resumes_to_the_same_bits(recipe, target, 
 
     whole = tuning("whole")
     whole.run(between_steps=note, at_end=note)
-    assert len(states) == 8  # Two blocks forward and two backward, the embedding, two steps, and the end.
-    for index in range(8) if target == "llama.cpp" else (1, 3, 6):
+    # Two blocks forward and two backward, the embedding where it is quantized, two steps, and the end.
+    assert len(states) == 8 - (target == "vllm")
+    for index in range(8) if target == "llama.cpp" else (1, 3, 5):
         resumed = tuning(str(index))
         resumed.run(state=safetensors.torch.load(states[index]))
         assert resumed.candidate.losses == whole.candidate.losses

@@ -40,7 +40,7 @@ EVEN_SHARE = 0.5
 SIDE = 2048
 """The greatest side of an output factor's blocks, whatever the size of the model."""
 
-SIGN_ROWS = 509
+_SIGN_ROWS = 96
 _EVEN_TOKENS = 0.75  # A language model's even share.
 _TEMPERING = 0.75  # With 1, all of its gradients would be brought to one length.
 _SPAN = 256
@@ -435,15 +435,15 @@ class LanguageHessians:
         """Draw the gradients at the last hidden states, and sum the head's input factor on the way."""
         head, hessian = Head(self.walker, self.source), self._for_table()
         random = torch.Generator().manual_seed(this_rank())
-        signs = self.walker.to_device(random_signs((SIGN_ROWS, head.width), random))
+        signs = self.walker.to_device(random_signs((2, _SIGN_ROWS, head.width), random))
 
         def gradient_at(index: int, hidden: Tensor) -> Tensor:
             rows, real = hidden.flatten(0, -2), self._real[index]
-            picks = torch.randint(SIGN_ROWS, (2, len(rows)), generator=random, device="cpu").to(rows.device)
+            picks = torch.randint(_SIGN_ROWS, (2, len(rows)), generator=random, device="cpu").to(rows.device)
             gradient = torch.empty_like(rows)
             for some in head.chunks(rows):
                 # The product of two random rows is a third, and far cheaper than a random number for each logit.
-                noise = signs[picks[0, some]] * signs[picks[1, some]]
+                noise = signs[0, picks[0, some]] * signs[1, picks[1, some]]
                 if head.gives_logits:
                     gradient[some], squares = _fisher_gradient(head, rows[some], noise)
                     hessian.add_inputs(rows[some], squares * real[some])

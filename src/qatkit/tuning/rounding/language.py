@@ -96,9 +96,9 @@ class Rounding:
 
     def _add(self, name: str, matrix: Tensor, rows: range, inputs: Cholesky | None, outputs: Cholesky | None) -> None:
         quantizer, zeros = self.weights.quantizers[name], self.pruned.get(self.weights.parameters[name])
-        some, to_device = slice(rows.start, rows.stop), self.walker.to_device
-        mask = None if zeros is None else to_device(quantizer.as_rows(zeros)[some])
-        levels, scales = round_blocks(to_device(matrix[some]), quantizer.number, inputs, outputs, mask)
+        some, device = slice(rows.start, rows.stop), self.walker.device
+        mask = None if zeros is None else quantizer.as_rows(zeros)[some].to(device)
+        levels, scales = round_blocks(matrix[some].to(device), quantizer.number, inputs, outputs, mask)
         self._parts[name, rows.start] = Rounded(levels.cpu(), scales.to("cpu"))
 
     def _matrix(self, name: str) -> Tensor:

@@ -19,7 +19,7 @@ from qatkit.snapshots import evaluating
 from qatkit.support.collectives import rank_count
 from qatkit.support.torch_internals import fast_products, full_precision, tree_map_only
 from qatkit.tuning.experts import MOST_BYTES
-from qatkit.tuning.hessian import SIGN_ROWS, output_blocks
+from qatkit.tuning.hessian import output_blocks
 from qatkit.tuning.logits import chunk_rows
 from qatkit.tuning.training.batch_stream import HELD_EVERY
 from qatkit.tuning.walker import SAVED_BYTES, EarlyExit, Walker
@@ -56,6 +56,8 @@ class Rates(NamedTuple):
         backward: the same for the gradient at its input.
         load: to bring one weight to the device.
         logit: for one value of a softmax.
+        exact: how many times as long a product takes without TF32, as in scoring, rounding and distillation.
+        on_cpu: for one operation of a product on the CPU, where a runtime verifies the file.
     """
 
     product: float
@@ -63,6 +65,8 @@ class Rates(NamedTuple):
     backward: float
     load: float
     logit: float
+    exact: float
+    on_cpu: float
 
 
 class TuningCosts:
@@ -83,7 +87,8 @@ class TuningCosts:
         """Return the peak bytes of what is on the device, and of what is on the CPU in any case."""
         longest, tokens = max(work.batches), sum(work.batches)
         heads = self.logits * _FLOAT * (self.width + 8 * chunk_rows(self.logits or 1))
-        peaks = [heads + self.logits * _FLOAT * max(self.width, SIGN_ROWS)]
+        peaks = [heads + self.logits * _FLOAT * self.width]
+        kept = SAVED_BYTES + len(self.walker.layers) * longest * self.width * _FLOAT  # A step keeps each block's input.
         for layers, names in zip(self.walker.layers, self.walker.block_names, strict=True):
             shapes = [self.weights.matrix_shape(name) for name in layers]
             hessians = _FLOAT * sum(self._hessian_values(layers, work.side))
@@ -98,7 +103,7 @@ class TuningCosts:
             activations = longest * (max(_FLOAT * widths, self._saved) + _FLOAT * widths / 2 + scores)
             rounding = _FLOAT * max((inputs**2 + 5 * outputs * inputs for outputs, inputs in shapes), default=0)
             peaks.append(hessians + max(block + activations, rounding))
-            peaks.append(peaks[0] + 2 * block + activations + SAVED_BYTES if work.steps else 0)
+            peaks.append(peaks[0] + 2 * block + activations + kept if work.steps else 0)
         largest = max(map(self.sizes.__getitem__, self.rounded), default=0)
         return int(max(peaks)), 6 * tokens * self.width + 2 * _FLOAT * work.scored * self.width + largest // 2
 
@@ -116,22 +121,22 @@ class TuningCosts:
         active = sum(self._active(own) for own in layers)
         passing = len(layers) ** 2 * _RUN_SECONDS * len(work.batches) / sum(work.batches)
         forward = active * rates.forward + passing
-        score = forward + 2 * head + _SCORING_SWEEPS * self.logits * rates.logit
+        score = rates.exact * (forward + 2 * head) + _SCORING_SWEEPS * self.logits * rates.logit
         hessians = 2 * _TRIANGLE * sum(sum(self._hessian_values(own, work.side, of_experts=True)) for own in layers)
         gradient = 2 * head + _GRADIENT_SWEEPS * self.logits * rates.logit
         backward = forward + active * rates.backward + hessians * rates.product
         plain, guided = (sum(self._rounding(name, guided) for name in self.rounded) / ranks for guided in (False, True))
         before = plain + (held + work.scored) * (forward + score) + tokens * (forward + gradient)
-        after = (held + work.scored * ranks) * score + 16 * stored * rates.load
-        step = (
-            tokens / len(work.batches) * (3 * forward + 2 * active * rates.backward + score) + 8 * stored * rates.load
-        )
+        after = (held + work.scored) * score + 16 * stored * rates.load
+        training = rates.exact * (3 * forward + 2 * active * rates.backward) + score
+        step = tokens / len(work.batches) * training + 8 * stored * rates.load
         return before * (blocks_left == 1) + blocks_left * (tokens * backward + guided) + work.steps * step + after
 
     @functools.cached_property
     def rates(self) -> Rates:
         walker = self.walker
         with evaluating(walker.model, keep_buffers=False), full_precision(), fast_products():
+            walker.to_device(self.weights.original(self.weights.embedding)[:1])  # A GPU loads its kernels on first use.
             load, block = self._timed(
                 lambda: {n: walker.to_device(self.weights.original(n)) for n in walker.block_names[0]}, 1
             )
@@ -139,9 +144,18 @@ class TuningCosts:
             side = min(2 * self.width, 1024 if walker.device.type == "cpu" else 4096)
             x, logits = (torch.ones(shape, device=walker.device) for shape in ((side, side), (32, self.logits or 1)))
             product, softmax = self._timed(lambda: x @ x)[0], self._timed(lambda: logits.softmax(1))[0]
+        exact, on_cpu = product, product / 2 / side**3
+        if walker.device.type != "cpu":
+            with full_precision():
+                small = x[:1024, :1024].cpu()
+                exact, on_cpu = (
+                    self._timed(lambda: x @ x)[0],
+                    self._timed(lambda: small @ small)[0] / 2 / len(small) ** 3,
+                )
         count = max(1, self._active(walker.layers[0]))
         size = sum(map(torch.numel, block.values()))
-        return Rates(product / 2 / side**3, forward / count, backward / count, load / size, softmax / logits.numel())
+        usual = product / 2 / side**3, forward / count, backward / count, load / size, softmax / logits.numel()
+        return Rates(*usual, exact / product, on_cpu)
 
     def _time_block(self, block: dict[str, Tensor]) -> tuple[float, float]:
         """Return the seconds for each token that the first block takes forward, and backward."""
@@ -168,7 +182,8 @@ class TuningCosts:
             return block[name] if name in block else self.weights.original(name)
 
         replacements = {walker.spec.blocks[0].module: timed}
-        return walker.run(Inputs((), {"input_ids": ids}), source, replacements=replacements, recomputes=False)
+        inputs = Inputs((), {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+        return walker.run(inputs, source, replacements=replacements, recomputes=False)
 
     def _rounding(self, name: str, is_guided: bool) -> float:
         """Return the seconds to round a weight, plainly or with Hessians."""
@@ -176,7 +191,7 @@ class TuningCosts:
         products = size * inputs + self.weights.matrix_count(name) * inputs**3 / 2 + size * min(outputs, self.width)
         return (
             size * self._inner_loop(self.weights.quantizers[name].number, is_guided)
-            + is_guided * products * self.rates.product
+            + is_guided * products * self.rates.product * self.rates.exact
         )
 
     @functools.cache  # noqa: B019
@@ -220,9 +235,11 @@ class TuningCosts:
         return values
 
     def _eager_heads(self) -> int:
-        """Return for how many heads attention keeps all scores."""
+        """Return for how many heads attention keeps all scores. A GPU has no fused float32 kernel for shared keys."""
+        heads = getattr(self.config, "num_attention_heads", None) or 0
         is_eager = vars(self.config).get("_attn_implementation_internal") == "eager"
-        return (getattr(self.config, "num_attention_heads", None) or 0) * is_eager
+        shares_keys = vars(self.config).get("num_key_value_heads") not in (None, heads)
+        return heads * (is_eager or (shares_keys and self.walker.device.type != "cpu"))
 
 
 def _tapped(x: Tensor) -> Tensor:

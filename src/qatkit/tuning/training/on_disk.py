@@ -299,6 +299,6 @@ class OnDisk(Candidate):
         rows = parameter.new_empty(rounded.levels.shape)
         for some in (slice(start, start + _WRITTEN_ROWS) for start in range(0, len(rows), _WRITTEN_ROWS)):
             levels = self._values(rounded.rows(some))
-            rows[some] = off_zero(levels, levels.new_tensor(2.0**-24), levels.to(rows.dtype))
+            rows[some] = off_zero(levels, levels.new_full((), 2.0**-24), levels.to(rows.dtype))
         weight = quantizer.from_rows(rows)
         return weight.masked_fill_(self.pruned[parameter], 0) if parameter in self.pruned else weight
