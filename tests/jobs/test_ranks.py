@@ -129,14 +129,15 @@ def test_a_device_that_is_not_there_is_refused(machine, name, gpus, count, messa
 
 
 @pytest.mark.parametrize(
-    ("device", "has_nccl", "backend"), [("cuda:1", True, "nccl"), ("cuda:1", False, "gloo"), ("cpu", True, "gloo")]
+    ("device", "has_nccl", "backend"),
+    [("cuda:1", True, "cpu:gloo,cuda:nccl"), ("cuda:1", False, "gloo"), ("cpu", True, "gloo")],
 )
 def test_the_backend_follows_the_device(machine, monkeypatch, device, has_nccl, backend):
     machine(2, 2)
     calls = []
     monkeypatch.setattr(torch.cuda, "set_device", lambda chosen: calls.append(str(chosen)))
     monkeypatch.setattr(ranks.dist, "is_nccl_available", lambda: has_nccl)
-    monkeypatch.setattr(ranks.dist, "init_process_group", calls.append)
+    monkeypatch.setattr(ranks.dist, "init_process_group", lambda backend, timeout: calls.append(backend))
     monkeypatch.setattr(ranks.dist, "get_rank", lambda: 1)
     monkeypatch.setattr(ranks.dist, "new_group", lambda backend, timeout: (backend, timeout.days))
     assert ranks.join(torch.device(device)).waiting_group == ("gloo", 1)

@@ -132,7 +132,7 @@ def estimate(
     if tuning is not None and work is not None and rates is not None:
         rounded = len([*done.glob("rounded-*")]) / max(len(tuning.rounded), 1) if done else 0
         seconds += tuning.seconds(work, 1 - rounded) + export.passes * sum(tuning.sizes.values()) * rates.load
-        seconds += (export.flops + _RUNTIME_SLOWNESS * export.runtime_flops) * rates.product
+        seconds += export.flops * rates.product * rates.exact + _RUNTIME_SLOWNESS * export.runtime_flops * rates.on_cpu
     return from_all_ranks(found._replace(seconds=seconds + _EXPORT_SECONDS))[0]
 
 

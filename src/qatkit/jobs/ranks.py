@@ -17,8 +17,8 @@ class Process(NamedTuple):
     """One of the ranks.
 
     Attributes:
-        waiting_group: the one in which they wait for each other. NCCL gives up after ten minutes, while gloo waits on
-            the CPU for as long as it is told to, and notices at once when a process has ended.
+        waiting_group: the one in which they wait for each other. Unlike NCCL, gloo waits on the CPU, and notices at
+            once when a process has ended.
     """
 
     rank: int
@@ -54,6 +54,8 @@ def join(device: torch.device) -> Process:
     if count() == 1:
         return Process(0, 1, device)
     with explained("the ranks could not connect", advice="name their network interface in GLOO_SOCKET_IFNAME"):
-        dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
+        # With NCCL alone, the codes that ranks exchange as objects would pass through the GPU's memory.
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+        dist.init_process_group(backend, timeout=_LONGEST_WAIT)
         waiting_group: Any = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
     return Process(dist.get_rank(), count(), device, waiting_group)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+_BUCKET = 1 << 27  # So many values are averaged at a time, since joining them takes three copies on the device.
+
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
@@ -52,10 +54,13 @@ def max_over_ranks(values: Tensor, group: "dist.ProcessGroup | None" = None) -> 
 
 @torch.no_grad()
 def average_over_ranks(tensors: list[Tensor], device: torch.device | None = None) -> None:
-    """Replace each tensor by its mean over all ranks, in one collective on ``device`` or that of the first tensor."""
+    """Replace each tensor by its mean over all ranks, in few collectives on ``device`` or that of the first tensor."""
     if is_distributed() and len(tensors) == 1 and tensors[0].dtype == torch.float32 and device is None:
         dist.all_reduce(total := tensors[0].contiguous())  # A Hessian may be too large to copy.
         torch.div(total, dist.get_world_size(), out=tensors[0])
+    elif is_distributed() and len(tensors) > 1 and sum(map(torch.numel, tensors)) > _BUCKET:
+        for half in (tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]):
+            average_over_ranks(half, device or tensors[0].device)
     elif is_distributed() and tensors:
         device = device or tensors[0].device
         parts = [t.to(device, torch.promote_types(t.dtype, torch.float32)).flatten() for t in tensors]

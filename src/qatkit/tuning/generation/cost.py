@@ -20,6 +20,7 @@ from qatkit.tuning.generation.weights import DEVICE_TILE
 _CPU_PIECE = 1 << 21  # Values.
 _HEAD_SIZE, _TIMED_ROWS = 64, 16
 _BLOCK_SECONDS = 1e-3  # Python and the small ops of one block in one step.
+_DISK_RATE = 2e9  # Bytes in a second. A timed piece can't show it, since that stays cached.
 _TILE_BYTES = 32 << 20  # The converted tiles that the pool keeps.
 
 
@@ -33,12 +34,18 @@ class Cost(NamedTuple):
 
 @torch.no_grad()
 def estimate(model: Any, tokens: int, device: torch.device, length: int | None = None) -> Cost:
-    """Return the cost of ``generated`` with these arguments, if the system can keep the files that it reads cached."""
+    """Return the cost of ``generated`` with these arguments."""
+    import psutil
+
     plan = plan_for(model, [size for count, size in batch_shapes(model, tokens, length) for _ in range(count)], device)
     config = text_config(model)
     timed = _products(model, plan) + _attention(model, plan) + _sampling(model, plan)
     step = timed + config.num_hidden_layers * _BLOCK_SECONDS
     is_cpu = plan.device.type == "cpu"
+    if (
+        read := sum(w.nbytes for w in (layer_weights(model) if is_cpu else plan.on_cpu))
+    ) > psutil.virtual_memory().total:
+        step += read / _DISK_RATE
     return Cost(
         seconds=step * plan.passage * -(-plan.count // plan.rows),
         memory=_TILE_BYTES + plan.rows * work_bytes(model) * (is_cpu or bool(plan.on_cpu)),
