@@ -27,15 +27,19 @@ class Remote(torch.Tensor):
         devices = {t.device for t in tensors if isinstance(t, Remote) or t.dim()}
         assert len(devices) < 2 or func is torch.ops.aten.copy_.default, f"{func} mixes {devices}"
         device = kwargs.get("device") or next(iter(devices), CPU)
-        kwargs |= {"device": CPU} if "device" in kwargs else {}
+        is_remote = device not in (CPU, torch.device("meta"))  # Models are built on the real meta device.
+        kwargs |= {"device": CPU} if "device" in kwargs and is_remote else {}
         inner_args, kwargs = tree_map(lambda t: t.inner if isinstance(t, Remote) else t, (args, kwargs))
         result = func(*inner_args, **kwargs)
         if args and result is inner_args[0]:
             return args[0]
-        return tree_map(lambda t: Remote(t, device) if torch.is_tensor(t) and device != CPU else t, result)
+        return tree_map(lambda t: Remote(t, device) if torch.is_tensor(t) and is_remote else t, result)
 
     def tolist(self):
         return self.inner.tolist()
+
+    def new_tensor(self, data, dtype=None):
+        return Remote(self.inner.new_tensor(data, dtype=dtype), self.device)
 
     def data_ptr(self):
         return self.inner.data_ptr()
