@@ -142,7 +142,7 @@ from qatkit.tuning.hessian import LanguageHessians
 from qatkit.tuning.rounding import language
 
 def counting(weight, *given, real=language.round_blocks):
-    print("rounds", os.environ.get("RANK"), weight.numel(), file=sys.stderr, flush=True)
+    os.write(2, f"\\nrounds {os.environ.get('RANK')} {weight.numel()}\\n".encode())
     return real(weight, *given)
 
 def killed(self, layers, real=LanguageHessians.of_next_block):

@@ -10,9 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from qatkit import kernels
-from qatkit.kernels import Grid, library, reference
+from qatkit.kernels import Grid, library, ownership, reference
 from qatkit.kernels.cpu import backend as cpu
 from qatkit.kernels.cpu import job, loops, memory
 from qatkit.kernels.grid import IQ4_LEVELS
@@ -276,6 +277,12 @@ def test_a_gradient_is_overwritten_only_if_nothing_else_holds_it(holder, learned
         kept = {"branch": dother, "captured": dy}.get(holder, held[0])
         assert not dx.any()
     assert held[0] == held[1] if holder == "nobody" else (torch.as_tensor(kept) == 2).all()
+
+
+def test_the_counts_of_a_sole_holder_do_not_depend_on_a_mode_that_is_on():
+    with FlopCounterMode(display=False), torch.inference_mode():
+        under_mode = ownership._unshared.__wrapped__()
+    assert under_mode == ownership._unshared.__wrapped__() is not None
 
 
 def test_no_two_variants_of_a_loop_share_a_cache_file():

@@ -104,7 +104,8 @@ def settle(options: Options) -> Settings:
     defaults: dict[str, Any] = {"steps": steps, "effort": effort, "memory": memory, **sizes}
     given: dict[str, Any] = {name: value for name, value in vars(options).items() if value is not None}
     given |= {"output": output, "is_folder": is_folder, "target": target.name, "loaded_recipe": recipe}
-    settings = Settings(**defaults | given | {"effort": effort}, given=frozenset(given))
+    values: dict[str, Any] = defaults | given | {"effort": effort}
+    settings = Settings(**values, given=frozenset(given))
     unused = [f"--{name}" for name in ("data", "eval", "steps", "report") if getattr(options, name)]
     if settings.is_float and unused:
         warn(f"--recipe {options.recipe} quantizes nothing, so the run does without {' and '.join(unused)}")

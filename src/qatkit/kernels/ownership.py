@@ -8,6 +8,7 @@ else holds vary between releases of PyTorch and of Python, so they are measured 
 import functools
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -54,6 +55,9 @@ def _unshared() -> tuple[int, ...] | None:
             found.append(counts)
             return g
 
-    with torch.inference_mode(False), torch.enable_grad():
+    def probe() -> None:
         Probe.apply(torch.zeros(_WORTH_OVERWRITING, device="cpu", requires_grad=True)).neg().sum().backward()
+
+    with ThreadPoolExecutor(1) as pool:  # The caller's thread may have a mode on, which would hold the gradient too.
+        pool.submit(probe).result()
     return found[0]

@@ -148,9 +148,10 @@ class ModelWeights:
 
         One that is mapped from a file gets another file. All of those are written first, since the disk may run full.
         """
+        ready: Iterable[tuple[Tensor, Tensor]]
         ready = ((self.parameters[name], self._without_adapters(name, tensor)) for name, tensor in values)
         if any(map(scratch.is_mapped, self.parameters.values())):
-            ready = iter([(parameter, scratch.copy(tensor.to(parameter.dtype))) for parameter, tensor in ready])
+            ready = [(parameter, scratch.copy(tensor.to(parameter.dtype))) for parameter, tensor in ready]
         for parameter, tensor in ready:
             if scratch.is_mapped(parameter):
                 parameter.data = tensor

@@ -232,7 +232,8 @@ def layer_hessians(walker: Walker, layers: Iterable[Layer], batches: list[Inputs
         shapes = torch.Size([layer.inputs] * 2), torch.Size(output_blocks(layer.outputs, SIDE))
         if (size := 4 * sum(shape.numel() for shape in shapes)) <= room:
             room -= size
-            hessians[layer.name] = Hessian(*(torch.zeros(shape, device=layer.weight.device) for shape in shapes))
+            inputs, outputs = (torch.zeros(shape, device=layer.weight.device) for shape in shapes)
+            hessians[layer.name] = Hessian(inputs, outputs)
 
     def watch(layer: LayerCall) -> Tensor | None:
         hessian, x = hessians[layer.name], layer.input.detach().clone()

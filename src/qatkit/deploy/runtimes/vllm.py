@@ -58,7 +58,7 @@ def _linear_in_pieces(linear: Callable[..., Tensor], /, *args: Any, **kwargs: An
     """A head that stays in float is the model's largest tensor."""
     if kwargs or args[1].dim() != 2 or args[1].dtype not in _HALVES:
         return _widened_op(linear, *args, **kwargs)
-    x, weight, bias = (*args, None)[:3]
+    x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
     result = x.new_empty((*x.shape[:-1], len(weight)), dtype=torch.float32)
     for some in row_pieces(weight.shape):
         result[..., some] = _widened_op(linear, x, weight[some], *(() if bias is None else (bias[some],)))
@@ -258,7 +258,7 @@ def _unpacked(stored: dict[str, Any], scheme: Any) -> Tensor:
     """Return a matrix in float32. compressed-tensors takes several times its memory, and so gets pieces of rows."""
     if scheme is None:
         return stored["weight"].float()
-    codes = stored.get("weight_packed", stored.get("weight"))
+    codes = stored["weight_packed" if "weight_packed" in stored else "weight"]
     height, result = (scheme.weights.block_structure or [1])[0], None
     width = codes.shape[1] * codes.element_size() * 8 // scheme.weights.num_bits
     for some in row_pieces((len(codes), width), multiple=height):

@@ -103,7 +103,7 @@ def _float_tensors(
         *(f.get("block_structure") for f in _weight_formats(quantization)),
     ]
     dequantized = functools.partial(_dequantized, [block for block in declared if block], shipped)
-    tensors = {name: tensor for name, tensor in stored.items() if not _NOT_A_WEIGHT.search(name)}
+    tensors: dict[str, Any] = {name: tensor for name, tensor in stored.items() if not _NOT_A_WEIGHT.search(name)}
     for weight, (codes, scales) in _pairs(stored).items():
         if dtype != torch.float32 and not (dtype == torch.bfloat16 and _are_powers_of_two(stored[scales])):
             dtype = torch.float32

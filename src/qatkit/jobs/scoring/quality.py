@@ -32,7 +32,7 @@ def verdict(scores: dict[str, Score], scored: Batches, settings: Settings, recip
     if (fault := ruin(ours, floats, len(scored.samples), generates=scored.loaded.task.generates)) is None:
         return None
     target, has_report = TARGETS[settings.target], settings.report is not None
-    remedy = advice(recipe.lower(), target, trained=settings.steps > 0, has_report=has_report)
+    remedy = advice(recipe.lower(), target, trained=bool(settings.steps), has_report=has_report)
     if UNTYPED in scores and ruin(scores[UNTYPED].as_data(), floats, len(scored.samples)):
         remedy = _FOR_TOKEN_TYPES
     return f"{settings.output} computes what the quantized model does, but that is ruined: {fault}. {remedy}"
@@ -76,6 +76,7 @@ def advice(recipe: str, target: Target, *, trained: bool, has_report: bool) -> s
     ladder = _WIDEST_FOR_LANGUAGE_MODELS if target.is_for_language_models else _WIDER_RECIPES
     wider = ladder[ladder.index(recipe) + 1 :] if recipe in ladder else ladder
     ways = [f"--recipe {name}" for name in wider if defaults.takes(target, as_recipe(name, target))][:2]
-    ways += ["more --steps and --data" if trained else "leaving out --steps 0, so that it trains"]
+    training = "--effort thorough" if target.is_for_language_models else "leaving out --steps 0"
+    ways += ["more --steps and --data" if trained else f"{training}, so that it trains"]
     ways += [f"{'the report' if has_report else '--report page.html'}, which names the layers that need more bits"]
     return f"Try {', or '.join(ways)}"

@@ -1,5 +1,7 @@
 """GPTQ's inner loop on a GPU: one launch for each wave of tiles. Nothing here waits for the device."""
 
+from typing import Any
+
 from triton import cdiv, next_power_of_2
 
 from qatkit.kernels.gpu import rounding_programs
@@ -30,10 +32,11 @@ def round_tiles(work: Work, wave: Wave) -> None:
     count, grid = 1 if work.tries is None else work.tries.shape[1], (work.step, work.lowest, work.highest)
     padded, slots, candidates = map(next_power_of_2, (block, cdiv(wave.width, block), count))
     room = slots * (padded + candidates * (2 if work.inputs is None else 2 + block))
+    tensors: tuple[Any, ...] = work.tensors()
     launch(
         rounding_programs.round_tiles,
         programs,
-        *work.tensors(),
+        *tensors,
         work.weights.new_empty(programs, room),
         (*map(float, search.limits), 2.0**-search.mantissa),
         *(side, in_group, length, count, *wave),

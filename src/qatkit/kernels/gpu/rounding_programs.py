@@ -11,6 +11,9 @@ The parts hand over through the program's ``room``. Every tensor is flat, with a
 that Triton has no layouts to convert.
 """
 
+# Triton takes no annotations on the tuples that grow in its unrolled loops.
+# mypy: disable-error-code="assignment, misc"
+
 import triton
 import triton.language as tl
 

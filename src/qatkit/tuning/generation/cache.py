@@ -48,7 +48,7 @@ def new_cache(config: Any, length: int) -> Any:
         if type(layer) in plain:
             cache.layers[index] = _in_place_layer()(length)
         elif hasattr(layer, "recurrent_states"):
-            cache.layers[index] = _states_on_disk(type(layer))(layer)
+            cache.layers[index] = _states_on_disk(layer.__class__)(layer)
     return cache
 
 
@@ -82,7 +82,7 @@ def _in_place_layer() -> Callable[[int], Any]:
 def _states_on_disk(kind: Any) -> Callable[[Any], Any]:
     class Layer(kind):
         def __init__(self, layer: Any) -> None:
-            vars(self).update(vars(layer))
+            self.__dict__ = dict(vars(layer))
 
         def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
             super().lazy_initialization(*args, **kwargs)

@@ -60,7 +60,7 @@ def _products(model: Any, plan: Plan) -> float:
         alike[weight.shape, weight in plan.on_cpu].append(weight)
     chosen = getattr(text_config(model), "num_experts_per_tok", None) or 1
     for (shape, on_cpu), (weight, *others) in alike.items():
-        rows, matrix, count = plan.rows, own_part(weight.detach()), 1 + len(others)
+        rows, matrix, count = plan.rows, own_part(weight.detach()), 1.0 + len(others)
         if len(shape) == 3:  # The rows spread over the experts, and some of those get none.
             busy = shape[0] * (1 - (1 - min(1, chosen / shape[0])) ** rows)
             rows, matrix, count = round(rows * chosen / busy), matrix[0], count * busy

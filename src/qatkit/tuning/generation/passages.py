@@ -52,7 +52,7 @@ class Openings:
         self._separator = [index for index in (*self.start, *pretrained, *ends) if index < self._known][:1]
         self.ends = {*ends, *self._separator}
         self._frame = _chat_frame(tokenizer)
-        self._decks = {texts: self._deck(texts) for texts in (*_DOCUMENTS, QUESTIONS)}
+        self._decks: dict[Any, Any] = {texts: self._deck(texts) for texts in (*_DOCUMENTS, QUESTIONS)}
         self._documents = itertools.cycle(_DOCUMENTS)
 
     def for_rows(self, lengths: Sequence[int]) -> list[list[Passage]]:

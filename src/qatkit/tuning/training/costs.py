@@ -87,7 +87,7 @@ class TuningCosts:
         """Return the peak bytes of what is on the device, and of what is on the CPU in any case."""
         longest, tokens = max(work.batches), sum(work.batches)
         heads = self.logits * _FLOAT * (self.width + 8 * chunk_rows(self.logits or 1))
-        peaks = [heads + self.logits * _FLOAT * self.width]
+        peaks: list[float] = [heads + self.logits * _FLOAT * self.width]
         kept = SAVED_BYTES + len(self.walker.layers) * longest * self.width * _FLOAT  # A step keeps each block's input.
         for layers, names in zip(self.walker.layers, self.walker.block_names, strict=True):
             shapes = [self.weights.matrix_shape(name) for name in layers]
@@ -200,11 +200,10 @@ class TuningCosts:
         device, block = self.walker.device, FIXED_BLOCK if number.blocks.whole_rows else number.blocks.size
         side = math.lcm(256, block) if device.type == "cpu" else 2048
         weight = torch.arange(2 * side * side, device=device).sin().view(-1, side)
-        factors = [
-            factorize(torch.eye(side, device=device).repeat(n, 1, 1), OUTPUT_DAMPING, b)
-            for n, b in ((1, block), (2, 1))
-        ]
-        return self._timed(lambda: round_blocks(weight, number, *factors * is_guided))[0] / weight.numel()
+        identity = torch.eye(side, device=device)
+        inputs = factorize(identity.repeat(1, 1, 1), OUTPUT_DAMPING, block) if is_guided else None
+        outputs = factorize(identity.repeat(2, 1, 1), OUTPUT_DAMPING) if is_guided else None
+        return self._timed(lambda: round_blocks(weight, number, inputs, outputs))[0] / weight.numel()
 
     def _timed(self, work: Callable[[], Any], runs: int = 2) -> tuple[float, Any]:
         """Return the seconds of the last of some runs, and its result. The first pays for kernels and fresh pages."""

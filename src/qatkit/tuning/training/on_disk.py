@@ -207,7 +207,7 @@ class OnDisk(Candidate):
 
     def best_weights(self) -> WeightSource:
         """Return those that the model is about to get."""
-        return self._source(self.best and self.best.snapshot)
+        return self._source(None if self.best is None else self.best.snapshot)
 
     def _may_change(self, name: str) -> bool:
         if name in self.weights.fixed or name in self.weights.kept:
