@@ -131,7 +131,7 @@ def run_qatkit(step):
         main(arguments)
     # With random weights, near ties flip, so such a model may count as ruined. Its file is verified all the same.
     assert stopped.value.code in ((0, 3) if is_stand_in else (0,)), step.code
-    assert "-o" not in arguments or Path(arguments[arguments.index("-o") + 1]).exists()
+    assert "-o" not in arguments or Path(arguments[arguments.index("-o") + 1]).exists() != ("--dry-run" in arguments)
 
 
 def run_torchrun(step):

@@ -199,8 +199,9 @@ def test_experts_in_mxfp4_keep_their_codes(build, tmp_path, monkeypatch):
     qatkit.prepare(model, EXAMPLE, "mxfp4", target="mlx", rules=[Rule("*.self_attn", weight=Format(bits=8))])
     assert exported(model, tmp_path).verified and both_logits(model, tmp_path, 2)[2] == "bfloat16"
     monkeypatch.setattr(runtime, "installed", lambda: False)
-    stored = dict(runtime.MlxSession(tmp_path / "out", None).weights())
-    assert torch.equal(stored[f"{FIRST}.mlp.experts.down_proj.weight"].mT, values)
+    stored = runtime.MlxSession(tmp_path / "out", None).weights()
+    pieces = [rows for name, rows in stored if name == f"{FIRST}.mlp.experts.down_proj.weight"]
+    assert torch.equal(torch.cat(pieces), values.mT.flatten(0, 1))
 
 
 @pytest.mark.slow
