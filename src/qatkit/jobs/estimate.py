@@ -24,6 +24,7 @@ from qatkit.tuning.walker import Walker
 _FRUGAL_LENGTH, _FRUGAL_SIDE = 256, 512
 _LATER_BYTES = 300e6  # Compiled kernels, pools and the allocator's slack, which the process has yet to take.
 _RUNTIME_SLOWNESS = 4  # A runtime's products, against PyTorch's. That varies widely with how it was built.
+_COLD = 1.25  # What is timed finds its data in the caches, and its pages mapped. The real work does not.
 _EXPORT_SECONDS = 5  # For the tokenizer, and to start the runtime's programs.
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -65,11 +66,10 @@ class Estimate(NamedTuple):
         minutes = self.seconds / 60
         time = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes:.0f} minutes" if minutes > 1.5 else None
         gpu = "" if self.device_memory is None else f", {rough_bytes(self.device_memory)} on the GPU"
+        frugal = ". To fit that memory, it tunes on short rows and smaller Hessians" if self.side < SIDE else ""
         return (
             f"Expecting about {rough_bytes(self.memory)} of memory{gpu}, {rough_bytes(self.disk)} of disk and "
-            f"{time or f'{self.seconds:.0f} seconds'}"
-            + ". To fit that memory, it tunes on short rows and smaller Hessians"
-            * (self.side < SIDE)
+            f"{time or f'{self.seconds:.0f} seconds'}{frugal}"
         )
 
     def as_data(self) -> dict[str, Any]:
@@ -128,12 +128,12 @@ def estimate(
             f"the run needs about {rough_bytes(found.disk - held)} of disk beside {settings.output}, and that has "
             f"{rough_bytes(free)} left; free some space, or choose another --output"
         )
-    seconds = found.seconds + spent
+    seconds = found.seconds
     if tuning is not None and work is not None and rates is not None:
         rounded = len([*done.glob("rounded-*")]) / max(len(tuning.rounded), 1) if done else 0
         seconds += tuning.seconds(work, 1 - rounded) + export.passes * sum(tuning.sizes.values()) * rates.load
         seconds += export.flops * rates.product * rates.exact + _RUNTIME_SLOWNESS * export.runtime_flops * rates.on_cpu
-    return from_all_ranks(found._replace(seconds=seconds + _EXPORT_SECONDS))[0]
+    return from_all_ranks(found._replace(seconds=spent + _COLD * seconds + _EXPORT_SECONDS))[0]
 
 
 def _require_memory(found: Estimate, settings: Settings, limit: float, gpu_limit: int) -> None:

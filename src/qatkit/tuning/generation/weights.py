@@ -14,9 +14,7 @@ GROUP = 32
 """So many neighbours in a rounded matrix share a scale."""
 DEVICE_TILE = 1 << 25
 """So many values are rounded or dequantized at a time on a GPU."""
-_CPU_TILE = (
-    1 << 18
-)  # For each thread. In float32 these stay in the CPU's cache between their conversion and their product.
+_CPU_TILE = 1 << 18  # For each thread. In float32 these stay in the cache between their conversion and their product.
 _FEWEST_ROWS = 256  # Of a tile. Each product packs its input again.
 
 

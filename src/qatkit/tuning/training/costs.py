@@ -24,9 +24,9 @@ from qatkit.tuning.logits import chunk_rows
 from qatkit.tuning.training.batch_stream import HELD_EVERY
 from qatkit.tuning.walker import SAVED_BYTES, EarlyExit, Walker
 
-_TIMED_TOKENS = 256
+_TIMED_TOKENS = 512
 _FLOAT = 4  # Bytes.
-_TRIANGLE = 0.6  # The share of a symmetric product that is computed.
+_TRIANGLE = 0.8  # Of the time of a whole product, for half of a symmetric one and for weighting its rows.
 _RUN_SECONDS = 1e-4  # What a run of the model takes for each block that it passes over.
 # How often the logits are gone through, as a softmax does it, to draw a gradient and to compare two models.
 _GRADIENT_SWEEPS, _SCORING_SWEEPS = 4, 12
@@ -120,11 +120,14 @@ class TuningCosts:
         tokens, stored = sum(work.batches) - held, sum(self.sizes.values())
         active = sum(self._active(own) for own in layers)
         passing = len(layers) ** 2 * _RUN_SECONDS * len(work.batches) / sum(work.batches)
-        forward = active * rates.forward + passing
+        # In rows that are longer than the timed one, attention does as much more as so many weights would.
+        length = sum(count**2 for count in work.batches) / sum(work.batches)
+        attention = len(layers) * self.width * max(length - _TIMED_TOKENS, 0)
+        forward = (active + attention) * rates.forward + passing
         score = rates.exact * (forward + 2 * head) + _SCORING_SWEEPS * self.logits * rates.logit
-        hessians = 2 * _TRIANGLE * sum(sum(self._hessian_values(own, work.side, of_experts=True)) for own in layers)
+        hessians = _TRIANGLE * sum(sum(self._hessian_values(own, work.side, of_experts=True)) for own in layers)
         gradient = 2 * head + _GRADIENT_SWEEPS * self.logits * rates.logit
-        backward = forward + active * rates.backward + hessians * rates.product
+        backward = forward + (active + 3 * attention) * rates.backward + hessians * rates.forward
         plain, guided = (sum(self._rounding(name, guided) for name in self.rounded) / ranks for guided in (False, True))
         before = plain + (held + work.scored) * (forward + score) + tokens * (forward + gradient)
         after = (held + work.scored) * score + 16 * stored * rates.load
@@ -146,12 +149,10 @@ class TuningCosts:
             product, softmax = self._timed(lambda: x @ x)[0], self._timed(lambda: logits.softmax(1))[0]
         exact, on_cpu = product, product / 2 / side**3
         if walker.device.type != "cpu":
+            small = x[:1024, :1024].cpu()
+            on_cpu = self._timed(lambda: small @ small)[0] / 2 / len(small) ** 3
             with full_precision():
-                small = x[:1024, :1024].cpu()
-                exact, on_cpu = (
-                    self._timed(lambda: x @ x)[0],
-                    self._timed(lambda: small @ small)[0] / 2 / len(small) ** 3,
-                )
+                exact = self._timed(lambda: x @ x)[0]
         count = max(1, self._active(walker.layers[0]))
         size = sum(map(torch.numel, block.values()))
         usual = product / 2 / side**3, forward / count, backward / count, load / size, softmax / logits.numel()
@@ -161,9 +162,8 @@ class TuningCosts:
         """Return the seconds for each token that the first block takes forward, and backward."""
         walker, own = self.walker, {tensor.untyped_storage().data_ptr() for tensor in block.values()}
         length = min(_TIMED_TOKENS, (getattr(self.config, "max_position_embeddings", None) or _TIMED_TOKENS) // 2)
-        ids = (
-            torch.arange(length * (1 if walker.device.type == "cpu" else 8), device="cpu").view(-1, length) % self.rows
-        )
+        rows = 1 if walker.device.type == "cpu" else 4
+        ids = torch.arange(rows * length, device="cpu").view(rows, length) % self.rows
         saved: dict[int, int] = {}
 
         def note(x: Tensor) -> Tensor:
