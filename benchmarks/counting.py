@@ -20,7 +20,8 @@ from qatkit.kernels.cpu.rounding import round_tiles
 from qatkit.kernels.rounding import Wave, Work
 from qatkit.quantizers import gptq
 from qatkit.support import scratch
-from qatkit.tuning import backward, generation, hessian, walker
+from qatkit.tuning import backward, generation, walker
+from qatkit.tuning.hessian.language import LanguageHessians
 from qatkit.tuning.training import costs, on_disk, trainer
 from tests.devices import CPU, FIRST, Devices, Remote
 
@@ -33,7 +34,7 @@ PHASES = {
     "validation": [(on_disk.OnDisk, "start"), (on_disk.OnDisk, "correct")],
     "smoothing": [(on_disk, "smoothing_factors")],
     "forward": [(backward.BackwardWalk, "go_forward")],
-    "backward": [(hessian.LanguageHessians, name) for name in ("_start", "of_next_block", "of_ends")],
+    "backward": [(LanguageHessians, name) for name in ("_start", "of_next_block", "of_ends")],
     "rounding": [(on_disk, "round_language_model")],
     "distillation": [(trainer.Trainer, "run")],
     "writing": [(on_disk.OnDisk, "finish")],

@@ -15,7 +15,7 @@ from qatkit.deploy.writers.gguf import writer
 from qatkit.jobs.loading import preprocessing
 from qatkit.models.pretrained import edited
 from qatkit.tuning import generation
-from qatkit.tuning.hessian import LanguageHessians
+from qatkit.tuning.hessian.language import LanguageHessians
 from tests.families import FAMILIES
 from tests.language_models import build
 from tests.support import torchrun

@@ -17,7 +17,7 @@ from qatkit.jobs import estimate, output
 from qatkit.support import scratch
 from qatkit.support.sizes import as_bytes
 from qatkit.tuning import generation
-from qatkit.tuning.hessian import LanguageHessians
+from qatkit.tuning.hessian.language import LanguageHessians
 from qatkit.tuning.rounding import language
 from qatkit.tuning.training.costs import TuningCosts
 from qatkit.tuning.training.scoring import TextScorer
@@ -138,7 +138,7 @@ def test_an_early_error_leaves_no_checkpoint_and_old_work_is_never_used(command,
 WATCHED = """
 import os, sys
 from qatkit.cli import main
-from qatkit.tuning.hessian import LanguageHessians
+from qatkit.tuning.hessian.language import LanguageHessians
 from qatkit.tuning.rounding import language
 
 def counting(weight, *given, real=language.round_blocks):

@@ -86,7 +86,11 @@ def test_a_model_whose_layers_differ_in_their_sizes_is_tuned(changes, prepare, t
 
 @pytest.mark.parametrize(
     ("name", "implementation"),
-    [("mixtral", "eager"), ("gpt_oss", "batched_mm"), ("mixtral", "batched_mm"), ("gpt_oss", "grouped_mm")],
+    [
+        ("mixtral", "eager"),
+        *(pytest.param(name, "batched_mm", marks=pytest.mark.slow) for name in ("gpt_oss", "mixtral")),
+        ("gpt_oss", "grouped_mm"),
+    ],
 )
 def test_experts_are_tuned_however_the_model_picks_them(name, implementation, prepare, tmp_path):
     exact, data = FAMILIES[name](tmp_path, num_hidden_layers=1, layer_types=["full_attention"]), batches(3)

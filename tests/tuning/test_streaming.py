@@ -13,7 +13,8 @@ from qatkit.run.engine import engine_of
 from qatkit.support import scratch
 from qatkit.support.store import Store
 from qatkit.tuning.backward import BackwardWalk
-from qatkit.tuning.hessian import Hessian, LanguageHessians
+from qatkit.tuning.hessian import Hessian
+from qatkit.tuning.hessian.language import LanguageHessians
 from qatkit.tuning.training.effort import EFFORTS
 from qatkit.tuning.training.trainer import Trainer
 from qatkit.tuning.walker import Walker

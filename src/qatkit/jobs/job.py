@@ -229,7 +229,8 @@ class Job:
         """Say what the run will take, and refuse it if that can't fit."""
         settings, checkpoint, count, text = self.settings, self.checkpoint, self.process.ranks, None
         if self.writes_text and not settings.is_float:
-            tokens, _, scored = generated_tokens(self.loaded, settings, count)
+            tokens, rows, scored = generated_tokens(self.loaded, settings, count)
+            checkpoint.require({"--max-length or --eval-samples": [tokens, rows, scored]}, shown=False)
             text = Text(None, tokens, scored or (settings.eval_samples or 0) * self.loaded.tokens // count)
         elif not settings.is_float:
             sizes = [batch["input_ids"].numel() for batch in self.dataset.training]

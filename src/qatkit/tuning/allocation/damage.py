@@ -13,7 +13,8 @@ from qatkit.run.engine import Engine
 from qatkit.snapshots import evaluating
 from qatkit.support.store import Store
 from qatkit.support.torch_internals import full_precision
-from qatkit.tuning.hessian import LanguageHessians, draw
+from qatkit.tuning.hessian import draw
+from qatkit.tuning.hessian.language import LanguageHessians
 from qatkit.tuning.walker import Walker
 
 _SAMPLED_ROWS = 32

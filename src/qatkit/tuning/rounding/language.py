@@ -19,7 +19,8 @@ from qatkit.quantizers.scale_search import Rounded, concatenated, round_blocks
 from qatkit.support.collectives import from_all_ranks, own_share, rank_count, this_rank
 from qatkit.support.progress import track
 from qatkit.support.store import Store, Tensors
-from qatkit.tuning.hessian import BlockHessians, Hessian, LanguageHessians
+from qatkit.tuning.hessian import Hessian
+from qatkit.tuning.hessian.language import BlockHessians, LanguageHessians
 from qatkit.tuning.pruning import Pruned
 from qatkit.tuning.walker import Walker
 

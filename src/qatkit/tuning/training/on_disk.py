@@ -24,7 +24,8 @@ from qatkit.support.torch_internals import full_precision
 from qatkit.targets import target_named
 from qatkit.targets.gguf.template import template_of
 from qatkit.tuning.calibration import is_calibrated
-from qatkit.tuning.hessian import SIDE, LanguageHessians
+from qatkit.tuning.hessian import SIDE
+from qatkit.tuning.hessian.language import LanguageHessians
 from qatkit.tuning.logits import Head, divergence_gradient
 from qatkit.tuning.pruning import find_pruned, off_zero
 from qatkit.tuning.rounding.language import round_language_model, search_scales

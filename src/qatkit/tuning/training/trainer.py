@@ -69,7 +69,8 @@ class Trainer:
         if steps is None and effort is not None:
             steps = round(_STEPS * effort.step_factor) if on_disk is None else effort.steps_for(engine)
         self.steps = _STEPS if steps is None else steps
-        tokens = (effort or EFFORTS[DEFAULT_EFFORT]).tokens_for(hidden_size(model)) // rank_count() if by_blocks else 0
+        usual = effort or EFFORTS[DEFAULT_EFFORT]
+        tokens = usual.tokens_for(hidden_size(engine.root)) // rank_count() if by_blocks else 0
         count = 1 if by_blocks and effort else FIRST_BATCHES
         holds_back = on_disk is not None or evaluate is None
         self.stream = BatchStream(engine, batches, holds_back=holds_back, count=count, tokens=tokens)
