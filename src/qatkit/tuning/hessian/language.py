@@ -23,6 +23,7 @@ from qatkit.tuning.walker import LayerCall, Walker
 
 _SIGN_ROWS = 96  # In each of two tables of random signs.
 _EVEN_TOKENS = 0.75  # The share of an input factor in which all tokens count alike.
+_EVEN_ROUTED = 0.25  # The same for an expert, whose gradients also tell its router's weight for each token.
 _TEMPERING = 0.75  # With 1, all gradients would be brought to one length.
 _TINY = 1e-30
 
@@ -36,7 +37,7 @@ class _Use:
     squares: Tensor
 
 
-def _token_weights(x: Tensor, squares: list[Tensor], counts: Tensor) -> Tensor:
+def _token_weights(x: Tensor, squares: list[Tensor], counts: Tensor, even: float) -> Tensor:
     """Return how much each row counts in an input factor, given the squared gradients of the layers that read it.
 
     In the even share, rows are brought to one length. Otherwise an attention sink, which may be a thousand times as
@@ -46,7 +47,7 @@ def _token_weights(x: Tensor, squares: list[Tensor], counts: Tensor) -> Tensor:
     counts = counts * (lengths > _TINY)
     usual = (lengths.log() @ counts / counts.sum().clamp_min(1)).exp()
     relative = torch.stack([own / own.sum().clamp_min(_TINY) for own in squares]).mean(0) * counts.sum()
-    return _EVEN_TOKENS * counts * (usual / lengths).clamp_max(4) + (1 - _EVEN_TOKENS) * relative
+    return even * counts * (usual / lengths).clamp_max(4) + (1 - even) * relative
 
 
 def _tempering(squares: Tensor) -> Tensor:
@@ -113,7 +114,8 @@ class BlockHessians:
                 squares = [other.squares for other in uses if len(other.x) == len(use.x)]
                 has_tokens = len(use.x) == len(real) and names[0] not in self.routed
                 counts = real if has_tokens else (use.squares > 0).float()
-                weights = use.squares if self._is_diagonal else _token_weights(use.x, squares, counts)
+                even = _EVEN_ROUTED if names[0] in self.routed else _EVEN_TOKENS
+                weights = use.squares if self._is_diagonal else _token_weights(use.x, squares, counts, even)
                 if names[0] in self.routed:
                     self.routed[names[0]].add(use.x * weights.sqrt().unsqueeze(1), use.experts)
                 else:
