@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from qatkit.formats.pieces import row_pieces
 from qatkit.kernels.cpu import memory
 from qatkit.models.offloaded import without_device_map, work_device
 from qatkit.models.pretrained import cache_keyword, pretrained_in
@@ -42,7 +43,6 @@ Replacements = Mapping[Any, Callable[..., Any]]
 
 SAVED_BYTES = 3e8  # Backward runs blocks again rather than keep more than about this.
 _HALVES = (torch.bfloat16, torch.float16)
-_TABLE_ROWS = 4096
 
 
 class LayerCall(NamedTuple):
@@ -144,8 +144,8 @@ class Walker:
         """Return a tensor on the walker's device, and in float32 if it is a float. It crosses in its own type."""
         if isinstance(tensor, LazyTable):
             whole = torch.empty(tensor.shape, dtype=torch.float32, device=self.device)
-            for start in range(0, len(whole), _TABLE_ROWS):
-                whole[start : start + _TABLE_ROWS] = tensor[slice(start, start + _TABLE_ROWS)]
+            for some in row_pieces(tensor.shape):
+                whole[some] = tensor[some]
             return whole
         if tensor.is_cpu and self.device.type == "cpu" and tensor.dtype in _HALVES and not tensor.requires_grad:
             return memory.empty_like(tensor, torch.float32).copy_(tensor)  # Fresh pages would take most of the time.

@@ -77,14 +77,13 @@ class Hessian:
             for start, end in _panels(factor.shape[-1]) if factor is not None and factor.dim() > 1 else ():
                 factor[..., :start, start:end] = factor[..., start:end, :start].mT  # type: ignore[index]
 
-    def add_tokens(self, x: Tensor | None, gradient: Tensor) -> Tensor:
+    def add_tokens(self, x: Tensor, gradient: Tensor) -> Tensor:
         """Add a linear layer's call, with each token as a sample of its own. Return each one's squared gradient."""
         rows = gradient.flatten(0, -2)
         squares = torch.linalg.vector_norm(rows, dim=1).square()
         if self.outputs is not None:
             self.add_outputs(rows)
-        if x is not None:
-            self.add_inputs(x.flatten(0, -2), squares)
+        self.add_inputs(x.flatten(0, -2), squares)
         return squares
 
     def add_images(self, call: Call, random: torch.Generator, x: Tensor, gradient: Tensor) -> None:

@@ -270,13 +270,9 @@ class OnDisk(Candidate):
     def finish(self) -> None:
         if self.best is None or (offsets := self.best.snapshot) is None or not self.options.writes:
             return
-        originals = None
-        if self.options.remembers:  # A mapped weight gets another file, so its present one needs no copy.
-            changed = {plain_name(name): self.weights.parameters[name].data for name in self._changed(offsets)}
-            mapped = {name: values for name, values in changed.items() if scratch.is_mapped(values)}
-            others = {name: values for name, values in changed.items() if name not in mapped}
-            originals = parked(others | self.originals)
-            originals = None if originals is None else mapped | originals
+        # A mapped weight gets another file, so ``parked`` keeps its present data without a copy.
+        changed = {plain_name(name): self.weights.parameters[name].data for name in self._changed(offsets)}
+        originals = parked(changed | self.originals) if self.options.remembers else None
         self._write(offsets)
         remember(self.engine, originals)
 
