@@ -105,5 +105,4 @@ def _mapping(file: IO[bytes], size: int) -> Tensor:
 def _as(data: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Return the first bytes as a tensor that is no view, so that it counts its own versions."""
     tensor = torch.empty(0, dtype=dtype, device="cpu")
-    start, strides = data.storage_offset() // dtype.itemsize, torch.empty(shape, device="meta").stride()
-    return mark_mapped(tensor.set_(data.untyped_storage(), start, shape, strides))
+    return mark_mapped(tensor.set_(data.untyped_storage(), data.storage_offset() // dtype.itemsize, shape))
