@@ -120,8 +120,9 @@ def tile_rows(weight: Held) -> int:
 
 def _linear(x: Tensor, weight: Held, bias: Any = None) -> Tensor:
     rows, step = x.reshape(-1, x.shape[-1]).to(weight.values.device, weight.work_dtype), tile_rows(weight)
-    result = rows.new_empty(len(rows), weight.shape[0])
+    # With the weight on the left, a CPU multiplies few rows up to half as fast again.
+    columns, result = rows.T.contiguous(), rows.new_empty(weight.shape[0], len(rows))
     for some in (slice(start, start + step) for start in range(0, weight.shape[0], step)):
-        torch.mm(rows, weight.part(some).floats().T, out=result[:, some])
-    result = result.view(*x.shape[:-1], weight.shape[0]).to(weight.device, weight.dtype)
+        torch.mm(weight.part(some).floats(), columns, out=result[some])
+    result = result.T.contiguous().view(*x.shape[:-1], weight.shape[0]).to(weight.device, weight.dtype)
     return result if bias is None else result.add_(bias)
