@@ -62,7 +62,7 @@ def test_each_family_writes_text_and_is_tuned_block_by_block(name, prepare, tmp_
     plain = divergence(model, exact, unseen)
     with torch.no_grad():
         walker, rows = Walker(engine_of(model)), Inputs((), unseen[0])
-        smoothed = smoothing_factors(walker, [rows], set(walker.weights.quantizers))
+        smoothed = smoothing_factors(walker, [rows], set(walker.weights.parameters))
         hidden = [walker.run(rows, source) for source in (smoothed, walker.weights.original)]
     assert (hidden[0] - hidden[1]).norm() < 1e-3 * hidden[1].norm()
     tuning = Trainer(model, batches(4, rows=8), steps=1)

@@ -98,7 +98,7 @@ def generated_tokens(loaded: LoadedModel, settings: Settings, ranks: int) -> tup
         return tokens, 0, 0
     length = generation.batch_shapes(loaded.model, tokens, length)[-1][1]
     asked = settings.eval_samples if "eval_samples" in settings.given else None
-    rows = math.ceil((asked or max(1, min(_SCORED_TOKENS, tokens * ranks // 4) // length)) / ranks)
+    rows = math.ceil((asked or max(1, min(_SCORED_TOKENS, tokens * ranks // 8) // length)) / ranks)
     return tokens, rows, rows * length
 
 

@@ -14,37 +14,36 @@ from qatkit.support.collectives import max_over_ranks
 from qatkit.support.progress import track
 from qatkit.tuning.sensitivity import Probe
 from qatkit.tuning.smoothing.factors import ChannelFactors, exact_in_half
-from qatkit.tuning.smoothing.formulas import rms_ratio
+from qatkit.tuning.smoothing.formulas import mild_rms_ratio, rms_ratio
 from qatkit.tuning.smoothing.pairs import Pair, find_pairs
 from qatkit.tuning.smoothing.search import SAMPLED_BATCHES, best_factors, sample_layers
 from qatkit.tuning.smoothing.statistics import channel_sizes, input_statistics
 from qatkit.tuning.walker import Walker
 
-_UNSEARCHED_BATCHES = 4
+_MOST_BATCHES, _BATCH_SHARE = 4, 8  # Without a search, one batch in so many gives the statistics.
 
 Change = tuple[Pair, Tensor]
 
 
 def smoothing_factors(walker: Walker, batches: list[Inputs], names: set[str]) -> ChannelFactors:
-    """Return the factors of ``rms_ratio`` for the weights in ``names``, which are about to be rounded.
-
-    No other matrix gets factors, nor does a vector that is frozen.
-    """
+    """Return factors for the parameters in ``names``: the weights that are about to be rounded, and some vectors."""
     original = walker.weights.original
     factors = ChannelFactors(walker.weights.parameters, original, walker.device)
-    inputs = input_statistics(walker, original, batches[:_UNSEARCHED_BATCHES], {factors.tensors[n] for n in names})
+    count, free = min(max(len(batches) // _BATCH_SHARE, 1), _MOST_BATCHES), {factors.tensors[name] for name in names}
+    inputs = input_statistics(walker, original, batches[:count], free)
+    formula = rms_ratio if walker.weights.input_quantizers else mild_rms_ratio
     for statistics in inputs.values():
         statistics.share_among_ranks()
     with walker.without_adapters(), walker.engine.running(None):
         pairs = find_pairs(walker.model, batches[0].map(lambda tensor: tensor[:1, :3] if tensor.dim() == 2 else tensor))
     for pair in pairs:
-        if all(tensor in inputs or (tensor.dim() == 1 and tensor.requires_grad) for tensor in pair.tensors):
+        if all(tensor in inputs or (tensor.dim() == 1 and tensor in free) for tensor in pair.tensors):
             weights = [walker.to_device(original(factors.names[sink.tensor])) for sink in pair.sinks]
             sizes = channel_sizes(pair, [inputs[sink.tensor] for sink in pair.sinks], weights)
             # Matrices are read in float32, so only a vector among the sources could be rounded.
             sources = [original(factors.names[source.tensor]) for source in pair.sources]
             has_vector = any(source.dim() == 1 for source in sources)
-            factors.add(pair, exact_in_half(rms_ratio(sizes), sources if has_vector else []))
+            factors.add(pair, exact_in_half(formula(sizes), sources if has_vector else []))
     return factors
 
 

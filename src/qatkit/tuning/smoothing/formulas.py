@@ -43,9 +43,21 @@ def rms_ratio(sizes: ChannelSizes) -> Tensor:
 
     An outlier channel sets the scale of its whole token, and an error in its weights costs the most. Both call for it.
     """
-    ratios = (sizes.input_energy / sizes.weight_energy).nan_to_num(0, 0, 0).cpu()
-    factors = torch.where(ratios > 0, (ratios / ratios.median()).nan_to_num(1, 1) ** 0.25, 1)
-    return factors.clamp(1 / _RMS_RATIO_LIMIT, _RMS_RATIO_LIMIT)
+    return _of_energies(sizes, 1 / 4, _LIMIT**2)
+
+
+def mild_rms_ratio(sizes: ChannelSizes) -> Tensor:
+    """Return about the root of ``rms_ratio``, for a layer whose input is in float or has a scale for each block.
+
+    GPTQ already spares the weights of an outlier channel, so the whole factor would only coarsen their neighbours. A
+    channel that is quiet on this text keeps its precision, since other text may need it.
+    """
+    return _of_energies(sizes, 1 / 8, 1)
+
+
+def _of_energies(sizes: ChannelSizes, strength: float, floor: float) -> Tensor:
+    inputs, weights = _centered(sizes.input_energy.cpu(), floor), _centered(sizes.weight_energy.cpu(), _LIMIT**2)
+    return (strength * (inputs - weights)).exp2().clamp(1 / _RMS_RATIO_LIMIT, _RMS_RATIO_LIMIT)
 
 
 CANDIDATES: tuple[Formula, ...] = (

@@ -20,7 +20,8 @@ class InputStatistics:
 
     Attributes:
         peaks: ``[3, inputs]``: the greatest of −x, the greatest of x, and the greatest RMS that a batch had.
-        energy: the sum of x² over all rows that are not padding.
+        energy: the sum of x² over all rows that are not padding. Each is first brought to a length of 1, or an
+            attention sink would outweigh all the others.
     """
 
     def __init__(self, width: int, device: torch.device) -> None:
@@ -30,7 +31,7 @@ class InputStatistics:
     def add(self, rows: Tensor, real: Tensor) -> None:
         """Take a batch as ``[rows, inputs]``. ``real`` is 1 for each row that counts, and 0 for padding."""
         squares = rows.square()
-        self.energy += real @ squares
+        self.energy += real @ (squares / squares.sum(1, keepdim=True)).nan_to_num_(0)
         self.peaks = torch.maximum(self.peaks, torch.stack([-rows.amin(0), rows.amax(0), squares.mean(0).sqrt()]))
 
     def share_among_ranks(self) -> None:

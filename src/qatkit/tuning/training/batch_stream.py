@@ -18,6 +18,8 @@ from qatkit.tuning.walker import token_ids
 
 FIRST_BATCHES = 72
 HELD_EVERY, _MOST_HELD = 9, 0.25
+FEW_HELD = 512
+"""So many tokens are enough to tell whether rounding with GPTQ beats plain rounding."""
 _KEPT_BYTES = 1 << 30
 _LOADER_SETTINGS = (
     "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator",
@@ -44,9 +46,19 @@ class BatchStream:
     """
 
     def __init__(
-        self, engine: Engine, batches: Iterable[Any], *, holds_back: bool, count: int = FIRST_BATCHES, tokens: int = 0
+        self,
+        engine: Engine,
+        batches: Iterable[Any],
+        *,
+        holds_back: bool,
+        count: int = FIRST_BATCHES,
+        tokens: int = 0,
+        holds_few: bool = False,
     ) -> None:
-        """The first batches are ``count`` many, or as many more as it takes to have so many ``tokens``."""
+        """The first batches are ``count`` many, or as many more as it takes to have so many ``tokens``.
+
+        If it ``holds_few``, it holds back no more batches once it has ``FEW_HELD`` tokens.
+        """
         self._engine, self._source, self._bytes = engine, check_batches(batches), 0
         self._held_rows, self._seen_rows, self._by_rows = set[Hashable](), set[Hashable](), True
         self.held: list[Batch] = []
@@ -65,16 +77,18 @@ class BatchStream:
         if not self.sample:
             raise QuantizationError("finetune needs batches, but there were none (a generator can be read only once)")
         if holds_back:
-            self._hold_back(self.sample)
+            self._hold_back(self.sample, holds_few)
         self.length = len(self.sample) if self._is_spent() else None
         self.held = self.held or self.sample[:1]
 
-    def _hold_back(self, head: list[Batch]) -> None:
+    def _hold_back(self, head: list[Batch], holds_few: bool) -> None:
         rows = [self._rows(batch) for batch in head]
         if len({some[0] for some in rows}) == 1:  # The first axis is then time, and all sequences start alike.
             self._by_rows = False
             rows = [self._rows(batch) for batch in head]
         places = _held_places(rows)
+        if holds_few:
+            places = places[: few_held([token_ids(head[place].inputs).numel() for place in places])]
         self.held, self._held_rows = [head[p] for p in places], {row for p in places for row in rows[p]}
         self.sample = list(self._not_held(head))
 
@@ -144,6 +158,11 @@ def _held_places(batches: Sequence[Sequence[Hashable]]) -> list[int]:
             break
         places.append(place)
     return places
+
+
+def few_held(sizes: Sequence[int]) -> int:
+    """Return how many of the first batches, which have so many tokens, it takes to have ``FEW_HELD``."""
+    return 1 + sum(total < FEW_HELD for total in itertools.accumulate(sizes))
 
 
 def _free_places(rows: Sequence[Hashable], held: Container[Hashable]) -> list[int]:

@@ -21,7 +21,7 @@ from qatkit.support.torch_internals import fast_products, full_precision, tree_m
 from qatkit.tuning.experts import MOST_BYTES
 from qatkit.tuning.hessian import output_blocks
 from qatkit.tuning.logits import chunk_rows
-from qatkit.tuning.training.batch_stream import HELD_EVERY
+from qatkit.tuning.training.batch_stream import HELD_EVERY, few_held
 from qatkit.tuning.walker import SAVED_BYTES, EarlyExit, Walker
 
 _TIMED_TOKENS = 512
@@ -116,7 +116,8 @@ class TuningCosts:
     def seconds(self, work: Work, blocks_left: float = 1) -> float:
         """Return the time of all that is not text or export. ``blocks_left`` is the share that a stopped run left."""
         rates, layers, ranks = self.rates, self.walker.layers, rank_count()
-        held, head = sum(work.batches[::HELD_EVERY]), 2 * self.logits * self.width * rates.product
+        ninths, head = work.batches[::HELD_EVERY], 2 * self.logits * self.width * rates.product
+        held = sum(ninths if work.steps else ninths[: few_held(ninths)])
         tokens, stored = sum(work.batches) - held, sum(self.sizes.values())
         active = sum(self._active(own) for own in layers)
         passing = len(layers) ** 2 * _RUN_SECONDS * len(work.batches) / sum(work.batches)

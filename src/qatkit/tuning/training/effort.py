@@ -39,7 +39,7 @@ EFFORTS = {
     effort.name: effort
     for effort in (
         Effort("quick", 4608, 0, 0, 0.25),
-        Effort("standard", 18_432, 0, 16, 1),
+        Effort("standard", 16_896, 0, 16, 1),
         Effort("thorough", 73_728, 64, 128, 4),
     )
 }

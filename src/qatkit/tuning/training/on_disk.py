@@ -21,7 +21,6 @@ from qatkit.support.collectives import from_all_ranks, max_over_ranks
 from qatkit.support.errors import warn
 from qatkit.support.store import Store
 from qatkit.support.torch_internals import full_precision
-from qatkit.targets import target_named
 from qatkit.targets.gguf.template import template_of
 from qatkit.tuning.calibration import is_calibrated
 from qatkit.tuning.hessian import SIDE
@@ -149,9 +148,17 @@ class OnDisk(Candidate):
 
     def _smoothing_factors(self) -> Tensors:
         """After smoothing, a static range would no longer fit its channels."""
-        if target_named(self.engine.plan.target).ggml or self.engine.activations() or not self.names:
+        if self.engine.activations() or not self.names:
             return {}
-        return smoothing_factors(self.walker, self.sample, self.names).state()
+        return smoothing_factors(self.walker, self.sample, {*self.names, *self._vectors()}).state()
+
+    def _vectors(self) -> Iterator[str]:
+        """Yield the norms and biases that are not frozen, and whose values reach the file."""
+        template = template_of(self.engine.root)
+        for name, vector in self.weights.parameters.items():
+            reaches_file = name not in self.walker.idle_names and (template is None or template.lets_train(name))
+            if vector.dim() == 1 and vector.requires_grad and reaches_file:
+                yield name
 
     @contextlib.contextmanager
     def training(self, steps: int, checks: Collection[int]) -> Iterator[TrainingStep]:
@@ -189,13 +196,11 @@ class OnDisk(Candidate):
         rates = {name: _RATE * 2.0 ** -weights.quantizers[name].format.bits for name in names}
         offsets = {name: scratch.zeros_like(weights.quantizers[name].learned) for name in names}  # type: ignore[arg-type]
         typical, pruned = sum(rates.values()) / max(len(rates), 1), dict[Tensor, Tensor]()
-        template = template_of(self.engine.root)
-        for name, vector in weights.parameters.items():
-            reaches_file = name not in self.walker.idle_names and (template is None or template.lets_train(name))
-            if vector.dim() == 1 and vector.requires_grad and reaches_file:
-                offsets[name] = torch.zeros_like(vector, dtype=torch.float32)
-                rates[name] = typical * float(self._float(name).abs().float().cpu().median())
-                pruned |= {offsets[name]: self.pruned[vector]} if vector in self.pruned else {}
+        for name in self._vectors():
+            vector = weights.parameters[name]
+            offsets[name] = torch.zeros_like(vector, dtype=torch.float32)
+            rates[name] = typical * float(self._float(name).abs().float().cpu().median())
+            pruned |= {offsets[name]: self.pruned[vector]} if vector in self.pruned else {}
         by_tensor = {offsets[name].requires_grad_(): rate for name, rate in rates.items()}
         return offsets, Optimizer(by_tensor, steps, pruned, self.walker.device)
 

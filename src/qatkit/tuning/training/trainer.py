@@ -73,7 +73,8 @@ class Trainer:
         tokens = usual.tokens_for(hidden_size(engine.root)) // rank_count() if by_blocks else 0
         count = 1 if by_blocks and effort else FIRST_BATCHES
         holds_back = on_disk is not None or evaluate is None
-        self.stream = BatchStream(engine, batches, holds_back=holds_back, count=count, tokens=tokens)
+        few = on_disk is not None and not self.steps
+        self.stream = BatchStream(engine, batches, holds_back=holds_back, count=count, tokens=tokens, holds_few=few)
         self.candidate: Candidate
         if on_disk is not None:
             self.candidate = OnDisk(engine, self.stream, score, on_disk)
