@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 import qatkit
-from qatkit.deploy.runtimes import ort
 from qatkit.jobs.scoring import speed
 from qatkit.jobs.scoring.scorer import Score
 from tests.jobs import samples
@@ -41,17 +40,16 @@ def test_a_speed_is_said_in_words(ours, words):
 
 
 @pytest.mark.parametrize(
-    ("fields", "vnni", "advice"),
+    ("fields", "advice"),
     [
-        ({}, True, "Use --target onnxruntime-vnni"),
-        ({"float_ops": {"Mish": 7}}, False, "around 7 Mish"),
-        ({"float_layers": {"a": "no kernel", "b": "no kernel"}}, True, "2 layers compute in float (no kernel)"),
-        ({"target": "qnn"}, True, "time it there"),
-        ({"target": "litert"}, True, "Arm CPUs"),
+        ({}, "gain too little on layers of these shapes"),
+        ({"float_ops": {"Mish": 7}}, "around 7 Mish"),
+        ({"float_layers": {"a": "no kernel", "b": "no kernel"}}, "2 layers compute in float (no kernel)"),
+        ({"target": "qnn"}, "time it there"),
+        ({"target": "litert"}, "Arm CPUs"),
     ],
 )
-def test_a_slower_file_gets_a_cause_and_a_remedy(fields, vnni, advice, monkeypatch):
-    monkeypatch.setattr(ort, "has_vnni", lambda: vnni)
+def test_a_slower_file_gets_a_cause_and_a_remedy(fields, advice):
     usual = {"path": Path("a"), "size": 1, "float_size": 4, "inputs": {}, "outputs": (), "float_layers": {}}
     result = qatkit.ExportResult(**usual | fields, integer_layers=("c",))
     scores = {"float": Score(size=4, latency_ms=2.0), "trained": Score(size=1, latency_ms=3.8)}

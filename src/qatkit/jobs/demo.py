@@ -18,7 +18,6 @@ from qatkit.support.files import publish_all, scratch
 from qatkit.support.progress import track
 
 BATCH_SIZE, TIMED_BATCH, SEEDS = 32, 256, 3
-TARGET = "onnxruntime-7bit"  # Exact on every CPU, and on the fast kernels of each.
 TWO_BITS = qatkit.Recipe(weight=qatkit.Format(bits=2, range="learned"), edge_bits=8)
 FLOAT, INT8, ROUNDED, TRAINED = "float", "int8, rounded", "2-bit weights, rounded", "2-bit weights, trained"
 FILES = {FLOAT: "float.onnx", INT8: "int8.onnx", TRAINED: "w2a8.onnx"}
@@ -79,7 +78,7 @@ def _models(data: Digits) -> dict[str, nn.Module]:
     _train(model, data, epochs=8, learning_rate=5e-3, description="Training")
     models = {FLOAT: model}
     for name, recipe in ((INT8, qatkit.Recipe()), (ROUNDED, TWO_BITS)):
-        models[name] = qatkit.prepare(copy.deepcopy(model), data.images[:BATCH_SIZE], recipe, target=TARGET)
+        models[name] = qatkit.prepare(copy.deepcopy(model), data.images[:BATCH_SIZE], recipe)
         qatkit.calibrate(models[name], data.images.split(256))
     models[TRAINED] = copy.deepcopy(models[ROUNDED])
     _train(models[TRAINED], data, epochs=5, learning_rate=2e-3, description="Training at 2 bits")

@@ -13,7 +13,7 @@ from qatkit.recording.calls import STACK, output_axis
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import plain_path
-from qatkit.targets.target import Target
+from qatkit.targets.target import WEIGHTS_ONLY, Target
 
 
 class Policy:
@@ -96,7 +96,10 @@ class Policy:
             if activation and activation.granularity == "token" and not has_tokens:
                 # A convolution sums over its last axis among others, so a scale per row would not factor out.
                 activation = dataclasses.replace(activation, granularity="tensor", range=None)
-            self._answers[node] = self.target.formats(weight if node.weights else None, activation, node.name)
+            # A table that is tied to a layer gets that layer's format, so that the file holds it once.
+            meets = any(user.kind not in WEIGHTS_ONLY for value in node.weights for user in value.consumers)
+            weight = weight if node.weights else None
+            self._answers[node] = self.target.formats(weight, activation, node.name, meets_inputs=meets)
         return self._answers[node][role]
 
 

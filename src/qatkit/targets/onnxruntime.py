@@ -26,12 +26,17 @@ _GATES = {
 }
 
 TARGET = Target(
-    name="onnxruntime", ops=OPS | _GATES, decomposed=("silu",), writer="qatkit.deploy.writers.onnx.writer:ONNXRUNTIME"
+    name="onnxruntime",
+    ops=OPS | _GATES,
+    decomposed=("silu",),
+    seven_bit_weights=True,
+    writer="qatkit.deploy.writers.onnx.writer:ONNXRUNTIME",
 )
-SEVEN_BIT = dataclasses.replace(TARGET, name="onnxruntime-7bit", seven_bit_weights=True)
+SEVEN_BIT = dataclasses.replace(TARGET, name="onnxruntime-7bit")
 VNNI = dataclasses.replace(
     TARGET,
     name="onnxruntime-vnni",
+    seven_bit_weights=False,
     writer="qatkit.deploy.writers.onnx.writer:VNNI",
     runtime="qatkit.deploy.runtimes.ort:VNNI",
 )

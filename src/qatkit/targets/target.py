@@ -113,7 +113,7 @@ class Target:
         refusal: returns why it can't run a layer's weight and activation formats, beyond what the fields here say.
         warning: returns what ``prepare`` warns of for those formats, such as hardware that can't run them.
         named_block_size: the length of blocks in a named recipe, where its fast kernels need another than the recipe's.
-        seven_bit_weights: whether 8-bit weights that meet quantized inputs get 7 bits. On x86 without VNNI,
+        seven_bit_weights: whether 8-bit weights that meet inputs of a byte get 7 bits. On x86 without VNNI,
             uint8 × int8 kernels add pairs of products in 16 bits, which wider weights overflow.
         token_zero_points: whether a scale per token always comes with a zero point.
         signed: whether codes must be signed, with zero points of 0.
@@ -181,8 +181,13 @@ class Target:
     def runs(self, weight: Format) -> bool:
         return type_of(weight).blocks is None if self.types is None else weight.type in self.types
 
-    def formats(self, weight: Format | None, activation: Format | None, site: str) -> dict[Role, Format | None]:
-        """Return a layer's formats with their defaults filled in, or raise if this runtime can't run them."""
+    def formats(
+        self, weight: Format | None, activation: Format | None, site: str, *, meets_inputs: bool = True
+    ) -> dict[Role, Format | None]:
+        """Return a layer's formats with their defaults filled in, or raise if this runtime can't run them.
+
+        A table that is only looked up, or a recurrent layer's weight, never ``meets_inputs`` that are quantized.
+        """
         weight = weight and resolve(weight, "weight")
         if self.token_zero_points and activation and activation.granularity == "token" and activation.symmetric is None:
             activation = dataclasses.replace(activation, symmetric=activation.range == "abs_max")
@@ -194,7 +199,8 @@ class Target:
         )
         if reason:
             raise QuantizationError(f"{site}: {self.name} {reason}")
-        if self.seven_bit_weights and weight and activation and weight.bits == 8 and type_of(weight).is_integer:
+        meets_bytes = meets_inputs and activation and activation.bits <= 8 and type_of(activation).is_integer
+        if self.seven_bit_weights and meets_bytes and weight and weight.bits == 8 and type_of(weight).is_integer:
             weight = dataclasses.replace(weight, bits=7)
         return {"weight": weight, "activation": activation}
 

@@ -1,7 +1,6 @@
 """Running a file in ONNX Runtime on the CPU, and asking what it made of it."""
 
 import functools
-import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,10 +69,6 @@ def saturates() -> bool:
     model = make.make_model(graph, ir_version=10, opset_imports=[make.make_opsetid("", 21)])
     sums = _session(model.SerializeToString(), {}).run(None, {"x": np.full((8, 64), 255, np.uint8)})[0]
     return bool((sums != 64 * 255 * 127).any())
-
-
-def has_vnni() -> bool:
-    return platform.machine().lower() in ("x86_64", "amd64") and not saturates()
 
 
 def _session(

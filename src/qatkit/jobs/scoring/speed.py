@@ -1,7 +1,6 @@
 """A file's speed and size against float, in words, and the reason where it is slower."""
 
 from qatkit.deploy.result import ExportResult
-from qatkit.deploy.runtimes import ort
 from qatkit.jobs.scoring.scorer import Score
 
 _SAME = 1.05  # Below this, a ratio would be printed as 1.0x.
@@ -28,8 +27,6 @@ def _cause(result: ExportResult, float_ms: float) -> str:
         return f"it is laid out for {_STAND_INS[target]}, so time it there. For a CPU, use --target onnxruntime"
     if len(layers) > len(result.integer_layers or ()):
         return f"{len(layers)} layers compute in float ({next(iter(layers.values()))}). Use --recipe int8"
-    if target == "onnxruntime" and ort.has_vnni():
-        return "its uint8 weights, exact on every CPU, miss this one's VNNI kernels. Use --target onnxruntime-vnni"
     if float_ms < _TINY_MS:
         return (
             "the model is so small that converting to integers costs more than they save. Use float, unless size counts"
@@ -40,9 +37,4 @@ def _cause(result: ExportResult, float_ms: float) -> str:
         return f"values go to float and back around {most}. Replace those by ops that fuse, such as ReLU{other}"
     if target in ("executorch", "litert"):
         return "the runtime's integer kernels are tuned for the Arm CPUs of phones. Time it on one"
-    advice = (
-        "Use --target onnxruntime-7bit, or a CPU with VNNI"
-        if target == "onnxruntime" and ort.saturates()
-        else "Use float here, unless size counts"
-    )
-    return f"this CPU's integer kernels gain too little on layers of these shapes. {advice}"
+    return "this CPU's integer kernels gain too little on layers of these shapes. Use float here, unless size counts"
