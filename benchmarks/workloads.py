@@ -6,9 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-TITLES = {"resnet18": "ResNet-18", "mobilenet_v2": "MobileNetV2", "distilbert": "DistilBERT"}
-SMALL = {"six_convolutions": "Six convolutions", "small_bert": "Two-layer BERT"}
-"""These have sizes of their own: a batch of 8, at 16 px or 32 tokens."""
+TITLES = {
+    "resnet18": "ResNet-18",
+    "mobilenet_v2": "MobileNetV2",
+    "regnet_y_800mf": "RegNet",
+    "distilbert": "DistilBERT",
+}
+SMALL = {"six_convolutions": "Six convolutions", "small_bert": "Two-layer BERT", "mobilenet_v3_small": "MobileNetV3"}
+"""These have sizes of their own: a batch of 8, at 32 px or 32 tokens, or at 16 px for the six convolutions."""
 TITLES |= SMALL
 
 
@@ -41,7 +46,7 @@ class TextClassifier(nn.Module):
 def build(name: str, *, batch: int, size: int, tokens: int, device: torch.device) -> Workload:
     torch.manual_seed(0)
     if name in SMALL:
-        batch, size, tokens = 8, 16, 32
+        batch, size, tokens = 8, 16 if name == "six_convolutions" else 32, 32
     if name == "six_convolutions":
         widths = (3, 16, 16, 32, 32, 64, 64)
         layers = [

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from qatkit import kernels
+from qatkit.kernels import products
 
 settings.register_profile(
     "qatkit", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -36,6 +37,24 @@ def backend(request):
     """Run a test once on the fused kernels and once on the reference."""
     with kernels.fused_kernels(request.param == "fused"):
         yield request.param
+
+
+@pytest.fixture
+def on_codes(monkeypatch):
+    """Return a function after which even tiny layers run on their codes. It returns a list of what each one gave."""
+    results, multiply = [], products.multiply
+
+    def noting(*args):
+        results.append(multiply(*args))
+        return results[-1]
+
+    def start():
+        monkeypatch.setattr(products, "_OVERHEADS", dict.fromkeys(products._OVERHEADS, (0, 0, 0, 0)))
+        monkeypatch.setattr(products, "repays", products.repays.__wrapped__)
+        monkeypatch.setattr(products, "multiply", noting)
+        return results
+
+    return start
 
 
 @pytest.fixture

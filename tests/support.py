@@ -17,6 +17,10 @@ from torch import nn
 import qatkit
 from qatkit.deploy.runtimes import ort
 
+needs_integer_kernels = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86 with AVX2"
+)
+
 
 class Block(nn.Module):
     """A residual block in torchvision's style: one ReLU module used twice, and work done in place."""

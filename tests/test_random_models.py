@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 import qatkit
 from qatkit import kernels
+from qatkit.kernels import products, whole
 from qatkit.run import simulation
-from tests.support import calibrated, run_file, snr
+from tests.support import calibrated, needs_integer_kernels, run_file, snr
 
 WIDTH = 8
 SEEDS = range(int(os.environ.get("QATKIT_SWEEP", "24")))
@@ -159,9 +160,31 @@ def test_the_fast_path_trains_as_the_plain_path_does(seed, monkeypatch):
             model, x, draw.choice(RECIPES if target == "onnxruntime" else [*RECIPES[1:3], RECIPES[-1]]), target=target
         )
     )
+    if seed % 2:  # As in a large model, backward rounds the weights again and reads a mask of bits.
+        monkeypatch.setattr("qatkit.run.fast_path.weights._FEW_WEIGHTS", 0)
+        monkeypatch.setattr(whole, "_TINY", 0)
+        monkeypatch.setattr(whole, "_kernels", {})
     found = steps(model)
     monkeypatch.setattr(simulation, "_start_fast_step", lambda run: None)
     torch.testing.assert_close(found, steps(plain))
+
+
+@needs_integer_kernels
+@pytest.mark.parametrize("seed", SEEDS)
+def test_codes_train_as_floats_do(seed, on_codes, monkeypatch):
+    def checked(y, x, weight, bias, geometry):
+        """Go on with the float result, so that no later tie hangs on a last bit."""
+        with torch.no_grad():
+            floats = F.conv2d(x, weight, bias, *geometry) if geometry else F.linear(x, weight, bias)
+        torch.testing.assert_close(y, floats)
+        return with_gradients(floats, x, weight, bias, geometry)
+
+    model, x = drawn(seed)
+    expected, with_gradients = train(copy.deepcopy(model), x), products.with_gradients
+    monkeypatch.setattr(products, "with_gradients", checked)
+    results = on_codes()
+    torch.testing.assert_close(train(model, x), expected)
+    assert any(y is not None for y in results)
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])

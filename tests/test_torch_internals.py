@@ -23,6 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from qatkit.support import torch_internals as internals
 from qatkit.support.errors import QuantizationError
+from tests.support import needs_integer_kernels
 
 either_checkpoint = pytest.mark.parametrize("reentrant", [False, True])
 
@@ -439,6 +440,23 @@ def test_a_convolution_runs_with_other_tensors_and_its_own_padding():
     assert list(internals.explicit_padding(conv)) == [2, 2, 1, 1]
     expected = F.conv2d(F.pad(x, [2, 2, 1, 1], "reflect"), weight, bias)
     assert torch.equal(internals.convolve(conv, x, weight, bias), expected)
+
+
+@needs_integer_kernels
+@pytest.mark.parametrize("convolution", [None, ((1,), (1,), (1,), 1)], ids=["linear", "convolution"])
+def test_onednn_multiplies_codes_and_scales_each_output(convolution):
+    x, steps, bias = torch.randint(256, (2, 8, 8), dtype=torch.uint8), torch.rand(4), torch.randn(4)
+    codes = torch.randint(-64, 64, (4, 8, 3) if convolution else (4, 8), dtype=torch.int8)
+    packed = internals.onednn_pack(codes, x.shape, 5, convolution)
+    operands = x.float() - 5, (codes.movedim(0, -1) * steps).movedim(-1, 0), bias
+    wanted = F.conv1d(*operands, *convolution) if convolution else F.linear(*operands)
+    found = internals.onednn_product(x, 5, packed, steps, bias, convolution)
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-2)
+
+
+def test_int8_matrices_multiply_into_int32():
+    a, b = torch.randint(-64, 64, (2, 24, 24), dtype=torch.int8)
+    assert internals.integer_matmul(a, b.T).equal(a.int() @ b.int().T)
 
 
 def test_a_recurrent_layer_lets_go_of_a_weight_that_was_replaced():

@@ -145,7 +145,8 @@ def test_all_weights_take_one_call_and_a_step_leaves_no_garbage(monkeypatch):
     assert calls == [6] and not gc.collect()
 
 
-def test_a_weight_that_changes_before_backward_is_an_error():
+def test_a_weight_that_changes_before_backward_is_an_error(monkeypatch):
+    monkeypatch.setattr("qatkit.run.fast_path.weights._FEW_WEIGHTS", 0)
     model = calibrated(nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)), x := torch.randn(4, 256))
     for _ in range(3):
         loss = model(x).sum()

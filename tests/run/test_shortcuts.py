@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 import qatkit
 from qatkit import Format, Recipe, kernels
-from qatkit.run import simulation
 from tests.support import Block, ConvNet, Net, TextNet, calibrated, images, scales, text
 
 LEARNED = Recipe(weight=Format(range="learned"), activation=Format(range="learned"))
@@ -51,7 +50,7 @@ def test_codes_give_the_gradients_of_saved_floats(kind, recipe, monkeypatch, bac
     loss_of(model, batch if kind == "text" else batch * 5)  # Ends the step, which moves the ranges.
     model.zero_grad()
     loss.backward()
-    monkeypatch.setattr(simulation, "run_saving_codes", lambda call, operands: call.run())
+    monkeypatch.setattr("qatkit.run.products.run_saving_codes", lambda call, operands: call.run())
     loss_of(plain, batch).backward()
     assert_close(gradients(model), gradients(plain), rtol=0, atol=0)
 

@@ -13,7 +13,8 @@ from qatkit.kernels.ownership import counting, is_sole_holder
 from qatkit.support.torch_internals import bare_apply
 
 _MOST_KERNELS = 4096
-_WORTH_RESIDUALS = 4096  # Elements. For fewer, a learned scale's backward residuals x itself.
+_WORTH_RESIDUALS = 4096  # Elements. For fewer, a learned scale's backward keeps x itself.
+_TINY = 1 << 14  # Up to so many elements, a backward in Python takes longer than all of the kernels.
 
 
 class WholeKernel(NamedTuple):
@@ -24,6 +25,7 @@ class WholeKernel(NamedTuple):
         has_codes: whether the grid's codes fit a byte.
         learns: whether it can compute the gradient of a learned scale.
         needs_mask: whether some elements may pass no gradient.
+        is_tiny: whether ``fake_quantize_tiny`` takes it.
     """
 
     loops: Any
@@ -34,6 +36,7 @@ class WholeKernel(NamedTuple):
     has_codes: bool
     learns: bool
     needs_mask: bool
+    is_tiny: bool
 
 
 _kernels: dict[tuple[Any, ...], WholeKernel | None] = {}
@@ -54,13 +57,15 @@ def kernel_for(x: Tensor, grid: Grid, backend: Any) -> WholeKernel | None:
             _kernels.clear()
         layout = None if inside == "bounds" else find_layout(x.shape, x.stride(), ())
         learns = (levels, inside) == ("int", "code") and x.numel() >= _WORTH_RESIDUALS
+        loops = layout and backend.whole_loops(layout, x, grid)
         kernel = _kernels[key] = layout and WholeKernel(
-            backend.whole_loops(layout, x, grid),
+            loops,
             backend,
             *key[1:4],
             fits_a_byte(grid),
             learns,
             inside != "all" or clip is not None,
+            x.numel() <= _TINY and x.dtype == torch.float32 and hasattr(loops, "quantize_with_flags"),
         )
     return kernel  # type: ignore[return-value]
 
@@ -75,6 +80,17 @@ def fake_quantize(
         if x.requires_grad:
             return _apply_fixed(x, (kernel, grid, inplace, seen, codes))
     return _run(x, kernel, grid, inplace, seen, codes, False, False)[0]
+
+
+def fake_quantize_tiny(kernel: WholeKernel, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None) -> Tensor:
+    """Quantize on a fixed grid, with a backward that PyTorch runs by itself: the product with ones and zeros.
+
+    Autograd saves the ones, and the kernel clears some afterwards. So no ``saved_tensors_hooks`` may copy them.
+    """
+    flags = torch.ones_like(x)
+    y = x.mul_(flags) if inplace else x * flags
+    kernel.loops.quantize_with_flags(y, grid, seen, flags)
+    return y
 
 
 def _run(

@@ -328,7 +328,7 @@ class Runner(Interceptor):
             if site is None and kind == "batch_norm" and _is_norm(frame.module):
                 site = next(iter(sites.values()))  # It has taken the place of another kind of batch norm.
             if site is not None:
-                return self._run_site(site, call, frame.auxiliary or not recorded)
+                return self.run_site(site, call, frame.auxiliary or not recorded)
         if kind in WEIGHTED and stacks is None and any(_is_matrix(weight) for weight in call.weights()):
             self.handler.unplanned(self, f"{frame.path}:{kind}")
         return call.run()
@@ -340,7 +340,7 @@ class Runner(Interceptor):
         # Under adapters or ``functional_call``, a plain tensor has taken the parameter's place.
         if not isinstance(x, nn.Parameter) and x is not getattr(self.frame.module, label, None):
             return x
-        return self._run_site(sites[label], Call(lambda stack: stack, STACK, [x], {}), False)
+        return self.run_site(sites[label], Call(lambda stack: stack, STACK, [x], {}))
 
     def _expert_rows(self, site: Site | None, rows: Tensor) -> Tensor:
         """Return the rows that a stack's matrices multiply, quantized if its site says so."""
@@ -382,32 +382,38 @@ class Runner(Interceptor):
 
     # Running it.
 
-    def _run_site(self, site: Site, call: Call, auxiliary: bool) -> Any:
+    def run_site(self, site: Site, call: Call, auxiliary: bool = False) -> Any:
+        """Quantize the op's inputs, have the handler compute it, and quantize its result."""
         handler = self.handler if self.handler.sites is None or site.name in self.handler.sites else FLOAT
         if auxiliary:
             return handler.compute(self, site, call, {})
-        quantizers, in_place = self.engine.quantizers, call.is_in_place()
-        grids: Grids = {}
-
-        def quantize_input(index: int, x: Tensor) -> Tensor:
-            if index not in site.inputs:
-                return x
-            quantizer = quantizers[site.inputs[index]]
-            if quantizer.name in self.made and (self.training or not handler.requantizes):
-                grids[index] = handler.grid_upstream(self, quantizer, x)  # Dropout may have scaled it since.
-                return x
-            result = handler.activation(self, quantizer, x, None, "must" if in_place and not index else "never")
-            grids[index] = result.grid
-            return result.values
-
-        if site.inputs:
-            call.map_operands(quantize_input)
+        in_place = call.is_in_place()
+        grids = self._quantize_inputs(handler, site, call, in_place) if site.inputs else {}
         if site.output is None:
             result = self._compute(handler, site, call, grids)
         else:
             result = self._with_output(handler, site, call, grids, in_place)
             self.made.add(site.output)
         return self._observed(handler, site, result, in_place) if site.observers else result
+
+    def _quantize_inputs(self, handler: Handler, site: Site, call: Call, in_place: bool) -> Grids:
+        grids: Grids = {}
+        changed: dict[int, Tensor] = {}
+        is_first = len(site.inputs) == 1 and 0 in site.inputs and bool(call.args) and isinstance(call.args[0], Tensor)
+        for index, x in enumerate(call.args[:1] if is_first else call.operands()):
+            if index not in site.inputs:
+                continue
+            quantizer = self.engine.quantizers[site.inputs[index]]
+            if quantizer.name in self.made and (self.training or not handler.requantizes):
+                grids[index] = handler.grid_upstream(self, quantizer, x)  # Dropout may have scaled it since.
+            else:
+                write: Write = "must" if in_place and not index else "never"
+                changed[index], grids[index], _ = handler.activation(self, quantizer, x, None, write)
+        if changed and is_first:
+            call.args[0] = changed[0]
+        elif changed:
+            call.map_operands(lambda index, x: changed.get(index, x))
+        return grids
 
     def _compute(self, handler: Handler, site: Site, call: Call, grids: Grids) -> Any:
         if site.folded and self.folded and id(call.operands()[0]) in self.folded:
@@ -419,12 +425,13 @@ class Runner(Interceptor):
 
     def _with_output(self, handler: Handler, site: Site, call: Call, grids: Grids, in_place: bool) -> Tensor:
         """Run an op whose result has a quantizer. If the op is a ReLU, the quantizer does its work."""
-        quantizer, clip, first = self.engine.quantizers[site.output or ""], call.clip(), call.operands()[0]
-        if clip is not None:
-            return handler.activation(self, quantizer, first, clip, "must" if in_place else "never").values
+        quantizer = self.engine.quantizers[site.output or ""]
         if call.kind in _UNSAVED_RESULT:
             y = self._compute(handler, site, call, grids)
             return handler.activation(self, quantizer, y, None, "must" if in_place else "may").values
+        clip, first = call.clip(), call.operands()[0]
+        if clip is not None:
+            return handler.activation(self, quantizer, first, clip, "must" if in_place else "never").values
         if in_place:
             call.map_operands(lambda index, x: x if index else x.clone())
         y = handler.activation(self, quantizer, self._compute(handler, site, call, grids), None, "never").values

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qatkit import kernels
 from qatkit.kernels import Codes, Grid
@@ -21,16 +21,31 @@ from qatkit.recording.equivalents import is_frozen_norm
 from qatkit.recording.frames import lookup
 from qatkit.run import compiled, folding, parallel
 from qatkit.run.engine import Engine
-from qatkit.run.fast_path.step import CachedResult, FastStep, cache_key
+from qatkit.run.fast_path.step import FastStep
 from qatkit.run.fast_path.weights import FastPath, rounds_as_rows
+from qatkit.run.products import run_layer
 from qatkit.run.runner import FLOAT, Grids, Handler, OnGrid, Runner, Write, clamp
-from qatkit.run.saving import run_saving_codes
 from qatkit.run.weights import multiply_codes, simulate_bias, simulate_weight, within_norm
 from qatkit.snapshots import is_mapped
 from qatkit.support.collectives import is_distributed
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.sharding import is_dtensor
 from qatkit.support.torch_internals import are_checkpoints, base, in_transform, saved_tensor_hooks, version
+
+
+class CachedResult(NamedTuple):
+    """What a quantizer made of a tensor earlier in this run. ``values`` is None if the tensor is itself the result."""
+
+    values: Tensor | None
+    version: int
+    grid: Grid | None
+    codes: Codes | None = None
+
+
+def cache_key(quantizer: Quantizer) -> tuple[Any, ...]:
+    """Return what must be unchanged for a ``CachedResult`` to be used again."""
+    # A checkpoint's rerun knows nothing of what happened outside it, and has to save the same tensors.
+    return quantizer.name, torch.is_grad_enabled(), saved_tensor_hooks()
 
 
 def _cached_result(run: Runner, quantizer: Quantizer, x: Tensor) -> CachedResult | None:
@@ -81,19 +96,14 @@ class Simulate(Handler):
             return None
         if run.compiled:
             return compiled.grid_of(run.engine, quantizer, x, True, observes=False)
-        if (earlier := _cached_result(run, quantizer, x)) is not None:
-            return earlier.grid
         if run.step is not None and (grid := run.step.grids.get(quantizer.name)) is not None:
             return grid
+        if (earlier := _cached_result(run, quantizer, x)) is not None:
+            return earlier.grid
         with torch.no_grad():
             return quantizer.next_grid(x, True)
 
-    def activation(
-        self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int = 0
-    ) -> OnGrid:
-        """Fake-quantize ``x``. If it has at most ``small`` elements, its codes need not be saved for backward."""
-        if run.step is not None and (result := run.step.activation(run, quantizer, x, clip, write, small)) is not None:
-            return result
+    def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
         if torch.compiler.is_compiling() or not quantizer.enabled or (run.training and run.engine.delaying):
             return _quantize(run, quantizer, x, clip, write)
         key = cache_key(quantizer)
@@ -102,7 +112,8 @@ class Simulate(Handler):
                 return OnGrid(x, earlier.grid)
             if write != "must" and version(earlier.values) == earlier.version:
                 return OnGrid(earlier.values, earlier.grid)
-        y, grid, codes = result = _quantize(run, quantizer, x, clip, write)
+        bound = run.step and run.step.quantize(run, quantizer, x, clip, write)
+        y, grid, codes = result = bound or _quantize(run, quantizer, x, clip, write)
         if not y.is_inference():
             run.remember(y, key, CachedResult(None, 0, grid, codes))
             if y is not x and clip is None:
@@ -231,8 +242,12 @@ def in_float(run: Runner, site: Site, call: Call) -> Any:
     return run.without_sites(call.run)
 
 
-def _follows_batch(norm: nn.Module) -> bool:
-    return norm.training and not is_frozen_norm(norm)
+def _follows_batch(run: Runner, path: str) -> bool:
+    """Whether a batch norm uses the batch's statistics."""
+    norms = {} if run.step is None else run.engine.fast_path.norms
+    if (norm := norms.get(path)) is None:
+        norm = norms[path] = lookup(run.root, path)
+    return norm.training and not run.engine.batch_norm_frozen and not is_frozen_norm(norm)
 
 
 def _has_row_scales(quantizer: Quantizer) -> bool:
@@ -268,34 +283,27 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
     if quantizer.multiplies_codes and input_grid is not None:
         return multiply_codes(call, input_grid, quantizer.to_codes(stored))
     # While a batch norm uses the batch's statistics, the op's bias is not the deployed one.
-    is_deployed = (
-        site.fold is None or engine.batch_norm_frozen or not _follows_batch(lookup(run.root, site.fold.module))
-    )
-    rounds_bias = site.integer_bias and input_grid is not None and is_deployed
-    source = next(iter(site.inputs.values()), None)
+    rounds_bias = site.integer_bias and input_grid is not None
+    rounds_bias = rounds_bias and not (site.fold is not None and _follows_batch(run, site.fold.module))
+    source, bias, grouped = next(iter(site.inputs.values()), None), call.get(roles.bias), None
     if run.step is not None and site.kind in ("conv", "linear") and not engine.plan.dampening and run.step.applies():
-        operands = engine.fast_path.rounded_layer(
-            engine, run.step, site, stored, call.get(roles.bias), source if rounds_bias else None
-        )
-        if operands is not None:
-            call.set(roles.weight, operands.weight)
-            if rounds_bias and roles.bias is not None:
-                call.set(roles.bias, operands.bias)
-            return _run_layer(run, call, source, operands.weight, operands.recompute)
-    affine = None
-    if site.fold is not None and (rounds_bias or not quantizer.commutes_with_fold):
-        affine = folding.affine_of(run.root, site.fold)
-    weight = simulate_weight(run, quantizer, stored, site.axis, affine)
+        grouped = engine.fast_path.rounded_layer(engine, run.step, site, stored, bias, source if rounds_bias else None)
+    if grouped is not None:
+        weight, bias = grouped.weight, grouped.bias
+    else:
+        affine = None
+        if site.fold is not None and (rounds_bias or not quantizer.commutes_with_fold):
+            affine = folding.affine_of(run.root, site.fold)
+        weight = simulate_weight(run, quantizer, stored, site.axis, affine)
+        if rounds_bias and input_grid is not None and roles.bias is not None:
+            bias = simulate_bias(bias, weight.step * input_grid.scale.detach(), affine, weight.values.dtype)
     call.set(roles.weight, weight.values)
-    if rounds_bias and input_grid is not None and roles.bias is not None:
-        step = weight.step * input_grid.scale.detach()
-        call.set(roles.bias, simulate_bias(call.get(roles.bias), step, affine, weight.values.dtype))
-    if run.compiled or not torch.is_grad_enabled():
+    if rounds_bias and roles.bias is not None:
+        call.set(roles.bias, bias)
+    if run.compiled:
         return call.run()
-    return _run_layer(run, call, source, weight.values, weight.codes)
-
-
-def _run_layer(run: Runner, call: Call, source: str | None, weight: Tensor, saved: Any) -> Any:
-    x = call.get(ROLES[call.kind].input)
-    earlier = None if source is None else _cached_result(run, run.engine.quantizers[source], x)
-    return run_saving_codes(call, [(x, None if earlier is None else earlier.codes), (weight, saved)])
+    x = call.get(roles.input)
+    earlier = None if source is None else _cached_result(run, engine.quantizers[source], x)
+    if earlier is None and x.is_cuda and run.training and source in run.made:
+        input_grid = None  # Dropout may have taken it off its grid, which only a CPU can check in passing.
+    return run_layer(call, x, input_grid, None if earlier is None else earlier.codes, weight)

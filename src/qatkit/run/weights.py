@@ -10,6 +10,7 @@ from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Codes, Grid
 from qatkit.kernels.cpu import memory
 from qatkit.kernels.dispatch import has_memory
+from qatkit.kernels.products import WeightGrid
 from qatkit.quantizers.oscillation import dampened
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.recording.calls import ROLES, Call
@@ -24,11 +25,18 @@ from qatkit.support.torch_internals import version
 
 
 class SimulatedWeight(NamedTuple):
-    """A fake-quantized weight. ``step`` is the scale of the deployed weight, which has the batch norm folded in."""
+    """A fake-quantized weight.
+
+    Attributes:
+        step: the scale of the deployed weight, which has the batch norm folded in.
+        codes: what backward keeps in the place of the values.
+        grid: that of the values, if an integer kernel can take their codes.
+    """
 
     values: Tensor
     step: Tensor
     codes: Codes | Recompute | None = None
+    grid: WeightGrid | None = None
 
 
 def simulate_weight(
@@ -50,15 +58,24 @@ def simulate_weight(
             again = _recompute(quantizer, weight, grid)
             codes = None if again else Codes()
         weight = dampened(weight, quantizer, grid, axis, dampening)
-        result = SimulatedWeight(quantizer.quantize(weight, grid, codes), grid.scale.detach(), again or codes)
+        result = _rounded(quantizer, weight, grid, axis, codes)._replace(codes=again or codes)
     elif _is_on_disk(run, weight):  # Here it would hold the model in memory.
         if weight.nbytes >= memory.POOLED:
             memory.trim()
-        grid = _grid(run, quantizer, weight)
-        result = SimulatedWeight(quantizer.quantize(weight, grid), grid.scale.detach())
+        result = _rounded(quantizer, weight, _grid(run, quantizer, weight), axis)
     else:
-        result = _cached(run, quantizer, weight)
+        result = _cached(run, quantizer, weight, axis)
     return result if affine is None else result._replace(step=result.step * affine.gain.abs())
+
+
+def _rounded(
+    quantizer: Quantizer, weight: Tensor, grid: Grid, axis: int, codes: Codes | None = None
+) -> SimulatedWeight:
+    values, scale = quantizer.quantize(weight, grid, codes), grid.scale.detach()
+    is_symmetric = grid.is_affine and grid.levels == "int" and grid.zero_point is None
+    if torch.compiler.is_compiling() or not is_symmetric or quantizer.groups not in ((axis, None), (None, None)):
+        return SimulatedWeight(values, scale)
+    return SimulatedWeight(values, scale, None, WeightGrid(scale, int(max(-grid.qmin, grid.qmax)), {}))
 
 
 def _is_on_disk(run: Runner, weight: Tensor) -> bool:
@@ -91,15 +108,14 @@ def _grid(run: Runner, quantizer: Quantizer, weight: Tensor) -> Grid:
     return quantizer.grid(weight, extremes) if shared is weight else quantizer.next_grid(weight, run.training)
 
 
-def _cached(run: Runner, quantizer: Quantizer, weight: Tensor) -> SimulatedWeight:
+def _cached(run: Runner, quantizer: Quantizer, weight: Tensor, axis: int) -> SimulatedWeight:
     """Quantize a weight only if it has changed. A write through ``.data`` leaves no trace but in the bytes."""
     grid = None if quantizer.dynamic else _grid(run, quantizer, weight)
     sums = [kernels.checksum(tensor) for tensor in (weight, *(grid.tensors() if grid else ()))]
-    key = quantizer, quantizer.qmin, quantizer.qmax, weight.shape, weight.stride(), weight.dtype, sums
+    key = quantizer, quantizer.qmin, quantizer.qmax, weight.shape, weight.stride(), weight.dtype, axis, sums
     cached = run.engine.cache.pop(quantizer.name, None)
     if cached is None or cached[0] != key:
-        grid = grid or _grid(run, quantizer, weight)
-        cached = key, SimulatedWeight(quantizer.quantize(weight, grid), grid.scale.detach())
+        cached = key, _rounded(quantizer, weight, grid or _grid(run, quantizer, weight), axis)
     if None not in sums:
         run.engine.cache[quantizer.name] = cached
     return cached[1]

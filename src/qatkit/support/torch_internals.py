@@ -194,6 +194,27 @@ def convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) ->
     return conv._conv_forward(x, weight, bias)
 
 
+def onednn_pack(codes: Tensor, shape: Sequence[int], zero: int, convolution: Any) -> Tensor:
+    """Lay out int8 weights for inputs of this shape and zero point. ``convolution`` holds its four options, if any."""
+    if convolution is None:
+        return torch.ops.onednn.qlinear_prepack(codes, None)
+    return torch.ops.onednn.qconv_prepack(codes, codes.new_ones(1, dtype=torch.float32), 1.0, zero, *convolution, shape)
+
+
+def onednn_product(
+    x: Tensor, zero: int, packed: Tensor, steps: Tensor, bias: Tensor | None, convolution: Any
+) -> Tensor:
+    """Return the sums of uint8 inputs times packed weights, times a step for each output, in float32."""
+    operands = x, 1.0, zero, packed, steps, torch.zeros_like(steps, dtype=torch.int64), bias
+    op = torch.ops.onednn.qlinear_pointwise if convolution is None else torch.ops.onednn.qconv_pointwise
+    return op.default(*operands, *(convolution or ()), 1.0, 0, torch.float32, "none", [], "")
+
+
+def integer_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Multiply two int8 matrices into int32."""
+    return torch._int_mm(a, b)
+
+
 def explicit_padding(conv: nn.Conv2d) -> list[int]:
     """Return the layer's padding as ``F.pad`` takes it."""
     return conv._reversed_padding_repeated_twice
@@ -267,6 +288,25 @@ def untracked_module_calls() -> Iterator[None]:
         yield
     finally:
         nn.Module.__call__ = tracked  # type: ignore[method-assign]
+
+
+class Placeholder(Tensor):
+    """Stands for a tensor that a function mode has promised. No trace sees it made, and any op that gets it raises.
+
+    Attributes:
+        tensor: the promised one, once there is one.
+    """
+
+    tensor: Tensor | None = None
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls) -> "Placeholder":
+        with torch._C.DisableTorchFunction():
+            return Tensor._make_wrapper_subclass(cls, (0,), device="cpu")
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise NotImplementedError(f"{func} has got a placeholder")
 
 
 def data_dependent_errors() -> tuple[type[Exception], ...]:

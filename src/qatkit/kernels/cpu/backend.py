@@ -93,7 +93,7 @@ def quantize(
     if seen is not None:
         check_seen(seen, x)
         partial, then = _partials(layout, cut), loops.combine(True, True)
-    loop = loops.quantize(*_variant(x, grid, layout), seen is not None, _streams(y, source, layout), False)
+    loop = loops.quantize(*_variant(x, grid, layout), seen is not None, _streams(y, source, layout), loops.NOTHING)
     job.run(loop, cut, x.numel(), (source, None, y, bits, indices, table, zero, partial, seen), numbers, then)
     return finish_quantize(x, y, layout, bits, indices, inplace)
 
@@ -136,6 +136,19 @@ def quantize_rows(rows: Rows, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     spans = (first, None, y, None, rows.table, table, None, None, None)
     job.run(row_loops.quantize(DTYPES[first.dtype], scales is None), job.Tiling(count, *[1] * 6), rows.size, spans)
     return y, table
+
+
+def exact_codes(x: Tensor, scale: Tensor, low: float, high: float, offset: float) -> Tensor | None:
+    """Return ``x / scale + offset`` as bytes, or None unless each ``x / scale`` is an integer from low to high.
+
+    ``x`` is dense and in float32. With several scales it is contiguous, and each serves an equal stretch of it.
+    """
+    length = job.CHUNK if scale.numel() == 1 else x.numel() // scale.numel()
+    codes, missed = torch.empty_like(x, dtype=torch.uint8), x.new_zeros(1)
+    spans = (x, None, None, None, codes, scale.contiguous(), None, None, missed)
+    cut = job.Tiling(-(-x.numel() // length), length, *[1] * 5)
+    job.run(row_loops.exact_codes(), cut, x.numel(), spans, (low, high, offset, 0.0))
+    return None if missed.item() else codes
 
 
 def row_gradients(rows: Rows, g: Tensor, scales: Tensor) -> Tensor:

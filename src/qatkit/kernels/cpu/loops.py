@@ -47,6 +47,7 @@ from qatkit.kernels.grid import ABOVE, BELOW, FLOAT_LEVELS, IQ4_EDGES, IQ4_LEVEL
 INT, IQ4, FIRST_FLOAT = range(3)
 EVEN, UP, AWAY = range(3)
 CODE, UNROUNDED, BOUNDS, ALL = range(4)
+NOTHING, RESIDUALS, FLAGS = range(3)  # What ``quantize`` keeps.
 _IQ4_EDGES, _IQ4_LEVELS = np.array(IQ4_EDGES, np.float32), np.array(IQ4_LEVELS, np.float32)
 _SPACINGS = np.array([levels.spacing for levels in FLOAT_LEVELS.values()], np.float32)
 STORAGE = {"float32": np.float32, "bfloat16": np.uint16, "float16": np.int16}
@@ -202,11 +203,11 @@ def quantize(
     clip: bool,
     observes: bool,
     streams: bool,
-    keeps: bool,
+    keeps: int,
 ) -> Any:
     """x → y, with the mask and the codes where the job has room for them, and each item's statistics.
 
-    With ``keeps``, the residuals go into g.
+    What it ``keeps`` goes into g: the residuals, or the mask as float32 ones and zeros.
     """
     storage, version = STORAGE[dtype], fingerprint()
 
@@ -216,6 +217,7 @@ def quantize(
         x, y = view(job.x, job.x_size, storage), view(job.y, job.y_size, storage)
         mask, residuals = view(job.mask, job.mask_size, WORD), view(job.g, job.g_size, np.int16)
         codes, partial = view(job.codes, job.codes_size, np.uint8), view(job.partial, job.partial_size, np.float32)
+        flags = view(job.g, job.g_size, np.float32)
         ends, length, items = (splat(job.floor), splat(job.ceiling)), job.length, job.items
         words = (length + WIDTH - 1) // WIDTH
         tables = _tables(job)
@@ -237,7 +239,9 @@ def quantize(
                             mask[np.uint64(word)] = pack(passes)
                         if codes.size:
                             store(codes, i, n, q - at.lo)
-                        if keeps:
+                        if keeps == FLAGS:
+                            store(flags, i, n, where(passes, splat(1.0), splat(0.0)))
+                        if keeps == RESIDUALS:
                             outside = where(v < q, splat(BELOW), splat(ABOVE))
                             store_integers(
                                 residuals, i, n, where(inside, rint((q - v) * splat(RESIDUAL_UNIT)), outside)

@@ -92,3 +92,36 @@ def gradients(dtype: str) -> Any:
             begin, end = claim_share(address, job)
 
     return compile_loop(loop)
+
+
+@functools.cache
+def exact_codes() -> Any:
+    """Float32 rows in x, with a scale for each or for all → their codes plus ``floor``, as bytes that wrap around.
+
+    The first of the results becomes 1 if a value is no level of its grid.
+    """
+    version = fingerprint()
+
+    def loop(address: Any) -> None:
+        _ = version
+        job = record(address, JOB)
+        x, codes = view(job.x, job.x_size, np.float32), view(job.codes, job.codes_size, np.uint8)
+        scales, results = view(job.table, job.table_size, np.float32), view(job.results, job.results_size, np.float32)
+        lo, hi, offset, zero, length = splat(job.qmin), splat(job.qmax), splat(job.floor), splat(0.0), job.length
+        begin, end = claim_share(address, job)
+        while begin < end:
+            misses = zero
+            for row in range(begin, end):
+                scale, stop = splat(scales[min(row, scales.size - 1)]), min((row + 1) * length, x.size)
+                inverse = splat(1.0) / scale
+                for i in range(row * length, stop, WIDTH):
+                    n = min(stop - i, WIDTH)
+                    values = load(x, i, n)
+                    q = lesser(hi, greater(lo, rint(values * inverse)))
+                    misses = where(q * scale == values, misses, splat(1.0))
+                    store(codes, i, n, q + where(q + offset < zero, offset + splat(256.0), offset))
+            if greatest(misses) > 0:
+                results[0] = 1
+            begin, end = claim_share(address, job)
+
+    return compile_loop(loop)

@@ -31,25 +31,35 @@ class Whole:
         self, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None, mask: bool, codes: bool, keeps: bool
     ) -> tuple[Any, ...]:
         """Return the values, the mask, the codes and the residuals."""
-        size, y, zero, partial = self.size, x if inplace else self.empty_like(x), grid.zero_point, self.partials()
+        y = x if inplace else self.empty_like(x)
         bits = x.new_empty(self.mask_bytes, dtype=torch.uint8) if mask else None
         indices = torch.empty_like(x, dtype=torch.uint8) if codes else None
-        residuals = x.new_empty(size, dtype=torch.int16) if keeps else None
+        residuals = x.new_empty(self.size, dtype=torch.int16) if keeps else None
+        self._quantize(x, y, grid, seen, bits, indices, residuals, loops.RESIDUALS if keeps else loops.NOTHING)
+        return y, bits, indices, residuals
+
+    def quantize_with_flags(self, x: Tensor, grid: Grid, seen: Tensor | None, flags: Tensor) -> None:
+        """Quantize in place, and set the float32 ``flags`` to 1 where a gradient passes and to 0 elsewhere."""
+        self._quantize(x, x, grid, seen, None, None, flags, loops.FLAGS)
+
+    def _quantize(
+        self, x: Tensor, y: Tensor, grid: Grid, seen: Any, bits: Any, indices: Any, kept: Any, keeps: int
+    ) -> None:
+        size, zero, partial, address = self.size, grid.zero_point, self.partials(), y.data_ptr()
         fields = (
             x.data_ptr(), size,
-            0 if residuals is None else residuals.data_ptr(), size * keeps,
-            y.data_ptr(), size,
-            0 if bits is None else bits.data_ptr(), self.mask_bytes * mask,
-            0 if indices is None else indices.data_ptr(), size * codes,
+            *((0, 0) if kept is None else (kept.data_ptr(), size)),
+            address, size,
+            *((0, 0) if bits is None else (bits.data_ptr(), self.mask_bytes)),
+            *((0, 0) if indices is None else (indices.data_ptr(), size)),
             grid.scale.data_ptr(), 1,
             0 if zero is None else zero.data_ptr(), zero is not None,
             ctypes.addressof(partial), 3 * self.cut.items,
             0 if seen is None else seen.data_ptr(), 3,
             *self.numbers,
         )  # fmt: skip
-        loop = self.forward(seen is not None, self.streams and not inplace and y.data_ptr() % 64 == 0, keeps)
+        loop = self.forward(seen is not None, self.streams and y is not x and address % 64 == 0, keeps)
         job.run_on_addresses(loop, self.cut, size, fields, None if seen is None else loops.combine(True, True))
-        return y, bits, indices, residuals
 
     def masked(self, g: Tensor, bits: Tensor, overwrite: bool) -> Tensor:
         size, y = self.size, g if overwrite else self.empty_like(g)

@@ -1,6 +1,6 @@
 """The fast path for activations: all their grids are computed once, at the start of a training forward."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,22 +13,9 @@ from qatkit.quantizers.bank import Bank
 from qatkit.quantizers.quantizer import Clip, Quantizer
 from qatkit.run.engine import Engine
 from qatkit.run.runner import OnGrid, Runner, Write
-from qatkit.support.torch_internals import are_checkpoints, bare_apply, base, saved_tensor_hooks, version
+from qatkit.support.torch_internals import are_checkpoints, bare_apply, base, saved_tensor_hooks
 
-
-class CachedResult(NamedTuple):
-    """What a quantizer made of a tensor earlier in this run. ``values`` is None if the tensor is itself the result."""
-
-    values: Tensor | None
-    version: int
-    grid: Grid | None
-    codes: Codes | None = None
-
-
-def cache_key(quantizer: Quantizer) -> tuple[Any, ...]:
-    """Return what must be unchanged for a ``CachedResult`` to be used again."""
-    # A checkpoint's rerun knows nothing of what happened outside it, and has to save the same tensors.
-    return quantizer.name, torch.is_grad_enabled(), saved_tensor_hooks()
+_SMALL = 1 << 15  # A layer saves up to so many inputs as floats, since codes would cost more time than they are worth.
 
 
 def learned_scales(steps: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,22 +104,14 @@ class FastStep:
         fits = grid is not None and type(x) is Tensor and grid.scale.device == x.device
         return grid if fits and self.applies() else None
 
-    def activation(
-        self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int
-    ) -> OnGrid | None:
-        """Do what ``Simulate.activation`` does, or return None if this call needs the plain path."""
-        name, hooks = quantizer.name, saved_tensor_hooks()
-        grid = self.grids.get(name)
-        if grid is None or type(x) is not Tensor or not quantizer.enabled or (run.masks and name in run.engine.by_rows):
+    def quantize(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid | None:
+        """Quantize with the kernel that is bound to this shape, or return None if none can be."""
+        name, grid = quantizer.name, self.grids.get(quantizer.name)
+        if grid is None or type(x) is not Tensor or (run.masks and name in run.engine.by_rows):
             return None
-        if not torch.is_grad_enabled() or (hooks is not None and are_checkpoints(hooks)) or is_traced():
+        if not self.applies() or is_traced():
             return None
-        note_key, scale = (name, True, hooks), grid.scale
-        if clip is None and (earlier := run.recall(x, note_key)) is not None:
-            if earlier.values is None:
-                return OnGrid(x, earlier.grid)
-            if write != "must" and version(earlier.values) == earlier.version:
-                return OnGrid(earlier.values, earlier.grid)
+        scale = grid.scale
         if x.device != scale.device or (backend := backend_for(x)) is reference:
             return None
         key = backend, x.shape, x.stride(), x.dtype, clip
@@ -141,15 +120,9 @@ class FastStep:
             kept = run.engine.fast_path.kernels[name] = key, grid[2:4], kernel
         if (kernel := kept[2]) is None or (scale.requires_grad and not kernel.learns):
             return None
-        codes = Codes(steady=True) if name in run.engine.multiplied and kernel.loops.size > small else None
+        codes = Codes(steady=True) if name in run.engine.multiplied and kernel.loops.size > _SMALL else None
         inplace = write == "must" or (write == "may" and base(x) is None)
-        y = whole.fake_quantize(kernel, x, grid, inplace, quantizer.statistics() if run.training else None, codes)
-        run.remember(y, note_key, CachedResult(None, 0, grid, codes))
-        if y is not x and clip is None:
-            run.remember(x, note_key, CachedResult(y, version(y), grid))
-        return OnGrid(y, grid, codes)
-
-    def codes(self, run: Runner, name: str, x: Tensor) -> Codes | None:
-        """Return the codes that the quantizer ``name`` saved when it produced ``x``, if it saved any."""
-        earlier = run.recall(x, (name, True, saved_tensor_hooks()))
-        return None if earlier is None else earlier.codes
+        seen = quantizer.statistics() if run.training else None
+        if kernel.is_tiny and x.requires_grad and not scale.requires_grad and saved_tensor_hooks() is None:
+            return OnGrid(whole.fake_quantize_tiny(kernel, x, grid, inplace, seen), grid)
+        return OnGrid(whole.fake_quantize(kernel, x, grid, inplace, seen, codes), grid, codes)

@@ -14,20 +14,21 @@ from torch import Tensor, nn
 from qatkit.formats.format import rule_of
 from qatkit.kernels import Grid, reference
 from qatkit.kernels.dispatch import backend_for, has_memory
+from qatkit.kernels.products import WeightGrid
 from qatkit.kernels.rows import Rows, has_rows
 from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.recording.equivalents import is_frozen_norm
-from qatkit.recording.frames import lookup
 from qatkit.run import folding
 from qatkit.run.engine import Engine
 from qatkit.run.fast_path.step import FastStep, learned_scales, with_derivative
-from qatkit.run.saving import Recompute, unchanged
+from qatkit.run.saving import unchanged
+from qatkit.run.weights import SimulatedWeight
 from qatkit.support.sharding import is_sharded
 from qatkit.support.torch_internals import bare_apply, copy_each, version
 
 # Elements of a group, unless one weight has more. On a CPU the result stays in the cache until its layers have run.
 _CPU_GROUP, _GPU_GROUP = 1 << 20, 1 << 25
+_FEW_WEIGHTS = 3 << 20  # A model with no more keeps them rounded until backward, and so rounds them only once.
 _MOST_CHANGES = 8  # A site that keeps getting other parameters, as under offloading, stays on the plain path.
 
 
@@ -41,16 +42,14 @@ class _Layer:
     bias: Tensor | None
     source: str | None
     settings: tuple[Any, ...]
-    norm: Any
     group: "_Group | None" = None
 
 
 class RoundedLayer(NamedTuple):
     """A layer's fake-quantized operands. ``versions`` are those of the parameters when they were rounded."""
 
-    weight: Tensor
+    weight: SimulatedWeight
     bias: Tensor | None
-    recompute: Recompute
     versions: tuple[int, int]
 
 
@@ -70,6 +69,7 @@ class FastPath:
         changes: by site, how often it has been called with another weight than before.
         kernels: by quantizer, the activation kernel for the shape that it saw last.
         leaves: by forward and scope, the shortcut from ``run/leaves.py``, or None if there is none.
+        norms: by its path, each folded batch norm.
         shared: the quantizers of weights that several sites use. They stay on the plain path.
     """
 
@@ -78,6 +78,7 @@ class FastPath:
         self.changes: Counter[str] = Counter()
         self.kernels: dict[str, Any] = {}
         self.leaves: dict[tuple[Any, str], Any] = {}
+        self.norms: dict[str, nn.Module] = {}
         self.is_grouped, self.is_sharded = True, is_sharded(engine.root)
         uses = Counter(name for site in engine.plan.sites() for name in site.weights)
         self.shared = {name for name, count in uses.items() if count > 1}
@@ -117,9 +118,7 @@ class FastPath:
             and _can_be_grouped(quantizer, weight, bias)
         ):
             self.changes[site.name] += earlier is not None and earlier.weight is not weight
-            norm: Any = site.fold and lookup(engine.root, site.fold.module)
-            norm = None if norm is None or is_frozen_norm(norm) else norm
-            self.layers[site.name] = _Layer(site, quantizer, weight, bias, source, _settings(quantizer, weight), norm)
+            self.layers[site.name] = _Layer(site, quantizer, weight, bias, source, _settings(quantizer, weight))
             self.is_grouped = False
         return self.layers.get(site.name)
 
@@ -140,8 +139,9 @@ class FastPath:
                 groups.append(members := [])
                 open_groups[key] = members
             members.append(layer)
+        keeps = sum(layer.weight.numel() for layer in self.layers.values()) <= _FEW_WEIGHTS
         for members in groups:
-            group = _Group(members)
+            group = _Group(members, keeps=keeps)
             for layer in members:
                 layer.group = group
 
@@ -171,10 +171,11 @@ class _Group:
 
     Attributes:
         rounded: the layers whose biases are rounded too. The first ``plain`` of them have no batch norm folded in.
+        keeps: whether the graph holds the rounded weights. Otherwise backward rounds them again.
     """
 
-    def __init__(self, layers: list[_Layer]) -> None:
-        self.layers, self.learns = layers, not layers[0].quantizer.dynamic
+    def __init__(self, layers: list[_Layer], *, keeps: bool = False) -> None:
+        self.layers, self.learns, self.keeps = layers, not layers[0].quantizer.dynamic, keeps
         self.rows = Rows([layer.weight for layer in layers], [layer.settings[:2] for layer in layers])
         rounded = [layer for layer in layers if layer.source and (layer.bias is not None or layer.site.fold)]
         self.rounded = sorted(rounded, key=lambda layer: layer.site.fold is not None)
@@ -204,12 +205,15 @@ class _Group:
         biases = [layer.bias for layer in self.rounded]
         results = _apply(work, *self.rows.weights, *offsets, *biases)
         moved = dict(zip(self.rounded, results[len(layers) :], strict=True))
-        return {
-            layer.site.name: RoundedLayer(
-                results[index], moved.get(layer, layer.bias), partial(_round_again, work, index), _versions(layer)
-            )
-            for index, layer in enumerate(layers)
-        }
+        found = {}
+        for index, (layer, scale) in enumerate(zip(layers, work.scales.split(self.rows.counts), strict=True)):
+            if not self.learns:
+                layer.quantizer.show(scale)
+            grid = WeightGrid(scale, max(-layer.settings[0], layer.settings[1]))
+            again = None if self.keeps else partial(_round_again, work, index)
+            weight = SimulatedWeight(results[index], scale, again, grid)
+            found[layer.site.name] = RoundedLayer(weight, moved.get(layer, layer.bias), _versions(layer))
+        return found
 
     def biases(self, root: nn.Module, step: FastStep, scales: Tensor) -> list[Tensor]:
         """Return the ops' biases, moved so that the deployed ones are whole numbers of their steps."""
@@ -231,7 +235,7 @@ def _offsets(quantizer: Quantizer) -> Any:
 
 
 class _GroupStep:
-    """One group's part in one step. Backward rounds the weights again, so that the graph holds no copy of them."""
+    """One group's part in one step."""
 
     def __init__(self, group: _Group, root: nn.Module, step: FastStep) -> None:
         self.group, self.given, self.backend = group, (root, step), backend_for(group.rows.weights[0])
@@ -271,9 +275,6 @@ class _Round(torch.autograd.Function):
             steps = torch.cat([layer.quantizer.calibrated_scale() for layer in group.layers])
             scales, work.slopes = learned_scales(steps, torch.cat(given[count : 2 * count])[:, 0])  # type: ignore[arg-type]
         flat, work.scales = work.backend.quantize_rows(group.rows, scales)
-        if not group.learns:
-            for layer, scale in zip(group.layers, work.scales.split(group.rows.counts), strict=True):
-                layer.quantizer.show(scale)
         results = group.rows.split(flat) + (group.biases(*work.given, work.scales) if group.rounded else [])
         needs = ctx.needs_input_grad[1:]
         wanted = [needs[i] or (group.learns and needs[count + i]) for i in range(count)]
