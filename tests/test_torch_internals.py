@@ -638,3 +638,30 @@ def test_batched_gradients_have_no_storage():
 def test_a_graph_break_in_a_whole_graph_is_a_compile_error():
     with pytest.raises(internals.compile_error()):
         torch.compile(lambda x: torch.compiler.disable(same)(x), fullgraph=True, backend="eager")(torch.ones(1))
+
+
+def test_a_placeholder_is_seen_by_function_modes_and_refused_by_every_op():
+    class Answering(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return "seen"
+
+    with Answering():
+        x = internals.Placeholder()
+        assert (x.shape, x + 1) == ("seen", "seen")
+    with pytest.raises(NotImplementedError, match="placeholder"):
+        x + 1
+
+
+def test_the_onnx_exporter_keeps_its_table_and_still_promotes_types():
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    class Mixed(nn.Module):
+        def forward(self, x, counts):
+            return (x.t() * counts.t()).t()
+
+    with internals.onnx_exporter_without_rework():
+        model = torch.onnx.export(
+            Mixed(), (torch.ones(2, 3), torch.ones(2, 3).long()), dynamo=True, verbose=False
+        ).model
+        assert ONNXRegistry().from_torchlib(opset_version=21) is ONNXRegistry().from_torchlib(opset_version=21)
+    assert "Cast" in [node.op_type for node in model.graph]

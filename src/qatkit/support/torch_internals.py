@@ -309,6 +309,39 @@ class Placeholder(Tensor):
         raise NotImplementedError(f"{func} has got a placeholder")
 
 
+@functools.cache
+def _onnx_registry(build: Callable[..., Any], **options: Any) -> Any:
+    return build(**options)
+
+
+@contextlib.contextmanager
+def onnx_exporter_without_rework() -> Iterator[None]:
+    """Spare ``torch.onnx.export`` two things that it would work out again. No parameter does.
+
+    It parses the source of all its translations for each export, and it runs every op of a trace once more to promote
+    the types of a few. Within this context it must not get a ``custom_translation_table``, which would stay.
+    """
+    from unittest.mock import patch
+
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+    from torch.onnx._internal.fx.passes import type_promotion
+
+    interpreter = type_promotion._TypePromotionInterpreter
+    registry, promoting = functools.partial(_onnx_registry, ONNXRegistry.from_torchlib), interpreter.run_node
+
+    def run_node(self: Any, node: Any) -> Any:
+        is_known = node.op == "call_function" and isinstance(node.meta.get("val"), Tensor)
+        if is_known and not type_promotion.get_type_promotion_rule(node, self.type_promotion_table):
+            return node.meta["val"]
+        return promoting(self, node)
+
+    with (
+        patch.object(ONNXRegistry, "from_torchlib", staticmethod(registry)),
+        patch.object(interpreter, "run_node", run_node),
+    ):
+        yield
+
+
 def data_dependent_errors() -> tuple[type[Exception], ...]:
     """Return what a trace raises when Python asks for the value of a tensor."""
     from torch._subclasses.fake_tensor import DataDependentOutputException

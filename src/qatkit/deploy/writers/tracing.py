@@ -12,6 +12,7 @@ from qatkit import kernels
 from qatkit.deploy.freeze import signature
 from qatkit.deploy.freeze.axes import DECIDED, Axis, Traced
 from qatkit.deploy.freeze.frozen import Cursor, FrozenModel, OtherPathError
+from qatkit.deploy.freeze.state import kept
 from qatkit.deploy.quiet import silenced
 from qatkit.kernels import Grid, reference
 from qatkit.plan import Site
@@ -28,9 +29,11 @@ class Lowering:
 
     Attributes:
         own_grids: the activations whose grids the writer's ops compute, so that the trace need not.
+        shortcut: stands for ``FrozenModel.call`` and is traced sooner. It is dropped if it fails where that does not.
     """
 
     own_grids: Collection[int] = ()
+    shortcut: Callable[[Any], list[Tensor]] | None = None
 
     def __init__(self, frozen: FrozenModel) -> None:
         self.activations, self.layers = frozen.activations, frozen.layers
@@ -121,9 +124,9 @@ def _min_max(x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
 class _Flat(nn.Module):
     """The model as a function from tensors to tensors."""
 
-    def __init__(self, frozen: FrozenModel) -> None:
+    def __init__(self, model: nn.Module, call: Callable[[Any], list[Tensor]]) -> None:
         super().__init__()
-        self.model, self.call = frozen.model, frozen.call
+        self.model, self.call = model, call
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.call(tensors))
@@ -178,13 +181,24 @@ def _fitting(frozen: FrozenModel, lowering: Lowering, axes: list[signature.Axes]
 
 
 def _trace(frozen: FrozenModel, lowering: Lowering, tensors: list[Tensor], axes: list[signature.Axes]) -> Any:
+    if lowering.shortcut is not None:
+        with contextlib.suppress(QuantizationError), kept(frozen.model):
+            return _export(frozen, lowering, _Flat(frozen.model, lowering.shortcut), tensors, axes)
+    program = _export(frozen, lowering, _Flat(frozen.model, frozen.call), tensors, axes)
+    lowering.shortcut = None
+    return program
+
+
+def _export(
+    frozen: FrozenModel, lowering: Lowering, flat: _Flat, tensors: list[Tensor], axes: list[signature.Axes]
+) -> torch.export.ExportedProgram:
     handler, distinct = _Trace(frozen, lowering), tuple(tensor.detach() for tensor in tensors)
     state = ", ".join(frozen.state_inputs.values())
     advice = f"forward changes {state}: assign to a buffer or use copy_, and avoid .data" if state else None
     with explained("torch.export could not trace the model", advice=advice), silenced(), frozen.engine.running(handler):
         try:
             # Strict mode drops sites without a word.
-            program = torch.export.export(_Flat(frozen).eval(), distinct, dynamic_shapes=(tuple(axes),), strict=False)
+            program = torch.export.export(flat.eval(), distinct, dynamic_shapes=(tuple(axes),), strict=False)
         except Exception as error:
             if not any(isinstance(cause, data_dependent_errors()) for cause in causes(error)):
                 raise

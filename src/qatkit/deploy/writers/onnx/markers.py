@@ -3,35 +3,34 @@
 from collections.abc import Callable
 from typing import Any
 
-import onnx_ir as ir
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qatkit.deploy.freeze import hand_placed
 from qatkit.deploy.freeze.frozen import FrozenModel
-from qatkit.deploy.quiet import silenced
 from qatkit.deploy.writers.onnx.builder import OnnxDialect
-from qatkit.deploy.writers.onnx.decomposing import without_decomposing
 from qatkit.deploy.writers.onnx.rewrites import REWRITES, spelled_out_attention
-from qatkit.deploy.writers.onnx.simplifying import indexed_rules
 from qatkit.deploy.writers.tracing import Lowering
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import SMALLEST_SCALE
 from qatkit.kernels import Grid
 from qatkit.kernels.grid import fits_a_byte
 from qatkit.recording.calls import ATTENTION, ROLES, Call
-from qatkit.support.errors import QuantizationError, first_line
 from qatkit.support.torch_internals import assume
 
 OPSET = 21
 DOMAIN = "qatkit"
+USE_ATTRIBUTES = ("use", "input")
 
 
-def marker(kind: str, inputs: tuple[Tensor, ...], shape: Any, **attributes: int) -> Tensor:
-    return torch.onnx.ops.symbolic(
-        f"{DOMAIN}::{kind}", inputs, dict(attributes), dtype=torch.float32, shape=shape, version=1
-    )
+class UseIndex(int):
+    """An index into a frozen model's uses. It is the one argument in which a block's repeats may differ from it."""
+
+
+def marker(kind: str, inputs: tuple[Tensor, ...], shape: Any, dtype: Any = torch.float32, **attributes: int) -> Tensor:
+    numbers: dict[str, Any] = {name: UseIndex(n) if name in USE_ATTRIBUTES else n for name, n in attributes.items()}
+    return torch.onnx.ops.symbolic(f"{DOMAIN}::{kind}", inputs, numbers, dtype=dtype, shape=shape, version=1)
 
 
 def _has_integer_product(grid: Grid, weight: QuantizedTensor, axis: int) -> bool:
@@ -145,20 +144,3 @@ class OnnxMarkers(Lowering):
             return y if bias is None else y + bias
         call.func = self.rewrites.get(call.func, call.func)
         return run(call)
-
-
-def to_onnx(frozen: FrozenModel, program: torch.export.ExportedProgram) -> ir.Model:
-    """Return the trace as an ONNX model that still has the markers."""
-    names: dict[str, Any] = {"input_names": list(frozen.inputs), "output_names": list(frozen.outputs)}
-    try:
-        with silenced(), indexed_rules():
-            exported = torch.onnx.export(
-                without_decomposing(program), **names, opset_version=OPSET, dynamo=True, verbose=False
-            )
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise QuantizationError(f"the model uses an op that has no ONNX form ({first_line(cause)})") from error
-    assert exported is not None
-    return exported.model

@@ -16,11 +16,15 @@ from qatkit.deploy.freeze.layouts import SharedData
 from qatkit.deploy.writers.onnx import tensorrt_rules
 from qatkit.deploy.writers.onnx.builder import OnnxDialect
 from qatkit.deploy.writers.onnx.lowering import lower, shape_of
-from qatkit.deploy.writers.onnx.markers import OnnxMarkers, to_onnx
+from qatkit.deploy.writers.onnx.markers import OnnxMarkers
+from qatkit.deploy.writers.onnx.repeats import tracing_repeats_once
 from qatkit.deploy.writers.onnx.taps import tapped_copy
+from qatkit.deploy.writers.onnx.translating import to_onnx
+from qatkit.deploy.writers.tracing import trace
 from qatkit.deploy.writers.writer import GraphWriter
 from qatkit.deploy.writers.written import Written
 from qatkit.formats.format import Format
+from qatkit.support.errors import QuantizationError
 
 EXTERNAL_DATA_FROM = 2**31 - 2**26
 """Protobuf holds 2 GiB at most. From this many bytes of weights on they go into ``<file>.data``."""
@@ -39,10 +43,18 @@ class OnnxWriter(GraphWriter):
     violations: Callable[[Path], Iterator[tuple[str, str]]] = lambda path: iter(())
 
     def lowering(self, frozen: FrozenModel) -> OnnxMarkers:
-        return OnnxMarkers(frozen, self.dialect)
+        lowering = OnnxMarkers(frozen, self.dialect)
+        lowering.shortcut = tracing_repeats_once(frozen)
+        return lowering
 
     def write_trace(self, frozen: FrozenModel, program: ExportedProgram, lowering: Any, path: Path) -> Written:
-        model = to_onnx(frozen, program)
+        try:
+            model = to_onnx(frozen, program)
+        except QuantizationError:
+            if lowering.shortcut is None:
+                raise
+            lowering.shortcut = None
+            model = to_onnx(frozen, trace(frozen, lowering))
         shown_by, taps, weight_names = lower(model, frozen, self.dialect)
         size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
         data = f"{path.name}.data" if size >= EXTERNAL_DATA_FROM and frozen.shared_data is None else None
