@@ -21,6 +21,7 @@ from qatkit.deploy.freeze.axes import Axis
 from qatkit.deploy.freeze.freezing import freeze, unwrapped
 from qatkit.deploy.freeze.frozen import AxisError, FrozenModel
 from qatkit.deploy.freeze.source import engine_for, repeated_part
+from qatkit.deploy.quiet import without_full_collections
 from qatkit.deploy.result import ExportResult, VerificationError, joined
 from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.deploy.verify import verifier
@@ -126,7 +127,10 @@ def _export(
 ) -> tuple[ExportResult, Written]:
     """Write and verify at ``place`` what messages call ``path``."""
     measures = verify and _job_device.get() is None
-    with freeze(graph.module, graph.example, graph.dynamic_shapes, needs_outputs=measures) as frozen:  # 1. Freeze.
+    with (
+        freeze(graph.module, graph.example, graph.dynamic_shapes, needs_outputs=measures) as frozen,  # 1. Freeze.
+        contextlib.nullcontext() if frozen.target.is_for_language_models else without_full_collections(),
+    ):
         frozen.tokenizer, frozen.shared_data, frozen.device = tokenizer, shared, _job_device.get()
         _check(frozen, path, verify)  # 2. Check.
         while True:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _VALUES_AT_ONCE = 2**20  # The logits of a long text would otherwise be in memory several times over.
+_MASKED = 1e30  # A mask's -1e38 in an output must not drown the errors beside it.
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -24,13 +25,21 @@ def snr(expected: Sequence[Tensor], found: Sequence[Tensor]) -> float:
             return -math.inf
         signal = noise = 0.0
         for pair in zip(*(y.flatten().split(_VALUES_AT_ONCE) for y in (want, got)), strict=True):
-            a, b = (y.double() for y in pair)
-            same = (a == b) | (a.isnan() & b.isnan())
-            noise += torch.where(same, 0.0, a - b).square().sum().item()
-            # A mask's -1e38 in an output must not drown the errors beside it.
-            signal += torch.where(same & ~(a.abs() < 1e30), 0.0, a).square().sum().item()
+            powers = _powers(*(y.double() for y in pair))
+            signal, noise = signal + powers[0], noise + powers[1]
         worst = min(worst, decibels(signal, noise))
     return worst
+
+
+def _powers(a: Tensor, b: Tensor) -> tuple[float, float]:
+    """Return the sums of the squares of ``a`` and of its difference from ``b``."""
+    error = a - b
+    signal, noise = a.dot(a).item(), error.dot(error).item()
+    if signal < _MASKED**2 and math.isfinite(noise):
+        return signal, noise
+    same = (a == b) | (a.isnan() & b.isnan())
+    a, error = torch.where(same & ~(a.abs() < _MASKED), 0.0, a), torch.where(same, 0.0, error)
+    return a.dot(a).item(), error.dot(error).item()
 
 
 def same_predictions(expected: Tensor, found: Tensor) -> Tensor | None:

@@ -30,3 +30,14 @@ def silenced() -> Iterator[None]:
         torch.fx.config.do_not_emit_stack_traces = skipped_traces
         logging.disable(level)
         gc.set_threshold(*thresholds)
+
+
+@contextlib.contextmanager
+def without_full_collections() -> Iterator[None]:
+    """Collect only young objects. A trace lives until its file is verified, and each walk over all takes 0.4 s."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], _OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -87,7 +87,7 @@ class OnnxBuilder:
         array = np.asarray(data.numpy() if isinstance(data, Tensor) else data, order="C")
         key = (array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest())
         if key not in self.constants:
-            tensor = ir.tensor(array, name=self.fresh(name))
+            tensor = ir.Tensor(array, name=self.fresh(name))
             self.constants[key] = ir.val(tensor.name, const_value=tensor)
             self.graph.register_initializer(self.constants[key])
         return self.constants[key]
