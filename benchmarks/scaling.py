@@ -1,4 +1,4 @@
-"""What qatkit costs at start-up, and how prepare, calibrate and export grow with the layers and the batches."""
+"""What qatkit costs at start-up, how prepare, calibrate and export grow, and how long a language model's export is."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from benchmarks.first_use import seconds
 
 FACTOR = 10
 SHAPE = (8, 16, 32, 32)
+TEXT = "Quantization-aware training lets a model learn to live with the rounding of its weights."
 
 
 def fresh_process(use: str, cache: Path) -> dict[str, float]:
@@ -104,9 +106,23 @@ def show_batches(layers: int, count: int, rounds: int) -> None:
     show_row("its peak memory", *(memory.peak_bytes(work, torch.device("cpu")) / 1e6 for work in works), "MB")
 
 
+def show_export(name: str, folder: Path) -> None:
+    """Run alone, this also pays for the exporter's imports, as a user's one export does."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+    example = dict(AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt"))
+    qatkit.prepare(model, example, "w4")
+    start = time.process_time()
+    elapsed = seconds(partial(qatkit.export, model, example, folder / "language_model.onnx"))
+    print("\n| verified export at `w4` | time | CPU time |\n|---|--:|--:|")
+    print(f"| {name} | {elapsed:.1f} s | {time.process_time() - start:.1f} s |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=("startup", "layers", "batches"), help="default: all")
+    parser.add_argument("--parts", nargs="+", choices=("startup", "export", "layers", "batches"), help="default: all")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the export part")
     parser.add_argument("--layers", type=int, default=8, help="convolutions in the smaller model")
     parser.add_argument("--batches", type=int, default=10, help="batches in the shorter calibration")
     parser.add_argument("--rounds", type=int, default=1, help="repeats of the layers and batches parts")
@@ -118,6 +134,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         parts = {
             "startup": partial(show_startup, Path(scratch)),
+            "export": partial(show_export, args.model, Path(scratch)),
             "layers": partial(show_layers, args.layers, args.batches, args.rounds, Path(scratch)),
             "batches": partial(show_batches, args.layers, args.batches, args.rounds),
         }
