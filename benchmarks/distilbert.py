@@ -33,20 +33,28 @@ class Bench:
         self.floats = predict(self.files["float"], self.batches)
         report.show("float", f"{accuracy(self.floats, self.labels):.2%} of {len(self.labels)}")
 
-    def score(self, label: str, model: nn.Module) -> Tensor:
+    def score(self, label: str, model: nn.Module, target: str = "onnxruntime") -> Tensor:
         size = qatkit.export(model, self.train[0], self.files["int8"]).size / self.files["float"].stat().st_size
-        logits = predict(self.files["int8"], self.batches)
+        logits = predict(self.files["int8"], self.batches, target)
         report.show(label, f"{accuracy(logits, self.labels):.2%}, {closeness(logits, self.floats)}, size {size:.3f}")
         return logits
 
-    def calibrated(self, recipe: str, **options: str) -> nn.Module:
-        model = qatkit.prepare(copy.deepcopy(self.model), self.train[0], recipe)
+    def calibrated(self, recipe: str, target: str = "onnxruntime", **options: str) -> nn.Module:
+        model = qatkit.prepare(copy.deepcopy(self.model), self.train[0], recipe, target=target)
         qatkit.calibrate(model, self.train[:8], **options)
         return model
 
     def methods(self) -> None:
         for method in METHODS:
             self.score(f"int8, calibrated by {method}", self.calibrated("int8", method=method))
+
+    def bits(self) -> None:
+        """Compare weights of 8 bits with the default's 7."""
+        for target in ("onnxruntime-vnni", "onnxruntime"):
+            self.score(f"{target}, calibrated", model := self.calibrated("int8", target), target)
+            qatkit.refine(model, self.train[:16])
+            self.score(f"{target}, refined", model, target)
+        self.latency()
 
     def int8(self) -> None:
         model = self.calibrated("int8")
@@ -60,6 +68,9 @@ class Bench:
                 "file against the model", closeness(logits, torch.cat([model(**b).logits for b in self.batches]))
             )
         report.show_kernels(self.files["int8"])
+        self.latency()
+
+    def latency(self) -> None:
         tokens = torch.cat([batch["input_ids"][batch["attention_mask"].bool()] for batch in self.batches])
         for size, length, rounds in ((1, 16, 30), (1, 128, 15), (8, 64, 8)):
             ids = tokens[: size * length].reshape(size, length)
@@ -77,7 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder with train.tsv and validation.tsv")
     parser.add_argument("--steps", type=int, default=48)
-    parser.add_argument("--parts", nargs="+", choices=("methods", "int8", "w4"), default=("int8", "w4"))
+    parser.add_argument("--parts", nargs="+", choices=("methods", "bits", "int8", "w4"), default=("int8", "w4"))
     args = parser.parse_args()
     for name in ("train.tsv", "validation.tsv"):
         if not (args.data / name).is_file():

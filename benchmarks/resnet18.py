@@ -24,8 +24,8 @@ from qatkit.tuning.calibration import METHODS
 class Bench:
     """The even classes calibrate and train; the odd ones are scored."""
 
-    def __init__(self, paths: list[Path], folder: Path) -> None:
-        self.model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    def __init__(self, paths: list[Path], folder: Path, steps: int) -> None:
+        self.model, self.steps = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), steps
         config = timm.data.resolve_model_data_config(self.model)
         transform = timm.data.create_transform(**config)
         crop = timm.data.create_transform(**config, is_training=True, scale=(0.25, 1.0), color_jitter=0.2)
@@ -38,24 +38,37 @@ class Bench:
         self.floats = predict(self.files["float"], self.batches)
         report.show("float", f"top-1 {accuracy(self.floats, self.labels):.1%} of {len(self.labels)}")
 
-    def score(self, label: str, model: nn.Module | None = None) -> Tensor:
+    def score(self, label: str, model: nn.Module | None = None, target: str = "onnxruntime") -> Tensor:
         if model is not None:
             qatkit.export(model, self.example, self.files["int8"])
-        logits = predict(self.files["int8"], self.batches)
+        logits = predict(self.files["int8"], self.batches, target)
         size = self.files["int8"].stat().st_size / self.files["float"].stat().st_size
         report.show(
             label, f"top-1 {accuracy(logits, self.labels):.1%}, {closeness(logits, self.floats)}, size {size:.3f}"
         )
         return logits
 
-    def calibrated(self, recipe: str, **options: str) -> nn.Module:
-        model = qatkit.prepare(copy.deepcopy(self.model), self.example, recipe)
+    def calibrated(self, recipe: str, target: str = "onnxruntime", **options: str) -> nn.Module:
+        model = qatkit.prepare(copy.deepcopy(self.model), self.example, recipe, target=target)
         qatkit.calibrate(model, self.calibration, **options)
         return model
 
     def methods(self) -> None:
         for method in METHODS:
             self.score(f"int8, calibrated by {method}", self.calibrated("int8", method=method))
+
+    def bits(self) -> None:
+        """Compare weights of 8 bits with the default's 7, on the same crops."""
+        crops = list(itertools.islice(self.training, 16))
+        for target in ("onnxruntime-vnni", "onnxruntime"):
+            self.score(f"{target}, calibrated", model := self.calibrated("int8", target), target)
+            qatkit.refine(model, crops)
+            self.score(f"{target}, refined", model, target)
+        self.latency()
+
+    def latency(self) -> None:
+        for size, rounds in ((1, 30), (8, 10)):
+            report.show_speed(f"latency, batch {size}", self.files, {"x": self.images[:size]}, rounds=rounds)
 
     def int8(self) -> None:
         unsigned = quantization.QuantType.QUInt8  # Signed weights saturate without VNNI.
@@ -73,21 +86,20 @@ class Bench:
         with torch.no_grad():
             report.show("file against the model", closeness(logits, torch.cat([model(**b) for b in self.batches])))
         report.show_kernels(self.files["int8"])
-        for size, rounds in ((1, 30), (8, 10)):
-            report.show_speed(f"latency, batch {size}", self.files, {"x": self.images[:size]}, rounds=rounds)
+        self.latency()
 
-    def w4a8(self, steps: int) -> None:
+    def w4a8(self) -> None:
         model = self.calibrated("w4a8")
         self.score("w4a8, calibrated", model)
-        qatkit.finetune(model.to(memory_format=torch.channels_last), self.training, steps=steps)
-        self.score(f"w4a8, fine-tuned for {steps} steps", model)
+        qatkit.finetune(model.to(memory_format=torch.channels_last), self.training, steps=self.steps)
+        self.score(f"w4a8, fine-tuned for {self.steps} steps", model)
         report.show_kernels(self.files["int8"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder of photos named <class index>_*.jpg")
-    parser.add_argument("--parts", nargs="+", choices=("methods", "int8", "w4a8"), default=("int8", "w4a8"))
+    parser.add_argument("--parts", nargs="+", choices=("methods", "bits", "int8", "w4a8"), default=("int8", "w4a8"))
     parser.add_argument("--steps", type=int, default=200, help="of fine-tuning at 4 bits")
     args = parser.parse_args()
     paths = sorted(args.data.glob("*_*.jpg"))
@@ -97,10 +109,9 @@ def main() -> None:
     random.seed(0)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(paths, Path(folder))
-        parts = {"methods": bench.methods, "int8": bench.int8, "w4a8": lambda: bench.w4a8(args.steps)}
+        bench = Bench(paths, Path(folder), args.steps)
         for part in args.parts:
-            parts[part]()
+            getattr(bench, part)()
     report.show_elapsed()
 
 

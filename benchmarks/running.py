@@ -17,9 +17,9 @@ def first_output(session: Session, batch: NamedTensors) -> Tensor:
     return next(iter(session(dict(batch)).values()))
 
 
-def predict(path: Path, batches: Iterable[NamedTensors]) -> Tensor:
+def predict(path: Path, batches: Iterable[NamedTensors], target: str = "onnxruntime") -> Tensor:
     """Return a file's first output for all ``batches``, from ONNX Runtime."""
-    session = open_session(path)
+    session = open_session(path, target)
     return torch.cat([first_output(session, batch) for batch in batches])
 
 
