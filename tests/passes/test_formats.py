@@ -106,12 +106,29 @@ def test_convolutions_keep_a_static_scale_under_tokens():
     assert found["stem.0:conv#0.input"].range == "moving_minmax"
 
 
+@pytest.mark.parametrize(
+    ("recipe", "target", "tied", "bits"),
+    [
+        ("int8", "onnxruntime", False, [8, 7]),
+        ("int8", "onnxruntime", True, [7]),
+        ("w8a8", "onnxruntime", False, [8, 7]),
+        ("w8a16", "onnxruntime", False, [8, 8]),
+        ("int8", "onnxruntime-vnni", False, [8, 8]),
+    ],
+)
+def test_only_weights_that_meet_inputs_of_a_byte_lose_a_bit(recipe, target, tied, bits):
+    model = nn.Sequential(nn.Embedding(32, 16), nn.Linear(16, 32))
+    model[1].weight = model[0].weight if tied else model[1].weight
+    found = formats(qatkit.prepare(model, torch.randint(32, (2, 4)), recipe, target=target))
+    assert [format.bits for name, format in found.items() if name.endswith("weight")] == bits
+
+
 def test_edge_bits_widen_the_first_and_last_layer_and_rules_win():
     found = formats(qatkit.prepare(ConvNet(), images(), "w4a4"))
-    assert {name for name in found if "weight" in name and found[name].bits == 8} == {"stem.0.weight", "head.weight"}
+    assert {name for name in found if "weight" in name and found[name].bits == 7} == {"stem.0.weight", "head.weight"}
     assert found["stem.0:conv#0.input"].bits == 8
     found = formats(qatkit.prepare(TextNet(), text(), "w4a4", rules=[Rule("embed", weight=Format(bits=2))]))
-    assert [found[f"{name}.weight"].bits for name in ("embed", "q", "head")] == [2, 4, 8]
+    assert [found[f"{name}.weight"].bits for name in ("embed", "q", "head")] == [2, 4, 7]
     wide = formats(qatkit.prepare(mlp(), torch.randn(1, 16), dataclasses.replace(Recipe.named("fp8"), edge_bits=16)))
     assert {format.bits for format in wide.values()} == {8}
 

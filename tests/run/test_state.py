@@ -77,7 +77,7 @@ def test_weight_scales_follow_a_write_through_data():
     before = model(x)
     model.weight.data.mul_(64)
     assert torch.equal(model(x), before * 64)
-    assert_close(qatkit.quantizers(model)["weight"].scale, model.weight.abs().amax(1) / 127)
+    assert_close(qatkit.quantizers(model)["weight"].scale, model.weight.abs().amax(1) / 63)
 
 
 def test_training_lowers_the_loss_through_every_parameter():

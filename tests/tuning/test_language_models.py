@@ -128,11 +128,25 @@ def test_a_run_that_stops_at_any_stage_resumes_to_the_same_bits(recipe, target, 
         assert_same_state(resumed.engine.root, snapshot(whole.engine.root))
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_outlier_channel_is_smoothed_for_llama_cpp_unless_its_norm_is_frozen(frozen):
+    model, data = build()[0], batches(4)
+    norm, sink = model.model.layers[0].post_attention_layernorm, model.model.layers[0].mlp
+    with torch.no_grad():
+        norm.weight[3] *= 256
+        sink.up_proj.weight[:, 3] /= 256
+        sink.gate_proj.weight[:, 3] /= 256
+    before = norm.weight.requires_grad_(not frozen).detach().clone()
+    qatkit.finetune(qatkit.prepare(model, data[0], "q4_0"), data, steps=0)
+    assert torch.equal(norm.weight, before) if frozen else norm.weight[3] < before[3] / 8
+
+
 def test_the_rounded_weights_in_a_checkpoint_of_version_2_are_kept(tmp_path):
     data, name = batches(4), "model.layers.0.mlp.up_proj.weight"
     first, second = (Trainer(prepared()[0], own, steps=0) for own in (batches(4), data))
     first.run()
     (levels, (units, _)), state = first.candidate.store.get(name), {"progress": torch.tensor([0])}
+    state |= {f"factors/{key}": factors for key, factors in first.candidate.smoothed.state().items()}
     second.run(state=state | {f"rounded/{name}/levels": levels, f"rounded/{name}/units": units})
     kept, fresh = ([t.engine.root.get_parameter(n) for t in (first, second)] for n in (name, name.replace("0", "1")))
     assert torch.equal(*kept) and not torch.equal(*fresh)

@@ -34,7 +34,7 @@ def test_a_weight_is_read_as_often_for_many_rows_as_for_few(monkeypatch):
         reads.clear()
         qatkit.finetune(prepared(num_hidden_layers=3), batches(count), effort="standard")
         found.append({reads[f"model.layers.{place}.mlp.up_proj.weight"] for place in range(3)})
-    assert found == [{4}, {4}]  # For the rows that are held back, forward, backward, and to be rounded.
+    assert found == [{6}, {6}]  # For the rows that are held back, twice to smooth, forward, backward, and to round.
 
 
 @pytest.mark.parametrize("family", ["llama", "granite_moe", pytest.param("qwen3_5", marks=pytest.mark.slow)])

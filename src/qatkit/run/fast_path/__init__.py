@@ -1,5 +1,5 @@
-"""The fast path of a training step, which computes for many sites at once what the plain path computes at each.
+"""The fast path of a training step: grids and rounded weights for many sites at once, which ``run/simulation.py`` uses.
 
-Both give the same results. A site takes the plain path, in ``run/simulation.py``, whenever its call is not the one that
-the last step saw. So does every site inside a checkpoint, whose rerun has to save the same tensors one at a time.
+A site computes its own, with the same results, whenever its call is not the one that the last step saw. So does every
+site inside a checkpoint, whose rerun has to save the same tensors one at a time.
 """

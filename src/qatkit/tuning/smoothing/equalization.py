@@ -41,7 +41,7 @@ def smoothing_factors(walker: Walker, batches: list[Inputs], names: set[str]) ->
             weights = [walker.to_device(original(factors.names[sink.tensor])) for sink in pair.sinks]
             sizes = channel_sizes(pair, [inputs[sink.tensor] for sink in pair.sinks], weights)
             # Matrices are read in float32, so only a vector among the sources could be rounded.
-            sources = [original(factors.names[source.tensor]) for source in pair.sources]
+            sources = [original(factors.names[tensor]) if tensor.dim() == 1 else tensor for tensor, _ in pair.sources]
             has_vector = any(source.dim() == 1 for source in sources)
             factors.add(pair, exact_in_half(formula(sizes), sources if has_vector else []))
     return factors
