@@ -1,11 +1,9 @@
-import functools
 import gc
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from qatkit import kernels
 from qatkit.kernels import products
@@ -14,9 +12,6 @@ settings.register_profile(
     "qatkit", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("qatkit")
-
-# The exporter would build the same table for each file, which takes longer than all else for a tiny model.
-ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers fill the cores already.

@@ -45,7 +45,8 @@ def test_a_convolutional_network_runs_on_integer_kernels_at_any_batch_size(path)
     scale = qatkit.quantizers(model)["stem.0:conv#0.input"].scale.item()
     stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer}
     assert stored["stem.0:conv#0.input.scale"] == scale
-    assert stored["stem.0.weight.codes"].dtype == np.uint8  # The form that does not saturate.
+    codes = stored["stem.0.weight.codes"]
+    assert codes.dtype == np.int8 and abs(codes).max() > 64  # The form that is fast and does not saturate.
 
 
 def test_a_text_model_keeps_its_names_and_takes_other_lengths(path):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from qatkit import Format
 from qatkit.formats.format import resolve
+from qatkit.formats.groups import Pairs
 from qatkit.formats.types import cover
 from qatkit.kernels import Grid, dispatch, reference
 from qatkit.kernels.layout import find_layout
@@ -73,6 +74,16 @@ def test_one_scale_for_a_whole_tensor(place, shape, zero, clip):
     )
     assert_equal(dx, expected.input)
     assert_close(total.cpu(), expected.residual, rtol=1e-5, atol=2e-5 * math.sqrt(x.numel()))
+
+
+def test_the_scales_of_paired_rows_cover_the_sums_of_their_pairs(place):
+    backend, device = place
+    weights = [hostile(3, 1100), hostile(4, 8, 3, 3), hostile(2, 4, 5), hostile(2, 12, 7, 3), hostile(3, 4)]
+    weights.append(weights[1].contiguous(memory_format=torch.channels_last))
+    weights += [torch.randn_like(weight) for weight in weights]
+    rows = Rows([weight.to(device) for weight in weights], [(-127, 127)] * len(weights), [True] * len(weights))
+    for weight, scale in zip(weights, backend.quantize_rows(rows, None)[1].split(rows.counts), strict=True):
+        assert_equal((scale,), (cover(*Pairs(0).min_max(weight), -127, 127, True)[0],))
 
 
 def test_the_rows_of_many_weights(place):

@@ -41,7 +41,12 @@ def test_formats_that_make_no_sense_are_refused(fields, message):
 
 
 @pytest.mark.parametrize(
-    "rule", [name for name, rule in RANGE_RULES.items() if rule.symmetric is not False and name not in SEARCHED]
+    "rule",
+    [
+        name
+        for name, rule in RANGE_RULES.items()
+        if rule.symmetric is not False and name not in (*SEARCHED, "pair_sums")
+    ],
 )
 def test_fp8_trains_under_each_rule_and_rounds_as_pytorchs_type(rule):
     format, x = Format(type="e4m3", range=rule), torch.randn(32, 16)
@@ -104,23 +109,6 @@ def test_convolutions_keep_a_static_scale_under_tokens():
     found = formats(qatkit.prepare(ConvNet(), images(), Recipe(activation=TOKEN)))
     assert [name for name, format in found.items() if format.granularity == "token"] == ["head:linear#0.input"]
     assert found["stem.0:conv#0.input"].range == "moving_minmax"
-
-
-@pytest.mark.parametrize(
-    ("recipe", "target", "tied", "bits"),
-    [
-        ("int8", "onnxruntime", False, [8, 7]),
-        ("int8", "onnxruntime", True, [7]),
-        ("w8a8", "onnxruntime", False, [8, 7]),
-        ("w8a16", "onnxruntime", False, [8, 8]),
-        ("int8", "onnxruntime-vnni", False, [8, 8]),
-    ],
-)
-def test_only_weights_that_meet_inputs_of_a_byte_lose_a_bit(recipe, target, tied, bits):
-    model = nn.Sequential(nn.Embedding(32, 16), nn.Linear(16, 32))
-    model[1].weight = model[0].weight if tied else model[1].weight
-    found = formats(qatkit.prepare(model, torch.randint(32, (2, 4)), recipe, target=target))
-    assert [format.bits for name, format in found.items() if name.endswith("weight")] == bits
 
 
 def test_edge_bits_widen_the_first_and_last_layer_and_rules_win():

@@ -55,7 +55,7 @@ def test_prepare_is_a_list_of_the_public_passes():
     )
     qatkit.calibrate(graph.module(), [x])
     assert torch.equal(model(x), prepared(x))
-    assert "stem.0:conv#0 = conv(uint8(input0), int7(stem.0.weight), stem.0.bias) -> float32[4, 8, 12, 12]" in str(
+    assert "stem.0:conv#0 = conv(uint8(input0), int8(stem.0.weight), stem.0.bias) -> float32[4, 8, 12, 12]" in str(
         graph
     )
 

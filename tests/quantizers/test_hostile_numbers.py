@@ -13,7 +13,9 @@ from qatkit.tuning.calibration import METHODS
 from tests.support import calibrated, run_file, scales
 
 FORMATS = {
-    name: Format(range=name) for name, rule in RANGE_RULES.items() if name not in SEARCHED and not rule.fixed
+    name: Format(range=name)
+    for name, rule in RANGE_RULES.items()
+    if name not in SEARCHED and not (rule.fixed or rule.pairs)
 } | {
     "4-bit learned": Format(bits=4, range="learned"),
     "token": Format(granularity="token"),

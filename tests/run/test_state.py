@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe
+from qatkit.kernels.rows import pair_sums
 from qatkit.plan import Plan
 from tests.support import ConvNet, assert_same_state, calibrated, images, scales, snapshot, snr
 
@@ -77,7 +78,10 @@ def test_weight_scales_follow_a_write_through_data():
     before = model(x)
     model.weight.data.mul_(64)
     assert torch.equal(model(x), before * 64)
-    assert_close(qatkit.quantizers(model)["weight"].scale, model.weight.abs().amax(1) / 63)
+    assert_close(
+        qatkit.quantizers(model)["weight"].scale,
+        torch.cat([model.weight, pair_sums(model.weight)], 1).abs().amax(1) / 127,
+    )
 
 
 def test_training_lowers_the_loss_through_every_parameter():

@@ -52,7 +52,7 @@ def path(tmp_path):
     return tmp_path / "model.onnx"
 
 
-@pytest.mark.parametrize("target", ["onnxruntime", "onnxruntime-7bit", pytest.param("openvino", marks=needs_openvino)])
+@pytest.mark.parametrize("target", ["onnxruntime-7bit", pytest.param("openvino", marks=needs_openvino)])
 def test_seven_bit_weights_are_stored_signed_and_run_on_integer_kernels(path, target):
     model = calibrated(ConvNet(), images(16), target=target)
     result = qatkit.export(model, images(), path)

@@ -48,7 +48,7 @@ def test_a_size_budget_holds_for_the_file_and_goes_to_the_broken_layer(tmp_path)
     model, x = stack(broken=1, width=128), torch.randn(16, 128)
     rules = qatkit.choose_bits(model, [x], size=0.235)
     result = qatkit.export(calibrated(model, x, rules=rules), x, tmp_path / "model.onnx")
-    assert widths(model) == {"0.weight": 4, "1.weight": 7, "2.weight": 4}
+    assert widths(model) == {"0.weight": 4, "1.weight": 8, "2.weight": 4}
     assert result.size <= 0.235 * result.float_size
 
 
@@ -65,7 +65,7 @@ def test_an_impossible_size_names_one_that_is_reachable_with_tied_weights_stored
 
 
 @pytest.mark.parametrize(
-    ("error", "expected"), [(0.25, [4, 7, 4]), (0.17, [7, 7, 7]), (0.03, [7, None, 7]), (5, [4, 4, 4])]
+    ("error", "expected"), [(0.25, [4, 8, 4]), (0.08, [8, 8, 8]), (0.03, [8, None, 8]), (5, [4, 4, 4])]
 )
 def test_a_tolerated_error_holds_with_the_smallest_widths(error, expected):
     model, x = stack(broken=1), torch.randn(32, 64)

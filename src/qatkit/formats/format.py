@@ -149,6 +149,10 @@ def resolve(format: Format, role: Role, *, symmetric_activations: bool = False) 
         raise QuantizationError(f"range={rule!r} is for weights in blocks; give a block_size")
     if rule in SEARCHED and (not weight or granularity == "tensor"):
         raise QuantizationError(f"range={rule!r} is for weights with a scale per channel or block")
+    if RANGE_RULES[rule].pairs and (not weight or granularity != "channel" or format.type != "int"):
+        raise QuantizationError(f"range={rule!r} is for integer weights with a scale per channel")
+    if RANGE_RULES[rule].pairs and format.bits != 8:  # Fewer can't overflow, and more have other kernels.
+        rule = "minmax"
     if weight and token:
         raise QuantizationError("weights can't have a scale per token; use granularity='channel'")
     if weight and RANGE_RULES[rule].fixed:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qatkit import kernels
 from qatkit.kernels import Codes, Grid
+from qatkit.kernels.rows import pair_rows, pair_sums
 
 
 class Groups(NamedTuple):
@@ -115,6 +116,38 @@ class Groups(NamedTuple):
     def codes(self, x: Tensor, grid: Grid) -> Tensor:
         """Return the codes of ``x`` with the zero point taken off, as floats."""
         return self.fake_quantize(kernels.widen(x.detach()), grid._replace(step=torch.ones_like(grid.scale))).detach()
+
+
+class Pairs(Groups):
+    """A scale for each output channel, whose extremes include the sums of the weights that a kernel pairs.
+
+    Without VNNI, x86 adds the products of two neighbouring weights in 16 bits. On such a grid two codes add up to at
+    most 128, and 128 × 255 still fits.
+    """
+
+    __slots__ = ()
+
+    def min_max(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        low, high = Groups.min_max(self, x)
+        if not (sums := pair_sums(x.detach().movedim(self.axis or 0, 0))).numel():
+            return low, high
+        least, most = kernels.min_max(sums, (len(sums), 1))
+        return torch.minimum(low, least[:, 0]), torch.maximum(high, most[:, 0])
+
+    def room(self, x: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
+        """Return how far each weight may fall and rise, whatever the others do, until a sum reaches ``peak`` in size.
+
+        A pair that has reached it gets no room, so that the scale stays.
+        """
+        turned = x.movedim(self.axis or 0, 0)
+        (rows, step), sums, peak = pair_rows(turned), pair_sums(turned), peak.reshape(-1, 1)
+        found = []
+        for spare in (peak + sums, peak - sums):
+            room, half = rows.new_full(rows.shape, math.inf), spare.masked_fill(sums.abs() >= peak, 0) / 2
+            for members in (room[:, :-1:step], room[:, 1::step]):
+                members.clamp_(max=half)
+            found.append(room.view(turned.movedim(1, -1).shape).movedim(-1, 1).movedim(0, self.axis or 0))
+        return found[0], found[1]
 
 
 class Tokens(Groups):

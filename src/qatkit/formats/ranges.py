@@ -50,6 +50,7 @@ class RangeRule(NamedTuple):
         dynamic: whether an activation takes its range from each tensor afresh, as a weight does.
         search: the calibration method that finds the range, in place of the extremes.
         full_range: whether a symmetric grid reaches one code further below zero than above.
+        pairs: whether a weight's range also covers the sums of neighbours, which then can't overflow 16 bits.
         inside: which elements pass a gradient, as in ``Grid``.
         fixed: the start and the length of a range that no data moves. It ends a step beyond the last level.
     """
@@ -63,6 +64,7 @@ class RangeRule(NamedTuple):
     dynamic: bool = False
     search: str | None = None
     full_range: bool = False
+    pairs: bool = False
     inside: Inside = "code"
     fixed: tuple[float, float] | None = None
 
@@ -141,6 +143,7 @@ RANGE_RULES = {
     "minmax": RangeRule(_union),
     "moving_minmax": RangeRule(_moving, lambda _, first: torch.full_like(first[:, :1], START_WEIGHT), averages=True),
     "abs_max": RangeRule(symmetric=True, dynamic=True),
+    "pair_sums": RangeRule(symmetric=True, pairs=True),
     "moving_abs_max": RangeRule(
         _averaged, lambda _, first: torch.ones_like(first[:, :1]), averages=True, symmetric=True
     ),

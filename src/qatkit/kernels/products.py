@@ -39,11 +39,13 @@ class WeightGrid(NamedTuple):
     Attributes:
         scale: one, or one for each output.
         limit: the greatest size of a code.
+        paired: whether the scale covers the weight's ``pair_sums`` too.
         packed: where to keep the codes in the kernel's own layout, for as long as the weight stays as it is.
     """
 
     scale: Tensor
     limit: int
+    paired: bool = False
     packed: dict[Any, Tensor] | None = None
 
 
@@ -105,7 +107,8 @@ def multiply(
     with torch.no_grad():
         if x.is_cuda:
             return on_any_device(x, grid, weight, codes, bias) if _gpu_gains(x.device) else None
-        fits = torch.backends.mkldnn.enabled and 2 * (grid.qmax - grid.qmin) * codes.limit <= exact_pairs()
+        pair = codes.limit + 1 if codes.paired else 2 * codes.limit
+        fits = torch.backends.mkldnn.enabled and (grid.qmax - grid.qmin) * pair <= exact_pairs()
         return _on_cpu(x, grid, weight, codes, bias, geometry) if fits else None
 
 
@@ -117,14 +120,17 @@ def exact_pairs() -> float:
     options: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
     one, x = torch.ones((), **options), torch.full((2, 64, 8, 64), 252, **options)
 
-    def is_exact(limit: int) -> bool:
-        grid, codes, padded = Grid(one, 3 * one, 0, 255), WeightGrid(one, limit), Geometry((1, 1), (1, 1), (1, 1), 1)
-        matrix, filters = torch.full((64, 64), limit, **options), torch.full((64, 64, 3, 3), limit, **options)
+    def is_exact(filters: Tensor) -> bool:
+        grid, codes, padded = Grid(one, 3 * one, 0, 255), WeightGrid(one, 127), Geometry((1, 1), (1, 1), (1, 1), 1)
+        matrix = filters[..., 0, 0]
         product, image = _on_cpu(x, grid, matrix, codes, None, None), _on_cpu(x, grid, filters, codes, None, padded)
         wanted = F.linear(x.double(), matrix.double()), F.conv2d(x.double(), filters.double(), None, *padded)
         return all(y is not None and y.equal(right.float()) for y, right in zip((product, image), wanted, strict=True))
 
-    return math.inf if is_exact(127) else _PAIR_LIMIT * is_exact(64)
+    # One weight of each pair is large, so that any other way to pair them overflows.
+    firsts = (torch.arange(64 * 32 * 9, **options).sin() > 0).view(64, 32, 1, 3, 3)
+    paired = torch.cat([firsts, ~firsts], 2).flatten(1, 2).to(x) * 127
+    return math.inf if is_exact(torch.full_like(paired, 127)) else _PAIR_LIMIT * is_exact(paired)
 
 
 def _on_cpu(

@@ -96,11 +96,32 @@ class Policy:
             if activation and activation.granularity == "token" and not has_tokens:
                 # A convolution sums over its last axis among others, so a scale per row would not factor out.
                 activation = dataclasses.replace(activation, granularity="tensor", range=None)
-            # A table that is tied to a layer gets that layer's format, so that the file holds it once.
-            meets = any(user.kind not in WEIGHTS_ONLY for value in node.weights for user in value.consumers)
-            weight = weight if node.weights else None
-            self._answers[node] = self.target.formats(weight, activation, node.name, meets_inputs=meets)
+            formats = self.target.formats(weight if node.weights else None, activation, node.name)
+            weight, activation = formats["weight"], formats["activation"]
+            if self.target.seven_bit_weights and weight and activation and _may_overflow(node, weight, activation):
+                formats["weight"] = _without_overflow(node, weight) if self.target.paired_weights else _narrowed(weight)
+            self._answers[node] = formats
         return self._answers[node][role]
+
+
+def _may_overflow(node: Node, weight: Format, activation: Format) -> bool:
+    """A table that is tied to a layer counts as that layer's weight, so that the file holds it once."""
+    meets_inputs = any(user.kind not in WEIGHTS_ONLY for value in node.weights for user in value.consumers)
+    are_integers = type_of(weight).is_integer and type_of(activation).is_integer
+    return meets_inputs and are_integers and weight.bits == 8 >= activation.bits
+
+
+def _without_overflow(node: Node, weight: Format) -> Format:
+    """Bound each pair where the scale follows the weights, and otherwise give up a bit."""
+    if not weight.symmetric or weight.granularity == "block" or node.kind in ("conv_transpose", STACK):
+        return weight  # These never meet a kernel for uint8 × int8.
+    follows = weight.range in ("minmax", "abs_max", "pair_sums") and weight.granularity == "channel"
+    has_pairs = follows and node.row_length > 1  # A depthwise filter is so short that 7 bits are fine enough.
+    return dataclasses.replace(weight, range="pair_sums") if has_pairs else _narrowed(weight)
+
+
+def _narrowed(weight: Format) -> Format:
+    return resolve(dataclasses.replace(weight, bits=7), "weight")
 
 
 def _widened(format: Format | None, bits: int) -> Format | None:

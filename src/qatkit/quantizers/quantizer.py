@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from qatkit import kernels
 from qatkit.formats.format import Format, Role, code_range, is_dynamic, rule_of, type_of
-from qatkit.formats.groups import Groups, Tokens
+from qatkit.formats.groups import Groups, Pairs, Tokens
+from qatkit.formats.pieces import is_finite
 from qatkit.formats.ranges import Fitted, bounded
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import cover, with_zero
@@ -97,7 +98,8 @@ class Quantizer(Versioned, KeepsPrecision):
         self.name, self.format, self.enabled, self.frozen = name, format, True, False
         self.qmin, self.qmax = code_range(format, role)
         self.role, self.size = role, tuple(size)
-        self.groups = Tokens() if format.granularity == "token" else Groups(axis, format.block_size)
+        kind = Pairs if rule_of(format).pairs else Groups
+        self.groups = Tokens() if format.granularity == "token" else kind(axis, format.block_size)
         # A dynamic grid is computed from each tensor. Any other has its range in these buffers, or in a subclass's.
         self.dynamic = is_dynamic(format) or (role == "weight" and not rule_of(format).learn)
         self.keeps_range, self._ready = not self.dynamic, self.dynamic
@@ -231,7 +233,7 @@ class Quantizer(Versioned, KeepsPrecision):
 
     @torch.no_grad()
     def to_codes(self, weight: Tensor) -> QuantizedTensor:
-        if weight.isnan().any():
+        if not is_finite(weight) and weight.isnan().any():
             raise QuantizationError(f"{self.name} holds NaN, which no integer can store; training has diverged")
         return QuantizedTensor.of(self.name, weight, self.grid(weight), self.groups, self.format.bits, self.format.type)
 

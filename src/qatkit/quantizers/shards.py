@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
-from qatkit.formats.groups import Groups, Tokens
+from qatkit.formats.groups import Groups, Pairs, Tokens
 from qatkit.kernels import Grid
+from qatkit.kernels.rows import PAIRS_FROM
 from qatkit.support.collectives import Ranks, max_over_ranks
 from qatkit.support.sharding import is_dtensor
 from qatkit.support.torch_internals import local_window
@@ -66,6 +67,9 @@ def on_parts(x: Any, groups: Groups, grid: Grid, quantize: Callable[[Groups, Ten
 
 def _own_extremes(x: Any, groups: Groups) -> Tensor:
     """Return minus the least and the greatest value of every group, as far as this rank holds them."""
+    if isinstance(groups, Pairs) and x.shape[1 - (groups.axis or 0)] % (PAIRS_FROM * x.device_mesh.size()):
+        low, high = groups.min_max(x.full_tensor())  # A pair may lie on two ranks.
+        return torch.stack([-low, high])
     part, window = x.to_local(), _window(x, groups)
     shape = (*x.shape[:-1], 1) if isinstance(groups, Tokens) else groups.shape(x.shape)
     if window is None:

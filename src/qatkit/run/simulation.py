@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qatkit import kernels
+from qatkit.formats.groups import Pairs
 from qatkit.kernels import Codes, Grid
 from qatkit.kernels.dispatch import fused_kernels_allowed, is_traced
 from qatkit.kernels.rows import round_rows
@@ -268,11 +269,12 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
     elif site.kind == "embedding" and quantizer.dynamic and _has_row_scales(quantizer):
         # Each row has scales of its own, so quantizing the rows that were looked up spares the rest of the table.
         result = call.run()
-        rows = result.reshape(-1, result.shape[-1])
+        rows, paired = result.reshape(-1, result.shape[-1]), isinstance(quantizer.groups, Pairs)
         if (
             run.step is not None
             and rounds_as_rows(quantizer)
-            and (rounded := round_rows(rows, quantizer.qmin, quantizer.qmax)) is not None
+            and rows.shape[1] == quantizer.size[1]
+            and (rounded := round_rows(rows, quantizer.qmin, quantizer.qmax, paired)) is not None
         ):
             return rounded.view(result.shape)
         grid = quantizer.covering(*quantizer.groups.min_max(rows))._replace(inside="all")

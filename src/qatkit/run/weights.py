@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qatkit import kernels
+from qatkit.formats.groups import Pairs
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels import Codes, Grid
 from qatkit.kernels.cpu import memory
@@ -75,7 +76,8 @@ def _rounded(
     is_symmetric = grid.is_affine and grid.levels == "int" and grid.zero_point is None
     if torch.compiler.is_compiling() or not is_symmetric or quantizer.groups not in ((axis, None), (None, None)):
         return SimulatedWeight(values, scale)
-    return SimulatedWeight(values, scale, None, WeightGrid(scale, int(max(-grid.qmin, grid.qmax)), {}))
+    limit, paired = int(max(-grid.qmin, grid.qmax)), isinstance(quantizer.groups, Pairs)
+    return SimulatedWeight(values, scale, None, WeightGrid(scale, limit, paired, {}))
 
 
 def _is_on_disk(run: Runner, weight: Tensor) -> bool:

@@ -30,9 +30,10 @@ TARGET = Target(
     ops=OPS | _GATES,
     decomposed=("silu",),
     seven_bit_weights=True,
+    paired_weights=True,
     writer="qatkit.deploy.writers.onnx.writer:ONNXRUNTIME",
 )
-SEVEN_BIT = dataclasses.replace(TARGET, name="onnxruntime-7bit")
+SEVEN_BIT = dataclasses.replace(TARGET, name="onnxruntime-7bit", paired_weights=False)
 VNNI = dataclasses.replace(
     TARGET,
     name="onnxruntime-vnni",

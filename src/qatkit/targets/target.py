@@ -115,6 +115,7 @@ class Target:
         named_block_size: the length of blocks in a named recipe, where its fast kernels need another than the recipe's.
         seven_bit_weights: whether 8-bit weights that meet inputs of a byte get 7 bits. On x86 without VNNI,
             uint8 × int8 kernels add pairs of products in 16 bits, which wider weights overflow.
+        paired_weights: whether they keep 8 bits all the same, wherever a bound on each pair can prevent that.
         token_zero_points: whether a scale per token always comes with a zero point.
         signed: whether codes must be signed, with zero points of 0.
         weight_bits: the widths of weights that it runs.
@@ -150,6 +151,7 @@ class Target:
     warning: Callable[[Format | None, Format | None], str | None] = lambda weight, activation: None
     named_block_size: int | None = None
     seven_bit_weights: bool = False
+    paired_weights: bool = False
     signed: bool = False
     weight_bits: range = range(2, 17)
     packed_bits: tuple[int, ...] = (4, 8)
@@ -181,13 +183,8 @@ class Target:
     def runs(self, weight: Format) -> bool:
         return type_of(weight).blocks is None if self.types is None else weight.type in self.types
 
-    def formats(
-        self, weight: Format | None, activation: Format | None, site: str, *, meets_inputs: bool = True
-    ) -> dict[Role, Format | None]:
-        """Return a layer's formats with their defaults filled in, or raise if this runtime can't run them.
-
-        A table that is only looked up, or a recurrent layer's weight, never ``meets_inputs`` that are quantized.
-        """
+    def formats(self, weight: Format | None, activation: Format | None, site: str) -> dict[Role, Format | None]:
+        """Return a layer's formats with their defaults filled in, or raise if this runtime can't run them."""
         weight = weight and resolve(weight, "weight")
         if self.token_zero_points and activation and activation.granularity == "token" and activation.symmetric is None:
             activation = dataclasses.replace(activation, symmetric=activation.range == "abs_max")
@@ -199,9 +196,6 @@ class Target:
         )
         if reason:
             raise QuantizationError(f"{site}: {self.name} {reason}")
-        meets_bytes = meets_inputs and activation and activation.bits <= 8 and type_of(activation).is_integer
-        if self.seven_bit_weights and meets_bytes and weight and weight.bits == 8 and type_of(weight).is_integer:
-            weight = dataclasses.replace(weight, bits=7)
         return {"weight": weight, "activation": activation}
 
     def nearest_weight(self, weight: Format) -> Format:

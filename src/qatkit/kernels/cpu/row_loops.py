@@ -10,6 +10,7 @@ from qatkit.kernels.cpu.job import JOB
 from qatkit.kernels.cpu.lanes import (
     WIDTH,
     first,
+    floor,
     greater,
     greatest,
     least,
@@ -24,8 +25,26 @@ from qatkit.kernels.cpu.lanes import (
     view,
     where,
 )
-from qatkit.kernels.cpu.loops import STORAGE, claim_share, fold
+from qatkit.kernels.cpu.loops import STORAGE, claim_share, fold, inline
 from qatkit.kernels.rows import FIELDS, LARGEST_BOUND, SMALLEST_SCALE
+
+_LANES = np.arange(WIDTH, dtype=np.float32)
+
+
+@inline
+def _fold_pairs(x: Any, distance: int, low: Any, high: Any) -> Any:
+    """Fold in each ``x[i] + x[i + distance]`` for which ``i // distance`` is even."""
+    end, period, half, others = x.size - distance, splat(2.0 * distance), splat(1.0 * distance), splat(0.0)
+    # Each lane's place in its period, and how far that moves from one vector to the next.
+    place, advance = load(_LANES, 0, WIDTH), splat(1.0 * (WIDTH % (2 * distance)))
+    place = place - period * floor((place + splat(0.5)) / period)
+    for i in range(0, end, WIDTH):
+        n = min(end - i, WIDTH)
+        sums = where(place < half, load(x, i, n) + load(x, i + distance, n), splat(0.0))
+        low, high, others = fold(sums, WIDTH, low, high, others)
+        place = place + advance
+        place = where(place < period, place, place - period)
+    return low, high
 
 
 @functools.cache
@@ -50,6 +69,9 @@ def quantize(dtype: str, fits: bool) -> Any:
                         low, high, others = fold(load(x, i, WIDTH), WIDTH, low, high, others)
                     if whole < length:
                         low, high, others = fold(load(x, whole, length - whole), length - whole, low, high, others)
+                    distance = rows[FIELDS * row + 5]
+                    if distance > 0:
+                        low, high = _fold_pairs(x, distance, low, high)
                     fitted = max(-least(low), greatest(high)) / qmax
                     scales[row] = min(
                         max(fitted, np.float32(SMALLEST_SCALE)), np.float32(LARGEST_BOUND / rows[FIELDS * row + 4])

@@ -13,7 +13,7 @@ from qatkit.kernels.gpu.fallback import or_else
 from qatkit.kernels.gpu.launch import launch
 from qatkit.kernels.grid import ABOVE, BELOW, RESIDUAL_UNIT, Grid, checked_rules
 from qatkit.kernels.layout import BitMask, Layout
-from qatkit.kernels.rows import LARGEST_BOUND, SMALLEST_SCALE, Rows
+from qatkit.kernels.rows import LARGEST_BOUND, SMALLEST_SCALE, Rows, pair_sums
 
 _BLOCK, _ROW_BLOCK = 2048, 512
 
@@ -99,8 +99,10 @@ def _grids(rows: Rows, scales: Tensor) -> list[Grid]:
 def _plain_rows(rows: Rows, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     if scales is None:
         fitted = []
-        for weight, (_, qmax) in zip(rows.weights, rows.limits, strict=True):
-            low, high = reference.min_max(weight.detach(), (len(weight), *[1] * (weight.dim() - 1)))
+        for weight, (_, qmax), paired in zip(rows.weights, rows.limits, rows.paired, strict=True):
+            values = weight.detach().reshape(len(weight), -1)
+            values = torch.cat([values, pair_sums(weight.detach())], 1) if paired else values
+            low, high = reference.min_max(values, (len(weight), 1))
             fitted.append(
                 reference.divide(torch.maximum(-low, high), qmax).clamp(SMALLEST_SCALE, LARGEST_BOUND / qmax).flatten()
             )

@@ -134,10 +134,15 @@ def quantize_rows(
     source, target, length, qmin, qmax = _row(table)
     if FITS:
         peaks, start = tl.zeros((BLOCK,), tl.float32), length * 0
+        distance = tl.load(table + tl.program_id(0).to(tl.int64) * FIELDS + 5)
         while start < length:
             columns = start + tl.arange(0, BLOCK)
-            sizes = tl.abs(tl.load(first + source + columns, mask=columns < length, other=0.0).to(tl.float32))
+            own = tl.load(first + source + columns, mask=columns < length, other=0.0).to(tl.float32)
+            leads = (columns + distance < length) & (distance > 0) & (columns // tl.maximum(distance, 1) % 2 == 0)
+            other = tl.load(first + source + columns + distance, mask=leads, other=0.0).to(tl.float32)
+            sizes, sums = tl.abs(own), tl.abs(own + other)
             peaks = tl.maximum(peaks, tl.where(sizes < float("inf"), sizes, 0.0))
+            peaks = tl.maximum(peaks, tl.where(sums < float("inf"), sums, 0.0))
             start += BLOCK
         scale = clamp(tl.div_rn(tl.max(peaks, 0), qmax), SMALLEST, tl.div_rn(qmax * 0.0 + LARGEST, qmax))
         tl.store(scales + tl.program_id(0), scale)

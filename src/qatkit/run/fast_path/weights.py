@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from qatkit.formats.format import rule_of
+from qatkit.formats.groups import Pairs
 from qatkit.kernels import Grid, reference
 from qatkit.kernels.dispatch import backend_for, has_memory
 from qatkit.kernels.products import WeightGrid
-from qatkit.kernels.rows import Rows, has_rows
+from qatkit.kernels.rows import PAIRS_FROM, Rows, has_rows
 from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.run import folding
@@ -148,6 +149,8 @@ class FastPath:
 
 def rounds_as_rows(quantizer: Quantizer) -> bool:
     """Whether a weight has a symmetric integer grid for each row, either learned or fitted to the row's extremes."""
+    if isinstance(quantizer.groups, Pairs) and quantizer.size[1] % PAIRS_FROM:
+        return False
     format = quantizer.format
     is_usual = (
         type(quantizer) is Quantizer and format.type == "int" and format.symmetric and quantizer.groups == (0, None)
@@ -176,7 +179,8 @@ class _Group:
 
     def __init__(self, layers: list[_Layer], *, keeps: bool = False) -> None:
         self.layers, self.learns, self.keeps = layers, not layers[0].quantizer.dynamic, keeps
-        self.rows = Rows([layer.weight for layer in layers], [layer.settings[:2] for layer in layers])
+        paired = [isinstance(layer.quantizer.groups, Pairs) for layer in layers]
+        self.rows = Rows([layer.weight for layer in layers], [layer.settings[:2] for layer in layers], paired)
         rounded = [layer for layer in layers if layer.source and (layer.bias is not None or layer.site.fold)]
         self.rounded = sorted(rounded, key=lambda layer: layer.site.fold is not None)
         self.lengths = [len(layer.weight) for layer in self.rounded]
@@ -209,7 +213,7 @@ class _Group:
         for index, (layer, scale) in enumerate(zip(layers, work.scales.split(self.rows.counts), strict=True)):
             if not self.learns:
                 layer.quantizer.show(scale)
-            grid = WeightGrid(scale, max(-layer.settings[0], layer.settings[1]))
+            grid = WeightGrid(scale, max(-layer.settings[0], layer.settings[1]), self.rows.paired[index])
             again = None if self.keeps else partial(_round_again, work, index)
             weight = SimulatedWeight(results[index], scale, again, grid)
             found[layer.site.name] = RoundedLayer(weight, moved.get(layer, layer.bias), _versions(layer))
@@ -255,7 +259,7 @@ class _GroupStep:
             w.device == self.scales.device and has_memory(w) for w in group.rows.weights
         ):
             raise RuntimeError("a weight needed for gradient computation has changed its layout since the forward")
-        return Rows(group.rows.weights, group.rows.limits)
+        return Rows(group.rows.weights, group.rows.limits, group.rows.paired)
 
 
 def _round_again(work: _GroupStep, index: int) -> Tensor:

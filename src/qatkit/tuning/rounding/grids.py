@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qatkit.formats.format import rule_of
+from qatkit.formats.groups import Pairs
 from qatkit.formats.types import SMALLEST_SCALE
 from qatkit.kernels import reference
 from qatkit.quantizers.gptq import FixedGrid
@@ -88,4 +89,7 @@ class LayerGrid:
             high = torch.maximum(-low, high)
             low = -high
         fixed = ((weight == low) | (weight == high)) & ((weight != 0) | (low == high))
+        if isinstance(groups := self.quantizer.groups, Pairs):
+            down, up = groups.room(weight, high)
+            low, high = torch.maximum(low, weight - down), torch.minimum(high, weight + up)
         return torch.where(fixed, weight, low), torch.where(fixed, weight, high)

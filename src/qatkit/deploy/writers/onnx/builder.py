@@ -29,8 +29,8 @@ class OnnxDialect(NamedTuple):
     """How a runtime wants its ONNX files written.
 
     Attributes:
-        saturates: whether weights beyond ±64 are stored as uint8. On x86 without VNNI, uint8 × int8 kernels add pairs
-            of products in 16 bits, and ONNX Runtime's uint8 × uint8 kernels are exact.
+        saturates: whether weights that might overflow are stored as uint8. On x86 without VNNI, uint8 × int8 kernels
+            add pairs of products in 16 bits, and ONNX Runtime's uint8 × uint8 kernels are exact.
         computes_on_codes: whether Clip, Gather and MatMulInteger may work on integer codes.
         unpacks: whether it folds a Cast of 4-bit codes to bytes, so that weights without blocks can be stored packed.
         blocks: what becomes of a row that ends in a short block: it stays ``"short"``, is ``"split"`` into smaller

@@ -10,11 +10,24 @@ from torch import Tensor
 
 from qatkit.deploy.runtimes.runtime import WeightNames
 from qatkit.deploy.writers.onnx.builder import DequantizeInputs, OnnxBuilder, OnnxDialect, numpy_type
+from qatkit.formats.pieces import in_pieces
 from qatkit.formats.tensor import QuantizedTensor
+from qatkit.kernels.rows import pair_sums
 from qatkit.passes.freezing import FrozenLayer
 
-_SAFE_WEIGHT = 64  # 2 × 255 × 64 still fits the 16-bit sum of a pair of products.
+_SAFE_PAIR = 128  # 255 × 128 still fits the 16-bit sum of a pair of products.
 _SHORTEST_BLOCK = 8  # Below this, float32 scales outweigh their 4-bit codes.
+
+
+def _may_overflow(weight: QuantizedTensor) -> bool:
+    """Whether two signed codes whose products a kernel adds may exceed 16 bits."""
+    codes, (axis, block) = weight.codes, weight.groups
+    if 2 * max(int(codes.max()), -int(codes.min())) <= _SAFE_PAIR:
+        return False
+    if axis is None or block is not None or codes.dim() < 2 or (axis and codes.dim() > 2):
+        return True
+    sums = (pair_sums(piece.float()).abs() for piece in in_pieces(codes.movedim(axis, 0)))
+    return any(bool((piece > _SAFE_PAIR).any()) for piece in sums)
 
 
 class WeightNodes:
@@ -37,7 +50,7 @@ class WeightNodes:
             codes, zero = codes.view(numpy_type(weight.codes.dtype)), np.zeros(weight.scale.shape)
         elif weight.bits > 8:
             codes = codes.astype(np.int16 if zero is None else np.uint16)
-        elif zero is None and self.dialect.saturates and max(int(codes.max()), -int(codes.min())) > _SAFE_WEIGHT:
+        elif zero is None and self.dialect.saturates and _may_overflow(weight):
             codes, zero = codes.view(np.uint8) ^ np.uint8(128), np.full(weight.scale.shape, 128)
         if zero is None and weight.groups.block is None:
             zero = np.zeros(weight.scale.shape)
