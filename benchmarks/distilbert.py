@@ -18,6 +18,8 @@ from qatkit.tuning.calibration import METHODS
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
+TARGETS = ("onnxruntime-vnni", "onnxruntime-7bit", "onnxruntime")
+
 
 class Bench:
     """The training sentences, without their labels, calibrate and train; the validation sentences are scored."""
@@ -49,8 +51,8 @@ class Bench:
             self.score(f"int8, calibrated by {method}", self.calibrated("int8", method=method))
 
     def bits(self) -> None:
-        """Compare weights of 8 bits with the default's 7."""
-        for target in ("onnxruntime-vnni", "onnxruntime"):
+        """Compare the ways to keep a kernel's 16-bit sums from overflowing."""
+        for target in TARGETS:
             self.score(f"{target}, calibrated", model := self.calibrated("int8", target), target)
             qatkit.refine(model, self.train[:16])
             self.score(f"{target}, refined", model, target)

@@ -20,6 +20,8 @@ from benchmarks.vendors import Reader
 from qatkit.jobs.scoring.sessions import export_float
 from qatkit.tuning.calibration import METHODS
 
+TARGETS = ("onnxruntime-vnni", "onnxruntime-7bit", "onnxruntime")
+
 
 class Bench:
     """The even classes calibrate and train; the odd ones are scored."""
@@ -58,9 +60,9 @@ class Bench:
             self.score(f"int8, calibrated by {method}", self.calibrated("int8", method=method))
 
     def bits(self) -> None:
-        """Compare weights of 8 bits with the default's 7, on the same crops."""
+        """Compare the ways to keep a kernel's 16-bit sums from overflowing, on the same crops."""
         crops = list(itertools.islice(self.training, 16))
-        for target in ("onnxruntime-vnni", "onnxruntime"):
+        for target in TARGETS:
             self.score(f"{target}, calibrated", model := self.calibrated("int8", target), target)
             qatkit.refine(model, crops)
             self.score(f"{target}, refined", model, target)

@@ -148,7 +148,7 @@ def test_sums_are_exact_where_float32_rounds():
     layer.weight.data = codes.float()
     x = torch.randint(200, 256, (4, 8192))
     x[0, 0] = 255
-    converted = qatkit.convert(calibrated(layer, x.float()), x.float())
+    converted = qatkit.convert(calibrated(layer, x.float(), target="onnxruntime-vnni"), x.float())
     assert torch.equal(converted(x.float()).long(), x @ codes.t())
 
 

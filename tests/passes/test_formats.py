@@ -42,11 +42,7 @@ def test_formats_that_make_no_sense_are_refused(fields, message):
 
 @pytest.mark.parametrize(
     "rule",
-    [
-        name
-        for name, rule in RANGE_RULES.items()
-        if rule.symmetric is not False and name not in (*SEARCHED, "pair_sums")
-    ],
+    [name for name, rule in RANGE_RULES.items() if rule.symmetric is not False and name not in (*SEARCHED, "paired")],
 )
 def test_fp8_trains_under_each_rule_and_rounds_as_pytorchs_type(rule):
     format, x = Format(type="e4m3", range=rule), torch.randn(32, 16)
@@ -113,10 +109,10 @@ def test_convolutions_keep_a_static_scale_under_tokens():
 
 def test_edge_bits_widen_the_first_and_last_layer_and_rules_win():
     found = formats(qatkit.prepare(ConvNet(), images(), "w4a4"))
-    assert {name for name in found if "weight" in name and found[name].bits == 7} == {"stem.0.weight", "head.weight"}
+    assert {name for name in found if "weight" in name and found[name].bits == 8} == {"stem.0.weight", "head.weight"}
     assert found["stem.0:conv#0.input"].bits == 8
     found = formats(qatkit.prepare(TextNet(), text(), "w4a4", rules=[Rule("embed", weight=Format(bits=2))]))
-    assert [found[f"{name}.weight"].bits for name in ("embed", "q", "head")] == [2, 4, 7]
+    assert [found[f"{name}.weight"].bits for name in ("embed", "q", "head")] == [2, 4, 8]
     wide = formats(qatkit.prepare(mlp(), torch.randn(1, 16), dataclasses.replace(Recipe.named("fp8"), edge_bits=16)))
     assert {format.bits for format in wide.values()} == {8}
 

@@ -22,6 +22,7 @@ LAYERS = {
     "transposed": lambda: (Conv1D(16, 64), (2, 12, 64)),
     "convolution": lambda: (nn.Conv2d(16, 16, 3, padding=1), (2, 16, 6, 6)),
     "photos": lambda: (nn.Conv2d(3, 16, 5), (2, 3, 8, 8)),
+    "one channel": lambda: (nn.Conv2d(1, 16, 3), (2, 1, 8, 8)),
     "groups": lambda: (nn.Conv1d(12, 16, 3, groups=2), (2, 12, 9)),
 }
 
@@ -93,11 +94,11 @@ def test_weights_of_eight_bits_without_the_bound_are_stored_unsigned(tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "target", "tied", "formats"),
     [
-        ("int8", "onnxruntime", False, [(8, "minmax"), (8, "pair_sums")]),
-        ("w8a8", "onnxruntime", True, [(8, "pair_sums")]),
+        ("int8", "onnxruntime", False, [(8, "minmax"), (8, "paired")]),
+        ("w8a8", "onnxruntime", True, [(8, "paired")]),
         ("w8a16", "onnxruntime", False, [(8, "minmax"), (8, "minmax")]),
-        (Recipe(weight=Format(range="learned")), "onnxruntime", False, [(8, "learned"), (7, "learned")]),
-        ("int8", "onnxruntime-7bit", False, [(8, "minmax"), (7, "minmax")]),
+        (Recipe(weight=Format(range="learned")), "onnxruntime", False, [(8, "learned"), (8, "learned")]),
+        ("int8", "onnxruntime-7bit", False, [(7, "minmax"), (7, "minmax")]),
         ("int8", "onnxruntime-vnni", False, [(8, "minmax"), (8, "minmax")]),
     ],
     ids=range(6),
@@ -117,4 +118,4 @@ def test_a_pair_is_two_channels_or_else_any_two_neighbours():
     assert pair_sums(torch.arange(8.0).view(1, 4, 2)).tolist() == [[2, 10, 4, 12]]
     assert pair_sums(torch.arange(6.0).view(1, 3, 2)).tolist() == [[2, 6, 5, 4, 8]]
     with pytest.raises(QuantizationError, match="weights with a scale per channel"):
-        qatkit.prepare(nn.Linear(4, 4), torch.ones(1, 4), Recipe(activation=Format(range="pair_sums")))
+        qatkit.prepare(nn.Linear(4, 4), torch.ones(1, 4), Recipe(activation=Format(range="paired")))

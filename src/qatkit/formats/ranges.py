@@ -143,7 +143,7 @@ RANGE_RULES = {
     "minmax": RangeRule(_union),
     "moving_minmax": RangeRule(_moving, lambda _, first: torch.full_like(first[:, :1], START_WEIGHT), averages=True),
     "abs_max": RangeRule(symmetric=True, dynamic=True),
-    "pair_sums": RangeRule(symmetric=True, pairs=True),
+    "paired": RangeRule(symmetric=True, pairs=True),
     "moving_abs_max": RangeRule(
         _averaged, lambda _, first: torch.ones_like(first[:, :1]), averages=True, symmetric=True
     ),

@@ -16,7 +16,7 @@ from qatkit.support.torch_internals import bare_apply
 
 FIELDS = 6
 """A row's start in its weight, its start in the result, its length, its least and greatest code, and the distance
-between the two weights of a pair, or 0 if its scale does not cover their sums."""
+between the two weights of a pair. That is -1 if any two neighbours are one, and 0 if the scale covers no sums."""
 PAIRS_FROM = 4
 """If the input channels are a multiple of this, every kernel pairs the first with the second, the third with the
 fourth, and so on. Otherwise a kernel may start at an odd place, and so pair any two neighbours."""
@@ -45,6 +45,12 @@ def pair_rows(weight: Tensor) -> tuple[Tensor, int]:
     return reference.widen(weight).movedim(1, -1).flatten(1), 1 if weight.shape[1] % PAIRS_FROM else 2
 
 
+def has_pairs_in_rows(weight: Tensor) -> bool:
+    """Whether all pairs of a weight that ``has_rows`` lie the same distance apart in memory."""
+    is_in_order = weight.shape[1] in (1, weight.shape[1:].numel()) and weight.is_contiguous()
+    return is_in_order or weight.shape[1] % PAIRS_FROM == 0
+
+
 def _layout_of(weight: Tensor) -> tuple[object, ...]:
     return weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
 
@@ -61,7 +67,7 @@ class Rows:
     def __init__(
         self, weights: Sequence[Tensor], limits: Sequence[tuple[int, int]], paired: Sequence[bool] = ()
     ) -> None:
-        """The scales of the ``paired`` weights cover their ``pair_sums``. Those need whole pairs of channels."""
+        """The scales of the ``paired`` weights cover their ``pair_sums``. Ask ``has_pairs_in_rows`` first."""
         self.weights, self.layouts, self.counts = list(weights), list(map(_layout_of, weights)), list(map(len, weights))
         self.limits, self.paired = list(limits), list(paired) or [False] * len(weights)
         *starts, self.size = itertools.accumulate((-(-w.numel() // _ALIGNED) * _ALIGNED for w in weights), initial=0)
@@ -71,7 +77,8 @@ class Rows:
             source, length = (weight.data_ptr() - first.data_ptr()) // first.itemsize, weight.numel() // len(weight)
             # Made on the device, since a copy from the host would wait for it.
             offsets = torch.arange(len(weight), device=first.device) * length
-            rest = length, *ends, weight.stride(1) if has_pairs else 0
+            distance = 0 if not has_pairs else -1 if weight.shape[1] % PAIRS_FROM else weight.stride(1)
+            rest = length, *ends, distance
             parts.append(
                 torch.stack([offsets + source, offsets + start, *(torch.full_like(offsets, n) for n in rest)], 1)
             )

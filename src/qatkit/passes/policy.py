@@ -15,6 +15,8 @@ from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import plain_path
 from qatkit.targets.target import WEIGHTS_ONLY, Target
 
+_WITHOUT_PAIRS = {*WEIGHTS_ONLY, "conv_transpose"}
+
 
 class Policy:
     """Combines a recipe, its rules and a target into the format, if any, of each op's weight and input.
@@ -98,30 +100,23 @@ class Policy:
                 activation = dataclasses.replace(activation, granularity="tensor", range=None)
             formats = self.target.formats(weight if node.weights else None, activation, node.name)
             weight, activation = formats["weight"], formats["activation"]
-            if self.target.seven_bit_weights and weight and activation and _may_overflow(node, weight, activation):
-                formats["weight"] = _without_overflow(node, weight) if self.target.paired_weights else _narrowed(weight)
+            if self.target.paired_weights and weight and activation and _can_be_paired(node, weight, activation):
+                formats["weight"] = dataclasses.replace(weight, range="paired")
             self._answers[node] = formats
         return self._answers[node][role]
 
 
-def _may_overflow(node: Node, weight: Format, activation: Format) -> bool:
-    """A table that is tied to a layer counts as that layer's weight, so that the file holds it once."""
-    meets_inputs = any(user.kind not in WEIGHTS_ONLY for value in node.weights for user in value.consumers)
-    are_integers = type_of(weight).is_integer and type_of(activation).is_integer
-    return meets_inputs and are_integers and weight.bits == 8 >= activation.bits
+def _can_be_paired(node: Node, weight: Format, activation: Format) -> bool:
+    """Whether a weight meets a kernel for uint8 × int8, and has a scale for each channel that follows its extremes.
 
-
-def _without_overflow(node: Node, weight: Format) -> Format:
-    """Bound each pair where the scale follows the weights, and otherwise give up a bit."""
-    if not weight.symmetric or weight.granularity == "block" or node.kind in ("conv_transpose", STACK):
-        return weight  # These never meet a kernel for uint8 × int8.
-    follows = weight.range in ("minmax", "abs_max", "pair_sums") and weight.granularity == "channel"
-    has_pairs = follows and node.row_length > 1  # A depthwise filter is so short that 7 bits are fine enough.
-    return dataclasses.replace(weight, range="pair_sums") if has_pairs else _narrowed(weight)
-
-
-def _narrowed(weight: Format) -> Format:
-    return resolve(dataclasses.replace(weight, bits=7), "weight")
+    A table that is tied to a layer counts as that layer's weight, so that the file holds it once.
+    """
+    users = (user.kind for value in node.weights for user in value.consumers)
+    meets_bytes = (
+        any(kind not in _WITHOUT_PAIRS for kind in users) and activation.type == "int" and activation.bits <= 8
+    )
+    is_usual = (weight.type, weight.bits, weight.granularity, weight.range) == ("int", 8, "channel", "minmax")
+    return meets_bytes and is_usual and bool(weight.symmetric)
 
 
 def _widened(format: Format | None, bits: int) -> Format | None:

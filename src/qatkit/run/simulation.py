@@ -273,7 +273,6 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
         if (
             run.step is not None
             and rounds_as_rows(quantizer)
-            and rows.shape[1] == quantizer.size[1]
             and (rounded := round_rows(rows, quantizer.qmin, quantizer.qmax, paired)) is not None
         ):
             return rounded.view(result.shape)

@@ -105,4 +105,5 @@ def _mapping(file: IO[bytes], size: int) -> Tensor:
 def _as(data: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Return the first bytes as a tensor that is no view, so that it counts its own versions."""
     tensor = torch.empty(0, dtype=dtype, device="cpu")
-    return mark_mapped(tensor.set_(data.untyped_storage(), data.storage_offset() // dtype.itemsize, shape))
+    start = data.storage_offset() // dtype.itemsize
+    return mark_mapped(tensor.set_(data.untyped_storage(), start, shape))  # type: ignore[call-overload]

@@ -302,7 +302,7 @@ class Placeholder(Tensor):
 
     def __new__(cls) -> "Placeholder":
         with torch._C.DisableTorchFunction():
-            return Tensor._make_wrapper_subclass(cls, (0,), device="cpu")
+            return Tensor._make_wrapper_subclass(cls, (0,), device=torch.device("cpu"))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
@@ -369,7 +369,7 @@ def size_guards(size: torch.SymInt) -> list[Any]:
     return [sizes.replace(guard.expr) for guard in (*sizes.guards, *checks)]
 
 
-def size_formula(size: torch.SymInt) -> Any:
+def size_formula(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     """Return a traced size as SymPy's expression."""
     return size.node.expr
 

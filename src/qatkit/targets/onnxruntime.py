@@ -29,15 +29,14 @@ TARGET = Target(
     name="onnxruntime",
     ops=OPS | _GATES,
     decomposed=("silu",),
-    seven_bit_weights=True,
     paired_weights=True,
     writer="qatkit.deploy.writers.onnx.writer:ONNXRUNTIME",
 )
-SEVEN_BIT = dataclasses.replace(TARGET, name="onnxruntime-7bit", paired_weights=False)
+SEVEN_BIT = dataclasses.replace(TARGET, name="onnxruntime-7bit", paired_weights=False, seven_bit_weights=True)
 VNNI = dataclasses.replace(
     TARGET,
     name="onnxruntime-vnni",
-    seven_bit_weights=False,
+    paired_weights=False,
     writer="qatkit.deploy.writers.onnx.writer:VNNI",
     runtime="qatkit.deploy.runtimes.ort:VNNI",
 )

@@ -113,9 +113,9 @@ class Target:
         refusal: returns why it can't run a layer's weight and activation formats, beyond what the fields here say.
         warning: returns what ``prepare`` warns of for those formats, such as hardware that can't run them.
         named_block_size: the length of blocks in a named recipe, where its fast kernels need another than the recipe's.
-        seven_bit_weights: whether 8-bit weights that meet inputs of a byte get 7 bits. On x86 without VNNI,
+        seven_bit_weights: whether 8-bit weights that meet quantized inputs get 7 bits. On x86 without VNNI,
             uint8 × int8 kernels add pairs of products in 16 bits, which wider weights overflow.
-        paired_weights: whether they keep 8 bits all the same, wherever a bound on each pair can prevent that.
+        paired_weights: whether they get ``range="paired"`` against that, where their scales follow their extremes.
         token_zero_points: whether a scale per token always comes with a zero point.
         signed: whether codes must be signed, with zero points of 0.
         weight_bits: the widths of weights that it runs.
@@ -196,6 +196,8 @@ class Target:
         )
         if reason:
             raise QuantizationError(f"{site}: {self.name} {reason}")
+        if self.seven_bit_weights and weight and activation and weight.bits == 8 and type_of(weight).is_integer:
+            weight = dataclasses.replace(weight, bits=7)
         return {"weight": weight, "activation": activation}
 
     def nearest_weight(self, weight: Format) -> Format:

@@ -1,5 +1,6 @@
 """The engine of a converted model: it holds the integers, and refuses whatever needs the float weights."""
 
+import dataclasses
 import pkgutil
 from typing import Any, NoReturn
 
@@ -84,7 +85,11 @@ class IntegerEngine(Engine):
 
 
 def _in_full(spec: dict[str, Any]) -> dict[str, Any]:
-    return arguments_of(spec) if "format" in spec else spec
+    """Leave out the rule that set a weight's scales, which the integers no longer show."""
+    if "format" not in spec:
+        return spec
+    arguments = arguments_of(spec)
+    return arguments | {"format": dataclasses.replace(arguments["format"], range=None)}
 
 
 def _layers(plan: Plan) -> dict[str, Any]:

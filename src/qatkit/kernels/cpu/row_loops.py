@@ -33,8 +33,9 @@ _LANES = np.arange(WIDTH, dtype=np.float32)
 
 @inline
 def _fold_pairs(x: Any, distance: int, low: Any, high: Any) -> Any:
-    """Fold in each ``x[i] + x[i + distance]`` for which ``i // distance`` is even."""
-    end, period, half, others = x.size - distance, splat(2.0 * distance), splat(1.0 * distance), splat(0.0)
+    """Fold in each ``x[i] + x[i + distance]`` for which ``i // distance`` is even, or at -1 all neighbours."""
+    half, distance = splat(2.0 if distance < 0 else 1.0 * distance), abs(distance)
+    end, period, others = x.size - distance, splat(2.0 * distance), splat(0.0)
     # Each lane's place in its period, and how far that moves from one vector to the next.
     place, advance = load(_LANES, 0, WIDTH), splat(1.0 * (WIDTH % (2 * distance)))
     place = place - period * floor((place + splat(0.5)) / period)
@@ -70,7 +71,7 @@ def quantize(dtype: str, fits: bool) -> Any:
                     if whole < length:
                         low, high, others = fold(load(x, whole, length - whole), length - whole, low, high, others)
                     distance = rows[FIELDS * row + 5]
-                    if distance > 0:
+                    if distance != 0:
                         low, high = _fold_pairs(x, distance, low, high)
                     fitted = max(-least(low), greatest(high)) / qmax
                     scales[row] = min(

@@ -138,8 +138,11 @@ def quantize_rows(
         while start < length:
             columns = start + tl.arange(0, BLOCK)
             own = tl.load(first + source + columns, mask=columns < length, other=0.0).to(tl.float32)
-            leads = (columns + distance < length) & (distance > 0) & (columns // tl.maximum(distance, 1) % 2 == 0)
-            other = tl.load(first + source + columns + distance, mask=leads, other=0.0).to(tl.float32)
+            partners = columns + tl.abs(distance)
+            leads = (
+                (partners < length) & (distance != 0) & ((distance < 0) | (columns // tl.maximum(distance, 1) % 2 == 0))
+            )
+            other = tl.load(first + source + partners, mask=leads, other=0.0).to(tl.float32)
             sizes, sums = tl.abs(own), tl.abs(own + other)
             peaks = tl.maximum(peaks, tl.where(sizes < float("inf"), sizes, 0.0))
             peaks = tl.maximum(peaks, tl.where(sums < float("inf"), sums, 0.0))

@@ -16,7 +16,7 @@ from qatkit.formats.groups import Pairs
 from qatkit.kernels import Grid, reference
 from qatkit.kernels.dispatch import backend_for, has_memory
 from qatkit.kernels.products import WeightGrid
-from qatkit.kernels.rows import PAIRS_FROM, Rows, has_rows
+from qatkit.kernels.rows import Rows, has_pairs_in_rows, has_rows
 from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.run import folding
@@ -149,8 +149,6 @@ class FastPath:
 
 def rounds_as_rows(quantizer: Quantizer) -> bool:
     """Whether a weight has a symmetric integer grid for each row, either learned or fitted to the row's extremes."""
-    if isinstance(quantizer.groups, Pairs) and quantizer.size[1] % PAIRS_FROM:
-        return False
     format = quantizer.format
     is_usual = (
         type(quantizer) is Quantizer and format.type == "int" and format.symmetric and quantizer.groups == (0, None)
@@ -165,6 +163,8 @@ def _can_be_grouped(quantizer: Quantizer, weight: Tensor, bias: Tensor | None) -
     if learned is not None and not (has_memory(learned) and (learned.dtype, learned.device) == (torch.float32, device)):
         return False
     if bias is not None and not (type(bias) is nn.Parameter and (bias.dtype, bias.device) == (dtype, device)):
+        return False
+    if isinstance(quantizer.groups, Pairs) and not has_pairs_in_rows(weight):
         return False
     return has_rows(weight) and backend_for(weight) is not reference and not weight.is_inference()
 

@@ -22,6 +22,8 @@ _SHORTEST_BLOCK = 8  # Below this, float32 scales outweigh their 4-bit codes.
 def _may_overflow(weight: QuantizedTensor) -> bool:
     """Whether two signed codes whose products a kernel adds may exceed 16 bits."""
     codes, (axis, block) = weight.codes, weight.groups
+    if (axis, block) == (1, codes.shape[-1]):  # A table's rows, which a tied layer has as its channels.
+        axis, block = 0, None
     if 2 * max(int(codes.max()), -int(codes.min())) <= _SAFE_PAIR:
         return False
     if axis is None or block is not None or codes.dim() < 2 or (axis and codes.dim() > 2):
