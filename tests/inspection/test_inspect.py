@@ -161,7 +161,7 @@ def test_our_own_file_agrees_with_its_export(path, examine):
     assert formats("w4") == ("int4", "block", None, None)
     assert formats("fp8") == ("fp8 e4m3", "channel", 8, "static")
     assert formats("token") == ("int8", "channel", 8, "per token")
-    assert formats("offset") == ("uint8", "channel", 6, "per token")
+    assert formats("offset") == ("int8", "channel", 6, "per token")
     assert formats("a16")[2:] == (16, "static")
 
 

@@ -35,8 +35,8 @@ LAYERS = {
 RECIPES = {
     "int8": "int8",
     "w8a8": "w8a8",
-    "w4a4": "w4a4",
-    "per tensor": Recipe(weight=Format(granularity="tensor"), activation=Format(symmetric=True)),
+    "w4a4": Recipe(weight=Format(bits=4, range="learned"), activation=Format(bits=4, range="learned")),
+    "per tensor": Recipe(weight=Format(bits=7, granularity="tensor"), activation=Format(symmetric=True)),
 }
 
 
