@@ -109,7 +109,10 @@ class Counting(Devices):
     def installed(self) -> Iterator[None]:
         with torch.device("meta"):  # Its first use lists the constructors, and has to find the real ``torch.tensor``.
             torch.empty(0)
+        loss = on_disk.OnDisk.held_back_loss
         changes = [
+            # Tuning wins in a real model. In a random one with a few tokens, plain rounding may win by chance.
+            (on_disk.OnDisk, "held_back_loss", lambda self: loss(self) + (self.offsets is None)),
             (devices, "choose", lambda name: FIRST),
             (torch, "tensor", functools.partial(_by_way_of_cpu, torch.tensor)),
             (gptq, "rounding_loop", lambda x: self.round_tiles),

@@ -31,6 +31,7 @@ def test_a_block_crosses_once_for_each_pass_and_the_products_are_the_devices(tmp
             "search": 1,
             "scoring": 2,
             "validation": 2,
+            "smoothing": 2,
             "forward": 1,
             "backward": 1,
             "rounding": 1,

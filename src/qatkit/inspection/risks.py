@@ -80,7 +80,7 @@ def vnni() -> Vnni:
 
 
 def _saturation(layer: WeightedNode, cpu: Vnni) -> Risk:
-    remedy = "Store the weights as uint8, as qatkit does, or keep them within ±64 (reduce_range=True in ONNX Runtime)."
+    remedy = "Store the weights as uint8, or keep them within ±64 (reduce_range=True in ONNX Runtime)."
     if layer.weight.type == "uint8":
         remedy = "Use uint8 activations with these uint8 weights."
     return Risk(

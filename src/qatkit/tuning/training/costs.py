@@ -102,7 +102,8 @@ class TuningCosts:
             scores = 3 * self._eager_heads() * longest * _FLOAT
             activations = longest * (max(_FLOAT * widths, self._saved) + _FLOAT * widths / 2 + scores)
             rounding = _FLOAT * max((inputs**2 + 5 * outputs * inputs for outputs, inputs in shapes), default=0)
-            peaks.append(hessians + max(block + activations, rounding))
+            # Smoothing makes each weight twice, and the allocator keeps the memory of the first.
+            peaks.append(hessians + block + max(block + activations, rounding))
             peaks.append(peaks[0] + 2 * block + activations + kept if work.steps else 0)
         largest = max(map(self.sizes.__getitem__, self.rounded), default=0)
         return int(max(peaks)), 6 * tokens * self.width + 2 * _FLOAT * work.scored * self.width + largest // 2
