@@ -80,6 +80,8 @@ def test_the_scales_of_paired_rows_cover_the_sums_of_their_pairs(place):
     backend, device = place
     weights = [hostile(3, 1100), hostile(4, 8, 3, 3), hostile(2, 4, 5), hostile(2, 12, 7, 3), hostile(3, 4)]
     weights += [hostile(3, 33), hostile(4, 1, 3, 3), hostile(2, 1), hostile(2, 18, 1, 1)]
+    weights += [hostile(40, 3, 2, 2), hostile(40, 3, 5, 5), hostile(9, 2, 19)]
+    weights.append(weights[-2].contiguous(memory_format=torch.channels_last))
     weights.append(weights[1].contiguous(memory_format=torch.channels_last))
     weights += [torch.randn_like(weight) for weight in weights]
     rows = Rows([weight.to(device) for weight in weights], [(-127, 127)] * len(weights), [True] * len(weights))

@@ -142,7 +142,7 @@ def test_all_weights_take_one_call_and_a_step_leaves_no_garbage(monkeypatch):
     while gc.collect():  # What earlier tests left can take several rounds.
         pass
     step(model, x)
-    assert calls == [5] and not gc.collect()  # The pairs of the first layer's three channels lie at no one distance.
+    assert calls == [6] and not gc.collect()
 
 
 def test_a_weight_that_changes_before_backward_is_an_error(monkeypatch):

@@ -16,7 +16,7 @@ from qatkit.support.torch_internals import bare_apply
 
 FIELDS = 6
 """A row's start in its weight, its start in the result, its length, its least and greatest code, and the distance
-between the two weights of a pair. That is -1 if any two neighbours are one, and 0 if the scale covers no sums."""
+between the two weights of a pair. That is negative if any two neighbours are one, and 0 if the scale covers no sums."""
 PAIRS_FROM = 4
 """If the input channels are a multiple of this, every kernel pairs the first with the second, the third with the
 fourth, and so on. Otherwise a kernel may start at an odd place, and so pair any two neighbours."""
@@ -46,9 +46,13 @@ def pair_rows(weight: Tensor) -> tuple[Tensor, int]:
 
 
 def has_pairs_in_rows(weight: Tensor) -> bool:
-    """Whether all pairs of a weight that ``has_rows`` lie the same distance apart in memory."""
-    is_in_order = weight.shape[1] in (1, weight.shape[1:].numel()) and weight.is_contiguous()
-    return is_in_order or weight.shape[1] % PAIRS_FROM == 0
+    """Whether the pairs of a weight that ``has_rows`` follow from the stride of its channels."""
+    return weight.shape[1] % PAIRS_FROM == 0 or weight.is_contiguous() or weight.movedim(1, -1).is_contiguous()
+
+
+def _pair_distance(weight: Tensor) -> int:
+    stride = weight.stride(1) if weight.shape[1] > 1 else 1
+    return -stride if weight.shape[1] % PAIRS_FROM else stride
 
 
 def _layout_of(weight: Tensor) -> tuple[object, ...]:
@@ -77,8 +81,7 @@ class Rows:
             source, length = (weight.data_ptr() - first.data_ptr()) // first.itemsize, weight.numel() // len(weight)
             # Made on the device, since a copy from the host would wait for it.
             offsets = torch.arange(len(weight), device=first.device) * length
-            distance = 0 if not has_pairs else -1 if weight.shape[1] % PAIRS_FROM else weight.stride(1)
-            rest = length, *ends, distance
+            rest = length, *ends, _pair_distance(weight) if has_pairs else 0
             parts.append(
                 torch.stack([offsets + source, offsets + start, *(torch.full_like(offsets, n) for n in rest)], 1)
             )

@@ -33,9 +33,13 @@ _LANES = np.arange(WIDTH, dtype=np.float32)
 
 @inline
 def _fold_pairs(x: Any, distance: int, low: Any, high: Any) -> Any:
-    """Fold in each ``x[i] + x[i + distance]`` for which ``i // distance`` is even, or at -1 all neighbours."""
-    half, distance = splat(2.0 if distance < 0 else 1.0 * distance), abs(distance)
+    """Fold in each ``x[i] + x[i + distance]`` for which ``i // distance`` is even, or for all i if it is negative."""
+    half, wrapping = splat((-2.0 if distance < 0 else 1.0) * distance), max(-distance - 1, 0)
+    distance = abs(distance)
     end, period, others = x.size - distance, splat(2.0 * distance), splat(0.0)
+    for i in range(0, wrapping, WIDTH):  # The last channel of each position meets the first one of the next.
+        n = min(wrapping - i, WIDTH)
+        low, high, others = fold(load(x, end + i, n) + load(x, i + 1, n), WIDTH, low, high, others)
     # Each lane's place in its period, and how far that moves from one vector to the next.
     place, advance = load(_LANES, 0, WIDTH), splat(1.0 * (WIDTH % (2 * distance)))
     place = place - period * floor((place + splat(0.5)) / period)

@@ -139,9 +139,9 @@ def quantize_rows(
             columns = start + tl.arange(0, BLOCK)
             own = tl.load(first + source + columns, mask=columns < length, other=0.0).to(tl.float32)
             partners = columns + tl.abs(distance)
-            leads = (
-                (partners < length) & (distance != 0) & ((distance < 0) | (columns // tl.maximum(distance, 1) % 2 == 0))
-            )
+            is_first = (distance > 0) & (partners < length) & (columns // tl.maximum(distance, 1) % 2 == 0)
+            leads = is_first | ((distance < 0) & (columns < length - 1))
+            partners = tl.where(partners < length, partners, partners - length + 1)  # At the next position.
             other = tl.load(first + source + partners, mask=leads, other=0.0).to(tl.float32)
             sizes, sums = tl.abs(own), tl.abs(own + other)
             peaks = tl.maximum(peaks, tl.where(sizes < float("inf"), sizes, 0.0))
