@@ -48,7 +48,7 @@ def measure(name: str, source: Path, exports: Path, folder: Path) -> None:
     scored = [inputs for inputs, _ in data.sentences(source / "validation.tsv", tokenizer, batch_size=1)][:300]
     files = {"float": exports / name / "model.onnx", "rival": folder / "rival.onnx", "qatkit": folder / "ours.onnx"}
     report.show("rival", f"{name}: fused {write_rival(files['float'], model.config, files['rival'])}")
-    ours = qatkit.prepare(FirstOutput(model), train[0])
+    ours = qatkit.prepare(FirstOutput(model), train[0], target="onnxruntime-7bit")
     qatkit.refine(ours, train)
     qatkit.export(ours, train[0], files["qatkit"])
     scored = [batch | {"token_type_ids": torch.zeros_like(batch["input_ids"])} for batch in scored]
