@@ -1,6 +1,7 @@
 """Embedders and rerankers as GGUF files, in llama-embedding against transformers."""
 
 import json
+import subprocess
 import warnings
 
 import pytest
@@ -122,6 +123,22 @@ def test_a_reranker_scores_pairs_with_one_token_type(family, labels, dtype, tmp_
         path = exported(model, tokenizer, "q8_0", tmp_path / "x.gguf").path
     assert len(said) == (family == "Bert") and not (tmp_path / "x.gguf.Modelfile").exists()
     torch.testing.assert_close(llama_cpp.pooled(path, ["\t".join(TEXTS)], 64), wanted, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("damaged", ["3.0 3.0 3.5\n4.0 4.5\n", "3.0 3.53.5\n4.0 4.5\n", "3.0 3."])
+@pytest.mark.parametrize("before", [0, 1, 2])
+def test_results_that_llama_embedding_damages_as_it_exits_are_asked_for_again(damaged, before, tmp_path, monkeypatch):
+    runs = []
+
+    def run(name, *arguments):
+        lines = arguments[3].read_text().replace("a", "9").splitlines()
+        rows = [f"{line}.0 {line}.5\n" for line in lines]
+        runs.append("".join(rows if runs else [*rows[:before], damaged]))
+        return subprocess.CompletedProcess([], 0, runs[-1])
+
+    monkeypatch.setattr(llama_cpp, "_run", run)
+    assert llama_cpp.pooled(tmp_path / "x.gguf", list("1234"), 8).tolist() == [[n, n + 0.5] for n in (1, 2, 3, 4)]
+    assert len(runs) == 2
 
 
 @slow

@@ -1,5 +1,6 @@
 """Reading a GGUF file with the gguf package, and running it in llama.cpp's own programs if they are on PATH."""
 
+import itertools
 import json
 import os
 import re
@@ -32,6 +33,7 @@ ROWS = 2
 _TRIED_TOKENS, _REPETITIONS = 4, 3
 _POOLED_ROWS = 24  # A reranker gives one number for each, and few of those would not show how large its noise is.
 _SPARE_TEXTS = (32, 64, 128, 256, 512, 1024)
+_NUMBER = re.compile(r"-?(\d+\.\d+|nan|inf)")
 _DEPTH = 16  # llama-perplexity cuts log-probabilities off so far below the greatest.
 # Flash attention computes in float16, whatever the cache holds. Repacking copies the weights from the mapped file into
 # memory. Older builds reject these settings as options.
@@ -194,15 +196,25 @@ def pooled(model: Path, texts: Sequence[str], length: int) -> Tensor:
     """
     sizes = "-c", max(length, 256), "-b", max(length, 256), "-t", torch.get_num_threads()  # It has 256 slots to fill.
     form = "--no-escape", "--embd-normalize", -1, "--embd-output-format", "raw"
-    rows: list[str] = []
+    rows: list[list[str]] = []
     # llama-embedding may exit before it has printed its last results. So some follow that nobody needs, and any
     # that are lost all the same are asked for again.
     for spare in _SPARE_TEXTS:
         lines = _text_file(model, "\n".join([*texts[len(rows) :], *["a"] * spare]))
-        rows += filter(None, _run("embedding", "-m", model, "-f", lines, *sizes, *form).stdout.split("\n")[:-1])
+        rows += _whole_rows(_run("embedding", "-m", model, "-f", lines, *sizes, *form).stdout)
         if len(rows) >= len(texts):
-            return torch.from_numpy(np.array([row.split() for row in rows[: len(texts)]], np.float32))
+            return torch.from_numpy(np.array(rows[: len(texts)], np.float32))
     raise QuantizationError(f"llama-embedding printed {len(rows)} of {len(texts)} results")
+
+
+def _whole_rows(printed: str) -> list[list[str]]:
+    """Return the rows of numbers before the first damaged one. A row counts once the next has the same length.
+
+    llama.cpp prints from a thread that goes on while the program exits, and may then print a number twice.
+    """
+    rows = (line.split() for line in printed.split("\n")[:-1] if line)
+    pairs = itertools.takewhile(lambda pair: len(pair[0]) == len(pair[1]), itertools.pairwise(rows))
+    return list(itertools.takewhile(lambda row: _NUMBER.fullmatch(row[-1]), (row for row, _ in pairs)))
 
 
 def _log_probabilities(model: Path, text: str, length: int) -> tuple[Tensor, Tensor]:
