@@ -10,15 +10,13 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import qatkit
-from benchmarks import data, report
+from benchmarks import data, overflow, report
 from benchmarks.metrics import accuracy, closeness
 from benchmarks.running import predict
 from qatkit.jobs.scoring.sessions import export_float
 from qatkit.tuning.calibration import METHODS
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-
-TARGETS = ("onnxruntime-vnni", "onnxruntime-7bit", "onnxruntime")
 
 
 class Bench:
@@ -51,12 +49,7 @@ class Bench:
             self.score(f"int8, calibrated by {method}", self.calibrated("int8", method=method))
 
     def bits(self) -> None:
-        """Compare the ways to keep a kernel's 16-bit sums from overflowing."""
-        for target in TARGETS:
-            self.score(f"{target}, calibrated", model := self.calibrated("int8", target), target)
-            qatkit.refine(model, self.train[:16])
-            self.score(f"{target}, refined", model, target)
-        self.latency()
+        overflow.compare(self, self.train[:16], {name: rows[:1] for name, rows in self.train[0].items()})
 
     def int8(self) -> None:
         model = self.calibrated("int8")

@@ -13,14 +13,12 @@ from onnxruntime import quantization
 from torch import Tensor, nn
 
 import qatkit
-from benchmarks import data, report
+from benchmarks import data, overflow, report
 from benchmarks.metrics import accuracy, closeness
 from benchmarks.running import predict
 from benchmarks.vendors import Reader
 from qatkit.jobs.scoring.sessions import export_float
 from qatkit.tuning.calibration import METHODS
-
-TARGETS = ("onnxruntime-vnni", "onnxruntime-7bit", "onnxruntime")
 
 
 class Bench:
@@ -60,13 +58,7 @@ class Bench:
             self.score(f"int8, calibrated by {method}", self.calibrated("int8", method=method))
 
     def bits(self) -> None:
-        """Compare the ways to keep a kernel's 16-bit sums from overflowing, on the same crops."""
-        crops = list(itertools.islice(self.training, 16))
-        for target in TARGETS:
-            self.score(f"{target}, calibrated", model := self.calibrated("int8", target), target)
-            qatkit.refine(model, crops)
-            self.score(f"{target}, refined", model, target)
-        self.latency()
+        overflow.compare(self, list(itertools.islice(self.training, 16)), {"x": self.images[:1]})
 
     def latency(self) -> None:
         for size, rounds in ((1, 30), (8, 10)):

@@ -18,26 +18,28 @@ def silenced() -> Iterator[None]:
 
     It makes millions of objects, so the garbage collector runs less often meanwhile, and nodes get no stack traces.
     """
-    level, thresholds = logging.root.manager.disable, gc.get_threshold()
+    level = logging.root.manager.disable
     skipped_traces = getattr(torch.fx.config, "do_not_emit_stack_traces", False)  # Older releases lack the switch.
     logging.disable(logging.ERROR)
-    gc.set_threshold(max(thresholds[0], _OBJECTS_PER_COLLECTION) if thresholds[0] else 0)
     torch.fx.config.do_not_emit_stack_traces = True
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with _rarely_collecting(0), warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         torch.fx.config.do_not_emit_stack_traces = skipped_traces
         logging.disable(level)
-        gc.set_threshold(*thresholds)
+
+
+def without_full_collections() -> contextlib.AbstractContextManager[None]:
+    """Collect only young objects. A trace lives until its file is verified, and each walk over all takes 0.4 s."""
+    return _rarely_collecting(2)
 
 
 @contextlib.contextmanager
-def without_full_collections() -> Iterator[None]:
-    """Collect only young objects. A trace lives until its file is verified, and each walk over all takes 0.4 s."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], _OBJECTS_PER_COLLECTION)
+def _rarely_collecting(generation: int) -> Iterator[None]:
+    before = gc.get_threshold()
+    gc.set_threshold(*(max(n, _OBJECTS_PER_COLLECTION) if n and i == generation else n for i, n in enumerate(before)))
     try:
         yield
     finally:
-        gc.set_threshold(*thresholds)
+        gc.set_threshold(*before)

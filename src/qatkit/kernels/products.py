@@ -60,7 +60,7 @@ class _Overhead(NamedTuple):
 
 _OVERHEADS = {  # By the device, and by whether it is a convolution, whose tensors have to change their layout.
     ("cpu", False): _Overhead(1 << 24, 32, 128, 0),
-    ("cpu", True): _Overhead(1 << 24, 80, 128, 48),
+    ("cpu", True): _Overhead(1 << 24, 96, 128, 160),
     ("cuda", False): _Overhead(1 << 32, 384, 384, 256),  # This follows from the memory's speed, and is not measured.
 }
 
@@ -153,9 +153,7 @@ def _on_cpu(
         kept.clear()
         kept[key] = packed
     if geometry is not None:
-        y = onednn_product(
-            inputs.movedim(1, -1).contiguous().movedim(-1, 1), int(offset), packed, steps, bias, geometry
-        )
+        y = onednn_product(_channels_last(inputs), int(offset), packed, steps, bias, geometry)
         return y if is_last or _is_channels_last(weight) else _channels_first(y)
     y = onednn_product(inputs, int(offset), packed, steps, None if per_row else bias, None)
     return _scaled(y, grid.scale, bias) if per_row else y
@@ -168,12 +166,22 @@ def _is_channels_last(x: Tensor) -> bool:
 
 
 def _channels_first(y: Tensor) -> Tensor:
-    """A shuffle of the channels of one pixel is a transposition, and three times as fast as ``contiguous``."""
     if y.is_contiguous() or not y.movedim(1, -1).is_contiguous():
         return y.contiguous()
-    size = y[0].numel()
-    pixels = y.as_strided((len(y), size, 1, 1), (size, 1, size, size))
-    return F.channel_shuffle(pixels, size // y.shape[1]).view(y.shape)
+    return _transposed(y.movedim(1, -1).flatten(1, -2)).view(y.shape)
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    last = x.movedim(1, -1)
+    return (_transposed(x.flatten(2)).view(last.shape) if x.is_contiguous() else last.contiguous()).movedim(-1, 1)
+
+
+def _transposed(matrices: Tensor) -> Tensor:
+    """A shuffle of the channels of one pixel is a transposition, and three to ten times as fast as ``contiguous``."""
+    count, rows, columns = matrices.shape
+    size = rows * columns
+    pixels = matrices.as_strided((count, size, 1, 1), (size, 1, size, size))
+    return F.channel_shuffle(pixels, rows).view(count, columns, rows)
 
 
 def _scaled(y: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
@@ -200,7 +208,7 @@ def on_any_device(x: Tensor, grid: Grid, weight: Tensor, codes: WeightGrid, bias
 
 def with_gradients(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry | None) -> Tensor:
     """Give the result of ``multiply`` the gradients of the float op."""
-    return _apply(x, weight, bias, geometry, [y])
+    return _apply(x, weight, bias, geometry, [y]) if torch.is_grad_enabled() else y
 
 
 class _FloatBackward(torch.autograd.Function):
