@@ -22,6 +22,7 @@ from qatkit.quantizers import gptq
 from qatkit.support import scratch
 from qatkit.tuning import backward, generation, walker
 from qatkit.tuning.hessian.language import LanguageHessians
+from qatkit.tuning.rounding import blockwise
 from qatkit.tuning.training import costs, on_disk, trainer
 from tests.devices import CPU, FIRST, Devices, Remote
 
@@ -32,10 +33,10 @@ PHASES = {
     "search": [(next_tokens, "search_scales"), (on_disk, "search_scales")],
     "scoring": [(next_tokens.NextTokenScorer, name) for name in ("before_tuning", "after_tuning")],
     "validation": [(on_disk.OnDisk, "start"), (on_disk.OnDisk, "correct")],
-    "smoothing": [(on_disk, "smoothing_factors")],
+    "smoothing": [(blockwise, "smoothing_factors")],
     "forward": [(backward.BackwardWalk, "go_forward")],
     "backward": [(LanguageHessians, name) for name in ("_start", "of_next_block", "of_ends")],
-    "rounding": [(on_disk, "round_language_model")],
+    "rounding": [(blockwise, "round_language_model")],
     "distillation": [(trainer.Trainer, "run")],
     "writing": [(on_disk.OnDisk, "finish")],
     "export": [(Output, "export")],
@@ -112,7 +113,7 @@ class Counting(Devices):
         loss = on_disk.OnDisk.held_back_loss
         changes = [
             # Tuning wins in a real model. In a random one with a few tokens, plain rounding may win by chance.
-            (on_disk.OnDisk, "held_back_loss", lambda self: loss(self) + (self.offsets is None)),
+            (on_disk.OnDisk, "held_back_loss", lambda self: loss(self) + (self.present is None)),
             (devices, "choose", lambda name: FIRST),
             (torch, "tensor", functools.partial(_by_way_of_cpu, torch.tensor)),
             (gptq, "rounding_loop", lambda x: self.round_tiles),

@@ -145,8 +145,8 @@ def test_the_rounded_weights_in_a_checkpoint_of_version_2_are_kept(tmp_path):
     data, name = batches(4), "model.layers.0.mlp.up_proj.weight"
     first, second = (Trainer(prepared()[0], own, steps=0) for own in (batches(4), data))
     first.run()
-    (levels, (units, _)), state = first.candidate.store.get(name), {"progress": torch.tensor([0])}
-    state |= {f"factors/{key}": factors for key, factors in first.candidate.smoothed.state().items()}
+    (levels, (units, _)), state = first.candidate.rounding.store.get(name), {"progress": torch.tensor([0])}
+    state |= {f"factors/{key}": factors for key, factors in first.candidate.rounding.source.state().items()}
     second.run(state=state | {f"rounded/{name}/levels": levels, f"rounded/{name}/units": units})
     kept, fresh = ([t.engine.root.get_parameter(n) for t in (first, second)] for n in (name, name.replace("0", "1")))
     assert torch.equal(*kept) and not torch.equal(*fresh)

@@ -247,8 +247,8 @@ class Job:
         if self.estimate is not None:
             store = self.scorer.store = self.checkpoint.open_store(process)
             # All of the weights are rounded, whichever of them the model's loader has frozen.
-            options = {"frozen_stay": False, "remembers": settings.report is not None, "writes": process.rank == 0}
-            on_disk = DiskOptions(self.device, store, self.estimate.side, **options)
+            on_disk = DiskOptions(self.device, store, self.estimate.side, frozen_stay=False)
+            on_disk = on_disk._replace(remembers=settings.report is not None, writes=process.rank == 0)
             if self.writes_text:
                 self.dataset = generate_dataset(self.loaded, settings, process, store, self.estimate.length)
             process.on_first(self.checkpoint.write_early)
@@ -272,6 +272,7 @@ class Job:
         recipe, report = settings.recipe or self.checkpoint.settings["--recipe"], None
         if not settings.is_float:
             shipped.narrow(self.model)
+        self.output.describe(self.loaded, settings, recipe, self.scorer, dataset, self.checkpoint.settings)
         export = self.output.export(self.loaded, self.example, self.scorer.last_stage, self.device)
         scores = self.scorer.scores(export, dataset.scoring)
         if settings.report:  # A decoder needs the replies, which only the samples for training have.

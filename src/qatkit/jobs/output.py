@@ -108,6 +108,11 @@ class Output:
             (path if self.is_folder else path.parent).mkdir(parents=True, exist_ok=True)
         return path
 
+    def describe(
+        self, loaded: LoadedModel, settings: Settings, recipe: Any, scorer: Any, dataset: Any, stored: dict[str, Any]
+    ) -> None:
+        """Note what the model card will say."""
+
     def export(self, loaded: LoadedModel, example: Any, stage: str, device: torch.device) -> qatkit.ExportResult:
         """Write the quantized model into the staging folder, and verify it."""
         beside = {"tokenizer": loaded.preprocessor} if self.is_folder or self.target.is_for_language_models else {}

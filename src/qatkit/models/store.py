@@ -1,36 +1,58 @@
 """The rounded weights of a run. They wait on disk until the run has shown that they are better."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from qatkit.formats.blocks import BlockScales
+from qatkit.formats.types import NumberType
+from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.quantizers.scale_search import Rounded
 from qatkit.support.collectives import from_all_ranks, this_rank
 from qatkit.support.store import Store, Tensors
 
 _PARTS = ("levels", "units", "multipliers")  # Checkpoints store these names. The second is the super-blocks' scales.
 
+Types = Mapping[str, Mapping[str, NumberType]]
+"""By the name of a weight, the types to round it to. Each is under the name of its entry in a ``RoundedStore``."""
+
+
+def types_of(models: Sequence[Mapping[str, BlockQuantizer]], names: Iterable[str]) -> Types:
+    """Return the distinct types that the quantizers of some models give these weights."""
+    return {name: {_entry(name, own[name]): own[name].number for own in models} for name in names}
+
+
+def _entry(name: str, quantizer: BlockQuantizer) -> str:
+    format = quantizer.format
+    return f"{name}-{format.type}-{format.bits}-{quantizer.blocks.size}-{format.range}-{quantizer.blocks.shifts}"
+
 
 class RoundedStore:
-    """Holds each by the name of its weight."""
+    """Gives each weight in the type of its quantizer. It may hold other types too, for other recipes."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store.part("rounded")
+    def __init__(self, store: Store, quantizers: Mapping[str, BlockQuantizer]) -> None:
+        self._store, self._quantizers = store.part("rounded"), quantizers
+
+    def entry(self, name: str) -> str:
+        return _entry(name, self._quantizers[name])
 
     def __contains__(self, name: str) -> bool:
-        return name in self._store
+        return self.entry(name) in self._store
 
-    def put(self, rounded: Mapping[str, Rounded]) -> None:
+    def lacking(self, types: Types) -> set[str]:
+        """Return the weights that it does not have in all of their types."""
+        return {name for name, entries in types.items() if not all(entry in self._store for entry in entries)}
+
+    def put(self, by_entry: Mapping[str, Rounded]) -> None:
         """All ranks call this with the same weights. Those that share the first one's folder write nothing."""
         for is_my_turn in (this_rank() == 0, this_rank() > 0):
-            for name, (levels, scales) in rounded.items() if is_my_turn else ():
-                if name not in self:
+            for entry, (levels, scales) in by_entry.items() if is_my_turn else ():
+                if entry not in self._store:
                     parts = zip(_PARTS, (levels, *scales), strict=True)
-                    self._store.put(name, {part: tensor for part, tensor in parts if tensor is not None})
+                    self._store.put(entry, {part: tensor for part, tensor in parts if tensor is not None})
             from_all_ranks(None)
 
     def get(self, name: str) -> Rounded:
-        tensors = self._store.get(name)
+        tensors = self._store.get(self.entry(name))
         levels, *scales = (tensors[part] for part in _PARTS if part in tensors)
         return Rounded(levels, BlockScales(*scales))
 
@@ -41,4 +63,4 @@ class RoundedStore:
             name, _, part = key.rpartition("/")
             by_name[name][part] = tensor
         for name, tensors in by_name.items():
-            self._store.put(name, tensors)
+            self._store.put(self.entry(name), tensors)

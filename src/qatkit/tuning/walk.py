@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qatkit.models.weights import WeightSource
 from qatkit.recording.calls import ROLES, tensors_in
 from qatkit.recording.inputs import Inputs
 from qatkit.run.observing import Observe
 from qatkit.run.runner import Handler, Runner
+from qatkit.support import scratch
 from qatkit.support.torch_internals import tree_flatten, tree_unflatten
 from qatkit.tuning.walker import EarlyExit, LayerCall, Replacements, Source, Walker, Watcher
 
@@ -56,9 +58,9 @@ class _StoredResult:
         other.leaves = [tensors.get(key, leaf) for key, leaf in enumerate(self.leaves)]
         return other
 
-    def move_to_cpu(self) -> None:
-        for key, x in self.tensors().items():
-            self.leaves[key] = x.cpu() if self.nbytes else x
+    def move_to_cpu(self, on_disk: bool) -> None:
+        for key, x in self.tensors().items() if self.nbytes else ():
+            self.leaves[key] = scratch.copy(x) if on_disk else x.cpu()
 
     def drop_values(self) -> None:
         """Keep only the shapes, which take no memory, once nothing that still runs reads the values."""
@@ -116,8 +118,10 @@ class Walk:
         *,
         room: float = math.inf,
         quantizes_inputs: bool = False,
+        on_disk: bool = False,
     ) -> None:
         """``source`` computes what is finished. A batch whose results exceed the ``room``, in bytes, runs again."""
+        self._on_disk = on_disk
         self.walker, self.batches, self.source, self._room = walker, batches, source, room
         self.results: list[dict[int, _StoredResult]] = [{} for _ in batches]
         self._finished, self._quantizes_inputs = 0, quantizes_inputs
@@ -137,6 +141,16 @@ class Walk:
         self.finish(depth := len(self.walker.spec.blocks))
         source = self._loaded(self.source, depth)
         return (self._run(index, source, depth, others=others) for index in range(len(self.batches)))
+
+    def result(self, index: int, place: int, source: WeightSource | None = None) -> Any:
+        """Return what a block gives for a batch, once those before it are finished. It may have another ``source``."""
+        if source is None and place in self.results[index]:
+            return self.results[index][place].get(True)
+
+        def last(forward: Any, /, *args: Any, **kwargs: Any) -> None:
+            raise EarlyExit(forward(*args, **kwargs))
+
+        return self._run(index, source or self.source, place, others={self.walker.spec.blocks[place].module: last})
 
     def visit(
         self, uses: Mapping[str, int], watcher: Watcher, source: Source | None = None, kinds: Collection[str] = ROLES
@@ -243,5 +257,5 @@ class Walk:
             for result in () if self.kept_as else spent:
                 result.drop_values()
             for result in fresh.values():
-                result.move_to_cpu()
+                result.move_to_cpu(self._on_disk)
         return output

@@ -3,6 +3,7 @@
 import functools
 from typing import Protocol, cast
 
+import torch
 from torch import nn
 
 from qatkit.deploy.writers.writer import WeightWriter, writer_of
@@ -13,10 +14,12 @@ from qatkit.run.engine import Engine
 from qatkit.support.errors import QuantizationError
 from qatkit.support.progress import track
 from qatkit.tuning.allocation import sizes
-from qatkit.tuning.allocation.damage import DamageEstimate
+from qatkit.tuning.allocation.damage import TunedDamage
 from qatkit.tuning.allocation.options import Allocation, SearchSpace
 from qatkit.tuning.allocation.stand_ins import StandIns
+from qatkit.tuning.hessian import SIDE
 from qatkit.tuning.sensitivity import WORST, Probe
+from qatkit.tuning.walker import Walker
 
 _SLACK = 256  # Bytes for the names and shapes by which the graph of another example differs.
 
@@ -70,9 +73,11 @@ class MeasuredCosts:
 class EstimatedCosts:
     """For a language model, which is too large for that: the Hessian gives the damage, and the writer a bound."""
 
-    def __init__(self, engine: Engine, stand_ins: StandIns) -> None:
-        self.stand_ins, self.estimate = stand_ins, DamageEstimate(engine)
-        weights = self.estimate.weights
+    def __init__(
+        self, engine: Engine, stand_ins: StandIns, device: torch.device | None = None, side: int = SIDE
+    ) -> None:
+        self.stand_ins, self.walker, self._side = stand_ins, Walker(engine, device=device), side
+        weights = self.walker.weights
         if weights.fixed:
             raise QuantizationError(
                 "choose_bits can't choose this model's types, since its embedding or head has an adapter, or the two "
@@ -83,14 +88,11 @@ class EstimatedCosts:
         self.space = SearchSpace(stand_ins, groups, allows_float=False)
 
     def damage(self) -> list[list[float]]:
-        self.estimate.measure(self.stand_ins.batches)
-        damage = []
-        for nodes, options in track(self.space.groups, "Measuring layers"):
-            # A tied weight counts once, as its Hessian covers both of its uses.
-            uses = {self._names[self._weight(node)]: node for node in nodes}
-            rows = (self.estimate.of_weight(name, [o.formats[node] for o in options]) for name, node in uses.items())
-            damage.append([sum(costs) for costs in zip(*rows, strict=True)])
-        return damage
+        # A tied weight counts once, as its Hessian covers both of its uses.
+        groups = [({self._names[self._weight(node)]: node for node in nodes}, own) for nodes, own in self.space.groups]
+        formats = {name: [o.formats[node] for o in options] for uses, options in groups for name, node in uses.items()}
+        costs = TunedDamage(self.walker, formats).measure(self.stand_ins.batches, self._side)
+        return [[sum(each) for each in zip(*map(costs.__getitem__, uses), strict=True)] for uses, _ in groups]
 
     def overhead(self, allocation: Allocation) -> int:
         return self._other_bytes
@@ -100,7 +102,7 @@ class EstimatedCosts:
         root, nodes = self.stand_ins.root, {node for group in self.space.groups for node in group.nodes}
         quantized = {self._weight(node) for node in nodes}
         biases = {lookup(root, node.bias.path) for node in nodes if node.bias is not None and node.bias.path}
-        counted = {*quantized, *biases, *self.estimate.engine.parameters()}
+        counted = {*quantized, *biases, *self.walker.engine.parameters()}
         floats = {p for name, p in root.named_parameters() if p not in counted and ".lora_" not in name}
         # A skipped layer may be tied to a quantized one, and then the file holds both.
         skipped = (node for node in self.space.layers if node not in nodes and self.stand_ins.target.has_layer(node))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +37,13 @@ class _Use:
     squares: Tensor
 
 
+class HeldRows(NamedTuple):
+    """A layer's inputs x and the gradients g at its outputs. An error D in its weight costs the sum of (gᵀDx)²."""
+
+    inputs: Tensor
+    gradients: Tensor
+
+
 def _token_weights(x: Tensor, squares: list[Tensor], counts: Tensor, even: float) -> Tensor:
     """Return how much each row counts in an input factor, given the squared gradients of the layers that read it.
 
@@ -64,6 +71,7 @@ class BlockHessians:
         groups: the weights that multiply the same input, and so share one input factor, or else single ones.
         routed: for the weights of experts, their rows. Of those, only the last stack in a module has an output factor,
             which its matrices share since they all write to the same channels. The others' matrices read the same.
+        held: by the name of a weight, its inputs and the gradients at its outputs in the batches that only judge.
     """
 
     def __init__(self, walker: Walker, layers: dict[str, Any], tokens: int, side: int) -> None:
@@ -89,6 +97,13 @@ class BlockHessians:
         for name in (name for name in layers if name not in experts or name in self._writers):
             self.hessians[name].outputs = zeros(output_blocks(shapes[name][0], side))
         self._copied = {*self.routed, *(names[0] for names in self.groups)}
+        self.held: dict[str, list[HeldRows]] = {name: [] for name in layers}
+
+    def hold(self, layer: LayerCall) -> None:
+        """Keep a call of a batch that only judges, and so adds to no Hessian."""
+        x, held = layer.input.detach().flatten(0, -2).nan_to_num(0, 0, 0), self.held[layer.name]
+        if len(x) and layer.output.requires_grad:
+            layer.output.register_hook(lambda g: held.append(HeldRows(x, g.reshape(len(x), -1).nan_to_num(0, 0, 0))))
 
     def watch(self, layer: LayerCall) -> None:
         # The hook must not refer to the output: that cycle would keep the block's graph and weights in memory.
@@ -149,10 +164,11 @@ class LanguageHessians:
     """
 
     def __init__(
-        self, walker: Walker, batches: list[Inputs], source: WeightSource, store: Store, side: int = SIDE
+        self, walker: Walker, batches: list[Inputs], source: WeightSource, store: Store, side: int = SIDE, held: int = 0
     ) -> None:
+        """The last batches, ``held`` many, only judge: no block's Hessians learn from them."""
         self.walker, self.source, self._store, self._side = walker, source, store.own, side
-        self._real = [walker.real_tokens(inputs) for inputs in batches]
+        self._real, self._learned = [walker.real_tokens(inputs) for inputs in batches], len(batches) - held
         self._tokens = int(torch.cat(self._real).sum())
         self._walk = BackwardWalk(walker, batches, source, store)
 
@@ -163,11 +179,7 @@ class LanguageHessians:
         walk, layers, weights = self._walk, self.walker.layers, self.walker.weights
         needed = [place for place, own in enumerate(layers) if not own.keys().isdisjoint(names)]
         first = 0 if weights.embedding in names else min(needed, default=len(layers))
-        if walk.remaining is None:
-            with fast_products():
-                walk.go_forward("Running the float model", between_blocks)
-                self._start()
-            walk.save()
+        self._go_forward(between_blocks)
         places = range((walk.remaining or 0) - 1, first - 1, -1)
         total = len(layers) - first
         for place in track(iter(places), description, total, done=total - len(places), piped=True):
@@ -175,10 +187,42 @@ class LanguageHessians:
             yield self.of_next_block({name: layer for name, layer in layers[place].items() if name in names})
             walk.save()
 
+    def at_outputs(self, between_blocks: Callable[[], None]) -> Iterator[tuple[int, Tensor]]:
+        """Yield each block's place, from the last to the first, and the Hessian of the loss at its output."""
+        self._go_forward(between_blocks)
+        for place in reversed(range(len(self.walker.layers))):
+            between_blocks()
+            hessian = None
+            for gradient in self._walk.at_next_output():
+                rows = self.walker.to_device(gradient).flatten(0, -2).nan_to_num(0, 0, 0)
+                hessian = hessian or Hessian(rows.new_zeros(rows.shape[1], rows.shape[1]))
+                hessian.add_inputs(rows, _tempering(rows.square().sum(1)).square())
+            assert hessian is not None and hessian.inputs is not None
+            hessian.complete()
+            average_over_ranks([hessian.inputs])
+            yield place, hessian.inputs
+            if place:
+                self.of_next_block({})
+                self._walk.save()
+
+    def _go_forward(self, between_blocks: Callable[[], None]) -> None:
+        if self._walk.remaining is None:
+            with fast_products():
+                self._walk.go_forward("Running the float model", between_blocks)
+                self._start()
+            self._walk.save()
+
     def of_next_block(self, layers: dict[str, Any]) -> BlockHessians:
         found = BlockHessians(self.walker, layers, self._tokens, self._side)
+        done = 0
+
+        def after_batch(index: int) -> None:
+            nonlocal done
+            found.end_batch(self._real[index])
+            done = index + 1
+
         with fast_products():
-            self._walk.go_back(layers, found.watch, lambda index: found.end_batch(self._real[index]))
+            self._walk.go_back(layers, lambda x: found.watch(x) if done < self._learned else found.hold(x), after_batch)
         found.complete()
         return found
 
@@ -189,7 +233,7 @@ class LanguageHessians:
             found[name] = hessian = self._for_table()
             if name == weights.head:
                 hessian.inputs += self.walker.to_device(self._store.get("head")["inputs"])  # type: ignore[operator]
-            for gradient in self._walk.at_embedding() if name == weights.embedding else ():
+            for gradient in self._walk.at_next_output() if name == weights.embedding else ():
                 hessian.add_inputs(self.walker.to_device(gradient).flatten(0, -2).nan_to_num(0, 0, 0))
             hessian.complete()
             hessian.rows = sum(from_all_ranks(self._tokens))

@@ -5,14 +5,15 @@ Ranks divide the work. Each has its own rows of text, and rounds its own share o
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from qatkit.formats.blocks import BlockScales
+from qatkit.formats.types import NumberType
 from qatkit.kernels.cpu import memory
-from qatkit.models.store import RoundedStore
+from qatkit.models.store import RoundedStore, Types
 from qatkit.models.weights import WeightSource
 from qatkit.quantizers.gptq import EXPERT_DAMPING, FIXED_BLOCK, Cholesky, factorize, output_damping, token_damping
 from qatkit.quantizers.scale_search import Rounded, concatenated, round_blocks
@@ -29,14 +30,14 @@ _INNER_LOOP = 4000  # What the inner loop takes for a weight, in the operations 
 
 
 class Rounding:
-    """Gathers the parts of some weights that this rank rounds."""
+    """Gathers the parts of some weights that this rank rounds, each to all of its ``types``."""
 
-    def __init__(self, walker: Walker, source: WeightSource, pruned: Pruned) -> None:
-        self.walker, self.weights, self.source, self.pruned = walker, walker.weights, source, pruned
-        self._parts: dict[tuple[str, int], Rounded] = {}  # By the weight's name and the first row.
+    def __init__(self, walker: Walker, source: WeightSource, types: Types, pruned: Pruned) -> None:
+        self.walker, self.weights, self.source, self.types, self.pruned = walker, walker.weights, source, types, pruned
+        self._parts: dict[tuple[str, int], Rounded] = {}  # By the entry and the first row.
 
     def of_all_ranks(self) -> dict[str, Rounded]:
-        """Return the whole weights. All ranks call this."""
+        """Return the whole weights, by their entries. All ranks call this."""
         parts, by_name = (
             {key: part for own in from_all_ranks(self._parts) for key, part in own.items()},
             defaultdict(list),
@@ -62,59 +63,77 @@ class Rounding:
 
     def add_matrices(self, hessians: dict[str, Hessian]) -> None:
         """Round whole matrices that share their input Hessian. This uses the Hessians up."""
-        blocks = list(dict.fromkeys(map(self._block, hessians)))
         moment, rows = next((hessian.inputs, hessian.rows) for hessian in hessians.values())
-        for block in blocks:
-            inputs = _input_factors(
-                moment.clone() if moment is not None and block != blocks[-1] else moment, rows, block
-            )
-            for name in (name for name in hessians if self._block(name) == block):
+        outputs = {name: output_factors(hessian) for name, hessian in hessians.items()}
+        for hessian in hessians.values():
+            hessian.inputs = hessian.outputs = None
+        for block, own in self._for_each_block(hessians, moment):
+            inputs = input_factors(own, rows, block)
+            for name in (name for name in hessians if block in self._blocks([name])):
                 matrix = self._matrix(name)
-                self._add(name, matrix, range(len(matrix)), inputs, _output_factors(hessians[name]))
-                hessians[name].inputs = hessians[name].outputs = None
+                self._add(name, block, matrix, range(len(matrix)), inputs, outputs[name])
 
     def add_rows(self, name: str, hessian: Hessian) -> None:
         """Round this rank's share of a weight without an output Hessian, whose rows are therefore independent."""
-        matrix, inputs = self._matrix(name), _input_factors(hessian.inputs, hessian.rows, self._block(name))
+        matrix = self._matrix(name)
         start, end = (len(matrix) * rank // rank_count() for rank in (this_rank(), this_rank() + 1))
         step = max(1, _PIECE // matrix.shape[1])
-        for top in range(start, end, step):
-            self._add(name, matrix, range(top, min(top + step, end)), inputs, None)
+        for block, moment in self._for_each_block([name], hessian.inputs):
+            inputs = input_factors(moment, hessian.rows, block)
+            for top in range(start, end, step):
+                self._add(name, block, matrix, range(top, min(top + step, end)), inputs, None)
 
     def _add_experts(self, name: str, hessian: Hessian, moments: Iterator[Tensor]) -> None:
         """All ranks add up the Hessians of some experts, and then each rounds its share of those side by side."""
         count, ranks, (height, width) = self.weights.matrix_count(name), rank_count(), self.weights.matrix_shape(name)
-        matrix, outputs = self._matrix(name), _output_factors(hessian)
+        matrix, outputs = self._matrix(name), output_factors(hessian)
         share = max(1, min(-(-count // ranks), _PIECE // (height * width + width**2)))
         turn = (this_rank() + sum(name.encode())) % ranks  # Experts in a list go to different ranks by their names.
         for first in range(0, count, share * ranks):
             wave = enumerate(itertools.islice(moments, share * ranks))
             if own := [moment for place, moment in wave if place // share == turn]:
                 start = (first + turn * share) * height
-                inputs = factorize(torch.stack(own), EXPERT_DAMPING, self._block(name))
                 each = outputs and Cholesky(*(torch.cat([part] * len(own)) for part in outputs))
-                self._add(name, matrix, range(start, start + len(own) * height), inputs, each)
+                for block in self._blocks([name]):
+                    inputs = factorize(torch.stack(own), EXPERT_DAMPING, block)
+                    self._add(name, block, matrix, range(start, start + len(own) * height), inputs, each)
 
-    def _add(self, name: str, matrix: Tensor, rows: range, inputs: Cholesky | None, outputs: Cholesky | None) -> None:
+    def _add(
+        self, name: str, block: int, matrix: Tensor, rows: range, inputs: Cholesky | None, outputs: Cholesky | None
+    ) -> None:
+        """Round some rows to each type whose blocks are those in which ``inputs`` is factorized."""
         quantizer, zeros = self.weights.quantizers[name], self.pruned.get(self.weights.parameters[name])
         some, device = slice(rows.start, rows.stop), self.walker.device
         mask = None if zeros is None else quantizer.as_rows(zeros)[some].to(device)
-        levels, scales = round_blocks(matrix[some].to(device), quantizer.number, inputs, outputs, mask)
-        self._parts[name, rows.start] = Rounded(levels.cpu(), scales.to("cpu"))
+        for entry, number in self.types[name].items():
+            if block_of(number) == block:
+                levels, scales = round_blocks(matrix[some].to(device), number, inputs, outputs, mask)
+                self._parts[entry, rows.start] = Rounded(levels.cpu(), scales.to("cpu"))
 
     def _matrix(self, name: str) -> Tensor:
         return self.weights.quantizers[name].as_rows(self.source(name))
 
-    def _block(self, name: str) -> int:
-        blocks = self.weights.quantizers[name].blocks
-        return FIXED_BLOCK if blocks.whole_rows else blocks.size
+    def _blocks(self, names: Iterable[str]) -> list[int]:
+        return list(dict.fromkeys(block_of(number) for name in names for number in self.types[name].values()))
+
+    def _for_each_block(self, names: Iterable[str], moment: Tensor | None) -> Iterator[tuple[int, Tensor | None]]:
+        """Yield each size of block with an input Hessian to use up. The last one gets the original."""
+        blocks = self._blocks(names)
+        return ((block, moment if moment is None or block == blocks[-1] else moment.clone()) for block in blocks)
 
 
-def _input_factors(moment: Tensor | None, rows: float, block: int) -> Cholesky | None:
+def block_of(number: NumberType) -> int:
+    """Return how many neighbouring weights GPTQ has to keep together."""
+    assert number.blocks is not None
+    return FIXED_BLOCK if number.blocks.whole_rows else number.blocks.size
+
+
+def input_factors(moment: Tensor | None, rows: float, block: int) -> Cholesky | None:
+    """Factorize an input Hessian from so many tokens, which uses it up."""
     return None if moment is None else factorize(moment[None], token_damping(rows, len(moment)), block)
 
 
-def _output_factors(hessian: Hessian) -> Cholesky | None:
+def output_factors(hessian: Hessian) -> Cholesky | None:
     moments = hessian.outputs
     return None if moments is None else factorize(moments, output_damping(hessian.rows, moments.shape[1]))
 
@@ -122,14 +141,14 @@ def _output_factors(hessian: Hessian) -> Cholesky | None:
 def round_language_model(
     estimate: LanguageHessians,
     store: RoundedStore,
-    names: Collection[str],
+    types: Types,
     pruned: Pruned,
     between_blocks: Callable[[], None],
 ) -> None:
-    """Round the named weights into ``store``."""
+    """Round the weights that have ``types`` into ``store``."""
     walker = estimate.walker
-    rounding, others = Rounding(walker, estimate.source, pruned), sorted(set(names).difference(*walker.layers))
-    for found in estimate.by_block(names, "Rounding blocks", between_blocks):
+    rounding, others = Rounding(walker, estimate.source, types, pruned), sorted(set(types).difference(*walker.layers))
+    for found in estimate.by_block(types, "Rounding blocks", between_blocks):
         rounding.add_block(found)
         store.put(rounding.of_all_ranks())
         memory.trim()
@@ -146,7 +165,7 @@ def search_scales(walker: Walker, store: Store) -> None:
     weights = walker.weights
     quantizers = {name: q for name, q in weights.quantizers.items() if name in weights.parameters}
     missing = {name for own in from_all_ranks([n for n, q in quantizers.items() if not q.has_range()]) for name in own}
-    rounding = Rounding(walker, weights.present, Pruned())
+    rounding = Rounding(walker, weights.present, {name: {name: q.number} for name, q in quantizers.items()}, Pruned())
 
     def searched(names: Iterable[str]) -> Tensors:
         for name in names:

@@ -29,17 +29,22 @@ class Candidate(ABC):
 
     Attributes:
         is_slow: whether each stage takes minutes. The state is then measured only after the last step of training.
+        teacher_factor: on the time of a step, for a teacher that runs once before all the steps.
         calibration_batches: those that set the ranges of a model that has none.
         losses: by stage, the loss on the rows that are held back, or minus the user's score.
     """
 
-    is_slow = False
+    is_slow, teacher_factor = False, 1.0
     calibration_batches: list[Inputs]
 
     def __init__(self, evaluate: Callable[[], float] | None) -> None:
         self.evaluate = evaluate
         self.best: BestState | None = None
         self.losses: dict[str, float] = {}
+
+    def useful_steps(self, steps: int) -> int:
+        """Return how many of the steps to make."""
+        return steps
 
     def keep_if_best(self, stage: str) -> None:
         """Measure the present state. Among equals the later one wins, as it is closer to the teacher."""
@@ -81,6 +86,10 @@ class Candidate(ABC):
     @abstractmethod
     def training(self, steps: int, checks: Collection[int]) -> contextlib.AbstractContextManager[TrainingStep]:
         """Hold what training needs. ``checks`` are the numbers of steps after which the state will be measured."""
+
+    @abstractmethod
+    def forget_steps(self) -> None:
+        """Go back to the state before training, after a few steps that only served to be timed."""
 
     @abstractmethod
     def state(self, step: int, steps: int) -> Tensors:

@@ -1,5 +1,7 @@
 """How much work goes into tuning. Each effort is a row."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from qatkit.models.spec import token_layers
@@ -8,6 +10,7 @@ from qatkit.support.checks import check_choice
 from qatkit.tuning.training.optimizer import is_very_coarse
 
 _NARROW, _WIDE = 512, 2048  # Between these widths, a model gets the tokens that the table gives.
+_MOST_TOKENS = 1 << 22
 
 
 class Effort(NamedTuple):
@@ -18,6 +21,7 @@ class Effort(NamedTuple):
         language_steps: how many steps of distillation a language model takes once it is rounded.
         coarse_steps: the same if most of its weights have under 4 bits, where training gains more.
         step_factor: on the usual steps of any other model.
+        passes: how often each block of a language model trains on all the tokens, before those steps.
     """
 
     name: str
@@ -25,6 +29,7 @@ class Effort(NamedTuple):
     language_steps: int
     coarse_steps: int
     step_factor: float
+    passes: float = 0
 
     def tokens_for(self, width: int) -> int:
         """Return how many tokens to tune a language model on, given the size of its hidden state."""
@@ -40,15 +45,36 @@ EFFORTS = {
     for effort in (
         Effort("quick", 4608, 0, 0, 0.25),
         Effort("standard", 16_896, 0, 16, 1),
-        Effort("thorough", 73_728, 64, 128, 4),
+        Effort("thorough", 73_728, 64, 128, 4, passes=1),
     )
 }
 DEFAULT_EFFORT = "standard"
+MOST_MINUTES = 30 * 24 * 60
 
 
 def effort_named(caller: str, name: str) -> Effort:
     check_choice(caller, "effort", name, tuple(EFFORTS))
     return EFFORTS[name]
+
+
+def effort_within(seconds: float, needs: Callable[[Effort], float]) -> Effort:
+    """Return ``thorough`` with as much text as fits the time, given the seconds that an effort ``needs``.
+
+    Rounding gains more from text than training does. So where the time is short, training goes first.
+    """
+    quick, standard, thorough = EFFORTS.values()
+
+    def with_tokens(tokens: int) -> Effort:
+        share = max(0.0, (tokens - standard.tokens) / (thorough.tokens - standard.tokens))
+        steps, coarse = (math.ceil(count * share) for count in (thorough.language_steps, thorough.coarse_steps))
+        passes = min(1.0, 4 * share) * thorough.passes
+        return thorough._replace(tokens=tokens, language_steps=steps, coarse_steps=coarse, passes=passes)
+
+    least, most = quick.tokens, _MOST_TOKENS
+    while most > 1.05 * least:
+        middle = math.isqrt(least * most)
+        least, most = (middle, most) if needs(with_tokens(middle)) <= seconds else (least, middle)
+    return with_tokens(least)
 
 
 def hidden_size(model: Any) -> int:

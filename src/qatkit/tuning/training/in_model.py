@@ -107,6 +107,9 @@ class InModel(Candidate):
             floats = {} if self.learns_anew else own_tensors(self.original)
             remember(self.engine, None if self.floats is None else floats)
 
+    def forget_steps(self) -> None:
+        self._restore_best()
+
     def _restore_best(self) -> None:
         if self.best is not None:
             self.best.snapshot.restore()

@@ -1,9 +1,10 @@
 """Tuning a language model without a second copy of it: the rounded weights wait on disk until they prove better.
 
-Once the weights are rounded their codes stay fixed, and only scales, norms and biases train.
+They are rounded, may train block by block, and then train end to end. There only scales, norms and biases move.
 """
 
 import contextlib
+import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -11,27 +12,25 @@ import torch
 from torch import Tensor
 
 from qatkit.models.reference import float_weights, plain_name, remember, unknown
-from qatkit.models.store import RoundedStore
-from qatkit.models.weights import LazyTable, WeightSource
-from qatkit.quantizers.scale_search import Rounded
+from qatkit.models.weights import WeightSource
 from qatkit.run.engine import Engine
 from qatkit.snapshots import Snapshot, parked
 from qatkit.support import scratch
-from qatkit.support.collectives import from_all_ranks, max_over_ranks
+from qatkit.support.collectives import max_over_ranks
 from qatkit.support.errors import warn
 from qatkit.support.store import Store
 from qatkit.support.torch_internals import full_precision
 from qatkit.targets.gguf.template import template_of
 from qatkit.tuning.calibration import is_calibrated
 from qatkit.tuning.hessian import SIDE
-from qatkit.tuning.hessian.language import LanguageHessians
 from qatkit.tuning.logits import Head, divergence_gradient
 from qatkit.tuning.pruning import find_pruned, off_zero
-from qatkit.tuning.rounding.language import round_language_model, search_scales
-from qatkit.tuning.smoothing.equalization import smoothing_factors
-from qatkit.tuning.smoothing.factors import ChannelFactors
+from qatkit.tuning.rounding.blockwise import BlockwiseRounding, Sharing
+from qatkit.tuning.rounding.language import search_scales
 from qatkit.tuning.training.batch_stream import Batch, BatchStream
+from qatkit.tuning.training.blocks import BlockTraining
 from qatkit.tuning.training.candidate import Candidate, Tensors, TrainingStep, part_of, prefixed
+from qatkit.tuning.training.offsets import Rates, TunedWeights
 from qatkit.tuning.training.optimizer import Optimizer
 from qatkit.tuning.training.scoring import TextScorer
 from qatkit.tuning.training.trainable import is_frozen
@@ -40,7 +39,8 @@ from qatkit.tuning.walker import Walker
 
 _CALIBRATED_BATCHES = 8
 _WRITTEN_ROWS = 4096  # At a time, since a whole table or stack is large in float32.
-_RATE = 0.006  # A relative change, times the share of a grid that one step is.
+_RATES = Rates(scales=0.006)
+_BLOCKS_SHARE = 0.6  # Of the time that is left after rounding, if there is a deadline.
 
 
 class DiskOptions(NamedTuple):
@@ -53,6 +53,7 @@ class DiskOptions(NamedTuple):
         frozen_stay: whether a weight that requires no gradient is left as it is.
         remembers: whether the float weights are kept for later calls, which may take their size on disk.
         writes: whether the model gets the result. Only one rank needs it, to write the file.
+        sharing: for a run that is one of several, each with its own recipe.
     """
 
     device: torch.device | None = None
@@ -61,21 +62,20 @@ class DiskOptions(NamedTuple):
     frozen_stay: bool = True
     remembers: bool = True
     writes: bool = True
+    sharing: Sharing | None = None
 
 
 class OnDisk(Candidate):
     """The model is not written to until the end, so it serves as its own teacher.
 
-    A state of the tuned weights is a dict of offsets on those in the store, or None for the model as it is.
-
     Attributes:
         names: the weights to round.
-        smoothed: the float model's weights with the factors of smoothing in them.
-        offsets: the present state. By the name of a rounded weight, it has the logarithm of a factor on each of its
-            scales. For a norm or a bias, it has what is added to that.
+        present: the present state, or None for the model as it is.
+        passes: how often each block trains on all batches.
+        deadline: when all training is to end. With one, the blocks train for as long as their share of it lasts.
     """
 
-    is_slow = True
+    is_slow, teacher_factor = True, 1.2
 
     def __init__(
         self,
@@ -83,23 +83,26 @@ class OnDisk(Candidate):
         stream: BatchStream,
         evaluate: Callable[[], float] | None,
         options: DiskOptions,
+        passes: float = 0,
+        deadline: float | None = None,
     ) -> None:
         super().__init__(evaluate)
+        self.passes, self.deadline = passes, deadline
         if (originals := float_weights(engine)) is None:
             raise unknown("finetune", "load the float weights into the model first, or pass that model as teacher=")
         self.engine, self.stream, self.originals, self.options = engine, stream, originals, options
         self.frozen_stay = options.frozen_stay and not is_frozen(engine)
         self.walker = Walker(engine, device=options.device, floats=originals)
         self._work = options.store or Store()
-        self.store = RoundedStore(self._work)
         self.weights, self.pruned = self.walker.weights, find_pruned(engine)
         self.names = set(filter(self._may_change, self.weights.quantizers))
         self.sample = [batch.inputs for batch in stream.sample]
         self.calibration_batches = self.sample[:_CALIBRATED_BATCHES]
-        self.smoothed = ChannelFactors(self.weights.parameters, self.weights.original, self.walker.device)
-        self.offsets: Tensors | None = None
+        self.rounding = BlockwiseRounding(self.walker, self.names, [*self._vectors()], self._work, options.sharing)
+        self.present: TunedWeights | None = None
         self.optimizer: Optimizer | None = None
-        self._stored: set[str] = set()  # The names that have been rounded.
+        self._stage = "start"
+        self._before_steps: TunedWeights | None = None  # The state from which training end to end starts.
 
     def useful_steps(self, steps: int) -> int:
         """Return how many of the steps to make. A second pass over the same tokens would only learn them by heart."""
@@ -122,35 +125,39 @@ class OnDisk(Candidate):
         state = state or {}
         self._resumed = part_of(state, "offsets"), part_of(state, "adam")
         if rounded := part_of(state, "rounded"):  # Checkpoints of version 1 and 2 have no store beside them.
-            self._work.once("factors", lambda: part_of(state, "factors"))
-            self.store.load(rounded)
+            self.rounding.load(part_of(state, "factors"), rounded)
         with full_precision():
             search_scales(self.walker, self._work)
-        held = [batch.inputs for batch in self.stream.held]
-        self._scorer = TextScorer(self.walker, held, self._work.part("held"))
+        self._held = [batch.inputs for batch in self.stream.held]
+        self._scorer = TextScorer(self.walker, self._held, self._work.part("held"))
         self.keep_if_best("start")
         return int(state["progress"]) if self._resumed[0] else 0
 
     def state(self, step: int, steps: int) -> Tensors:
-        offsets = {name: offset.detach() for name, offset in (self.offsets or self._resumed[0]).items()}
+        trained = self.present.offsets if self.present and self._stage == "distilled" else self._resumed[0]
+        offsets = {name: offset.detach() for name, offset in trained.items()}
         adam = self._resumed[1] if self.optimizer is None else self.optimizer.state()
         return prefixed(offsets=offsets, adam=adam) | {"progress": torch.tensor([step], device="cpu")}
 
     def correct(self, between_steps: Callable[[], None]) -> None:
-        self.offsets = {}
         with self.engine.running(None), full_precision():
-            self.smoothed.load(self._work.once("factors", self._smoothing_factors))
-            if waiting := set().union(*from_all_ranks({name for name in self.names if name not in self.store})):
-                estimate = LanguageHessians(self.walker, self.sample, self.smoothed, self._work, self.options.side)
-                round_language_model(estimate, self.store, waiting, self.pruned, between_steps)
-        self._stored = {name for name in self.names if name in self.store}
-        self.keep_if_best("rounded")
+            self.rounding.run(self.sample, self._held, self.options.side, self.pruned, between_steps)
+        store = self.rounding.store
+        rounded = TunedWeights(self.walker, self._float, {name: store for name in self.names if name in store}, {})
+        self._before_steps = self._measured(rounded, "rounded")
+        if self.passes:
+            now, vectors = time.monotonic(), [*self._vectors()]
+            deadline = self.deadline and now + _BLOCKS_SHARE * (self.deadline - now)
+            with self.engine.running(None), full_precision(), torch.no_grad():
+                blocks = BlockTraining(rounded, self.sample, self._held, vectors, self._work.part("blocks"))
+                trained = blocks.run(self.passes, deadline, self.pruned, between_steps)
+            self._measured(trained, "blocks")
+            self._before_steps = trained if self.losses["blocks"] <= self.losses["rounded"] else rounded
 
-    def _smoothing_factors(self) -> Tensors:
-        """After smoothing, a static range would no longer fit its channels."""
-        if self.engine.activations() or not self.names:
-            return {}
-        return smoothing_factors(self.walker, self.sample, {*self.names, *self._vectors()}).state()
+    def _measured(self, state: TunedWeights, stage: str) -> TunedWeights:
+        self.present, self._stage = state, stage
+        self.keep_if_best(stage)
+        return state
 
     def _vectors(self) -> Iterator[str]:
         """Yield the norms and biases that are not frozen, and whose values reach the file."""
@@ -162,13 +169,15 @@ class OnDisk(Candidate):
 
     @contextlib.contextmanager
     def training(self, steps: int, checks: Collection[int]) -> Iterator[TrainingStep]:
-        walker = self.walker
-        self.offsets, self.optimizer = offsets, optimizer = self._trainable_offsets(steps)
+        walker, start = self.walker, self._before_steps
+        assert start is not None
+        matrices = [name for layers in walker.layers for name in layers if name in start.rounded]
+        source, optimizer = start.trainable(matrices, [*self._vectors()], _RATES, steps, self.pruned)
+        self.present, self.optimizer, self._stage = source, optimizer, "distilled"
         for name, offset in self._resumed[0].items():
-            offsets[name].copy_(offset)
+            source.offsets[name].copy_(offset)
         optimizer.load(self._resumed[1])
         self._resumed = {}, {}
-        source = self._source(offsets)
         our_head, their_head = Head(walker, source), Head(walker, self.weights.original)
         targets: dict[int, Tensor] = {}
 
@@ -189,31 +198,18 @@ class OnDisk(Candidate):
         yield train
         self.optimizer = None
 
-    def _trainable_offsets(self, steps: int) -> tuple[Tensors, Optimizer]:
-        """Return offsets of zero, which lie where their parameters do, even on disk, and what trains them."""
-        weights = self.weights
-        names = [name for layers in self.walker.layers for name in layers if name in self._stored]
-        rates = {name: _RATE * 2.0 ** -weights.quantizers[name].format.bits for name in names}
-        offsets = {name: scratch.zeros_like(weights.quantizers[name].learned) for name in names}  # type: ignore[arg-type]
-        typical, pruned = sum(rates.values()) / max(len(rates), 1), dict[Tensor, Tensor]()
-        for name in self._vectors():
-            vector = weights.parameters[name]
-            offsets[name] = torch.zeros_like(vector, dtype=torch.float32)
-            rates[name] = typical * float(self._float(name).abs().float().cpu().median())
-            pruned |= {offsets[name]: self.pruned[vector]} if vector in self.pruned else {}
-        by_tensor = {offsets[name].requires_grad_(): rate for name, rate in rates.items()}
-        return offsets, Optimizer(by_tensor, steps, pruned, self.walker.device)
+    def forget_steps(self) -> None:
+        self.present, self._stage = self._before_steps, "rounded"
 
     def held_back_loss(self) -> float:
         """Return the mean KL divergence of the next token from the float model's."""
-        stage = "start" if self.offsets is None else "distilled" if self.offsets else "rounded"
-        return self._scorer.score(self._source(self.offsets), stage)["divergence"]
+        return self._scorer.score(self.present, self._stage)["divergence"]
 
     # The tuned weights.
 
     def best_weights(self) -> WeightSource:
         """Return those that the model is about to get."""
-        return self._source(None if self.best is None else self.best.snapshot)
+        return (self.best and self.best.snapshot) or self.weights.quantized
 
     def _may_change(self, name: str) -> bool:
         if name in self.weights.fixed or name in self.weights.kept:
@@ -222,85 +218,53 @@ class OnDisk(Candidate):
 
     def _float(self, name: str) -> Tensor:
         """Return a parameter as it is before rounding and training."""
-        return self.smoothed(name) if self._may_change(name) else self.weights.present(name)
-
-    def _rounded(self, name: str, offsets: Tensors) -> Rounded:
-        levels, scales = self.store.get(name)
-        if name in offsets:
-            device, mantissa = self.walker.device, self.weights.quantizers[name].blocks.mantissa
-            scales = scales.to(device).moved(offsets[name].to(device), mantissa)
-        return Rounded(levels, scales)
-
-    def _values(self, rounded: Rounded) -> Tensor:
-        return rounded.scales.to(self.walker.device).values(rounded.levels.to(self.walker.device))
-
-    def _source(self, offsets: Tensors | None) -> WeightSource:
-        """Return the weights of a state, with gradients to its offsets."""
-        weights = self.weights
-        if offsets is None:
-            return weights.quantized
-
-        def source(name: str) -> Any:
-            if name in self._stored and name in weights.tables:
-                table = self.store.get(name)
-                return LazyTable(lambda ids: self._values(table.rows(ids)), table.levels.shape, table.levels.device)
-            if name in self._stored:
-                return weights.quantizers[name].from_rows(self._values(self._rounded(name, offsets)))
-            if name in weights.quantizers:
-                return weights.quantized(name)
-            stored = self._float(name)
-            if name not in offsets:
-                return stored
-            exact = stored.float() + offsets[name].to(stored.device)
-            return exact.detach().to(stored.dtype).float() + (exact - exact.detach())
-
-        return source
+        return self.rounding.source(name) if self._may_change(name) else self.weights.present(name)
 
     # Writing them to the model.
 
-    def snapshot(self) -> Tensors | None:
+    def snapshot(self) -> TunedWeights | None:
         """Offsets need no copy, since nothing trains after they have been measured."""
-        return self.offsets
+        return self.present
 
     @contextlib.contextmanager
     def in_model(self) -> Iterator[None]:
         before = Snapshot(self.engine.root, shares_mapped=True)
         try:
-            if self.offsets is not None:
-                self._write(self.offsets)
+            if self.present is not None:
+                self._write(self.present)
             yield
         finally:
             before.restore()
 
     def finish(self) -> None:
-        if self.best is None or (offsets := self.best.snapshot) is None or not self.options.writes:
+        if self.best is None or (state := self.best.snapshot) is None or not self.options.writes:
             return
         # A mapped weight gets another file, so ``parked`` keeps its present data without a copy.
-        changed = {plain_name(name): self.weights.parameters[name].data for name in self._changed(offsets)}
+        changed = {plain_name(name): self.weights.parameters[name].data for name in self._changed(state)}
         originals = parked(changed | self.originals) if self.options.remembers else None
-        self._write(offsets)
+        self._write(state)
         remember(self.engine, originals)
 
-    def _changed(self, offsets: Tensors) -> list[str]:
+    def _changed(self, state: TunedWeights) -> list[str]:
         """An earlier run may have changed what this one leaves as it is in the float model."""
-        ours = {*self._stored, *offsets, *self.smoothed.by_tensor}
+        ours = {*state.rounded, *state.offsets, *self.rounding.changed}
         names = filter(self._may_change, self.weights.parameters)
         return [name for name in names if name in ours or plain_name(name) in self.originals]
 
-    def _write(self, offsets: Tensors) -> None:
-        source, names = self._source(offsets), self._changed(offsets)
-        self.weights.write((n, self._tuned_weight(n, offsets) if n in self._stored else source(n)) for n in names)
-        for name in filter(self._stored.__contains__, names):
+    def _write(self, state: TunedWeights) -> None:
+        names = self._changed(state)
+        self.weights.write((n, self._tuned_weight(n, state) if n in state.rounded else state(n)) for n in names)
+        for name in filter(state.rounded.__contains__, names):
             self.weights.quantizers[name].reset()
-            self.weights.quantizers[name].set_scales(self._rounded(name, offsets).scales)
+            self.weights.quantizers[name].set_scales(state.codes(name).scales)
 
-    def _tuned_weight(self, name: str, offsets: Tensors) -> Tensor:
+    def _tuned_weight(self, name: str, state: TunedWeights) -> Tensor:
         """Return a rounded weight in its parameter's type, and where that is."""
         parameter, quantizer = self.weights.parameters[name], self.weights.quantizers[name]
-        rounded = self._rounded(name, offsets)
+        rounded = state.codes(name)
         rows = parameter.new_empty(rounded.levels.shape)
         for some in (slice(start, start + _WRITTEN_ROWS) for start in range(0, len(rows), _WRITTEN_ROWS)):
-            levels = self._values(rounded.rows(some))
+            levels = state.values(rounded.rows(some))
             rows[some] = off_zero(levels, levels.new_full((), 2.0**-24), levels.to(rows.dtype))
         weight = quantizer.from_rows(rows)
         return weight.masked_fill_(self.pruned[parameter], 0) if parameter in self.pruned else weight

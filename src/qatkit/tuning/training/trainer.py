@@ -9,6 +9,7 @@ import contextlib
 import functools
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from qatkit.models.weights import has_block_scales
 from qatkit.run.engine import Engine, engine_of
 from qatkit.snapshots import device_of, evaluating
-from qatkit.support.collectives import rank_count
+from qatkit.support.collectives import from_all_ranks, rank_count
 from qatkit.support.errors import QuantizationError
 from qatkit.support.progress import track
 from qatkit.support.sharding import reshard
@@ -26,13 +27,17 @@ from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.logits import why_not_blockwise
 from qatkit.tuning.training.batch_stream import FIRST_BATCHES, BatchStream
 from qatkit.tuning.training.candidate import Candidate, Tensors
-from qatkit.tuning.training.effort import DEFAULT_EFFORT, EFFORTS, Effort, hidden_size
+from qatkit.tuning.training.costs import TuningCosts
+from qatkit.tuning.training.effort import DEFAULT_EFFORT, EFFORTS, Effort, effort_within, hidden_size
 from qatkit.tuning.training.in_model import InModel, mean_over_ranks
 from qatkit.tuning.training.on_disk import DiskOptions, OnDisk
 from qatkit.tuning.training.trainable import thawed, trains_adapters
+from qatkit.tuning.walker import Walker
 
 _CHECKS = (0.25, 0.5, 0.75)  # The shares of the steps after which the state is measured, as it is after the last.
 _STEPS = 300
+_TIMED_STEPS = 3  # The first of these pays for kernels and fresh pages, and does not count.
+_USED_TIME = 0.9  # Measuring the states takes the rest.
 
 
 class Trainer:
@@ -53,19 +58,24 @@ class Trainer:
         loss: Callable[..., Tensor] | None = None,
         evaluate: Callable[[nn.Module], float] | None = None,
         effort: Effort | None = None,
+        minutes: float | None = None,
         on_disk: DiskOptions | None = None,
     ) -> None:
-        """``steps``, ``teacher``, ``loss``, ``evaluate`` and ``effort`` are as for ``finetune``.
+        """The arguments are those of ``finetune``. With ``minutes``, the steps are as many as fit in what is left.
 
         Args:
             on_disk: has it use ``OnDisk``; ask ``why_not_blockwise`` first. By default that is used wherever it can be.
         """
         self.engine = engine = engine_of(model)
-        self.step, self._teacher = 0, teacher
+        self.step, self._teacher, self._is_timed = 0, teacher, False
+        self._deadline = None if minutes is None else time.monotonic() + 60 * minutes
         score = evaluate and functools.partial(_evaluated, evaluate, engine.root)
         by_blocks = on_disk or (has_block_scales(engine) and not (trains_adapters(engine) or why_not_blockwise(engine)))
         if on_disk is None and by_blocks and teacher is None and loss is None:
             on_disk = DiskOptions()
+        if minutes is not None and effort is None and by_blocks:
+            costs = TuningCosts(Walker(engine, device=on_disk and on_disk.device))
+            effort = from_all_ranks(effort_within(60 * minutes, costs.seconds_of))[0]
         if steps is None and effort is not None:
             steps = round(_STEPS * effort.step_factor) if on_disk is None else effort.steps_for(engine)
         self.steps = _STEPS if steps is None else steps
@@ -73,11 +83,12 @@ class Trainer:
         tokens = usual.tokens_for(hidden_size(engine.root)) // rank_count() if by_blocks else 0
         count = 1 if by_blocks and effort else FIRST_BATCHES
         holds_back = on_disk is not None or evaluate is None
+        passes = usual.passes if self.steps else 0
         few = on_disk is not None and not self.steps
         self.stream = BatchStream(engine, batches, holds_back=holds_back, count=count, tokens=tokens, holds_few=few)
         self.candidate: Candidate
         if on_disk is not None:
-            self.candidate = OnDisk(engine, self.stream, score, on_disk)
+            self.candidate = OnDisk(engine, self.stream, score, on_disk, passes, self._deadline)
             self.steps = self.candidate.useful_steps(self.steps)
         else:
             round_blocks = functools.partial(_round_blocks, engine, self.stream) if by_blocks else None
@@ -90,7 +101,8 @@ class Trainer:
 
     def state(self) -> Tensors:
         """Return what ``run`` needs to go on from here. Call it from ``between_steps`` or ``at_end``."""
-        return self.candidate.state(self.step, self.steps)
+        planned = {"steps": torch.tensor([self.steps], device="cpu")} if self._is_timed else {}
+        return self.candidate.state(self.step, self.steps) | planned
 
     def run(
         self,
@@ -107,6 +119,10 @@ class Trainer:
                     set_ranges(self.engine, candidate.calibration_batches)
                 self.step = candidate.start(state)
                 candidate.correct(between_steps)
+                if state is not None and "steps" in state:
+                    self.steps, self._is_timed = int(state["steps"]), True
+                elif self.steps and self._deadline is not None:
+                    self.steps, self._is_timed = self._steps_until(self._deadline), True
                 if self.steps:
                     self._train(between_steps)
                     candidate.keep_if_best("distilled")
@@ -118,6 +134,21 @@ class Trainer:
             candidate.finish()
         if interrupt is not None:
             raise interrupt
+
+    def _steps_until(self, deadline: float) -> int:
+        """Time a few steps, undo them, and return how many more fit."""
+        if not all(from_all_ranks(time.monotonic() < deadline)):
+            return 0
+        ends = []
+        with self.candidate.training(_TIMED_STEPS, ()) as train:
+            for step, batch in enumerate(itertools.islice(self.stream.sample * _TIMED_STEPS, _TIMED_STEPS)):
+                train(batch, step)
+                torch.zeros(1, device=device_of(self.engine.root)).tolist()  # This waits for a GPU.
+                ends.append(time.monotonic())
+        self.candidate.forget_steps()
+        seconds = max(ends[-1] - ends[0], 1e-3) / (_TIMED_STEPS - 1) * self.candidate.teacher_factor
+        steps = max(0, min(from_all_ranks(int(_USED_TIME * (deadline - ends[-1]) / seconds))))
+        return self.candidate.useful_steps(steps)
 
     def _train(self, between_steps: Callable[[], None]) -> None:
         candidate = self.candidate

@@ -1,0 +1,86 @@
+"""All that happens to a language model's weights before training: they are smoothed, and rounded block by block.
+
+Neither the smoothing nor the Hessians depend on the types. So one pass can round for several recipes.
+"""
+
+import hashlib
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from qatkit.models.store import RoundedStore, Types, types_of
+from qatkit.recording.inputs import Inputs
+from qatkit.run.engine import Engine
+from qatkit.support.collectives import from_all_ranks
+from qatkit.support.store import Store, Tensors
+from qatkit.tuning.hessian.language import LanguageHessians
+from qatkit.tuning.pruning import Pruned
+from qatkit.tuning.rounding.language import round_language_model
+from qatkit.tuning.smoothing.equalization import smoothing_factors
+from qatkit.tuning.smoothing.factors import ChannelFactors
+from qatkit.tuning.walker import Walker
+
+
+class Sharing(NamedTuple):
+    """What the runs of several recipes on one float model and one text have in common.
+
+    Attributes:
+        store: the same for all of them.
+        later: the prepared models of the runs to come. They will find their rounded weights in the store.
+    """
+
+    store: Store
+    later: Sequence[Engine] = ()
+
+
+class BlockwiseRounding:
+    """Rounds the weights in ``names``, and may change the norms and biases in ``vectors`` with them.
+
+    Attributes:
+        source: the float model's weights as they are rounded, which compute the same as its own.
+        store: the rounded weights.
+    """
+
+    def __init__(
+        self, walker: Walker, names: set[str], vectors: Collection[str], work: Store, sharing: Sharing | None
+    ) -> None:
+        self.walker, self.names, self.vectors, self._work = walker, names, vectors, work
+        self._shared = work if sharing is None else sharing.store.part(_kind(walker))
+        later = (Walker(engine) for engine in (sharing.later if sharing else ()))
+        alike = [walker, *(other for other in later if _kind(other) == _kind(walker))]
+        self._types: Types = types_of([each.weights.quantizers for each in alike], names)
+        self.source = ChannelFactors(walker.weights.parameters, walker.weights.original, walker.device)
+        self.store = RoundedStore(self._shared, walker.weights.quantizers)
+
+    @property
+    def changed(self) -> Collection[str]:
+        """The parameters for which ``source`` gives other values than the float model has."""
+        return self.source.by_tensor
+
+    def load(self, factors: Tensors, rounded: Tensors) -> None:
+        """Take the work of a checkpoint of version 1 or 2, which has no store beside it."""
+        self._shared.once("factors", lambda: factors)
+        self.store.load(rounded)
+
+    def run(
+        self, batches: list[Inputs], held: list[Inputs], side: int, pruned: Pruned, between_blocks: Callable[[], None]
+    ) -> None:
+        """Do what the store does not have yet. The ``held`` batches only judge, and nothing is learned from them."""
+        self.source.load(self._shared.once("factors", lambda: self._smoothing_factors(batches)))
+        if waiting := set().union(*from_all_ranks(self.store.lacking(self._types))):
+            estimate = LanguageHessians(self.walker, batches, self.source, self._work, side)
+            types = {name: self._types[name] for name in waiting}
+            round_language_model(estimate, self.store, types, pruned, between_blocks)
+
+    def _smoothing_factors(self, batches: list[Inputs]) -> Tensors:
+        """After smoothing, a static range would no longer fit its channels."""
+        if self.walker.engine.activations() or not self.names:
+            return {}
+        return smoothing_factors(self.walker, batches, {*self.names, *self.vectors}).state()
+
+
+def _kind(walker: Walker) -> str:
+    """Return a name that prepared models have in common if they are smoothed alike."""
+    weights = walker.weights
+    names = sorted(weights.quantizers.keys() - weights.kept - weights.fixed.keys())
+    described = repr((names, bool(weights.input_quantizers), bool(walker.engine.activations())))
+    return hashlib.sha256(described.encode()).hexdigest()[:8]
