@@ -3,7 +3,7 @@
 To add an 8-bit float type, add its row to ``FLOAT_LEVELS`` in ``kernels/grid.py`` and an ``_fp8`` row here.
 
 To add one of ggml's block types, add a ``_ggml`` row here and its layout of bytes to the GGUF writer's ``packing.py``.
-It then has a recipe of its own name. In ``targets/gguf/mix.py`` it may also get a fallback and a mix of types.
+It then has a recipe of its own name. In ``targets/gguf/mix.py`` it may also get a fallback and a row of ``MIXES``.
 """
 
 from collections.abc import Callable
@@ -166,11 +166,6 @@ GGML_TYPES = dict([
 ])  # fmt: skip
 FLOAT_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 """The types of 16 bits in which a GGUF file can hold weights that are not quantized."""
-
-
-def recipe_name(type: str) -> str:
-    """Return the name of a block type's recipe. llama.cpp calls its usual mix of three K-quants "medium"."""
-    return f"{type}_m" if type in ("q3_k", "q4_k", "q5_k") else type
 
 
 NUMBER_TYPES = {

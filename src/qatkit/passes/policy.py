@@ -30,7 +30,8 @@ class Policy:
     ) -> None:
         if target.is_for_language_models and model is None:
             raise QuantizationError(f"no pass places quantizers for {target.name}; use qatkit.prepare")
-        self.layer_format = target.layer_formats(model) if target.layer_formats and model is not None else None
+        mix = {"variant": recipe.mix} if target.ggml else {}
+        self.layer_format = target.layer_formats(model, **mix) if target.layer_formats and model is not None else None
         self.recipe, self.target, self.rules = recipe, target, (*recipe.rules, *rules)
         self._answers: dict[Node, dict[Role, Format | None]] = {}
         self._model, self.kept = model, dict[Node, KeptScales]()

@@ -10,11 +10,12 @@ from types import EllipsisType
 from typing import Any
 
 from qatkit.formats.format import Format, Role, resolve
-from qatkit.formats.types import FLOAT_TYPES, NUMBER_TYPES, recipe_name
+from qatkit.formats.types import FLOAT_TYPES
 from qatkit.passes import recipe_file
 from qatkit.support.checks import as_tuple, check_choice, check_integer, check_number
 from qatkit.support.errors import QuantizationError
 from qatkit.targets import USUAL, llama_cpp, target_for
+from qatkit.targets.gguf.mix import MIXES, mix_named
 from qatkit.targets.target import Target
 
 ROLES: tuple[Role, Role] = ("weight", "activation")
@@ -74,6 +75,8 @@ class Recipe:
             between two codes. It is relative to the weight's own gradient; try 0.1 to 0.3.
         float_type: ``"f16"`` or ``"bf16"``, in which a GGUF file stores the layers that stay in float. By default they
             keep the model's type.
+        mix: ``"small"`` or ``"large"``, for llama.cpp's mixes that end in S or L, such as ``q4_k_s``. By default a type
+            has its usual mix.
     """
 
     weight: Format | None = Format()
@@ -84,6 +87,7 @@ class Recipe:
     freeze_bn: int | None = None
     dampening: float = 0.0
     float_type: str | None = None
+    mix: str | None = None
 
     def __post_init__(self) -> None:
         _check_formats(self)
@@ -96,6 +100,10 @@ class Recipe:
             check_integer("Recipe", "freeze_bn", self.freeze_bn, 0)
         if self.float_type is not None:
             check_choice("Recipe", "float_type", self.float_type, FLOAT_TYPES)
+        if self.mix is not None and not (self.weight and mix_named(self.weight.type, self.mix)):
+            known = ", ".join(f"{row.variant!r} with {row.type}" for row in MIXES.values() if row.variant)
+            given = f"{self.weight.type} weights" if self.weight else "weights in float"
+            raise QuantizationError(f"Recipe: there is no mix={self.mix!r} of {given}; leave mix out, or use {known}")
 
     @property
     def is_float(self) -> bool:
@@ -134,12 +142,8 @@ RECIPES = {
     "w4a4": Recipe(weight=_LEARNED_4, activation=_LEARNED_4, edge_bits=8),
     **{f"w{bits}": Recipe(weight=Format(bits=bits, block_size=32), activation=None) for bits in (2, 3, 4, 5, 6, 8)},
     "fp8": Recipe(weight=Format(type="e4m3"), activation=Format(type="e4m3")),
-    # Each block type is a recipe. llama.cpp's target mixes other types in, as llama-quantize does under these names.
-    **{
-        recipe_name(name): Recipe(weight=Format(type=name), activation=None)
-        for name, number in NUMBER_TYPES.items()
-        if number.blocks is not None
-    },
+    **{name: Recipe(weight=Format(type=name), activation=None) for name in ("mxfp4", "nvfp4")},
+    **{name: Recipe(weight=Format(type=row.type), activation=None, mix=row.variant) for name, row in MIXES.items()},
     **{name: Recipe(weight=None, activation=None, float_type=name) for name in FLOAT_TYPES},
 }
 

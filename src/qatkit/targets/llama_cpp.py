@@ -33,7 +33,7 @@ def with_template(template: Template) -> Target:
     return dataclasses.replace(TARGET, layer_formats=functools.partial(_layer_formats, template=template), fuses=fuses)
 
 
-def _layer_formats(root: nn.Module, template: Template | None = None) -> LayerFormat:
+def _layer_formats(root: nn.Module, template: Template | None = None, variant: str | None = None) -> LayerFormat:
     if template is not None:
         model = any_language_model(root, LLAMA_CPP)._replace(template=template)
     elif tokenizer := own_preprocessor((model := find_language_model(root, LLAMA_CPP)).module, downloads=False):
@@ -57,7 +57,8 @@ def _layer_formats(root: nn.Module, template: Template | None = None) -> LayerFo
         is_turned = summed < len(node.weights[0].shape) - 1
         if any(part.turned != is_turned for origin in origins for part in origin.parts if part.path == path):
             return None  # Its blocks would run across the file's rows.
-        type = mix.fitting_type(types.widest(format.type, origins) if from_recipe else format.type, origins)
+        name = mix.mix_named(format.type, variant) if from_recipe else None
+        type = mix.fitting_type(types.widest(name, origins) if name else format.type, origins)
         return None if type is None else Format(type=type)
 
     return layer_format

@@ -5,8 +5,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from torch import nn
-
 from qatkit.formats.format import Format, Role, in_words, is_dynamic, resolve, rule_of, type_of
 from qatkit.formats.ranges import SEARCHED
 from qatkit.formats.types import GGML_TYPES
@@ -105,7 +103,8 @@ class Target:
             the requirements that a model must meet.
         takes_embedders: whether it also runs those without their head, for their embeddings or their scores.
         layer_formats: for a runtime that knows models by their architecture, returns the function that gives each of a
-            model's layers its format. It raises for other models, before any work is done.
+            model's layers its format. It raises for other models, before any work is done. llama.cpp's also takes
+            a recipe's ``mix``, as ``variant``.
         keeps: the types of codes that its files hold as a checkpoint ships them.
         fuses: the names of the sibling layers that it joins into one matrix, and so needs in one format.
         expert_inputs: by the type of a stack's weights, the format to which it rounds the rows that experts multiply,
@@ -143,7 +142,7 @@ class Target:
     recipes: tuple[str, ...] = ("int8", "w8a8", "w4")
     architectures: Mapping[str, tuple[Requirement, ...]] = dataclasses.field(default_factory=dict)
     takes_embedders: bool = False
-    layer_formats: Callable[[nn.Module], LayerFormat] | None = None
+    layer_formats: Callable[..., LayerFormat] | None = None
     keeps: tuple[str, ...] = ()
     fuses: tuple[tuple[str, ...], ...] = ()
     expert_inputs: Mapping[str, Format] = dataclasses.field(default_factory=dict)

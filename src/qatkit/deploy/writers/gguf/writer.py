@@ -1,7 +1,6 @@
 """The writer of GGUF files. llama.cpp builds the graph itself, so a file holds only weights, sizes and a tokenizer."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from qatkit.deploy import labels
 from qatkit.deploy.runtimes.llama_cpp import library
 from qatkit.deploy.writers.gguf import metadata, rewriting, vocabulary
 from qatkit.deploy.writers.gguf.modelfile import modelfile
@@ -18,14 +18,15 @@ from qatkit.deploy.writers.gguf.tensors import Stored, stored_tensors
 from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
 from qatkit.deploy.writers.written import StoredWeight, WrittenWeights
-from qatkit.formats.types import FLOAT_TYPES, recipe_name
+from qatkit.formats.types import FLOAT_TYPES, GGML_TYPES
 from qatkit.models.pretrained import own_preprocessor, source_file
 from qatkit.plan import Plan
+from qatkit.run.engine import engine_of
 from qatkit.support import files
 from qatkit.support.errors import warn
 from qatkit.targets.decoders import LanguageModel, longest_text
 from qatkit.targets.generating import fitting_tokenizer, rows_of
-from qatkit.targets.gguf import pooling
+from qatkit.targets.gguf import mix, pooling
 from qatkit.targets.gguf.header import Header
 from qatkit.targets.gguf.keys import context_length
 from qatkit.targets.gguf.origins import Layout
@@ -51,7 +52,7 @@ class GgufWriter(WeightWriter):
         layout, plan = layout_of(model), layers.frozen.engine.plan
         tensors = stored_tensors(layers, model, layout, FLOAT_TYPES.get(plan.recipe_field("float_type")))
         numbers = {
-            "general.file_type": library().LlamaFileType[f"MOSTLY_{_file_type(plan, tensors)}"],
+            "general.file_type": library().LlamaFileType[_file_type(layers.frozen.engine.root)],
             "general.quantization_version": _QUANTIZATION_VERSION,
         }
         with naming_a_full_disk(path.parent):
@@ -183,11 +184,13 @@ def _for_ollama(path: Path, model: LanguageModel, tokenizer: Any, length: int) -
     return [note]
 
 
-def _file_type(plan: Plan, tensors: list[Stored]) -> str:
-    """Name the file after its recipe or, where rules have overridden that, after its commonest type."""
-    base = None if plan.request["rules"] else (plan.recipe_field("weight") or {}).get("type")
-    types = Counter(tensor.type.lower().replace("mxfp4", "mxfp4_moe") for tensor in tensors if tensor.sites)
-    return recipe_name(base or next(iter(types.most_common()), [plan.recipe_field("float_type") or "f16"])[0]).upper()
+def _file_type(model: nn.Module) -> str:
+    """Name the file after its recipe or, where rules have overridden that, after the mix that is nearest to it."""
+    if (name := labels.recipe_of(engine_of(model).plan)) is None:
+        blocks = [weight for weight in labels.matrices(model) if weight.is_in_block]
+        name = labels.main_type(blocks).lower()
+        name = mix.nearest_mix(name, labels.bits_per_weight(blocks)) if name in GGML_TYPES else name
+    return {"f32": "ALL_F32", "float": "ALL_F32", "mxfp4": "MOSTLY_MXFP4_MOE"}.get(name, f"MOSTLY_{name.upper()}")
 
 
 WRITER = GgufWriter()
