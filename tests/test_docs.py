@@ -25,6 +25,7 @@ import torch
 
 import qatkit
 from qatkit.cli import main
+from qatkit.deploy.runtimes import llama_cpp
 from qatkit.jobs.tasks import TASKS
 from qatkit.targets import TARGETS
 from qatkit.tuning.training.effort import EFFORTS
@@ -127,6 +128,8 @@ def run_qatkit(step):
     is_stand_in = arguments[0] == "quantize" and step.page != "tutorial.md"
     if is_stand_in:
         arguments += FEW_SAMPLES if "--steps 0" in step.code else [*FEW_SAMPLES, *ONE_STEP]
+    if arguments[0] == "compare" and not llama_cpp.installed("perplexity"):
+        pytest.skip("llama.cpp is not on PATH")
     with pytest.raises(SystemExit) as stopped:
         main(arguments)
     # With random weights, near ties flip, so such a model may count as ruined. Its file is verified all the same.
@@ -197,7 +200,7 @@ def suite_of(step):
     if step.page == "phones.md":
         return "phones"
     is_long_command = step.language == "sh" and step.page not in ("tutorial.md", "inspect.md")
-    return "slow" if is_long_command or step.page in ("llama-cpp.md", "mlx.md", "serving.md") else "quick"
+    return "slow" if is_long_command or step.page in ("compare.md", "llama-cpp.md", "mlx.md", "serving.md") else "quick"
 
 
 SUITES = dict.fromkeys((step.page, suite) for step in STEPS if (suite := suite_of(step)))

@@ -6,6 +6,7 @@ from qatkit.deploy.exporting import export
 from qatkit.deploy.integer.converting import convert
 from qatkit.deploy.result import ExportResult, VerificationError
 from qatkit.formats.format import Format
+from qatkit.jobs.comparing import Comparison, compare
 from qatkit.passes.graph import capture
 from qatkit.passes.pipeline import prepare
 from qatkit.passes.recipe import Recipe, Rule
@@ -23,6 +24,7 @@ from qatkit.tuning.refinement import refine
 __version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
     "ExportResult",
     "Format",
     "QuantizationError",
@@ -35,6 +37,7 @@ __all__ = [
     "calibrate",
     "capture",
     "choose_bits",
+    "compare",
     "convert",
     "disabled",
     "export",

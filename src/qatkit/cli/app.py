@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import typer
 
+from qatkit.cli.compare import compare
 from qatkit.cli.demo import demo
 from qatkit.cli.inspect import inspect
 from qatkit.cli.quantize import Command, quantize
@@ -21,7 +22,7 @@ _UsageError: Any = typer.BadParameter.__base__  # Typer does not export it, and 
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(cls=Command)(quantize)
-for command in (inspect, demo):
+for command in (compare, inspect, demo):
     app.command()(command)
 
 

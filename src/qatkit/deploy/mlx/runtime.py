@@ -81,6 +81,12 @@ class MlxSession(LanguageSession):
         tokens = self.row_of(text, length)
         return Predictions(tokens, self._run(tokens)[0], tuple(tuple(piece.shape) for piece in _pieces(tokens)))
 
+    def logits(self, tokens: Tensor) -> Tensor:
+        """This runs in the folder's own float type, as a user's program does."""
+        mx = libraries()[0]
+        with _uncompiled():
+            return _tensor(self.loaded[0](mx.array(tokens.numpy())).astype(mx.float32))
+
     def _run(self, tokens: Tensor) -> tuple[Tensor, Tensors]:
         """Return the logits and the layers' results. MLX is slow without a GPU, so one run gives both."""
         if (key := tuple(tokens[0].tolist())) not in self.runs:

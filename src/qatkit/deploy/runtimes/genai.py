@@ -54,6 +54,9 @@ class GenaiSession(LanguageSession):
             vars(self).pop(held, None)
         return Predictions(tokens, found, calls)
 
+    def logits(self, tokens: Tensor) -> Tensor:
+        return logits(self.model, tokens, tokens.shape[1])
+
 
 class Genai(LanguageRuntime):
     name, session = GENAI, GenaiSession

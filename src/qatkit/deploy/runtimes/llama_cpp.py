@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from qatkit.deploy.runtimes.gguf_files import GgufFile, library, numbered_text
 from qatkit.deploy.runtimes.runtime import (
     TIMED_SECONDS,
     FileRejectedError,
     LanguageRuntime,
     LanguageSession,
     Predictions,
+    scored_places,
 )
 from qatkit.formats.pieces import row_pieces
-from qatkit.support.errors import QuantizationError, import_extra
+from qatkit.support import files
+from qatkit.support.errors import QuantizationError, explained
 from qatkit.targets.gguf.header import reader_of
 from qatkit.targets.gguf.pooling import RANK
 from qatkit.targets.gguf.tokenizers import closing_token, trailing_token
@@ -42,6 +45,8 @@ _SETTINGS = {"LLAMA_ARG_FLASH_ATTN": "off", "LLAMA_ARG_REPACK": "0"}
 
 class LlamaCppSession(LanguageSession):
     """A file that predicts tokens."""
+
+    depth = _DEPTH
 
     def missing_programs(self) -> str | None:
         return _missing("perplexity")
@@ -62,12 +67,24 @@ class LlamaCppSession(LanguageSession):
     def predict(self, text: str, length: int) -> Predictions:
         """llama-perplexity saves the predictions from the middle of each row on, without the last."""
         length, count = length // 2 * 2, len(self.tokenizer(text, verbose=False).input_ids)
-        tokens, found = _log_probabilities(self.path, f"{text}\n" * (2 + length * (ROWS + 1) // count), length)
+        repeated = f"{text}\n" * (2 + length * (ROWS + 1) // count)
+        tokens, rows = _log_probabilities(self.path, repeated, ROWS, length, "-ctk", "f32", "-ctv", "f32")
+        found = torch.stack(list(rows))
         if (first := leading_token(self.tokenizer)) is not None:
             tokens[:, 0] = first
         return Predictions(
             tokens, found, (tuple(tokens.shape),), slice(tokens.shape[1] // 2 - tokens.shape[1], -1), _DEPTH
         )
+
+    def scored_logits(self, texts: Sequence[Tensor]) -> Generator[Tensor, None, None]:
+        with files.scratch() as folder:
+            copy = GgufFile(self.path).numbered_copy(folder)
+            for rows in texts:
+                text = numbered_text([*rows.flatten().tolist(), *rows[0].tolist()])  # It wants two rows at least.
+                tokens, found = _log_probabilities(copy, text, *rows.shape)
+                if not torch.equal(tokens, rows):
+                    raise QuantizationError("llama-perplexity ran other tokens than it was given; upgrade llama.cpp")
+                yield from found
 
 
 class PoolingSession(LlamaCppSession):
@@ -141,10 +158,6 @@ def _bench(path: Path, count: int, repetitions: int) -> float:
     return json.loads(_run("bench", "-m", path, *sizes, "-o", "json").stdout)[0]["avg_ts"]
 
 
-def library() -> Any:
-    return import_extra("gguf", "gguf", "a GGUF file")
-
-
 def _decoded(tensor: Any) -> Iterator[Tensor]:
     stored = tensor.data.reshape(-1, tensor.data.shape[-1]).view(np.ndarray)  # A memmap is slow to slice.
     for some in row_pieces((len(stored), int(tensor.shape[0]))):
@@ -185,7 +198,8 @@ def _text_file(model: Path, text: str) -> Path:
 
 
 def token_ids(model: Path, text: str) -> list[int]:
-    done = _run("tokenize", "-m", model, "-f", _text_file(model, text), "--ids", "--no-escape")
+    with files.scratch() as folder:
+        done = _run("tokenize", "-m", model, "-f", _text_file(folder / model.name, text), "--ids", "--no-escape")
     return json.loads(done.stdout.strip().splitlines()[-1])
 
 
@@ -217,18 +231,29 @@ def _whole_rows(printed: str) -> list[list[str]]:
     return list(itertools.takewhile(lambda row: _NUMBER.fullmatch(row[-1]), (row for row, _ in pairs)))
 
 
-def _log_probabilities(model: Path, text: str, length: int) -> tuple[Tensor, Tensor]:
-    """Return the first tokens of a text in rows of ``length``, and the predictions that llama-perplexity saves."""
+def _log_probabilities(
+    model: Path, text: str, count: int, length: int, *options: str
+) -> tuple[Tensor, Iterator[Tensor]]:
+    """Return a text's first ``count`` rows of ``length`` tokens, and for each what llama-perplexity has predicted.
+
+    It saves that beside the model, and each row is read from there when its turn comes.
+    """
     saved = model.with_name(f"{model.name}.logits")
-    sizes = "-c", length, "-b", length, "--chunks", ROWS, "-t", torch.get_num_threads(), "-ctk", "f32", "-ctv", "f32"
+    sizes = "-c", length, "-b", length, "--chunks", count, "-t", torch.get_num_threads(), *options
     _run("perplexity", "-m", model, "-f", _text_file(model, text), *sizes, "--kl-divergence-base", saved)
-    length, vocabulary, chunks = np.fromfile(saved, np.int32, 3, offset=8).tolist()
-    tokens = np.fromfile(saved, np.int32, chunks * length, offset=20).reshape(chunks, length)
-    row = np.dtype([("step", "f4"), ("least", "f4"), ("codes", "u2", vocabulary + vocabulary % 2)])
-    rows = np.fromfile(saved, row, offset=20 + tokens.nbytes)
-    values = rows["codes"][:, :vocabulary] * rows["step"][:, None]
-    values += rows["least"][:, None]
-    return torch.from_numpy(tokens).long(), torch.from_numpy(values).unflatten(0, (chunks, -1))
+    with explained("llama-perplexity saved too few predictions", advice="check that the temporary folder has room"):
+        length, vocabulary, chunks = np.fromfile(saved, np.int32, 3, offset=8).tolist()
+        tokens = np.fromfile(saved, np.int32, chunks * length, offset=20).reshape(chunks, length)
+        place = np.dtype([("step", "f4"), ("least", "f4"), ("codes", "u2", vocabulary + vocabulary % 2)])
+        shape = chunks, len(range(length)[scored_places(length)])
+        rows = np.memmap(saved, place, "r", 20 + tokens.nbytes, shape).view(np.ndarray)
+
+    def decoded(row: np.ndarray) -> Tensor:
+        values = row["codes"][:, :vocabulary] * row["step"][:, None]
+        values += row["least"][:, None]
+        return torch.from_numpy(values)
+
+    return torch.from_numpy(tokens).long(), (decoded(row) for row in rows)
 
 
 RUNTIME = LlamaCpp()

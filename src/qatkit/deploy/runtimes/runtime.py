@@ -3,7 +3,7 @@
 import importlib.metadata
 import pkgutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -144,12 +144,20 @@ class Predictions(NamedTuple):
     mask: Tensor | None = None
 
 
+def scored_places(length: int) -> slice:
+    """Return the places in a row whose predictions are scored. llama-perplexity gives no others."""
+    return slice(length // 2, length - 1)
+
+
 class LanguageSession:
     """A language model's file in a runtime. A subclass defines ``predict``, and what else its runtime offers.
 
     Attributes:
         tokenizer: the model's own, of transformers.
+        depth: how far below the greatest its logits are cut off, if they are.
     """
+
+    depth: float | None = None
 
     def __init__(self, path: Path, tokenizer: Any) -> None:
         self.path, self.tokenizer = path, tokenizer
@@ -177,6 +185,14 @@ class LanguageSession:
     def predict(self, text: str, length: int) -> Predictions:
         """Run a text, which is repeated or cut to fill rows of ``length`` tokens."""
         raise NotImplementedError
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        """Run one row of tokens in one call, as a prompt is run."""
+        raise NotImplementedError
+
+    def scored_logits(self, texts: Sequence[Tensor]) -> Generator[Tensor, None, None]:
+        """Yield the logits at the ``scored_places`` for each row of some matrices of tokens."""
+        return (self.logits(row[None, :-1])[0, scored_places(len(row))] for rows in texts for row in rows)
 
     def row_of(self, text: str, length: int) -> Tensor:
         """Return a text as one row of ``length`` tokens."""

@@ -141,16 +141,16 @@ class TransformersSession(LanguageSession):
                 results[name] = scratch.copy(result)  # Together they grow with the model's depth.
 
         hooks = [layer.register_forward_hook(functools.partial(keep, name)) for name, layer in self.layers.items()]
-        self._logits(tokens, quantizes_inputs=False)
+        self.logits(tokens, quantizes_inputs=False)
         for hook in hooks:
             hook.remove()
         return results
 
     def predict(self, text: str, length: int) -> Predictions:
         tokens = self.row_of(text, length)
-        return Predictions(tokens, self._logits(tokens, quantizes_inputs=True), (tuple(tokens.shape),))
+        return Predictions(tokens, self.logits(tokens), (tuple(tokens.shape),))
 
-    def _logits(self, tokens: Tensor, *, quantizes_inputs: bool) -> Tensor:
+    def logits(self, tokens: Tensor, *, quantizes_inputs: bool = True) -> Tensor:
         self._quantizes_inputs = quantizes_inputs
         for layer in self.layers.values():
             layer.quantization_enabled = quantizes_inputs  # type: ignore[assignment]
