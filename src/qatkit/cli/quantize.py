@@ -13,7 +13,7 @@ from typer.core import TyperCommand
 
 from qatkit.cli import summary
 from qatkit.jobs.estimate import Estimate
-from qatkit.jobs.job import run_job
+from qatkit.jobs.job import Results, run_job
 from qatkit.jobs.options import Options
 from qatkit.passes.recipe import RECIPES
 from qatkit.support.errors import QuantizationError
@@ -23,7 +23,7 @@ from qatkit.targets import TARGETS
 from qatkit.tuning.training.effort import DEFAULT_EFFORT, EFFORTS
 
 RUINED = 3
-_GIVEN_ONCE = ("output", "data", "eval", "recipe", "target", "template", "report", "revision")
+_GIVEN_ONCE = ("output", "data", "eval", "recipe", "size", "target", "template", "report", "revision")
 
 
 class Command(TyperCommand):
@@ -32,7 +32,10 @@ class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         for option, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
             if count > 1 and option.name in _GIVEN_ONCE:
-                raise typer.BadParameter(f"it is given {count} times, and one run takes one", param_hint=option.opts)
+                takes = "one list, with commas" if option.name in ("recipe", "size") else "one"
+                raise typer.BadParameter(
+                    f"it is given {count} times, and one run takes {takes}", param_hint=option.opts
+                )
         return super().parse_args(ctx, args)
 
 
@@ -63,7 +66,20 @@ def quantize(
     ] = None,
     recipe: Annotated[
         str | None,
-        Option(metavar="NAME|FILE", help=f"{', '.join(RECIPES)}, or a TOML file.", show_default="what suits the model"),
+        Option(
+            metavar="NAME|FILE",
+            help=f"{', '.join(RECIPES)}, or a TOML file. For several, put commas between them and {{recipe}} in -o.",
+            show_default="what suits the model",
+        ),
+    ] = None,
+    size: Annotated[
+        str | None,
+        Option(
+            "--size",
+            metavar="SIZE",
+            help="Such as 4.5GB: the best mix of types that fits, for a language model's .gguf or folder. For several, "
+            "put commas between them and {size} in -o.",
+        ),
     ] = None,
     target: Annotated[
         str | None, Option(metavar="NAME", help=f"{', '.join(TARGETS)}.", show_default="what suits the output")
@@ -83,6 +99,9 @@ def quantize(
     steps: Annotated[
         int | None,
         Option(min=0, metavar="N", help="Of fine-tuning. 0 rounds without training.", show_default="by --effort"),
+    ] = None,
+    minutes: Annotated[
+        float | None, Option(metavar="N", help="End in about so many, with as thorough an effort as fits.")
     ] = None,
     max_memory: Annotated[
         str | None,
@@ -127,12 +146,16 @@ def quantize(
     """Calibrate, fine-tune, export and verify a model, and compare it with the float one."""
     # Each parameter but --json is the field of that name in Options.
     options = Options(**{name: value for name, value in locals().items() if name != "as_json"})
+    done: list[Results | dict[str, Any]] = []
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What a model prints must not get into the result.
-            results = run_job(options, _say)
+            results = run_job(options, _say, done)
     except (QuantizationError, OSError) as error:
         if as_json and is_first_process():
-            typer.echo(json.dumps({"verified": False, "error": str(error)}))
+            finished = {"outputs": [*map(summary.data_of, done)]} if done else {}
+            typer.echo(json.dumps({"verified": False, "error": str(error)} | finished))
+        elif done:
+            summary.show_all(done)
         raise
     if results is None:
         return
@@ -140,12 +163,16 @@ def quantize(
         if as_json:
             typer.echo(json.dumps({"model": model, "dry_run": True, "estimate": results.as_data()}, indent=2))
         return
+    outputs = [*map(summary.data_of, done)]
     if as_json:
-        typer.echo(json.dumps(results.data, indent=2))
+        together = {"model": model, "verified": all(data["verified"] for data in outputs), "outputs": outputs}
+        typer.echo(json.dumps(together if len(done) > 1 else results.data, indent=2))
     else:
-        summary.show(results)
-    if results.ruined:
-        _say(f"error: {results.ruined}")
+        summary.show_all(done)
+    ruined = [data["ruined"] for data in outputs if data["ruined"]]
+    for message in ruined:
+        _say(f"error: {message}")
+    if ruined:
         raise typer.Exit(RUINED)
 
 

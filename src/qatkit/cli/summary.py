@@ -1,6 +1,7 @@
 """A run's results, for a person."""
 
 import shlex
+from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -28,9 +29,30 @@ _MEASURES = {
 }
 
 
-def show(results: Results) -> None:
-    console, export, report = Console(highlight=False, markup=False, emoji=False), results.export, results.report
+def data_of(output: Results | dict[str, Any]) -> dict[str, Any]:
+    return output.data if isinstance(output, Results) else output
+
+
+def show_all(outputs: list[Results | dict[str, Any]]) -> None:
+    """Show each output, and several also side by side. Of one that a stopped run wrote, only the data is known."""
+    console = Console(highlight=False, markup=False, emoji=False)
+    for output in outputs:
+        if isinstance(output, Results):
+            _show(output, console)
+        else:
+            console.print(printable(f"{output['output']} was written before the run stopped."), soft_wrap=True)
+    if len(outputs) > 1:
+        rows = [(data["output"], [*data["scores"].values()]) for data in map(data_of, outputs)]
+        scores = {"float": rows[0][1][0]} | {printable(name): stages[-1] for name, stages in rows}
+        console.print(_table({name: Score(**values) for name, values in scores.items()}, are_files=True))
+
+
+def _show(results: Results, console: Console) -> None:
+    export, report = results.export, results.report
     lines = [f"Wrote {export.path}, {_evidence(export, [*results.scores][-1])}"]
+    if mix := results.data.get("mix"):
+        shares = ", ".join(f"{share:.1%} {type}" for type, share in mix["types"].items())
+        lines.append(f"Its weights take {mix['bits_per_weight']:.2f} bits each: {shares}.")
     if export.kept_layers:
         lines.append(f"The checkpoint's own codes are kept in {counted(len(export.kept_layers), 'layer')}.")
     if export.projector is not None:
@@ -69,8 +91,8 @@ def _evidence(export: ExportResult, stage: str) -> str:
     return f"read back but not run; for {export.untried[0]}{stand_in}."
 
 
-def _table(scores: dict[str, Score]) -> Table:
-    """Only the first and the last row have a size and a speed, since the stages between them are not written."""
+def _table(scores: dict[str, Score], *, are_files: bool = False) -> Table:
+    """A stage that is not written has no size and no speed."""
     floats, *between, _ = scores.values()
     shown = [name for name in _MEASURES if any(getattr(score, name) is not None for score in scores.values())]
     # The SNR is there for a model with no second measure.
@@ -84,6 +106,6 @@ def _table(scores: dict[str, Score]) -> Table:
     for row, score in scores.items():
         values = ((name, getattr(score, name)) for name in shown)
         measures = ("" if value is None else _MEASURES[name][1].format(value) for name, value in values)
-        is_written = not any(score is other for other in between)
+        is_written = are_files or not any(score is other for other in between)
         table.add_row(row, *measures, *(costs(score, floats)[: 1 + len(speed)] if is_written else ()))
     return table

@@ -4,6 +4,8 @@ It is a safetensors file with the tensors of ``Trainer.state``, or with none if 
 one key, ``"qatkit_run"``, whose JSON holds ``version``, which is 3, and the ``settings`` that must stay the same. A
 language model's finished work lies in a folder beside it, a ``Store``.
 
+A run with several outputs has one checkpoint. Its settings tell which are "finished", and its tensors are of the next.
+
 Versions 1 and 2 have no such folder, hold the rounded weights themselves, and drew a language model's rows otherwise.
 Version 1 has no "block size" among its settings.
 """
@@ -35,6 +37,7 @@ from qatkit.targets import TARGETS
 VERSION = 3
 _KEY = "qatkit_run"
 _NO_STEPS = {"progress": torch.zeros(1, dtype=torch.int64, device="cpu")}
+_LATER_SETTINGS = ("block size", "--template", "--size", "--minutes", "list of outputs")  # Not in each release.
 _UNRECORDED_BATCH_SIZE = 2  # Earlier releases stored null for this default of a language model.
 
 
@@ -65,7 +68,7 @@ class Checkpoint:
         damaged = f"{self.path} is damaged; delete it to start afresh"
         with explained(damaged, (SafetensorError, ValueError, TypeError, KeyError)), safe_open(self.path, "pt") as file:
             notes, names = json.loads(file.metadata()[_KEY]), list(file.keys())
-            self._version, stored = int(notes["version"]), {"block size": None, "--template": None} | notes["settings"]
+            self._version, stored = int(notes["version"]), dict.fromkeys(_LATER_SETTINGS) | notes["settings"]
             if stored.get("--batch-size", 0) is None:
                 stored["--batch-size"] = _UNRECORDED_BATCH_SIZE
             # Copies, since these map the file, and Windows neither replaces nor deletes one that is mapped.
@@ -84,6 +87,22 @@ class Checkpoint:
                 was = f"{option} {self.stored[option]}, not {value}" if shown else f"another {option}"
                 raise QuantizationError(f"--resume: {self.path} was made with {was}; give the same, or delete it")
             self.settings[option] = value
+
+    def once(self, name: str, decide: Callable[[], Any]) -> Any:
+        """Return what this run or the stopped one has decided, as JSON data, or else decide it now."""
+        if name not in self.settings:
+            self.require({name: self.stored[name] if name in self.stored else decide()})
+        return self.settings[name]
+
+    @property
+    def finished(self) -> list[dict[str, Any]]:
+        """What ``--json`` tells of each output that is written, in a run with several."""
+        return self.settings.get("finished") or self.stored.get("finished", [])
+
+    def finish(self, data: dict[str, Any]) -> None:
+        """Note that one more output is written, and that the next has taken no step."""
+        self.settings["finished"] = [*self.finished, data]
+        self.write(_NO_STEPS, stopping=True)
 
     def require_data(self, digest: str | None, *, is_for_language_model: bool) -> None:
         """Likewise for the samples. What an earlier version tuned is kept, although it drew other rows."""
@@ -118,10 +137,10 @@ class Checkpoint:
         return self._has_folder and any(self.folder.glob("*.safetensors"))
 
     def write_early(self) -> None:
-        """Have the store's work count from now on, even if the process is killed."""
-        if self.state is None:
+        """Have the store's work, and what has been decided, count from now on, even if the process is killed."""
+        if self.state is None or self.state.keys() == _NO_STEPS.keys():
             self.write(_NO_STEPS)
-            self.is_early = True
+            self.is_early = self.state is None and not self.finished
 
     def write(self, state: Tensors, *, stopping: bool = False) -> None:
         """A checkpoint is a precaution: where it can't be written, a warning says so and the run goes on."""
@@ -134,7 +153,8 @@ class Checkpoint:
                 raise QuantizationError(
                     f"{self.path} would take {format_bytes(size)}, and leave no room for the output"
                 )
-            files.write_tensors(tensors, {_KEY: json.dumps({"version": VERSION, "settings": self.settings})}, self.path)
+            notes = {"version": VERSION, "settings": self.stored | self.settings}
+            files.write_tensors(tensors, {_KEY: json.dumps(notes)}, self.path)
             self._is_ours, self.is_early = True, False
         except QuantizationError as error:
             warn(
@@ -157,13 +177,17 @@ class Checkpoint:
 
 
 @contextlib.contextmanager
-def resumable(settings: Settings, rank: int, say: Callable[[str], None]) -> Iterator[Checkpoint]:
+def resumable(outputs: list[Settings], rank: int, say: Callable[[str], None]) -> Iterator[Checkpoint]:
     """Yield the run's checkpoint. Ctrl-C leaves one at any time, so that ``--resume`` is always the way to go on."""
+    settings, is_one = outputs[0], len(outputs) == 1
     checkpoint = Checkpoint(settings.base, resume=settings.resume)
-    checkpoint.require({"--target": settings.target, "--effort": settings.effort})
+    several = None if is_one else [[each.output.name, as_data(each.loaded_recipe), each.most_bytes] for each in outputs]
+    checkpoint.require({"list of outputs": several}, shown=False)
+    checkpoint.require({"--target": settings.target, "--minutes": settings.minutes, "--effort": settings.effort})
+    checkpoint.require({"--size": settings.most_bytes})
     if settings.steps is not None:
         checkpoint.require({"--steps": settings.steps})
-    if (recipe := settings.loaded_recipe) is not None:
+    if (recipe := settings.loaded_recipe) is not None and is_one:
         checkpoint.require({"--recipe": as_data(recipe)}, shown=isinstance(recipe, str))
     try:
         yield checkpoint
@@ -176,6 +200,8 @@ def resumable(settings: Settings, rank: int, say: Callable[[str], None]) -> Iter
     except Exception:
         if checkpoint.is_early:
             checkpoint.delete()
+        elif checkpoint.finished and checkpoint.path.exists():
+            say(f"With --resume, the same command skips the finished outputs, and goes on from {checkpoint.path}")
         raise
     finally:
         checkpoint.clear_folder()
@@ -186,6 +212,8 @@ def recipe_for(settings: Settings, checkpoint: Checkpoint, model: nn.Module, exa
     target, asked = TARGETS[settings.target], settings.loaded_recipe
     block_size = checkpoint.stored.get("block size", target.named_block_size)
     checkpoint.require({"block size": block_size})
+    if settings.size is not None:  # The default for a checkpoint in FP8 would leave no widths to choose.
+        return asked or target.recipes[0]
     if not isinstance(name := checkpoint.stored.get("--recipe"), str):
         return asked
     if block_size != target.named_block_size:

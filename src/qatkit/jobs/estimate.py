@@ -1,14 +1,18 @@
 """What a run on a language model will cost. It is said before the work starts, and what can't fit is refused."""
 
 import contextlib
+import dataclasses
+import math
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from qatkit.deploy.costs import export_costs
+from qatkit.jobs import sizing
 from qatkit.jobs.settings import Settings
 from qatkit.run.engine import engine_of
 from qatkit.support import scratch
@@ -18,6 +22,7 @@ from qatkit.support.sizes import rough_bytes
 from qatkit.tuning import generation
 from qatkit.tuning.hessian import SIDE
 from qatkit.tuning.training.costs import TuningCosts, Work
+from qatkit.tuning.training.effort import Effort, effort_within
 from qatkit.tuning.walker import Walker
 
 # Where memory is short, text is generated in rows no longer than this, and output Hessians have blocks no larger.
@@ -52,6 +57,7 @@ class Estimate(NamedTuple):
         length: that of generated rows, if they can't be as long as usual.
         side: that of the output Hessians' blocks.
         can_time: whether there is memory to time the file in its runtime.
+        parts: for each output, the seconds of its tuning and those of its export.
     """
 
     seconds: float
@@ -61,6 +67,7 @@ class Estimate(NamedTuple):
     length: int | None
     side: int
     can_time: bool
+    parts: tuple[tuple[float, float], ...] = ()
 
     def __str__(self) -> str:
         minutes = self.seconds / 60
@@ -76,64 +83,117 @@ class Estimate(NamedTuple):
         return {name: getattr(self, name) for name in ("seconds", "memory", "device_memory", "disk")}
 
 
-def estimate(
-    model: Any, settings: Settings, text: Text | None, device: torch.device, done: Path | None, spent: float
-) -> Estimate:
-    """Return what the run takes, or raise if it can't fit. All ranks call this, and get the same.
+class RunCosts:
+    """What the outputs of one run take together. All ranks call each method, and get the same."""
 
-    Args:
-        text: None if nothing is tuned.
-        done: the folder with the work of a stopped run.
-        spent: the seconds that loading has taken, which count too.
-    """
-    import psutil
+    def __init__(self, models: list[Any], device: torch.device, done: Path | None) -> None:
+        """Take a prepared model for each output, and the folder with the work of a stopped run."""
+        self.model, self.device, self.done = models[0], device, done
+        self.engines, self.exports = [*map(engine_of, models)], [*map(export_costs, models)]
+        self.tunings = [TuningCosts(Walker(e, device=device)) for e in self.engines if e.quantizers]
 
-    process, ranks = psutil.Process(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    used = process.memory_info().rss - getattr(process.memory_info(), "shared", 0)
-    limit = settings.memory or min(from_all_ranks(ranks * used + _free_memory()))
-    export, is_cpu = export_costs(model), device.type != "cuda"
-    gpu_limit = 0 if is_cpu else min(from_all_ranks(torch.cuda.mem_get_info(device)[0]))
-    tuning = None if text is None else TuningCosts(Walker(engine_of(model), device=device))
-    base = max(from_all_ranks(used)) + _LATER_BYTES
+    def steps(self, settings: Settings) -> list[int]:
+        """Return those of each output that is tuned."""
+        own = (settings.effort_row.steps_for(tuning.walker.engine) for tuning in self.tunings)
+        return [
+            min(steps, settings.steps or 0) if "steps" not in settings.given else settings.steps or 0 for steps in own
+        ]
 
-    def costs(length: int | None, side: int) -> tuple[Estimate, Work | None]:
-        work, writing, on_device, on_cpu, disk = None, generation.Cost(0, 0, 0), 0, 0, export.disk
-        if text is not None and tuning is not None:
-            batches = text.batches or [a * b for a, b in generation.batch_shapes(model, text.tokens, length)]
-            work = Work(batches, text.scored, min(settings.steps or 0, len(batches)), side)
-            if text.batches is None and done is None:
-                writing = generation.estimate(model, text.tokens + text.scored, device, length)
-            (on_device, on_cpu), (most, lasting) = tuning.memory(work), tuning.disk(work)
-            tuned = sum(p.nbytes for p in model.parameters() if scratch.is_mapped(p))
-            disk = max(ranks * writing.disk, most, lasting + tuned + export.disk)
-        memory = max(ranks * (base + max(writing.memory, on_cpu + on_device * is_cpu)), base + export.memory)
-        can_time = base + export.timing_memory <= limit
-        memory = max(memory, (base + export.timing_memory) * can_time)
-        return Estimate(writing.seconds, int(memory), None if is_cpu else on_device, disk, length, side, can_time), work
+    def estimate(self, settings: Settings, text: Text | None, spent: float) -> Estimate:
+        """Return what the run takes, or raise if it can't fit.
 
-    def fits(found: Estimate) -> bool:
-        return found.memory <= limit and (found.device_memory or 0) <= gpu_limit
+        Args:
+            text: None if nothing is tuned.
+            spent: the seconds that loading has taken, which count too.
+        """
+        import psutil
 
-    frugal = settings.row_length or _FRUGAL_LENGTH, _FRUGAL_SIDE
-    # Shapes alone may show that not even a block fits. Only otherwise is one timed, which also shows its activations.
-    _require_memory(costs(*frugal)[0], settings, limit, gpu_limit)
-    rates = None if tuning is None else tuning.rates
-    found, work = costs(settings.row_length, SIDE)
-    if not all(from_all_ranks(fits(found))):
-        found, work = costs(*frugal)
-    _require_memory(found, settings, limit, gpu_limit)
-    held = sum(file.stat().st_size for file in done.iterdir() if file.is_file()) if done else 0
-    if found.disk - held > (free := min(from_all_ranks(shutil.disk_usage(settings.base.parent).free))):
-        raise QuantizationError(
-            f"the run needs about {rough_bytes(found.disk - held)} of disk beside {settings.output}, and that has "
-            f"{rough_bytes(free)} left; free some space, or choose another --output"
+        process, ranks = psutil.Process(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        used = process.memory_info().rss - getattr(process.memory_info(), "shared", 0)
+        limit = settings.memory or min(from_all_ranks(ranks * used + _free_memory()))
+        model, exports, device, done, is_cpu = (
+            self.model,
+            self.exports,
+            self.device,
+            self.done,
+            self.device.type != "cuda",
         )
-    seconds = found.seconds
-    if tuning is not None and work is not None and rates is not None:
-        rounded = len([*done.glob("rounded-*")]) / max(len(tuning.rounded), 1) if done else 0
-        seconds += tuning.seconds(work, 1 - rounded) + export.passes * sum(tuning.sizes.values()) * rates.load
-        seconds += export.flops * rates.product * rates.exact + _RUNTIME_SLOWNESS * export.runtime_flops * rates.on_cpu
-    return from_all_ranks(found._replace(seconds=spent + _COLD * seconds + _EXPORT_SECONDS))[0]
+        gpu_limit = 0 if is_cpu else min(from_all_ranks(torch.cuda.mem_get_info(device)[0]))
+        base, timing = max(from_all_ranks(used)) + _LATER_BYTES, max(export.timing_memory for export in exports)
+        written = sum(export.size for export in exports) + max(export.disk - export.size for export in exports)
+
+        def costs(length: int | None, side: int) -> tuple[Estimate, list[Work]]:
+            works, writing, on_device, on_cpu, disk = [], generation.Cost(0, 0, 0), 0, 0, written
+            if text is not None:
+                batches = text.batches or [a * b for a, b in generation.batch_shapes(model, text.tokens, length)]
+                steps, passes = [min(own, len(batches)) for own in self.steps(settings)], settings.effort_row.passes
+                works = [Work(batches, text.scored, own, side, passes * bool(own)) for own in steps]
+                if text.batches is None and done is None:
+                    writing = generation.estimate(model, text.tokens + text.scored, device, length)
+                on_device, on_cpu = self.tunings[0].memory(max(works, key=lambda work: work.steps))
+                most, lasting = zip(*map(TuningCosts.disk, self.tunings, works), strict=True)
+                tuned = sum(p.nbytes for p in model.parameters() if scratch.is_mapped(p))
+                disk = max(ranks * writing.disk, max(most) + sum(lasting[1:]), sum(lasting) + tuned + written)
+            memory = ranks * (base + max(writing.memory, on_cpu + on_device * is_cpu))
+            can_time = base + timing <= limit
+            memory = max(memory, base + max(export.memory for export in exports), (base + timing) * can_time)
+            gpu = None if is_cpu else on_device
+            return Estimate(writing.seconds, int(memory), gpu, disk, length, side, can_time), works
+
+        def fits(found: Estimate) -> bool:
+            return found.memory <= limit and (found.device_memory or 0) <= gpu_limit
+
+        frugal = settings.row_length or _FRUGAL_LENGTH, _FRUGAL_SIDE
+        # Shapes alone may show that not even a block fits. Only otherwise is one timed, which shows its activations.
+        _require_memory(costs(*frugal)[0], settings, limit, gpu_limit)
+        for tuning in self.tunings if text else ():
+            tuning.rates = self.tunings[0].rates
+        found, works = costs(settings.row_length, SIDE)
+        if not all(from_all_ranks(fits(found))):
+            found, works = costs(*frugal)
+        _require_memory(found, settings, limit, gpu_limit)
+        held = sum(file.stat().st_size for file in done.iterdir() if file.is_file()) if done else 0
+        if found.disk - held > (free := min(from_all_ranks(shutil.disk_usage(settings.base.parent).free))):
+            raise QuantizationError(
+                f"the run needs about {rough_bytes(found.disk - held)} of disk beside {settings.output}, and that has "
+                f"{rough_bytes(free)} left; free some space, or choose another --output"
+            )
+        parts = [*map(self._seconds, range(len(works)), works), *[(0.0, 0.0)] * (len(exports) - len(works))]
+        seconds = found.seconds + (self._choosing_seconds(works[0]) if settings.size and done is None else 0)
+        parts = [(_COLD * tuning, _COLD * export + _EXPORT_SECONDS) for tuning, export in parts]
+        seconds = spent + _COLD * seconds + sum(map(sum, parts))
+        return from_all_ranks(found._replace(seconds=seconds, parts=tuple(parts)))[0]
+
+    def effort_within(self, seconds: float, settings: Settings, text: Callable[[Settings], Text]) -> Effort:
+        """Return the greatest effort that fits in the time, and also in the memory and on the disk."""
+
+        def needs(effort: Effort) -> float:
+            steps = max(map(effort.steps_for, self.engines))
+            trial = dataclasses.replace(settings, fitted=effort, steps=steps)
+            try:
+                return self.estimate(trial, text(trial), 0).seconds
+            except QuantizationError:
+                return math.inf
+
+        return effort_within(min(from_all_ranks(seconds)), needs)
+
+    def _seconds(self, index: int, work: Work) -> tuple[float, float]:
+        """Return the time to tune an output and to export it. Only the first needs the Hessians."""
+        tuning, export, rates = self.tunings[index], self.exports[index], self.tunings[0].rates
+        if index:
+            untrained = work._replace(steps=0, passes=0)
+            training = tuning.seconds(work, 0) - tuning.seconds(untrained, 0)
+            seconds = tuning.seconds(untrained._replace(batches=work.batches[:1])) + training
+        else:
+            rounded = len([*self.done.glob("*rounded-*")]) / max(len(tuning.rounded), 1) if self.done else 0
+            seconds = tuning.seconds(work, max(0, 1 - rounded))
+        flops = export.flops * rates.product * rates.exact + _RUNTIME_SLOWNESS * export.runtime_flops * rates.on_cpu
+        return seconds, export.passes * sum(tuning.sizes.values()) * rates.load + flops
+
+    def _choosing_seconds(self, work: Work) -> float:
+        """Choosing the types takes about as long as rounding with the Hessians of its batches."""
+        tuning = self.tunings[0]
+        return tuning.seconds(Work(work.batches[: sizing.batch_count(work.batches, tuning.width)], 0, 0, work.side))
 
 
 def _require_memory(found: Estimate, settings: Settings, limit: float, gpu_limit: int) -> None:

@@ -1,18 +1,19 @@
 """The pipeline behind ``qatkit quantize``, for every kind of model: load, read, tune, write and score."""
 
-import contextlib
 import dataclasses
+import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 import qatkit
+from qatkit.deploy.labels import label_of
 from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.deploy.verify.tokens import check_tokenizer
-from qatkit.jobs import devices, loading, ranks, shortages, training
-from qatkit.jobs.checkpoint import model_digest, recipe_for, resumable
+from qatkit.jobs import devices, loading, shortages, sizing, training
+from qatkit.jobs.checkpoint import model_digest, recipe_for
 from qatkit.jobs.dataset import (
     CALIBRATION_BATCHES,
     Batches,
@@ -22,8 +23,9 @@ from qatkit.jobs.dataset import (
     generate_dataset,
     generated_tokens,
     read_dataset,
+    tuning_tokens,
 )
-from qatkit.jobs.estimate import Estimate, Text, estimate
+from qatkit.jobs.estimate import Estimate, RunCosts, Text
 from qatkit.jobs.options import Options
 from qatkit.jobs.output import Output
 from qatkit.jobs.scoring import quality, speed
@@ -31,18 +33,23 @@ from qatkit.jobs.scoring.comparison import FileScorer
 from qatkit.jobs.scoring.encoders import EncoderScorer
 from qatkit.jobs.scoring.next_tokens import NextTokenScorer, SizeScorer
 from qatkit.jobs.scoring.scorer import Score, Scorer
-from qatkit.jobs.settings import Settings, settle
+from qatkit.jobs.series import Series
+from qatkit.jobs.settings import Settings
 from qatkit.jobs.tasks import Task, has_towers
 from qatkit.models import shipped
 from qatkit.models.encoders import SentenceEncoder
+from qatkit.passes.recipe import Rule, as_data
+from qatkit.run.attachment import detach
 from qatkit.run.engine import engine_of, find_engine
-from qatkit.support import scratch
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.printing import counted
 from qatkit.targets import TARGETS
+from qatkit.targets.gguf.template import template_of
 from qatkit.targets.matching import require_config
+from qatkit.tuning.allocation.stand_ins import float_stand_in, rules_from, without_warnings
 from qatkit.tuning.logits import why_not_blockwise
-from qatkit.tuning.training.effort import EFFORTS
+from qatkit.tuning.rounding.blockwise import Sharing
+from qatkit.tuning.training.effort import EFFORTS, Effort
 from qatkit.tuning.training.on_disk import DiskOptions
 
 _REPORTED_BATCHES = 2
@@ -69,51 +76,62 @@ class Results(NamedTuple):
     data: dict[str, Any]
 
 
-def run_job(options: Options, say: Callable[[str], None]) -> Results | Estimate | None:
-    """Quantize a model, and tell the progress to ``say``. Under torchrun, only the first rank gets the results.
+def run_job(
+    options: Options, say: Callable[[str], None], done: list[Results | dict[str, Any]] | None = None
+) -> Results | Estimate | None:
+    """Quantize a model, and tell the progress to ``say``. Return the last output's results, or a dry run's estimate.
 
-    A dry run gives only the estimate.
+    ``done`` gets the results of each output as it is written, and the ``data`` of those that a stopped run wrote. Under
+    torchrun, only the first rank gets anything.
     """
+    done, results = [] if done is None else done, None
     with shortages.named("try a smaller --batch-size or --max-length, or another --device"):
-        return Job(settle(options), say).run()
+        series = Series(options, say)
+        with series.running():
+            done += series.checkpoint.finished if series.process.rank == 0 else ()
+            for index in range(series.first, len(series.outputs)):
+                series.begin(index)
+                results = Job(series, index).run()
+                if options.dry_run:
+                    return None if series.process.rank else series.estimate
+                done += [results] if results else []
+                gc.collect()  # A prepared model refers to itself, and the next output needs its memory.
+    return results
 
 
 class Job:
-    """One run. Every rank calibrates and tunes, and the first one alone writes and scores.
+    """Makes one output of a run. Every rank calibrates and tunes, and the first one alone writes and scores.
 
     What depends on the kind of model is in its ``Task``. A runtime of language models, such as llama.cpp, takes models
     that may not fit in memory. Those stay in their files and their own dtype, go to the device block by block, and are
     scored without a float file. All that grows with such a model lies on disk, beside the output.
     """
 
-    def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
-        self.settings, self.say, self.target = settings, say, TARGETS[settings.target]
-        self.device, self.output, self.stop = devices.choose(settings.device), Output(settings), training.StopSignals()
-        self.estimate: Estimate | None = None
-        self._started = time.monotonic()
+    def __init__(self, series: Series, index: int) -> None:
+        self.series, self.index, self.settings, self.say = series, index, series.outputs[index], series.say
+        self.process, self.checkpoint, self.device = series.process, series.checkpoint, series.device
+        self.target, self.output = TARGETS[self.settings.target], Output(self.settings)
+        self.is_first, self._started = index == series.first, time.monotonic()
+        self.sizing: sizing.Sizing | None = None
+        self.models: list[Any] = []  # The first job has a prepared one for its own output and for each later one.
 
-    def run(self) -> Results | Estimate | None:
-        with self.stop.listening(), contextlib.ExitStack() as stack:
-            self.process = ranks.join(self.device)
-            if self.process.rank == 0:
-                stack.enter_context(self.output.claimed())
-            stack.enter_context(scratch.located(self.settings.base.parent))
-            self.checkpoint = stack.enter_context(resumable(self.settings, self.process.rank, self.say))
-            self._load()
-            if self.target.is_for_language_models and not self.is_encoder:
-                self._prepare()  # The recipe says how many steps need text.
-                self._read()
-            else:
-                self._read()
-                self._prepare()
-            if self.target.is_for_language_models:
-                self._estimate()
-            steps = 0 if self.settings.is_float or self.settings.dry_run else self._tune()
-            self.process.leave()
-            if self.process.rank or self.settings.dry_run:
-                return None if self.process.rank else self.estimate
-            results = self._write_and_score(steps)
-            self.checkpoint.delete()
+    def run(self) -> Results | None:
+        self._load()
+        # A language model's recipe says how many steps need text, and the clock how much text there is time for.
+        if self.target.is_for_language_models and (not self.is_encoder or self.settings.minutes):
+            self._prepare()
+            self._read()
+        else:
+            self._read()
+            self._prepare()
+        if self.target.is_for_language_models:
+            self._estimate()
+        steps = 0 if self.settings.is_float or self.settings.dry_run else self._tune()
+        self.process.leave()
+        if self.process.rank or self.settings.dry_run:
+            return None
+        results = self._write_and_score(steps)
+        self.series.finish(self.index, self.output, results.data)
         return results
 
     @property
@@ -141,6 +159,13 @@ class Job:
         if find_engine(self.model) is not None:
             raise QuantizationError(f"{settings.model} is prepared already; return the float model")
         self.output.require_fit(self.loaded)
+        if self.is_first and getattr(getattr(self.model, "config", None), "vision_config", None):
+            for later in self.series.outputs[self.index + 1 :]:  # Each has its own file for the vision tower.
+                Output(later).require_fit(self.loaded)
+        if settings.size is not None and self.is_encoder and settings.data is None:
+            raise QuantizationError(
+                f"--size needs --data, since a {self.loaded.task.name} can't write text to choose on"
+            )
         if target.static_shapes:  # A phone's runtime is an extra.
             runtime_of(target).require()
         self.loaded.task.measure.require()
@@ -163,6 +188,7 @@ class Job:
     def _read(self) -> None:
         """Draw the samples to learn from and to score, and make sure that a stopped run had the same."""
         settings, loaded, checkpoint = self.settings, self.loaded, self.checkpoint
+        say = self.say if self.is_first else lambda message: None
         size = settings.batch_size or loaded.task.batch
         if settings.is_float:
             self.dataset = Dataset(Batches(loaded, [], size), Batches(loaded, [], size), "")
@@ -171,7 +197,7 @@ class Job:
         checkpoint.require({"MODEL": model_digest(self.model) + loaded.adapter_digest}, shown=False)
         if settings.data is None and self.is_encoder and loaded.task.name in built_in.KINDS:
             checkpoint.require({"--data": None}, shown=False)
-            self.say(
+            say(
                 f"{settings.model}: a {loaded.task.name} can't write text to learn from, so without --data its weights "
                 "are rounded to the nearest levels"
             )
@@ -183,14 +209,14 @@ class Job:
             # The text follows from the settings. Those for scoring count too, since they change how much is written.
             held_out = 0 if settings.eval else settings.eval_samples
             checkpoint.require({"--data": None, "--eval or --eval-samples": held_out}, shown=False)
-            self.say(f"{settings.model}: without --data, the model writes the text to learn from")
+            say(f"{settings.model}: without --data, the model writes the text to learn from")
             return
         self.dataset = read_dataset(loaded, settings, self.process)
         checkpoint.require_data(
             self.dataset.digest,
             is_for_language_model=self.target.is_for_language_models or loaded.task.reads == "passages",
         )
-        self.say(
+        say(
             f"{settings.model}: {loaded.task.name}, {counted(self.dataset.drawn, 'sample')} to learn from and "
             f"{len(self.dataset.scoring.samples):,} to score"
         )
@@ -200,58 +226,136 @@ class Job:
         is_large = self.target.is_for_language_models
         self.example = example = self.loaded.encode([(_EXAMPLE_TEXT,)]) if is_large else self.dataset.example
         self.process.on_first(lambda: self.scorer.before_preparing(example, self.output.staged_path))
-        recipe = recipe_for(settings, checkpoint, model, example)
+        self.recipe = recipe = recipe_for(settings, checkpoint, model, example)
         qatkit.prepare(model, example, recipe, target=self.target.name, skip=self.skip, template=settings.template)
         checkpoint.require({"--template": engine_of(model).plan.request.get("template")}, shown=False)
         if settings.template is not None:  # Only the prepared model knows the template, whose tokenizer is kept.
             check_tokenizer(self.target, model, self.loaded.preprocessor)
-        if settings.recipe is None:
+        if settings.recipe is None and settings.size is None:
             name = checkpoint.stored.get("--recipe")
             name = name if isinstance(name, str) else engine_of(model).plan.request["recipe"]
             checkpoint.require({"--recipe": name})
             self.say(f"Without --recipe, this {self.loaded.task.name} gets {name} for {settings.target}")
-        if self.process.rank == 0:
+        if self.process.rank == 0 and settings.size is None:
             self.output.require_room(model)
+        if is_large and not settings.is_float and (reason := why_not_blockwise(engine_of(model))):
+            raise QuantizationError(f"{settings.model} can't be tuned, since {reason}")
+        if is_large:
+            self._plan()
         if settings.is_float:
             return
         checkpoint.reserve = sum(parameter.nbytes for parameter in model.parameters())
-        if is_large and (reason := why_not_blockwise(engine_of(model))):
-            raise QuantizationError(f"{settings.model} can't be tuned, since {reason}")
-        if settings.steps is None:  # A stopped run keeps its own, although this release may have another default.
-            steps = checkpoint.stored.get("--steps", EFFORTS[settings.effort].steps_for(engine_of(model)))
-            self.settings = dataclasses.replace(settings, steps=steps)
-            checkpoint.require({"--steps": steps})
         # Only static ranges need a large model on the device whole.
         if not is_large or (engine_of(model).activations() and devices.has_room(self.device, checkpoint.reserve)):
             model.to(self.device)
 
+    def _plan(self) -> None:
+        """Decide on a language model's effort and steps. The text is that of the output with the most steps."""
+        settings, checkpoint, outputs = self.settings, self.checkpoint, self.series.outputs[self.index :]
+        if self.is_first:
+            if settings.size is None:
+                self.models = [self.model, *(self._stand_in(each.loaded_recipe) for each in outputs[1:])]
+            else:
+                self.sizing = sizing.Sizing(self.loaded, self.example, self.series.outputs, self.device)
+                self.models = [self._stand_in(self.recipe, rules) for rules in self.sizing.guessed()[self.index :]]
+            done = checkpoint.folder if checkpoint.state is not None and checkpoint.folder.is_dir() else None
+            self.costs = RunCosts(self.models, self.device, done)
+        if settings.is_float:
+            return
+        if minutes := settings.minutes:
+            left = self.series.started + 60 * minutes - time.monotonic()
+            fitted = checkpoint.once("effort", lambda: self.costs.effort_within(left, settings, self._planned_text))
+            self.settings = settings = dataclasses.replace(settings, fitted=Effort(*fitted))
+        # A stopped run keeps its own steps, although this release may have another default.
+        steps = checkpoint.once("--steps", lambda: max(map(settings.effort_row.steps_for, self.costs.engines)))
+        self.settings = dataclasses.replace(settings, steps=steps)
+
+    def _stand_in(self, recipe: Any, rules: Sequence[Rule] = ()) -> Any:
+        """Return a prepared copy of the float model that shares its parameters."""
+        with without_warnings():  # Each output gives its own, in its turn.
+            return self._prepared(float_stand_in(self.model), recipe, rules, template_of(self.model))
+
+    def _prepared(self, model: Any, recipe: Any, rules: Sequence[Rule], template: Any) -> Any:
+        target = self.target.name
+        return qatkit.prepare(
+            model, self.example, recipe, target=target, skip=self.skip, rules=rules, template=template
+        )
+
+    def _planned_text(self, settings: Settings) -> Text:
+        """Return this rank's text as it will be written or, if there is enough of it, read."""
+        loaded, count = self.loaded, self.process.ranks
+        given = (settings.eval_samples or 0) * loaded.tokens // count
+        if self.writes_text:
+            tokens, _, scored = generated_tokens(loaded, settings, count)
+            return Text(None, tokens, scored or given)
+        tokens, batch = tuning_tokens(loaded, settings) // count, (settings.batch_size or 1) * loaded.tokens
+        return Text([batch] * -(-tokens // batch), tokens, given)
+
     def _estimate(self) -> None:
         """Say what the run will take, and refuse it if that can't fit."""
-        settings, checkpoint, count, text = self.settings, self.checkpoint, self.process.ranks, None
-        if self.writes_text and not settings.is_float:
-            tokens, rows, scored = generated_tokens(self.loaded, settings, count)
-            checkpoint.require({"--max-length or --eval-samples": [tokens, rows, scored]}, shown=False)
-            text = Text(None, tokens, scored or (settings.eval_samples or 0) * self.loaded.tokens // count)
-        elif not settings.is_float:
-            sizes = [batch["input_ids"].numel() for batch in self.dataset.training]
-            scored = sum(batch["input_ids"].numel() for batch in self.dataset.scoring)
-            text = Text(sizes, sum(sizes), scored // count)
-        done = checkpoint.folder if checkpoint.state is not None and checkpoint.folder.is_dir() else None
-        self.estimate = estimate(self.model, settings, text, self.device, done, time.monotonic() - self._started)
-        self.scorer.can_time, checkpoint.reserve = self.estimate.can_time, 0
-        self.say(str(self.estimate))
+        settings, checkpoint, series, text = self.settings, self.checkpoint, self.series, None
+        if self.is_first:
+            if self.writes_text and not settings.is_float:
+                amounts = generated_tokens(self.loaded, settings, self.process.ranks)
+                checkpoint.require({"--max-length or --eval-samples": amounts}, shown=False)
+                text = self._planned_text(settings)
+            elif not settings.is_float:
+                sizes = [batch["input_ids"].numel() for batch in self.dataset.training]
+                scored = sum(batch["input_ids"].numel() for batch in self.dataset.scoring)
+                text = Text(sizes, sum(sizes), scored // self.process.ranks)
+            series.estimate = self.costs.estimate(settings, text, time.monotonic() - series.started)
+            self.say(str(series.estimate))
+            is_least = settings.effort_row.tokens <= EFFORTS["quick"].tokens
+            if settings.minutes and is_least and series.estimate.seconds > 60 * settings.minutes:
+                warn(
+                    f"the run will take longer than --minutes {settings.minutes:g}, although it tunes on the least text"
+                )
+            del self.costs
+        assert series.estimate is not None
+        self.scorer.can_time, checkpoint.reserve = series.estimate.can_time, 0
+
+    def _choose_types(self, side: int) -> None:
+        """Prepare the model again, with the rules for its size. The first job chooses those of all outputs."""
+        checkpoint, chooser, template = self.checkpoint, self.sizing, template_of(self.model)
+
+        def measured() -> Any:
+            assert chooser is not None
+            self.say("Choosing the types")
+            return as_data(chooser.measured(self.dataset.training, side))
+
+        rules = [*map(rules_from, checkpoint.once("rules", measured))]
+        later = [self._stand_in(self.recipe, own) for own in rules[self.index + 1 :]] if self.is_first else []
+        detach(engine_of(self.model))
+        self.sizing, self.models = None, [self._prepared(self.model, self.recipe, rules[self.index], template), *later]
+        if self.is_first:
+            self.series.name(checkpoint.once("labels", lambda: [*map(label_of, self.models)]))
+        named = self.series.outputs[self.index]
+        self.settings = dataclasses.replace(self.settings, output=named.output, report=named.report)
+        self.output = Output(self.settings)
+
+    def _disk_options(self, estimate: Estimate) -> DiskOptions:
+        """Get a language model's text, types and own steps, and return how it is tuned."""
+        checkpoint, process = self.checkpoint, self.process
+        shared, self.scorer.store = self.series.stores(self.index)
+        if self.writes_text:
+            self.dataset = generate_dataset(self.loaded, self.settings, process, shared, estimate.length)
+        if self.settings.size is not None:
+            process.on_first(checkpoint.write_early)
+            self._choose_types(estimate.side)
+        settings, engines = self.settings, [engine for engine in map(engine_of, self.models) if engine.quantizers]
+        if "steps" not in settings.given and (settings.size or not self.series.is_one):
+            self.settings = dataclasses.replace(settings, steps=settings.effort_row.steps_for(engine_of(self.model)))
+            checkpoint.once("holds few", lambda: not all(map(settings.effort_row.steps_for, engines)))
+        process.on_first(checkpoint.write_early)
+        self.models, sharing = [], None if self.series.is_one else Sharing(shared, engines[1:])
+        # All of the weights are rounded, whichever of them the model's loader has frozen.
+        options = DiskOptions(self.device, self.scorer.store, estimate.side, frozen_stay=False, sharing=sharing)
+        return options._replace(remembers=settings.report is not None, writes=process.rank == 0)
 
     def _tune(self) -> int:
         """Calibrate, round and train. Return how many steps were taken."""
-        settings, process, on_disk = self.settings, self.process, None
-        if self.estimate is not None:
-            store = self.scorer.store = self.checkpoint.open_store(process)
-            # All of the weights are rounded, whichever of them the model's loader has frozen.
-            on_disk = DiskOptions(self.device, store, self.estimate.side, frozen_stay=False)
-            on_disk = on_disk._replace(remembers=settings.report is not None, writes=process.rank == 0)
-            if self.writes_text:
-                self.dataset = generate_dataset(self.loaded, settings, process, store, self.estimate.length)
-            process.on_first(self.checkpoint.write_early)
+        process, series, checkpoint = self.process, self.series, self.checkpoint
+        on_disk = None if series.estimate is None else self._disk_options(series.estimate)
         batches = self.dataset.training
         qatkit.calibrate(self.model, batches.first(CALIBRATION_BATCHES))
         if self.scorer.is_for_all_ranks:
@@ -260,20 +364,23 @@ class Job:
             process.on_first(lambda: self.scorer.before_tuning(self.dataset.scoring))
         if self.is_encoder and self.settings.data is None:
             return 0
-        if self.checkpoint.state is not None:
-            done = int(self.checkpoint.state["progress"][0])
-            where = f"after step {done} of {self.settings.steps}" if done else f"from {self.checkpoint.path}"
-            self.say(f"Resuming {where}")
-        return training.train(self.model, batches, settings, self.checkpoint, process, self.stop, on_disk, self.scorer)
+        if (state := checkpoint.state) is not None:
+            done, steps = int(state["progress"][0]), int(state.get("steps", self.settings.steps or 0))
+            self.say(f"Resuming {f'after step {done} of {steps}' if done else f'from {checkpoint.path}'}")
+        minutes = series.minutes_to_tune(self.index, time.monotonic() - self._started)
+        given = self.model, batches, self.settings, checkpoint, process, series.stop, on_disk, self.scorer
+        return training.train(*given, minutes, checkpoint.settings.get("holds few", False))
 
     def _write_and_score(self, steps: int) -> Results:
         """The user's files are replaced last, when all that needs room or memory is done."""
         settings, task, dataset = self.settings, self.loaded.task, self.dataset
-        recipe, report = settings.recipe or self.checkpoint.settings["--recipe"], None
+        stored, report = self.checkpoint.settings, None
+        recipe = stored["labels"][self.index] if settings.size else settings.recipe or stored["--recipe"]
         if not settings.is_float:
             shipped.narrow(self.model)
         self.output.describe(self.loaded, settings, recipe, self.scorer, dataset, self.checkpoint.settings)
         export = self.output.export(self.loaded, self.example, self.scorer.last_stage, self.device)
+        sizing.require_within(settings, export.path, self.loaded.extras)
         scores = self.scorer.scores(export, dataset.scoring)
         if settings.report:  # A decoder needs the replies, which only the samples for training have.
             shown = dataset.training if task.generates else dataset.scoring
@@ -288,7 +395,7 @@ class Job:
             "target": export.target,
             "steps": steps,  # A language model takes fewer than were asked for if its text runs out.
             "effort": settings.effort,
-            "estimate": self.estimate and self.estimate.as_data(),
+            "estimate": self.series.estimate and self.series.estimate.as_data(),
             "ranks": self.process.ranks,
             "samples": len(dataset.scoring.samples),
             "output": str(export.path),
@@ -306,4 +413,6 @@ class Job:
             "read_back": export.read_back,
             "stand_in": export.stand_in,
         }
+        data |= {"size": settings.most_bytes, "mix": sizing.mix_of(self.model)} if settings.size else {}
+        data |= {"minutes": settings.minutes} if settings.minutes else {}
         return Results(export, report, scores, self.scorer.conditions(dataset), ruined, why_slower, data)

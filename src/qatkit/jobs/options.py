@@ -10,6 +10,7 @@ class Options:
 
     Attributes:
         output: a name that ends in a slash is a folder's. Only a string can say that, since ``Path`` drops the slash.
+        recipe: one, or several with commas between them, and ``size`` likewise. ``Settings`` has only one.
     """
 
     model: str
@@ -17,10 +18,12 @@ class Options:
     data: Path | None = None
     eval: Path | None = None
     recipe: str | None = None
+    size: str | None = None
     target: str | None = None
     template: Path | None = None
     steps: int | None = None
     effort: str | None = None
+    minutes: float | None = None
     max_memory: str | None = None
     dry_run: bool = False
     report: Path | None = None

@@ -1,5 +1,6 @@
 """Joining the other processes that torchrun has started, if there are any."""
 
+import functools
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -48,7 +49,13 @@ def count() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "MASTER_ADDR" in os.environ else 1
 
 
-def join(device: torch.device) -> Process:
+@functools.cache
+def _rendezvous() -> tuple[Any, int, int]:
+    return next(dist.rendezvous("env://", timeout=_LONGEST_WAIT))
+
+
+def join(device: torch.device, turn: int | None = None) -> Process:
+    """Ranks that leave and join again give each ``turn`` its own number, which keeps their addresses apart."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if count() == 1:
@@ -56,6 +63,10 @@ def join(device: torch.device) -> Process:
     with explained("the ranks could not connect", advice="name their network interface in GLOO_SOCKET_IFNAME"):
         # With NCCL alone, the codes that ranks exchange as objects would pass through the GPU's memory.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-        dist.init_process_group(backend, timeout=_LONGEST_WAIT)
+        place: dict[str, Any] = {}
+        if turn is not None:
+            store, rank, size = _rendezvous()
+            place = {"store": dist.PrefixStore(f"turn{turn}", store), "rank": rank, "world_size": size}
+        dist.init_process_group(backend, timeout=_LONGEST_WAIT, **place)
         waiting_group: Any = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
     return Process(dist.get_rank(), count(), device, waiting_group)

@@ -1,6 +1,7 @@
 """From the user's options to a run's settings: checking them, choosing the target, and filling in its defaults."""
 
 import dataclasses
+import math
 import os
 import warnings
 from dataclasses import dataclass
@@ -18,13 +19,15 @@ from qatkit.support.sizes import as_bytes
 from qatkit.targets import TARGETS, USUAL, target_for
 from qatkit.targets.gguf.template import check_template
 from qatkit.targets.target import Target
-from qatkit.tuning.training.effort import DEFAULT_EFFORT, EFFORTS
+from qatkit.tuning.training.effort import DEFAULT_EFFORT, EFFORTS, MOST_MINUTES, Effort
 
 FOLDER_TARGETS = [name for name, target in TARGETS.items() if target.is_for_language_models and not target.suffix]
 """The runtimes that take a language model as a folder, the usual one first."""
 
 DEFAULT_STEPS = 100
 """For any model but a language model, whose steps are in the table of efforts."""
+_TIMED_EFFORT = "thorough"
+_STEPS_PER_MINUTE = 100  # With --minutes, samples are drawn for so many. The clock decides how many are taken.
 
 # For other targets these depend on the kind of model, and are in its row of ``TASKS``.
 _LANGUAGE_RUNTIME_SIZES = {"batch_size": 2, "max_length": 256, "eval_samples": 8}
@@ -40,6 +43,8 @@ class Settings(Options):
         loaded_recipe: the name that ``recipe`` gives, or what its file holds.
         steps: None for a language model, until its recipe is known.
         memory: the bytes of ``max_memory``.
+        most_bytes: those of ``size``.
+        fitted: the effort that fits in ``minutes``, once that is known.
         given: the names of the options that the user has set.
     """
 
@@ -47,6 +52,8 @@ class Settings(Options):
     target: str
     effort: str
     memory: int | None = None
+    most_bytes: int | None = None
+    fitted: Effort | None = None
     is_folder: bool = False
     loaded_recipe: str | Recipe | None = None
     given: frozenset[str] = frozenset()
@@ -61,6 +68,10 @@ class Settings(Options):
         """Whether the recipe only changes the type of floats, so that the run needs no text and tunes nothing."""
         recipe = None if self.loaded_recipe is None else as_recipe(self.loaded_recipe)
         return recipe is not None and recipe.is_float and recipe.float_type is not None
+
+    @property
+    def effort_row(self) -> Effort:
+        return self.fitted or EFFORTS[self.effort]
 
     @property
     def row_length(self) -> int | None:
@@ -96,21 +107,54 @@ def settle(options: Options) -> Settings:
                 f"{option} is for a language model's .gguf file or folder, and not for {target.name}"
             )
     sizes = _LANGUAGE_RUNTIME_SIZES if target.is_for_language_models else {}
-    effort = (options.effort or DEFAULT_EFFORT).lower()
+    effort = (options.effort or (DEFAULT_EFFORT if options.minutes is None else _TIMED_EFFORT)).lower()
     if effort not in EFFORTS:
         raise QuantizationError(f"--effort: {options.effort!r} is none of {', '.join(EFFORTS)}")
     steps = None if target.is_for_language_models else round(DEFAULT_STEPS * EFFORTS[effort].step_factor)
     memory = None if options.max_memory is None else as_bytes("--max-memory", options.max_memory)
     defaults: dict[str, Any] = {"steps": steps, "effort": effort, "memory": memory, **sizes}
+    if options.size is not None:
+        defaults["most_bytes"] = as_bytes("--size", options.size)
+        _check_size(options, target, recipe)
+    if options.minutes is not None:
+        defaults |= _for_minutes(options, options.minutes, effort, target)
     given: dict[str, Any] = {name: value for name, value in vars(options).items() if value is not None}
     given |= {"output": output, "is_folder": is_folder, "target": target.name, "loaded_recipe": recipe}
     values: dict[str, Any] = defaults | given | {"effort": effort}
     settings = Settings(**values, given=frozenset(given))
-    unused = [f"--{name}" for name in ("data", "eval", "steps", "report") if getattr(options, name)]
+    unused = [f"--{name}" for name in ("data", "eval", "steps", "minutes", "report") if getattr(options, name)]
     if settings.is_float and unused:
         warn(f"--recipe {options.recipe} quantizes nothing, so the run does without {' and '.join(unused)}")
         return dataclasses.replace(settings, report=None)
     return settings
+
+
+def _check_size(options: Options, target: Target, recipe: str | Recipe | None) -> None:
+    if not target.is_for_language_models:
+        raise QuantizationError(
+            f"--size is for a language model's .gguf file or folder, and not for {target.name}; there, use "
+            "qatkit.choose_bits"
+        )
+    if recipe is not None and target.ggml:
+        raise QuantizationError("--size chooses all the types of a GGUF file, so leave out --recipe or --size")
+    if recipe is not None and (as_recipe(recipe).activation or not as_recipe(recipe).weight):
+        raise QuantizationError(
+            f"--size mixes the widths of weights, and --recipe {options.recipe} has only one; leave it out, or give "
+            f"one for weights alone, such as {target.recipes[0]}"
+        )
+
+
+def _for_minutes(options: Options, minutes: float, effort: str, target: Target) -> dict[str, Any]:
+    """Return what follows from the time alone. For a runtime of language models, the estimate decides later."""
+    if not 0 < minutes <= MOST_MINUTES:
+        raise QuantizationError(f"--minutes must be above 0 and at most {MOST_MINUTES:,}, not {minutes:g}")
+    if options.steps is not None or effort != _TIMED_EFFORT:
+        other = f"--effort {effort}" if options.steps is None else "--steps"
+        raise QuantizationError(f"--minutes and {other} both say how long to tune; leave one out")
+    if target.is_for_language_models:
+        return {}
+    tokens = min(EFFORTS[effort].tokens, math.ceil(minutes) * EFFORTS["quick"].tokens)
+    return {"steps": math.ceil(minutes * _STEPS_PER_MINUTE), "fitted": EFFORTS[effort]._replace(tokens=tokens)}
 
 
 def _names_a_folder(output: str | Path) -> bool:

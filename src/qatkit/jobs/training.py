@@ -19,7 +19,6 @@ from qatkit.jobs.scoring.scorer import Scorer
 from qatkit.jobs.settings import Settings
 from qatkit.snapshots import named_tensors
 from qatkit.support.collectives import is_distributed, max_over_ranks
-from qatkit.tuning.training.effort import EFFORTS
 from qatkit.tuning.training.on_disk import DiskOptions, OnDisk
 from qatkit.tuning.training.trainer import Trainer
 
@@ -73,11 +72,22 @@ def train(
     stop: StopSignals,
     on_disk: DiskOptions | None,
     scorer: Scorer,
+    minutes: float | None,
+    holds_few: bool,
 ) -> int:
-    """Leave the model in its best state, and that state in the checkpoint. Return how many steps were taken."""
-    if on_disk is None:
+    """Leave the model in its best state, and that state in the checkpoint. Return how many steps were taken.
+
+    Args:
+        minutes: what is left for this, if the run has to end in time.
+        holds_few: whether to hold back only the rows of a run without steps, whose Hessians this one shares.
+    """
+    state = checkpoint.state if len(checkpoint.state or ()) > 1 else None  # Otherwise no step has been taken.
+    if on_disk is None and state is not None:
         checkpoint.require_tensors(named_tensors(model))
-    tuning = Trainer(model, batches, steps=settings.steps, effort=EFFORTS[settings.effort], on_disk=on_disk)
+    steps = 0 if holds_few else settings.steps
+    tuning = Trainer(model, batches, steps=steps, effort=settings.effort_row, minutes=minutes, on_disk=on_disk)
+    if holds_few and settings.steps:
+        tuning.steps = tuning.candidate.useful_steps(settings.steps)
     saved_at = time.monotonic()
 
     def on_any_rank(*conditions: bool) -> list[int]:
@@ -103,7 +113,7 @@ def train(
         if isinstance(tuning.candidate, OnDisk):
             scorer.after_tuning(tuning.candidate.best_weights())
 
-    tuning.run(state=checkpoint.state, between_steps=between_steps, at_end=at_end)
+    tuning.run(state=state, between_steps=between_steps, at_end=at_end)
     if any(on_any_rank(stop.requested)):
         raise KeyboardInterrupt
     stop.deferred = False

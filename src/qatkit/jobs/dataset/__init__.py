@@ -70,7 +70,8 @@ def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> D
     if tokens and task.reads == "passages":
         needed = max(needed, _SHORT_SAMPLES * math.ceil(tokens / loaded.tokens))
     elif tokens:
-        needed = fewest = max(needed, round(_ENCODER_BATCHES * EFFORTS[settings.effort].step_factor) * size)
+        share = settings.effort_row.tokens / EFFORTS[settings.effort].tokens  # It is 1 without --minutes.
+        needed = fewest = max(needed, round(_ENCODER_BATCHES * settings.effort_row.step_factor * share) * size)
     samples, scored, origin, labels = _split(loaded, settings, needed)
     lengths = itertools.accumulate(len(sample.tokens) or loaded.tokens for sample in samples[:needed])
     needed = min(needed, max(fewest, 1 + sum(total < tokens for total in lengths)))

@@ -14,6 +14,7 @@ from qatkit.jobs.reading.columns import ColumnNames
 from qatkit.jobs.reading.lines import TextFile
 from qatkit.jobs.reading.media import photos, sounds
 from qatkit.jobs.reading.samples import Sample, Subset, random_subset
+from qatkit.jobs.settings import Settings
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.progress import track
 from qatkit.targets.generating import rows_of
@@ -64,7 +65,8 @@ def draw_from(path: Path | None, count: int, loaded: LoadedModel, options: Optio
 
 def tuning_tokens(loaded: LoadedModel, options: Options) -> int:
     """Return how many tokens all ranks together tune a language model on."""
-    return EFFORTS[options.effort or DEFAULT_EFFORT].tokens_for(hidden_size(loaded.model))
+    effort = options.effort_row if isinstance(options, Settings) else EFFORTS[options.effort or DEFAULT_EFFORT]
+    return effort.tokens_for(hidden_size(loaded.model))
 
 
 def as_samples(batches: Iterable[Tensor]) -> list[Sample]:

@@ -33,6 +33,8 @@ def verdict(scores: dict[str, Score], scored: Batches, settings: Settings, recip
         return None
     target, has_report = TARGETS[settings.target], settings.report is not None
     remedy = advice(recipe.lower(), target, trained=bool(settings.steps), has_report=has_report)
+    if settings.size is not None:
+        remedy = "Try a larger --size" + ", or --effort thorough" * (settings.effort != "thorough")
     if UNTYPED in scores and ruin(scores[UNTYPED].as_data(), floats, len(scored.samples)):
         remedy = _FOR_TOKEN_TYPES
     return f"{settings.output} computes what the quantized model does, but that is ruined: {fault}. {remedy}"

@@ -10,6 +10,7 @@ from qatkit.deploy.writers.writer import WeightWriter, writer_of
 from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
 from qatkit.recording.frames import lookup
+from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine
 from qatkit.support.errors import QuantizationError
 from qatkit.support.progress import track
@@ -73,10 +74,8 @@ class MeasuredCosts:
 class EstimatedCosts:
     """For a language model, which is too large for that: the Hessian gives the damage, and the writer a bound."""
 
-    def __init__(
-        self, engine: Engine, stand_ins: StandIns, device: torch.device | None = None, side: int = SIDE
-    ) -> None:
-        self.stand_ins, self.walker, self._side = stand_ins, Walker(engine, device=device), side
+    def __init__(self, engine: Engine, stand_ins: StandIns, device: torch.device | None = None) -> None:
+        self.stand_ins, self.walker = stand_ins, Walker(engine, device=device)
         weights = self.walker.weights
         if weights.fixed:
             raise QuantizationError(
@@ -87,12 +86,30 @@ class EstimatedCosts:
         groups = [nodes for nodes in stand_ins.groups if all(self._weight(node) in self._names for node in nodes)]
         self.space = SearchSpace(stand_ins, groups, allows_float=False)
 
-    def damage(self) -> list[list[float]]:
+    def damage(self, batches: list[Inputs] | None = None, side: int = SIDE) -> list[list[float]]:
+        """Measure on these batches, or else on the stand-ins', with output Hessians in blocks of this ``side``."""
         # A tied weight counts once, as its Hessian covers both of its uses.
         groups = [({self._names[self._weight(node)]: node for node in nodes}, own) for nodes, own in self.space.groups]
-        formats = {name: [o.formats[node] for o in options] for uses, options in groups for name, node in uses.items()}
-        costs = TunedDamage(self.walker, formats).measure(self.stand_ins.batches, self._side)
-        return [[sum(each) for each in zip(*map(costs.__getitem__, uses), strict=True)] for uses, _ in groups]
+        formats = {
+            name: [option.formats[node] for option in options if not option.is_kept]
+            for uses, options in groups
+            for name, node in uses.items()
+            if len(options) > 1
+        }
+        costs = TunedDamage(self.walker, formats).measure(batches or self.stand_ins.batches, side) if formats else {}
+        return [
+            [
+                0 if o.is_kept or len(options) == 1 else sum(costs[name][i] for name in uses)
+                for i, o in enumerate(options)
+            ]
+            for uses, options in groups
+        ]
+
+    def guessed_damage(self) -> list[list[float]]:
+        """Return what it would be if all weights were alike. That reads none of them."""
+        counts = (sum(weight.numel() for weight in set(map(self._weight, nodes))) for nodes, _ in self.space.groups)
+        pairs = zip(counts, self.space.groups, strict=True)
+        return [[count * 4.0 ** (-8 * option.size / count) for option in group.options] for count, group in pairs]
 
     def overhead(self, allocation: Allocation) -> int:
         return self._other_bytes

@@ -19,10 +19,15 @@ Allocation = list[int]
 
 
 class FormatOption(NamedTuple):
-    """The format that a rule gives each layer of a group, or none at all for float, and the bytes that they take."""
+    """The format that a rule gives each layer of a group, or none at all for float, and the bytes that they take.
+
+    Attributes:
+        is_kept: whether these are the checkpoint's own codes, which have no error and get no rule.
+    """
 
     formats: dict[Node, Format]
     size: int
+    is_kept: bool = False
 
 
 class LayerGroup(NamedTuple):
@@ -46,6 +51,7 @@ class SearchSpace:
         for nodes, options in self.groups if allows_float else ():
             options.append(FormatOption({}, layer_bytes(self.target, [(node, None, None) for node in nodes])))
         self.smallest: Allocation = [0] * len(self.groups)
+        self.largest: Allocation = [len(group.options) - 1 for group in self.groups]
 
     def size(self, allocation: Allocation) -> int:
         """Count the bytes of the groups' weights, scales and biases."""
@@ -53,8 +59,8 @@ class SearchSpace:
 
     def rules(self, allocation: Allocation) -> list[Rule]:
         """Write a rule per module, parents first: a rule covers a module's children too, until theirs undo it."""
-        pairs = zip(self.groups, allocation, strict=True)
-        chosen = {node: group.options[index].formats.get(node) for group, index in pairs for node in group.nodes}
+        pairs = ((group.nodes, group.options[index]) for group, index in zip(self.groups, allocation, strict=True))
+        chosen = {node: option.formats.get(node) for nodes, option in pairs if not option.is_kept for node in nodes}
         modules: dict[str, Node] = {}
         for node in self.layers:
             # A runtime for language models knows a layer by its own path, whatever PEFT has wrapped around it.
@@ -84,7 +90,15 @@ class SearchSpace:
                 continue
             found.append((resolve(formats[nodes[0]], "weight").bits, FormatOption(formats, size)))
         useful = (one for bits, one in found if not any(b > bits and other.size <= one.size for b, other in found))
-        return sorted(useful, key=lambda option: option.size)
+        options = sorted(useful, key=lambda option: option.size)
+        if not all(node in self.policy.kept for node in nodes):
+            return options
+        kept = FormatOption(present, layer_bytes(self.target, [(n, f, None) for n, f in present.items()]), True)
+        bits = resolve(present[nodes[0]], "weight").bits
+        return [
+            *(o for o in options if o.size < kept.size and resolve(o.formats[nodes[0]], "weight").bits < bits),
+            kept,
+        ]
 
     def _as_run(self, node: Node, weight: Format) -> tuple[Format | None, Format | None]:
         """Return the weight's and the input's format as the target would run them, or raise if it would not."""

@@ -1,9 +1,10 @@
 """``choose_bits``: mixed precision, as one knapsack over the groups of layers and their options."""
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any
 
@@ -16,6 +17,7 @@ from qatkit.passes.recipe import Rule
 from qatkit.recording.inputs import check_batches
 from qatkit.run.engine import find_engine
 from qatkit.support.errors import QuantizationError
+from qatkit.support.sizes import as_bytes
 from qatkit.support.torch_internals import full_precision
 from qatkit.tuning.allocation.costs import Costs, EstimatedCosts, MeasuredCosts
 from qatkit.tuning.allocation.knapsack import frontier
@@ -27,7 +29,7 @@ from qatkit.tuning.sensitivity import MOST_BATCHES, output_error
 
 
 def choose_bits(
-    model: nn.Module, batches: Iterable[Any], *, size: float | None = None, error: float | None = None
+    model: nn.Module, batches: Iterable[Any], *, size: float | str | None = None, error: float | None = None
 ) -> list[Rule]:
     """Choose each layer's weight width, and return rules for ``prepare(fresh_model, example, recipe, rules=...)``.
 
@@ -38,8 +40,8 @@ def choose_bits(
 
     Args:
         model: a prepared model, whose recipe, target, rules and skips are kept, or a float one, for ``"int8"``.
-        size: the most that the exported file may take: a fraction of the float size if at most 1, else bytes. The
-            widths with the least error within it are chosen.
+        size: the most that the exported file may take: a fraction of the float size if at most 1, else bytes, or a
+            string with a unit, such as ``"4.5GB"``. The widths with the least error within it are chosen.
         error: the most relative RMS error that the outputs may have against float after calibration, such as 0.05.
             The smallest file within it is chosen. Layers may stay in float for that.
 
@@ -49,6 +51,7 @@ def choose_bits(
     if (size is None) == (error is None):
         raise QuantizationError("choose_bits takes exactly one of size (such as 0.2) and error (such as 0.05)")
     name, budget = ("error", error) if size is None else ("size", size)
+    budget = as_bytes("choose_bits: size", budget) if name == "size" and isinstance(budget, str) else budget
     if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
         raise QuantizationError(f"choose_bits: {name} must be a positive, finite number, not {budget!r}")
     with without_warnings(), full_precision(), contextlib.ExitStack() as stack:
@@ -69,7 +72,10 @@ def choose_bits(
             assert isinstance(costs, MeasuredCosts)
             allocation = _within_error(costs, float(budget))
         else:
-            allocation = _within_size(costs, float(budget), float_size(engine.root))
+            whole = float_size(engine.root)
+            most = int(budget * whole if float(budget) <= 1 and not isinstance(size, str) else budget)
+            _require_reachable(costs, repr(size) if isinstance(size, str) else f"{float(budget):.10g}", most, whole)
+            (allocation,) = within_sizes(costs, [most], costs.damage)
         return stand_ins.all_rules(costs.space.rules(allocation))
 
 
@@ -79,22 +85,32 @@ def _best_allocations(space: SearchSpace, damage: list[list[float]]) -> list[All
     return frontier([[(o.size, cost) for o, cost in zip(group.options, row, strict=True)] for group, row in pairs])
 
 
-def _within_size(costs: Costs, size: float, float_bytes: int) -> Allocation:
-    space, budget = costs.space, int(size * float_bytes if size <= 1 else size)
-    overhead = costs.overhead(space.smallest)
-    if (least := space.size(space.smallest) + overhead) > budget:
+def _require_reachable(costs: Costs, size: str, budget: int, float_bytes: int) -> None:
+    overhead = costs.overhead(costs.space.smallest)
+    if (least := costs.space.size(costs.space.smallest) + overhead) > budget:
         raise QuantizationError(
-            f"choose_bits: size={size:.10g} allows {budget:,} bytes, but the smallest reachable file takes {least:,} "
+            f"choose_bits: size={size} allows {budget:,} bytes, but the smallest reachable file takes {least:,} "
             f"({math.ceil(1000 * least / float_bytes) / 1000} of the float size), of which {overhead:,} are the graph "
             "or the tokenizer, and what stays in float; raise size, or skip fewer layers"
         )
-    for allocation in reversed(_best_allocations(space, costs.damage())):
-        # Other formats may need a larger graph, so one that seems to fit is checked with its own overhead.
-        if allocation != space.smallest and space.size(allocation) + overhead <= budget:
-            overhead = costs.overhead(allocation)
+
+
+def within_sizes(costs: Costs, budgets: list[int], damage: Callable[[], list[list[float]]]) -> list[Allocation]:
+    """Return the best allocation for each of some reachable sizes. ``damage`` is called once at most."""
+    space, overhead_of = costs.space, functools.cache(lambda allocation: costs.overhead(list(allocation)))
+    best = functools.cache(lambda: _best_allocations(space, damage()))
+
+    def within(budget: int) -> Allocation:
+        overhead = overhead_of(tuple(space.smallest))
+        for allocation in (each for some in (lambda: [space.largest], best) for each in reversed(some())):
+            # Other formats may need a larger graph, so one that seems to fit is checked with its own overhead.
             if space.size(allocation) + overhead <= budget:
-                return allocation
-    return space.smallest
+                overhead = overhead_of(tuple(allocation))
+                if space.size(allocation) + overhead <= budget:
+                    return allocation
+        return space.smallest
+
+    return [within(budget) for budget in budgets]
 
 
 def _within_error(costs: MeasuredCosts, error: float) -> Allocation:

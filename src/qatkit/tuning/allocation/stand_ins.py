@@ -43,11 +43,11 @@ class StandIns:
             )
         self.recipe = _recipe(request.get("recipe_content", request["recipe"]))
         self.target, self.example = target_named(request["target"]), _as_batch(batches[0])
-        self._rules = [Rule(**_with_formats(rule)) for rule in request["rules"]]
+        self._rules = rules_from(request["rules"])
         self._skipped = [Rule(pattern, weight=None, activation=None) for pattern in request["skip"]]
         self._template: Any = template_of(self.root)
         self.target = self.target if self._template is None else llama_cpp.with_template(self._template)
-        model = _float_stand_in(self.root)
+        model = float_stand_in(self.root)
         self.nodes = capture(model, self.example).nodes
         self.policy = Policy(self.recipe, self.target, self.all_rules([]), model=model)
         self.groups = _inseparable(joined_layers(self.nodes, self.policy))
@@ -62,7 +62,7 @@ class StandIns:
         Searching a language model's scales takes long. ``like``, a model with the same weights, lends those it has.
         """
         with without_warnings():
-            model, rules = _float_stand_in(self.root), self.all_rules(more)
+            model, rules = float_stand_in(self.root), self.all_rules(more)
             prepare(model, self.example, self.recipe, target=self.target.name, rules=rules, template=self._template)
             if like is not None:
                 _borrow_scales(engine_of(model), like)
@@ -79,7 +79,7 @@ def int8_stand_in(model: nn.Module, batch: Any) -> Engine:
         parts: list[Any] = [unlabelled, batch, {key: batch[key] for key in names if key in batch}, (batch,)]
     else:
         parts = [*(whole.args[:count] for count in range(len(whole.args), 0, -1)), (batch,)]
-    stand_in, refusals = _float_stand_in(model), []
+    stand_in, refusals = float_stand_in(model), []
     for part in parts:
         try:
             example = as_inputs(part).map(lambda tensor: tensor.detach().to(device, copy=True))
@@ -135,7 +135,7 @@ def _borrow_scales(engine: Engine, lender: Engine) -> None:
                 ours.set_scales(theirs.scales())
 
 
-def _float_stand_in(model: nn.Module) -> nn.Module:
+def float_stand_in(model: nn.Module) -> nn.Module:
     """Return a float copy of the model that shares its parameters, and so takes next to no memory."""
     copy = copy_model(model, share_parameters=True)
     if (engine := find_engine(copy)) is not None:
@@ -147,6 +147,11 @@ def _as_batch(inputs: Inputs) -> Any:
     return inputs.kwargs or inputs.args
 
 
+def rules_from(data: Iterable[dict[str, Any]]) -> list[Rule]:
+    """Undo ``as_data``."""
+    return [Rule(**_with_formats(rule)) for rule in data]
+
+
 def _with_formats(data: dict[str, Any]) -> dict[str, Any]:
     return {key: Format(**value) if key in ROLES and value is not None else value for key, value in data.items()}
 
@@ -154,4 +159,4 @@ def _with_formats(data: dict[str, Any]) -> dict[str, Any]:
 def _recipe(data: str | dict[str, Any]) -> Recipe:
     if isinstance(data, str):
         return as_recipe(data)
-    return Recipe(**{**_with_formats(data), "rules": [Rule(**_with_formats(rule)) for rule in data.get("rules", ())]})
+    return Recipe(**{**_with_formats(data), "rules": rules_from(data.get("rules", ()))})
