@@ -18,8 +18,9 @@ from qatkit.formats.types import GGML_TYPES
 from qatkit.passes.recipe import RECIPES
 from qatkit.targets import TARGETS
 from qatkit.targets.generating import sample_chats
+from qatkit.targets.gguf import mix
 from qatkit.targets.gguf.naming import layer_paths
-from qatkit.targets.llama_cpp import LLAMA_CPP
+from qatkit.targets.llama_cpp import LLAMA_CPP, layout_of
 from qatkit.targets.matching import find_language_model
 from tests.language_models import (
     MODELS,
@@ -126,6 +127,22 @@ def test_the_recipes_mix_types_as_llama_quantize_does(name, changes, path, examp
         if recipe.startswith("iq"):  # Only without an importance matrix does it widen this one.
             del ours["blk.0.ffn_down.weight"], theirs["blk.0.ffn_down.weight"]
         assert ours == theirs, recipe
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+def test_a_model_as_deep_as_llama_70b_gets_wider_values(path, example):
+    model, tokenizer = build(
+        "llama", 256, num_hidden_layers=80, intermediate_size=32, head_dim=8, tie_word_embeddings=False
+    )
+    qatkit.export(qatkit.prepare(model, example, "f16"), example, path, tokenizer=tokenizer, verify=False)
+    layout = layout_of(text := find_language_model(model, LLAMA_CPP))
+    types = mix.Mix(layout, is_tied=text.is_tied)
+    for recipe in (name for name in GGUF_RECIPES if "_k" in name):
+        log = subprocess.run(["llama-quantize", "--dry-run", path, recipe], check=True, capture_output=True, text=True)
+        ours = {origin.name: mix.fitting_type(types.widest(recipe, [origin]), [origin]) for origin in layout.origins}
+        theirs = dict(re.findall(r"\] (\S+) .* -> .*\((\w+)\)", log.stderr.lower()))
+        assert {name: type for name, type in ours.items() if type} == theirs, recipe
 
 
 def test_without_llama_cpp_the_file_is_read_back_and_says_so(path, example, monkeypatch):

@@ -142,7 +142,7 @@ def test_the_float_recipes_need_no_tuning(recipe, dtype, tmp_path):
 def test_experts_and_hybrids_get_the_types_of_llama_quantize(name, changes, tmp_path):
     floats, path = tmp_path / "float.gguf", tmp_path / "model.gguf"
     exported(DECODERS[name](tmp_path, **changes), "f16", floats, verify=False)
-    for recipe in ("q4_k_m", "q3_k_m", "q2_k"):
+    for recipe in ("q4_k_m", "q4_k_s", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k"):
         log = subprocess.run(
             ["llama-quantize", "--dry-run", floats, recipe], check=True, capture_output=True, text=True
         )

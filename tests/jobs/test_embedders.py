@@ -28,7 +28,7 @@ def test_without_data_an_embedder_is_rounded_and_scored_on_built_in_text(command
     assert status == 0 and "rounded to the nearest levels" in err, err
     assert all(words in out for words in ("verified in llama.cpp", "24 samples of built-in text", "Cosine", "rounded"))
     assert not any(word in out for word in ("Perplexity", "tuned", "Tokens/s"))
-    assert sorted(os.listdir()) == ["tiny", "tiny.gguf", "tiny.gguf.Modelfile"]
+    assert sorted(os.listdir()) == ["tiny", "tiny.gguf", "tiny.gguf.Modelfile", "tiny.gguf.md"]
 
 
 @pytest.mark.slow

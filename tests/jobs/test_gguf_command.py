@@ -45,7 +45,7 @@ def test_one_command_with_no_data_writes_one_file_once(command, monkeypatch):
     )
     status, out, err = command(*QUANTIZE, "--recipe", "Q4_0")
     assert (status, written) == (0, [torch.bfloat16]), err
-    assert sorted(os.listdir()) == ["tiny", "tiny.gguf", "tiny.gguf.Modelfile"]
+    assert sorted(os.listdir()) == ["tiny", "tiny.gguf", "tiny.gguf.Modelfile", "tiny.gguf.md"]
     assert "ollama create NAME -f tiny.gguf.Modelfile" in out
     assert all(word in out for word in ("KL", "Perplexity", "Tokens/s", "rounded", "tuned"))
     assert ("verified in llama.cpp" if llama_cpp.installed("perplexity") else "not run") in out

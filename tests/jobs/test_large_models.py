@@ -119,7 +119,7 @@ def test_resume_repeats_nothing_and_the_weights_stay_in_files(command, monkeypat
     stops += [("of_next_block", 1), ("of_next_block", 3)]
     assert [command(*QUANTIZE, *["--resume"] * resumes)[0] for resumes in (0, 1, 1)] == [130, 130, 0]
     assert calls == once and Path("tiny.gguf").read_bytes() == whole
-    assert sorted(os.listdir()) == ["tiny", "tiny.gguf", "tiny.gguf.Modelfile"]
+    assert sorted(os.listdir()) == ["tiny", "tiny.gguf", "tiny.gguf.Modelfile", "tiny.gguf.md"]
 
 
 def test_an_early_error_leaves_no_checkpoint_and_old_work_is_never_used(command, monkeypatch):

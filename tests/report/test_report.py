@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import json
+import html
 import math
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, QuantizationError, Recipe, Rule
+from qatkit.deploy.metrics import kl_divergence
 from qatkit.tuning.sensitivity import Probe
 from tests import language_models
 from tests.support import ConvNet, TextNet, assert_same_state, calibrated, images, snapshot, snr, text
@@ -141,6 +143,24 @@ def test_mistakes_are_named_and_keep_an_older_page(tmp_path):
     assert page.read_text() == "old"
 
 
+def test_the_pages_recipe_file_keeps_the_blocks_that_the_name_got_on_its_target(tmp_path):
+    model, data = language_models.build(num_hidden_layers=1)[0], language_models.batches(1)
+    found = qatkit.report(qatkit.prepare(model, data[0], "W4", target="vllm"), data, tmp_path / "page.html")
+    text = found.path.read_text(encoding="utf-8").split('<pre id="toml">')[1].split("</pre>")[0]
+    (tmp_path / "recipe.toml").write_text(html.unescape(text))
+    recipe = qatkit.Recipe.load(tmp_path / "recipe.toml")
+    assert recipe.weight == qatkit.Format(bits=4, block_size=64) and recipe.rules == found.rules
+
+
+def test_the_page_of_a_language_model_with_rules_names_its_types_and_no_recipe(tmp_path):
+    model, data = language_models.build(num_hidden_layers=1)[0], language_models.batches(1)
+    qatkit.prepare(model, data[0], "q8_0", rules=[qatkit.Rule("*", weight=qatkit.Format(type="q4_0"))])
+    found = qatkit.report(model, data, tmp_path / "page.html")
+    page = found.path.read_text(encoding="utf-8")
+    assert found.rules and "types Q4_0-4.50bpw" in page and "KL divergence from float" in page
+    assert "recipe q8_0" not in page and 'id="toml"' not in page
+
+
 @pytest.mark.parametrize(
     ("target", "recipe"),
     [
@@ -159,5 +179,11 @@ def test_a_tuned_language_models_damage_is_estimated_without_a_run_for_each_laye
     assert found.is_estimated and len(runs) < len(found.layers) == (14 if target == "vllm" else 15)
     assert "model.layers.1.mlp.down_proj:linear#0" in [layer.name for layer in found.layers[:2]]
     assert math.fsum(layer.share for layer in found.layers) == pytest.approx(1)
+    floats = language_models.build(tie_word_embeddings=True)[0].bfloat16()
+    floats.model.layers[1].mlp.down_proj.weight.data[:, ::32] *= 30
+    with torch.no_grad():
+        logits = [torch.cat([each.float()(**batch).logits.flatten(0, 1) for batch in data]) for each in (floats, model)]
+    assert found.divergence == pytest.approx(float(kl_divergence(*logits).mean()), rel=0.05)
+    assert all(words in str(found) for words in ("KL divergence", "--size", "--effort thorough", "tuned model's"))
     # Blocks may have a shift, or a negative scale.
     assert all(tensor.clipped < 0.05 for layer in found.layers for tensor in layer.tensors)

@@ -26,7 +26,7 @@ from qatkit.deploy.result import ExportResult, VerificationError, joined
 from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.deploy.verify import verifier
 from qatkit.deploy.verify.other_inputs import constant_axes
-from qatkit.deploy.writers.writer import writer_of
+from qatkit.deploy.writers.writer import Description, job_description, writer_of
 from qatkit.deploy.writers.written import Written
 from qatkit.models import pretrained
 from qatkit.plan import POST_PROCESSING, Plan
@@ -42,13 +42,17 @@ _job_device: ContextVar[torch.device | None] = ContextVar("job_device", default=
 
 
 @contextlib.contextmanager
-def in_job(device: torch.device) -> Iterator[None]:
-    """Have ``export`` measure no quality, which a job scores on its data, and verify a language model on ``device``."""
-    token = _job_device.set(device)
+def in_job(device: torch.device, description: Description | None = None) -> Iterator[None]:
+    """Have ``export`` measure no quality, which a job scores on its data, and verify a language model on ``device``.
+
+    A GGUF file gets the ``description`` as metadata.
+    """
+    tokens = _job_device.set(device), job_description.set(description)
     try:
         yield
     finally:
-        _job_device.reset(token)
+        _job_device.reset(tokens[0])
+        job_description.reset(tokens[1])
 
 
 def export(

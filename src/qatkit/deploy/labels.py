@@ -8,6 +8,7 @@ from torch import nn
 
 from qatkit.formats.format import type_of
 from qatkit.formats.types import FLOAT_TYPES
+from qatkit.models.reference import plain_name
 from qatkit.passes.recipe import RECIPES, as_data, as_recipe
 from qatkit.plan import Plan
 from qatkit.quantizers.block_quantizer import BlockQuantizer
@@ -33,10 +34,11 @@ def matrices(model: nn.Module) -> list[Matrix]:
     engine, found = engine_of(model), []
     text, narrow = find_language_model(engine.root, engine.plan.target), engine.plan.recipe_field("float_type")
     ours, own = set(engine.parameters()), (text.prefix + text.tower, f"{text.head_path}.")
+    quantizers = {plain_name(name): quantizer for name, quantizer in engine.quantizers.items()}
     for name, weight in engine.root.named_parameters():
         if weight in ours or weight.dim() < 2 or not name.startswith(own) or ".lora_" in name:
             continue
-        if (quantizer := engine.quantizers.get(name)) is None or not quantizer.enabled:
+        if (quantizer := quantizers.get(plain_name(name))) is None or not quantizer.enabled:
             dtype = FLOAT_TYPES.get(narrow, weight.dtype)
             type, bits = _FLOAT_NAMES.get(dtype, "float"), 8.0 * dtype.itemsize
         else:
@@ -51,12 +53,16 @@ def bits_per_weight(weights: list[Matrix]) -> float:
     return sum(weight.parameters * weight.bits for weight in weights) / sum(weight.parameters for weight in weights)
 
 
-def main_type(weights: list[Matrix]) -> str:
-    """Return the type that holds most of the blocks' weights."""
+def by_type(weights: list[Matrix]) -> Counter[str]:
     counts = Counter[str]()
     for weight in weights:
-        counts[weight.type] += weight.parameters * weight.is_in_block
-    return counts.most_common(1)[0][0]
+        counts[weight.type] += weight.parameters
+    return counts
+
+
+def main_type(weights: list[Matrix]) -> str:
+    """Return the type that holds most of the blocks' weights."""
+    return by_type([weight for weight in weights if weight.is_in_block] or weights).most_common(1)[0][0]
 
 
 def recipe_of(plan: Plan) -> str | None:

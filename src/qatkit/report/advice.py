@@ -22,6 +22,9 @@ _COMPARABLE = 0.5  # Weights and activations are both blamed if the lesser damag
 _GOOD_SNR = 30.0
 _LEAST_GAIN, _GREAT_GAIN = 0.2, 3.0  # In dB.
 _TUNE = "To win accuracy without more bits, run refine or finetune."
+_TUNE_LONGER = (
+    'To win accuracy without more bits, tune with --effort thorough (in Python, finetune with effort="thorough").'
+)
 
 
 class _Remedy(NamedTuple):
@@ -52,6 +55,9 @@ class Adviser:
         """Return sentences and rules for the model of ``engine``, whose outputs have this ``error``."""
         now, start = error_in_decibels(error), error_in_decibels(self.fresh_error)
         sentences, rules, mended, covered = list[str](), list[Rule](), self.fresh, 0.0
+        tune, stage = (
+            (_TUNE_LONGER, "untuned") if self.stand_ins.target.is_for_language_models else (_TUNE, "calibrated")
+        )
         for worst in ranked[:_MOST_RULES]:
             if covered >= _ENOUGH_SHARE or not worst.layer.share:
                 break
@@ -64,9 +70,9 @@ class Adviser:
                 sentences.append(f"{worst.layer.name} causes {worst.layer.share:.0%} of the error: {remedy.words}.")
         if rules and (end := error_in_decibels(self.probe.total_error(mended))) >= start + _LEAST_GAIN:
             gain = f"{format_decibels(end)} in place of {format_decibels(start)}"
-            sentences.append(f"With these rules, the calibrated model's outputs measure {gain}. {_TUNE}")
+            sentences.append(f"With these rules, the {stage} model's outputs measure {gain}. {tune}")
         else:
-            sentences, rules = [f"No rule for the worst layers helps on {self.stand_ins.target.name}. {_TUNE}"], []
+            sentences, rules = [f"No rule for the worst layers helps on {self.stand_ins.target.name}. {tune}"], []
         if start >= now + _GREAT_GAIN:
             gain = f"{format_decibels(start)} in place of {format_decibels(now)}"
             sentences.insert(

@@ -79,6 +79,7 @@ class Report:
         rules: the same for ``prepare(fresh_model, example, recipe, rules=[*your_rules, *rules])``.
         is_estimated: whether the layers' damage is estimated from the Hessian, as for a language model's runtime. Their
             shares are then those of the KL divergence, and their squared damage adds up to the model's squared error.
+        divergence: for such a model, the mean KL divergence of its next token from the float model's.
     """
 
     path: Path | None
@@ -92,9 +93,11 @@ class Report:
     rules: tuple[Rule, ...]
     float_ops: dict[str, str] = field(default_factory=dict)
     is_estimated: bool = False
+    divergence: float | None = None
 
     def __str__(self) -> str:
-        lines = [str(self.path or self.model), f"  outputs  {format_decibels(self.snr)} against float"]
+        divergence = "" if self.divergence is None else f", KL divergence {self.divergence:.3g}"
+        lines = [str(self.path or self.model), f"  outputs  {format_decibels(self.snr)} against float{divergence}"]
         for layer in self.layers[:_PRINTED_LAYERS]:
             alone = format_decibels(error_in_decibels(layer.damage))
             lines.append(f"  {layer.share:6.1%}   {layer.name} ({alone} alone)")

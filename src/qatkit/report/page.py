@@ -9,7 +9,7 @@ import tomli_w
 
 from qatkit.formats.format import Format
 from qatkit.passes import recipe_file
-from qatkit.passes.recipe import ROLES, Rule
+from qatkit.passes.recipe import ROLES, Rule, as_data, as_recipe
 from qatkit.plan import Plan
 from qatkit.report.findings import Report, TensorReport, error_in_decibels, format_decibels
 from qatkit.support.printing import printable
@@ -47,14 +47,19 @@ def _python(value: Any) -> str:
     return repr(value)
 
 
-def _toml(rules: tuple[Rule, ...], recipe: Any) -> str:
+def _toml(rules: tuple[Rule, ...], plan: Plan) -> str:
     """Return a whole recipe file if the recipe has a name, or else the tables to append to the user's."""
-    head = [tomli_w.dumps({"version": recipe_file.VERSION, "base": recipe})] if isinstance(recipe, str) else []
+    head = []
+    if isinstance(name := plan.request.get("recipe"), str):
+        table, weight = {"version": recipe_file.VERSION, "base": name.lower()}, plan.recipe_field("weight")
+        is_adapted = weight and weight != as_data(as_recipe(name).weight)  # A name adapts to its target, and no file.
+        head = [tomli_w.dumps(table | ({"weight": weight} if is_adapted else {}))]
     tables = (tomli_w.dumps(recipe_file.encode(rule)).replace("\n\n[", "\n[rules.") for rule in rules)
     return "\n".join([*head, *(f"[[rules]]\n{table}" for table in tables)])
 
 
-def render(findings: Report, plan: Plan) -> str:
+def render(findings: Report, plan: Plan, label: str | None = None) -> str:
+    """``label`` is that of a language model whose rules have set the types. No recipe file would repeat those."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -74,8 +79,9 @@ def render(findings: Report, plan: Plan) -> str:
     return template.render(
         report=findings,
         recipe=recipe if isinstance(recipe, str) else None,
+        label=label,
         target=plan.target,
-        toml=_toml(findings.rules, recipe),
+        toml=_toml(findings.rules, plan),
         width=WIDTH,
         height=HEIGHT,
     )

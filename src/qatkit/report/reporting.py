@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from qatkit.deploy.labels import label_of
 from qatkit.models.reference import float_model, float_weights
 from qatkit.models.weights import has_block_scales
 from qatkit.passes.recipe import Rule
@@ -27,6 +28,8 @@ from qatkit.support.torch_internals import full_precision
 from qatkit.tuning.batches import first_batches
 from qatkit.tuning.logits import why_not_blockwise
 from qatkit.tuning.sensitivity import MOST_BATCHES, Probe
+from qatkit.tuning.training.scoring import TextScorer
+from qatkit.tuning.walker import Walker
 
 
 def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str] | None = None) -> Report:
@@ -50,6 +53,7 @@ def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str
         probe.require_signal()
         error = probe.total_error(engine)
         is_estimated = has_block_scales(engine) and not why_not_blockwise(engine)
+        divergence = _divergence(engine, data) if is_estimated else None
         ranked, advice, rules = _diagnosis(engine, probe, data, error, is_estimated)
     findings = Report(
         path=target,
@@ -63,10 +67,19 @@ def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str
         advice=tuple(advice),
         rules=tuple(rules),
         is_estimated=is_estimated,
+        divergence=divergence,
     )
     if target is not None and is_first_process():
-        files.write(target, page.render(findings, engine.plan).encode(errors="backslashreplace"))
+        label = label_of(engine.root) if is_estimated and engine.plan.request.get("rules") else None
+        files.write(target, page.render(findings, engine.plan, label).encode(errors="backslashreplace"))
     return findings
+
+
+def _divergence(engine: Engine, data: list[Inputs]) -> float | None:
+    """Return that of the model as it is, measured block by block. An embedder predicts no tokens, and has none."""
+    floats = float_weights(engine)
+    walker = Walker(engine, floats=floats)
+    return None if floats is None or walker.spec.head is None else TextScorer(walker, data).score()["divergence"]
 
 
 def _diagnosis(
@@ -88,10 +101,14 @@ def _diagnosis(
         if adviser:
             advice, rules = adviser.advise(engine, error, ranked, damage)
     if is_estimated:
-        advice.append("To spend a given size on the layers that need it most, use choose_bits.")
+        advice.append(
+            "If the file may be larger, take a recipe with more bits, or let --size (in Python, choose_bits) spend a "
+            "given size on the layers that need it most."
+        )
     if floats:
         advice.insert(
-            0, "The total is the tuned model's. The layers and the rest are those of the model before tuning."
+            0,
+            "The figures at the top are the tuned model's. The layers and the rest describe the model before tuning.",
         )
     elif floats is None:
         advice.insert(0, "The float weights from before tuning are not known, so the weights' own error is left out.")

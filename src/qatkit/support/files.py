@@ -25,6 +25,7 @@ NO_ROOM = {
 _ADVICE: dict[int | None, str] = {errno.EACCES: "check its permissions, and close any program that has it open"}
 _ADVICE.update(NO_ROOM.items())
 _SEAL = b"# Written by qatkit, which replaces this file unless you edit it: "
+_FRONT_MATTER = b"---\n"
 _OWNER, _WORK = "owner.lock", "work"
 
 
@@ -117,20 +118,26 @@ def sync(path: Path) -> None:
 
 
 def sealed(text: str) -> bytes:
-    """Return a text under a comment with its checksum, by which a later run can tell that nobody has edited it."""
-    return _SEAL + f"{zlib.crc32(text.encode()):08x}\n{text}".encode()
+    """Return a text under a comment with its checksum, by which a later run can tell that nobody has edited it.
+
+    Markdown's front matter has to come first, and so holds the comment.
+    """
+    data = text.encode()
+    start = _FRONT_MATTER if data.startswith(_FRONT_MATTER) else b""
+    return start + _SEAL + f"{zlib.crc32(data):08x}\n".encode() + data.removeprefix(start)
 
 
-def _is_sealed(path: Path) -> bool:
+def is_sealed(path: Path) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:
-        if (first := file.readline(len(sealed("")))).startswith(_SEAL):
-            return first + (rest := file.read()) == sealed(rest.decode(errors="replace"))
+        if (data := file.read(len(_FRONT_MATTER + _SEAL))).startswith((_SEAL, _FRONT_MATTER + _SEAL)):
+            before, _, rest = (data := data + file.read()).partition(_SEAL)
+            return data == sealed((before + rest.partition(b"\n")[2]).decode(errors="replace"))
     return False
 
 
 def publish(written: Path, path: Path) -> None:
     """Move a finished file into place. A sealed one, which users may edit, replaces only another with a whole seal."""
-    if os.path.lexists(path) and _is_sealed(written) and not _is_sealed(path):
+    if os.path.lexists(path) and is_sealed(written) and not is_sealed(path):
         warn(f"{path} is not as qatkit wrote it, so it was kept; delete it to get a new one")
         return
     sync(written)

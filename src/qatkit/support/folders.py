@@ -13,6 +13,12 @@ from qatkit.support.errors import QuantizationError
 LISTING = ".qatkit.json"
 """Names the files that were written, so that a later export can tell them from the user's."""
 
+CARD = "README.md"
+"""The model card, which is sealed, since users are likely to add to it."""
+
+CARD_BYTES = 4096
+"""The most that the card takes, in a folder or as a GGUF file's metadata, so that a size can allow for it."""
+
 
 def _names(folder: Path) -> Iterator[str]:
     return (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
@@ -40,6 +46,8 @@ def destination(path: Any) -> Path:
         raise QuantizationError(
             f"{path} holds files that qatkit did not write, such as {other}; choose a new or empty folder"
         )
+    if (real / CARD).exists() and not files.is_sealed(real / CARD):
+        raise QuantizationError(f"{path / CARD} has been edited, and would be lost; move it, or choose another folder")
     return path
 
 

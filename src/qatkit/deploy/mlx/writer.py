@@ -17,6 +17,7 @@ from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
 from qatkit.deploy.writers.written import StoredWeight, Tap, TappedFile, WrittenWeights
 from qatkit.support.errors import QuantizationError
+from qatkit.support.folders import CARD_BYTES
 from qatkit.targets import generating
 from qatkit.targets.decoders import LanguageModel
 from qatkit.targets.matching import find_language_model
@@ -64,7 +65,7 @@ class MlxWriter(WeightWriter):
         floats = [tensor for tensor in floats if tensor not in left_out]
         count = sum(3 * (weight.dim() - 1) for weight in quantized) + 2 * len(floats)
         values = sum(4 * tensor.numel() if tensor.dim() == 1 else tensor.nbytes for tensor in floats)
-        return count * safetensors_folder.ENTRY_BYTES + values
+        return count * safetensors_folder.ENTRY_BYTES + values + CARD_BYTES
 
 
 def _stored(entry: Entry, dtype: torch.dtype) -> StoredWeight:

@@ -5,8 +5,9 @@ import itertools
 import math
 import pkgutil
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -16,12 +17,23 @@ from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.tracing import Lowering, trace
 from qatkit.deploy.writers.written import Written, WrittenWeights
 from qatkit.formats.format import Format, type_of
+from qatkit.models.provenance import Provenance
 from qatkit.support import files
 from qatkit.support.errors import warn
 from qatkit.targets import generating
 from qatkit.targets.decoders import LanguageModel
 from qatkit.targets.matching import find_language_model
 from qatkit.targets.target import Target
+
+
+class Description(NamedTuple):
+    """What a job has to say in a file's metadata: the model or its adapter and base, and texts by their keys."""
+
+    sources: list[Provenance]
+    texts: dict[str, str]
+
+
+job_description: ContextVar[Description | None] = ContextVar("job_description", default=None)
 
 
 class Writer:
@@ -91,7 +103,7 @@ class WeightWriter(Writer):
         raise NotImplementedError
 
     def most_other_bytes(self, model: nn.Module, quantized: list[Tensor], floats: list[Tensor]) -> int:
-        """Return a bound on the bytes beside the blocks of the ``quantized`` weights: headers and ``floats``."""
+        """Return a bound on the bytes beside the blocks of the ``quantized`` weights: headers, card and ``floats``."""
         raise NotImplementedError
 
     def without_weights(self, model: LanguageModel, tokenizer: Any) -> contextlib.AbstractContextManager[Any]:

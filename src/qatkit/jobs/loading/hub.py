@@ -210,6 +210,7 @@ class Repository:
         loaded = with_preprocessing(model, task, preprocess, tokens)
         loaded.extras = encoders.module_files(self._fetch) if self._lists_modules else {}
         loaded.adapter_digest = adapter.digest() if adapter else ""
+        loaded.sources = [self._own, self._base] if adapter else [self._own]
         return loaded
 
     def _preprocessor(self) -> Any:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from qatkit.jobs.loading.source import Source
 from qatkit.jobs.tasks import TASKS, Task
 from qatkit.models.encoders import SentenceEncoder
 from qatkit.support.errors import QuantizationError, explained
@@ -36,6 +37,7 @@ class LoadedModel:
         outputs: the output of each label in the data.
         extras: by their names in its folder, the files that sentence-transformers reads.
         adapter_digest: tells the adapter that was merged into it, if any, from others.
+        sources: the repository that the user named and then, if that is an adapter, its base.
     """
 
     model: nn.Module
@@ -49,6 +51,7 @@ class LoadedModel:
     outputs: dict[str, int] = field(default_factory=dict)
     extras: dict[str, Path] = field(default_factory=dict)
     adapter_digest: str = ""
+    sources: Sequence[Source] = ()
 
     def as_text(self, turns: list[dict[str, Any]], tools: Any = None) -> str | None:
         """Return a chat in the model's template, if it has one, without what the tokenizer adds."""

@@ -37,7 +37,13 @@ Predictor = Callable[[ScoredBatch], list[Tensor]]
 
 
 class OutputScorer(Scorer):
-    """Scores the outputs of each stage by the task's measure."""
+    """Scores the outputs of each stage by the task's measure.
+
+    Attributes:
+        measured: each stage's scores by name, once they are known.
+    """
+
+    measured: dict[str, dict[str, Any]]
 
     def _encoded(self, batches: Batches, samples: list[Sample]) -> ScoredBatch:
         inputs = as_inputs(batches.encode(samples))
@@ -94,21 +100,27 @@ class FileScorer(OutputScorer):
         if self.calibrated is not None:
             self.calibrated.restore()
         files = {"float": self._in_runtime(self.float_path), self.last_stage: self._in_runtime(export.path)}
-        measured = self._measure({"float": files["float"], "calibrated": self._in_pytorch} | files, batches)
+        self.measured = self._measure({"float": files["float"], "calibrated": self._in_pytorch} | files, batches)
         one = self._encoded(batches, batches.samples[:1])
         rivals = {name: functools.partial(predictor, one) for name, predictor in files.items()}
         seconds = sessions.median_seconds(rivals, rounds=2 if self.loaded.task.generates else _TIMED_ROUNDS)
         scores = {}
-        for name, values in measured.items():
+        for name, values in self.measured.items():
             size, file = (self.float_size, name) if name == "float" else (export.size, self.last_stage)
             scores[name] = Score(**values, size=size, latency_ms=1e3 * seconds[file])
         return scores
 
-    def conditions(self, dataset: Dataset) -> str:
+    def figures(self, batches: Batches) -> dict[str, Score]:
+        return {name: Score(**values) for name, values in self.measured.items()}
+
+    def untimed_conditions(self, dataset: Dataset) -> str:
+        return self.conditions(dataset, times="")
+
+    def conditions(self, dataset: Dataset, times: str = " and latency is for one,") -> str:
         samples, target = counted(len(dataset.scoring.samples), "sample"), self.settings.target
         runtime = _STAND_INS.get(target) or runtime_of(target_named(target)).name
         return (
-            f"Scores are on {samples} {dataset.origin}, and latency is for one, in {runtime}. "
+            f"Scores are on {samples} {dataset.origin},{times} in {runtime}. "
             "Agreement, cosine, correlation and SNR compare with the float model."
         ) + (" The calibrated model ran in PyTorch." if self.settings.steps else "")
 

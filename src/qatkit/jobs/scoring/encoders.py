@@ -1,5 +1,7 @@
 """Scoring an embedder or a reranker in PyTorch, block by block. It needs no float file and no second copy."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -41,14 +43,19 @@ class EncoderScorer(OutputScorer):
         with waiting("Scoring the float model and plain rounding"):
             stages = ("float", *[UNTYPED] * self.drops_types, "rounded")
             self.outputs = {stage: self._outputs(stage) for stage in stages}
+        self.measured = {}
 
     def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
+        sizes = {"float": float_size(self.loaded.model), self.last_stage: export.size}
+        return {stage: replace(score, size=sizes.get(stage, 0)) for stage, score in self.figures(batches).items()}
+
+    def figures(self, batches: Batches) -> dict[str, Score]:
         if self.last_stage not in self.outputs:
             with waiting("Scoring the tuned model"):
                 self.outputs[self.last_stage] = self._outputs(self.last_stage)
-        measured = self._measure({stage: _replaying(outputs) for stage, outputs in self.outputs.items()}, batches)
-        sizes = {"float": float_size(self.loaded.model), self.last_stage: export.size}
-        return {stage: Score(**values, size=sizes.get(stage, 0)) for stage, values in measured.items()}
+        if not self.measured:
+            self.measured = self._measure({stage: _replaying(each) for stage, each in self.outputs.items()}, batches)
+        return {stage: Score(**values) for stage, values in self.measured.items()}
 
     def conditions(self, dataset: Dataset) -> str:
         samples = counted(len(dataset.scoring.samples), "sample")

@@ -51,6 +51,9 @@ class NextTokenScorer(Scorer):
             speed = runtime.tokens_per_second(export.path, _TIMED_TOKENS) if self.can_time else None
             return self.earlier | {"tuned": Score(**self.tuned, size=export.size, tokens_per_second=speed)}
 
+    def figures(self, batches: Batches) -> dict[str, Score]:
+        return self.earlier | {"tuned": Score(**self.tuned, size=0)}
+
     def conditions(self, dataset: Dataset) -> str:
         tokens = sum(len(sample.tokens) for sample in dataset.scoring.samples)
         return f"Scores are from PyTorch, on {tokens:,} tokens {dataset.origin}, and compare with the float model."

@@ -19,6 +19,22 @@ from qatkit.support.store import Store
 UNTYPED = "untyped"
 """The stage of a float model that runs without its token types, since its runtime has none."""
 
+MEASURES = {
+    "divergence": ("KL divergence", "{:.4f}"),
+    "accuracy": ("Accuracy", "{:.2%}"),
+    "perplexity": ("Perplexity", "{:.2f}"),
+    "f1": ("F1", "{:.2%}"),
+    "ndcg": ("nDCG@10", "{:.4f}"),
+    "bleu": ("BLEU", "{:.1f}"),
+    "rouge_l": ("ROUGE-L", "{:.1%}"),
+    "wer": ("Word errors", "{:.2%}"),
+    "agreement": ("Agreement", "{:.1%}"),
+    "cosine": ("Cosine", "{:.4f}"),
+    "correlation": ("Correlation", "{:.4f}"),
+    "snr": ("SNR", "{:.1f} dB"),
+}
+"""The title and the format of each field of ``Score`` that tells of quality."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
@@ -91,6 +107,14 @@ class Scorer(abc.ABC):
     def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
         """Return the scores by stage, from "float" to the model that was written."""
 
+    def figures(self, batches: Batches) -> dict[str, Score]:
+        """Return them for a model card. For a runtime of language models, they are known before the export."""
+        return {}
+
     @abc.abstractmethod
     def conditions(self, dataset: Dataset) -> str:
         """Say on what data, and in what runtime, the scores were measured."""
+
+    def untimed_conditions(self, dataset: Dataset) -> str:
+        """Say so without a word of times, which a model card leaves out."""
+        return self.conditions(dataset)

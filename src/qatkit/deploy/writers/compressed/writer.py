@@ -20,6 +20,7 @@ from qatkit.formats.tensor import QuantizedTensor
 from qatkit.models.adapters import tensor_of
 from qatkit.quantizers.block_quantizer import BlockQuantizer
 from qatkit.support.errors import QuantizationError
+from qatkit.support.folders import CARD_BYTES
 from qatkit.targets import generating
 from qatkit.targets.decoders import LanguageModel, plain_path
 
@@ -76,7 +77,7 @@ class CompressedWriter(WeightWriter):
     def most_other_bytes(self, model: nn.Module, quantized: list[Tensor], floats: list[Tensor]) -> int:
         """A matrix becomes at most four tensors. A scale per channel takes two bytes more than a block's."""
         matrices = sum(2 * len(weight) if weight.dim() == 3 else 1 for weight in quantized)
-        headers = (4 * matrices + len(floats)) * safetensors_folder.ENTRY_BYTES
+        headers = (4 * matrices + len(floats)) * safetensors_folder.ENTRY_BYTES + CARD_BYTES
         return headers + sum(2 * weight.shape[:-1].numel() for weight in quantized) + sum(t.nbytes for t in floats)
 
 

@@ -18,6 +18,7 @@ from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
 from qatkit.deploy.writers.written import WrittenWeights
 from qatkit.models import pretrained
 from qatkit.support.errors import warn
+from qatkit.support.folders import CARD_BYTES
 from qatkit.targets import generating
 from qatkit.targets.decoders import LanguageModel, longest_text
 from qatkit.targets.genai import GENAI, attention_heads, is_in_text_model
@@ -73,7 +74,8 @@ class GenaiWriter(WeightWriter):
             shared_heads, size = attention_heads(config, layer)
             counts.append((config.num_attention_heads + 2 * shared_heads) * size * config.hidden_size)
         aligned = sum(size > _ALIGNED_FROM for size in (*stored, *counts, *(count // 8 for count in counts)))
-        return _GRAPH_BYTES + (len(quantized) + len(floats)) * _NODE_BYTES + sum(stored) + aligned * _ALIGNMENT
+        graph = _GRAPH_BYTES + (len(quantized) + len(floats)) * _NODE_BYTES
+        return graph + CARD_BYTES + sum(stored) + aligned * _ALIGNMENT
 
 
 def _spell_out_digits(path: Path) -> None:

@@ -24,6 +24,7 @@ from qatkit.plan import Plan
 from qatkit.run.engine import engine_of
 from qatkit.support import files
 from qatkit.support.errors import warn
+from qatkit.support.folders import CARD_BYTES
 from qatkit.targets.decoders import LanguageModel, longest_text
 from qatkit.targets.generating import fitting_tokenizer, rows_of
 from qatkit.targets.gguf import mix, pooling
@@ -51,17 +52,18 @@ class GgufWriter(WeightWriter):
     def write_weights(self, layers: NamedLayers, model: LanguageModel, tokenizer: Any, path: Path) -> WrittenWeights:
         layout, plan = layout_of(model), layers.frozen.engine.plan
         tensors = stored_tensors(layers, model, layout, FLOAT_TYPES.get(plan.recipe_field("float_type")))
-        numbers = {
+        keys: dict[str, str | int] = {
             "general.file_type": library().LlamaFileType[_file_type(layers.frozen.engine.root)],
             "general.quantization_version": _QUANTIZATION_VERSION,
         }
         with naming_a_full_disk(path.parent):
             if model.template is None:
                 _warn_of_limits(model, tokenizer)
-                _write(_with_keys(path, model, layout, tokenizer), tensors, numbers)
+                _write(_with_keys(path, model, layout, tokenizer), tensors, keys | metadata.card_keys(model))
             else:
                 header = model.template.header()
-                rewriting.rewrite(header, path, tensors := _in_types_of(header, tensors, plan), numbers)
+                keys |= metadata.card_keys(model, header.fields)
+                rewriting.rewrite(header, path, tensors := _in_types_of(header, tensors, plan), keys)
         written = _described(path, model, layout, tokenizer)
         written.stored = {t.name: StoredWeight(t.values, t.sites, len(t.shape) == 2) for t in tensors}
         if not pooling.is_classifier(model):  # Ollama runs none.
@@ -75,7 +77,7 @@ class GgufWriter(WeightWriter):
         decoder = find_language_model(model, LLAMA_CPP)
         layout, weights = layout_of(decoder), {id(weight) for weight in quantized}
         paths = {origin.name: [decoder.tensor(part.path) for part in origin.parts] for origin in layout.origins}
-        rest = (len(layout.names) + 2) * _TENSOR_BYTES
+        rest = (len(layout.names) + 2) * _TENSOR_BYTES + CARD_BYTES
         if decoder.template is not None:
             header = decoder.template.header()
             others = (e for e in header.entries.values() if not any(id(t) in weights for t in paths.get(e.name, ())))
@@ -100,9 +102,9 @@ class GgufWriter(WeightWriter):
             yield _described(path, model, layout, tokenizer)
 
 
-def _write(file: Any, tensors: list[Stored], numbers: dict[str, int]) -> None:
-    for key, value in numbers.items():
-        file.add_uint32(key, value)
+def _write(file: Any, tensors: list[Stored], keys: dict[str, str | int]) -> None:
+    for key, value in keys.items():
+        (file.add_string if isinstance(value, str) else file.add_uint32)(key, value)
     for tensor in tensors:
         kind = library().GGMLQuantizationType[tensor.type]
         file.add_tensor_info(tensor.name, tensor.byte_shape, np.dtype(np.uint8), tensor.size, kind)
