@@ -1,5 +1,6 @@
 """``qatkit compare`` and ``qatkit.compare``."""
 
+import copy
 import json
 import os
 import re
@@ -20,7 +21,7 @@ from qatkit.jobs.comparing import figures, reference, run, texts
 from qatkit.jobs.comparing.results import Comparison, ScoredFile, ScoredText
 from qatkit.run.engine import find_engine
 from tests import language_models
-from tests.language_models import build, needs_llama_cpp
+from tests.language_models import build, needs_llama_cpp, transformers
 
 EXAMPLE = {"input_ids": torch.zeros(1, 8, dtype=torch.int64)}
 IDS = torch.randint(0, 600, (3, 33), generator=torch.Generator().manual_seed(0))
@@ -192,6 +193,14 @@ def test_the_float_model_gives_the_same_block_by_block_and_whole(monkeypatch):
             cut = kept.measure(0, exact.maximum(floor) - exact.logsumexp(1, keepdim=True), 2)
         assert divergence.max() < 1e-9 and agreement.all() and loss == pytest.approx(own_loss, abs=1e-4)
         assert cut[0].max() < 1e-9 and cut[2] == pytest.approx(own_loss, abs=1e-4)
+
+
+def test_an_architecture_with_no_row_in_16_bits_is_run_in_float32():
+    config = transformers.BloomConfig(vocab_size=600, hidden_size=32, n_layer=2, n_head=4, initializer_range=0.5)
+    model = transformers.BloomForCausalLM(config).eval().bfloat16()
+    kept = reference.Reference(reference.walkable(model), [IDS[0]], None)
+    with kept.running():
+        assert kept.measure(0, copy.deepcopy(model).float()(IDS[:1]).logits[0, 16:-1], None)[0].max() < 1e-9
 
 
 def test_batches_lose_their_padding_and_short_rows_are_joined():

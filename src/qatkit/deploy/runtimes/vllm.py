@@ -69,7 +69,7 @@ def _widened(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() else x
 
 
-class _Float32(TorchFunctionMode):
+class Float32(TorchFunctionMode):
     """Runs a model in float32. While experts run, ``round_rows`` may be set to quantize their inputs."""
 
     round_rows: Callable[[Tensor, Tensor], Tensor] | None = None
@@ -95,7 +95,7 @@ class TransformersSession(LanguageSession):
 
     def __init__(self, path: Path, tokenizer: Any, dtype: Any = "auto", rounded_buffers: Tensors | None = None) -> None:
         super().__init__(path, tokenizer)
-        self._mode, self._quantizes_inputs = _Float32(), False
+        self._mode, self._quantizes_inputs = Float32(), False
         with silenced():
             self.model, stacks = _load(path, dtype)
         for name, buffer in self.model.named_buffers():

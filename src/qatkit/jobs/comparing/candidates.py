@@ -38,7 +38,8 @@ class Candidate:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.tokens_per_second = path, None
+        self.path = path
+        self.tokens_per_second: float | None = None
         self.gguf: GgufFile | None = None
         if not path.exists():
             raise QuantizationError(f"there is no file or folder {path}")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qatkit.deploy.metrics import kl_divergence
 from qatkit.deploy.runtimes.runtime import scored_places
+from qatkit.deploy.runtimes.vllm import Float32
 from qatkit.models.offloaded import filled
 from qatkit.models.pretrained import exact_rotary
 from qatkit.models.reference import float_model, float_weights, unknown
@@ -19,6 +20,7 @@ from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import Engine, engine_of, find_engine
 from qatkit.snapshots import copy_model, device_of, evaluating
 from qatkit.support import scratch
+from qatkit.support.errors import QuantizationError
 from qatkit.support.progress import track
 from qatkit.support.torch_internals import full_precision
 from qatkit.tuning.logits import Head, chunk_rows, why_not_blockwise
@@ -38,17 +40,23 @@ def walkable(model: nn.Module) -> Engine:
     return engine
 
 
+def _goes_by_blocks(engine: Engine) -> bool:
+    with contextlib.suppress(QuantizationError):  # A model may fail where its blocks are skipped.
+        return why_not_blockwise(engine) is None
+    return False
+
+
 class Reference:
     """Keeps what the head takes at each scored place, which is far smaller than the logits.
 
-    A model that can't go block by block runs whole, where it is and in its own type, and its logits are kept.
+    A model that can't go block by block runs whole, where it is, and its logits are kept.
     """
 
     def __init__(self, engine: Engine, rows: list[Tensor], device: torch.device | None) -> None:
         self.engine, self.rows, self._head = engine, rows, None
         batches = [Inputs((), {"input_ids": row[None, :-1]}) for row in rows]
         with self.running(), exact_rotary(engine.root):
-            if why_not_blockwise(engine):
+            if not _goes_by_blocks(engine):
                 outputs = self._whole(batches)
             else:
                 walker = Walker(engine, device=device, floats=float_weights(engine))
@@ -68,7 +76,9 @@ class Reference:
         model: Any = self.engine.root
         with float_model(self.engine):
             for inputs in track(batches, "Running the float model", piped=True):
-                yield model(input_ids=inputs.kwargs["input_ids"].to(device_of(model)), use_cache=False)[0]
+                with Float32():
+                    logits = model(input_ids=inputs.kwargs["input_ids"].to(device_of(model)), use_cache=False)[0]
+                yield logits
 
     def measure(self, index: int, logits: Tensor, depth: float | None) -> np.ndarray:
         """Return four values for each scored place of a row, given a file's logits. Call it while ``running``.

@@ -111,7 +111,8 @@ class Comparison:
         panel.set(ylabel="KL divergence")
         panel.margins(0.15)
         panel.spines[["top", "right"]].set_visible(False)
-        panel.ticklabel_format(axis="x", useOffset=False)
+        (left, right), sizes = panel.get_xlim(), [file.size / scale for file in self.files]
+        panel.set_xlim(min(left, 0.97 * min(sizes)), max(right, 1.03 * max(sizes)))  # Like sizes must look alike.
         values = [figure.value for figure in figures if math.isfinite(figure.value)]
         if values and 0 < 10 * min(values) < max(values):
             panel.set_yscale("log")
