@@ -1,7 +1,7 @@
 import copy
 import dataclasses
-import json
 import html
+import json
 import math
 
 import pytest

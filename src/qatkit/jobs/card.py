@@ -150,7 +150,7 @@ class Card:
     def _usage(self, export: ExportResult) -> Iterator[str]:
         task, name = self.loaded.task, export.path.name
         if self.target.ggml:
-            lines = [self._in_llama_cpp(name, export.projector and export.projector.name)]
+            lines = [self._in_llama_cpp(name, export.projector.name if export.projector else None)]
             if export.path.with_name(modelfile := f"{name}.Modelfile").exists():
                 lines.append(f"ollama create NAME -f {_word(modelfile)}")
             yield "\n".join(["```sh", *lines, "```"])
