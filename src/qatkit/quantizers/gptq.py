@@ -45,6 +45,11 @@ def token_damping(tokens: float, inputs: int) -> Damping:
     return Damping(0.3 + 2 * scarcity, 0.02 + 1.2 * scarcity)
 
 
+def ridge_damping(tokens: float, inputs: int) -> Damping:
+    """For a least-squares fit of such a layer to the float model's outputs. With less, rare tokens get worse."""
+    return Damping(*(1.5 * share for share in token_damping(tokens, inputs)))
+
+
 def output_damping(tokens: float, side: int) -> Damping:
     """Likewise for the blocks of its output Hessian."""
     scarcity = side / max(tokens, 1)

@@ -1,131 +1,175 @@
-"""Training a language model one block after another, as EfficientQAT does (Chen et al., 2024).
+"""Training a language model block by block, so that each makes up for the errors in it and before it.
 
-A block gets its inputs from the quantized blocks before it, and learns the float block's outputs. So it also makes up
-for their errors. Its codes, scales, norms and biases all train, and only its own state is in memory.
+Much of the error at a block's output is a linear function of what its last layer reads. So that layer is fitted to the
+float block's output by least squares, on the quantized model's own inputs, and rounded again with GPTQ. GPTAQ (Li et
+al., 2025) has the same target for single layers. Steps of gradient descent on the codes do worse than leaving them,
+since every code that flips undoes what GPTQ had arranged around it.
 """
 
-import math
-import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from qatkit.kernels.cpu import memory
 from qatkit.models.store import RoundedStore
+from qatkit.models.weights import WeightSource
+from qatkit.quantizers.gptq import factorize, ridge_damping
 from qatkit.quantizers.scale_search import Rounded
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.inputs import Inputs
-from qatkit.support.collectives import from_all_ranks
+from qatkit.support.collectives import average_over_ranks, from_all_ranks, own_share
 from qatkit.support.progress import track
 from qatkit.support.store import Store
 from qatkit.support.torch_internals import fast_products
-from qatkit.tuning.hessian.language import LanguageHessians
+from qatkit.tuning.hessian import Hessian, random_signs
+from qatkit.tuning.hessian.language import even_weights
 from qatkit.tuning.pruning import Pruned
-from qatkit.tuning.training.offsets import Rates, TunedWeights
+from qatkit.tuning.rounding.language import Rounding
+from qatkit.tuning.training.offsets import TunedWeights
 from qatkit.tuning.walk import Walk
+from qatkit.tuning.walker import LayerCall
 
-RATES = Rates(scales=0.006, levels=0.02)
-METRIC_TOKENS = 8192
-_DAMPING = 0.1  # Of the metric's median diagonal entry.
-_MOST_PASSES = 4  # Over the same text. More would only learn it by heart.
-_STEP_FORWARDS = 5  # What a step takes, until one has been timed.
+_LEAST_SLOPE = 0.1  # Of the median one. A channel that the block passes on more weakly is corrected only in part.
+_LONG = 4  # Times the median squared length of a token.
+_MOST_MIXING = 0.3
 
 
-class BlockTraining:
-    """Each block keeps its result only if that is better on the batches that are held back.
+class _Rows(NamedTuple):
+    """One batch at a block's last layer.
+
+    Attributes:
+        weights: how much each token counts.
+        errors: the float block's output less this one's.
+        slopes: how much each value of the block's output moves with the same value of the layer's.
+    """
+
+    inputs: Tensor
+    weights: Tensor
+    errors: Tensor
+    slopes: Tensor
+
+    def at_layer(self, errors: Tensor) -> Tensor:
+        """Return the change in the layer's output that would remove these errors from the block's."""
+        floor = (_LEAST_SLOPE * self.slopes[::16].abs().cpu().median()).square().clamp_min(1e-30)
+        return errors * self.slopes / self.slopes.square().clamp_min(float(floor))
+
+
+class BlockFitting:
+    """A block keeps its new layer only if that is better on the batches that are held back.
 
     Attributes:
         state: the weights, with the blocks that are done.
     """
 
-    def __init__(
-        self, start: TunedWeights, batches: list[Inputs], held: list[Inputs], vectors: list[str], store: Store
-    ) -> None:
-        self.state, self.walker, self.vectors, self._store = start, start.walker, vectors, store
-        self._trained = RoundedStore(store, self.walker.weights.quantizers)
+    def __init__(self, start: TunedWeights, batches: list[Inputs], held: list[Inputs], store: Store) -> None:
+        self.state, self.walker, self._store = start, start.walker, store
+        self._fitted = RoundedStore(store, self.walker.weights.quantizers)
         self._batches, self._count = [*batches, *held], len(batches)
         self._floats = Walk(self.walker, self._batches, start.floats, on_disk=True)
         self._ours = Walk(self.walker, self._batches, self._weights, quantizes_inputs=True, on_disk=True)
-        self._step_seconds: float | None = None
 
     def _weights(self, name: str) -> Any:
         return self.state(name)
 
-    def run(self, passes: float, deadline: float | None, pruned: Pruned, between: Callable[[], None]) -> TunedWeights:
-        """Train each block for so many ``passes`` over the batches, or for its share of the time to a ``deadline``."""
-        depth, fewest = len(self.walker.layers), min(from_all_ranks(self._count))
-        for place in track(range(depth), "Training blocks", piped=True):
-            matrices = [name for name in self.walker.layers[place] if name in self.state.rounded]
-            if not matrices:
-                continue
-            if not all(from_all_ranks(f"block{place}" in self._store.own)):
-                between()
-                metric, forward = self._metric(place, between), self._advance(place)
-                steps = math.ceil(passes * fewest)
-                if deadline is not None:
-                    seconds = (deadline - time.monotonic()) / (depth - place) - 2 * forward * len(self._batches)
-                    steps = int(seconds / (self._step_seconds or _STEP_FORWARDS * forward))
-                    steps = max(0, min(*from_all_ranks(steps), _MOST_PASSES * fewest))
-                self._store.own.put(f"block{place}", self._train(place, matrices, metric, steps, pruned, between))
-            if vectors := dict(self._store.own.get(f"block{place}")):
-                del vectors[""]
-                rounded = self.state.rounded | dict.fromkeys(matrices, self._trained)
-                self.state = replace(self.state, rounded=rounded, offsets=self.state.offsets | vectors)
+    def run(self, outputs: Callable[[str], Tensor | None], pruned: Pruned, between: Callable[[], None]) -> TunedWeights:
+        """``outputs`` gives the output Hessian of each block's last layer, and None for any other."""
+        probe = Walk(self.walker, self._batches[-1:], self.state.floats)
+        for place, layers in enumerate(track(self.walker.layers, "Fitting blocks", piped=True)):
+            for name in (name for name in layers if name in self.state.rounded):
+                if not all(from_all_ranks((hessian := outputs(name)) is not None)):
+                    continue
+                if not all(from_all_ranks(f"tried{place}" in self._store.own)):
+                    between()
+                    if all(from_all_ranks(self._reaches_output(probe, place, name))):
+                        self._fit(place, name, self.walker.to_device(hessian), pruned)  # type: ignore[arg-type]
+                    self._store.own.put(f"tried{place}", {})
+                    memory.trim()
+                if name in self._fitted:
+                    self.state = replace(self.state, rounded=self.state.rounded | {name: self._fitted})
         return self.state
 
-    def _advance(self, place: int) -> float:
-        """Bring the block its inputs and its targets. Return the seconds that it takes for a batch."""
+    def _reaches_output(self, probe: Walk, place: int, name: str) -> bool:
+        """Whether each of the layer's outputs goes to its own place in the block's. Experts in between mix them."""
+        probe.finish(place)
+        first, second = (self._run(probe, 0, place, name, self.state.floats, seed)[2] for seed in range(2))
+        return first is not None and second is not None and bool((first - second).norm() < _MOST_MIXING * first.norm())
+
+    def _fit(self, place: int, name: str, outputs: Tensor, pruned: Pruned) -> None:
         self._ours.finish(place)
-        self._floats.finish(place)
-        start = time.monotonic()
         self._floats.finish(place + 1)
-        return (time.monotonic() - start) / len(self._batches)
+        walker, quantizer = self.walker, self.walker.weights.quantizers[name]
+        block = {other: walker.to_device(self.state(other)) for other in walker.block_names[place]}
+        before, weight = block[name], walker.to_device(self.state.floats(name))
 
-    def _train(
-        self, place: int, matrices: list[str], metric: Tensor, steps: int, pruned: Pruned, between: Callable[[], None]
-    ) -> dict[str, Tensor]:
-        """Store the matrices and return the offsets of the vectors, with a mark under "". If worse, return nothing."""
-        if not steps:
-            return {}
-        vectors = [name for name in self.vectors if name in self.walker.block_names[place]]
-        state, optimizer = self.state.trainable(matrices, vectors, RATES, steps, pruned)
-        random, start = torch.Generator().manual_seed(place), time.monotonic()
-        order = torch.cat([torch.randperm(self._count, generator=random) for _ in range(-(-steps // self._count))])
-        for step, index in enumerate(order[:steps].tolist()):
-            between()
-            with torch.enable_grad(), fast_products():
-                self._loss(place, index, state, metric).backward()
-            optimizer.step(step)
-        self._step_seconds = (time.monotonic() - start) / steps
-        held = range(self._count, len(self._batches))
-        gain = sum(float(self._loss(place, i, self.state, metric) - self._loss(place, i, state, metric)) for i in held)
-        if not sum(from_all_ranks(gain)) > 0:
-            return {}
-        for name in matrices:
-            (levels, scales), before = state.codes(name), self.state.codes(name)
-            scales = scales._replace(super_scales=scales.super_scales.half()).to("cpu")
-            self._trained.put({self._trained.entry(name): Rounded(levels.to(before.levels), scales)})
-        return {name: state.offsets[name].detach() for name in vectors} | {"": torch.zeros(())}
+        def rows(index: int, values: Tensor) -> _Rows:
+            def source(other: str) -> Any:
+                return values if other == name else block[other] if other in block else self.state(other)
 
-    def _loss(self, place: int, index: int, state: TunedWeights, metric: Tensor) -> Tensor:
-        """An attention sink is far longer than the other tokens, and so its error counts relative to its length."""
-        with torch.no_grad():
-            target = next(tensors_in(self._floats.result(index, place))).flatten(0, -2)
-        errors = next(tensors_in(self._ours.result(index, place, state))).flatten(0, -2) - target
-        lengths, real = target.square().sum(1).clamp_min(1e-30), self.walker.real_tokens(self._batches[index])
-        weights = (4 * lengths.median() / lengths).clamp_max(1) * (real if len(real) == len(lengths) else 1)
-        return ((errors @ metric) * errors).sum(1) @ weights / weights.sum().clamp_min(1e-30)
+            return self._rows(index, place, name, source)
 
-    def _metric(self, place: int, between: Callable[[], None]) -> Tensor:
-        """Return the damped Hessian of the KL divergence at a block's output. One pass finds those of all blocks."""
-        if not all(from_all_ranks("metric0" in self._store.own)):
-            sizes = torch.tensor([len(self.walker.real_tokens(inputs)) for inputs in self._batches[: self._count]])
-            some = self._batches[: 1 + int((sizes.cumsum(0)[:-1] < METRIC_TOKENS).sum())]
-            for each, hessian in LanguageHessians(self.walker, some, self.state.floats, Store()).at_outputs(between):
-                self._store.own.put(f"metric{each}", {"": hessian})
-        metric = self._store.own.get(f"metric{place}")[""].to(self.walker.device, copy=True)
-        metric /= metric.diagonal().mean().clamp_min(1e-30)
-        metric.diagonal().add_(_DAMPING * metric.diagonal().cpu().median().clamp_min(1e-3))
-        return metric
+        hessian, change = self._least_squares(lambda index: rows(index, weight), quantizer.as_rows(weight))
+        target, hessian.outputs = weight + quantizer.from_rows(change), outputs.clone()
+        rounding = Rounding(walker, lambda _: target, {name: {name: quantizer.number}}, pruned)
+        for _ in own_share([name], [1]):
+            rounding.add_matrices({name: hessian})
+        rounded: Rounded = rounding.of_all_ranks()[name]
+        after, gain = quantizer.from_rows(self.state.values(rounded)), 0.0
+        for index in range(self._count, len(self._batches)):
+            old, new = rows(index, before), rows(index, after)
+            gain += _cost(old, old.errors, outputs) - _cost(old, new.errors, outputs)
+        if sum(from_all_ranks(gain)) > 0:
+            self._fitted.put({self._fitted.entry(name): rounded})
+
+    def _least_squares(self, rows_of: Callable[[int], _Rows], like: Tensor) -> tuple[Hessian, Tensor]:
+        """Return the layer's input Hessian in the quantized model, and the change in its weight that fits best."""
+        inputs, products = like.new_zeros(like.shape[1], like.shape[1]), like.new_zeros(like.shape[::-1])
+        hessian = Hessian(inputs)
+        with fast_products():
+            for rows in map(rows_of, range(self._count)):
+                hessian.add_inputs(rows.inputs, rows.weights)
+                products.addmm_(rows.inputs.T, rows.at_layer(rows.errors) * rows.weights.unsqueeze(1))
+                hessian.rows += float(rows.weights.count_nonzero())
+        hessian.complete()
+        average_over_ranks([inputs, products])
+        hessian.rows = sum(from_all_ranks(hessian.rows))
+        factors = factorize(inputs[None].clone(), ridge_damping(hessian.rows, len(inputs)))
+        return hessian, factors.solve(factors.whiten(products[None]))[0].T.nan_to_num(0, 0, 0)
+
+    def _rows(self, index: int, place: int, name: str, source: WeightSource) -> _Rows:
+        x, output, slopes = self._run(self._ours, index, place, name, source, index)
+        assert slopes is not None
+        target = next(tensors_in(self._floats.result(index, place))).flatten(0, -2)
+        # An attention sink is far longer than the other tokens. So is its error, which the next norm scales down.
+        lengths = target.square().sum(1, keepdim=True)
+        errors = (target - output) * (_LONG * float(lengths.cpu().median()) / lengths).clamp_max(1)
+        x, errors, slopes = (tensor.nan_to_num(0, 0, 0) for tensor in (x, errors, slopes))
+        real = self.walker.real_tokens(self._batches[index])
+        return _Rows(x, even_weights(x, real if len(real) == len(x) else x.new_ones(len(x))), errors, slopes)
+
+    def _run(
+        self, walk: Walk, index: int, place: int, name: str, source: WeightSource, seed: int
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the layer's input, the block's output, and the slopes, which a gradient of random signs shows."""
+        calls: list[tuple[Tensor, Tensor]] = []
+
+        def watch(layer: LayerCall) -> Tensor:
+            calls.append((layer.input.detach().flatten(0, -2), layer.output.detach().requires_grad_()))
+            return calls[-1][1].clone()  # The model may write to it.
+
+        with self.walker.watching(source, [name], watch), torch.enable_grad():
+            output = next(tensors_in(walk.result(index, place, source)))
+        rows = output.detach().flatten(0, -2)
+        if len(calls) != 1 or calls[0][1].flatten(0, -2).shape != rows.shape or not output.requires_grad:
+            return rows, rows, None
+        signs = random_signs(output.shape, torch.Generator().manual_seed(seed)).to(output)
+        gradient = torch.autograd.grad(output, calls[0][1], signs)[0]
+        return calls[0][0], rows, gradient.reshape(rows.shape) * signs.view(rows.shape)
+
+
+def _cost(rows: _Rows, errors: Tensor, outputs: Tensor) -> float:
+    """Return the errors' part in the KL divergence, up to a factor, given the blocks of the output Hessian."""
+    parts = rows.at_layer(errors).unflatten(1, outputs.shape[:2]).transpose(0, 1)
+    return float((parts @ outputs * parts).sum((0, 2)) @ rows.weights)

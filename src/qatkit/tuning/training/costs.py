@@ -22,14 +22,11 @@ from qatkit.tuning.experts import MOST_BYTES
 from qatkit.tuning.hessian import SIDE, output_blocks
 from qatkit.tuning.logits import chunk_rows
 from qatkit.tuning.training.batch_stream import HELD_EVERY, few_held
-from qatkit.tuning.training.blocks import METRIC_TOKENS
 from qatkit.tuning.training.effort import Effort
 from qatkit.tuning.walker import SAVED_BYTES, EarlyExit, Walker
 
 _TIMED_TOKENS = 512
 _FLOAT = 4  # Bytes.
-_TRAINED_COPIES = 7
-_TRAINED_LOADS = 20  # What a step of a block does to a weight, beside products, in loads of it.
 _TRIANGLE = 0.8  # Of the time of a whole product, for half of a symmetric one and for weighting its rows.
 _RUN_SECONDS = 1e-4  # What a run of the model takes for each block that it passes over.
 # How often the logits are gone through, as a softmax does it, to draw a gradient and to compare two models.
@@ -111,8 +108,8 @@ class TuningCosts:
             # Smoothing makes each weight twice, and the allocator keeps the memory of the first.
             peaks.append(hessians + block + max(block + activations, rounding))
             peaks.append(peaks[0] + 2 * block + activations + kept if work.steps else 0)
-            # Each weight has an offset with its gradient and two moments, and three tensors on the way to its value.
-            peaks.append(_TRAINED_COPIES * block + activations + _FLOAT * self.width**2 if work.passes else 0)
+            # Fitting a block needs its last layer's Hessian three times, and that layer's weight a few times more.
+            peaks.append(block + activations + 3 * rounding if work.steps else 0)
         largest = max(map(self.sizes.__getitem__, self.rounded), default=0)
         return int(max(peaks)), 6 * tokens * self.width + 2 * _FLOAT * work.scored * self.width + largest // 2
 
@@ -120,17 +117,16 @@ class TuningCosts:
         """Return the most bytes that all ranks have in the store at once, and those that stay until the end."""
         codes = sum(self.sizes[name] for name in self.rounded) * 9 // 8
         results = 2 * sum(work.batches) * rank_count() * self.width * (len(self.walker.layers) + 1)
-        lasting = codes * 17 // 16 + bool(work.steps) * codes // 2
-        if not work.passes:
-            return max(codes, results) + codes // 16, lasting
-        lasting += codes + _FLOAT * self.width**2 * len(self.walker.layers) * rank_count()
-        return max(results + codes // 16, lasting + 4 * _FLOAT * sum(work.batches) * rank_count() * self.width), lasting
+        outputs = 2 * math.prod(output_blocks(self.width, work.side)) * len(self.walker.layers)
+        lasting = codes * 17 // 16 + outputs + bool(work.steps) * codes * 5 // 6
+        fitting = lasting + 4 * _FLOAT * sum(work.batches) * rank_count() * self.width if work.steps else 0
+        return max(max(codes, results) + codes // 16 + outputs, fitting), lasting
 
     def seconds_of(self, effort: Effort) -> float:
         """Return the time that an effort takes on batches of a usual size."""
         count = max(2, effort.tokens_for(self.width) // rank_count() // _TIMED_TOKENS)
         steps = min(count, effort.steps_for(self.walker.engine))
-        return self.seconds(Work([_TIMED_TOKENS] * count, 0, steps, SIDE, effort.passes))
+        return self.seconds(Work([_TIMED_TOKENS] * count, 0, steps, SIDE))
 
     def seconds(self, work: Work, blocks_left: float = 1) -> float:
         """Return the time of all that is not text or export. ``blocks_left`` is the share that a stopped run left."""
@@ -153,13 +149,10 @@ class TuningCosts:
         after = (held + work.scored) * score + 16 * stored * rates.load
         training = rates.exact * (3 * forward + 2 * active * rates.backward) + score
         step = tokens / len(work.batches) * training + 8 * stored * rates.load
-        if work.passes:
-            metric = min(tokens, METRIC_TOKENS) * (2 * forward + gradient + active * rates.backward)
-            each = (
-                tokens * (forward + 2 * active * rates.backward)
-                + len(work.batches) * _TRAINED_LOADS * active * rates.load
-            )
-            after += metric + (2 * tokens + 4 * held) * forward + held * score + work.passes * each
+        if work.steps:  # Fitting runs each block three times, and adds up one layer's input Hessian and its errors.
+            widest = sum(max((self.weights.matrix_shape(name)[1] for name in own), default=0) ** 2 for own in layers)
+            sums = (_TRIANGLE * widest + active / 3) * rates.forward
+            after += tokens * (3 * forward + sums) + held * (4 * forward + score) + guided / 2
         return before * (blocks_left == 1) + blocks_left * (tokens * backward + guided) + work.steps * step + after
 
     @functools.cached_property

@@ -1,10 +1,9 @@
 """Tuning a language model without a second copy of it: the rounded weights wait on disk until they prove better.
 
-They are rounded, may train block by block, and then train end to end. There only scales, norms and biases move.
+Training fits them block by block first. Then their codes stay fixed, and scales, norms and biases train end to end.
 """
 
 import contextlib
-import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -28,9 +27,9 @@ from qatkit.tuning.pruning import find_pruned, off_zero
 from qatkit.tuning.rounding.blockwise import BlockwiseRounding, Sharing
 from qatkit.tuning.rounding.language import search_scales
 from qatkit.tuning.training.batch_stream import Batch, BatchStream
-from qatkit.tuning.training.blocks import BlockTraining
+from qatkit.tuning.training.blocks import BlockFitting
 from qatkit.tuning.training.candidate import Candidate, Tensors, TrainingStep, part_of, prefixed
-from qatkit.tuning.training.offsets import Rates, TunedWeights
+from qatkit.tuning.training.offsets import TunedWeights
 from qatkit.tuning.training.optimizer import Optimizer
 from qatkit.tuning.training.scoring import TextScorer
 from qatkit.tuning.training.trainable import is_frozen
@@ -39,8 +38,6 @@ from qatkit.tuning.walker import Walker
 
 _CALIBRATED_BATCHES = 8
 _WRITTEN_ROWS = 4096  # At a time, since a whole table or stack is large in float32.
-_RATES = Rates(scales=0.006)
-_BLOCKS_SHARE = 0.6  # Of the time that is left after rounding, if there is a deadline.
 
 
 class DiskOptions(NamedTuple):
@@ -71,8 +68,7 @@ class OnDisk(Candidate):
     Attributes:
         names: the weights to round.
         present: the present state, or None for the model as it is.
-        passes: how often each block trains on all batches.
-        deadline: when all training is to end. With one, the blocks train for as long as their share of it lasts.
+        trains: whether there will be steps of training, and so the blocks are fitted.
     """
 
     is_slow, teacher_factor = True, 1.2
@@ -83,11 +79,10 @@ class OnDisk(Candidate):
         stream: BatchStream,
         evaluate: Callable[[], float] | None,
         options: DiskOptions,
-        passes: float = 0,
-        deadline: float | None = None,
+        trains: bool = False,
     ) -> None:
         super().__init__(evaluate)
-        self.passes, self.deadline = passes, deadline
+        self.trains = trains
         if (originals := float_weights(engine)) is None:
             raise unknown("finetune", "load the float weights into the model first, or pass that model as teacher=")
         self.engine, self.stream, self.originals, self.options = engine, stream, originals, options
@@ -145,14 +140,13 @@ class OnDisk(Candidate):
         store = self.rounding.store
         rounded = TunedWeights(self.walker, self._float, {name: store for name in self.names if name in store}, {})
         self._before_steps = self._measured(rounded, "rounded")
-        if self.passes:
-            now, vectors = time.monotonic(), [*self._vectors()]
-            deadline = self.deadline and now + _BLOCKS_SHARE * (self.deadline - now)
+        if self.trains:
             with self.engine.running(None), full_precision(), torch.no_grad():
-                blocks = BlockTraining(rounded, self.sample, self._held, vectors, self._work.part("blocks"))
-                trained = blocks.run(self.passes, deadline, self.pruned, between_steps)
-            self._measured(trained, "blocks")
-            self._before_steps = trained if self.losses["blocks"] <= self.losses["rounded"] else rounded
+                fitting = BlockFitting(rounded, self.sample, self._held, self._work.part("fitted"))
+                fitted = fitting.run(store.output_hessian, self.pruned, between_steps)
+            if fitted is not rounded:
+                self._measured(fitted, "fitted")
+                self._before_steps = fitted if self.losses["fitted"] <= self.losses["rounded"] else rounded
 
     def _measured(self, state: TunedWeights, stage: str) -> TunedWeights:
         self.present, self._stage = state, stage
@@ -171,8 +165,7 @@ class OnDisk(Candidate):
     def training(self, steps: int, checks: Collection[int]) -> Iterator[TrainingStep]:
         walker, start = self.walker, self._before_steps
         assert start is not None
-        matrices = [name for layers in walker.layers for name in layers if name in start.rounded]
-        source, optimizer = start.trainable(matrices, [*self._vectors()], _RATES, steps, self.pruned)
+        source, optimizer = start.trainable(self._vectors(), steps, self.pruned)
         self.present, self.optimizer, self._stage = source, optimizer, "distilled"
         for name, offset in self._resumed[0].items():
             source.offsets[name].copy_(offset)

@@ -83,12 +83,11 @@ class Trainer:
         tokens = usual.tokens_for(hidden_size(engine.root)) // rank_count() if by_blocks else 0
         count = 1 if by_blocks and effort else FIRST_BATCHES
         holds_back = on_disk is not None or evaluate is None
-        passes = usual.passes if self.steps else 0
         few = on_disk is not None and not self.steps
         self.stream = BatchStream(engine, batches, holds_back=holds_back, count=count, tokens=tokens, holds_few=few)
         self.candidate: Candidate
         if on_disk is not None:
-            self.candidate = OnDisk(engine, self.stream, score, on_disk, passes, self._deadline)
+            self.candidate = OnDisk(engine, self.stream, score, on_disk, trains=self.steps > 0)
             self.steps = self.candidate.useful_steps(self.steps)
         else:
             round_blocks = functools.partial(_round_blocks, engine, self.stream) if by_blocks else None
