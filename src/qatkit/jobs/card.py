@@ -81,8 +81,10 @@ class Card:
     def figures(self) -> dict[str, dict[str, str]]:
         """Return each stage's scores in print, by their titles. Sizes and times are left out."""
         stages = {stage: score.as_data() for stage, score in self.scorer.figures(self.dataset.scoring).items()}
+        top = {"agreement": ("Same top token", MEASURES["agreement"][1])}
+        measures = MEASURES | top if self.loaded.task.reads == "passages" else MEASURES
         return {
-            stage: {title: form.format(data[key]) for key, (title, form) in MEASURES.items() if data[key] is not None}
+            stage: {title: form.format(data[key]) for key, (title, form) in measures.items() if data[key] is not None}
             for stage, data in stages.items()
         }
 
