@@ -14,15 +14,15 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import watching
-from benchmarks.llama_cpp import THREADS, TOOLS, Bench, kept
+from benchmarks.llama_cpp import CONTEXT, RIVAL, ROWS, THREADS, Bench, kept
 
-RECIPE = "q4_0"
+RECIPE, PLOTTED = "q4_0", f"prose {CONTEXT}"
 CONTENDERS = [
     *(f"{tool}:{effort}" for tool in ("qatkit", "qatkit-data") for effort in ("quick", "standard")),
     *("autoround:0", "autoround:20x2", "autoround:20x2+", "gptq:memoryless_minmax", "gptq:imatrix_mse"),
 ]
 PEERS = {"autoround": "AutoRound", "gptq": "llm-compressor"}
-STYLES = {"qatkit": (TOOLS["qatkit"], "o"), "AutoRound": ("#c2571a", "^"), "llm-compressor": ("#1a7f5a", "D")}
+STYLES = {"qatkit": ("#1f6feb", "o"), "AutoRound": ("#c2571a", "^"), "llm-compressor": ("#1a7f5a", "D")}
 HELP = """qatkit:EFFORT; qatkit-data:EFFORT; gptq:OBSERVER; or autoround:ITERATIONS, then perhaps xROWS for a batch of
 other than 8 rows, and + for its enable_alg_ext. Its own default is autoround:200"""
 
@@ -44,11 +44,11 @@ def write_text(name: str, path: Path) -> None:
 def measure(bench: Bench, contender: str, args: argparse.Namespace) -> dict:
     tool, _, setting = contender.partition(":")
     if tool == "qatkit":
-        return bench.qatkit(RECIPE, setting, ["--effort", setting], again=args.again)
+        return bench.ours(RECIPE, setting, ["--recipe", RECIPE, "--effort", setting], again=args.again)
     text = kept(bench.folder / "text.jsonl", partial(write_text, bench.name))
     if tool == "qatkit-data":  # Without --eval, it would hold some of the text out.
-        options = ["--effort", setting, "--data", text, "--eval", args.wikitext / "validation.txt"]
-        return bench.qatkit(RECIPE, f"{setting} --data", options, again=args.again)
+        options = ["--recipe", RECIPE, "--effort", setting, "--data", text, "--eval", args.wikitext / "validation.txt"]
+        return bench.ours(RECIPE, f"{setting} --data", options, again=args.again)
 
     def write(path: Path) -> dict:
         from transformers.utils import cached_file
@@ -57,20 +57,20 @@ def measure(bench: Bench, contender: str, args: argparse.Namespace) -> dict:
         command = [args.python, "-m", "benchmarks.gguf_peer_tools", tool, setting, *files]
         return watching.watch(command, path.parent, THREADS)[0]
 
-    return bench.measure(RECIPE, PEERS[tool], setting, write, again=args.again)
+    return bench.make(RECIPE, PEERS[tool], setting, write, again=args.again)
 
 
 def plot(rows: list[dict], reference: dict, path: Path) -> None:
     from matplotlib import pyplot
 
     figure, panel = pyplot.subplots(figsize=(7.2, 4.2), layout="constrained")
-    panel.axhline(reference["wikitext"], color=TOOLS["llama-quantize"], linestyle="--", label="llama-quantize")
+    panel.axhline(reference["divergence"][PLOTTED].value, color="#6b7078", linestyle="--", label=RIVAL)
     for tool, (colour, marker) in STYLES.items():
         own = [row for row in rows if row["tool"] == tool]
-        values = ([row[name] for row in own] for name in ("minutes", "wikitext", "wikitext_error"))
-        panel.errorbar(*values, color=colour, marker=marker, linestyle="", label=tool)
+        values = ([row["divergence"][PLOTTED][place] for row in own] for place in (0, 1))
+        panel.errorbar([row["minutes"] for row in own], *values, color=colour, marker=marker, linestyle="", label=tool)
         for row in own:
-            place = row["minutes"], row["wikitext"]
+            place = row["minutes"], row["divergence"][PLOTTED].value
             panel.annotate(row["setting"], place, (6, 4), textcoords="offset points", color=colour, fontsize=8)
     panel.margins(0.15)
     panel.set(title=f"{reference['model']}, {RECIPE}", xlabel="minutes", ylabel="KL divergence on WikiText-2")
@@ -83,23 +83,21 @@ def plot(rows: list[dict], reference: dict, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wikitext", type=Path, required=True, help="a folder with validation.txt and test.txt")
-    parser.add_argument("--sst2", type=Path, required=True, help="a folder with validation.tsv")
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--python", type=Path, required=True, help="that of an environment with the gguf-peers group")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama")
     parser.add_argument("--contenders", nargs="*", default=CONTENDERS, help=HELP)
     parser.add_argument("--again", action="store_true", help="also run those that have a result")
+    parser.set_defaults(texts=["prose", "code"], lengths=[CONTEXT], rows=ROWS)
     args = parser.parse_args()
     if unknown := [
         each for each in args.contenders if each.rpartition(":")[0] not in ("qatkit", "qatkit-data", *PEERS)
     ]:
         parser.error(f"{unknown[0]} is no contender")
     bench = Bench(args.model, args)
-    bench.show(reference := bench.reference(RECIPE))
-    for contender in args.contenders:
-        bench.show(measure(bench, contender, args))
-    rows = [row for row in bench.rows() if (row["model"], row["recipe"]) == (reference["model"], RECIPE)]
-    plot([row for row in rows if "=" not in row.get("setting", "")], reference, args.output / "peers.png")
+    rows = [bench.reference(RECIPE), *(measure(bench, contender, args) for contender in args.contenders)]
+    bench.score(rows)
+    plot([row for row in rows if "minutes" in row], rows[0], args.output / "peers.png")
 
 
 if __name__ == "__main__":
