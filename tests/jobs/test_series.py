@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def tensors(path):
 
 @pytest.mark.slow
 def test_each_file_is_that_of_a_run_alone_and_the_shared_work_is_done_once(command, calls):
-    status, result, err = command(*SEVERAL, "f16,q4_0,Q8_0", "--json")
+    status, result, err = command(*SEVERAL, "f16,Q8_0,q4_0", "--json")
     assert status == 0 and err.count("Expecting") == 1 and "warning" not in err, err
     assert [data["output"] for data in result["outputs"]] == ["q4_0.gguf", "Q8_0.gguf", "f16.gguf"]
     together = calls.copy()
@@ -69,8 +70,8 @@ def test_a_recipe_that_trains_shares_the_hessians_of_one_that_does_not(command, 
     pytest.importorskip("mlx_lm")
     given = "-o", "{recipe}", "--target", "mlx", "--recipe", "w8,w3", "--max-length", 32, "--json"
     status, result, err = command("quantize", "tiny", *given)
-    assert status == 0 and [data["steps"] for data in result["outputs"]] == [0, 16], err
-    assert calls["of_next_block"] == 2 and Path("w3/config.json").exists()
+    assert status == 0 and [data["steps"] for data in result["outputs"]] == [16, 0], err
+    assert calls["of_next_block"] == 2 and Path("w8/config.json").exists()
 
 
 @pytest.mark.slow
@@ -111,6 +112,20 @@ def test_other_models_run_in_turn_and_a_ruined_one_stops_no_other(command, colou
     assert status == 3 and "error: int8 is ruined" in err and "Wrote w8.onnx" in out and Path("int8.onnx").exists()
 
 
+@pytest.mark.slow
+def test_one_model_is_alive_at_a_time(command, monkeypatch):
+    """Its tuned weights and its scales take disk and memory."""
+    models, alive = [], []
+
+    def noting(self, loaded, *given, real=Output.export):
+        alive.append(sum(model() is not None for model in models))
+        models.append(weakref.ref(loaded.model.lm_head.weight))
+        return real(self, loaded, *given)
+
+    monkeypatch.setattr(Output, "export", noting)
+    assert command(*SEVERAL, "q4_0,q8_0")[0] == 0 and alive == [0, 0]
+
+
 def test_a_dry_run_covers_all(command):
     one, three = (command(*SEVERAL, names, "--dry-run", "--json")[1]["estimate"] for names in ("q4_0", "q4_0,q8_0,f16"))
     assert three["disk"] > one["disk"] + 300_000 and os.listdir() == ["tiny"]
@@ -141,7 +156,7 @@ def test_all_outputs_are_checked_before_any_work(command, arguments, said):
 
 def test_a_recipes_file_may_have_a_comma_in_its_name(tmp_path):
     Recipe.named("q4_0").save(file := tmp_path / "a,b.toml")
-    for recipe, names in ((f"{file}", ["a,b"]), (f"q8_0, {file},q5_0", ["q8_0", "a,b", "q5_0"])):
+    for recipe, names in ((f"{file}", ["a,b"]), (f"q8_0, {file},q5_0", ["a,b", "q5_0", "q8_0"])):
         options = Options(model="tiny", output=tmp_path / "{recipe}.gguf", recipe=recipe)
         assert [settings.output.stem for settings in series.Series(options, print).outputs] == names
 

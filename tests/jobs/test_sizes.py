@@ -9,12 +9,18 @@ import pytest
 import torch
 
 from qatkit.deploy.runtimes.llama_cpp import library
-from qatkit.jobs import estimate, sizing, training
+from qatkit.jobs import estimate, training
+from qatkit.jobs.planning import sizing
+from qatkit.jobs.scoring.next_tokens import NextTokenScorer
 from qatkit.tuning import generation
 from qatkit.tuning.allocation.damage import TunedDamage
 from qatkit.tuning.training.effort import EFFORTS
 from qatkit.tuning.training.trainer import Trainer
+from qatkit.tuning.walker import token_ids
+from tests.deploy.test_gguf_embedders import list_modules, saved
 from tests.families import FAMILIES
+from tests.jobs.test_checkpoints import compressed, shipped
+from tests.jobs.test_kept_codes import MXFP4, mxfp4, small_fp8
 from tests.language_models import build
 
 QUICK = ("--effort", "quick", "--max-length", 32, "--json")
@@ -79,6 +85,53 @@ def test_a_whole_folder_fits(command, tmp_path, target, family, runtime):
     status, result, err = command("quantize", *given, "--size", size, *QUICK)
     assert status == 0 and result["verified"] and len(result["mix"]["types"]) > 1, err
     assert 0.95 * size < bytes_in("out") <= size
+
+
+@pytest.mark.slow
+def test_a_template_data_and_a_report(command, monkeypatch):
+    assert command("quantize", "tiny", "-o", "float.gguf", "--recipe", "bf16")[0] == 0
+    Path("text.txt").write_text("\n".join(f"the cat {n} sat on a mat, and {n * n} dogs ran." for n in range(60)))
+    measured, scored = (
+        noting(monkeypatch, TunedDamage, "measure"),
+        noting(monkeypatch, NextTokenScorer, "before_tuning"),
+    )
+    given = "-o", "x-{size}.gguf", "--report", "{recipe}.html", "--template", "float.gguf", "--data", "text.txt"
+    status, result, err = command("quantize", "tiny", *given, "--size", "380 kB", *QUICK)
+    assert status == 0 and 360_000 < bytes_in("x-380kB.gguf") <= 380_000, err
+    assert result["report"] == f"{result['recipe']}.html" and Path(result["report"]).exists()
+    rows = {tuple(row) for batch in measured[0][0][1] for row in token_ids(batch).tolist()}
+    assert rows and rows.isdisjoint(tuple(sample.tokens) for sample in scored[0][0][1].samples)
+
+
+@pytest.mark.slow
+def test_an_embedder_needs_data(command):
+    saved(Path("bert"), "Bert")
+    list_modules(Path("bert"), pooling_mode="lasttoken", dense=True)
+    Path("text.txt").write_text("\n".join(f"the cat {n} sat on a mat, and {n * n} dogs ran." for n in range(40)))
+    given = "bert", "-o", "out", "--target", "vllm"
+    assert "--size needs --data" in command("quantize", *given, "--size", "1GB")[2]
+    size = least_size(command, *given, "--data", "text.txt") + 100_000
+    status, result, err = command("quantize", *given, "--data", "text.txt", "--size", size, *QUICK)
+    assert status == 0 and bytes_in("out") <= size and {"int4", "int8"} <= {*result["mix"]["types"]}, err
+
+
+@pytest.mark.slow
+def test_a_checkpoints_own_codes_stay_if_they_fit(command):
+    shipped(Path("model"), "gpt_oss", mxfp4, MXFP4)
+    least = least_size(command, "model", "-o", "x.gguf")
+    status, result, err = command("quantize", "model", "-o", "{size}.gguf", "--size", f"{least + 200_000},1GB", *QUICK)
+    small, large = result["outputs"]
+    assert status in (0, 3) and len(small["kept_layers"]) < len(large["kept_layers"]) == 4, err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["vllm", "mlx"])
+def test_a_widened_checkpoint_counts_in_the_type_that_is_written(command, target):
+    pytest.importorskip({"vllm": "compressed_tensors", "mlx": "mlx_lm"}[target])
+    shipped(Path("model"), "qwen2", small_fp8((1, 0), "_scale"), compressed("float-quantized"))
+    least = least_size(command, *(given := ("model", "-o", "out", "--target", target)))
+    status, _, err = command("quantize", *given, "--size", least, *QUICK)
+    assert status in (0, 3) and least - 60_000 < bytes_in("out") <= least, err
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from qatkit.run.engine import engine_of
 from qatkit.tuning import sensitivity
 from qatkit.tuning.allocation import knapsack
 from tests import language_models
+from tests.families import FAMILIES
 from tests.mobile import Detector, pictures
 from tests.support import assert_same_state, calibrated, snapshot
 
@@ -233,3 +234,12 @@ def test_a_language_models_size_holds_for_its_folder_and_goes_to_the_broken_laye
     assert size - 60_000 < result.size <= size
     assert bits["v_proj"] == 8 and 4 in bits.values()
     assert target != "vllm" or bits["q_proj"] == bits["k_proj"] == 8
+
+
+@pytest.mark.slow
+def test_a_table_without_a_hessian_is_not_starved(tmp_path):
+    model, data = FAMILIES["gemma4_text"](tmp_path), language_models.batches(3)
+    qatkit.prepare(model, data[0], "q8_0")
+    size = sum(p.numel() for name, p in model.named_parameters() if "qatkit" not in name) * 7 // 8
+    types = {rule.pattern: rule.weight.type for rule in qatkit.choose_bits(model, data, size=f"{size}B")}
+    assert types["model.embed_tokens_per_layer"] not in ("q2_k", "q3_k") and len({*types.values()}) > 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 import shutil
@@ -12,17 +13,16 @@ from typing import Any, NamedTuple
 import torch
 
 from qatkit.deploy.costs import export_costs
-from qatkit.jobs import sizing
 from qatkit.jobs.settings import Settings
-from qatkit.run.engine import engine_of
+from qatkit.run.engine import Engine
 from qatkit.support import scratch
-from qatkit.support.collectives import from_all_ranks
+from qatkit.support.collectives import from_all_ranks, rank_count
 from qatkit.support.errors import QuantizationError
 from qatkit.support.sizes import rough_bytes
 from qatkit.tuning import generation
 from qatkit.tuning.hessian import SIDE
 from qatkit.tuning.training.costs import TuningCosts, Work
-from qatkit.tuning.training.effort import Effort, effort_within
+from qatkit.tuning.training.effort import EFFORTS, Effort, effort_within
 from qatkit.tuning.walker import Walker
 
 # Where memory is short, text is generated in rows no longer than this, and output Hessians have blocks no larger.
@@ -31,6 +31,7 @@ _LATER_BYTES = 300e6  # Compiled kernels, pools and the allocator's slack, which
 _RUNTIME_SLOWNESS = 4  # A runtime's products, against PyTorch's. That varies widely with how it was built.
 _COLD = 1.25  # What is timed finds its data in the caches, and its pages mapped. The real work does not.
 _EXPORT_SECONDS = 5  # For the tokenizer, and to start the runtime's programs.
+_FEWEST_BATCHES = 3  # To choose types on, for each rank. One in three only judges.
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -86,18 +87,17 @@ class Estimate(NamedTuple):
 class RunCosts:
     """What the outputs of one run take together. All ranks call each method, and get the same."""
 
-    def __init__(self, models: list[Any], device: torch.device, done: Path | None) -> None:
-        """Take a prepared model for each output, and the folder with the work of a stopped run."""
-        self.model, self.device, self.done = models[0], device, done
-        self.engines, self.exports = [*map(engine_of, models)], [*map(export_costs, models)]
+    def __init__(self, engines: list[Engine], device: torch.device, done: Path | None) -> None:
+        """Take that of a prepared model for each output, and the folder with the work of a stopped run."""
+        self.engines, self.device, self.done = engines, device, done
+        self.model, self.exports = engines[0].root, [export_costs(engine.root) for engine in engines]
         self.tunings = [TuningCosts(Walker(e, device=device)) for e in self.engines if e.quantizers]
 
     def steps(self, settings: Settings) -> list[int]:
         """Return those of each output that is tuned."""
-        own = (settings.effort_row.steps_for(tuning.walker.engine) for tuning in self.tunings)
-        return [
-            min(steps, settings.steps or 0) if "steps" not in settings.given else settings.steps or 0 for steps in own
-        ]
+        if "steps" in settings.given:
+            return [settings.steps or 0] * len(self.tunings)
+        return [settings.effort_row.steps_for(tuning.walker.engine) for tuning in self.tunings]
 
     def estimate(self, settings: Settings, text: Text | None, spent: float) -> Estimate:
         """Return what the run takes, or raise if it can't fit.
@@ -111,13 +111,8 @@ class RunCosts:
         process, ranks = psutil.Process(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         used = process.memory_info().rss - getattr(process.memory_info(), "shared", 0)
         limit = settings.memory or min(from_all_ranks(ranks * used + _free_memory()))
-        model, exports, device, done, is_cpu = (
-            self.model,
-            self.exports,
-            self.device,
-            self.done,
-            self.device.type != "cuda",
-        )
+        model, exports, device, done = self.model, self.exports, self.device, self.done
+        is_cpu = device.type != "cuda"
         gpu_limit = 0 if is_cpu else min(from_all_ranks(torch.cuda.mem_get_info(device)[0]))
         base, timing = max(from_all_ranks(used)) + _LATER_BYTES, max(export.timing_memory for export in exports)
         written = sum(export.size for export in exports) + max(export.disk - export.size for export in exports)
@@ -126,8 +121,7 @@ class RunCosts:
             works, writing, on_device, on_cpu, disk = [], generation.Cost(0, 0, 0), 0, 0, written
             if text is not None:
                 batches = text.batches or [a * b for a, b in generation.batch_shapes(model, text.tokens, length)]
-                steps, passes = [min(own, len(batches)) for own in self.steps(settings)], settings.effort_row.passes
-                works = [Work(batches, text.scored, own, side, passes * bool(own)) for own in steps]
+                works = [Work(batches, text.scored, min(steps, len(batches)), side) for steps in self.steps(settings)]
                 if text.batches is None and done is None:
                     writing = generation.estimate(model, text.tokens + text.scored, device, length)
                 on_device, on_cpu = self.tunings[0].memory(max(works, key=lambda work: work.steps))
@@ -177,11 +171,16 @@ class RunCosts:
 
         return effort_within(min(from_all_ranks(seconds)), needs)
 
+    def close(self) -> None:
+        """Let go of the models. The timings are cached for the whole process, and would keep them alive."""
+        for tuning in self.tunings:
+            del tuning.walker, tuning.weights
+
     def _seconds(self, index: int, work: Work) -> tuple[float, float]:
         """Return the time to tune an output and to export it. Only the first needs the Hessians."""
         tuning, export, rates = self.tunings[index], self.exports[index], self.tunings[0].rates
         if index:
-            untrained = work._replace(steps=0, passes=0)
+            untrained = work._replace(steps=0)
             training = tuning.seconds(work, 0) - tuning.seconds(untrained, 0)
             seconds = tuning.seconds(untrained._replace(batches=work.batches[:1])) + training
         else:
@@ -193,7 +192,13 @@ class RunCosts:
     def _choosing_seconds(self, work: Work) -> float:
         """Choosing the types takes about as long as rounding with the Hessians of its batches."""
         tuning = self.tunings[0]
-        return tuning.seconds(Work(work.batches[: sizing.batch_count(work.batches, tuning.width)], 0, 0, work.side))
+        return tuning.seconds(Work(work.batches[: choosing_batches(work.batches, tuning.width)], 0, 0, work.side))
+
+
+def choosing_batches(sizes: list[int], width: int) -> int:
+    """Return on how many of a rank's batches, which have so many tokens, the types for a size are chosen."""
+    tokens = max(EFFORTS["quick"].tokens, EFFORTS["quick"].tokens_for(width)) / rank_count()
+    return max(_FEWEST_BATCHES, 1 + sum(total < tokens for total in itertools.accumulate(sizes)))
 
 
 def _require_memory(found: Estimate, settings: Settings, limit: float, gpu_limit: int) -> None:

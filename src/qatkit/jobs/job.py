@@ -1,18 +1,17 @@
 """The pipeline behind ``qatkit quantize``, for every kind of model: load, read, tune, write and score."""
 
-import dataclasses
+import functools
 import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 import qatkit
-from qatkit.deploy.labels import label_of
 from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.deploy.verify.tokens import check_tokenizer
-from qatkit.jobs import devices, loading, shortages, sizing, training
+from qatkit.jobs import devices, loading, shortages, training
 from qatkit.jobs.checkpoint import model_digest, recipe_for
 from qatkit.jobs.dataset import (
     CALIBRATION_BATCHES,
@@ -21,35 +20,29 @@ from qatkit.jobs.dataset import (
     built_in,
     built_in_dataset,
     generate_dataset,
-    generated_tokens,
     read_dataset,
-    tuning_tokens,
 )
-from qatkit.jobs.estimate import Estimate, RunCosts, Text
+from qatkit.jobs.estimate import Estimate
 from qatkit.jobs.options import Options
 from qatkit.jobs.output import Output
+from qatkit.jobs.planning import sizing
+from qatkit.jobs.planning.planner import Planner
 from qatkit.jobs.scoring import quality, speed
 from qatkit.jobs.scoring.comparison import FileScorer
 from qatkit.jobs.scoring.encoders import EncoderScorer
 from qatkit.jobs.scoring.next_tokens import NextTokenScorer, SizeScorer
 from qatkit.jobs.scoring.scorer import Score, Scorer
 from qatkit.jobs.series import Series
-from qatkit.jobs.settings import Settings
 from qatkit.jobs.tasks import Task, has_towers
 from qatkit.models import shipped
 from qatkit.models.encoders import SentenceEncoder
-from qatkit.passes.recipe import Rule, as_data
-from qatkit.run.attachment import detach
 from qatkit.run.engine import engine_of, find_engine
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.printing import counted
 from qatkit.targets import TARGETS
-from qatkit.targets.gguf.template import template_of
 from qatkit.targets.matching import require_config
-from qatkit.tuning.allocation.stand_ins import float_stand_in, rules_from, without_warnings
 from qatkit.tuning.logits import why_not_blockwise
 from qatkit.tuning.rounding.blockwise import Sharing
-from qatkit.tuning.training.effort import EFFORTS, Effort
 from qatkit.tuning.training.on_disk import DiskOptions
 
 _REPORTED_BATCHES = 2
@@ -112,8 +105,6 @@ class Job:
         self.process, self.checkpoint, self.device = series.process, series.checkpoint, series.device
         self.target, self.output = TARGETS[self.settings.target], Output(self.settings)
         self.is_first, self._started = index == series.first, time.monotonic()
-        self.sizing: sizing.Sizing | None = None
-        self.models: list[Any] = []  # The first job has a prepared one for its own output and for each later one.
 
     def run(self) -> Results | None:
         self._load()
@@ -226,8 +217,9 @@ class Job:
         is_large = self.target.is_for_language_models
         self.example = example = self.loaded.encode([(_EXAMPLE_TEXT,)]) if is_large else self.dataset.example
         self.process.on_first(lambda: self.scorer.before_preparing(example, self.output.staged_path))
-        self.recipe = recipe = recipe_for(settings, checkpoint, model, example)
-        qatkit.prepare(model, example, recipe, target=self.target.name, skip=self.skip, template=settings.template)
+        given = {"example_inputs": example, "recipe": recipe_for(settings, checkpoint, model, example)}
+        prepare = functools.partial(qatkit.prepare, **given, target=self.target.name, skip=self.skip)
+        prepare(model, template=settings.template)
         checkpoint.require({"--template": engine_of(model).plan.request.get("template")}, shown=False)
         if settings.template is not None:  # Only the prepared model knows the template, whose tokenizer is kept.
             check_tokenizer(self.target, model, self.loaded.preprocessor)
@@ -241,116 +233,39 @@ class Job:
         if is_large and not settings.is_float and (reason := why_not_blockwise(engine_of(model))):
             raise QuantizationError(f"{settings.model} can't be tuned, since {reason}")
         if is_large:
-            self._plan()
+            self.planner = Planner(self.series, self.index, self.loaded, example, prepare)
         if settings.is_float:
             return
+        if is_large:
+            self.settings = self.planner.with_effort(settings, writes_text=self.writes_text)
         checkpoint.reserve = sum(parameter.nbytes for parameter in model.parameters())
         # Only static ranges need a large model on the device whole.
         if not is_large or (engine_of(model).activations() and devices.has_room(self.device, checkpoint.reserve)):
             model.to(self.device)
 
-    def _plan(self) -> None:
-        """Decide on a language model's effort and steps. The text is that of the output with the most steps."""
-        settings, checkpoint, outputs = self.settings, self.checkpoint, self.series.outputs[self.index :]
-        if self.is_first:
-            if settings.size is None:
-                self.models = [self.model, *(self._stand_in(each.loaded_recipe) for each in outputs[1:])]
-            else:
-                self.sizing = sizing.Sizing(self.loaded, self.example, self.series.outputs, self.device)
-                self.models = [self._stand_in(self.recipe, rules) for rules in self.sizing.guessed()[self.index :]]
-            done = checkpoint.folder if checkpoint.state is not None and checkpoint.folder.is_dir() else None
-            self.costs = RunCosts(self.models, self.device, done)
-        if settings.is_float:
-            return
-        if minutes := settings.minutes:
-            left = self.series.started + 60 * minutes - time.monotonic()
-            fitted = checkpoint.once("effort", lambda: self.costs.effort_within(left, settings, self._planned_text))
-            self.settings = settings = dataclasses.replace(settings, fitted=Effort(*fitted))
-        # A stopped run keeps its own steps, although this release may have another default.
-        steps = checkpoint.once("--steps", lambda: max(map(settings.effort_row.steps_for, self.costs.engines)))
-        self.settings = dataclasses.replace(settings, steps=steps)
-
-    def _stand_in(self, recipe: Any, rules: Sequence[Rule] = ()) -> Any:
-        """Return a prepared copy of the float model that shares its parameters."""
-        with without_warnings():  # Each output gives its own, in its turn.
-            return self._prepared(float_stand_in(self.model), recipe, rules, template_of(self.model))
-
-    def _prepared(self, model: Any, recipe: Any, rules: Sequence[Rule], template: Any) -> Any:
-        target = self.target.name
-        return qatkit.prepare(
-            model, self.example, recipe, target=target, skip=self.skip, rules=rules, template=template
-        )
-
-    def _planned_text(self, settings: Settings) -> Text:
-        """Return this rank's text as it will be written or, if there is enough of it, read."""
-        loaded, count = self.loaded, self.process.ranks
-        given = (settings.eval_samples or 0) * loaded.tokens // count
-        if self.writes_text:
-            tokens, _, scored = generated_tokens(loaded, settings, count)
-            return Text(None, tokens, scored or given)
-        tokens, batch = tuning_tokens(loaded, settings) // count, (settings.batch_size or 1) * loaded.tokens
-        return Text([batch] * -(-tokens // batch), tokens, given)
-
     def _estimate(self) -> None:
-        """Say what the run will take, and refuse it if that can't fit."""
-        settings, checkpoint, series, text = self.settings, self.checkpoint, self.series, None
-        if self.is_first:
-            if self.writes_text and not settings.is_float:
-                amounts = generated_tokens(self.loaded, settings, self.process.ranks)
-                checkpoint.require({"--max-length or --eval-samples": amounts}, shown=False)
-                text = self._planned_text(settings)
-            elif not settings.is_float:
-                sizes = [batch["input_ids"].numel() for batch in self.dataset.training]
-                scored = sum(batch["input_ids"].numel() for batch in self.dataset.scoring)
-                text = Text(sizes, sum(sizes), scored // self.process.ranks)
-            series.estimate = self.costs.estimate(settings, text, time.monotonic() - series.started)
-            self.say(str(series.estimate))
-            is_least = settings.effort_row.tokens <= EFFORTS["quick"].tokens
-            if settings.minutes and is_least and series.estimate.seconds > 60 * settings.minutes:
-                warn(
-                    f"the run will take longer than --minutes {settings.minutes:g}, although it tunes on the least text"
-                )
-            del self.costs
-        assert series.estimate is not None
-        self.scorer.can_time, checkpoint.reserve = series.estimate.can_time, 0
-
-    def _choose_types(self, side: int) -> None:
-        """Prepare the model again, with the rules for its size. The first job chooses those of all outputs."""
-        checkpoint, chooser, template = self.checkpoint, self.sizing, template_of(self.model)
-
-        def measured() -> Any:
-            assert chooser is not None
-            self.say("Choosing the types")
-            return as_data(chooser.measured(self.dataset.training, side))
-
-        rules = [*map(rules_from, checkpoint.once("rules", measured))]
-        later = [self._stand_in(self.recipe, own) for own in rules[self.index + 1 :]] if self.is_first else []
-        detach(engine_of(self.model))
-        self.sizing, self.models = None, [self._prepared(self.model, self.recipe, rules[self.index], template), *later]
-        if self.is_first:
-            self.series.name(checkpoint.once("labels", lambda: [*map(label_of, self.models)]))
-        named = self.series.outputs[self.index]
-        self.settings = dataclasses.replace(self.settings, output=named.output, report=named.report)
-        self.output = Output(self.settings)
+        is_unwritten = self.writes_text and not self.settings.is_float
+        estimate = self.planner.estimate(self.settings, None if is_unwritten else self.dataset)
+        self.scorer.can_time, self.checkpoint.reserve = estimate.can_time, 0
 
     def _disk_options(self, estimate: Estimate) -> DiskOptions:
         """Get a language model's text, types and own steps, and return how it is tuned."""
-        checkpoint, process = self.checkpoint, self.process
+        checkpoint, process, planner = self.checkpoint, self.process, self.planner
+        del self.planner  # Its stand-ins have scales of their own.
         shared, self.scorer.store = self.series.stores(self.index)
         if self.writes_text:
             self.dataset = generate_dataset(self.loaded, self.settings, process, shared, estimate.length)
         if self.settings.size is not None:
             process.on_first(checkpoint.write_early)
-            self._choose_types(estimate.side)
-        settings, engines = self.settings, [engine for engine in map(engine_of, self.models) if engine.quantizers]
-        if "steps" not in settings.given and (settings.size or not self.series.is_one):
-            self.settings = dataclasses.replace(settings, steps=settings.effort_row.steps_for(engine_of(self.model)))
-            checkpoint.once("holds few", lambda: not all(map(settings.effort_row.steps_for, engines)))
+            self.settings = planner.choose_types(self.settings, self.dataset.training, estimate.side)
+            self.output = Output(self.settings)
+        self.settings = planner.with_own_steps(self.settings)
         process.on_first(checkpoint.write_early)
-        self.models, sharing = [], None if self.series.is_one else Sharing(shared, engines[1:])
+        later = [engine for engine in planner.engines[1:] if engine.quantizers]
+        sharing = None if self.series.is_one else Sharing(shared, later)
         # All of the weights are rounded, whichever of them the model's loader has frozen.
         options = DiskOptions(self.device, self.scorer.store, estimate.side, frozen_stay=False, sharing=sharing)
-        return options._replace(remembers=settings.report is not None, writes=process.rank == 0)
+        return options._replace(remembers=self.settings.report is not None, writes=process.rank == 0)
 
     def _tune(self) -> int:
         """Calibrate, round and train. Return how many steps were taken."""

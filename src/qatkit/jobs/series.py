@@ -13,23 +13,26 @@ from typing import Any
 
 from torch import Tensor
 
+from qatkit.formats.format import resolve
 from qatkit.jobs import devices, ranks, training
 from qatkit.jobs.checkpoint import resumable
 from qatkit.jobs.estimate import Estimate
 from qatkit.jobs.options import Options
 from qatkit.jobs.output import Output
 from qatkit.jobs.settings import Settings, settle
-from qatkit.passes.recipe import RECIPES
+from qatkit.passes.recipe import RECIPES, as_recipe
 from qatkit.support import scratch
 from qatkit.support.errors import QuantizationError
 from qatkit.support.store import Store, Tensors
+from qatkit.targets import TARGETS
 
 _RECIPE, _SIZE = "{recipe}", "{size}"
+_FLOAT_BITS = 16
 _OF_FLOAT_MODEL = ("targets", "float")  # The groups of a ``TextScorer`` that no recipe changes.
 
 
 class Series:
-    """The outputs are made in turn. Those that quantize nothing come last.
+    """The outputs are made in turn, a language model's coarsest first.
 
     Attributes:
         outputs: the settings of each. Where a name has to tell the types of a size, it has that size until ``name``.
@@ -41,7 +44,7 @@ class Series:
         """Raise if anything is wrong with any of the outputs."""
         self.say, self.started, each = say, time.monotonic(), _for_each_output(options)
         with warnings.catch_warnings(action="ignore") if len(each) > 1 else contextlib.nullcontext():
-            settled = sorted(((settle(_named(own)), own) for own in each), key=lambda pair: pair[0].is_float)
+            settled = sorted(((settle(_named(own)), own) for own in each), key=lambda pair: _turn(pair[0]))
         self.outputs, self._options = [settings for settings, _ in settled], [own for _, own in settled]
         _check_together(self.outputs)
         self.is_one, self.device, self.stop = len(each) == 1, devices.choose(options.device), training.StopSignals()
@@ -164,6 +167,14 @@ def _named(options: Options, label: str | None = None) -> Options:
 
 def _in_name(size: str | None) -> str:
     return (size or "").replace(" ", "")
+
+
+def _turn(settings: Settings) -> tuple[bool, int]:
+    """The changes of channels that all outputs share are chosen for the first, and matter most with the fewest bits."""
+    if not TARGETS[settings.target].is_for_language_models:
+        return False, 0
+    weight = None if settings.loaded_recipe is None else as_recipe(settings.loaded_recipe).weight
+    return settings.is_float, settings.most_bytes or (resolve(weight, "weight").bits if weight else _FLOAT_BITS)
 
 
 def _check_together(outputs: list[Settings]) -> None:

@@ -86,8 +86,8 @@ def train(
         checkpoint.require_tensors(named_tensors(model))
     steps = 0 if holds_few else settings.steps
     tuning = Trainer(model, batches, steps=steps, effort=settings.effort_row, minutes=minutes, on_disk=on_disk)
-    if holds_few and settings.steps:
-        tuning.steps = tuning.candidate.useful_steps(settings.steps)
+    if holds_few and settings.steps and isinstance(candidate := tuning.candidate, OnDisk):
+        tuning.steps, candidate.trains = candidate.useful_steps(settings.steps), True
     saved_at = time.monotonic()
 
     def on_any_rank(*conditions: bool) -> list[int]:

@@ -30,6 +30,7 @@ __all__ = [
     "generate_dataset",
     "generated_tokens",
     "read_dataset",
+    "tuning_tokens",
 ]
 
 CALIBRATION_BATCHES = 8

@@ -1,6 +1,8 @@
 """The two ways to learn what an allocation costs in error and in bytes: by trying it, or by an estimate."""
 
 import functools
+import itertools
+import statistics
 from typing import Protocol, cast
 
 import torch
@@ -90,26 +92,29 @@ class EstimatedCosts:
         """Measure on these batches, or else on the stand-ins', with output Hessians in blocks of this ``side``."""
         # A tied weight counts once, as its Hessian covers both of its uses.
         groups = [({self._names[self._weight(node)]: node for node in nodes}, own) for nodes, own in self.space.groups]
+        weights = self.walker.weights
+        known = {weights.embedding, weights.head}.union(*self.walker.layers)
+        measured = [len(options) > 1 and known.issuperset(uses) for uses, options in groups]
         formats = {
             name: [option.formats[node] for option in options if not option.is_kept]
-            for uses, options in groups
+            for uses, options in itertools.compress(groups, measured)
             for name, node in uses.items()
-            if len(options) > 1
         }
         costs = TunedDamage(self.walker, formats).measure(batches or self.stand_ins.batches, side) if formats else {}
-        return [
-            [
-                0 if o.is_kept or len(options) == 1 else sum(costs[name][i] for name in uses)
-                for i, o in enumerate(options)
-            ]
-            for uses, options in groups
-        ]
+        found = {
+            place: [0 if o.is_kept else sum(costs[name][index] for name in uses) for index, o in enumerate(options)]
+            for place, (uses, options) in itertools.compress(enumerate(groups), measured)
+        }
+        # A weight without a Hessian, such as Gemma 4's table for each block, counts as a usual one of its size.
+        guessed = self.guessed_damage()
+        usual = statistics.median([row[0] / guessed[place][0] for place, row in found.items()] or [1])
+        return [found.get(place) or [usual * cost for cost in row] for place, row in enumerate(guessed)]
 
     def guessed_damage(self) -> list[list[float]]:
         """Return what it would be if all weights were alike. That reads none of them."""
         counts = (sum(weight.numel() for weight in set(map(self._weight, nodes))) for nodes, _ in self.space.groups)
         pairs = zip(counts, self.space.groups, strict=True)
-        return [[count * 4.0 ** (-8 * option.size / count) for option in group.options] for count, group in pairs]
+        return [[0 if o.is_kept else count * 4 ** (-8 * o.size / count) for o in own] for count, (_, own) in pairs]
 
     def overhead(self, allocation: Allocation) -> int:
         return self._other_bytes
@@ -128,7 +133,10 @@ class EstimatedCosts:
         entries = [bias[:0] for bias in biases]
         writer = writer_of(self.stand_ins.target)
         assert isinstance(writer, WeightWriter)
-        return writer.most_other_bytes(root, [*quantized], [*floats, *entries])
+        weights, narrows = self.walker.weights, self.stand_ins.is_widened and not self.stand_ins.target.ggml
+        tables = floats & {weights.parameters.get(name) for name in (weights.embedding, weights.head) if narrows}
+        narrowed = sum(table.nbytes - 2 * table.numel() for table in tables)
+        return writer.most_other_bytes(root, [*quantized], [*floats, *entries]) - narrowed
 
     def _weight(self, node: Node) -> nn.Parameter:
         root = self.stand_ins.root

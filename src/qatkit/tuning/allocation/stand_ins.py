@@ -1,6 +1,7 @@
 """Preparing stand-ins for a user's model, to try rules on while the model itself stays untouched."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from qatkit.formats.format import Format
+from qatkit.models.shipped import shipped_of
 from qatkit.passes.graph import capture
 from qatkit.passes.pipeline import prepare
 from qatkit.passes.policy import Policy, joined_layers
@@ -47,6 +49,9 @@ class StandIns:
         self._skipped = [Rule(pattern, weight=None, activation=None) for pattern in request["skip"]]
         self._template: Any = template_of(self.root)
         self.target = self.target if self._template is None else llama_cpp.with_template(self._template)
+        # The command widens a checkpoint in FP8 to hold its exact values, and narrows it again before the export.
+        self.is_widened = (shipped := shipped_of(self.root)) is not None and shipped.dtype.itemsize == 2
+        self.target = dataclasses.replace(self.target, scales_like_model=False) if self.is_widened else self.target
         model = float_stand_in(self.root)
         self.nodes = capture(model, self.example).nodes
         self.policy = Policy(self.recipe, self.target, self.all_rules([]), model=model)

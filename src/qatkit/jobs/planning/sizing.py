@@ -1,8 +1,6 @@
 """``--size``: the types with the least divergence that fit. All sizes of a run share one measurement."""
 
-import itertools
 import math
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,12 +11,13 @@ from torch import nn
 from qatkit.deploy import labels
 from qatkit.deploy.writers.compressed import carried
 from qatkit.jobs.dataset import Batches
+from qatkit.jobs.estimate import choosing_batches
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.settings import Settings
 from qatkit.passes.recipe import Rule
 from qatkit.run.engine import engine_of
 from qatkit.support import files
-from qatkit.support.collectives import from_all_ranks, rank_count
+from qatkit.support.collectives import from_all_ranks
 from qatkit.support.errors import QuantizationError
 from qatkit.support.torch_internals import full_precision
 from qatkit.targets import generating
@@ -28,9 +27,8 @@ from qatkit.tuning.allocation.costs import EstimatedCosts
 from qatkit.tuning.allocation.search import within_sizes
 from qatkit.tuning.allocation.stand_ins import StandIns, without_warnings
 from qatkit.tuning.batches import first_batches, inputs_of
-from qatkit.tuning.training.effort import EFFORTS, hidden_size
+from qatkit.tuning.training.effort import hidden_size
 
-_FEWEST_BATCHES = 3  # For each rank. One in three only judges.
 # Bounds on what quantizing adds to a folder's configs and lists: in all, and for each matrix beside its name.
 _CONFIG_BYTES, _LAYER_BYTES = 4096, 96
 
@@ -58,7 +56,7 @@ class Sizing:
 
     def measured(self, batches: Batches, side: int) -> list[list[Rule]]:
         """Return the best rules for each size, from the first of each rank's batches. All ranks get the same."""
-        count = batch_count([batch["input_ids"].numel() for batch in batches], hidden_size(self.engine.root))
+        count = choosing_batches([batch["input_ids"].numel() for batch in batches], hidden_size(self.engine.root))
         with full_precision():
             rules = self._rules(lambda: self.costs.damage([*inputs_of(self.engine, batches.first(count))], side))
         return from_all_ranks(rules)[0]
@@ -67,17 +65,9 @@ class Sizing:
         return [self.costs.space.rules(allocation) for allocation in within_sizes(self.costs, self._budgets, damage)]
 
 
-def batch_count(sizes: list[int], width: int) -> int:
-    """Return on how many of a rank's batches, which have so many tokens, the types are chosen."""
-    tokens = max(EFFORTS["quick"].tokens, EFFORTS["quick"].tokens_for(width)) / rank_count()
-    return max(_FEWEST_BATCHES, 1 + sum(total < tokens for total in itertools.accumulate(sizes)))
-
-
 def mix_of(model: nn.Module) -> dict[str, Any]:
     """Return a prepared model's bits per weight, and the share of its weights in each type, the greatest first."""
-    matrices, counts = labels.matrices(model), Counter[str]()
-    for matrix in matrices:
-        counts[matrix.type] += matrix.parameters
+    counts = labels.by_type(matrices := labels.matrices(model))
     shares = {type: count / counts.total() for type, count in counts.most_common()}
     return {"bits_per_weight": labels.bits_per_weight(matrices), "types": shares}
 
