@@ -16,6 +16,7 @@ from qatkit.support.printing import counted, printable
 
 _HEADINGS = ("File", "Size", "KL divergence", "99th percentile", "Same top token", "Perplexity", "Tokens/s")
 _PANELS_IN_A_ROW = 4
+_LINEAR_SPAN = 30  # Divergences that differ by a greater factor get a logarithmic axis.
 
 
 class ScoredText(NamedTuple):
@@ -113,9 +114,12 @@ class Comparison:
         panel.spines[["top", "right"]].set_visible(False)
         (left, right), sizes = panel.get_xlim(), [file.size / scale for file in self.files]
         panel.set_xlim(min(left, 0.97 * min(sizes)), max(right, 1.03 * max(sizes)))  # Like sizes must look alike.
-        values = [figure.value for figure in figures if math.isfinite(figure.value)]
-        if values and 0 < 10 * min(values) < max(values):
+        values = [own.divergence.value for file in self.files for own in file.scores if own.divergence.value > 0]
+        if values and _LINEAR_SPAN * min(values) < max(values):  # All panels get the same kind of axis.
             panel.set_yscale("log")
+            low, high = panel.get_ylim()
+            panel.set_ylim(low / 1.5, high * 1.5)
+            panel.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 1e3 * low else (1,)))
             panel.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
             panel.yaxis.set_minor_formatter(ticker.NullFormatter())
         else:
