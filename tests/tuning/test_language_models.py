@@ -72,7 +72,10 @@ def test_the_model_computes_what_was_measured():
     tuning.run()
     with torch.no_grad():
         ours, theirs = (each(**data[0]).logits.log_softmax(-1) for each in (model, exact))
-    assert list(tuning.candidate.losses) == ["start", "rounded", "distilled"]
+    assert list(tuning.candidate.losses) in (
+        ["start", "rounded", "distilled"],
+        ["start", "rounded", "fitted", "distilled"],
+    )
     assert float((theirs.exp() * (theirs - ours)).sum(-1).mean()) == pytest.approx(
         min(tuning.candidate.losses.values()), rel=1e-3
     )
@@ -87,7 +90,7 @@ def test_distillation_lowers_the_divergence():
 
 
 def test_a_result_that_is_no_better_is_not_kept():
-    model, scores = prepared()[0], iter([3.0, 2.0, 1.0])
+    model, scores = prepared()[0], iter([3.0, 2.0, 1.0, 0.0])
     qatkit.quantizers(model)
     before = snapshot(model)
     qatkit.finetune(model, batches(), steps=2, evaluate=lambda model: next(scores))
@@ -119,9 +122,9 @@ def test_a_run_that_stops_at_any_stage_resumes_to_the_same_bits(recipe, target, 
 
     whole = tuning("whole")
     whole.run(between_steps=note, at_end=note)
-    # Two blocks forward and two backward, the embedding where it is quantized, two steps, and the end.
-    assert len(states) == 8 - (target == "vllm")
-    for index in range(8) if target == "llama.cpp" else (1, 3, 5):
+    # Two blocks forward and two backward, the embedding where it is quantized, two fits, two steps, and the end.
+    assert len(states) == 10 - (target == "vllm")
+    for index in range(10) if target == "llama.cpp" else (1, 3, 5, 7):
         resumed = tuning(str(index))
         resumed.run(state=safetensors.torch.load(states[index]))
         assert resumed.candidate.losses == whole.candidate.losses
