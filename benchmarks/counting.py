@@ -22,7 +22,7 @@ from qatkit.quantizers import gptq
 from qatkit.support import scratch
 from qatkit.tuning import backward, generation, walker
 from qatkit.tuning.hessian.language import LanguageHessians
-from qatkit.tuning.rounding import blockwise
+from qatkit.tuning.rounding import blockwise, trials
 from qatkit.tuning.training import costs, on_disk, trainer
 from tests.devices import CPU, FIRST, Devices, Remote
 
@@ -34,6 +34,7 @@ PHASES = {
     "scoring": [(next_tokens.NextTokenScorer, name) for name in ("before_tuning", "after_tuning")],
     "validation": [(on_disk.OnDisk, "start"), (on_disk.OnDisk, "correct")],
     "smoothing": [(blockwise, "smoothing_factors")],
+    "trials": [(trials.Trials, name) for name in ("start", "in_block", "at_ends")],
     "forward": [(backward.BackwardWalk, "go_forward")],
     "backward": [(LanguageHessians, name) for name in ("_start", "of_next_block", "of_ends")],
     "rounding": [(blockwise, "round_language_model")],

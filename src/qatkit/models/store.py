@@ -3,6 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+import torch
+from torch import Tensor
+
 from qatkit.formats.blocks import BlockScales
 from qatkit.formats.types import NumberType
 from qatkit.quantizers.block_quantizer import BlockQuantizer
@@ -55,6 +58,13 @@ class RoundedStore:
         tensors = self._store.get(self.entry(name))
         levels, *scales = (tensors[part] for part in _PARTS if part in tensors)
         return Rounded(levels, BlockScales(*scales))
+
+    def put_output_hessian(self, name: str, blocks: Tensor) -> None:
+        """Keep it for a weight that training will round again."""
+        self._store.own.put(f"outputs-{name}", {"": blocks.to(torch.bfloat16)})
+
+    def output_hessian(self, name: str) -> Tensor | None:
+        return self._store.own.get(f"outputs-{name}")[""] if f"outputs-{name}" in self._store.own else None
 
     def load(self, state: Tensors) -> None:
         """Take the tensors of a checkpoint of version 1 or 2, whose keys have the form "name/part"."""

@@ -44,17 +44,22 @@ class HeldRows(NamedTuple):
     gradients: Tensor
 
 
-def _token_weights(x: Tensor, squares: list[Tensor], counts: Tensor, even: float) -> Tensor:
-    """Return how much each row counts in an input factor, given the squared gradients of the layers that read it.
+def even_weights(x: Tensor, counts: Tensor) -> Tensor:
+    """Return weights that bring the rows to one length. Those whose ``counts`` are 0 get none.
 
-    In the even share, rows are brought to one length. Otherwise an attention sink, which may be a thousand times as
-    long as the others, would outweigh them all. It keeps the share that its gradient gives it.
+    Otherwise an attention sink, which may be a thousand times as long as the others, would outweigh them all.
     """
     lengths = torch.linalg.vector_norm(x, dim=1).square().nan_to_num(0, 0).clamp_min(_TINY)
     counts = counts * (lengths > _TINY)
     usual = (lengths.log() @ counts / counts.sum().clamp_min(1)).exp()
-    relative = torch.stack([own / own.sum().clamp_min(_TINY) for own in squares]).mean(0) * counts.sum()
-    return even * counts * (usual / lengths).clamp_max(4) + (1 - even) * relative
+    return counts * (usual / lengths).clamp_max(4)
+
+
+def _token_weights(x: Tensor, squares: list[Tensor], counts: Tensor, even: float) -> Tensor:
+    """Return how much each row counts in an input factor, given the squared gradients of the layers that read it."""
+    alike = even_weights(x, counts)
+    relative = torch.stack([own / own.sum().clamp_min(_TINY) for own in squares]).mean(0) * alike.count_nonzero()
+    return even * alike + (1 - even) * relative
 
 
 def _tempering(squares: Tensor) -> Tensor:
@@ -71,7 +76,9 @@ class BlockHessians:
         groups: the weights that multiply the same input, and so share one input factor, or else single ones.
         routed: for the weights of experts, their rows. Of those, only the last stack in a module has an output factor,
             which its matrices share since they all write to the same channels. The others' matrices read the same.
+        last: the weight that the block uses last, apart from those of experts.
         held: by the name of a weight, its inputs and the gradients at its outputs in the batches that only judge.
+        orders: for a weight whose rows have been reordered since, that order. Its output factor can't follow it.
     """
 
     def __init__(self, walker: Walker, layers: dict[str, Any], tokens: int, side: int) -> None:
@@ -97,7 +104,9 @@ class BlockHessians:
         for name in (name for name in layers if name not in experts or name in self._writers):
             self.hessians[name].outputs = zeros(output_blocks(shapes[name][0], side))
         self._copied = {*self.routed, *(names[0] for names in self.groups)}
+        self.last = ""
         self.held: dict[str, list[HeldRows]] = {name: [] for name in layers}
+        self.orders: dict[str, Tensor] = {}
 
     def hold(self, layer: LayerCall) -> None:
         """Keep a call of a batch that only judges, and so adds to no Hessian."""
@@ -117,6 +126,7 @@ class BlockHessians:
                 hessian.add_outputs(rows if self._is_diagonal else rows * _tempering(use.squares).unsqueeze(1))
 
         if len(x):
+            self.last = self.last if layer.name in self.routed else layer.name
             self._uses[layer.name].append(use)
             if layer.output.requires_grad:
                 layer.output.register_hook(take)
@@ -166,7 +176,7 @@ class LanguageHessians:
     def __init__(
         self, walker: Walker, batches: list[Inputs], source: WeightSource, store: Store, side: int = SIDE, held: int = 0
     ) -> None:
-        """The last batches, ``held`` many, only judge: no block's Hessians learn from them."""
+        """The last batches, ``held`` many, only judge: no Hessian learns from them."""
         self.walker, self.source, self._store, self._side = walker, source, store.own, side
         self._real, self._learned = [walker.real_tokens(inputs) for inputs in batches], len(batches) - held
         self._tokens = int(torch.cat(self._real).sum())
@@ -186,24 +196,6 @@ class LanguageHessians:
             between_blocks()
             yield self.of_next_block({name: layer for name, layer in layers[place].items() if name in names})
             walk.save()
-
-    def at_outputs(self, between_blocks: Callable[[], None]) -> Iterator[tuple[int, Tensor]]:
-        """Yield each block's place, from the last to the first, and the Hessian of the loss at its output."""
-        self._go_forward(between_blocks)
-        for place in reversed(range(len(self.walker.layers))):
-            between_blocks()
-            hessian = None
-            for gradient in self._walk.at_next_output():
-                rows = self.walker.to_device(gradient).flatten(0, -2).nan_to_num(0, 0, 0)
-                hessian = hessian or Hessian(rows.new_zeros(rows.shape[1], rows.shape[1]))
-                hessian.add_inputs(rows, _tempering(rows.square().sum(1)).square())
-            assert hessian is not None and hessian.inputs is not None
-            hessian.complete()
-            average_over_ranks([hessian.inputs])
-            yield place, hessian.inputs
-            if place:
-                self.of_next_block({})
-                self._walk.save()
 
     def _go_forward(self, between_blocks: Callable[[], None]) -> None:
         if self._walk.remaining is None:
@@ -229,16 +221,28 @@ class LanguageHessians:
     def of_ends(self, names: Collection[str]) -> dict[str, Hessian]:
         """Return the Hessians of the embedding and the head, if they are named, after those of the blocks."""
         weights, found = self.walker.weights, dict[str, Hessian]()
+        learned = int(torch.cat(self._real[: self._learned]).sum())
         for name in dict.fromkeys(name for name in (weights.embedding, weights.head) if name in names):
             found[name] = hessian = self._for_table()
             if name == weights.head:
                 hessian.inputs += self.walker.to_device(self._store.get("head")["inputs"])  # type: ignore[operator]
-            for gradient in self._walk.at_next_output() if name == weights.embedding else ():
-                hessian.add_inputs(self.walker.to_device(gradient).flatten(0, -2).nan_to_num(0, 0, 0))
+            for rows in self._at_embedding(slice(self._learned)) if name == weights.embedding else ():
+                hessian.add_inputs(rows)
             hessian.complete()
-            hessian.rows = sum(from_all_ranks(self._tokens))
-            average_over_ranks([factor for factor in [hessian.inputs] if factor is not None])
+            hessian.rows = sum(from_all_ranks(learned))
+            assert hessian.inputs is not None
+            average_over_ranks([hessian.inputs.mul_(self._tokens / max(learned, 1))])  # It stands for all batches.
         return found
+
+    def held_at(self, name: str) -> Tensor:
+        """Return held rows x for the embedding or an untied head. An error d in its rows costs the sum of (dᵀx)²."""
+        if name == self.walker.weights.head:
+            return self.walker.to_device(self._store.get("head")["held"])
+        return torch.cat([*self._at_embedding(slice(self._learned, None))])
+
+    def _at_embedding(self, batches: slice) -> Iterator[Tensor]:
+        gradients = self._walk.at_next_output()[batches]
+        return (self.walker.to_device(gradient).flatten(0, -2).nan_to_num(0, 0, 0) for gradient in gradients)
 
     def _for_table(self) -> Hessian:
         width = self.walker.weights.parameters[self.walker.weights.embedding].shape[1]
@@ -246,7 +250,7 @@ class LanguageHessians:
 
     def _start(self) -> None:
         """Draw the gradients at the last hidden states, and sum the head's input factor on the way."""
-        head, hessian = Head(self.walker, self.source), self._for_table()
+        head, hessian, held = Head(self.walker, self.source), self._for_table(), list[Tensor]()
         random = torch.Generator().manual_seed(this_rank())
         signs = self.walker.to_device(random_signs((2, _SIGN_ROWS, head.width), random))
 
@@ -259,13 +263,17 @@ class LanguageHessians:
                 noise = signs[0, picks[0, some]] * signs[1, picks[1, some]]
                 if head.gives_logits:
                     gradient[some], squares = _fisher_gradient(head, rows[some], noise)
-                    hessian.add_inputs(rows[some], squares * real[some])
+                    if index < self._learned:
+                        hessian.add_inputs(rows[some], squares * real[some])
+                    else:
+                        held.append(rows[some] * (squares * real[some]).sqrt().unsqueeze(1))
                 else:
                     gradient[some] = noise
             return (gradient * real.unsqueeze(1)).view(hidden.shape)
 
         self._walk.start(gradient_at)
-        self._store.put("head", {"inputs": hessian.inputs})  # type: ignore[dict-item]
+        assert hessian.inputs is not None
+        self._store.put("head", {"inputs": hessian.inputs} | ({"held": torch.cat(held)} if held else {}))
 
 
 def _fisher_gradient(head: Head, rows: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:

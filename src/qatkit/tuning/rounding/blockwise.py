@@ -1,6 +1,6 @@
-"""All that happens to a language model's weights before training: they are smoothed, and rounded block by block.
+"""All that happens to a language model's weights before training: their channels change, and they are rounded.
 
-Neither the smoothing nor the Hessians depend on the types. So one pass can round for several recipes.
+The changes are chosen for the first recipe's types, and the Hessians depend on none. So one pass can round for several.
 """
 
 import hashlib
@@ -15,6 +15,7 @@ from qatkit.support.store import Store, Tensors
 from qatkit.tuning.hessian.language import LanguageHessians
 from qatkit.tuning.pruning import Pruned
 from qatkit.tuning.rounding.language import round_language_model
+from qatkit.tuning.rounding.trials import Trials
 from qatkit.tuning.smoothing.equalization import smoothing_factors
 from qatkit.tuning.smoothing.factors import ChannelFactors
 from qatkit.tuning.walker import Walker
@@ -48,7 +49,8 @@ class BlockwiseRounding:
         later = (Walker(engine) for engine in (sharing.later if sharing else ()))
         alike = [walker, *(other for other in later if _kind(other) == _kind(walker))]
         self._types: Types = types_of([each.weights.quantizers for each in alike], names)
-        self.source = ChannelFactors(walker.weights.parameters, walker.weights.original, walker.device)
+        weights = walker.weights
+        self.source = ChannelFactors(weights.parameters, weights.original, walker.device, weights.tables)
         self.store = RoundedStore(self._shared, walker.weights.quantizers)
 
     @property
@@ -59,6 +61,7 @@ class BlockwiseRounding:
     def load(self, factors: Tensors, rounded: Tensors) -> None:
         """Take the work of a checkpoint of version 1 or 2, which has no store beside it."""
         self._shared.once("factors", lambda: factors)
+        self._shared.once("trials", dict)
         self.store.load(rounded)
 
     def run(
@@ -66,10 +69,12 @@ class BlockwiseRounding:
     ) -> None:
         """Do what the store does not have yet. The ``held`` batches only judge, and nothing is learned from them."""
         self.source.load(self._shared.once("factors", lambda: self._smoothing_factors(batches)))
+        trials = Trials(self.walker, self.source, self.names, self.vectors, pruned, self._shared)
+        judged = trials.start(batches, held, side, between_blocks)
         if waiting := set().union(*from_all_ranks(self.store.lacking(self._types))):
-            estimate = LanguageHessians(self.walker, batches, self.source, self._work, side)
+            estimate = LanguageHessians(self.walker, [*batches, *judged], trials.base, self._work, side, len(judged))
             types = {name: self._types[name] for name in waiting}
-            round_language_model(estimate, self.store, types, pruned, between_blocks)
+            round_language_model(estimate, trials, self.store, types, pruned, between_blocks)
 
     def _smoothing_factors(self, batches: list[Inputs]) -> Tensors:
         """After smoothing, a static range would no longer fit its channels."""

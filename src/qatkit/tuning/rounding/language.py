@@ -6,6 +6,7 @@ Ranks divide the work. Each has its own rows of text, and rounds its own share o
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -35,6 +36,7 @@ class Rounding:
     def __init__(self, walker: Walker, source: WeightSource, types: Types, pruned: Pruned) -> None:
         self.walker, self.weights, self.source, self.types, self.pruned = walker, walker.weights, source, types, pruned
         self._parts: dict[tuple[str, int], Rounded] = {}  # By the entry and the first row.
+        self._orders: dict[str, Tensor] = {}
 
     def of_all_ranks(self) -> dict[str, Rounded]:
         """Return the whole weights, by their entries. All ranks call this."""
@@ -49,7 +51,7 @@ class Rounding:
 
     def add_block(self, found: BlockHessians) -> None:
         """Weights that share an input Hessian go to one rank, which factorizes it once."""
-        groups = list(found.groups)
+        groups, self._orders = list(found.groups), found.orders
         for names in own_share(groups, [self.operations(names) for names in groups]):
             self.add_matrices({name: found.hessians[name] for name in names})
         for name in list(found.routed):
@@ -108,10 +110,13 @@ class Rounding:
         for entry, number in self.types[name].items():
             if block_of(number) == block:
                 levels, scales = round_blocks(matrix[some].to(device), number, inputs, outputs, mask)
-                self._parts[entry, rows.start] = Rounded(levels.cpu(), scales.to("cpu"))
+                rounded = Rounded(levels.cpu(), scales.to("cpu"))
+                self._parts[entry, rows.start] = rounded.rows(self._orders[name]) if name in self._orders else rounded
 
     def _matrix(self, name: str) -> Tensor:
-        return self.weights.quantizers[name].as_rows(self.source(name))
+        """Rows that have been reordered are rounded in their earlier order, which their output Hessian has."""
+        matrix = self.weights.quantizers[name].as_rows(self.source(name))
+        return matrix[self._orders[name].argsort().to(matrix.device)] if name in self._orders else matrix
 
     def _blocks(self, names: Iterable[str]) -> list[int]:
         return list(dict.fromkeys(block_of(number) for name in names for number in self.types[name].values()))
@@ -138,8 +143,19 @@ def output_factors(hessian: Hessian) -> Cholesky | None:
     return None if moments is None else factorize(moments, output_damping(hessian.rows, moments.shape[1]))
 
 
+class Changes(Protocol):
+    """Changes weights once their Hessians are known, and those Hessians with them."""
+
+    source: Any
+
+    def in_block(self, found: BlockHessians) -> None: ...
+
+    def at_ends(self, estimate: LanguageHessians, hessians: dict[str, Hessian]) -> None: ...
+
+
 def round_language_model(
     estimate: LanguageHessians,
+    changes: Changes,
     store: RoundedStore,
     types: Types,
     pruned: Pruned,
@@ -147,13 +163,16 @@ def round_language_model(
 ) -> None:
     """Round the weights that have ``types`` into ``store``."""
     walker = estimate.walker
-    rounding, others = Rounding(walker, estimate.source, types, pruned), sorted(set(types).difference(*walker.layers))
+    rounding, others = Rounding(walker, changes.source, types, pruned), sorted(set(types).difference(*walker.layers))
     for found in estimate.by_block(types, "Rounding blocks", between_blocks):
+        if found.last and (outputs := found.hessians[found.last].outputs) is not None:
+            store.put_output_hessian(found.last, outputs)
+        changes.in_block(found)
         rounding.add_block(found)
         store.put(rounding.of_all_ranks())
         memory.trim()
     # The embedding and the head have an input Hessian. Any other weight outside the blocks is rounded plainly.
-    ends = estimate.of_ends(others)
+    changes.at_ends(estimate, ends := estimate.of_ends(others))
     for name in others:
         between_blocks()
         rounding.add_rows(name, ends.pop(name, Hessian(None)))

@@ -1,1 +1,1 @@
-"""Rescaling channels between layers, which leaves the float model as it is and eases quantization."""
+"""Rescaling, reordering and rotating channels, which leaves the float model as it is and eases quantization."""

@@ -13,7 +13,7 @@ from qatkit.snapshots import device_of, named_tensors
 from qatkit.support.collectives import max_over_ranks
 from qatkit.support.progress import track
 from qatkit.tuning.sensitivity import Probe
-from qatkit.tuning.smoothing.factors import ChannelFactors, exact_in_half
+from qatkit.tuning.smoothing.factors import ChannelFactors
 from qatkit.tuning.smoothing.formulas import mild_rms_ratio, rms_ratio
 from qatkit.tuning.smoothing.pairs import Pair, find_pairs
 from qatkit.tuning.smoothing.search import SAMPLED_BATCHES, best_factors, sample_layers
@@ -40,10 +40,8 @@ def smoothing_factors(walker: Walker, batches: list[Inputs], names: set[str]) ->
         if all(tensor in inputs or (tensor.dim() == 1 and tensor in free) for tensor in pair.tensors):
             weights = [walker.to_device(original(factors.names[sink.tensor])) for sink in pair.sinks]
             sizes = channel_sizes(pair, [inputs[sink.tensor] for sink in pair.sinks], weights)
-            # Matrices are read in float32, so only a vector among the sources could be rounded.
-            sources = [original(factors.names[tensor]) if tensor.dim() == 1 else tensor for tensor, _ in pair.sources]
-            has_vector = any(source.dim() == 1 for source in sources)
-            factors.add(pair, exact_in_half(formula(sizes), sources if has_vector else []))
+            wanted = formula(sizes.input_energy, sizes.weight_energy)
+            factors.add(pair, factors.storable(wanted, [factors.names[tensor] for tensor, _ in pair.sources]))
     return factors
 
 

@@ -38,25 +38,25 @@ def _cross_layer(sizes: ChannelSizes) -> Tensor | None:
     return _limited((_centered(sizes.producer_peak, _LIMIT) - _centered(sizes.weight_peak, _LIMIT)) / 2)
 
 
-def rms_ratio(sizes: ChannelSizes) -> Tensor:
-    """Return √(RMS of the input / RMS of the weights), as in QuIP (Chee et al., 2023). It is used without a search.
+def rms_ratio(inputs: Tensor, weights: Tensor) -> Tensor:
+    """Return √(RMS of the input / RMS of the weights), as in QuIP (Chee et al., 2023), given sums of squares.
 
     An outlier channel sets the scale of its whole token, and an error in its weights costs the most. Both call for it.
     """
-    return _of_energies(sizes, 1 / 4, _LIMIT**2)
+    return _of_energies(inputs, weights, 1 / 4, _LIMIT**2)
 
 
-def mild_rms_ratio(sizes: ChannelSizes) -> Tensor:
+def mild_rms_ratio(inputs: Tensor, weights: Tensor) -> Tensor:
     """Return about the root of ``rms_ratio``, for a layer whose input is in float or has a scale for each block.
 
     GPTQ already spares the weights of an outlier channel, so the whole factor would only coarsen their neighbours. A
     channel that is quiet on this text keeps its precision, since other text may need it.
     """
-    return _of_energies(sizes, 1 / 8, 1)
+    return _of_energies(inputs, weights, 1 / 8, 1)
 
 
-def _of_energies(sizes: ChannelSizes, strength: float, floor: float) -> Tensor:
-    inputs, weights = _centered(sizes.input_energy.cpu(), floor), _centered(sizes.weight_energy.cpu(), _LIMIT**2)
+def _of_energies(inputs: Tensor, weights: Tensor, strength: float, floor: float) -> Tensor:
+    inputs, weights = _centered(inputs.cpu(), floor), _centered(weights.cpu(), _LIMIT**2)
     return (strength * (inputs - weights)).exp2().clamp(1 / _RMS_RATIO_LIMIT, _RMS_RATIO_LIMIT)
 
 

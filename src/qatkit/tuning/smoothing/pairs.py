@@ -15,10 +15,10 @@ from qatkit.recording.record import record
 from qatkit.support.torch_internals import tensor_tables
 
 _LAYERS = frozenset({"conv", "linear", "addmm", "matmul"})
-_CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "double"})
+CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "double"})
 _VIEWS = frozenset({"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"})
 # For these f(s·x) = s·f(x) with a positive s per channel, unless they mix channels. ReLU6 and GELU are not so.
-_HOMOGENEOUS = _CASTS | {
+_HOMOGENEOUS = CASTS | {
     "relu", "leaky_relu", "prelu", "dropout", "contiguous", "clone", "max_pool", "avg_pool", "interpolate", "pad",
     "mul", "div",
 }  # fmt: skip
@@ -72,7 +72,7 @@ def find_pairs(root: nn.Module, inputs: Inputs) -> list[Pair]:
 
     A recording has shapes but not all arguments, so where two axes have one length a pair may be false. Check by a run.
     """
-    finder, nodes = _Finder(root), record(root, inputs, whole=False).nodes
+    finder, nodes = Finder(root), record(root, inputs, whole=False).nodes
     return [pair for node in nodes if len(node.outputs) == 1 and (pair := finder.pair_from(node))]
 
 
@@ -86,7 +86,9 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
 
 
-class _Finder:
+class Finder:
+    """Tells which stored tensors belong to one op of a recording alone, and follows channels from there."""
+
     def __init__(self, root: nn.Module) -> None:
         self.root = root
         held = (tensor for m in root.modules() for table in tensor_tables(m) for tensor in table.values())
@@ -97,7 +99,7 @@ class _Finder:
         if value.producer is not None or value.path is None or value.escapes or not value.dtype.is_floating_point:
             return None
         # A cast that changes nothing has no output: its users count as the tensor's own.
-        if any(user is not node and (user.outputs or user.kind not in _CASTS) for user in value.consumers):
+        if any(user is not node and (user.outputs or user.kind not in CASTS) for user in value.consumers):
             return None
         tensor: Tensor = lookup(self.root, value.path)
         return tensor if _is_plain(tensor) and self.holders[tensor.data_ptr()] == 1 else None
