@@ -8,25 +8,10 @@ from rich.table import Column, Table
 
 from qatkit.deploy.result import ExportResult, format_bytes
 from qatkit.jobs.job import Results
-from qatkit.jobs.scoring.scorer import Score
+from qatkit.jobs.scoring.scorer import MEASURES, Score
 from qatkit.jobs.scoring.speed import ratio_in_words
 from qatkit.support.printing import counted, printable
 from qatkit.targets import TARGETS
-
-_MEASURES = {
-    "divergence": ("KL divergence", "{:.4f}"),
-    "accuracy": ("Accuracy", "{:.2%}"),
-    "perplexity": ("Perplexity", "{:.2f}"),
-    "f1": ("F1", "{:.2%}"),
-    "ndcg": ("nDCG@10", "{:.4f}"),
-    "bleu": ("BLEU", "{:.1f}"),
-    "rouge_l": ("ROUGE-L", "{:.1%}"),
-    "wer": ("Word errors", "{:.2%}"),
-    "agreement": ("Agreement", "{:.1%}"),
-    "cosine": ("Cosine", "{:.4f}"),
-    "correlation": ("Correlation", "{:.4f}"),
-    "snr": ("SNR", "{:.1f} dB"),
-}
 
 
 def data_of(output: Results | dict[str, Any]) -> dict[str, Any]:
@@ -94,10 +79,10 @@ def _evidence(export: ExportResult, stage: str) -> str:
 def _table(scores: dict[str, Score], *, are_files: bool = False) -> Table:
     """A stage that is not written has no size and no speed."""
     floats, *between, _ = scores.values()
-    shown = [name for name in _MEASURES if any(getattr(score, name) is not None for score in scores.values())]
+    shown = [name for name in MEASURES if any(getattr(score, name) is not None for score in scores.values())]
     # The SNR is there for a model with no second measure.
     shown = [name for place, name in enumerate(shown) if place < 2 or name != "snr"]
-    titles = {name: _MEASURES[name][0] for name in shown}
+    titles = {name: MEASURES[name][0] for name in shown}
     if "divergence" in titles:
         titles["agreement"] = "Same top token"
     speed = ["Latency"] if floats.latency_ms is not None else ["Tokens/s"] * ("divergence" in titles)
@@ -105,7 +90,7 @@ def _table(scores: dict[str, Score], *, are_files: bool = False) -> Table:
     table = Table(Column("Model", no_wrap=True), *(Column(heading, justify="right") for heading in headings))
     for row, score in scores.items():
         values = ((name, getattr(score, name)) for name in shown)
-        measures = ("" if value is None else _MEASURES[name][1].format(value) for name, value in values)
+        measures = ("" if value is None else MEASURES[name][1].format(value) for name, value in values)
         is_written = are_files or not any(score is other for other in between)
         table.add_row(row, *measures, *(costs(score, floats)[: 1 + len(speed)] if is_written else ()))
     return table

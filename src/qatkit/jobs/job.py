@@ -218,7 +218,9 @@ class Job:
         self.example = example = self.loaded.encode([(_EXAMPLE_TEXT,)]) if is_large else self.dataset.example
         self.process.on_first(lambda: self.scorer.before_preparing(example, self.output.staged_path))
         given = {"example_inputs": example, "recipe": recipe_for(settings, checkpoint, model, example)}
-        prepare = functools.partial(qatkit.prepare, **given, target=self.target.name, skip=self.skip)
+        prepare: Callable[..., Any] = functools.partial(
+            qatkit.prepare, **given, target=self.target.name, skip=self.skip
+        )
         prepare(model, template=settings.template)
         checkpoint.require({"--template": engine_of(model).plan.request.get("template")}, shown=False)
         if settings.template is not None:  # Only the prepared model knows the template, whose tokenizer is kept.
