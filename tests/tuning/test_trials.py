@@ -21,7 +21,7 @@ from qatkit.tuning.training.on_disk import DiskOptions
 from qatkit.tuning.training.trainer import Trainer
 from tests.devices import FIRST, Devices
 from tests.families import FAMILIES
-from tests.language_models import batches, build
+from tests.language_models import batches, build, needs_llama_cpp
 from tests.support import assert_same_state, snapshot, torchrun
 
 LAYER = "model.layers.0."
@@ -103,6 +103,7 @@ def test_steps_keep_their_order_in_a_file():
         ("gpt2", {"values", "order"}),
     ],
 )
+@needs_llama_cpp
 def test_forced_changes_leave_the_function_and_reach_the_file(name, kinds, forced, tmp_path):
     model, tokenizer = build(name, num_hidden_layers=1)
     exact, data = copy.deepcopy(model), batches(3)
@@ -111,7 +112,7 @@ def test_forced_changes_leave_the_function_and_reach_the_file(name, kinds, force
     assert_same_function(exact, source)
     assert divergence(model, exact) < 1e-3
     assert not any(exact.get_parameter(n).equal(model.get_parameter(n)) for n in source.by_tensor)
-    assert qatkit.export(model, data[0], tmp_path / "model.gguf", tokenizer=tokenizer).verified is not False
+    assert qatkit.export(model, data[0], tmp_path / "model.gguf", tokenizer=tokenizer).verified
 
 
 FOUND = {

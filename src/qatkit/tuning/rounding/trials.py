@@ -32,7 +32,7 @@ from qatkit.tuning.walker import Walker, token_ids
 
 FEWEST_TOKENS, _FEWEST_PER_CHANNEL = 8192, 4  # With less text, as at the quick effort, trials take too large a share.
 _JUDGING_TOKENS, _PROVING_TOKENS = 1024, 16
-_STREAM_BLOCKS, _STREAM_SHARE = 4, 8  # So many blocks judge the stream's rotation, with one batch in so many.
+_STREAM_BLOCKS, _STREAM_SHARE = 4, 16  # So many blocks judge the stream's rotation, with one batch in so many.
 _MOST_MIXED = 256  # Channels of the stream. The work of reading a weight grows with it.
 _MOST_FACTOR = 64.0
 _LEAST_GAIN = 1e-4  # Of a norm, if the inputs of its layers are to be divided by it.
@@ -266,7 +266,7 @@ class Trials:
 
     def _judge_of_ends(self, estimate: LanguageHessians, hessians: dict[str, Hessian]) -> Judge:
         """The rows of the held tokens stand for a table's."""
-        ids = torch.cat([token_ids(inputs).flatten().cpu() for inputs in self._held])
+        ids = torch.cat([token_ids(x).flatten().cpu()[self.walker.real_tokens(x).cpu() > 0] for x in self._held])
         ids, random = ids[torch.arange(SAMPLED_ROWS, device="cpu") * len(ids) // SAMPLED_ROWS], torch.Generator()
         held = {}
         for name in hessians:
