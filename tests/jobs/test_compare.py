@@ -77,7 +77,7 @@ def test_gguf_files_get_the_exact_ids_and_nothing_is_touched(shelf):
     assert small.divergence.value == pytest.approx(divergence, rel=0.05)  # llama.cpp rounds the activations too.
     assert small.perplexity.value == pytest.approx(quantized, rel=0.02)
     assert exact.divergence.value < 1e-5 and exact.agreement.value > 0.95 and exact.ratio.value < 1e-2
-    assert found.files[0].size == (shelf / "q4_0.gguf").stat().st_size and found.files[0].tokens_per_second > 0
+    assert found.files[0].size == (shelf / "q4_0.gguf").stat().st_size and found.files[0].tokens_per_second.value > 0
 
 
 @needs_llama_cpp

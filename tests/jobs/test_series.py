@@ -126,6 +126,12 @@ def test_one_model_is_alive_at_a_time(command, monkeypatch):
     assert command(*SEVERAL, "q4_0,q8_0")[0] == 0 and alive == [0, 0]
 
 
+def test_a_missing_folder_is_made_and_stays_only_with_a_file(command):
+    given = "quantize", "tiny", "-o", "out/{recipe}.gguf", "--recipe"
+    assert command(*given, "f16,nothing")[0] == 1 and not Path("out").exists()
+    assert command(*given, "f16,bf16")[0] == 0 and len([*Path("out").glob("*.gguf")]) == 2
+
+
 def test_a_dry_run_covers_all(command):
     one, three = (command(*SEVERAL, names, "--dry-run", "--json")[1]["estimate"] for names in ("q4_0", "q4_0,q8_0,f16"))
     assert three["disk"] > one["disk"] + 300_000 and os.listdir() == ["tiny"]
@@ -143,7 +149,7 @@ def test_a_dry_run_covers_all(command):
         ("-o {recipe}.gguf --recipe q4_0,", "a comma too many"),
         ("-o {recipe}.gguf --recipe q4_0,q9", "'q9' is no file"),
         ("-o {recipe}.gguf --recipe q4_0,int8", "int8 is not for llama.cpp"),
-        ("-o out/{recipe}.gguf --recipe q4_0,q8_0", "the folder out does not exist"),
+        ("-o far/out/{recipe}.gguf --recipe q4_0,q8_0", "the folder far/out does not exist"),
         ("-o {recipe} --recipe w4,w3", "give --target"),
         ("-o {recipe} --recipe w4,w8 --size 1GB", "one --recipe at most"),
         ("-o {size}.gguf --size 1GB,1kB", "--size 1kB is too small"),

@@ -34,7 +34,7 @@ each_decoder = pytest.mark.parametrize(
 @pytest.fixture
 def prepare(monkeypatch):
     """Prepare any model for a runtime that takes all of them, and quantizes every layer that it can."""
-    anything = {"layer_formats": lambda root: lambda node, format, _: format, "name": "anything"}
+    anything = {"layer_formats": lambda root, **_: lambda node, format, _: format, "name": "anything"}
     monkeypatch.setitem(TARGETS, "anything", type(TARGETS["llama.cpp"])(**vars(TARGETS["llama.cpp"]) | anything))
     return lambda model, **more: qatkit.prepare(model, batches(1)[0], "q4_0", target="anything", **more)
 
@@ -68,6 +68,15 @@ def test_each_family_writes_text_and_is_tuned_block_by_block(name, prepare, tmp_
     tuning = Trainer(model, batches(4, rows=8), steps=1)
     tuning.run()
     assert tuning.candidate.best.stage != "start" and divergence(model, exact, unseen) < 0.9 * plain
+
+
+@pytest.mark.parametrize("family", ["Bloom", "Falcon"])
+def test_blocks_that_return_tuples_are_tuned(family, prepare):
+    sizes = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    kind = getattr(transformers, f"{family}ForCausalLM")
+    tuning = Trainer(prepare(kind(kind.config_class(**sizes)).eval()), batches(4, rows=8), steps=1)
+    tuning.run()
+    assert tuning.candidate.losses["rounded"] < 0.9 * tuning.candidate.losses["start"]
 
 
 @pytest.mark.slow

@@ -171,11 +171,6 @@ class RunCosts:
 
         return effort_within(min(from_all_ranks(seconds)), needs)
 
-    def close(self) -> None:
-        """Let go of the models. The timings are cached for the whole process, and would keep them alive."""
-        for tuning in self.tunings:
-            del tuning.walker, tuning.weights
-
     def _seconds(self, index: int, work: Work) -> tuple[float, float]:
         """Return the time to tune an output and to export it. Only the first needs the Hessians."""
         tuning, export, rates = self.tunings[index], self.exports[index], self.tunings[0].rates

@@ -32,7 +32,7 @@ from qatkit.jobs.scoring.comparison import FileScorer
 from qatkit.jobs.scoring.encoders import EncoderScorer
 from qatkit.jobs.scoring.next_tokens import NextTokenScorer, SizeScorer
 from qatkit.jobs.scoring.scorer import Score, Scorer
-from qatkit.jobs.series import Series
+from qatkit.jobs.series import Series, in_own_folder
 from qatkit.jobs.tasks import Task, has_towers
 from qatkit.models import shipped
 from qatkit.models.encoders import SentenceEncoder
@@ -78,7 +78,10 @@ def run_job(
     torchrun, only the first rank gets anything.
     """
     done, results = [] if done is None else done, None
-    with shortages.named("try a smaller --batch-size or --max-length, or another --device"):
+    with (
+        shortages.named("try a smaller --batch-size or --max-length, or another --device"),
+        in_own_folder(options.output),
+    ):
         series = Series(options, say)
         with series.running():
             done += series.checkpoint.finished if series.process.rank == 0 else ()
@@ -295,7 +298,7 @@ class Job:
         recipe = stored["labels"][self.index] if settings.size else settings.recipe or stored["--recipe"]
         if not settings.is_float:
             shipped.narrow(self.model)
-        self.output.describe(self.loaded, settings, recipe, self.scorer, dataset, self.checkpoint.settings)
+        self.output.describe(self.loaded, settings, recipe, self.scorer, dataset)
         export = self.output.export(self.loaded, self.example, self.scorer.last_stage, self.device)
         sizing.require_within(settings, export.path, self.loaded.extras)
         scores = self.scorer.scores(export, dataset.scoring)

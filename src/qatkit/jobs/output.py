@@ -114,15 +114,7 @@ class Output:
             (path if self.is_folder else path.parent).mkdir(parents=True, exist_ok=True)
         return path
 
-    def describe(
-        self,
-        loaded: LoadedModel,
-        settings: Settings,
-        recipe: str,
-        scorer: Scorer,
-        dataset: Dataset,
-        stored: dict[str, Any],
-    ) -> None:
+    def describe(self, loaded: LoadedModel, settings: Settings, recipe: str, scorer: Scorer, dataset: Dataset) -> None:
         """Note what the model card will say."""
         if self.is_folder or self.target.is_for_language_models:
             self.card = Card(loaded, settings, recipe, scorer, dataset)

@@ -125,6 +125,24 @@ class _OwnStore(Store):
         return shared.once(name, make)
 
 
+@contextlib.contextmanager
+def in_own_folder(output: str | Path) -> Iterator[None]:
+    """Make the folder for outputs whose name has a placeholder, if it is missing. It stays only if it gets a file."""
+    path = Path(output)
+    is_needed = any(place in path.name for place in (_RECIPE, _SIZE)) and "{" not in path.parent.name
+    is_ours = False
+    with contextlib.suppress(OSError):  # It is there already, or the check of the outputs will say what is wrong.
+        if is_needed:
+            path.parent.mkdir()
+            is_ours = True
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            if is_ours:
+                path.parent.rmdir()
+
+
 def _for_each_output(options: Options) -> list[Options]:
     """Return options with one recipe and one size each."""
     recipes, sizes = _listed("--recipe", options.recipe), _listed("--size", options.size)

@@ -79,15 +79,13 @@ def train(
 
     Args:
         minutes: what is left for this, if the run has to end in time.
-        holds_few: whether to hold back only the rows of a run without steps, whose Hessians this one shares.
+        holds_few: as for ``Trainer``.
     """
     state = checkpoint.state if len(checkpoint.state or ()) > 1 else None  # Otherwise no step has been taken.
     if on_disk is None and state is not None:
         checkpoint.require_tensors(named_tensors(model))
-    steps = 0 if holds_few else settings.steps
-    tuning = Trainer(model, batches, steps=steps, effort=settings.effort_row, minutes=minutes, on_disk=on_disk)
-    if holds_few and settings.steps and isinstance(candidate := tuning.candidate, OnDisk):
-        tuning.steps, candidate.trains = candidate.useful_steps(settings.steps), True
+    amounts: dict[str, Any] = {"steps": settings.steps, "effort": settings.effort_row, "minutes": minutes}
+    tuning = Trainer(model, batches, **amounts, on_disk=on_disk, holds_few=holds_few)
     saved_at = time.monotonic()
 
     def on_any_rank(*conditions: bool) -> list[int]:

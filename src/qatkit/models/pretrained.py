@@ -28,7 +28,7 @@ def source_revision(*owners: Any) -> dict[str, Any]:
     return {"revision": next(filter(None, known), None)}
 
 
-def _file(name: str, file: str, **options: Any) -> str | None:
+def repository_file(name: str, file: str, **options: Any) -> str | None:
     """Return the path of one file of a folder or a repository, if it has that."""
     import transformers
 
@@ -41,7 +41,7 @@ def _file(name: str, file: str, **options: Any) -> str | None:
 def source_file(model: Any, file: str) -> Path | None:
     """Return one file of the folder or the commit that a model was loaded from, if that has it."""
     name = model.config.name_or_path
-    return Path(found) if name and (found := _file(name, file, **source_revision(model.config))) else None
+    return Path(found) if name and (found := repository_file(name, file, **source_revision(model.config))) else None
 
 
 def _rules(backend: Any) -> list[Any]:
@@ -60,7 +60,7 @@ def _is_rebuilt(tokenizer: Any) -> bool:
 
 def _stored_rules(tokenizer: Any, **options: Any) -> Any:
     """Return the tokenizer.json under a tokenizer's name, if that splits a text otherwise than the tokenizer does."""
-    if not _is_rebuilt(tokenizer) or not (path := _file(tokenizer.name_or_path, "tokenizer.json", **options)):
+    if not _is_rebuilt(tokenizer) or not (path := repository_file(tokenizer.name_or_path, "tokenizer.json", **options)):
         return None
     stored = type(tokenizer.backend_tokenizer).from_file(path)
     is_bpe = type(stored.model) is type(tokenizer.backend_tokenizer.model)
@@ -84,7 +84,9 @@ def load_tokenizer(name: str, **options: Any) -> Any:
     import transformers
 
     tokenizer = tekken.with_backend(transformers.AutoTokenizer.from_pretrained(name, **options))
-    if not tokenizer.chat_template and (path := _file(name, "chat_template.json", **options)):  # The processor's.
+    if not tokenizer.chat_template and (
+        path := repository_file(name, "chat_template.json", **options)
+    ):  # The processor's.
         tokenizer.chat_template = json.loads(Path(path).read_bytes()).get("chat_template")
     tokenizer.loaded_revision = options.get("revision")
     return _with_rules(tokenizer, stored) if (stored := _stored_rules(tokenizer, **options)) else tokenizer
@@ -229,7 +231,11 @@ def _copy_module(module: str, folder: Path, owners: tuple[Any, ...]) -> bool:
         library = sys.modules["transformers"].__path__[0]
         places = [str(Path(path).parent) for path in loaded if path and not Path(path).is_relative_to(library)]
         places += [name for owner in owners if (name := getattr(owner, "name_or_path", None))]
-        if not (found := next(filter(None, (_file(name, file, **source_revision(*owners)) for name in places)), None)):
+        if not (
+            found := next(
+                filter(None, (repository_file(name, file, **source_revision(*owners)) for name in places)), None
+            )
+        ):
             return False
         shutil.copyfile(found, folder / file)
         for other in get_relative_imports(found):

@@ -7,8 +7,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qatkit.models.pretrained import _file as repository_file
-from qatkit.models.pretrained import source_revision
+from qatkit.models.pretrained import repository_file, source_revision
 
 HUB = "https://huggingface.co"
 LICENSE_KEYS = ("license", "license_name", "license_link")

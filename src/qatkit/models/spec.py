@@ -35,6 +35,7 @@ class Block:
         is_self_contained: whether the rest of the model depends on it only through what it returns. If so, a stored
             result can stand in for running it.
         feeds_only_next: whether nothing but the next block reads what it returns.
+        tuple_length: that of what it returns, or 0 if that is no tuple.
     """
 
     path: str
@@ -42,6 +43,7 @@ class Block:
     layers: dict[str, nn.Module]
     is_self_contained: bool
     feeds_only_next: bool
+    tuple_length: int
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,8 @@ def _blocks(recording: Recorder, names: dict[nn.Parameter, str]) -> list[Block]:
         layers = {names[p]: layer for layer in module.modules() for p in layer.parameters(recurse=False) if p in names}
         readers = {node for value in recording.results[path] for node in value.consumers}
         is_self_contained = bool(path) and _is_self_contained(recording, path, ops[path])
-        blocks.append(Block(path, module, layers, is_self_contained, readers <= ops[path] | ops[following]))
+        feeds_only_next, length = readers <= ops[path] | ops[following], recording.tuple_lengths[path]
+        blocks.append(Block(path, module, layers, is_self_contained, feeds_only_next, length))
     return blocks
 
 

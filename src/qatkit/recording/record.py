@@ -58,6 +58,7 @@ class Recorder(Interceptor):
     def __init__(self, root: nn.Module, decomposed: Decomposed, *, training_probe: bool = False) -> None:
         super().__init__(self, root)
         self.decomposed, self.results = decomposed, dict[str, list[Value]]()
+        self.tuple_lengths: dict[str, int] = {}  # By scope, that of its result, or 0 if that is no tuple.
         self.training_probe, self.frozen_norms = training_probe, set[nn.Module]()
         self.events: dict[str, list[Event]] = {}
         self.methods: dict[str, dict[str, Any]] = {}
@@ -109,6 +110,7 @@ class Recorder(Interceptor):
             result = forward.original(*args, **kwargs)
         if self.frame is not None:
             self.results[self.frame.name or ""] = [self.value(tensor) for tensor in tensors_in(result)]
+            self.tuple_lengths[self.frame.name or ""] = len(result) if isinstance(result, tuple) else 0
         return result
 
     def decomposes_embedding_bag(self, frame: Frame) -> bool:

@@ -1,5 +1,6 @@
 """A language model's distribution of the next token, a few tokens at a time, since a batch's logits are large."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -52,7 +53,7 @@ class Head:
                 result.register_hook(note)
             return result
 
-        skipped = {block.module: lambda forward, given, /, *_, **__: given for block in walker.spec.blocks}
+        skipped = {block.module: functools.partial(_skip, block.tuple_length) for block in walker.spec.blocks}
         inputs = Inputs((), {"input_ids": torch.zeros(len(hidden), 1, dtype=torch.int64, device=walker.device)})
         return walker.run(inputs, self._weights, replacements={**skipped, layer: head})[0][:, 0]
 
@@ -60,6 +61,10 @@ class Head:
         """Cut the rows of ``hidden`` into parts whose logits are small."""
         size = chunk_rows(self.width)
         return (slice(start, start + size) for start in range(0, len(hidden), size))
+
+
+def _skip(tuple_length: int, forward: Any, hidden: Tensor, /, *_: Any, **__: Any) -> Any:
+    return (hidden, *[None] * (tuple_length - 1)) if tuple_length else hidden
 
 
 def chunk_rows(width: int) -> int:

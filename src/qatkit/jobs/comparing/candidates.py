@@ -33,13 +33,14 @@ class Candidate:
 
     Attributes:
         size: the bytes of all parts of a file, or of a folder's weights.
+        speeds: in tokens a second, one for each time that it was timed.
         tokens: by id, the texts of its vocabulary, if it has one.
         sizes: by their names in transformers, those of the model that it knows.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.tokens_per_second: float | None = None
+        self.speeds: list[float] = []
         self.gguf: GgufFile | None = None
         if not path.exists():
             raise QuantizationError(f"there is no file or folder {path}")
@@ -123,8 +124,13 @@ class Candidate:
         if (last := max(int(row.max()) for row in rows)) >= width:
             raise QuantizationError(f"it has {width:,} tokens, and the text has the id {last}; {_ADVICE}")
         del session  # The timing loads it again.
+        self.time(rows)
+
+    def time(self, rows: list[Tensor]) -> None:
+        """Add one measurement to ``speeds``, if this machine can take one."""
         count = min(_TIMED_TOKENS, max(map(len, rows)) // 2)
-        self.tokens_per_second = self.runtime.tokens_per_second(self.path.absolute(), count)
+        if speed := self.runtime.tokens_per_second(self.path.absolute(), count):
+            self.speeds.append(speed)
 
 
 def candidates(paths: list[Path]) -> list[Candidate]:

@@ -37,7 +37,7 @@ class ScoredFile(NamedTuple):
     target: str
     runtime: str
     stand_in: bool
-    tokens_per_second: float | None
+    tokens_per_second: Figure | None
     scores: list[Scores]
 
 
@@ -67,7 +67,7 @@ class Comparison:
     def _table(self, index: int, text: ScoredText) -> str:
         rows = [_HEADINGS, ("float", format_bytes(self.float_size), "", "", "", _shown(text.perplexity, ".2f"), "")]
         for label, file in zip(self._labels(), self.files, strict=True):
-            own, speed = file.scores[index], f"{file.tokens_per_second:.1f}" if file.tokens_per_second else ""
+            own, speed = file.scores[index], _shown(file.tokens_per_second, ".1f") if file.tokens_per_second else ""
             figures = _shown(own.divergence, ".4f"), _shown(own.divergence_99, ".3f"), _shown(own.agreement, ".1%")
             name, size = label.replace("|", r"\|"), format_bytes(file.size)
             rows.append((name, size, *figures, _shown(own.perplexity, ".2f"), speed))

@@ -21,6 +21,7 @@ from qatkit.support.checks import check_integer
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.progress import track
 
+_TIMED_TURNS = 3
 _UNRELATED = 0.1  # Less agreement than this.
 _ONLY_LANGUAGE = "compare takes a causal language model of transformers"
 
@@ -54,9 +55,10 @@ def run_comparison(
     else:
         chosen = [texts.from_batches(batches, options.eval_samples, model, tokenizer)]
     rows, engine = [row for text in chosen for row in text.rows], walkable(model)
-    for file in track(files, "Timing", piped=True):
+    # The files take turns, so that a change in the machine's load hits them alike.
+    for turn, file in track([*itertools.product(range(_TIMED_TURNS), files)], "Timing", piped=True):
         with file.named():
-            file.try_out(rows, tokenizer)
+            file.time(rows) if turn else file.try_out(rows, tokenizer)
     reference = Reference(engine, rows, device)
     values = [_measured(file, reference, [text.rows for text in chosen]) for file in files]
     scored_texts = [
@@ -104,7 +106,5 @@ def _scored(file: Candidate, values: list[np.ndarray], first: list[np.ndarray]) 
         warn(f"{file.path} gives predictions that are not finite")
     elif all(score.agreement.value < _UNRELATED for score in scores):
         warn(f"{file.path} hardly ever predicts what the model does, so it is ruined, or of another model")
-    runtime = file.runtime
-    return ScoredFile(
-        file.path, file.size, file.target, runtime.version(), runtime.stands_in, file.tokens_per_second, scores
-    )
+    runtime, speed = file.runtime, figures.mean(np.array([file.speeds])) if file.speeds else None
+    return ScoredFile(file.path, file.size, file.target, runtime.version(), runtime.stands_in, speed, scores)

@@ -72,7 +72,6 @@ class Planner:
             sizes = [batch["input_ids"].numel() for batch in dataset.training]
             text = Text(sizes, sum(sizes), sum(batch["input_ids"].numel() for batch in dataset.scoring) // ranks)
         series.estimate = found = self._costs.estimate(settings, text, time.monotonic() - series.started)
-        self._costs.close()
         series.say(str(found))
         is_least = settings.effort_row.tokens <= EFFORTS["quick"].tokens
         if settings.minutes and is_least and found.seconds > 60 * settings.minutes:

@@ -31,12 +31,17 @@ from qatkit.tuning.walk import Walk
 from qatkit.tuning.walker import Walker, token_ids
 
 FEWEST_TOKENS, _FEWEST_PER_CHANNEL = 8192, 4  # With less text, as at the quick effort, trials take too large a share.
-_JUDGING_TOKENS, _PROVING_TOKENS = 1024, 16
+JUDGING_TOKENS, _PROVING_TOKENS = 1024, 16
 _STREAM_BLOCKS, _STREAM_SHARE = 4, 16  # So many blocks judge the stream's rotation, with one batch in so many.
 _MOST_MIXED = 256  # Channels of the stream. The work of reading a weight grows with it.
 _MOST_FACTOR = 64.0
 _LEAST_GAIN = 1e-4  # Of a norm, if the inputs of its layers are to be divided by it.
 _TOLERANCE = 1e-3
+
+
+def fewest_tokens(width: int) -> int:
+    """Return how much text a model of this width must be tuned on for anything to be tried."""
+    return max(FEWEST_TOKENS, _FEWEST_PER_CHANNEL * width)
 
 
 class Trials:
@@ -72,7 +77,7 @@ class Trials:
         if not self._is_on:
             return []
         sizes = torch.tensor([token_ids(inputs).numel() for inputs in held], device="cpu")
-        self._held = held[: 1 + int((sizes.cumsum(0)[:-1] < _JUDGING_TOKENS).sum())]
+        self._held = held[: 1 + int((sizes.cumsum(0)[:-1] < JUDGING_TOKENS).sum())]
         self._probe = [batches[0].map(lambda x: x[:1, :_PROVING_TOKENS] if x.dim() == 2 else x)]
         if self._decided("stream", lambda: self._of_stream(batches, side, between)):
             for name in (self.weights.embedding, self.weights.head):
@@ -100,7 +105,7 @@ class Trials:
     def _mark(self, batches: list[Inputs]) -> Tensors:
         """A static range would not follow a change, and nor would an adapter that trains on."""
         tokens = sum(from_all_ranks(sum(token_ids(inputs).numel() for inputs in batches)))
-        fewest = max(FEWEST_TOKENS, _FEWEST_PER_CHANNEL * self.weights.parameters[self.weights.embedding].shape[1])
+        fewest = fewest_tokens(self.weights.parameters[self.weights.embedding].shape[1])
         is_on = tokens >= fewest and self.names and not (self.walker.engine.activations() or self.weights.adapters)
         return {"on": torch.ones(1, device="cpu")} if is_on else {}
 

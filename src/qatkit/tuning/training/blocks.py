@@ -38,7 +38,7 @@ _MOST_MIXING = 0.3
 
 
 class _Rows(NamedTuple):
-    """One batch at a block's last layer.
+    """One batch at a block's last layer, without its padding.
 
     Attributes:
         weights: how much each token counts.
@@ -142,12 +142,13 @@ class BlockFitting:
         x, output, slopes = self._run(self._ours, index, place, name, source, index)
         assert slopes is not None
         target = next(tensors_in(self._floats.result(index, place))).flatten(0, -2)
+        real = self.walker.real_tokens(self._batches[index]) > 0
+        some = real if len(real) == len(x) and real.any() else slice(None)
+        x, target, output, slopes = (tensor[some].nan_to_num(0, 0, 0) for tensor in (x, target, output, slopes))
         # An attention sink is far longer than the other tokens. So is its error, which the next norm scales down.
-        lengths = target.square().sum(1, keepdim=True)
+        lengths = target.square().sum(1, keepdim=True).clamp_min(1e-30)
         errors = (target - output) * (_LONG * float(lengths.cpu().median()) / lengths).clamp_max(1)
-        x, errors, slopes = (tensor.nan_to_num(0, 0, 0) for tensor in (x, errors, slopes))
-        real = self.walker.real_tokens(self._batches[index])
-        return _Rows(x, even_weights(x, real if len(real) == len(x) else x.new_ones(len(x))), errors, slopes)
+        return _Rows(x, even_weights(x, x.new_ones(len(x))), errors, slopes)
 
     def _run(
         self, walk: Walk, index: int, place: int, name: str, source: WeightSource, seed: int

@@ -21,6 +21,7 @@ from qatkit.support.torch_internals import fast_products, full_precision, tree_m
 from qatkit.tuning.experts import MOST_BYTES
 from qatkit.tuning.hessian import SIDE, output_blocks
 from qatkit.tuning.logits import chunk_rows
+from qatkit.tuning.rounding.trials import JUDGING_TOKENS, fewest_tokens
 from qatkit.tuning.training.batch_stream import HELD_EVERY, few_held
 from qatkit.tuning.training.effort import Effort
 from qatkit.tuning.walker import SAVED_BYTES, EarlyExit, Walker
@@ -28,6 +29,7 @@ from qatkit.tuning.walker import SAVED_BYTES, EarlyExit, Walker
 _TIMED_TOKENS = 512
 _FLOAT = 4  # Bytes.
 _TRIANGLE = 0.8  # Of the time of a whole product, for half of a symmetric one and for weighting its rows.
+_STREAM_TRIAL = 0.06  # Of the Hessian pass.
 _RUN_SECONDS = 1e-4  # What a run of the model takes for each block that it passes over.
 # How often the logits are gone through, as a softmax does it, to draw a gradient and to compare two models.
 _GRADIENT_SWEEPS, _SCORING_SWEEPS = 4, 12
@@ -40,14 +42,12 @@ class Work(NamedTuple):
         batches: how many tokens each one has, with those that are held back.
         scored: how many more tokens are scored, before tuning and after it.
         side: that of the output Hessians' blocks.
-        passes: how often each block trains on the batches.
     """
 
     batches: list[int]
     scored: int
     steps: int
     side: int
-    passes: float = 0
 
 
 class Rates(NamedTuple):
@@ -84,6 +84,7 @@ class TuningCosts:
         self.rounded = [
             name for name in self.weights.quantizers if name in self.sizes and name not in self.weights.kept
         ]
+        self._inner_loop = functools.cache(self._time_inner_loop)
         self._saved = 0.0  # The bytes for each token that the timed block kept for its backward.
 
     def memory(self, work: Work) -> tuple[int, int]:
@@ -106,7 +107,9 @@ class TuningCosts:
             activations = longest * (max(_FLOAT * widths, self._saved) + _FLOAT * widths / 2 + scores)
             rounding = _FLOAT * max((inputs**2 + 5 * outputs * inputs for outputs, inputs in shapes), default=0)
             # Smoothing makes each weight twice, and the allocator keeps the memory of the first.
-            peaks.append(hessians + block + max(block + activations, rounding))
+            widest = max((inputs for _, inputs in shapes), default=0)
+            trials = _FLOAT * (2 * widest**2 + 3 * JUDGING_TOKENS * widths) * self._has_trials(work)
+            peaks.append(hessians + block + max(block + activations, rounding, trials))
             peaks.append(peaks[0] + 2 * block + activations + kept if work.steps else 0)
             # Fitting a block needs its last layer's Hessian three times, and that layer's weight a few times more.
             peaks.append(block + activations + 3 * rounding if work.steps else 0)
@@ -119,6 +122,7 @@ class TuningCosts:
         results = 2 * sum(work.batches) * rank_count() * self.width * (len(self.walker.layers) + 1)
         outputs = 2 * math.prod(output_blocks(self.width, work.side)) * len(self.walker.layers)
         lasting = codes * 17 // 16 + outputs + bool(work.steps) * codes * 5 // 6
+        lasting += 2 * _FLOAT * self.rows * self.width * self._may_rotate(work)
         fitting = lasting + 4 * _FLOAT * sum(work.batches) * rank_count() * self.width if work.steps else 0
         return max(max(codes, results) + codes // 16 + outputs, fitting), lasting
 
@@ -149,6 +153,9 @@ class TuningCosts:
         after = (held + work.scored) * score + 16 * stored * rates.load
         training = rates.exact * (3 * forward + 2 * active * rates.backward) + score
         step = tokens / len(work.batches) * training + 8 * stored * rates.load
+        if self._has_trials(work):
+            after += blocks_left * (guided + min(held, JUDGING_TOKENS) * (forward + backward))
+            before += _STREAM_TRIAL * tokens * (forward + gradient + backward) * self._may_rotate(work)
         if work.steps:  # Fitting runs each block three times, and adds up one layer's input Hessian and its errors.
             widest = sum(max((self.weights.matrix_shape(name)[1] for name in own), default=0) ** 2 for own in layers)
             sums = (_TRIANGLE * widest + active / 3) * rates.forward
@@ -214,8 +221,7 @@ class TuningCosts:
             + is_guided * products * self.rates.product * self.rates.exact
         )
 
-    @functools.cache  # noqa: B019
-    def _inner_loop(self, number: NumberType, is_guided: bool) -> float:
+    def _time_inner_loop(self, number: NumberType, is_guided: bool) -> float:
         assert number.blocks is not None
         device, block = self.walker.device, FIXED_BLOCK if number.blocks.whole_rows else number.blocks.size
         side = math.lcm(256, block) if device.type == "cpu" else 2048
@@ -231,6 +237,13 @@ class TuningCosts:
             start, result = time.perf_counter(), work()
             torch.zeros(1, device=self.walker.device).tolist()  # This waits for a GPU.
         return time.perf_counter() - start, result
+
+    def _has_trials(self, work: Work) -> bool:
+        return sum(work.batches) * rank_count() >= fewest_tokens(self.width)
+
+    def _may_rotate(self, work: Work) -> bool:
+        """Whether the residual stream may be rotated, which makes new tables of the embedding and the head."""
+        return self._has_trials(work) and self.weights.head not in ("", self.weights.embedding)
 
     def _picked(self, name: str) -> float:
         """Return how many rows a weight gets for each token."""

@@ -18,10 +18,10 @@ class Effort(NamedTuple):
 
     Attributes:
         tokens: for a small language model. Hessians are estimated from these, so a wide one needs more.
-        language_steps: how many steps of distillation a language model takes once it is rounded.
+        language_steps: how many steps of distillation a language model takes once it is rounded. With any, its
+            blocks are fitted first.
         coarse_steps: the same if most of its weights have under 4 bits, where training gains more.
         step_factor: on the usual steps of any other model.
-        passes: how often each block of a language model trains on all the tokens, before those steps.
     """
 
     name: str
@@ -29,7 +29,6 @@ class Effort(NamedTuple):
     language_steps: int
     coarse_steps: int
     step_factor: float
-    passes: float = 0
 
     def tokens_for(self, width: int) -> int:
         """Return how many tokens to tune a language model on, given the size of its hidden state."""
@@ -45,7 +44,7 @@ EFFORTS = {
     for effort in (
         Effort("quick", 4608, 0, 0, 0.25),
         Effort("standard", 16_896, 0, 16, 1),
-        Effort("thorough", 73_728, 64, 128, 4, passes=1),
+        Effort("thorough", 73_728, 64, 128, 4),
     )
 }
 DEFAULT_EFFORT = "standard"
@@ -67,8 +66,7 @@ def effort_within(seconds: float, needs: Callable[[Effort], float]) -> Effort:
     def with_tokens(tokens: int) -> Effort:
         share = max(0.0, (tokens - standard.tokens) / (thorough.tokens - standard.tokens))
         steps, coarse = (math.ceil(count * share) for count in (thorough.language_steps, thorough.coarse_steps))
-        passes = min(1.0, 4 * share) * thorough.passes
-        return thorough._replace(tokens=tokens, language_steps=steps, coarse_steps=coarse, passes=passes)
+        return thorough._replace(tokens=tokens, language_steps=steps, coarse_steps=coarse)
 
     least, most = quick.tokens, _MOST_TOKENS
     while most > 1.05 * least:

@@ -60,11 +60,13 @@ class Trainer:
         effort: Effort | None = None,
         minutes: float | None = None,
         on_disk: DiskOptions | None = None,
+        holds_few: bool = False,
     ) -> None:
         """The arguments are those of ``finetune``. With ``minutes``, the steps are as many as fit in what is left.
 
         Args:
             on_disk: has it use ``OnDisk``; ask ``why_not_blockwise`` first. By default that is used wherever it can be.
+            holds_few: whether to hold back only the rows of a run without steps, whose Hessians this one shares.
         """
         self.engine = engine = engine_of(model)
         self.step, self._teacher, self._is_timed = 0, teacher, False
@@ -83,7 +85,7 @@ class Trainer:
         tokens = usual.tokens_for(hidden_size(engine.root)) // rank_count() if by_blocks else 0
         count = 1 if by_blocks and effort else FIRST_BATCHES
         holds_back = on_disk is not None or evaluate is None
-        few = on_disk is not None and not self.steps
+        few = on_disk is not None and (holds_few or not self.steps)
         self.stream = BatchStream(engine, batches, holds_back=holds_back, count=count, tokens=tokens, holds_few=few)
         self.candidate: Candidate
         if on_disk is not None:
