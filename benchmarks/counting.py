@@ -119,7 +119,7 @@ class Counting(Devices):
             (torch, "tensor", functools.partial(_by_way_of_cpu, torch.tensor)),
             (gptq, "rounding_loop", lambda x: self.round_tiles),
             (walker, "SAVED_BYTES", 0),  # In a large model, distillation runs every block again for its backward.
-            (costs.TuningCosts, "_inner_loop", lambda *_: 0.0),  # It times a matrix that only a real GPU rounds fast.
+            (costs.TuningCosts, "_time_inner_loop", lambda *_: 0.0),  # Only a real GPU rounds its matrix fast.
         ]
         for phase, places in PHASES.items():
             changes += [(owner, name, self.in_phase(phase, getattr(owner, name))) for owner, name in places]

@@ -50,7 +50,7 @@ class Settings(Options):
 
     output: Path
     target: str
-    effort: str
+    effort: str = DEFAULT_EFFORT
     memory: int | None = None
     most_bytes: int | None = None
     fitted: Effort | None = None
