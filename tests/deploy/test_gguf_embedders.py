@@ -68,7 +68,7 @@ def list_modules(folder, *, dense=False, **settings):
     for path, config in (("1_Pooling", settings), ("2_Dense", {"in_features": 256, "out_features": 8, "bias": False})):
         (folder / path).mkdir()
         (folder / path / "config.json").write_text(json.dumps(config))
-    save_file({"linear.weight": torch.randn(8, 256)}, folder / "2_Dense" / "model.safetensors")
+    save_file({"linear.weight": torch.randn(8, 256) / 16}, folder / "2_Dense" / "model.safetensors")
 
 
 def exported(model, tokenizer, recipe, path):
