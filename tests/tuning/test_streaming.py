@@ -49,7 +49,7 @@ def test_the_walk_back_gives_the_gradients_of_a_whole_backward(family, tmp_path,
     walk.start(lambda index, hidden: hidden.cos())
     while walk.remaining:
         walk.go_back((), lambda layer: None, lambda index: None)
-    for inputs, found in zip(data, walk.at_next_output(), strict=True):
+    for inputs, found in zip(data, walk.at_embedding(), strict=True):
         with torch.enable_grad():
             start = walker.spec.embedding.weight[inputs.kwargs["input_ids"]].detach().requires_grad_()
             hidden = walker.run(

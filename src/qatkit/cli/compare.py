@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from qatkit.cli.options import AsJson, Encoding, Revision, TrustRemoteCode
 from qatkit.jobs.comparing.results import plot_destination
 from qatkit.jobs.comparing.run import run_comparison
 from qatkit.jobs.comparing.texts import SHORTEST
@@ -44,21 +45,15 @@ def compare(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Also draw KL divergence against size, as .png or .svg.")
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
     text_column: Annotated[list[str] | None, Option(metavar="NAME", help="The column with the text.")] = None,
-    encoding: Annotated[
-        str | None, Option(metavar="NAME", help="Of text that is neither Unicode nor Windows-1252.")
-    ] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
-    ] = False,
+    encoding: Encoding = None,
+    trust_remote_code: TrustRemoteCode = False,
     device: Annotated[
         str | None,
         Option(metavar="NAME", help="For the float model: cpu, cuda, cuda:N or mps. By default cuda, if present."),
     ] = None,
-    revision: Annotated[
-        str | None, Option(metavar="NAME", help="The branch, tag or commit of a model on the hub.")
-    ] = None,
+    revision: Revision = None,
 ) -> None:
     """Score quantized files of a language model against the float model, each in its own runtime."""
     options = Options(

@@ -12,6 +12,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from qatkit.cli import summary
+from qatkit.cli.options import AsJson, Encoding, Revision, TrustRemoteCode
 from qatkit.jobs.estimate import Estimate
 from qatkit.jobs.job import Results, run_job
 from qatkit.jobs.options import Options
@@ -115,7 +116,7 @@ def quantize(
     report: Annotated[
         Path | None, Option(metavar="PAGE.html", help="Also write a page that shows where the error comes from.")
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint that Ctrl-C left.")] = False,
     batch_size: Annotated[
         int | None, Option(min=1, metavar="N", help="For each rank: 16, or fewer for some kinds of model.")
@@ -130,18 +131,12 @@ def quantize(
         list[str] | None, Option(metavar="NAME", help="The column with the text. Give it twice for pairs.")
     ] = None,
     label_column: Annotated[str | None, Option(metavar="NAME", help="The column with the label.")] = None,
-    encoding: Annotated[
-        str | None, Option(metavar="NAME", help="Of text that is neither Unicode nor Windows-1252.")
-    ] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
-    ] = False,
+    encoding: Encoding = None,
+    trust_remote_code: TrustRemoteCode = False,
     device: Annotated[
         str | None, Option(metavar="NAME", help="To train on: cpu, cuda, cuda:N or mps. By default cuda, if present.")
     ] = None,
-    revision: Annotated[
-        str | None, Option(metavar="NAME", help="The branch, tag or commit of a model on the hub.")
-    ] = None,
+    revision: Revision = None,
 ) -> None:
     """Calibrate, fine-tune, export and verify a model, and compare it with the float one."""
     # Each parameter but --json is the field of that name in Options.

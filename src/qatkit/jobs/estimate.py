@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
 import os
 import shutil
@@ -20,6 +19,7 @@ from qatkit.support.collectives import from_all_ranks, rank_count
 from qatkit.support.errors import QuantizationError
 from qatkit.support.sizes import rough_bytes
 from qatkit.tuning import generation
+from qatkit.tuning.batches import count_to_reach
 from qatkit.tuning.hessian import SIDE
 from qatkit.tuning.training.costs import TuningCosts, Work
 from qatkit.tuning.training.effort import EFFORTS, Effort, effort_within
@@ -193,7 +193,7 @@ class RunCosts:
 def choosing_batches(sizes: list[int], width: int) -> int:
     """Return on how many of a rank's batches, which have so many tokens, the types for a size are chosen."""
     tokens = max(EFFORTS["quick"].tokens, EFFORTS["quick"].tokens_for(width)) / rank_count()
-    return max(_FEWEST_BATCHES, 1 + sum(total < tokens for total in itertools.accumulate(sizes)))
+    return max(_FEWEST_BATCHES, count_to_reach(tokens, sizes))
 
 
 def _require_memory(found: Estimate, settings: Settings, limit: float, gpu_limit: int) -> None:

@@ -86,10 +86,9 @@ class BackwardWalk(Walk):
         self._store.drop(f"results{self.remaining - 1}")
         self._store.drop(f"gradients{self.remaining + 1}")
 
-    def at_next_output(self) -> list[Tensor]:
-        """Return the gradients at the output of the block that they pass next or, after all, of the embedding."""
-        assert self.remaining is not None
-        keys = (f"{self.remaining - 1}/{index}/0" for index in range(len(self.batches)))
+    def at_embedding(self) -> list[Tensor]:
+        """Return the gradients at the embedding's output, once they have passed all blocks."""
+        keys = (f"{_EMBEDDING}/{index}/0" for index in range(len(self.batches)))
         return [self._gradients[key] for key in keys if key in self._gradients]
 
     def _restore(self, count: int) -> None:

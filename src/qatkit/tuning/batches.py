@@ -43,3 +43,8 @@ def run_batches(engine: Engine, handler: Handler, batches: Iterable[Inputs]) -> 
         for count, inputs in enumerate(batches, 1):
             run_batch(engine.root, inputs, count - 1)
     return count
+
+
+def count_to_reach(tokens: float, sizes: Iterable[int]) -> int:
+    """Return how many of the first sizes it takes to have so many tokens. If all fall short, that is one more."""
+    return 1 + sum(total < tokens for total in itertools.accumulate(sizes))

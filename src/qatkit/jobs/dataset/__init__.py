@@ -1,7 +1,6 @@
 """The samples that one run learns from and is scored on: a random choice, no larger than the run needs."""
 
 import hashlib
-import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from qatkit.support.errors import warn
 from qatkit.support.store import Store, Tensors
 from qatkit.targets import TARGETS
 from qatkit.tuning import generation
+from qatkit.tuning.batches import count_to_reach
 from qatkit.tuning.training.effort import EFFORTS
 
 __all__ = [
@@ -74,8 +74,8 @@ def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> D
         share = settings.effort_row.tokens / EFFORTS[settings.effort].tokens  # It is 1 without --minutes.
         needed = fewest = max(needed, round(_ENCODER_BATCHES * settings.effort_row.step_factor * share) * size)
     samples, scored, origin, labels = _split(loaded, settings, needed)
-    lengths = itertools.accumulate(len(sample.tokens) or loaded.tokens for sample in samples[:needed])
-    needed = min(needed, max(fewest, 1 + sum(total < tokens for total in lengths)))
+    lengths = (len(sample.tokens) or loaded.tokens for sample in samples[:needed])
+    needed = min(needed, max(fewest, count_to_reach(tokens, lengths)))
     training = Batches(loaded, samples[:needed], size)
     # Padding changes what a speech model without a mask hears, and a phone's file takes one sample at a time.
     scoring = Batches(loaded, scored, 1 if task.reads == "sounds" or target.static_shapes else size)

@@ -189,20 +189,17 @@ class LanguageHessians:
         walk, layers, weights = self._walk, self.walker.layers, self.walker.weights
         needed = [place for place, own in enumerate(layers) if not own.keys().isdisjoint(names)]
         first = 0 if weights.embedding in names else min(needed, default=len(layers))
-        self._go_forward(between_blocks)
+        if walk.remaining is None:
+            with fast_products():
+                walk.go_forward("Running the float model", between_blocks)
+                self._start()
+            walk.save()
         places = range((walk.remaining or 0) - 1, first - 1, -1)
         total = len(layers) - first
         for place in track(iter(places), description, total, done=total - len(places), piped=True):
             between_blocks()
             yield self.of_next_block({name: layer for name, layer in layers[place].items() if name in names})
             walk.save()
-
-    def _go_forward(self, between_blocks: Callable[[], None]) -> None:
-        if self._walk.remaining is None:
-            with fast_products():
-                self._walk.go_forward("Running the float model", between_blocks)
-                self._start()
-            self._walk.save()
 
     def of_next_block(self, layers: dict[str, Any]) -> BlockHessians:
         found = BlockHessians(self.walker, layers, self._tokens, self._side)
@@ -241,7 +238,7 @@ class LanguageHessians:
         return torch.cat([*self._at_embedding(slice(self._learned, None))])
 
     def _at_embedding(self, batches: slice) -> Iterator[Tensor]:
-        gradients = self._walk.at_next_output()[batches]
+        gradients = self._walk.at_embedding()[batches]
         return (self.walker.to_device(gradient).flatten(0, -2).nan_to_num(0, 0, 0) for gradient in gradients)
 
     def _for_table(self) -> Hessian:

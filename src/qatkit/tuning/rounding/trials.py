@@ -20,6 +20,7 @@ from qatkit.recording.inputs import Inputs
 from qatkit.support.collectives import from_all_ranks, own_share
 from qatkit.support.store import Store, Tensors
 from qatkit.targets.gguf.template import template_of
+from qatkit.tuning.batches import count_to_reach
 from qatkit.tuning.hessian import Hessian, output_blocks, random_signs
 from qatkit.tuning.hessian.language import BlockHessians, HeldRows, LanguageHessians
 from qatkit.tuning.pruning import Pruned
@@ -76,8 +77,7 @@ class Trials:
         self._is_on = bool(self._store.once("trials", lambda: self._mark(batches)))
         if not self._is_on:
             return []
-        sizes = torch.tensor([token_ids(inputs).numel() for inputs in held], device="cpu")
-        self._held = held[: 1 + int((sizes.cumsum(0)[:-1] < JUDGING_TOKENS).sum())]
+        self._held = held[: count_to_reach(JUDGING_TOKENS, (token_ids(inputs).numel() for inputs in held))]
         self._probe = [batches[0].map(lambda x: x[:1, :_PROVING_TOKENS] if x.dim() == 2 else x)]
         if self._decided("stream", lambda: self._of_stream(batches, side, between)):
             for name in (self.weights.embedding, self.weights.head):

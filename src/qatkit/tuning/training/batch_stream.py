@@ -13,7 +13,7 @@ from qatkit.run.engine import Engine
 from qatkit.snapshots import device_of
 from qatkit.support.errors import QuantizationError
 from qatkit.support.torch_internals import tree_leaves, tree_map_only
-from qatkit.tuning.batches import batch_size, inputs_of
+from qatkit.tuning.batches import batch_size, count_to_reach, inputs_of
 from qatkit.tuning.walker import token_ids
 
 FIRST_BATCHES = 72
@@ -162,7 +162,7 @@ def _held_places(batches: Sequence[Sequence[Hashable]]) -> list[int]:
 
 def few_held(sizes: Sequence[int]) -> int:
     """Return how many of the first batches, which have so many tokens, it takes to have ``FEW_HELD``."""
-    return 1 + sum(total < FEW_HELD for total in itertools.accumulate(sizes))
+    return count_to_reach(FEW_HELD, sizes)
 
 
 def _free_places(rows: Sequence[Hashable], held: Container[Hashable]) -> list[int]:
