@@ -15,7 +15,7 @@ test-slow: .venv/.installed-dev
 
 # The phones' runtimes pin old packages, so they get an environment of their own, which borrows the rest from .venv.
 test-phones: .venv/phones/.installed
-	.venv/phones/bin/python -m pytest -q -n 2 --dist worksteal -m phones tests/deploy/test_phones.py tests/jobs/test_phones.py tests/test_docs.py
+	.venv/phones/bin/python -m pytest -q -n 2 --dist worksteal -m phones $$(grep -rl 'mark.phones' tests --include='test_*.py')
 
 # The CPU kernels check no bounds. This runs their property tests on a build that does.
 test-bounds: .venv/.installed-dev
@@ -35,7 +35,7 @@ gpu: .venv/.installed-dev
 .venv/phones/.installed: .venv/.installed-dev
 	$(BIN)/python -m venv .venv/phones
 	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(PACKAGES)')')" >"$$(.venv/phones/bin/python -c '$(PACKAGES)')/outer.pth"
-	.venv/phones/bin/pip install -q --no-warn-conflicts -e '.[executorch,litert,qnn]' ethos-u-vela
+	.venv/phones/bin/pip install -q --no-warn-conflicts -e '.[executorch,litert-micro,qnn]' ethos-u-vela
 	touch $@
 
 $(BIN)/pip:

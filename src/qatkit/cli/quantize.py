@@ -82,12 +82,23 @@ def quantize(
             "put commas between them and {size} in -o.",
         ),
     ] = None,
+    max_loss: Annotated[
+        float | None,
+        Option(metavar="POINTS", help="Write the smallest file whose score is within so many points of float's."),
+    ] = None,
     target: Annotated[
         str | None, Option(metavar="NAME", help=f"{', '.join(TARGETS)}.", show_default="what suits the output")
     ] = None,
     template: Annotated[
         Path | None,
         Option(metavar="FILE.gguf", help="A float GGUF file of the model, for an architecture that qatkit lacks."),
+    ] = None,
+    layout: Annotated[
+        str | None, Option(metavar="nchw|nhwc", help="The order of axes in which the file takes an image.")
+    ] = None,
+    input_type: Annotated[
+        str | None,
+        Option(metavar="float32|uint8", help="With uint8, the file takes a camera's bytes and normalizes them itself."),
     ] = None,
     effort: Annotated[
         str | None,

@@ -19,8 +19,11 @@ class Options:
     eval: Path | None = None
     recipe: str | None = None
     size: str | None = None
+    max_loss: float | None = None
     target: str | None = None
     template: Path | None = None
+    layout: str | None = None
+    input_type: str | None = None
     steps: int | None = None
     effort: str | None = None
     minutes: float | None = None

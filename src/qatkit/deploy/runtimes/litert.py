@@ -43,7 +43,8 @@ class LiteRT(VendorRuntime):
 def _codes(x: Tensor, details: dict[str, Any]) -> np.ndarray:
     scale, zero = details["quantization"]
     if scale:
-        x = (torch.round(x / scale) + zero).clamp(-128, 127).to(torch.int8)
+        limits = np.iinfo(details["dtype"])
+        return (torch.round(x / scale) + zero).clamp(limits.min, limits.max).numpy().astype(limits.dtype)
     return x.numpy()
 
 
