@@ -15,7 +15,7 @@ test-slow: .venv/.installed-dev
 
 # The phones' runtimes pin old packages, so they get an environment of their own, which borrows the rest from .venv.
 test-phones: .venv/phones/.installed
-	.venv/phones/bin/python -m pytest -q -n 2 --dist worksteal -m phones $$(grep -rl 'mark.phones' tests --include='test_*.py')
+	.venv/phones/bin/python -m pytest -q -n 2 --dist worksteal -m phones $$(grep -rlw phones tests --include='test_*.py')
 
 # The CPU kernels check no bounds. This runs their property tests on a build that does.
 test-bounds: .venv/.installed-dev

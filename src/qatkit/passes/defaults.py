@@ -5,6 +5,7 @@ import glob
 
 from qatkit.models.pretrained import generates_text
 from qatkit.models.shipped import shipped_of
+from qatkit.passes import flow
 from qatkit.passes.graph import Graph
 from qatkit.passes.recipe import Recipe, Rule, as_recipe
 from qatkit.recording.calls import ATTENTION
@@ -18,7 +19,9 @@ _SMALLEST_VOCABULARY = 256  # Bytes. With fewer rows, a table may match a layer'
 
 def default_recipe(graph: Graph, target: Target) -> tuple[str, Recipe]:
     """Return the named recipe that keeps the recorded model's accuracy on a target, and its content for this model."""
-    name = outlier_recipe(target) if not target.is_for_language_models and has_outliers(graph) else None
+    # A phone's runtime also rounds each layer's result, and there even an encoder's outliers do harm.
+    is_at_risk = has_outliers(graph) or (target.all_integer and is_transformer(graph))
+    name = outlier_recipe(target) if is_at_risk and not target.is_for_language_models else None
     if "e4m3" in target.keeps and (shipped := shipped_of(graph.engine.root)) and "e4m3" in shipped.types:
         name = "fp8"  # It keeps the checkpoint's codes.
     name = name or target.recipes[0]
@@ -42,6 +45,13 @@ def takes(target: Target, recipe: Recipe) -> bool:
     except QuantizationError:
         return False
     return True
+
+
+def is_transformer(graph: Graph) -> bool:
+    """Whether the model has attention, and norms that no layer can absorb."""
+    kinds = {flow.table_kind(node) for node in graph.nodes}
+    attends = ATTENTION in kinds or ("softmax" in kinds and bool(kinds & {"activation_product", "einsum"}))
+    return attends and bool(kinds & {*flow.NORMS, "rsqrt", "sqrt"})
 
 
 def has_outliers(graph: Graph) -> bool:

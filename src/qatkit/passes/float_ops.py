@@ -5,7 +5,7 @@ from collections import defaultdict
 from qatkit.passes import flow
 from qatkit.passes.placement import Placement
 from qatkit.passes.policy import Policy
-from qatkit.plan import POST_PROCESSING
+from qatkit.plan import POST_PROCESSING, RESIDUAL
 from qatkit.recording.calls import ATTENTION
 from qatkit.recording.dataflow import Node
 from qatkit.targets.target import Op
@@ -52,9 +52,18 @@ def reasons(found: Found) -> dict[str, str]:
     return by_kind
 
 
-def warning(found: Found, placement: Placement) -> str | None:
-    """Return the warning for an all-integer target. It names the causes, and not the ops that only follow them."""
-    causes = [(key, nodes) for key, nodes in found.items() if key[1] != _FOLLOWS and nodes[0] not in placement.outside]
+def warning(found: Found, placement: Placement, policy: Policy) -> str | None:
+    """Return the warning for an all-integer target. It names the causes, and not the ops that only follow them.
+
+    Layers with a scale per token take and give floats, so float ops cost nothing among those.
+    """
+    causes = [
+        ((kind, reason), nodes)
+        for (kind, reason), nodes in found.items()
+        if reason not in (_FOLLOWS, RESIDUAL)
+        and nodes[0] not in placement.outside
+        and not policy.is_per_token(nodes[0])
+    ]
     if not placement.target.all_integer or not causes:
         return None
     named = [

@@ -1,7 +1,7 @@
 """Questions about dataflow that several passes ask."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from qatkit.recording.calls import REARRANGES, SELECTS, WEIGHTED
 from qatkit.recording.dataflow import Node, Value
@@ -9,6 +9,8 @@ from qatkit.recording.dataflow import Node, Value
 _CASTS = frozenset({"to", "float", "type_as", "detach"})
 _MAGNIFY = frozenset({"sqrt", "rsqrt", "log", "log2", "reciprocal", "rtruediv", "rdiv"})
 _STATISTICS = frozenset({"mean", "sum", "clamp", "clamp_min", "pow", "square", "abs"})
+_IN_STREAM = frozenset({"add", "sub", "mul", "cat", "expand"})
+NORMS = frozenset({"layer_norm", "rms_norm", "group_norm"})
 
 
 def table_kind(node: Node) -> str:
@@ -60,6 +62,14 @@ def divisors(nodes: list[Node]) -> set[Node]:
     taken = [n.inputs[-1] for n in nodes if n.kind in _MAGNIFY or n.kind == "pow" or (n.kind == "div" and n.inputs[1:])]
     last = {value.producer for value in taken if value.producer is not None and is_statistic(value.producer)}
     return last | upstream(last, is_statistic)
+
+
+def residual_stream(norms: Collection[Node]) -> set[Node]:
+    """Return the sums that reach ``norms`` past no layer, with the ops that scale and join their terms."""
+    found = upstream(norms, lambda node: table_kind(node) in _IN_STREAM or keeps_grid(node))
+    sums = [node for node in found if node.kind == "add"]
+    terms = upstream(sums, found.__contains__)
+    return {node for node in (*sums, *terms) if not keeps_grid(node)}
 
 
 def rearranges(node: Node) -> bool:

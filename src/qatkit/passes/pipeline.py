@@ -14,6 +14,7 @@ from qatkit.passes.placement import Placement, adopt_policy
 from qatkit.passes.policy import Policy, joined_layers
 from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches, target_of
 from qatkit.plan import TEMPLATE_MATCH
+from qatkit.recording.calls import ATTENTION
 from qatkit.recording.inputs import on_cpu
 from qatkit.run.engine import check_module
 from qatkit.snapshots import Model
@@ -116,7 +117,7 @@ def _prepare(
     rounded = [node for node, *_ in joined if node not in policy.kept]
     formats = dict.fromkeys((policy.format(node, "weight"), policy.format(node, "activation")) for node in rounded)
     messages = [runtime.warning(*pair) for pair in formats]
-    messages += _static_with_outliers(graph, runtime), float_ops.warning(in_float, placement)
+    messages += _static_with_outliers(graph, runtime), float_ops.warning(in_float, placement, policy)
     for message in filter(None, dict.fromkeys(messages)):
         warn(message)
     fixed = [] if match is None else [p for name, p in model.named_parameters() if not match.lets_train(name)]
@@ -142,7 +143,8 @@ def _ops_to_decompose(graph: Graph, policy: Policy) -> dict[str, list[str]]:
     for node in graph.nodes:
         if node.kind in target.decomposed and node.options.get("decomposable") and node.activations:
             format = policy.format(node, "activation")
-            is_wanted = target.all_integer or flow.convolution_behind(node.inputs[0]) is not None
+            is_static = target.all_integer and not (node.kind == ATTENTION and policy.is_per_token(node))
+            is_wanted = is_static or flow.convolution_behind(node.inputs[0]) is not None
             if is_wanted and format is not None and format.type == "int":
                 found.setdefault(node.module, {})[node.kind] = None
     return {path: list(kinds) for path, kinds in found.items()}

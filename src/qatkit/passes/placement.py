@@ -14,7 +14,7 @@ from qatkit.passes import flow, heads
 from qatkit.passes.graph import Graph
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import check_patterns
-from qatkit.plan import POST_PROCESSING, Fold
+from qatkit.plan import POST_PROCESSING, RESIDUAL, Fold
 from qatkit.quantizers.block_quantizer import BlockQuantizer, KeptQuantizer, quantizer_for
 from qatkit.recording.calls import ARITHMETIC, ROLES, STACK, output_axis
 from qatkit.recording.dataflow import Node, Value
@@ -108,7 +108,10 @@ class Placement:
                 return
             names, format = {skip: names[skip]}, self._format(main.site.inputs[main.data])
         elif op.inputs == "if_fed":
-            if not any(self._source(node.inputs[i]) or not node.inputs[i].depth for i in node.activations):
+            fed = [node.inputs[index] for index in node.activations]
+            if not any(map(self._source, fed)) and any(value.depth for value in fed):
+                return
+            if policy.is_per_token(node) and node not in self._before_layers:  # Only a convolution needs codes.
                 return
         elif op.inputs in ("if_quantized", "between"):
             if op.inputs == "between" and node not in self._before_layers:
@@ -183,7 +186,7 @@ class Placement:
             return f"{self.target.name} has no integer kernel for {'this form of ' * (kind in self.target.ops)}it"
         if op.inputs != "shortcut" and node in self._divisors:
             return "it is part of a divisor, which must not round to zero"
-        return None
+        return RESIDUAL if node in self._float_stream else None
 
     def is_integer(self, node: Node) -> bool:
         """Whether an op without weights avoids float arithmetic: it is quantized, is fused, or only moves values."""
@@ -216,6 +219,12 @@ class Placement:
     @cached_property
     def _divisors(self) -> set[Node]:
         return flow.divisors(self.graph.nodes)
+
+    @cached_property
+    def _float_stream(self) -> set[Node]:
+        """The residual streams of the norms that run in float. A norm that is spelled out starts with a divisor."""
+        norms = [node for node in self.graph.nodes if node.kind in flow.NORMS and self._lacks_kernel(node)]
+        return flow.residual_stream([*norms, *self._divisors]) if self.target.all_integer else set()
 
     @cached_property
     def _masked(self) -> set[Value]:

@@ -82,6 +82,11 @@ class Policy:
                 activation = activation if rule.activation is ... else rule.activation
         return weight, activation, from_recipe
 
+    def is_per_token(self, node: Node) -> bool:
+        """Whether the op was asked for a scale per token, although only a linear layer gets one."""
+        activation = self._asked(node)[1]
+        return activation is not None and activation.granularity == "token"
+
     def format(self, node: Node, role: Role) -> Format | None:
         if node not in self._answers and node in self.kept:
             self._answers[node] = self._kept_formats(node)

@@ -19,6 +19,7 @@ _FORMER_DEFAULTS = ("int8", {"converted": "int8"})
 UNREACHED = "the example given to prepare never reached it"
 DISABLED = "its weight quantizer is disabled"
 
+RESIDUAL = "it is in the residual stream, whose outliers need float, and the norm after it runs in float anyway"
 POST_PROCESSING = "it is post-processing, in which boxes and scores need ranges of their own"
 
 
