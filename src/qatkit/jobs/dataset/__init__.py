@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from qatkit.jobs.reading.samples import Sample, Subset
 from qatkit.jobs.settings import Settings
 from qatkit.jobs.tasks import measures
 from qatkit.support.collectives import from_all_ranks
-from qatkit.support.errors import warn
+from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.store import Store, Tensors
 from qatkit.targets import TARGETS
 from qatkit.tuning import generation
@@ -52,6 +53,7 @@ class Dataset:
         origin: where the scored samples come from, in words.
         digest: tells the drawn samples from those of another run.
         example: a batch to record and export the model on.
+        searched: for --max-loss, the samples that judge the candidates. They are neither tuned on nor scored.
     """
 
     training: Batches
@@ -60,6 +62,7 @@ class Dataset:
     drawn: int = 0
     digest: str | None = None
     example: Any = None
+    searched: Sequence[Sample] = ()
 
 
 def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> Dataset:
@@ -73,12 +76,20 @@ def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> D
     elif tokens:
         share = settings.effort_row.tokens / EFFORTS[settings.effort].tokens  # It is 1 without --minutes.
         needed = fewest = max(needed, round(_ENCODER_BATCHES * settings.effort_row.step_factor * share) * size)
-    samples, scored, origin, labels = _split(loaded, settings, needed)
+    to_search = 0 if settings.max_loss is None else settings.eval_samples or task.scored
+    samples, scored, origin, labels = _split(loaded, settings, needed + to_search)
+    if to_search and origin == _NOT_HELD_OUT:
+        raise QuantizationError(
+            "--max-loss needs samples to score that it has not tuned on; give more --data, or --eval"
+        )
+    # The search gets what tuning does not need, and at least a fifth.
+    searched = _held_out(Subset(samples, max(len(samples), _HELD_OUT * (len(samples) - needed)), labels), to_search)
+    samples = _without(samples, searched)
     lengths = (len(sample.tokens) or loaded.tokens for sample in samples[:needed])
     needed = min(needed, max(fewest, count_to_reach(tokens, lengths)))
     training = Batches(loaded, samples[:needed], size)
     # Padding changes what a speech model without a mask hears, and a phone's file takes one sample at a time.
-    scoring = Batches(loaded, scored, 1 if task.reads == "sounds" or target.static_shapes else size)
+    scoring = Batches(loaded, scored + searched, 1 if task.reads == "sounds" or target.static_shapes else size)
     if task.generates:
         training = float_outputs.with_replies(training, process.device)
     # Tracing takes a size of one for a constant, so the example has at least two samples, except for a phone.
@@ -87,9 +98,11 @@ def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> D
     # Models for those runtimes may be too large to run here without need.
     if not target.is_for_language_models or task.measure in (measures.CLASSES, measures.ENTITIES):
         float_outputs.match_labels(training, scoring, labels, example)
+    scoring.samples, searched = scoring.samples[: len(scored)], scoring.samples[len(scored) :]
     names = "\0".join(sample.identity for sample in training.samples)
     digest = hashlib.sha256(names.encode(errors="backslashreplace")).hexdigest()
-    return Dataset(training.share(process.rank, process.ranks), scoring, origin, len(training.samples), digest, example)
+    own = training.share(process.rank, process.ranks)
+    return Dataset(own, scoring, origin, len(training.samples), digest, example, searched)
 
 
 def generated_tokens(loaded: LoadedModel, settings: Settings, ranks: int) -> tuple[int, int, int]:

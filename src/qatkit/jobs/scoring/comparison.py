@@ -41,9 +41,11 @@ class OutputScorer(Scorer):
 
     Attributes:
         measured: each stage's scores by name, once they are known.
+        predictions: likewise, what it predicts for each sample.
     """
 
     measured: dict[str, dict[str, Any]]
+    predictions: dict[str, list[Any]]
 
     def _encoded(self, batches: Batches, samples: list[Sample]) -> ScoredBatch:
         inputs = as_inputs(batches.encode(samples))
@@ -68,6 +70,7 @@ class OutputScorer(Scorer):
                 signal += float(torch.linalg.vector_norm(firsts["float"]).square())
                 for name, output in firsts.items():
                     noise[name] += float(torch.dist(output, firsts["float"]).square())
+        self.predictions = predictions
         return {
             name: task.measure.score(found, predictions["float"], batches.samples, self.loaded)
             | {"snr": 10 * math.log10(signal / noise[name]) if signal and 0 < noise[name] < math.inf else None}

@@ -23,6 +23,8 @@ def why_slower(result: ExportResult, scores: dict[str, Score]) -> str | None:
 
 def _cause(result: ExportResult, float_ms: float) -> str:
     target, layers, ops = result.target, result.float_layers, result.float_ops or {}
+    if target == "litert-micro":
+        return "it is laid out for a microcontroller, so time it on one"
     if target in _STAND_INS:
         return f"it is laid out for {_STAND_INS[target]}, so time it there. For a CPU, use --target onnxruntime"
     if len(layers) > len(result.integer_layers or ()):
