@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
+SHARED_MANTISSA = 7  # A scale with so many bits is exact in both bfloat16 and float16.
 
 
 class Blocks(NamedTuple):
@@ -51,6 +52,14 @@ def _leading_power(size: Tensor) -> Tensor:
     return (size.view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
+def shortened(scale: Tensor, mantissa: int = SHARED_MANTISSA, least: Any = SMALLEST_HALF) -> Tensor:
+    """Round to a float16 with so many bits under its leading one. The gradient ignores the rounding."""
+    size = scale.detach().abs().clamp_max(2.0**15 * (2 - 2.0**-mantissa)).clamp_min(least)
+    # This rounds by arithmetic, since a compiler would drop a cast to float16 and back.
+    quantum = _leading_power(size).mul(2.0**-mantissa).clamp_min(least)
+    return (size / quantum).round() * quantum * scale.detach().sign() + (scale - scale.detach())
+
+
 class BlockScales(NamedTuple):
     """The scales of a matrix whose blocks run along its rows. The last axis holds the scale, and then any shift.
 
@@ -66,11 +75,7 @@ class BlockScales(NamedTuple):
         """Multiply each super-scale by ``exp(offsets)`` and round it as stored. The gradient ignores the rounding."""
         exact = self.super_scales.float() * offsets.exp()
         least: Any = SMALLEST_HALF if tensor_scale is None else (2.0**-9 / tensor_scale).clamp_min(SMALLEST_HALF)
-        size = exact.detach().abs().clamp_max(2.0**15 * (2 - 2.0**-mantissa)).clamp_min(least)
-        # This rounds by arithmetic, since a compiler would drop a cast to float16 and back.
-        quantum = _leading_power(size).mul(2.0**-mantissa).clamp_min(least)
-        rounded = (size / quantum).round() * quantum * self.super_scales.sign()
-        return self._replace(super_scales=rounded + (exact - exact.detach()))
+        return self._replace(super_scales=shortened(exact, mantissa, least))
 
     def per_block(self) -> tuple[Tensor, Tensor | None]:
         """Return each block's scale and shift. The products are exact in float32."""

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from qatkit.formats.blocks import Blocks
+from qatkit.formats.blocks import SHARED_MANTISSA, Blocks
 from qatkit.formats.ranges import RANGE_RULES, SEARCHED, RangeRule
 from qatkit.formats.types import NUMBER_TYPES, NumberType
 from qatkit.support.checks import check_bool, check_choice, check_integer, check_number
@@ -13,7 +13,6 @@ from qatkit.support.errors import QuantizationError
 Granularity = Literal["tensor", "channel", "block", "token"]
 Role = Literal["weight", "activation"]
 
-_SHARED_MANTISSA = 7  # A scale with so many bits is exact in both bfloat16 and float16.
 _TOKEN_RULES = ("minmax", "abs_max")
 
 
@@ -35,6 +34,8 @@ class Format:
             ``"moving_minmax"`` for other activations.
         decay: the weight of the past in the moving rules.
         window: how many steps ``"window_abs_max"`` looks back.
+        short_scales: whether the scales of blocks are rounded to values that both bfloat16 and float16 hold. A target
+            that stores them so turns this on.
     """
 
     bits: int = 8
@@ -45,6 +46,7 @@ class Format:
     range: str | None = None
     decay: float = 0.99
     window: int = 100
+    short_scales: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         check_integer("Format", "bits", self.bits, 2, 16)
@@ -56,6 +58,7 @@ class Format:
             if self.granularity not in (None, "block"):
                 raise QuantizationError(f"Format: block_size needs granularity='block', not {self.granularity!r}")
         check_bool("Format", "symmetric", self.symmetric, optional=True)
+        check_bool("Format", "short_scales", self.short_scales)
         if self.range is not None:
             check_choice("Format", "range", self.range, RANGE_RULES)
             needed = RANGE_RULES[self.range].symmetric
@@ -114,7 +117,7 @@ def searched_type(format: Format, length: int) -> NumberType:
         return number
     rows, signs, shifts = format.block_size is None, format.range == "searched_signed", not format.symmetric
     stored_bytes = size * format.bits // 8 + 2 * (1 + shifts)
-    blocks = Blocks(size, stored_bytes, shifts, mantissa=_SHARED_MANTISSA, signs=signs, whole_rows=rows)
+    blocks = Blocks(size, stored_bytes, shifts, mantissa=SHARED_MANTISSA, signs=signs, whole_rows=rows)
     limits, dtype = code_range(format, "weight"), number.dtype(format.bits, not shifts)
     bits = range(format.bits, format.bits + 1)
     return number._replace(bits=bits, limits=lambda *_: limits, dtype=lambda *_: dtype, blocks=blocks)

@@ -52,7 +52,8 @@ class RangeRule(NamedTuple):
         full_range: whether a symmetric grid reaches one code further below zero than above.
         pairs: whether a weight's range also covers the sums of neighbours, which then can't overflow 16 bits.
         inside: which elements pass a gradient, as in ``Grid``.
-        fixed: the start and the length of a range that no data moves. It ends a step beyond the last level.
+        fixed: the start and the length of a range that no data moves. It ends a step beyond the last level. A
+            symmetric grid goes from -1 to 1 instead.
     """
 
     update: Callable[[Settings, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
@@ -153,7 +154,7 @@ RANGE_RULES = {
     "ulq": RangeRule(learn=_learned_clamps, learned=2, symmetric=False, inside="unrounded"),
     "arq": RangeRule(_union, full_range=True, inside="all"),
     "ifmr": RangeRule(search="ifmr"),
-    "sigmoid": RangeRule(symmetric=False, fixed=(0.0, 1.0)),
-    "tanh": RangeRule(symmetric=False, fixed=(-1.0, 2.0)),
+    "sigmoid": RangeRule(fixed=(0.0, 1.0)),
+    "tanh": RangeRule(fixed=(-1.0, 2.0)),
     **{name: RangeRule(learn=_learned_step, learned=1, symmetric=name != "searched_affine") for name in SEARCHED},
 }

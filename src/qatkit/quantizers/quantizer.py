@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qatkit import kernels
+from qatkit.formats.blocks import shortened
 from qatkit.formats.format import Format, Role, code_range, is_dynamic, rule_of, type_of
 from qatkit.formats.groups import Groups, Pairs, Tokens
 from qatkit.formats.pieces import is_finite
@@ -195,11 +196,16 @@ class Quantizer(Versioned, KeepsPrecision):
         format, number = self.format, type_of(self.format)
         if fixed := rule_of(format).fixed:
             start, length = fixed
-            low, high = torch.full_like(low, start), torch.full_like(high, start + length * (1 - 2.0**-format.bits))
+            last = 1 - 2.0 ** (1 - format.bits) if format.symmetric else start + length * (1 - 2.0**-format.bits)
+            low, high = torch.full_like(low, -last if format.symmetric else start), torch.full_like(high, last)
         elif format.symmetric and rule_of(format).full_range:
             low = low * (self.qmax / -self.qmin)
         scale, zero = cover(low, high, self.qmin, self.qmax, bool(format.symmetric))
-        return Grid(number.stored(scale), zero, self.qmin, self.qmax, levels=number.levels)
+        return Grid(self._as_stored(scale), zero, self.qmin, self.qmax, levels=number.levels)
+
+    def _as_stored(self, scale: Tensor) -> Tensor:
+        is_short = self.format.short_scales and self.groups.block is not None
+        return shortened(scale.float()).to(scale.dtype) if is_short else type_of(self.format).stored(scale)
 
     def stored_grid(self, kept: tuple[Tensor, Tensor, Tensor] | None = None) -> Grid:
         """Return the grid of the stored range or, with ``kept``, of a copy of its ends, scale and zero point."""
@@ -212,7 +218,7 @@ class Quantizer(Versioned, KeepsPrecision):
             offsets = bounded(shards.gathered(self._learned.detach() if self.frozen else self._learned))
             # Copies, since the graph keeps them.
             scale, zero = rule.learn(Fitted(ends.clone(), scale.clone(), zero, self.qmin, self.qmax), offsets)
-            scale = number.stored(scale)
+            scale = self._as_stored(scale)
         return Grid(scale, zero, self.qmin, self.qmax, inside=rule.inside, levels=number.levels)
 
     @torch.no_grad()
