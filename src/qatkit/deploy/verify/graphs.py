@@ -126,8 +126,9 @@ class _Follower(Simulate):
     def activation(
         self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int = 0
     ) -> OnGrid:
+        unrounded = x.detach().clone()
         result = super().activation(run, quantizer, x, clip, write)
         if result.grid is not None:
             grid = result.grid.map(lambda scales: quantizer.groups.expand(scales, result.values.shape))
-            self.compare(self.cursor.next(quantizer.name), result.values, grid)
+            self.compare(self.cursor.next(quantizer.name), result.values, grid, unrounded)
         return result

@@ -22,6 +22,7 @@ _LEAST_SNR = 40.0  # For outputs from equal codes. Float rounding stays above 80
 _MOST_FLIPPED = 0.25  # Rounding flips a few codes in a thousand. Many more, all by one step, is a wrong offset.
 # In 256ths of a range. A kernel that truncates is off by half a step, and a wrong zero point by one.
 _MOST_OFFSET = 0.6
+_TIE = 0.02  # In steps. So close to a tie, a kernel's fixed-point multiplier may round either way.
 
 
 class Fault(NamedTuple):
@@ -54,14 +55,14 @@ class LayerComparison:
         self.faults: list[Fault] = []
         self.compared: set[int] = set()
 
-    def compare(self, index: int, values: Tensor, grid: Grid | None = None) -> None:
+    def compare(self, index: int, values: Tensor, grid: Grid | None = None, unrounded: Tensor | None = None) -> None:
         """Note a fault if the runtime's values are not ours, and then take them for ours."""
         if (theirs := self.theirs.get(index)) is None or not values.numel():
             return
         self.compared.add(index)
         fits = theirs.shape == values.shape
         if (
-            detail := self._other_codes(values, theirs, grid)
+            detail := self._other_codes(values, theirs, grid, unrounded)
             if fits and grid is not None
             else difference(values, theirs)
         ):
@@ -69,10 +70,12 @@ class LayerComparison:
         if fits:  # Through .data, so that the ops that share this tensor still find it quantized.
             values.data.copy_(theirs)
 
-    def _other_codes(self, values: Tensor, theirs: Tensor, grid: Grid) -> str | None:
+    def _other_codes(self, values: Tensor, theirs: Tensor, grid: Grid, unrounded: Tensor | None) -> str | None:
         step = grid.output_step.abs().clamp_min(SMALLEST_SCALE)
         ours_at, theirs_at = (level_index(x / step, grid.levels) for x in (values, theirs))
         steps = torch.round(ours_at - theirs_at).abs().nan_to_num(math.inf)
+        if unrounded is not None:  # Bytes that are scaled to [-1, 1] all lie on ties.
+            steps[(unrounded - theirs).abs() <= (0.5 + _TIE) * step] = 0
         flipped, total = int(steps.count_nonzero()), steps.numel()
         if self.slack:
             share = math.ceil((grid.qmax - grid.qmin + 1) / 256)  # So many steps are a 256th of the range.
