@@ -68,7 +68,9 @@ class Card:
         settings = self.settings
         options = {field.name: None for field in dataclasses.fields(Options) if field.name not in _LEFT_OUT}
         values: dict[str, Any] = options | {name: getattr(settings, name) for name in options if name in settings.given}
-        values["recipe"] = last_name(settings.recipe) if settings.recipe else None if settings.size else self.recipe
+        values["recipe"] = (
+            last_name(settings.recipe) if settings.recipe else None if settings.chooses_bits else self.recipe
+        )
         values["target"] = None if self.target.ggml else self.target.name
         values["effort"] = None if settings.is_float or settings.minutes else settings.effort
         words = ["qatkit", "quantize", _no_option(self.name), "-o", output]

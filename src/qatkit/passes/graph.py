@@ -134,7 +134,7 @@ class Graph:
         # A runtime of language models takes the parts that text does not reach, such as a vision tower, in float.
         for path, shape in () if target.is_for_language_models else self._parameters.items():
             is_pefts = any(part in f".{path}" for part in (".lora_", ".original_module."))  # Merged, or set aside.
-            if len(shape) > 1 and path not in reached and not is_pefts:
+            if sum(length > 1 for length in shape) > 1 and path not in reached and not is_pefts:
                 found[path] = "the example never reached it"
         return found
 

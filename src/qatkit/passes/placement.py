@@ -14,7 +14,7 @@ from qatkit.passes import flow, heads
 from qatkit.passes.graph import Graph
 from qatkit.passes.policy import Policy
 from qatkit.passes.recipe import check_patterns
-from qatkit.plan import POST_PROCESSING, RESIDUAL, Fold
+from qatkit.plan import POST_PROCESSING, PRE_PROCESSING, RESIDUAL, Fold
 from qatkit.quantizers.block_quantizer import BlockQuantizer, KeptQuantizer, quantizer_for
 from qatkit.recording.calls import ARITHMETIC, ROLES, STACK, output_axis
 from qatkit.recording.dataflow import Node, Value
@@ -128,9 +128,12 @@ class Placement:
                 self._quantize_input(node, index, dataclasses.replace(format, bits=max(format.bits, 8)))
         first = self._format(next(iter(node.site.inputs.values())))
         if op.fixes:
-            self._fix_output(node, Format(bits=first.bits, range=op.fixes))
+            self._fix_output(
+                node, Format(bits=first.bits, range=op.fixes, symmetric=first.bits in self.target.symmetric_bits)
+            )
         elif op.output in ("always", "shared"):
-            free = dataclasses.replace(format, bits=first.bits) if rule_of(first).fixed else first
+            like_first = dataclasses.replace(format, bits=first.bits, symmetric=format.symmetric or first.symmetric)
+            free = like_first if rule_of(first).fixed else first
             node.site.result = self._quantize_output(self._fused_end(node), free)
 
     def share_ranges(self) -> None:
@@ -176,9 +179,7 @@ class Placement:
         op, kind = self._op(node), flow.table_kind(node)
         if node in self.outside:
             is_late = any(value.depth for value in node.inputs)
-            return (
-                POST_PROCESSING if is_late else "it comes before the first layer, among ops without an integer kernel"
-            )
+            return POST_PROCESSING if is_late else PRE_PROCESSING
         is_masked = node.mask is not None or self._masked.intersection(node.inputs)
         if flow.applies_mask(node) or (is_masked and (self.target.all_integer or self._lacks_kernel(node))):
             return "no grid holds a mask's huge values"

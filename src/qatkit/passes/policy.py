@@ -104,12 +104,20 @@ class Policy:
             if activation and activation.granularity == "token" and not has_tokens:
                 # A convolution sums over its last axis among others, so a scale per row would not factor out.
                 activation = dataclasses.replace(activation, granularity="tensor", range=None)
+            if self.target.whole_blocks and node.weights and weight and not _has_whole_blocks(node, weight):
+                weight = dataclasses.replace(weight, granularity="channel", block_size=None)
             formats = self.target.formats(weight if node.weights else None, activation, node.name)
             weight, activation = formats["weight"], formats["activation"]
             if self.target.paired_weights and weight and activation and _can_be_paired(node, weight, activation):
                 formats["weight"] = dataclasses.replace(weight, range="paired")
             self._answers[node] = formats
         return self._answers[node][role]
+
+
+def _has_whole_blocks(node: Node, weight: Format) -> bool:
+    if weight.type != "int" or not weight.block_size:
+        return True
+    return not node.kind.startswith("conv") and node.row_length % weight.block_size == 0
 
 
 def _can_be_paired(node: Node, weight: Format, activation: Format) -> bool:

@@ -153,7 +153,7 @@ def is_file(recipe: Any) -> bool:
 
 
 def as_recipe(recipe: Any, target: Target | None = None) -> Recipe:
-    """Return a ``Recipe``, a file's, or a named one. Only a name leaves the details of its weights to ``target``."""
+    """Return a ``Recipe``, a file's, or a named one. Only a name leaves the details to ``target``."""
     if isinstance(recipe, Recipe):
         return recipe
     if is_file(recipe):
@@ -163,7 +163,8 @@ def as_recipe(recipe: Any, target: Target | None = None) -> Recipe:
     named = RECIPES[recipe]
     if target is None or named.weight is None:
         return named
-    return dataclasses.replace(named, weight=target.nearest_weight(named.weight))
+    activation = named.activation or (RECIPES["w8a8"].activation if target.whole_blocks else None)
+    return dataclasses.replace(named, weight=target.nearest_weight(named.weight), activation=activation)
 
 
 def target_of(name: str, recipe: Recipe | None, *, has_template: bool = False) -> str:

@@ -20,6 +20,7 @@ UNREACHED = "the example given to prepare never reached it"
 DISABLED = "its weight quantizer is disabled"
 
 RESIDUAL = "it is in the residual stream, whose outliers need float, and the norm after it runs in float anyway"
+PRE_PROCESSING = "it comes before the first layer, among ops without an integer kernel"
 POST_PROCESSING = "it is post-processing, in which boxes and scores need ranges of their own"
 
 

@@ -15,6 +15,7 @@ TARGET = Target(
     name="qnn",
     ops={
         **NPU_OPS,
+        "embedding": Op(),
         **dict.fromkeys(("avg_pool", "resize", "maximum", "minimum", "layer_norm"), Op("if_fed", "always")),
         # It would requantize in these, but by several steps too many where the ranges are far apart.
         **dict.fromkeys(("cat", "clamp"), Op("if_fed", "shared")),

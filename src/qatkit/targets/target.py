@@ -123,6 +123,9 @@ class Target:
         activation_bits: the widths of activations that it runs.
         block_bits: the widths of weights in blocks that it runs.
         block_sizes: the lengths of blocks that it runs; None for any.
+        whole_blocks: whether its kernel for blocks takes only whole ones, with ``short_scales`` and inputs per token.
+            Any other layer then gets a scale per channel.
+        symmetric_bits: the widths of activations that have no zero point there.
         blocks_with_activations: whether weights in blocks may meet quantized inputs.
         dynamic: whether an activation's scale may be computed at run time.
         mixes_types: whether one layer may have both FP8 and integer operands.
@@ -158,6 +161,8 @@ class Target:
     activation_bits: range = range(2, 17)
     block_bits: range = range(2, 17)
     block_sizes: tuple[int, ...] | None = None
+    whole_blocks: bool = False
+    symmetric_bits: tuple[int, ...] = ()
     blocks_with_activations: bool = True
     dynamic: bool = True
     mixes_types: bool = True
@@ -187,7 +192,9 @@ class Target:
         weight = weight and resolve(weight, "weight")
         if self.token_zero_points and activation and activation.granularity == "token" and activation.symmetric is None:
             activation = dataclasses.replace(activation, symmetric=activation.range == "abs_max")
-        activation = activation and resolve(activation, "activation", symmetric_activations=self.signed)
+        activation = activation and resolve(activation, "activation", symmetric_activations=self._is_signed(activation))
+        if self.whole_blocks and weight and weight.block_size:
+            weight = dataclasses.replace(weight, short_scales=True)
         reason = (
             (weight and self._refuse_weight(weight, activation))
             or (activation and self._refuse_activation(activation))
@@ -209,6 +216,9 @@ class Target:
         if (size := weight.block_size) and self.block_sizes and weight.type == "int":
             weight = dataclasses.replace(weight, block_size=min(self.block_sizes, key=lambda n: abs(n - size)))
         return weight
+
+    def _is_signed(self, activation: Format) -> bool:
+        return self.signed or activation.bits in self.symmetric_bits
 
     def _refuse_weight(self, weight: Format, activation: Format | None) -> str | None:
         alone = "activation=None to quantize the weights alone"
@@ -247,7 +257,7 @@ class Target:
         if activation.bits not in self.activation_bits:
             widths = in_words(self.activation_bits)
             return f"can't run {activation.bits}-bit activations; use {widths}, or activation=None for float"
-        if self.signed and not activation.symmetric:
+        if self._is_signed(activation) and not activation.symmetric:
             return f"needs activations with a zero point of 0; {_make_symmetric(activation)}"
         if not self.dynamic and activation.granularity == "token":
             return "needs constant scales, and granularity='token' computes them at run time; use granularity='tensor'"

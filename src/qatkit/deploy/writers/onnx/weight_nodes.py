@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qatkit.deploy.runtimes.runtime import WeightNames
-from qatkit.deploy.writers.onnx.builder import DequantizeInputs, OnnxBuilder, OnnxDialect, numpy_type
+from qatkit.deploy.writers.onnx.builder import DQ, DequantizeInputs, OnnxBuilder, OnnxDialect, numpy_type
 from qatkit.formats.pieces import in_pieces
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels.rows import pair_sums
@@ -120,6 +120,8 @@ class WeightNodes:
         """Gather the rows as integers and scale only those, since a runtime would dequantize the whole table."""
         weight = self.layers[index].weight
         name, (axis, block) = weight.name, weight.groups
+        if self.dialect.qdq_groups:
+            return self.lookup_in_groups(index, ids)
         if not self.dialect.computes_on_codes or not weight.is_integer:  # Gather takes no FP8.
             return self.emit("Gather", f"{name}.rows", self.weight(index, transposed=False), ids)
         # A product needs blocks as [inputs, outputs], so a table that is tied to one is stored that way round.
@@ -144,6 +146,19 @@ class WeightNodes:
             last = self.constant("last_axis", np.array([-1]))
             grid = [self.emit("Unsqueeze", f"{name}.row_grid", values, last) for values in grid]
         return self.emit("DequantizeLinear", f"{name}.values", rows, *grid, axis=-1, block_size=weight.groups.block)
+
+    def lookup_in_groups(self, index: int, ids: Any) -> ir.Value:
+        """QNN gathers only from a table with one scale. So the codes get a scale of 1, and each row's own follows."""
+        weight = self.layers[index].weight
+        name, (codes, scales, _) = weight.name, self.stored(weight, packed=False)
+        self.names[index] = WeightNames(codes.name or "", "")
+        unit = self.constant("number", np.array(1, np.float32)), self.constant("number", np.array(0, np.int8))
+        rows = self.emit("Gather", f"{name}.rows", self.emit(DQ, f"{name}.table", codes, *unit), ids)
+        if weight.scale.numel() > 1:
+            scales = self.emit(
+                "Gather", f"{name}.row_scales", self.constant(f"{name}.scale", weight.scale.view(-1, 1)), ids
+            )
+        return self.emit("Mul", f"{name}.values", rows, scales)
 
 
 def _in_blocks_for(dialect: OnnxDialect, weight: QuantizedTensor) -> QuantizedTensor:
