@@ -58,8 +58,8 @@ def quantize(
         Path | None,
         Option(
             metavar="PATH",
-            help="A folder of images or recordings; CSV, Parquet, JSON or text. A language model needs none, nor does "
-            "an embedder for GGUF or vLLM.",
+            help="A folder of images or recordings; CSV, Parquet, JSON or text; or arrays, as .npy or .npz. A language "
+            "model needs none, nor does an embedder for GGUF or vLLM.",
         ),
     ] = None,
     eval: Annotated[
@@ -78,8 +78,8 @@ def quantize(
         Option(
             "--size",
             metavar="SIZE",
-            help="Such as 4.5GB: the best mix of types that fits, for a language model's .gguf or folder. For several, "
-            "put commas between them and {size} in -o.",
+            help="Such as 4.5GB: the best mix of types that fits. For several, put commas between them and "
+            "{size} in -o.",
         ),
     ] = None,
     max_loss: Annotated[
@@ -133,7 +133,13 @@ def quantize(
         int | None, Option(min=1, metavar="N", help="For each rank: 16, or fewer for some kinds of model.")
     ] = None,
     max_length: Annotated[
-        int | None, Option(min=4, metavar="N", help="Tokens of a text, or of a language model's window.")
+        int | None,
+        Option(
+            min=4,
+            metavar="N",
+            help="Tokens of a text or of a language model's window, samples of a recording, or the side of a "
+            "detector's photos. For a phone, inputs are padded to it.",
+        ),
     ] = None,
     eval_samples: Annotated[
         int | None, Option(min=1, metavar="N", help="The most to score: 1000, or fewer for some kinds of model.")
@@ -141,7 +147,9 @@ def quantize(
     text_column: Annotated[
         list[str] | None, Option(metavar="NAME", help="The column with the text. Give it twice for pairs.")
     ] = None,
-    label_column: Annotated[str | None, Option(metavar="NAME", help="The column with the label.")] = None,
+    label_column: Annotated[
+        str | None, Option(metavar="NAME", help="The column with the label, or its key in an .npz file.")
+    ] = None,
     encoding: Encoding = None,
     trust_remote_code: TrustRemoteCode = False,
     device: Annotated[
@@ -175,10 +183,10 @@ def quantize(
         typer.echo(json.dumps(together if len(done) > 1 else results.data, indent=2))
     else:
         summary.show_all(done)
-    ruined = [data["ruined"] for data in outputs if data["ruined"]]
-    for message in ruined:
+    faults = [data[key] for data in outputs for key in ("ruined", "missed") if data.get(key)]
+    for message in faults:
         _say(f"error: {message}")
-    if ruined:
+    if faults:
         raise typer.Exit(RUINED)
 
 

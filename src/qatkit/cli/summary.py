@@ -1,5 +1,6 @@
 """A run's results, for a person."""
 
+import math
 import shlex
 from typing import Any
 
@@ -8,6 +9,7 @@ from rich.table import Column, Table
 
 from qatkit.deploy.result import ExportResult, format_bytes
 from qatkit.jobs.job import Results
+from qatkit.jobs.scoring.loss import POINTS
 from qatkit.jobs.scoring.scorer import MEASURES, Score
 from qatkit.jobs.scoring.speed import ratio_in_words
 from qatkit.support.printing import counted, printable
@@ -38,6 +40,7 @@ def _show(results: Results, console: Console) -> None:
     if mix := results.data.get("mix"):
         shares = ", ".join(f"{share:.1%} {type}" for type, share in mix["types"].items())
         lines.append(f"Its weights take {mix['bits_per_weight']:.2f} bits each: {shares}.")
+        lines += [f"Its activations are in {' and '.join(mix['activations'])}."] if mix.get("activations") else []
     if export.kept_layers:
         lines.append(f"The checkpoint's own codes are kept in {counted(len(export.kept_layers), 'layer')}.")
     if export.projector is not None:
@@ -50,8 +53,18 @@ def _show(results: Results, console: Console) -> None:
     for line in lines:
         console.print(printable(line), soft_wrap=True)
     console.print(_table(results.scores))
+    if loss := results.data.get("loss"):
+        console.print(_loss_in_words(loss, results.data["max_loss"], bool(results.data["missed"])), soft_wrap=True)
     if results.why_slower:
         console.print(printable(results.why_slower), soft_wrap=True)
+
+
+def _loss_in_words(loss: dict[str, Any], budget: float, is_missed: bool) -> str:
+    points, error = (math.nan if loss[key] is None else loss[key] for key in ("points", "standard_error"))
+    return (
+        f"It loses {points:.2f} ± {error:.2f} {POINTS[loss['score']].unit} (one standard error), which "
+        f"{'misses' if is_missed else 'is within'} --max-loss {budget:g}. The search did not see these samples."
+    )
 
 
 def costs(score: Score, floats: Score) -> list[str]:

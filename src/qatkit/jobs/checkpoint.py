@@ -37,7 +37,9 @@ from qatkit.targets import TARGETS
 VERSION = 3
 _KEY = "qatkit_run"
 _NO_STEPS = {"progress": torch.zeros(1, dtype=torch.int64, device="cpu")}
-_LATER_SETTINGS = ("block size", "--template", "--size", "--minutes", "list of outputs")  # Not in each release.
+_LATER_SETTINGS = (  # Not in each release.
+    "block size", "--template", "--size", "--minutes", "list of outputs", "--max-loss", "--layout", "--input-type",
+)  # fmt: skip
 _UNRECORDED_BATCH_SIZE = 2  # Earlier releases stored null for this default of a language model.
 
 
@@ -184,7 +186,8 @@ def resumable(outputs: list[Settings], rank: int, say: Callable[[str], None]) ->
     several = None if is_one else [[each.output.name, as_data(each.loaded_recipe), each.most_bytes] for each in outputs]
     checkpoint.require({"list of outputs": several}, shown=False)
     checkpoint.require({"--target": settings.target, "--minutes": settings.minutes, "--effort": settings.effort})
-    checkpoint.require({"--size": settings.most_bytes})
+    checkpoint.require({"--size": settings.most_bytes, "--max-loss": settings.max_loss})
+    checkpoint.require({"--layout": settings.layout, "--input-type": settings.input_type})
     if settings.steps is not None:
         checkpoint.require({"--steps": settings.steps})
     if (recipe := settings.loaded_recipe) is not None and is_one:
@@ -212,8 +215,8 @@ def recipe_for(settings: Settings, checkpoint: Checkpoint, model: nn.Module, exa
     target, asked = TARGETS[settings.target], settings.loaded_recipe
     block_size = checkpoint.stored.get("block size", target.named_block_size)
     checkpoint.require({"block size": block_size})
-    if settings.size is not None:  # The default for a checkpoint in FP8 would leave no widths to choose.
-        return asked or target.recipes[0]
+    if settings.chooses_bits and target.is_for_language_models:
+        return asked or target.recipes[0]  # The default for a checkpoint in FP8 would leave no widths to choose.
     if not isinstance(name := checkpoint.stored.get("--recipe"), str):
         return asked
     if block_size != target.named_block_size:

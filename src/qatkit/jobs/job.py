@@ -26,6 +26,7 @@ from qatkit.jobs.estimate import Estimate
 from qatkit.jobs.options import Options
 from qatkit.jobs.output import Output
 from qatkit.jobs.planning import sizing
+from qatkit.jobs.planning.candidates import with_searched_rows
 from qatkit.jobs.planning.planner import Planner
 from qatkit.jobs.scoring import quality, speed
 from qatkit.jobs.scoring.comparison import FileScorer
@@ -156,10 +157,9 @@ class Job:
         if self.is_first and getattr(getattr(self.model, "config", None), "vision_config", None):
             for later in self.series.outputs[self.index + 1 :]:  # Each has its own file for the vision tower.
                 Output(later).require_fit(self.loaded)
-        if settings.size is not None and self.is_encoder and settings.data is None:
-            raise QuantizationError(
-                f"--size needs --data, since a {self.loaded.task.name} can't write text to choose on"
-            )
+        if settings.chooses_bits and self.is_encoder and settings.data is None:
+            option, name = "--size" if settings.size else "--max-loss", self.loaded.task.name
+            raise QuantizationError(f"{option} needs --data, since a {name} can't write text to choose on")
         if target.static_shapes:  # A phone's runtime is an extra.
             runtime_of(target).require()
         self.loaded.task.measure.require()
@@ -228,7 +228,7 @@ class Job:
         checkpoint.require({"--template": engine_of(model).plan.request.get("template")}, shown=False)
         if settings.template is not None:  # Only the prepared model knows the template, whose tokenizer is kept.
             check_tokenizer(self.target, model, self.loaded.preprocessor)
-        if settings.recipe is None and settings.size is None:
+        if settings.recipe is None and not settings.chooses_bits:
             name = checkpoint.stored.get("--recipe")
             name = name if isinstance(name, str) else engine_of(model).plan.request["recipe"]
             checkpoint.require({"--recipe": name})
@@ -237,8 +237,7 @@ class Job:
             self.output.require_room(model)
         if is_large and not settings.is_float and (reason := why_not_blockwise(engine_of(model))):
             raise QuantizationError(f"{settings.model} can't be tuned, since {reason}")
-        if is_large:
-            self.planner = Planner(self.series, self.index, self.loaded, example, prepare)
+        self.planner = Planner(self.series, self.index, self.loaded, example, prepare)
         if settings.is_float:
             return
         if is_large:
@@ -254,28 +253,27 @@ class Job:
         self.scorer.can_time, self.checkpoint.reserve = estimate.can_time, 0
 
     def _disk_options(self, estimate: Estimate) -> DiskOptions:
-        """Get a language model's text, types and own steps, and return how it is tuned."""
-        checkpoint, process, planner = self.checkpoint, self.process, self.planner
-        del self.planner  # Its stand-ins have scales of their own.
-        shared, self.scorer.store = self.series.stores(self.index)
+        """Get a language model's text, and return how it is tuned."""
+        settings, process = self.settings, self.process
+        shared, own = self.series.stores(self.index)
         if self.writes_text:
-            self.dataset = generate_dataset(self.loaded, self.settings, process, shared, estimate.length)
-        if self.settings.size is not None:
-            process.on_first(checkpoint.write_early)
-            self.settings = planner.choose_types(self.settings, self.dataset.training, estimate.side)
-            self.output = Output(self.settings)
-        self.settings = planner.with_own_steps(self.settings)
-        process.on_first(checkpoint.write_early)
-        later = [engine for engine in planner.engines[1:] if engine.quantizers]
-        sharing = None if self.series.is_one else Sharing(shared, later)
+            self.dataset = generate_dataset(self.loaded, settings, process, shared, estimate.length)
+            self.dataset = self.dataset if settings.max_loss is None else with_searched_rows(self.dataset)
+        sharing = None if self.series.is_one and settings.max_loss is None else Sharing(shared)
         # All of the weights are rounded, whichever of them the model's loader has frozen.
-        options = DiskOptions(self.device, self.scorer.store, estimate.side, frozen_stay=False, sharing=sharing)
-        return options._replace(remembers=self.settings.report is not None, writes=process.rank == 0)
+        options = DiskOptions(self.device, own, estimate.side, frozen_stay=False, sharing=sharing)
+        return options._replace(remembers=settings.report is not None, writes=process.rank == 0)
 
     def _tune(self) -> int:
         """Calibrate, round and train. Return how many steps were taken."""
         process, series, checkpoint = self.process, self.series, self.checkpoint
+        if (state := checkpoint.state) is not None:
+            done, steps = int(state["progress"][0]), int(state.get("steps", self.settings.steps or 0))
+            self.say(f"Resuming {f'after step {done} of {steps}' if done else f'from {checkpoint.path}'}")
         on_disk = None if series.estimate is None else self._disk_options(series.estimate)
+        self.settings, on_disk = self.planner.settle(self.settings, self.dataset, on_disk)
+        del self.planner  # Its stand-ins have scales of their own.
+        self.output, self.scorer.store = Output(self.settings), (on_disk and on_disk.store) or self.scorer.store
         batches = self.dataset.training
         qatkit.calibrate(self.model, batches.first(CALIBRATION_BATCHES))
         if self.scorer.is_for_all_ranks:
@@ -284,9 +282,6 @@ class Job:
             process.on_first(lambda: self.scorer.before_tuning(self.dataset.scoring))
         if self.is_encoder and self.settings.data is None:
             return 0
-        if (state := checkpoint.state) is not None:
-            done, steps = int(state["progress"][0]), int(state.get("steps", self.settings.steps or 0))
-            self.say(f"Resuming {f'after step {done} of {steps}' if done else f'from {checkpoint.path}'}")
         minutes = series.minutes_to_tune(self.index, time.monotonic() - self._started)
         given = self.model, batches, self.settings, checkpoint, process, series.stop, on_disk, self.scorer
         return training.train(*given, minutes, checkpoint.settings.get("holds few", False))
@@ -295,12 +290,12 @@ class Job:
         """The user's files are replaced last, when all that needs room or memory is done."""
         settings, task, dataset = self.settings, self.loaded.task, self.dataset
         stored, report = self.checkpoint.settings, None
-        recipe = stored["labels"][self.index] if settings.size else settings.recipe or stored["--recipe"]
+        recipe = stored["labels"][self.index] if settings.chooses_bits else settings.recipe or stored["--recipe"]
         if not settings.is_float:
             shipped.narrow(self.model)
         self.output.describe(self.loaded, settings, recipe, self.scorer, dataset)
         export = self.output.export(self.loaded, self.example, self.scorer.last_stage, self.device)
-        sizing.require_within(settings, export.path, self.loaded.extras)
+        sizing.require_within(settings, export, self.loaded.extras)
         scores = self.scorer.scores(export, dataset.scoring)
         if settings.report:  # A decoder needs the replies, which only the samples for training have.
             shown = dataset.training if task.generates else dataset.scoring
@@ -333,6 +328,8 @@ class Job:
             "read_back": export.read_back,
             "stand_in": export.stand_in,
         }
-        data |= {"size": settings.most_bytes, "mix": sizing.mix_of(self.model)} if settings.size else {}
+        data |= {"size": settings.most_bytes} if settings.size else {}
+        data |= {"mix": sizing.mix_of(self.model)} if settings.chooses_bits else {}
+        data |= {} if settings.max_loss is None else quality.budget_data(self.scorer, dataset, settings)
         data |= {"minutes": settings.minutes} if settings.minutes else {}
         return Results(export, report, scores, self.scorer.conditions(dataset), ruined, why_slower, data)

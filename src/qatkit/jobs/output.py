@@ -70,11 +70,6 @@ class Output:
             self._require_free_projector(getattr(loaded.model, "config", None))
             if self.template is None:  # With one, the job checks once the model is prepared.
                 check_tokenizer(target, loaded.model, loaded.preprocessor)
-        elif target.static_shapes and task.reads != "images":
-            raise QuantizationError(
-                f"a file for {target.name} takes inputs of one size, and those of this {task.name} vary; pad them "
-                "to one length, and use qatkit.prepare and qatkit.export"
-            )
         elif task.generates and not self.is_folder:
             raise QuantizationError(f"a {task.name} becomes three graphs; give a folder as --output")
         elif self.is_folder and task.reads == "passages":
@@ -82,6 +77,10 @@ class Output:
         elif self.is_folder and pretrained_in(loaded.model) is None:
             raise QuantizationError(
                 f"--output: only a model of transformers gets a folder; end the name in .onnx, unlike {self.path}"
+            )
+        elif self.is_folder and not loaded.fits_optimum:
+            raise QuantizationError(
+                f"--output: optimum could not load this {task.name} from a folder; end the name in .onnx"
             )
 
     def _require_free_projector(self, config: Any) -> None:

@@ -86,7 +86,12 @@ class Series:
     def stores(self, index: int) -> tuple[Store, Store]:
         """Return the store that all outputs share, and the one of this output."""
         shared = self._store = self._store or self.checkpoint.open_store(self.process)
-        return shared, shared if self.is_one else _OwnStore(shared, f"output{index}-")
+        return shared, shared if self.is_one else self.own_store(f"output{index}-")
+
+    def own_store(self, prefix: str) -> Store:
+        """Return the part of the shared store for one output or candidate."""
+        assert self._store is not None
+        return _OwnStore(self._store, prefix)
 
     def name(self, labels: list[str]) -> None:
         """Put the label of each size's types into its names. Where two sizes get the same, the later adds its size."""
@@ -148,6 +153,8 @@ def _for_each_output(options: Options) -> list[Options]:
     recipes, sizes = _listed("--recipe", options.recipe), _listed("--size", options.size)
     if len(recipes) > 1 and options.size is not None:
         raise QuantizationError("--size goes with one --recipe at most; give several sizes, or several recipes")
+    if len(recipes) > 1 and options.max_loss is not None:
+        raise QuantizationError("--max-loss writes one file, and goes with one --recipe at most")
     for option, path in (("--output", options.output), ("--report", options.report)):
         if _SIZE in str(path) and options.size is None:
             raise QuantizationError(f"{option}: {_SIZE} needs --size")

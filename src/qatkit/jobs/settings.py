@@ -70,6 +70,11 @@ class Settings(Options):
         return recipe is not None and recipe.is_float and recipe.float_type is not None
 
     @property
+    def chooses_bits(self) -> bool:
+        """Whether the run chooses each layer's width, for a size or for a loss."""
+        return self.size is not None or self.max_loss is not None
+
+    @property
     def effort_row(self) -> Effort:
         return self.fitted or EFFORTS[self.effort]
 
@@ -115,7 +120,10 @@ def settle(options: Options) -> Settings:
     defaults: dict[str, Any] = {"steps": steps, "effort": effort, "memory": memory, **sizes}
     if options.size is not None:
         defaults["most_bytes"] = as_bytes("--size", options.size)
-        _check_size(options, target, recipe)
+        _check_choice("--size", target, recipe, options)
+    if options.max_loss is not None:
+        _check_max_loss(options, options.max_loss)
+        _check_choice("--max-loss", target, recipe, options)
     if options.minutes is not None:
         defaults |= _for_minutes(options, options.minutes, effort, target)
     given: dict[str, Any] = {name: value for name, value in vars(options).items() if value is not None}
@@ -129,19 +137,26 @@ def settle(options: Options) -> Settings:
     return settings
 
 
-def _check_size(options: Options, target: Target, recipe: str | Recipe | None) -> None:
-    if not target.is_for_language_models:
+def _check_choice(option: str, target: Target, recipe: str | Recipe | None, options: Options) -> None:
+    """Refuse a recipe that leaves ``option`` no widths to choose."""
+    if recipe is None:
+        return
+    if target.ggml:
+        raise QuantizationError(f"{option} chooses all the types of a GGUF file, so leave out --recipe or {option}")
+    if not as_recipe(recipe).weight or (target.is_for_language_models and as_recipe(recipe).activation):
         raise QuantizationError(
-            f"--size is for a language model's .gguf file or folder, and not for {target.name}; there, use "
-            "qatkit.choose_bits"
+            f"{option} mixes the widths of weights, and --recipe {options.recipe} has only one; leave it out, or give "
+            f"one such as {target.recipes[0]}"
         )
-    if recipe is not None and target.ggml:
-        raise QuantizationError("--size chooses all the types of a GGUF file, so leave out --recipe or --size")
-    if recipe is not None and (as_recipe(recipe).activation or not as_recipe(recipe).weight):
-        raise QuantizationError(
-            f"--size mixes the widths of weights, and --recipe {options.recipe} has only one; leave it out, or give "
-            f"one for weights alone, such as {target.recipes[0]}"
-        )
+
+
+def _check_max_loss(options: Options, points: float) -> None:
+    if not 0 <= points < math.inf:
+        raise QuantizationError(f"--max-loss must be 0 or more points, not {points:g}")
+    if options.size is not None:
+        raise QuantizationError("--max-loss and --size both say how small the file gets; leave one out")
+    if options.minutes is not None:
+        raise QuantizationError("--max-loss can't tell how often it will tune; give --effort or --steps, not --minutes")
 
 
 def _for_minutes(options: Options, minutes: float, effort: str, target: Target) -> dict[str, Any]:

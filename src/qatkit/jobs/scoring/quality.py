@@ -1,10 +1,12 @@
-"""Whether a file's scores are below the floor that anyone would ship, and what to try then."""
+"""Whether a file's scores are below the floor that anyone would ship, or miss ``--max-loss``, and what to try then."""
 
 import math
+from typing import Any
 
 from qatkit.deploy.quality import LEAST_AGREEMENT, LEAST_SNR, MOST_DIVERGENCE
-from qatkit.jobs.dataset import Batches
-from qatkit.jobs.scoring.scorer import UNTYPED, Score
+from qatkit.jobs.dataset import Batches, Dataset
+from qatkit.jobs.scoring.loss import POINTS, measured_loss
+from qatkit.jobs.scoring.scorer import UNTYPED, Score, Scorer
 from qatkit.jobs.settings import Settings
 from qatkit.jobs.tasks.measures import Scores
 from qatkit.passes import defaults
@@ -18,6 +20,7 @@ _LEAST_SAME_WORDS = 0.25
 _LEAST_MINORITY_AGREEMENT = 0.25
 _KEPT_SHARE = 0.5  # Of a score on the labels.
 _MOST_ADDED_WORD_ERRORS = 0.25
+_ROUNDING = 1e-9  # Two of 200 samples are one point, and not a hair more.
 _FOR_TOKEN_TYPES = (
     "No recipe helps, since the float model is ruined too without its token types, which llama.cpp lacks. Write a "
     ".onnx file or a folder with --target vllm, or take a model without token types, such as one built on XLM-R"
@@ -33,11 +36,29 @@ def verdict(scores: dict[str, Score], scored: Batches, settings: Settings, recip
         return None
     target, has_report = TARGETS[settings.target], settings.report is not None
     remedy = advice(recipe.lower(), target, trained=bool(settings.steps), has_report=has_report)
-    if settings.size is not None:
-        remedy = "Try a larger --size" + ", or --effort thorough" * (settings.effort != "thorough")
+    if settings.chooses_bits:
+        remedy = "Try a larger --size" if settings.size else "Try a smaller --max-loss"
+        remedy += ", or --effort thorough" * (settings.effort != "thorough")
     if UNTYPED in scores and ruin(scores[UNTYPED].as_data(), floats, len(scored.samples)):
         remedy = _FOR_TOKEN_TYPES
     return f"{settings.output} computes what the quantized model does, but that is ruined: {fault}. {remedy}"
+
+
+def budget_data(scorer: Scorer, dataset: Dataset, settings: Settings) -> dict[str, Any]:
+    """Return what ``--json`` tells of ``--max-loss``: the written model's loss, and the message if that is too much."""
+    (name, (points, error)), budget, missed = measured_loss(scorer, dataset.scoring), settings.max_loss or 0, None
+    if not points <= budget + _ROUNDING:
+        is_close = not points - 2 * error > budget
+        remedy = (
+            "That may be the luck of few samples; score more, or ask" if is_close else "Tune on data like this, or ask"
+        )
+        missed = (
+            f"{settings.output} loses {points:.2f} {POINTS[name].unit}, and so misses --max-loss {budget:g}. {remedy} "
+            "for a smaller loss"
+        )
+    figures = {"points": points, "standard_error": error}
+    loss = {"score": name} | {key: value if math.isfinite(value) else None for key, value in figures.items()}
+    return {"max_loss": budget, "loss": loss, "missed": missed}
 
 
 def ruin(ours: Scores, floats: Scores, samples: int, *, generates: bool = False) -> str | None:
@@ -60,6 +81,8 @@ def ruin(ours: Scores, floats: Scores, samples: int, *, generates: bool = False)
         return f"only {found['agreement']:.0%} of its {'words' if generates else 'predictions'} agree with float's"
     if found.get("minority_agreement", 1) < _LEAST_MINORITY_AGREEMENT:
         return f"it keeps only {found['minority_agreement']:.0%} of float's predictions outside the most common class"
+    if is_below("kept_boxes", LEAST_AGREEMENT):
+        return f"it keeps only {found['kept_boxes']:.0%} of float's confident boxes"
     for name, title in (("accuracy", "accuracy"), ("f1", "F1"), ("ndcg", "nDCG"), ("rouge_l", "ROUGE-L")):
         if is_below(name, _KEPT_SHARE * known.get(name, 0)):
             return f"its {title} is {found[name]:.0%}, and float's {known[name]:.0%}"
@@ -68,7 +91,10 @@ def ruin(ours: Scores, floats: Scores, samples: int, *, generates: bool = False)
     for name, floor in (("cosine", _LEAST_COSINE), ("correlation", _LEAST_CORRELATION)):
         if name in known and not found.get(name, math.nan) >= floor:
             return f"its {name} with float's outputs is {found.get(name, math.nan):.2f}"
-    if not found.keys() & {"agreement", "cosine", "correlation"} and found.get("snr", math.inf) < LEAST_SNR:
+    if (
+        not found.keys() & {"agreement", "kept_boxes", "cosine", "correlation"}
+        and found.get("snr", math.inf) < LEAST_SNR
+    ):
         return f"its outputs are only {found['snr']:.1f} dB above their error"
     return None
 

@@ -1,14 +1,18 @@
 """The two ways to learn what an allocation costs in error and in bytes: by trying it, or by an estimate."""
 
+import dataclasses
 import functools
 import itertools
 import statistics
+from collections.abc import Callable, Iterator
 from typing import Protocol, cast
 
 import torch
 from torch import nn
 
 from qatkit.deploy.writers.writer import WeightWriter, writer_of
+from qatkit.passes.defaults import takes
+from qatkit.passes.recipe import Rule, as_recipe
 from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
 from qatkit.recording.frames import lookup
@@ -21,10 +25,12 @@ from qatkit.tuning.allocation.damage import TunedDamage
 from qatkit.tuning.allocation.options import Allocation, SearchSpace
 from qatkit.tuning.allocation.stand_ins import StandIns
 from qatkit.tuning.hessian import SIDE
-from qatkit.tuning.sensitivity import WORST, Probe
+from qatkit.tuning.sensitivity import WORST, Probe, output_error
 from qatkit.tuning.walker import Walker
 
 _SLACK = 256  # Bytes for the names and shapes by which the graph of another example differs.
+_BY_ACTIVATIONS = ("int8", "w8a8", "w8a16")  # From the fastest to the most exact.
+_CLEARLY_LOWER = 0.75
 
 
 class Costs(Protocol):
@@ -42,8 +48,8 @@ class Costs(Protocol):
 class MeasuredCosts:
     """Runs the model with one group quantized at a time, and writes the file to see how large it is."""
 
-    def __init__(self, stand_ins: StandIns, allows_float: bool) -> None:
-        self.stand_ins, self.space = stand_ins, SearchSpace(stand_ins, stand_ins.groups, allows_float=allows_float)
+    def __init__(self, stand_ins: StandIns) -> None:
+        self.stand_ins, self.space = stand_ins, SearchSpace(stand_ins, stand_ins.groups)
 
     def calibrated(self, allocation: Allocation) -> Engine:
         return self.stand_ins.calibrated(self.space.rules(allocation))
@@ -65,12 +71,36 @@ class MeasuredCosts:
     def overhead(self, allocation: Allocation) -> int:
         stand_ins, file = self.stand_ins, sizes.written(self.calibrated(allocation), self.stand_ins.example)
         measured = file.total - self.space.size(allocation)
-        if allocation != self.space.smallest:
-            return measured + _SLACK
         floats = [(node, None, None) for node in self.space.layers if not stand_ins.policy.format(node, "weight")]
         counted = sizes.leftover_bytes(stand_ins.nodes) + sizes.layer_bytes(stand_ins.target, floats) + file.graph
         # The file stores equal tensors once, such as fresh biases, which training will part: so the count is a floor.
         return max(counted, measured) + _SLACK
+
+
+def by_activations(
+    stand_ins: StandIns, suffices: Callable[[list[Rule]], bool]
+) -> Iterator[tuple[SearchSpace, list[list[float]]]]:
+    """Yield the options and their damage with the recipe's activations, and then with ever wider ones.
+
+    A format is left out unless it clearly lowers the outputs' error. So is one at the start that causes most of the
+    error, unless the model ``suffices`` with it and its widest weights.
+    """
+    target, recipe = stand_ins.target, stand_ins.recipe
+    own, useful = recipe.activation, list[tuple[MeasuredCosts, float]]()
+    named = [as_recipe(name, target).activation for name in _BY_ACTIVATIONS] if own and own.type == "int" else []
+    others = (format for format in (*named, None) if own and format != own)
+    wider = (format for format in others if takes(target, dataclasses.replace(recipe, activation=format)))
+    for costs in map(MeasuredCosts, (stand_ins, *map(stand_ins.with_activations, wider))):
+        error = output_error(costs.calibrated(costs.space.largest), stand_ins.batches) ** 2
+        if not useful or error < _CLEARLY_LOWER * useful[-1][1]:
+            useful.append((costs, error))
+
+    def is_hopeless(level: tuple[MeasuredCosts, float]) -> bool:
+        space, error = level[0].space, level[1]
+        return error > 2 * useful[-1][1] and not suffices(space.stand_ins.all_rules(space.rules(space.largest)))
+
+    for costs, _ in itertools.dropwhile(is_hopeless, useful):
+        yield costs.space, costs.damage()
 
 
 class EstimatedCosts:
@@ -86,7 +116,7 @@ class EstimatedCosts:
             )
         self._names = {weights.parameters[name]: name for name in weights.quantizers}
         groups = [nodes for nodes in stand_ins.groups if all(self._weight(node) in self._names for node in nodes)]
-        self.space = SearchSpace(stand_ins, groups, allows_float=False)
+        self.space = SearchSpace(stand_ins, groups)
 
     def damage(self, batches: list[Inputs] | None = None, side: int = SIDE) -> list[list[float]]:
         """Measure on these batches, or else on the stand-ins', with output Hessians in blocks of this ``side``."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from qatkit.formats.format import Format, resolve, type_of
-from qatkit.passes.recipe import Rule, matches
+from qatkit.passes.recipe import Rule, as_recipe, matches
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import plain_path
@@ -40,7 +40,7 @@ class LayerGroup(NamedTuple):
 class SearchSpace:
     """The groups of one model with their options, and the rules that stand for an allocation."""
 
-    def __init__(self, stand_ins: StandIns, groups: list[list[Node]], *, allows_float: bool) -> None:
+    def __init__(self, stand_ins: StandIns, groups: list[list[Node]]) -> None:
         if not groups:
             raise QuantizationError(
                 "there are no widths to choose: the first batch ran no layer with quantized weights"
@@ -48,10 +48,13 @@ class SearchSpace:
         self.stand_ins, self.policy, self.target = stand_ins, stand_ins.policy, stand_ins.target
         self.layers = [node for node in stand_ins.nodes if node.weights]
         self.groups = [LayerGroup(nodes, self._options(nodes)) for nodes in groups]
-        for nodes, options in self.groups if allows_float else ():
-            options.append(FormatOption({}, layer_bytes(self.target, [(node, None, None) for node in nodes])))
         self.smallest: Allocation = [0] * len(self.groups)
         self.largest: Allocation = [len(group.options) - 1 for group in self.groups]
+
+    def allow_float(self) -> None:
+        """Give each group one more option, after its ``largest``."""
+        for nodes, options in self.groups:
+            options.append(FormatOption({}, layer_bytes(self.target, [(node, None, None) for node in nodes])))
 
     def size(self, allocation: Allocation) -> int:
         """Count the bytes of the groups' weights, scales and biases."""
@@ -84,6 +87,8 @@ class SearchSpace:
         present = {node: format for node in nodes if (format := self.policy.format(node, "weight"))}
         found: list[tuple[int, FormatOption]] = []
         for formats in _candidates(self.target, present):
+            if not self.target.ggml and any(b == resolve(formats[nodes[0]], "weight").bits for b, _ in found):
+                continue
             try:
                 size = layer_bytes(self.target, [(node, *self._as_run(node, f)) for node, f in formats.items()])
             except QuantizationError:
@@ -111,7 +116,7 @@ class SearchSpace:
 
 
 def _candidates(target: Target, present: dict[Node, Format]) -> Iterator[dict[Node, Format]]:
-    """Yield the formats to ask the target for, given those that a group has now."""
+    """Yield the formats to ask the target for, given those that a group has now. Of one width, the best is first."""
     if target.ggml:
         yield from (dict.fromkeys(present, Format(type=name)) for name in target.types or ())
     elif any(type_of(format).blocks for format in present.values()):  # FP4 has one width, and int8 is the next.
@@ -120,4 +125,12 @@ def _candidates(target: Target, present: dict[Node, Format]) -> Iterator[dict[No
         is_wide = any(format.bits > 8 for format in present.values())
         for bits in (16,) * is_wide + target.packed_bits[::-1]:
             if all(bits in type_of(format).bits for format in present.values()):
-                yield {node: dataclasses.replace(format, bits=bits) for node, format in present.items()}
+                yield {node: _with_bits(format, bits) for node, format in present.items()}
+                if bits < 8 and not target.is_for_language_models:  # Some kernels take few bits only in blocks.
+                    yield dict.fromkeys(present, as_recipe(f"w{bits}", target).weight or Format())
+
+
+def _with_bits(format: Format, bits: int) -> Format:
+    """A channel's extremes would leave most of its weights too few levels, so those learn their range, as in w4a8."""
+    learns = bits < 8 and format.granularity == "channel" and format.symmetric and format.range in ("minmax", "paired")
+    return dataclasses.replace(format, bits=bits, range="learned" if learns else format.range)

@@ -19,23 +19,33 @@ from qatkit.run.engine import find_engine
 from qatkit.support.errors import QuantizationError
 from qatkit.support.sizes import as_bytes
 from qatkit.support.torch_internals import full_precision
-from qatkit.tuning.allocation.costs import Costs, EstimatedCosts, MeasuredCosts
-from qatkit.tuning.allocation.knapsack import frontier
+from qatkit.tuning.allocation.costs import Costs, EstimatedCosts, MeasuredCosts, by_activations
+from qatkit.tuning.allocation.evaluation import Evaluation
+from qatkit.tuning.allocation.ladder import Damage, Loss, best_allocations, first_within, ladder_of, within_loss
 from qatkit.tuning.allocation.options import Allocation, SearchSpace
-from qatkit.tuning.allocation.stand_ins import StandIns, int8_stand_in, without_warnings
+from qatkit.tuning.allocation.stand_ins import StandIns, float_stand_in, int8_stand_in, without_warnings
 from qatkit.tuning.batches import first_batches
 from qatkit.tuning.logits import why_not_blockwise
 from qatkit.tuning.sensitivity import MOST_BATCHES, output_error
 
+_TUNING_GAIN = 4  # At 8 bits, tuning leaves about a quarter of the squared error.
+
 
 def choose_bits(
-    model: nn.Module, batches: Iterable[Any], *, size: float | str | None = None, error: float | None = None
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    size: float | str | None = None,
+    error: float | None = None,
+    max_loss: float | None = None,
+    evaluate: Callable[[nn.Module], Any] | None = None,
+    tune: Callable[[nn.Module], object] | None = None,
 ) -> list[Rule]:
-    """Choose each layer's weight width, and return rules for ``prepare(fresh_model, example, recipe, rules=...)``.
+    """Choose each layer's widths, and return rules for ``prepare(fresh_model, example, recipe, rules=...)``.
 
     The model is left as it was. Each layer is tried alone at each width, usually two, on the first 8 batches, with
     the weights from before any tuning. For the runtimes of language models, the damage is estimated from the
-    Hessian instead, and only a ``size`` can be asked for. For llama.cpp the choice is among ggml's types, and for MLX
+    Hessian instead, and no ``error`` can be asked for. For llama.cpp the choice is among ggml's types, and for MLX
     among its six widths.
 
     Args:
@@ -44,45 +54,66 @@ def choose_bits(
             string with a unit, such as ``"4.5GB"``. The widths with the least error within it are chosen.
         error: the most relative RMS error that the outputs may have against float after calibration, such as 0.05.
             The smallest file within it is chosen. Layers may stay in float for that.
+        max_loss: the most by which the score may be below the float model's, in the unit of ``evaluate``. The smallest
+            file within it is chosen. Activations may get wider for that and, last, layers may stay in float.
+        evaluate: ``evaluate(model)`` gives a score, and higher is better. If it gives one for each sample, their mean
+            counts, and a margin is kept for its standard error.
+        tune: ``tune(model)`` does to a prepared candidate, in place, what you will do to yours, such as ``finetune``.
+            Only a few are tried then. By default each is calibrated on the first 8 batches.
 
     Raises:
         QuantizationError: if no choice meets the budget. The message says what is reachable.
     """
-    if (size is None) == (error is None):
-        raise QuantizationError("choose_bits takes exactly one of size (such as 0.2) and error (such as 0.05)")
-    name, budget = ("error", error) if size is None else ("size", size)
-    budget = as_bytes("choose_bits: size", budget) if name == "size" and isinstance(budget, str) else budget
-    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
-        raise QuantizationError(f"choose_bits: {name} must be a positive, finite number, not {budget!r}")
-    with without_warnings(), full_precision(), contextlib.ExitStack() as stack:
+    budget = _checked_budget(size, error, max_loss)
+    if (max_loss is None) != (evaluate is None) or (tune is not None and max_loss is None):
+        raise QuantizationError("choose_bits: max_loss needs evaluate, and evaluate and tune are only for max_loss")
+    for name, function in (("evaluate", evaluate), ("tune", tune)):
+        if function is not None and not callable(function):
+            raise QuantizationError(f"choose_bits: {name} must be a function of a model, not {type(function).__name__}")
+    with contextlib.ExitStack() as stack:
         if (engine := find_engine(model)) is None:
             rest = iter(check_batches(batches))
             if not (first := list(itertools.islice(rest, 1))):
                 raise QuantizationError("choose_bits needs batches, but there were none (a generator is read once)")
-            engine, batches = int8_stand_in(model, first[0]), itertools.chain(first, rest)
+            with without_warnings():
+                engine, batches = int8_stand_in(model, first[0]), itertools.chain(first, rest)
         if not stack.enter_context(float_model(engine)):
             raise unknown("choose_bits", "load the float weights into the model first")
         if is_estimated := has_block_scales(engine):
-            only_sizes = "its types are chosen for a size, and not for an error" if size is None else None
-            if reason := why_not_blockwise(engine) or only_sizes:
+            no_error = "its types are chosen for a size or a max_loss, and not for an error" if error else None
+            if reason := why_not_blockwise(engine) or no_error:
                 raise QuantizationError(f"choose_bits can't choose for this model, since {reason}")
+        evaluation = evaluate and Evaluation(evaluate, float_stand_in(engine.root), budget)
+        stack.enter_context(without_warnings())
+        stack.enter_context(full_precision())
         stand_ins = StandIns(engine, first_batches(engine, batches, MOST_BATCHES, "choose_bits"))
-        costs = EstimatedCosts(engine, stand_ins) if is_estimated else MeasuredCosts(stand_ins, size is None)
+        costs = EstimatedCosts(engine, stand_ins) if is_estimated else MeasuredCosts(stand_ins)
+        if evaluation is not None:
+            return _within_score(costs, evaluation, tune, budget)
         if size is None:
             assert isinstance(costs, MeasuredCosts)
-            allocation = _within_error(costs, float(budget))
+            costs.space.allow_float()
+            allocation = _within_error(costs, budget)
         else:
             whole = float_size(engine.root)
-            most = int(budget * whole if float(budget) <= 1 and not isinstance(size, str) else budget)
-            _require_reachable(costs, repr(size) if isinstance(size, str) else f"{float(budget):.10g}", most, whole)
+            most = int(budget * whole if budget <= 1 and not isinstance(size, str) else budget)
+            _require_reachable(costs, repr(size) if isinstance(size, str) else f"{budget:.10g}", most, whole)
             (allocation,) = within_sizes(costs, [most], costs.damage)
         return stand_ins.all_rules(costs.space.rules(allocation))
 
 
-def _best_allocations(space: SearchSpace, damage: list[list[float]]) -> list[Allocation]:
-    """Return those that no other beats in both size and damage, smallest first."""
-    pairs = zip(space.groups, damage, strict=True)
-    return frontier([[(o.size, cost) for o, cost in zip(group.options, row, strict=True)] for group, row in pairs])
+def _checked_budget(size: Any, error: Any, max_loss: Any) -> float:
+    given = [pair for pair in (("size", size), ("error", error), ("max_loss", max_loss)) if pair[1] is not None]
+    if len(given) != 1:
+        raise QuantizationError(
+            "choose_bits takes exactly one of size (such as 0.2), error (such as 0.05) and max_loss (with evaluate)"
+        )
+    name, budget = given[0]
+    budget = as_bytes("choose_bits: size", budget) if name == "size" and isinstance(budget, str) else budget
+    is_number = isinstance(budget, Real) and not isinstance(budget, bool)
+    if not is_number or not 0 <= budget < math.inf or (budget == 0 and name != "max_loss"):
+        raise QuantizationError(f"choose_bits: {name} must be a positive, finite number, not {budget!r}")
+    return float(budget)
 
 
 def _require_reachable(costs: Costs, size: str, budget: int, float_bytes: int) -> None:
@@ -95,10 +126,10 @@ def _require_reachable(costs: Costs, size: str, budget: int, float_bytes: int) -
         )
 
 
-def within_sizes(costs: Costs, budgets: list[int], damage: Callable[[], list[list[float]]]) -> list[Allocation]:
+def within_sizes(costs: Costs, budgets: list[int], damage: Callable[[], Damage]) -> list[Allocation]:
     """Return the best allocation for each of some reachable sizes. ``damage`` is called once at most."""
     space, overhead_of = costs.space, functools.cache(lambda allocation: costs.overhead(list(allocation)))
-    best = functools.cache(lambda: _best_allocations(space, damage()))
+    best = functools.cache(lambda: best_allocations(space, damage()))
 
     def within(budget: int) -> Allocation:
         overhead = overhead_of(tuple(space.smallest))
@@ -114,23 +145,57 @@ def within_sizes(costs: Costs, budgets: list[int], damage: Callable[[], list[lis
 
 
 def _within_error(costs: MeasuredCosts, error: float) -> Allocation:
-    damage = costs.damage()
+    space, damage, errors = costs.space, costs.damage(), list[float]()
     floats = [len(row) - 1 for row in damage]
     # prepare refuses a model with nothing quantized, so the last resort keeps the most harmless layer.
     _, group, option = min((cost, i, j) for i, row in enumerate(damage) for j, cost in enumerate(row[:-1]))
     last = [option if index == group else floating for index, floating in enumerate(floats)]
-    ranked = [*(each for each in _best_allocations(costs.space, damage) if each not in (floats, last)), last]
-    predicted = (sum(row[index] for row, index in zip(damage, each, strict=True)) for each in ranked)
-    # The sum of the damage only says where to start. Runs of the whole model decide, by bisection.
-    trying = next((i for i, cost in enumerate(predicted) if cost <= error**2), len(ranked) - 1)
-    fails, holds, least = -1, len(ranked), math.inf
-    while holds - fails > 1:
-        found = output_error(costs.calibrated(ranked[trying]), costs.stand_ins.batches)
-        fails, holds = (fails, trying) if found <= error else (trying, holds)
-        trying, least = (fails + holds) // 2, min(least, found)
-    if holds == len(ranked):
+    ranked = (each for each in best_allocations(space, damage) if each not in (floats, last))
+    ladder = ladder_of(space, damage, [*ranked, last])
+
+    def share_of(allocation: Allocation) -> float:
+        errors.append(output_error(costs.calibrated(allocation), costs.stand_ins.batches))
+        return (errors[-1] / error) ** 2
+
+    # The sum of the damage only says where to start. Runs of the whole model decide.
+    start = next((index for index, rung in enumerate(ladder) if rung.damage <= error**2), len(ladder) - 1)
+    if (found := first_within(ladder, share_of, start)) is None:
         raise QuantizationError(
-            f"choose_bits: error={error:g} is out of reach; the least reachable is {least * 1.01:.3g}, with all "
+            f"choose_bits: error={error:g} is out of reach; the least reachable is {min(errors) * 1.01:.3g}, with all "
             "layers but one in float. Raise error, or prepare the model with a recipe of more bits"
         )
-    return ranked[holds]
+    return found
+
+
+def _within_score(
+    costs: Costs, evaluation: Evaluation, tune: Callable[[nn.Module], object] | None, budget: float
+) -> list[Rule]:
+    stand_ins = costs.space.stand_ins
+
+    def loss_of(rules: list[Rule], tune: Callable[[nn.Module], object] | None = tune) -> Loss:
+        candidate = stand_ins.prepared(rules, shares_parameters=tune is None)
+        (tune or stand_ins.calibrate)(candidate)
+        return evaluation.loss_of(candidate)
+
+    stages = stages_of(costs, costs.damage, lambda rules: loss_of(rules, None), budget, is_tuned=tune is not None)
+    rules, loss = within_loss(stages, loss_of, budget, is_costly=tune is not None)
+    if loss.share_of(budget) > 1:
+        raise QuantizationError(
+            f"choose_bits: max_loss={budget:g} is out of reach; with all layers but one in float, the score is still "
+            f"{loss.points:.3g} below the float model's. Raise max_loss"
+        )
+    return rules
+
+
+def stages_of(
+    costs: Costs, damage: Callable[[], Damage], untuned: Callable[[list[Rule]], Loss], budget: float, *, is_tuned: bool
+) -> Iterable[tuple[SearchSpace, Damage]]:
+    """Return the stages for ``within_loss``. A language model has one, with this ``damage``.
+
+    ``untuned`` gives the loss of a candidate that is only calibrated.
+    """
+    if isinstance(costs, EstimatedCosts):
+        return [(costs.space, damage())]
+    # Activations may take half of the budget, and leave the rest to the weights.
+    allowed = budget / 2 * (_TUNING_GAIN if is_tuned else 1)
+    return by_activations(costs.space.stand_ins, lambda rules: untuned(rules).points <= allowed)

@@ -37,7 +37,8 @@ def written(engine: Engine, example: Any) -> FileSize:
             if not error.outputs:
                 raise
             result = write(outputs=error.outputs)
-        return FileSize(result.size, writer_of(target_named(result.target)).graph_bytes(result.path))
+        graphs = result.path.glob("*.onnx") if result.path.is_dir() else [result.path]
+        return FileSize(result.size, sum(map(writer_of(target_named(result.target)).graph_bytes, graphs)))
 
 
 def _batch_norm_after(node: Node) -> Node | None:

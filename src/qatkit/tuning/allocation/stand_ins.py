@@ -31,21 +31,25 @@ class StandIns:
     """What a model was prepared with, from which copies can be prepared with more rules.
 
     Attributes:
-        nodes: the ops that the float model ran on the first batch.
+        nodes: the ops that the float model ran on the example.
         policy: gives each of them the formats that ``prepare`` was asked for.
         groups: the ops with quantized weights, in lists that have to keep one format: no rule can tell them apart,
             their weights are tied, or the runtime joins them into one matrix.
     """
 
-    def __init__(self, engine: Engine, batches: list[Inputs]) -> None:
+    def __init__(
+        self, engine: Engine, batches: list[Inputs], example: Inputs | None = None, more: Iterable[Rule] = ()
+    ) -> None:
+        """Stand-ins are prepared and exported with the ``example``, or the first batch. All get ``more`` rules."""
+        self._given = engine, batches, example
         self.root, self.batches, request = engine.root, batches, engine.plan.request
         if not request:
             raise QuantizationError(
                 "this model was quantized by passes and has no recipe; pass the float model, or one from prepare"
             )
         self.recipe = _recipe(request.get("recipe_content", request["recipe"]))
-        self.target, self.example = target_named(request["target"]), _as_batch(batches[0])
-        self._rules = rules_from(request["rules"])
+        self.target, self.example = target_named(request["target"]), _as_batch(example or batches[0])
+        self._rules = [*rules_from(request["rules"]), *more]
         self._skipped = [Rule(pattern, weight=None, activation=None) for pattern in request["skip"]]
         self._template: Any = template_of(self.root)
         self.target = self.target if self._template is None else llama_cpp.with_template(self._template)
@@ -57,21 +61,37 @@ class StandIns:
         self.policy = Policy(self.recipe, self.target, self.all_rules([]), model=model)
         self.groups = _inseparable(joined_layers(self.nodes, self.policy))
 
+    def with_activations(self, format: Format | None) -> "StandIns":
+        """Return them with this format in place of the recipe's. The rules for activations still hold."""
+        given = (*self.recipe.rules, *self._rules)
+        again = (Rule(rule.pattern, activation=rule.activation) for rule in given if rule.activation is not ...)
+        return StandIns(*self._given, [Rule("*", activation=format), *again])
+
     def all_rules(self, more: Iterable[Rule]) -> list[Rule]:
         """Put ``more`` after the rules that ``prepare`` was given, and before its ``skip``, which wins over all."""
         return [*self._rules, *more, *self._skipped]
+
+    def prepared(self, rules: Iterable[Rule], *, shares_parameters: bool = True) -> nn.Module:
+        """Return a stand-in that was prepared with these rules and no others. To be tuned, it needs its own weights."""
+        model = float_stand_in(self.root)
+        model = model if shares_parameters else copy_model(model)
+        with without_warnings():
+            prepare(model, self.example, self.recipe, target=self.target.name, rules=rules, template=self._template)
+        return model
+
+    def calibrate(self, model: nn.Module) -> None:
+        with without_warnings():
+            calibrate(model, [_as_batch(inputs) for inputs in self.batches])
 
     def calibrated(self, more: Iterable[Rule], like: Engine | None = None) -> Engine:
         """Return the engine of a stand-in that was prepared with ``more`` rules, and calibrated on the batches.
 
         Searching a language model's scales takes long. ``like``, a model with the same weights, lends those it has.
         """
-        with without_warnings():
-            model, rules = float_stand_in(self.root), self.all_rules(more)
-            prepare(model, self.example, self.recipe, target=self.target.name, rules=rules, template=self._template)
-            if like is not None:
-                _borrow_scales(engine_of(model), like)
-            calibrate(model, [_as_batch(inputs) for inputs in self.batches])
+        model = self.prepared(self.all_rules(more))
+        if like is not None:
+            _borrow_scales(engine_of(model), like)
+        self.calibrate(model)
         return engine_of(model)
 
 
@@ -142,10 +162,10 @@ def _borrow_scales(engine: Engine, lender: Engine) -> None:
 
 def float_stand_in(model: nn.Module) -> nn.Module:
     """Return a float copy of the model that shares its parameters, and so takes next to no memory."""
-    copy = copy_model(model, share_parameters=True)
-    if (engine := find_engine(copy)) is not None:
+    stand_in = copy_model(model, share_parameters=True)
+    if (engine := find_engine(stand_in)) is not None:
         detach(engine)
-    return copy
+    return stand_in
 
 
 def _as_batch(inputs: Inputs) -> Any:

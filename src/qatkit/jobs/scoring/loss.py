@@ -1,0 +1,162 @@
+"""What a point of ``--max-loss`` is for each score, how many a model has lost, and how sure that is."""
+
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qatkit.jobs.dataset import Batches
+from qatkit.jobs.scoring.comparison import FileScorer, OutputScorer, Predictor
+from qatkit.jobs.scoring.encoders import EncoderScorer
+from qatkit.jobs.scoring.scorer import Scorer
+from qatkit.jobs.tasks import measures
+from qatkit.jobs.tasks.measures import ScoredBatch, Scores
+from qatkit.support.errors import QuantizationError
+from qatkit.tuning.allocation.ladder import Loss
+from qatkit.tuning.distillation import is_classifier
+
+_PARTS = 40  # The jackknife leaves out each of so many parts of the samples in turn.
+
+
+class Points(NamedTuple):
+    """How a score counts.
+
+    Attributes:
+        unit: what follows their number in a sentence.
+        lost: from a model's score and the float model's to the points.
+        by_steps: whether a sample is right or wrong as a whole, so that equal scores may be a sample's luck.
+    """
+
+    unit: str
+    lost: Callable[[float, float], float] = lambda ours, floats: 100 * (floats - ours)
+    by_steps: bool = False
+
+
+POINTS = {
+    "accuracy": Points("points of accuracy", by_steps=True),
+    "f1": Points("points of F1"),
+    "ndcg": Points("hundredths of nDCG@10"),
+    "bleu": Points("points of BLEU", lambda ours, floats: floats - ours),
+    "wer": Points("points of word error rate", lambda ours, floats: 100 * (ours - floats)),
+    "perplexity": Points("per cent of perplexity", lambda ours, floats: 100 * (ours / floats - 1)),
+    "kept_boxes": Points("per cent of float's confident boxes"),
+    "agreement": Points("points of agreement with float", by_steps=True),
+    "cosine": Points("hundredths of cosine to float"),
+    "correlation": Points("hundredths of rank correlation with float"),
+}
+"""By the fields of ``Score``. The first that the model and its data have counts, so labels do where there are any."""
+
+
+class CandidateScorer(FileScorer):
+    """Scores an ordinary model against the float one, both in PyTorch.
+
+    Attributes:
+        outputs: for a classifier, by stage, those of each batch.
+    """
+
+    def compare(self, floats: "CandidateScorer", batches: Batches) -> None:
+        self.outputs: dict[str, list[list[Tensor]]] = {"float": [], self.last_stage: []}
+        predictors = {"float": floats.predictor(self.outputs["float"])}
+        self.measured = self._measure(
+            predictors | {self.last_stage: self.predictor(self.outputs[self.last_stage])}, batches
+        )
+
+    def predictor(self, kept: list[list[Tensor]]) -> Predictor:
+        def predict(batch: ScoredBatch) -> list[Tensor]:
+            outputs = self._in_pytorch(batch)
+            if _has_one_class(outputs[0], self.loaded):
+                kept.append(outputs)
+            return outputs
+
+        return predict
+
+
+def measured_loss(scorer: Scorer, batches: Batches) -> tuple[str, Loss]:
+    """Return the score that counts, and what the last stage has lost of it on the batches that a scorer has scored."""
+    figures = scorer.figures(batches)
+    floats, ours = vars(figures["float"]), vars(figures[scorer.last_stage])
+    if (name := next((name for name in POINTS if floats.get(name) is not None), None)) is None:
+        raise QuantizationError(
+            "--max-loss needs a score, and this model's outputs are no classes, embeddings or boxes; give your own to "
+            "qatkit.choose_bits as evaluate, or use --size"
+        )
+    points = _lost(name, ours, floats)
+    if isinstance(scorer, OutputScorer):
+        floor = 100 / len(batches.samples) * POINTS[name].by_steps
+        return name, Loss(points, max(_jackknife(name, scorer, batches), floor))
+    # The difference of two models' log-likelihoods of a token has about twice their divergence as its variance.
+    tokens = sum(len(sample.tokens) for sample in batches.samples)
+    return name, Loss(points, (100 + points) * math.sqrt(2 * max(ours["divergence"], 0) / tokens))
+
+
+def expected_loss(scorer: Scorer, batches: Batches, *, by_labels: bool) -> Loss:
+    """Return what the last stage should lose on other samples.
+
+    On a few hundred samples, accuracy and perplexity move by more than a point on luck. So where the outputs are
+    probabilities, those steer, unless the score itself is clearly worse. ``by_labels``: whether accuracy will count.
+    """
+    measured, stage = measured_loss(scorer, batches)[1], scorer.last_stage
+    if not isinstance(scorer, OutputScorer):
+        smooth = 100 * math.expm1(min(scorer.figures(batches)[stage].divergence or 0, 100))
+        return measured._replace(points=max(smooth, measured.points - 2 * measured.error))
+    assert isinstance(scorer, CandidateScorer | EncoderScorer)
+    if not scorer.outputs[stage] or not _has_one_class(scorer.outputs[stage][0][0], scorer.loaded):
+        return measured
+    ours, floats = (torch.cat([y.flatten(1) for y, *_ in scorer.outputs[name]]).double() for name in (stage, "float"))
+    labels = torch.tensor([scorer.loaded.outputs.get(sample.label or "", -1) for sample in batches.samples])
+    smooth = _expected_mistakes(ours, floats, _chances_of_classes(floats, labels, by_labels))
+    if by_labels and (labels < 0).all():  # What was measured here is then the agreement.
+        return measured._replace(points=smooth)
+    return measured._replace(points=max(smooth, measured.points - 2 * measured.error))
+
+
+def _lost(name: str, ours: Scores, floats: Scores) -> float:
+    found, expected = ours[name], floats[name]
+    return math.nan if found is None or expected is None else POINTS[name].lost(found, expected)
+
+
+def _jackknife(name: str, scorer: OutputScorer, batches: Batches) -> float:
+    """Return the standard error of the loss. Each part is left out for both models, so the two scores stay paired."""
+    samples, score = batches.samples, batches.loaded.task.measure.score
+    columns = scorer.predictions[scorer.last_stage], scorer.predictions["float"], samples
+    parts, losses = min(_PARTS, len(samples)), list[float]()
+    for part in range(parts if parts > 1 else 0):  # Neighbours stay together, as the documents of one query are.
+        start, end = (len(samples) * edge // parts for edge in (part, part + 1))
+        ours, floats, rest = ([*column[:start], *column[end:]] for column in columns)
+        losses.append(_lost(name, *(score(each, floats, rest, batches.loaded) for each in (ours, floats))))
+    losses = list(filter(math.isfinite, losses))
+    return math.sqrt((len(losses) - 1) * statistics.pvariance(losses)) if len(losses) > 1 else math.nan
+
+
+def _has_one_class(output: Tensor, loaded: Any) -> bool:
+    """Whether an output has one row of logits for each sample, and not one for each pixel."""
+    is_a_row = output.dim() > 1 and 1 < output.shape[1] == output[0].numel()
+    return loaded.task.measure is measures.CLASSES and is_a_row
+
+
+def _chances_of_classes(logits: Tensor, labels: Tensor, by_labels: bool) -> Tensor:
+    """Return how likely each class is to count as right, given the float model's logits. A missing label is -1."""
+    if (known := labels >= 0).any():  # A model may be too sure or too shy, so its temperature is fitted to the labels.
+        factors = torch.logspace(-2, 3, 51, dtype=logits.dtype) / logits[logits.isfinite()].std()
+        best = min(factors, key=lambda factor: float(F.cross_entropy(factor * logits[known], labels[known])))
+        return (best * logits).softmax(1)
+    if by_labels and is_classifier(chances := logits.softmax(1)):
+        return chances
+    return F.one_hot(logits.argmax(1), logits.shape[1]).to(logits)
+
+
+def _expected_mistakes(ours: Tensor, floats: Tensor, chances: Tensor) -> float:
+    """Return the points that changed predictions cost. One that leaves a near tie costs little, as it may be right.
+
+    Few samples change, and some only just don't. So each also counts by the chance that noise of the size of its own
+    error would change it.
+    """
+    top = floats.argmax(1, keepdim=True)
+    margins, our_margins, costs = (each.gather(1, top) - each for each in (floats, ours, chances))
+    overtakes = torch.special.ndtr(-margins / (our_margins - margins).abs()).nan_to_num(0)
+    near = (overtakes * costs).sum(1).minimum(costs.amax(1)).mean()
+    return 100 * float(max(near, costs.gather(1, ours.argmax(1, keepdim=True)).mean()))
