@@ -12,6 +12,7 @@ from qatkit.jobs.dataset.batches import Batches
 from qatkit.jobs.dataset.sources import FEWEST_TO_SPLIT, as_samples, draw_from, tuning_tokens
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.ranks import Process
+from qatkit.jobs.reading.media import arrays, sounds
 from qatkit.jobs.reading.samples import Sample, Subset
 from qatkit.jobs.settings import Settings
 from qatkit.jobs.tasks import measures
@@ -85,6 +86,9 @@ def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> D
     # The search gets what tuning does not need, and at least a fifth.
     searched = _held_out(Subset(samples, max(len(samples), _HELD_OUT * (len(samples) - needed)), labels), to_search)
     samples = _without(samples, searched)
+    if task.reads == "sounds" and loaded.is_padded and settings.max_length is None:
+        seconds = math.ceil(max(map(sounds.seconds_of, samples + scored + searched)))
+        loaded.wave_length = min(loaded.wave_length, seconds * loaded.sampling_rate)
     lengths = (len(sample.tokens) or loaded.tokens for sample in samples[:needed])
     needed = min(needed, max(fewest, count_to_reach(tokens, lengths)))
     training = Batches(loaded, samples[:needed], size)
@@ -94,10 +98,10 @@ def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> D
         training = float_outputs.with_replies(training, process.device)
     # Tracing takes a size of one for a constant, so the example has at least two samples, except for a phone.
     rows = 1 if target.static_shapes else min(max(size, 2), _LARGEST_EXAMPLE)
-    example = training.encode((training.samples * 2)[:rows])
+    example = training.encode(shown := (training.samples * 2)[:rows])
     # Models for those runtimes may be too large to run here without need.
     if not target.is_for_language_models or task.measure in (measures.CLASSES, measures.ENTITIES):
-        float_outputs.match_labels(training, scoring, labels, example)
+        float_outputs.match_labels(training, scoring, labels, example, len(shown))
     scoring.samples, searched = scoring.samples[: len(scored)], scoring.samples[len(scored) :]
     names = "\0".join(sample.identity for sample in training.samples)
     digest = hashlib.sha256(names.encode(errors="backslashreplace")).hexdigest()
@@ -154,12 +158,14 @@ def _split(
 ) -> tuple[list[Sample], list[Sample], str, Counter[str]]:
     """Return the samples to learn from, those to score, where those come from, and how often each label comes there."""
     count = settings.eval_samples or loaded.task.scored
+    scored = settings.eval or (settings.data if arrays.has_test_split(settings.data, loaded.keys) else None)
     # Scored samples may be among those of --data if they are held out of it, or are a language model's text.
-    may_overlap = settings.eval is None or loaded.task.reads == "passages"
+    may_overlap = scored is None or loaded.task.reads == "passages"
     data = draw_from(settings.data, needed + count * may_overlap, loaded, settings)
-    if settings.eval is not None:
-        source = draw_from(settings.eval, count, loaded, settings)
-        scoring, origin = source.samples[:count], f"from {settings.eval}"
+    if scored is not None:
+        source = draw_from(scored, count, loaded, settings, test=True)
+        split = "the test split of " * arrays.has_test_split(scored, loaded.keys)
+        scoring, origin = source.samples[:count], f"from {split}{scored}"
     elif scoring := _held_out(data, count):
         source, origin = data, "held out"
     else:

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from PIL import Image
+
 from qatkit.jobs.loading.preprocessing import LoadedModel, padded
-from qatkit.jobs.reading.media import photos, sounds
+from qatkit.jobs.reading.media import arrays, photos, sounds
 from qatkit.jobs.reading.samples import Sample
 from qatkit.support.errors import explained
 
@@ -38,9 +40,9 @@ class Batches:
     def encode(self, samples: list[Sample]) -> Any:
         loaded, contents = self.loaded, list[Any](sample.content for sample in samples)
         if loaded.task.reads == "images":
-            contents = [photos.load(s.content, loaded.image_mode, white=s.white) for s in list[Any](samples)]
+            contents = [_image(sample, loaded.image_mode) for sample in samples]
         elif loaded.task.reads == "sounds":
-            contents = [sounds.load(path, loaded.sampling_rate) for path in contents]
+            contents = [sounds.load(path, loaded.sampling_rate, loaded.seconds) for path in contents]
         with explained("the model's preprocessing failed"):
             batch = (
                 loaded.pad([s.tokens for s in samples]) if loaded.pad and samples[0].tokens else loaded.encode(contents)
@@ -49,3 +51,8 @@ class Batches:
             return batch
         ids, mask = padded([sample.reply for sample in samples], 0)
         return batch | {"decoder_input_ids": ids, "decoder_attention_mask": mask}
+
+
+def _image(sample: Sample, mode: str) -> Image.Image:
+    content: Any = sample.content
+    return content.image(mode) if isinstance(content, arrays.Row) else photos.load(content, mode, white=sample.white)

@@ -7,14 +7,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from qatkit.deploy.freeze import signature
+from qatkit.jobs.dataset import kinds
 from qatkit.jobs.dataset.batches import Batches
 from qatkit.jobs.reading import labels
 from qatkit.jobs.reading.samples import Sample
 from qatkit.jobs.tasks import decoding, measures
 from qatkit.recording.calls import tensors_in
-from qatkit.recording.inputs import Inputs, as_inputs
+from qatkit.recording.inputs import as_inputs
 from qatkit.support.errors import QuantizationError, explained
 from qatkit.support.progress import track
 
@@ -37,28 +38,32 @@ def with_replies(batches: Batches, device: torch.device) -> Batches:
     return Batches(batches.loaded, replied, batches.size)
 
 
-def match_labels(training: Batches, scoring: Batches, counts: Counter[str], example: Any) -> None:
-    """Check that the model gives scores, and find the output that each label or tag of the data stands for."""
+def match_labels(training: Batches, scoring: Batches, counts: Counter[str], example: Any, rows: int) -> None:
+    """Check that the model gives scores, settle its kind, and find the output that each label or tag stands for."""
     loaded, inputs = training.loaded, as_inputs(example, "what the preprocessing returns")
     shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs.tensors())
-    first = _first_output(training, inputs, f"the model rejected a batch of shape {shapes} from its preprocessing")
+    with torch.no_grad(), kinds.last_layer(loaded.model) as last:
+        result = inputs.run(loaded.model, f"the model rejected a batch of shape {shapes} from its preprocessing")
+    named = dict(signature.named_outputs(result, []))
+    loaded.output_names, first = [*named], next(iter(named.values()), None)
+    if first is None or not (first.is_floating_point() or "boxes" in named):
+        raise QuantizationError("the model's first output must be a tensor of scores or embeddings")
     if first.isnan().any():
         raise QuantizationError("the float model gives NaN on the data; check its weights and its preprocessing")
+    first = measures.by_sample(first, rows)
+    if loaded.is_unsettled:
+        kinds.settle(loaded, result, first, last, counts)
     if loaded.task.measure is measures.CLASSES:
-        outputs = first.shape[1] if first.dim() > 1 and first[0].numel() == first.shape[1] else 0
+        outputs = 2 if loaded.boundary is not None else first.shape[1] if first.dim() == 2 else 0
         loaded.outputs = labels.match(counts, loaded.classes, outputs, partial(_predictions, training))
+    elif loaded.task.name == "detector":  # Some processors need more outputs than the file has.
+        with explained("the detector's boxes can't be had from its logits and its boxes alone"):
+            batch = measures.ScoredBatch(loaded, [], {}, inputs)
+            [*loaded.task.measure.predict(batch, *map(named.__getitem__, loaded.task.outputs))]
     elif loaded.task.reads == "tags":
         config: Any = loaded.model.config
         tagged = partial(_word_tags, training, {name: index for index, name in config.id2label.items()})
         scoring.samples = labels.with_tags_aligned(scoring.samples, config.num_labels, tagged)
-
-
-@torch.no_grad()
-def _first_output(batches: Batches, inputs: Inputs, failure: str) -> Tensor:
-    first = next(iter(tensors_in(inputs.run(batches.loaded.model, failure))), None)
-    if first is None or not first.is_floating_point():
-        raise QuantizationError("the model's first output must be a tensor of scores or embeddings")
-    return first
 
 
 def _predictions(training: Batches) -> Iterator[tuple[str, Any]]:
@@ -66,7 +71,8 @@ def _predictions(training: Batches) -> Iterator[tuple[str, Any]]:
     loaded, labelled = training.loaded, [sample for sample in training.samples if sample.label]
     for some in Batches(loaded, labelled[:_PREDICTED], training.size).parts():
         inputs = as_inputs(training.encode(some))
-        output = _first_output(training, inputs, "the model failed on a batch of the data")
+        with torch.no_grad():
+            output, *_ = tensors_in(inputs.run(loaded.model, "the model failed on a batch of the data"))
         found = loaded.task.measure.predict(measures.ScoredBatch(loaded, some, dict(inputs.kwargs), inputs), output)
         yield from zip((sample.label or "" for sample in some), found, strict=True)
 

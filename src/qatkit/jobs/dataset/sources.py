@@ -12,7 +12,7 @@ from qatkit.jobs.options import Options
 from qatkit.jobs.reading import chats, tags, texts, windows
 from qatkit.jobs.reading.columns import ColumnNames
 from qatkit.jobs.reading.lines import TextFile
-from qatkit.jobs.reading.media import photos, sounds
+from qatkit.jobs.reading.media import arrays, photos, sounds
 from qatkit.jobs.reading.samples import Sample, Subset, random_subset
 from qatkit.jobs.settings import Settings
 from qatkit.support.errors import QuantizationError, warn
@@ -39,9 +39,12 @@ class _Source(NamedTuple):
     media: str | None = None
 
 
-def draw_from(path: Path | None, count: int, loaded: LoadedModel, options: Options) -> Subset:
-    """Return about ``count`` samples. The total counts distinct documents, as far as those drawn show copies."""
-    task, source = loaded.task, _SOURCES[loaded.task.reads]
+def draw_from(path: Path | None, count: int, loaded: LoadedModel, options: Options, *, test: bool = False) -> Subset:
+    """Return about ``count`` samples. The total counts distinct documents, as far as those drawn show copies.
+
+    ``test`` asks for the split to score, of an archive of arrays that has several.
+    """
+    task = loaded.task
     if path is None:
         if loaded.pad is None:
             raise QuantizationError(f"--data is needed for this {task.name}; only a language model writes its own")
@@ -49,7 +52,10 @@ def draw_from(path: Path | None, count: int, loaded: LoadedModel, options: Optio
         batches = generation.generated(loaded.model, loaded.preprocessor, tokens, 0, torch.device("cpu"), loaded.tokens)
         drawn = random_subset(as_samples(batch["input_ids"] for batch in batches), count)
         kept = drawn.samples
+    elif task.reads == "arrays" or arrays.holds(path):
+        drawn, kept = _arrays(path, count, loaded, test)
     else:
+        source = _SOURCES[task.reads]
         if bool(source.media) != path.is_dir():
             takes = f"a folder of {source.media}s" if source.media else "a CSV, TSV, JSON, Parquet or text file"
             given = "folder" if path.is_dir() else "file"
@@ -72,6 +78,36 @@ def tuning_tokens(loaded: LoadedModel, options: Options) -> int:
 def as_samples(batches: Iterable[Tensor]) -> list[Sample]:
     """Return the rows of some batches of tokens."""
     return [Sample((), None, str(row), tokens=row) for ids in batches for row in ids.tolist()]
+
+
+def _arrays(path: Path, count: int, loaded: LoadedModel, test: bool) -> tuple[Subset, list[Sample]]:
+    """Return those that were drawn, and the usable ones among them."""
+    reads = loaded.task.reads
+    if not arrays.holds(path):
+        raise QuantizationError(f"{path} must be arrays too, as --data is: .npy, .npz, or a folder of .npy files")
+    if reads not in ("arrays", "images"):
+        raise QuantizationError(f"{path} is arrays, and in this run the {loaded.task.name} takes {reads}")
+    drawn = random_subset(track(arrays.read(path, loaded.keys, loaded.classes, test=test), "Reading"), count)
+    kept: list[Any] = arrays.readable(drawn.samples, loaded.keys, path)
+    if reads == "images" and not all(sample.content.is_image for sample in kept):
+        raise QuantizationError(f"{path} must hold images of uint8, since --data has images")
+    return drawn, kept
+
+
+def _told_of_cuts(loaded: LoadedModel, drawn: list[Sample], path: Path) -> list[Sample]:
+    """Warn of the texts that do not fit in a file of one shape."""
+    if loaded.is_padded and loaded.preprocessor is not None:
+        texts: Iterator[Any] = (s.content if loaded.task.pairs else ["\n".join(list[Any](s.content))] for s in drawn)
+        if cut := sum(len(loaded.preprocessor(*text, verbose=False).input_ids) > loaded.tokens for text in texts):
+            warn(
+                f"{path}: {cut:,} of {len(drawn):,} samples are cut to {loaded.tokens} tokens, for the float model "
+                "too, and are scored on that part; --max-length sets the length"
+            )
+    return drawn
+
+
+def _is_speech(loaded: LoadedModel) -> bool:
+    return "recognizer" in loaded.task.name
 
 
 def _texts(loaded: LoadedModel, path: Path, wanted: ColumnNames, encoding: str | None) -> Iterator[Sample]:
@@ -113,13 +149,18 @@ _SOURCES = {
         media="image",
     ),
     "sounds": _Source(
-        lambda loaded, path, wanted, encoding: sounds.read(path, wanted, encoding),
-        lambda loaded, drawn, path: sounds.readable(drawn, loaded.sampling_rate),
+        lambda loaded, path, wanted, encoding: sounds.read(
+            path, wanted, encoding, None if _is_speech(loaded) else loaded.classes
+        ),
+        lambda loaded, drawn, path: sounds.readable(
+            drawn, loaded.sampling_rate, loaded.seconds, is_speech=_is_speech(loaded)
+        ),
         media="recording",
     ),
     "tags": _Source(
-        lambda loaded, path, wanted, encoding: tags.read(TextFile(path, encoding), wanted, tokens=loaded.tokens)
+        lambda loaded, path, wanted, encoding: tags.read(TextFile(path, encoding), wanted, tokens=loaded.tokens),
+        _told_of_cuts,
     ),
-    "texts": _Source(_texts),
+    "texts": _Source(_texts, _told_of_cuts),
     "passages": _Source(_passages, _windows),
 }

@@ -14,12 +14,12 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from qatkit.deploy.freeze.freezing import unwrapped
-from qatkit.jobs.loading import checkpoints, hub
+from qatkit.jobs.loading import array_inputs, checkpoints, hub, vision
 from qatkit.jobs.loading.preprocessing import LoadedModel, with_preprocessing
 from qatkit.jobs.loading.source import Source
-from qatkit.jobs.reading.media import photos
+from qatkit.jobs.reading.media import arrays, folders, photos, sounds
 from qatkit.jobs.reading.samples import random_subset
-from qatkit.jobs.tasks import TASKS, task_of
+from qatkit.jobs.tasks import TASKS, Task, task_of
 from qatkit.models import encoders, mapped, offloaded, pretrained
 from qatkit.support.errors import QuantizationError, first_line, warn
 
@@ -29,9 +29,16 @@ _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def load(
-    path: Path, function: str, *, data: Path | None, trust: bool, tokens: int | None, dtype: Any = torch.float32
+    path: Path,
+    function: str,
+    *,
+    data: Path | None,
+    trust: bool,
+    tokens: int | None,
+    dtype: Any = torch.float32,
+    label: str | None = None,
 ) -> LoadedModel:
-    """Call the function, which returns a model or ``(model, preprocess)``."""
+    """Call the function, which returns a model or ``(model, preprocess)``. ``label`` is a key of the data's arrays."""
     with checkpoints.watching() as made_up, mapped.loading() if dtype == "auto" else contextlib.nullcontext():
         result = _call(path, function)
     model, preprocess = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
@@ -53,28 +60,57 @@ def load(
         raise QuantizationError(f"{path}:{function}: {error}") from error
     if dtype == "auto":
         mapped.move_to_disk(model)
-    task = head or TASKS["image classifier" if data and data.is_dir() else "text classifier"]
-    if preprocess is None and head and (source := getattr(model, "name_or_path", "")):
-        try:
-            preprocess = hub.preprocessor(Source(source), task, trust=trust)
-        except Exception as error:
-            raise QuantizationError(
-                f"the preprocessing of {source} could not be loaded ({first_line(error)}); return (model, preprocess)"
-            ) from error
-    if task.reads == "images" and preprocess is None:
-        if hasattr(model, "pretrained_cfg"):
-            return hub.timm_model(model)
-        preprocess, words = _usual_preprocessing(data)
-        warn(f"{path}:{function} returns no preprocessing, so images {words}; return (model, transform) for your own")
-    elif task.reads not in ("images", "sounds"):
-        if preprocess is None:
-            raise QuantizationError(f"for text, {path}:{function} must return (model, tokenizer)")
-        preprocess = pretrained.as_trained(preprocess)
+    name, source = f"{path}:{function}", getattr(model, "name_or_path", "") if head else ""
+    task = head or _task_for(data)
     if task.name == "sentence encoder":
         if pretrained.source_file(inner, "modules.json"):
-            warn(f"{path}:{function} gets the mean of its tokens; for the pooling in its folder, give that as MODEL")
+            warn(f"{name} gets the mean of its tokens; for the pooling in its folder, give that as MODEL")
         model = encoders.SentenceEncoder(model)
-    return with_preprocessing(model, task, preprocess, tokens)
+    model = vision.with_own_outputs(model, task)
+    row = array_inputs.first_row(data, model, label)
+    if row is not None and not array_inputs.are_images(row, model):
+        is_own = not hasattr(preprocess, "model_input_names")
+        loaded = array_inputs.array_model(model, task, row, preprocess if is_own else None)
+    elif task.reads == "images" and preprocess is None and hasattr(model, "pretrained_cfg"):
+        loaded = hub.timm_model(model)
+    else:
+        if preprocess is None:
+            preprocess = _stored_preprocessing(source, task, trust) if source else _guessed(name, task, data, row)
+        if task.reads not in ("images", "sounds"):
+            preprocess = pretrained.as_trained(preprocess)
+        loaded = with_preprocessing(model, task, preprocess, tokens)
+    loaded.is_unsettled = head is None
+    return loaded
+
+
+def _task_for(data: Path | None) -> Task:
+    """Until it has run, a model of the user's own class counts as a classifier of whatever the data is."""
+    if data is None or not (data.is_dir() or arrays.holds(data)):
+        return TASKS["text classifier"]
+    has_sounds = (
+        data.is_dir() and not folders.has_any(data, folders.SUFFIXES) and folders.has_any(data, sounds.SUFFIXES)
+    )
+    return TASKS["audio classifier" if has_sounds else "image classifier"]
+
+
+def _stored_preprocessing(source: str, task: Task, trust: bool) -> Any:
+    try:
+        return hub.preprocessor(Source(source), task, trust=trust)
+    except Exception as error:
+        raise QuantizationError(
+            f"the preprocessing of {source} could not be loaded ({first_line(error)}); return (model, preprocess)"
+        ) from error
+
+
+def _guessed(name: str, task: Task, data: Path | None, row: arrays.Row | None) -> Any:
+    """Return the preprocessing for a function that gives none. A recording needs none."""
+    if task.reads == "sounds":
+        return None
+    if task.reads != "images":
+        raise QuantizationError(f"for text, {name} must return (model, tokenizer)")
+    preprocess, words = _usual_preprocessing(_photo_sizes(data) if row is None else {row.image_size})
+    warn(f"{name} returns no preprocessing, so images {words}; return (model, transform) for your own")
+    return preprocess
 
 
 def _call(path: Path, function: str) -> Any:
@@ -95,12 +131,16 @@ def _call(path: Path, function: str) -> Any:
     raise QuantizationError(f"{path} has no function {function!r}; it defines {', '.join(own) or 'none'}")
 
 
-def _usual_preprocessing(folder: Path | None) -> tuple[Callable[[Image.Image], Tensor], str]:
-    """Small images of one size were made for a model. Others are photos, which most models take as ImageNet's."""
+def _photo_sizes(folder: Path | None) -> set[tuple[int, int]]:
     sizes = set()
     for sample in random_subset(photos.read(folder), _LOOKED_AT).samples if folder and folder.is_dir() else ():
         with contextlib.suppress(QuantizationError):
             sizes.add(photos.load(Path(str(sample.content)), "L").size)
+    return sizes
+
+
+def _usual_preprocessing(sizes: set[tuple[int, int]]) -> tuple[Callable[[Image.Image], Tensor], str]:
+    """Small images of one size were made for a model. Others are photos, which most models take as ImageNet's."""
     if len(sizes) == 1 and max(size := sizes.pop()) <= _SMALL_SIDE:
         return lambda image: _pixels(image.resize(size)), f"stay at {size[0]} × {size[1]}, scaled to [0, 1]"
     return _as_imagenet, f"get ImageNet's, at {_SIDE} pixels"

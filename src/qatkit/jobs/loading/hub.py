@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from qatkit.jobs.loading import adapters, checkpoints, dequantizing
-from qatkit.jobs.loading.preprocessing import LoadedModel, image_model, with_preprocessing
+from qatkit.jobs.loading import adapters, checkpoints, dequantizing, vision
+from qatkit.jobs.loading.preprocessing import LoadedModel, with_preprocessing
 from qatkit.jobs.loading.source import Source, import_quietly
 from qatkit.jobs.tasks import TASKS, Task, has_towers, task_of
 from qatkit.models import encoders, mapped, pretrained
@@ -30,13 +30,15 @@ _WHOLE_MODELS = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM", "Aut
 
 def timm_model(model: nn.Module) -> LoadedModel:
     data = import_quietly("timm").data
-    return image_model(model, data.create_transform(**data.resolve_model_data_config(model)))
+    transform = data.create_transform(**data.resolve_model_data_config(model))
+    return replace(with_preprocessing(model, TASKS["image classifier"], transform, None), is_unsettled=True)
 
 
 def preprocessor(source: Source, task: Task, *, trust: bool, **options: Any) -> Any:
     """``options`` are for a tokenizer."""
     given = {"trust_remote_code": trust, "revision": source.revision}
-    if auto := {"images": "AutoImageProcessor", "sounds": "AutoProcessor"}.get(task.reads):
+    for_sounds = "AutoFeatureExtractor" if task.name == "audio classifier" else "AutoProcessor"
+    if auto := {"images": "AutoImageProcessor", "sounds": for_sounds}.get(task.reads):
         return getattr(import_quietly("transformers"), auto).from_pretrained(source.name, **given)
     import_quietly("transformers")
     tokenizer = pretrained.load_tokenizer(source.name, **given, **options)
@@ -172,7 +174,8 @@ class Repository:
         task = task_of(architecture, config)
         task = TASKS["sentence encoder"] if task is TASKS["language model"] and self._lists_modules else task
         lacks_text = task is TASKS["sentence encoder"] and getattr(config, "vocab_size", None) is None
-        if task is None or lacks_text or (config.is_encoder_decoder != task.generates and not task.pairs):
+        may_have_decoder = task is not None and (task.pairs or task.name in ("detector", "audio classifier"))
+        if task is None or lacks_text or (config.is_encoder_decoder != task.generates and not may_have_decoder):
             raise QuantizationError(
                 f"it is a {architecture}, and the command takes only these kinds: {', '.join(TASKS)}; quantize it from "
                 "Python, with prepare"
@@ -207,7 +210,9 @@ class Repository:
                 warn(f"{self.name} names no pooling, so it is taken as a sentence encoder with the mean of its tokens")
             model = encoders.SentenceEncoder(model, encoders.listed_steps(self._fetch))
             tokens = tokens or encoders.settings(self._fetch, "sentence_bert_config.json").get("max_seq_length")
-        loaded = with_preprocessing(model, task, preprocess, tokens)
+        if hasattr(model, "get_image_features") and task.name == "image embedder":
+            warn(f"{self.name} has a tower for text too, and only the one for images is written")
+        loaded = with_preprocessing(vision.with_own_outputs(model, task), task, preprocess, tokens)
         loaded.extras = encoders.module_files(self._fetch) if self._lists_modules else {}
         loaded.adapter_digest = adapter.digest() if adapter else ""
         loaded.sources = [self._own, self._base] if adapter else [self._own]
@@ -229,6 +234,8 @@ class Repository:
         """For some models with a vision tower, ``AutoModelForCausalLM`` builds the text tower alone."""
         transformers, config = import_quietly("transformers"), self._config
         named = (config.architectures or [""])[0]
+        if self._task.name == "image embedder" and "VisionModel" in named and hasattr(transformers, named):
+            return getattr(transformers, named)  # AutoModel would leave out CLIP's projection.
         if self._task.reads != "passages" or not named.endswith("ForConditionalGeneration") or not has_towers(config):
             return getattr(transformers, f"AutoModel{self._task.auto}")
         own_code = [auto for auto in _WHOLE_MODELS if self.trust and auto in getattr(config, "auto_map", {})]
@@ -259,9 +266,7 @@ class Repository:
             "these sizes"
         )
         lacking = self._adapter.lacking(missing) if self._adapter else missing
-        checkpoints.require_weights(
-            map(missing.__getitem__, lacking), advice, pools=self._task.name != "sentence encoder"
-        )
+        checkpoints.require_weights(map(missing.__getitem__, lacking), advice, pools=bool(self._task.auto))
         layers = {re.sub(r"\d+", "", key) for key in model.state_dict()}
         dropped = sorted(key for key in notes["unexpected_keys"] if re.sub(r"\d+", "", key) in layers)
         # Draft layers follow the others in some checkpoints, and transformers builds none.

@@ -9,17 +9,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from qatkit.jobs.loading import vision
 from qatkit.jobs.loading.source import Source
-from qatkit.jobs.tasks import TASKS, Task
+from qatkit.jobs.reading.media import arrays, sounds
+from qatkit.jobs.tasks import Task
 from qatkit.models.encoders import SentenceEncoder
-from qatkit.support.errors import QuantizationError, explained
+from qatkit.support.errors import QuantizationError, explained, warn
 from qatkit.targets.generating import as_parts, needs_parts, rows_of
 
 _LONGEST_TEXT, _PASSAGE = 512, 128
+_SAMPLING_RATE = 16_000
+_FRAME_STEP, _FRAME_OVERLAP = 160, 240  # Kaldi's frames, which AST's extractor counts.
 _DATE = "26 Jul 2024"  # Without one, Llama's templates tell today's, and a run that resumes would get other text.
 
 
@@ -28,9 +33,10 @@ class LoadedModel:
     """What gets quantized.
 
     Attributes:
-        encode: from a list of images, of sounds, or of tuples of one or two texts, to a batch.
+        encode: from a list of images, of sounds, of rows of arrays, or of tuples of one or two texts, to a batch.
         classes: each output's names. It is empty if the model has none.
-        tokens: the most that a text keeps.
+        tokens: the most that a text keeps, and ``wave_length`` the most samples that a recording does.
+        is_padded: whether each text or recording is filled up to that length, for a file with one shape.
         preprocessor: its tokenizer or processor, if that is one of transformers.
         tokenize: from the tuples of texts to all that the tokenizer returns.
         pad: for a language model, from rows of token ids to a batch.
@@ -38,6 +44,11 @@ class LoadedModel:
         extras: by their names in its folder, the files that sentence-transformers reads.
         adapter_digest: tells the adapter that was merged into it, if any, from others.
         sources: the repository that the user named and then, if that is an adapter, its base.
+        is_unsettled: whether its task is only a guess until it has run on the data, as for the user's own class.
+        output_names: those of all its outputs, once it has run on the data.
+        boundary: for a classifier with one output, the score above which it means the second class.
+        fits_optimum: whether optimum could load it from a folder.
+        keys: what it takes from an ``.npz`` file.
     """
 
     model: nn.Module
@@ -52,6 +63,14 @@ class LoadedModel:
     extras: dict[str, Path] = field(default_factory=dict)
     adapter_digest: str = ""
     sources: Sequence[Source] = ()
+    sampling_rate: int = _SAMPLING_RATE
+    wave_length: int = 0
+    is_padded: bool = False
+    is_unsettled: bool = False
+    output_names: list[str] = field(default_factory=list)
+    boundary: float | None = None
+    fits_optimum: bool = True
+    keys: arrays.Wanted = field(default_factory=arrays.Wanted)
 
     def as_text(self, turns: list[dict[str, Any]], tools: Any = None) -> str | None:
         """Return a chat in the model's template, if it has one, without what the tokenizer adds."""
@@ -75,8 +94,8 @@ class LoadedModel:
         return str(getattr(self.preprocessor, "chat_template", None) or "")
 
     @property
-    def sampling_rate(self) -> int:
-        return self.preprocessor.feature_extractor.sampling_rate
+    def seconds(self) -> float:
+        return self.wave_length / self.sampling_rate
 
     @property
     def image_mode(self) -> str:
@@ -116,37 +135,65 @@ def _with_imagenet(model: Any, names: list[list[str]]) -> list[list[str]]:
 
 
 def with_preprocessing(model: nn.Module, task: Task, preprocess: Any, tokens: int | None) -> LoadedModel:
-    """Join a model with its image processor, its speech processor or its tokenizer, which keeps ``tokens`` at most."""
+    """Join a model with its image processor, its speech processor or its tokenizer, which keeps ``tokens`` at most.
+
+    For a recording that number counts samples, and for a detector the pixels of a side.
+    """
     if task.reads == "images":
-        return image_model(model, preprocess)
+        return _image_model(model, task, preprocess, tokens)
     if task.reads == "sounds":
-        return _speech_model(model, task, preprocess)
+        return _audio_model(model, task, preprocess, tokens)
     return text_model(model, task, preprocess, tokens)
 
 
-def image_model(model: nn.Module, preprocess: Any) -> LoadedModel:
+def _image_model(model: nn.Module, task: Task, preprocess: Any, side: int | None) -> LoadedModel:
     """``preprocess`` is a Hugging Face image processor, or a function from one image to a tensor."""
+    preprocess = getattr(preprocess, "image_processor", preprocess)
+    is_processor = hasattr(preprocess, "model_input_names")
+    process = vision.at_one_size(preprocess, side) if is_processor and task.name == "detector" else preprocess
 
     def encode(images: list[Any]) -> Any:
-        if hasattr(preprocess, "model_input_names"):
-            return _accepted(model, preprocess(images=images, return_tensors="pt"))
+        if is_processor:
+            return _accepted(model, process(images=images, return_tensors="pt"))
         return torch.stack([torch.as_tensor(preprocess(image)) for image in images])
 
     saved = preprocess if hasattr(preprocess, "save_pretrained") else None
-    return LoadedModel(model, TASKS["image classifier"], encode, class_names(model), preprocessor=saved)
+    fits = task.name == "image classifier"
+    return LoadedModel(model, task, encode, class_names(model), preprocessor=saved, fits_optimum=fits)
 
 
-def _speech_model(model: Any, task: Task, processor: Any) -> LoadedModel:
-    if not hasattr(processor, "feature_extractor"):
+def _audio_model(model: Any, task: Task, processor: Any, length: int | None) -> LoadedModel:
+    """``processor`` is one of transformers or, for a classifier, also a function from one wave to a tensor, or None."""
+    extractor = getattr(processor, "feature_extractor", processor)
+    if extractor is processor and task.name != "audio classifier":
         raise QuantizationError("a speech model needs its processor, from transformers.AutoProcessor")
-    extractor = processor.feature_extractor
+    is_extractor = hasattr(extractor, "model_input_names")
+    if not (rate := getattr(extractor, "sampling_rate", None) or getattr(model, "sampling_rate", None)):
+        warn(f"the model has no sampling_rate, so recordings are resampled to {(rate := _SAMPLING_RATE):,} Hz")
+    frames = getattr(extractor, "max_length", None)
+    heard = getattr(extractor, "n_samples", frames and _FRAME_STEP * frames + _FRAME_OVERLAP) or sounds.LONGEST * rate
+    if length is not None and not rate * sounds.SHORTEST <= length <= heard:
+        raise QuantizationError(
+            f"--max-length counts a recording's samples, {rate:,} a second, and for this model it must be from "
+            f"{round(rate * sounds.SHORTEST):,} to {heard:,}, not {length:,}"
+        )
     options = {"padding": "max_length" if hasattr(extractor, "n_samples") else True, "return_tensors": "pt"}
 
     def encode(waves: list[Any]) -> Any:
-        batch = _accepted(model, extractor(waves, sampling_rate=extractor.sampling_rate, **options))
+        waves = [wave[: loaded.wave_length] for wave in waves]
+        if not is_extractor:
+            filled = (torch.from_numpy(np.pad(wave, (0, loaded.wave_length - len(wave)))) for wave in waves)
+            return torch.stack([torch.as_tensor(processor(wave) if processor else wave).float() for wave in filled])
+        # Extractors count a max_length in samples or in frames, but all pad a batch to its longest wave.
+        longest = [np.zeros(loaded.wave_length, np.float32)] * loaded.is_padded
+        features = extractor(waves + longest, sampling_rate=rate, **options)
+        batch = _accepted(model, {name: x[: len(waves)].clone() for name, x in features.items()})
         return {model.main_input_name: batch[model.main_input_name], "use_cache": False} if task.generates else batch
 
-    return LoadedModel(model, task, encode, preprocessor=processor)
+    loaded = LoadedModel(model, task, encode, class_names(model), length or _LONGEST_TEXT)
+    loaded.sampling_rate, loaded.wave_length = rate, length or heard
+    loaded.preprocessor, loaded.is_padded = processor if is_extractor else None, not is_extractor
+    return loaded
 
 
 def text_model(model: Any, task: Task, tokenizer: Any, tokens: int | None) -> LoadedModel:
@@ -174,7 +221,8 @@ def text_model(model: Any, task: Task, tokenizer: Any, tokens: int | None) -> Lo
 
     def tokenize(rows: list[tuple[str, ...]]) -> Any:
         texts = zip(*rows, strict=True) if task.pairs else [["\n".join(row) for row in rows]]
-        return tokenizer(*map(list, texts), padding=True, truncation=True, max_length=length, return_tensors="pt")
+        options = {"padding": "max_length" if loaded.is_padded else True, "max_length": loaded.tokens}
+        return tokenizer(*map(list, texts), truncation=True, return_tensors="pt", **options)
 
     def pad(rows: Sequence[Sequence[int]]) -> Any:
         padding = tokenizer.pad_token_id or 0
@@ -188,9 +236,10 @@ def text_model(model: Any, task: Task, tokenizer: Any, tokens: int | None) -> Lo
         return _accepted(model, tokenize(rows)) | constants
 
     classes = class_names(model) if kind == "text classifier" else ()
-    return LoadedModel(
+    loaded = LoadedModel(
         model, task, encode, classes, length, as_stored, tokenize, pad if kind == "language model" else None
     )
+    return loaded
 
 
 def padded(rows: Sequence[Sequence[int]], padding: int) -> tuple[Tensor, Tensor]:
@@ -201,6 +250,6 @@ def padded(rows: Sequence[Sequence[int]], padding: int) -> tuple[Tensor, Tensor]
 
 def _accepted(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
     """Keep what ``forward`` names. Tokenizers return more than some models take."""
-    inner = model.model if isinstance(model, SentenceEncoder) else model
+    inner = model.model if isinstance(model, SentenceEncoder | vision.ImageEncoder) else model
     named = inspect.signature(inner.forward).parameters
     return {key: value for key, value in batch.items() if key in named} or dict(batch)

@@ -14,7 +14,7 @@ Record = tuple[list[str], str | None]  # A row's texts and its label.
 
 
 class Sample(NamedTuple):
-    """The path of an image or a sound, or one or two texts.
+    """The path of an image or a sound, one or two texts, or a row of arrays.
 
     Attributes:
         identity: what decides its place in the random order, whatever the file's order and format.
@@ -25,7 +25,7 @@ class Sample(NamedTuple):
         white: for an image of 16-bit greys, the value of white.
     """
 
-    content: Path | tuple[str, ...]
+    content: Path | tuple[Any, ...]
     label: str | None
     identity: str
     group: str = ""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from qatkit.jobs.dataset import Batches, Dataset
 from qatkit.jobs.reading.samples import Sample
 from qatkit.jobs.scoring import sessions
 from qatkit.jobs.scoring.scorer import Score, Scorer
-from qatkit.jobs.tasks import decoding
+from qatkit.jobs.tasks import boxes, decoding
 from qatkit.jobs.tasks.measures import ScoredBatch
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.padding import real_positions, without_padding
@@ -122,10 +122,25 @@ class FileScorer(OutputScorer):
     def conditions(self, dataset: Dataset, times: str = " and latency is for one,") -> str:
         samples, target = counted(len(dataset.scoring.samples), "sample"), self.settings.target
         runtime = _STAND_INS.get(target) or runtime_of(target_named(target)).name
-        return (
-            f"Scores are on {samples} {dataset.origin},{times} in {runtime}. "
-            "Agreement, cosine, correlation and SNR compare with the float model."
-        ) + (" The calibrated model ran in PyTorch." if self.settings.steps else "")
+        sentences = [f"Scores are on {samples} {dataset.origin},{times} in {runtime}.", *self._terms(dataset)]
+        return " ".join(sentences) + " The calibrated model ran in PyTorch." * bool(self.settings.steps)
+
+    def _terms(self, dataset: Dataset) -> Iterator[str]:
+        """Say what is compared, and what size the inputs were given."""
+        loaded = self.loaded
+        if loaded.task.name == "detector":
+            yield (
+                f"A box counts if it scores above {boxes.CONFIDENT}, as {self.measured['float']['boxes']:,} of the "
+                f"float model's do. It is kept if the other model has it above {boxes.REPORTED}, with its class and "
+                f"an IoU of {boxes.OVERLAP} or more. An image has the shape "
+                f"{list(as_inputs(dataset.example).tensors()[0].shape[1:])}."
+            )
+        else:
+            yield "Agreement, cosine, correlation and SNR compare with the float model."
+        if loaded.is_padded and loaded.task.reads == "sounds":
+            yield f"Recordings are padded to {loaded.wave_length:,} samples, at {loaded.sampling_rate:,} Hz."
+        elif loaded.is_padded and loaded.tokenize:
+            yield f"Texts are padded to {loaded.tokens:,} tokens."
 
     def _in_runtime(self, path: Path) -> Predictor:
         task, model, target = self.loaded.task, self.loaded.model, self.settings.target
@@ -134,7 +149,10 @@ class FileScorer(OutputScorer):
             graphs = {name: sessions.open_session(path / name, target) for name in names}
             return lambda batch: [decoding.greedy(graphs, model, batch.inputs, _GENERATED_TOKENS)]
         session = sessions.open_session(path / layouts.WHOLE if path.is_dir() else path, target)
-        return lambda batch: self._scored(session(batch.inputs))
+        if target_named(target).suffix == ".onnx":
+            return lambda batch: self._scored(session(batch.inputs))
+        names = self.loaded.output_names  # A phone's runtime knows them only by their places.
+        return lambda batch: self._scored(dict(zip(names, session(batch.inputs).values(), strict=False)))
 
     def _in_pytorch(self, batch: ScoredBatch) -> list[Tensor]:
         model, device = self.loaded.model.eval(), device_of(self.loaded.model)

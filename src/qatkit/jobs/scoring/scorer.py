@@ -29,6 +29,8 @@ MEASURES = {
     "rouge_l": ("ROUGE-L", "{:.1%}"),
     "wer": ("Word errors", "{:.2%}"),
     "agreement": ("Agreement", "{:.1%}"),
+    "kept_boxes": ("Boxes kept", "{:.1%}"),
+    "new_boxes": ("New boxes", "{:,.0f}"),
     "cosine": ("Cosine", "{:.4f}"),
     "correlation": ("Correlation", "{:.4f}"),
     "snr": ("SNR", "{:.1f} dB"),
@@ -44,6 +46,8 @@ class Score:
         divergence: the mean KL divergence of the next token from the float model's.
         agreement: the share of predictions, of next tokens or of words that are the float model's.
         minority_agreement: likewise, where the float model predicts another class than its most common one.
+        boxes: how many a detector is confident of. ``new_boxes`` counts those that the float model does not report.
+        kept_boxes: the share of the float model's confident boxes that it reports.
         cosine: the mean similarity of its embeddings to the float model's.
         correlation: Spearman's, with the float model's scores.
         snr: the signal-to-noise ratio in dB, against the float model's outputs.
@@ -62,6 +66,9 @@ class Score:
     wer: float | None = None
     agreement: float | None = None
     minority_agreement: float | None = None
+    boxes: int | None = None
+    kept_boxes: float | None = None
+    new_boxes: int | None = None
     cosine: float | None = None
     correlation: float | None = None
     snr: float | None = None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from qatkit.jobs.tasks import measures
+from qatkit.jobs.tasks import boxes, measures
 from qatkit.jobs.tasks.measures import Measure
 
 
@@ -27,7 +27,7 @@ class Task(NamedTuple):
     name: str
     classes: str
     auto: str
-    reads: Literal["images", "sounds", "texts", "passages", "tags"]
+    reads: Literal["images", "sounds", "arrays", "texts", "passages", "tags"]
     measure: Measure
     outputs: tuple[str, ...] = ()
     text_columns: Sequence[Sequence[str]] = ()
@@ -37,7 +37,13 @@ class Task(NamedTuple):
     batch: int = 16
     scored: int = 1000
 
+    @property
+    def fits_phones(self) -> bool:
+        """Whether one call with inputs of one shape gives its answer."""
+        return not self.generates and self.reads != "passages"
 
+
+_NO_CLASS = "(?!)"
 _DOCUMENTS = ("passage", "document", "doc", "text", "context", "answer", "sentence")
 _LARGE: dict[str, Any] = {"batch": 4, "scored": 200}
 _ROWS = (
@@ -46,11 +52,24 @@ _ROWS = (
         measures.CLASSES,
     ),
     Task(
+        "image embedder", "(Model(WithProjection)?|ForMaskedImageModeling|ForPreTraining)$", "", "images",
+        measures.EMBEDDINGS,
+    ),
+    Task(
+        "detector", "ForObjectDetection$", "ForObjectDetection", "images", boxes.QUERIES,
+        outputs=("logits", "pred_boxes"), batch=2, scored=100,
+    ),
+    Task(
+        "audio classifier", "For(Audio|Sequence)Classification$", "ForAudioClassification", "sounds", measures.CLASSES,
+        batch=8, scored=500,
+    ),
+    Task("array classifier", _NO_CLASS, "", "arrays", measures.CLASSES),
+    Task(
         "text classifier", "ForSequenceClassification$", "ForSequenceClassification", "texts", measures.CLASSES,
         pairs=True,
     ),
     Task(
-        "reranker", "(?!)", "ForSequenceClassification", "texts", measures.RANKS, pairs=True,
+        "reranker", _NO_CLASS, "ForSequenceClassification", "texts", measures.RANKS, pairs=True,
         text_columns=[(query, document) for query in ("query", "question") for document in _DOCUMENTS],
         label_columns=("relevance", "relevant", "isselected", "score"),
     ),
@@ -81,6 +100,7 @@ _ROWS = (
     ),
 )  # fmt: skip
 TASKS = {task.name: task for task in _ROWS}
+_BY_INPUT = ("image embedder", "sentence encoder", "audio classifier", "text classifier")
 
 
 def has_towers(config: Any) -> bool:
@@ -88,9 +108,24 @@ def has_towers(config: Any) -> bool:
     return not config.is_encoder_decoder and config.get_text_config(decoder=True) is not config
 
 
+def _input_of(config: Any) -> str:
+    """Return what a model's backbone reads. Of CLIP's two towers, that for images counts."""
+    if any(hasattr(config, key) for key in ("classifier_proj_size", "num_mel_bins")):
+        return "sounds"
+    if hasattr(config, "vision_config"):
+        return "images" if re.search("clip|siglip|align", config.model_type) else "texts"
+    is_for_images = any(hasattr(config, key) for key in ("num_channels", "image_size", "do_pooling"))
+    return "images" if is_for_images and not hasattr(config, "max_position_embeddings") else "texts"
+
+
 def task_of(class_name: str, config: Any) -> Task | None:
     """Return what a model of transformers is."""
-    task = next((task for task in _ROWS if re.search(task.classes, class_name)), None)
+    takes = _input_of(config)
+    # The same ending of a name serves models of several inputs, as in BertModel, ViTModel and HubertModel.
+    fitting = (task for task in _ROWS if task.name not in _BY_INPUT or task.reads == takes)
+    task = next((task for task in fitting if re.search(task.classes, class_name)), None)
+    if task is TASKS["detector"] and hasattr(config, "text_config"):  # It looks for what a text describes.
+        return None
     if task is TASKS["sequence-to-sequence model"] and has_towers(config):
         return TASKS["language model"]
     return TASKS["reranker"] if task is TASKS["text classifier"] and getattr(config, "num_labels", 0) == 1 else task

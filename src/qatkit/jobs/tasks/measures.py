@@ -72,9 +72,16 @@ def _labelled(found: list[Any], samples: list[Sample]) -> list[tuple[Any, str]]:
     return [(prediction, sample.label) for prediction, sample in zip(found, samples, strict=True) if sample.label]
 
 
+def by_sample(output: Tensor, samples: int) -> Tensor:
+    """Give an output two axes if it is a vector for each sample, as [N, classes, 1, 1] or a squeezed one is."""
+    is_vector = output.squeeze().dim() <= 1 + (samples > 1) and output.numel() % samples == 0
+    return output.reshape(samples, -1) if is_vector else torch.atleast_2d(output)
+
+
 def _top_class(batch: ScoredBatch, output: Tensor) -> Iterable[Tensor]:
-    if output.squeeze().dim() <= 1 + (len(batch.samples) > 1):  # Such as [N, classes, 1, 1], or squeezed.
-        output = output.reshape(len(batch.samples), -1)
+    output = by_sample(output, len(batch.samples))
+    if output.shape[1] == 1 and batch.loaded.boundary is not None:
+        return (output[:, 0] > batch.loaded.boundary).long()
     return output.argmax(1) if output.shape[1] > 1 else torch.empty(len(batch.samples), 0)
 
 
@@ -217,7 +224,9 @@ def _overlap(found: list[str], floats: list[str], samples: list[Sample], loaded:
 
 CLASSES = Measure(_top_class, _classes)
 NEXT_TOKENS = Measure(_next_tokens, _perplexity)
-EMBEDDINGS = Measure(lambda batch, vectors: vectors, _cosine)
+EMBEDDINGS = Measure(lambda batch, vectors: vectors.reshape(len(batch.samples), -1), _cosine)
+VALUES = Measure(lambda batch, output: (), lambda *_: {})
+"""For outputs whose meaning is not known. They have only their SNR."""
 RANKS = Measure(lambda batch, scores: scores.flatten().tolist(), _ranking)
 ENTITIES = Measure(_word_tags, _entity_f1)
 ANSWERS = Measure(_answer, _answer_f1)
