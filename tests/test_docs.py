@@ -294,7 +294,7 @@ def test_the_table_of_models_has_each_target_and_each_kind_of_model():
     rows = table_under("models.md", heading)
     by_kind = {kind.removeprefix("any other "): row for row in rows for kind in row["model"].split(", ")}
     for name, task in TASKS.items():
-        assert by_kind[name]["phones"] == ("yes" if task.reads == "images" else "Python"), name
+        assert by_kind[name]["phones"] == ("yes" if task.fits_phones else "Python"), name
         assert by_kind[name]["ONNX"].startswith("yes") and ("folder" in by_kind[name]["ONNX"]) == task.generates, name
 
 

@@ -21,7 +21,7 @@ from qatkit.run.runner import FLOAT, Handler
 from qatkit.support.errors import is_out_of_memory
 from qatkit.support.progress import track
 from qatkit.tuning.batches import run_batch
-from qatkit.tuning.distillation import compared_outputs, is_classifier
+from qatkit.tuning.distillation import compared_outputs, is_classifier, is_embedding
 from qatkit.tuning.layers import PRODUCTS, Layer, windows_of
 from qatkit.tuning.walker import LayerCall, Walker
 
@@ -194,8 +194,14 @@ class GradientTaps:
         with torch.inference_mode(False), torch.enable_grad(), engine.running(handler):
             for index, inputs in enumerate(track(batches, _DESCRIPTION)):
                 result = run_batch(engine.root, inputs, index)
-                outputs = [y for _, y in compared_outputs(result, output_masks(engine.root, inputs)) if y.requires_grad]
-                gradients = [sampled_gradient(y.detach(), self.random, by_divergence=by_divergence) for y in outputs]
+                named = [
+                    (n, y) for n, y in compared_outputs(result, output_masks(engine.root, inputs)) if y.requires_grad
+                ]
+                outputs = [y for _, y in named]
+                gradients = [
+                    sampled_gradient(y.detach(), self.random, by_divergence=by_divergence and not is_embedding(name))
+                    for name, y in named
+                ]
                 try:
                     self.backward(outputs, gradients)
                 except RuntimeError as error:
