@@ -12,7 +12,8 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from qatkit.deploy.result import format_bytes
-from qatkit.inspection.gguf_file import GgufFindings, is_gguf
+from qatkit.inspection.gguf_file import GgufFindings
+from qatkit.inspection.tensors import by_type
 from qatkit.support.printing import counted, printable
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from qatkit.inspection.risks import Risk
 
 _TITLES = ("Layer", "Op", "Weights", "Input", "Output", "Kernel")
-_CPUS = {"yes": "x86 with VNNI", "no": "x86 without VNNI", "not x86": "not x86", "unknown": "VNNI unknown"}
 _LABEL_WIDTH = 11
 _WIDEST_PROSE = 100
 _LAYERS_PER_RISK = 8
@@ -52,14 +52,14 @@ class _Page:
 
 def inspect(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="An ONNX or a GGUF file, from qatkit or any other tool.")
+        Path, typer.Argument(metavar="FILE", help="An ONNX, GGUF, .tflite or .pte file, from qatkit or any other tool.")
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON, and nothing else.")] = False,
 ) -> None:
     """Show a file's formats, integer kernels and risks, layer by layer."""
-    from qatkit.inspection.findings import Findings  # It imports onnx and onnxruntime, which --help does not need.
+    from qatkit.inspection.reading import read  # It imports onnx and onnxruntime, which --help does not need.
 
-    found = GgufFindings(file) if is_gguf(file) else Findings(file)
+    found = read(file)
     if as_json:
         typer.echo(json.dumps(found.as_data(), indent=2))
     elif isinstance(found, GgufFindings):
@@ -85,7 +85,7 @@ def _show_gguf(found: GgufFindings) -> None:
         template = "with" if facts["chat_template"] else "no"
         kind = f"{facts['tokenizer']}, split as {facts['pre_tokenizer']}"
         page.prose("tokens", f"{facts['tokens']:,}, {kind}; {template} chat template")
-    for type, total in found.by_type().items():
+    for type, total in by_type(found.tensors).items():
         page.heading(f"{type}: {counted(total['tensors'], 'tensor')}, {format_bytes(total['size'])}")
         blocks: dict[str, list[str]] = defaultdict(list)
         for tensor in (tensor for tensor in found.tensors if tensor.type == type):
@@ -102,18 +102,20 @@ def _show_gguf(found: GgufFindings) -> None:
 def _show(found: "Findings") -> None:
     page = _Page()
     page.line(str(found.path), "bold")
-    origin = f", written by {found.producer}" if found.producer else ""
-    page.prose("file", f"{format_bytes(found.size)}, opset {found.opset}{origin}")
-    page.prose("runtime", f"{found.runtime} on this CPU ({_CPUS[found.vnni]})")
+    for label, text in found.facts():
+        page.prose(label, text)
     if found.quantized:
         _show_layers(page, found)
-        for risk, layers in found.risks.items():
-            _show_risk(page, risk, layers)
-        _show_summary(page, found)
     else:
-        page.prose("layers", f"{len(found.layers)} with weights, all float: this file is not quantized")
+        types = " or ".join(sorted({layer.weight.stored for layer in found.layers})) or "float"
+        verdict = "what is not read may be quantized" if found.quantized is None else "this file is not quantized"
+        page.prose("layers", f"{len(found.layers)} with weights, all {types}: {verdict}")
         if found.runtime_error:
             page.prose("warning", f"ONNX Runtime can't load the file: {found.runtime_error}")
+    for risk, layers in found.risks.items():
+        _show_risk(page, risk, layers)
+    if found.quantized:
+        _show_summary(page, found)
 
 
 def _show_layers(page: _Page, found: "Findings") -> None:
@@ -121,7 +123,7 @@ def _show_layers(page: _Page, found: "Findings") -> None:
     rows = []
     for layer in found.layers:
         runs = f"{layer.kernel.op} ({'integer' if layer.kernel.integer else 'float'})" if layer.kernel else "unknown"
-        cells = (layer.name, layer.node.op_type, layer.weight, layer.input, layer.output, runs)
+        cells = (layer.name, layer.op, layer.weight, layer.input, layer.output, runs)
         rows.append(tuple(map(printable, cells)))
     widths = [max(map(cell_len, column)) for column in zip(_TITLES, *rows, strict=True)]
     if rows and sum(widths) + 2 * (len(widths) - 1) <= page.console.width:
@@ -153,7 +155,7 @@ def _show_risk(page: _Page, risk: "Risk", layers: dict[str, str]) -> None:
         lines += [together] if fits else [f"{name}:", f"  {detail}"]
     if (more := len(layers) - _LAYERS_PER_RISK) > 0:
         lines.append(f"and {more} more, which --json lists")
-    page.listing("layers", lines)
+    page.listing("where", lines)
 
 
 def _show_summary(page: _Page, found: "Findings") -> None:
@@ -170,5 +172,7 @@ def _show_summary(page: _Page, found: "Findings") -> None:
         page.prose("kernels", text + f", {unknown} unknown (merged into other ops, or removed)" * bool(unknown))
     if others := ", ".join(f"{count} {op}" for op, count in found.other_kernels.most_common()):
         page.prose("also", f"integer ops without weights: {others}")
+    if floats := ", ".join(f"{count} {op}" for op, count in found.float_ops.items()):
+        page.prose("in float", floats)
     kinds = dict.fromkeys(risk.kind.replace("_", " ") for risk in found.risks)
     page.prose("risks", ", ".join(kinds) or "none found")

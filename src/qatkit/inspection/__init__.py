@@ -1,1 +1,1 @@
-"""Reading any quantized ONNX or GGUF file: its formats, how its runtime will run it, and what can go wrong."""
+"""Reading any quantized file: its formats, how its runtime will run it, and what can go wrong."""

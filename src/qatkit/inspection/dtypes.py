@@ -1,4 +1,4 @@
-"""The names of ONNX's number types, and what a name tells."""
+"""The names of number types, and what a name tells."""
 
 import re
 
@@ -35,3 +35,8 @@ def bits_between(low: float, high: float) -> int:
 
 def with_bits(name: str, bits: int | None) -> str:
     return name if bits is None or bits >= width(name) else f"{name} ({bits}-bit)"
+
+
+def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
+    """Return the codes in each byte, the lowest first, along a new last axis."""
+    return (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)

@@ -1,35 +1,14 @@
 """What a GGUF file holds, from qatkit or any other tool."""
 
-from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from qatkit.deploy.runtimes.llama_cpp import library
+from qatkit.inspection.tensors import StoredTensor, by_type
 from qatkit.support.errors import explained
 
-_MAGIC = b"GGUF"
 _SIZES = ("context_length", "embedding_length", "block_count")
 _NEVER_FALLBACKS = ("F32", "MXFP4")  # Routers, convolutions and kept experts have these types under every recipe.
-
-
-class GgufTensor(NamedTuple):
-    """``shape`` is as in PyTorch, with the rows first."""
-
-    name: str
-    type: str
-    shape: list[int]
-    parameters: int
-    size: int
-
-
-def is_gguf(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(32)
-    return start.startswith(_MAGIC) or (
-        path.suffix.lower() == ".gguf" and not start.startswith(b"version https://git-lfs")
-    )
 
 
 class GgufFindings:
@@ -61,7 +40,7 @@ class GgufFindings:
                 "chat_template": "tokenizer.chat_template" in reader.fields,
             }
             self.tensors = [
-                GgufTensor(t.name, t.tensor_type.name, t.shape[::-1].tolist(), int(t.n_elements), int(t.n_bytes))
+                StoredTensor(t.name, t.tensor_type.name, t.shape[::-1].tolist(), int(t.n_elements), int(t.n_bytes))
                 for t in reader.tensors
             ]
         self.risks = self._risks()
@@ -84,13 +63,7 @@ class GgufFindings:
             )
         return risks
 
-    def by_type(self) -> dict[str, dict[str, int]]:
-        totals: dict[str, Counter[str]] = {}
-        for tensor in self.tensors:
-            totals.setdefault(tensor.type, Counter()).update(tensors=1, parameters=tensor.parameters, size=tensor.size)
-        return {type: dict(total) for type, total in sorted(totals.items(), key=lambda item: -item[1]["size"])}
-
     def as_data(self) -> dict[str, Any]:
         tensors = [tensor._asdict() for tensor in self.tensors]
         head = {"file": str(self.path), "size": self.size, "format": "gguf", **self.facts}
-        return head | {"types": self.by_type(), "tensors": tensors, "risks": self.risks}
+        return head | {"types": by_type(self.tensors), "tensors": tensors, "risks": self.risks}

@@ -1,26 +1,65 @@
-"""The weighted layers of a graph, each with its formats and with what the risks are judged from."""
+"""A layer with weights and its formats, whatever kind of file it is in."""
 
-import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from onnx import NodeProto
 
-from qatkit.inspection import activations, weights
-from qatkit.inspection.activations import Activation
-from qatkit.inspection.graph import DEQUANTIZE, OnnxGraph, attribute, operand
-from qatkit.inspection.operators import OPERATORS, Positions
+from qatkit.inspection.dtypes import width, with_bits
 
-# What quantizers append to the names of weights and of nodes.
-_SUFFIX = re.compile(r"(\.codes(_\d+)?|_quantized|_quant|(_DQ)?_Q\d|_matmul_Q\d|_Bnb4|_Transposed|_output_\d+|'+)+$")
-# What exporters call the things that have no name.
-_MADE_UP = re.compile(
-    r"\d*|onnx::.*|node_.*|.*/Constant[_\d]*|/?(val|_val|const|Constant|permute|transpose|Transpose|t|view"
-    r"|split|slice|unsqueeze|_to_copy|initializer|Conv|Gemm|MatMul|Gather)([_\d]*|_split_.*)"
-)
-_AFTER_A_PRODUCT = ("Cast", "Mul", "Reshape", "QuantizeLinear", "DequantizeLinear")
+_WEIGHT_KEYS = ("type", "stored", "bits", "granularity", "block_size", "zero_point")
+_ACTIVATION_KEYS = ("type", "bits", "scaling")
+
+
+@dataclass(kw_only=True)
+class Weight:
+    """The format of a layer's weight.
+
+    Attributes:
+        type: the type of its codes. ``stored`` is the type of the tensor in the file, which may be another.
+        granularity: None for a float weight.
+    """
+
+    type: str
+    stored: str
+    bits: int
+    size: int
+    granularity: Literal["tensor", "channel", "block"] | None = None
+    block_size: int | None = None
+    zero_point: int | Literal["varies"] | None = None
+    scale: np.ndarray | None = None
+
+    def __str__(self) -> str:
+        if self.granularity is None:
+            return self.stored
+        kind = self.stored if width(self.stored) < width(self.type) else self.type
+        scales = f"blocks of {self.block_size}" if self.granularity == "block" else f"per {self.granularity}"
+        parts = [with_bits(kind, self.bits), scales]
+        if self.zero_point is not None:
+            parts.append("asymmetric" if self.zero_point == "varies" else f"zero point {self.zero_point}")
+        if width(self.stored) > width(self.type):
+            parts.append(f"stored as {self.stored}")
+        return ", ".join(parts)
+
+
+class Activation(NamedTuple):
+    """The format of a layer's input or output.
+
+    Attributes:
+        scaling: None for a tensor without a grid: floats, indices and raw int32 sums.
+        top: the greatest code, as a kernel for unsigned bytes sees it.
+    """
+
+    type: str = "float"
+    bits: int | None = None
+    scaling: Literal["static", "dynamic", "per token"] | None = None
+    scale: np.ndarray | None = None
+    top: int = 255
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (with_bits(self.type, self.bits), self.scaling)))
 
 
 class Kernel(NamedTuple):
@@ -28,119 +67,67 @@ class Kernel(NamedTuple):
     integer: bool
 
 
-@dataclass
-class WeightedNode:
+@dataclass(kw_only=True)
+class Layer:
     """One use of one weight. Its codes are summed up and not kept.
 
     Attributes:
-        lineage: the values that the weight passes through, from the op back to the stored tensor.
-        pair_sums: for codes that a uint8 × int8 kernel takes, how many pairs of neighbours can reach each sum.
+        kernel: what the runtime runs it with, if that is known.
+        bias: the codes of a bias that is integer.
         peaks: with one scale for the whole weight, each output channel's greatest distance from the zero point.
-        kernel: what ONNX Runtime runs it with, if that is known.
     """
 
     name: str
-    node: NodeProto
-    positions: Positions
-    lineage: list[str]
-    weight: weights.OnnxWeight
+    op: str
+    weight: Weight
     input: Activation
     output: Activation
-    pair_sums: np.ndarray | None = None
-    peaks: np.ndarray | None = None
     kernel: Kernel | None = None
+    bias: np.ndarray | None = None
+    bias_scale: np.ndarray | None = None
+    peaks: np.ndarray | None = None
 
     @property
     def quantized(self) -> bool:
         return self.weight.granularity is not None
 
+    @property
+    def runs_in_float(self) -> bool:
+        """Whether quantized weights reach a float kernel."""
+        return self.quantized and self.kernel is not None and not self.kernel.integer and self.kernel.op != "Constant"
 
-def weighted_nodes(graph: OnnxGraph) -> list[WeightedNode]:
-    layers = []
-    for node in graph.nodes:
-        if node.op_type == "Attention" and not node.domain:
-            continue  # The standard op of this name has no weights.
-        for where in OPERATORS.get(node.op_type, ()):
-            of_constants = where.input is not None and operand(node, where.input) in graph.constants
-            if not (of_constants and where.weight == 0) and (weight := weights.read_weight(graph, node, where)):
-                layers.append(_layer(graph, node, where, weight))
+    def note_peaks(self, rows: np.ndarray) -> None:
+        """Take the weight's codes, with a row for each output channel."""
+        if self.weight.granularity == "tensor" and isinstance(zero := self.weight.zero_point, int):
+            self.peaks = np.maximum(rows.max(1).astype(np.int64) - zero, zero - rows.min(1).astype(np.int64))
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "op": self.op,
+            "parameters": self.weight.size,
+            "weight": picked(self.weight, _WEIGHT_KEYS),
+            "input": picked(self.input, _ACTIVATION_KEYS),
+            "output": picked(self.output, _ACTIVATION_KEYS),
+            "kernel": self.kernel and self.kernel.op,
+            "integer": self.kernel and self.kernel.integer,
+        }
+
+
+def number_uses(layers: Sequence[Layer]) -> None:
+    """Give each layer a name of its own."""
     seen: Counter[str] = Counter()
     for layer in layers:
         seen[layer.name] += 1
         layer.name += f" (use {seen[layer.name]})" if seen[layer.name] > 1 else ""
-    return layers
 
 
-def _layer(graph: OnnxGraph, node: NodeProto, where: Positions, weight: weights.OnnxWeight) -> WeightedNode:
-    lineage = graph.lineage(operand(node, where.weight), weights.TO_STORAGE)
-    ends = activations.read_input(graph, node, where), activations.read_output(graph, node, where)
-    layer = WeightedNode(_readable_name(graph, node, lineage[-1]), node, where, lineage, weight, *ends)
-    rows, weight.rows = weight.rows, None
-    if rows is None:
-        return layer
-    if weight.granularity == "tensor" and isinstance(zero := weight.zero_point, int):
-        layer.peaks = np.maximum(rows.max(1) - zero, zero - rows.min(1))
-    # The left operand of a kernel's product is the unsigned one of uint8 × int8.
-    prone = "uint8" if where.weight == 0 or node.op_type == "ConvInteger" else "int8"
-    depthwise = where.family == "conv" and _is_depthwise(graph, node, lineage, len(rows))
-    if weight.type == prone and where.family != "lookup" and not depthwise:
-        layer.pair_sums = _pair_sums(rows)
-    return layer
+def common_zero_point(zero: np.ndarray | None, default: int) -> int | Literal["varies"]:
+    if zero is None or not zero.size:
+        return default
+    zero = zero.astype(np.float64)
+    return int(zero.flat[0]) if (zero == np.round(zero.flat[0])).all() else "varies"
 
 
-def _readable_name(graph: OnnxGraph, node: NodeProto, weight: str) -> str:
-    """Prefer the parameter's name. Exporters lose it when they transpose a weight, but keep that of its bias."""
-    weight, label = _SUFFIX.sub("", weight), _SUFFIX.sub("", node.name)
-    for name in (weight, _module_of_bias(graph, node), _module_in_notes(node), label):
-        if not _MADE_UP.fullmatch(name):
-            return name
-    return label or weight or node.op_type
-
-
-def _module_of_bias(graph: OnnxGraph, node: NodeProto) -> str:
-    names = list(node.input)
-    for _, reader in graph.followers(node.output[0], 5):
-        if reader.op_type not in _AFTER_A_PRODUCT:
-            names += reader.input if reader.op_type in ("Add", "QLinearAdd") else ()
-            break
-    constants = (graph.lineage(name, ("DequantizeLinear",))[-1] for name in names if name in graph.constants)
-    stems = (_SUFFIX.sub("", name) for name in constants)
-    return next((stem[: -len(".bias")] for stem in stems if stem.endswith((".bias", "_bias"))), "")
-
-
-def _module_in_notes(node: NodeProto) -> str:
-    """PyTorch's exporter lists the modules around a node, outermost first, and then the call."""
-    notes = {entry.key: entry.value for entry in node.metadata_props}
-    scopes = re.findall(r"'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))
-    return scopes[-2] if len(scopes) > 1 else ""
-
-
-def _is_depthwise(graph: OnnxGraph, node: NodeProto, lineage: list[str], outputs: int) -> bool:
-    """Depthwise kernels widen each product, and add no pairs. ConvInteger has none."""
-    tensor = graph.stored.get(lineage[-1])
-    if tensor is None or node.op_type == "ConvInteger":
-        return False
-    return list(tensor.dims[1:2]) == [1] and attribute(node, "group", 1) == outputs
-
-
-def _pair_sums(rows: np.ndarray) -> np.ndarray:
-    """Count the pairs by the greatest |a × first + b × second| with a and b in [0, 1]."""
-    even = rows.shape[1] // 2 * 2
-    first, second = rows[:, 0:even:2], rows[:, 1:even:2]
-    sums = np.maximum(np.abs(first + second), np.maximum(np.abs(first), np.abs(second)))
-    return np.bincount(sums.reshape(-1), minlength=1)
-
-
-def integer_bias(graph: OnnxGraph, layer: WeightedNode) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """Return the codes of a bias that is int32, and their scale."""
-    node = layer.node
-    name, scale = operand(node, layer.positions.bias), ""
-    if node.op_type == "MatMul":
-        sums = (reader for _, reader in graph.followers(node.output[0], 1) if reader.op_type == "Add")
-        name = next((term for add in sums for term in add.input if term in graph.constants), "")
-    if dequantize := graph.made_by(graph.lineage(name)[-1], DEQUANTIZE):
-        name, scale = dequantize.input[:2]
-    codes = graph.value(name)
-    if codes is None or codes.dtype != np.int32 or not codes.size:
-        return None, None
-    return codes.astype(np.int64), graph.value(scale)
+def picked(source: object, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: getattr(source, key) for key in keys}

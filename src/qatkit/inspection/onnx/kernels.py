@@ -16,12 +16,13 @@ from pathlib import Path
 from onnx import ModelProto, NodeProto
 
 from qatkit.deploy.runtimes.ort import optimized_graph
-from qatkit.inspection import loading
 from qatkit.inspection.dtypes import is_integer, type_name
-from qatkit.inspection.graph import OnnxGraph, all_graphs, attribute, operand
-from qatkit.inspection.layers import Kernel, WeightedNode
-from qatkit.inspection.operators import OPERATORS, TAKING_CODES, Positions
-from qatkit.inspection.weights import TO_STORAGE
+from qatkit.inspection.layers import Kernel
+from qatkit.inspection.onnx import loading
+from qatkit.inspection.onnx.graph import OnnxGraph, all_graphs, attribute, operand
+from qatkit.inspection.onnx.layers import WeightedNode
+from qatkit.inspection.onnx.operators import OPERATORS, TAKING_CODES, Positions
+from qatkit.inspection.onnx.weights import TO_STORAGE
 from qatkit.support import files
 
 _INT8_ACCURACY = 4  # MatMulNBits' accuracy_level at which it rounds its input and multiplies integers.

@@ -1,8 +1,9 @@
 """Why ONNX Runtime is likely to have left a layer with quantized weights in float, and what to do about it."""
 
 from qatkit.inspection.dtypes import is_integer, width
-from qatkit.inspection.graph import OnnxGraph, attribute, operand
-from qatkit.inspection.layers import Kernel, WeightedNode, integer_bias
+from qatkit.inspection.layers import Kernel
+from qatkit.inspection.onnx.graph import OnnxGraph, attribute, operand
+from qatkit.inspection.onnx.layers import WeightedNode
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256, 512)
 _SMALLER = "Nothing, if a smaller file is the aim."
@@ -57,7 +58,7 @@ def float_cause(graph: OnnxGraph, layer: WeightedNode, kernel: Kernel) -> tuple[
         return "another op stands between the weight's DequantizeLinear and the layer", "Fold it into the stored codes."
     if layer.output.scaling is None and op not in ("MatMul", "Gemm"):  # Those two can return floats.
         return "the output is not quantized", "Put Q/DQ on the layer's output too; qatkit's onnxruntime target does."
-    if operand(layer.node, layer.positions.bias) and integer_bias(graph, layer)[0] is None:
+    if operand(layer.node, layer.positions.bias) and layer.bias is None:
         return "the bias is not int32", "Store it as int32 at input scale × weight scale."
     if given.type == "int8":
         return "on x86, int8 activations with several readers are not turned into uint8", "Use uint8 activations."

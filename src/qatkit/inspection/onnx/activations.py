@@ -1,13 +1,20 @@
 """Reading the format of a layer's input and output from the nodes around it."""
 
-from typing import Literal, NamedTuple
-
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from qatkit.inspection.dtypes import bits_between, is_integer, limits, type_name, width, with_bits
-from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, OnnxGraph, attribute, only_moves_values, operand, with_grid
-from qatkit.inspection.operators import RAW_SUMS, TAKING_CODES, Positions
+from qatkit.inspection.dtypes import bits_between, is_integer, limits, type_name, width
+from qatkit.inspection.layers import Activation
+from qatkit.inspection.onnx.graph import (
+    DEQUANTIZE,
+    QUANTIZE,
+    OnnxGraph,
+    attribute,
+    only_moves_values,
+    operand,
+    with_grid,
+)
+from qatkit.inspection.onnx.operators import RAW_SUMS, TAKING_CODES, Positions
 from qatkit.kernels.grid import FLOAT_LEVELS
 
 _ROUNDING = ("Round", "Min", "Max", "Add", "Clip", QUANTIZE, DEQUANTIZE)
@@ -15,26 +22,6 @@ _SCALE_ARITHMETIC = frozenset({"Max", "Min", "Div", "Mul", "Sub", "Neg", "Abs", 
 _FP8_BY_LARGEST: dict[float, str] = {
     levels.largest: f"fp8 {name}" for name, levels in FLOAT_LEVELS.items() if levels.largest > 255
 }
-
-
-class Activation(NamedTuple):
-    """The format of a layer's input or output.
-
-    Attributes:
-        scaling: None for a tensor without a grid: floats, indices and raw int32 sums.
-        top: the greatest code, as a kernel for unsigned bytes sees it.
-    """
-
-    type: str = "float"
-    bits: int | None = None
-    scaling: Literal["static", "dynamic", "per token"] | None = None
-    scale: np.ndarray | None = None
-    top: int = 255
-
-    def __str__(self) -> str:
-        return " ".join(filter(None, (with_bits(self.type, self.bits), self.scaling)))
-
-
 _DYNAMIC_BYTES = Activation("uint8", 8, "dynamic")
 
 

@@ -6,46 +6,21 @@ from typing import Literal, NamedTuple
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from qatkit.inspection.dtypes import bits_between, is_integer, type_name, width, with_bits
-from qatkit.inspection.graph import DEQUANTIZE, QUANTIZE, OnnxGraph, attribute, operand, with_grid
-from qatkit.inspection.operators import PACKED, RAW_SUMS, TAKING_CODES, Positions
+from qatkit.inspection.dtypes import bits_between, is_integer, type_name, unpack, width
+from qatkit.inspection.layers import Weight, common_zero_point
+from qatkit.inspection.onnx.graph import DEQUANTIZE, QUANTIZE, OnnxGraph, attribute, operand, with_grid
+from qatkit.inspection.onnx.operators import PACKED, RAW_SUMS, TAKING_CODES, Positions
 
 _REGROUPING = ("Concat", "Gather", "Pad")  # Exporters reorder the gates of recurrent layers with these.
 TO_STORAGE = (*_REGROUPING, DEQUANTIZE, QUANTIZE, "Mul", "Sub", "Div", "Clip", "Round")
 
 
 @dataclass(kw_only=True)
-class OnnxWeight:
-    """The format of a layer's weight.
+class OnnxWeight(Weight):
+    """``rows`` has a row of codes for each output channel, in the order in which kernels sum them."""
 
-    Attributes:
-        type: the type of its codes. ``stored`` is the type of the tensor in the file, which may be another.
-        granularity: None for a float weight.
-        rows: a row of codes for each output channel, in the order in which kernels sum them.
-    """
-
-    type: str
-    stored: str
-    bits: int
-    size: int
-    granularity: Literal["tensor", "channel", "block"] | None = None
-    block_size: int | None = None
-    zero_point: int | Literal["varies"] | None = None
-    scale: np.ndarray | None = None
     rows: np.ndarray | None = None
     dequantize: NodeProto | None = None
-
-    def __str__(self) -> str:
-        if self.granularity is None:
-            return self.stored
-        kind = self.stored if width(self.stored) < width(self.type) else self.type
-        scales = f"blocks of {self.block_size}" if self.granularity == "block" else f"per {self.granularity}"
-        parts = [with_bits(kind, self.bits), scales]
-        if self.zero_point is not None:
-            parts.append("asymmetric" if self.zero_point == "varies" else f"zero point {self.zero_point}")
-        if width(self.stored) > width(self.type):
-            parts.append(f"stored as {self.stored}")
-        return ", ".join(parts)
 
 
 class _Source(NamedTuple):
@@ -80,7 +55,7 @@ def read_weight(graph: OnnxGraph, node: NodeProto, where: Positions) -> OnnxWeig
     weight = OnnxWeight(type=kind, stored=stored, bits=width(kind), size=codes.size, scale=scale)
     if is_integer(kind):
         codes = codes.astype(np.int16 if weight.bits <= 8 else np.int64)
-        weight.bits, weight.zero_point = bits_between(int(codes.min()), int(codes.max())), _zero_point(zero, 0)
+        weight.bits, weight.zero_point = bits_between(int(codes.min()), int(codes.max())), common_zero_point(zero, 0)
         arranged = graph.value(name, {source.values: codes}) if source.values else codes
         if arranged is not None and arranged.size:
             weight.rows, weight.size = _as_rows(arranged.astype(codes.dtype, copy=False), node, where), arranged.size
@@ -156,13 +131,6 @@ def _granularity(
     return ("block", block) if block else ("channel", None)
 
 
-def _zero_point(zero: np.ndarray | None, default: int) -> int | Literal["varies"]:
-    if zero is None or not zero.size:
-        return default
-    zero = zero.astype(np.float64)
-    return int(zero.flat[0]) if (zero == np.round(zero.flat[0])).all() else "varies"
-
-
 def _as_rows(codes: np.ndarray, node: NodeProto, where: Positions) -> np.ndarray:
     if codes.ndim < 2:
         return codes.reshape(1, -1)
@@ -189,10 +157,10 @@ def _packed(graph: OnnxGraph, node: NodeProto, where: Positions) -> OnnxWeight |
     if kind == "uint8":
         kind, middle = f"uint{bits}", 2 ** (bits - 1)
         size = attribute(node, "K", 0) * attribute(node, "N", 0) or size * 8 // bits
-        codes = _unpack(np.flatnonzero(np.bincount(codes.reshape(-1), minlength=1)), bits)
+        codes = unpack(np.flatnonzero(np.bincount(codes.reshape(-1), minlength=1)), bits)
         if zero is not None and zero.dtype == np.uint8 and scale is not None and zero.size:
             count = len(scale) if node.op_type != "MatMulNBits" else attribute(node, "N", 1)
-            zero = _unpack(zero, bits).reshape(count, -1)[:, : scale.size // count]  # Rows are padded to whole bytes.
+            zero = unpack(zero, bits).reshape(count, -1)[:, : scale.size // count]  # Rows are padded to whole bytes.
     if node.op_type == "MatMulBnb4":
         kind = "nf4" if attribute(node, "quant_type") else "fp4"
     weight = OnnxWeight(
@@ -200,9 +168,8 @@ def _packed(graph: OnnxGraph, node: NodeProto, where: Positions) -> OnnxWeight |
     )
     if is_integer(kind):
         codes = codes.astype(np.int16)
-        weight.bits, weight.zero_point = bits_between(int(codes.min()), int(codes.max())), _zero_point(zero, middle)
+        weight.bits, weight.zero_point = (
+            bits_between(int(codes.min()), int(codes.max())),
+            common_zero_point(zero, middle),
+        )
     return weight
-
-
-def _unpack(packed: np.ndarray, bits: int) -> np.ndarray:
-    return (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)

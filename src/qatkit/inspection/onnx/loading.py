@@ -7,7 +7,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, TensorProto, inliner
 
-from qatkit.inspection.graph import all_graphs, subgraphs
+from qatkit.inspection.onnx.graph import all_graphs, subgraphs
 from qatkit.support.errors import QuantizationError
 
 _LARGEST_MESSAGE = 2**31
@@ -15,10 +15,6 @@ _LARGEST_MESSAGE = 2**31
 
 def load_onnx(path: Path) -> ModelProto:
     """Return the model without its external data, which is checked to be there."""
-    if path.is_dir():
-        raise QuantizationError(f"{path} is a folder; name the .onnx file in it")
-    if not path.is_file():
-        raise QuantizationError(f"{path} is not a regular file" if path.exists() else f"{path} does not exist")
     model = _parse(path)
     if model.functions:
         model = inliner.inline_local_functions(model)
@@ -28,16 +24,15 @@ def load_onnx(path: Path) -> ModelProto:
 
 
 def _parse(path: Path) -> ModelProto:
-    with path.open("rb") as file:
-        start = file.read(32)
-    if start.startswith(b"version https://git-lfs"):
-        raise QuantizationError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
     try:
         model = onnx.load(path, "protobuf", False) if path.stat().st_size < _LARGEST_MESSAGE else ModelProto()
     except DecodeError:
         model = ModelProto()
     if not (model.ir_version and model.opset_import and model.graph.output):
-        raise QuantizationError(f"{path} is not an ONNX model, or is cut short; export or download it again")
+        raise QuantizationError(
+            f"{path} is not an ONNX model, nor a GGUF, LiteRT or ExecuTorch file, or is cut short; "
+            "export or download it again"
+        )
     return model
 
 

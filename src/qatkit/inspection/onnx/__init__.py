@@ -1,0 +1,1 @@
+"""Reading an ONNX file, and asking ONNX Runtime for its kernels."""
