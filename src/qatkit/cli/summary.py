@@ -37,6 +37,10 @@ def show_all(outputs: list[Results | dict[str, Any]]) -> None:
 def _show(results: Results, console: Console) -> None:
     export, report = results.export, results.report
     lines = [f"Wrote {export.path}, {_evidence(export, [*results.scores][-1])}"]
+    if not TARGETS[export.target].is_for_language_models:
+        lines.append(f"It takes {export.inputs_in_words()}.")
+    if export.arena_size:
+        lines.append(f"Its tensor arena needs {export.arena_in_words()}.")
     if mix := results.data.get("mix"):
         shares = ", ".join(f"{share:.1%} {type}" for type, share in mix["types"].items())
         lines.append(f"Its weights take {mix['bits_per_weight']:.2f} bits each: {shares}.")
@@ -62,7 +66,7 @@ def _show(results: Results, console: Console) -> None:
 def _loss_in_words(loss: dict[str, Any], budget: float, is_missed: bool) -> str:
     points, error = (math.nan if loss[key] is None else loss[key] for key in ("points", "standard_error"))
     return (
-        f"It loses {points:.2f} ± {error:.2f} {POINTS[loss['score']].unit} (one standard error), which "
+        f"It loses {points:.3g} ± {error:.2g} {POINTS[loss['score']].unit} (one standard error), which "
         f"{'misses' if is_missed else 'is within'} --max-loss {budget:g}. The search did not see these samples."
     )
 

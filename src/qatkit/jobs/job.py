@@ -317,6 +317,7 @@ class Job:
             "projector": export.projector and str(export.projector),
             "report": None if report is None else str(report.path),
             "verified": export.verified,
+            **{name: getattr(export, name) for name in ("inputs", "input_types", "input_scales", "arena_size")},
             "ruined": ruined,
             "integer_layers": export.integer_layers,
             "float_layers": export.float_layers,

@@ -79,7 +79,11 @@ class Series:
         self.checkpoint.finish(data)
         self.say(f"Finished {output.path}")
         shutil.rmtree(output.staging, ignore_errors=True)
-        for file in self.checkpoint.folder.glob(f"output{index}-*"):
+        self.clear_store(f"output{index}-")
+
+    def clear_store(self, prefix: str) -> None:
+        """On the first rank, delete the part of the store that belongs to one output or candidate."""
+        for file in self.checkpoint.folder.glob(f"{prefix}*"):
             with contextlib.suppress(OSError):  # Windows deletes no file that is still mapped.
                 file.unlink()
 

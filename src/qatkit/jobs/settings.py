@@ -210,9 +210,10 @@ def _load_recipe(name: str | None) -> str | Recipe | None:
 
 
 def _default_target(options: Options, is_folder: bool, recipe: str | Recipe | None) -> str:
-    """A suffix that only one target has chooses that target, and a language model's folder goes by the recipe."""
+    """A suffix chooses the first target that has it, and a language model's folder goes by the recipe."""
     suffix = Path(options.output).suffix.lower()
-    if len(fitting := [target for target in TARGETS.values() if suffix and target.suffix == suffix]) == 1:
+    fitting = [target for target in TARGETS.values() if suffix and target.suffix == suffix]
+    if fitting and fitting[0].name != USUAL:
         return fitting[0].name
     with warnings.catch_warnings(action="ignore"):  # They come again when the job loads the model.
         if is_folder and loading.task(options).reads == "passages":

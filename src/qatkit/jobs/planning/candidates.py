@@ -19,14 +19,16 @@ from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.planning.sizing import Sizing, in_words, mix_of
 from qatkit.jobs.reading.samples import Sample
 from qatkit.jobs.scoring.encoders import EncoderScorer
-from qatkit.jobs.scoring.loss import CandidateScorer, expected_loss
+from qatkit.jobs.scoring.loss import NO_SCORE, CandidateScorer, expected_loss
 from qatkit.jobs.scoring.next_tokens import NextTokenScorer
 from qatkit.jobs.scoring.scorer import Scorer
 from qatkit.jobs.series import Series
 from qatkit.jobs.settings import Settings
+from qatkit.jobs.tasks import measures
 from qatkit.passes.recipe import Rule, as_data
 from qatkit.run.engine import engine_of
 from qatkit.support.collectives import from_all_ranks
+from qatkit.support.errors import QuantizationError
 from qatkit.support.store import Tensors
 from qatkit.tuning.allocation.ladder import Loss, within_loss
 from qatkit.tuning.allocation.search import stages_of
@@ -61,6 +63,8 @@ class Candidates:
     def __init__(
         self, series: Series, settings: Settings, loaded: LoadedModel, dataset: Dataset, on_disk: DiskOptions | None
     ) -> None:
+        if loaded.task.measure is measures.VALUES:
+            raise QuantizationError(NO_SCORE)
         self.series, self.settings, self.loaded, self.on_disk = series, settings, loaded, on_disk
         self.checkpoint, self.training, self.budget = series.checkpoint, dataset.training, settings.max_loss or 0
         self._by_labels = any(sample.label for sample in dataset.scoring.samples) and bool(loaded.outputs)
@@ -69,7 +73,7 @@ class Candidates:
         if not any(sample.label for sample in dataset.scoring.samples):  # The same score must count as in the end.
             samples = [sample._replace(label=None) for sample in samples]
         self.searched = Batches(loaded, list(samples), dataset.scoring.size)
-        self._losses: list[Loss] = []
+        self._losses: dict[str, Loss] = {}
 
     def choose(self, sizing: Sizing) -> list[Rule]:
         """Return the rules of the smallest within the loss or, if there is none, of the most exact."""
@@ -93,14 +97,23 @@ class Candidates:
             loss, label = self._loss_of(scorer), in_words(mix_of(model))
             checkpoint.require({name: [label, *loss]})
             # Each one that holds is smaller than those before, and until one does, each is more exact.
-            if loss.share_of(self.budget) <= 1 or all(earlier.share_of(self.budget) > 1 for earlier in self._losses):
+            if self._holds(loss) or not any(map(self._holds, self._losses.values())):
                 checkpoint.state, checkpoint.settings[_KEPT] = state, name
-            self.series.process.on_first(lambda: checkpoint.write(checkpoint.state or {}))
+            self.series.process.on_first(lambda: self._save([*self._losses, name]))
         label, *figures = (checkpoint.stored | checkpoint.settings)[name]
-        self._losses.append(loss := Loss(*figures))
-        verdict = "within the budget" if loss.share_of(self.budget) <= 1 else "too much to be safe"
-        self.series.say(f"Candidate {len(self._losses)} ({label}) should lose {loss.points:.2f} points: {verdict}")
+        loss = self._losses[name] = Loss(*figures)
+        verdict = "within the budget" if self._holds(loss) else "too much to be safe"
+        self.series.say(f"Candidate {len(self._losses)} ({label}) should lose {loss.points:.3g} points: {verdict}")
         return loss
+
+    def _holds(self, loss: Loss) -> bool:
+        return loss.share_of(self.budget) <= 1
+
+    def _save(self, tried: list[str]) -> None:
+        """Write the checkpoint, and free the disk that only the other candidates needed."""
+        self.checkpoint.write(self.checkpoint.state or {})
+        for name in set(tried) - {(self.checkpoint.stored | self.checkpoint.settings)[_KEPT]}:
+            self.series.clear_store(name)
 
     def _calibrated(self, rules: list[Rule]) -> nn.Module:
         model = self.stand_ins.prepared(rules, shares_parameters=self.on_disk is not None)

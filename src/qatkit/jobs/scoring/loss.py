@@ -19,6 +19,10 @@ from qatkit.support.errors import QuantizationError
 from qatkit.tuning.allocation.ladder import Loss
 from qatkit.tuning.distillation import is_classifier
 
+NO_SCORE = (
+    "--max-loss needs a score, and the float model gives no classes, embeddings or confident boxes on this data; give "
+    "your own score to qatkit.choose_bits as evaluate, or use --size"
+)
 _PARTS = 40  # The jackknife leaves out each of so many parts of the samples in turn.
 
 
@@ -80,10 +84,7 @@ def measured_loss(scorer: Scorer, batches: Batches) -> tuple[str, Loss]:
     figures = scorer.figures(batches)
     floats, ours = vars(figures["float"]), vars(figures[scorer.last_stage])
     if (name := next((name for name in POINTS if floats.get(name) is not None), None)) is None:
-        raise QuantizationError(
-            "--max-loss needs a score, and this model's outputs are no classes, embeddings or boxes; give your own to "
-            "qatkit.choose_bits as evaluate, or use --size"
-        )
+        raise QuantizationError(NO_SCORE)
     points = _lost(name, ours, floats)
     if isinstance(scorer, OutputScorer):
         floor = 100 / len(batches.samples) * POINTS[name].by_steps

@@ -25,6 +25,7 @@ _FOR_TOKEN_TYPES = (
     "No recipe helps, since the float model is ruined too without its token types, which llama.cpp lacks. Write a "
     ".onnx file or a folder with --target vllm, or take a model without token types, such as one built on XLM-R"
 )
+_FOR_BAD_LUCK = "That is within two standard errors, and may be luck. Score more samples"
 _WIDER_RECIPES = ("int8", "w8a8", "w8a16")
 _WIDEST_FOR_LANGUAGE_MODELS = ("q8_0", "w8a8", "w8")
 
@@ -48,13 +49,10 @@ def budget_data(scorer: Scorer, dataset: Dataset, settings: Settings) -> dict[st
     """Return what ``--json`` tells of ``--max-loss``: the written model's loss, and the message if that is too much."""
     (name, (points, error)), budget, missed = measured_loss(scorer, dataset.scoring), settings.max_loss or 0, None
     if not points <= budget + _ROUNDING:
-        is_close = not points - 2 * error > budget
-        remedy = (
-            "That may be the luck of few samples; score more, or ask" if is_close else "Tune on data like this, or ask"
-        )
+        remedy = "Give --data that is like the scored samples" if points - 2 * error > budget else _FOR_BAD_LUCK
         missed = (
-            f"{settings.output} loses {points:.2f} {POINTS[name].unit}, and so misses --max-loss {budget:g}. {remedy} "
-            "for a smaller loss"
+            f"{settings.output} loses {points:.3g} {POINTS[name].unit}, and so misses --max-loss {budget:g}. {remedy}, "
+            "or ask for a smaller loss, which gives a larger and safer file"
         )
     figures = {"points": points, "standard_error": error}
     loss = {"score": name} | {key: value if math.isfinite(value) else None for key, value in figures.items()}

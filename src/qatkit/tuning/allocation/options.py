@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from qatkit.formats.format import Format, resolve, type_of
-from qatkit.passes.recipe import Rule, as_recipe, matches
+from qatkit.passes.recipe import Rule, matches
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import plain_path
 from qatkit.targets.target import Target
 from qatkit.tuning.allocation.sizes import layer_bytes
 from qatkit.tuning.allocation.stand_ins import StandIns, address_of
+
+_BLOCK = 32
 
 Allocation = list[int]
 """The index of one option for each group."""
@@ -83,19 +85,19 @@ class SearchSpace:
         return rules
 
     def _options(self, nodes: list[Node]) -> list[FormatOption]:
-        """List the formats that the target runs, unless one of more bits is no larger in the file."""
+        """List the formats that the target runs and stores smaller than the next, one for each width."""
         present = {node: format for node in nodes if (format := self.policy.format(node, "weight"))}
         found: list[tuple[int, FormatOption]] = []
         for formats in _candidates(self.target, present):
-            if not self.target.ggml and any(b == resolve(formats[nodes[0]], "weight").bits for b, _ in found):
+            bits = resolve(formats[nodes[0]], "weight").bits
+            if not self.target.ggml and bits in dict(_useful(found)):
                 continue
             try:
                 size = layer_bytes(self.target, [(node, *self._as_run(node, f)) for node, f in formats.items()])
             except QuantizationError:
                 continue
-            found.append((resolve(formats[nodes[0]], "weight").bits, FormatOption(formats, size)))
-        useful = (one for bits, one in found if not any(b > bits and other.size <= one.size for b, other in found))
-        options = sorted(useful, key=lambda option: option.size)
+            found.append((bits, FormatOption(formats, size)))
+        options = sorted((option for _, option in _useful(found)), key=lambda option: option.size)
         if not all(node in self.policy.kept for node in nodes):
             return options
         kept = FormatOption(present, layer_bytes(self.target, [(n, f, None) for n, f in present.items()]), True)
@@ -115,6 +117,11 @@ class SearchSpace:
         return formats["weight"], activation if node.kind != "embedding" else None
 
 
+def _useful(found: list[tuple[int, FormatOption]]) -> list[tuple[int, FormatOption]]:
+    """Take options with their bits, and leave out each for which one of more bits is no larger in the file."""
+    return [(bits, one) for bits, one in found if not any(b > bits and other.size <= one.size for b, other in found)]
+
+
 def _candidates(target: Target, present: dict[Node, Format]) -> Iterator[dict[Node, Format]]:
     """Yield the formats to ask the target for, given those that a group has now. Of one width, the best is first."""
     if target.ggml:
@@ -126,8 +133,10 @@ def _candidates(target: Target, present: dict[Node, Format]) -> Iterator[dict[No
         for bits in (16,) * is_wide + target.packed_bits[::-1]:
             if all(bits in type_of(format).bits for format in present.values()):
                 yield {node: _with_bits(format, bits) for node, format in present.items()}
-                if bits < 8 and not target.is_for_language_models:  # Some kernels take few bits only in blocks.
-                    yield dict.fromkeys(present, as_recipe(f"w{bits}", target).weight or Format())
+                # Some runtimes pack few bits only in blocks, and some run no more than those in blocks.
+                if not target.is_for_language_models:
+                    other = Format(bits=bits, block_size=_BLOCK if bits < 8 else None)
+                    yield dict.fromkeys(present, target.nearest_weight(other))
 
 
 def _with_bits(format: Format, bits: int) -> Format:
