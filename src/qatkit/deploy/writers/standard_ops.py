@@ -1,6 +1,7 @@
 """Grids and integer weights as PyTorch's ``quantized_decomposed`` ops."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -74,11 +75,15 @@ def run_layer(call: Call, weight: Tensor, bias: Tensor | None, own_bias: bool) -
 
 
 class StandardWeight(NamedTuple):
-    """A weight with what a trace can't work out of it: its one scale and zero point as numbers, if it has only one."""
+    """A weight with what a trace can't work out of it: its one scale and zero point as numbers, if it has only one.
+
+    ``in_nibbles`` tells XNNPACK to store a matrix with a scale per channel in 4 bits, as it does any in blocks.
+    """
 
     tensor: QuantizedTensor
     whole: tuple[float, int] | None
     signed: bool
+    in_nibbles: bool = False
 
     @classmethod
     def of(cls, weight: QuantizedTensor) -> "StandardWeight":
@@ -86,8 +91,8 @@ class StandardWeight(NamedTuple):
         whole = None if weight.groups.axis is not None else (float(weight.scale), 0 if zero is None else int(zero))
         return cls(weight, whole, zero is None)
 
-    def dequantize(self, *, from_floats: bool = False) -> Tensor:
-        """With ``from_floats``, ``codes`` holds the weight's values, and the graph quantizes them first."""
+    def dequantize(self, *, from_floats: bool = False, operand: Callable[[Tensor], Any] = lambda x: x) -> Tensor:
+        """With ``from_floats`` the graph quantizes the weight's values first. ``operand`` puts a tensor into it."""
         weight, ops = self.tensor, quantized_ops()
         (axis, block), codes, zero = weight.groups, weight.codes, weight.zero_point
         if (
@@ -95,10 +100,15 @@ class StandardWeight(NamedTuple):
             or weight.bits > 8
             or (block and (axis != 1 or codes.shape[1] % block or codes.dim() > 2))
         ):
-            return weight.dequantize()
+            return operand(weight.dequantize())
+        codes = operand(weight.dequantize() if from_floats else codes)
         limits = (-127, 127, torch.int8) if self.signed else (0, 255, torch.uint8)
+        if self.signed and (self.in_nibbles or (block and weight.bits <= 4)):
+            limits = -8, 7, torch.int8
         if block:
-            return ops.dequantize_per_channel_group(codes, weight.scale, zero, *limits, block, torch.float32)
-        name, grid = ("tensor", self.whole) if self.whole else ("channel", (weight.scale, zero, axis))
+            return ops.dequantize_per_channel_group(
+                codes, operand(weight.scale), operand(zero), *limits, block, torch.float32
+            )
+        name, grid = ("tensor", self.whole) if self.whole else ("channel", (operand(weight.scale), operand(zero), axis))
         codes = getattr(ops, f"quantize_per_{name}")(codes, *grid, *limits) if from_floats else codes
         return getattr(ops, f"dequantize_per_{name}")(codes, *grid, *limits)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import traceback
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -67,6 +68,8 @@ class _Trace(Handler):
         self.lowering, self.cursor = lowering, Cursor(frozen)
 
     def op(self, run: Runner, call: Call) -> Any:
+        if call.kind == "bool" and _is_in_normalize():
+            return False
         if call.func is kernels.min_max:
             return _min_max(*call.args)
         if call.func is not kernels.fake_quantize:
@@ -111,6 +114,12 @@ class _Trace(Handler):
 
     def unplanned(self, run: Runner, name: str) -> None:
         pass
+
+
+def _is_in_normalize() -> bool:
+    """torchvision's ``Normalize`` checks a tensor of its deviations for zeros, which the frozen run has passed."""
+    places = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
+    return ("torchvision.transforms._functional_tensor", "normalize") in places
 
 
 def _min_max(x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:

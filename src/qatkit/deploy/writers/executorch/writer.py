@@ -1,6 +1,7 @@
 """A ``.pte`` file for XNNPACK, made by ExecuTorch's own partitioner."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor, fx, nn
 from qatkit.deploy.freeze.frozen import AxisError, FrozenModel
 from qatkit.deploy.runtimes.executorch import CHANNELS_LAST, RUNTIME, memory_format
 from qatkit.deploy.runtimes.runtime import KernelChoice
+from qatkit.deploy.writers.executorch.sharing import without_copies
 from qatkit.deploy.writers.program.coded import ConverterDialect, laid_out
 from qatkit.deploy.writers.program.markers import ProgramMarkers
 from qatkit.deploy.writers.program.writer import ProgramWriter
 from qatkit.deploy.writers.written import Written
+from qatkit.formats.format import Format
 
 _MOVES = ("view", "permute", "squeeze", "unsqueeze", "slice", "select", "split", "expand", "clone", "_clone", "alias")
 _INTEGER = frozenset({
@@ -28,6 +31,11 @@ class ExecuTorchWriter(ProgramWriter):
         substitutes=frozenset({"mean", "adaptive_avg_pool2d"}),
     )
     resizes = True
+
+    def weight_bytes(self, kind: str, count: int, scales: int, format: Format) -> int:
+        """XNNPACK takes 4 bits only in a matrix that has more than one scale."""
+        is_packed = format.bits <= 4 and not kind.startswith("conv") and format.granularity != "tensor"
+        return super().weight_bytes(kind, count, scales, replace(format, bits=4 if is_packed else 8))
 
     def lowering(self, frozen: FrozenModel) -> ProgramMarkers:
         for axis, dim in frozen.offered_axes().items():
@@ -52,8 +60,7 @@ class ExecuTorchWriter(ProgramWriter):
         methods = {CHANNELS_LAST: last} if last else None
         edge = exir.to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()], constant_methods=methods)
         in_float = _in_float(edge.exported_program().graph_module)
-        with path.open("wb") as file:
-            edge.to_executorch().write_to_file(file)
+        path.write_bytes(without_copies(edge.to_executorch().buffer))
         return self.vendor.kernels_from(dict(in_float))
 
     def describe_inputs(self, frozen: FrozenModel, written: Written) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from qatkit.deploy.freeze.frozen import FrozenModel
+from qatkit.deploy.writers.litert.builder import LiteRTBuilder
 from qatkit.deploy.writers.program.coded import ConverterDialect, laid_out
 from qatkit.deploy.writers.program.substitutes import SUBSTITUTES
 
@@ -14,7 +15,9 @@ _TAKE_GRIDS = frozenset({
     "cat", "stack", "maximum", "minimum", "max", "min", "where", "clamp", "hardtanh", "pad", "constant_pad_nd",
     "avg_pool2d", "adaptive_avg_pool2d", "upsample_bilinear2d", "sigmoid", "tanh", "softmax", "log_softmax", "silu",
 })  # fmt: skip
-DIALECT = ConverterDialect(float_constants=True, substitutes=frozenset(SUBSTITUTES), eager=_TAKE_GRIDS)
+DIALECT = ConverterDialect(
+    float_constants=True, substitutes=frozenset(SUBSTITUTES), eager=_TAKE_GRIDS, builder=LiteRTBuilder
+)
 
 
 class _Named(nn.Module):
@@ -32,6 +35,8 @@ def converted(frozen: FrozenModel, module: fx.GraphModule, outputs: list[str]) -
     import litert_torch
     from litert_torch.quantize import pt2e_quantizer, quant_config
 
+    from qatkit.deploy.writers.litert.finishing import finished
+
     # This quantizer never runs. It tells the converter to keep the graph's own Q and DQ.
     static = pt2e_quantizer.PT2EQuantizer().set_global(pt2e_quantizer.get_symmetric_quantization_config())
     config = quant_config.QuantConfig(pt2e_quantizer=static) if frozen.uses else None
@@ -40,6 +45,5 @@ def converted(frozen: FrozenModel, module: fx.GraphModule, outputs: list[str]) -
     is_wide = any(x.dtype == torch.int64 for x in inputs.values())
     with contextlib.redirect_stdout(io.StringIO()):
         named = _Named(module, list(inputs), outputs).eval()
-        return litert_torch.convert(
-            named, sample_kwargs=inputs, quant_config=config, enable_x64=is_wide
-        ).model_content()
+        model = litert_torch.convert(named, sample_kwargs=inputs, quant_config=config, enable_x64=is_wide)
+        return finished(model.model_content(), module.meta["builder"], frozen)

@@ -6,9 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from qatkit.deploy.writers.standard_ops import AffineArguments, StandardWeight
+from qatkit.deploy.writers.standard_ops import AffineArguments, StandardWeight, per_token
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.quantizers.quantizer import Clip
+
+aten = torch.ops.aten
+
+_NIBBLES = torch.cartesian_prod(*[torch.arange(-8.0, 8.0)] * 2).flip(1)
+"""The two codes that each byte stands for, as XNNPACK packs them."""
 
 
 def laid_out(x: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
@@ -25,12 +30,14 @@ class ConverterDialect(NamedTuple):
         substitutes: the ops that it keeps integer only in the form that ``substitutes.py`` gives them.
         float_moves: the ops that move values and have no integer kernel.
         eager: the ops that it makes integer unasked, on a grid of its own choice.
+        builder: a subclass of ``FxBuilder``, if it needs one.
     """
 
     float_constants: bool = False
     substitutes: frozenset[str] = frozenset()
     float_moves: frozenset[str] = frozenset()
     eager: frozenset[str] = frozenset()
+    builder: "type[FxBuilder] | None" = None
 
 
 @dataclass(eq=False)
@@ -43,8 +50,20 @@ class Coded:
     values: Tensor | None = None
 
 
+@dataclass(eq=False)
+class Weight:
+    """It enters the graph only with the op that takes it, which decides in what form."""
+
+    tensor: QuantizedTensor
+
+
+def fits_nibbles(weight: QuantizedTensor) -> bool:
+    """A folded batch norm with a negative gain may have turned -8 into 8."""
+    return weight.bits <= 4 and weight.codes.shape[-1] % 2 == 0 and int(weight.codes.max()) < 8
+
+
 class FxBuilder:
-    """Its values are real tensors, proxies for the graph's nodes, or ``Coded``."""
+    """Its values are real tensors, proxies for the graph's nodes, ``Coded`` or ``Weight``."""
 
     def __init__(self, dialect: ConverterDialect) -> None:
         self.dialect, self.root, self.graph = dialect, nn.Module(), fx.Graph()
@@ -55,6 +74,8 @@ class FxBuilder:
         """Return a value as an op takes it."""
         if isinstance(value, Coded):
             return value.grid.dequantize(value.codes)
+        if isinstance(value, Weight):
+            return self.weight(value.tensor)
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self._stored:
@@ -76,15 +97,38 @@ class FxBuilder:
         return Coded(x.grid.quantize(self.call(op, x, *args)), x.grid, x.clip)
 
     def reshaped(self, x: Coded, shape: Any) -> Coded:
-        return self.moved(x, torch.ops.aten.reshape.default, [size if isinstance(size, int) else -1 for size in shape])
+        return self.moved(x, aten.reshape.default, [size if isinstance(size, int) else -1 for size in shape])
 
     def weight(self, weight: QuantizedTensor) -> Any:
         floats, stored = self.dialect.float_constants, StandardWeight.of(weight)
-        weight = weight._replace(codes=self.operand(weight.dequantize() if floats else weight.codes))
+        in_nibbles = not floats and weight.codes.dim() == 2 and stored.whole is None and fits_nibbles(weight)
         if stored.whole is None:
-            zeros = torch.zeros_like(weight.scale, dtype=torch.int64)
-            weight = weight._replace(scale=self.operand(weight.scale), zero_point=self.operand(zeros))
-        return stored._replace(tensor=weight).dequantize(from_floats=floats)
+            weight = weight._replace(zero_point=torch.zeros_like(weight.scale, dtype=torch.int64))
+        stored = stored._replace(tensor=weight, in_nibbles=in_nibbles)
+        return stored.dequantize(from_floats=floats, operand=self.operand)
+
+    def per_token(self, x: Any) -> Any:
+        return per_token(self.operand(x), None)
+
+    def linear_per_token(self, shape: Any, x: Any, weight: Weight, bias: Any = None) -> Any:
+        """Return a layer's result, of this ``shape``, for an input that has been through ``per_token``."""
+        return self.call(aten.linear.default, x, weight, bias)
+
+    def lookup(self, shape: Any, table: QuantizedTensor, ids: Any) -> Any:
+        """Read the codes and the scales of some rows with core ops, since an app may lack the quantized ones."""
+
+        def rows(matrix: Tensor, indices: Any = ids) -> Any:
+            return self.call(aten.embedding.default, matrix, indices)
+
+        if fits_nibbles(table):
+            nibbles = (table.codes + 8).to(torch.uint8)
+            codes = rows(_NIBBLES, rows(nibbles[:, ::2] | nibbles[:, 1::2] << 4).int()).flatten(-2)
+        else:
+            codes = rows(table.codes).float()
+        if table.groups.block is None:
+            return codes * (float(table.scale) if table.groups.axis is None else rows(table.scale.unsqueeze(1)))
+        scales = rows(table.scale.bfloat16()).float().unsqueeze(-1)
+        return (codes.unflatten(-1, (-1, table.groups.block)) * scales).flatten(-2)
 
     def module(self, results: list[Any]) -> fx.GraphModule:
         self.graph.output(tuple(self.operand(value).node for value in results))

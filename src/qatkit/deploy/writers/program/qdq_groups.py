@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from qatkit.deploy.writers import standard_ops
-from qatkit.deploy.writers.program.coded import Coded, ConverterDialect, FxBuilder
+from qatkit.deploy.writers.program.coded import Coded, ConverterDialect, FxBuilder, Weight
 from qatkit.deploy.writers.program.markers import ProgramMarkers
 from qatkit.deploy.writers.program.substitutes import SUBSTITUTES, QdqGroup
 from qatkit.deploy.writers.standard_ops import AffineArguments
@@ -54,7 +53,7 @@ class _Rebuilder(fx.Interpreter):
 
     def __init__(self, marked: fx.GraphModule, markers: ProgramMarkers, dialect: ConverterDialect) -> None:
         super().__init__(marked)
-        self.markers, self.dialect, self.build = markers, dialect, FxBuilder(dialect)
+        self.markers, self.dialect, self.build = markers, dialect, (dialect.builder or FxBuilder)(dialect)
         self.grids: dict[int, Any] = {
             i: AffineArguments.of(use.grid) for i, use in markers.activations.items() if use.constant
         }
@@ -74,10 +73,14 @@ class _Rebuilder(fx.Interpreter):
         given: list[Any] = []
         fx.node.map_aggregate((args, kwargs), given.append)
         is_known = node.target is operator.getitem and not isinstance(args[0], fx.Proxy)
-        if is_known or not any(isinstance(value, fx.Proxy | Coded) for value in given):
+        if is_known or not any(isinstance(value, fx.Proxy | Coded | Weight) for value in given):
             return node.target(*args, **kwargs)
         if name in ("clone", "alias", "detach") or (name in ("copy", "_to_copy") and _changes_nothing(node)):
             return args[name == "copy"]
+        if name == "embedding" and isinstance(args[0], Weight):
+            return self.build.lookup(_value(node).shape, args[0].tensor, args[1])
+        if name == "linear" and isinstance(args[1], Weight) and self.is_per_token(node.args[0]):
+            return self.build.linear_per_token(_value(node).shape, *args, **kwargs)
         # Without its clone, a tensor may not be one that can be viewed.
         op = aten.reshape.default if name in ("view", "_unsafe_view") and isinstance(args[1], list) else node.target
         if isinstance(args[0], Coded) and (result := self.on_codes(node, name, op, args, kwargs)) is not None:
@@ -92,11 +95,11 @@ class _Rebuilder(fx.Interpreter):
 
     def marker(self, x: Any, role: str, index: int) -> Any:
         if role == "weight":
-            return self.build.weight(self.markers.weights[index])
+            return Weight(self.markers.weights[index])
         result = x
         if role == "activation":
             if (grid := self.grids.get(index)) is None:
-                return standard_ops.per_token(self.build.operand(x), None)
+                return self.build.per_token(x)
             clip, is_there = self.markers.activations[index].clip, isinstance(x, Coded) and x.grid == grid
             result = x if is_there and (clip is None or x.clip == clip) else self.build.coded(x, grid, clip)
         if not isinstance(result, Coded) or result.values is None:
@@ -115,10 +118,12 @@ class _Rebuilder(fx.Interpreter):
         end = node if isinstance(value, Tensor) else next(iter(node.users), node)
         if name not in self.dialect.substitutes or (index := self.index_after(end)) is None:
             return None
-        source: Any = node.args[1] if len(node.args) > 1 else None
-        weight = self.markers.weights[source.args[2]] if _is_marker(source, "weight") else None
+        weight = next((value.tensor for value in args if isinstance(value, Weight)), None)
         shapes, clip = (_value(node.args[0]).shape, _value(end).shape), self.markers.activations[index].clip
         return SUBSTITUTES[name](QdqGroup(self.build, *shapes, self.grids[index], clip, weight), *args, **kwargs)
+
+    def is_per_token(self, node: Any) -> bool:
+        return _is_marker(node, "activation") and node.args[2] not in self.grids
 
     def index_after(self, node: Any) -> int | None:
         """Return the static activation that a result becomes, if nothing else reads it."""

@@ -1,5 +1,6 @@
 """Integer ops that a converter would leave in float, as others that it knows and that compute the same codes."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -35,14 +36,31 @@ def _with_number(
     if not isinstance(number, int | float) or rest or options:
         return None
     code, scale = integer_operands.of_number(number)
-    other = group.build.coded(
-        torch.full([1] * len(group.shape), code * scale), AffineArguments(scale, 0, -128, 127, torch.int8)
-    )
+    grid = group.grid._replace(scale=scale, zero_point=0)
+    other = group.build.coded(torch.full([1] * len(group.shape), code * scale), grid)
     return group.result(op, *((other, x) if swapped else (x, other)))
 
 
 def _divide(group: QdqGroup, x: Coded, number: Any, **options: Any) -> Any:
     return _with_number(aten.mul.Tensor, group, x, 1 / number, **options) if isinstance(number, int | float) else None
+
+
+def _hardswish(group: QdqGroup, x: Coded) -> Any:
+    """It has no kernel for 16 bits, where the steps of its gate are too fine to matter."""
+    if torch.int16 not in (x.grid.dtype, group.grid.dtype):
+        return None
+    to_one, to_six = (AffineArguments(end / 32767, 0, -32768, 32767, torch.int16) for end in (1, 6))
+    gate = _with_number(aten.add.Tensor, group._replace(grid=to_six, clip=(0.0, 6.0)), x, 3)
+    gate = _with_number(aten.mul.Tensor, group._replace(grid=to_one, clip=None), gate, 1 / 6)
+    return group.result(aten.mul.Tensor, x, gate)
+
+
+def _clamp(group: QdqGroup, x: Coded, low: Any = None, high: Any = None) -> Any:
+    """In 16 bits the builder has to see the limits, since the converter would store them in 8."""
+    if group.grid.dtype != torch.int16 or not all(isinstance(end, int | float | None) for end in (low, high)):
+        return None
+    y = group.build.coded(x, group.grid, (-math.inf if low is None else low, math.inf if high is None else high))
+    return y if group.clip is None else group.build.coded(y, group.grid, group.clip)
 
 
 def _mean(group: QdqGroup, x: Coded, axes: Any = (), *_: Any, **options: Any) -> Any:
@@ -112,6 +130,11 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "rsub": partial(_with_number, aten.sub.Tensor, swapped=True),
     "mul": partial(_with_number, aten.mul.Tensor),
     "div": _divide,
+    "hardswish": _hardswish,
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda group, x, high: _clamp(group, x, None, high),
+    "hardtanh": lambda group, x, low=-1.0, high=1.0: _clamp(group, x, low, high),
     "mean": _mean,
     "adaptive_avg_pool2d": _pool,
     "softmax": _softmax,
