@@ -11,12 +11,11 @@ import onnxruntime
 
 from qatkit.deploy.runtimes import ort
 from qatkit.deploy.runtimes.runtime import KernelChoice, Runtime, Session, WeightNames
-from qatkit.support.errors import explained
+from qatkit.support.errors import QuantizationError, explained
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 # Left to itself, the emulator takes the oldest NPU, which has no float16 and fails to compile some plain graphs.
 _EMULATED = {"soc_model": "43", "htp_arch": "73"}
-_NO_CPU = "an op may have no form on the NPU; prepare's warning names those that it knows"
 
 
 class QNN(Runtime):
@@ -34,11 +33,16 @@ class QNN(Runtime):
     def load(self, path: Path, *, float_inputs: bool = False) -> Session:
         (qnn, devices), options = library(), onnxruntime.SessionOptions()
         options.log_severity_level = 4
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         settings = {"backend_path": qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0"}
         options.add_provider_for_devices(devices, settings | (_EMULATED if _is_emulated() else {}))
-        with explained(f"{self.name} could not load the exported model", advice=_NO_CPU):
-            return ort.as_session(onnxruntime.InferenceSession(str(path), options, enable_fallback=False))
+        with explained(f"{self.name} could not load the exported model"):
+            session = onnxruntime.InferenceSession(str(path), options, enable_fallback=False)
+        parts = (part for part in session.get_provider_graph_assignment_info() if part.ep_name != qnn.get_ep_name())
+        if left := Counter(node.op_type for part in parts for node in part.get_nodes()):
+            named = ", ".join(f"{count} {op}" for op, count in left.items())
+            raise QuantizationError(f"{self.name} has no form on the NPU for some of the model's ops ({named})")
+        return ort.as_session(session)
 
     def load_for_scoring(self, path: Path) -> Session:
         """The emulator is far too slow to score a data set, so ONNX Runtime's CPU does, without saturating on int8."""

@@ -20,6 +20,7 @@ from qatkit.deploy.writers.onnx.qdq_groups import complete_groups
 from qatkit.deploy.writers.onnx.weight_nodes import WeightNodes
 from qatkit.deploy.writers.written import Tap
 from qatkit.formats.types import SMALLEST_SCALE, float_dtype
+from qatkit.recording.calls import CELLS, RECURRENT
 
 _MIDDLE = 128  # The byte that stores a symmetric grid's zero.
 # A runtime runs these as one with the layer before and the quantizer after, unless a result in between is asked for.
@@ -67,6 +68,8 @@ class _MarkerReplacer(OnnxBuilder):
             result = self.weights.lookup(index, node.inputs[0])
         elif node.op_type == "Bias":
             result = self.weights.bias(index)
+        elif self.dialect.qdq_groups and self.weights.layers[index].site.kind in RECURRENT | CELLS:
+            result = self.float_weight(index)
         else:
             result = self.weights.weight(index, bool(flag("transposed")))
         marked = node.outputs[0]
@@ -106,7 +109,9 @@ class _MarkerReplacer(OnnxBuilder):
                 codes = self.emit("Clip", f"{use.name}.clipped", codes, *limits)
             self.quantized[key] = DequantizeInputs(codes, scale, zero_point)
         result = self.emit("DequantizeLinear", f"{use.name}.values", *self.quantized[key])
-        if not inner and is_integer and self.dialect.shows_codes:  # NumPy has no type in which to return FP8 codes.
+        # NumPy has no type in which to return FP8 codes, and QNN no product of 16-bit transposes that it also returns.
+        is_turned = self.dialect.qdq_groups and dtype == np.uint16 and made_by(x, "Transpose")
+        if not inner and is_integer and self.dialect.shows_codes and not is_turned:
             self.taps[index] = Tap(self.quantized[key].codes.name or "", zero, use.grid.scale.reshape(()))
         # The ops that use this result ask for the same grid again, and get the same codes.
         self.quantized[result, use.name, _storage(use._replace(clip=None), self.signed)] = self.quantized[key]
@@ -129,6 +134,18 @@ class _MarkerReplacer(OnnxBuilder):
             y = self.emit("Mul", f"{use.name}.values", self.emit("Round", use.name, ratios), scales)
             self.on_own_grid[x, use.name], self.tokens[y] = y, (ratios, scales)
         return self.on_own_grid[x, use.name]
+
+    def float_weight(self, index: int) -> ir.Value:
+        """Store codes for an op that QNN runs in float. ONNX Runtime makes floats of them as it loads the file."""
+        weight = self.weights.layers[index].weight
+        codes = self.constant(f"{weight.name}.codes", weight.codes)
+        if (codes, weight.name) not in self.on_own_grid:
+            floats = self.emit("Cast", f"{weight.name}.floats", codes, to=int(ir.DataType.FLOAT))
+            scale = self.constant(f"{weight.name}.scale", weight.scale.reshape(-1, 1))
+            self.on_own_grid[codes, weight.name] = self.emit("Mul", f"{weight.name}.values", floats, scale)
+        values = self.on_own_grid[codes, weight.name]
+        self.weights.names[index] = WeightNames(codes.name or "", values.name or "")
+        return values
 
     def columns(self, index: int) -> DequantizeInputs:
         """Return a weight with a column for each output.

@@ -158,6 +158,16 @@ def _subtract_from(x: Tensor, other: Any) -> Tensor:
     return torch.rsub(x, other) if x.is_floating_point() else -x.to(torch.result_type(x, other)) + other
 
 
+def index_mask_flatly(x: Tensor, index: Any) -> Tensor:
+    """transformers spreads a mask over the queries with an index for each axis. QNN gathers only numbers, on one axis."""
+    parts = index if isinstance(index, tuple) else (index,)
+    picks = len(parts) == x.dim() and all(isinstance(part, Tensor) and part.dtype == torch.int64 for part in parts)
+    if x.dtype != torch.bool or not picks:
+        return x[index]
+    places = sum(part % x.shape[axis] * math.prod(x.shape[axis + 1 :]) for axis, part in enumerate(parts))
+    return x.float().flatten().index_select(0, places.flatten()).view(places.shape) > 0
+
+
 REWRITES: dict[Any, Callable[..., Any]] = {
     **{func: _recurrent(func) for func in _RECURRENT},
     **{func: _average_pool(func, rank) for rank, func in enumerate((F.avg_pool1d, F.avg_pool2d, F.avg_pool3d), 1)},
