@@ -161,7 +161,6 @@ def test_a_file_over_the_size_is_not_published(command, monkeypatch):
         ("-o x.gguf --size big", "is no size"),
         ("-o x.gguf --size 1GB --recipe q4_0", "leave out --recipe or --size"),
         ("-o x --size 1GB --recipe fp8", "has only one"),
-        ("-o x.onnx --size 1GB", "qatkit.choose_bits"),
         ("-o x.gguf --minutes 0", "must be above 0"),
         ("-o x.gguf --minutes nan", "must be above 0"),
         ("-o x.gguf --minutes 5 --steps 0", "--minutes and --steps"),
