@@ -328,12 +328,15 @@ def test_blocks_of_4_bits_from_torchao(examine):
 
 
 class ScaledRows(nn.Module):
+    """Dequantizes by plain products, which need no quantized kernels."""
+
     def __init__(self):
         super().__init__()
         self.codes, self.scales = nn.Buffer(torch.from_numpy(CODES)), nn.Buffer(torch.full((8, 1), 0.5))
 
     def forward(self, ids):
-        return nn.functional.embedding(ids, self.codes).float() * nn.functional.embedding(ids, self.scales)
+        rows = nn.functional.embedding(ids, self.scales) * nn.functional.embedding(ids, self.codes).float()
+        return nn.functional.linear(rows, self.codes.float() * self.scales)
 
 
 @phones
@@ -344,9 +347,12 @@ def test_each_method_has_its_own_inputs_and_layers(examine):
         method["name"]: [(x["type"], x["shape"], x["form"]) for x in method["inputs"]] for method in found["methods"]
     }
     assert inputs == {"forward": [("int64", [1, 4], None)], "rows": [("int64", [9], "at most this shape")]}
-    *_, last = found["layers"]
-    assert (len(found["layers"]), last["name"]) == (4, "rows: embedding 1 [8, 32]")
-    assert formats(last) == ("int8", "channel", None, "indices", None, True)
+    table, head = found["layers"][3:]
+    assert (table["name"], formats(table)) == (
+        "rows: embedding 1 [8, 32]",
+        ("int8", "channel", None, "indices", None, True),
+    )
+    assert formats(head) == ("int8", "channel", None, "float", None, False)
     assert list(risks(found)["stored_twice"]) == ["forward: FullyConnected 3 [20, 64]"]
 
 

@@ -39,4 +39,6 @@ def with_bits(name: str, bits: int | None) -> str:
 
 def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
     """Return the codes in each byte, the lowest first, along a new last axis."""
-    return (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+    codes = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
+    codes &= 2**bits - 1
+    return codes

@@ -120,7 +120,7 @@ class PhoneFindings(Findings):
 def _ports(values: dict[str, Value]) -> list[Port]:
     ports = []
     for name, value in values.items():
-        scale, zero = (part and part.numbers() for part in (value.scale, value.zero))
+        scale, zero = (part.numbers() if part else None for part in (value.scale, value.zero))
         port = Port(name, value.type, value.shape, None, None, value.form)
         if scale is not None and scale.size == 1 and math.isfinite(scale.item()):
             port = port._replace(scale=scale.item(), zero_point=int(zero[0]) if zero is not None and zero.size else 0)

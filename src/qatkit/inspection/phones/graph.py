@@ -91,9 +91,10 @@ class Value:
         if bits >= 8:
             return self.data[: self.size].view(self.type)
         codes, half = unpack(self.data[: self.size], bits).reshape(-1)[: self.count].view(np.int8), 2 ** (bits - 1)
-        if self.type.startswith("u"):
-            return codes
-        return (codes if self.encoding == "offset" else codes ^ half) - half
+        if not self.type.startswith("u"):  # In place, since a table may fill much of the memory.
+            codes ^= 0 if self.encoding == "offset" else half
+            codes -= half
+        return codes
 
     def lineage(self) -> Iterator["Value"]:
         """Yield this value, and those that it was moved or converted from."""
@@ -114,6 +115,7 @@ class Op:
         inputs: None for one that is left out, or is no tensor or number.
         backend: what runs it, or None if it takes no kernel.
         unread: for a delegate or a custom op whose inside can't be read, its bytes.
+        scales_codes: whether it is a plain product that dequantizes its first input.
     """
 
     name: str
@@ -121,6 +123,7 @@ class Op:
     outputs: list[Value]
     backend: str | None = None
     unread: int | None = None
+    scales_codes: bool = False
 
     def __post_init__(self) -> None:
         for value in self.outputs:
@@ -131,7 +134,7 @@ class Op:
 
     @property
     def converts(self) -> bool:
-        return self.name.startswith(_CONVERSIONS)
+        return self.scales_codes or self.name.startswith(_CONVERSIONS)
 
     @property
     def computes(self) -> bool:

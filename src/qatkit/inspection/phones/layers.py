@@ -83,7 +83,7 @@ class PhoneLayer(Layer):
 
 def weighted_ops(method: Method) -> list[PhoneLayer]:
     layers: list[PhoneLayer] = []
-    results, scales = _quantized_results(method.ops), _scale_tables(method.ops)
+    scales, results = _plain_scales(method.ops), _quantized_results(method.ops)
     for op in method.ops:
         for where in _OPERATORS.get(op.name, ()):
             if (layer := _layer(op, where, results)) and layer.stored not in scales:
@@ -103,14 +103,16 @@ def _quantized_results(ops: list[Op]) -> dict[Value, Value]:
     return results
 
 
-def _scale_tables(ops: list[Op]) -> set[Value]:
-    """Give each table of bytes the scales by which its rows are multiplied after the lookup, and return those."""
+def _plain_scales(ops: list[Op]) -> set[Value]:
+    """Give codes the scales that they, or rows looked up in them, are simply multiplied by. Return those scales."""
     found = set()
     for op in (op for op in ops if op.name in ("MUL", "Multiply", "mul")):
-        for codes, scale in itertools.permutations(map(_table, filter(None, op.inputs[:2])), 2):
+        for factors in itertools.permutations(filter(None, op.inputs[:2]), 2):
+            codes, scale = map(_table, factors)
             is_bytes = codes.constant and codes.type == "int8" and len(codes.shape) > 1
-            if is_bytes and codes.scale is None and scale.constant and scale.is_float:
-                codes.scale, codes.blocks = scale, scale.count > codes.dims[0]
+            if is_bytes and codes.scale in (None, scale) and scale.constant and scale.is_float:
+                codes.scale, codes.blocks = scale, scale.count not in (1, *codes.dims)
+                op.inputs[:2], op.scales_codes = factors, True
                 found.add(scale)
     return found
 
@@ -173,7 +175,7 @@ def _weight(stored: Value, codes: Value | None, numbers: np.ndarray | None) -> W
     weight.granularity = "block" if codes.blocks else "channel" if scales > 1 else "tensor"
     weight.block_size = codes.count // scales if codes.blocks else None
     if is_integer(type) and (codes.zero is None or codes.zero.data is not None):
-        weight.zero_point = common_zero_point(codes.zero and codes.zero.numbers(), 0)
+        weight.zero_point = common_zero_point(codes.zero.numbers() if codes.zero else None, 0)
     if numbers is not None:
         weight.bits = bits_between(int(numbers.min()), int(numbers.max()))
     return weight

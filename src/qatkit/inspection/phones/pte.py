@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 from executorch.exir import schema
-from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir._serialize._flatbuffer_program import _flatbuffer_to_program
+from executorch.exir._serialize._program import _get_extended_header
 
 from qatkit.inspection.phones import xnnpack
 from qatkit.inspection.phones.graph import VIEW, Method, Op, Value
@@ -18,15 +19,37 @@ _PACKED_TABLES = {"embedding_4bit": 4, "embedding_2bit": 2}
 
 def read(content: bytes) -> tuple[str, list[Method]]:
     """Return the file's producer, which it does not name, and its methods."""
-    file = deserialize_pte_binary(content)
-    store = file.named_data
-    named = {key: store.buffers[entry.buffer_index] for key, entry in store.pte_data.items()} if store else {}
-    methods = [_PlanReader(file.program, plan, named).method() for plan in file.program.execution_plan]
+    program = _Program(content)
+    methods = [_PlanReader(program, plan).method() for plan in program.tables.execution_plan]
     # Other delegates keep their weights by name too, and only they know which.
-    known = {id(value.data.base) for method in methods for value in method.constants if value.data is not None}
-    others = (data for data in (store.buffers if store else ()) if id(data) not in known)
-    methods[0].ops += [Op("named data", [], [], unread=len(data)) for data in others]
+    known = {value.place for method in methods for value in method.constants}
+    others = {data.ctypes.data: len(data) for data in program.named.values() if data.ctypes.data not in known}
+    methods[0].ops += [Op("named data", [], [], unread=size) for size in others.values()]
     return "", methods
+
+
+class _Program:
+    """The program's tables and the bytes that they point to. ``deserialize_pte_binary`` would hide which overlap."""
+
+    def __init__(self, content: bytes) -> None:
+        self.tables, header = _flatbuffer_to_program(content), _get_extended_header(content)
+        data = np.frombuffer(content, np.uint8)[header.segment_base_offset if header else 0 :]
+        segments = self.tables.segments or ()
+        if any(segment.size and segment.offset + segment.size > len(data) for segment in segments):
+            raise ValueError("its weights end early")
+        self.segments = [data[segment.offset :][: segment.size] for segment in segments]
+        self.named = {entry.key: self.segments[entry.segment_index] for entry in self.tables.named_data or ()}
+
+    def constant(self, index: int) -> np.ndarray:
+        """Return bytes that start with a constant's. Early releases kept those among the tables."""
+        if (places := self.tables.constant_segment) and places.offsets:
+            return self.segments[places.segment_index][places.offsets[index] :]
+        return np.frombuffer(self.tables.constant_buffer[index].storage, np.uint8)
+
+    def blob(self, delegate: Any) -> np.ndarray:
+        if delegate.processed.location == schema.DataLocation.SEGMENT:
+            return self.segments[delegate.processed.index]
+        return np.frombuffer(self.tables.backend_delegate_data[delegate.processed.index].data, np.uint8)
 
 
 class _PlanReader:
@@ -37,8 +60,8 @@ class _PlanReader:
         written: the value that was last written to each such place.
     """
 
-    def __init__(self, program: Any, plan: Any, named: dict[str, bytes]) -> None:
-        self.program, self.plan, self.named = program, plan, named
+    def __init__(self, program: _Program, plan: Any) -> None:
+        self.program, self.plan = program, plan
         self.ops: list[Op] = []
         self.places: dict[Value, tuple[int, int]] = {}
         self.written: dict[tuple[int, int], Value] = {}
@@ -77,8 +100,7 @@ class _PlanReader:
         elif notes.location == schema.TensorDataLocation.EXTERNAL:
             value.constant = True
         elif held.data_buffer_idx:
-            value.constant = True
-            value.data = np.frombuffer(self.program.constant_buffer[held.data_buffer_idx].storage, np.uint8)
+            value.constant, value.data = True, self.program.constant(held.data_buffer_idx)
         return value
 
     def _arguments(self, indices: list[int]) -> list[Value | None]:
@@ -93,9 +115,9 @@ class _PlanReader:
     def _note_views(self, values: list[Value]) -> None:
         """A view has no instruction. It is a tensor that nothing wrote, in the place of one that something did."""
         for value in values:
-            if value.source is None and value in self.places:
-                base = self.written.get(self.places[value], value)
-                self.ops += [Op(VIEW, [base], [value])] if base is not value else []
+            base = self.written.get(self.places[value], value) if value in self.places else value
+            if value.source is None and base is not value and base.count == value.count:
+                self.ops.append(Op(VIEW, [base], [value]))
 
     def _kernel(self, full_name: str, indices: list[int]) -> None:
         """A call's arguments are its inputs, its outputs, and then its outputs once more as its result."""
@@ -112,11 +134,10 @@ class _PlanReader:
 
     def _delegate(self, delegate: Any, indices: list[int]) -> None:
         """A call's arguments are its inputs and then its outputs, and only the delegate knows where those start."""
-        blob = self.program.backend_delegate_data[delegate.processed.index].data
-        arguments = self._arguments(indices)
+        blob, arguments = self.program.blob(delegate), self._arguments(indices)
         tensors = list(filter(None, arguments))
         if delegate.id == "XnnpackBackend":
-            ops, constants = xnnpack.read(blob, self.named, arguments)
+            ops, constants = xnnpack.read(blob, self.program.named, arguments)
             self.constants += constants
         else:
             fresh = [x for x in tensors if not (x.source or x.constant or x in self.written.values())]

@@ -45,19 +45,19 @@ class _Schema:
 _schema = functools.cache(_Schema)
 
 
-def read(blob: bytes, named: dict[str, bytes], arguments: list[Value | None]) -> tuple[list[Op], list[Value]]:
+def read(blob: np.ndarray, named: dict[str, np.ndarray], arguments: list[Value | None]) -> tuple[list[Op], list[Value]]:
     """Return the ops and the constants of a delegate that is called with these arguments."""
-    schema, header = _schema(), XNNHeader.from_bytes(blob[: XNNHeader.EXPECTED_LENGTH])
-    graph = schema.classes["XNNGraph"].GetRootAs(blob, header.flatbuffer_offset)
+    schema, header = _schema(), XNNHeader.from_bytes(blob[: XNNHeader.EXPECTED_LENGTH].tobytes())
+    graph = schema.classes["XNNGraph"].GetRootAs(blob.data, header.flatbuffer_offset)
 
     def constant(index: int, type: str, shape: list[int | None]) -> Value:
         if index >= graph.ConstantDataLength():
             raise IndexError(f"XNNPACK's graph has no constant {index}")
         place = graph.ConstantData(index)
         if key := place.NamedKey():
-            data = np.frombuffer(named[key.decode()], np.uint8) if key.decode() in named else None
+            data = named.get(key.decode())
         else:
-            data = np.frombuffer(blob, np.uint8, place.Size(), header.constant_data_offset + place.Offset())
+            data = blob[header.constant_data_offset + place.Offset() :][: place.Size()]
         return Value("", type, shape, True, data, "offset")
 
     values, constants = {}, []
