@@ -29,7 +29,7 @@ from qatkit.deploy.verify.other_inputs import constant_axes
 from qatkit.deploy.writers.writer import Description, job_description, writer_of
 from qatkit.deploy.writers.written import Written
 from qatkit.models import pretrained
-from qatkit.plan import POST_PROCESSING, Plan
+from qatkit.plan import POST_PROCESSING, PRE_PROCESSING, Plan
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import Engine, find_engine, is_peft_of
 from qatkit.support import files, folders
@@ -136,6 +136,8 @@ def _export(
         contextlib.nullcontext() if frozen.target.is_for_language_models else without_full_collections(),
     ):
         frozen.tokenizer, frozen.shared_data, frozen.device = tokenizer, shared, _job_device.get()
+        if writer_of(frozen.target).transposes_bytes:
+            frozen.transpose_bytes()
         _check(frozen, path, verify)  # 2. Check.
         while True:
             written = writer_of(frozen.target).write(frozen, place)  # 3. Write.
@@ -152,6 +154,7 @@ def _export(
         result = verifier.with_runtime_kernels(frozen, written, place, verdict.result)
         if verdict.fault:
             raise verifier.mismatch_error(frozen, verdict.fault, result)
+        result = replace(result, arena_size=runtime_of(frozen.target).arena_size(place))
         return replace(result, quality=quality.measure(frozen) if measures else None), written  # 5. Measure quality.
 
 
@@ -214,6 +217,8 @@ def _unverified_result(frozen: FrozenModel, written: Written, path: Path) -> Exp
     ends_at = tuple(frozen.model.ends) if isinstance(frozen.model, cutting.UpTo) else ()
     left_out = (site.name.partition(":")[0] for site in plan.sites() if any(site.weights) and site.name not in held)
     types = {name: str(x.dtype).removeprefix("torch.") for name, x in frozen.inputs.items()} | written.types
+    scales = {name: (1.0, 0) for name, kind in types.items() if kind == "uint8"} | written.scales
+    absent = [POST_PROCESSING] * bool(ends_at) + [PRE_PROCESSING] * (written.folded_inputs == list(frozen.inputs))
     return ExportResult(
         path=path,
         target=frozen.target.name,
@@ -223,15 +228,24 @@ def _unverified_result(frozen: FrozenModel, written: Written, path: Path) -> Exp
         kept_layers=tuple(layer.name for layer in frozen.layers.values() if layer.weight.is_kept),
         inputs=written.inputs,
         input_types={name: kind for name in written.inputs if (kind := types.get(name))},
-        input_forms=written.forms,
+        input_scales=scales,
+        input_forms=_input_forms(frozen, written, scales),
         outputs=written.outputs or tuple(frozen.outputs),
         fixed_axes={frozen.axis_name(axis): reason for axis, reason in sorted(frozen.fixed.items())},
         state=dict(zip(frozen.state_inputs, frozen.state_outputs, strict=True)),
         ends_at=ends_at,
         left_out=tuple(left_out) if ends_at else (),
         float_layers=frozen.float_layers,
-        float_reasons={kind: why for kind, why in plan.float_ops.items() if not (ends_at and why == POST_PROCESSING)},
+        float_reasons={kind: why for kind, why in plan.float_ops.items() if why not in absent},
     )
+
+
+def _input_forms(frozen: FrozenModel, written: Written, scales: dict[str, tuple[float, int]]) -> dict[str, str]:
+    transposed = {list(frozen.inputs)[place]: "channels last, unlike the model's" for place in frozen.transposed}
+    coded = {name: f"scale {scale:.9g}, zero point {zero}" for name, (scale, zero) in scales.items()}
+    parts = written.forms, transposed, coded
+    forms = {name: "; ".join(part[name] for part in parts if name in part) for name in written.inputs}
+    return {name: form for name, form in forms.items() if form}
 
 
 def _warn(result: ExportResult, written: Written, model: nn.Module) -> None:

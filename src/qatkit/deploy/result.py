@@ -73,7 +73,8 @@ class FileFacts:
         float_size: the bytes of the model's parameters and buffers as float32.
         inputs: each input's shape by name. A dynamic axis is a name.
         input_types: each input's type in the file, such as ``"int64"``, by name.
-        input_forms: what else a caller has to know of an input: its order in memory, or the grid of its codes.
+        input_scales: the scale and the zero point of each input that is codes. With 1 and 0, bytes go in as they are.
+        input_forms: in words, what else a caller has to know of an input: its order in memory, and its scale.
         outputs: the names of the outputs, in order.
         fixed_axes: the axes that are not dynamic since the file would be wrong at another size, with the evidence.
         state: for each input that is a buffer which forward changes, the output that holds its next value.
@@ -89,6 +90,7 @@ class FileFacts:
     float_size: int
     inputs: dict[str, tuple[int | str, ...]]
     input_types: dict[str, str] = field(default_factory=dict)
+    input_scales: dict[str, tuple[float, int]] = field(default_factory=dict)
     input_forms: dict[str, str] = field(default_factory=dict)
     outputs: tuple[str, ...]
     fixed_axes: dict[str, str] = field(default_factory=dict)
@@ -107,6 +109,10 @@ class FileFacts:
         """Say where the file stops, and which layers it lacks."""
         return ", ".join(self.ends_at) + f"; not in the file: {', '.join(self.left_out)}" * bool(self.left_out)
 
+    def inputs_in_words(self) -> str:
+        """Give each input's name, shape, type and form."""
+        return _listed(map(self._input, self.inputs))
+
     def _file_lines(self) -> list[str]:
         ratio = self.size / max(self.float_size, 1)
         tower = f"{self.projector}, {format_bytes(self.projector_size)}: the vision tower, read back but not run"
@@ -114,7 +120,7 @@ class FileFacts:
             f"  size      {format_bytes(self.size)}, {ratio:.2f} of float ({format_bytes(self.float_size)})",
             *([f"  images    {tower}"] if self.projector else []),
             *([f"  codes     as shipped in {counted(len(self.kept_layers), 'layer')}"] if self.kept_layers else []),
-            f"  inputs    {_listed(map(self._input, self.inputs))}",
+            f"  inputs    {self.inputs_in_words()}",
             f"  outputs   {_listed(self.outputs)}",
             *([f"  ends at   {self.ending()}"] if self.ends_at else []),
             *(f"  state     {name}: pass {output} to the next call" for name, output in self.state.items()),
@@ -220,7 +226,9 @@ class Kernels:
             for why in dict.fromkeys(self.float_reasons.values()):
                 kinds = (kind for kind, same in self.float_reasons.items() if same == why)
                 lines.append(f"            {', '.join(kinds)}: {why}")
-        return lines + [f"  float     {name}: {reason}" for name, reason in self.float_layers.items()]
+        # A cell has a name for each step.
+        layers = (f"  float     {re.sub(r'@[0-9]+:', ':', name)}: {why}" for name, why in self.float_layers.items())
+        return lines + list(dict.fromkeys(layers))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,16 +239,22 @@ class ExportResult(Kernels, Evidence, FileFacts):
 
     Attributes:
         quality: how far the quantized model is from the float one.
+        arena_size: for TFLite Micro, the bytes of the smallest tensor arena in which the file ran on this machine.
     """
 
     quality: Quality | None = None
+    arena_size: int | None = None
+
+    def arena_in_words(self) -> str:
+        return f"{self.arena_size} bytes, as measured on this 64-bit host with Micro's reference kernels"
 
     def __str__(self) -> str:
         lines = [str(self.path)]
         if self.target != "onnxruntime":
             stand_in = f" (not run; {self.stand_in} stood in for it)" if self.stand_in else ""
             lines.append(f"  target    {self.target}{stand_in}")
-        lines += [*self._file_lines(), *self._evidence_lines()]
+        arena = [f"  arena     {self.arena_in_words()}"] if self.arena_size else []
+        lines += [*self._file_lines(), *arena, *self._evidence_lines()]
         if self.quality is not None:
             lines.append(f"  quality   {self.quality}")
             lines += [f"            RUINED: {self.quality.ruin}"] * bool(self.quality.ruin)

@@ -36,6 +36,11 @@ REARRANGES = frozenset({
     "mT", "swapaxes", "moveaxis",
 })  # fmt: skip
 SELECTS = frozenset({"max_pool", "getitem", "chunk", "split", "narrow", "select", "unbind"})
+# The same, as ``op_name`` gives them for a trace. Rounding before one of them is the same as rounding after it.
+TRACED_MOVES = REARRANGES | SELECTS | {
+    "_unsafe_view", "alias", "detach", "slice", "split_with_sizes", "cat", "stack", "flip", "index", "index_select",
+    "expand", "repeat", "pad", "constant_pad_nd", "max_pool2d", "upsample_nearest2d",
+}  # fmt: skip
 # These hand a tensor's values to Python.
 READS_VALUES = frozenset({"item", "bool", "float", "int", "tolist", "numpy", "array", "equal", "allclose"})
 # These take only a type or a shape from all their tensors but the first.
@@ -85,6 +90,11 @@ def kind_of(func: Any) -> str:
         name = getattr(func.__self__, "__name__", "")
     name = name.strip("_")
     return _ALIASES.get(name, name)
+
+
+def op_name(node: Any) -> str:
+    """Return ATen's name for the op of a node in a trace, such as ``"add"``, or "" if it calls none."""
+    return getattr(node.target, "__name__", "").partition(".")[0]
 
 
 @constant_result

@@ -64,6 +64,7 @@ class FrozenModel:
         tokenizer: likewise.
         shared_data: where the weights go, if the file is one of several graphs of a model.
         inputs: the example's tensors by name, and then the state.
+        transposed: the places of those that have their channels last, where the model takes them second.
         outputs: what the model returned for them, by name, and then the next state.
         uses: the activations and the layers, in the order in which they ran. Writers know them by their index.
         float_layers: the weighted ops that ran in float, with the reason.
@@ -87,6 +88,7 @@ class FrozenModel:
     tokenizer: Any = None
     shared_data: SharedData | None = None
     inputs: dict[str, Tensor] = field(default_factory=dict)
+    transposed: list[int] = field(default_factory=list)
     outputs: dict[str, Tensor] = field(default_factory=dict)
     uses: list[FrozenActivation | FrozenLayer] = field(default_factory=list)
     float_layers: dict[str, str] = field(default_factory=dict)
@@ -135,9 +137,16 @@ class FrozenModel:
         """Whether a layer's input has a scale per token."""
         return index > 0 and getattr(self.uses[index - 1], "per_token", False)
 
+    def transpose_bytes(self) -> None:
+        """Give each input in uint8 that is channels-last in memory the shape in which it lies there."""
+        for place, (name, x) in enumerate(self.inputs.items()):
+            if x.dtype == torch.uint8 and is_channels_last(x):
+                self.inputs[name] = x.permute(0, 2, 3, 1)
+                self.transposed.append(place)
+
     def call(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         """Return the outputs for these inputs, which a model that overwrites its arguments does not get to change."""
-        supply = (tensor.clone() for tensor in tensors)
+        supply = ((x.permute(0, 3, 1, 2) if i in self.transposed else x).clone() for i, x in enumerate(tensors))
         example = self.example.map(lambda _: next(supply))
         if not self.state_inputs:
             return list(tensors_in(example.call(self.model)))
@@ -201,6 +210,10 @@ class FrozenModel:
                         weight.data = trained
 
         return overwrite
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return x.dim() == 4 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
 
 
 class Cursor:

@@ -60,7 +60,8 @@ def named_outputs(result: Any, inputs: list[str]) -> Iterator[tuple[str, Tensor]
 
 def default_axes(tensor: Tensor) -> Axes:
     """Offer the axes that can be a batch or a sequence. Tracing fixes those that the model's weights decide."""
-    count = 1 if tensor.dim() > 3 and tensor.is_floating_point() else tensor.dim()
+    is_image = tensor.dim() > 3 and (tensor.is_floating_point() or tensor.dtype == torch.uint8)
+    count = 1 if is_image else tensor.dim()
     return dict.fromkeys(range(count), torch.export.Dim.AUTO)
 
 

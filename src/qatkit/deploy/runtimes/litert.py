@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from qatkit.deploy.runtimes.runtime import KernelChoice, Session, Tensors, VendorRuntime, WeightNames, by_place
+
+if TYPE_CHECKING:
+    from qatkit.deploy.runtimes.tflite_file import TfliteFile
 
 _CONVERSIONS = frozenset({"QUANTIZE", "DEQUANTIZE"})
 
@@ -31,8 +34,8 @@ class LiteRT(VendorRuntime):
         outputs = [names[details["index"]] for details in interpreter.get_output_details()]
 
         def run(inputs: Tensors) -> Tensors:
-            found = signature(**{name: _codes(x, takes[name]) for name, x in inputs.items() if name in takes})
-            return by_place(_values(found[name], gives[name]) for name in outputs)
+            found = signature(**{name: as_codes(x, takes[name]) for name, x in inputs.items() if name in takes})
+            return by_place(as_values(found[name], gives[name]) for name in outputs)
 
         return run
 
@@ -40,30 +43,42 @@ class LiteRT(VendorRuntime):
         return self.kernels_from(_float_ops(path))
 
 
-def _codes(x: Tensor, details: dict[str, Any]) -> np.ndarray:
+def signature_inputs(file: "TfliteFile") -> dict[str, int]:
+    """Return the indices of the input tensors by name."""
+    return {entry.name.decode(): entry.tensorIndex for entry in file.model.signatureDefs[0].inputs}
+
+
+def details_of(file: "TfliteFile", index: int) -> dict[str, Any]:
+    """Describe a tensor as LiteRT's interpreter does. The scale is 0 unless it holds codes."""
+    grid = file.graph.tensors[index].quantization
+    is_coded = grid is not None and grid.scale is not None
+    scale, zero = (float(grid.scale[0]), int(grid.zeroPoint[0])) if is_coded else (0.0, 0)
+    return {"dtype": file.type(index), "quantization": (scale, zero)}
+
+
+def as_codes(x: Tensor, details: dict[str, Any]) -> np.ndarray:
     scale, zero = details["quantization"]
-    if scale:
+    if scale and x.is_floating_point():
         limits = np.iinfo(details["dtype"])
         return (torch.round(x / scale) + zero).clamp(limits.min, limits.max).numpy().astype(limits.dtype)
     return x.numpy()
 
 
-def _values(found: np.ndarray, details: dict[str, Any]) -> Tensor:
+def as_values(found: np.ndarray, details: dict[str, Any]) -> Tensor:
     scale, zero = details["quantization"]
     return (torch.tensor(found).float() - zero) * scale if scale else torch.tensor(found)
 
 
 def _float_ops(path: Path) -> dict[str, int]:
-    """Count the ops with a result in float, other than the conversions themselves."""
-    from ai_edge_litert import schema_py_generated as schema
+    """Count the ops with a result in float, other than the conversions and the kernels for integer weights."""
+    from qatkit.deploy.runtimes.tflite_file import TfliteFile
 
-    model = schema.Model.GetRootAs(path.read_bytes())
-    graph, names = model.Subgraphs(0), {code: name for name, code in vars(schema.BuiltinOperator).items()}
+    file = TfliteFile(path.read_bytes())
     found: Counter[str] = Counter()
-    for op in map(graph.Operators, range(graph.OperatorsLength())):
-        code = model.OperatorCodes(op.OpcodeIndex())
-        name = names[max(code.BuiltinCode(), code.DeprecatedBuiltinCode())]
-        if name not in _CONVERSIONS and graph.Tensors(op.Outputs(0)).Type() == schema.TensorType.FLOAT32:
+    for op in file.graph.operators:
+        name = file.name(op)
+        has_codes = name in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP") and file.type(op.inputs[1]) in ("int8", "int4")
+        if name not in _CONVERSIONS and not has_codes and file.type(op.outputs[0]) == "float32":
             found[name] += 1
     return dict(found)
 

@@ -86,6 +86,10 @@ class Runtime:
         """Return what it computes in float of a file with these weights, or None if it can't say."""
         return None
 
+    def arena_size(self, path: Path) -> int | None:
+        """Return how many bytes it needs to run a file, if the caller has to provide those."""
+        return None
+
     def tokens_per_second(self, path: Path, count: int) -> float | None:
         """Time a language model as it writes up to ``count`` tokens. Return None if this machine can't do that."""
         return None

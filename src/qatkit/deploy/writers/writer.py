@@ -9,10 +9,11 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from qatkit.deploy.freeze.frozen import FrozenModel
+from qatkit.deploy.writers.byte_inputs import ByteFolding, folds_bytes
 from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.deploy.writers.tracing import Lowering, trace
 from qatkit.deploy.writers.written import Written, WrittenWeights
@@ -41,9 +42,11 @@ class Writer:
 
     Attributes:
         resizes: whether it takes ``dynamic_shapes``, although its target's are static by default.
+        transposes_bytes: whether its file takes a uint8 input that is channels-last in memory in the shape of that.
     """
 
     resizes = False
+    transposes_bytes = False
 
     def write(self, frozen: FrozenModel, path: Path) -> Written:
         """For a target without a suffix, ``path`` is an empty folder."""
@@ -64,7 +67,19 @@ class GraphWriter(Writer):
 
     def write(self, frozen: FrozenModel, path: Path) -> Written:
         lowering = self.lowering(frozen)
-        return self.write_trace(frozen, trace(frozen, lowering), lowering, path)
+        program = trace(frozen, lowering)
+        if not folds_bytes(frozen):
+            return self.write_trace(frozen, program, lowering, path)
+        folding = ByteFolding(frozen, self.activation_at)
+        written = self.write_trace(folding.frozen, *folding.fold(program, self.lowering), path)
+        names = written.weight_names
+        written.weight_names = names and {index: names[index] for index in names if index < len(frozen.uses)}
+        written.folded_inputs = folding.folded
+        return written
+
+    def activation_at(self, node: fx.Node) -> int | None:
+        """Return the index of the activation that a node of a trace is the marker of, if it is one."""
+        return None
 
     def lowering(self, frozen: FrozenModel) -> Lowering:
         """Return the ops that stand for activations and weights in the trace. Raise if the format has none."""

@@ -63,6 +63,8 @@ class Written:
         outputs: their names, if they are not the model's.
         types: by name, the type of each input that does not have the example's.
         forms: by name, what else a caller has to know of an input.
+        scales: by name, the scale and the zero point of each input that is codes.
+        folded_inputs: the inputs in uint8 whose normalization is an integer op.
         warnings: for the user, once the file has passed.
         notes: files that are published beside the model, and do not count in its size.
         projector: the one of those that holds the model's vision tower.
@@ -80,6 +82,8 @@ class Written:
     outputs: tuple[str, ...] | None = None
     types: dict[str, str] = field(default_factory=dict)
     forms: dict[str, str] = field(default_factory=dict)
+    scales: dict[str, tuple[float, int]] = field(default_factory=dict)
+    folded_inputs: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[Path] = field(default_factory=list)
     projector: Path | None = None

@@ -41,6 +41,9 @@ class _MarkerReplacer(OnnxBuilder):
         super().__init__(model.graph)
         self.activations, self.dialect, self.signed = frozen.activations, dialect, frozen.target.signed
         self.weights = WeightNodes(self, frozen.layers, dialect)
+        # The recurrent layers that QNN runs in float16, which is too coarse to compare their own results.
+        recurrent = (index for index, layer in frozen.layers.items() if layer.site.kind in RECURRENT | CELLS)
+        self.in_half = set(recurrent if dialect.qdq_groups else ())
         self.taps: dict[int, Tap] = {}
         self.shown_by: dict[int, int] = {}
         self.quantized: dict[tuple[Any, ...], DequantizeInputs] = {}
@@ -68,7 +71,7 @@ class _MarkerReplacer(OnnxBuilder):
             result = self.weights.lookup(index, node.inputs[0])
         elif node.op_type == "Bias":
             result = self.weights.bias(index)
-        elif self.dialect.qdq_groups and self.weights.layers[index].site.kind in RECURRENT | CELLS:
+        elif index in self.in_half:
             result = self.float_weight(index)
         else:
             result = self.weights.weight(index, bool(flag("transposed")))
@@ -251,8 +254,8 @@ def lower(
     for value in (*model.graph.inputs, *model.graph.initializers.values(), *results):
         value.metadata_props.clear()
     model.producer_name, model.producer_version = "qatkit", None
-    alive = {value.name for value in results}
-    taps = {index: tap for index, tap in writer.taps.items() if tap.output in alive and index not in writer.shown_by}
+    alive, hidden = {value.name for value in results}, writer.shown_by.keys() | writer.in_half
+    taps = {index: tap for index, tap in writer.taps.items() if tap.output in alive and index not in hidden}
     return writer.shown_by, taps, writer.weights.names
 
 

@@ -30,6 +30,13 @@ def _quantizer(value: ir.Value) -> Any:
     return users[0] if len(users) == 1 and users[0].op_type == Q and not value.is_graph_output() else None
 
 
+def _bytes_behind(quantizer: ir.Node) -> ir.Value | None:
+    """Return the bytes that a Q only gives back after they were cast to floats."""
+    cast, (scale, zero) = made_by(quantizer.inputs[0], "Cast"), map(_constant, quantizer.inputs[1:])
+    is_same = cast and cast.inputs[0].dtype == ir.DataType.UINT8 and (scale, zero, zero.dtype) == (1, 0, np.uint8)
+    return cast.inputs[0] if is_same else None
+
+
 def _moves(node: ir.Node) -> bool:
     blends = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest"
     fills = node.op_type == "Pad" and len(node.inputs) > 2 and bool(np.any(_constant(node.inputs[2])))
@@ -46,6 +53,8 @@ def complete_groups(builder: OnnxBuilder) -> None:
         builder.place, source = node, _dequantizer(node.inputs[0]) if node.inputs else None
         if node.op_type == Q and (values := _constant(node.inputs[0])) is not None:
             _fold(builder, node, values)
+        elif node.op_type == Q and (codes := _bytes_behind(node)) is not None:
+            node.outputs[0].replace_all_uses_with(codes)
         elif source is not None and _moves(node):
             for output in node.outputs[: 1 if node.op_type == "MaxPool" else None]:
                 _requantize(builder, output, source)

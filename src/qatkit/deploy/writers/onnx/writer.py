@@ -13,10 +13,11 @@ from torch.export import ExportedProgram
 
 from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.freeze.layouts import SharedData
+from qatkit.deploy.writers.byte_inputs import folds_bytes
 from qatkit.deploy.writers.onnx import tensorrt_rules
 from qatkit.deploy.writers.onnx.builder import OnnxDialect
 from qatkit.deploy.writers.onnx.lowering import lower, shape_of
-from qatkit.deploy.writers.onnx.markers import OnnxMarkers
+from qatkit.deploy.writers.onnx.markers import DOMAIN, OnnxMarkers
 from qatkit.deploy.writers.onnx.repeats import tracing_repeats_once
 from qatkit.deploy.writers.onnx.taps import tapped_copy
 from qatkit.deploy.writers.onnx.translating import to_onnx
@@ -41,11 +42,16 @@ class OnnxWriter(GraphWriter):
 
     dialect: OnnxDialect
     violations: Callable[[Path], Iterator[tuple[str, str]]] = lambda path: iter(())
+    transposes_bytes: bool = False
 
     def lowering(self, frozen: FrozenModel) -> OnnxMarkers:
         lowering = OnnxMarkers(frozen, self.dialect)
-        lowering.shortcut = tracing_repeats_once(frozen)
+        lowering.shortcut = None if folds_bytes(frozen) else tracing_repeats_once(frozen)
         return lowering
+
+    def activation_at(self, node: Any) -> int | None:
+        is_marker = node.kwargs.get("domain") == DOMAIN and node.args[1] == "Activation"
+        return node.kwargs["attr_ints"][node.kwargs["attr_keys"].index("use")] if is_marker else None
 
     def write_trace(self, frozen: FrozenModel, program: ExportedProgram, lowering: Any, path: Path) -> Written:
         try:
@@ -101,5 +107,5 @@ ONNXRUNTIME = OnnxWriter(
 VNNI = OnnxWriter(ONNXRUNTIME.dialect._replace(saturates=False))
 # A second reader of an activation's codes would keep OpenVINO from fusing Q/DQ, and so from its integer kernels.
 OPENVINO = OnnxWriter(OnnxDialect(blocks="split", shows_codes=False))
-QNN = OnnxWriter(OnnxDialect(unpacks=False, qdq_groups=True))
+QNN = OnnxWriter(OnnxDialect(unpacks=False, qdq_groups=True), transposes_bytes=True)
 TENSORRT = OnnxWriter(OnnxDialect(unpacks=False, blocks="padded"), tensorrt_rules.sentences)

@@ -1,7 +1,9 @@
 """The part of a writer that is the same for every converter which takes such a program."""
 
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import fx
 from torch.export import ExportedProgram
 
@@ -11,6 +13,7 @@ from qatkit.deploy.runtimes.runtime import KernelChoice, VendorRuntime, output_n
 from qatkit.deploy.writers.program.coded import ConverterDialect
 from qatkit.deploy.writers.program.markers import ProgramMarkers
 from qatkit.deploy.writers.program.qdq_groups import Program, rebuilt
+from qatkit.deploy.writers.program.recurrent import Loop, roll_up, scan
 from qatkit.deploy.writers.writer import GraphWriter
 from qatkit.deploy.writers.written import Tap, TappedFile, Written
 from qatkit.support.errors import QuantizationError, explained
@@ -32,17 +35,26 @@ class ProgramWriter(GraphWriter):
         """Note in ``written`` how the file takes its inputs."""
         raise NotImplementedError
 
+    def loop(self) -> Loop:
+        """Return what a recurrent layer becomes."""
+        return scan
+
     def lowering(self, frozen: FrozenModel) -> ProgramMarkers:
         self.vendor.require()
         if use := next((use for use in frozen.uses if use.hand_placed), None):
             raise QuantizationError(f"{use.name} is a hand-placed quantizer, and only files for ONNX can hold those")
         return ProgramMarkers(frozen)
 
+    def activation_at(self, node: Any) -> int | None:
+        is_marker = node.target is torch.ops.qatkit.marked.default and node.args[1] == "activation"
+        return node.args[2] if is_marker else None
+
     def write_trace(
         self, frozen: FrozenModel, program: ExportedProgram, lowering: ProgramMarkers, path: Path
     ) -> Written:
         with silenced():  # Afterwards no op works in place.
             marked = program.run_decompositions({}).module(check_guards=False)
+        roll_up(marked, lowering, self.loop(), self.dialect)
 
         def tapped_copy() -> TappedFile:
             tapped = rebuilt(marked, lowering, self.dialect, tapped=True)
