@@ -9,7 +9,7 @@ from qatkit.formats.format import Format, Role, resolve, type_of
 from qatkit.models.shipped import KeptScales, Shipped, kept_scales, shipped_of
 from qatkit.passes.flow import is_edge, is_router
 from qatkit.passes.recipe import Recipe, Rule, matches
-from qatkit.recording.calls import STACK, output_axis
+from qatkit.recording.calls import CELLS, RECURRENT, STACK, output_axis
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import plain_path
@@ -104,6 +104,11 @@ class Policy:
             if activation and activation.granularity == "token" and not has_tokens:
                 # A convolution sums over its last axis among others, so a scale per row would not factor out.
                 activation = dataclasses.replace(activation, granularity="tensor", range=None)
+            if self.target.all_integer and node.kind in RECURRENT | CELLS and weight:
+                # A phone's file has a byte for each of these codes, and at most a scale for each row.
+                weight = _widened(weight, 8) if from_recipe else weight
+                if weight and weight.block_size:
+                    weight = dataclasses.replace(weight, granularity="channel", block_size=None)
             if self.target.whole_blocks and node.weights and weight and not _has_whole_blocks(node, weight):
                 weight = dataclasses.replace(weight, granularity="channel", block_size=None)
             formats = self.target.formats(weight if node.weights else None, activation, node.name)
