@@ -2,7 +2,7 @@
 
 from qatkit.formats.format import Format
 from qatkit.recording.calls import ATTENTION
-from qatkit.targets.target import NPU_OPS, Op, Target, only_int8
+from qatkit.targets.target import NPU_OPS, WEIGHTS_ONLY, Op, Target, only_int8
 
 
 def _refusal(weight: Format | None, activation: Format | None) -> str | None:
@@ -15,7 +15,7 @@ TARGET = Target(
     name="qnn",
     ops={
         **NPU_OPS,
-        "embedding": Op(),
+        **WEIGHTS_ONLY,
         **dict.fromkeys(("avg_pool", "resize", "maximum", "minimum"), Op("if_fed", "always")),
         # After a norm in float16, its compiler gets a layer with 16-bit inputs wrong.
         "layer_norm": Op("all", "always"),

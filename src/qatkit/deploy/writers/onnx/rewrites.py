@@ -159,7 +159,7 @@ def _subtract_from(x: Tensor, other: Any) -> Tensor:
 
 
 def index_mask_flatly(x: Tensor, index: Any) -> Tensor:
-    """transformers spreads a mask over the queries with an index for each axis. QNN gathers only numbers, on one axis."""
+    """transformers spreads a mask with an index for each axis. QNN gathers only numbers, and along one axis."""
     parts = index if isinstance(index, tuple) else (index,)
     picks = len(parts) == x.dim() and all(isinstance(part, Tensor) and part.dtype == torch.int64 for part in parts)
     if x.dtype != torch.bool or not picks:
