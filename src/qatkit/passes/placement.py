@@ -92,7 +92,7 @@ class Placement:
         if node.weights or is_placed or op.inputs == "never" or not indices or not node.outputs:
             return
         operands = [value for value in node.inputs if value.dtype.is_floating_point and value is not node.mask]
-        if op.inputs in ("if_fed", "all"):
+        if op.inputs == "if_fed":
             # A batch norm's other tensors become a weight and a bias.
             indices = [0] if node.kind == "batch_norm" else list(range(len(node.inputs)))
         elif len(indices) < max(len(operands), 2 * (node.kind in ARITHMETIC)):

@@ -16,9 +16,7 @@ TARGET = Target(
     ops={
         **NPU_OPS,
         **WEIGHTS_ONLY,
-        **dict.fromkeys(("avg_pool", "resize", "maximum", "minimum"), Op("if_fed", "always")),
-        # After a norm in float16, its compiler gets a layer with 16-bit inputs wrong.
-        "layer_norm": Op("all", "always"),
+        **dict.fromkeys(("avg_pool", "resize", "maximum", "minimum", "layer_norm"), Op("if_fed", "always")),
         # It would requantize in these, but by several steps too many where the ranges are far apart.
         **dict.fromkeys(("cat", "clamp"), Op("if_fed", "shared")),
     },

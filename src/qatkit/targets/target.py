@@ -25,8 +25,8 @@ class Op(NamedTuple):
     Attributes:
         inputs: when the activations that it takes are quantized: ``"always"``; ``"if_quantized"``, when all of them
             are for other ops already; ``"between"``, likewise, but only if a layer comes after it;
-            ``"if_fed"``, when one of them is, and then its constants are too; ``"all"``, always, with its
-            constants; ``"shortcut"``, only the skip branch of a sum that fuses into a convolution.
+            ``"if_fed"``, when one of them is, and then its constants are too; ``"shortcut"``, only the skip
+            branch of a sum that fuses into a convolution.
         output: when its result is: ``"always"``, if its inputs are; ``"if_wanted"``, when every user of the result
             quantizes it alike. A ``"shared"`` result stays on the grid of its inputs, which all get one.
         fuses: what runs in the same kernel: a ``"batch_norm"`` after it, which is folded, and then a ``"relu"``.
@@ -36,7 +36,7 @@ class Op(NamedTuple):
         takes: whether the integer kernel takes a call of these shapes and options.
     """
 
-    inputs: Literal["never", "always", "if_quantized", "between", "if_fed", "all", "shortcut"] = "never"
+    inputs: Literal["never", "always", "if_quantized", "between", "if_fed", "shortcut"] = "never"
     output: Literal["never", "always", "if_wanted", "shared"] = "never"
     fuses: tuple[str, ...] = ()
     integer_bias: bool = False
