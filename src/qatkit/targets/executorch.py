@@ -4,7 +4,7 @@ import dataclasses
 
 from qatkit.formats.format import Format
 from qatkit.recording.calls import REARRANGES, SELECTS
-from qatkit.targets.target import INTEGER_LAYER, Op, Target, at_most_2d, only_int8, over_an_image
+from qatkit.targets.target import INTEGER_LAYER, WEIGHTS_ONLY, Op, Target, at_most_2d, only_int8, over_an_image
 
 
 def xnnpack_refusal(weight: Format | None, activation: Format | None) -> str | None:
@@ -27,7 +27,7 @@ TARGET = Target(
     ops={
         **dict.fromkeys(("conv", "conv_transpose"), INTEGER_LAYER._replace(takes=at_most_2d)),
         **dict.fromkeys(("linear", "matmul", "addmm"), INTEGER_LAYER),
-        "embedding": Op(),
+        **WEIGHTS_ONLY,
         "add": Op("if_quantized", "always", fuses=("relu",)),
         **dict.fromkeys(("sub", "mul", "relu"), Op("if_quantized", "always")),
         "mean": Op("if_quantized", "always", takes=over_an_image),

@@ -4,7 +4,7 @@ from qatkit.formats.format import Format
 from qatkit.recording.calls import ATTENTION
 from qatkit.recording.dataflow import Node
 from qatkit.targets.executorch import xnnpack_refusal
-from qatkit.targets.target import INTEGER_LAYER, NPU_OPS, Op, Target, at_most_2d
+from qatkit.targets.target import INTEGER_LAYER, NPU_OPS, WEIGHTS_ONLY, Op, Target, at_most_2d
 
 
 def _is_plain(node: Node) -> bool:
@@ -23,7 +23,7 @@ TARGET = Target(
         **NPU_OPS,
         "conv": INTEGER_LAYER._replace(takes=at_most_2d),
         "conv_transpose": INTEGER_LAYER._replace(takes=_is_plain),
-        "embedding": Op(),
+        **WEIGHTS_ONLY,
         **dict.fromkeys(("cat", "avg_pool", "resize", "clamp", "maximum", "minimum"), Op("if_fed", "shared")),
     },
     decomposed=("silu", "hardsigmoid", ATTENTION),

@@ -36,7 +36,7 @@ from qatkit.deploy.writers.writer import naming_a_full_disk
 from qatkit.deploy.writers.written import Written, WrittenWeights
 from qatkit.formats.pieces import is_finite
 from qatkit.formats.tensor import QuantizedTensor
-from qatkit.recording.calls import ROLES, WEIGHTED
+from qatkit.recording.calls import CELLS, RECURRENT, ROLES, WEIGHTED
 from qatkit.support.errors import QuantizationError
 
 _LIMITS = frozenset({"clamp", "clamp_max", "minimum", "min", "where"})
@@ -244,6 +244,8 @@ def with_runtime_kernels(frozen: FrozenModel, written: Written, path: Path, resu
         site = layers[index].site
         if not layers[index].weight.is_integer:
             return f"its weights are stored as FP8, which {runtime.name} computes in float on the CPU"
+        if site.kind in RECURRENT | CELLS and written.weight_names is None:
+            return "its weights are stored as integers, but its gates and its state are floats"
         if index in suspects:
             return f"{runtime.name} runs some layers in float, and this may be one"
         if site.kind == "embedding" or index not in choice.float_weights:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, fx, nn
 
-from qatkit.deploy.freeze.frozen import AxisError, FrozenModel
+from qatkit.deploy.freeze.frozen import AxisError, FrozenModel, is_channels_last
 from qatkit.deploy.runtimes.executorch import CHANNELS_LAST, RUNTIME, memory_format
 from qatkit.deploy.runtimes.runtime import KernelChoice
 from qatkit.deploy.writers.executorch.sharing import without_copies
@@ -77,11 +77,7 @@ class ExecuTorchWriter(ProgramWriter):
 
 def _channels_last(frozen: FrozenModel) -> list[int]:
     """Return the inputs that lie in memory with their channels last. The runtime reads them as they lie, unchecked."""
-    return [
-        index
-        for index, x in enumerate(frozen.inputs.values())
-        if x.dim() == 4 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
-    ]
+    return [index for index, x in enumerate(frozen.inputs.values()) if is_channels_last(x)]
 
 
 class _Reordered(nn.Module):

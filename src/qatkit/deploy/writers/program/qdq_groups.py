@@ -14,10 +14,11 @@ from qatkit.deploy.writers.program.coded import Coded, ConverterDialect, FxBuild
 from qatkit.deploy.writers.program.markers import ProgramMarkers
 from qatkit.deploy.writers.program.substitutes import SUBSTITUTES, QdqGroup
 from qatkit.deploy.writers.standard_ops import AffineArguments
+from qatkit.recording.calls import op_name
 
 aten, _MARKED = torch.ops.aten, torch.ops.qatkit.marked.default
 
-_NEXT_TO_NOTHING = 1e-30
+NEXT_TO_NOTHING = 1e-30
 _MOVES = frozenset({
     "view", "_unsafe_view", "permute", "transpose", "t", "squeeze", "unsqueeze", "slice", "select", "split",
     "split_with_sizes", "unbind", "max_pool1d", "max_pool2d", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle",
@@ -65,7 +66,7 @@ class _Rebuilder(fx.Interpreter):
         if node.op != "call_function":
             return super().run_node(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        name = getattr(node.target, "__name__", "").partition(".")[0]
+        name = op_name(node)
         if node.target is _MARKED:
             return self.marker(*args)
         if name.startswith(("_assert", "sym_constrain")):
@@ -135,11 +136,11 @@ class _Rebuilder(fx.Interpreter):
         """Hide the grids on both sides from the converter, behind sums that change only zero, and that by nothing."""
 
         def hidden(value: Any) -> Any:
-            return self.build.call(aten.add.Tensor, value, _NEXT_TO_NOTHING) if isinstance(value, Coded) else value
+            return self.build.call(aten.add.Tensor, value, NEXT_TO_NOTHING) if isinstance(value, Coded) else value
 
         result = self.build.call(op, *fx.node.map_aggregate(args, hidden), **kwargs)
         blends = str(op).split(".")[1].endswith(("pool2d", "linear2d"))
-        return aten.add.Tensor(result, _NEXT_TO_NOTHING) if blends else result
+        return aten.add.Tensor(result, NEXT_TO_NOTHING) if blends else result
 
     def with_rank(self, value: Any, rank: int) -> Any:
         """A constant with fewer axes would keep a converter from moving the channels last."""

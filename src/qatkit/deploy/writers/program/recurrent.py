@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from qatkit.deploy.writers.program.coded import ConverterDialect
 from qatkit.deploy.writers.program.markers import ProgramMarkers
-from qatkit.deploy.writers.program.qdq_groups import _NEXT_TO_NOTHING
+from qatkit.deploy.writers.program.qdq_groups import NEXT_TO_NOTHING
 from qatkit.recording.calls import CELLS, RECURRENT, TRACED_MOVES, op_name
 
 aten, _MARKED = torch.ops.aten, torch.ops.qatkit.marked.default
@@ -247,6 +247,6 @@ def _hide_grids(graph: fx.Graph) -> None:
             moved.add(node)
         elif is_fed and node.target is _MARKED and node.args[1] == "activation":
             with graph.inserting_before(node):
-                hidden = graph.call_function(aten.add.Tensor, (node.args[0], _NEXT_TO_NOTHING))
+                hidden = graph.call_function(aten.add.Tensor, (node.args[0], NEXT_TO_NOTHING))
             hidden.meta["val"] = node.meta["val"]
             node.update_arg(0, hidden)
