@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -56,6 +57,7 @@ class ExecuTorchWriter(ProgramWriter):
         states = zip(frozen.state_inputs, frozen.state_outputs, strict=True)
         fed_back = [outputs.index(output) for name, output in states if list(frozen.inputs).index(name) in last]
         axes = (tuple(frozen.dynamic_axes()),)
+        _flip_bytes(module, inputs)
         program = torch.export.export(_Reordered(module, last, fed_back), inputs, dynamic_shapes=axes)
         methods = {CHANNELS_LAST: last} if last else None
         edge = exir.to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()], constant_methods=methods)
@@ -78,6 +80,19 @@ class ExecuTorchWriter(ProgramWriter):
 def _channels_last(frozen: FrozenModel) -> list[int]:
     """Return the inputs that lie in memory with their channels last. The runtime reads them as they lie, unchecked."""
     return [index for index, x in enumerate(frozen.inputs.values()) if is_channels_last(x)]
+
+
+def _flip_bytes(module: fx.GraphModule, inputs: tuple[Tensor, ...]) -> None:
+    """Make int8 codes of bytes by flipping their top bit, where the graph would cast them and quantize the floats."""
+    graph, tracer = module.graph, fx.proxy.GraphAppendingTracer(module.graph)
+    sources = [node for node, x in zip(graph.nodes, inputs, strict=False) if x.dtype == torch.uint8]
+    for node in [node for node in graph.nodes if _name(node) == "quantize_per_tensor"]:
+        cast: Any = node.args[0]
+        if _name(cast) == "_to_copy" and cast.args[0] in sources and node.args[1:3] == (1.0, -128):
+            with graph.inserting_before(node):
+                node.replace_all_uses_with((fx.Proxy(cast.args[0], tracer).to(torch.int8) ^ -128).node)
+    graph.eliminate_dead_code()
+    module.recompile()
 
 
 class _Reordered(nn.Module):

@@ -17,7 +17,7 @@ from qatkit.quantizers.quantizer import Clip
 
 aten = torch.ops.aten
 
-_FUSED_CLIPS = (None, (0.0, math.inf), (0.0, 6.0))
+_RELUS = ((0.0, math.inf), (0.0, 6.0))
 
 
 @torch.library.custom_op("qatkit::stand_in", mutates_args=())
@@ -66,14 +66,19 @@ class LiteRTBuilder(FxBuilder):
         return self._standing_in(StandIn("lookup", table), ids, (shape[:-1].numel(), shape[-1])).reshape(shape)
 
     def coded(self, x: Any, grid: AffineArguments, clip: Clip = None) -> Coded:
-        """The converter would round a constant of 16 bits to 8, and so the limits of a clamp."""
-        if grid.dtype != torch.int16 or (clip in _FUSED_CLIPS and not isinstance(x, Tensor)):
+        """The converter would drop a change of grid, and round 16-bit constants and the limits of clamps to 8 bits."""
+        if isinstance(x, Coded) and x.grid != grid and clip not in _RELUS:
+            one = self.coded(torch.ones(()), grid._replace(scale=1 / 127, zero_point=0))
+            x = super().coded(self.call(aten.mul.Tensor, x, one), grid)
+            if clip is None:
+                return x
+        if grid.dtype != torch.int16 or (clip in (None, *_RELUS) and not isinstance(x, Tensor)):
             return super().coded(x, grid, clip)
         if isinstance(x, Tensor):
             constant = super().coded(x, grid, clip)
             hidden = self._standing_in(StandIn("constant", values=constant.values), torch.zeros(1), x.shape)
             return dataclasses.replace(constant, codes=grid.quantize(hidden))
-        y = x if isinstance(x, Coded) and x.grid == grid else super().coded(x, grid)
+        y = x if isinstance(x, Coded) else super().coded(x, grid)
         for op, limit in zip((aten.maximum.default, aten.minimum.default), clip or (), strict=True):
             if math.isfinite(limit):
                 y = self.moved(y, op, self.coded(torch.tensor(float(limit)), grid))

@@ -33,7 +33,7 @@ def widen(file: TfliteFile, scales: Collection[float]) -> None:
 def _widened(file: TfliteFile, op: Any) -> Iterator[Any]:
     name, tensors = file.name(op), file.graph.tensors
     is_wide = any(file.type(index) == "int16" for index in (*op.inputs[:2], *op.outputs) if index >= 0)
-    if is_wide and _is_folded(file, op):
+    if _is_folded(file, op):
         return
     if not is_wide or name in ("QUANTIZE", "DEQUANTIZE"):
         yield op
@@ -62,10 +62,12 @@ def _finer(file: TfliteFile, index: int) -> int:
 
 def _is_folded(file: TfliteFile, op: Any) -> bool:
     """Compute an op on a constant that a stand-in has hidden from the converter."""
-    name, values, result = file.name(op), file.values(op.inputs[0]), file.graph.tensors[op.outputs[0]]
-    if values is None or op.outputs[0] in file.graph.outputs:
+    name, result = file.name(op), file.graph.tensors[op.outputs[0]]
+    if name not in ("QUANTIZE", "TRANSPOSE", "RESHAPE") or op.outputs[0] in file.graph.outputs:
         return False
-    if name == "QUANTIZE" and values.dtype == np.float32:
+    if (values := file.values(op.inputs[0])) is None:
+        return False
+    if name == "QUANTIZE" and (values.dtype, result.type) == (np.float32, schema.TensorType.INT16):
         values = np.rint(values / result.quantization.scale[0]).astype(np.int16)
     elif name == "TRANSPOSE":
         values = values.transpose(file.values(op.inputs[1]))
