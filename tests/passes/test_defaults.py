@@ -9,6 +9,7 @@ from torch import nn
 
 import qatkit
 from qatkit.run.engine import engine_of
+from tests.support import ConvNet
 
 SIZES = {
     "hidden_size": 64,
@@ -81,6 +82,27 @@ def test_the_recipe_follows_from_the_target_and_equals_the_named_one(target, rec
     named = qatkit.prepare(copy.deepcopy(model), IDS, recipe, target=target)
     assert chosen(qatkit.prepare(model, IDS, target=target)) == recipe
     assert str(qatkit.quantizers(model)) == str(qatkit.quantizers(named))
+
+
+def vit():
+    return transformers.ViTModel(transformers.ViTConfig(**SIZES, image_size=16, patch_size=4))
+
+
+@pytest.mark.parametrize(("target", "recipe"), [("litert", "w8a8"), ("executorch", "w8a8"), ("qnn", "w8a16")])
+@pytest.mark.filterwarnings("ignore:these ops run in float on qnn", "error:these ops run in float on (litert|exec)")
+def test_on_a_phone_every_transformer_gets_room_for_outliers(target, recipe):
+    bert = transformers.BertModel(transformers.BertConfig(**SIZES))
+    assert chosen(qatkit.prepare(bert, IDS["input_ids"], target=target)) == recipe
+    assert chosen(qatkit.prepare(vit(), torch.ones(1, 3, 16, 16), target=target)) == recipe
+    assert chosen(qatkit.prepare(ConvNet(), torch.ones(1, 3, 16, 16), target=target)) == "int8"
+
+
+def test_a_vision_transformer_gets_a_zero_point_per_token_and_its_patches_in_float():
+    found = qatkit.quantizers(model := qatkit.prepare(vit(), x := torch.ones(1, 3, 16, 16))).values()
+    assert chosen(model) == "w8a8"
+    assert {(q.format.granularity, q.format.symmetric) for q in found if q.role == "activation"} == {("token", False)}
+    assert [q.role for q in found if "patch_embeddings" in q.name] == ["weight"]
+    assert chosen(qatkit.prepare(vit(), x, target="tensorrt")) == "int8"
 
 
 def test_the_convolutions_on_a_waveform_get_their_inputs_in_float():

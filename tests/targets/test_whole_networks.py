@@ -67,12 +67,38 @@ def test_a_concatenation_has_one_range_that_holds_all_its_parts(target):
 
 def test_attention_is_two_integer_products_and_a_layer_norm_is_named():
     with pytest.warns(QuantizationWarning, match=r"layer_norm \(at norm:layer_norm#0\): litert has no .* batch norm"):
-        model = calibrated(Attending(), x := pictures(4), target="litert")
+        model = calibrated(Attending(), x := pictures(4), "int8", target="litert")
     assert [len(site.inputs) for site in sites(model, "matmul")] == [2, 2]
-    assert list(qatkit.report(model, [x]).float_ops) == ["layer_norm"]
+    assert list(qatkit.report(model, [x]).float_ops) == ["add", "layer_norm"]
     with warnings.catch_warnings(action="error", category=QuantizationWarning):
-        qatkit.prepare(Attending(), x, target="litert", skip="norm")
+        qatkit.prepare(Attending(), x, "int8", target="litert", skip="norm")
         qatkit.prepare(Attending(), x, target="qnn")
+
+
+def rms_norm(x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("target", "norm"), [("litert", nn.LayerNorm(16)), ("executorch", nn.LayerNorm(16)), ("qnn", rms_norm)]
+)
+@pytest.mark.filterwarnings("ignore:these ops")
+def test_a_residual_stream_stays_in_float_before_a_norm_that_does(target, norm):
+    def forward(net, x):
+        x = net.first(x)
+        return net.last(norm(x + 0.5 * net.second(x) + net.third(x)))
+
+    layers = {name: nn.Linear(16, 16) for name in ("first", "second", "third", "last")}
+    model = qatkit.prepare(Net(forward, **layers), torch.randn(2, 4, 16), "int8", target=target)
+    assert not sites(model, "add") and not sites(model, "mul")
+    assert all(site.result for site in sites(model, "linear"))
+
+
+@strict
+def test_with_a_scale_per_token_only_convolutions_have_static_ranges():
+    found = qatkit.quantizers(qatkit.prepare(Attending(), pictures(), "w8a8", target="litert")).values()
+    static = [q.name for q in found if q.role == "activation" and q.format.granularity == "tensor"]
+    assert static == ["patches:conv#0.input", "patches:conv#0"]
 
 
 def test_skip_is_not_advised_for_an_op_whose_module_holds_layers():
@@ -99,7 +125,7 @@ def test_a_variance_and_a_mask_are_never_quantized():
     original, x = Net(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8)), torch.randn(4, 5, 8)
     x[0, 0], original.first.bias.data[:] = 0.01, 0
     with pytest.warns(QuantizationWarning, match="part of a divisor.*mask's huge values"):
-        model = calibrated(copy.deepcopy(original), x, target="litert")
+        model = calibrated(copy.deepcopy(original), x, "int8", target="litert")
     assert not sites(model, "mean") and not sites(model, "softmax")
     assert output(model, x).isfinite().all()
 
@@ -128,9 +154,9 @@ def test_onnx_runtime_keeps_silu_and_gates_on_integers(tmp_path):
 @pytest.mark.parametrize(
     ("target", "recipe", "message"),
     [
-        ("litert", "w8a16", "can't run 16-bit activations"),
-        ("litert", "w8a8", "needs constant scales"),
-        ("litert", "w4", "no kernels for weights alone"),
+        ("litert", "w4a4", "4-bit activations"),
+        ("litert-micro", "w8a8", "needs constant scales"),
+        ("qnn", "w4", "no kernels for weights alone"),
         ("qnn", "w4a4", "use bits=8 or bits=16"),
         ("qnn", "fp8", "has no FP8"),
         ("executorch", Recipe(activation=Format(granularity="token", symmetric=True)), "gives each token a zero point"),

@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 
+from qatkit.formats.format import Format
 from qatkit.models.pretrained import generates_text
 from qatkit.models.shipped import shipped_of
 from qatkit.passes import flow
@@ -14,23 +15,33 @@ from qatkit.support.errors import QuantizationError
 from qatkit.targets.target import Target
 
 _FOR_OUTLIERS = ("w8a8", "w8a16", "fp8")  # A scale per token, or else a number type with room for them.
+# A vision transformer's outliers lie on one side of zero, so a zero point per token quarters their error.
+_FOR_VISION = Recipe(activation=Format(granularity="token", symmetric=False))
 _SMALLEST_VOCABULARY = 256  # Bytes. With fewer rows, a table may match a layer's width by chance.
 
 
 def default_recipe(graph: Graph, target: Target) -> tuple[str, Recipe]:
     """Return the named recipe that keeps the recorded model's accuracy on a target, and its content for this model."""
-    # A phone's runtime also rounds each layer's result, and there even an encoder's outliers do harm.
-    is_at_risk = has_outliers(graph) or (target.all_integer and is_transformer(graph))
-    name = outlier_recipe(target) if is_at_risk and not target.is_for_language_models else None
-    if "e4m3" in target.keeps and (shipped := shipped_of(graph.engine.root)) and "e4m3" in shipped.types:
-        name = "fp8"  # It keeps the checkpoint's codes.
-    name = name or target.recipes[0]
-    recipe = as_recipe(name, target)
-    if name == "w8a8" and takes(target, dataclasses.replace(recipe, activation=None)):
-        # A convolution has one static scale even in this recipe, and none fits the features of a raw waveform.
-        paths = dict.fromkeys(node.module for node in _waveform_convolutions(graph))
-        recipe = dataclasses.replace(recipe, rules=[Rule(glob.escape(path), activation=None) for path in paths])
-    return name, recipe
+    if target.is_for_language_models:
+        shipped = shipped_of(graph.engine.root)
+        keeps_codes = "e4m3" in target.keeps and shipped and "e4m3" in shipped.types
+        return (name := "fp8" if keeps_codes else target.recipes[0]), as_recipe(name, target)
+    # A phone's runtime also rounds each layer's result, and there even a text encoder's outliers do harm.
+    if has_outliers(graph) or (target.all_integer and is_transformer(graph)):
+        name = outlier_recipe(target) or target.recipes[0]
+        waveform = _waveform_convolutions(graph) if name == "w8a8" else []
+        return name, _with_float_inputs(as_recipe(name, target), waveform, target)
+    if is_transformer(graph) and not _token_tables(graph) and takes(target, _FOR_VISION):
+        return "w8a8", _with_float_inputs(_FOR_VISION, _patch_convolutions(graph), target)
+    return target.recipes[0], as_recipe(target.recipes[0], target)
+
+
+def _with_float_inputs(recipe: Recipe, convolutions: list[Node], target: Target) -> Recipe:
+    """A convolution has static scales even where linear layers have one per token, and some can't bear those."""
+    if not takes(target, dataclasses.replace(recipe, activation=None)):
+        return recipe
+    paths = dict.fromkeys(node.module for node in convolutions)
+    return dataclasses.replace(recipe, rules=[Rule(glob.escape(path), activation=None) for path in paths])
 
 
 def outlier_recipe(target: Target) -> str | None:
@@ -68,7 +79,7 @@ def has_outliers(graph: Graph) -> bool:
         return False
     if any(getattr(module, "main_input_name", None) in ("input_values", "input_features") for module in modules):
         return True
-    tables = [node for node in nodes if node.kind == "embedding" and node.weights and _reads_tokens(node)]
+    tables = _token_tables(graph)
     sizes = {size for node in tables if (size := node.weights[0].shape[0]) >= _SMALLEST_VOCABULARY}
     last = [node for node in nodes if node.weights][-1:]
     predicts_tokens = any(node.outputs[0].shape[-1] in sizes for node in last)
@@ -76,12 +87,19 @@ def has_outliers(graph: Graph) -> bool:
     return predicts_tokens or (bool(tables) and (is_causal or bool(kinds & {"rms_norm", "rsqrt"})))
 
 
-def _reads_tokens(embedding: Node) -> bool:
-    return embedding.inputs[embedding.data].origin == "activation"
+def _token_tables(graph: Graph) -> list[Node]:
+    tables = (node for node in graph.nodes if node.kind == "embedding" and node.weights)
+    return [node for node in tables if node.inputs[node.data].origin == "activation"]
+
+
+def _patch_convolutions(graph: Graph) -> list[Node]:
+    """Return a model's only convolution, whose result starts the residual stream. It is a small part of the work."""
+    found = [node for node in graph.nodes if node.kind == "conv" and node.weights]
+    return found if len(found) == 1 else []
 
 
 def _waveform_convolutions(graph: Graph) -> list[Node]:
-    """Return the convolutions over time of a model whose first one takes a single channel."""
+    """Return the convolutions over time of a model whose first one takes a single channel, a raw waveform."""
     found = [node for node in graph.nodes if node.kind == "conv" and node.weights and len(node.weights[0].shape) == 3]
     first = found[0].inputs[found[0].data] if found else None
     return found if first and first.shape[-2] == 1 and not first.depth else []

@@ -10,7 +10,7 @@ from torch import Tensor
 from qatkit.deploy.freeze import hand_placed
 from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.writers.onnx.builder import OnnxDialect
-from qatkit.deploy.writers.onnx.rewrites import REWRITES, index_mask_flatly, spelled_out_attention
+from qatkit.deploy.writers.onnx.rewrites import FOR_QNN, REWRITES, spelled_out_attention
 from qatkit.deploy.writers.tracing import Lowering
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import SMALLEST_SCALE
@@ -53,7 +53,7 @@ class OnnxMarkers(Lowering):
         self.tokens: dict[int, tuple[Tensor, ...]] = {}
         self.hand_placed: list[Tensor] = []
         self.rewrites = REWRITES | ({F.scaled_dot_product_attention: spelled_out_attention} if dialect.fuses else {})
-        self.rewrites |= {Tensor.__getitem__: index_mask_flatly} if dialect.qdq_groups else {}
+        self.rewrites |= FOR_QNN if dialect.qdq_groups else {}
         # Worked out now, since tensors have no values during the trace.
         attends = dialect.fuses and any(kinds & {ATTENTION, "softmax"} for kinds in frozen.readers.values())
         self.integer_products = {

@@ -45,8 +45,8 @@ def _moves(node: ir.Node) -> bool:
 
 def complete_groups(builder: OnnxBuilder) -> None:
     for node in reversed(list(builder.graph)):
-        # A layer's result that is reshaped on its way to its quantizer.
-        source = made_by(node.inputs[0], "Gemm") if node.op_type == "Reshape" else None
+        # A result that is reshaped on its way to its quantizer.
+        source = made_by(node.inputs[0], "Gemm", "LayerNormalization") if node.op_type == "Reshape" else None
         if source and (after := _quantizer(node.outputs[0])):
             _requantize(builder, source.outputs[0], after)
     for node in list(builder.graph):

@@ -158,7 +158,7 @@ def _subtract_from(x: Tensor, other: Any) -> Tensor:
     return torch.rsub(x, other) if x.is_floating_point() else -x.to(torch.result_type(x, other)) + other
 
 
-def index_mask_flatly(x: Tensor, index: Any) -> Tensor:
+def _index_mask_flatly(x: Tensor, index: Any) -> Tensor:
     """transformers spreads a mask with an index for each axis. QNN gathers only numbers, and along one axis."""
     parts = index if isinstance(index, tuple) else (index,)
     picks = len(parts) == x.dim() and all(isinstance(part, Tensor) and part.dtype == torch.int64 for part in parts)
@@ -168,6 +168,14 @@ def index_mask_flatly(x: Tensor, index: Any) -> Tensor:
     return x.float().flatten().index_select(0, places.flatten()).view(places.shape) > 0
 
 
+def _layer_norm_by_rows(input: Tensor, normalized_shape: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """QNN's compiler gets a 16-bit layer wrong that follows a norm of exactly 16 rows."""
+    if len(normalized_shape) > 1 or input.dim() < 2 or input.shape[-2] != 16:
+        return F.layer_norm(input, normalized_shape, *args, **kwargs)
+    return F.layer_norm(input.reshape(-1, 1, input.shape[-1]), normalized_shape, *args, **kwargs).reshape(input.shape)
+
+
+FOR_QNN = {Tensor.__getitem__: _index_mask_flatly, F.layer_norm: _layer_norm_by_rows}
 REWRITES: dict[Any, Callable[..., Any]] = {
     **{func: _recurrent(func) for func in _RECURRENT},
     **{func: _average_pool(func, rank) for rank, func in enumerate((F.avg_pool1d, F.avg_pool2d, F.avg_pool3d), 1)},
