@@ -3,12 +3,18 @@
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
+
+from qatkit.jobs import loading
+from qatkit.jobs.dataset import read_dataset
+from qatkit.jobs.options import Options
+from qatkit.jobs.settings import settle
 
 WORDS = ["good", "bad", "fine", "dull", "film", "plot", "the", "very"]
 BERT = {"vocab_size": 13, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
@@ -37,6 +43,14 @@ def build():
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(128, 3)
     return Network(*layers), transform
 """
+
+
+def settled(model, data, output="out.onnx", **options):
+    """Return the model and the data as the command has them before it prepares the model."""
+    settings = settle(Options(model=model, output=output, data=Path(data), steps=0, **options))
+    loaded = loading.load(settings, torch.float32)
+    loaded.model.eval()
+    return loaded, read_dataset(loaded, settings, SimpleNamespace(rank=0, ranks=1))
 
 
 def left_behind():
@@ -144,10 +158,10 @@ def whisper(folder):
     return model
 
 
-def wav2vec2(folder):
+def wav2vec2(folder, head="CTC", **settings):
     convolutions = {"conv_dim": (16, 16), "conv_stride": (10, 8), "conv_kernel": (10, 8), "num_conv_pos_embeddings": 8}
-    model = transformers.Wav2Vec2ForCTC(
-        transformers.Wav2Vec2Config(**BERT, **convolutions, num_conv_pos_embedding_groups=2)
+    model = getattr(transformers, f"Wav2Vec2For{head}")(
+        transformers.Wav2Vec2Config(**BERT, **convolutions, num_conv_pos_embedding_groups=2, **settings)
     )
     model.eval().save_pretrained(folder)
     (folder / "vocab.json").write_text(

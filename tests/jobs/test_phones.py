@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import pytest
+import transformers
 
 import qatkit
 from qatkit.jobs.scoring import speed
 from qatkit.jobs.scoring.scorer import Score
+from qatkit.recording.inputs import as_inputs
 from tests.jobs import samples
 
 
@@ -27,11 +29,100 @@ def test_the_suffix_picks_a_phones_runtime(package, target, arguments, command, 
     assert samples.left_behind() == {arguments[1]}
 
 
-def test_text_is_refused_for_a_phone_before_any_work(command, tmp_path):
-    samples.text_classifier(tmp_path / "bert")
+@pytest.fixture
+def texts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     Path("train.txt").write_text("\n".join(samples.sentences()))
-    status, _, err = command("quantize", "bert", "--data", "train.txt", "-o", "out.tflite")
+
+
+@pytest.fixture
+def keywords(tmp_path, monkeypatch):
+    """Recordings of 0.5 to 1.1 seconds, in a folder for each class."""
+    monkeypatch.chdir(tmp_path)
+    for word, count in (("yes", 17), ("no", 6)):
+        (tmp_path / "words").mkdir(exist_ok=True)
+        (samples.recordings(tmp_path / "words" / word, count) / "metadata.csv").unlink()
+
+
+def keyword_spotter(folder):
+    samples.wav2vec2(folder, "SequenceClassification", id2label={0: "yes", 1: "no"}, classifier_proj_size=8)
+
+
+def spectrogram_transformer(folder):
+    sizes = {"num_mel_bins": 32, "max_length": 128}
+    config = transformers.ASTConfig(**samples.BERT, **sizes, id2label={0: "yes", 1: "no"})
+    transformers.ASTForAudioClassification(config).save_pretrained(folder)
+    transformers.ASTFeatureExtractor(**sizes).save_pretrained(folder)
+
+
+def shapes_in(dataset):
+    batches = (dataset.example, *dataset.scoring, *dataset.training)
+    return {x.shape[1:] for batch in batches for x in as_inputs(batch).tensors()}
+
+
+@pytest.mark.parametrize("make", [samples.language_model, samples.t5])
+def test_a_model_that_generates_is_refused_for_a_phone_before_its_weights_are_read(make, command, texts):
+    make(Path("float"))
+    Path("float/model.safetensors").unlink()
+    status, _, err = command("quantize", "float", "--data", "train.txt", "-o", "out.tflite")
     assert status == 1 and "takes inputs of one size" in err
+
+
+def test_every_text_is_padded_to_one_length_and_those_that_are_cut_are_counted(texts):
+    samples.text_classifier(Path("bert"))
+    _, dataset = samples.settled("bert", "train.txt", "out.tflite")
+    assert shapes_in(dataset) == {(128,)} and len(dataset.example["input_ids"]) == 1
+    long = sum(len(text.split()) + 2 > 8 for text in samples.sentences())
+    with pytest.warns(qatkit.QuantizationWarning, match=f"{long} of 60 samples are cut to 8 tokens"):
+        assert shapes_in(samples.settled("bert", "train.txt", "out.tflite", max_length=8)[1]) == {(8,)}
+    with pytest.raises(qatkit.QuantizationError, match="at most 512 tokens"):
+        samples.settled("bert", "train.txt", "out.tflite", max_length=600)
+
+
+def test_every_recording_is_padded_to_one_length_and_those_that_are_cut_are_counted(keywords):
+    keyword_spotter(Path("float"))
+    loaded, dataset = samples.settled("float", "words", "out.tflite")
+    assert (loaded.task.name, loaded.outputs) == ("audio classifier", {"yes": 0, "no": 1})
+    assert shapes_in(dataset) == {(32000,)}
+    with pytest.warns(qatkit.QuantizationWarning, match="3 of 23 recordings, .* are cut to 1 s"):
+        _, dataset = samples.settled("float", "words", "out.tflite", max_length=16000)
+    assert shapes_in(dataset) == {(16000,)} and all(sample.label for sample in dataset.training.samples)
+    with pytest.raises(qatkit.QuantizationError, match="samples, 16,000 a second"):
+        samples.settled("float", "words", "out.tflite", max_length=10)
+
+
+def test_a_spectrogram_has_its_own_length_and_classes_may_be_in_a_table(keywords):
+    spectrogram_transformer(Path("float"))
+    Path("words/meta.csv").write_text("filename,fold,category\n" + "".join(f"yes/{i}.wav,1,no\n" for i in range(17)))
+    loaded, dataset = samples.settled("float", "words", "out.tflite")
+    assert (loaded.task.name, loaded.outputs, shapes_in(dataset)) == ("audio classifier", {"no": 1}, {(128, 32)})
+
+
+def test_a_functions_own_model_takes_recordings(keywords):
+    layers = "nn.Conv1d(1, 4, 9, 8), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(4, 2)"
+    Path("net.py").write_text(
+        f"from torch import nn\ndef build():\n    model = nn.Sequential({layers})\n"
+        "    model.sampling_rate, model.classes = 8000, ['yes', 'no']\n    return model, lambda wave: wave[None]"
+    )
+    loaded, dataset = samples.settled("net.py:build", "words")
+    assert (loaded.task.name, shapes_in(dataset)) == ("audio classifier", {(1, 16000)})
+
+
+@pytest.mark.phones
+@pytest.mark.parametrize(
+    ("package", "output", "make", "data", "length", "score"),
+    [
+        ("litert_torch", "out.tflite", samples.sentence_encoder, "train.txt", 12, "cosine"),
+        ("executorch.runtime", "out.pte", keyword_spotter, "words", 1600, "agreement"),
+    ],
+)
+def test_text_and_audio_go_to_a_phone(package, output, make, data, length, score, command, texts, keywords):
+    pytest.importorskip(package)
+    make(Path("float"))
+    arguments = ("--data", data, "--max-length", length, "--steps", 0, "-o", output, "--json")
+    status, result, err = command("quantize", "float", *arguments)
+    assert (status, result["verified"]) == (0, True), err
+    assert result["scores"]["calibrated"][score] is not None and result["scores"]["calibrated"]["snr"] > 10
 
 
 @pytest.mark.parametrize(("ours", "words"), [(1.0, "1.3x faster"), (2.47, "1.9x slower"), (1.32, "as fast")])

@@ -1,7 +1,6 @@
 """``qatkit quantize`` with image embedders, detectors, and a camera's bytes."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -16,14 +15,13 @@ from torchvision import transforms
 
 from qatkit import QuantizationError
 from qatkit.jobs import loading
-from qatkit.jobs.dataset import read_dataset
 from qatkit.jobs.loading import camera
 from qatkit.jobs.loading.preprocessing import with_preprocessing
 from qatkit.jobs.options import Options
-from qatkit.jobs.settings import settle
 from qatkit.jobs.tasks import TASKS, boxes
 from qatkit.tuning.distillation import distillation_loss, partners
 from tests.jobs import samples
+from tests.jobs.samples import settled
 from tests.support import run_file
 
 LAYERS = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -35,15 +33,6 @@ def saved(model, processor=None):
     model.eval().save_pretrained("float")
     (processor or transformers.ViTImageProcessor(size={"height": 16, "width": 16})).save_pretrained("float")
     return model
-
-
-def settled(model, data, **options):
-    """Return the model as the command has it once it has read the data."""
-    settings = settle(Options(model=model, output="out.onnx", data=Path(data), steps=0, **options))
-    loaded = loading.load(settings, torch.float32)
-    loaded.model.eval()
-    read_dataset(loaded, settings, SimpleNamespace(rank=0, ranks=1))
-    return loaded
 
 
 @pytest.fixture(autouse=True)
@@ -107,7 +96,7 @@ def test_an_embedder_is_scored_by_cosine_although_its_photos_have_classes(comman
 def test_a_model_of_timm_without_a_head_is_an_embedder(classes, kind, colours):
     model = timm.create_model("test_resnet", num_classes=classes)
     timm.models._hub.save_for_hf(model, "timm", safe_serialization=True)
-    assert settled("timm", "photos").task.name == kind
+    assert settled("timm", "photos")[0].task.name == kind
 
 
 OWN = """
@@ -146,7 +135,7 @@ def build():
 def test_a_functions_model_is_told_by_the_evidence(width, result, more, kind, reason, colours, recwarn):
     head = f"nn.Flatten(), nn.Linear(48, {width})" if width else ""
     Path("own.py").write_text(OWN.format(pool=2, head=head, result=result, more=more))
-    loaded = settled("own.py:build", "photos")
+    loaded, _ = settled("own.py:build", "photos")
     guesses = [str(warning.message) for warning in recwarn if "so it is taken as" in str(warning.message)]
     assert loaded.task.name == kind
     assert [reason in guess for guess in guesses] == [True] * (reason is not None)

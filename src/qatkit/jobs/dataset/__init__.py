@@ -12,7 +12,7 @@ from qatkit.jobs.dataset.batches import Batches
 from qatkit.jobs.dataset.sources import FEWEST_TO_SPLIT, as_samples, draw_from, tuning_tokens
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.ranks import Process
-from qatkit.jobs.reading.media import arrays, sounds
+from qatkit.jobs.reading.media import arrays
 from qatkit.jobs.reading.samples import Sample, Subset
 from qatkit.jobs.settings import Settings
 from qatkit.jobs.tasks import measures
@@ -86,18 +86,17 @@ def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> D
     # The search gets what tuning does not need, and at least a fifth.
     searched = _held_out(Subset(samples, max(len(samples), _HELD_OUT * (len(samples) - needed)), labels), to_search)
     samples = _without(samples, searched)
-    if task.reads == "sounds" and loaded.is_padded and settings.max_length is None:
-        seconds = math.ceil(max(map(sounds.seconds_of, samples + scored + searched)))
-        loaded.wave_length = min(loaded.wave_length, seconds * loaded.sampling_rate)
     lengths = (len(sample.tokens) or loaded.tokens for sample in samples[:needed])
     needed = min(needed, max(fewest, count_to_reach(tokens, lengths)))
     training = Batches(loaded, samples[:needed], size)
-    # Padding changes what a speech model without a mask hears, and a phone's file takes one sample at a time.
-    scoring = Batches(loaded, scored + searched, 1 if task.reads == "sounds" or target.static_shapes else size)
+    # A phone's file takes one sample at a time, as do those of some detectors, whose code fixes the size of a batch.
+    takes_one = target.static_shapes or task.name == "detector"
+    # Padding changes what a speech model without a mask hears.
+    scoring = Batches(loaded, scored + searched, 1 if task.reads == "sounds" or takes_one else size)
     if task.generates:
         training = float_outputs.with_replies(training, process.device)
-    # Tracing takes a size of one for a constant, so the example has at least two samples, except for a phone.
-    rows = 1 if target.static_shapes else min(max(size, 2), _LARGEST_EXAMPLE)
+    # Tracing takes a size of one for a constant, so the example has at least two samples where it can.
+    rows = 1 if takes_one else min(max(size, 2), _LARGEST_EXAMPLE)
     example = training.encode(shown := (training.samples * 2)[:rows])
     # Models for those runtimes may be too large to run here without need.
     if not target.is_for_language_models or task.measure in (measures.CLASSES, measures.ENTITIES):

@@ -53,7 +53,7 @@ def settle(loaded: LoadedModel, result: Any, first: Tensor, last: list[Tensor], 
     has_head = bool(last) and last[0].numel() == first.numel()
     if (role := _evident(loaded, loaded.output_names[0], first, labels)) is None:
         role, reason = _likely(first, has_head)
-        warn(f"the model has no class for each of its outputs, and {reason}, so it is taken as {_DECISIONS[role]}")
+        warn(f"the model does not name its outputs' classes, and {reason}, so it is taken as {_DECISIONS[role]}")
     if role == "classifier" and first.shape[1] == 1:
         is_logit = (has_head and last[0].flatten().equal(first.flatten())) or first.min() < 0 or first.max() > 1
         loaded.boundary = 0.0 if is_logit else 0.5

@@ -1,5 +1,6 @@
 """Drawing samples from the user's data, or from a language model itself. Each kind of data is a row of ``_SOURCES``."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from qatkit.tuning.training.effort import DEFAULT_EFFORT, EFFORTS, hidden_size
 
 FEWEST_TO_SPLIT = 10
 _CHARACTERS_PER_TOKEN = 4
+_WHOLE_SHARE = 0.95  # Of the recordings, so many fit in the default length.
 
 
 class _Source(NamedTuple):
@@ -91,6 +93,8 @@ def _arrays(path: Path, count: int, loaded: LoadedModel, test: bool) -> tuple[Su
     kept: list[Any] = arrays.readable(drawn.samples, loaded.keys, path)
     if reads == "images" and not all(sample.content.is_image for sample in kept):
         raise QuantizationError(f"{path} must hold images of uint8, since --data has images")
+    if reads == "arrays":  # This refuses another shape now, and not in the middle of the run.
+        loaded.encode([*{str(sample.content.shapes()): sample.content for sample in kept}.values()])
     return drawn, kept
 
 
@@ -106,8 +110,24 @@ def _told_of_cuts(loaded: LoadedModel, drawn: list[Sample], path: Path) -> list[
     return drawn
 
 
-def _is_speech(loaded: LoadedModel) -> bool:
-    return "recognizer" in loaded.task.name
+def _recordings(loaded: LoadedModel, path: Path, wanted: ColumnNames, encoding: str | None) -> Iterator[Sample]:
+    return sounds.read(path, wanted, encoding, loaded.classes if loaded.task.name == "audio classifier" else None)
+
+
+def _heard(loaded: LoadedModel, drawn: list[Sample], path: Path) -> list[Sample]:
+    """Choose the length to pad to, if that is open. Warn of longer recordings, and drop their transcripts."""
+    kept = sounds.readable(drawn, loaded.sampling_rate)
+    durations = [sounds.seconds_of(sample) for sample in kept]
+    if kept and loaded.is_padded and loaded.is_length_open:  # One long recording must not slow the file for all.
+        usual = math.ceil(sorted(durations)[int(_WHOLE_SHARE * len(kept))])
+        loaded.wave_length, loaded.is_length_open = min(loaded.wave_length, usual * loaded.sampling_rate), False
+    is_speech = loaded.task.name != "audio classifier"
+    if cut := {sample.identity for sample, seconds in zip(kept, durations, strict=True) if seconds > loaded.seconds}:
+        fate = "lose their transcripts" if is_speech else "are scored on that part"
+        warn(
+            f"{len(cut):,} of {len(kept):,} recordings, such as {min(cut)}, are cut to {loaded.seconds:g} s, and {fate}"
+        )
+    return [sample._replace(label=None) if is_speech and sample.identity in cut else sample for sample in kept]
 
 
 def _texts(loaded: LoadedModel, path: Path, wanted: ColumnNames, encoding: str | None) -> Iterator[Sample]:
@@ -148,15 +168,7 @@ _SOURCES = {
         lambda loaded, drawn, path: photos.readable(drawn),
         media="image",
     ),
-    "sounds": _Source(
-        lambda loaded, path, wanted, encoding: sounds.read(
-            path, wanted, encoding, None if _is_speech(loaded) else loaded.classes
-        ),
-        lambda loaded, drawn, path: sounds.readable(
-            drawn, loaded.sampling_rate, loaded.seconds, is_speech=_is_speech(loaded)
-        ),
-        media="recording",
-    ),
+    "sounds": _Source(_recordings, _heard, media="recording"),
     "tags": _Source(
         lambda loaded, path, wanted, encoding: tags.read(TextFile(path, encoding), wanted, tokens=loaded.tokens),
         _told_of_cuts,

@@ -71,20 +71,13 @@ def array_model(model: nn.Module, task: Task, first: arrays.Row, preprocess: Any
             with explained("the function's preprocessing failed on an array", advice="return the model alone"):
                 samples = [sample | {main: np.asarray(preprocess(sample[main]))} for sample in samples]
         batch = {name: torch.from_numpy(np.stack([sample[name] for sample in samples])) for name in first.inputs}
-        is_float = {name: x.is_floating_point() or (name == main and not takes_ids) for name, x in batch.items()}
-        return {
-            name: x.float() if is_float[name] else x if x.dtype == torch.bool else x.long() for name, x in batch.items()
-        }
+        return {name: _typed(x, as_floats=name == main and not takes_ids) for name, x in batch.items()}
 
     def arguments(batch: dict[str, Tensor], form: Callable[[Tensor], Tensor]) -> Any:
         x = form(batch[main]).clone(memory_format=torch.contiguous_format)
         return batch | {main: x} if len(batch) > 1 else x
 
-    blank = {
-        name: np.ones(shape, a.dtype.newbyteorder("="))
-        for (name, a), shape in zip(first.inputs.items(), shapes, strict=True)
-    }
-    trial = stacked([blank] * _ROWS)
+    trial = stacked([first.blank()] * _ROWS)
     form = _form_taken(model, lambda form: arguments(trial, form), array.name)
     if (shape := form(trial[main]).shape) != trial[main].shape:
         given = list(trial[main].shape[1:])
@@ -101,6 +94,12 @@ def array_model(model: nn.Module, task: Task, first: arrays.Row, preprocess: Any
 
     task = TASKS["array classifier"] if task.measure is measures.CLASSES else task._replace(reads="arrays")
     return LoadedModel(model, task, encode, class_names(model), fits_optimum=False)
+
+
+def _typed(x: Tensor, *, as_floats: bool) -> Tensor:
+    if as_floats or x.is_floating_point():
+        return x.float()
+    return x if x.dtype == torch.bool else x.long()
 
 
 def _listed(row: arrays.Row) -> str:

@@ -37,6 +37,7 @@ class LoadedModel:
         classes: each output's names. It is empty if the model has none.
         tokens: the most that a text keeps, and ``wave_length`` the most samples that a recording does.
         is_padded: whether each text or recording is filled up to that length, for a file with one shape.
+        is_length_open: whether the recordings in the data may still shorten it.
         preprocessor: its tokenizer or processor, if that is one of transformers.
         tokenize: from the tuples of texts to all that the tokenizer returns.
         pad: for a language model, from rows of token ids to a batch.
@@ -66,6 +67,7 @@ class LoadedModel:
     sampling_rate: int = _SAMPLING_RATE
     wave_length: int = 0
     is_padded: bool = False
+    is_length_open: bool = False
     is_unsettled: bool = False
     output_names: list[str] = field(default_factory=list)
     boundary: float | None = None
@@ -191,7 +193,7 @@ def _audio_model(model: Any, task: Task, processor: Any, length: int | None) -> 
         return {model.main_input_name: batch[model.main_input_name], "use_cache": False} if task.generates else batch
 
     loaded = LoadedModel(model, task, encode, class_names(model), length or _LONGEST_TEXT)
-    loaded.sampling_rate, loaded.wave_length = rate, length or heard
+    loaded.sampling_rate, loaded.wave_length, loaded.is_length_open = rate, length or heard, length is None
     loaded.preprocessor, loaded.is_padded = processor if is_extractor else None, not is_extractor
     return loaded
 

@@ -106,7 +106,8 @@ class FileScorer(OutputScorer):
         self.measured = self._measure({"float": files["float"], "calibrated": self._in_pytorch} | files, batches)
         one = self._encoded(batches, batches.samples[:1])
         rivals = {name: functools.partial(predictor, one) for name, predictor in files.items()}
-        seconds = sessions.median_seconds(rivals, rounds=2 if self.loaded.task.generates else _TIMED_ROUNDS)
+        is_slow = self.loaded.task.generates or self.loaded.task.name == "detector"
+        seconds = sessions.median_seconds(rivals, rounds=2 if is_slow else _TIMED_ROUNDS)
         scores = {}
         for name, values in self.measured.items():
             size, file = (self.float_size, name) if name == "float" else (export.size, self.last_stage)
@@ -122,25 +123,22 @@ class FileScorer(OutputScorer):
     def conditions(self, dataset: Dataset, times: str = " and latency is for one,") -> str:
         samples, target = counted(len(dataset.scoring.samples), "sample"), self.settings.target
         runtime = _STAND_INS.get(target) or runtime_of(target_named(target)).name
-        sentences = [f"Scores are on {samples} {dataset.origin},{times} in {runtime}.", *self._terms(dataset)]
+        sentences = [f"Scores are on {samples} {dataset.origin},{times} in {runtime}.", *self._terms()]
         return " ".join(sentences) + " The calibrated model ran in PyTorch." * bool(self.settings.steps)
 
-    def _terms(self, dataset: Dataset) -> Iterator[str]:
-        """Say what is compared, and what size the inputs were given."""
+    def _terms(self) -> Iterator[str]:
+        """Say what is compared, and how long the recordings are."""
         loaded = self.loaded
         if loaded.task.name == "detector":
             yield (
                 f"A box counts if it scores above {boxes.CONFIDENT}, as {self.measured['float']['boxes']:,} of the "
                 f"float model's do. It is kept if the other model has it above {boxes.REPORTED}, with its class and "
-                f"an IoU of {boxes.OVERLAP} or more. An image has the shape "
-                f"{list(as_inputs(dataset.example).tensors()[0].shape[1:])}."
+                f"an IoU of {boxes.OVERLAP} or more."
             )
         else:
             yield "Agreement, cosine, correlation and SNR compare with the float model."
         if loaded.is_padded and loaded.task.reads == "sounds":
             yield f"Recordings are padded to {loaded.wave_length:,} samples, at {loaded.sampling_rate:,} Hz."
-        elif loaded.is_padded and loaded.tokenize:
-            yield f"Texts are padded to {loaded.tokens:,} tokens."
 
     def _in_runtime(self, path: Path) -> Predictor:
         task, model, target = self.loaded.task, self.loaded.model, self.settings.target

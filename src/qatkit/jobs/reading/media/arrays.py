@@ -63,6 +63,10 @@ class Stored:
         if self.dtype.kind not in kinds or not math.prod(self.shape):
             raise QuantizationError(f"{self.name} is {self.dtype} {list(self.shape)}, and must hold real numbers")
 
+    @property
+    def loaded_type(self) -> Any:
+        return np.float32 if self.dtype.kind == "f" else self.dtype.newbyteorder("=")
+
     @cached_property
     def values(self) -> np.ndarray:
         """A compressed array is unpacked to the disk."""
@@ -106,14 +110,19 @@ class Row(NamedTuple):
         return [list(array.shape[self.place is not None :]) for array in self.inputs.values()]
 
     def load(self) -> dict[str, np.ndarray]:
-        """Return copies, in which floats are float32."""
+        """Return copies, each in its array's ``loaded_type``."""
         found = {}
         for name, array in self.inputs.items():
             # A mapping would keep each file of a folder open.
             with explained(f"{array.name} is damaged"), np.errstate(over="ignore"):
                 values = np.load(array.path) if self.place is None else array.values[self.place]
-                found[name] = np.array(values, np.float32 if array.dtype.kind == "f" else array.dtype.newbyteorder("="))
+                found[name] = np.array(values, array.loaded_type)
         return found
+
+    def blank(self) -> dict[str, np.ndarray]:
+        """Return arrays like those of ``load``, without reading the file."""
+        pairs = zip(self.inputs.items(), self.shapes(), strict=True)
+        return {name: np.ones(shape, array.loaded_type) for (name, array), shape in pairs}
 
     @property
     def is_image(self) -> bool:

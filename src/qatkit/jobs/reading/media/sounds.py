@@ -78,10 +78,6 @@ def seconds_of(sample: Sample) -> float:
     return _decoders()[0].info(sample.content).duration
 
 
-def readable(samples: list[Sample], rate: int, seconds: float = LONGEST, *, is_speech: bool = True) -> list[Sample]:
-    """Leave out the damaged recordings, and the transcripts of those that are cut off after so many ``seconds``."""
-    kept = skipping.undamaged(samples, lambda path: load(path, rate), "recording")
-    if cut := {sample.identity for sample in kept if seconds_of(sample) > seconds}:
-        fate = "lose their transcripts" if is_speech else "are scored on that part"
-        warn(f"{len(cut):,} of {len(kept):,} recordings, such as {min(cut)}, are cut to {seconds:g} s, and {fate}")
-    return [sample._replace(label=None) if is_speech and sample.identity in cut else sample for sample in kept]
+def readable(samples: list[Sample], rate: int) -> list[Sample]:
+    _decoders()  # A missing package is an error, and no fault of each recording.
+    return skipping.undamaged(samples, lambda path: load(path, rate), "recording")
