@@ -21,6 +21,7 @@ class LiteRT(VendorRuntime):
     name, extra, distribution = "LiteRT", "litert", "ai-edge-litert"
     modules = ("litert_torch", "ai_edge_litert.interpreter")
     layers = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D", "FULLY_CONNECTED"})
+    wide_slack = 8
 
     def load(self, path: Path, *, float_inputs: bool = False) -> Session:
         """The session takes and gives floats, even where the file has codes."""

@@ -53,6 +53,7 @@ class Runtime:
         stands_in: whether it runs the files in place of the target's own runtime.
         slack: for a runtime whose kernels approximate, by how many 256ths of its range a result may be off. With 0 it
             may be off by one step, and only where rounding is close.
+        wide_slack: by how many steps a result of 16 bits may be off, if its kernels for those are not exact.
     """
 
     name: str
@@ -60,6 +61,7 @@ class Runtime:
     extra: str = ""
     stands_in: bool = False
     slack: int = 0
+    wide_slack: int = 0
 
     def require(self) -> None:
         """Raise if a package is missing, so that this shows before any work is done."""

@@ -12,6 +12,10 @@ from qatkit.deploy.writers.program.recurrent import Loop
 from qatkit.deploy.writers.program.writer import ProgramWriter
 from qatkit.deploy.writers.written import Written
 from qatkit.formats.format import Format
+from qatkit.recording.calls import op_name
+
+_CLAMPS = {"clamp": (None, None), "hardtanh": (-1, 1)}
+_ABOVE_ONE = 1 + 2**-23
 
 
 class LiteRTWriter(ProgramWriter):
@@ -43,6 +47,15 @@ class LiteRTWriter(ProgramWriter):
 
 
 class MicroWriter(LiteRTWriter):
+    def convert(self, frozen: FrozenModel, module: fx.GraphModule, outputs: list[str], path: Path) -> None:
+        """A clamp that ends at exactly 1 would become an op of its own, which TFLite Micro lacks."""
+        for node in module.graph.nodes:
+            if defaults := _CLAMPS.get(op_name(node) or node.target):
+                x, low, high = (*node.args, *defaults[len(node.args) - 1 :])
+                node.args = x, low, _ABOVE_ONE if high == 1 else high
+        module.recompile()
+        super().convert(frozen, module, outputs, path)
+
     def weight_bytes(self, kind: str, count: int, scales: int, format: Format) -> int:
         """TFLite Micro takes 4 bits only in convolutions."""
         return super().weight_bytes(kind, count, scales, format if kind.startswith("conv") else replace(format, bits=8))

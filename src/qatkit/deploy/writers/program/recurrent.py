@@ -55,12 +55,14 @@ def scan(kind: str, matrices: list[Matrix], x: Tensor, state: list[Tensor], back
         return [*after, after[0].clone()]
 
     floats = [part for values, scale, bias in matrices for part in (values.T.contiguous().float() * scale, bias)]
+    # XNNPACK's converter fails on two transposes that cancel, unless an op that computes is beside them.
+    x = (x + NEXT_TO_NOTHING).contiguous()
     if len(x) == 1:
         *last, y = body(*state, x[0], *floats)
         return y.unsqueeze(0), *last
     first = [part.clone(memory_format=torch.contiguous_format) for part in state]  # The op takes no tensor twice.
-    *last, y = torch.ops.higher_order.scan(body, first, [x.flip(0) if backward else x.contiguous()], tuple(floats))
-    return y.flip(0) if backward else y, *last
+    *last, y = torch.ops.higher_order.scan(body, first, [x.flip(0) if backward else x], tuple(floats))
+    return (y.flip(0) if backward else y) + NEXT_TO_NOTHING, *last
 
 
 def roll_up(marked: fx.GraphModule, markers: ProgramMarkers, loop: Loop, dialect: ConverterDialect) -> None:
