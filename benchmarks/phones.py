@@ -41,7 +41,7 @@ def exported(
 ) -> qatkit.ExportResult:
     example = images[: 1 if target in PHONES else 2]
     with warnings.catch_warnings(action="ignore", category=qatkit.QuantizationWarning):
-        model = qatkit.prepare(copy.deepcopy(model), example, target=target)
+        model = qatkit.prepare(copy.deepcopy(model), example, "int8", target=target)
     qatkit.calibrate(model, images.split(10))
     if tune is not None:
         tune(model)

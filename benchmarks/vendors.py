@@ -17,26 +17,45 @@ class Reader(quantization.CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def _pt2e(model: nn.Module, images: Tensor, quantizer: object, *, fold: bool) -> nn.Module:
+def _pt2e(model: nn.Module, samples: list[tuple[Tensor, ...]], quantizer: object, *, fold: bool) -> nn.Module:
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    prepared = prepare_pt2e(torch.export.export(model, (images[:1],)).module(), quantizer)
+    prepared = prepare_pt2e(torch.export.export(model, samples[0]).module(), quantizer)
     with torch.no_grad():
-        for image in images.split(1):
-            prepared(image)
+        for sample in samples:
+            prepared(*sample)
     return convert_pt2e(prepared, fold_quantize=fold)
 
 
-def executorch(model: nn.Module, images: Tensor, path: Path) -> None:
+def _xnnpack(model: nn.Module, samples: list[tuple[Tensor, ...]], path: Path, *, is_dynamic: bool) -> None:
     from executorch import exir
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
-    quantizer = xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config(is_per_channel=True))
-    program = torch.export.export(_pt2e(model, images, quantizer, fold=True), (images[:1],))
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=is_dynamic)
+    converted = _pt2e(model, samples, xnnpack.XNNPACKQuantizer().set_global(config), fold=True)
+    program = torch.export.export(converted, samples[0])
     path.write_bytes(
         exir.to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
     )
+
+
+def executorch(model: nn.Module, images: Tensor, path: Path) -> None:
+    _xnnpack(model, [(image,) for image in images.split(1)], path, is_dynamic=False)
+
+
+def executorch_dynamic(model: nn.Module, example: dict[str, Tensor], path: Path) -> None:
+    """``XNNPACKQuantizer`` with a scale per token."""
+    _xnnpack(model, [tuple(example.values())], path, is_dynamic=True)
+
+
+def litert_dynamic(model: nn.Module, example: dict[str, Tensor], path: Path) -> None:
+    """ai-edge-quantizer's recipe for int8 weights and a scale per token, which takes no data."""
+    import litert_torch
+    from ai_edge_quantizer import quantizer, recipe
+
+    floats = litert_torch.convert(model, sample_kwargs=example, enable_x64=True).model_content()
+    path.write_bytes(quantizer.Quantizer(bytearray(floats), recipe.dynamic_wi8_afp32()).quantize().quantized_model)
 
 
 def litert(model: nn.Module, images: Tensor, path: Path) -> None:
@@ -45,7 +64,8 @@ def litert(model: nn.Module, images: Tensor, path: Path) -> None:
 
     config = pt2e_quantizer.get_symmetric_quantization_config(is_per_channel=True)
     quantizer = pt2e_quantizer.PT2EQuantizer().set_global(config)
-    converted, config = _pt2e(model, images, quantizer, fold=False), quant_config.QuantConfig(pt2e_quantizer=quantizer)
+    converted = _pt2e(model, [(image,) for image in images.split(1)], quantizer, fold=False)
+    config = quant_config.QuantConfig(pt2e_quantizer=quantizer)
     litert_torch.convert(converted, sample_kwargs={"x": images[:1]}, quant_config=config).export(str(path))
 
 

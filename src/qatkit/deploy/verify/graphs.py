@@ -63,7 +63,8 @@ class GraphRun:
 
     def compare(self, inputs: Tensors, found: Outputs | None) -> LayerComparison:
         """Compare, layer by layer, what the runtime made of ``inputs``. Without that, see that the model takes them."""
-        comparison = LayerComparison(self.frozen, {} if found is None else found.uses, self.runtime.slack)
+        slacks = self.runtime.slack, self.runtime.wide_slack
+        comparison = LayerComparison(self.frozen, {} if found is None else found.uses, *slacks)
         with state.kept(self.frozen.model), self.frozen.engine.running(follower := _Follower(self.frozen, comparison)):
             outputs = self.frozen.run(inputs)
         follower.cursor.finish()

@@ -22,6 +22,7 @@ _LEAST_SNR = 40.0  # For outputs from equal codes. Float rounding stays above 80
 _MOST_FLIPPED = 0.25  # Rounding flips a few codes in a thousand. Many more, all by one step, is a wrong offset.
 # In 256ths of a range. A kernel that truncates is off by half a step, and a wrong zero point by one.
 _MOST_OFFSET = 0.6
+_APPROXIMATED = ("softmax", "gelu", "interpolate")  # By short tables, or with weights of 10 bits.
 _TIE = 0.02  # In steps. So close to a tie, a kernel's fixed-point multiplier may round either way.
 
 
@@ -45,13 +46,22 @@ class LayerComparison:
     """Is given the model's values as it runs. ``theirs`` holds the runtime's, by the index of their use.
 
     Attributes:
+        slack: as in ``Runtime``, and so is ``wide_slack``.
+        approximated: the names of the results that even so may be off by a 256th of their range in 16 bits.
         compared: the indices of the uses that the runtime has shown.
     """
 
     def __init__(
-        self, frozen: FrozenModel, theirs: dict[int, Tensor], slack: int = 0, advice: str | None = None
+        self,
+        frozen: FrozenModel,
+        theirs: dict[int, Tensor],
+        slack: int = 0,
+        wide_slack: int = 0,
+        advice: str | None = None,
     ) -> None:
-        self.uses, self.theirs, self.slack, self.advice = frozen.uses, theirs, slack, advice
+        self.uses, self.theirs, self.slack, self.wide_slack = frozen.uses, theirs, slack, wide_slack
+        self.advice = advice
+        self.approximated = {site.result for site in frozen.engine.plan.sites() if site.kind in _APPROXIMATED}
         self.faults: list[Fault] = []
         self.compared: set[int] = set()
 
@@ -62,7 +72,7 @@ class LayerComparison:
         self.compared.add(index)
         fits = theirs.shape == values.shape
         if (
-            detail := self._other_codes(values, theirs, grid, unrounded)
+            detail := self._other_codes(self.uses[index].name, values, theirs, grid, unrounded)
             if fits and grid is not None
             else difference(values, theirs)
         ):
@@ -70,17 +80,22 @@ class LayerComparison:
         if fits:  # Through .data, so that the ops that share this tensor still find it quantized.
             values.data.copy_(theirs)
 
-    def _other_codes(self, values: Tensor, theirs: Tensor, grid: Grid, unrounded: Tensor | None) -> str | None:
+    def _other_codes(
+        self, name: str, values: Tensor, theirs: Tensor, grid: Grid, unrounded: Tensor | None
+    ) -> str | None:
         step = grid.output_step.abs().clamp_min(SMALLEST_SCALE)
         ours_at, theirs_at = (level_index(x / step, grid.levels) for x in (values, theirs))
         steps = torch.round(ours_at - theirs_at).abs().nan_to_num(math.inf)
         if unrounded is not None:  # Bytes that are scaled to [-1, 1] all lie on ties.
             steps[(unrounded - theirs).abs() <= (0.5 + _TIE) * step] = 0
         flipped, total = int(steps.count_nonzero()), steps.numel()
-        if self.slack:
+        is_wide = self.wide_slack and grid.qmax - grid.qmin > 255
+        if slack := self.slack or int(is_wide and name in self.approximated):
             share = math.ceil((grid.qmax - grid.qmin + 1) / 256)  # So many steps are a 256th of the range.
             offset = float(((values - theirs) / step).mean().abs()) / share
-            is_wrong = steps.max() > self.slack * share or (offset > _MOST_OFFSET and flipped > 16)
+            is_wrong = steps.max() > slack * share or (offset > _MOST_OFFSET and flipped > 16)
+        elif is_wide:
+            is_wrong = steps.max() > self.wide_slack
         else:
             is_wrong = steps.max() > 1 or flipped > max(_MOST_FLIPPED * total, 16)
         return f"differs in {flipped} of {total} codes, by up to {steps.max():.0f} steps" if is_wrong else None

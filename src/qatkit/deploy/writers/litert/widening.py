@@ -22,8 +22,8 @@ def widen(file: TfliteFile, scales: Collection[float]) -> None:
     """Retype the tensors that have these ``scales``. An op that touches one then runs in 16 bits throughout."""
     wide = set(map(np.float32, scales))
     for index, tensor in enumerate(file.graph.tensors):
-        grid = tensor.quantization
-        if file.type(index) == "int8" and grid and len(grid.scale) == 1 and grid.scale[0] in wide:
+        scale = getattr(tensor.quantization, "scale", None)
+        if file.type(index) == "int8" and scale is not None and len(scale) == 1 and scale[0] in wide:
             codes, tensor.type = file.values(index), schema.TensorType.INT16
             if codes is not None:  # The converter pads a max pool's input with the least code.
                 file.store(index, np.where(codes == -128, np.int16(-32768), codes))
