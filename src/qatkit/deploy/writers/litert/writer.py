@@ -12,7 +12,7 @@ from qatkit.deploy.writers.program.recurrent import Loop
 from qatkit.deploy.writers.program.writer import ProgramWriter
 from qatkit.deploy.writers.written import Written
 from qatkit.formats.format import Format
-from qatkit.recording.calls import op_name
+from qatkit.recording.calls import Call, op_name
 
 _CLAMPS = {"clamp": (None, None), "hardtanh": (-1, 1)}
 _ABOVE_ONE = 1 + 2**-23
@@ -51,8 +51,10 @@ class MicroWriter(LiteRTWriter):
         """A clamp that ends at exactly 1 would become an op of its own, which TFLite Micro lacks."""
         for node in module.graph.nodes:
             if defaults := _CLAMPS.get(op_name(node) or node.target):
-                x, low, high = (*node.args, *defaults[len(node.args) - 1 :])
-                node.args = x, low, _ABOVE_ONE if high == 1 else high
+                call = Call(node.target, "clamp", node.args, node.kwargs)
+                low, high = call.option(1, "min_val", defaults[0]), call.option(2, "max_val", defaults[1])
+                if high == 1:
+                    node.args, node.kwargs = (node.args[0], low, _ABOVE_ONE), {}
         module.recompile()
         super().convert(frozen, module, outputs, path)
 
