@@ -197,7 +197,7 @@ def suite_of(step):
     """Return the mark of the test that runs a step, or None if the step is only checked."""
     if step.language == "sh" and (step.words[0] not in PROGRAMS or step.words[:2] == ["qatkit", "demo"]):
         return None
-    if step.page == "phones.md":
+    if step.page in ("phones.md", "devices.md"):
         return "phones"
     is_long_command = step.language == "sh" and step.page not in ("tutorial.md", "inspect.md")
     return "slow" if is_long_command or step.page in ("compare.md", "llama-cpp.md", "mlx.md", "serving.md") else "quick"
