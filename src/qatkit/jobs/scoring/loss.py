@@ -24,6 +24,7 @@ NO_SCORE = (
     "your own score to qatkit.choose_bits as evaluate, or use --size"
 )
 _PARTS = 40  # The jackknife leaves out each of so many parts of the samples in turn.
+_STRENGTHS = [sign * tenths / 10 for sign in (1, -1) for tenths in range(5, 16)]
 
 
 class Points(NamedTuple):
@@ -153,11 +154,9 @@ def _chances_of_classes(logits: Tensor, labels: Tensor, by_labels: bool) -> Tens
 def _expected_mistakes(ours: Tensor, floats: Tensor, chances: Tensor) -> float:
     """Return the points that changed predictions cost. One that leaves a near tie costs little, as it may be right.
 
-    Few samples change, and some only just don't. So each also counts by the chance that noise of the size of its own
-    error would change it.
+    Few samples change, and some only just don't. So each one's error is also tried weaker, stronger and reversed.
     """
-    top = floats.argmax(1, keepdim=True)
-    margins, our_margins, costs = (each.gather(1, top) - each for each in (floats, ours, chances))
-    overtakes = torch.special.ndtr(-margins / (our_margins - margins).abs()).nan_to_num(0)
-    near = (overtakes * costs).sum(1).minimum(costs.amax(1)).mean()
-    return 100 * float(max(near, costs.gather(1, ours.argmax(1, keepdim=True)).mean()))
+    costs = chances.amax(1, keepdim=True) - chances
+    errors = (ours - floats).where(floats.isfinite(), 0)
+    changed = torch.stack([(floats + strength * errors).argmax(1) for strength in _STRENGTHS], 1)
+    return 100 * float(costs.gather(1, changed).mean())

@@ -31,7 +31,7 @@ class Loss(NamedTuple):
         """Return how much of a budget it takes. Two errors are kept free for other samples, but at most a third."""
         if self.points <= 0:
             return 0.0
-        allowed = budget - min(2 * self.error, budget / 3)
+        allowed = budget - min(budget / 3, 2 * self.error)
         return self.points / allowed if allowed and not math.isnan(self.points) else math.inf
 
 
