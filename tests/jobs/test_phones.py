@@ -11,6 +11,15 @@ from qatkit.jobs.scoring.scorer import Score
 from qatkit.recording.inputs import as_inputs
 from tests.jobs import samples
 
+OWN_SPOTTER = """
+from torch import nn
+
+def build():
+    model = nn.Sequential(nn.Conv1d(1, 4, 9, 8), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(4, 2))
+    model.sampling_rate, model.classes = 8000, ["yes", "no"]
+    return model, lambda wave: wave[None]
+"""
+
 
 @pytest.mark.phones
 @pytest.mark.parametrize(
@@ -99,28 +108,25 @@ def test_a_spectrogram_has_its_own_length_and_classes_may_be_in_a_table(keywords
 
 
 def test_a_functions_own_model_takes_recordings(keywords):
-    layers = "nn.Conv1d(1, 4, 9, 8), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(4, 2)"
-    Path("net.py").write_text(
-        f"from torch import nn\ndef build():\n    model = nn.Sequential({layers})\n"
-        "    model.sampling_rate, model.classes = 8000, ['yes', 'no']\n    return model, lambda wave: wave[None]"
-    )
+    Path("net.py").write_text(OWN_SPOTTER)
     loaded, dataset = samples.settled("net.py:build", "words")
     assert (loaded.task.name, shapes_in(dataset)) == ("audio classifier", {(1, 16000)})
 
 
 @pytest.mark.phones
 @pytest.mark.parametrize(
-    ("package", "output", "make", "data", "length", "score"),
+    ("package", "output", "model", "data", "length", "score"),
     [
-        ("litert_torch", "out.tflite", samples.sentence_encoder, "train.txt", 12, "cosine"),
-        ("executorch.runtime", "out.pte", keyword_spotter, "words", 1600, "agreement"),
+        ("litert_torch", "out.tflite", "encoder", "train.txt", 12, "cosine"),
+        ("executorch.runtime", "out.pte", "net.py:build", "words", 1600, "agreement"),
     ],
 )
-def test_text_and_audio_go_to_a_phone(package, output, make, data, length, score, command, texts, keywords):
+def test_text_and_audio_go_to_a_phone(package, output, model, data, length, score, command, texts, keywords):
     pytest.importorskip(package)
-    make(Path("float"))
+    samples.sentence_encoder(Path("encoder"))
+    Path("net.py").write_text(OWN_SPOTTER)
     arguments = ("--data", data, "--max-length", length, "--steps", 0, "-o", output, "--json")
-    status, result, err = command("quantize", "float", *arguments)
+    status, result, err = command("quantize", model, *arguments)
     assert (status, result["verified"]) == (0, True), err
     assert result["scores"]["calibrated"][score] is not None and result["scores"]["calibrated"]["snr"] > 10
 

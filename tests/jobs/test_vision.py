@@ -143,6 +143,14 @@ def test_a_functions_model_is_told_by_the_evidence(width, result, more, kind, re
         assert [*loaded.model(loaded.encode([PHOTO]))] == ["embedding"]
 
 
+def test_a_random_pooler_inside_a_functions_own_class_is_named(colours):
+    saved(EMBEDDERS["ViT without its pooler"][0]())
+    model = "torch.nn.Sequential(transformers.ViTModel.from_pretrained('float'))"
+    Path("own.py").write_text(f"import torch, transformers\ndef build(): return {model}, print")
+    with pytest.warns(UserWarning, match="pooler_output is random"):
+        loading.load(Options(model="own.py:build", output="out.onnx", data=Path("photos")), torch.float32)
+
+
 def test_torchvisions_list_of_boxes_is_refused_with_the_way_to_go(command, colours):
     result = "[{'boxes': row[None], 'scores': row[:1]} for row in y]"
     Path("own.py").write_text(OWN.format(pool=1, head="nn.Flatten(), nn.Linear(12, 4)", result=result, more=""))

@@ -101,7 +101,8 @@ def _arrays(path: Path, count: int, loaded: LoadedModel, test: bool) -> tuple[Su
 def _told_of_cuts(loaded: LoadedModel, drawn: list[Sample], path: Path) -> list[Sample]:
     """Warn of the texts that do not fit in a file of one shape."""
     if loaded.is_padded and loaded.preprocessor is not None:
-        texts: Iterator[Any] = (s.content if loaded.task.pairs else ["\n".join(list[Any](s.content))] for s in drawn)
+        rows: list[Any] = [sample.content for sample in drawn]
+        texts = (row if loaded.task.pairs else ["\n".join(row)] for row in rows)
         if cut := sum(len(loaded.preprocessor(*text, verbose=False).input_ids) > loaded.tokens for text in texts):
             warn(
                 f"{path}: {cut:,} of {len(drawn):,} samples are cut to {loaded.tokens} tokens, for the float model "

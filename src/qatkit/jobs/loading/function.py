@@ -53,7 +53,9 @@ def load(
     try:
         checkpoints.require_float(getattr(config, "to_dict", dict)() if head else {}, "return the float model")
         advice = "download or save it again, or give them their values with load_state_dict"
-        checkpoints.require_weights(made_up(model), advice, pools=bool(head and head.auto))
+        checkpoints.require_weights(missing := made_up(model), advice, pools=bool(head and head.auto))
+        if head is None and any("pooler.dense" in name for name in missing):
+            warn(f"{path}:{function}: its checkpoint lacks the pooler, so pooler_output is random and must not be used")
         with offloaded.filled(model):
             model.to("cpu", None if dtype == "auto" else dtype)
     except QuantizationError as error:

@@ -149,8 +149,8 @@ class FileScorer(OutputScorer):
         session = sessions.open_session(path / layouts.WHOLE if path.is_dir() else path, target)
         if target_named(target).suffix == ".onnx":
             return lambda batch: self._scored(session(batch.inputs))
-        names = self.loaded.output_names  # A phone's runtime knows them only by their places.
-        return lambda batch: self._scored(dict(zip(names, session(batch.inputs).values(), strict=False)))
+        order = self.loaded.output_names  # A phone's runtime knows them only by their places.
+        return lambda batch: self._scored(dict(zip(order, session(batch.inputs).values(), strict=False)))
 
     def _in_pytorch(self, batch: ScoredBatch) -> list[Tensor]:
         model, device = self.loaded.model.eval(), device_of(self.loaded.model)

@@ -66,9 +66,9 @@ class Score:
     wer: float | None = None
     agreement: float | None = None
     minority_agreement: float | None = None
-    boxes: int | None = None
+    boxes: float | None = None
     kept_boxes: float | None = None
-    new_boxes: int | None = None
+    new_boxes: float | None = None
     cosine: float | None = None
     correlation: float | None = None
     snr: float | None = None

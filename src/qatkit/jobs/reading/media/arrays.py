@@ -165,7 +165,7 @@ def read(path: Path, wanted: Wanted, classes: Sequence[Sequence[str]] = (), *, t
         return
     inputs, labels, _ = table(path, wanted, test=test)
     for place in range(next(iter(inputs.values())).shape[0]):
-        yield Sample(Row(inputs, place), labels and _label(labels.values[place]), str(place))
+        yield Sample(Row(inputs, place), _label(labels.values[place]) if labels else None, str(place))
 
 
 def row_of(content: Any, wanted: Wanted) -> Row:
