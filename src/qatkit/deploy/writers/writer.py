@@ -54,7 +54,8 @@ class Writer:
 
     def weight_bytes(self, kind: str, count: int, scales: int, format: Format) -> int:
         """Return what a file stores for ``count`` weights of an op of this kind, with so many ``scales``."""
-        grid = type_of(format).scale_dtype.itemsize + (not format.symmetric) * format.bits / 8
+        scale = 2 if format.short_scales and format.block_size else type_of(format).scale_dtype.itemsize
+        grid = scale + (not format.symmetric) * format.bits / 8
         return math.ceil(count * format.bits / 8 + scales * grid)
 
     def graph_bytes(self, path: Path) -> int:
