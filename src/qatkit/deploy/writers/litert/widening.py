@@ -38,6 +38,11 @@ def _widened(file: TfliteFile, op: Any) -> Iterator[Any]:
     if not is_wide or name in ("QUANTIZE", "DEQUANTIZE"):
         yield op
         return
+    is_product = name == "FULLY_CONNECTED" and op.inputs[2] < 0
+    if is_product and (file.type(op.inputs[1]) == "int16" or file.values(op.inputs[1]) is None):
+        # So the converter writes some products of two activations, which TFLite Micro does not take in 16 bits.
+        options, name = schema.BatchMatMulOptionsT(adjY=True), "BATCH_MATMUL"
+        op = file.new_op(name, op.inputs[:2], op.outputs, options, version=3)
     if name in ("ADD", "SUB"):
         op.builtinOptions.potScaleInt16 = False
     if name in _LAYERS and (bias := op.inputs[2]) >= 0:
