@@ -84,9 +84,7 @@ def test_a_model_that_takes_bytes_is_tuned_and_exported(tmp_path):
 
 
 @pytest.mark.phones
-@pytest.mark.parametrize(
-    ("target", "recipe"), [("litert", "int8"), ("executorch", "int8"), ("qnn", "w8a16")]
-)
+@pytest.mark.parametrize(("target", "recipe"), [("litert", "int8"), ("executorch", "int8"), ("qnn", "w8a16")])
 def test_a_file_takes_a_cameras_bytes_without_a_float_op(target, recipe, tmp_path):
     def batch(count):
         return photos(count), photos(count), channels_first(photos(count))

@@ -19,7 +19,7 @@ _CONVERSIONS = frozenset({"QUANTIZE", "DEQUANTIZE"})
 
 class LiteRT(VendorRuntime):
     name, extra, distribution = "LiteRT", "litert", "ai-edge-litert"
-    modules = ("litert_torch", "ai_edge_litert.interpreter")
+    modules: tuple[str, ...] = ("litert_torch", "ai_edge_litert.interpreter")
     layers = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "CONV_3D", "FULLY_CONNECTED"})
     wide_slack = 8
 

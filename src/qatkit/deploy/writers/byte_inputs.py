@@ -26,6 +26,7 @@ from qatkit.kernels.grid import fits_a_byte
 from qatkit.passes.freezing import FrozenLayer
 from qatkit.plan import Site
 from qatkit.recording.calls import TRACED_MOVES, Call, op_name
+from qatkit.support.errors import explained
 
 _MAKE_FLOATS = frozenset({"_to_copy", "add", "sub", "rsub", "mul", "div"})
 _PER_PIXEL = TRACED_MOVES | _MAKE_FLOATS | {
@@ -73,7 +74,7 @@ class ByteFolding:
 
     def fold(self, program: ExportedProgram, lowering_of: Callable[[FrozenModel], Any]) -> tuple[ExportedProgram, Any]:
         """Return the new trace, and the lowering whose markers it has."""
-        with silenced():
+        with explained("the normalization of the uint8 inputs could not be folded"), silenced():
             module = program.run_decompositions({}).module(check_guards=False)  # Afterwards no op works in place.
             inputs = module.graph.find_nodes(op="placeholder")
             for node, (name, example) in zip(inputs, self.frozen.inputs.items(), strict=True):

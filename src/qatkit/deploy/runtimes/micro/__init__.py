@@ -45,7 +45,7 @@ class TfliteMicro(litert.LiteRT):
 
 
 def _in_worker(function: str, *args: Any) -> Any:
-    command = [sys.executable, "-P", Path(__file__).with_name("worker.py"), function]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), function]
     done = subprocess.run(command, input=pickle.dumps(args), capture_output=True, check=False)
     if not done.returncode:
         return pickle.loads(done.stdout)

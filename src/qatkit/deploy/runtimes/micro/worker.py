@@ -38,5 +38,5 @@ def least_arena(content: bytes) -> int:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    result = {"run": run, "least_arena": least_arena}[sys.argv[1]](*pickle.load(sys.stdin.buffer))
+    result = globals()[sys.argv[1]](*pickle.load(sys.stdin.buffer))
     pickle.dump(result, sys.stdout.buffer)

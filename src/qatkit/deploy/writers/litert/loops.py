@@ -61,7 +61,8 @@ class _Value:
         """Add an op that takes this, and other values or arrays. Its result has this shape, unless that is given."""
         file = self.file
         operands = [x.index if isinstance(x, _Value) else file.new_constant("", x) for x in (self, *others)]
-        index = file.new_tensor("", **({"shape": self.shape} | result))
+        result.setdefault("shape", self.shape)
+        index = file.new_tensor("", **result)
         file.graph.operators.append(file.new_op(name, operands, [index], options))
         return _Value(file, index)
 
@@ -115,7 +116,8 @@ def write_loops(file: TfliteFile) -> None:
     for op in ops:
         name = getattr(op.builtinOptions2, "callTargetName", b"").decode()
         if name.startswith(_PREFIX):
-            op = _while(file, op, *name.split()[1:], written)
+            _, kind, direction = name.split()
+            op = _while(file, op, kind, direction, written)
         file.graph.operators.append(op)
 
 

@@ -57,11 +57,16 @@ def scan(kind: str, matrices: list[Matrix], x: Tensor, state: list[Tensor], back
     floats = [part for values, scale, bias in matrices for part in (values.T.contiguous().float() * scale, bias)]
     # XNNPACK's converter fails on two transposes that cancel, unless an op that computes is beside them.
     x = (x + NEXT_TO_NOTHING).contiguous()
-    if len(x) == 1:
-        *last, y = body(*state, x[0], *floats)
-        return y.unsqueeze(0), *last
-    first = [part.clone(memory_format=torch.contiguous_format) for part in state]  # The op takes no tensor twice.
-    *last, y = torch.ops.higher_order.scan(body, first, [x.flip(0) if backward else x], tuple(floats))
+    x = x.flip(0) if backward else x
+    if len(x) > 1 and isinstance(x.shape[1], int):
+        first = [part.clone(memory_format=torch.contiguous_format) for part in state]  # It takes no tensor twice.
+        *last, y = torch.ops.higher_order.scan(body, first, [x], tuple(floats))
+    else:  # ExecuTorch's scan can't resize its state for a dynamic batch.
+        last, results = state, []
+        for frame in x:
+            *last, result = body(*last, frame, *floats)
+            results.append(result)
+        y = torch.stack(results)
     return (y.flip(0) if backward else y) + NEXT_TO_NOTHING, *last
 
 
@@ -226,7 +231,7 @@ def _join_at_once(node: Any) -> None:
     """Where the results of all steps are stacked, take the tensor that they are slices of."""
     if op_name(node) not in ("stack", "cat"):
         return
-    parts, place = (*node.args, 0)[:2]
+    parts, place = node.args[0], node.args[1] if node.args[1:] else 0
     if op_name(node) == "cat":
         if not all(op_name(part) == "unsqueeze" and part.args[1] == place for part in parts):
             return
