@@ -74,7 +74,7 @@ def compare(
                 else:
                     ours = qatkit.prepare(copy.deepcopy(model), example, target=target)
                     (qatkit.refine if stage == "refined" else qatkit.calibrate)(ours, batches)
-                    note = f", verified {qatkit.export(ours, example, path, verify=not args.no_verify).verified}"
+                    note = ", verified" * qatkit.export(ours, example, path, verify=not args.no_verify).verified
                     del ours
                 session, size = runtime_of(TARGETS[target]).load(path), path.stat().st_size
                 found = torch.cat([first_output(session, sample) for sample in split(scored, 1)])

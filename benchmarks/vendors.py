@@ -33,7 +33,10 @@ def _xnnpack(model: nn.Module, samples: list[tuple[Tensor, ...]], path: Path, *,
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
     config = xnnpack.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=is_dynamic)
-    converted = _pt2e(model, samples, xnnpack.XNNPACKQuantizer().set_global(config), fold=True)
+    quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+    if is_dynamic:  # This step turns the numbers in sums into floats, those in BERT's indices too, which then fail.
+        quantizer.transform_for_annotation = lambda module: module
+    converted = _pt2e(model, samples, quantizer, fold=True)
     program = torch.export.export(converted, samples[0])
     path.write_bytes(
         exir.to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
