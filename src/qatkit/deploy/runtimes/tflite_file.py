@@ -47,7 +47,8 @@ class TfliteFile:
 
     def store(self, index: int, values: np.ndarray, type: str | None = None) -> None:
         """Make a tensor a constant with a buffer of its own. With the ``type`` ``"int4"``, two codes share a byte."""
-        tensor, data = self.graph.tensors[index], np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        tensor = self.graph.tensors[index]
+        data: np.ndarray = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         if type == "int4":
             data = np.pad(data & 15, (0, len(data) % 2))
             data = data[::2] | data[1::2] << 4

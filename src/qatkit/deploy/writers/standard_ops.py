@@ -91,7 +91,7 @@ class StandardWeight(NamedTuple):
         whole = None if weight.groups.axis is not None else (float(weight.scale), 0 if zero is None else int(zero))
         return cls(weight, whole, zero is None)
 
-    def dequantize(self, *, from_floats: bool = False, operand: Callable[[Tensor], Any] = lambda x: x) -> Tensor:
+    def dequantize(self, *, from_floats: bool = False, operand: Callable[[Any], Any] = lambda x: x) -> Tensor:
         """With ``from_floats`` the graph quantizes the weight's values first. ``operand`` puts a tensor into it."""
         weight, ops = self.tensor, quantized_ops()
         (axis, block), codes, zero = weight.groups, weight.codes, weight.zero_point

@@ -90,7 +90,8 @@ def _flip_bytes(module: fx.GraphModule, inputs: tuple[Tensor, ...]) -> None:
         cast: Any = node.args[0]
         if _name(cast) == "_to_copy" and cast.args[0] in sources and node.args[1:3] == (1.0, -128):
             with graph.inserting_before(node):
-                node.replace_all_uses_with((fx.Proxy(cast.args[0], tracer).to(torch.int8) ^ -128).node)
+                signed: Any = fx.Proxy(cast.args[0], tracer).to(torch.int8)
+                node.replace_all_uses_with((signed ^ -128).node)
     graph.eliminate_dead_code()
     module.recompile()
 

@@ -3,6 +3,7 @@
 Importing this needs litert-torch, whose converter it teaches the stand-ins of ``builder.py``.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class _Filler:
         if not name.startswith(_PREFIX):
             return [op]
         file, (kind, weight, values) = self.file, self.stand_ins[int(name.removeprefix(_PREFIX))]
-        floats = None if values is None else values.detach().numpy()
+        floats: Any = None if values is None else values.detach().numpy()
         if weight is None:
             file.store(op.outputs[0], floats)
             return []
@@ -102,7 +103,7 @@ class _Filler:
         return index
 
 
-def _pack_weights(file: TfliteFile, takers: dict[str, tuple[str, ...]]) -> None:
+def _pack_weights(file: TfliteFile, takers: Mapping[str, tuple[str, ...]]) -> None:
     """Store in 4 bits the converter's weights whose codes fit, if every op that reads them takes that."""
     readers = [(index, op) for op in file.graph.operators for index in op.inputs[1:2] if index >= 0]
     refused = {index for index, op in readers if file.type(op.inputs[0]) not in takers.get(file.name(op), ())}

@@ -48,7 +48,7 @@ def _widened(file: TfliteFile, op: Any) -> Iterator[Any]:
     if name in _LAYERS and (bias := op.inputs[2]) >= 0:
         finer = _FINER if file.type(op.inputs[0]) == "int8" else 1
         grid = on_grid(tensors[bias].quantization.scale / finer)
-        op.inputs[2] = file.new_constant(f"bias{len(tensors)}", file.values(bias).astype(np.int64) * finer, grid)
+        op.inputs[2] = file.new_constant(f"bias{len(tensors)}", np.array(file.values(bias), np.int64) * finer, grid)
     for place, index in enumerate(op.inputs[: 1 if name in _LAYERS else None]):
         if file.type(index) == "int8":
             op.inputs[place] = _finer(file, index)
