@@ -28,6 +28,7 @@ from qatkit.targets import target_named
 
 _TIMED_ROUNDS, _GENERATED_TOKENS = 9, 128
 _STAND_INS = {
+    "litert-micro": "LiteRT, in place of TFLite Micro",
     "qnn": "ONNX Runtime on the CPU, in place of the NPU",
     "tensorrt": "ONNX Runtime without optimizations, in place of TensorRT",
 }
