@@ -77,8 +77,8 @@ def warning(found: Found, placement: Placement, policy: Policy) -> str | None:
     modules = dict.fromkeys(node.module for _, nodes in causes for node in nodes)
     is_bare = all(path and not any(holder.startswith(f"{path}.") for holder in holders) for path in modules)
     return (
-        f"these ops run in float on {placement.target.name}: {'; '.join(named)}{more}. The file works with them, but "
-        "to have it integer throughout, replace them before you train"
+        f"these ops run in float on {placement.target.name}: {'; '.join(named)}{more}. To have the file "
+        "integer throughout, replace them before you train"
         + ". To accept them, list their modules in skip"
         * is_bare
     )
