@@ -105,6 +105,16 @@ def test_a_vision_transformer_gets_a_zero_point_per_token_and_its_patches_in_flo
     assert chosen(qatkit.prepare(vit(), x, target="tensorrt")) == "int8"
 
 
+@pytest.mark.slow
+def test_the_backbone_of_a_detector_with_queries_gets_its_inputs_in_float():
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    model = transformers.DetrForObjectDetection(transformers.DetrConfig(backbone_config=backbone, **sizes)).eval()
+    found = qatkit.quantizers(qatkit.prepare(model, torch.ones(1, 3, 16, 16))).values()
+    assert {q.format.granularity for q in found if q.role == "activation"} == {"token"}
+    assert any("backbone" in q.name for q in found)
+
+
 def test_the_convolutions_on_a_waveform_get_their_inputs_in_float():
     convolutions = {"conv_dim": (16, 16), "conv_stride": (10, 8), "conv_kernel": (10, 8)}
     model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**SIZES, **convolutions, mask_time_prob=0))

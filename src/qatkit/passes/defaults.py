@@ -32,7 +32,7 @@ def default_recipe(graph: Graph, target: Target) -> tuple[str, Recipe]:
         waveform = _waveform_convolutions(graph) if name == "w8a8" else []
         return name, _with_float_inputs(as_recipe(name, target), waveform, target)
     if is_transformer(graph) and not _token_tables(graph) and takes(target, _FOR_VISION):
-        return "w8a8", _with_float_inputs(_FOR_VISION, _patch_convolutions(graph), target)
+        return "w8a8", _with_float_inputs(_FOR_VISION, _fragile_convolutions(graph), target)
     return target.recipes[0], as_recipe(target.recipes[0], target)
 
 
@@ -92,10 +92,15 @@ def _token_tables(graph: Graph) -> list[Node]:
     return [node for node in tables if node.inputs[node.data].origin == "activation"]
 
 
-def _patch_convolutions(graph: Graph) -> list[Node]:
-    """Return a model's only convolution, whose result starts the residual stream. It is a small part of the work."""
+def _fragile_convolutions(graph: Graph) -> list[Node]:
+    """Return the convolutions of a vision transformer that can't bear static scales.
+
+    A lone one makes the patches, with which the residual stream starts. In a detector such as DETR, the noise of a
+    whole backbone makes the queries trade their objects, and some get lost.
+    """
     found = [node for node in graph.nodes if node.kind == "conv" and node.weights]
-    return found if len(found) == 1 else []
+    has_queries = any(hasattr(getattr(m, "config", None), "num_queries") for m in graph.engine.root.modules())
+    return found if len(found) == 1 or has_queries else []
 
 
 def _waveform_convolutions(graph: Graph) -> list[Node]:

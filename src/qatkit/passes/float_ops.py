@@ -78,7 +78,5 @@ def warning(found: Found, placement: Placement, policy: Policy) -> str | None:
     is_bare = all(path and not any(holder.startswith(f"{path}.") for holder in holders) for path in modules)
     return (
         f"these ops run in float on {placement.target.name}: {'; '.join(named)}{more}. To have the file "
-        "integer throughout, replace them before you train"
-        + ". To accept them, list their modules in skip"
-        * is_bare
+        "integer throughout, replace them before you train" + ". To accept them, list their modules in skip" * is_bare
     )

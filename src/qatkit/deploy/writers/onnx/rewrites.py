@@ -164,7 +164,7 @@ def _index_mask_flatly(x: Tensor, index: Any) -> Tensor:
     picks = len(parts) == x.dim() and all(isinstance(part, Tensor) and part.dtype == torch.int64 for part in parts)
     if x.dtype != torch.bool or not picks:
         return x[index]
-    places = sum(part % x.shape[axis] * math.prod(x.shape[axis + 1 :]) for axis, part in enumerate(parts))
+    places: Any = sum(part % x.shape[axis] * math.prod(x.shape[axis + 1 :]) for axis, part in enumerate(parts))
     return x.float().flatten().index_select(0, places.flatten()).view(places.shape) > 0
 
 
@@ -175,7 +175,7 @@ def _layer_norm_by_rows(input: Tensor, normalized_shape: Any, *args: Any, **kwar
     return F.layer_norm(input.reshape(-1, 1, input.shape[-1]), normalized_shape, *args, **kwargs).reshape(input.shape)
 
 
-FOR_QNN = {Tensor.__getitem__: _index_mask_flatly, F.layer_norm: _layer_norm_by_rows}
+FOR_QNN: dict[Any, Any] = {Tensor.__getitem__: _index_mask_flatly, F.layer_norm: _layer_norm_by_rows}
 REWRITES: dict[Any, Callable[..., Any]] = {
     **{func: _recurrent(func) for func in _RECURRENT},
     **{func: _average_pool(func, rank) for rank, func in enumerate((F.avg_pool1d, F.avg_pool2d, F.avg_pool3d), 1)},
