@@ -40,9 +40,18 @@ def test_formats_that_make_no_sense_are_refused(fields, message):
         Recipe(weight=Format(**fields))
 
 
+def test_fp8_has_no_fixed_range():
+    with pytest.raises(QuantizationError, match="fixes a grid of integers"):
+        Recipe(activation=Format(type="e4m3", range="sigmoid"))
+
+
 @pytest.mark.parametrize(
     "rule",
-    [name for name, rule in RANGE_RULES.items() if rule.symmetric is not False and name not in (*SEARCHED, "paired")],
+    [
+        name
+        for name, rule in RANGE_RULES.items()
+        if rule.symmetric is not False and not rule.fixed and name not in (*SEARCHED, "paired")
+    ],
 )
 def test_fp8_trains_under_each_rule_and_rounds_as_pytorchs_type(rule):
     format, x = Format(type="e4m3", range=rule), torch.randn(32, 16)

@@ -160,6 +160,8 @@ def resolve(format: Format, role: Role, *, symmetric_activations: bool = False) 
         raise QuantizationError("weights can't have a scale per token; use granularity='channel'")
     if weight and RANGE_RULES[rule].fixed:
         raise QuantizationError(f"range={rule!r} is that function's fixed range, so it is for activations only")
+    if RANGE_RULES[rule].fixed and not type_of(format).is_integer:
+        raise QuantizationError(f"range={rule!r} fixes a grid of integers, and type={format.type!r} has none")
     if weight and RANGE_RULES[rule].search:
         raise QuantizationError(f"range={rule!r} searches calibration data, so it is for activations only")
     return dataclasses.replace(format, granularity=granularity, symmetric=symmetric, range=rule)
