@@ -15,7 +15,7 @@ from tests.zoo import ZOO
 def measure(name: str, folder: Path) -> str:
     torch.manual_seed(0)
     model, make = ZOO[name](full=True)
-    qatkit.prepare(model, make(2, 16))
+    qatkit.prepare(model, make(2, 16), "int8")
     optimizer = torch.optim.SGD(model.parameters(), 1e-6)
     next(tensors_in(as_inputs(make(2, 16)).call(model.train()))).square().mean().backward()
     optimizer.step()

@@ -15,6 +15,7 @@ from tests.support import calibrated, run_file, snr
 from tests.zoo import ZOO, xlnet
 
 NO_INTEGER_KERNEL = ("conv_transpose", "lstm", "gru")
+PATCHED = ("vit_base_patch16_224", "swin_tiny_patch4_window7_224")  # By default their patches are made in float.
 
 
 def outputs(model, inputs):
@@ -22,16 +23,17 @@ def outputs(model, inputs):
 
 
 @pytest.mark.filterwarnings("error::qatkit.QuantizationWarning", "ignore:this is a language model")
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize(("name", "recipe"), [*((name, None) for name in ZOO), *((name, "int8") for name in PATCHED)])
 @pytest.mark.slow
-def test_prepares_trains_and_exports(name, tmp_path):
+def test_prepares_trains_and_exports(name, recipe, tmp_path):
     model, make = ZOO[name](full=False)
-    qatkit.prepare(model, make(1, 6))
+    qatkit.prepare(model, make(1, 6), recipe)
     qatkit.calibrate(model, [make(4, 8)])
     outputs(model.train(), make(3, 7))[0].square().mean().backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters() if parameter.grad is not None)
     result = qatkit.export(model, make(1, 6), tmp_path / "model.onnx")
-    assert [layer for layer in result.float_layers if not any(kind in layer for kind in NO_INTEGER_KERNEL)] == []
+    in_float = [layer for layer in result.float_layers if not any(kind in layer for kind in NO_INTEGER_KERNEL)]
+    assert in_float == (["patch_embed.proj:conv#0"] if name in PATCHED and recipe is None else [])
     assert all("stored as integers" in reason for reason in result.float_layers.values())
     other = make(3, 9)
     with torch.no_grad():
