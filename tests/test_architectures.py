@@ -42,6 +42,7 @@ def test_prepares_trains_and_exports(name, recipe, tmp_path):
     assert min(snr(want, got) for want, got in zip(expected, found, strict=True)) > 35
 
 
+@pytest.mark.slow
 def test_products_that_have_no_integer_form_are_reported(tmp_path):
     model, make = xlnet()
     with pytest.warns(qatkit.QuantizationWarning, match="no integer form of this einsum"):

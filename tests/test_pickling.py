@@ -24,6 +24,7 @@ def test_one_function_is_all_that_a_pickle_names(name):
     assert {module for module in modules_named(model) if module.startswith("qatkit")} == {"qatkit.support.pickling"}
 
 
+@pytest.mark.slow
 def test_migrations_are_imported_only_by_a_pickle_that_needs_them():
     code = """if True:
         import pickle, sys, torch, qatkit

@@ -189,6 +189,7 @@ def test_codes_train_as_floats_do(seed, on_codes, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+@pytest.mark.slow
 def test_the_file_computes_what_was_trained_on_other_inputs(seed, tmp_path):
     model, x = drawn(seed)
     train(model, x)

@@ -13,6 +13,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_operators_with_their_own_backward_keep_their_gradients_when_compiled(name):
     inputs = torch.randn(4, 3, 2, 2, requires_grad=True), (ONES + torch.rand(3)).requires_grad_()
     results = [call(*inputs) for call in (CALLS[name], torch.compile(CALLS[name], fullgraph=True, backend="aot_eager"))]

@@ -36,6 +36,7 @@ def trained(recipe, dtype=torch.float32, **options):
 
 @pytest.mark.parametrize("recipe", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.slow
 def test_the_folder_holds_what_was_trained(recipe, dtype, tmp_path):
     model, batch = trained(recipe, dtype)
     result = qatkit.export(model, batch, tmp_path / "out", tokenizer=tokenizer())
@@ -66,6 +67,7 @@ def test_blocks_far_below_a_joined_layers_train_as_e4m3_will_hold_them(tmp_path)
 
 
 @pytest.mark.parametrize("recipe", ["mxfp4", "nvfp4", "fp8"])
+@pytest.mark.slow
 def test_refining_beats_the_nearest_levels(recipe):
     model, data, scored = build()[0], batches(36), batches(1, rows=16)[0]
     floats = copy.deepcopy(model)(**scored).logits
@@ -107,6 +109,7 @@ def test_prepare_warns_and_refuses():
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen2", "gemma3", "phi3_long"])
+@pytest.mark.slow
 def test_the_config_has_its_rope_as_both_versions_of_transformers_read_it(name, tmp_path):
     (model, own), batch = build(name), batches(1)[0]
     own("a long text", truncation=True, max_length=2)

@@ -96,6 +96,7 @@ def test_sums_give_the_bits_of_qlinear_add_for_every_pair_of_codes(tmp_path):
         (Branches, Recipe(weight=Format(bits=4), activation=Format(symmetric=True))),
     ],
 )
+@pytest.mark.slow
 def test_gives_the_bits_of_onnx_runtime(build, recipe, tmp_path):
     model = calibrated(build(), images(16), recipe)
     qatkit.export(model, images(), tmp_path / "model.onnx", verify=False)
@@ -264,6 +265,7 @@ def test_refusals(tmp_path):
     ("recipe", "op"),
     [("int8", "per_tensor"), ("w4a4", "per_tensor"), ("w8a8", "per_token"), ("w4", "per_channel_group")],
 )
+@pytest.mark.slow
 def test_torch_export_gives_standard_ops_and_follows_a_checkpoint(recipe, op):
     def converted():
         layers = Block(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)

@@ -36,6 +36,7 @@ def advised_outputs(model, example, path):
     ],
     ids=["mask", "branch", "op"],
 )
+@pytest.mark.slow
 def test_a_model_that_does_not_export_is_cut_only_when_the_user_follows_the_error(tail, tmp_path):
     body, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4)), torch.randn(4, 8)
     model = calibrated(Net(lambda net, x: tail(getattr(net, "body[0]")(x)), **{"body[0]": body}), x)
@@ -51,6 +52,7 @@ def test_no_cut_is_advised_that_would_fail_too(tmp_path):
     assert "outputs" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_a_detector_that_picks_boxes_is_told_to_end_at_its_head(tmp_path):
     model, path = calibrated(Detector(picks=True), x := pictures(2)), tmp_path / "model.onnx"
     result = qatkit.export(model, x, path, outputs=advised_outputs(model, x, path))

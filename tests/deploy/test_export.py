@@ -60,6 +60,7 @@ def test_a_text_model_keeps_its_names_and_takes_other_lengths(path):
     assert (runtime_ops(path)["QGemm"], runtime_ops(path)["MatMulIntegerToFloat"]) == (1, 3)
 
 
+@pytest.mark.slow
 def test_dynamic_shapes_are_the_users_to_choose(path):
     model = calibrated(TextNet(), text())
     rows = torch.export.Dim("rows")
@@ -78,6 +79,7 @@ def test_dynamic_shapes_are_the_users_to_choose(path):
 
 
 @pytest.mark.parametrize("weight", [Format(), Format(granularity="tensor"), Format(bits=4, range="learned")])
+@pytest.mark.slow
 def test_zero_negative_and_tiny_gammas_fold_exactly(path, weight):
     model, x = ConvNet(), images()
     with torch.no_grad():
@@ -93,6 +95,7 @@ def test_zero_negative_and_tiny_gammas_fold_exactly(path, weight):
 @pytest.mark.parametrize(
     "activation", [Format(bits=4), Format(symmetric=True), Format(bits=16), Format(range="learned"), None], ids=repr
 )
+@pytest.mark.slow
 def test_other_activation_formats_export_what_they_simulate(path, activation):
     model = calibrated(ConvNet(), images(), Recipe(activation=activation))
     assert qatkit.export(model, images(), path).snr > 45
@@ -110,6 +113,7 @@ def test_float_layers_are_named_and_the_runtime_leaves_them_in_float(path):
     assert result.snr > 45
 
 
+@pytest.mark.slow
 def test_a_file_that_disagrees_is_not_written(path, monkeypatch):
     def spoiled(*args):
         layer = freeze_layer(*args)
@@ -144,6 +148,7 @@ def test_large_weights_go_to_external_data(path, monkeypatch):
     assert snr(model(x), run_file(path, input=x)[0]) > 80
 
 
+@pytest.mark.slow
 def test_a_half_precision_model_exports_from_a_copy(path):
     model = calibrated(ConvNet(), images()).bfloat16()
     assert qatkit.export(model, images().bfloat16(), path).verified

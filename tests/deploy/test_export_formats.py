@@ -45,6 +45,7 @@ def fp8_convnet(x, **options):
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "tensorrt", OPENVINO])
+@pytest.mark.slow
 def test_fp8_exports_with_batch_norm_folded(path, target):
     model = fp8_convnet(x := images(), target=target)
     result = qatkit.export(model, x, path)
@@ -78,6 +79,7 @@ def test_verification_finds_a_relu_that_the_runtime_drops_before_fp8(path, monke
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", OPENVINO])
+@pytest.mark.slow
 def test_tokens_export_and_convert_with_every_kind_of_weight(path, target):
     offset = Format(granularity="token", symmetric=False)
     pairs = [
@@ -126,6 +128,7 @@ def test_w4a4_exports_from_convolutions_with_other_formats_among_them(path):
     assert list(result.float_layers) == ["blocks.1.conv2:conv#0"]
 
 
+@pytest.mark.slow
 def test_w4_runs_gpt2_on_packed_weights_of_any_width(path):
     config = transformers.GPT2Config(vocab_size=101, n_embd=40, n_layer=1, n_head=2, n_positions=16, use_cache=False)
     model, x = transformers.GPT2LMHeadModel(config), {"input_ids": torch.randint(101, (2, 7))}

@@ -101,6 +101,7 @@ def test_rules_skips_and_adapters(name, tokens, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["w4", "w8a8"])
+@pytest.mark.slow
 def test_tuning_evens_out_outlier_channels(recipe, tmp_path):
     (model, tokenizer), data = build(), batches(18)
     with torch.no_grad():

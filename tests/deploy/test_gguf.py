@@ -75,6 +75,7 @@ def values(tensor):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_llama_cpp_computes_what_the_model_does(name, path, example):
     model, tokenizer = build(name)
     with pytest.warns(QuantizationWarning, match="-c 64") if name == "phi3_long" else contextlib.nullcontext():
@@ -87,6 +88,7 @@ def test_llama_cpp_computes_what_the_model_does(name, path, example):
 @pytest.mark.parametrize("name", ["qwen2", "gpt2"])
 @pytest.mark.parametrize("type", GGML_TYPES)
 @pytest.mark.filterwarnings("ignore:.* is ruined")  # A random model at two bits is.
+@pytest.mark.slow
 def test_the_file_holds_the_bits_that_the_model_trained_with(type, name, path, example):
     model, tokenizer = build(name, 256, num_hidden_layers=1)
     layer = model.transformer.h[0].mlp.c_proj if name == "gpt2" else model.model.layers[0].mlp.down_proj
@@ -109,6 +111,7 @@ def test_the_file_holds_the_bits_that_the_model_trained_with(type, name, path, e
     ("name", "changes"),
     [("llama3", {"num_key_value_heads": 1, "intermediate_size": 96}), ("gpt2", {"n_inner": 256}), ("phi3", {})],
 )
+@pytest.mark.slow
 def test_the_recipes_mix_types_as_llama_quantize_does(name, changes, path, example):
     model, tokenizer = build(name, 256, num_hidden_layers=8, **changes)
     prepared = qatkit.prepare(copy.deepcopy(model), example, "q8_0", skip="*.[0-7]")

@@ -30,6 +30,7 @@ def check_export(model, path, integer_weights):
         ("channel_wise_lsq_weight", "lsq_act"),
     ],
 )
+@pytest.mark.slow
 def test_paddles_layers_export_with_integer_weights(tmp_path, weight, activation):
     types = {"weight_quantize_type": weight, "activation_quantize_type": activation}
     conv, linear = QuantizedConv2D(nn.Conv2d(3, 4, 3), **types), QuantizedLinear(nn.Linear(144, 8), **types)

@@ -66,6 +66,7 @@ def test_an_encoder_decoder_writes_with_a_cache_what_the_model_does(make, recipe
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.slow
 def test_an_encoder_reaches_the_fused_kernels(attention, tmp_path):
     config = transformers.BertConfig(**samples.BERT | {"num_hidden_layers": 2}, attn_implementation=attention)
     model, batch = transformers.BertForTokenClassification(config).eval(), padded()
@@ -107,6 +108,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_attention_is_fused_only_where_that_computes_the_same(form, tmp_path):
     model, example = Attends(FORMS[form][0]), (torch.randn(3, 7, 16), padded()["attention_mask"])
     example[1][1] = 0

@@ -106,6 +106,7 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.slow
 def test_only_blocks_that_make_the_same_calls_are_merged(name, repeats, tmp_path):
     then, expected = BLOCKS[name]
     assert_right_in_float(Stack(then), tmp_path / "model.onnx")

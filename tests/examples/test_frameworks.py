@@ -62,6 +62,7 @@ def test_lightning_trains_and_restores(example):
 
 
 @pytest.mark.filterwarnings("error::qatkit.QuantizationWarning")
+@pytest.mark.slow
 def test_lora_exports_merged_weights(example, tmp_path):
     config = transformers.GPT2Config(vocab_size=6, n_embd=32, n_layer=1, n_head=2, n_positions=16)
     folder = stored(transformers.GPT2LMHeadModel(config), tmp_path / "tiny")

@@ -33,6 +33,7 @@ def test_the_frozen_weight_is_the_trained_one_bit_for_bit(format):
 
 
 @pytest.mark.parametrize("rule", ["minmax", "learned"])
+@pytest.mark.slow
 def test_a_new_type_is_one_row(rule, monkeypatch, tmp_path):
     monkeypatch.setitem(NUMBER_TYPES, "half scales", NUMBER_TYPES["int"]._replace(scale_dtype=torch.float16))
     model = calibrated(ConvNet(), x := images(), Recipe(weight=Format(type="half scales", range=rule)))

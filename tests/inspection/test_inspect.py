@@ -132,6 +132,7 @@ class Mixed(nn.Module):
         return self.head(x)
 
 
+@pytest.mark.slow
 def test_our_own_file_agrees_with_its_export(path, examine):
     fp8 = Format(type="e4m3")
     rules = [

@@ -70,6 +70,7 @@ def test_a_checkpoint_that_appears_during_a_run_is_left_alone(tmp_path):
     [(sessions, "export_float"), (qatkit, "export"), (qatkit, "report")],
     ids=["float", "quantized", "report"],
 )
+@pytest.mark.slow
 def test_running_out_of_room_is_one_line_and_keeps_the_old_files(command, colours, monkeypatch, owner, name):
     def cramped(*given):
         with file_size_limit(1000):
@@ -88,6 +89,7 @@ def test_running_out_of_room_is_one_line_and_keeps_the_old_files(command, colour
     assert {Path(file).read_text() for file in old} == {"old"}
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_cannot_be_written_does_not_cost_the_run(command, colours, monkeypatch):
     def cramped(*given, **options):
         with file_size_limit(1000):
@@ -184,6 +186,7 @@ def test_out_of_memory_is_the_json_error(command, colours, monkeypatch, place):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_nothing_is_open_or_mapped_when_it_is_renamed_or_deleted(command, colours, monkeypatch, tmp_path):
     """Windows refuses that. A runtime's session counts as holding its file, as it does where it maps the weights."""
 

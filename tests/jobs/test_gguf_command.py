@@ -38,6 +38,7 @@ def chats(count=40):
     return "chats.jsonl"
 
 
+@pytest.mark.slow
 def test_one_command_with_no_data_writes_one_file_once(command, monkeypatch):
     written, write = [], writer.GgufWriter.write
     monkeypatch.setattr(
@@ -59,6 +60,7 @@ def test_one_command_with_no_data_writes_one_file_once(command, monkeypatch):
     assert status == 1 and "cut short" in err
 
 
+@pytest.mark.slow
 def test_chats_go_through_the_template_and_give_a_report(command, monkeypatch):
     seen, as_text = [], preprocessing.LoadedModel.as_text
     monkeypatch.setattr(preprocessing.LoadedModel, "as_text", lambda *given: seen.append(as_text(*given)) or seen[-1])
@@ -72,6 +74,7 @@ def test_chats_go_through_the_template_and_give_a_report(command, monkeypatch):
     assert "down_proj" in Path(result["report"]).read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_resume_give_the_same_file(command, monkeypatch):
     assert command(*QUANTIZE, "--data", chats())[0] == 0
     whole, summing = Path("tiny.gguf").read_bytes(), LanguageHessians.of_next_block
@@ -172,6 +175,7 @@ def test_a_projector_is_listed_and_replaces_only_one_of_ours(command):
     assert command(*run, "--recipe", "bf16", "--json")[1]["projector"] == projector.name
 
 
+@pytest.mark.slow
 def test_a_template_serves_an_architecture_without_a_row(command, monkeypatch):
     """Without biases, Seed-OSS computes what Llama does, so Llama's file is its template."""
     assert command("quantize", "tiny", "-o", "float.gguf", "--recipe", "bf16")[0] == 0

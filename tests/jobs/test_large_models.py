@@ -86,6 +86,7 @@ def test_sizes():
             as_bytes("size", text)
 
 
+@pytest.mark.slow
 def test_resume_repeats_nothing_and_the_weights_stay_in_files(command, monkeypatch):
     calls, stops = Counter(), []
 
@@ -122,6 +123,7 @@ def test_resume_repeats_nothing_and_the_weights_stay_in_files(command, monkeypat
     assert sorted(os.listdir()) == ["tiny", "tiny.gguf", "tiny.gguf.Modelfile", "tiny.gguf.md"]
 
 
+@pytest.mark.slow
 def test_an_early_error_leaves_no_checkpoint_and_old_work_is_never_used(command, monkeypatch):
     def failing(*_):
         shutil.copytree("tiny.checkpoint.qatkit", "left")

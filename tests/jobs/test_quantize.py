@@ -25,6 +25,7 @@ def changed(arguments, option, *value):
     return (*arguments[:at], option, *value, *arguments[at + 2 :])
 
 
+@pytest.mark.slow
 def test_a_function_and_a_folder_give_a_file_a_page_and_a_table(command, colours):
     Path("photos/red/broken.JPG").write_bytes(b"no photo")
     status, out, err = command(*COLOURS, "--steps", 3, "--report", "page.html")
@@ -41,6 +42,7 @@ def test_a_function_and_a_folder_give_a_file_a_page_and_a_table(command, colours
     assert "broken.JPG" in err
 
 
+@pytest.mark.slow
 def test_a_text_classifier_is_scored_on_labels_as_words(command, tmp_path):
     model, texts = samples.text_classifier(tmp_path / "bert"), samples.sentences()
     tokens = transformers.AutoTokenizer.from_pretrained("bert")(texts, padding=True, return_tensors="pt")
@@ -60,6 +62,7 @@ def test_a_text_classifier_is_scored_on_labels_as_words(command, tmp_path):
     assert result["scores"]["calibrated"]["size"] == Path("out.onnx").stat().st_size
 
 
+@pytest.mark.slow
 def test_a_language_model_is_scored_by_its_perplexity_without_padding(command, tmp_path):
     model, texts = samples.language_model(tmp_path / "gpt"), samples.sentences(12)
     Path("text.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
@@ -71,6 +74,7 @@ def test_a_language_model_is_scored_by_its_perplexity_without_padding(command, t
     assert result["scores"]["float"]["perplexity"] == pytest.approx(math.exp(losses.mean().item()), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_sentence_encoder_keeps_its_own_pooling(command, tmp_path):
     (model, weight), texts = samples.sentence_encoder(tmp_path / "encoder"), samples.sentences()
     Path("text.txt").write_text("\n".join(texts))
@@ -112,6 +116,7 @@ def test_a_bare_model_gets_the_usual_preprocessing_with_a_warning(tmp_path, size
     assert x[0, 0].mean().item() == pytest.approx(red, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_a_checkpoint_and_resuming_gives_the_same_file(command, colours, monkeypatch):
     run = (*COLOURS, "--recipe", "w4a4", "--steps", 12)
     assert command(*run)[0] == 0
@@ -133,6 +138,7 @@ def test_ctrl_c_keeps_a_checkpoint_and_resuming_gives_the_same_file(command, col
     assert Path("out.onnx").read_bytes() == unbroken
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_format_1_resumes(command, colours):
     """The file is what the test above leaves after its interrupt. Never write it again."""
     shutil.copy(Path(__file__).with_name("run-v1.safetensors"), "out.checkpoint.safetensors")

@@ -58,6 +58,7 @@ def test_under_torchrun_all_ranks_train_and_none_waits_in_their_group_while_one_
     assert result["device"] == "cpu"
 
 
+@pytest.mark.slow
 def test_the_death_of_the_first_rank_ends_the_others_without_a_launcher():
     program = (
         "import os, torch; from qatkit.jobs import ranks; process = ranks.join(torch.device('cpu')); "

@@ -287,6 +287,7 @@ def test_a_new_json_key_on_every_line_takes_no_more_memory(tmp_path):
     assert peak(500) * 1.5 > peak(4000)
 
 
+@pytest.mark.slow
 def test_a_sorted_table_is_sampled_evenly_in_fixed_memory(tmp_path):
     def peak(count):
         (tmp_path / "a.csv").write_text(table(rows=[(f"text {i}", 2 * i // count) for i in range(count)]))

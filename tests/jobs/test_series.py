@@ -126,6 +126,7 @@ def test_one_model_is_alive_at_a_time(command, monkeypatch):
     assert command(*SEVERAL, "q4_0,q8_0")[0] == 0 and alive == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_missing_folder_is_made_and_stays_only_with_a_file(command):
     given = "quantize", "tiny", "-o", "out/{recipe}.gguf", "--recipe"
     assert command(*given, "f16,nothing")[0] == 1 and not Path("out").exists()

@@ -143,6 +143,7 @@ def test_transcripts_in_any_form_and_a_damaged_recording(tmp_path):
     assert sounds.load(folder / "1.wav", 16000).shape == (8600,)
 
 
+@pytest.mark.slow
 def test_the_scores_are_the_usual_ones():
     def score(measure, found, labels, group=""):
         loaded = SimpleNamespace(model=SimpleNamespace(config=SimpleNamespace(id2label=TAGS)))

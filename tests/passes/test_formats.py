@@ -53,6 +53,7 @@ def test_fp8_has_no_fixed_range():
         if rule.symmetric is not False and not rule.fixed and name not in (*SEARCHED, "paired")
     ],
 )
+@pytest.mark.slow
 def test_fp8_trains_under_each_rule_and_rounds_as_pytorchs_type(rule):
     format, x = Format(type="e4m3", range=rule), torch.randn(32, 16)
     weight = Format(type="e4m3") if RANGE_RULES[rule].search else format

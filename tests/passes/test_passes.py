@@ -61,6 +61,7 @@ def test_prepare_is_a_list_of_the_public_passes():
 
 
 @pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.slow
 def test_whole_flows_train_convert_and_export(legacy, tmp_path):
     model, x = ConvNet(), images()
     transform = passes.QuantizationTransformPass if legacy else passes.QuantizationTransformPassV2

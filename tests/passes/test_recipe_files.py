@@ -44,6 +44,7 @@ def test_a_version_1_file_keeps_its_meaning_in_any_encoding(path, encoding):
 
 
 @given(st.builds(Recipe, weight=FORMATS, activation=FORMATS, rules=st.lists(RULES, max_size=3)))
+@pytest.mark.slow
 def test_recipes_round_trip(path, recipe):
     recipe.save(path)
     assert Recipe.load(path) == recipe

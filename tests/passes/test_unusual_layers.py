@@ -38,6 +38,7 @@ def test_a_convolution_shared_by_two_batch_norms_suits_both(rule):
 
 @pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize("options", [{"mode": "sum"}, {"mode": "mean", "padding_idx": 3}, {"mode": "max"}], ids=str)
+@pytest.mark.slow
 def test_an_embedding_bag_is_stored_as_integers(options, ragged, tmp_path):
     def forward(self, ids):
         return self.bag(ids.flatten(), torch.tensor([0, 2, 2, 4])) if ragged else self.bag(ids)
@@ -69,11 +70,13 @@ POOLS = [
 
 
 @pytest.mark.parametrize("pool", POOLS, ids=["ceil", "padded", "divisor", "max"])
+@pytest.mark.slow
 def test_a_window_over_the_edge_is_pooled_as_in_pytorch(pool, tmp_path):
     model, x = nn.Sequential(nn.Conv2d(3, 8, 1), nn.ReLU(), pool, nn.Conv2d(8, 8, 1)), torch.randn(4, 3, 7, 8)
     assert_ships(calibrated(model, x), x, tmp_path, x[:3].flip(2))
 
 
+@pytest.mark.slow
 def test_an_lstm_with_projections_is_right_at_other_lengths(tmp_path):
     lstm = nn.LSTM(8, 16, 2, proj_size=4, batch_first=True, bidirectional=True)
     model, x = Net(lambda self, x: self.lstm(x)[0], lstm=lstm), torch.randn(2, 5, 8)

@@ -53,6 +53,7 @@ def test_steps_that_change_no_weight_keep_the_calibrated_ranges(rule, rows):
 
 
 @pytest.mark.parametrize("way", ["no_grad", "compiled"])
+@pytest.mark.slow
 def test_the_plain_and_the_compiled_path_keep_them_too(way):
     batches = heavy(8, 64)
     model = calibrated(batches)

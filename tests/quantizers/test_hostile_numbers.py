@@ -111,6 +111,7 @@ class Branches(nn.Module):
 
 
 @pytest.mark.parametrize("value", [0.0, 1e-42, None])
+@pytest.mark.slow
 def test_dead_channels_and_odd_gammas_give_a_file_that_loads(value, tmp_path):
     model, x = Branches(), torch.randn(4, 2, 3) if value is None else torch.full((4, 2, 3), value)
     for convolution, norm, *_ in model.branches:

@@ -89,6 +89,7 @@ def test_learned_grids_stay_usable_under_a_wild_optimizer(rule):
 
 
 @pytest.mark.parametrize("rule", [name for name in RANGE_RULES if name not in (*SEARCHED, "paired")])
+@pytest.mark.slow
 def test_every_rule_trains_resumes_and_exports(rule, tmp_path):
     weight = Format(range=rule if rule in ("learned", "arq", "abs_max") else None)
     recipe = Recipe(weight=weight, activation=Format(range=rule))

@@ -20,6 +20,7 @@ CONVOLUTIONS = ["stem.0", "blocks.0.conv1", "blocks.0.conv2", "blocks.1.conv2"]
 
 @pytest.mark.parametrize("side", ["weight", "activation"])
 @pytest.mark.parametrize("broken", [*CONVOLUTIONS, "head"])
+@pytest.mark.slow
 def test_a_broken_layer_ranks_first_and_its_rule_mends_it(broken, side):
     original, x, rules = ConvNet().eval(), images(16), [Rule(broken, **{side: Format(bits=2)})]
     found = qatkit.report(calibrated(copy.deepcopy(original), x, rules=rules), [x])
@@ -46,6 +47,7 @@ def test_the_rules_fit_the_target_and_win_what_they_promise(target):
 @pytest.mark.parametrize(
     ("target", "recipe"), [("llama.cpp", "q4_0"), ("vllm", "w4"), ("vllm", "mxfp4"), ("onnxruntime-genai", "w4")]
 )
+@pytest.mark.slow
 def test_a_language_models_rules_fit_its_runtime(target, recipe):
     original, batch = language_models.build(num_hidden_layers=1)[0], language_models.batches(1)[0]
     original.model.layers[0].self_attn.v_proj.weight.data[:, ::32] *= 20
@@ -168,6 +170,7 @@ def test_the_page_of_a_language_model_with_rules_names_its_types_and_no_recipe(t
         *(pytest.param(*case, marks=pytest.mark.slow) for case in (("llama.cpp", "q4_1"), ("vllm", "w8a8"))),
     ],
 )
+@pytest.mark.slow
 def test_a_tuned_language_models_damage_is_estimated_without_a_run_for_each_layer(target, recipe, monkeypatch):
     model, data = language_models.build(tie_word_embeddings=True)[0].bfloat16(), language_models.batches(2)
     model.model.layers[1].mlp.down_proj.weight.data[:, ::32] *= 30

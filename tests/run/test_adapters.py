@@ -78,6 +78,7 @@ OPTIONS = {
 
 @orders
 @pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.slow
 def test_the_quantized_model_is_the_merged_one(first, option, tmp_path):
     ids, recipe = torch.randint(12, (8, 6)), Recipe(weight=Format(bits=4))
     model, plain = adapted(first, recipe, ids, peft.LoraConfig(r=2, **OPTIONS[option]))

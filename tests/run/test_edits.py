@@ -78,6 +78,7 @@ COMPUTED = {
 
 @pytest.mark.parametrize("early", [True, False], ids=["before_prepare", "after_prepare"])
 @pytest.mark.parametrize(("apply", "remove"), COMPUTED.values(), ids=COMPUTED)
+@pytest.mark.slow
 def test_a_weight_stays_quantized_as_it_becomes_computed_or_plain(apply, remove, early, tmp_path):
     model, x = mlp(), torch.randn(16, 8)
     if early:
@@ -107,6 +108,7 @@ def test_fewer_channels_work_unless_steps_were_learned_for_them(recipe):
             model(x)
 
 
+@pytest.mark.slow
 def test_a_cast_shows_in_the_first_parameter_and_trains():
     model, x = nn.Sequential(nn.Flatten(), *mlp()), torch.randn(8, 2, 4)
     expected = output(calibrated(model, x, "w4a8"), x)

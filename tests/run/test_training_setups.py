@@ -24,6 +24,7 @@ def gradients(model):
 @RECIPES
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("how", ["autocast", "cast"])
+@pytest.mark.slow
 def test_scales_and_their_gradients_stay_float32(recipe, dtype, how):
     model, x = ConvNet(), images()
     qatkit.prepare(model, x, recipe)
@@ -121,6 +122,7 @@ class Features(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.slow
 def test_workers_run_the_model_after_the_kernels_have_run(start, threads):
     threads(2)
     x = torch.randn(512, 256)

@@ -88,6 +88,7 @@ def test_its_table_decides_the_placement(writer):
     assert all(quantizer.scale.max() < 1 for quantizer in qatkit.quantizers(model).values())
 
 
+@pytest.mark.slow
 def test_it_trains_exports_and_verifies(writer, tmp_path):
     model = calibrated(Gated(), batch(), target="toy")
     model(*batch()).square().mean().backward()
@@ -98,6 +99,7 @@ def test_it_trains_exports_and_verifies(writer, tmp_path):
     assert snr(model(*other), qatkit.convert(model, other)(*other)) > 35
 
 
+@pytest.mark.slow
 def test_a_fault_of_its_writer_is_caught(writer, tmp_path):
     class Careless(Lowering):
         def weight(self, index):

@@ -43,6 +43,7 @@ def codes_in(path):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow
 def test_the_greatest_codes_stay_signed_and_exact_in_the_runtime(name, tmp_path):
     model, x = worst_case(name)
     result = qatkit.export(calibrated(model, x), x, tmp_path / "model.onnx")
@@ -62,6 +63,7 @@ def test_they_are_exact_in_pytorchs_integer_kernels_too(name, count, on_codes, t
 
 
 @pytest.mark.parametrize("methods", [["gptq"], ["adaround"]], ids=str)
+@pytest.mark.slow
 def test_refining_keeps_the_scales_and_the_bound(methods, tmp_path):
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(32, 8), Conv1D(4, 8)
     x = torch.randn(64, 1, 6, 6) + torch.randn(64, 3, 6, 6) / 10

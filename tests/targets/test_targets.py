@@ -53,6 +53,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["onnxruntime-7bit", pytest.param("openvino", marks=needs_openvino)])
+@pytest.mark.slow
 def test_seven_bit_weights_are_stored_signed_and_run_on_integer_kernels(path, target):
     model = calibrated(ConvNet(), images(16), target=target)
     result = qatkit.export(model, images(), path)
@@ -63,6 +64,7 @@ def test_seven_bit_weights_are_stored_signed_and_run_on_integer_kernels(path, ta
     assert max(abs(numpy_helper.to_array(tensor).astype(int)).max() for tensor in weights(path)) <= 64
 
 
+@pytest.mark.slow
 def test_vnni_stores_all_eight_bits_signed_in_a_file_that_takes_the_exact_kernels_too(path):
     model = calibrated(ConvNet(), images(16), target="onnxruntime-vnni")
     result = qatkit.export(model, images(), path)
@@ -88,6 +90,7 @@ def saturating(writer):
 
 
 @needs_openvino
+@pytest.mark.slow
 def test_openvino_names_the_layers_that_it_runs_in_float(path, monkeypatch):
     # It has no integer kernel for the uint8 weights that suit ONNX Runtime.
     unsigned = dataclasses.replace(TARGETS["openvino"], writer=saturating(OPENVINO), seven_bit_weights=False)
@@ -105,6 +108,7 @@ def test_openvino_names_the_ops_that_it_runs_in_float_between_integer_layers(pat
 
 
 @needs_openvino
+@pytest.mark.slow
 def test_openvino_is_imported_without_its_telemetry():
     code = (
         "import sys; from qatkit.deploy.runtimes import openvino as o; o.library().Core(); "
@@ -194,6 +198,7 @@ def test_a_format_that_the_target_cannot_run_is_refused_at_prepare(target, recip
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", pytest.param("openvino", marks=needs_openvino)])
+@pytest.mark.slow
 def test_four_bit_weights_are_packed_and_keep_their_integer_kernels(path, target):
     model = calibrated(ConvNet(), images(), Recipe(weight=Format(bits=4)), target=target)
     assert qatkit.export(model, images(), path).float_layers == {}

@@ -168,6 +168,7 @@ def test_a_format_that_a_phone_cannot_run_is_refused(target, recipe, message):
         qatkit.prepare(model, torch.randn(2, 32), recipe, target=target)
 
 
+@pytest.mark.slow
 def test_a_file_for_qnn_is_static_and_all_qdq_groups(tmp_path):
     model = calibrated(Gated(), x := pictures(2), target="qnn")
     result = qatkit.export(model, x, tmp_path / "model.onnx", verify=False)

@@ -45,6 +45,7 @@ def damages(model, x):
     return {layer.name: layer.damage for layer in qatkit.report(model, [x]).layers}
 
 
+@pytest.mark.slow
 def test_a_size_budget_holds_for_the_file_and_goes_to_the_broken_layer(tmp_path):
     model, x = stack(broken=1, width=128), torch.randn(16, 128)
     rules = qatkit.choose_bits(model, [x], size=0.235)

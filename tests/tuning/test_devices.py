@@ -47,6 +47,7 @@ def spread(model):
     ],
     ids=["refine", "equalization", "finetune", "report"],
 )
+@pytest.mark.slow
 def test_each_tensor_is_worked_on_where_it_is(call, monkeypatch):
     tensor, adam = torch.tensor, torch.optim.Adam
     monkeypatch.setattr(torch, "tensor", lambda data, device=CPU, **options: tensor(data, **options).to(device))

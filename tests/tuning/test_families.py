@@ -53,6 +53,7 @@ def divergence(model, exact, data):
 
 
 @each_decoder
+@pytest.mark.slow
 def test_each_family_writes_text_and_is_tuned_block_by_block(name, prepare, tmp_path):
     exact = FAMILIES[name](tmp_path)
     model, unseen = prepare(copy.deepcopy(exact)), batches(4)
@@ -206,6 +207,7 @@ def test_lora_on_stacks_is_quantized_and_tuned_as_the_merged_weights(adapters_fi
 
 
 @pytest.mark.parametrize("skip", [(), pytest.param("*embed_tokens_per_layer", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_tuning_never_holds_gemma_4s_table_for_the_layers_in_float32(skip, prepare, tmp_path, monkeypatch):
     exact = FAMILIES["gemma4_text"](tmp_path, vocab_size_per_layer_input=1500, dtype=torch.bfloat16)
     model, data, found = prepare(copy.deepcopy(exact), skip=skip), batches(2), []
@@ -255,6 +257,7 @@ def test_an_expert_with_many_rows_keeps_its_own_correlations():
 
 
 @pytest.mark.parametrize("kind", ["BertModel", "BertForSequenceClassification", "Qwen3Model"])
+@pytest.mark.slow
 def test_an_embedder_is_tuned_on_its_hidden_states(kind, prepare, tmp_path):
     FAMILIES["qwen3" if "Qwen" in kind else "bert"](tmp_path)
     exact, unseen = getattr(transformers, kind).from_pretrained(tmp_path).eval(), batches(1, rows=8)[0]

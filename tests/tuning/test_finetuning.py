@@ -26,6 +26,7 @@ def rows(count=12):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_training_gains_beyond_the_corrections(dtype):
     model, batches, unseen = mlp().eval().to(dtype), [x.to(dtype) for x in rows(30)], torch.randn(256, 8).to(dtype)
     expected = model(unseen)
@@ -36,6 +37,7 @@ def test_training_gains_beyond_the_corrections(dtype):
 
 
 @pytest.mark.parametrize("recipe", ["int8", "w4a4", "w4", "fp8"])
+@pytest.mark.slow
 def test_an_uncalibrated_model_with_keyword_arguments_gets_closer_to_float(recipe):
     model, batches, unseen = TextNet().eval(), [text(16) for _ in range(10)], text(64)
     expected = model(**unseen)["logits"]

@@ -136,6 +136,7 @@ def test_rounding_is_to_the_nearest_level_tile_by_tile(bits, monkeypatch):
     ("share", "bits", "spills", "most_error"),
     [(2, set(), False, 1e-4), (0.6, {8}, False, 0.03), (0.28, {4}, False, 0.5), (0.14, {4}, True, 0.5)],
 )
+@pytest.mark.slow
 def test_each_weight_crosses_once_at_most(share, bits, spills, most_error, monkeypatch):
     model, words = build(width=256, tie_word_embeddings=False)
     size, ids = sum(weight.nbytes for weight in placement.layer_weights(model)), batches(1, 2, 3)[0]["input_ids"]

@@ -52,6 +52,7 @@ def divergence(model, exact):
         ("gpt2", "q2_k", 256, torch.float32),
     ],
 )
+@pytest.mark.slow
 def test_tuning_brings_the_model_closer_and_the_file_holds_the_result(name, recipe, width, dtype, tmp_path):
     model, exact, tokenizer = prepared(name, recipe, width, dtype)
     before, parameters = divergence(model, exact), list(model.parameters())
@@ -109,6 +110,7 @@ def test_a_failure_leaves_the_model_as_it_was():
 
 
 @pytest.mark.parametrize(("recipe", "target"), [("q4_0", "llama.cpp"), ("w4", "onnxruntime-genai"), ("w8a8", "vllm")])
+@pytest.mark.slow
 def test_a_run_that_stops_at_any_stage_resumes_to_the_same_bits(recipe, target, tmp_path):
     data, states = batches(4), []
 
@@ -268,6 +270,7 @@ ENDS = {
 @pytest.mark.parametrize(
     ("ends", "first"), [("head", "peft"), ("both", "prepare"), ("tokens", "peft"), ("saved", "prepare")]
 )
+@pytest.mark.slow
 def test_adapters_on_a_tied_embedding_or_head_do_not_keep_the_blocks_from_being_tuned(ends, first):
     peft, data = pytest.importorskip("peft"), batches(9, 4)
 
@@ -290,6 +293,7 @@ def test_adapters_on_a_tied_embedding_or_head_do_not_keep_the_blocks_from_being_
     assert torch.equal(table, values)
 
 
+@pytest.mark.slow
 def test_running_each_block_again_in_backward_changes_nothing(monkeypatch):
     models, data = [prepared("gemma3")[0] for _ in range(2)], batches(3)
     qatkit.finetune(models[0], data, steps=2)
@@ -352,6 +356,7 @@ def test_choose_bits_fills_a_size_with_ggml_types(tmp_path):
         qatkit.choose_bits(model, batches(2), size=0.01)
 
 
+@pytest.mark.slow
 def test_only_the_block_at_work_goes_to_another_device(monkeypatch):
     tensor = torch.tensor
     monkeypatch.setattr(torch, "tensor", lambda data, device=CPU, **options: tensor(data, **options).to(device))

@@ -43,6 +43,7 @@ def trained(model, batches):
 
 @pytest.mark.parametrize(("removed", "recipe"), [(False, "w4a8"), (True, "w4"), (True, "w4a8")])
 @pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.slow
 def test_pruned_zeros_outlast_refine_and_finetune(pattern, removed, recipe, monkeypatch):
     monkeypatch.setattr(adaround, "ITERATIONS", 10)
     model, x = mlp(), correlated()

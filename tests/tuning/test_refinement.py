@@ -45,6 +45,7 @@ def gain(model, draw, recipe, **options):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_default_corrections_help_a_convolutional_network(weight):
     model = ConvNet()
     model.blocks[0].bn1.weight.data[:2] = torch.tensor([-0.8, 0.0])
@@ -118,6 +119,7 @@ def test_a_convolution_is_the_product_of_its_rows_and_matrices(layer, shape):
     torch.testing.assert_close(product + layer.bias, expected)
 
 
+@pytest.mark.slow
 def test_all_methods_together_leave_a_model_that_exports(tmp_path, monkeypatch):
     monkeypatch.setattr(adaround, "ITERATIONS", 20)
     monkeypatch.setattr(stages, "_SAMPLE_BYTES", 1)
