@@ -12,7 +12,6 @@ from torch import nn
 
 import qatkit
 from qatkit import Format, Rule
-from qatkit.cli import main
 from qatkit.inspection.risks import vnni
 from tests.support import file_size_limit
 
@@ -26,18 +25,6 @@ OPSETS = [helper.make_opsetid(*entry) for entry in (("", 21), ("com.microsoft", 
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.onnx"
-
-
-@pytest.fixture
-def run(capfd, monkeypatch):
-    def run(*arguments, columns=80):
-        monkeypatch.setenv("COLUMNS", str(columns))
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main(["inspect", *map(str, arguments)])
-        return stop.value.code, *capfd.readouterr()
-
-    return run
 
 
 @pytest.fixture

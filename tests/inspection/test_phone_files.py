@@ -1,5 +1,6 @@
 """``.tflite`` files are built from LiteRT's schema, or by Google's quantizer. ``.pte`` files are ExecuTorch's own."""
 
+import functools
 import json
 import sys
 
@@ -9,7 +10,6 @@ import torch
 from torch import nn
 
 import qatkit
-from qatkit.cli import main
 
 CODES = np.random.default_rng(0).integers(-127, 128, (8, 32)).astype(np.int8)
 WEIGHTS = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
@@ -17,15 +17,8 @@ phones = pytest.mark.phones
 
 
 @pytest.fixture
-def run(capfd, monkeypatch):
-    def run(*arguments):
-        monkeypatch.setenv("COLUMNS", "200")
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main(["inspect", *map(str, arguments)])
-        return stop.value.code, *capfd.readouterr()
-
-    return run
+def run(run):
+    return functools.partial(run, columns=200)
 
 
 @pytest.fixture

@@ -41,6 +41,7 @@ class WeightNodes:
 
     def __init__(self, builder: OnnxBuilder, layers: dict[int, FrozenLayer], dialect: OnnxDialect) -> None:
         self.constant, self.emit, self.layers, self.dialect = builder.constant, builder.emit, layers, dialect
+        self.numbers = builder.numbers
         self.names: dict[int, WeightNames] = {}
         self.unpacked: dict[tuple[ir.Value, ir.Value | None], ir.Value] = {}
 
@@ -152,7 +153,7 @@ class WeightNodes:
         weight = self.layers[index].weight
         name, (codes, scales, _) = weight.name, self.stored(weight, packed=False)
         self.names[index] = WeightNames(codes.name or "", "")
-        unit = self.constant("number", np.array(1, np.float32)), self.constant("number", np.array(0, np.int8))
+        unit = self.numbers(1, np.float32), self.numbers(0, np.int8)
         rows = self.emit("Gather", f"{name}.rows", self.emit(DQ, f"{name}.table", codes, *unit), ids)
         if weight.scale.numel() > 1:
             scales = self.emit(
