@@ -23,7 +23,7 @@ from benchmarks import data, report
 from qatkit.deploy.runtimes import genai as runtime
 
 TARGETS = {"w4": "onnxruntime-genai", "w8a8": "onnxruntime-genai", "nvfp4": "vllm", "mxfp4": "vllm"}
-ROWS, LENGTH, STEPS = 12, 256, 16
+ROWS, LENGTH = 12, 256
 
 
 class Bench:
@@ -65,7 +65,9 @@ class Bench:
     def ours(self, recipe: str) -> Path:
         if not (folder := self.output / recipe).exists():
             model, batches, begin = self.load(self.name), self.batches, time.perf_counter()
-            qatkit.finetune(qatkit.prepare(model, batches[0], recipe, target=TARGETS[recipe]), batches, steps=STEPS)
+            qatkit.finetune(
+                qatkit.prepare(model, batches[0], recipe, target=TARGETS[recipe]), batches, effort="standard"
+            )
             report.show(f"{recipe}, tuning", f"{(time.perf_counter() - begin) / 60:.1f} minutes")
             qatkit.save(model, self.output / f"{recipe}.safetensors")
             qatkit.export(model, batches[0], folder, tokenizer=self.tokenizer)
