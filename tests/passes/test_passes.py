@@ -200,6 +200,34 @@ def test_hand_placed_layers_become_pairs_with_integer_weights():
     assert torch.equal(model(x), expected)
 
 
+def test_replacing_leaves_a_frozen_weight_alone():
+    graph = qatkit.capture(nn.Sequential(QuantizedLinear(nn.Linear(8, 8))), x := torch.randn(4, 8))
+    expected = passes.QuantizationFreezePass().apply(graph).module()(x)
+    with pytest.warns(QuantizationWarning, match="^1 quantizers"):
+        assert_close(passes.ReplaceFakeQuantDequantPass().apply(graph).module()(x), expected)
+
+
+def test_the_output_range_of_a_tensor_with_a_scale_per_token_is_the_widest():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(5, 4)
+    steps = passes.QuantizationTransformPassV2(recipe="w8a8"), passes.OutScaleForTrainingPass()
+    graph = apply(qatkit.capture(model, x), *steps)
+    peak = model[:2](x).abs().max().item()
+    graph.module()(x)
+    assert passes.OutScaleForInferencePass().apply(graph).output_ranges()["1:tanh#0"] == pytest.approx(peak, rel=0.05)
+
+
+def test_a_pair_takes_one_threshold_for_each_channel():
+    graph = qatkit.capture(nn.Linear(4, 3), torch.ones(1, 4))
+
+    def thresholds(given):
+        builder = passes.InsertQuantizeLinear(channel_wise=True, quant_axis=0, scale_dict={"weight": given})
+        return builder.insert_quant_op(graph, "weight")[1].threshold.tolist()
+
+    assert (thresholds([1, 2, 3]), thresholds(2)) == ([1, 2, 3], [2, 2, 2])
+    with pytest.raises(QuantizationError, match="3 channels, but was given 2"):
+        thresholds([1, 2])
+
+
 def test_freezing_handles_shared_computed_and_grouped_weights():
     class Odd(nn.Module):
         def __init__(self):
@@ -244,6 +272,8 @@ def test_bias_correction_and_given_codes():
         (lambda g: passes.QuantizationTransformPassV2(recipe="int8", weight_bits=4), "a recipe decides"),
         (lambda g: passes.QuantizationTransformPass(weight_bits=1), "weight_bits"),
         (lambda g: passes.OutScaleForTrainingPass(scale_dict={"inptu0": 1}).apply(g), "closest is 'input0'"),
+        (lambda g: passes.OutScaleForTrainingPass(scale_dict={"input0": [1, 2]}), "input0 has one threshold"),
+        (lambda g: passes.AddQuantDequantPassV2(scale_dict={"input0": [1, 2]}), "input0 has one threshold"),
         (lambda g: passes.OutScaleForInferencePass().apply(g), "has no range"),
         (lambda g: passes.QuantizationFreezePass().apply(g), "apply QuantizationTransformPass first"),
         (lambda g: passes.ConvertToInt8Pass().apply(g), "apply QuantizationFreezePass first"),

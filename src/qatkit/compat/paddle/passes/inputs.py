@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from qatkit.compat.paddle.layers.threshold import FUSED, ThresholdQuantizer
+from qatkit.compat.paddle.layers.threshold import FUSED, QDQ, ThresholdQuantizer
 from qatkit.compat.paddle.passes import op_types
-from qatkit.compat.paddle.passes.linear import Pairs
-from qatkit.compat.paddle.passes.scales import check_names, checked_scales, quantizers_on
+from qatkit.compat.paddle.passes.scales import MovingAverages, check_names, checked_scales, quantizers_on
 from qatkit.compat.paddle.passes.transform import WITH_WEIGHT, WITHOUT_WEIGHT
 from qatkit.passes import flow
 from qatkit.passes.base import SKIP, Pass, as_strings, is_skipped
@@ -27,6 +26,8 @@ class AddQuantDequantPassV2(Pass):
         scale_dict: first thresholds, by tensor name.
     """
 
+    _spelling = QDQ
+
     def __init__(
         self,
         *,
@@ -37,7 +38,7 @@ class AddQuantDequantPassV2(Pass):
         is_test: bool | None = None,
         scale_dict: Mapping[str, Any] | None = None,
     ) -> None:
-        self._pairs = Pairs(self._name, quant_bits, moving_rate, is_test)
+        self._averages = MovingAverages(self._name, quant_bits, moving_rate, is_test, self._spelling)
         self._skip = as_strings(self._name, "skip_pattern", skip_pattern)
         self._kinds = op_types.kinds_of(self._name, quantizable_op_type, op_types.ACTIVATION_TYPES)
         self._scales = checked_scales(self._name, "scale_dict", scale_dict)
@@ -55,13 +56,14 @@ class AddQuantDequantPassV2(Pass):
                     if value not in made:
                         made[value] = graph.engine.add(self._make(graph, flow.input_name(node, index), value))
                     node.site.inputs[index] = made[value]
-            self._finish(node)
+            if self._spelling == FUSED and node.site.inputs:  # Only the legacy pass marks the ops that it quantized.
+                node.attributes["quantization_type"] = WITHOUT_WEIGHT
 
     def _selects(self, node: Node) -> bool:
         return node.attributes.get("quantization_type") != WITH_WEIGHT
 
     def _make(self, graph: Graph, name: str, value: Value) -> ThresholdQuantizer:
-        quantizer = self._pairs.make(name, value, self._scales.get(value.name))
+        quantizer = self._averages.make(name, value, self._scales.get(value.name))
         earlier = [q for q in quantizers_on(graph, value) if isinstance(q, ThresholdQuantizer) and q.calibrates]
         if value.name not in self._scales and earlier and not earlier[0].observes:
             for key, state in earlier[0].rule.named_buffers():
@@ -69,27 +71,16 @@ class AddQuantDequantPassV2(Pass):
                     getattr(quantizer.rule, key).copy_(state)
         return quantizer
 
-    def _finish(self, node: Node) -> None:
-        pass
-
 
 class AddQuantDequantPass(AddQuantDequantPassV2):
     """Like ``AddQuantDequantPassV2``, with ties away from zero. It skips ops that take a weight, such as a bias add."""
+
+    _spelling = FUSED
 
     def _selects(self, node: Node) -> bool:
         inputs = [node.inputs[index] for index in op_types.data_inputs(node)]
         has_weight = any(value.origin != "activation" and value.dtype.is_floating_point for value in inputs)
         return not has_weight and super()._selects(node)
-
-    def _make(self, graph: Graph, name: str, value: Value) -> ThresholdQuantizer:
-        quantizer = super()._make(graph, name, value)
-        quantizer.rule.round_type, quantizer.spelling = 1, FUSED
-        quantizer.follow_rule()
-        return quantizer
-
-    def _finish(self, node: Node) -> None:
-        if node.site.inputs:
-            node.attributes["quantization_type"] = WITHOUT_WEIGHT
 
 
 def _is_open(node: Node, index: int) -> bool:
@@ -113,7 +104,7 @@ class AddQuantDequantForResidual(Pass):
         skip_pattern: str | Iterable[str] = SKIP,
         recipe: str | Recipe | None = None,
     ) -> None:
-        self._pairs = Pairs(self._name, quant_bits, is_test=is_test)
+        self._averages = MovingAverages(self._name, quant_bits, is_test=is_test)
         self._skip = as_strings(self._name, "skip_pattern", skip_pattern)
         self._recipe = None if recipe is None else as_recipe(recipe)
 
@@ -125,5 +116,5 @@ class AddQuantDequantForResidual(Pass):
         if self._recipe is not None:
             Placement(graph).quantize_op(node, Policy(self._recipe, target_named(graph.engine.plan.target)))
         elif _is_open(node, index := flow.shortcut(node)):
-            quantizer = self._pairs.make(flow.input_name(node, index), node.inputs[index])
+            quantizer = self._averages.make(flow.input_name(node, index), node.inputs[index])
             node.site.inputs[index] = graph.engine.add(quantizer)

@@ -4,13 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from qatkit.compat.paddle.layers.absmax import AbsMaxQuantizer
 from qatkit.compat.paddle.layers.threshold import QDQ, StoredInEval, ThresholdQuantizer
-from qatkit.compat.paddle.ops.arguments import check_bits, check_rate
-from qatkit.compat.paddle.ops.thresholds import INITIAL_SCALE
-from qatkit.compat.paddle.passes.scales import checked_scales, starting_at
+from qatkit.compat.paddle.passes.scales import MovingAverages, checked_scales, role_of
 from qatkit.passes.graph import Graph
 from qatkit.plan import Site
 from qatkit.recording.dataflow import Node, Value
@@ -40,8 +35,9 @@ class InsertQuantizeLinear:
         owner = type(self).__name__
         check_bool(owner, "channel_wise", channel_wise)
         check_integer(owner, "quant_axis", quant_axis, 0 if channel_wise else -1)
-        self._pairs = Pairs(owner, quant_bits, moving_rate, is_test, quant_axis if channel_wise else None)
-        self._scales = checked_scales(owner, "scale_dict", scale_dict)
+        self._averages = MovingAverages(owner, quant_bits, moving_rate, is_test)
+        self._axis = quant_axis if channel_wise else None
+        self._scales = checked_scales(owner, "scale_dict", scale_dict, per_channel=channel_wise)
 
     def insert_quant_op(
         self,
@@ -55,7 +51,8 @@ class InsertQuantizeLinear:
         if not x.dtype.is_floating_point:
             raise QuantizationError(f"InsertQuantizeLinear: {x.name} is {x.dtype}, and only floats can be quantized")
         name = var_name or x.name
-        quantizer = scale_var_node or self._pairs.make(f"{name}.quantized", x, self._scales.get(name))
+        make = self._averages.make if self._axis is None else self._per_channel
+        quantizer = scale_var_node or make(f"{name}.quantized", x, self._scales.get(name))
         return _made_by("quantize_linear", x, quantizer), quantizer
 
     def insert_dequant_op(self, graph: Graph, q: Value, s: ThresholdQuantizer) -> Value:
@@ -67,32 +64,15 @@ class InsertQuantizeLinear:
         graph.engine.add(s)
         return _made_by("dequantize_linear", q.producer.inputs[0], s)
 
-
-class Pairs:
-    """The settings of quantize and dequantize pairs. ``axis`` is None for one threshold, which is a moving average."""
-
-    def __init__(
-        self, owner: str, bits: int, rate: float = 0.9, is_test: bool | None = True, axis: int | None = None
-    ) -> None:
-        check_bits(owner, "quant_bits", bits)
-        check_rate(owner, rate)
-        check_bool(owner, "is_test", is_test, optional=True)
-        self.bits, self.rate, self.is_test, self.axis = bits, rate, is_test, axis
-
-    def make(self, name: str, x: Value, threshold: Any = None, *, observe_only: bool = False) -> ThresholdQuantizer:
-        settings: dict[str, Any] = {"bits": self.bits, "round_type": 0, "observe_only": observe_only}
-        if self.axis is None:
-            if isinstance(threshold, torch.Tensor):
-                raise QuantizationError(f"{x.name} has one threshold, but was given {threshold.numel()}")
-            initial = starting_at(threshold, INITIAL_SCALE)
-            rule = AbsMaxQuantizer("moving_average_abs_max", rate=self.rate, initial=initial, **settings)
-        else:
-            check_integer("InsertQuantizeLinear", "quant_axis", self.axis, 0, len(x.shape) - 1)
-            rule = StoredInEval("channel_wise_abs_max", axis=self.axis, channels=x.shape[self.axis], **settings)
-            if threshold is not None:
-                rule.scale.copy_(torch.as_tensor(threshold))
-        role: Any = "activation" if x.origin == "activation" else "weight"
-        return ThresholdQuantizer(name, role, rule, QDQ, self.is_test)
+    def _per_channel(self, name: str, x: Value, thresholds: Any) -> ThresholdQuantizer:
+        check_integer("InsertQuantizeLinear", "quant_axis", axis := self._axis or 0, 0, len(x.shape) - 1)
+        channels, settings = x.shape[axis], self._averages
+        rule = StoredInEval("channel_wise_abs_max", bits=settings.bits, round_type=0, axis=axis, channels=channels)
+        if thresholds is not None:
+            if len(thresholds) not in (1, channels):
+                raise QuantizationError(f"{x.name} has {channels} channels, but was given {len(thresholds)} thresholds")
+            rule.scale.copy_(thresholds)
+        return ThresholdQuantizer(name, role_of(x), rule, QDQ, settings.is_test)
 
 
 def _made_by(kind: str, source: Value, quantizer: ThresholdQuantizer) -> Value:

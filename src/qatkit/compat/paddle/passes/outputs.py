@@ -3,12 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from qatkit.compat.paddle.layers.absmax import AbsMaxQuantizer
-from qatkit.compat.paddle.layers.threshold import OBSERVER, ThresholdQuantizer
-from qatkit.compat.paddle.ops.arguments import check_rate
+from qatkit.compat.paddle.layers.threshold import OBSERVER
 from qatkit.compat.paddle.passes import op_types
-from qatkit.compat.paddle.passes.linear import Pairs
-from qatkit.compat.paddle.passes.scales import check_names, checked_scales, quantizers_on, starting_at, threshold_of
+from qatkit.compat.paddle.passes.scales import MovingAverages, check_names, checked_scales, quantizers_on, threshold_of
 from qatkit.passes import flow
 from qatkit.passes.base import Pass
 from qatkit.passes.graph import Graph
@@ -38,19 +35,15 @@ class OutScaleForTrainingPass(Pass):
     def __init__(
         self, *, moving_rate: float = 0.9, is_test: bool | None = None, scale_dict: Mapping[str, Any] | None = None
     ) -> None:
-        check_rate(self._name, moving_rate)
-        check_bool(self._name, "is_test", is_test, optional=True)
-        self._rate, self._is_test = moving_rate, is_test
+        self._averages = MovingAverages(self._name, rate=moving_rate, is_test=is_test, spelling=OBSERVER)
         self._scales = checked_scales(self._name, "scale_dict", scale_dict)
 
     def _run(self, graph: Graph) -> None:
         check_names(graph, self._scales)
         for node, index, value in _outputs(graph):
             if not any(getattr(quantizer, "has_threshold", True) for quantizer in quantizers_on(graph, value)):
-                initial = starting_at(self._scales.get(value.name), 1.0)
-                rule = AbsMaxQuantizer("moving_average_abs_max", rate=self._rate, initial=initial, observe_only=True)
-                name = f"{value.name}.observer"
-                observer = ThresholdQuantizer(name, "activation", rule, OBSERVER, is_test=self._is_test)
+                threshold = self._scales.get(value.name)
+                observer = self._averages.make(f"{value.name}.observer", value, threshold, observes=True)
                 node.site.observers[index] = graph.engine.add(observer)
 
 
@@ -88,7 +81,7 @@ class AddQuantDequantForInferencePass(Pass):
         check_bool(self._name, "only_observer", only_observer)
         self._kinds = op_types.kinds_of(self._name, quantizable_op_type or op_types.ALL_TYPES, op_types.ALL_TYPES)
         self._scales = checked_scales(self._name, "calibration_range_dict", calibration_range_dict)
-        self._pairs, self._only_observer = Pairs(self._name, quant_bits), only_observer
+        self._averages, self._only_observer = MovingAverages(self._name, quant_bits), only_observer
 
     def _run(self, graph: Graph) -> None:
         check_names(graph, self._scales)
@@ -103,7 +96,7 @@ class AddQuantDequantForInferencePass(Pass):
             threshold = self._scales.get(value.name) if threshold is None else threshold
             if threshold is None:
                 continue
-            pair = self._pairs.make(f"{value.name}.quantized", value, threshold, observe_only=self._only_observer)
+            pair = self._averages.make(f"{value.name}.quantized", value, threshold, observes=self._only_observer)
             for user in (user for user in value.consumers if op_types.is_among(user, _ALL)):
                 for index in op_types.data_inputs(user):
                     if user.inputs[index] is value and index not in user.site.inputs:

@@ -40,6 +40,8 @@ class ReplaceFakeQuantDequantPass(Pass):
     def _run(self, graph: Graph) -> None:
         graph.leave_original()
         layers = [node for node in graph.nodes if node.kind in ("fake_quantize", "observer") and not node.key]
+        # A frozen weight keeps its node, but has no rule left to change.
+        layers = [node for node in layers if isinstance(lookup(graph.engine.root, node.module), AbsMaxQuantizer)]
         bypassed = {node.module for node in layers} - {node.module for node in layers if not _reads_observer(node)}
         rules: list[AbsMaxQuantizer] = []
         for node in layers:
