@@ -1,11 +1,13 @@
 """What a GGUF file holds, from qatkit or any other tool."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from qatkit.deploy.runtimes.llama_cpp import library
 from qatkit.inspection.tensors import StoredTensor, by_type
 from qatkit.support.errors import explained
+from qatkit.targets.gguf.header import reader_of
 
 _SIZES = ("context_length", "embedding_length", "block_count")
 _NEVER_FALLBACKS = ("F32", "MXFP4")  # Routers, convolutions and kept experts have these types under every recipe.
@@ -22,7 +24,7 @@ class GgufFindings:
     def __init__(self, path: Path) -> None:
         gguf, self.path, self.size = library(), path, path.stat().st_size
         with explained(f"{path} is not a GGUF file, or is cut short", advice="export or download it again"):
-            reader = gguf.GGUFReader(path)
+            reader = reader_of(gguf, path)
 
             def value(key: str) -> Any:
                 return reader.fields[key].contents() if key in reader.fields else None
@@ -36,7 +38,8 @@ class GgufFindings:
                 **{key: value(f"{architecture}.{key}") for key in _SIZES},
                 "tokenizer": value("tokenizer.ggml.model"),
                 "pre_tokenizer": value("tokenizer.ggml.pre"),
-                "tokens": tokens and len(tokens.data),
+                # A long array is left as its bytes: the type of its items in four, and then their count.
+                "tokens": tokens and (len(tokens.data) or int.from_bytes(tokens.parts[-1][4:12], sys.byteorder)),
                 "chat_template": "tokenizer.chat_template" in reader.fields,
             }
             self.tensors = [
