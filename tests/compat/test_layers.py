@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from qatkit import QuantizationError, kernels
 from qatkit import nn as qnn
-from qatkit.compat.paddle import ops
 from qatkit.compat.paddle.layers.absmax import AbsMaxQuantizer
+from qatkit.ops import paddle as ops
 
 TYPES = [("channel_wise_abs_max", "moving_average_abs_max"), ("channel_wise_lsq_weight", "lsq_act")]
 

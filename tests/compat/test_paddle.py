@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qatkit import QuantizationError
-from qatkit.compat.paddle import ops
+from qatkit.ops import paddle as ops
 
 X = torch.linspace(-2, 3, 12).reshape(3, 4)
 ONE = torch.ones(1)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from qatkit.compat.paddle import ops
+from qatkit.ops import paddle as ops
 
 VECTORS = json.loads((Path(__file__).parents[1] / "vectors" / "paddle.json").read_text())
 CASES = [case for case in VECTORS["functions"] if case["function"] in (*ops.__all__, "quantize_dequantize_linear")]

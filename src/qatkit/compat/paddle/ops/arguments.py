@@ -58,11 +58,10 @@ def check_state(
 
     Without ``read`` the vector is about to be overwritten, and may hold anything.
     """
-    check_tensor(owner, name, values, dtypes=_INTEGERS[-2:] if integer else FLOATS)
+    device = None if x.is_meta else x.device
+    check_tensor(owner, name, values, dtypes=_INTEGERS[-2:] if integer else FLOATS, device=device)
     if values.dim() > 1 or values.numel() != length:
         raise QuantizationError(f"{owner}: {name} must have shape ({length},), not {tuple(values.shape)}")
-    if values.device != x.device and not x.is_meta:
-        raise QuantizationError(f"{owner}: {name} is on {values.device} and x on {x.device}; move them together")
     # On an accelerator, looking at the values would stall every call.
     if read and values.is_cpu and has_readable_values(values) and not bool(((values >= 0) & values.isfinite()).all()):
         raise QuantizationError(f"{owner}: {name} must be finite and not negative")
