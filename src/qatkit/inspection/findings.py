@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from qatkit.deploy.result import format_bytes
-from qatkit.inspection.layers import Layer, picked
+from qatkit.inspection.layers import Layer, fields_of
 from qatkit.inspection.risks import Risks
 
 
@@ -43,7 +43,7 @@ class Findings:
     def as_data(self) -> dict[str, Any]:
         return {
             "file": str(self.path),
-            **picked(self, ("size", "format", "producer", "quantized", "runtime")),
+            **fields_of(self, ("size", "format", "producer", "quantized", "runtime")),
             "layers": [layer.as_data() for layer in self.layers],
             "other_integer_kernels": dict(self.other_kernels.most_common()),
             "risks": [{**risk._asdict(), "layers": figures} for risk, figures in self.risks.items()],

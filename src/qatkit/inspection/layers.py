@@ -106,9 +106,9 @@ class Layer:
             "name": self.name,
             "op": self.op,
             "parameters": self.weight.size,
-            "weight": picked(self.weight, _WEIGHT_KEYS),
-            "input": picked(self.input, _ACTIVATION_KEYS),
-            "output": picked(self.output, _ACTIVATION_KEYS),
+            "weight": fields_of(self.weight, _WEIGHT_KEYS),
+            "input": fields_of(self.input, _ACTIVATION_KEYS),
+            "output": fields_of(self.output, _ACTIVATION_KEYS),
             "kernel": self.kernel and self.kernel.op,
             "integer": self.kernel and self.kernel.integer,
         }
@@ -129,5 +129,5 @@ def common_zero_point(zero: np.ndarray | None, default: int) -> int | Literal["v
     return int(zero.flat[0]) if (zero == np.round(zero.flat[0])).all() else "varies"
 
 
-def picked(source: object, keys: tuple[str, ...]) -> dict[str, Any]:
+def fields_of(source: object, keys: tuple[str, ...]) -> dict[str, Any]:
     return {key: getattr(source, key) for key in keys}

@@ -7,7 +7,7 @@ import onnxruntime
 from onnx.checker import ValidationError
 
 from qatkit.inspection.findings import Findings
-from qatkit.inspection.layers import picked
+from qatkit.inspection.layers import fields_of
 from qatkit.inspection.onnx import kernels, layers, loading, risks
 from qatkit.inspection.onnx.graph import DEQUANTIZE, QUANTIZE, OnnxGraph
 from qatkit.inspection.risks import vnni
@@ -43,4 +43,4 @@ class OnnxFindings(Findings):
         return [*super().facts(), ("runtime", f"{self.runtime} on this CPU ({_CPUS[self.vnni]})")]
 
     def as_data(self) -> dict[str, Any]:
-        return super().as_data() | picked(self, ("opset", "runtime_error", "vnni"))
+        return super().as_data() | fields_of(self, ("opset", "runtime_error", "vnni"))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from qatkit.deploy.quiet import silenced
 from qatkit.deploy.result import format_bytes
 from qatkit.inspection.findings import Findings
-from qatkit.inspection.layers import number_uses, picked
+from qatkit.inspection.layers import fields_of, number_uses
 from qatkit.inspection.phones import risks
 from qatkit.inspection.phones.graph import Method, Value
 from qatkit.inspection.phones.layers import weighted_ops
@@ -113,7 +113,7 @@ class PhoneFindings(Findings):
             {"name": name, "inputs": [x._asdict() for x in inputs], "outputs": [y._asdict() for y in outputs]}
             for name, inputs, outputs in self.entry_points
         ]
-        own = picked(self, ("types", "external_size", "float_ops", "unread"))
+        own = fields_of(self, ("types", "external_size", "float_ops", "unread"))
         return super().as_data() | {"methods": methods} | own
 
 

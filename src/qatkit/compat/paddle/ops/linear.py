@@ -8,7 +8,7 @@ from qatkit.compat.checks import check_tensor
 from qatkit.compat.paddle.ops import arguments
 from qatkit.compat.paddle.ops.arithmetic import dequantize_by_threshold, quantize_by_threshold, top_code
 from qatkit.compat.paddle.ops.dynamic import measure_threshold
-from qatkit.compat.paddle.ops.running import average
+from qatkit.compat.paddle.ops.running import advance_average
 from qatkit.support.checks import check_bool, check_integer
 
 
@@ -41,7 +41,7 @@ def quantize_linear(
     top = _checked_top(owner, bit_length, qmin, qmax, round_type, is_test, only_observer, moving_rate)
     axis = _checked_axis(owner, x, scale, quant_axis)
     if axis is None:
-        scale = average(owner, x, scale, accum, state, moving_rate, is_test)
+        scale = advance_average(owner, x, scale, accum, state, moving_rate, is_test)
     elif not is_test:
         scale = measure_threshold(owner, x, scale, axis)
     return x if only_observer else quantize_by_threshold(x, scale, top, round_type, axis, codes=True)

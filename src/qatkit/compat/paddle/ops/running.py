@@ -61,7 +61,7 @@ def fake_quantize_moving_average_abs_max(
     """
     owner = "fake_quantize_moving_average_abs_max"
     top = checked_top(owner, x, bit_length, round_type)
-    threshold = average(owner, x, scale, accum, state, moving_rate, is_test)
+    threshold = advance_average(owner, x, scale, accum, state, moving_rate, is_test)
     return quantize_by_threshold(x, threshold, top, round_type, codes=True), threshold
 
 
@@ -82,7 +82,7 @@ def fake_quantize_dequantize_moving_average_abs_max(
     """
     owner = "fake_quantize_dequantize_moving_average_abs_max"
     top = checked_top(owner, x, bit_length, round_type)
-    threshold = average(owner, x, scale, accum, state, moving_rate, is_test)
+    threshold = advance_average(owner, x, scale, accum, state, moving_rate, is_test)
     return quantize_by_threshold(x, threshold, top, round_type), threshold
 
 
@@ -98,11 +98,11 @@ def moving_average_abs_max_scale(
     """Return ``x`` itself, after folding it into ``scale``, ``accum`` and ``state`` (shape [1], from 0) in place."""
     owner = "moving_average_abs_max_scale"
     check_tensor(owner, "x", x)
-    average(owner, x, scale, accum, state, moving_rate, is_test, initial=(0.0, 0.0))
+    advance_average(owner, x, scale, accum, state, moving_rate, is_test, initial=(0.0, 0.0))
     return x
 
 
-def average(
+def advance_average(
     owner: str,
     x: Tensor,
     scale: Tensor | None,
