@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from qatkit.jobs import devices, job
 from qatkit.jobs.options import Options
 from qatkit.jobs.output import Output
-from qatkit.jobs.scoring import next_tokens
+from qatkit.jobs.scoring import blockwise as scoring
 from qatkit.kernels.cpu.rounding import round_tiles
 from qatkit.kernels.rounding import Wave, Work
 from qatkit.quantizers import gptq
@@ -30,8 +30,8 @@ PHASES = {
     "loading": [(job.Job, "run")],
     "estimate": [(job.Job, "_estimate")],
     "text": [(generation, "generated")],
-    "search": [(next_tokens, "search_scales"), (on_disk, "search_scales")],
-    "scoring": [(next_tokens.NextTokenScorer, name) for name in ("before_tuning", "after_tuning")],
+    "search": [(scoring, "search_scales"), (on_disk, "search_scales")],
+    "scoring": [(scoring.NextTokenScorer, name) for name in ("before_tuning", "after_tuning")],
     "validation": [(on_disk.OnDisk, "start"), (on_disk.OnDisk, "correct")],
     "smoothing": [(blockwise, "smoothing_factors")],
     "trials": [(trials.Trials, name) for name in ("start", "in_block", "at_ends")],

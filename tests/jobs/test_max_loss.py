@@ -13,7 +13,7 @@ import torch
 from qatkit.jobs.planning import candidates
 from qatkit.jobs.reading.samples import Sample
 from qatkit.jobs.scoring import loss
-from qatkit.jobs.scoring.scorer import Score
+from qatkit.jobs.scoring.metrics import METRICS
 from qatkit.jobs.tasks import TASKS
 from qatkit.tuning.allocation.ladder import Loss
 from qatkit.tuning.training.in_model import InModel
@@ -44,11 +44,10 @@ def sentences():
     return "--data", "text.txt"
 
 
-def test_every_point_is_of_a_score_and_a_worse_score_loses():
-    assert loss.POINTS.keys() <= vars(Score()).keys()
+def test_a_worse_score_loses():
     worse = {"wer": (0.11, 0.1), "perplexity": (20.2, 20), "bleu": (29, 30)}
-    for name, points in loss.POINTS.items():
-        assert points.lost(*worse.get(name, (0.79, 0.8))) == pytest.approx(1)
+    for name in (name for name, metric in METRICS.items() if metric.unit):
+        assert METRICS[name].lost(*worse.get(name, (0.79, 0.8))) == pytest.approx(1)
 
 
 def test_the_standard_error_is_that_of_the_paired_differences():

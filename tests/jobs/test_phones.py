@@ -7,7 +7,6 @@ import transformers
 
 import qatkit
 from qatkit.jobs.scoring import speed
-from qatkit.jobs.scoring.scorer import Score
 from qatkit.recording.inputs import as_inputs
 from tests.jobs import samples
 
@@ -149,6 +148,6 @@ def test_a_speed_is_said_in_words(ours, words):
 def test_a_slower_file_gets_a_cause_and_a_remedy(fields, advice):
     usual = {"path": Path("a"), "size": 1, "float_size": 4, "inputs": {}, "outputs": (), "float_layers": {}}
     result = qatkit.ExportResult(**usual | fields, integer_layers=("c",))
-    scores = {"float": Score(size=4, latency_ms=2.0), "trained": Score(size=1, latency_ms=3.8)}
+    scores = {"float": {"latency_ms": 2.0}, "trained": {"latency_ms": 3.8}}
     assert "1.9x slower" in (said := speed.why_slower(result, scores)) and advice in said
-    assert speed.why_slower(result, scores | {"trained": Score(size=1, latency_ms=1.5)}) is None
+    assert speed.why_slower(result, scores | {"trained": {"latency_ms": 1.5}}) is None

@@ -11,7 +11,7 @@ import torch
 from qatkit.deploy.runtimes.llama_cpp import library
 from qatkit.jobs import estimate, training
 from qatkit.jobs.planning import sizing
-from qatkit.jobs.scoring.next_tokens import NextTokenScorer
+from qatkit.jobs.scoring.blockwise import NextTokenScorer
 from qatkit.tuning import generation
 from qatkit.tuning.allocation.damage import TunedDamage
 from qatkit.tuning.training.effort import EFFORTS

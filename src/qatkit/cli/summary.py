@@ -9,9 +9,9 @@ from rich.table import Column, Table
 
 from qatkit.deploy.result import ExportResult, format_bytes
 from qatkit.jobs.job import Results
-from qatkit.jobs.scoring.loss import POINTS
-from qatkit.jobs.scoring.scorer import MEASURES, Score
+from qatkit.jobs.scoring import metrics
 from qatkit.jobs.scoring.speed import ratio_in_words
+from qatkit.jobs.tasks.measures import Scores
 from qatkit.support.printing import counted, printable
 from qatkit.targets import TARGETS
 
@@ -31,7 +31,7 @@ def show_all(outputs: list[Results | dict[str, Any]]) -> None:
     if len(outputs) > 1:
         rows = [(data["output"], [*data["scores"].values()]) for data in map(data_of, outputs)]
         scores = {"float": rows[0][1][0]} | {printable(name): stages[-1] for name, stages in rows}
-        console.print(_table({name: Score(**values) for name, values in scores.items()}, are_files=True))
+        console.print(_table(scores, are_files=True))
 
 
 def _show(results: Results, console: Console) -> None:
@@ -66,20 +66,20 @@ def _show(results: Results, console: Console) -> None:
 def _loss_in_words(loss: dict[str, Any], budget: float, is_missed: bool) -> str:
     points, error = (math.nan if loss[key] is None else loss[key] for key in ("points", "standard_error"))
     return (
-        f"It loses {points:.3g} ± {error:.2g} {POINTS[loss['score']].unit} (one standard error), which "
+        f"It loses {points:.3g} ± {error:.2g} {metrics.METRICS[loss['score']].unit} (one standard error), which "
         f"{'misses' if is_missed else 'is within'} --max-loss {budget:g}. The search did not see these samples."
     )
 
 
-def costs(score: Score, floats: Score) -> list[str]:
+def costs(row: Scores, floats: Scores) -> list[str]:
     """Return a file's size and speed, each with how it compares with the float model's where that is known."""
-    size, speed = format_bytes(score.size), f"{score.tokens_per_second:.0f}" if score.tokens_per_second else ""
-    if score is not floats:
-        size += f"\n{ratio_in_words(score.size, floats.size, 'smaller', 'larger', 'as large')}"
-    if score.latency_ms and floats.latency_ms:
-        speed = f"{score.latency_ms:,.2f} ms"
-        if score is not floats:
-            speed += f"\n{ratio_in_words(score.latency_ms, floats.latency_ms, 'faster', 'slower', 'as fast')}"
+    size, speed = format_bytes(row["size"]), f"{row['tokens_per_second']:.0f}" if row.get("tokens_per_second") else ""
+    if row is not floats:
+        size += f"\n{ratio_in_words(row['size'], floats['size'], 'smaller', 'larger', 'as large')}"
+    if row.get("latency_ms") and floats.get("latency_ms"):
+        speed = f"{row['latency_ms']:,.2f} ms"
+        if row is not floats:
+            speed += f"\n{ratio_in_words(row['latency_ms'], floats['latency_ms'], 'faster', 'slower', 'as fast')}"
     return [size, speed]
 
 
@@ -93,21 +93,18 @@ def _evidence(export: ExportResult, stage: str) -> str:
     return f"read back but not run; for {export.untried[0]}{stand_in}."
 
 
-def _table(scores: dict[str, Score], *, are_files: bool = False) -> Table:
+def _table(scores: dict[str, Scores], *, are_files: bool = False) -> Table:
     """A stage that is not written has no size and no speed."""
     floats, *between, _ = scores.values()
-    shown = [name for name in MEASURES if any(getattr(score, name) is not None for score in scores.values())]
-    # The SNR is there for a model with no second measure.
-    shown = [name for place, name in enumerate(shown) if place < 2 or name != "snr"]
-    titles = {name: MEASURES[name][0] for name in shown}
-    if "divergence" in titles:
-        titles["agreement"] = "Same top token"
-    speed = ["Latency"] if floats.latency_ms is not None else ["Tokens/s"] * ("divergence" in titles)
+    of_tokens = any(row.get("divergence") is not None for row in scores.values())
+    titles = metrics.columns(scores.values(), of_tokens=of_tokens)
+    if "snr" in [*titles][2:]:  # It is there for a model with no second measure.
+        del titles["snr"]
+    speed = ["Latency"] if floats.get("latency_ms") is not None else ["Tokens/s"] * of_tokens
     headings = (*titles.values(), "Size", *speed)
     table = Table(Column("Model", no_wrap=True), *(Column(heading, justify="right") for heading in headings))
-    for row, score in scores.items():
-        values = ((name, getattr(score, name)) for name in shown)
-        measures = ("" if value is None else MEASURES[name][1].format(value) for name, value in values)
-        is_written = are_files or not any(score is other for other in between)
-        table.add_row(row, *measures, *(costs(score, floats)[: 1 + len(speed)] if is_written else ()))
+    for stage, row in scores.items():
+        is_written = are_files or not any(row is other for other in between)
+        cells = (metrics.shown(row, name) for name in titles)
+        table.add_row(stage, *cells, *(costs(row, floats)[: 1 + len(speed)] if is_written else ()))
     return table

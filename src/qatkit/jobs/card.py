@@ -13,7 +13,8 @@ from qatkit.deploy.result import ExportResult, format_bytes
 from qatkit.jobs.dataset import Dataset
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.options import Options
-from qatkit.jobs.scoring.scorer import MEASURES, Scorer
+from qatkit.jobs.scoring import metrics
+from qatkit.jobs.scoring.scorer import Scorer
 from qatkit.jobs.settings import Settings
 from qatkit.models.pretrained import pretrained_in
 from qatkit.models.provenance import Provenance, last_name, provenance, provenance_of
@@ -57,7 +58,8 @@ class Card:
     def __init__(self, loaded: LoadedModel, settings: Settings, recipe: str, scorer: Scorer, dataset: Dataset) -> None:
         self.loaded, self.settings, self.recipe, self.scorer = loaded, settings, last_name(recipe), scorer
         origin = dataset.origin.replace(f"from {settings.eval}", f"from {last_name(settings.eval or '')}")
-        self.dataset, self.target = dataclasses.replace(dataset, origin=origin), TARGETS[settings.target]
+        self.conditions = scorer.conditions(dataclasses.replace(dataset, origin=origin), timed=False)
+        self.scored, self.target = dataset.scoring, TARGETS[settings.target]
         self.sources = [provenance(source.name, source.revision, downloads=True) for source in loaded.sources]
         self.name = self.sources[0].name if self.sources else last_name(settings.model)
         self.sources = self.sources or provenance_of(pretrained_in(loaded.model))
@@ -82,12 +84,11 @@ class Card:
 
     def figures(self) -> dict[str, dict[str, str]]:
         """Return each stage's scores in print, by their titles. Sizes and times are left out."""
-        stages = {stage: score.as_data() for stage, score in self.scorer.figures(self.dataset.scoring).items()}
-        top = {"agreement": ("Same top token", MEASURES["agreement"][1])}
-        measures = MEASURES | top if self.loaded.task.reads == "passages" else MEASURES
+        stages = {stage: metrics.as_data(row) for stage, row in self.scorer.quality(self.scored).items()}
+        titles = metrics.columns(stages.values(), of_tokens=self.loaded.task.reads == "passages")
         return {
-            stage: {title: form.format(data[key]) for key, (title, form) in measures.items() if data[key] is not None}
-            for stage, data in stages.items()
+            stage: {title: cell for name, title in titles.items() if (cell := metrics.shown(row, name))}
+            for stage, row in stages.items()
         }
 
     def types(self) -> dict[str, str]:
@@ -103,7 +104,7 @@ class Card:
             "qatkit.label": self.label,
             "qatkit.command": self.command("model.gguf"),
             "qatkit.types": json.dumps(self.types()),
-            "qatkit.conditions": self.scorer.untimed_conditions(self.dataset),
+            "qatkit.conditions": self.conditions,
             "qatkit.scores": json.dumps(self.figures()),
         }
 
@@ -137,9 +138,9 @@ class Card:
             titles = [*dict.fromkeys(title for row in figures.values() for title in row)]
             rows = ([stage, *(row.get(title, "") for title in titles)] for stage, row in figures.items())
             yield _table(["Model", *titles], *rows)
-            yield f'The row "{self.scorer.last_stage}" is this model. {self._conditions()}'
+            yield f'The row "{self.scorer.last_stage}" is this model. {_text(self.conditions)}'
         else:
-            yield self._conditions()
+            yield _text(self.conditions)
         if self.target.is_for_language_models:
             yield "## Types"
             yield _table(["Type", "Share of the weights"], *map(list, self.types().items()))
@@ -147,9 +148,6 @@ class Card:
         yield "## How it was made"
         output = "quantized/" if self.settings.is_folder else _no_option(export.path.name)
         yield f"```sh\n{self.command(output)}\n```"
-
-    def _conditions(self) -> str:
-        return _text(self.scorer.untimed_conditions(self.dataset))
 
     def _usage(self, export: ExportResult) -> Iterator[str]:
         task, name = self.loaded.task, export.path.name

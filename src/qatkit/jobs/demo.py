@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import qatkit
-from qatkit.jobs.scoring.scorer import Score
 from qatkit.jobs.scoring.sessions import export_float, median_seconds, open_session
+from qatkit.jobs.tasks.measures import Scores
 from qatkit.support.files import publish_all, scratch
 from qatkit.support.progress import track
 
@@ -34,7 +34,7 @@ class DemoResults(NamedTuple):
     """``accuracies`` has each model's by seed. ``files`` and the 2-bit ``export`` are the first seed's."""
 
     accuracies: dict[str, list[float]]
-    files: dict[str, Score]
+    files: dict[str, Scores]
     samples: int
     export: qatkit.ExportResult
 
@@ -69,7 +69,7 @@ def _run(folder: Path, say: Callable[[str], None]) -> DemoResults:
     exports = {name: qatkit.export(runs[0][name], example, files[name]) for name in (INT8, TRAINED)}
     rivals = {name: partial(open_session(path), {"input": test.images[:TIMED_BATCH]}) for name, path in files.items()}
     seconds = median_seconds(rivals, rounds=25)
-    scores = {name: Score(size=path.stat().st_size, latency_ms=1e3 * seconds[name]) for name, path in files.items()}
+    scores = {name: {"size": path.stat().st_size, "latency_ms": 1e3 * seconds[name]} for name, path in files.items()}
     return DemoResults(accuracies, scores, len(test.labels), exports[TRAINED])
 
 

@@ -28,13 +28,13 @@ from qatkit.jobs.output import Output
 from qatkit.jobs.planning import sizing
 from qatkit.jobs.planning.candidates import with_searched_rows
 from qatkit.jobs.planning.planner import Planner
-from qatkit.jobs.scoring import quality, speed
-from qatkit.jobs.scoring.comparison import FileScorer
-from qatkit.jobs.scoring.encoders import EncoderScorer
-from qatkit.jobs.scoring.next_tokens import NextTokenScorer, SizeScorer
-from qatkit.jobs.scoring.scorer import Score, Scorer
+from qatkit.jobs.scoring import metrics, quality, speed
+from qatkit.jobs.scoring.blockwise import EncoderScorer, NextTokenScorer
+from qatkit.jobs.scoring.outputs import FileScorer
+from qatkit.jobs.scoring.scorer import Scorer
 from qatkit.jobs.series import Series, in_own_folder
 from qatkit.jobs.tasks import Task, has_towers
+from qatkit.jobs.tasks.measures import Scores
 from qatkit.models import shipped
 from qatkit.models.encoders import SentenceEncoder
 from qatkit.run.engine import engine_of, find_engine
@@ -63,7 +63,7 @@ class Results(NamedTuple):
 
     export: qatkit.ExportResult
     report: qatkit.Report | None
-    scores: dict[str, Score]
+    scores: dict[str, Scores]
     conditions: str
     ruined: str | None
     why_slower: str | None
@@ -147,7 +147,7 @@ class Job:
             runtime_of(target).require()  # Before gigabytes are downloaded.
             self.loaded = loading.load(settings, "auto", self._require_config)
             self.settings = settings = settings.for_encoder() if self.is_encoder else settings
-            scorer = SizeScorer if settings.is_float else EncoderScorer if self.is_encoder else NextTokenScorer
+            scorer = Scorer if settings.is_float else EncoderScorer if self.is_encoder else NextTokenScorer
         else:
             self.loaded, scorer = loading.load(settings, torch.float32, self._require_config), FileScorer
         self.model, self.scorer = self.loaded.model.eval(), scorer(self.loaded, settings, self.device)
@@ -300,7 +300,8 @@ class Job:
         if settings.report:  # A decoder needs the replies, which only the samples for training have.
             shown = dataset.training if task.generates else dataset.scoring
             report = qatkit.report(self.model, shown.first(_REPORTED_BATCHES), settings.report)
-        ruined = quality.verdict(scores, dataset.scoring, settings, recipe)
+        plain_scores = {stage: metrics.as_data(row) for stage, row in scores.items()}
+        ruined = quality.verdict(plain_scores, dataset.scoring, settings, recipe)
         why_slower = speed.why_slower(export, scores)
         export = self.output.publish(export, self.loaded.extras)
         data = {
@@ -322,7 +323,7 @@ class Job:
             "integer_layers": export.integer_layers,
             "float_layers": export.float_layers,
             "kept_layers": export.kept_layers,
-            "scores": {name: score.as_data() for name, score in scores.items()},
+            "scores": plain_scores,
             "why_slower": why_slower,
             "device": str(self.device),
             "runtime": export.runtime,

@@ -15,6 +15,7 @@ from qatkit.jobs.comparing.candidates import Candidate, candidates
 from qatkit.jobs.comparing.reference import Reference, walkable
 from qatkit.jobs.comparing.results import Comparison, ScoredFile, ScoredText
 from qatkit.jobs.options import Options
+from qatkit.jobs.scoring.scorer import float_size
 from qatkit.jobs.tasks import Task
 from qatkit.models import pretrained
 from qatkit.support.checks import check_integer
@@ -66,8 +67,7 @@ def run_comparison(
         for text, (*_, losses) in zip(chosen, values[0], strict=True)
     ]
     scored_files = [_scored(file, own, values[0]) for file, own in zip(files, values, strict=True)]
-    size = sum(parameter.nbytes for parameter in {*engine.root.parameters()} - {*engine.parameters()})
-    return Comparison(options.model or _config(model).name_or_path, size, scored_texts, scored_files)
+    return Comparison(options.model or _config(model).name_or_path, float_size(engine.root), scored_texts, scored_files)
 
 
 def _check(paths: Sequence[Path], data: Sequence[Path], lengths: Sequence[int], count: int | None) -> None:

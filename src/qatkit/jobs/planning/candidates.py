@@ -18,9 +18,8 @@ from qatkit.jobs.dataset import CALIBRATION_BATCHES, Batches, Dataset
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.planning.sizing import Sizing, in_words, mix_of
 from qatkit.jobs.reading.samples import Sample
-from qatkit.jobs.scoring.encoders import EncoderScorer
+from qatkit.jobs.scoring.blockwise import EncoderScorer, NextTokenScorer
 from qatkit.jobs.scoring.loss import NO_SCORE, CandidateScorer, expected_loss
-from qatkit.jobs.scoring.next_tokens import NextTokenScorer
 from qatkit.jobs.scoring.scorer import Scorer
 from qatkit.jobs.series import Series
 from qatkit.jobs.settings import Settings
@@ -139,7 +138,7 @@ class Candidates:
         assert isinstance(tuning.candidate, OnDisk)
         scorer.after_tuning(tuning.candidate.best_weights())
         with tuning.candidate.in_model() if is_encoder else contextlib.nullcontext():
-            scorer.figures(self.searched)
+            scorer.quality(self.searched)
         return scorer, tuning.state()
 
     def _compared(self, model: nn.Module) -> Scorer:

@@ -1,17 +1,17 @@
-"""What a point of ``--max-loss`` is for each score, how many a model has lost, and how sure that is."""
+"""How many points of ``--max-loss`` a model has lost, and how sure that is."""
 
 import math
 import statistics
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qatkit.jobs.dataset import Batches
-from qatkit.jobs.scoring.comparison import FileScorer, OutputScorer, Predictor
-from qatkit.jobs.scoring.encoders import EncoderScorer
+from qatkit.jobs.scoring.blockwise import EncoderScorer
+from qatkit.jobs.scoring.metrics import METRICS
+from qatkit.jobs.scoring.outputs import FileScorer, OutputScorer, Predictor
 from qatkit.jobs.scoring.scorer import Scorer
 from qatkit.jobs.tasks import measures
 from qatkit.jobs.tasks.measures import ScoredBatch, Scores
@@ -25,35 +25,6 @@ NO_SCORE = (
 )
 _PARTS = 40  # The jackknife leaves out each of so many parts of the samples in turn.
 _STRENGTHS = [sign * tenths / 10 for sign in (1, -1) for tenths in range(5, 16)]
-
-
-class Points(NamedTuple):
-    """How a score counts.
-
-    Attributes:
-        unit: what follows their number in a sentence.
-        lost: from a model's score and the float model's to the points.
-        by_steps: whether a sample is right or wrong as a whole, so that equal scores may be a sample's luck.
-    """
-
-    unit: str
-    lost: Callable[[float, float], float] = lambda ours, floats: 100 * (floats - ours)
-    by_steps: bool = False
-
-
-POINTS = {
-    "accuracy": Points("points of accuracy", by_steps=True),
-    "f1": Points("points of F1"),
-    "ndcg": Points("hundredths of nDCG@10"),
-    "bleu": Points("points of BLEU", lambda ours, floats: floats - ours),
-    "wer": Points("points of word error rate", lambda ours, floats: 100 * (ours - floats)),
-    "perplexity": Points("per cent of perplexity", lambda ours, floats: 100 * (ours / floats - 1)),
-    "kept_boxes": Points("per cent of float's confident boxes"),
-    "agreement": Points("points of agreement with float", by_steps=True),
-    "cosine": Points("hundredths of cosine to float"),
-    "correlation": Points("hundredths of rank correlation with float"),
-}
-"""By the fields of ``Score``. The first that the model and its data have counts, so labels do where there are any."""
 
 
 class CandidateScorer(FileScorer):
@@ -82,13 +53,13 @@ class CandidateScorer(FileScorer):
 
 def measured_loss(scorer: Scorer, batches: Batches) -> tuple[str, Loss]:
     """Return the score that counts, and what the last stage has lost of it on the batches that a scorer has scored."""
-    figures = scorer.figures(batches)
-    floats, ours = vars(figures["float"]), vars(figures[scorer.last_stage])
-    if (name := next((name for name in POINTS if floats.get(name) is not None), None)) is None:
+    quality = scorer.quality(batches)
+    floats, ours = quality["float"], quality[scorer.last_stage]
+    if (name := next((name for name in METRICS if METRICS[name].unit and floats.get(name) is not None), None)) is None:
         raise QuantizationError(NO_SCORE)
     points = _lost(name, ours, floats)
     if isinstance(scorer, OutputScorer):
-        floor = 100 / len(batches.samples) * POINTS[name].by_steps
+        floor = 100 / len(batches.samples) * METRICS[name].by_steps
         return name, Loss(points, max(_jackknife(name, scorer, batches), floor))
     # The difference of two models' log-likelihoods of a token has about twice their divergence as its variance.
     tokens = sum(len(sample.tokens) for sample in batches.samples)
@@ -103,7 +74,7 @@ def expected_loss(scorer: Scorer, batches: Batches, *, by_labels: bool) -> Loss:
     """
     measured, stage = measured_loss(scorer, batches)[1], scorer.last_stage
     if not isinstance(scorer, OutputScorer):
-        smooth = 100 * math.expm1(min(scorer.figures(batches)[stage].divergence or 0, 100))
+        smooth = 100 * math.expm1(min(scorer.quality(batches)[stage]["divergence"], 100))
         return measured._replace(points=max(smooth, measured.points - 2 * measured.error))
     assert isinstance(scorer, CandidateScorer | EncoderScorer)
     if not scorer.outputs[stage] or not _has_one_class(scorer.outputs[stage][0][0], scorer.loaded):
@@ -118,7 +89,7 @@ def expected_loss(scorer: Scorer, batches: Batches, *, by_labels: bool) -> Loss:
 
 def _lost(name: str, ours: Scores, floats: Scores) -> float:
     found, expected = ours[name], floats[name]
-    return math.nan if found is None or expected is None else POINTS[name].lost(found, expected)
+    return math.nan if found is None or expected is None else METRICS[name].lost(found, expected)
 
 
 def _jackknife(name: str, scorer: OutputScorer, batches: Batches) -> float:

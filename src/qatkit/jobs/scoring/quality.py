@@ -5,8 +5,10 @@ from typing import Any
 
 from qatkit.deploy.quality import LEAST_AGREEMENT, LEAST_SNR, MOST_DIVERGENCE
 from qatkit.jobs.dataset import Batches, Dataset
-from qatkit.jobs.scoring.loss import POINTS, measured_loss
-from qatkit.jobs.scoring.scorer import UNTYPED, Score, Scorer
+from qatkit.jobs.scoring.blockwise import UNTYPED
+from qatkit.jobs.scoring.loss import measured_loss
+from qatkit.jobs.scoring.metrics import METRICS
+from qatkit.jobs.scoring.scorer import Scorer
 from qatkit.jobs.settings import Settings
 from qatkit.jobs.tasks.measures import Scores
 from qatkit.passes import defaults
@@ -30,9 +32,9 @@ _WIDER_RECIPES = ("int8", "w8a8", "w8a16")
 _WIDEST_FOR_LANGUAGE_MODELS = ("q8_0", "w8a8", "w8")
 
 
-def verdict(scores: dict[str, Score], scored: Batches, settings: Settings, recipe: str) -> str | None:
-    """Return the message for a run whose last model is ruined, and None for any other."""
-    floats, *_, ours = (score.as_data() for score in scores.values())
+def verdict(scores: dict[str, Scores], scored: Batches, settings: Settings, recipe: str) -> str | None:
+    """Return the message for a run whose last model is ruined, and None for any other. The scores are ``as_data``."""
+    floats, *_, ours = scores.values()
     if (fault := ruin(ours, floats, len(scored.samples), generates=scored.loaded.task.generates)) is None:
         return None
     target, has_report = TARGETS[settings.target], settings.report is not None
@@ -40,7 +42,7 @@ def verdict(scores: dict[str, Score], scored: Batches, settings: Settings, recip
     if settings.chooses_bits:
         remedy = "Try a larger --size" if settings.size else "Try a smaller --max-loss"
         remedy += ", or --effort thorough" * (settings.effort != "thorough")
-    if UNTYPED in scores and ruin(scores[UNTYPED].as_data(), floats, len(scored.samples)):
+    if UNTYPED in scores and ruin(scores[UNTYPED], floats, len(scored.samples)):
         remedy = _FOR_TOKEN_TYPES
     return f"{settings.output} computes what the quantized model does, but that is ruined: {fault}. {remedy}"
 
@@ -51,8 +53,8 @@ def budget_data(scorer: Scorer, dataset: Dataset, settings: Settings) -> dict[st
     if not points <= budget + _ROUNDING:
         remedy = "Give --data that is like the scored samples" if points - 2 * error > budget else _FOR_BAD_LUCK
         missed = (
-            f"{settings.output} loses {points:.3g} {POINTS[name].unit}, and so misses --max-loss {budget:g}. {remedy}, "
-            "or ask for a smaller loss, which gives a larger and safer file"
+            f"{settings.output} loses {points:.3g} {METRICS[name].unit}, and so misses --max-loss {budget:g}. "
+            f"{remedy}, or ask for a smaller loss, which gives a larger and safer file"
         )
     figures = {"points": points, "standard_error": error}
     loss = {"score": name} | {key: value if math.isfinite(value) else None for key, value in figures.items()}

@@ -1,7 +1,7 @@
 """A file's speed and size against float, in words, and the reason where it is slower."""
 
 from qatkit.deploy.result import ExportResult
-from qatkit.jobs.scoring.scorer import Score
+from qatkit.jobs.tasks.measures import Scores
 
 _SAME = 1.05  # Below this, a ratio would be printed as 1.0x.
 _TINY_MS = 0.3
@@ -13,9 +13,9 @@ def ratio_in_words(ours: float, theirs: float, less: str, more: str, same: str) 
     return same if ratio < _SAME else f"{ratio:.1f}x {less if ours < theirs else more}"
 
 
-def why_slower(result: ExportResult, scores: dict[str, Score]) -> str | None:
+def why_slower(result: ExportResult, scores: dict[str, Scores]) -> str | None:
     """Return the likeliest cause and what to do, if the last of ``scores`` is slower than the float one."""
-    ours, floats = [*scores.values()][-1].latency_ms, scores["float"].latency_ms
+    ours, floats = [*scores.values()][-1].get("latency_ms"), scores["float"].get("latency_ms")
     if ours is None or floats is None or ours < _SAME * floats:
         return None
     return f"On this CPU the file is {ours / floats:.1f}x slower than float: {_cause(result, floats)}."

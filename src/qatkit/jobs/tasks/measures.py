@@ -17,7 +17,8 @@ from qatkit.run.padding import real_positions, token_mask
 from qatkit.support.errors import import_extra
 
 _LONGEST_ANSWER, _RANKED, _SMALLEST_MINORITY = 30, 10, 20
-Scores = dict[str, float | None]
+Scores = dict[str, Any]
+"""A model's scores by name. Each is a number, or None."""
 
 
 class ScoredBatch(NamedTuple):

@@ -1,4 +1,4 @@
-"""Scoring by running the float file and the quantized one side by side, in the target's runtime."""
+"""Scoring a model's outputs against the float model's. An ordinary model's two files run in the target's runtime."""
 
 import functools
 import math
@@ -15,9 +15,9 @@ from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.jobs.dataset import Batches, Dataset
 from qatkit.jobs.reading.samples import Sample
 from qatkit.jobs.scoring import sessions
-from qatkit.jobs.scoring.scorer import Score, Scorer
+from qatkit.jobs.scoring.scorer import Scorer
 from qatkit.jobs.tasks import boxes, decoding
-from qatkit.jobs.tasks.measures import ScoredBatch
+from qatkit.jobs.tasks.measures import ScoredBatch, Scores
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.padding import real_positions, without_padding
 from qatkit.snapshots import Snapshot, device_of
@@ -45,8 +45,11 @@ class OutputScorer(Scorer):
         predictions: likewise, what it predicts for each sample.
     """
 
-    measured: dict[str, dict[str, Any]]
+    measured: dict[str, Scores]
     predictions: dict[str, list[Any]]
+
+    def quality(self, batches: Batches) -> dict[str, Scores]:
+        return self.measured
 
     def _encoded(self, batches: Batches, samples: list[Sample]) -> ScoredBatch:
         inputs = as_inputs(batches.encode(samples))
@@ -55,7 +58,7 @@ class OutputScorer(Scorer):
     def _scored(self, outputs: dict[str, Tensor]) -> list[Tensor]:
         return [outputs[name].cpu() for name in self.loaded.task.outputs or list(outputs)[:1]]
 
-    def _measure(self, predictors: dict[str, Predictor], batches: Batches) -> dict[str, dict[str, Any]]:
+    def _measure(self, predictors: dict[str, Predictor], batches: Batches) -> dict[str, Scores]:
         """Return each stage's scores by name: the task's own, and the SNR of its first output."""
         task = self.loaded.task
         predictions: dict[str, list[Any]] = {name: [] for name in predictors}
@@ -99,7 +102,7 @@ class FileScorer(OutputScorer):
     def before_tuning(self, batches: Batches) -> None:
         self.calibrated = Snapshot(self.loaded.model) if self.settings.steps or self.settings.report else None
 
-    def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
+    def scores(self, export: ExportResult, batches: Batches) -> dict[str, Scores]:
         """This leaves the model as it was after calibration, which is also what a report is about."""
         if self.calibrated is not None:
             self.calibrated.restore()
@@ -112,18 +115,13 @@ class FileScorer(OutputScorer):
         scores = {}
         for name, values in self.measured.items():
             size, file = (self.float_size, name) if name == "float" else (export.size, self.last_stage)
-            scores[name] = Score(**values, size=size, latency_ms=1e3 * seconds[file])
+            scores[name] = values | {"size": size, "latency_ms": 1e3 * seconds[file]}
         return scores
 
-    def figures(self, batches: Batches) -> dict[str, Score]:
-        return {name: Score(**values) for name, values in self.measured.items()}
-
-    def untimed_conditions(self, dataset: Dataset) -> str:
-        return self.conditions(dataset, times="")
-
-    def conditions(self, dataset: Dataset, times: str = " and latency is for one,") -> str:
+    def conditions(self, dataset: Dataset, *, timed: bool = True) -> str:
         samples, target = counted(len(dataset.scoring.samples), "sample"), self.settings.target
         runtime = _STAND_INS.get(target) or runtime_of(target_named(target)).name
+        times = " and latency is for one," * timed
         sentences = [f"Scores are on {samples} {dataset.origin},{times} in {runtime}.", *self._terms()]
         return " ".join(sentences) + " The calibrated model ran in PyTorch." * bool(self.settings.steps)
 

@@ -1,34 +1,81 @@
-"""Scoring an embedder or a reranker in PyTorch, block by block. It needs no float file and no second copy."""
+"""Scoring for the runtimes of language models: in PyTorch, block by block, with no float file and no second copy."""
 
-from dataclasses import replace
+import zlib
 
 import torch
 from torch import Tensor
 
 from qatkit.deploy.freeze import signature
 from qatkit.deploy.result import ExportResult
+from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.jobs.dataset import Batches, Dataset
-from qatkit.jobs.scoring.comparison import OutputScorer, Predictor
-from qatkit.jobs.scoring.next_tokens import float_size
-from qatkit.jobs.scoring.scorer import UNTYPED, Score
+from qatkit.jobs.scoring.outputs import OutputScorer, Predictor
+from qatkit.jobs.scoring.scorer import Scorer
+from qatkit.jobs.tasks.measures import Scores
 from qatkit.models.pretrained import pretrained_in
+from qatkit.models.weights import WeightSource
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import engine_of
 from qatkit.snapshots import evaluating
+from qatkit.support.collectives import rank_count, this_rank
 from qatkit.support.printing import counted
 from qatkit.support.progress import waiting
 from qatkit.support.torch_internals import full_precision
 from qatkit.targets import TARGETS
+from qatkit.tuning.batches import inputs_of
+from qatkit.tuning.rounding.language import search_scales
+from qatkit.tuning.training.scoring import TextScorer
 from qatkit.tuning.walk import Walk
 from qatkit.tuning.walker import Walker
 
+UNTYPED = "untyped"
+"""The stage of a float model that runs without its token types, since its runtime has none."""
+
 _TYPES = "token_type_ids"
+_TIMED_TOKENS = 64
+
+
+class NextTokenScorer(Scorer):
+    """Scores a language model by how its next tokens differ from the float model's.
+
+    The stages are "float", "rounded" to the nearest levels, and "tuned".
+    """
+
+    last_stage, is_for_all_ranks = "tuned", True
+
+    def before_tuning(self, batches: Batches) -> None:
+        engine = engine_of(self.loaded.model)
+        walker, own = Walker(engine, device=self.device), list(inputs_of(engine, batches))[this_rank() :: rank_count()]
+        with evaluating(walker.model, keep_buffers=False), full_precision():
+            search_scales(walker, self.store)
+        with waiting("Scoring the float model and plain rounding"):
+            self.text = TextScorer(walker, own, store=self.store.part(f"scored-{_digest(batches)}"))
+            self.measured = {"float": self.text.float_score(), "rounded": self.text.score(stage="rounded")}
+
+    def after_tuning(self, weights: WeightSource) -> None:
+        with waiting("Scoring the tuned model"):
+            self.measured["tuned"] = self.text.score(weights, "tuned")
+
+    def quality(self, batches: Batches) -> dict[str, Scores]:
+        return self.measured
+
+    def scores(self, export: ExportResult, batches: Batches) -> dict[str, Scores]:
+        scores, runtime = super().scores(export, batches), runtime_of(TARGETS[export.target])
+        if self.can_time:
+            with waiting("Timing"):
+                scores["tuned"]["tokens_per_second"] = runtime.tokens_per_second(export.path, _TIMED_TOKENS)
+        return scores
+
+    def conditions(self, dataset: Dataset, *, timed: bool = True) -> str:
+        tokens = sum(len(sample.tokens) for sample in dataset.scoring.samples)
+        return f"Scores are from PyTorch, on {tokens:,} tokens {dataset.origin}, and compare with the float model."
 
 
 class EncoderScorer(OutputScorer):
-    """The stages are "float", "rounded" to the nearest levels and, if there is data, "tuned".
+    """Scores an embedder or a reranker.
 
-    llama.cpp gives all tokens the first type. If the data has others, the float model without them is one more stage.
+    The stages are "float", "rounded" to the nearest levels and, if there is data, "tuned". llama.cpp gives all tokens
+    the first type. If the data has others, the float model without them is one more stage.
     """
 
     @property
@@ -45,19 +92,15 @@ class EncoderScorer(OutputScorer):
             self.outputs = {stage: self._outputs(stage) for stage in stages}
         self.measured = {}
 
-    def scores(self, export: ExportResult, batches: Batches) -> dict[str, Score]:
-        sizes = {"float": float_size(self.loaded.model), self.last_stage: export.size}
-        return {stage: replace(score, size=sizes.get(stage, 0)) for stage, score in self.figures(batches).items()}
-
-    def figures(self, batches: Batches) -> dict[str, Score]:
+    def quality(self, batches: Batches) -> dict[str, Scores]:
         if self.last_stage not in self.outputs:
             with waiting("Scoring the tuned model"):
                 self.outputs[self.last_stage] = self._outputs(self.last_stage)
         if not self.measured:
             self.measured = self._measure({stage: _replaying(each) for stage, each in self.outputs.items()}, batches)
-        return {stage: Score(**values) for stage, values in self.measured.items()}
+        return self.measured
 
-    def conditions(self, dataset: Dataset) -> str:
+    def conditions(self, dataset: Dataset, *, timed: bool = True) -> str:
         samples = counted(len(dataset.scoring.samples), "sample")
         return (
             f"Scores are from PyTorch, on {samples} {dataset.origin}, and compare with the float model."
@@ -84,3 +127,8 @@ class EncoderScorer(OutputScorer):
 def _replaying(outputs: list[list[Tensor]]) -> Predictor:
     remaining = iter(outputs)
     return lambda batch: next(remaining)
+
+
+def _digest(batches: Batches) -> int:
+    """A run that is taken up again may score other text."""
+    return zlib.crc32(repr((batches.size, [sample.tokens or sample.content for sample in batches.samples])).encode())
