@@ -145,8 +145,8 @@ def _product_operations(name: str, given: list[Tensor], result: Tensor) -> int:
 
 def count(options: Options, tokens: int, watched: Tensor) -> dict[str, Counter[str]]:
     """Return the counts of a run that tunes on so many tokens."""
-    counting = Counting(watched)
+    counting, done = Counting(watched), list[job.Results]()
     with mock.patch("qatkit.jobs.dataset.tuning_tokens", lambda *_: tokens), counting.installed():
-        results = job.run_job(options, lambda line: None)
-    assert isinstance(results, job.Results) and results.export.verified
+        job.run_job(options, lambda line: None, done)
+    assert done[0].data["verified"]
     return dict(counting.counts)

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from qatkit.jobs import loading
 from qatkit.jobs.dataset import read_dataset
 from qatkit.jobs.options import Options
-from qatkit.jobs.settings import settle
+from qatkit.jobs.settings import settings_for
 
 WORDS = ["good", "bad", "fine", "dull", "film", "plot", "the", "very"]
 BERT = {"vocab_size": 13, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
@@ -47,10 +47,10 @@ def build():
 
 def settled(model, data, output="out.onnx", **options):
     """Return the model and the data as the command has them before it prepares the model."""
-    settings = settle(Options(model=model, output=output, data=Path(data), steps=0, **options))
+    settings = settings_for(Options(model=model, output=output, data=Path(data), steps=0, **options))
     loaded = loading.load(settings, torch.float32)
     loaded.model.eval()
-    return loaded, read_dataset(loaded, settings, SimpleNamespace(rank=0, ranks=1))
+    return loaded, read_dataset(loaded, settings.for_task(loaded.task), SimpleNamespace(rank=0, ranks=1))
 
 
 def left_behind():

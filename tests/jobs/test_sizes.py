@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from qatkit.deploy.runtimes.llama_cpp import library
-from qatkit.jobs import estimate, training
+from qatkit.jobs import estimate, job, training
 from qatkit.jobs.planning import sizing
 from qatkit.jobs.scoring.blockwise import NextTokenScorer
 from qatkit.tuning import generation
@@ -183,7 +183,7 @@ def test_more_minutes_buy_more_text(command, monkeypatch):
 @pytest.mark.slow
 def test_too_few_minutes_give_the_least_and_a_stopped_run_keeps_its_effort(command, monkeypatch):
     given = "quantize", "tiny", "-o", "x.gguf", "--minutes", 0.001, "--max-length", 32, "--json"
-    trainers = noting(monkeypatch, training, "Trainer")
+    trainers = noting(monkeypatch, job, "Trainer")
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "run", lambda *_, **__: os.kill(os.getpid(), signal.SIGINT))
         status, _, err = command(*given)
@@ -197,7 +197,7 @@ def test_too_few_minutes_give_the_least_and_a_stopped_run_keeps_its_effort(comma
 @pytest.mark.slow
 def test_the_clock_sets_the_steps_of_any_model(command, colours, monkeypatch):
     monkeypatch.setattr(Trainer, "_steps_until", lambda *_: 3)
-    trainers = noting(monkeypatch, training, "Trainer")
+    trainers = noting(monkeypatch, job, "Trainer")
     status, result, err = command(
         "quantize", "net.py:build", "--data", "photos", "-o", "x.onnx", "--minutes", 600, "--json"
     )

@@ -13,7 +13,6 @@ from typer.core import TyperCommand
 
 from qatkit.cli import summary
 from qatkit.cli.options import AsJson, Encoding, Revision, TrustRemoteCode
-from qatkit.jobs.estimate import Estimate
 from qatkit.jobs.job import Results, run_job
 from qatkit.jobs.options import Options
 from qatkit.passes.recipe import RECIPES
@@ -160,27 +159,25 @@ def quantize(
     """Calibrate, fine-tune, export and verify a model, and compare it with the float one."""
     # Each parameter but --json is the field of that name in Options.
     options = Options(**{name: value for name, value in locals().items() if name != "as_json"})
-    done: list[Results | dict[str, Any]] = []
+    done: list[Results] = []
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What a model prints must not get into the result.
-            results = run_job(options, _say, done)
+            estimate = run_job(options, _say, done)
     except (QuantizationError, OSError) as error:
         if as_json and is_first_process():
-            finished = {"outputs": [*map(summary.data_of, done)]} if done else {}
+            finished = {"outputs": [results.data for results in done]} if done else {}
             typer.echo(json.dumps({"verified": False, "error": str(error)} | finished))
         elif done:
             summary.show_all(done)
         raise
-    if results is None:
+    if estimate is not None and as_json:  # Otherwise the job has said it.
+        typer.echo(json.dumps({"model": model, "dry_run": True, "estimate": estimate.as_data()}, indent=2))
+    if dry_run or not done:
         return
-    if isinstance(results, Estimate):  # The job has said it.
-        if as_json:
-            typer.echo(json.dumps({"model": model, "dry_run": True, "estimate": results.as_data()}, indent=2))
-        return
-    outputs = [*map(summary.data_of, done)]
+    outputs = [results.data for results in done]
     if as_json:
         together = {"model": model, "verified": all(data["verified"] for data in outputs), "outputs": outputs}
-        typer.echo(json.dumps(together if len(done) > 1 else results.data, indent=2))
+        typer.echo(json.dumps(together if len(done) > 1 else outputs[0], indent=2))
     else:
         summary.show_all(done)
     faults = [data[key] for data in outputs for key in ("ruined", "missed") if data.get(key)]

@@ -16,26 +16,21 @@ from qatkit.support.printing import counted, printable
 from qatkit.targets import TARGETS
 
 
-def data_of(output: Results | dict[str, Any]) -> dict[str, Any]:
-    return output.data if isinstance(output, Results) else output
-
-
-def show_all(outputs: list[Results | dict[str, Any]]) -> None:
-    """Show each output, and several also side by side. Of one that a stopped run wrote, only the data is known."""
+def show_all(outputs: list[Results]) -> None:
+    """Show each output, and several also side by side."""
     console = Console(highlight=False, markup=False, emoji=False)
     for output in outputs:
-        if isinstance(output, Results):
-            _show(output, console)
-        else:
-            console.print(printable(f"{output['output']} was written before the run stopped."), soft_wrap=True)
+        _show(output, console)
     if len(outputs) > 1:
-        rows = [(data["output"], [*data["scores"].values()]) for data in map(data_of, outputs)]
-        scores = {"float": rows[0][1][0]} | {printable(name): stages[-1] for name, stages in rows}
-        console.print(_table(scores, are_files=True))
+        files = {printable(output.data["output"]): [*output.data["scores"].values()][-1] for output in outputs}
+        console.print(_table({"float": outputs[0].data["scores"]["float"]} | files, are_files=True))
 
 
 def _show(results: Results, console: Console) -> None:
     export, report = results.export, results.report
+    if export is None:
+        console.print(printable(f"{results.data['output']} was written before the run stopped."), soft_wrap=True)
+        return
     lines = [f"Wrote {export.path}, {_evidence(export, [*results.scores][-1])}"]
     if not TARGETS[export.target].is_for_language_models:
         lines.append(f"It takes {export.inputs_in_words()}.")
@@ -59,8 +54,8 @@ def _show(results: Results, console: Console) -> None:
     console.print(_table(results.scores))
     if loss := results.data.get("loss"):
         console.print(_loss_in_words(loss, results.data["max_loss"], bool(results.data["missed"])), soft_wrap=True)
-    if results.why_slower:
-        console.print(printable(results.why_slower), soft_wrap=True)
+    if why_slower := results.data["why_slower"]:
+        console.print(printable(why_slower), soft_wrap=True)
 
 
 def _loss_in_words(loss: dict[str, Any], budget: float, is_missed: bool) -> str:

@@ -90,6 +90,16 @@ class Checkpoint:
                 raise QuantizationError(f"--resume: {self.path} was made with {was}; give the same, or delete it")
             self.settings[option] = value
 
+    @property
+    def known(self) -> dict[str, Any]:
+        """The settings of this run and of the stopped one."""
+        return self.stored | self.settings
+
+    @property
+    def progress(self) -> Tensors | None:
+        """The ``state``, if a step has been taken."""
+        return self.state if len(self.state or ()) > 1 else None
+
     def once(self, name: str, decide: Callable[[], Any]) -> Any:
         """Return what this run or the stopped one has decided, as JSON data, or else decide it now."""
         if name not in self.settings:
@@ -99,7 +109,7 @@ class Checkpoint:
     @property
     def finished(self) -> list[dict[str, Any]]:
         """What ``--json`` tells of each output that is written, in a run with several."""
-        return self.settings.get("finished") or self.stored.get("finished", [])
+        return self.known.get("finished", [])
 
     def finish(self, data: dict[str, Any]) -> None:
         """Note that one more output is written, and that the next has taken no step."""
@@ -117,7 +127,7 @@ class Checkpoint:
     def require_tensors(self, tensors: Tensors) -> None:
         """Refuse a stored run that lacks one of the prepared model's tensors."""
         for name, tensor in tensors.items():
-            if self.state and getattr(self.state.get(f"best/{name}"), "shape", None) != tensor.shape:
+            if self.progress and getattr(self.progress.get(f"best/{name}"), "shape", None) != tensor.shape:
                 raise QuantizationError(f"--resume: {self.path} is of another model, without this {name}; delete it")
 
     def open_store(self, process: Process) -> Store:
@@ -155,7 +165,7 @@ class Checkpoint:
                 raise QuantizationError(
                     f"{self.path} would take {format_bytes(size)}, and leave no room for the output"
                 )
-            notes = {"version": VERSION, "settings": self.stored | self.settings}
+            notes = {"version": VERSION, "settings": self.known}
             files.write_tensors(tensors, {_KEY: json.dumps(notes)}, self.path)
             self._is_ours, self.is_early = True, False
         except QuantizationError as error:

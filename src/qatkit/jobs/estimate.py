@@ -35,8 +35,8 @@ _FEWEST_BATCHES = 3  # To choose types on, for each rank. One in three only judg
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-class Text(NamedTuple):
-    """One rank's text.
+class TextSize(NamedTuple):
+    """How much text one rank has.
 
     Attributes:
         batches: how many tokens each batch of the user's data has. None if the model writes its own.
@@ -99,7 +99,7 @@ class RunCosts:
             return [settings.steps or 0] * len(self.tunings)
         return [settings.effort_row.steps_for(tuning.walker.engine) for tuning in self.tunings]
 
-    def estimate(self, settings: Settings, text: Text | None, spent: float) -> Estimate:
+    def estimate(self, settings: Settings, text: TextSize | None, spent: float) -> Estimate:
         """Return what the run takes, or raise if it can't fit.
 
         Args:
@@ -158,7 +158,7 @@ class RunCosts:
         seconds = spent + _COLD * seconds + sum(map(sum, parts))
         return from_all_ranks(found._replace(seconds=seconds, parts=tuple(parts)))[0]
 
-    def effort_within(self, seconds: float, settings: Settings, text: Callable[[Settings], Text]) -> Effort:
+    def effort_within(self, seconds: float, settings: Settings, text: Callable[[Settings], TextSize]) -> Effort:
         """Return the greatest effort that fits in the time, and also in the memory and on the disk."""
 
         def needs(effort: Effort) -> float:

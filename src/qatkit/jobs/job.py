@@ -12,6 +12,7 @@ import qatkit
 from qatkit.deploy.runtimes.runtime import runtime_of
 from qatkit.deploy.verify.tokens import check_tokenizer
 from qatkit.jobs import devices, loading, shortages, training
+from qatkit.jobs.card import Card
 from qatkit.jobs.checkpoint import model_digest, recipe_for
 from qatkit.jobs.dataset import (
     CALIBRATION_BATCHES,
@@ -38,6 +39,7 @@ from qatkit.jobs.tasks.measures import Scores
 from qatkit.models import shipped
 from qatkit.models.encoders import SentenceEncoder
 from qatkit.run.engine import engine_of, find_engine
+from qatkit.snapshots import named_tensors
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.printing import counted
 from qatkit.targets import TARGETS
@@ -45,55 +47,49 @@ from qatkit.targets.matching import require_config
 from qatkit.tuning.logits import why_not_blockwise
 from qatkit.tuning.rounding.blockwise import Sharing
 from qatkit.tuning.training.on_disk import DiskOptions
+from qatkit.tuning.training.trainer import Trainer
 
 _REPORTED_BATCHES = 2
 _EXAMPLE_TEXT = "Hello, world."
 
 
 class Results(NamedTuple):
-    """What a finished run has to tell.
+    """What a run has to tell of one output. Of one that a stopped run wrote, only the data is known.
 
     Attributes:
+        data: what ``--json`` prints.
         scores: by stage, from "float" to the model that was written.
         conditions: sentences that say on what data, and in what runtime, the scores were measured.
-        ruined: why nobody would ship the file, and what to try, if its scores say so.
-        why_slower: the likeliest cause and what to do, if the file is slower than the float one.
-        data: what ``--json`` prints.
     """
 
-    export: qatkit.ExportResult
-    report: qatkit.Report | None
-    scores: dict[str, Scores]
-    conditions: str
-    ruined: str | None
-    why_slower: str | None
     data: dict[str, Any]
+    scores: dict[str, Scores]
+    conditions: str = ""
+    export: qatkit.ExportResult | None = None
+    report: qatkit.Report | None = None
 
 
-def run_job(
-    options: Options, say: Callable[[str], None], done: list[Results | dict[str, Any]] | None = None
-) -> Results | Estimate | None:
-    """Quantize a model, and tell the progress to ``say``. Return the last output's results, or a dry run's estimate.
+def run_job(options: Options, say: Callable[[str], None], done: list[Results]) -> Estimate | None:
+    """Quantize a model, and tell the progress to ``say``. Return the estimate of a dry run.
 
-    ``done`` gets the results of each output as it is written, and the ``data`` of those that a stopped run wrote. Under
+    ``done`` gets the results of each output as it is written, so that the caller has them after a failure too. Under
     torchrun, only the first rank gets anything.
     """
-    done, results = [] if done is None else done, None
     with (
         shortages.named("try a smaller --batch-size or --max-length, or another --device"),
         in_own_folder(options.output),
+        Series(options, say).running() as series,
     ):
-        series = Series(options, say)
-        with series.running():
-            done += series.checkpoint.finished if series.process.rank == 0 else ()
-            for index in range(series.first, len(series.outputs)):
-                series.begin(index)
-                results = Job(series, index).run()
-                if options.dry_run:
-                    return None if series.process.rank else series.estimate
-                done += [results] if results else []
-                gc.collect()  # A prepared model refers to itself, and the next output needs its memory.
-    return results
+        if series.process.rank == 0:
+            done += (Results(data, data["scores"]) for data in series.checkpoint.finished)
+        for index in range(series.first, len(series.outputs)):
+            series.begin(index)
+            results = Job(series, index).run()
+            if options.dry_run:
+                return None if series.process.rank else series.estimate
+            done += [results] if results else []
+            gc.collect()  # A prepared model refers to itself, and the next output needs its memory.
+    return None
 
 
 class Job:
@@ -142,14 +138,14 @@ class Job:
         """Load the float model, and refuse as early as possible what could not be written."""
         settings, target = self.settings, self.target
         torch.manual_seed(0)  # For a function that leaves some weights random: all ranks must get the same.
-        scorer: type[Scorer]
         if target.is_for_language_models:
             runtime_of(target).require()  # Before gigabytes are downloaded.
-            self.loaded = loading.load(settings, "auto", self._require_config)
-            self.settings = settings = settings.for_encoder() if self.is_encoder else settings
+        dtype = "auto" if target.is_for_language_models else torch.float32
+        self.loaded = loading.load(settings, dtype, self._require_config)
+        self.settings = settings = settings.for_task(self.loaded.task)
+        scorer: type[Scorer] = FileScorer
+        if target.is_for_language_models:
             scorer = Scorer if settings.is_float else EncoderScorer if self.is_encoder else NextTokenScorer
-        else:
-            self.loaded, scorer = loading.load(settings, torch.float32, self._require_config), FileScorer
         self.model, self.scorer = self.loaded.model.eval(), scorer(self.loaded, settings, self.device)
         if find_engine(self.model) is not None:
             raise QuantizationError(f"{settings.model} is prepared already; return the float model")
@@ -183,7 +179,7 @@ class Job:
         """Draw the samples to learn from and to score, and make sure that a stopped run had the same."""
         settings, loaded, checkpoint = self.settings, self.loaded, self.checkpoint
         say = self.say if self.is_first else lambda message: None
-        size = settings.batch_size or loaded.task.batch
+        size = settings.batch_size
         if settings.is_float:
             self.dataset = Dataset(Batches(loaded, [], size), Batches(loaded, [], size), "")
             return
@@ -255,7 +251,8 @@ class Job:
     def _disk_options(self, estimate: Estimate) -> DiskOptions:
         """Get a language model's text, and return how it is tuned."""
         settings, process = self.settings, self.process
-        shared, own = self.series.stores(self.index)
+        shared = self.series.store
+        own = shared if self.series.is_one else shared.branch(f"output{self.index}-")
         if self.writes_text:
             self.dataset = generate_dataset(self.loaded, settings, process, shared, estimate.length)
             self.dataset = self.dataset if settings.max_loss is None else with_searched_rows(self.dataset)
@@ -271,7 +268,7 @@ class Job:
             done, steps = int(state["progress"][0]), int(state.get("steps", self.settings.steps or 0))
             self.say(f"Resuming {f'after step {done} of {steps}' if done else f'from {checkpoint.path}'}")
         on_disk = None if series.estimate is None else self._disk_options(series.estimate)
-        self.settings, on_disk = self.planner.settle(self.settings, self.dataset, on_disk)
+        self.settings, on_disk = self.planner.finish(self.settings, self.dataset, on_disk)
         del self.planner  # Its stand-ins have scales of their own.
         self.output, self.scorer.store = Output(self.settings), (on_disk and on_disk.store) or self.scorer.store
         batches = self.dataset.training
@@ -283,8 +280,13 @@ class Job:
         if self.is_encoder and self.settings.data is None:
             return 0
         minutes = series.minutes_to_tune(self.index, time.monotonic() - self._started)
-        given = self.model, batches, self.settings, checkpoint, process, series.stop, on_disk, self.scorer
-        return training.train(*given, minutes, checkpoint.settings.get("holds few", False))
+        if on_disk is None:
+            checkpoint.require_tensors(named_tensors(self.model))
+        amounts: dict[str, Any] = {"steps": self.settings.steps, "effort": self.settings.effort_row, "minutes": minutes}
+        holds_few = checkpoint.settings.get("holds few", False)
+        trainer = Trainer(self.model, batches, **amounts, on_disk=on_disk, holds_few=holds_few)
+        training.train(trainer, checkpoint, process, series.stop, self.scorer)
+        return trainer.steps
 
     def _write_and_score(self, steps: int) -> Results:
         """The user's files are replaced last, when all that needs room or memory is done."""
@@ -293,8 +295,9 @@ class Job:
         recipe = stored["labels"][self.index] if settings.chooses_bits else settings.recipe or stored["--recipe"]
         if not settings.is_float:
             shipped.narrow(self.model)
-        self.output.describe(self.loaded, settings, recipe, self.scorer, dataset)
-        export = self.output.export(self.loaded, self.example, self.scorer.last_stage, self.device)
+        has_card = settings.is_folder or self.target.is_for_language_models  # A file for ONNX or a phone has none.
+        card = Card(self.loaded, settings, recipe, self.scorer, dataset) if has_card else None
+        export = self.output.export(self.loaded, self.example, self.scorer.last_stage, self.device, card)
         sizing.require_within(settings, export, self.loaded.extras)
         scores = self.scorer.scores(export, dataset.scoring)
         if settings.report:  # A decoder needs the replies, which only the samples for training have.
@@ -303,7 +306,7 @@ class Job:
         plain_scores = {stage: metrics.as_data(row) for stage, row in scores.items()}
         ruined = quality.verdict(plain_scores, dataset.scoring, settings, recipe)
         why_slower = speed.why_slower(export, scores)
-        export = self.output.publish(export, self.loaded.extras)
+        export = self.output.publish(export, self.loaded.extras, card)
         data = {
             "model": settings.model,
             "kind": task.name,
@@ -334,4 +337,4 @@ class Job:
         data |= {"mix": sizing.mix_of(self.model)} if settings.chooses_bits else {}
         data |= {} if settings.max_loss is None else quality.budget_data(self.scorer, dataset, settings)
         data |= {"minutes": settings.minutes} if settings.minutes else {}
-        return Results(export, report, scores, self.scorer.conditions(dataset), ruined, why_slower, data)
+        return Results(data, scores, self.scorer.conditions(dataset), export, report)

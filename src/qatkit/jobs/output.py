@@ -21,9 +21,7 @@ from qatkit.deploy.runtimes.llama_cpp import library
 from qatkit.deploy.verify.tokens import check_tokenizer
 from qatkit.deploy.writers.writer import Description
 from qatkit.jobs.card import Card
-from qatkit.jobs.dataset import Dataset
 from qatkit.jobs.loading.preprocessing import LoadedModel
-from qatkit.jobs.scoring.scorer import Scorer
 from qatkit.jobs.settings import FOLDER_TARGETS, Settings
 from qatkit.models.pretrained import pretrained_in
 from qatkit.run.engine import engine_of
@@ -38,14 +36,12 @@ class Output:
 
     Attributes:
         staging: the hidden folder beside it, which holds all that is written until the run has succeeded.
-        card: its model card, once it is described. A single file for ONNX or a phone has none.
     """
 
     def __init__(self, settings: Settings) -> None:
         self.path, self.is_folder, self.target = settings.output, settings.is_folder, TARGETS[settings.target]
         self.template = settings.template
         self.staging = settings.base.with_name(f".{settings.base.stem}.qatkit")
-        self.card: Card | None = None
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -113,15 +109,12 @@ class Output:
             (path if self.is_folder else path.parent).mkdir(parents=True, exist_ok=True)
         return path
 
-    def describe(self, loaded: LoadedModel, settings: Settings, recipe: str, scorer: Scorer, dataset: Dataset) -> None:
-        """Note what the model card will say."""
-        if self.is_folder or self.target.is_for_language_models:
-            self.card = Card(loaded, settings, recipe, scorer, dataset)
-
-    def export(self, loaded: LoadedModel, example: Any, stage: str, device: torch.device) -> qatkit.ExportResult:
+    def export(
+        self, loaded: LoadedModel, example: Any, stage: str, device: torch.device, card: Card | None
+    ) -> qatkit.ExportResult:
         """Write the quantized model into the staging folder, and verify it."""
-        beside = {"tokenizer": loaded.preprocessor} if self.is_folder or self.target.is_for_language_models else {}
-        described = Description(self.card.sources, self.card.keys()) if self.card and self.target.ggml else None
+        beside = {"tokenizer": loaded.preprocessor} if card else {}
+        described = Description(card.sources, card.keys()) if card and self.target.ggml else None
         # Its quality is scored on the data, which says more than the example does.
         with (
             waiting(f"Exporting and verifying the {stage} model"),
@@ -140,12 +133,12 @@ class Output:
                     )
                 raise
 
-    def publish(self, export: qatkit.ExportResult, extras: dict[str, Path]) -> qatkit.ExportResult:
+    def publish(self, export: qatkit.ExportResult, extras: dict[str, Path], card: Card | None) -> qatkit.ExportResult:
         """Put the staged model in the output's place. A folder also gets copies of ``extras``, by their names."""
-        if self.card is not None:
-            card = export.path / folders.CARD if self.is_folder else export.path.with_name(f"{self.path.name}.md")
+        if card is not None:
+            place = export.path / folders.CARD if self.is_folder else export.path.with_name(f"{self.path.name}.md")
             with files.writing(self.path):
-                card.write_bytes(self.card.markdown(export))
+                place.write_bytes(card.markdown(export))
         if self.is_folder:
             with files.writing(self.path):
                 for name, source in extras.items():

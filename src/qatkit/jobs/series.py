@@ -1,17 +1,15 @@
 """The outputs of one run, one for each recipe or size: their names, and what they share."""
 
 import contextlib
-import copy
 import dataclasses
+import functools
 import os
 import shutil
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
+from typing import Any, Self
 
 from qatkit.formats.format import resolve
 from qatkit.jobs import devices, ranks, training
@@ -19,16 +17,15 @@ from qatkit.jobs.checkpoint import resumable
 from qatkit.jobs.estimate import Estimate
 from qatkit.jobs.options import Options
 from qatkit.jobs.output import Output
-from qatkit.jobs.settings import Settings, settle
+from qatkit.jobs.settings import Settings, settings_for
 from qatkit.passes.recipe import RECIPES, as_recipe
 from qatkit.support import scratch
 from qatkit.support.errors import QuantizationError
-from qatkit.support.store import Store, Tensors
+from qatkit.support.store import Store
 from qatkit.targets import TARGETS
 
 _RECIPE, _SIZE = "{recipe}", "{size}"
 _FLOAT_BITS = 16
-_OF_FLOAT_MODEL = ("targets", "float")  # The groups of a ``TextScorer`` that no recipe changes.
 
 
 class Series:
@@ -44,16 +41,15 @@ class Series:
         """Raise if anything is wrong with any of the outputs."""
         self.say, self.started, each = say, time.monotonic(), _for_each_output(options)
         with warnings.catch_warnings(action="ignore") if len(each) > 1 else contextlib.nullcontext():
-            settled = sorted(((settle(_named(own)), own) for own in each), key=lambda pair: _turn(pair[0]))
+            settled = sorted(((settings_for(_named(own)), own) for own in each), key=lambda pair: _order(pair[0]))
         self.outputs, self._options = [settings for settings, _ in settled], [own for _, own in settled]
         _check_together(self.outputs)
         self.is_one, self.device, self.stop = len(each) == 1, devices.choose(options.device), training.StopSignals()
         self.estimate: Estimate | None = None
-        self._store: Store | None = None
         self._stack = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> Iterator[Self]:
         with self.stop.listening(), self._stack as stack:
             self.process = ranks.join(self.device, None if self.is_one else 0)
             for settings in self.outputs if self.process.rank == 0 else ():
@@ -61,7 +57,7 @@ class Series:
             stack.enter_context(scratch.located(self.outputs[0].base.parent))
             self.checkpoint = stack.enter_context(resumable(self.outputs, self.process.rank, self.say))
             self.first = len(self.checkpoint.finished)
-            yield
+            yield self
 
     def begin(self, index: int) -> None:
         """The ranks part before each export, which must reach no collective. Here they wait for it, and meet again."""
@@ -87,15 +83,10 @@ class Series:
             with contextlib.suppress(OSError):  # Windows deletes no file that is still mapped.
                 file.unlink()
 
-    def stores(self, index: int) -> tuple[Store, Store]:
-        """Return the store that all outputs share, and the one of this output."""
-        shared = self._store = self._store or self.checkpoint.open_store(self.process)
-        return shared, shared if self.is_one else self.own_store(f"output{index}-")
-
-    def own_store(self, prefix: str) -> Store:
-        """Return the part of the shared store for one output or candidate."""
-        assert self._store is not None
-        return _OwnStore(self._store, prefix)
+    @functools.cached_property
+    def store(self) -> Store:
+        """That of a language model's run. Each of several outputs, and each candidate, has a branch of it."""
+        return self.checkpoint.open_store(self.process)
 
     def name(self, labels: list[str]) -> None:
         """Put the label of each size's types into its names. Where two sizes get the same, the later adds its size."""
@@ -103,7 +94,7 @@ class Series:
             options, label = self._options[index], labels[index]
             if label in labels[:index] and _SIZE not in str(options.output):
                 label = f"{label}-{_in_name(options.size)}"
-            named, before = settle(_named(options, label)), self.outputs[index]
+            named, before = settings_for(_named(options, label)), self.outputs[index]
             self.outputs[index] = dataclasses.replace(before, output=named.output, report=named.report)
             if self.process.rank == 0 and named.output != before.output:
                 self._stack.enter_context(Output(self.outputs[index]).claimed())
@@ -117,21 +108,6 @@ class Series:
             return ((left + preparing) / (len(self.outputs) - index) - 2 * preparing) / 60
         tuning, exports = zip(*self.estimate.parts[index - self.first :], strict=True)
         return (left - sum(exports)) * tuning[0] / sum(tuning) / 60
-
-
-class _OwnStore(Store):
-    """One output's part of a store. What the float model gives goes to the whole, where all outputs find it."""
-
-    def __init__(self, whole: Store, prefix: str) -> None:
-        vars(self).update(vars(whole), prefix=prefix)
-        self._whole, self._own_prefix = whole, prefix
-
-    def once(self, name: str, make: Callable[[], Mapping[str, Tensor]]) -> Tensors:
-        if name not in _OF_FLOAT_MODEL:
-            return super().once(name, make)
-        shared = copy.copy(self._whole)
-        shared.prefix = self.prefix.removeprefix(self._own_prefix)
-        return shared.once(name, make)
 
 
 @contextlib.contextmanager
@@ -198,7 +174,7 @@ def _in_name(size: str | None) -> str:
     return (size or "").replace(" ", "")
 
 
-def _turn(settings: Settings) -> tuple[bool, int]:
+def _order(settings: Settings) -> tuple[bool, int]:
     """The changes of channels that all outputs share are chosen for the first, and matter most with the fewest bits."""
     if not TARGETS[settings.target].is_for_language_models:
         return False, 0

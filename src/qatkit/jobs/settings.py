@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qatkit.formats.format import Format
 from qatkit.jobs import loading
 from qatkit.jobs.options import Options
+from qatkit.jobs.tasks import Task
 from qatkit.passes.defaults import takes
 from qatkit.passes.recipe import RECIPES, Recipe, as_recipe
 from qatkit.support import files, folders
@@ -29,9 +29,10 @@ DEFAULT_STEPS = 100
 _TIMED_EFFORT = "thorough"
 _STEPS_PER_MINUTE = 100  # With --minutes, samples are drawn for so many. The clock decides how many are taken.
 
-# For other targets these depend on the kind of model, and are in its row of ``TASKS``.
-_LANGUAGE_RUNTIME_SIZES = {"batch_size": 2, "max_length": 256, "eval_samples": 8}
-_ENCODER_SIZES = {"batch_size": 16, "eval_samples": 200}  # Its samples are short, and each gives only one result.
+# The size of a batch and the number of scored samples. For other targets, they are in the model's row of ``TASKS``.
+_LANGUAGE_SIZES = 2, 8
+_ENCODER_SIZES = 16, 200  # Its samples are short, and each gives only one result.
+_LANGUAGE_RUNTIME_LENGTH = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,7 @@ class Settings(Options):
     Attributes:
         is_folder: whether the output is one.
         loaded_recipe: the name that ``recipe`` gives, or what its file holds.
+        batch_size: 0 until ``for_task``, unless the user has set it, and ``eval_samples`` likewise.
         steps: None for a language model, until its recipe is known.
         memory: the bytes of ``max_memory``.
         most_bytes: those of ``size``.
@@ -51,6 +53,8 @@ class Settings(Options):
     output: Path
     target: str
     effort: str = DEFAULT_EFFORT
+    batch_size: int = 0
+    eval_samples: int = 0
     memory: int | None = None
     most_bytes: int | None = None
     fitted: Effort | None = None
@@ -58,10 +62,12 @@ class Settings(Options):
     loaded_recipe: str | Recipe | None = None
     given: frozenset[str] = frozenset()
 
-    def for_encoder(self) -> "Settings":
-        """Return them with the defaults for an embedder or a reranker that goes to a runtime of language models."""
-        sizes: dict[str, Any] = {name: size for name, size in _ENCODER_SIZES.items() if name not in self.given}
-        return dataclasses.replace(self, **sizes)
+    def for_task(self, task: Task) -> "Settings":
+        """Return them with the defaults that depend on the kind of model."""
+        batch, scored = task.batch, task.scored
+        if TARGETS[self.target].is_for_language_models:
+            batch, scored = _LANGUAGE_SIZES if task.reads == "passages" else _ENCODER_SIZES
+        return dataclasses.replace(self, batch_size=self.batch_size or batch, eval_samples=self.eval_samples or scored)
 
     @property
     def is_float(self) -> bool:
@@ -92,32 +98,30 @@ class Settings(Options):
         return whole.with_name(f"{whole.name}.folder")
 
 
-def settle(options: Options) -> Settings:
+def settings_for(options: Options) -> Settings:
     """Return the settings, or raise if an option is wrong or two do not go together."""
     output, is_folder = Path(options.output), _names_a_folder(options.output)
     _check_options(options, output, is_folder)
     recipe = _load_recipe(options.recipe)
-    weight = None if recipe is None else as_recipe(recipe).weight
     target = TARGETS[options.target or _default_target(options, is_folder, recipe)]
     _check_output(target, output, is_folder)
     if options.template is not None:
         _check_template(options.template, target, output)
-    if weight is not None and not target.runs(weight):
-        raise QuantizationError(f"--recipe {options.recipe} is not for {target.name}; {_advice(target, weight)}")
-    if recipe is not None and as_recipe(recipe).float_type and not target.ggml:
-        raise QuantizationError(f"--recipe {options.recipe} is not for {target.name}; end --output in .gguf")
+    if recipe is not None:
+        _check_recipe(as_recipe(recipe), target, options)
     for option, value in (("--max-memory", options.max_memory), ("--dry-run", options.dry_run)):
         if value and not target.is_for_language_models:
             raise QuantizationError(
                 f"{option} is for a language model's .gguf file or folder, and not for {target.name}"
             )
-    sizes = _LANGUAGE_RUNTIME_SIZES if target.is_for_language_models else {}
     effort = (options.effort or (DEFAULT_EFFORT if options.minutes is None else _TIMED_EFFORT)).lower()
     if effort not in EFFORTS:
         raise QuantizationError(f"--effort: {options.effort!r} is none of {', '.join(EFFORTS)}")
-    steps = None if target.is_for_language_models else round(DEFAULT_STEPS * EFFORTS[effort].step_factor)
-    memory = None if options.max_memory is None else as_bytes("--max-memory", options.max_memory)
-    defaults: dict[str, Any] = {"steps": steps, "effort": effort, "memory": memory, **sizes}
+    defaults: dict[str, Any] = {"steps": round(DEFAULT_STEPS * EFFORTS[effort].step_factor)}
+    if target.is_for_language_models:
+        defaults = {"max_length": _LANGUAGE_RUNTIME_LENGTH}
+    if options.max_memory is not None:
+        defaults["memory"] = as_bytes("--max-memory", options.max_memory)
     if options.size is not None:
         defaults["most_bytes"] = as_bytes("--size", options.size)
         _check_choice("--size", target, recipe, options)
@@ -239,9 +243,14 @@ def _check_template(template: Path, target: Target, output: Path) -> None:
     check_template(template)
 
 
-def _advice(target: Target, weight: Format) -> str:
-    """Say what to change when the target can't run a recipe's weights."""
-    if target.is_for_language_models:
-        return f"use one such as {target.recipes[0]}"
-    home = TARGETS[target_for(USUAL, weight)]
-    return f"end --output in {home.suffix}" if home.suffix else f"give a folder as --output, for {home.name}"
+def _check_recipe(recipe: Recipe, target: Target, options: Options) -> None:
+    """Refuse weights that the target can't run, and say what to change."""
+    refusal = f"--recipe {options.recipe} is not for {target.name}"
+    if recipe.weight is not None and not target.runs(recipe.weight):
+        if target.is_for_language_models:
+            raise QuantizationError(f"{refusal}; use one such as {target.recipes[0]}")
+        home = TARGETS[target_for(USUAL, recipe.weight)]
+        advice = f"end --output in {home.suffix}" if home.suffix else f"give a folder as --output, for {home.name}"
+        raise QuantizationError(f"{refusal}; {advice}")
+    if recipe.float_type and not target.ggml:
+        raise QuantizationError(f"{refusal}; end --output in .gguf")

@@ -10,16 +10,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from qatkit.jobs.checkpoint import Checkpoint
-from qatkit.jobs.dataset import Batches
 from qatkit.jobs.ranks import Process
 from qatkit.jobs.scoring.scorer import Scorer
-from qatkit.jobs.settings import Settings
-from qatkit.snapshots import named_tensors
 from qatkit.support.collectives import is_distributed, max_over_ranks
-from qatkit.tuning.training.on_disk import DiskOptions, OnDisk
+from qatkit.tuning.training.on_disk import OnDisk
 from qatkit.tuning.training.trainer import Trainer
 
 _SAVE_EVERY = 600  # Seconds. This much is lost to a kill.
@@ -63,36 +59,15 @@ class StopSignals:
                 signal.signal(number, handler)
 
 
-def train(
-    model: nn.Module,
-    batches: Batches,
-    settings: Settings,
-    checkpoint: Checkpoint,
-    process: Process,
-    stop: StopSignals,
-    on_disk: DiskOptions | None,
-    scorer: Scorer,
-    minutes: float | None,
-    holds_few: bool,
-) -> int:
-    """Leave the model in its best state, and that state in the checkpoint. Return how many steps were taken.
-
-    Args:
-        minutes: what is left for this, if the run has to end in time.
-        holds_few: as for ``Trainer``.
-    """
-    state = checkpoint.state if len(checkpoint.state or ()) > 1 else None  # Otherwise no step has been taken.
-    if on_disk is None and state is not None:
-        checkpoint.require_tensors(named_tensors(model))
-    amounts: dict[str, Any] = {"steps": settings.steps, "effort": settings.effort_row, "minutes": minutes}
-    tuning = Trainer(model, batches, **amounts, on_disk=on_disk, holds_few=holds_few)
+def train(trainer: Trainer, checkpoint: Checkpoint, process: Process, stop: StopSignals, scorer: Scorer) -> None:
+    """Leave the model in its best state, and that state in the checkpoint."""
     saved_at = time.monotonic()
 
     def on_any_rank(*conditions: bool) -> list[int]:
         return max_over_ranks(torch.tensor(conditions, dtype=torch.int32, device=process.device)).tolist()
 
     def save(*, stopping: bool = False) -> None:
-        process.on_first(lambda: checkpoint.write(tuning.state(), stopping=stopping))
+        process.on_first(lambda: checkpoint.write(trainer.state(), stopping=stopping))
 
     def between_steps() -> None:
         nonlocal saved_at
@@ -106,13 +81,12 @@ def train(
 
     def at_end() -> None:
         stop.deferred = True
-        if tuning.is_worth_saving:
+        if trainer.is_worth_saving:
             save()
-        if isinstance(tuning.candidate, OnDisk):
-            scorer.after_tuning(tuning.candidate.best_weights())
+        if isinstance(trainer.candidate, OnDisk):
+            scorer.after_tuning(trainer.candidate.best_weights())
 
-    tuning.run(state=state, between_steps=between_steps, at_end=at_end)
+    trainer.run(state=checkpoint.progress, between_steps=between_steps, at_end=at_end)
     if any(on_any_rank(stop.requested)):
         raise KeyboardInterrupt
     stop.deferred = False
-    return tuning.steps

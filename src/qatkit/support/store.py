@@ -22,13 +22,26 @@ class Store:
     """A group is written whole or not at all, and is read by mapping it. Without a folder, its file has no name."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self.folder, self.prefix, self._unnamed = folder, "", dict[str, Tensors]()
+        self.folder, self.prefix, self.branch_prefix, self._unnamed = folder, "", "", dict[str, Tensors]()
 
     def part(self, name: str) -> Self:
         """Return the same store, in which all names get this one before them."""
         inner = copy.copy(self)
         inner.prefix = f"{self.prefix}{name}-"
         return inner
+
+    def branch(self, prefix: str) -> Self:
+        """Return the part of a whole store for one of several quantized versions of a model."""
+        inner = copy.copy(self)
+        inner.prefix = inner.branch_prefix = prefix
+        return inner
+
+    @property
+    def shared(self) -> Self:
+        """The same part outside any branch, for what the float model gives, which all versions can use."""
+        outer = copy.copy(self)
+        outer.prefix, outer.branch_prefix = self.prefix.removeprefix(self.branch_prefix), ""
+        return outer
 
     @property
     def own(self) -> Self:

@@ -69,7 +69,7 @@ class Dataset:
 def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> Dataset:
     """All ranks draw the same samples, and each keeps its share."""
     task, target = loaded.task, TARGETS[settings.target]
-    size, batches = settings.batch_size or task.batch, (settings.steps or 0) + CALIBRATION_BATCHES
+    size, batches = settings.batch_size, (settings.steps or 0) + CALIBRATION_BATCHES
     needed = fewest = min(batches * process.ranks * size, _MOST_TRAINING_SAMPLES)
     tokens = tuning_tokens(loaded, settings) if target.is_for_language_models else 0
     if tokens and task.reads == "passages":
@@ -77,7 +77,7 @@ def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> D
     elif tokens:
         share = settings.effort_row.tokens / EFFORTS[settings.effort].tokens  # It is 1 without --minutes.
         needed = fewest = max(needed, round(_ENCODER_BATCHES * settings.effort_row.step_factor * share) * size)
-    to_search = 0 if settings.max_loss is None else settings.eval_samples or task.scored
+    to_search = 0 if settings.max_loss is None else settings.eval_samples
     samples, scored, origin, labels = _split(loaded, settings, needed + to_search)
     if to_search and origin == _NOT_HELD_OUT:
         raise QuantizationError(
@@ -136,27 +136,27 @@ def generate_dataset(
     if settings.eval is None:
         scored = [row for own in from_all_ranks(rows[-held:]) for row in own][: settings.eval_samples]
         return Dataset(training, Batches(loaded, scored, size), "that the model wrote, held out")
-    scoring = draw_from(settings.eval, count := settings.eval_samples or loaded.task.scored, loaded, settings)
-    return Dataset(
-        training, Batches(loaded, scoring.samples[:count], settings.batch_size or 2), f"from {settings.eval}"
-    )
+    return _scored_on_eval(training, settings)
 
 
 def built_in_dataset(loaded: LoadedModel, settings: Settings) -> Dataset:
     """Return texts that are enough to set static ranges and to score an encoder, but not to tune it."""
-    size, count = settings.batch_size or loaded.task.batch, settings.eval_samples or loaded.task.scored
-    texts = Batches(loaded, built_in.samples(loaded.task), size)
+    texts = Batches(loaded, built_in.samples(loaded.task), settings.batch_size)
     if settings.eval is None:
-        return Dataset(texts, Batches(loaded, texts.samples[:count], size), "of built-in text")
-    scoring = draw_from(settings.eval, count, loaded, settings).samples[:count]
-    return Dataset(texts, Batches(loaded, scoring, size), f"from {settings.eval}")
+        return Dataset(texts, Batches(loaded, texts.samples[: settings.eval_samples], texts.size), "of built-in text")
+    return _scored_on_eval(texts, settings)
+
+
+def _scored_on_eval(training: Batches, settings: Settings) -> Dataset:
+    scored = draw_from(settings.eval, settings.eval_samples, training.loaded, settings).samples[: settings.eval_samples]
+    return Dataset(training, Batches(training.loaded, scored, settings.batch_size), f"from {settings.eval}")
 
 
 def _split(
     loaded: LoadedModel, settings: Settings, needed: int
 ) -> tuple[list[Sample], list[Sample], str, Counter[str]]:
     """Return the samples to learn from, those to score, where those come from, and how often each label comes there."""
-    count = settings.eval_samples or loaded.task.scored
+    count = settings.eval_samples
     scored = settings.eval or (settings.data if arrays.has_test_split(settings.data, loaded.keys) else None)
     # Scored samples may be among those of --data if they are held out of it, or are a language model's text.
     may_overlap = scored is None or loaded.task.reads == "passages"

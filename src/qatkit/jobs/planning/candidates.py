@@ -81,7 +81,7 @@ class Candidates:
         with without_warnings():
             stages = stages_of(sizing.costs, damage, self._untuned, self.budget, is_tuned=True)
             rules, _ = within_loss(stages, self._tuned, self.budget, is_costly=True)
-        if (self.checkpoint.stored | self.checkpoint.settings).get(_KEPT) != name_of(rules):
+        if self.checkpoint.known.get(_KEPT) != name_of(rules):
             self.checkpoint.state = None  # A stopped run has measured other damage, as a GPU may.
         return rules
 
@@ -99,7 +99,7 @@ class Candidates:
             if self._holds(loss) or not any(map(self._holds, self._losses.values())):
                 checkpoint.state, checkpoint.settings[_KEPT] = state, name
             self.series.process.on_first(lambda: self._save([*self._losses, name]))
-        label, *figures = (checkpoint.stored | checkpoint.settings)[name]
+        label, *figures = checkpoint.known[name]
         loss = self._losses[name] = Loss(*figures)
         verdict = "within the budget" if self._holds(loss) else "too much to be safe"
         self.series.say(f"Candidate {len(self._losses)} ({label}) should lose {loss.points:.3g} points: {verdict}")
@@ -111,7 +111,7 @@ class Candidates:
     def _save(self, tried: list[str]) -> None:
         """Write the checkpoint, and free the disk that only the other candidates needed."""
         self.checkpoint.write(self.checkpoint.state or {})
-        for name in set(tried) - {(self.checkpoint.stored | self.checkpoint.settings)[_KEPT]}:
+        for name in set(tried) - {self.checkpoint.known[_KEPT]}:
             self.series.clear_store(name)
 
     def _calibrated(self, rules: list[Rule]) -> nn.Module:
@@ -129,7 +129,7 @@ class Candidates:
         # A language model shares the float weights, so its tuned ones stay in the store.
         is_encoder = self.loaded.task.reads != "passages"
         scorer = self._scorer(EncoderScorer if is_encoder else NextTokenScorer, model)
-        scorer.store = self.series.own_store(name)
+        scorer.store = self.series.store.branch(name)
         scorer.before_tuning(self.searched)
         steps = settings.steps if "steps" in settings.given else effort.steps_for(engine_of(model))
         on_disk = self.on_disk._replace(store=scorer.store, remembers=False, writes=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from qatkit.jobs.dataset import Batches, Dataset, generated_tokens, tuning_tokens
-from qatkit.jobs.estimate import Estimate, RunCosts, Text
+from qatkit.jobs.estimate import Estimate, RunCosts, TextSize
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.planning.candidates import Candidates, name_of
 from qatkit.jobs.planning.sizing import Sizing, label_of
@@ -28,7 +28,7 @@ class Planner:
 
     Attributes:
         engines: if it is the first, those of a prepared model for it and for each later output. The later ones share
-            its parameters. For a size they have guessed types, until ``settle``.
+            its parameters. For a size they have guessed types, until ``finish``.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Planner:
             text = self._planned_text(settings, is_written=True)
         elif not settings.is_float:
             sizes = [batch["input_ids"].numel() for batch in dataset.training]
-            text = Text(sizes, sum(sizes), sum(batch["input_ids"].numel() for batch in dataset.scoring) // ranks)
+            text = TextSize(sizes, sum(sizes), sum(batch["input_ids"].numel() for batch in dataset.scoring) // ranks)
         series.estimate = found = self._costs.estimate(settings, text, time.monotonic() - series.started)
         series.say(
             str(found) + ". --max-loss repeats the tuning for a few candidates" * (settings.max_loss is not None)
@@ -84,7 +84,7 @@ class Planner:
             warn(f"the run will take longer than --minutes {settings.minutes:g}, although it tunes on the least text")
         return found
 
-    def settle(
+    def finish(
         self, settings: Settings, dataset: Dataset, on_disk: DiskOptions | None
     ) -> tuple[Settings, DiskOptions | None]:
         """Make the last decisions, once the data is there. Only a language model has options ``on_disk``."""
@@ -93,7 +93,7 @@ class Planner:
         if on_disk is None:
             return settings, None
         if settings.max_loss is not None:  # The chosen candidate's work is there.
-            on_disk = on_disk._replace(store=self.series.own_store(name_of(self._rules)))
+            on_disk = on_disk._replace(store=self.series.store.branch(name_of(self._rules)))
         if on_disk.sharing is not None:
             later = [engine for engine in self.engines[1:] if engine.quantizers]
             on_disk = on_disk._replace(sharing=on_disk.sharing._replace(later=later))
@@ -146,12 +146,12 @@ class Planner:
             model = float_stand_in(self.loaded.model)
             return engine_of(self._prepare(model, rules=rules, template=self._template, **changes))
 
-    def _planned_text(self, settings: Settings, is_written: bool) -> Text:
+    def _planned_text(self, settings: Settings, is_written: bool) -> TextSize:
         """Return this rank's text as it will be written or, if there is enough of it, read."""
         loaded, ranks = self.loaded, self.series.process.ranks
-        given = (settings.eval_samples or 0) * loaded.tokens // ranks
+        given = settings.eval_samples * loaded.tokens // ranks
         if is_written:
             tokens, _, scored = generated_tokens(loaded, settings, ranks)
-            return Text(None, tokens, scored or given)
-        tokens, batch = tuning_tokens(loaded, settings) // ranks, (settings.batch_size or 1) * loaded.tokens
-        return Text([batch] * -(-tokens // batch), tokens, given)
+            return TextSize(None, tokens, scored or given)
+        tokens, batch = tuning_tokens(loaded, settings) // ranks, settings.batch_size * loaded.tokens
+        return TextSize([batch] * -(-tokens // batch), tokens, given)

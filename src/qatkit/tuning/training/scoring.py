@@ -32,7 +32,8 @@ class TextScorer:
         The ``store`` keeps the float model's results and the score of each stage, for a run that is taken up again.
         """
         self.walker, self.batches, self._store, original = walker, batches, store or Store(), walker.weights.original
-        targets = self._store.once("targets", lambda: {str(n): x for n, x in enumerate(self._hidden(original, False))})
+        shared = self._store.shared
+        targets = shared.once("targets", lambda: {str(n): x for n, x in enumerate(self._hidden(original, False))})
         self._targets = [targets[str(index)] for index in range(len(batches))]
 
     def float_score(self) -> dict[str, float]:
@@ -44,7 +45,8 @@ class TextScorer:
         return self._figures(stage, lambda: self._sums(self._hidden(weights, True), weights))
 
     def _figures(self, stage: str | None, sums: Callable[[], Tensor]) -> dict[str, float]:
-        own = sums() if stage is None else self._store.once(stage, lambda: {"sums": sums()})["sums"].clone()
+        store = self._store.shared if stage == "float" else self._store
+        own = sums() if stage is None else store.once(stage, lambda: {"sums": sums()})["sums"].clone()
         divergence, agreement, loss, predicted, count = torch.stack(from_all_ranks(own)).sum(0)
         return {
             "divergence": float(divergence / count),
