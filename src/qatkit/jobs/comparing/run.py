@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from qatkit.jobs import devices, loading, shortages
 from qatkit.jobs.comparing import figures, texts
-from qatkit.jobs.comparing.candidates import Candidate, candidates
+from qatkit.jobs.comparing.quantized_files import QuantizedFile, quantized_files
 from qatkit.jobs.comparing.reference import Reference, walkable
 from qatkit.jobs.comparing.results import Comparison, ScoredFile, ScoredText
 from qatkit.jobs.options import Options
@@ -41,7 +41,7 @@ def run_comparison(
     """``options`` say how to read the data, and how to load the model unless that is given."""
     _check(paths, data, lengths, options.eval_samples)
     device = devices.choose(options.device) if model is None or options.device else None
-    files = candidates(list(paths))
+    files = quantized_files(list(paths))
     if model is None:
         loaded = loading.load(options, "auto", _require_language_model)
         model, tokenizer = loaded.model, loaded.preprocessor if tokenizer is None else tokenizer
@@ -90,7 +90,7 @@ def _require_language_model(config: Any, task: Task) -> None:
         raise QuantizationError(f"it is a {task.name}, and {_ONLY_LANGUAGE}")
 
 
-def _measured(file: Candidate, reference: Reference, matrices: list[Tensor]) -> list[np.ndarray]:
+def _measured(file: QuantizedFile, reference: Reference, matrices: list[Tensor]) -> list[np.ndarray]:
     """Return for each text the values of ``Reference.measure``, each as a matrix of rows and places."""
     with file.named(), reference.running():
         session = file.session()
@@ -100,7 +100,7 @@ def _measured(file: Candidate, reference: Reference, matrices: list[Tensor]) -> 
     return [np.stack(list(itertools.islice(values, len(matrix))), 1) for matrix in matrices]
 
 
-def _scored(file: Candidate, values: list[np.ndarray], first: list[np.ndarray]) -> ScoredFile:
+def _scored(file: QuantizedFile, values: list[np.ndarray], first: list[np.ndarray]) -> ScoredFile:
     scores = [figures.scores(own[0], own[1], own[2], other[0]) for own, other in zip(values, first, strict=True)]
     if not all(np.isfinite(score.divergence.value) for score in scores):
         warn(f"{file.path} gives predictions that are not finite")

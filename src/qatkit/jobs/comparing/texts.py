@@ -1,6 +1,5 @@
 """The rows of tokens that all files are scored on. Those of one text are equally long, as llama-perplexity needs."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -62,7 +61,7 @@ def _manual(folder: Path) -> Path:
 
 def _drawn(path: Path, count: int | None, loaded: Any, options: Options) -> Tensor:
     wanted, length = count or max(1, _TOKENS // loaded.tokens), loaded.tokens
-    options, drawn, before = dataclasses.replace(options, data=path), wanted, -1
+    drawn, before = wanted, -1
     while True:
         samples = [list(sample.tokens) for sample in draw_from(path, drawn, loaded, options).samples]
         rows = _packed(samples, length, leading_token(loaded.preprocessor), str(path))[:wanted]

@@ -51,8 +51,8 @@ def match_labels(training: Batches, scoring: Batches, counts: Counter[str], exam
     if first.isnan().any():
         raise QuantizationError("the float model gives NaN on the data; check its weights and its preprocessing")
     first = measures.by_sample(first, rows)
-    if loaded.is_unsettled:
-        kinds.settle(loaded, result, first, last, counts)
+    if loaded.is_task_guessed:
+        kinds.infer_task(loaded, result, first, last, counts)
     if loaded.task.measure is measures.CLASSES:
         outputs = 2 if loaded.boundary is not None else first.shape[1] if first.dim() == 2 else 0
         loaded.outputs = labels.match(counts, loaded.classes, outputs, partial(_predictions, training))

@@ -40,7 +40,7 @@ def last_layer(model: nn.Module) -> Iterator[list[Tensor]]:
         yield last
 
 
-def settle(loaded: LoadedModel, result: Any, first: Tensor, last: list[Tensor], labels: Counter[str]) -> None:
+def infer_task(loaded: LoadedModel, result: Any, first: Tensor, last: list[Tensor], labels: Counter[str]) -> None:
     """Give a model its task, by its ``result`` for a batch and by the data's labels. Warn if that takes a guess.
 
     Args:

@@ -1,4 +1,4 @@
-"""Drawing samples from the user's data, or from a language model itself. Each kind of data is a row of ``_SOURCES``."""
+"""Drawing samples from the user's data, or from a language model itself. Each kind of data is a row of ``_READERS``."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -27,8 +27,8 @@ _CHARACTERS_PER_TOKEN = 4
 _WHOLE_SHARE = 0.95  # Of the recordings, so many fit in the default length.
 
 
-class _Source(NamedTuple):
-    """A kind of data.
+class _Reader(NamedTuple):
+    """How one kind of data is read.
 
     Attributes:
         read: yields every sample, cheaply. It takes the model, the path, the columns to look for and the encoding.
@@ -57,15 +57,15 @@ def draw_from(path: Path | None, count: int, loaded: LoadedModel, options: Optio
     elif task.reads == "arrays" or arrays.holds(path):
         drawn, kept = _arrays(path, count, loaded, test)
     else:
-        source = _SOURCES[task.reads]
-        if bool(source.media) != path.is_dir():
-            takes = f"a folder of {source.media}s" if source.media else "a CSV, TSV, JSON, Parquet or text file"
+        reader = _READERS[task.reads]
+        if bool(reader.media) != path.is_dir():
+            takes = f"a folder of {reader.media}s" if reader.media else "a CSV, TSV, JSON, Parquet or text file"
             given = "folder" if path.is_dir() else "file"
             raise QuantizationError(f"{path} is a {given}, and this {task.name} takes {takes}")
         wanted = ColumnNames(options.text_column or (), options.label_column, task.text_columns, task.label_columns)
-        drawn = random_subset(track(source.read(loaded, path, wanted, options.encoding), "Reading"), count)
-        if not (kept := source.usable(loaded, drawn.samples, path)):
-            raise QuantizationError(f"{path} holds no {f'readable {source.media}' if source.media else 'text'}")
+        drawn = random_subset(track(reader.read(loaded, path, wanted, options.encoding), "Reading"), count)
+        if not (kept := reader.usable(loaded, drawn.samples, path)):
+            raise QuantizationError(f"{path} holds no {f'readable {reader.media}' if reader.media else 'text'}")
     distinct = len({sample.whole for sample in kept})
     has_copies = distinct < min(len(kept), len(drawn.samples))
     return Subset(kept, distinct + (0 if has_copies else drawn.total - len(drawn.samples)), drawn.labels)
@@ -98,7 +98,7 @@ def _arrays(path: Path, count: int, loaded: LoadedModel, test: bool) -> tuple[Su
     return drawn, kept
 
 
-def _told_of_cuts(loaded: LoadedModel, drawn: list[Sample], path: Path) -> list[Sample]:
+def _warn_of_cuts(loaded: LoadedModel, drawn: list[Sample], path: Path) -> list[Sample]:
     """Warn of the texts that do not fit in a file of one shape."""
     if loaded.is_padded and loaded.preprocessor is not None:
         rows: list[Any] = [sample.content for sample in drawn]
@@ -115,7 +115,7 @@ def _recordings(loaded: LoadedModel, path: Path, wanted: ColumnNames, encoding: 
     return sounds.read(path, wanted, encoding, loaded.classes if loaded.task.name == "audio classifier" else None)
 
 
-def _heard(loaded: LoadedModel, drawn: list[Sample], path: Path) -> list[Sample]:
+def _usable_recordings(loaded: LoadedModel, drawn: list[Sample], path: Path) -> list[Sample]:
     """Choose the length to pad to, if that is open. Warn of longer recordings, and drop their transcripts."""
     kept = sounds.readable(drawn, loaded.sampling_rate)
     durations = [sounds.seconds_of(sample) for sample in kept]
@@ -163,17 +163,17 @@ def _windows(loaded: LoadedModel, passages: list[Sample], path: Path) -> list[Sa
     return kept
 
 
-_SOURCES = {
-    "images": _Source(
+_READERS = {
+    "images": _Reader(
         lambda loaded, path, wanted, encoding: photos.read(path, loaded.classes),
         lambda loaded, drawn, path: photos.readable(drawn),
         media="image",
     ),
-    "sounds": _Source(_recordings, _heard, media="recording"),
-    "tags": _Source(
+    "sounds": _Reader(_recordings, _usable_recordings, media="recording"),
+    "tags": _Reader(
         lambda loaded, path, wanted, encoding: tags.read(TextFile(path, encoding), wanted, tokens=loaded.tokens),
-        _told_of_cuts,
+        _warn_of_cuts,
     ),
-    "texts": _Source(_texts, _told_of_cuts),
-    "passages": _Source(_passages, _windows),
+    "texts": _Reader(_texts, _warn_of_cuts),
+    "passages": _Reader(_passages, _windows),
 }

@@ -49,7 +49,7 @@ def load(options: Options, dtype: Any, check: hub.Check | None = None) -> Loaded
         row = array_inputs.first_row(data, loaded.model, options.label_column)
         if row is not None and not (loaded.task.reads == "images" and row.is_image):
             fed = array_inputs.array_model(loaded.model, loaded.task, row)
-            loaded = dataclasses.replace(fed, is_unsettled=loaded.is_unsettled)
+            loaded = dataclasses.replace(fed, is_task_guessed=loaded.is_task_guessed)
     loaded.keys = array_inputs.wanted_by(loaded.model, options.label_column)
     if is_static:
         _pad(loaded, options.max_length)

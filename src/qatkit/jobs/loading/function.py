@@ -81,7 +81,7 @@ def load(
         if task.reads not in ("images", "sounds"):
             preprocess = pretrained.as_trained(preprocess)
         loaded = with_preprocessing(model, task, preprocess, tokens)
-    loaded.is_unsettled = head is None
+    loaded.is_task_guessed = head is None
     return loaded
 
 

@@ -31,7 +31,7 @@ _WHOLE_MODELS = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM", "Aut
 def timm_model(model: nn.Module) -> LoadedModel:
     data = import_quietly("timm").data
     transform = data.create_transform(**data.resolve_model_data_config(model))
-    return replace(with_preprocessing(model, TASKS["image classifier"], transform, None), is_unsettled=True)
+    return replace(with_preprocessing(model, TASKS["image classifier"], transform, None), is_task_guessed=True)
 
 
 def preprocessor(source: Source, task: Task, *, trust: bool, **options: Any) -> Any:

@@ -45,7 +45,7 @@ class LoadedModel:
         extras: by their names in its folder, the files that sentence-transformers reads.
         adapter_digest: tells the adapter that was merged into it, if any, from others.
         sources: the repository that the user named and then, if that is an adapter, its base.
-        is_unsettled: whether its task is only a guess until it has run on the data, as for the user's own class.
+        is_task_guessed: whether its task is only a guess until it has run on the data, as for the user's own class.
         output_names: those of all its outputs, once it has run on the data.
         boundary: for a classifier with one output, the score above which it means the second class.
         fits_optimum: whether optimum could load it from a folder.
@@ -68,7 +68,7 @@ class LoadedModel:
     wave_length: int = 0
     is_padded: bool = False
     is_length_open: bool = False
-    is_unsettled: bool = False
+    is_task_guessed: bool = False
     output_names: list[str] = field(default_factory=list)
     boundary: float | None = None
     fits_optimum: bool = True

@@ -1,1 +1,1 @@
-"""What is decided for a language model before it is tuned: its effort, its steps and, for a size, its types."""
+"""What is decided before tuning: a language model's effort and steps, and the widths for a size or a loss."""

@@ -1,1 +1,1 @@
-"""Reading folders of images or recordings."""
+"""Reading images, recordings and arrays."""

@@ -1,7 +1,6 @@
 """The files to compare: which runtime takes each, and whether it is of this model at all."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 from qatkit.deploy.runtimes.gguf_files import GgufFile, parts_of
 from qatkit.deploy.runtimes.runtime import LanguageRuntime, LanguageSession, runtime_of
 from qatkit.deploy.verify.tokens import PROSE
+from qatkit.jobs.loading.source import Source
 from qatkit.support.errors import QuantizationError, explained, warn
 from qatkit.targets import TARGETS
 from qatkit.targets.genai import GENAI
@@ -28,7 +28,7 @@ _OPENING_TOKENS = 4  # Runtimes differ in what they put before a text.
 _ADVICE = "give the model that it was made from"
 
 
-class Candidate:
+class QuantizedFile:
     """A GGUF file or a folder. Making one reads only headers, and raises if its runtime is not installed.
 
     Attributes:
@@ -62,21 +62,19 @@ class Candidate:
         return LLAMA_CPP, file.parts
 
     def _read_folder(self) -> tuple[str, list[Path]]:
-        config, genai = self._settings("config.json"), self._settings("genai_config.json")
+        settings = Source(str(self.path)).settings
+        config, genai = settings("config.json"), settings("genai_config.json")
         is_compressed = (config.get("quantization_config") or {}).get("quant_method") == "compressed-tensors"
         if not (target := GENAI if genai else VLLM if is_compressed else MLX if "quantization" in config else None):
             raise QuantizationError(
                 f"it is no quantized folder for {VLLM}, {MLX} or {GENAI}; name GGUF files one by one"
             )
-        vocabulary = self._settings("tokenizer.json").get("model", {}).get("vocab", {})
+        vocabulary = settings("tokenizer.json").get("model", {}).get("vocab", {})
         ids = vocabulary if isinstance(vocabulary, dict) else {text: i for i, (text, _) in enumerate(vocabulary)}
         self.tokens = {index: text for text, index in ids.items()}
         stored = genai["model"]["decoder"] if genai else config.get("text_config", config)
         self.sizes = {name: stored.get(name) for name in ("hidden_size", "num_hidden_layers")}
         return target, [file for pattern in _WEIGHTS for file in self.path.glob(pattern)]
-
-    def _settings(self, name: str) -> Any:
-        return json.loads((self.path / name).read_bytes()) if (self.path / name).is_file() else {}
 
     @contextlib.contextmanager
     def named(self) -> Iterator[None]:
@@ -133,10 +131,10 @@ class Candidate:
             self.speeds.append(speed)
 
 
-def candidates(paths: list[Path]) -> list[Candidate]:
+def quantized_files(paths: list[Path]) -> list[QuantizedFile]:
     """The parts of a split file count as one, since a shell's pattern names them all."""
     firsts = (parts_of(path)[0] if path.is_file() and parts_of(path)[0].exists() else path for path in paths)
-    return [Candidate(path) for path in dict.fromkeys(firsts)]
+    return [QuantizedFile(path) for path in dict.fromkeys(firsts)]
 
 
 def _plain(token: str) -> str:
