@@ -110,7 +110,8 @@ def test_a_stopped_search_keeps_its_candidates_and_layers_go_to_float_last(comma
     monkeypatch.setattr(Trainer, "run", stopping)
     assert command(*given, 1)[0] == 130
     assert "made with --max-loss 1.0, not 2.0" in command(*given, 2, "--resume")[2]
-    assert command(*given, 1, "--resume")[0] == 0
+    status, _, err = command(*given, 1, "--resume")
+    assert status == 0 and "Resuming from out.checkpoint" in err
     assert Path("out.onnx").read_bytes() == whole
     assert len(runs) == count + 2  # Beside the candidates: the one that was stopped, and taking up the winner.
 
@@ -140,7 +141,7 @@ def test_a_language_models_candidates_share_their_rounding(command, monkeypatch)
     assert (
         result["loss"]["points"] == pytest.approx(100 * (tuned / floats - 1)) and result["loss"]["standard_error"] > 0
     )
-    assert "--max-loss 50" in (card := Path("x.gguf.md").read_text()) and "--recipe" not in card
+    assert "--max-loss 50 " in (card := Path("x.gguf.md").read_text()) and "--recipe" not in card
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 import qatkit
+from qatkit.jobs.options import Options
 from qatkit.jobs.scoring import speed
 from qatkit.recording.inputs import as_inputs
 from tests.jobs import samples
@@ -151,3 +152,19 @@ def test_a_slower_file_gets_a_cause_and_a_remedy(fields, advice):
     scores = {"float": {"latency_ms": 2.0}, "trained": {"latency_ms": 3.8}}
     assert "1.9x slower" in (said := speed.why_slower(result, scores)) and advice in said
     assert speed.why_slower(result, scores | {"trained": {"latency_ms": 1.5}}) is None
+    assert "int8" not in speed.why_slower(result, scores, advises_int8=False)
+
+
+@pytest.mark.parametrize(
+    ("given", "activations", "is_advised"),
+    [
+        ({"recipe": "w4"}, [], True),
+        ({"size": "1MB"}, ["int8"], True),
+        ({"max_loss": 1}, ["int8"], True),
+        ({"max_loss": 1}, ["int16"], False),
+        ({"recipe": "INT8"}, ["int8"], False),
+        ({}, ["int16"], False),
+    ],
+)
+def test_int8_is_not_advised_where_it_was_taken_or_passed_over(given, activations, is_advised):
+    assert speed.may_take_int8(Options(model="", output="", **given), {"activations": activations}) == is_advised

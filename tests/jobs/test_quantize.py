@@ -86,6 +86,18 @@ def test_a_sentence_encoder_keeps_its_own_pooling(command, tmp_path):
     assert 0.99 < result["scores"]["calibrated"]["cosine"] < 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "batch", "rows"), [("len(x)", 16, 8), ("1", 1, 1)])
+def test_a_model_that_fixes_its_batch_size_is_scored_on_all_samples(command, colours, size, batch, rows):
+    fixing = f"(super().forward(x) * 0.1 + 5 * x.mean((2, 3))).view({size}, 3)"
+    Path("net.py").write_text(samples.NETWORK.replace("super().forward(x) * 0.1 + 5 * x.mean((2, 3))", fixing))
+    given = "--data", "photos", "-o", "my net.onnx", "--batch-size", batch, "--steps", 2, "--json"
+    status, result, err = command("quantize", "net.py:build", *given)
+    assert (status, result["samples"], result["inputs"]["x"][0]) == (0, 12, rows), err
+    assert [scores["accuracy"] for scores in result["scores"].values()] == [1, 1, 1]
+    assert ("has a fixed size in my net.onnx, since" in err) == (rows > 1) and ".qatkit" not in err
+
+
 def test_image_models_in_folders_bring_their_preprocessing(tmp_path):
     image = Image.new("RGB", (50, 40), (255, 0, 0))
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}

@@ -79,7 +79,7 @@ class Card:
         for name, value in values.items():
             for each in value if isinstance(value, list) else [] if value is None or value is False else [value]:
                 words += [f"--{name.replace('_', '-')}"]
-                words += [] if each is True else [last_name(each) if isinstance(each, Path) else str(each)]
+                words += [] if each is True else [_typed(each)]
         return shlex.join(map(printable, words))
 
     def figures(self) -> dict[str, dict[str, str]]:
@@ -167,6 +167,13 @@ class Card:
         if option := _GGUF_OPTIONS.get(self.loaded.task.name):
             return f"llama-server -m {_word(name)} {option}"
         return f"llama-cli -m {_word(name)}" + (f" --mmproj {_word(projector)}" if projector else "")
+
+
+def _typed(value: Any) -> str:
+    """Write an option's value as a user would, but a file by its name alone."""
+    if isinstance(value, Path):
+        return last_name(value)
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def _described(source: Provenance) -> str:

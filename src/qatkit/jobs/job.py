@@ -266,7 +266,8 @@ class Job:
         process, series, checkpoint = self.process, self.series, self.checkpoint
         if (state := checkpoint.state) is not None:
             done, steps = int(state["progress"][0]), int(state.get("steps", self.settings.steps or 0))
-            self.say(f"Resuming {f'after step {done} of {steps}' if done else f'from {checkpoint.path}'}")
+            is_own = done and self.settings.max_loss is None  # A search keeps the steps of a finished candidate.
+            self.say(f"Resuming {f'after step {done} of {steps}' if is_own else f'from {checkpoint.path}'}")
         on_disk = None if series.estimate is None else self._disk_options(series.estimate)
         self.settings, on_disk = self.planner.finish(self.settings, self.dataset, on_disk)
         del self.planner  # Its stand-ins have scales of their own.
@@ -305,7 +306,8 @@ class Job:
             report = qatkit.report(self.model, shown.first(_REPORTED_BATCHES), settings.report)
         plain_scores = {stage: metrics.as_data(row) for stage, row in scores.items()}
         ruined = quality.verdict(plain_scores, dataset.scoring, settings, recipe)
-        why_slower = speed.why_slower(export, scores)
+        mix = sizing.mix_of(self.model) if settings.chooses_bits else {}
+        why_slower = speed.why_slower(export, scores, advises_int8=speed.may_take_int8(settings, mix))
         export = self.output.publish(export, self.loaded.extras, card)
         data = {
             "model": settings.model,
@@ -334,7 +336,7 @@ class Job:
             "stand_in": export.stand_in,
         }
         data |= {"size": settings.most_bytes} if settings.size else {}
-        data |= {"mix": sizing.mix_of(self.model)} if settings.chooses_bits else {}
+        data |= {"mix": mix} if mix else {}
         data |= {} if settings.max_loss is None else quality.budget_data(self.scorer, dataset, settings)
         data |= {"minutes": settings.minutes} if settings.minutes else {}
         return Results(data, scores, self.scorer.conditions(dataset), export, report)

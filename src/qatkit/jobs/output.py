@@ -52,12 +52,24 @@ class Output:
             files.clear_leftovers()
             try:
                 yield
-            except QuantizationError as error:  # The user knows the output's name, and not where it is staged.
-                staged = rf"{re.escape(str(self.staging))}\S*?(?=[:,;]? |$)"
-                error.args = (re.sub(staged, lambda _: str(self.path), str(error)),)
+            except QuantizationError as error:
+                error.args = (self._unstaged(str(error)),)
                 raise
             finally:
                 shutil.rmtree(self.staging, ignore_errors=True)
+
+    def _unstaged(self, message: str) -> str:
+        """The user knows the output's name, and not where it is staged."""
+        staged = rf"{re.escape(str(self.staging))}(\S*?[/\\]{re.escape(self.path.name)}|\S*?(?=[:,;]? |$))"
+        return re.sub(staged, lambda _: str(self.path), message)
+
+    @contextlib.contextmanager
+    def _with_own_warnings(self) -> Iterator[None]:
+        """Have warnings name the output. Those of quality go, since the data says more of that than the example."""
+        show = warnings.showwarning
+        with warnings.catch_warnings(action="ignore", category=QualityWarning):
+            warnings.showwarning = lambda message, *more, **named: show(self._unstaged(str(message)), *more, **named)
+            yield
 
     def require_fit(self, loaded: LoadedModel) -> None:
         """Refuse a model that can't become this kind of file or folder."""
@@ -115,10 +127,9 @@ class Output:
         """Write the quantized model into the staging folder, and verify it."""
         beside = {"tokenizer": loaded.preprocessor} if card else {}
         described = Description(card.sources, card.keys()) if card and self.target.ggml else None
-        # Its quality is scored on the data, which says more than the example does.
         with (
             waiting(f"Exporting and verifying the {stage} model"),
-            warnings.catch_warnings(action="ignore", category=QualityWarning),
+            self._with_own_warnings(),
             in_job(device, described) if self.target.is_for_language_models else contextlib.nullcontext(),
         ):
             try:

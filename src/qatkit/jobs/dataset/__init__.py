@@ -95,8 +95,8 @@ def read_dataset(loaded: LoadedModel, settings: Settings, process: Process) -> D
     scoring = Batches(loaded, scored + searched, 1 if task.reads == "sounds" or takes_one else size)
     if task.generates:
         training = float_outputs.with_replies(training, process.device)
-    # Tracing takes a size of one for a constant, so the example has at least two samples where it can.
-    rows = 1 if takes_one else min(max(size, 2), _LARGEST_EXAMPLE)
+    # Two samples show more than one, such as padding. But the user's own class may take no other size than was asked.
+    rows = 1 if takes_one or (size == 1 and loaded.is_task_guessed) else min(max(size, 2), _LARGEST_EXAMPLE)
     example = training.encode(shown := (training.samples * 2)[:rows])
     # Models for those runtimes may be too large to run here without need.
     if not target.is_for_language_models or task.measure in (measures.CLASSES, measures.ENTITIES):

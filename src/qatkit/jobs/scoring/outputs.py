@@ -1,5 +1,6 @@
 """Scoring a model's outputs against the float model's. An ordinary model's two files run in the target's runtime."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -43,10 +44,12 @@ class OutputScorer(Scorer):
     Attributes:
         measured: each stage's scores by name, once they are known.
         predictions: likewise, what it predicts for each sample.
+        rows: the fewest samples that a batch may have. If the model's code fixes their number, so does its file.
     """
 
     measured: dict[str, Scores]
     predictions: dict[str, list[Any]]
+    rows = 1
 
     def quality(self, batches: Batches) -> dict[str, Scores]:
         return self.measured
@@ -54,6 +57,10 @@ class OutputScorer(Scorer):
     def _encoded(self, batches: Batches, samples: list[Sample]) -> ScoredBatch:
         inputs = as_inputs(batches.encode(samples))
         return ScoredBatch(self.loaded, samples, dict(signature.named_inputs(self.loaded.model, inputs)), inputs)
+
+    def _filled(self, batches: Batches, samples: list[Sample]) -> ScoredBatch:
+        """Return a batch of ``rows`` samples, which repeats these."""
+        return self._encoded(batches, (samples * self.rows)[: self.rows])
 
     def _scored(self, outputs: dict[str, Tensor]) -> list[Tensor]:
         return [outputs[name].cpu() for name in self.loaded.task.outputs or list(outputs)[:1]]
@@ -65,9 +72,10 @@ class OutputScorer(Scorer):
         signal, noise = 0.0, dict.fromkeys(predictors, 0.0)
         for samples in track(batches.parts(), "Scoring", len(batches)):
             batch, firsts = self._encoded(batches, samples), {}
+            filled = self._filled(batches, samples) if len(samples) < self.rows else None
             for name, predictor in predictors.items():
                 with explained(f"the {name} file failed on a batch of the data"):
-                    outputs = predictor(batch)
+                    outputs = predictor(batch) if filled is None else [y[: len(samples)] for y in predictor(filled)]
                 predictions[name] += task.measure.predict(batch, *outputs)
                 firsts[name] = without_padding(real_positions(batch.inputs.items()), outputs[0])
             if not task.generates:  # Token ids have no SNR.
@@ -106,9 +114,11 @@ class FileScorer(OutputScorer):
         """This leaves the model as it was after calibration, which is also what a report is about."""
         if self.calibrated is not None:
             self.calibrated.restore()
+        if isinstance(rows := next((shape[0] for shape in export.inputs.values() if shape), None), int):
+            self.rows, batches = rows, dataclasses.replace(batches, size=rows)
         files = {"float": self._in_runtime(self.float_path), self.last_stage: self._in_runtime(export.path)}
         self.measured = self._measure({"float": files["float"], "calibrated": self._in_pytorch} | files, batches)
-        one = self._encoded(batches, batches.samples[:1])
+        one = self._filled(batches, batches.samples[:1])
         rivals = {name: functools.partial(predictor, one) for name, predictor in files.items()}
         is_slow = self.loaded.task.generates or self.loaded.task.name == "detector"
         seconds = sessions.median_seconds(rivals, rounds=2 if is_slow else _TIMED_ROUNDS)
@@ -121,7 +131,7 @@ class FileScorer(OutputScorer):
     def conditions(self, dataset: Dataset, *, timed: bool = True) -> str:
         samples, target = counted(len(dataset.scoring.samples), "sample"), self.settings.target
         runtime = _STAND_INS.get(target) or runtime_of(target_named(target)).name
-        times = " and latency is for one," * timed
+        times = f" and latency is for {'one' if self.rows == 1 else f'a batch of {self.rows}'}," * timed
         sentences = [f"Scores are on {samples} {dataset.origin},{times} in {runtime}.", *self._terms()]
         return " ".join(sentences) + " The calibrated model ran in PyTorch." * bool(self.settings.steps)
 
