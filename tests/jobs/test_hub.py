@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from qatkit import QuantizationError
 from qatkit.jobs.loading import function, hub
+from qatkit.jobs.options import Options
 from tests.jobs import samples
 
 
@@ -90,7 +91,7 @@ def through_a_function(folder, then="", auto="ForSequenceClassification"):
     lines = "import copy, peft, transformers", "def build():"
     body = f"model = transformers.AutoModel{auto}.from_pretrained({str(folder)!r})", then, "return model"
     (path := folder / "net.py").write_text("\n".join([*lines, *(f"    {line}" for line in body)]))
-    return function.load(path, "build", data=None, trust=False, tokens=None)
+    return function.load(path, "build", Options(model="", output=""))
 
 
 @pytest.mark.parametrize("word", ["output.dense.weight", "word_embeddings", "classifier", "."])

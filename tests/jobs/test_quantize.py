@@ -14,6 +14,7 @@ from PIL import Image
 from qatkit import QuantizationWarning
 from qatkit.deploy.verify import layers, verifier
 from qatkit.jobs.loading import function, hub
+from qatkit.jobs.options import Options
 from qatkit.jobs.scoring import sessions
 from tests.jobs import samples
 from tests.jobs.samples import COLOURS, left_behind
@@ -123,7 +124,7 @@ def test_a_bare_model_gets_the_usual_preprocessing_with_a_warning(tmp_path, size
     image = Image.new("RGB", size, "red")
     image.save(tmp_path / "a.png")
     with pytest.warns(QuantizationWarning, match="no preprocessing"):
-        x = function.load(tmp_path / "bare.py", "build", data=tmp_path, trust=False, tokens=None).encode([image])
+        x = function.load(tmp_path / "bare.py", "build", Options(model="", output="", data=tmp_path)).encode([image])
     assert x.shape == (1, 3, *shape)
     assert x[0, 0].mean().item() == pytest.approx(red, rel=1e-4)
 

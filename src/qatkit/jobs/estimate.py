@@ -146,12 +146,7 @@ class RunCosts:
         if not all(from_all_ranks(fits(found))):
             found, works = costs(*frugal)
         _require_memory(found, settings, limit, gpu_limit)
-        held = sum(file.stat().st_size for file in done.iterdir() if file.is_file()) if done else 0
-        if found.disk - held > (free := min(from_all_ranks(shutil.disk_usage(settings.base.parent).free))):
-            raise QuantizationError(
-                f"the run needs about {rough_bytes(found.disk - held)} of disk beside {settings.output}, and that has "
-                f"{rough_bytes(free)} left; free some space, or choose another --output"
-            )
+        _require_disk(found, settings, done)
         parts = [*map(self._seconds, range(len(works)), works), *[(0.0, 0.0)] * (len(exports) - len(works))]
         seconds = found.seconds + (self._choosing_seconds(works[0]) if settings.size and done is None else 0)
         parts = [(_COLD * tuning, _COLD * export + _EXPORT_SECONDS) for tuning, export in parts]
@@ -206,6 +201,15 @@ def _require_memory(found: Estimate, settings: Settings, limit: float, gpu_limit
         raise QuantizationError(
             f"one block needs at least {rough_bytes(device_memory)} on the GPU, which has {rough_bytes(gpu_limit)} "
             "free; free it, or pass --device cpu"
+        )
+
+
+def _require_disk(found: Estimate, settings: Settings, done: Path | None) -> None:
+    held = sum(file.stat().st_size for file in done.iterdir() if file.is_file()) if done else 0
+    if found.disk - held > (free := min(from_all_ranks(shutil.disk_usage(settings.base.parent).free))):
+        raise QuantizationError(
+            f"the run needs about {rough_bytes(found.disk - held)} of disk beside {settings.output}, and that has "
+            f"{rough_bytes(free)} left; free some space, or choose another --output"
         )
 
 

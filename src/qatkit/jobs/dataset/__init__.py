@@ -5,11 +5,12 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from qatkit.jobs.dataset import built_in, float_outputs
 from qatkit.jobs.dataset.batches import Batches
-from qatkit.jobs.dataset.sources import FEWEST_TO_SPLIT, as_samples, draw_from, tuning_tokens
+from qatkit.jobs.dataset.sources import FEWEST_TO_SPLIT, as_samples, draw_from, draw_generated, tuning_tokens
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.ranks import Process
 from qatkit.jobs.reading.media import arrays
@@ -136,7 +137,7 @@ def generate_dataset(
     if settings.eval is None:
         scored = [row for own in from_all_ranks(rows[-held:]) for row in own][: settings.eval_samples]
         return Dataset(training, Batches(loaded, scored, size), "that the model wrote, held out")
-    return _scored_on_eval(training, settings)
+    return _scored_on(settings.eval, training, settings)
 
 
 def built_in_dataset(loaded: LoadedModel, settings: Settings) -> Dataset:
@@ -144,12 +145,12 @@ def built_in_dataset(loaded: LoadedModel, settings: Settings) -> Dataset:
     texts = Batches(loaded, built_in.samples(loaded.task), settings.batch_size)
     if settings.eval is None:
         return Dataset(texts, Batches(loaded, texts.samples[: settings.eval_samples], texts.size), "of built-in text")
-    return _scored_on_eval(texts, settings)
+    return _scored_on(settings.eval, texts, settings)
 
 
-def _scored_on_eval(training: Batches, settings: Settings) -> Dataset:
-    scored = draw_from(settings.eval, settings.eval_samples, training.loaded, settings).samples[: settings.eval_samples]
-    return Dataset(training, Batches(training.loaded, scored, settings.batch_size), f"from {settings.eval}")
+def _scored_on(path: Path, training: Batches, settings: Settings) -> Dataset:
+    scored = draw_from(path, settings.eval_samples, training.loaded, settings).samples[: settings.eval_samples]
+    return Dataset(training, Batches(training.loaded, scored, settings.batch_size), f"from {path}")
 
 
 def _split(
@@ -160,7 +161,8 @@ def _split(
     scored = settings.eval or (settings.data if arrays.has_test_split(settings.data, loaded.keys) else None)
     # Scored samples may be among those of --data if they are held out of it, or are a language model's text.
     may_overlap = scored is None or loaded.task.reads == "passages"
-    data = draw_from(settings.data, needed + count * may_overlap, loaded, settings)
+    given = needed + count * may_overlap, loaded, settings
+    data = draw_generated(*given) if settings.data is None else draw_from(settings.data, *given)
     if scored is not None:
         source = draw_from(scored, count, loaded, settings, test=True)
         split = "the test split of " * arrays.has_test_split(scored, loaded.keys)

@@ -20,7 +20,7 @@ from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.progress import track
 from qatkit.targets.generating import rows_of
 from qatkit.tuning import generation
-from qatkit.tuning.training.effort import DEFAULT_EFFORT, EFFORTS, hidden_size
+from qatkit.tuning.training.effort import hidden_size
 
 FEWEST_TO_SPLIT = 10
 _CHARACTERS_PER_TOKEN = 4
@@ -41,20 +41,13 @@ class _Reader(NamedTuple):
     media: str | None = None
 
 
-def draw_from(path: Path | None, count: int, loaded: LoadedModel, options: Options, *, test: bool = False) -> Subset:
-    """Return about ``count`` samples. The total counts distinct documents, as far as those drawn show copies.
+def draw_from(path: Path, count: int, loaded: LoadedModel, options: Options, *, test: bool = False) -> Subset:
+    """Return about ``count`` samples.
 
     ``test`` asks for the split to score, of an archive of arrays that has several.
     """
     task = loaded.task
-    if path is None:
-        if loaded.pad is None:
-            raise QuantizationError(f"--data is needed for this {task.name}; only a language model writes its own")
-        tokens = max(tuning_tokens(loaded, options), FEWEST_TO_SPLIT * loaded.tokens)
-        batches = generation.generated(loaded.model, loaded.preprocessor, tokens, 0, torch.device("cpu"), loaded.tokens)
-        drawn = random_subset(as_samples(batch["input_ids"] for batch in batches), count)
-        kept = drawn.samples
-    elif task.reads == "arrays" or arrays.holds(path):
+    if task.reads == "arrays" or arrays.holds(path):
         drawn, kept = _arrays(path, count, loaded, test)
     else:
         reader = _READERS[task.reads]
@@ -66,15 +59,29 @@ def draw_from(path: Path | None, count: int, loaded: LoadedModel, options: Optio
         drawn = random_subset(track(reader.read(loaded, path, wanted, options.encoding), "Reading"), count)
         if not (kept := reader.usable(loaded, drawn.samples, path)):
             raise QuantizationError(f"{path} holds no {f'readable {reader.media}' if reader.media else 'text'}")
+    return _counted(drawn, kept)
+
+
+def draw_generated(count: int, loaded: LoadedModel, settings: Settings) -> Subset:
+    """Return about ``count`` rows of a language model's own text."""
+    if loaded.pad is None:
+        raise QuantizationError(f"--data is needed for this {loaded.task.name}; only a language model writes its own")
+    tokens = max(tuning_tokens(loaded, settings), FEWEST_TO_SPLIT * loaded.tokens)
+    batches = generation.generated(loaded.model, loaded.preprocessor, tokens, 0, torch.device("cpu"), loaded.tokens)
+    drawn = random_subset(as_samples(batch["input_ids"] for batch in batches), count)
+    return _counted(drawn, drawn.samples)
+
+
+def _counted(drawn: Subset, kept: list[Sample]) -> Subset:
+    """Return the samples that are kept. The total counts distinct documents, as far as those drawn show copies."""
     distinct = len({sample.whole for sample in kept})
     has_copies = distinct < min(len(kept), len(drawn.samples))
     return Subset(kept, distinct + (0 if has_copies else drawn.total - len(drawn.samples)), drawn.labels)
 
 
-def tuning_tokens(loaded: LoadedModel, options: Options) -> int:
+def tuning_tokens(loaded: LoadedModel, settings: Settings) -> int:
     """Return how many tokens all ranks together tune a language model on."""
-    effort = options.effort_row if isinstance(options, Settings) else EFFORTS[options.effort or DEFAULT_EFFORT]
-    return effort.tokens_for(hidden_size(loaded.model))
+    return settings.effort_row.tokens_for(hidden_size(loaded.model))
 
 
 def as_samples(batches: Iterable[Tensor]) -> list[Sample]:

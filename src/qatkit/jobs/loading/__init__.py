@@ -41,8 +41,7 @@ def load(options: Options, dtype: Any, check: hub.Check | None = None) -> Loaded
             check(config, task)
 
     if found := _FUNCTION.fullmatch(options.model):
-        given: dict[str, Any] = {"trust": options.trust_remote_code, "tokens": options.max_length, "dtype": dtype}
-        loaded = function.load(Path(found[1]), found[2], data=data, label=options.label_column, **given)
+        loaded = function.load(Path(found[1]), found[2], dataclasses.replace(options, data=data), dtype)
         require_fit(None, loaded.task)
     else:
         loaded = _repository(options).load(options.max_length, dtype, require_fit)

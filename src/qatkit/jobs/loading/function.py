@@ -17,6 +17,7 @@ from qatkit.deploy.freeze.freezing import unwrapped
 from qatkit.jobs.loading import array_inputs, checkpoints, hub, vision
 from qatkit.jobs.loading.preprocessing import LoadedModel, with_preprocessing
 from qatkit.jobs.loading.source import Source
+from qatkit.jobs.options import Options
 from qatkit.jobs.reading.media import arrays, folders, photos, sounds
 from qatkit.jobs.reading.samples import random_subset
 from qatkit.jobs.tasks import TASKS, Task, task_of
@@ -28,25 +29,17 @@ _SMALL_SIDE, _LOOKED_AT = 128, 8
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def load(
-    path: Path,
-    function: str,
-    *,
-    data: Path | None,
-    trust: bool,
-    tokens: int | None,
-    dtype: Any = torch.float32,
-    label: str | None = None,
-) -> LoadedModel:
-    """Call the function, which returns a model or ``(model, preprocess)``. ``label`` is a key of the data's arrays."""
+def load(path: Path, function: str, options: Options, dtype: Any = torch.float32) -> LoadedModel:
+    """Call the function, which returns a model or ``(model, preprocess)``. The data tells what that takes."""
+    name, data, trust = f"{path}:{function}", options.data, options.trust_remote_code
     with checkpoints.watching() as made_up, mapped.loading() if dtype == "auto" else contextlib.nullcontext():
         result = _call(path, function)
     model, preprocess = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
     if not isinstance(model, nn.Module) or not (preprocess is None or callable(preprocess)):
         found = ", ".join(type(part).__name__ for part in (model, preprocess) if part is not None) or "None"
-        raise QuantizationError(f"{path}:{function} must return a torch.nn.Module or (module, preprocess), not {found}")
+        raise QuantizationError(f"{name} must return a torch.nn.Module or (module, preprocess), not {found}")
     if isinstance(model, torch.jit.ScriptModule):
-        raise QuantizationError(f"{path}:{function} returns TorchScript; return the model that it was made from")
+        raise QuantizationError(f"{name} returns TorchScript; return the model that it was made from")
     model = unwrapped(model)
     inner, config = pretrained.base_model(model), getattr(model, "config", None)
     head = task_of(type(inner).__name__, config) if hasattr(inner, "save_pretrained") else None
@@ -55,21 +48,21 @@ def load(
         advice = "download or save it again, or give them their values with load_state_dict"
         checkpoints.require_weights(missing := made_up(model), advice, pools=bool(head and head.auto))
         if head is None and any("pooler.dense" in name for name in missing):
-            warn(f"{path}:{function}: its checkpoint lacks the pooler, so pooler_output is random and must not be used")
+            warn(f"{name}: its checkpoint lacks the pooler, so pooler_output is random and must not be used")
         with offloaded.filled(model):
             model.to("cpu", None if dtype == "auto" else dtype)
     except QuantizationError as error:
-        raise QuantizationError(f"{path}:{function}: {error}") from error
+        raise QuantizationError(f"{name}: {error}") from error
     if dtype == "auto":
         mapped.move_to_disk(model)
-    name, source = f"{path}:{function}", getattr(model, "name_or_path", "") if head else ""
+    source = getattr(model, "name_or_path", "") if head else ""
     task = head or _task_for(data)
     if task.name == "sentence encoder":
         if pretrained.source_file(inner, "modules.json"):
             warn(f"{name} gets the mean of its tokens; for the pooling in its folder, give that as MODEL")
         model = encoders.SentenceEncoder(model)
     model = vision.with_own_outputs(model, task)
-    row = array_inputs.first_row(data, model, label)
+    row = array_inputs.first_row(data, model, options.label_column)
     if row is not None and not array_inputs.are_images(row, model):
         is_own = not hasattr(preprocess, "model_input_names")
         loaded = array_inputs.array_model(model, task, row, preprocess if is_own else None)
@@ -80,7 +73,7 @@ def load(
             preprocess = _stored_preprocessing(source, task, trust) if source else _guessed(name, task, data, row)
         if task.reads not in ("images", "sounds"):
             preprocess = pretrained.as_trained(preprocess)
-        loaded = with_preprocessing(model, task, preprocess, tokens)
+        loaded = with_preprocessing(model, task, preprocess, options.max_length)
     loaded.is_task_guessed = head is None
     return loaded
 

@@ -1,6 +1,5 @@
 """Samples from a table or plain text."""
 
-import contextlib
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -8,16 +7,17 @@ from collections.abc import Iterable, Iterator
 from qatkit.jobs.reading import chats, columns, records
 from qatkit.jobs.reading.lines import TextFile
 from qatkit.jobs.reading.samples import LONGEST_CLASS, Record, Sample
-from qatkit.support.errors import warn
+from qatkit.support.errors import explained, warn
 
 _KEPT_PER_TOKEN = 64  # Characters. The tokenizer would cut off the rest anyway.
+_TOO_DEEP = "its values are nested too deeply"
 _ROW = re.compile(r"^-?\d{1,9} ?[,;|]|[,;|] ?-?\d{1,9}$")
 
 
 def read(file: TextFile, wanted: columns.ColumnNames, *, tokens: int) -> Iterator[Sample]:
     """Yield a sample for each row or line, for a model that takes up to ``tokens`` of each."""
     longest = tokens * _KEPT_PER_TOKEN if wanted.usual_labels else LONGEST_CLASS
-    with _refusing_deep_values(file):
+    with explained(f"{file.path}: {_TOO_DEEP}", (RecursionError,)):
         table = records.read(file, wanted, needs_header=False)
         lines = (([text], None) for text in filter(None, map(str.strip, file)))
         for parts, label in _watched(records.chosen(table, wanted, file) if table else lines, file):
@@ -28,20 +28,12 @@ def read(file: TextFile, wanted: columns.ColumnNames, *, tokens: int) -> Iterato
 def documents(file: TextFile, wanted: columns.ColumnNames, template: chats.Template, size: int) -> Iterator[str]:
     """Yield a language model's texts, whole. Plain text gives passages of about ``size`` characters, or of a line."""
     known = wanted._replace(usual=[(name,) for name in (*chats.CHATS, *chats.ASKING)], usual_labels=chats.ANSWERING)
-    with _refusing_deep_values(file):
+    with explained(f"{file.path}: {_TOO_DEEP}", (RecursionError,)):
         if table := records.read(file, known, needs_header=True):
             found = records.chosen(table, wanted, file, template.row, template.value)
             yield from ("\n".join(parts) for parts, _ in found)
         else:
             yield from _passages(file, size)
-
-
-@contextlib.contextmanager
-def _refusing_deep_values(file: TextFile) -> Iterator[None]:
-    try:
-        yield
-    except RecursionError as error:
-        raise file.error("its values are nested too deeply") from error
 
 
 def _watched(found: Iterator[Record], file: TextFile) -> Iterator[Record]:
