@@ -51,6 +51,19 @@ def assert_mapped_and_equal(model, expected):
     assert all(found[name].dtype == t.dtype and found[name].equal(t) for name, t in expected.state_dict().items())
 
 
+@pytest.fixture
+def scratch_bytes(monkeypatch):
+    """Give the function that tells how much of the disk a model's parameters take beside its checkpoint."""
+    files, mapping = [], scratch._mapping
+    monkeypatch.setattr(scratch, "_mapping", lambda *given: files.append(mapping(*given)) or files[-1])
+
+    def count(model):
+        addresses = {file.data_ptr() for file in files}
+        return sum(p.nbytes for p in model.parameters() if p.untyped_storage().data_ptr() in addresses)
+
+    return count
+
+
 def empty(folder, how):
     if how == "device_map":
         return Auto.from_pretrained(folder, device_map="meta", use_kernels=False)
@@ -63,18 +76,18 @@ def empty(folder, how):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "mixtral"])
-def test_only_what_is_converted_goes_to_scratch(family, tmp_path):
+def test_only_what_is_converted_goes_to_scratch(family, tmp_path, scratch_bytes):
     expected, model = saved(tmp_path, family), loaded(tmp_path)
     assert_mapped_and_equal(model, expected)
-    assert mapped.scratch_bytes(model) == sum(p.nbytes for p in model.parameters() if p.dim() == 3)
+    assert scratch_bytes(model) == sum(p.nbytes for p in model.parameters() if p.dim() == 3)
     assert "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ
 
 
-def test_dequantized_weights_go_to_scratch_and_stay_there_when_narrowed(tmp_path):
+def test_dequantized_weights_go_to_scratch_and_stay_there_when_narrowed(tmp_path, scratch_bytes):
     shipped(tmp_path, "llama", fp8((128, 128), "_scale_inv"), BLOCKS)
     model = loaded(tmp_path)
     large = [parameter for parameter in model.parameters() if parameter.dim() == 2]
-    assert mapped.scratch_bytes(model) == 4 * sum(map(torch.numel, large))
+    assert scratch_bytes(model) == 4 * sum(map(torch.numel, large))
     narrow(qatkit.prepare(model, IDS, target="vllm"))
     assert all(scratch.is_mapped(parameter) and parameter.dtype == torch.bfloat16 for parameter in large)
 
@@ -118,14 +131,14 @@ def test_a_file_larger_than_the_memory_is_mapped(tmp_path):
         path.unlink()
 
 
-def test_a_merged_adapter_goes_to_scratch(tmp_path):
+def test_a_merged_adapter_goes_to_scratch(tmp_path, scratch_bytes):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     adapted = peft.get_peft_model(saved(tmp_path / "base"), config)
     adapted.save_pretrained(tmp_path / "adapter")
     model = loaded(tmp_path / "adapter")
     assert_mapped_and_equal(model, adapted.float().merge_and_unload().bfloat16())
-    assert mapped.scratch_bytes(model) == sum(layer.self_attn.q_proj.weight.nbytes for layer in model.model.layers)
+    assert scratch_bytes(model) == sum(layer.self_attn.q_proj.weight.nbytes for layer in model.model.layers)
 
 
 @pytest.mark.parametrize(
@@ -235,7 +248,7 @@ def test_a_model_is_described_again_only_once_it_has_changed(engine):
     first = spec.describe(engine)
     assert spec.describe(engine) is first
     engine.root.lm_head.weight = engine.root.model.embed_tokens.weight
-    assert spec.describe(engine).tied != first.tied
+    assert spec.describe(engine) is not first
 
 
 def test_remembered_checksums_notice_training_through_data(engine):

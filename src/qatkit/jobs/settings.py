@@ -17,7 +17,7 @@ from qatkit.support import files, folders
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.sizes import as_bytes
 from qatkit.targets import TARGETS, USUAL, target_for
-from qatkit.targets.gguf.template import check_template
+from qatkit.targets.gguf.header import read_header
 from qatkit.targets.target import Target
 from qatkit.tuning.training.effort import DEFAULT_EFFORT, EFFORTS, MOST_MINUTES, Effort
 
@@ -240,7 +240,7 @@ def _check_template(template: Path, target: Target, output: Path) -> None:
         raise QuantizationError(f"--template: there is no file {template}")
     if output.exists() and output.samefile(template):
         raise QuantizationError(f"--output: {output} is the template; choose another name")
-    check_template(template)
+    read_header(template)  # This needs no model, so a wrong file is refused before a download.
 
 
 def _check_recipe(recipe: Recipe, target: Target, options: Options) -> None:

@@ -8,7 +8,6 @@ import json
 import mmap
 import os
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from qatkit.kernels.cpu import memory
+from qatkit.snapshots import swapped
 from qatkit.support import scratch
 from qatkit.support.errors import QuantizationError
 
@@ -31,7 +31,6 @@ _TYPES = {
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
     **{"U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8, "BOOL": torch.bool},
 }
-_in_checkpoints: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 def on_disk(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -45,7 +44,6 @@ def on_disk(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     is_in_file = tensor.is_cpu and not tensor.untyped_storage().resizable() and sys.platform != "win32"
     if not is_in_file or tensor.data_ptr() % tensor.itemsize or not tensor.is_contiguous():
         return scratch.copy(tensor)
-    _in_checkpoints.add(tensor.untyped_storage())
     return scratch.mark_mapped(tensor)
 
 
@@ -65,12 +63,6 @@ def _is_plain(parameter: nn.Parameter) -> bool:
     return type(parameter) is nn.Parameter and parameter.is_cpu and parameter.layout == torch.strided
 
 
-def scratch_bytes(model: nn.Module) -> int:
-    """Return how much of the disk a model's parameters take beside its checkpoint."""
-    mapped = filter(scratch.is_mapped, model.parameters())
-    return sum(parameter.nbytes for parameter in mapped if parameter.untyped_storage() not in _in_checkpoints)
-
-
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
     """Have ``from_pretrained`` make one parameter at a time, and put each on disk as it takes its empty one's place."""
@@ -79,13 +71,9 @@ def loading() -> Iterator[None]:
         if getattr(getattr(module, name, None), "is_meta", False) and _is_plain(parameter):
             _move(parameter)
 
-    before, os.environ[_WITHOUT_THREADS] = os.environ.get(_WITHOUT_THREADS), "1"  # Its threads would run far ahead.
-    try:
-        with register_module_parameter_registration_hook(place):
-            yield
-    finally:
-        del os.environ[_WITHOUT_THREADS]
-        os.environ.update({} if before is None else {_WITHOUT_THREADS: before})
+    one_thread = [(os.environ, _WITHOUT_THREADS, "1")]  # Its threads would run far ahead.
+    with swapped(one_thread), register_module_parameter_registration_hook(place):  # type: ignore[arg-type]
+        yield
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qatkit.models import mapped
 from qatkit.models.pretrained import pretrained_in, source_file, source_revision
 from qatkit.models.reference import plain_name
-from qatkit.snapshots import device_of
+from qatkit.snapshots import device_of, swapped
 from qatkit.support.errors import QuantizationError, explained
 from qatkit.support.torch_internals import tensor_tables
 
@@ -35,20 +35,15 @@ def work_device(model: nn.Module) -> torch.device:
     return wanted if own.type == "cpu" and torch.get_device_module(wanted).is_available() else own
 
 
-@contextlib.contextmanager
-def without_device_map(model: nn.Module) -> Iterator[None]:
+def without_device_map(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Keep accelerate from sending each module's inputs to the device on which that module's own parameters are."""
-    hooks = {module: vars(module)[_HOOK] for module in model.modules() if _HOOK in vars(module)}
-    try:
-        if hooks:
-            from accelerate.hooks import ModelHook
+    return swapped([(vars(module), _HOOK, _idle_hook()) for module in model.modules() if _HOOK in vars(module)])
 
-            for module in hooks:
-                vars(module)[_HOOK] = ModelHook()
-        yield
-    finally:
-        for module, hook in hooks.items():
-            vars(module)[_HOOK] = hook
+
+def _idle_hook() -> Any:
+    from accelerate.hooks import ModelHook
+
+    return ModelHook()
 
 
 @contextlib.contextmanager
@@ -125,11 +120,11 @@ def _like(old: Tensor, values: Tensor) -> Tensor:
 
 
 def _remove_hooks(model: nn.Module) -> None:
-    from accelerate.hooks import ModelHook, remove_hook_from_module
+    from accelerate.hooks import remove_hook_from_module
 
     for module in model.modules():
         if _HOOK in vars(module):
-            vars(module)[_HOOK] = ModelHook()  # Its own would move the tensors back as it goes.
+            vars(module)[_HOOK] = _idle_hook()  # Its own would move the tensors back as it goes.
             remove_hook_from_module(module)
         if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
             del module.forward  # accelerate leaves a bound method there.

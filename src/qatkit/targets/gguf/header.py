@@ -63,7 +63,7 @@ class Header(NamedTuple):
 
 
 def read_header(path: str | os.PathLike[str]) -> Header:
-    """Return a template's header, or raise if the file can be no template."""
+    """Return a template's header, or raise if the file can be no model's template."""
     if not isinstance(path, str | os.PathLike):
         raise QuantizationError(f"template must be the path of a GGUF file, not {type(path).__name__}")
     try:

@@ -61,11 +61,6 @@ class Template(NamedTuple):
         return {"template": self.digest, TEMPLATE_MATCH: match | {"fixed": sorted(self.fixed)}}
 
 
-def check_template(path: str | os.PathLike[str]) -> None:
-    """Raise if a file can be no model's template. This needs no model, so it can precede a download."""
-    read_header(path)
-
-
 def template_of(root: nn.Module) -> Template | None:
     """Return the template that a model was prepared with, if any."""
     engine = find_engine(root)
