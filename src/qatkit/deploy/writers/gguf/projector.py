@@ -1,6 +1,6 @@
 """The projector file, which holds a model's vision tower in float. llama.cpp takes it with ``--mmproj``."""
 
-import contextlib
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from qatkit.deploy.result import VerificationError
 from qatkit.deploy.runtimes.llama_cpp import library
 from qatkit.deploy.writers.gguf import towers
-from qatkit.deploy.writers.writer import naming_a_full_disk
+from qatkit.deploy.writers.gguf.container import FileTensor, fields_of, write_file
 from qatkit.deploy.writers.written import Written
 from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import LanguageModel, plain_path
@@ -89,7 +89,7 @@ def _tensors(model: LanguageModel, tower: towers.Tower) -> Iterator[tuple[str, n
 
 def _write(path: Path, model: LanguageModel, tower: towers.Tower, keys: dict[str, Any]) -> None:
     gguf = library()
-    file = gguf.GGUFWriter(path, "clip")
+    file = gguf.GGUFWriter(None, "clip")
     file.add_type(gguf.GGUFType.MMPROJ)
     file.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     file.add_quantized_by("qatkit")
@@ -98,14 +98,12 @@ def _write(path: Path, model: LanguageModel, tower: towers.Tower, keys: dict[str
     file.add_vision_use_gelu(True)
     for key, value in keys.items():
         {int: file.add_uint32, float: file.add_float32, list: file.add_array}[type(value)](f"clip.vision.{key}", value)
-    for name, values in _tensors(model, tower):
-        file.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
-    with naming_a_full_disk(path.parent), contextlib.closing(file):
-        file.write_header_to_file()
-        file.write_kv_data_to_file()
-        file.write_ti_data_to_file()
-        for _, values in _tensors(model, tower):
-            file.write_tensor_data(values)
+    again = (values for _, values in _tensors(model, tower))  # The header needs all shapes before any values.
+    tensors = [
+        FileTensor(name, values.shape, f"F{8 * values.itemsize}", itertools.islice(again, 1))
+        for name, values in _tensors(model, tower)
+    ]
+    write_file(path, fields_of(file), tensors)
 
 
 def _read_back(path: Path, model: LanguageModel, tower: towers.Tower) -> None:

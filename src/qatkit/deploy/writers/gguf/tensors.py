@@ -1,6 +1,5 @@
 """The tensors of a GGUF file, from a frozen model's."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -45,19 +44,6 @@ class Stored(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         shape = self.origin.shape
         return (*shape[:-2], shape[-1], shape[-2]) if self.origin.transposes else shape
-
-    @property
-    def byte_shape(self) -> tuple[int, ...]:
-        *rows, width = self.shape
-        if self.type in FLOATS:
-            return *rows, width * FLOATS[self.type].itemsize
-        blocks = NUMBER_TYPES[self.type.lower()].blocks
-        assert blocks is not None
-        return *rows, width // blocks.span * blocks.stored_bytes
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.byte_shape)
 
     def data(self) -> Iterator[Any]:
         """Yield its bytes, a few rows at a time."""

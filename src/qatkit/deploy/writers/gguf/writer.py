@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from qatkit.deploy import labels
 from qatkit.deploy.runtimes.llama_cpp import library
-from qatkit.deploy.writers.gguf import metadata, rewriting, vocabulary
+from qatkit.deploy.writers.gguf import metadata, vocabulary
+from qatkit.deploy.writers.gguf.container import FileTensor, fields_of, write_file
 from qatkit.deploy.writers.gguf.modelfile import modelfile
 from qatkit.deploy.writers.gguf.projector import add_projector
 from qatkit.deploy.writers.gguf.tensors import Stored, stored_tensors
 from qatkit.deploy.writers.named_layers import NamedLayers
-from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
+from qatkit.deploy.writers.writer import WeightWriter
 from qatkit.deploy.writers.written import StoredWeight, WrittenWeights
 from qatkit.formats.types import FLOAT_TYPES, GGML_TYPES
 from qatkit.models.pretrained import own_preprocessor, source_file
@@ -34,7 +34,6 @@ from qatkit.targets.gguf.origins import Layout
 from qatkit.targets.llama_cpp import LLAMA_CPP, layout_of
 from qatkit.targets.matching import find_language_model
 
-_QUANTIZATION_VERSION = 2
 _TOKEN_BYTES, _TENSOR_BYTES, _KEY_BYTES, _TEMPLATE_BYTES = 80, 112, 2048, 16384  # Upper bounds.
 _ROUNDED_RAMP = (
     "llama.cpp rounds the ends of YaRN's ramp, which this model does not (truncate=False). Some frequencies differ a "
@@ -54,16 +53,17 @@ class GgufWriter(WeightWriter):
         tensors = stored_tensors(layers, model, layout, FLOAT_TYPES.get(plan.recipe_field("float_type")))
         keys: dict[str, str | int] = {
             "general.file_type": library().LlamaFileType[_file_type(layers.frozen.engine.root)],
-            "general.quantization_version": _QUANTIZATION_VERSION,
+            "general.quantization_version": library().GGML_QUANT_VERSION,
         }
-        with naming_a_full_disk(path.parent):
-            if model.template is None:
-                _warn_of_limits(model, tokenizer)
-                _write(_with_keys(path, model, layout, tokenizer), tensors, keys | metadata.card_keys(model))
-            else:
-                header = model.template.header()
-                keys |= metadata.card_keys(model, header.fields)
-                rewriting.rewrite(header, path, tensors := _in_types_of(header, tensors, plan), keys)
+        if model.template is None:
+            _warn_of_limits(model, tokenizer)
+            fields = _fields(model, layout, tokenizer, keys | metadata.card_keys(model))
+            write_file(path, fields, [FileTensor(t.name, t.shape, t.type, t.data()) for t in tensors])
+        else:
+            header = model.template.header()
+            fields = _fields(model, layout, tokenizer, keys | metadata.card_keys(model, header.fields))
+            tensors = _in_types_of(header, tensors, plan)
+            write_file(path, fields, _with_the_rest_of(header, tensors), header.alignment)
         written = _described(path, model, layout, tokenizer)
         written.stored = {t.name: StoredWeight(t.values, t.sites, len(t.shape) == 2) for t in tensors}
         if not pooling.is_classifier(model):  # Ollama runs none.
@@ -95,28 +95,30 @@ class GgufWriter(WeightWriter):
     def without_weights(self, model: LanguageModel, tokenizer: Any) -> Iterator[WrittenWeights]:
         with files.writing("a temporary file"), files.scratch() as folder:
             layout, path = layout_of(model), folder / "header.gguf"
-            if model.template is None:
-                _write(_with_keys(path, model, layout, tokenizer), [], {})
-            else:
-                rewriting.write_without_tensors(model.template.header(), path)
+            write_file(path, _fields(model, layout, tokenizer, {}), [])
             yield _described(path, model, layout, tokenizer)
 
 
-def _write(file: Any, tensors: list[Stored], keys: dict[str, str | int]) -> None:
+def _fields(model: LanguageModel, layout: Layout, tokenizer: Any, keys: dict[str, str | int]) -> dict[str, bytes]:
+    """Return the metadata of a model's row or of its template. ``keys`` are added, or get other values."""
+    file, copied = library().GGUFWriter(None, model.architecture.name), {}
+    if model.template is None:
+        metadata.add_keys(file, layout.keys)
+        if model.module.can_generate():
+            metadata.add_sampling(file, model)
+        vocabulary.add_tokenizer(file, model, tokenizer)
+    else:  # If qatkit wrote the template, its own keys tell of that file, and are dropped.
+        fields = model.template.header().fields
+        copied = {key: field for key, field in fields.items() if not key.startswith(metadata.OWN_PREFIX)}
     for key, value in keys.items():
         (file.add_string if isinstance(value, str) else file.add_uint32)(key, value)
-    for tensor in tensors:
-        kind = library().GGMLQuantizationType[tensor.type]
-        file.add_tensor_info(tensor.name, tensor.byte_shape, np.dtype(np.uint8), tensor.size, kind)
-    with contextlib.closing(file):
-        file.write_header_to_file()
-        file.write_kv_data_to_file()
-        file.write_ti_data_to_file()
-        (stream,) = file.fout  # The library would take only whole tensors.
-        for tensor in tensors:
-            file.write_padding(stream, stream.tell())
-            stream.writelines(tensor.data())
-            file.write_padding(stream, tensor.size)
+    return copied | fields_of(file)
+
+
+def _with_the_rest_of(header: Header, tensors: list[Stored]) -> list[FileTensor]:
+    """Return a template's tensors in its order. Those that the model does not give are copied byte for byte."""
+    copied = {name: FileTensor(name, e.shape, e.type, map(header.data, [e])) for name, e in header.entries.items()}
+    return list((copied | {t.name: FileTensor(t.name, t.shape, t.type, t.data()) for t in tensors}).values())
 
 
 def _in_types_of(header: Header, tensors: list[Stored], plan: Plan) -> list[Stored]:
@@ -138,15 +140,6 @@ def _described(path: Path, model: LanguageModel, layout: Layout, tokenizer: Any)
         prompt_prefix=" " * (model.template is None and vocabulary.needs_typed_space(tokenizer)),
         embedding_gain_type=torch.float32,
     )
-
-
-def _with_keys(path: Path, model: LanguageModel, layout: Layout, tokenizer: Any) -> Any:
-    file = library().GGUFWriter(path, model.architecture.name)
-    metadata.add_keys(file, layout.keys)
-    if model.module.can_generate():
-        metadata.add_sampling(file, model)
-    vocabulary.add_tokenizer(file, model, tokenizer)
-    return file
 
 
 def _warn_of_limits(model: LanguageModel, tokenizer: Any) -> None:
