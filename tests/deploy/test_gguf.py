@@ -19,7 +19,7 @@ from qatkit.passes.recipe import RECIPES
 from qatkit.targets import TARGETS
 from qatkit.targets.generating import sample_chats
 from qatkit.targets.gguf import mix
-from qatkit.targets.gguf.naming import layer_paths
+from qatkit.targets.gguf.naming import tensor_names
 from qatkit.targets.llama_cpp import LLAMA_CPP, layout_of
 from qatkit.targets.matching import find_language_model
 from tests.language_models import (
@@ -118,10 +118,7 @@ def test_the_recipes_mix_types_as_llama_quantize_does(name, changes, path, examp
     for quantizer in prepared.qatkit.quantizers.values():
         quantizer.enabled = False
     qatkit.export(prepared, example, path, tokenizer=tokenizer, verify=False)
-    names = {
-        f"{module}.weight": f"{tensor}.weight"
-        for tensor, module in layer_paths(find_language_model(model, LLAMA_CPP)).items()
-    }
+    names = tensor_names(find_language_model(model, LLAMA_CPP))
     for recipe in GGUF_RECIPES:
         log = subprocess.run(["llama-quantize", "--dry-run", path, recipe], check=True, capture_output=True, text=True)
         theirs = dict(re.findall(r"\] (\S+) .* -> .*\((\w+)\)", log.stderr.lower()))

@@ -33,7 +33,7 @@ def matrices(model: nn.Module) -> list[Matrix]:
     """Return those of a prepared language model. Tied ones count once, and a vision tower's not at all."""
     engine, found = engine_of(model), []
     text, narrow = find_language_model(engine.root, engine.plan.target), engine.plan.recipe_field("float_type")
-    ours, own = set(engine.parameters()), (text.prefix + text.tower, f"{text.head_path}.")
+    ours, own = set(engine.parameters()), text.text_paths
     quantizers = {plain_name(name): quantizer for name, quantizer in engine.quantizers.items()}
     for name, weight in engine.root.named_parameters():
         if weight in ours or weight.dim() < 2 or not name.startswith(own) or ".lora_" in name:

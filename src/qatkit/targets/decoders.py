@@ -137,26 +137,35 @@ class LanguageModel(NamedTuple):
         )
 
     @property
+    def text_paths(self) -> tuple[str, str]:
+        """What the paths of the text model's and the head's tensors start with, unlike those of a vision tower."""
+        return self.prefix + self.tower, f"{self.head_path}."
+
+    def other_parameters(self) -> set[Tensor]:
+        """Return the model's parameters outside the text model and its head."""
+        text, named = self.text_paths, self.module.named_parameters(prefix=self.path)
+        return {parameter for name, parameter in named if not name.startswith(text) and "qatkit." not in name}
+
+    @property
     def rotary(self) -> Any:
         """The text model's rotary embedding."""
         return self.module.get_submodule(f"{self.tower}rotary_emb")
 
-    @property
-    def head_size(self) -> int:
-        config = self._last_layer
-        return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    def heads(self, layer: int) -> tuple[int, int]:
+        """Return how many heads of keys and values a layer has, which groups of query heads share, and their size."""
+        config = self.config.per_layer_config[layer] if getattr(self.config, "is_heterogeneous", False) else self.config
+        size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+        count = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        return count, size or config.hidden_size // config.num_attention_heads
 
     @property
     def shared_heads(self) -> int:
-        """The number of heads of keys and values, which groups of query heads share."""
-        return getattr(self._last_layer, "num_key_value_heads", None) or self.config.num_attention_heads
+        """The number of the last layer's ``heads``."""
+        return self.heads(self.config.num_hidden_layers - 1)[0]
 
     @property
-    def _last_layer(self) -> Any:
-        """The config of the last layer, if layers differ in their sizes."""
-        config = self.config
-        is_mixed = getattr(config, "is_heterogeneous", False)
-        return config.per_layer_config[config.num_hidden_layers - 1] if is_mixed else config
+    def head_size(self) -> int:
+        return self.heads(self.config.num_hidden_layers - 1)[1]
 
     @property
     def is_tied(self) -> bool:
@@ -169,12 +178,19 @@ class LanguageModel(NamedTuple):
     @property
     def longrope_switch(self) -> int | None:
         """The length beyond which LongRoPE takes its long factors."""
-        return self.rope()["original_max_position_embeddings"] if self.rope().get("rope_type") == "longrope" else None
+        return self.rope()["original_max_position_embeddings"] if self.rope_type() == "longrope" else None
 
     @property
     def has_exact_ramp(self) -> bool:
         """Whether it has YaRN with a ramp whose ends are not rounded to whole features."""
-        return self.rope().get("rope_type") == "yarn" and not self.rope().get("truncate", True)
+        return self.rope_type() == "yarn" and not self.rope().get("truncate", True)
+
+    @property
+    def limiting_window(self) -> int | None:
+        """The length of the sliding window, if a layer has it and a text can outgrow it."""
+        window, kinds = getattr(self.config, "sliding_window", None), getattr(self.config, "layer_types", None)
+        slides = not kinds or "sliding_attention" in kinds
+        return window if window and slides and window < longest_text(self.config) else None
 
     def window(self, layer: int) -> int | None:
         """Return how many tokens a layer's attention sees, if not all."""
@@ -186,6 +202,15 @@ class LanguageModel(NamedTuple):
         """Return the parameters of the rotary embedding for one kind of layer."""
         rope = getattr(self.config, "rope_parameters", None) or {}
         return rope.get(layers, rope)
+
+    def rope_type(self, layers: str = "full_attention") -> str:
+        return self.rope(layers).get("rope_type", "default")
+
+    @property
+    def rope_factor(self) -> float:
+        """By how much linear scaling or YaRN stretches the context."""
+        rope = self.rope()
+        return rope.get("factor") or self.config.max_position_embeddings / rope["original_max_position_embeddings"]
 
     def is_in_block(self, path: str) -> bool:
         """Whether a module of the prepared model is part of a decoder block, unlike the embedding and the head."""
@@ -214,10 +239,8 @@ class LanguageModel(NamedTuple):
 
 def longest_text(config: Any) -> int:
     """Return how many tokens a model takes. YaRN and linear scaling are often added to a config with the old length."""
-    length, rope = (
-        getattr(config, "max_position_embeddings", _ANY_LENGTH),
-        getattr(config, "rope_parameters", None) or {},
-    )
+    length = getattr(config, "max_position_embeddings", _ANY_LENGTH)
+    rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") not in ("linear", "yarn"):  # Gemma's come by the kind of layer, and its length has them.
         return length
     return max(length, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or length)))

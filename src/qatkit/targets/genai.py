@@ -11,7 +11,7 @@ from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
 from qatkit.targets.architectures import GEMMA_CONFIG, GPT2_CONFIG, SILU
 from qatkit.targets.decoders import Condition, LanguageModel, Requirement, config_has
-from qatkit.targets.gguf.naming import tensor_namer
+from qatkit.targets.gguf.naming import no_layer, tensor_names, weight_path
 from qatkit.targets.matching import find_language_model
 from qatkit.targets.target import LayerFormat, Op, Target, searched
 
@@ -145,19 +145,6 @@ def decoder_of(model: LanguageModel) -> Decoder:
     return _DECODERS[model.model_type](model.config)
 
 
-def attention_heads(config: Any, layer: int) -> tuple[int, int]:
-    """Return the number of a layer's heads of keys and values, and their size."""
-    config = config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config
-    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
-    count = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    return count, size or config.hidden_size // config.num_attention_heads
-
-
-def is_in_text_model(model: LanguageModel, path: str) -> bool:
-    """Whether a module or a tensor of the prepared model goes into the file, unlike those of a vision tower."""
-    return f"{path}.".startswith((model.prefix + model.tower, f"{model.head_path}."))
-
-
 def _conditions(model: LanguageModel) -> Iterator[Condition]:
     """Beside a family's own, these are the head sizes and the kinds of rope that GroupQueryAttention takes."""
     for requirement in decoder_of(model).requirements:
@@ -165,17 +152,21 @@ def _conditions(model: LanguageModel) -> Iterator[Condition]:
     if not hasattr(model.config, "num_attention_heads"):
         return
     for layer in range(model.config.num_hidden_layers):
-        yield f"head size % {_HEAD_MULTIPLE}", attention_heads(model.config, layer)[1] % _HEAD_MULTIPLE, (0,)
+        yield f"head size % {_HEAD_MULTIPLE}", model.heads(layer)[1] % _HEAD_MULTIPLE, (0,)
     for layers in ("full_attention", "sliding_attention"):
-        yield "rope_type", model.rope(layers).get("rope_type", "default"), _ROPES
+        yield "rope_type", model.rope_type(layers), _ROPES
 
 
 def _layer_formats(root: nn.Module) -> LayerFormat:
     model = find_language_model(root, GENAI)
-    tensor_name = tensor_namer(model, GENAI)
+    names, text = tensor_names(model), model.text_paths
 
     def layer_format(node: Node, format: Format, from_recipe: bool) -> Format | None:
-        if not is_in_text_model(model, node.module) or tensor_name(node).rpartition(".")[2] in _IN_FLOAT:
+        if not f"{node.module}.".startswith(text):
+            return None
+        if (name := names.get(weight_path(node))) is None:
+            raise no_layer(node.name, model, GENAI)
+        if name.removesuffix(".weight").rpartition(".")[2] in _IN_FLOAT:
             return None
         if node.kind == STACK and format.type == "int" and not format.block_size and format.granularity != "tensor":
             # Without blocks, the op for experts would unpack their weights to floats at every step.

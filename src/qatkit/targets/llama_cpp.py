@@ -37,10 +37,9 @@ def _layer_formats(root: nn.Module, template: Template | None = None, variant: s
     if template is not None:
         model = any_language_model(root, LLAMA_CPP)._replace(template=template)
     elif tokenizer := own_preprocessor((model := find_language_model(root, LLAMA_CPP)).module, downloads=False):
-        tokenization(
-            getattr(tokenizer, "tokenizer", tokenizer)
-        )  # It refuses one that llama.cpp lacks, before any tuning.
-    layout, text = layout_of(model), (model.prefix + model.tower, f"{model.head_path}.")
+        # This refuses a tokenizer that llama.cpp lacks, before any tuning.
+        tokenization(getattr(tokenizer, "tokenizer", tokenizer))
+    layout, text = layout_of(model), model.text_paths
     ends = [f"{model.embedding_path}.weight", f"{model.head_path}.weight"] if model.is_tied else []
     types, sharing = mix.Mix(layout, is_tied=model.is_tied or not model.head_path), _sharing_a_type(layout, ends)
     unused = f"{model.prefix}{model.tower}pooler."  # BERT's, which only a classifier needs.

@@ -38,7 +38,6 @@ class Family(NamedTuple):
         settings: returns the keys that mlx_lm needs in the config, and that transformers lacks or spells otherwise.
         names: patterns and their replacements, which turn in order the names of transformers into those of mlx_lm.
         offset_norms: whether a norm multiplies by 1 + weight in transformers, and by the weight in mlx_lm.
-        interleaved_experts: whether experts have a column for each output, and gate and up outputs take turns.
         overflows: whether float16 is too narrow for it in mlx_lm, so that a model of that type has to run in float32.
         wrapper: the ``model_type`` of the multimodal model, if mlx_lm has the text model only inside that.
     """
@@ -52,12 +51,11 @@ class Family(NamedTuple):
     settings: Callable[[LanguageModel], dict[str, Any]] = lambda model: {}
     names: Mapping[str, str] = {}
     offset_norms: bool = False
-    interleaved_experts: bool = False
     overflows: bool = False
     wrapper: str = ""
 
 
-def is_tied(model: LanguageModel) -> bool:
+def _is_tied(model: LanguageModel) -> bool:
     """Whether the config ties the head. In a multimodal model, the outer one has the last word."""
     return bool(getattr(model.whole_config, "tie_word_embeddings", getattr(model.config, "tie_word_embeddings", False)))
 
@@ -66,11 +64,11 @@ def _common(model: LanguageModel) -> Iterator[Condition]:
     """Yield the conditions that follow from the fields of a model's row."""
     family, rope = FAMILIES[model.model_type], model.rope()
     if family.head != "either":
-        yield "tie_word_embeddings", is_tied(model), (family.head == "tied",)
-    yield "rope_type", (kind := rope.get("rope_type", "default")), family.ropes
+        yield "tie_word_embeddings", _is_tied(model), (family.head == "tied",)
+    yield "rope_type", (kind := model.rope_type()), family.ropes
     if not family.partial_rope and kind != "proportional":
         yield "partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,)
-    if kind == "yarn" and model.model_type != "gpt_oss":  # Every gpt-oss has it off, and its export warns of that.
+    if kind == "yarn" and not model.architecture.rounds_yarn:  # gpt-oss is taken, with a warning at export.
         yield "truncate", rope.get("truncate", True), (True,)
     if kind == "longrope":
         ratio = model.config.max_position_embeddings / rope["original_max_position_embeddings"]
@@ -164,7 +162,6 @@ FAMILIES = {
         has_window=True,
         head="apart",
         names={"switch_mlp": "experts"},
-        interleaved_experts=True,
     ),
     "deepseek_v3": Family(
         (SILU, _sigmoid_routing, _deepseek_depth, config_has(rope_interleave=(True,))),
@@ -255,19 +252,13 @@ FAMILIES = {
 """By the ``model_type`` of the text config."""
 
 
-def text_parts(model: LanguageModel) -> dict[str, str]:
-    """Return the paths of the text model and of the output head, each with the name that it has in the folder."""
-    return {model.blocks.rpartition(".")[0]: "model", str(model.head_path).removeprefix(model.prefix): "lm_head"}
-
-
 def _layer_formats(root: nn.Module) -> LayerFormat:
     model = find_language_model(root, MLX)
-    parts = tuple(f"{part}." for part in text_parts(model))
+    text = model.text_paths
 
     def layer_format(node: Node, format: Format, from_recipe: bool) -> Format | None:
-        path = plain_path(node.module).removeprefix(model.prefix)
-        name = path.rpartition(".")[2]
-        if not f"{path}.".startswith(parts) or name == _LATENT or (from_recipe and name in _GATES):
+        name = plain_path(node.module).rpartition(".")[2]
+        if not f"{node.module}.".startswith(text) or name == _LATENT or (from_recipe and name in _GATES):
             return None
         if format.type == "mxfp4":
             return None if node.row_length % _GROUPS[0] else format

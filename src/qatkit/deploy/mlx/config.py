@@ -18,7 +18,7 @@ def config_of(model: LanguageModel, **settings: Any) -> dict[str, Any]:
     config = {key: value for key, value in json.loads(model.config.to_json_string()).items() if key not in _DROPPED}
     if model.rope():
         config |= _rope_keys(model) | {"max_position_embeddings": longest_text(model.config)}
-    if (window := _ignored_window(model)) and model.rope().get("rope_type") not in ("dynamic", "longrope"):
+    if (window := _ignored_window(model)) and model.rope_type() not in ("dynamic", "longrope"):
         config["max_position_embeddings"] = window  # Those two kinds of rope compute their angles from it.
     if limits := getattr(model.config, "time_step_limit", None):  # JSON has no infinity.
         config["time_step_limit"] = [min(limit, torch.finfo(torch.bfloat16).max) for limit in limits]
@@ -47,7 +47,7 @@ def _rope_keys(model: LanguageModel) -> dict[str, Any]:
 
 def _yarn(model: LanguageModel, rope: dict[str, Any]) -> dict[str, float]:
     """Return the ``mscale`` from which mlx_lm computes the same factor on the attention as transformers does."""
-    factor = rope.get("factor") or model.config.max_position_embeddings / rope["original_max_position_embeddings"]
+    factor = model.rope_factor
     if (slope := 0.1 * math.log(factor)) <= 0:
         return {"factor": factor}
     own, shared = rope.get("mscale", 0), rope.get("mscale_all_dim", 0)
@@ -57,27 +57,23 @@ def _yarn(model: LanguageModel, rope: dict[str, Any]) -> dict[str, float]:
 
 def _ignored_window(model: LanguageModel) -> int | None:
     """Return the length of a sliding window that mlx_lm lacks, if a text can outgrow it."""
-    window, kinds = getattr(model.config, "sliding_window", None), getattr(model.config, "layer_types", None)
-    if FAMILIES[model.model_type].has_window or not window or (kinds and "sliding_attention" not in kinds):
-        return None
-    return window if window < longest_text(model.config) else None
+    return None if FAMILIES[model.model_type].has_window else model.limiting_window
 
 
 def length_limits(model: LanguageModel) -> dict[int, str]:
     """Return the lengths of text beyond which mlx_lm computes something else than the model, each with a warning."""
-    found, rope = {}, model.rope()
+    found = {}
     if window := _ignored_window(model):
         found[window] = (
             f"mlx_lm has no sliding window for {model.model_type}, so the folder follows the model only for "
             f"sliding_window={window} tokens; keep texts within that"
         )
-    if rope.get("rope_type") == "longrope":
-        switch = rope["original_max_position_embeddings"]
+    if switch := model.longrope_switch:
         found[switch] = (
             "mlx_lm can't switch between LongRoPE's factors, so the folder has the short ones, and follows the model "
             f"only for {switch} tokens; for longer texts, copy long_factor from the model's config into the folder's"
         )
-    if rope.get("rope_type") == "yarn" and not rope.get("truncate", True):
+    if model.has_exact_ramp:
         found[longest_text(model.config)] = (
             "mlx_lm ignores YaRN's truncate=False, so some of its rotations are a little slower or faster than the "
             "model's; the longer a text is, the more that shows"

@@ -15,7 +15,7 @@ from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import e2m1_codes, e8m0_codes
 from qatkit.models.adapters import tensor_of
 from qatkit.targets.decoders import LanguageModel
-from qatkit.targets.mlx import FAMILIES, text_parts
+from qatkit.targets.mlx import FAMILIES
 
 _WIDE = ("A_log", "e_score_correction_bias")  # mlx_lm computes with these in float32, and narrows the result itself.
 _OFFSET_NORMS = re.compile(r"(layernorm|model\.norm|[qk]_norm)\.weight$")
@@ -93,8 +93,8 @@ def _packed(codes: Tensor, bits: int) -> Tensor:
 def entries(layers: NamedLayers, model: LanguageModel) -> Iterator[Entry]:
     """Yield those of the text model and of its head. Anything else, such as a vision tower, is left out."""
     family, empty, prefix = FAMILIES[model.model_type], empty_model(model), model.prefix
-    parts = text_parts(model)
-    for part, name in parts.items():
+    for start, name in zip(model.text_paths, ("model", "lm_head"), strict=True):
+        part = start.removeprefix(prefix).removesuffix(".")
         for key in empty.get_submodule(part).state_dict():
             path, _, attribute = f"{part}.{key}".rpartition(".")
             layer = layers.left.pop(prefix + (path if attribute == "weight" else f"{path}.{attribute}"), None)
@@ -107,18 +107,17 @@ def entries(layers: NamedLayers, model: LanguageModel) -> Iterator[Entry]:
                 for pattern, replacement in family.names.items():
                     renamed = re.sub(pattern, replacement, renamed)
                 yield laid_out._replace(name=renamed)
-    inside = tuple(f"{prefix}{part}." for part in parts)
-    layers.left = {path: layer for path, layer in layers.left.items() if path.startswith(inside)}
-    layers.finish()
+    layers.finish(model.text_paths)
 
 
 def _laid_out(entry: Entry, model: LanguageModel) -> list[Entry]:
     family, name, source = FAMILIES[model.model_type], entry.name, entry.source
     if found := _EXPERTS.search(name):
         name = f"{name[: found.start()]}switch_mlp.{found[1]}_proj.{'bias' if found[2] else 'weight'}"
-        is_turned = family.interleaved_experts and isinstance(source, Tensor) and not found[2]
+        interleaved = model.architecture.interleaves_experts  # Such experts also have a column for each output.
+        is_turned = interleaved and not found[2]
         entry = entry._replace(name=name, source=source.mT if isinstance(source, Tensor) and is_turned else source)
-        return _gate_and_up(entry, family.interleaved_experts) if found[1] == "gate_up" else [entry]
+        return _gate_and_up(entry, interleaved) if found[1] == "gate_up" else [entry]
     if ".shared_mlp." in name and not model.config.num_local_experts:  # Granite's, where it is the only network.
         name = name.replace("shared_mlp.input_linear", "mlp.gate_up_proj")
         entry = entry._replace(name=name.replace("shared_mlp.output_linear", "mlp.down_proj"))

@@ -13,7 +13,7 @@ from qatkit.deploy.mlx.config import config_of, length_limits
 from qatkit.deploy.mlx.runtime import AS_HEAD, RUNTIME
 from qatkit.deploy.mlx.tensors import Entry, entries
 from qatkit.deploy.writers import safetensors_folder
-from qatkit.deploy.writers.named_layers import NamedLayers
+from qatkit.deploy.writers.named_layers import NamedLayers, is_same_weight
 from qatkit.deploy.writers.writer import WeightWriter, naming_a_full_disk
 from qatkit.deploy.writers.written import StoredWeight, Tap, TappedFile, WrittenWeights
 from qatkit.support.errors import QuantizationError
@@ -21,10 +21,11 @@ from qatkit.support.folders import CARD_BYTES
 from qatkit.targets import generating
 from qatkit.targets.decoders import LanguageModel
 from qatkit.targets.matching import find_language_model
-from qatkit.targets.mlx import FAMILIES, MLX, text_parts
+from qatkit.targets.mlx import FAMILIES, MLX
 
 _EMBEDDINGS, _HEADS = ("embed_tokens", "embed_in", "embeddings"), ("lm_head", "embed_out")
 _FORMAT_KEYS = ("group_size", "bits", "mode")
+_ONLY_TEXT = "mlx_lm runs only text, so the folder lacks the model's other towers, and takes no images or sounds"
 
 
 class MlxWriter(WeightWriter):
@@ -50,7 +51,7 @@ class MlxWriter(WeightWriter):
             {"input_ids": ("batch", "sequence")},
             outputs=("logits",),
             types={"input_ids": "int64"},
-            warnings=[*limits.values(), *_left_out(model)],
+            warnings=[*limits.values(), *[_ONLY_TEXT] * bool(model.other_parameters())],
             tapped=functools.partial(TappedFile, path, layers.by_index(taps)),
             tokenizer=tokenizer,
             longest_run=min([RUNTIME.sample_length, *limits]),
@@ -61,7 +62,7 @@ class MlxWriter(WeightWriter):
 
     def most_other_bytes(self, model: nn.Module, quantized: list[Tensor], floats: list[Tensor]) -> int:
         """A weight becomes at most six tensors, and a float one two. A few vectors are widened to float32."""
-        left_out = _other_parameters(find_language_model(model, MLX))
+        left_out = find_language_model(model, MLX).other_parameters()
         floats = [tensor for tensor in floats if tensor not in left_out]
         count = sum(3 * (weight.dim() - 1) for weight in quantized) + 2 * len(floats)
         values = sum(4 * tensor.numel() if tensor.dim() == 1 else tensor.nbytes for tensor in floats)
@@ -94,10 +95,8 @@ def _shows_result(entry: Entry) -> bool:
 def _is_tied(model: LanguageModel, embedding: Entry, head: Entry) -> bool:
     """Whether the folder leaves out the head, which it can if that has the embedding's very values."""
     wanted, first, last = FAMILIES[model.model_type].head, embedding.source, head.source
-    if isinstance(first, Tensor) or isinstance(last, Tensor):
-        is_same = isinstance(first, Tensor) and isinstance(last, Tensor) and torch.equal(first, last)
-    else:
-        is_same = first.name == last.name and first.equals(last)
+    # Two quantized weights are one only if they went through the same quantizer.
+    is_same = (isinstance(first, Tensor) or first.name == last.name) and is_same_weight(first, last)
     if wanted == "tied" and not is_same:
         raise QuantizationError(
             f"mlx_lm uses the embedding of {model.model_type} as its head too, and this model's two differ; give both "
@@ -115,17 +114,6 @@ def _quantization(found: list[Entry]) -> dict[str, Any]:
     usual = Counter(formats.values()).most_common(1)[0][0]
     others = {layer: dict(zip(_FORMAT_KEYS, own, strict=True)) for layer, own in formats.items() if own != usual}
     return dict(zip(_FORMAT_KEYS, usual, strict=True)) | others
-
-
-def _other_parameters(model: LanguageModel) -> set[Tensor]:
-    """Return the model's parameters outside the text model and its head."""
-    own = {parameter for part in text_parts(model) for parameter in model.module.get_submodule(part).parameters()}
-    return {p for name, p in model.module.named_parameters() if p not in own and "qatkit." not in name}
-
-
-def _left_out(model: LanguageModel) -> list[str]:
-    message = "mlx_lm runs only text, so the folder lacks the model's other towers, and takes no images or sounds"
-    return [message] if _other_parameters(model) else []
 
 
 WRITER = MlxWriter()

@@ -46,6 +46,13 @@ class NamedLayers:
         """Return the taps of the quantized layers, which are given by site, under the indices of those layers."""
         return {index: taps[layer.name] for index, layer in self.frozen.layers.items() if layer.name in taps}
 
-    def finish(self) -> None:
-        if self.left:
-            raise QuantizationError(f"{min(self.left)} is no layer of this architecture as {self.runtime} runs it")
+    def finish(self, within: tuple[str, ...] = ("",)) -> None:
+        """Raise if a layer is left whose path starts with one of these."""
+        if left := [path for path in self.left if f"{path}.".startswith(within)]:
+            raise QuantizationError(f"{min(left)} is no layer of this architecture as {self.runtime} runs it")
+
+
+def is_same_weight(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> bool:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor) and (a is b or a.equal(b))
+    return a.equals(b)  # Under an adapter that trains tokens, a tied weight has two quantizers.

@@ -26,10 +26,8 @@ def of_row(model: LanguageModel) -> dict[str, Any]:
 
 def context_length(model: LanguageModel) -> int:
     """Return how many tokens llama.cpp and the model attend to alike."""
-    config = model.config
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    window = getattr(config, "sliding_window", None) if slides and not model.architecture.window_period else None
-    return min(length := longest_text(config), window or length)
+    ignored_window = None if model.architecture.window_period else model.limiting_window
+    return ignored_window or longest_text(model.config)
 
 
 def period(model: LanguageModel) -> int:
@@ -59,16 +57,15 @@ def _attention(model: LanguageModel) -> dict[str, Any]:
 def _rope(model: LanguageModel) -> dict[str, Any]:
     if not model.architecture.ropes:
         return {}
-    rope, kind = model.rope(), model.rope().get("rope_type")
+    rope, kind = model.rope(), model.rope_type()
     share = 1 if kind == "proportional" else rope.get("partial_rotary_factor") or 1
     found = {"rope_dimension_count": int(model.head_size * share), "rope_freq_base": rope["rope_theta"]}
     if kind in ("linear", "yarn"):
-        factor = rope.get("factor") or model.config.max_position_embeddings / rope["original_max_position_embeddings"]
-        found |= {"rope_scaling_type": kind, "rope_scaling_factor": factor}
+        found |= {"rope_scaling_type": kind, "rope_scaling_factor": model.rope_factor}
     if kind in ("yarn", "longrope"):
         # What multiplies the cosines and sines. llama.cpp applies YaRN's usual value by itself.
         gain = getattr(model.rotary, "full_attention_attention_scaling", None) or model.rotary.attention_scaling
-        gain /= 1 + 0.1 * math.log(max(factor, 1)) if kind == "yarn" else 1
+        gain /= 1 + 0.1 * math.log(max(model.rope_factor, 1)) if kind == "yarn" else 1
         found["rope_scaling_attn_factors"] = None if math.isclose(gain, 1) else gain
         found["rope_scaling_orig_ctx_len"] = rope["original_max_position_embeddings"]
     return found
@@ -116,7 +113,7 @@ def sigmoid_router(model: LanguageModel) -> dict[str, Any]:
 
 def latent_attention(model: LanguageModel) -> dict[str, Any]:
     """To llama.cpp's cache, the latent is one head of keys and values. YaRN's gain goes into the softmax's scale."""
-    config, is_yarn = model.config, model.rope().get("rope_type") == "yarn"
+    config, is_yarn = model.config, model.rope_type() == "yarn"
     return {
         "head_count_kv": 1,
         "q_lora_rank": config.q_lora_rank or 0,

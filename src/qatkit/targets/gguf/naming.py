@@ -1,7 +1,7 @@
 """llama.cpp's names for the tensors of a model that has a row, from the maps of the gguf package."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError, import_extra
@@ -52,12 +52,6 @@ def tensor_names(model: LanguageModel) -> dict[str, str]:
     return found
 
 
-def layer_paths(model: LanguageModel) -> dict[str, str]:
-    """Return the path of each module with a weight, by the name of that weight without ".weight"."""
-    weights = ((name, path) for path, name in tensor_names(model).items() if name.endswith(".weight"))
-    return {name.removesuffix(".weight"): path.removesuffix(".weight") for name, path in weights}
-
-
 def weight_path(node: Node) -> str:
     """Return the path of a recorded layer's weight."""
     module, _, attribute = (node.weights[0].path or "").rpartition(".")
@@ -67,18 +61,6 @@ def weight_path(node: Node) -> str:
 
 def no_layer(name: str, model: LanguageModel, runtime: str) -> QuantizationError:
     return QuantizationError(f"{name} is no layer of {model.architecture.name} as {runtime} runs it")
-
-
-def tensor_namer(model: LanguageModel, runtime: str) -> Callable[[Node], str]:
-    """Return a function that gives the name of a recorded layer's weight without its suffix, or else raises."""
-    names = tensor_names(model)
-
-    def tensor_name(node: Node) -> str:
-        if (name := names.get(weight_path(node))) is None:
-            raise no_layer(node.name, model, runtime)
-        return name.removesuffix(".weight")
-
-    return tensor_name
 
 
 def layout_of_row(model: LanguageModel) -> Layout:

@@ -13,8 +13,8 @@ _KANANA = (48, 128_256)  # The depth and the vocabulary of another model that ll
 def rope(model: LanguageModel) -> Iterator[Condition]:
     """llama.cpp has only some kinds of rope scaling for each architecture, and YaRN only with its usual ramp."""
     settings = model.rope()
-    yield "rope_type", settings.get("rope_type", "default"), model.architecture.ropes
-    if settings.get("rope_type") == "yarn":
+    yield "rope_type", model.rope_type(), model.architecture.ropes
+    if model.rope_type() == "yarn":
         yield from ((key, settings.get(key) or usual, (usual,)) for key, usual in _YARN_RAMP.items())
         if not model.architecture.rounds_yarn:
             yield "truncate", settings.get("truncate", True), (True,)
@@ -38,17 +38,14 @@ def periodic(other: str, *, needs_it: bool = True) -> Requirement:
 
     def requirement(model: LanguageModel) -> Iterator[Condition]:
         kinds, step = list(model.config.layer_types), max(period(model), 1 + needs_it)
-        yield (
-            "layer_types",
-            kinds,
-            ([other if (index + 1) % step else "full_attention" for index in range(len(kinds))],),
-        )
+        regular = [other if (index + 1) % step else "full_attention" for index in range(len(kinds))]
+        yield "layer_types", kinds, (regular,)
 
     return requirement
 
 
 def plain_sliding_rope(model: LanguageModel) -> Iterator[Condition]:
-    yield "the sliding layers' rope_type", model.rope("sliding_attention").get("rope_type", "default"), ("default",)
+    yield "the sliding layers' rope_type", model.rope_type("sliding_attention"), ("default",)
 
 
 def one_rope_base(model: LanguageModel) -> Iterator[Condition]:
@@ -89,7 +86,7 @@ def latent_attention(model: LanguageModel) -> Iterator[Condition]:
     config, settings = model.config, model.rope()
     if config.num_hidden_layers in _DEEPSEEK_LITE_DEPTHS or (config.num_hidden_layers, config.vocab_size) == _KANANA:
         yield f"{config.num_hidden_layers} layers and q_lora_rank", config.q_lora_rank, (None,)
-    if settings.get("rope_type") == "yarn":
+    if model.rope_type() == "yarn":
         yield "attention_factor", settings.get("attention_factor"), (None,)
         gain = settings.get("mscale_all_dim") or 1.0
         yield from ((key, settings.get(key), (gain,)) for key in ("mscale_all_dim", "mscale"))

@@ -9,7 +9,6 @@ import torch
 
 from qatkit.deploy.writers.genai.graph import HIDDEN, TYPES, DecoderGraph
 from qatkit.targets.decoders import longest_text
-from qatkit.targets.genai import attention_heads
 
 _FUSED_ROPE = 16  # The op itself rotates only if this divides the size of a head and the number of rotated features.
 
@@ -35,7 +34,7 @@ class Attention:
 
     def __call__(self, index: int, x: ir.Value) -> ir.Value:
         graph, at, config = self.graph, f"blk.{index}.attn_", self.graph.config
-        heads, size = attention_heads(config, index)
+        heads, size = graph.model.heads(index)
         if graph.has(f"{at}kv_b"):
             y = self._mix(index, self._latent(at, x))
             y = graph.split_heads(f"{at}mixed", y, config.v_head_dim, size - config.v_head_dim)[0]
@@ -91,7 +90,7 @@ class Attention:
     def _mix(self, index: int, parts: list[ir.Value]) -> ir.Value:
         """``parts`` are the queries, keys and values, or all three joined, or only the queries if it has no others."""
         graph, at, decoder = self.graph, f"blk.{index}.attn_", self.graph.decoder
-        (heads, size), kind = attention_heads(graph.config, index), self._kind(index)
+        (heads, size), kind = graph.model.heads(index), self._kind(index)
         has_keys = any(graph.has(at + name) for name in ("k", "qkv", "kv_b"))
         past = [graph.past(part, index, heads, "past", size) for part in ("key", "value") if has_keys]
         angles: Any = self.angles(kind) if self._rotates(index) else None
@@ -140,7 +139,7 @@ class Attention:
         """Whether a layer's rope needs an op of its own."""
         if not self._rotates(index):
             return False
-        sizes = attention_heads(self.graph.config, index)[1], 2 * len(self._of_rotary(self._kind(index), "inv_freq"))
+        sizes = self.graph.model.heads(index)[1], 2 * len(self._of_rotary(self._kind(index), "inv_freq"))
         return any(size % _FUSED_ROPE for size in sizes)
 
     def _of_rotary(self, layers: str, name: str) -> Any:
@@ -163,7 +162,7 @@ class Attention:
         graph, emit, numbers = self.graph, self.graph.emit, self.graph.numbers
         rope, frequencies = graph.model.rope(layers), self._of_rotary(layers, "inv_freq").float().cpu()
         count = numbers(longest_text(graph.config), np.float32)
-        if rope.get("rope_type") == "longrope":
+        if graph.model.rope_type(layers) == "longrope":
             unscaled = rope["rope_theta"] ** -(torch.arange(len(frequencies), device="cpu") / len(frequencies))
             long, short = (
                 graph.floats("frequencies", unscaled / unscaled.new_tensor(rope[f"{n}_factor"]))

@@ -8,7 +8,6 @@ from qatkit.deploy.writers.genai.graph import DecoderGraph, Stream
 from qatkit.deploy.writers.genai.recurrent import Recurrences
 from qatkit.deploy.writers.named_layers import NamedLayers
 from qatkit.targets.decoders import LanguageModel
-from qatkit.targets.genai import is_in_text_model
 
 
 def decoder_graph(layers: NamedLayers, model: LanguageModel) -> DecoderGraph:
@@ -26,8 +25,7 @@ def decoder_graph(layers: NamedLayers, model: LanguageModel) -> DecoderGraph:
         if graph.has(scale := f"blk.{index}.layer_output_scale"):
             stream = graph.times(scale, graph.emit("Add", scale, *stream), float(graph.tensor(scale))), None
     graph.output(0, _logits(graph, stream), "logits", "batch", "sequence", model.config.vocab_size)
-    layers.left = {path: layer for path, layer in layers.left.items() if is_in_text_model(model, path)}
-    layers.finish()
+    layers.finish(model.text_paths)
     return graph
 
 

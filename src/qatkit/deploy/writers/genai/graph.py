@@ -15,7 +15,7 @@ from qatkit.deploy.writers.onnx.markers import OPSET
 from qatkit.models.adapters import unwrapped
 from qatkit.targets.decoders import LanguageModel
 from qatkit.targets.genai import ACTIVATIONS, decoder_of
-from qatkit.targets.gguf.naming import layer_paths, tensor_names
+from qatkit.targets.gguf.naming import tensor_names
 
 TYPES, HIDDEN = ir.DataType, -1e30
 Stream = tuple[ir.Value, ir.Value | None]
@@ -34,7 +34,8 @@ def _value(name: str, dtype: ir.DataType, *shape: Any) -> ir.Value:
 
 def _paths(model: LanguageModel) -> dict[str, str]:
     """Return the path of each module with a weight and of each other tensor, with the norms named for their place."""
-    paths = {name: path for path, name in tensor_names(model).items()} | layer_paths(model)
+    paths = {name: path for path, name in tensor_names(model).items()}
+    paths |= {n.removesuffix(".weight"): p.removesuffix(".weight") for n, p in paths.items() if n.endswith(".weight")}
     renamed = {"token_embd_norm": "output_norm"}
     if "blk.0.post_ffw_norm" not in paths:
         renamed["post_attention_norm"] = "ffn_norm"

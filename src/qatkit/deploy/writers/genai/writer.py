@@ -21,7 +21,7 @@ from qatkit.support.errors import warn
 from qatkit.support.folders import CARD_BYTES
 from qatkit.targets import generating
 from qatkit.targets.decoders import LanguageModel, longest_text
-from qatkit.targets.genai import GENAI, attention_heads, is_in_text_model
+from qatkit.targets.genai import GENAI
 from qatkit.targets.matching import find_language_model
 
 _GRAPH_BYTES, _NODE_BYTES = 8192, 1536  # Upper bounds: for the graph's fixed part, and for each tensor's nodes.
@@ -64,14 +64,13 @@ class GenaiWriter(WeightWriter):
 
     def most_other_bytes(self, model: nn.Module, quantized: list[Tensor], floats: list[Tensor]) -> int:
         decoder = find_language_model(model, GENAI)
-        named = decoder.module.named_parameters(prefix=decoder.path)
-        left_out = {id(tensor) for name, tensor in named if not is_in_text_model(decoder, name)}
-        config, floats = decoder.config, [tensor for tensor in floats if id(tensor) not in left_out]
+        config, left_out = decoder.config, decoder.other_parameters()
+        floats = [tensor for tensor in floats if tensor not in left_out]
         stored = [tensor.nbytes if tensor.dim() > 1 else 4 * tensor.numel() for tensor in floats]
         # At 8 bits in the shortest blocks, a weight has a byte of codes and an eighth of scales. Q, K and V are joined.
         counts = [weight.numel() for weight in quantized]
         for layer in range(config.num_hidden_layers if hasattr(config, "num_attention_heads") else 0):
-            shared_heads, size = attention_heads(config, layer)
+            shared_heads, size = decoder.heads(layer)
             counts.append((config.num_attention_heads + 2 * shared_heads) * size * config.hidden_size)
         aligned = sum(size > _ALIGNED_FROM for size in (*stored, *counts, *(count // 8 for count in counts)))
         graph = _GRAPH_BYTES + (len(quantized) + len(floats)) * _NODE_BYTES

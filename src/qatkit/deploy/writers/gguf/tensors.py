@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qatkit.deploy.writers.gguf.packing import packed
-from qatkit.deploy.writers.named_layers import NamedLayer, NamedLayers
+from qatkit.deploy.writers.named_layers import NamedLayer, NamedLayers, is_same_weight
 from qatkit.formats.pieces import row_pieces
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.formats.types import NUMBER_TYPES
@@ -93,7 +93,7 @@ def stored_tensors(
     layers.left = {p: layer for p, layer in layers.left.items() if p.startswith(blocks) or _is_quantized(layer)}
     layers.finish()
     first, last = stored["token_embd.weight"], stored.get("output.weight")
-    if last and model.architecture.head != "own" and _is_same(first.sources[0], last.sources[0]):
+    if last and model.architecture.head != "own" and is_same_weight(first.sources[0], last.sources[0]):
         stored[first.name] = first._replace(sites=first.sites + stored.pop(last.name).sites)
     elif last and model.architecture.head == "tied":
         raise QuantizationError(
@@ -123,10 +123,8 @@ def _is_quantized(layer: NamedLayer) -> bool:
 
 
 def _stored(origin: Origin, layers: list[NamedLayer], dtype: torch.dtype | None) -> Stored:
-    sources, sites = (
-        tuple(layer.weight for layer in layers),
-        tuple(dict.fromkeys(filter(None, (x.site for x in layers)))),
-    )
+    sources = tuple(layer.weight for layer in layers)
+    sites = tuple(dict.fromkeys(layer.site for layer in layers if layer.site))
     types = {_FLOAT_NAMES.get(x.dtype, "F32") if isinstance(x, Tensor) else x.type.upper() for x in sources}
     if sites and len(types) > 1:
         warn(f"{origin.name} joins layers of different types, so it is stored in float32; treat them all alike")
@@ -137,12 +135,6 @@ def _stored(origin: Origin, layers: list[NamedLayer], dtype: torch.dtype | None)
     return Stored(origin, sources, types.pop(), sites)
 
 
-def _is_same(a: QuantizedTensor | Tensor, b: QuantizedTensor | Tensor) -> bool:
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return isinstance(a, Tensor) and isinstance(b, Tensor) and (a is b or a.equal(b))
-    return a.equals(b)  # Under an adapter that trains tokens, a tied weight has two quantizers.
-
-
 def _constant(name: str, values: Tensor) -> Stored:
     return Stored(Origin(name, tuple(values.shape), 1, (Part(""),)), (values,), "F32")
 
@@ -150,11 +142,11 @@ def _constant(name: str, values: Tensor) -> Stored:
 def _rope_factors(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
     """Yield what llama.cpp divides the plain frequencies by, for the kinds of rope that it has no formula for."""
     rope = model.rope()
-    if rope.get("rope_type") in ("llama3", "proportional"):
+    if model.rope_type() in ("llama3", "proportional"):
         exact = type(model.rotary)(model.config)
         scaled = getattr(exact, "inv_freq" if hasattr(exact, "inv_freq") else "full_attention_inv_freq").cpu()
         unscaled = rope["rope_theta"] ** -(torch.arange(len(scaled), device="cpu") / len(scaled))
         yield "rope_freqs.weight", (unscaled / scaled).float().clamp_max(_STILL)
-    if rope.get("rope_type") == "longrope":
+    if model.rope_type() == "longrope":
         for length in ("long", "short"):
             yield f"rope_factors_{length}.weight", torch.tensor(rope[f"{length}_factor"], dtype=torch.float32)

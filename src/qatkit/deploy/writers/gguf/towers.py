@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from qatkit.models.pretrained import source_revision
 from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import Condition
 
@@ -142,8 +143,7 @@ def image_settings(config: Any) -> dict[str, Any]:
     found = {}
     try:
         if name := config.name_or_path:
-            revision = getattr(config, "_commit_hash", None)
-            found = ImageProcessingMixin.get_image_processor_dict(name, revision=revision)[0]
+            found = ImageProcessingMixin.get_image_processor_dict(name, **source_revision(config))[0]
     except OSError as error:
         if isinstance(error.__context__, json.JSONDecodeError):
             raise QuantizationError(f"the model's image processor can't be read: {error}") from error
