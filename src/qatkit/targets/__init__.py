@@ -2,19 +2,7 @@
 
 from qatkit.formats.format import Format
 from qatkit.support.checks import check_choice
-from qatkit.targets import (
-    executorch,
-    genai,
-    litert,
-    litert_micro,
-    llama_cpp,
-    mlx,
-    onnxruntime,
-    openvino,
-    qnn,
-    tensorrt,
-    vllm,
-)
+from qatkit.targets import executorch, genai, litert, llama_cpp, mlx, onnxruntime, openvino, qnn, tensorrt, vllm
 from qatkit.targets.target import TARGETS as TARGETS
 from qatkit.targets.target import Target
 
@@ -50,5 +38,5 @@ register(genai.TARGET)
 register(vllm.TARGET)
 register(mlx.TARGET)
 register(executorch.TARGET)
-register(litert.TARGET, litert_micro.TARGET)
+register(litert.TARGET, litert.MICRO)
 register(qnn.TARGET)

@@ -1,20 +1,24 @@
 """LiteRT. With static scales it is integer throughout, as its delegates for NPUs and Arm's Ethos-U need."""
 
-from qatkit.formats.format import Format
+import dataclasses
+
 from qatkit.recording.calls import ATTENTION
 from qatkit.recording.dataflow import Node
 from qatkit.targets.executorch import xnnpack_refusal
-from qatkit.targets.target import INTEGER_LAYER, NPU_OPS, WEIGHTS_ONLY, Op, Target, at_most_2d
+from qatkit.targets.target import (
+    INTEGER_LAYER,
+    NPU_OPS,
+    WEIGHTS_ONLY,
+    Op,
+    Target,
+    at_most_2d,
+    only_8_or_16_bits,
+    only_int8,
+)
 
 
 def _is_plain(node: Node) -> bool:
     return len(node.weights[0].shape) == 4 and node.options["groups"] == 1 and not node.options["dilated"]
-
-
-def _refusal(weight: Format | None, activation: Format | None) -> str | None:
-    if activation and activation.bits not in (8, 16):
-        return f"can't run {activation.bits}-bit activations; use bits=8 or bits=16"
-    return xnnpack_refusal(weight, activation)
 
 
 TARGET = Target(
@@ -31,7 +35,7 @@ TARGET = Target(
     runtime="qatkit.deploy.runtimes.litert:RUNTIME",
     suffix=".tflite",
     recipes=("int8", "w8a8", "w8a16", "w4"),
-    refusal=_refusal,
+    refusal=lambda weight, activation: only_8_or_16_bits(activation) or xnnpack_refusal(weight, activation),
     all_integer=True,
     static_shapes=True,
     weight_bits=range(2, 9),
@@ -41,3 +45,16 @@ TARGET = Target(
     block_bits=range(2, 5),
     block_sizes=(32, 64, 128, 256),
 )
+
+MICRO = dataclasses.replace(
+    TARGET,
+    name="litert-micro",
+    ops={kind: op for kind, op in TARGET.ops.items() if kind != "gelu"},
+    writer="qatkit.deploy.writers.litert.writer:MICRO",
+    runtime="qatkit.deploy.runtimes.micro:RUNTIME",
+    recipes=("int8", "w8a16", "w4a8"),
+    refusal=lambda weight, activation: only_int8(weight, activation) or TARGET.refusal(weight, activation),
+    whole_blocks=False,
+    dynamic=False,
+)
+"""TFLite Micro, the runtime for microcontrollers. It reads LiteRT's files, and has only kernels with static scales."""

@@ -1,15 +1,7 @@
 """Qualcomm's NPU, through ONNX Runtime's QNN provider. An op is integer there if it stands between DQ and Q."""
 
-from qatkit.formats.format import Format
 from qatkit.recording.calls import ATTENTION
-from qatkit.targets.target import NPU_OPS, WEIGHTS_ONLY, Op, Target, only_int8
-
-
-def _refusal(weight: Format | None, activation: Format | None) -> str | None:
-    if activation and activation.bits not in (8, 16):
-        return f"can't run {activation.bits}-bit activations; use bits=8 or bits=16"
-    return only_int8(weight, activation)
-
+from qatkit.targets.target import NPU_OPS, WEIGHTS_ONLY, Op, Target, only_8_or_16_bits, only_int8
 
 TARGET = Target(
     name="qnn",
@@ -24,7 +16,7 @@ TARGET = Target(
     writer="qatkit.deploy.writers.onnx.writer:QNN",
     runtime="qatkit.deploy.runtimes.qnn:RUNTIME",
     recipes=("int8", "w8a16", "w4a8"),
-    refusal=_refusal,
+    refusal=lambda weight, activation: only_8_or_16_bits(activation) or only_int8(weight, activation),
     all_integer=True,
     static_shapes=True,
     weight_bits=range(2, 9),

@@ -84,6 +84,13 @@ def only_int8(weight: Format | None, activation: Format | None) -> str | None:
     return "has no kernels for weights in blocks; leave block_size out" if weight and weight.block_size else None
 
 
+def only_8_or_16_bits(activation: Format | None) -> str | None:
+    """A part of the ``refusal`` of a runtime that has kernels for activations of just these two widths."""
+    if activation and activation.bits not in (8, 16):
+        return f"can't run {activation.bits}-bit activations; use bits=8 or bits=16"
+    return None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Target:
     """A runtime.
@@ -278,11 +285,8 @@ def searched(node: Node, format: Format, rule: str = "searched") -> Format:
                 f"{node.name}: this target takes weights with range='searched', per channel or block; leave range "
                 "and granularity out"
             )
-        format = (
-            format
-            if format.symmetric is False
-            else dataclasses.replace(format, range="searched" if format.range == "searched" else rule)
-        )
+        if format.symmetric is not False:
+            format = dataclasses.replace(format, range="searched" if format.range == "searched" else rule)
     length, block = node.row_length, resolve(format, "weight").block_size or FIXED_BLOCK
     if length % block:
         raise QuantizationError(

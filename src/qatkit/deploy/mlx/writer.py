@@ -96,7 +96,7 @@ def _is_tied(model: LanguageModel, embedding: Entry, head: Entry) -> bool:
     """Whether the folder leaves out the head, which it can if that has the embedding's very values."""
     wanted, first, last = FAMILIES[model.model_type].head, embedding.source, head.source
     # Two quantized weights are one only if they went through the same quantizer.
-    is_same = (isinstance(first, Tensor) or first.name == last.name) and is_same_weight(first, last)
+    is_same = is_same_weight(first, last) and (isinstance(first, Tensor) or first.name == last.name)
     if wanted == "tied" and not is_same:
         raise QuantizationError(
             f"mlx_lm uses the embedding of {model.model_type} as its head too, and this model's two differ; give both "
