@@ -28,7 +28,7 @@ from qatkit.deploy.verify import verifier
 from qatkit.deploy.verify.other_inputs import constant_axes
 from qatkit.deploy.writers.writer import Description, job_description, writer_of
 from qatkit.deploy.writers.written import Written
-from qatkit.models import pretrained
+from qatkit.models import pretrained, saving
 from qatkit.plan import POST_PROCESSING, PRE_PROCESSING, Plan
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import Engine, find_engine, is_peft_of
@@ -321,7 +321,7 @@ def _export_for_optimum(
     if (tokenizer := pretrained.own_preprocessor(inner) if tokenizer is None else tokenizer) is None:
         message = f"{path} gets no tokenizer or processor, since the model's name gave none; pass tokenizer="
         warn(message)
-    pretrained.save(inner, tokenizer, folder)
+    saving.save_configs(inner, tokenizer, folder)
     parts = [_export(graph, folder.with_name(graph.file), path, verify, shared=shared) for graph in graphs]
     written = [file for _, part in parts for file in part.files] + ([shared.path] if shared else [])
     size = sum(file.stat().st_size for file in written)

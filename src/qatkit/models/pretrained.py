@@ -4,9 +4,6 @@ import contextlib
 import copy
 import inspect
 import json
-import shutil
-import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,9 +12,7 @@ import torch
 from torch import nn
 
 from qatkit.models import tekken
-from qatkit.support.errors import QuantizationError
 
-_REBUILD_ENDS = ("Llama", "Gemma", "Cohere", "GPTNeoX")  # In version 4 these tokenizers go by two keys of their config.
 _RULES = ("normalizer", "pre_tokenizer")
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -52,7 +47,7 @@ def _rules(backend: Any) -> list[Any]:
     return [*steps, getattr(backend.model, "ignore_merges", None)]
 
 
-def _is_rebuilt(tokenizer: Any) -> bool:
+def is_rebuilt(tokenizer: Any) -> bool:
     """Whether its class takes only the BPE vocabulary from tokenizer.json, and imposes its own rules of splitting."""
     is_bpe = hasattr(tokenizer, "backend_tokenizer") and type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
     return is_bpe and type(tokenizer).__module__.startswith("transformers.models.")
@@ -60,7 +55,7 @@ def _is_rebuilt(tokenizer: Any) -> bool:
 
 def _stored_rules(tokenizer: Any, **options: Any) -> Any:
     """Return the tokenizer.json under a tokenizer's name, if that splits a text otherwise than the tokenizer does."""
-    if not _is_rebuilt(tokenizer) or not (path := repository_file(tokenizer.name_or_path, "tokenizer.json", **options)):
+    if not is_rebuilt(tokenizer) or not (path := repository_file(tokenizer.name_or_path, "tokenizer.json", **options)):
         return None
     stored = type(tokenizer.backend_tokenizer).from_file(path)
     is_bpe = type(stored.model) is type(tokenizer.backend_tokenizer.model)
@@ -84,9 +79,8 @@ def load_tokenizer(name: str, **options: Any) -> Any:
     import transformers
 
     tokenizer = tekken.with_backend(transformers.AutoTokenizer.from_pretrained(name, **options))
-    if not tokenizer.chat_template and (
-        path := repository_file(name, "chat_template.json", **options)
-    ):  # The processor's.
+    # A model with a vision tower may have its chat template only in the processor's file.
+    if not tokenizer.chat_template and (path := repository_file(name, "chat_template.json", **options)):
         tokenizer.chat_template = json.loads(Path(path).read_bytes()).get("chat_template")
     tokenizer.loaded_revision = options.get("revision")
     return _with_rules(tokenizer, stored) if (stored := _stored_rules(tokenizer, **options)) else tokenizer
@@ -95,15 +89,16 @@ def load_tokenizer(name: str, **options: Any) -> Any:
 def as_trained(tokenizer: Any) -> Any:
     """Return a copy that splits text by its tokenizer.json, if its class overrode that. The user's own rules stay."""
     tokenizer = tekken.with_backend(tokenizer)
-    if not _is_rebuilt(tokenizer) or hasattr(tokenizer, "loaded_revision"):
+    if not is_rebuilt(tokenizer) or hasattr(tokenizer, "loaded_revision"):
         return tokenizer
     stored = _stored_rules(tokenizer, local_files_only=True, **source_revision(tokenizer))
-    if stored is None or not _has_rules_of_class(tokenizer, tokenizer.name_or_path, **source_revision(tokenizer)):
+    if stored is None or not has_rules_of_class(tokenizer, tokenizer.name_or_path, **source_revision(tokenizer)):
         return tokenizer
     return _with_rules(copy.deepcopy(tokenizer), stored)
 
 
-def _has_rules_of_class(tokenizer: Any, name: Any, **options: Any) -> bool:
+def has_rules_of_class(tokenizer: Any, name: Any, **options: Any) -> bool:
+    """Whether a tokenizer splits a text as its class does when it loads the files under ``name``."""
     fresh = type(tokenizer).from_pretrained(name, local_files_only=True, **options)
     return _rules(fresh.backend_tokenizer) == _rules(tokenizer.backend_tokenizer)
 
@@ -122,17 +117,6 @@ def own_preprocessor(model: Any, *, downloads: bool = True) -> Any:
             # Without its files, a tokenizer is built with no vocabulary but the special tokens.
             return None if hasattr(found, "vocab_size") and len(found) <= len(found.all_special_tokens) else found
     return None
-
-
-def required_tokenizer(model: Any, given: Any, holder: str) -> Any:
-    given = getattr(given, "tokenizer", given) if hasattr(given, "image_processor") else given
-    if (tokenizer := own_preprocessor(model) if given is None else as_trained(given)) is None:
-        raise QuantizationError(f"{holder} holds the tokenizer, and the model's name gave none; pass tokenizer=")
-    if not hasattr(tokenizer, "get_vocab") or not hasattr(tokenizer, "save_pretrained"):
-        raise QuantizationError(
-            f"tokenizer must be one from transformers.AutoTokenizer.from_pretrained, not {type(tokenizer).__name__}"
-        )
-    return tokenizer
 
 
 @contextlib.contextmanager
@@ -183,116 +167,3 @@ def edited(path: Path) -> Iterator[dict[str, Any]]:
     content = json.loads(path.read_bytes())
     yield content
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding="utf-8")
-
-
-def save(model: Any, preprocessor: Any, folder: Path, **settings: Any) -> None:
-    """Write the configs, with ``settings``, and the preprocessor, in a form that transformers 4 and 5 both read."""
-    if preprocessor is not None and not hasattr(preprocessor, "save_pretrained"):
-        raise QuantizationError(
-            f"tokenizer must be a tokenizer or processor of transformers, not {type(preprocessor).__name__}"
-        )
-    copy.deepcopy(model.config).save_pretrained(folder)
-    with edited(folder / "config.json") as config:
-        config |= _portable_rope(model.config, config.pop("rope_parameters", None))
-        config |= {"architectures": [type(model).__name__]} | settings
-    if model.can_generate():
-        model.generation_config.to_json_file(folder / "generation_config.json")  # Saving it would refuse odd settings.
-    if preprocessor is not None:
-        _save_preprocessor(copy.deepcopy(as_trained(preprocessor)), folder)
-    for path in sorted(folder.glob("*config.json")):
-        if "auto_map" in json.loads(path.read_bytes()):
-            owners = (model.config, model, preprocessor) if path.name == "config.json" else (preprocessor, model.config)
-            with edited(path) as config:
-                _keep_code(config, folder, owners)
-
-
-def _keep_code(config: dict[str, Any], folder: Path, owners: tuple[Any, ...]) -> None:
-    """Copy the modules that ``auto_map`` names, without running them. An entry whose module is nowhere is dropped."""
-
-    def is_complete(entry: Any) -> bool:
-        classes = filter(None, [entry] if isinstance(entry, str) else entry)
-        # With "--", a class lies in another repository, from which transformers fetches it.
-        return all("--" in name or _copy_module(name.rpartition(".")[0], folder, owners) for name in classes)
-
-    named = config.pop("auto_map") or {}
-    named = named if isinstance(named, dict) else {"AutoTokenizer": named}
-    if kept := {auto: entry for auto, entry in named.items() if is_complete(entry)}:
-        config["auto_map"] = kept
-
-
-def _copy_module(module: str, folder: Path, owners: tuple[Any, ...]) -> bool:
-    """Copy it with what it imports, from beside the code that was loaded or else from under the model's name."""
-    from transformers.dynamic_module_utils import get_relative_imports
-
-    if Path(file := f"{module}.py").name != file:
-        return False
-    if not (folder / file).exists():
-        loaded = (getattr(sys.modules.get(type(owner).__module__), "__file__", None) for owner in owners)
-        library = sys.modules["transformers"].__path__[0]
-        places = [str(Path(path).parent) for path in loaded if path and not Path(path).is_relative_to(library)]
-        places += [name for owner in owners if (name := getattr(owner, "name_or_path", None))]
-        if not (
-            found := next(
-                filter(None, (repository_file(name, file, **source_revision(*owners)) for name in places)), None
-            )
-        ):
-            return False
-        shutil.copyfile(found, folder / file)
-        for other in get_relative_imports(found):
-            _copy_module(other, folder, owners)
-    return True
-
-
-def _portable_rope(config: Any, rope: dict[str, Any] | None) -> dict[str, Any]:
-    """Return rope parameters under the old keys, unless the config's class would then read them otherwise."""
-    old, rest = _rope_of_old(copy.deepcopy(rope)), config.to_dict()
-    rest.pop("rope_parameters", None)
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="error"):  # A config can raise anything.
-        if not rope or _has_values(type(config).from_dict(rest | copy.deepcopy(old)).rope_parameters, rope):
-            return old
-    return {"rope_parameters": rope}
-
-
-def _has_values(found: Any, wanted: Any) -> bool:
-    """Whether nested dictionaries are equal, apart from further keys in ``found``."""
-    if isinstance(wanted, dict):
-        return all(_has_values(found.get(key), value) for key, value in wanted.items())
-    return found == wanted
-
-
-def _rope_of_old(rope: dict[str, Any] | None) -> dict[str, Any]:
-    """Return rope parameters under the keys that transformers 4 reads too. It would otherwise assume its defaults."""
-    if not rope:
-        return {}
-    if "full_attention" in rope and rope.get("sliding_attention", {}).get("rope_type") == "default":
-        return _rope_of_old(rope["full_attention"]) | {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}
-    if "rope_type" not in rope:
-        return {"rope_parameters": rope}
-    outer = ["rope_theta", "partial_rotary_factor"]
-    if rope["rope_type"] == "longrope":
-        outer, rope = [*outer, "original_max_position_embeddings"], {"type": rope.pop("rope_type"), **rope}
-    found = {key: rope.pop(key) for key in outer if key in rope}
-    return found | {"rope_scaling": None if rope.get("rope_type") == "default" else rope}
-
-
-def _save_preprocessor(preprocessor: Any, folder: Path) -> None:
-    tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
-    if hasattr(tokenizer, "backend_tokenizer"):  # It would save how its last call cut and padded.
-        tokenizer.backend_tokenizer.no_truncation()
-        tokenizer.backend_tokenizer.no_padding()
-    preprocessor.save_pretrained(folder)
-    if hasattr(preprocessor, "feature_extractor"):
-        preprocessor.feature_extractor.save_pretrained(folder)
-    if not (folder / "tokenizer_config.json").exists():
-        return
-    with edited(folder / "tokenizer_config.json") as config:
-        if isinstance(config.get("extra_special_tokens"), list):
-            config["additional_special_tokens"] = config.pop("extra_special_tokens")
-        if _is_rebuilt(tokenizer) and tokenizer is preprocessor and not _has_rules_of_class(tokenizer, folder):
-            config |= {"tokenizer_class": "TokenizersBackend", "model_input_names": tokenizer.model_input_names}
-        if config.get("tokenizer_class") == "TokenizersBackend":
-            config["tokenizer_class"] = "PreTrainedTokenizerFast"
-        if config.get("tokenizer_class", "").startswith(_REBUILD_ENDS):
-            ids = tokenizer("a").input_ids
-            config["add_bos_token"] = ids[0] == tokenizer.bos_token_id
-            config["add_eos_token"] = ids[-1] == tokenizer.eos_token_id

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qatkit.models import pretrained
+from qatkit.models.saving import save_configs
 from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import longest_text
 
@@ -79,8 +80,14 @@ def fitting_tokenizer(model: Any, given: Any, holder: str) -> Any:
 
     ``given`` is the user's tokenizer, if any. ``holder`` names the file or folder that needs one, for the error.
     """
-    tokenizer, rows = pretrained.required_tokenizer(model, given, holder), rows_of(model)
-    if tokenizer.vocab_size > rows:
+    given = getattr(given, "tokenizer", given) if hasattr(given, "image_processor") else given
+    if (tokenizer := pretrained.own_preprocessor(model) if given is None else pretrained.as_trained(given)) is None:
+        raise QuantizationError(f"{holder} holds the tokenizer, and the model's name gave none; pass tokenizer=")
+    if not hasattr(tokenizer, "get_vocab") or not hasattr(tokenizer, "save_pretrained"):
+        raise QuantizationError(
+            f"tokenizer must be one from transformers.AutoTokenizer.from_pretrained, not {type(tokenizer).__name__}"
+        )
+    if tokenizer.vocab_size > (rows := rows_of(model)):
         raise QuantizationError(
             f"the tokenizer has {tokenizer.vocab_size:,} tokens and the model {rows:,}; pass the model's own"
         )
@@ -103,7 +110,7 @@ def save(model: Any, tokenizer: Any, folder: Path, **settings: Any) -> None:
     of_text: dict[str, Any] = {key: settings[key] for key in ("tie_word_embeddings", "dtype") if key in settings}
     if (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "yarn":
         of_text["max_position_embeddings"] = longest_text(text)  # vLLM applies only a linear factor by itself.
-    pretrained.save(model, tokenizer, folder, **settings)
+    save_configs(model, tokenizer, folder, **settings)
     with pretrained.edited(folder / "config.json") as config:
         config.get("text_config", config).update(of_text)
     if not model.can_generate():

@@ -17,7 +17,7 @@ from qatkit.jobs.dataset import Batches
 from qatkit.jobs.estimate import choosing_batches
 from qatkit.jobs.loading.preprocessing import LoadedModel
 from qatkit.jobs.settings import Settings
-from qatkit.models import pretrained
+from qatkit.models import pretrained, saving
 from qatkit.passes.recipe import Rule
 from qatkit.run.engine import engine_of
 from qatkit.support import files
@@ -147,7 +147,7 @@ def _beside_weights(loaded: LoadedModel, target: str) -> int:
     """Return a bound on the bytes of a folder that its writer does not count: the tokenizer, configs and the like."""
     if not TARGETS[target].is_for_language_models:
         with files.writing("a temporary file"), files.scratch() as folder:
-            pretrained.save(pretrained.pretrained_in(loaded.model), loaded.preprocessor, folder)
+            saving.save_configs(pretrained.pretrained_in(loaded.model), loaded.preprocessor, folder)
             return _bytes_in(folder, *loaded.extras.values()) + CARD_BYTES
     model = find_language_model(loaded.model, target)
     with files.writing("a temporary file"), files.scratch() as folder:
