@@ -70,17 +70,13 @@ def require_config(config: Any, runtime: str, name: str | None = None) -> Langua
         for other, target in TARGETS.items()
         if isinstance(_match(config, other, name), LanguageModel)
     ]
+    write_another = f"the recipe out, and write {' or '.join(others)}"
     if TARGETS[runtime].ggml and _known_type(config, runtime) is None:
-        raise QuantizationError(
-            f"{found}. {_TEMPLATE_ADVICE}"
-            + f". Or leave the recipe out, and write {' or '.join(others)}" * bool(others)
-        )
-    if not others:
-        has_no_row = config.get_text_config().model_type not in ARCHITECTURES
-        raise QuantizationError(
-            f"{found}. Nor does another target for language models take it" + f". {_TEMPLATE_ADVICE}" * has_no_row
-        )
-    raise QuantizationError(f"{found}. Leave the recipe out, and write {' or '.join(others)}")
+        raise QuantizationError(f"{found}. {_TEMPLATE_ADVICE}" + f". Or leave {write_another}" * bool(others))
+    if others:
+        raise QuantizationError(f"{found}. Leave {write_another}")
+    template_advice = f". {_TEMPLATE_ADVICE}" * (config.get_text_config().model_type not in ARCHITECTURES)
+    raise QuantizationError(f"{found}. Nor does another target for language models take it{template_advice}")
 
 
 def _known_type(config: Any, runtime: str) -> str | None:
@@ -95,9 +91,8 @@ def _match(config: Any, runtime: str, name: str) -> LanguageModel | str:
     if (model_type := _known_type(config, runtime)) is None:
         return f"qatkit can't write a {name} for {runtime}; it knows the types {', '.join(known)}"
     row = ARCHITECTURES.get(model_type, Architecture())
-    model = LanguageModel(
-        config, model_type, row.extended(row.name_for(config.get_text_config()) if row.name_for else "")
-    )
+    row = row._replace(name=row.name_for(config.get_text_config())) if row.name_for else row
+    model = LanguageModel(config, model_type, row)
     for requirement in known[model_type]:
         for key, value, allowed in requirement(model):
             if value not in allowed:

@@ -81,9 +81,8 @@ class _MatrixFinder:
         owners = np.repeat(np.arange(-1, len(entries)), [len(each) for each in probes])
         order = np.argsort(known := np.concatenate(probes))
         known, owners = known[order], owners[order]
-        for part in (
-            Part(path, None, turned) for path, p in parameters.items() if p.dim() > 1 for turned in (False, True)
-        ):
+        parts = (Part(path, None, turned) for path, p in parameters.items() if p.dim() > 1 for turned in (False, True))
+        for part in parts:
             if (matrices := self._matrices(part)).shape[-1] in widths:
                 ours = np.unique(_signatures(matrices))
                 starts, ends = np.searchsorted(known, ours), np.searchsorted(known, ours, "right")
@@ -109,13 +108,11 @@ class _MatrixFinder:
             return None
         parts, cuts = [], np.flatnonzero(np.diff(sources)) + 1
         for number, some in zip(sources[[0, *cuts]], np.split(indices, cuts), strict=True):
-            taken = self.taken.setdefault(
-                part := candidates[number], np.zeros(self._matrices(part).shape[:-1].numel(), bool)
-            )
+            part = candidates[number]
+            taken = self.taken.setdefault(part, np.zeros(self._matrices(part).shape[:-1].numel(), bool))
             taken[some] = True
-            parts.append(
-                part._replace(rows=None if np.array_equal(some, np.arange(len(taken))) else torch.from_numpy(some))
-            )
+            is_whole = np.array_equal(some, np.arange(len(taken)))
+            parts.append(part._replace(rows=None if is_whole else torch.from_numpy(some)))
         return Origin(entry.name, entry.shape, entry.shape[-1], tuple(parts))
 
     def _paired(self, part: Part, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

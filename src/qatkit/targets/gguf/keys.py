@@ -158,6 +158,7 @@ def hybrid_heads(model: LanguageModel) -> dict[str, Any]:
 
 def granite_hybrid(model: LanguageModel) -> dict[str, Any]:
     config = model.config
+    width = config.intermediate_size if config.num_local_experts else config.shared_intermediate_size
     return {
         "ssm_conv_kernel": config.mamba_d_conv,
         "ssm_state_size": config.mamba_d_state,
@@ -165,9 +166,7 @@ def granite_hybrid(model: LanguageModel) -> dict[str, Any]:
         "ssm_time_step_rank": config.mamba_n_heads,
         "ssm_inner_size": int(config.mamba_expand * config.hidden_size),
         "rope_scaling_finetuned": config.position_embedding_type == "rope",  # llama.cpp's switch for any rope here.
-        "feed_forward_length": config.intermediate_size
-        if config.num_local_experts
-        else config.shared_intermediate_size,
+        "feed_forward_length": width,
     }
 
 

@@ -27,7 +27,7 @@ def _spread(place: int, count: int) -> str | None:
     return "q6_k" if is_chosen else None
 
 
-class Row(NamedTuple):
+class MixRule(NamedTuple):
     """One of llama-quantize's mixes. What it leaves at None gets its own ``type``.
 
     Attributes:
@@ -46,17 +46,17 @@ class Row(NamedTuple):
     shared_values: str | None = None
 
 
-MIXES = {type: Row(type) for type in GGML_TYPES if type not in ("q3_k", "q4_k", "q5_k")} | {
-    "q5_k_m": Row("q5_k", None, 5.66, _spread, _spread),
-    "q5_k_s": Row("q5_k", "small", 5.5),
-    "q4_k_m": Row("q4_k", None, 4.8, _spread, _spread),
-    "q4_k_s": Row(
+MIXES = {type: MixRule(type) for type in GGML_TYPES if type not in ("q3_k", "q4_k", "q5_k")} | {
+    "q5_k_m": MixRule("q5_k", None, 5.66, _spread, _spread),
+    "q5_k_s": MixRule("q5_k", "small", 5.5),
+    "q4_k_m": MixRule("q4_k", None, 4.8, _spread, _spread),
+    "q4_k_s": MixRule(
         "q4_k", "small", 4.54, lambda i, n: "q5_k" if i < 4 else None, lambda i, n: "q5_k" if i < n // 8 else None
     ),
-    "iq4_nl": Row("iq4_nl", shared_values="q5_k"),
-    "iq4_xs": Row("iq4_xs", shared_values="q5_k"),
-    "q3_k_l": Row("q3_k", "large", 4.19, "q5_k", "q5_k", "q5_k"),
-    "q3_k_m": Row(
+    "iq4_nl": MixRule("iq4_nl", shared_values="q5_k"),
+    "iq4_xs": MixRule("iq4_xs", shared_values="q5_k"),
+    "q3_k_l": MixRule("q3_k", "large", 4.19, "q5_k", "q5_k", "q5_k"),
+    "q3_k_m": MixRule(
         "q3_k",
         None,
         3.84,
@@ -64,8 +64,8 @@ MIXES = {type: Row(type) for type in GGML_TYPES if type not in ("q3_k", "q4_k", 
         lambda i, n: "q5_k" if i < n // 16 else "q4_k",
         "q4_k",
     ),
-    "q3_k_s": Row("q3_k", "small", 3.44),
-    "q2_k": Row("q2_k", values="q3_k", downs="q3_k", outputs="q3_k", shared_values="q4_k"),
+    "q3_k_s": MixRule("q3_k", "small", 3.44),
+    "q2_k": MixRule("q2_k", values="q3_k", downs="q3_k", outputs="q3_k", shared_values="q4_k"),
 }
 """By llama.cpp's name for it, which is also its recipe's."""
 

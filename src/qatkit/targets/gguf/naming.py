@@ -27,6 +27,14 @@ _IN_A_BLOCK = {
     "mamba.D": "ssm_d",
     "mixer.D": "ssm_d",
 }
+# By their paths within the tower or the model. A classifier is a dense layer, tanh and an output layer, and BERT calls
+# the first two its pooler.
+_CLASSIFIER = {
+    "pooler.dense": "cls",
+    "classifier": "cls.output",
+    "classifier.dense": "cls",
+    "classifier.out_proj": "cls.output",
+}
 
 
 def tensor_names(model: LanguageModel) -> dict[str, str]:
@@ -35,7 +43,7 @@ def tensor_names(model: LanguageModel) -> dict[str, str]:
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == model.architecture.name)
     known, tower = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers), model.tower
     head, blocks, found = model.head_path, f"{model.prefix}{model.blocks}.", {}
-    classifier = pooling.classifier_names(model)
+    classifier = _CLASSIFIER if pooling.is_classifier(model) else {}
     for path in model.tensor_paths():
         own, (module, _, suffix) = path.removeprefix(model.prefix), path.rpartition(".")
         end = next((end for end in _IN_A_BLOCK if path.startswith(blocks) and path.endswith(f".{end}")), None)

@@ -15,22 +15,10 @@ DECODERS = ("llama", "mistral", "qwen2", "qwen3")
 """The types of decoder that are also written without their head, as embedders."""
 
 _TYPES = {"mean": 1, "cls": 2, "lasttoken": 3, RANK: 4}  # By the names of sentence-transformers.
-# A classifier is a dense layer, tanh and an output layer. BERT calls the first two its pooler.
-_CLASSIFIER = {
-    "pooler.dense": "cls",
-    "classifier": "cls.output",
-    "classifier.dense": "cls",
-    "classifier.out_proj": "cls.output",
-}
 
 
 def is_classifier(model: LanguageModel) -> bool:
     return model.architecture.head == "none" and model.class_name.endswith("ForSequenceClassification")
-
-
-def classifier_names(model: LanguageModel) -> dict[str, str]:
-    """Return llama.cpp's name for each layer that a classifier may have, by its path within the tower or the model."""
-    return _CLASSIFIER if is_classifier(model) else {}
 
 
 def pooling_of(model: LanguageModel) -> str | None:

@@ -100,12 +100,8 @@ class Layers(OnnxBuilder):
         steps = self.emit("Max", f"{name}.steps", steps, self.numbers(SMALLEST_SCALE, np.float32))
         one = self.numbers(1, np.float32)
         ratios = self.emit("QuantizeLinear", name, self.emit("Div", name, x, steps), one, middle)
-        return self.emit(
-            "Mul",
-            name,
-            self.emit("ort.MatMulIntegerToFloat", name, ratios, columns, one, scales, middle, middle),
-            steps,
-        )
+        y = self.emit("ort.MatMulIntegerToFloat", name, ratios, columns, one, scales, middle, middle)
+        return self.emit("Mul", name, y, steps)
 
     def stored(
         self, name: str, weights: list[QuantizedTensor], stacked: Tensor | None = None

@@ -124,10 +124,8 @@ def _go_template(tokenizer: Any, layout: ChatLayout) -> str:
                 actions += [_quoted(layout.gaps["system", "user"]), "end"]
             actions += [content(role, ".Content"), "$before = .Role"]
     actions += ["end"]
-    if (
-        "Qq1qQ" in (thinking := _rendered(tokenizer, _SAMPLE_CHATS[1], f"{_THINK}?{_THOUGHT}{{}}"))
-        and thinking.count("?" + _THOUGHT) < 3
-    ):
+    thinking = _rendered(tokenizer, _SAMPLE_CHATS[1], f"{_THINK}?{_THOUGHT}{{}}")
+    if "Qq1qQ" in thinking and thinking.count("?" + _THOUGHT) < 3:
         # The template drops earlier thoughts. Ollama keeps them out of a turn's text if it finds their tags like this.
         actions += [f"if false }}}}{_THINK}{{{{ .Thinking }}}}{_THOUGHT}{{{{ end"]
     actions += ["end"]

@@ -59,9 +59,8 @@ def packed(weight: QuantizedTensor) -> Bytes:
     rows = weight.codes if weight.groups.axis else weight.codes.t()
     if weight.type == "mxfp4":  # Its scale is a byte, and no float16.
         codes, exponents = e2m1_codes(rows).numpy(force=True), e8m0_codes(scales.super_scales).numpy(force=True)
-        return np.hstack([exponents.reshape(-1, 1), _pack(codes.reshape(-1, blocks.span), 4, 16)]).reshape(
-            len(rows), -1
-        )
+        parts = exponents.reshape(-1, 1), _pack(codes.reshape(-1, blocks.span), 4, 16)
+        return np.hstack(parts).reshape(len(rows), -1)
     levels = rows.numpy(force=True)
     if number.levels == "iq4":
         places = np.zeros(256, np.uint8)
