@@ -78,9 +78,9 @@ def byte_level(rules, whole_words=False, text=TEXT + MARKS):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
 
 
-def header(folder, tokenizer, architecture="llama"):
+def header(folder, tokenizer, architecture="llama", source=""):
     """Write a file with only the tokenizer, for a model with some spare rows."""
-    table, config = torch.nn.Embedding(len(tokenizer) + 3, 1), transformers.PreTrainedConfig()
+    table, config = torch.nn.Embedding(len(tokenizer) + 3, 1), transformers.PreTrainedConfig(name_or_path=source)
     module = SimpleNamespace(config=config, get_input_embeddings=lambda: table)
     module.can_generate, module.generation_config = lambda: architecture != "bert", transformers.GenerationConfig()
     model = SimpleNamespace(module=module, config=config, architecture=SimpleNamespace(name=architecture))
@@ -102,6 +102,16 @@ def test_byte_level_rules_give_the_same_ids(family, tmp_path):
     assert tokenization(tokenizer).pre == name
     text = TEXT + MARKS * (name not in ("gpt-4o", "tekken"))  # With those two, older builds split words at marks.
     assert llama_cpp.token_ids(header(tmp_path, tokenizer), text) == tokenizer(text).input_ids
+
+
+def test_a_file_is_named_after_its_models_folder_but_never_after_the_user(tmp_path, monkeypatch):
+    (home := tmp_path / "alice").mkdir()
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(home))
+    monkeypatch.chdir(tmp_path)
+    tokenizer = language_models.tokenizer("smollm")
+    for source, name in {"": "llama", "owner/model": "model", ".": tmp_path.name, str(home): "home"}.items():
+        assert gguf.GGUFReader(header(tmp_path, tokenizer, source=source)).fields["general.name"].contents() == name
 
 
 def test_runs_of_spaces_as_added_tokens(tmp_path):

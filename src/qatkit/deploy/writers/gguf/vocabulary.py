@@ -1,10 +1,10 @@
 """The keys of a GGUF file that hold the tokenizer."""
 
 import re
-from pathlib import PurePath
 from typing import Any
 
 from qatkit.deploy.runtimes.llama_cpp import leading_token
+from qatkit.models.provenance import last_name
 from qatkit.targets import generating
 from qatkit.targets.decoders import LanguageModel
 from qatkit.targets.gguf.tokenizers import Tokenization, closing_token, tokenization, trailing_token
@@ -26,7 +26,7 @@ def add_tokenizer(file: Any, model: LanguageModel, tokenizer: Any) -> None:
     unknown = kind.data["model"].get("unk_id", tokenizer.unk_token_id)
     if kind.model in ("llama", "t5") and unknown is not None and unknown < rows:
         types[unknown] = _UNKNOWN
-    name = PurePath(model.config.name_or_path).name or model.architecture.name
+    name = last_name(source) if (source := model.config.name_or_path) else model.architecture.name
     if _arrange_stripping(tokens, types, added, "".join(generating.sample_chats(tokenizer))):
         file.add_name(name if _PHI_3.search(name) else f"{name} (Phi-3)")
     else:
