@@ -95,8 +95,8 @@ def _shows_result(entry: Entry) -> bool:
 def _is_tied(model: LanguageModel, embedding: Entry, head: Entry) -> bool:
     """Whether the folder leaves out the head, which it can if that has the embedding's very values."""
     wanted, first, last = FAMILIES[model.model_type].head, embedding.source, head.source
-    # Two quantized weights are one only if they went through the same quantizer.
-    is_same = is_same_weight(first, last) and (isinstance(first, Tensor) or first.name == last.name)
+    quantizers = {weight.name for weight in (first, last) if not isinstance(weight, Tensor)}
+    is_same = len(quantizers) < 2 and is_same_weight(first, last)
     if wanted == "tied" and not is_same:
         raise QuantizationError(
             f"mlx_lm uses the embedding of {model.model_type} as its head too, and this model's two differ; give both "
