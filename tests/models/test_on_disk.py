@@ -248,7 +248,7 @@ def test_a_model_is_described_again_only_once_it_has_changed(engine):
     first = spec.describe(engine)
     assert spec.describe(engine) is first
     engine.root.lm_head.weight = engine.root.model.embed_tokens.weight
-    assert spec.describe(engine) is not first
+    assert spec.describe(engine).tied != first.tied
 
 
 def test_remembered_checksums_notice_training_through_data(engine):

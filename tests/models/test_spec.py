@@ -136,22 +136,22 @@ def prepared(build):
 
 
 @pytest.mark.parametrize(
-    ("build", "blocks"),
+    ("build", "towers"),
     [
-        (resnet, 4),
-        (vit, 2),
-        (t5, 4),
-        (llama, 2),
-        (mixtral, 2),
-        (mlp, 1),
-        (leaky, 3),
+        (resnet, [4]),
+        (vit, [2]),
+        (t5, [2, 2]),
+        (llama, [2]),
+        (mixtral, [2]),
+        (mlp, [1]),
+        (leaky, [3]),
     ],
 )
 @torch.no_grad()
-def test_the_blocks_are_found_and_a_walk_gives_each_layer_its_input(build, blocks):
+def test_the_blocks_are_found_and_a_walk_gives_each_layer_its_input(build, towers):
     engine, example = prepared(build)
     walker, wanted, found = Walker(engine, example), {}, {}
-    assert len(walker.spec.blocks) == blocks
+    assert [len(blocks) for blocks in walker.spec.towers.values()] == towers
     assert all(block.layers for block in walker.spec.blocks)
 
     def noting(inputs):
@@ -169,7 +169,7 @@ def test_a_decoder_has_ends_that_are_tied_and_layers_that_share_an_input():
     engine, _ = prepared(llama)
     spec = describe(engine)
     assert (spec.embedding, spec.head) == (engine.root.model.embed_tokens, engine.root.lm_head)
-    assert spec.embedding.weight is spec.head.weight and not spec.experts
+    assert spec.tied == [["model.embed_tokens.weight", "lm_head.weight"]] and not spec.experts
     groups = [[name.split(".")[-2] for name in names] for names in spec.shared_inputs]
     assert groups == [["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]] * 2
 

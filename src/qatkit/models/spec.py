@@ -3,6 +3,8 @@
 Tuning reads this description, and so knows no architecture by its name.
 """
 
+import itertools
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -50,9 +52,11 @@ class ModelSpec:
 
     Attributes:
         blocks: in the order in which they run. A model without repeated blocks is one block, whose path is "".
+        towers: the same blocks, by the path of the encoder, decoder or other part that they belong to.
         blocks_before: for each weight, how many blocks have ended when the model first uses it.
         shared_inputs: the groups of weights that multiply the same tensor, such as attention's q, k and v.
         experts: the weights of the experts in a mixture of experts.
+        tied: the groups of paths that lead to one parameter.
         embedding: the layer that looks up tokens, in a language model.
         head: the layer that turns the last hidden state into logits, in a language model. ``tuning.logits.Head``
             follows the model from there to its outputs. An embedder has none.
@@ -61,9 +65,11 @@ class ModelSpec:
     """
 
     blocks: list[Block]
+    towers: dict[str, list[Block]]
     blocks_before: dict[str, int]
     shared_inputs: list[list[str]]
     experts: list[str]
+    tied: list[list[str]]
     embedding: nn.Module | None
     head: nn.Module | None
     tables: list[nn.Module]
@@ -78,10 +84,10 @@ def describe(engine: Engine, example: Inputs | None = None) -> ModelSpec:
     if example is not None:
         return _described(engine, example)
     model = engine.root
-    first_paths = {parameter: path for path, parameter in model.named_parameters()}  # They show what is tied.
     structure = (
         [(path, module, list(hook_tables(module)[0])) for path, module in model.named_modules()],
-        [(path, first_paths[p], p.shape) for path, p in model.named_parameters(remove_duplicate=False)],
+        [(path, parameter.shape) for path, parameter in model.named_parameters()],
+        _tied(model),
     )
     if engine.description is None or engine.description[0] != structure:
         engine.description = structure, _described(engine, None)
@@ -98,9 +104,11 @@ def _described(engine: Engine, example: Inputs | None) -> ModelSpec:
     embedding, head = token_layers(model) if example is None or generates_text(model) else (None, None)
     return ModelSpec(
         blocks=blocks,
+        towers=_towers(blocks),
         blocks_before=_blocks_before(engine, recording, blocks),
         shared_inputs=_shared_inputs(recording, quantizers),
         experts=_experts(engine, recording),
+        tied=_tied(model),
         embedding=embedding,
         head=head,
         tables=[] if embedding is None else _tables(recording, blocks, embedding),
@@ -191,6 +199,15 @@ def _is_self_contained(recording: Recorder, path: str, ops: set[Node]) -> bool:
     return not leaks and not any(node.kind == "batch_norm" for value in products for node in value.consumers)
 
 
+def _towers(blocks: list[Block]) -> dict[str, list[Block]]:
+    """A tower's blocks have the same path up to the first name with a number."""
+    towers = defaultdict(list)
+    for block in blocks:
+        names = itertools.takewhile(lambda name: not re.search(r"\d$", name), block.path.split("."))
+        towers[".".join(names)].append(block)
+    return dict(towers)
+
+
 def _blocks_before(engine: Engine, recording: Recorder, blocks: list[Block]) -> dict[str, int]:
     """A module that the example did not reach, such as an idle expert, starts when the one around it does."""
     starts = {scope: index for index, scope in enumerate(recording.scopes)}
@@ -236,3 +253,10 @@ def _idle(recording: Recorder, blocks: list[Block]) -> set[nn.Module]:
         module for path, module in recording.root.named_modules() if not recording.uses[path] and path not in read
     )
     return set(unused) - inner
+
+
+def _tied(model: nn.Module) -> list[list[str]]:
+    paths = defaultdict(list)
+    for path, parameter in model.named_parameters(remove_duplicate=False):
+        paths[parameter].append(path)
+    return [group for group in paths.values() if len(group) > 1]
