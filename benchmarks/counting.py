@@ -37,7 +37,7 @@ PHASES = {
     "trials": [(trials.Trials, name) for name in ("start", "in_block", "at_ends")],
     "forward": [(backward.BackwardWalk, "go_forward")],
     "backward": [(LanguageHessians, name) for name in ("_start", "of_next_block", "of_ends")],
-    "rounding": [(blockwise, "round_language_model")],
+    "rounding": [(blockwise.BlockwiseRounding, "_round")],
     "distillation": [(trainer.Trainer, "run")],
     "writing": [(on_disk.OnDisk, "finish")],
     "export": [(Output, "export")],
@@ -114,7 +114,7 @@ class Counting(Devices):
         loss = on_disk.OnDisk.held_back_loss
         changes = [
             # Tuning wins in a real model. In a random one with a few tokens, plain rounding may win by chance.
-            (on_disk.OnDisk, "held_back_loss", lambda self: loss(self) + (self.present is None)),
+            (on_disk.OnDisk, "held_back_loss", lambda self, stage: loss(self, stage) + (stage == "start")),
             (devices, "choose", lambda name: FIRST),
             (torch, "tensor", functools.partial(_by_way_of_cpu, torch.tensor)),
             (gptq, "rounding_loop", lambda x: self.round_tiles),

@@ -12,7 +12,7 @@ from qatkit import Format, QuantizationError
 from qatkit.recording.inputs import Inputs
 from qatkit.run.engine import engine_of
 from qatkit.tuning.allocation.damage import TunedDamage
-from qatkit.tuning.training import blocks, trainer
+from qatkit.tuning.training import fitting, trainer
 from qatkit.tuning.training.effort import EFFORTS, effort_within
 from qatkit.tuning.training.trainer import Trainer
 from qatkit.tuning.walker import Walker
@@ -29,7 +29,7 @@ def fitted(model):
     tuning = Trainer(model, batches(9, rows=8), steps=1)
     tuning.run()
     candidate = tuning.candidate
-    stores = candidate._before_steps.rounded
+    stores = candidate.present.rounded
     return candidate.losses, {name for name, store in stores.items() if store is not candidate.rounding.store}
 
 
@@ -48,13 +48,13 @@ def test_a_factor_on_the_last_layers_output_is_followed(tmp_path):
 
 
 def test_a_fit_that_is_worse_is_dropped(monkeypatch):
-    solve = blocks.BlockFitting._least_squares
+    solve = fitting.BlockFitting._least_squares
 
     def backwards(*arguments):
         hessian, change = solve(*arguments)
         return hessian, -change
 
-    monkeypatch.setattr(blocks.BlockFitting, "_least_squares", backwards)
+    monkeypatch.setattr(fitting.BlockFitting, "_least_squares", backwards)
     losses, layers = fitted(prepared()[0])
     assert not layers and list(losses) == ["start", "rounded", "distilled"]
 

@@ -126,7 +126,7 @@ def test_nan_is_an_error_that_leaves_the_model_as_it_was():
 def test_rounding_is_to_the_nearest_level_tile_by_tile(bits, monkeypatch):
     monkeypatch.setattr(weights, "DEVICE_TILE", 3000)
     stack = torch.randn(3, 20, 64).index_fill(1, torch.tensor([0]), 0)
-    rounded = weights.Rounded.of(stack, bits, CPU)
+    rounded = weights.PackedWeight.of(stack, bits, CPU)
     errors = (rounded.floats() - stack).abs().view(3, 20, 2, 32) / rounded.scales.abs().clamp_min(1e-9)
     assert rounded.values.nbytes == stack.numel() * bits // 8 and errors.max() <= 1 and errors.mean() < 0.27
     assert torch.equal(rounded[1].floats(), rounded.floats()[1])
@@ -177,7 +177,7 @@ def test_each_family_computes_the_same_wherever_its_weights_are(name, tmp_path):
     wanted = exact(input_ids=ids, use_cache=False).logits[:, -1:].detach()
     assert error(stepped(model, placement.plan_for(model, [4], CPU), ids), wanted) < 1e-3
     matrices = [w for w in placement.layer_weights(exact) if placement.is_matrix(w) and w.shape[-1] % 32 == 0]
-    plan = placement.Plan(FIRST, torch.float32, True, dict.fromkeys(matrices[::2], 8), frozenset(matrices[1::2]))
+    plan = placement.Placement(FIRST, torch.float32, True, dict.fromkeys(matrices[::2], 8), frozenset(matrices[1::2]))
     with Devices():
         assert error(stepped(exact, plan, ids), wanted) < 0.1
     assert generation.estimate(model, 100, CPU).seconds > 0

@@ -72,8 +72,9 @@ def test_the_blocks_of_output_hessians_do_not_shrink_with_depth():
 def test_half_of_each_product_gives_the_whole_factors():
     x, gradient = torch.randn(50, 500), torch.randn(50, 800)
     hessian = Hessian(torch.zeros(500, 500), torch.zeros(2, 400, 400))
-    squares = hessian.add_tokens(x, gradient)
+    hessian.add_tokens(x, gradient)
     hessian.complete()
+    squares = gradient.square().sum(1)
     torch.testing.assert_close(hessian.inputs, x.T @ (x * squares[:, None]), rtol=1e-3, atol=0.1)
     torch.testing.assert_close(hessian.outputs[1], gradient[:, 400:].T @ gradient[:, 400:], rtol=1e-3, atol=1e-3)
 

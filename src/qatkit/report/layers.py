@@ -8,16 +8,21 @@ from torch import Tensor
 
 from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Clip, Quantizer
+from qatkit.quantizers.scale_search import round_blocks
 from qatkit.recording.inputs import Inputs
 from qatkit.report.findings import LayerReport
 from qatkit.report.tensors import tally_tensors
 from qatkit.run.engine import Engine
 from qatkit.run.observing import Observe
 from qatkit.run.runner import OnGrid
+from qatkit.snapshots import evaluating, swapped
 from qatkit.support.progress import track
-from qatkit.tuning.allocation.damage import DamageEstimate
+from qatkit.support.store import Store
+from qatkit.tuning.allocation.damage import drawn_rows
 from qatkit.tuning.batches import run_batches
+from qatkit.tuning.hessian.language import LanguageHessians
 from qatkit.tuning.sensitivity import WORST, Probe
+from qatkit.tuning.walker import Walker
 
 Damage = Callable[[Site, Collection[str]], float]
 """Returns the outputs' relative RMS error with only the named quantizers at work, and only at one layer."""
@@ -35,28 +40,29 @@ def measured_damage(engine: Engine, probe: Probe) -> Damage:
     """Run the model for each question."""
 
     def damage(site: Site, names: Collection[str]) -> float:
-        others = [quantizer for name, quantizer in engine.quantizers.items() if quantizer.enabled and name not in names]
-        try:
-            for quantizer in others:
-                quantizer.enabled = False
+        others = (quantizer for name, quantizer in engine.quantizers.items() if name not in names)
+        with swapped([(vars(quantizer), "enabled", False) for quantizer in others]):
             return probe.error(engine, [site.name])
-        finally:
-            for quantizer in others:
-                quantizer.enabled = True
 
     return damage
 
 
 def estimated_damage(engine: Engine, batches: list[Inputs], error: float) -> Damage:
-    """Share out the whole model's ``error`` among the quantizers, by the Hessian estimate that ``choose_bits`` uses."""
-    estimate, noise = DamageEstimate(engine), _input_noise(engine, batches)
-    estimate.measure(batches)
-    weights, costs = {quantizer.name: name for name, quantizer in estimate.weights.quantizers.items()}, {}
+    """Share out the whole model's ``error`` among the quantizers, by what plain rounding adds to the KL divergence."""
+    walker, noise, costs = Walker(engine), _input_noise(engine, batches), dict[tuple[str, str], float]()
+    weights = walker.weights
     # The Hessian of a tied weight covers both of its uses, so the last one stands for it.
-    for site in {site.weight: site for site in engine.plan.sites() if weights.keys() & site.weights}.values():
-        name = weights[site.weight]
-        costs[site.name, site.weight] = estimate.of_weight(name, [engine.quantizers[site.weight].format])[0]
-        costs |= {(site.name, q): estimate.of_input(name, noise[q]) for q in site.inputs.values() if q in noise}
+    sites = {site.weight: site for site in engine.plan.sites() if any(site.weights)}
+    for name, (by_input, by_output) in _hessian_diagonals(walker, batches).items():
+        quantizer = weights.quantizers.get(name)
+        if quantizer is None or quantizer.name not in sites:
+            continue
+        site, rows = sites[quantizer.name], drawn_rows(weights, name, by_output)
+        squares = {site.weight: (round_blocks(rows, quantizer.number).values() - rows).square()}
+        # A relative error in a channel of the input has the effect of the same error in the weights that read it.
+        squares |= {q: rows.square() * noise[q].to(rows.device) for q in site.inputs.values() if q in noise}
+        for blamed, errors in squares.items():
+            costs[site.name, blamed] = float((errors.mean(0) @ by_input.to(errors.device)).nan_to_num())
     total = math.fsum(costs.values()) or 1
     return lambda site, names: min(error, WORST) * math.sqrt(sum(costs.get((site.name, n), 0) for n in names) / total)
 
@@ -93,6 +99,16 @@ def _quantizers_by_layer(engine: Engine) -> list[tuple[Site, dict[str, str]]]:
         taken |= own.keys()
     enabled = [(site, {n: role for n, role in own.items() if engine.quantizers[n].enabled}) for site, own in found]
     return [(site, own) for site, own in enabled if own]
+
+
+def _hessian_diagonals(walker: Walker, batches: list[Inputs]) -> dict[str, tuple[Tensor, Tensor | None]]:
+    """Return those of the blocks' weights, the embedding and the head, from one backward pass for each batch."""
+    names = {walker.weights.embedding, walker.weights.head}.union(*walker.layers) - {""}
+    with evaluating(walker.model):
+        estimate = LanguageHessians(walker, batches, walker.weights.original, Store(), side=1)
+        blocks = estimate.by_block(names, "Estimating Hessians")
+        hessians = {name: hessian for found in blocks for name, hessian in found.hessians.items()}
+        return {name: hessian.diagonals() for name, hessian in (hessians | estimate.of_ends(names)).items()}
 
 
 def _input_noise(engine: Engine, batches: list[Inputs]) -> dict[str, Tensor]:

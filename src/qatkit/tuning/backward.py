@@ -16,7 +16,7 @@ from qatkit.support.progress import track
 from qatkit.support.store import Store, Tensors
 from qatkit.support.torch_internals import tree_leaves, tree_map_only
 from qatkit.tuning.walk import Walk
-from qatkit.tuning.walker import EarlyExit, Source, Walker, Watcher
+from qatkit.tuning.walker import Source, Walker, Watcher, exit_after
 
 _EMBEDDING = -1  # Its place, before the first block.
 
@@ -123,13 +123,10 @@ class BackwardWalk(Walk):
             is_read = earlier + 1 == place or not blocks[earlier].feeds_only_next
             return tree_map_only(Tensor, tap, result) if is_read else result
 
-        def last(forward: Any, /, *args: Any, **kwargs: Any) -> None:
-            raise EarlyExit(forward(*args, **kwargs))
-
         def look_up(forward: Any, /, *args: Any) -> Any:
             return tapped(_EMBEDDING, functools.partial(forward, *args))
 
-        others: dict[Any, Any] = {blocks[place].module: last} if place < self._depth else {}
+        others: dict[Any, Any] = {blocks[place].module: exit_after} if place < self._depth else {}
         others |= {self.walker.spec.embedding: look_up} if place == 0 else {}
         with torch.enable_grad():
             return self._run(index, source, place, others=others, around=tapped), inputs

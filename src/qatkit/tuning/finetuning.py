@@ -31,8 +31,8 @@ def finetune(
     on entry competes too, so the model never gets worse. Ctrl-C leaves the best state so far; any other failure leaves
     the model as it was. Pruned zeros stay. So do frozen parameters, unless all are frozen.
 
-    A model for a runtime of language models, such as vLLM, is rounded block by block, and then its scales, norms and
-    biases train, for at most one pass over ``batches``. A thorough effort first trains each block, with its codes.
+    A model for a runtime of language models, such as vLLM, is rounded block by block. If there are steps, each block
+    is then fitted to the float one, and its scales, norms and biases train for at most one pass over ``batches``.
     With a ``teacher``, a ``loss`` or adapters to train, it trains as any other model does.
 
     Args:

@@ -17,7 +17,7 @@ from qatkit.run.observing import Observe
 from qatkit.run.runner import Handler, Runner
 from qatkit.support import scratch
 from qatkit.support.torch_internals import tree_flatten, tree_unflatten
-from qatkit.tuning.walker import EarlyExit, LayerCall, Replacements, Source, Walker, Watcher
+from qatkit.tuning.walker import EarlyExit, LayerCall, Replacements, Source, Walker, Watcher, exit_after
 
 _MOST_RERUN = 2
 
@@ -146,11 +146,8 @@ class Walk:
         """Return what a block gives for a batch, once those before it are finished. It may have another ``source``."""
         if source is None and place in self.results[index]:
             return self.results[index][place].get(True)
-
-        def last(forward: Any, /, *args: Any, **kwargs: Any) -> None:
-            raise EarlyExit(forward(*args, **kwargs))
-
-        return self._run(index, source or self.source, place, others={self.walker.spec.blocks[place].module: last})
+        block = self.walker.spec.blocks[place].module
+        return self._run(index, source or self.source, place, others={block: exit_after})
 
     def visit(
         self, uses: Mapping[str, int], watcher: Watcher, source: Source | None = None, kinds: Collection[str] = ROLES

@@ -74,6 +74,11 @@ class EarlyExit(BaseException):
     """Ends a forward early, with ``args[0]`` as its result. No ``except Exception`` in the model can swallow it."""
 
 
+def exit_after(forward: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Replace a module's ``forward`` with this, to end the run with that module's result."""
+    raise EarlyExit(forward(*args, **kwargs))
+
+
 class _Watching(Observe):
     """Computes what ``inner`` does, and passes the outputs of the named layers through ``show``."""
 

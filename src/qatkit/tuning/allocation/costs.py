@@ -5,7 +5,7 @@ import functools
 import itertools
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Protocol, cast
+from typing import cast
 
 import torch
 from torch import nn
@@ -33,18 +33,6 @@ _BY_ACTIVATIONS = ("int8", "w8a8", "w8a16")  # From the fastest to the most exac
 _CLEARLY_LOWER = 0.75
 
 
-class Costs(Protocol):
-    """What the search needs to know of the options in ``space``."""
-
-    space: SearchSpace
-
-    def damage(self) -> list[list[float]]:
-        """Return, for each option of each group, a cost that adds up over the groups."""
-
-    def overhead(self, allocation: Allocation) -> int:
-        """Return a bound on the bytes that the file takes beside those of the groups."""
-
-
 class MeasuredCosts:
     """Runs the model with one group quantized at a time, and writes the file to see how large it is."""
 
@@ -69,10 +57,11 @@ class MeasuredCosts:
         return damage
 
     def overhead(self, allocation: Allocation) -> int:
-        stand_ins, file = self.stand_ins, sizes.written(self.calibrated(allocation), self.stand_ins.example)
-        measured = file.total - self.space.size(allocation)
+        """Return a bound on the bytes that the file takes beside those of the groups."""
+        stand_ins, (total, graph) = self.stand_ins, sizes.written(self.calibrated(allocation), self.stand_ins.example)
+        measured = total - self.space.size(allocation)
         floats = [(node, None, None) for node in self.space.layers if not stand_ins.policy.format(node, "weight")]
-        counted = sizes.leftover_bytes(stand_ins.nodes) + sizes.layer_bytes(stand_ins.target, floats) + file.graph
+        counted = sizes.leftover_bytes(stand_ins.nodes) + sizes.layer_bytes(stand_ins.target, floats) + graph
         # The file stores equal tensors once, such as fresh biases, which training will part: so the count is a floor.
         return max(counted, measured) + _SLACK
 
@@ -174,3 +163,7 @@ class EstimatedCosts:
             lookup(root, node.weights[0].path or "") if node.kind == STACK else root.get_submodule(node.module).weight
         )
         return cast(nn.Parameter, stored)
+
+
+Costs = MeasuredCosts | EstimatedCosts
+"""What the search needs to know of the options in a ``space``: their ``damage``, and the file's ``overhead``."""

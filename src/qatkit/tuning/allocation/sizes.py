@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from qatkit.deploy.exporting import export
 from qatkit.deploy.freeze.cutting import PartOnlyError
@@ -21,14 +21,8 @@ from qatkit.targets.target import Target
 _FLOAT = 4
 
 
-class FileSize(NamedTuple):
-    """The bytes of a file, and those of them that are not the values of tensors."""
-
-    total: int
-    graph: int
-
-
-def written(engine: Engine, example: Any) -> FileSize:
+def written(engine: Engine, example: Any) -> tuple[int, int]:
+    """Return the bytes of a model's file, and those of them that are not the values of tensors."""
     with files.scratch() as folder:
         write = functools.partial(export, engine.root, example, folder / "model", verify=False)
         try:
@@ -38,7 +32,7 @@ def written(engine: Engine, example: Any) -> FileSize:
                 raise
             result = write(outputs=error.outputs)
         graphs = result.path.glob("*.onnx") if result.path.is_dir() else [result.path]
-        return FileSize(result.size, sum(map(writer_of(target_named(result.target)).graph_bytes, graphs)))
+        return result.size, sum(map(writer_of(target_named(result.target)).graph_bytes, graphs))
 
 
 def _batch_norm_after(node: Node) -> Node | None:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -120,12 +120,9 @@ def int8_stand_in(model: nn.Module, batch: Any) -> Engine:
     ) from cause
 
 
-@contextlib.contextmanager
-def without_warnings() -> Iterator[None]:
+def without_warnings() -> contextlib.AbstractContextManager[None]:
     """Drop qatkit's warnings about a stand-in. The user's own calls give them once."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", QuantizationWarning)
-        yield
+    return warnings.catch_warnings(action="ignore", category=QuantizationWarning)
 
 
 def rule_address(module: str, weight: str | None) -> str:

@@ -18,7 +18,7 @@ from qatkit.support.torch_internals import tensor_tables
 from qatkit.targets.generating import rows_of
 from qatkit.tuning.generation.cache import cache_size
 from qatkit.tuning.generation.shapes import text_config
-from qatkit.tuning.generation.weights import DEVICE_TILE, GROUP, Held, Rounded, cpu_dtype
+from qatkit.tuning.generation.weights import DEVICE_TILE, GROUP, LazyWeight, PackedWeight, cpu_dtype
 
 _PASSAGES = (512, 256, 128)  # Tokens. Longer ones are more like real text, and take more steps.
 _SHORT_PASSAGE = 96  # Only where the rows would be so few that reading the weights takes much of a step.
@@ -32,7 +32,7 @@ _ROUNDED_SHARE = 8  # A matrix that is so many times narrower than the model, su
 
 
 @dataclass(frozen=True)
-class Plan:
+class Placement:
     """How a model writes some rows.
 
     Attributes:
@@ -94,12 +94,12 @@ def _must_stay(model: Any) -> bool:
     return not is_on_cpu or is_sharded(model) or any(getattr(module, "lora_variant", None) for module in modules)
 
 
-def plan_for(model: Any, lengths: Sequence[int], device: torch.device) -> Plan:
+def plan_for(model: Any, lengths: Sequence[int], device: torch.device) -> Placement:
     """Plan how to write rows of these lengths."""
     stays = _must_stay(model)
     device = device_of(model) if stays else device
     dtype = model.dtype if stays or device.type != "cpu" else cpu_dtype(model.dtype)
-    plan = Plan(device, dtype, moves=not stays and (device.type != "cpu" or dtype != model.dtype))
+    plan = Placement(device, dtype, moves=not stays and (device.type != "cpu" or dtype != model.dtype))
     cache, work = cache_size(text_config(model)), work_bytes(model)
 
     def cut(longest: int) -> tuple[int, int, int]:
@@ -130,7 +130,7 @@ def plan_for(model: Any, lengths: Sequence[int], device: torch.device) -> Plan:
     return plan
 
 
-def _fitted(model: Any, plan: Plan, free: int, least_cache: int, ample_cache: int) -> tuple[Plan, int]:
+def _fitted(model: Any, plan: Placement, free: int, least_cache: int, ample_cache: int) -> tuple[Placement, int]:
     """Round the weights no more than they need to fit on the device, and return the bytes left for the cache."""
     weights, width = layer_weights(model), text_config(model).hidden_size
     if (room := free - sum(weight.nbytes for weight in weights)) >= least_cache:
@@ -155,24 +155,24 @@ def _fitted(model: Any, plan: Plan, free: int, least_cache: int, ample_cache: in
     return replace(plan, bits=dict.fromkeys(rounded - on_cpu, 4), on_cpu=frozenset(on_cpu)), room
 
 
-def stand_in(weight: Tensor, plan: Plan, *, like: Tensor | None = None) -> Any:
+def stand_in(weight: Tensor, plan: Placement, *, like: Tensor | None = None) -> Any:
     """Return what the model computes with for a weight of ``layer_weights``, or for a part of the weight ``like``."""
     whole = weight if like is None else like
     if not plan.moves:
         return weight.detach()
     if whole in plan.bits:
-        return Rounded.of(weight.detach(), plan.bits[whole], plan.device)
+        return PackedWeight.of(weight.detach(), plan.bits[whole], plan.device)
     if is_matrix(whole) and (plan.device.type == "cpu" or whole in plan.on_cpu):
-        return Held(weight.detach(), _dtype_of(weight, plan), plan.device)
+        return LazyWeight(weight.detach(), _dtype_of(weight, plan), plan.device)
     return weight.detach().to(plan.device, _dtype_of(weight, plan))
 
 
-def _dtype_of(tensor: Tensor, plan: Plan) -> torch.dtype:
+def _dtype_of(tensor: Tensor, plan: Placement) -> torch.dtype:
     return plan.dtype if plan.device.type == "cpu" and tensor.is_floating_point() else tensor.dtype
 
 
 @contextlib.contextmanager
-def placed(model: Any, plan: Plan) -> Iterator[None]:
+def placed(model: Any, plan: Placement) -> Iterator[None]:
     """Have the model compute as planned for a while, with copies of its buffers. Its own tensors do not change."""
     try:
         with swapped(list(_changes(model, plan))):
@@ -182,7 +182,7 @@ def placed(model: Any, plan: Plan) -> Iterator[None]:
             torch.cuda.empty_cache()
 
 
-def _changes(model: Any, plan: Plan) -> Iterator[tuple[dict[str, Any], str, Any]]:
+def _changes(model: Any, plan: Placement) -> Iterator[tuple[dict[str, Any], str, Any]]:
     made = {weight: stand_in(weight, plan) for weight in layer_weights(model)} if plan.moves else {}
     for module in decoder_modules(model):
         parameters, buffers = tensor_tables(module)
@@ -190,8 +190,8 @@ def _changes(model: Any, plan: Plan) -> Iterator[tuple[dict[str, Any], str, Any]
             yield buffers, key, buffer.to(plan.device, _dtype_of(buffer, plan), copy=True) if made else buffer.clone()
         for key, weight in module.named_parameters(recurse=False, remove_duplicate=False) if made else ():
             is_table = isinstance(module, nn.Embedding)
-            other = Held(weight.detach(), _dtype_of(weight, plan), plan.device) if is_table else made[weight]
+            other = LazyWeight(weight.detach(), _dtype_of(weight, plan), plan.device) if is_table else made[weight]
             yield parameters, key, other
-            if isinstance(other, Held) and weight.dim() == 3:
+            if isinstance(other, LazyWeight) and weight.dim() == 3:
                 # Undecorated, transformers' experts take one matrix at a time. Otherwise they need the whole stack.
                 yield vars(module), "forward", functools.partial(inspect.unwrap(type(module).forward), module)

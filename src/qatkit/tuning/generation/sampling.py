@@ -10,15 +10,15 @@ from qatkit.models.pretrained import cache_keyword
 from qatkit.recording.inputs import Inputs
 from qatkit.support.errors import QuantizationError
 from qatkit.support.progress import track
+from qatkit.tuning.draws import draw
 from qatkit.tuning.generation.cache import new_cache
 from qatkit.tuning.generation.passages import Openings, Passage
-from qatkit.tuning.generation.placement import Plan
-from qatkit.tuning.hessian import draw
+from qatkit.tuning.generation.placement import Placement
 
 _CPU_LOGITS, _GPU_LOGITS = 1 << 20, 1 << 25  # So many become probabilities at a time.
 
 
-def complete(model: Any, passages: Sequence[Passage], openings: Openings, plan: Plan, seed: int) -> None:
+def complete(model: Any, passages: Sequence[Passage], openings: Openings, plan: Placement, seed: int) -> None:
     """Append the model's tokens to each passage. Where it ends one early, another opening follows."""
     random, steps = torch.Generator().manual_seed(seed), plan.passage + len(openings.start) - 1
     keyword, cache = cache_keyword(model), None

@@ -24,7 +24,7 @@ def cpu_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if has_kernels or dtype.itemsize != 2 else torch.float32
 
 
-class Held:
+class LazyWeight:
     """Poses as a weight of ``dtype`` on ``device``. Whatever uses it computes where ``values`` are.
 
     A linear layer converts it tile by tile, and an embedding or an index only the part that it reads.
@@ -34,9 +34,9 @@ class Held:
         self.values, self.shape, self.dtype, self.device = values, values.shape, dtype, device
         self.work_dtype = cpu_dtype(dtype) if values.is_cpu else dtype
 
-    def part(self, index: Any) -> "Held":
+    def part(self, index: Any) -> "LazyWeight":
         """Index the first axis."""
-        return Held(self.values[index], self.dtype, self.device)
+        return LazyWeight(self.values[index], self.dtype, self.device)
 
     def floats(self) -> Tensor:
         """Return the values where they are, in the type that products take there."""
@@ -70,15 +70,15 @@ class Held:
         kwargs = kwargs or {}
         if func is F.embedding:
             return args[1][args[0]]
-        if func is F.linear and len(args) > 1 and isinstance(args[1], Held):
+        if func is F.linear and len(args) > 1 and isinstance(args[1], LazyWeight):
             return _linear(*args, **kwargs)
-        held = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Held))
+        held = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyWeight))
         given = tree_map_only(Tensor, lambda x: _moved(x, held.values.device, held.work_dtype), (args, kwargs))
-        args, kwargs = tree_map_only(Held, lambda weight: weight.floats(), given)
+        args, kwargs = tree_map_only(LazyWeight, lambda weight: weight.floats(), given)
         return tree_map_only(Tensor, lambda x: _moved(x, held.device, held.dtype), func(*args, **kwargs))
 
 
-class Rounded(Held):
+class PackedWeight(LazyWeight):
     """Holds codes of 8 bits, or two of 4 bits in each byte, with a scale for each group."""
 
     def __init__(self, codes: Tensor, scales: Tensor) -> None:
@@ -86,7 +86,7 @@ class Rounded(Held):
         self.scales, self.shape = scales, torch.Size((*codes.shape[:-2], codes.shape[-2] * GROUP))
 
     @classmethod
-    def of(cls, weight: Tensor, bits: int, device: torch.device) -> "Rounded":
+    def of(cls, weight: Tensor, bits: int, device: torch.device) -> "PackedWeight":
         """Round to the nearest levels on ``device``. The value of the greatest size in a group gets the lowest."""
         groups, half = weight.unflatten(-1, (-1, GROUP)), 1 << (bits - 1)
         codes = torch.empty((*groups.shape[:-1], GROUP * bits // 8), dtype=torch.int8, device=device)
@@ -99,8 +99,8 @@ class Rounded(Held):
             codes[some] = levels if bits == 8 else levels[..., GROUP // 2 :] * 16 + (levels[..., : GROUP // 2] & 15)
         return cls(codes, scales)
 
-    def part(self, index: Any) -> "Rounded":
-        return Rounded(self.values[index], self.scales[index])
+    def part(self, index: Any) -> "PackedWeight":
+        return PackedWeight(self.values[index], self.scales[index])
 
     def floats(self) -> Tensor:
         codes = self.values
@@ -112,13 +112,13 @@ def _moved(x: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     return x.to(device, dtype if x.is_floating_point() else None)
 
 
-def tile_rows(weight: Held) -> int:
+def tile_rows(weight: LazyWeight) -> int:
     """Return how many rows of a matrix are converted and multiplied at a time."""
     tile = _CPU_TILE * torch.get_num_threads() if weight.values.is_cpu else DEVICE_TILE
     return max(_FEWEST_ROWS, tile // weight.shape[-1] // 16 * 16)
 
 
-def _linear(x: Tensor, weight: Held, bias: Any = None) -> Tensor:
+def _linear(x: Tensor, weight: LazyWeight, bias: Any = None) -> Tensor:
     rows, step = x.reshape(-1, x.shape[-1]).to(weight.values.device, weight.work_dtype), tile_rows(weight)
     # With the weight on the left, a CPU multiplies few rows up to half as fast again.
     columns, result = rows.T.contiguous(), rows.new_empty(weight.shape[0], len(rows))

@@ -7,7 +7,7 @@ inputs and one for its outputs (YAQA: Tseng et al., 2025). GPTQ, clipping and th
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -22,17 +22,13 @@ from qatkit.support.errors import is_out_of_memory
 from qatkit.support.progress import track
 from qatkit.tuning.batches import run_batch
 from qatkit.tuning.distillation import compared_outputs, is_classifier, is_embedding
+from qatkit.tuning.draws import fisher_noise, random_signs
 from qatkit.tuning.layers import PRODUCTS, Layer, windows_of
 from qatkit.tuning.walker import LayerCall, Walker
-
-EVEN_SHARE = 0.5
-"""The share of an input factor in which all rows count alike. The gradients, which are noisy, set only the rest."""
 
 SIDE = 2048
 """The greatest side of an output factor's blocks, whatever the size of the model."""
 
-_SPAN = 256
-_DESCRIPTION = "Estimating Hessians"
 _MOST_BATCHES, _WINDOW_BYTES = 32, 1 << 26
 _SKETCH = 24  # So many random mixtures of a sample's gradient stand for all its rows, and as many for its columns.
 _BYTES = 1 << 30  # For the factors of all layers together, in a model that is no language model.
@@ -77,14 +73,11 @@ class Hessian:
             for start, end in _panels(factor.shape[-1]) if factor is not None and factor.dim() > 1 else ():
                 factor[..., :start, start:end] = factor[..., start:end, :start].mT  # type: ignore[index]
 
-    def add_tokens(self, x: Tensor, gradient: Tensor) -> Tensor:
-        """Add a linear layer's call, with each token as a sample of its own. Return each one's squared gradient."""
+    def add_tokens(self, x: Tensor, gradient: Tensor) -> None:
+        """Add a linear layer's call, with each token as a sample of its own."""
         rows = gradient.flatten(0, -2)
-        squares = torch.linalg.vector_norm(rows, dim=1).square()
-        if self.outputs is not None:
-            self.add_outputs(rows)
-        self.add_inputs(x.flatten(0, -2), squares)
-        return squares
+        self.add_outputs(rows)
+        self.add_inputs(x.flatten(0, -2), torch.linalg.vector_norm(rows, dim=1).square())
 
     def add_images(self, call: Call, random: torch.Generator, x: Tensor, gradient: Tensor) -> None:
         """Add a convolution's call, with each image as a sample.
@@ -123,49 +116,6 @@ def output_blocks(outputs: int, limit: int) -> tuple[int, int, int]:
     return outputs // side, side, side
 
 
-# Drawing a gradient at the outputs, and reading it inside the model.
-
-
-def draw(probabilities: Tensor, random: torch.Generator) -> Tensor:
-    """Sample a column for each row, far faster than ``multinomial``, from a generator on the CPU.
-
-    It picks a span of columns and then one in it, so that few numbers leave the device.
-    """
-    width, device = probabilities.shape[1], probabilities.device
-    whole = width // _SPAN * _SPAN
-    sums = probabilities[:, :whole].unflatten(1, (-1, _SPAN)).sum(2), probabilities[:, whole:].sum(1, keepdim=True)
-    columns = _pick(torch.cat(sums, 1), random).unsqueeze(1) * _SPAN + torch.arange(_SPAN, device=device)
-    within = probabilities.gather(1, columns.clamp_max(width - 1)) * (columns < width)
-    return (columns[:, 0] + _pick(within, random)).clamp_max(width - 1)
-
-
-def _pick(shares: Tensor, random: torch.Generator) -> Tensor:
-    sums = shares.cpu().cumsum(1)  # CUDA has no deterministic cumsum.
-    picks = (1 - torch.rand(len(sums), 1, generator=random, device="cpu")) * sums[:, -1:]
-    return torch.searchsorted(sums, picks).clamp_max(sums.shape[1] - 1)[:, 0].to(shares.device)
-
-
-def sampled_gradient(output: Tensor, random: torch.Generator, *, by_divergence: bool) -> Tensor:
-    """Return a random gradient whose second moment is the Hessian of the squared error in ``output``.
-
-    With ``by_divergence``, a classifier's logits get that of the KL divergence instead: the Fisher information.
-    """
-    signs = random_signs(output.shape, random).to(output)
-    if not (by_divergence and output.dim() == 2 and is_classifier(shares := output.float().softmax(1))):
-        return signs
-    return fisher_noise(shares, signs).to(output.dtype)
-
-
-def random_signs(shape: Sequence[int], random: torch.Generator) -> Tensor:
-    return torch.randint(2, shape, generator=random, dtype=torch.int8, device="cpu").mul_(2).sub_(1)
-
-
-def fisher_noise(shares: Tensor, signs: Tensor) -> Tensor:
-    """Return rows whose second moment is diag(p) − ppᵀ. They vary far less in size than those of sampled classes."""
-    noise = shares.sqrt().mul_(signs)
-    return noise.addcmul_(shares, noise.sum(1, keepdim=True), value=-1)
-
-
 class GradientTaps:
     """Hands over the gradients at chosen tensors of a run.
 
@@ -184,34 +134,34 @@ class GradientTaps:
             x.register_hook(take)
         return x
 
-    def backward(self, outputs: list[Tensor], gradients: list[Tensor]) -> None:
-        if outputs and self._zeros:
-            torch.autograd.grad(outputs, [*self._zeros.values()], gradients, allow_unused=True)
-
     def run(self, engine: Engine, handler: Handler, batches: list[Inputs], *, by_divergence: bool) -> Exception | None:
         """Run each batch forward, under a handler that taps, and backward. Return the error if a backward failed."""
         failure = None
         with torch.inference_mode(False), torch.enable_grad(), engine.running(handler):
-            for index, inputs in enumerate(track(batches, _DESCRIPTION)):
-                result = run_batch(engine.root, inputs, index)
-                named = [
-                    (n, y) for n, y in compared_outputs(result, output_masks(engine.root, inputs)) if y.requires_grad
-                ]
-                outputs = [y for _, y in named]
-                gradients = [
-                    sampled_gradient(y.detach(), self.random, by_divergence=by_divergence and not is_embedding(name))
-                    for name, y in named
-                ]
+            for index, inputs in enumerate(track(batches, "Estimating Hessians")):
+                result, outputs, gradients = run_batch(engine.root, inputs, index), [], []
+                for name, y in compared_outputs(result, output_masks(engine.root, inputs)):
+                    if y.requires_grad:
+                        outputs.append(y)
+                        gradients.append(self._gradient(y.detach(), by_divergence and not is_embedding(name)))
                 try:
-                    self.backward(outputs, gradients)
+                    if outputs and self._zeros:
+                        torch.autograd.grad(outputs, [*self._zeros.values()], gradients, allow_unused=True)
                 except RuntimeError as error:
                     if is_out_of_memory(error):
                         raise
                     failure = error.with_traceback(None)
         return failure
 
+    def _gradient(self, output: Tensor, by_divergence: bool) -> Tensor:
+        """Return a random gradient whose second moment is the Hessian of the squared error in ``output``.
 
-# The pass over a model's layers.
+        With ``by_divergence``, a classifier's logits get that of the KL divergence instead: the Fisher information.
+        """
+        signs = random_signs(output.shape, self.random).to(output)
+        if not (by_divergence and output.dim() == 2 and is_classifier(shares := output.float().softmax(1))):
+            return signs
+        return fisher_noise(shares, signs).to(output.dtype)
 
 
 def layer_hessians(walker: Walker, layers: Iterable[Layer], batches: list[Inputs]) -> dict[str, Hessian]:

@@ -1,7 +1,7 @@
 """The Hessian pass over a language model, whose Hessians would not fit in memory all at once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,8 +16,9 @@ from qatkit.support.progress import track
 from qatkit.support.store import Store
 from qatkit.support.torch_internals import fast_products
 from qatkit.tuning.backward import BackwardWalk
+from qatkit.tuning.draws import fisher_noise, random_signs
 from qatkit.tuning.experts import ExpertRows
-from qatkit.tuning.hessian import SIDE, Hessian, fisher_noise, output_blocks, random_signs
+from qatkit.tuning.hessian import SIDE, Hessian, output_blocks
 from qatkit.tuning.logits import Head
 from qatkit.tuning.walker import LayerCall, Walker
 
@@ -108,6 +109,14 @@ class BlockHessians:
         self.held: dict[str, list[HeldRows]] = {name: [] for name in layers}
         self.orders: dict[str, Tensor] = {}
 
+    def by_input(self) -> list[list[str]]:
+        """Return the ``groups``, and each routed weight as a group of its own."""
+        return [*self.groups, *([name] for name in self.routed)]
+
+    def held_rows(self, names: Iterable[str]) -> dict[str, HeldRows]:
+        """Join the held batches of each of these weights that any has reached."""
+        return {n: HeldRows(*map(torch.cat, zip(*self.held[n], strict=True))) for n in names if self.held[n]}
+
     def hold(self, layer: LayerCall) -> None:
         """Keep a call of a batch that only judges, and so adds to no Hessian."""
         x, held = layer.input.detach().flatten(0, -2).nan_to_num(0, 0, 0), self.held[layer.name]
@@ -133,7 +142,7 @@ class BlockHessians:
 
     def end_batch(self, real: Tensor) -> None:
         """Add the batch's inputs, each by how much it matters. ``real`` is 1 for each token and 0 for padding."""
-        for names in (*self.groups, *([name] for name in self.routed)):
+        for names in self.by_input():
             for call, use in enumerate(self._uses[names[0]]):
                 uses = (other for name in names for other in self._uses[name][call : call + 1])
                 squares = [other.squares for other in uses if len(other.x) == len(use.x)]

@@ -1,13 +1,16 @@
-"""What a change of channels does to the error of some layers after GPTQ, measured on text that no Hessian has seen."""
+"""The error that GPTQ leaves in a few rows of a weight, measured on text that no Hessian has seen.
+
+``Judge`` compares changes of channels by it, and the bit allocator compares number types.
+"""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qatkit.formats.types import GGML_TYPES
+from qatkit.formats.types import GGML_TYPES, NumberType
 from qatkit.quantizers.gptq import Cholesky
 from qatkit.quantizers.scale_search import round_blocks
 from qatkit.recording.calls import output_axis
@@ -21,6 +24,21 @@ SAMPLED_ROWS = 128
 _MARGIN = 1.5  # In standard errors.
 _CAPPED_SHARE = 32  # One token in so many has its gradient shortened.
 _TINY = 1e-30
+
+
+RowErrors = Callable[[Tensor, NumberType], Tensor]
+"""Rounds some rows of a weight to a number type, and returns their errors."""
+
+
+def row_errors(hessian: Hessian, steps: Sequence[Tensor] = ()) -> RowErrors:
+    """Round with GPTQ, after the weight's inputs have taken these ``steps``, or plainly without an input Hessian."""
+
+    @functools.cache
+    def factors(block: int) -> Cholesky | None:
+        moment = None if hessian.inputs is None else changed_moments(hessian.inputs[None], steps)[0]
+        return input_factors(moment, hessian.rows, block)
+
+    return lambda rows, number: round_blocks(rows, number, factors(block_of(number))).values() - rows
 
 
 class Verdict(NamedTuple):
@@ -80,13 +98,12 @@ class Judge:
             hessian, (x, gradients), number = self.hessians[name], self.held[name], self.weights.quantizers[name].number
             inputs, outputs = steps_of(change, name, self._axes[name], x.device)
             if hessian.inputs is not moment:  # Layers that read the same input share its factors.
-                moment, factors = hessian.inputs, functools.cache(functools.partial(_factors, hessian, inputs))
+                moment, errors_of = hessian.inputs, row_errors(hessian, inputs)
             x, matrix = changed(x, 1, inputs, opposite=True), changed(self.matrix(name), 0, outputs)
             if not outputs and name not in self._unchanged:
                 self._unchanged[name] = self._shares(name, matrix, [])
             by_token, picks = self._shares(name, matrix, outputs) if outputs else self._unchanged[name]
-            rows = changed(matrix[picks], 1, inputs)
-            errors = round_blocks(rows, number, factors(block_of(number))).values() - rows
+            errors = errors_of(changed(matrix[picks], 1, inputs), number)
             energies = matrix[picks].square().sum(1).clamp_min(_TINY)
             parts = (x @ errors.T).square_() * by_token.unsqueeze(1) / (len(picks) * energies)
             cost.by_row.append(parts.sum(0).cpu().double())
@@ -138,7 +155,7 @@ def steps_of(change: Change, name: str, input_axis: int, device: torch.device) -
     return inputs, outputs
 
 
-def changed_moments(moments: Tensor, steps: list[Tensor]) -> Tensor:
+def changed_moments(moments: Tensor, steps: Sequence[Tensor]) -> Tensor:
     """Return, as a copy, the blocks ``[count, side, side]`` of a Hessian whose weight has taken these steps."""
     if not steps:
         return moments.clone()
@@ -154,8 +171,3 @@ def _capped(gradients: Tensor) -> Tensor:
     capped = squares.clamp_max(most)
     factors = capped / squares.clamp_min(_TINY) * squares.sum() / capped.sum().clamp_min(_TINY)
     return gradients * factors.sqrt().unsqueeze(1)
-
-
-def _factors(hessian: Hessian, steps: list[Tensor], block: int) -> Cholesky | None:
-    assert hessian.inputs is not None
-    return input_factors(changed_moments(hessian.inputs[None], steps)[0], hessian.rows, block)

@@ -1,20 +1,17 @@
-"""GPTQ for a language model: each block is rounded as the backward pass leaves it, with the Hessians of that pass.
+"""GPTQ for the matrices of a language model, whose scales are searched, with the Hessians of the backward pass.
 
 Ranks divide the work. Each has its own rows of text, and rounds its own share of a block's matrices.
 """
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from qatkit.formats.blocks import BlockScales
 from qatkit.formats.types import NumberType
-from qatkit.kernels.cpu import memory
-from qatkit.models.store import RoundedStore, Types
+from qatkit.models.store import Types
 from qatkit.models.weights import WeightSource
 from qatkit.quantizers.gptq import EXPERT_DAMPING, FIXED_BLOCK, Cholesky, factorize, output_damping, token_damping
 from qatkit.quantizers.scale_search import Rounded, concatenated, round_blocks
@@ -22,7 +19,7 @@ from qatkit.support.collectives import from_all_ranks, own_share, rank_count, th
 from qatkit.support.progress import track
 from qatkit.support.store import Store, Tensors
 from qatkit.tuning.hessian import Hessian
-from qatkit.tuning.hessian.language import BlockHessians, LanguageHessians
+from qatkit.tuning.hessian.language import BlockHessians
 from qatkit.tuning.pruning import Pruned
 from qatkit.tuning.walker import Walker
 
@@ -40,14 +37,9 @@ class Rounding:
 
     def of_all_ranks(self) -> dict[str, Rounded]:
         """Return the whole weights, by their entries. All ranks call this."""
-        parts, by_name = (
-            {key: part for own in from_all_ranks(self._parts) for key, part in own.items()},
-            defaultdict(list),
-        )
-        self._parts = {}
-        for key in sorted(parts):
-            by_name[key[0]].append(parts.pop(key))
-        return {name: concatenated(by_name.pop(name)) for name in list(by_name)}
+        parts = {key: part for own in from_all_ranks(self._parts) for key, part in own.items()}
+        self._parts, by_entry = {}, itertools.groupby(sorted(parts), key=lambda key: key[0])
+        return {entry: concatenated([*map(parts.pop, keys)]) for entry, keys in by_entry}
 
     def add_block(self, found: BlockHessians) -> None:
         """Weights that share an input Hessian go to one rank, which factorizes it once."""
@@ -141,42 +133,6 @@ def input_factors(moment: Tensor | None, rows: float, block: int) -> Cholesky | 
 def output_factors(hessian: Hessian) -> Cholesky | None:
     moments = hessian.outputs
     return None if moments is None else factorize(moments, output_damping(hessian.rows, moments.shape[1]))
-
-
-class Changes(Protocol):
-    """Changes weights once their Hessians are known, and those Hessians with them."""
-
-    source: Any
-
-    def in_block(self, found: BlockHessians) -> None: ...
-
-    def at_ends(self, estimate: LanguageHessians, hessians: dict[str, Hessian]) -> None: ...
-
-
-def round_language_model(
-    estimate: LanguageHessians,
-    changes: Changes,
-    store: RoundedStore,
-    types: Types,
-    pruned: Pruned,
-    between_blocks: Callable[[], None],
-) -> None:
-    """Round the weights that have ``types`` into ``store``."""
-    walker = estimate.walker
-    rounding, others = Rounding(walker, changes.source, types, pruned), sorted(set(types).difference(*walker.layers))
-    for found in estimate.by_block(types, "Rounding blocks", between_blocks):
-        if found.last and (outputs := found.hessians[found.last].outputs) is not None:
-            store.put_output_hessian(found.last, outputs)
-        changes.in_block(found)
-        rounding.add_block(found)
-        store.put(rounding.of_all_ranks())
-        memory.trim()
-    # The embedding and the head have an input Hessian. Any other weight outside the blocks is rounded plainly.
-    changes.at_ends(estimate, ends := estimate.of_ends(others))
-    for name in others:
-        between_blocks()
-        rounding.add_rows(name, ends.pop(name, Hessian(None)))
-        store.put(rounding.of_all_ranks())
 
 
 def search_scales(walker: Walker, store: Store) -> None:

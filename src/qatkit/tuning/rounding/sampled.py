@@ -13,8 +13,10 @@ from torch import Tensor
 
 from qatkit.formats.types import NumberType
 from qatkit.quantizers.gptq import GRADIENT_DAMPING, OUTPUT_DAMPING, FixedGrid, factorize, gptq, sample_damping
-from qatkit.tuning.hessian import EVEN_SHARE, Hessian
+from qatkit.tuning.hessian import Hessian
 from qatkit.tuning.layers import InputRows, Layer
+
+_EVEN_SHARE = 0.5  # Of an input Hessian, in which all rows count alike. The noisy gradients set only the rest.
 
 
 class SampledGptq:
@@ -70,7 +72,7 @@ class _Span:
             part = part / self._peak
             gram.baddbmm_(part.mT, part)
         if hessian is not None and hessian.inputs is not None:
-            gram.lerp_(hessian.inputs.div_(hessian.inputs.trace()).mul_(gram[0].trace()), 1 - EVEN_SHARE)
+            gram.lerp_(hessian.inputs.div_(hessian.inputs.trace()).mul_(gram[0].trace()), 1 - _EVEN_SHARE)
             damping = GRADIENT_DAMPING
         self.inputs = factorize(gram, damping)
 

@@ -1,5 +1,6 @@
 """Walking through a model's layers in order, with what each gets in the float model and in the quantized one."""
 
+import itertools
 from collections.abc import Collection, Iterator
 
 from qatkit.recording.inputs import Inputs
@@ -21,10 +22,8 @@ def with_rows(
 
     The layers in ``float_only`` get the float model's rows on both sides, so they make up for no error but their own.
     """
-    ours, theirs = (
-        Walk(tuned, batches, SIMULATE, room=_STORED_BYTES),
-        Walk(original, batches, FLOAT, room=_STORED_BYTES),
-    )
+    ours = Walk(tuned, batches, SIMULATE, room=_STORED_BYTES)
+    theirs = Walk(original, batches, FLOAT, room=_STORED_BYTES)
     exact, rest = dict[str, InputSample](), layers
     while rest:
         exact = exact or _sample(theirs, FLOAT, _fitting(rest))
@@ -58,12 +57,8 @@ def _sample(walk: Walk, handler: Handler, layers: list[Layer]) -> dict[str, Inpu
 
 def _fitting(layers: list[Layer]) -> list[Layer]:
     """Return as many of the first layers as there is memory to sample at once."""
-    total = 0
-    for count, layer in enumerate(layers):
-        total += 4 * layer.groups * layer.inputs * layer.most_rows
-        if count and total > _SAMPLE_BYTES:
-            return layers[:count]
-    return layers
+    totals = itertools.accumulate(4 * layer.groups * layer.inputs * layer.most_rows for layer in layers)
+    return layers[: max(1, sum(total <= _SAMPLE_BYTES for total in totals))]
 
 
 def _paired(ours: InputSample, theirs: InputSample) -> InputRows:

@@ -21,7 +21,8 @@ from qatkit.support.collectives import from_all_ranks, own_share
 from qatkit.support.store import Store, Tensors
 from qatkit.targets.gguf.template import template_of
 from qatkit.tuning.batches import count_to_reach
-from qatkit.tuning.hessian import Hessian, output_blocks, random_signs
+from qatkit.tuning.draws import random_signs
+from qatkit.tuning.hessian import Hessian, output_blocks
 from qatkit.tuning.hessian.language import BlockHessians, HeldRows, LanguageHessians
 from qatkit.tuning.pruning import Pruned
 from qatkit.tuning.rounding.judge import SAMPLED_ROWS, Cost, Judge, Verdict, changed_moments, input_axes, steps_of
@@ -148,7 +149,7 @@ class Trials:
             tried = ChannelFactors(self.source.tensors, cached, self.walker.device).then(change)
             return self._walk.result(0, index, lambda name: tried.exact(name) if name in names else self.base(name))
 
-        judge, proves = Judge(self.walker, found.hessians, _held_in(found), cached), _prover(run)
+        judge, proves = Judge(self.walker, found.hessians, found.held_rows(found.hessians), cached), _prover(run)
         sizes = [len(places[0].readers[0].channels) ** 2 * len(places) for places in by_readers.values()]
         own = {key: self._best(by_readers[key], judge, proves) for key in own_share([*by_readers], sizes)}
         return [step for changes in from_all_ranks(own) for change in changes.values() for step in change]
@@ -238,7 +239,9 @@ class Trials:
 
         names = ends.union(*(layers[place] for place in sampled)) & touched
         for found in estimate.by_block(names, "Trying a rotation", between):
-            judge = Judge(self.walker, found.hessians, _held_in(found), functools.cache(self.base.exact))
+            judge = Judge(
+                self.walker, found.hessians, found.held_rows(found.hessians), functools.cache(self.base.exact)
+            )
             add(judge, len(layers) / len(sampled))
         add(self._judge_of_ends(estimate, estimate.of_ends(ends)), 1)
         verdict = Verdict(*map(sum, zip(*(each for own in from_all_ranks(verdicts) for each in own), strict=True)))
@@ -290,10 +293,6 @@ class Trials:
 
         hidden = next(Walk(self.walker, self._probe, source).outputs())
         return hidden @ tried.exact(self.weights.head, slice(SAMPLED_ROWS)).T
-
-
-def _held_in(found: BlockHessians) -> dict[str, HeldRows]:
-    return {name: HeldRows(*map(torch.cat, zip(*own, strict=True))) for name, own in found.held.items() if own}
 
 
 def _prover(run: Callable[[Change], Any]) -> Callable[[Change], bool]:

@@ -22,7 +22,7 @@ from qatkit.tuning.walker import Walker
 
 _MOST_BATCHES, _BATCH_SHARE = 4, 8  # Without a search, one batch in so many gives the statistics.
 
-Change = tuple[Pair, Tensor]
+_Edit = tuple[Pair, Tensor]
 
 
 def smoothing_factors(walker: Walker, batches: list[Inputs], names: set[str]) -> ChannelFactors:
@@ -79,7 +79,7 @@ class _Edits:
     """The factors that have been written into a model, with what it takes to undo them bit for bit."""
 
     def __init__(self, model: nn.Module, pairs: list[Pair]) -> None:
-        self.tensors, self.changes = {tensor for pair in pairs for tensor in pair.tensors}, list[Change]()
+        self.tensors, self.changes = {tensor for pair in pairs for tensor in pair.tensors}, list[_Edit]()
         touched = {name: tensor for name, tensor in named_tensors(model).items() if tensor in self.tensors}
         before = {name: tensor.to("cpu", copy=True) for name, tensor in touched.items()}
         self.factors = ChannelFactors(touched, before.__getitem__, torch.device("cpu"))
@@ -89,7 +89,7 @@ class _Edits:
         self.factors.write(pair.tensors)
         self.changes.append((pair, factors))
 
-    def keep_only(self, changes: list[Change]) -> None:
+    def keep_only(self, changes: list[_Edit]) -> None:
         self.factors.by_tensor.clear()
         for change in changes:
             self.factors.add(*change)
@@ -102,7 +102,7 @@ class _Edits:
         tolerance = max(1e-4, *(torch.finfo(tensor.dtype).eps for tensor in self.tensors))
         if probe.error(engine) <= tolerance:
             return
-        kept: list[Change] = []
+        kept: list[_Edit] = []
         pending = [self.changes]
         while pending:
             some = pending.pop()

@@ -112,9 +112,6 @@ class ChannelFactors:
         for tensor in tensors:
             tensor.copy_(self(self.names[tensor]))
 
-    def load(self, state: Mapping[str, Tensor]) -> None:
-        self.take(change_in(state))
-
     def state(self) -> dict[str, Tensor]:
         axes = ((name, axis, steps) for name, own in self.by_tensor.items() for axis, steps in own.items())
         return state_of(Step(name, axis, how) for name, axis, steps in axes for how in steps)

@@ -13,8 +13,8 @@ from qatkit.recording.frames import lookup
 from qatkit.recording.inputs import Inputs
 from qatkit.recording.record import record
 from qatkit.support.torch_internals import tensor_tables
+from qatkit.tuning.layers import PRODUCTS
 
-_LAYERS = frozenset({"conv", "linear", "addmm", "matmul"})
 CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "double"})
 _VIEWS = frozenset({"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"})
 # For these f(s·x) = s·f(x) with a positive s per channel, unless they mix channels. ReLU6 and GELU are not so.
@@ -110,12 +110,12 @@ class Finder:
         return Scaled(tensor, axes[0]) if tensor is not None and len(axes) == 1 else None
 
     def weight(self, node: Node) -> Scaled | None:
-        tensor = self.own(node.weights[0], node) if node.kind in _LAYERS and node.weights else None
+        tensor = self.own(node.weights[0], node) if node.kind in PRODUCTS and node.weights else None
         return None if tensor is None else Scaled(tensor, output_axis(node.kind))
 
     def source(self, node: Node) -> tuple[list[Scaled | None], int]:
         """Return the tensors that together scale the op's result, None for one that can't, and the channels' axis."""
-        if node.kind in _LAYERS and node.weights:
+        if node.kind in PRODUCTS and node.weights:
             bias = [] if node.bias is None else [self.vector(node.bias, node)]
             return [self.weight(node), *bias], channel_axis(node.kind, len(node.weights[0].shape))
         stored = [value for value in node.inputs if value.origin != "activation"]

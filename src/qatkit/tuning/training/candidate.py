@@ -49,7 +49,7 @@ class Candidate(ABC):
     def keep_if_best(self, stage: str) -> None:
         """Measure the present state. Among equals the later one wins, as it is closer to the teacher."""
         if self.evaluate is None:
-            loss = self.held_back_loss()
+            loss = self.held_back_loss(stage)
         else:
             with self.in_model():
                 loss = -self.evaluate()
@@ -58,7 +58,7 @@ class Candidate(ABC):
             self.best = BestState(stage, self.losses[stage], self.snapshot())
 
     @abstractmethod
-    def held_back_loss(self) -> float:
+    def held_back_loss(self, stage: str) -> float:
         """Return the loss of the present state on the rows that are held back, averaged over all ranks."""
 
     @abstractmethod

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qatkit.formats.types import NumberType
 from qatkit.models.pretrained import pretrained_in
-from qatkit.quantizers.gptq import FIXED_BLOCK, OUTPUT_DAMPING, factorize
+from qatkit.quantizers.gptq import OUTPUT_DAMPING, factorize
 from qatkit.quantizers.scale_search import round_blocks
 from qatkit.recording.calls import tensors_in
 from qatkit.recording.inputs import Inputs
@@ -21,6 +21,7 @@ from qatkit.support.torch_internals import fast_products, full_precision, tree_m
 from qatkit.tuning.experts import MOST_BYTES
 from qatkit.tuning.hessian import SIDE, output_blocks
 from qatkit.tuning.logits import chunk_rows
+from qatkit.tuning.rounding.language import block_of
 from qatkit.tuning.rounding.trials import JUDGING_TOKENS, fewest_tokens
 from qatkit.tuning.training.batch_stream import HELD_EVERY, few_held
 from qatkit.tuning.training.effort import Effort
@@ -72,6 +73,16 @@ class Rates(NamedTuple):
     on_cpu: float
 
 
+def timed(device: torch.device, work: Callable[[], Any], runs: int = 2) -> tuple[float, Any]:
+    """Return the seconds of the fastest of some runs, and a result. The first pays for kernels and fresh pages."""
+    least = math.inf
+    for _ in range(runs):
+        start, result = time.perf_counter(), work()
+        torch.zeros(1, device=device).tolist()  # This waits for a GPU.
+        least = min(least, time.perf_counter() - start)
+    return least, result
+
+
 class TuningCosts:
     """Ask ``memory`` first: ``seconds`` needs the room for a block."""
 
@@ -84,7 +95,7 @@ class TuningCosts:
         self.rounded = [
             name for name in self.weights.quantizers if name in self.sizes and name not in self.weights.kept
         ]
-        self._inner_loop = functools.cache(self._time_inner_loop)
+        self._inner_loop, self._timed = functools.cache(self._time_inner_loop), functools.partial(timed, walker.device)
         self._saved = 0.0  # The bytes for each token that the timed block kept for its backward.
 
     def memory(self, work: Work) -> tuple[int, int]:
@@ -197,7 +208,7 @@ class TuningCosts:
             saved[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
             return x.detach()
 
-        def timed(forward: Any, /, *args: Any, **kwargs: Any) -> None:
+        def measured(forward: Any, /, *args: Any, **kwargs: Any) -> None:
             args, kwargs = tree_map_only(Tensor, _tapped, (args, kwargs))
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
                 result = next(tensors_in(forward(*args, **kwargs)))
@@ -208,7 +219,7 @@ class TuningCosts:
         def source(name: str) -> Tensor:
             return block[name] if name in block else self.weights.original(name)
 
-        replacements = {walker.spec.blocks[0].module: timed}
+        replacements = {walker.spec.blocks[0].module: measured}
         inputs = Inputs((), {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
         return walker.run(inputs, source, replacements=replacements, recomputes=False)
 
@@ -222,21 +233,13 @@ class TuningCosts:
         )
 
     def _time_inner_loop(self, number: NumberType, is_guided: bool) -> float:
-        assert number.blocks is not None
-        device, block = self.walker.device, FIXED_BLOCK if number.blocks.whole_rows else number.blocks.size
+        device, block = self.walker.device, block_of(number)
         side = math.lcm(256, block) if device.type == "cpu" else 2048
         weight = torch.arange(2 * side * side, device=device).sin().view(-1, side)
         identity = torch.eye(side, device=device)
         inputs = factorize(identity.repeat(1, 1, 1), OUTPUT_DAMPING, block) if is_guided else None
         outputs = factorize(identity.repeat(2, 1, 1), OUTPUT_DAMPING) if is_guided else None
         return self._timed(lambda: round_blocks(weight, number, inputs, outputs))[0] / weight.numel()
-
-    def _timed(self, work: Callable[[], Any], runs: int = 2) -> tuple[float, Any]:
-        """Return the seconds of the last of some runs, and its result. The first pays for kernels and fresh pages."""
-        for _ in range(runs):
-            start, result = time.perf_counter(), work()
-            torch.zeros(1, device=self.walker.device).tolist()  # This waits for a GPU.
-        return time.perf_counter() - start, result
 
     def _has_trials(self, work: Work) -> bool:
         return sum(work.batches) * rank_count() >= fewest_tokens(self.width)

@@ -246,7 +246,7 @@ class InModel(Candidate):
         total = sum(float(self._loss(batch, index)) for index, batch in enumerate(batches))
         return mean_over_ranks(total / len(batches), device_of(self.model))
 
-    def held_back_loss(self) -> float:
+    def held_back_loss(self, stage: str) -> float:
         return self._mean_loss(self.stream.held)
 
 

@@ -5,6 +5,7 @@ Training fits them block by block first. Then their codes stay fixed, and scales
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -27,12 +28,12 @@ from qatkit.tuning.pruning import find_pruned, off_zero
 from qatkit.tuning.rounding.blockwise import BlockwiseRounding, Sharing
 from qatkit.tuning.rounding.language import search_scales
 from qatkit.tuning.training.batch_stream import Batch, BatchStream
-from qatkit.tuning.training.blocks import BlockFitting
 from qatkit.tuning.training.candidate import Candidate, Tensors, TrainingStep, part_of, prefixed
-from qatkit.tuning.training.offsets import TunedWeights
+from qatkit.tuning.training.fitting import BlockFitting
 from qatkit.tuning.training.optimizer import Optimizer
 from qatkit.tuning.training.scoring import TextScorer
 from qatkit.tuning.training.trainable import is_frozen
+from qatkit.tuning.training.tuned_weights import TunedWeights
 from qatkit.tuning.walk import Walk
 from qatkit.tuning.walker import Walker
 
@@ -96,8 +97,6 @@ class OnDisk(Candidate):
         self.rounding = BlockwiseRounding(self.walker, self.names, [*self._vectors()], self._work, options.sharing)
         self.present: TunedWeights | None = None
         self.optimizer: Optimizer | None = None
-        self._stage = "start"
-        self._before_steps: TunedWeights | None = None  # The state from which training end to end starts.
 
     def useful_steps(self, steps: int) -> int:
         """Return how many of the steps to make. A second pass over the same tokens would only learn them by heart."""
@@ -129,7 +128,7 @@ class OnDisk(Candidate):
         return int(state["progress"]) if self._resumed[0] else 0
 
     def state(self, step: int, steps: int) -> Tensors:
-        trained = self.present.offsets if self.present and self._stage == "distilled" else self._resumed[0]
+        trained = (self.present and self.present.offsets) or self._resumed[0]
         offsets = {name: offset.detach() for name, offset in trained.items()}
         adam = self._resumed[1] if self.optimizer is None else self.optimizer.state()
         return prefixed(offsets=offsets, adam=adam) | {"progress": torch.tensor([step], device="cpu")}
@@ -139,19 +138,16 @@ class OnDisk(Candidate):
             self.rounding.run(self.sample, self._held, self.options.side, self.pruned, between_steps)
         store = self.rounding.store
         rounded = TunedWeights(self.walker, self._float, {name: store for name in self.names if name in store}, {})
-        self._before_steps = self._measured(rounded, "rounded")
+        self.present = rounded
+        self.keep_if_best("rounded")
         if self.trains:
             with self.engine.running(None), full_precision(), torch.no_grad():
                 fitting = BlockFitting(rounded, self.sample, self._held, self._work.part("fitted"))
                 fitted = fitting.run(store.output_hessian, self.pruned, between_steps)
             if fitted is not rounded:
-                self._measured(fitted, "fitted")
-                self._before_steps = fitted if self.losses["fitted"] <= self.losses["rounded"] else rounded
-
-    def _measured(self, state: TunedWeights, stage: str) -> TunedWeights:
-        self.present, self._stage = state, stage
-        self.keep_if_best(stage)
-        return state
+                self.present = fitted
+                self.keep_if_best("fitted")
+                self.present = fitted if self.losses["fitted"] <= self.losses["rounded"] else rounded
 
     def _vectors(self) -> Iterator[str]:
         """Yield the norms and biases that are not frozen, and whose values reach the file."""
@@ -163,10 +159,9 @@ class OnDisk(Candidate):
 
     @contextlib.contextmanager
     def training(self, steps: int, checks: Collection[int]) -> Iterator[TrainingStep]:
-        walker, start = self.walker, self._before_steps
-        assert start is not None
-        source, optimizer = start.trainable(self._vectors(), steps, self.pruned)
-        self.present, self.optimizer, self._stage = source, optimizer, "distilled"
+        assert self.present is not None
+        walker, (source, optimizer) = self.walker, self.present.trainable(self._vectors(), steps, self.pruned)
+        self.present, self.optimizer = source, optimizer
         for name, offset in self._resumed[0].items():
             source.offsets[name].copy_(offset)
         optimizer.load(self._resumed[1])
@@ -192,11 +187,11 @@ class OnDisk(Candidate):
         self.optimizer = None
 
     def forget_steps(self) -> None:
-        self.present, self._stage = self._before_steps, "rounded"
+        self.present = self.present and replace(self.present, offsets={})
 
-    def held_back_loss(self) -> float:
+    def held_back_loss(self, stage: str) -> float:
         """Return the mean KL divergence of the next token from the float model's."""
-        return self._scorer.score(self.present, self._stage)["divergence"]
+        return self._scorer.score(self.present, stage)["divergence"]
 
     # The tuned weights.
 
@@ -240,7 +235,7 @@ class OnDisk(Candidate):
 
     def _changed(self, state: TunedWeights) -> list[str]:
         """An earlier run may have changed what this one leaves as it is in the float model."""
-        ours = {*state.rounded, *state.offsets, *self.rounding.changed}
+        ours = {*state.rounded, *state.offsets, *self.rounding.source.by_tensor}
         names = filter(self._may_change, self.weights.parameters)
         return [name for name in names if name in ours or plain_name(name) in self.originals]
 

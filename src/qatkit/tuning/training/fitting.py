@@ -24,11 +24,12 @@ from qatkit.support.collectives import average_over_ranks, from_all_ranks, own_s
 from qatkit.support.progress import track
 from qatkit.support.store import Store
 from qatkit.support.torch_internals import fast_products
-from qatkit.tuning.hessian import Hessian, random_signs
+from qatkit.tuning.draws import random_signs
+from qatkit.tuning.hessian import Hessian
 from qatkit.tuning.hessian.language import even_weights
 from qatkit.tuning.pruning import Pruned
 from qatkit.tuning.rounding.language import Rounding
-from qatkit.tuning.training.offsets import TunedWeights
+from qatkit.tuning.training.tuned_weights import TunedWeights
 from qatkit.tuning.walk import Walk
 from qatkit.tuning.walker import LayerCall
 
