@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from qatkit.deploy.verify.tokens import PROSE
+from qatkit.tuning.training.on_disk import OnDisk
 from tests.deploy.test_gguf_embedders import list_modules, saved
 from tests.families import FAMILIES
 from tests.language_models import needs_llama_cpp
@@ -63,3 +64,15 @@ def test_static_ranges_for_vllm_come_from_the_built_in_text(command):
     FAMILIES["bert"]("tiny", num_hidden_layers=1)
     status, result, err = command("quantize", "tiny", "-o", "x", "--target", "vllm", "--recipe", "fp8", "--json")
     assert status == 0 and result["verified"] and result["scores"]["rounded"]["cosine"] > 0.99, err
+
+
+@pytest.mark.slow
+def test_a_search_scores_the_state_that_an_embedder_would_get(command, monkeypatch):
+    saved(Path("tiny"), "Bert", num_hidden_layers=1)
+    written, write, loss = [], OnDisk._write, OnDisk.held_back_loss
+    monkeypatch.setattr(OnDisk, "held_back_loss", lambda self, stage: loss(self, stage) + (stage != "rounded"))
+    monkeypatch.setattr(OnDisk, "_write", lambda self, state: written.append(state) or write(self, state))
+    given = "--data", pairs(), "--text-column", "passage", "--steps", 1, "--batch-size", 4, "--max-loss", 50
+    status, _, err = command("quantize", "tiny", "-o", "x.gguf", *given)
+    assert status == 0, err
+    assert len(written) > 1 and not any(state.offsets for state in written)

@@ -13,6 +13,7 @@ from qatkit import Format, QuantizationError, Recipe, Rule
 from qatkit.deploy.metrics import kl_divergence
 from qatkit.tuning.sensitivity import Probe
 from tests import language_models
+from tests.families import FAMILIES
 from tests.support import ConvNet, TextNet, assert_same_state, calibrated, images, snapshot, snr, text
 
 CONVOLUTIONS = ["stem.0", "blocks.0.conv1", "blocks.0.conv2", "blocks.1.conv2"]
@@ -190,3 +191,11 @@ def test_a_tuned_language_models_damage_is_estimated_without_a_run_for_each_laye
     assert all(words in str(found) for words in ("KL divergence", "--size", "--effort thorough", "tuned model's"))
     # Blocks may have a shift, or a negative scale.
     assert all(tensor.clipped < 0.05 for layer in found.layers for tensor in layer.tensors)
+
+
+@pytest.mark.slow
+def test_a_weight_outside_the_blocks_is_measured_by_a_run(tmp_path):
+    model, data = FAMILIES["gemma4_text"](tmp_path), language_models.batches(1, 1, 16)
+    found = qatkit.report(qatkit.prepare(model, data[0], "q4_0"), data)
+    table = next(layer for layer in found.layers if "embed_tokens_per_layer" in layer.name)
+    assert found.is_estimated and 0 < table.damage < found.error

@@ -47,24 +47,35 @@ def measured_damage(engine: Engine, probe: Probe) -> Damage:
     return damage
 
 
-def estimated_damage(engine: Engine, batches: list[Inputs], error: float) -> Damage:
-    """Share out the whole model's ``error`` among the quantizers, by what plain rounding adds to the KL divergence."""
+def estimated_damage(engine: Engine, probe: Probe, batches: list[Inputs], error: float) -> Damage:
+    """Share out the whole model's ``error`` among the quantizers, by what plain rounding adds to the KL divergence.
+
+    A weight without a Hessian, such as Gemma 4's table for each block, is measured by a run.
+    """
     walker, noise, costs = Walker(engine), _input_noise(engine, batches), dict[tuple[str, str], float]()
     weights = walker.weights
     # The Hessian of a tied weight covers both of its uses, so the last one stands for it.
     sites = {site.weight: site for site in engine.plan.sites() if any(site.weights)}
+    unknown = {quantizer.name for quantizer in weights.quantizers.values()}
     for name, (by_input, by_output) in _hessian_diagonals(walker, batches).items():
         quantizer = weights.quantizers.get(name)
         if quantizer is None or quantizer.name not in sites:
             continue
         site, rows = sites[quantizer.name], drawn_rows(weights, name, by_output)
+        unknown.discard(quantizer.name)
         squares = {site.weight: (round_blocks(rows, quantizer.number).values() - rows).square()}
         # A relative error in a channel of the input has the effect of the same error in the weights that read it.
         squares |= {q: rows.square() * noise[q].to(rows.device) for q in site.inputs.values() if q in noise}
         for blamed, errors in squares.items():
             costs[site.name, blamed] = float((errors.mean(0) @ by_input.to(errors.device)).nan_to_num())
-    total = math.fsum(costs.values()) or 1
-    return lambda site, names: min(error, WORST) * math.sqrt(sum(costs.get((site.name, n), 0) for n in names) / total)
+    total, measured = math.fsum(costs.values()) or 1, measured_damage(engine, probe)
+
+    def damage(site: Site, names: Collection[str]) -> float:
+        if unknown.intersection(site.weights):
+            return measured(site, names)
+        return min(error, WORST) * math.sqrt(sum(costs.get((site.name, name), 0) for name in names) / total)
+
+    return damage
 
 
 def ranked_layers(engine: Engine, batches: list[Inputs], damage: Damage) -> list[RankedLayer]:

@@ -94,7 +94,7 @@ def _diagnosis(
             advice = [f"No rules could be tried: {refusal}."]
         if floats:  # Tuned layers make up for each other, so they can't be measured one at a time.
             engine, error = (adviser.fresh, adviser.fresh_error) if adviser else (engine, probe.total_error(engine))
-        damage = estimated_damage(engine, data, error) if is_estimated else measured_damage(engine, probe)
+        damage = estimated_damage(engine, probe, data, error) if is_estimated else measured_damage(engine, probe)
         ranked = ranked_layers(engine, data, damage)
         if is_estimated:  # A tied weight is estimated once, for its last use.
             ranked = [each for each in ranked if each.layer.damage] or ranked

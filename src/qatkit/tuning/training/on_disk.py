@@ -225,7 +225,9 @@ class OnDisk(Candidate):
             before.restore()
 
     def finish(self) -> None:
-        if self.best is None or (state := self.best.snapshot) is None or not self.options.writes:
+        """The best state becomes the present one, also if the model is not to get it."""
+        self.present = state = self.best.snapshot if self.best else None
+        if state is None or not self.options.writes:
             return
         # A mapped weight gets another file, so ``parked`` keeps its present data without a copy.
         changed = {plain_name(name): self.weights.parameters[name].data for name in self._changed(state)}
