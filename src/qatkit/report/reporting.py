@@ -25,7 +25,7 @@ from qatkit.support.errors import QuantizationError
 from qatkit.support.progress import is_first_process
 from qatkit.support.sharding import is_sharded
 from qatkit.support.torch_internals import full_precision
-from qatkit.tuning.batches import first_batches
+from qatkit.tuning.batches import first_batches, tuning_modes
 from qatkit.tuning.logits import why_not_blockwise
 from qatkit.tuning.sensitivity import MOST_BATCHES, Probe
 from qatkit.tuning.training.scoring import TextScorer
@@ -48,7 +48,7 @@ def report(model: nn.Module, batches: Iterable[Any], path: str | os.PathLike[str
     if is_sharded(engine.root):
         engine = engine_of(copy_model(engine.root))
     data = first_batches(engine, batches, MOST_BATCHES, "report")
-    with evaluating(engine.root), full_precision():
+    with tuning_modes(engine, in_float32=has_block_scales(engine)), evaluating(engine.root), full_precision():
         probe = Probe(engine, data)
         probe.require_signal()
         error = probe.total_error(engine)

@@ -1,8 +1,11 @@
 """Feeding a user's batches to a prepared model."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+import torch
 
 from qatkit.recording.frames import positional_names
 from qatkit.recording.inputs import Inputs, check_batches, from_batch
@@ -10,6 +13,20 @@ from qatkit.run.engine import Engine
 from qatkit.run.runner import Handler
 from qatkit.snapshots import device_of
 from qatkit.support.errors import QuantizationError
+
+
+@contextlib.contextmanager
+def tuning_modes(engine: Engine, *, in_float32: bool) -> Iterator[None]:
+    """Leave the caller's inference mode, since tuning takes gradients, unless the model itself was made in it.
+
+    Work ``in_float32`` leaves autocast too. Other work keeps it without its cache, which would hide changed weights.
+    """
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled() and not any(map(torch.is_inference, engine.root.parameters())):
+            stack.enter_context(torch.inference_mode(False))
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            stack.enter_context(torch.autocast(device, enabled=not in_float32, cache_enabled=False))
+        yield
 
 
 def inputs_of(engine: Engine, batches: Iterable[Any]) -> Iterator[Inputs]:

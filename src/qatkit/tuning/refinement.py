@@ -15,7 +15,7 @@ from qatkit.support.checks import check_choice
 from qatkit.support.errors import QuantizationError
 from qatkit.support.sharding import is_sharded
 from qatkit.support.torch_internals import full_precision
-from qatkit.tuning.batches import first_batches
+from qatkit.tuning.batches import first_batches, tuning_modes
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.clipping import choose_clipping
 from qatkit.tuning.layers import find_layers
@@ -68,7 +68,8 @@ def refine(
         Trainer(model, batches, steps=0, on_disk=DiskOptions(frozen_stay=False)).run()
         return
     data = first_batches(engine, batches, MOST_BATCHES, "refine")
-    with Snapshot(engine.root), evaluating(engine.root, keep_buffers=False), full_precision():
+    modes = tuning_modes(engine, in_float32=False)
+    with modes, Snapshot(engine.root), evaluating(engine.root, keep_buffers=False), full_precision():
         original = float_copy(engine, floats)
         again = bool(floats) and changes_weights
         with undone_if_worse(engine, data[:_CHECKED_BATCHES], engine.root) if again else contextlib.nullcontext():

@@ -24,7 +24,7 @@ from qatkit.tuning.allocation.evaluation import Evaluation
 from qatkit.tuning.allocation.ladder import Damage, Loss, best_allocations, first_within, ladder_of, within_loss
 from qatkit.tuning.allocation.options import Allocation, SearchSpace
 from qatkit.tuning.allocation.stand_ins import StandIns, float_stand_in, int8_stand_in, without_warnings
-from qatkit.tuning.batches import first_batches
+from qatkit.tuning.batches import first_batches, tuning_modes
 from qatkit.tuning.logits import why_not_blockwise
 from qatkit.tuning.sensitivity import MOST_BATCHES, output_error
 
@@ -77,6 +77,7 @@ def choose_bits(
                 raise QuantizationError("choose_bits needs batches, but there were none (a generator is read once)")
             with without_warnings():
                 engine, batches = int8_stand_in(model, first[0]), itertools.chain(first, rest)
+        stack.enter_context(tuning_modes(engine, in_float32=has_block_scales(engine)))
         if not stack.enter_context(float_model(engine)):
             raise unknown("choose_bits", "load the float weights into the model first")
         if is_estimated := has_block_scales(engine):

@@ -23,6 +23,7 @@ from qatkit.support.collectives import from_all_ranks, rank_count
 from qatkit.support.errors import QuantizationError
 from qatkit.support.progress import track
 from qatkit.support.sharding import reshard
+from qatkit.tuning.batches import tuning_modes
 from qatkit.tuning.calibration import is_calibrated, set_ranges
 from qatkit.tuning.logits import why_not_blockwise
 from qatkit.tuning.training.batch_stream import FIRST_BATCHES, BatchStream
@@ -169,7 +170,7 @@ class Trainer:
         model = self.engine.root
         gradients = {parameter: parameter.grad for parameter in model.parameters()}
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(tuning_modes(self.engine, in_float32=isinstance(self.candidate, OnDisk)))
             for module in (model, self._teacher):
                 if isinstance(module, nn.Module):
                     stack.enter_context(evaluating(module, keep_buffers=False))
