@@ -190,3 +190,28 @@ def test_a_missing_runtime_gives_the_line_that_installs_it(target, package, tmp_
     with pytest.raises(QuantizationError, match=rf"pip install 'qatkit\[{target}\]'"):
         qatkit.export(model, x, tmp_path / f"model{TARGETS[target].suffix}")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("target", "kind", "is_smaller"),
+    [
+        ("qnn", "conv", True),
+        ("qnn", "embedding", False),
+        ("qnn", "lstm", False),
+        ("litert", "linear", True),
+        ("litert", "lstm", False),
+        ("litert-micro", "linear", False),
+        ("executorch", "conv", False),
+        ("executorch", "gru_cell", False),
+    ],
+)
+def test_choose_bits_takes_4_bits_only_where_the_file_stores_them_smaller(target, kind, is_smaller):
+    layer, x = {
+        "conv": (nn.Conv2d(8, 8, 3), torch.randn(2, 8, 5, 5)),
+        "linear": (nn.Linear(32, 8), torch.randn(4, 32)),
+        "embedding": (nn.Embedding(9, 32), torch.arange(9)),
+        "lstm": (nn.LSTM(16, 16), torch.randn(3, 2, 16)),
+        "gru_cell": (nn.GRUCell(16, 16), torch.randn(2, 16)),
+    }[kind]
+    rules = qatkit.choose_bits(qatkit.prepare(nn.Sequential(layer), x, "int8", target=target), [x], error=0.5)
+    assert {rule.weight.bits for rule in rules} == {4 if is_smaller else 8}

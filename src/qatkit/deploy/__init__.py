@@ -1,1 +1,1 @@
-"""From a trained model to what runs: integer weights, the ONNX file, and the proof that the two agree."""
+"""From a trained model to what runs: its integer weights, its runtime's file, and the proof that the two agree."""

@@ -16,15 +16,15 @@ import torch
 from torch import nn
 
 from qatkit.deploy import quality
-from qatkit.deploy.freeze import cutting, layouts, state
+from qatkit.deploy.freeze import cutting, layouts
 from qatkit.deploy.freeze.axes import Axis
-from qatkit.deploy.freeze.freezing import freeze, unwrapped
+from qatkit.deploy.freeze.freezing import freeze
 from qatkit.deploy.freeze.frozen import AxisError, FrozenModel
-from qatkit.deploy.freeze.source import engine_for, repeated_part
+from qatkit.deploy.freeze.source import engine_for, repeated_part, unwrapped
 from qatkit.deploy.quiet import without_full_collections
 from qatkit.deploy.result import ExportResult, VerificationError, joined
 from qatkit.deploy.runtimes.runtime import runtime_of
-from qatkit.deploy.verify import verifier
+from qatkit.deploy.verify import checks, verifier
 from qatkit.deploy.verify.other_inputs import constant_axes
 from qatkit.deploy.writers.writer import Description, job_description, writer_of
 from qatkit.deploy.writers.written import Written
@@ -34,7 +34,7 @@ from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import Engine, find_engine, is_peft_of
 from qatkit.support import files, folders
 from qatkit.support.errors import QuantizationError, warn
-from qatkit.targets import TARGETS, target_named
+from qatkit.targets import target_named
 from qatkit.targets.matching import require_config
 from qatkit.targets.target import Target
 
@@ -138,13 +138,13 @@ def _export(
         frozen.tokenizer, frozen.shared_data, frozen.device = tokenizer, shared, _job_device.get()
         if writer_of(frozen.target).transposes_bytes:
             frozen.transpose_bytes()
-        _check(frozen, path, verify)  # 2. Check.
+        checks.before_writing(frozen, path, verify)  # 2. Check.
         while True:
             written = writer_of(frozen.target).write(frozen, place)  # 3. Write.
             if verify or frozen.dynamic_shapes is not None:
                 _fix_axes(frozen, constant_axes(frozen))
             result = _unverified_result(frozen, written, path)
-            _check_written(frozen, written, result)
+            checks.after_writing(frozen, written, result)
             if not verify:
                 return result, written
             verdict = verifier.verify(frozen, written, place, result)  # 4. Verify.
@@ -156,53 +156,6 @@ def _export(
             raise verifier.mismatch_error(frozen, verdict.fault, result)
         result = replace(result, arena_size=runtime_of(frozen.target).arena_size(place))
         return replace(result, quality=quality.measure(frozen) if measures else None), written  # 5. Measure quality.
-
-
-def _check(frozen: FrozenModel, path: Path, verify: bool) -> None:
-    """Raise what shows before anything is written. Buffers that forward changes become inputs and outputs here."""
-    target = frozen.target
-    if not frozen.engine.plan.scopes and not frozen.uses:
-        raise QuantizationError(
-            "this model is not prepared and has no hand-placed quantizer; call qatkit.prepare first"
-        )
-    if not frozen.outputs:
-        raise QuantizationError("the model returns no tensor, so there is nothing to export")
-    _check_suffix(path, target)
-    if target.static_shapes and frozen.dynamic_shapes is not None and not writer_of(target).resizes:
-        raise QuantizationError(
-            f"{target.name} needs static shapes; leave dynamic_shapes out, and export once for each size"
-        )
-    if verify:
-        runtime_of(target).require()
-        if name := verifier.not_finite(frozen):
-            raise VerificationError(
-                f"{path} was not written: {name} is not finite; training has diverged, so go back to an earlier "
-                "checkpoint"
-            )
-    if not target.is_for_language_models and (fault := state.carry_state(frozen)) and verify:
-        raise VerificationError(f"{path} was not written: {fault}")
-
-
-def _check_suffix(path: Path, target: Target) -> None:
-    others = [other.name for other in TARGETS.values() if other.suffix == path.suffix.lower() != target.suffix]
-    if others and path.suffix:
-        form = f"whose files end in {target.suffix}" if target.suffix else "which takes a folder"
-        raise QuantizationError(
-            f"the model was prepared for {target.name}, {form}; for {path.name}, prepare "
-            f"it with target={others[0]!r} and a recipe of that target's"
-        )
-
-
-def _check_written(frozen: FrozenModel, written: Written, result: ExportResult) -> None:
-    """Raise what shows in the file without running it."""
-    if written.violation is not None:
-        node, sentence = written.violation
-        raise VerificationError(
-            f"{result.path} was not written: {sentence}. Skip that layer in prepare, or remove its hand-placed "
-            "quantizer",
-            replace(result, first_mismatch=node),
-        )
-    state.check_state_fits(frozen, written.inputs)
 
 
 def _fix_axes(frozen: FrozenModel, reasons: dict[Axis, str]) -> None:
@@ -232,7 +185,7 @@ def _unverified_result(frozen: FrozenModel, written: Written, path: Path) -> Exp
         input_forms=_input_forms(frozen, written, scales),
         outputs=written.outputs or tuple(frozen.outputs),
         fixed_axes={frozen.axis_name(axis): reason for axis, reason in sorted(frozen.fixed.items())},
-        state=dict(zip(frozen.state_inputs, frozen.state_outputs, strict=True)),
+        state=frozen.state,
         ends_at=ends_at,
         left_out=tuple(left_out) if ends_at else (),
         float_layers=frozen.float_layers,

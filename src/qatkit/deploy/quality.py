@@ -37,7 +37,7 @@ def measure(frozen: FrozenModel) -> Quality:
     pairs = {
         name: [without_padding(masks, y) for y in (floats[name], ours)]
         for name, ours in frozen.outputs.items()
-        if name not in frozen.state_outputs and name != "loss" and ours.shape == floats[name].shape and ours.numel()
+        if name not in ("loss", *frozen.state.values()) and ours.shape == floats[name].shape and ours.numel()
     }
     if not pairs:
         return Quality(unknown="the float model's outputs have other shapes")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from qatkit.deploy.freeze import signature, state
+from qatkit.deploy.freeze import signature, source, state
 from qatkit.passes import flow, heads
 from qatkit.passes.recipe import Rule, check_patterns
 from qatkit.plan import module_of
@@ -18,7 +18,6 @@ from qatkit.recording.dataflow import Node
 from qatkit.recording.inputs import Inputs
 from qatkit.recording.record import Recorder, record
 from qatkit.run.engine import Engine
-from qatkit.snapshots import device_of
 from qatkit.support.errors import QuantizationError
 from qatkit.support.torch_internals import untracked_module_calls
 
@@ -67,11 +66,9 @@ def _names(found: list[tuple[str, str, Tensor]]) -> list[str]:
 
 
 def _recorded(model: nn.Module, engine: Engine, example: Inputs) -> Recorder:
-    parameter = next((p for p in model.parameters() if p.is_floating_point()), None)
-    dtype = None if parameter is None else parameter.dtype
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
     with engine.running(None), state.kept(model):
-        given = example.map(lambda x: x.to(device_of(model), dtype if x.is_floating_point() else None))
-        return record(model, given, whole=False)
+        return record(model, source.moved_to(model, example, dtype), whole=False)
 
 
 def up_to(model: nn.Module, engine: Engine, example: Inputs, outputs: Any) -> tuple[UpTo, dict[str, Any]]:

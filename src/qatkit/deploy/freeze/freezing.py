@@ -24,28 +24,19 @@ from qatkit.recording.calls import READS_FIRST, READS_VALUES, ROLES, STACK, WEIG
 from qatkit.recording.frames import unwrap, wrap
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.attachment import PlannedForward
-from qatkit.run.engine import Engine, check_module
+from qatkit.run.engine import Engine
 from qatkit.run.observing import Observe
 from qatkit.run.parallel import start_learned_weights
 from qatkit.run.runner import Grids, OnGrid, Runner
 from qatkit.run.simulation import SIMULATE, Simulate
 from qatkit.run.weights import within_norm
-from qatkit.snapshots import device_of, evaluating
+from qatkit.snapshots import evaluating
 from qatkit.support import scratch
 from qatkit.support.errors import QuantizationError
 from qatkit.support.sharding import is_sharded
-from qatkit.support.torch_internals import is_compiled
 from qatkit.targets import target_named
 
 _INPUT = frozenset({0})  # Among a tensor's sources, it stands for the model's inputs.
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Return the model inside DDP, ``DataParallel`` and ``torch.compile``."""
-    check_module(model)
-    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or is_compiled(model):
-        model = next(model.children())
-    return model
 
 
 @contextlib.contextmanager
@@ -57,13 +48,12 @@ def freeze(
     A language model's codes are made on demand, within this context. Without ``needs_outputs`` its quantized matrices
     are not even read, and only the names and shapes of its outputs are right.
     """
-    model, example = unwrapped(model), as_inputs(example_inputs)
+    model, example = source.unwrapped(model), as_inputs(example_inputs)
     engine = source.engine_for(model)
     # A weight writer traces nothing, so the model can stay in its own type and on its own device.
     as_is = engine is not None and target_named(engine.plan.target).is_for_language_models and not is_sharded(model)
     model, trained = (model, {}) if as_is or source.is_float32_on_cpu(model) else source.float32_copy(model, example)
-    dtype, device = None if as_is else torch.float32, device_of(model)
-    example = example.map(lambda t: t.detach().to(device, dtype if t.is_floating_point() else None))
+    example = source.moved_to(model, example, None if as_is else torch.float32)
     with contextlib.ExitStack() as stack:
         if (engine := source.engine_for(model)) is None:
             engine = Engine(model, Plan())

@@ -73,7 +73,8 @@ class FrozenModel:
         replaced: the ids of those whose float values nothing needs any more.
         readers: by a tensor's id, the kinds of the ops that took it.
         buffers: the model's, as they were before the example.
-        state_inputs: by the name of an input, the buffer that forward changes. ``state_outputs`` is alike.
+        state: for each input that is a buffer which forward changes, the output that holds its next value.
+        state_buffers: the paths of those buffers, in the same order.
         fixed: the axes that must not be dynamic, with the reason.
         traced: the last trace that a writer has made.
         coded: the ids of the parameters whose codes are made on demand, which shows whether they are finite.
@@ -98,8 +99,8 @@ class FrozenModel:
     readers: dict[int, set[str]] = field(default_factory=dict)
     trained: Trained = field(default_factory=dict)
     buffers: dict[str, Tensor] = field(default_factory=dict)
-    state_inputs: dict[str, str] = field(default_factory=dict)
-    state_outputs: dict[str, str] = field(default_factory=dict)
+    state: dict[str, str] = field(default_factory=dict)
+    state_buffers: list[str] = field(default_factory=list)
     fixed: dict[Axis, str] = field(default_factory=dict)
     traced: Traced | None = None
     coded: set[int] = field(default_factory=set)
@@ -148,9 +149,9 @@ class FrozenModel:
         """Return the outputs for these inputs, which a model that overwrites its arguments does not get to change."""
         supply = ((x.permute(0, 3, 1, 2) if i in self.transposed else x).clone() for i, x in enumerate(tensors))
         example = self.example.map(lambda _: next(supply))
-        if not self.state_inputs:
+        if not self.state:
             return list(tensors_in(example.call(self.model)))
-        state = dict(zip(self.state_inputs.values(), supply, strict=True))
+        state = dict(zip(self.state_buffers, supply, strict=True))
         result = torch.func.functional_call(self.model, state, example.args, example.kwargs)
         return [*tensors_in(result), *(tensor.clone() for tensor in state.values())]
 
@@ -166,12 +167,12 @@ class FrozenModel:
         if self.target.static_shapes and self.dynamic_shapes is None:
             return [{} for _ in self.inputs]
         axes = signature.dynamic_axes(self.model, self.example, self.dynamic_shapes)
-        axes += [signature.default_axes(self.inputs[name]) for name in self.state_inputs]
+        axes += [signature.default_axes(self.inputs[name]) for name in self.state]
         return [{axis: dim for axis, dim in own.items() if (i, axis) not in self.fixed} for i, own in enumerate(axes)]
 
     def offered_axes(self) -> dict[Axis, Any]:
         """Return the example's dynamic axes, each with its ``Dim``."""
-        axes = self.dynamic_axes()[: len(self.inputs) - len(self.state_inputs)]
+        axes = self.dynamic_axes()[: len(self.inputs) - len(self.state)]
         return {(index, axis): dim for index, own in enumerate(axes) for axis, dim in own.items()}
 
     def require_dynamic(self, reasons: dict[Axis, str]) -> None:

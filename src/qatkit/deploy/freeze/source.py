@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from qatkit.deploy.freeze.frozen import Trained
 from qatkit.kernels import Grid
@@ -14,15 +14,29 @@ from qatkit.plan import Site
 from qatkit.recording.calls import Call
 from qatkit.recording.inputs import Inputs
 from qatkit.run.attachment import PlannedForward
-from qatkit.run.engine import Engine, find_engine
+from qatkit.run.engine import Engine, check_module, find_engine
 from qatkit.run.observing import Observe
 from qatkit.run.simulation import SIMULATE
 from qatkit.snapshots import copy_model, device_of, evaluating
 from qatkit.support.errors import QuantizationError
 from qatkit.support.sharding import is_sharded
-from qatkit.support.torch_internals import base
+from qatkit.support.torch_internals import base, is_compiled
 
 _HALVES = (torch.bfloat16, torch.float16)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside DDP, ``DataParallel`` and ``torch.compile``."""
+    check_module(model)
+    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or is_compiled(model):
+        model = next(model.children())
+    return model
+
+
+def moved_to(model: nn.Module, example: Inputs, dtype: torch.dtype | None) -> Inputs:
+    """Return the example on the model's device, and its floats in ``dtype`` if one is given."""
+    device = device_of(model)
+    return example.map(lambda x: x.detach().to(device, dtype if x.is_floating_point() else None))
 
 
 def _outermost(module: nn.Module) -> Iterator[Any]:
@@ -84,13 +98,10 @@ def _computed_weights(model: nn.Module, example: Inputs) -> Trained:
             if name and not any(isinstance(t, nn.Parameter) for t in (weight, base(weight))):
                 found[site.name, name].append(weight.to("cpu", copy=True))
 
-    def moved(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-        return tensor.to(device_of(model), dtype if tensor.is_floating_point() else None)
-
     for dtype in (None, half, torch.float32):  # The example need not have the model's type.
         handler = Observe(SIMULATE, on_site=note, on_unplanned=lambda _: None)
         with contextlib.suppress(QuantizationError), evaluating(model), engine.running(handler):
-            example.map(lambda tensor, dtype=dtype: moved(tensor, dtype)).run(model)
+            moved_to(model, example, dtype).run(model)
             return dict(found)
         found.clear()
     return {}  # It does not run in its own type, so it did not train in it.

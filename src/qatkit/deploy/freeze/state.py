@@ -107,15 +107,14 @@ def _add(frozen: FrozenModel, names: list[str], after: Tensors) -> None:
     taken = [*frozen.inputs, *frozen.outputs]
     inputs = signature.distinct(names, taken)
     outputs = signature.distinct([f"{name}_next" for name in inputs], taken + inputs)
-    frozen.state_inputs = dict(zip(inputs, names, strict=True))
-    frozen.state_outputs = dict(zip(outputs, names, strict=True))
-    frozen.inputs = frozen.inputs | {name: frozen.buffers[buffer] for name, buffer in frozen.state_inputs.items()}
-    frozen.outputs = frozen.outputs | {name: after[buffer] for name, buffer in frozen.state_outputs.items()}
+    frozen.state, frozen.state_buffers = dict(zip(inputs, outputs, strict=True)), names
+    frozen.inputs = frozen.inputs | {x: frozen.buffers[buffer] for x, buffer in zip(inputs, names, strict=True)}
+    frozen.outputs = frozen.outputs | {y: after[buffer] for y, buffer in zip(outputs, names, strict=True)}
 
 
 def check_state_fits(frozen: FrozenModel, shapes: dict[str, tuple[int | str, ...]]) -> None:
     """Raise if a file with these inputs would not take the state that it returns."""
-    for name, output in zip(frozen.state_inputs, frozen.state_outputs, strict=True):
+    for name, output in frozen.state.items():
         taken, returned = shapes[name], frozen.outputs[output].shape
         pairs = zip(taken, returned, strict=False)
         if len(taken) != len(returned) or any(isinstance(fixed, int) and fixed != size for fixed, size in pairs):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations, parametrize
 
-from qatkit.deploy.freeze.freezing import freeze, unwrapped
+from qatkit.deploy.freeze.freezing import freeze
 from qatkit.deploy.freeze.frozen import FrozenModel
-from qatkit.deploy.freeze.source import float32_copy
+from qatkit.deploy.freeze.source import float32_copy, unwrapped
 from qatkit.deploy.integer.engine import IntegerEngine
 from qatkit.deploy.integer.storage import placeholder
 from qatkit.recording.calls import tensors_in

@@ -124,9 +124,7 @@ class _Follower(Simulate):
             self.compare(waiting[1], result)
         return result
 
-    def activation(
-        self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write, small: int = 0
-    ) -> OnGrid:
+    def activation(self, run: Runner, quantizer: Quantizer, x: Tensor, clip: Clip, write: Write) -> OnGrid:
         unrounded = x.detach().clone()
         result = super().activation(run, quantizer, x, clip, write)
         if result.grid is not None:

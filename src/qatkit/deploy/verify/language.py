@@ -14,8 +14,8 @@ from torch import Tensor
 from qatkit.deploy import metrics
 from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.freeze.streaming import StreamedLayers
+from qatkit.deploy.runtimes.float32 import in_float32
 from qatkit.deploy.runtimes.runtime import LanguageRuntime, Predictions, runtime_of
-from qatkit.deploy.runtimes.vllm import in_float32
 from qatkit.deploy.verify.layers import Fault, LayerComparison
 from qatkit.deploy.verify.tokens import AWKWARD, PROSE, plain_text
 from qatkit.deploy.writers.written import WrittenWeights

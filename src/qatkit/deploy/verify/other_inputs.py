@@ -63,7 +63,7 @@ class OtherInputs:
 
     def second_input(self) -> Fault | None:
         frozen, inputs = self.frozen, dict(self.frozen.inputs)
-        for name, output in zip(frozen.state_inputs, frozen.state_outputs, strict=True):
+        for name, output in frozen.state.items():
             if frozen.outputs[output].shape == inputs[name].shape:
                 inputs[name] = frozen.outputs[output]
         for other in variants(inputs):

@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qatkit.deploy.freeze import state
 from qatkit.deploy.freeze.axes import Axis
 from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.result import ExportResult, VerificationError
@@ -35,11 +34,8 @@ from qatkit.deploy.verify.other_inputs import OtherInputs
 from qatkit.deploy.writers.writer import naming_a_full_disk
 from qatkit.deploy.writers.written import Written, WrittenWeights
 from qatkit.formats.pieces import is_finite
-from qatkit.formats.tensor import QuantizedTensor
-from qatkit.recording.calls import CELLS, RECURRENT, ROLES, WEIGHTED
+from qatkit.recording.calls import CELLS, RECURRENT, ROLES
 from qatkit.support.errors import QuantizationError
-
-_LIMITS = frozenset({"clamp", "clamp_max", "minimum", "min", "where"})
 
 
 class Verdict(NamedTuple):
@@ -200,35 +196,6 @@ def mismatch_error(frozen: FrozenModel, fault: Fault, result: ExportResult) -> V
         replace(result, verified=False, first_mismatch=fault.where),
         skip,
     )
-
-
-def not_finite(frozen: FrozenModel) -> str | None:
-    """Name a stored tensor that is not finite, since a file would agree with a diverged model, NaN for NaN."""
-    # A mask may hold -inf, and a limit +inf.
-    for name, parameter in frozen.model.named_parameters():
-        is_mask = "mask" in name and not parameter.requires_grad
-        if id(parameter) not in frozen.coded and not is_finite(
-            parameter.detach().clamp_min(0) if is_mask else parameter
-        ):
-            return name
-    for name, tensor in (state.buffers(frozen.model) | state.attributes(frozen.model)).items():
-        if (kinds := frozen.readers.get(id(tensor))) and isinstance(tensor, Tensor) and tensor.is_floating_point():
-            may_mask = not any(kind in {*WEIGHTED, "mul", "div"} or kind.endswith("norm") for kind in kinds)
-            allowed = (may_mask & tensor.isneginf()) | (bool(kinds & _LIMITS) & tensor.isposinf())
-            if not (tensor.isfinite() | allowed).all():
-                return name
-    grids = ((use.name, use.grid.scale) for use in frozen.activations.values() if use.constant)
-    weights = ((layer.weight.name, _scales(frozen, layer.weight)) for layer in frozen.layers.values())
-    scales = itertools.chain(grids, ((name, scale) for name, parts in weights for scale in parts))
-    return next((f"the scale of {name}" for name, scale in scales if not is_finite(scale)), None)
-
-
-def _scales(frozen: FrozenModel, weight: QuantizedTensor) -> Iterable[Tensor]:
-    """Return a weight's scales or, without reading a weight whose codes are made on demand, what they follow from."""
-    if weight.make_rows is None:
-        return [weight.scale]
-    quantizer = frozen.engine.quantizers[weight.name]
-    return [*quantizer.buffers(), *quantizer.parameters()]
 
 
 def with_runtime_kernels(frozen: FrozenModel, written: Written, path: Path, result: ExportResult) -> ExportResult:

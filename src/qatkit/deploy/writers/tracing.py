@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from qatkit import kernels
 from qatkit.deploy.freeze import signature
@@ -42,6 +42,10 @@ class Lowering:
     def activation(self, index: int, x: Tensor, grid: Grid) -> Tensor:
         """Return ``x`` on ``grid``, whose tensors are themselves traced unless the use is ``constant``."""
         return reference.quantize(x, grid._replace(clip=self.activations[index].clip)).values
+
+    def activation_at(self, node: fx.Node) -> int | None:
+        """Return the index of the activation that a node of the trace is the marker of, if it is one."""
+        return None
 
     def weight(self, index: int) -> Tensor:
         return self.layers[index].weight.dequantize()
@@ -202,7 +206,7 @@ def _export(
     frozen: FrozenModel, lowering: Lowering, flat: _Flat, tensors: list[Tensor], axes: list[signature.Axes]
 ) -> torch.export.ExportedProgram:
     handler, distinct = _Trace(frozen, lowering), tuple(tensor.detach() for tensor in tensors)
-    state = ", ".join(frozen.state_inputs.values())
+    state = ", ".join(frozen.state_buffers)
     advice = f"forward changes {state}: assign to a buffer or use copy_, and avoid .data" if state else None
     with explained("torch.export could not trace the model", advice=advice), silenced(), frozen.engine.running(handler):
         try:

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from qatkit.deploy.freeze.frozen import FrozenModel
@@ -71,16 +71,12 @@ class GraphWriter(Writer):
         program = trace(frozen, lowering)
         if not folds_bytes(frozen):
             return self.write_trace(frozen, program, lowering, path)
-        folding = ByteFolding(frozen, self.activation_at)
+        folding = ByteFolding(frozen, lowering.activation_at)
         written = self.write_trace(folding.frozen, *folding.fold(program, self.lowering), path)
         names = written.weight_names
         written.weight_names = names and {index: names[index] for index in names if index < len(frozen.uses)}
         written.folded_inputs = folding.folded
         return written
-
-    def activation_at(self, node: fx.Node) -> int | None:
-        """Return the index of the activation that a node of a trace is the marker of, if it is one."""
-        return None
 
     def lowering(self, frozen: FrozenModel) -> Lowering:
         """Return the ops that stand for activations and weights in the trace. Raise if the format has none."""

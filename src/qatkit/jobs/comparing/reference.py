@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from qatkit.deploy.metrics import kl_divergence
+from qatkit.deploy.runtimes.float32 import Float32
 from qatkit.deploy.runtimes.runtime import scored_places
-from qatkit.deploy.runtimes.vllm import Float32
 from qatkit.models.offloaded import filled
 from qatkit.models.pretrained import exact_rotary
 from qatkit.models.reference import float_model, float_weights, unknown

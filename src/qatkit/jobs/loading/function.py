@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from qatkit.deploy.freeze.freezing import unwrapped
+from qatkit.deploy.freeze.source import unwrapped
 from qatkit.jobs.loading import array_inputs, checkpoints, hub, vision
 from qatkit.jobs.loading.preprocessing import LoadedModel, with_preprocessing
 from qatkit.jobs.loading.source import Source

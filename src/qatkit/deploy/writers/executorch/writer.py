@@ -1,7 +1,6 @@
 """A ``.pte`` file for XNNPACK, made by ExecuTorch's own partitioner."""
 
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,13 @@ from torch import Tensor, fx, nn
 
 from qatkit.deploy.freeze.frozen import AxisError, FrozenModel, is_channels_last
 from qatkit.deploy.runtimes.executorch import CHANNELS_LAST, RUNTIME, memory_format
-from qatkit.deploy.runtimes.runtime import KernelChoice
 from qatkit.deploy.writers.executorch.sharing import without_copies
 from qatkit.deploy.writers.program.coded import ConverterDialect, laid_out
 from qatkit.deploy.writers.program.markers import ProgramMarkers
-from qatkit.deploy.writers.program.writer import ProgramWriter
+from qatkit.deploy.writers.program.writer import ProgramWriter, input_shapes
 from qatkit.deploy.writers.written import Written
 from qatkit.formats.format import Format
+from qatkit.recording.calls import tensors_in
 
 _MOVES = ("view", "permute", "squeeze", "unsqueeze", "slice", "select", "split", "expand", "clone", "_clone", "alias")
 _INTEGER = frozenset({
@@ -33,10 +32,9 @@ class ExecuTorchWriter(ProgramWriter):
     )
     resizes = True
 
-    def weight_bytes(self, kind: str, count: int, scales: int, format: Format) -> int:
+    def packs(self, kind: str, format: Format) -> bool:
         """XNNPACK takes 4 bits only in a matrix that has more than one scale."""
-        is_packed = format.bits <= 4 and not kind.startswith("conv") and format.granularity != "tensor"
-        return super().weight_bytes(kind, count, scales, replace(format, bits=4 if is_packed else 8))
+        return not kind.startswith("conv") and format.granularity != "tensor"
 
     def lowering(self, frozen: FrozenModel) -> ProgramMarkers:
         for axis, dim in frozen.offered_axes().items():
@@ -47,15 +45,16 @@ class ExecuTorchWriter(ProgramWriter):
                 )
         return super().lowering(frozen)
 
-    def convert(self, frozen: FrozenModel, module: fx.GraphModule, outputs: list[str], path: Path) -> KernelChoice:
+    def convert(self, frozen: FrozenModel, module: fx.GraphModule, outputs: list[str], path: Path) -> Written:
         from executorch import exir
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
         assert frozen.traced is not None
-        last, traced = _channels_last(frozen), frozen.traced.program.example_inputs[0]  # A dynamic 1 is a 2 in these.
+        # The runtime reads an input as it lies in memory, unchecked.
+        last = [index for index, x in enumerate(frozen.inputs.values()) if is_channels_last(x)]
+        traced = frozen.traced.program.example_inputs[0]  # A dynamic 1 is a 2 in these.
         inputs = tuple(laid_out(x, memory_format(index in last)) for index, x in enumerate(traced))
-        states = zip(frozen.state_inputs, frozen.state_outputs, strict=True)
-        fed_back = [outputs.index(output) for name, output in states if list(frozen.inputs).index(name) in last]
+        fed_back = [outputs.index(y) for x, y in frozen.state.items() if list(frozen.inputs).index(x) in last]
         axes = (tuple(frozen.dynamic_axes()),)
         _flip_bytes(module, inputs)
         program = torch.export.export(_Reordered(module, last, fed_back), inputs, dynamic_shapes=axes)
@@ -63,10 +62,7 @@ class ExecuTorchWriter(ProgramWriter):
         edge = exir.to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()], constant_methods=methods)
         in_float = _in_float(edge.exported_program().graph_module)
         path.write_bytes(without_copies(edge.to_executorch().buffer))
-        return self.vendor.kernels_from(dict(in_float))
-
-    def describe_inputs(self, frozen: FrozenModel, written: Written) -> None:
-        last = _channels_last(frozen)
+        written = Written([path], input_shapes(frozen), kernels=self.vendor.kernels_from(dict(in_float)))
         for index, (name, x) in enumerate(frozen.inputs.items()):
             if x.dim() > 1:
                 written.forms[name] = "channels last in memory" if index in last else "contiguous"
@@ -75,11 +71,7 @@ class ExecuTorchWriter(ProgramWriter):
                     f"ExecuTorch takes only tensors that are contiguous, or channels last with four axes, and the "
                     f"example's {name} is neither; pass the file {name}.contiguous()"
                 )
-
-
-def _channels_last(frozen: FrozenModel) -> list[int]:
-    """Return the inputs that lie in memory with their channels last. The runtime reads them as they lie, unchecked."""
-    return [index for index, x in enumerate(frozen.inputs.values()) if is_channels_last(x)]
+        return written
 
 
 def _flip_bytes(module: fx.GraphModule, inputs: tuple[Tensor, ...]) -> None:
@@ -118,20 +110,16 @@ def _in_float(module: fx.GraphModule, delegated: bool = False) -> Counter[str]:
         if node.op == "get_attr" and (part := getattr(getattr(module, node.target), "original_module", None)):
             found += _in_float(part.graph_module, delegated=True)
         is_op = node.op == "call_function" and "aten" in str(node.target) and not name.startswith(_MOVES)
-        if is_op and any(y.is_floating_point() for y in _results(node)) and not (delegated and _is_integer(node)):
+        gives_floats = any(y.is_floating_point() for y in tensors_in(node.meta.get("val")))
+        if is_op and gives_floats and not (delegated and _is_integer(node)):
             found[name] += 1
     return found
 
 
 def _name(node: fx.Node) -> str:
-    return (
-        getattr(node.target, "__name__", "").removeprefix("aten.").removeprefix("quantized_decomposed.").split(".")[0]
-    )
-
-
-def _results(node: fx.Node) -> list[Tensor]:
-    value = node.meta.get("val")
-    return [y for y in (value if isinstance(value, tuple | list) else [value]) if isinstance(y, Tensor)]
+    """ExecuTorch's own forms of the ops have their namespace in their name."""
+    name = getattr(node.target, "__name__", "")
+    return name.removeprefix("aten.").removeprefix("quantized_decomposed.").partition(".")[0]
 
 
 def _is_integer(node: fx.Node) -> bool:
@@ -145,10 +133,8 @@ def _is_integer(node: fx.Node) -> bool:
     ends = [
         end for user in node.users for end in (user.users if _name(user) in ("relu", "hardtanh", "getitem") else [user])
     ]
-    has_kernel = name in _INTEGER
-    return (
-        has_kernel and _name(source).startswith("dequantize") and all(_name(end).startswith("quantize") for end in ends)
-    )
+    takes_codes = name in _INTEGER and _name(source).startswith("dequantize")
+    return takes_codes and all(_name(end).startswith("quantize") for end in ends)
 
 
 WRITER = ExecuTorchWriter()

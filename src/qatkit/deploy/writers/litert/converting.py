@@ -1,23 +1,18 @@
-"""From a program with Q and DQ to the bytes of a ``.tflite`` file, by litert-torch."""
+"""From a program with Q and DQ to a finished ``.tflite`` file. Importing this needs litert-torch."""
 
 import contextlib
 import io
 
+import litert_torch
 import torch
+from litert_torch.quantize import pt2e_quantizer, quant_config
 from torch import Tensor, fx, nn
 
 from qatkit.deploy.freeze.frozen import FrozenModel
-from qatkit.deploy.writers.litert.builder import LiteRTBuilder
-from qatkit.deploy.writers.program.coded import ConverterDialect, laid_out
-from qatkit.deploy.writers.program.substitutes import SUBSTITUTES
-
-_TAKE_GRIDS = frozenset({
-    "cat", "stack", "maximum", "minimum", "max", "min", "where", "clamp", "hardtanh", "pad", "constant_pad_nd",
-    "avg_pool2d", "adaptive_avg_pool2d", "upsample_bilinear2d", "sigmoid", "tanh", "softmax", "log_softmax", "silu",
-})  # fmt: skip
-DIALECT = ConverterDialect(
-    float_constants=True, substitutes=frozenset(SUBSTITUTES), eager=_TAKE_GRIDS, builder=LiteRTBuilder
-)
+from qatkit.deploy.runtimes.tflite_file import TfliteFile
+from qatkit.deploy.writers.litert import edges, loops, widening
+from qatkit.deploy.writers.litert.finishing import pack_weights, replace_stand_ins
+from qatkit.deploy.writers.program.coded import laid_out
 
 
 class _Named(nn.Module):
@@ -31,12 +26,8 @@ class _Named(nn.Module):
         return dict(zip(self.outputs, self.module(*(inputs[name] for name in self.inputs)), strict=True))
 
 
-def converted(frozen: FrozenModel, module: fx.GraphModule, outputs: list[str]) -> bytes:
-    import litert_torch
-    from litert_torch.quantize import pt2e_quantizer, quant_config
-
-    from qatkit.deploy.writers.litert.finishing import finished
-
+def converted(frozen: FrozenModel, module: fx.GraphModule, outputs: list[str]) -> TfliteFile:
+    """Run the converter, and then put into its file what it can't write."""
     # This quantizer never runs. It tells the converter to keep the graph's own Q and DQ.
     static = pt2e_quantizer.PT2EQuantizer().set_global(pt2e_quantizer.get_symmetric_quantization_config())
     config = quant_config.QuantConfig(pt2e_quantizer=static) if frozen.uses else None
@@ -46,4 +37,13 @@ def converted(frozen: FrozenModel, module: fx.GraphModule, outputs: list[str]) -
     with contextlib.redirect_stdout(io.StringIO()):
         named = _Named(module, list(inputs), outputs).eval()
         model = litert_torch.convert(named, sample_kwargs=inputs, quant_config=config, enable_x64=is_wide)
-        return finished(model.model_content(), module.meta["builder"], frozen)
+        file = TfliteFile(model.model_content())
+    builder, is_micro = module.meta["builder"], not frozen.target.dynamic
+    replace_stand_ins(file, builder.stand_ins, is_micro)
+    if builder.wide_scales:
+        widening.widen(file, builder.wide_scales)
+    if any(layer.weight.bits <= 4 for layer in frozen.layers.values()):
+        pack_weights(file, is_micro)
+    edges.simplify_inputs(file, frozen.inputs)
+    loops.write_loops(file)
+    return file

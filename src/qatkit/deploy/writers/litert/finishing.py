@@ -3,7 +3,6 @@
 Importing this needs litert-torch, whose converter it teaches the stand-ins of ``builder.py``.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,9 @@ from litert_converter.mlir import ir
 from litert_converter.mlir.dialects import stablehlo
 from litert_torch.backend import lowerings
 
-from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.runtimes.tflite_file import TfliteFile
-from qatkit.deploy.writers.litert.builder import LiteRTBuilder, StandIn
-from qatkit.deploy.writers.litert.widening import on_grid, widen
+from qatkit.deploy.writers.litert.builder import StandIn
+from qatkit.deploy.writers.litert.widening import on_grid
 from qatkit.deploy.writers.program.coded import fits_nibbles
 from qatkit.formats.tensor import QuantizedTensor
 
@@ -38,15 +36,9 @@ def _custom_call(context: Any, x: Any, index: int, shape: list[int]) -> Any:
     return stablehlo.custom_call([ir.RankedTensorType.get(shape, ir.F32Type.get())], [x], f"{_PREFIX.decode()}{index}")
 
 
-def finished(content: bytes, builder: LiteRTBuilder, frozen: FrozenModel) -> bytes:
-    file, is_micro = TfliteFile(content), not frozen.target.dynamic
-    filler = _Filler(file, builder.stand_ins, is_micro)
+def replace_stand_ins(file: TfliteFile, stand_ins: list[StandIn], is_micro: bool) -> None:
+    filler = _Filler(file, stand_ins, is_micro)
     file.graph.operators = [new for op in file.graph.operators for new in filler.ops_for(op)]
-    if builder.wide_scales:
-        widen(file, builder.wide_scales)
-    if any(layer.weight.bits <= 4 for layer in frozen.layers.values()):
-        _pack_weights(file, _TAKE_NIBBLES_IN_MICRO if is_micro else _TAKE_NIBBLES)
-    return file.packed()
 
 
 class _Filler:
@@ -103,8 +95,9 @@ class _Filler:
         return index
 
 
-def _pack_weights(file: TfliteFile, takers: Mapping[str, tuple[str, ...]]) -> None:
+def pack_weights(file: TfliteFile, is_micro: bool) -> None:
     """Store in 4 bits the converter's weights whose codes fit, if every op that reads them takes that."""
+    takers = _TAKE_NIBBLES_IN_MICRO if is_micro else _TAKE_NIBBLES
     readers = [(index, op) for op in file.graph.operators for index in op.inputs[1:2] if index >= 0]
     refused = {index for index, op in readers if file.type(op.inputs[0]) not in takers.get(file.name(op), ())}
     for index in {index for index, _ in readers} - refused:

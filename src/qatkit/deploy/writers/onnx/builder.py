@@ -32,7 +32,8 @@ class OnnxDialect(NamedTuple):
         saturates: whether weights that might overflow are stored as uint8. On x86 without VNNI, uint8 × int8 kernels
             add pairs of products in 16 bits, and ONNX Runtime's uint8 × uint8 kernels are exact.
         computes_on_codes: whether Clip, Gather and MatMulInteger may work on integer codes.
-        unpacks: whether it folds a Cast of 4-bit codes to bytes, so that weights without blocks can be stored packed.
+        nibbles: how it takes codes of 4 bits without blocks: packed behind a ``"cast"`` to bytes, which it folds;
+            ``"packed"`` as they are, except in a table; or only as ``"bytes"``.
         blocks: what becomes of a row that ends in a short block: it stays ``"short"``, is ``"split"`` into smaller
             blocks that fit, or is ``"padded"``.
         longest_block: blocks of a multiple of this length are split.
@@ -40,17 +41,19 @@ class OnnxDialect(NamedTuple):
         barriers: whether it has to be kept from ONNX Runtime's harmful optimizations.
         fuses: whether it has ONNX Runtime's own ops.
         qdq_groups: whether an op is integer only between a DQ and a Q of its own.
+        is_qnn: whether the file has to avoid the ops that QNN lacks, or that its compiler gets wrong.
     """
 
     saturates: bool = False
     computes_on_codes: bool = False
-    unpacks: bool = True
+    nibbles: Literal["cast", "packed", "bytes"] = "cast"
     blocks: Literal["short", "split", "padded"] = "short"
     longest_block: int | None = None
     shows_codes: bool = True
     barriers: bool = False
     fuses: bool = False
     qdq_groups: bool = False
+    is_qnn: bool = False
 
     def stored_block(self, block: int) -> int:
         return self.longest_block if self.longest_block and block % self.longest_block == 0 else block

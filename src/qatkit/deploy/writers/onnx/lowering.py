@@ -20,7 +20,6 @@ from qatkit.deploy.writers.onnx.qdq_groups import complete_groups
 from qatkit.deploy.writers.onnx.weight_nodes import WeightNodes
 from qatkit.deploy.writers.written import Tap
 from qatkit.formats.types import SMALLEST_SCALE, float_dtype
-from qatkit.recording.calls import CELLS, RECURRENT
 
 _MIDDLE = 128  # The byte that stores a symmetric grid's zero.
 # A runtime runs these as one with the layer before and the quantizer after, unless a result in between is asked for.
@@ -37,13 +36,19 @@ class _Storage(NamedTuple):
 
 
 class _MarkerReplacer(OnnxBuilder):
+    """Writes the nodes that each marker stands for.
+
+    Attributes:
+        taps: by the index of a use, where the file shows its values.
+        shown_by: for a layer whose result goes straight into an activation, the index of that.
+        quantized: by a value and a grid, its codes, so that it is quantized once for all its readers.
+        on_own_grid: the same for a scale per token. ``tokens`` has the ratios and the scales of each such result.
+    """
+
     def __init__(self, model: ir.Model, frozen: FrozenModel, dialect: OnnxDialect) -> None:
         super().__init__(model.graph)
         self.activations, self.dialect, self.signed = frozen.activations, dialect, frozen.target.signed
-        self.weights = WeightNodes(self, frozen.layers, dialect)
-        # The recurrent layers that QNN runs in float16, which is too coarse to compare their own results.
-        recurrent = (index for index, layer in frozen.layers.items() if layer.site.kind in RECURRENT | CELLS)
-        self.in_half = set(recurrent if dialect.qdq_groups else ())
+        self.layers, self.weights = frozen.layers, WeightNodes(self, frozen.layers, dialect)
         self.taps: dict[int, Tap] = {}
         self.shown_by: dict[int, int] = {}
         self.quantized: dict[tuple[Any, ...], DequantizeInputs] = {}
@@ -71,8 +76,6 @@ class _MarkerReplacer(OnnxBuilder):
             result = self.weights.lookup(index, node.inputs[0])
         elif node.op_type == "Bias":
             result = self.weights.bias(index)
-        elif index in self.in_half:
-            result = self.float_weight(index)
         else:
             result = self.weights.weight(index, bool(flag("transposed")))
         marked = node.outputs[0]
@@ -113,7 +116,7 @@ class _MarkerReplacer(OnnxBuilder):
             self.quantized[key] = DequantizeInputs(codes, scale, zero_point)
         result = self.emit("DequantizeLinear", f"{use.name}.values", *self.quantized[key])
         # NumPy has no type in which to return FP8 codes, and QNN no product of 16-bit transposes that it also returns.
-        is_turned = self.dialect.qdq_groups and dtype == np.uint16 and made_by(x, "Transpose")
+        is_turned = self.dialect.is_qnn and dtype == np.uint16 and made_by(x, "Transpose")
         if not inner and is_integer and self.dialect.shows_codes and not is_turned:
             self.taps[index] = Tap(self.quantized[key].codes.name or "", zero, use.grid.scale.reshape(()))
         # The ops that use this result ask for the same grid again, and get the same codes.
@@ -138,31 +141,9 @@ class _MarkerReplacer(OnnxBuilder):
             self.on_own_grid[x, use.name], self.tokens[y] = y, (ratios, scales)
         return self.on_own_grid[x, use.name]
 
-    def float_weight(self, index: int) -> ir.Value:
-        """Store codes for an op that QNN runs in float. ONNX Runtime makes floats of them as it loads the file."""
-        weight = self.weights.layers[index].weight
-        codes = self.constant(f"{weight.name}.codes", weight.codes)
-        if (codes, weight.name) not in self.on_own_grid:
-            floats = self.emit("Cast", f"{weight.name}.floats", codes, to=int(ir.DataType.FLOAT))
-            scale = self.constant(f"{weight.name}.scale", weight.scale.reshape(-1, 1))
-            self.on_own_grid[codes, weight.name] = self.emit("Mul", f"{weight.name}.values", floats, scale)
-        values = self.on_own_grid[codes, weight.name]
-        self.weights.names[index] = WeightNames(codes.name or "", values.name or "")
-        return values
-
-    def columns(self, index: int) -> DequantizeInputs:
-        """Return a weight with a column for each output.
-
-        It is stored with a row for each, as a tied embedding is. The runtime transposes it when it loads the file.
-        """
-        layer = self.weights.layers[index]
-        stored = self.weights.stored(layer.weight.transposed() if layer.site.axis else layer.weight, packed=False)
-        self.weights.names[index] = WeightNames(stored.codes.name or "", "")
-        return stored._replace(codes=self.emit("Transpose", f"{layer.weight.name}.columns", stored.codes))
-
     def product(self, index: int, x: Any) -> ir.Value:
         """Multiply the codes that ``x`` is dequantized from by a weight's, with any number of axes."""
-        layer, weight, (codes, scale, zero) = self.weights.layers[index], self.columns(index), x.producer().inputs
+        layer, weight, (codes, scale, zero) = self.layers[index], self.weights.columns(index), x.producer().inputs
         steps = 1 if layer.bias_scale is None else layer.bias_scale
         bias = None if layer.bias is None else self.constant(f"{layer.name}.bias", layer.bias * steps)
         operands = codes, weight.codes, scale, weight.scale, zero, weight.zero_point, bias
@@ -170,9 +151,9 @@ class _MarkerReplacer(OnnxBuilder):
 
     def token_product(self, index: int, input: int, steps: Any, scales: Any, zero_points: Any = None) -> ir.Value:
         """Multiply the codes of an activation that has a scale per token by a weight's. ``steps`` rounds to them."""
-        layer, source = self.weights.layers[index], self.activations[input].name
+        layer, source = self.layers[index], self.activations[input].name
         weight = layer.weight
-        name, (columns, scale, zero) = f"{weight.name}.product", self.columns(index)
+        name, (columns, scale, zero) = f"{weight.name}.product", self.weights.columns(index)
         if (steps, source) not in self.quantized:
             offset, one = self.numbers(_MIDDLE * (zero_points is None), np.uint8), self.numbers(1, np.float32)
             shifted = steps if zero_points is None else self.emit("Add", f"{source}.add", steps, zero_points)
@@ -254,19 +235,19 @@ def lower(
     for value in (*model.graph.inputs, *model.graph.initializers.values(), *results):
         value.metadata_props.clear()
     model.producer_name, model.producer_version = "qatkit", None
-    alive, hidden = {value.name for value in results}, writer.shown_by.keys() | writer.in_half
+    alive, hidden = {value.name for value in results}, writer.shown_by.keys() | writer.weights.in_half
     taps = {index: tap for index, tap in writer.taps.items() if tap.output in alive and index not in hidden}
     return writer.shown_by, taps, writer.weights.names
 
 
-def _name_axes(proto: ir.Model, frozen: FrozenModel) -> None:
+def _name_axes(model: ir.Model, frozen: FrozenModel) -> None:
     """Replace the tracer's symbols, such as s77, by the user's names or by "batch" and "sequence".
 
     A runtime may assume that axes of one name are equal, so only a mask shares those of the input before it.
     """
     names: dict[str, str] = {}
     axes = frozen.dynamic_axes()
-    inputs, shapes = list(proto.graph.inputs), [tensor.shape for tensor in frozen.inputs.values()]
+    inputs, shapes = list(model.graph.inputs), [tensor.shape for tensor in frozen.inputs.values()]
     for index, value in enumerate(inputs):
         is_mask = index > 0 and "mask" in (value.name or "") and shapes[index] == shapes[index - 1]
         for axis, size in enumerate(shape_of(value)):
@@ -276,7 +257,7 @@ def _name_axes(proto: ir.Model, frozen: FrozenModel) -> None:
                 name = "sequence" if axis else "batch"
                 name = signature.distinct([f"{value.name}_{name}" if name in taken else name], taken)[0]
                 names[size] = given or shared or name
-    for value in (*inputs, *(output for node in proto.graph for output in node.outputs)):
+    for value in (*inputs, *(output for node in model.graph for output in node.outputs)):
         if value.shape is not None:
             value.shape = type(value.shape)([names.get(n) if isinstance(n, str) else n for n in shape_of(value)])
 

@@ -53,7 +53,7 @@ class OnnxMarkers(Lowering):
         self.tokens: dict[int, tuple[Tensor, ...]] = {}
         self.hand_placed: list[Tensor] = []
         self.rewrites = REWRITES | ({F.scaled_dot_product_attention: spelled_out_attention} if dialect.fuses else {})
-        self.rewrites |= FOR_QNN if dialect.qdq_groups else {}
+        self.rewrites |= FOR_QNN if dialect.is_qnn else {}
         # Worked out now, since tensors have no values during the trace.
         attends = dialect.fuses and any(kinds & {ATTENTION, "softmax"} for kinds in frozen.readers.values())
         self.integer_products = {
@@ -94,6 +94,10 @@ class OnnxMarkers(Lowering):
         else:
             y = super().activation(index, x, grid)
         return marker("Tap", (y,), x.shape, use=index)
+
+    def activation_at(self, node: Any) -> int | None:
+        is_marker = node.kwargs.get("domain") == DOMAIN and node.args[1] == "Activation"
+        return node.kwargs["attr_ints"][node.kwargs["attr_keys"].index("use")] if is_marker else None
 
     def weight(self, index: int, transposed: bool = False) -> Tensor:
         shape = self.layers[index].weight.codes.shape

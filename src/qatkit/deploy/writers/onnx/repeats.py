@@ -284,7 +284,7 @@ def tracing_repeats_once(frozen: FrozenModel) -> Callable[[Any], list[Tensor]] |
     blocks = {key for key, kind in kinds.items() if counts[kind] >= _FEWEST}
     returns_cache = frozen.shared_data is not None and len(frozen.outputs) > 1  # It would fail, but only at the end.
     # A batch norm can write to its buffers and leave their versions alone, so a model with state is left out too.
-    if not blocks or returns_cache or frozen.state_inputs:
+    if not blocks or returns_cache or frozen.state:
         return None
 
     def call(tensors: Any) -> list[Tensor]:

@@ -15,10 +15,9 @@ from onnx_ir.passes import common as onnx_passes
 from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.quiet import silenced
 from qatkit.deploy.writers.onnx.builder import OnnxBuilder
-from qatkit.deploy.writers.onnx.decomposing import without_decomposing
 from qatkit.deploy.writers.onnx.markers import DOMAIN, OPSET, USE_ATTRIBUTES
-from qatkit.deploy.writers.onnx.simplifying import indexed_rules
-from qatkit.support.errors import QuantizationError, first_line
+from qatkit.deploy.writers.onnx.shortcuts import indexed_rules, without_decomposing
+from qatkit.support.errors import QuantizationError, first_line, is_out_of_memory
 from qatkit.support.torch_internals import onnx_exporter_without_rework
 
 _SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
@@ -43,6 +42,8 @@ def to_onnx(frozen: FrozenModel, program: torch.export.ExportedProgram) -> ir.Mo
                 # This folds each block's own weights, and shares what several compute alike. The shapes are known.
                 onnxscript.optimizer.optimize(model, onnx_shape_inference=False)
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__

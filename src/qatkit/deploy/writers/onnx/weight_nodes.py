@@ -14,6 +14,7 @@ from qatkit.formats.pieces import in_pieces
 from qatkit.formats.tensor import QuantizedTensor
 from qatkit.kernels.rows import pair_sums
 from qatkit.passes.freezing import FrozenLayer
+from qatkit.recording.calls import CELLS, RECURRENT
 
 _SAFE_PAIR = 128  # 255 × 128 still fits the 16-bit sum of a pair of products.
 _SHORTEST_BLOCK = 8  # Below this, float32 scales outweigh their 4-bit codes.
@@ -37,13 +38,15 @@ class WeightNodes:
 
     Attributes:
         names: where each layer's weight has gone.
+        in_half: the recurrent layers that QNN runs in float16, which is too coarse to compare their own results.
     """
 
     def __init__(self, builder: OnnxBuilder, layers: dict[int, FrozenLayer], dialect: OnnxDialect) -> None:
         self.constant, self.emit, self.layers, self.dialect = builder.constant, builder.emit, layers, dialect
         self.numbers = builder.numbers
         self.names: dict[int, WeightNames] = {}
-        self.unpacked: dict[tuple[ir.Value, ir.Value | None], ir.Value] = {}
+        self.unpacked: dict[tuple[ir.Value, Any], ir.Value] = {}
+        self.in_half = {i for i, layer in layers.items() if dialect.is_qnn and layer.site.kind in RECURRENT | CELLS}
 
     def stored(self, weight: QuantizedTensor, *, packed: bool) -> DequantizeInputs:
         """Return a weight's initializers. Codes of 4 bits or fewer go two to a byte, and stay so if ``packed``."""
@@ -60,17 +63,15 @@ class WeightNodes:
         dtype, nibbles = codes.dtype, _nibble_type(weight)
         if nibbles is not None and packed:
             dtype = nibbles.numpy()
-        if nibbles is not None and not packed and self.dialect.unpacks:
+        if nibbles is not None and not packed and self.dialect.nibbles == "cast":
             stored = self.unpacking(weight, codes, nibbles)
         else:
             stored = self.constant(f"{weight.name}.codes", codes.astype(dtype, copy=False))
-        return DequantizeInputs(
-            stored,
-            self.constant(f"{weight.name}.scale", weight.scale),
-            None
-            if zero is None
-            else self.constant(f"{weight.name}.zero_point", zero.astype(codes.dtype).astype(dtype)),
-        )
+        scale = self.constant(f"{weight.name}.scale", weight.scale)
+        if zero is None:
+            return DequantizeInputs(stored, scale, None)
+        zero_point = self.constant(f"{weight.name}.zero_point", zero.astype(codes.dtype).astype(dtype))
+        return DequantizeInputs(stored, scale, zero_point)
 
     def unpacking(self, weight: QuantizedTensor, codes: np.ndarray, nibbles: ir.DataType) -> ir.Value:
         """Store nibbles and return the bytes that integer kernels take. The runtime folds these nodes on loading."""
@@ -92,6 +93,8 @@ class WeightNodes:
         return self.unpacked[small, factors]
 
     def weight(self, index: int, transposed: bool) -> ir.Value:
+        if index in self.in_half:
+            return self.float_weight(index)
         weight = self.layers[index].weight
         weight = weight.transposed() if transposed else weight
         shape = weight.codes.shape
@@ -99,7 +102,7 @@ class WeightNodes:
         layout = {"axis": weight.groups.axis, "block_size": weight.groups.block}
         attributes = {name: value for name, value in layout.items() if value is not None}
         # A negative gamma turns -8 into 8, and such a layer stays in bytes.
-        has_nibbles = self.dialect.qdq_groups and int(weight.codes.max()) < 8
+        has_nibbles = self.dialect.nibbles == "packed" and int(weight.codes.max()) < 8
         stored = self.stored(weight, packed=weight.groups.block is not None or has_nibbles)
         result = self.emit("DequantizeLinear", f"{weight.name}.values", *stored, **attributes)
         self.names[index] = WeightNames(stored.codes.name or "", result.name or "")
@@ -107,6 +110,28 @@ class WeightNodes:
             starts, ends = (self.constant(f"{weight.name}.corner", np.array(corner)) for corner in ((0, 0), shape))
             result = self.emit("Slice", f"{weight.name}.unpadded", result, starts, ends)
         return result
+
+    def float_weight(self, index: int) -> ir.Value:
+        """Store codes for an op that QNN runs in float. ONNX Runtime makes floats of them as it loads the file."""
+        weight = self.layers[index].weight
+        codes = self.constant(f"{weight.name}.codes", weight.codes)
+        if (codes, weight.name) not in self.unpacked:
+            floats = self.emit("Cast", f"{weight.name}.floats", codes, to=int(ir.DataType.FLOAT))
+            scale = self.constant(f"{weight.name}.scale", weight.scale.reshape(-1, 1))
+            self.unpacked[codes, weight.name] = self.emit("Mul", f"{weight.name}.values", floats, scale)
+        values = self.unpacked[codes, weight.name]
+        self.names[index] = WeightNames(codes.name or "", values.name or "")
+        return values
+
+    def columns(self, index: int) -> DequantizeInputs:
+        """Return a weight with a column for each output.
+
+        It is stored with a row for each, as a tied embedding is. The runtime transposes it when it loads the file.
+        """
+        layer = self.layers[index]
+        stored = self.stored(layer.weight.transposed() if layer.site.axis else layer.weight, packed=False)
+        self.names[index] = WeightNames(stored.codes.name or "", "")
+        return stored._replace(codes=self.emit("Transpose", f"{layer.weight.name}.columns", stored.codes))
 
     def bias(self, index: int) -> ir.Value:
         site, _, _, bias, scale, _ = self.layers[index]
@@ -121,8 +146,8 @@ class WeightNodes:
         """Gather the rows as integers and scale only those, since a runtime would dequantize the whole table."""
         weight = self.layers[index].weight
         name, (axis, block) = weight.name, weight.groups
-        if self.dialect.qdq_groups:
-            return self.lookup_in_groups(index, ids)
+        if self.dialect.is_qnn:
+            return self.lookup_with_one_scale(index, ids)
         if not self.dialect.computes_on_codes or not weight.is_integer:  # Gather takes no FP8.
             return self.emit("Gather", f"{name}.rows", self.weight(index, transposed=False), ids)
         # A product needs blocks as [inputs, outputs], so a table that is tied to one is stored that way round.
@@ -148,7 +173,7 @@ class WeightNodes:
             grid = [self.emit("Unsqueeze", f"{name}.row_grid", values, last) for values in grid]
         return self.emit("DequantizeLinear", f"{name}.values", rows, *grid, axis=-1, block_size=weight.groups.block)
 
-    def lookup_in_groups(self, index: int, ids: Any) -> ir.Value:
+    def lookup_with_one_scale(self, index: int, ids: Any) -> ir.Value:
         """QNN gathers only from a table with one scale. So the codes get a scale of 1, and each row's own follows."""
         weight = self.layers[index].weight
         name, (codes, scales, _) = weight.name, self.stored(weight, packed=False)

@@ -17,7 +17,7 @@ from qatkit.deploy.writers.byte_inputs import folds_bytes
 from qatkit.deploy.writers.onnx import tensorrt_rules
 from qatkit.deploy.writers.onnx.builder import OnnxDialect
 from qatkit.deploy.writers.onnx.lowering import lower, shape_of
-from qatkit.deploy.writers.onnx.markers import DOMAIN, OnnxMarkers
+from qatkit.deploy.writers.onnx.markers import OnnxMarkers
 from qatkit.deploy.writers.onnx.repeats import tracing_repeats_once
 from qatkit.deploy.writers.onnx.taps import tapped_copy
 from qatkit.deploy.writers.onnx.translating import to_onnx
@@ -25,6 +25,7 @@ from qatkit.deploy.writers.tracing import trace
 from qatkit.deploy.writers.writer import GraphWriter
 from qatkit.deploy.writers.written import Written
 from qatkit.formats.format import Format
+from qatkit.recording.calls import ROLES
 from qatkit.support.errors import QuantizationError
 
 EXTERNAL_DATA_FROM = 2**31 - 2**26
@@ -48,10 +49,6 @@ class OnnxWriter(GraphWriter):
         lowering = OnnxMarkers(frozen, self.dialect)
         lowering.shortcut = None if folds_bytes(frozen) else tracing_repeats_once(frozen)
         return lowering
-
-    def activation_at(self, node: Any) -> int | None:
-        is_marker = node.kwargs.get("domain") == DOMAIN and node.args[1] == "Activation"
-        return node.kwargs["attr_ints"][node.kwargs["attr_keys"].index("use")] if is_marker else None
 
     def write_trace(self, frozen: FrozenModel, program: ExportedProgram, lowering: Any, path: Path) -> Written:
         try:
@@ -81,7 +78,8 @@ class OnnxWriter(GraphWriter):
         dialect, blocked = self.dialect, format.granularity == "block"
         if format.block_size and kind != "embedding":
             scales *= format.block_size // dialect.stored_block(format.block_size)
-        packs = dialect.unpacks or (blocked and (kind != "embedding" or not dialect.computes_on_codes))
+        is_product = kind in ROLES and kind != "embedding"
+        packs = blocked or dialect.nibbles == "cast" or (dialect.nibbles == "packed" and is_product)
         width = 0.5 if format.bits <= 4 and packs else math.ceil(format.bits / 8)
         has_zero_points = not blocked or not format.symmetric or (dialect.saturates and format.bits == 8)
         return math.ceil(count * width) + scales * 4 + has_zero_points * math.ceil(scales * max(width, 1 - blocked))
@@ -107,5 +105,5 @@ ONNXRUNTIME = OnnxWriter(
 VNNI = OnnxWriter(ONNXRUNTIME.dialect._replace(saturates=False))
 # A second reader of an activation's codes would keep OpenVINO from fusing Q/DQ, and so from its integer kernels.
 OPENVINO = OnnxWriter(OnnxDialect(blocks="split", shows_codes=False))
-QNN = OnnxWriter(OnnxDialect(unpacks=False, qdq_groups=True), transposes_bytes=True)
-TENSORRT = OnnxWriter(OnnxDialect(unpacks=False, blocks="padded"), tensorrt_rules.sentences)
+QNN = OnnxWriter(OnnxDialect(nibbles="packed", qdq_groups=True, is_qnn=True), transposes_bytes=True)
+TENSORRT = OnnxWriter(OnnxDialect(nibbles="bytes", blocks="padded"), tensorrt_rules.sentences)

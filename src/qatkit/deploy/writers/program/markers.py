@@ -18,6 +18,12 @@ def marked(x: Tensor, role: str, index: int) -> Tensor:
 
 
 marked.register_fake(lambda x, role, index: torch.empty_like(x))
+MARKED = torch.ops.qatkit.marked.default
+
+
+def is_marker(node: Any, role: str) -> bool:
+    """Whether an argument in a trace is a marker in this role. Its own arguments are those of ``marked``."""
+    return getattr(node, "target", None) is MARKED and node.args[1] == role
 
 
 class ProgramMarkers(Lowering):
@@ -36,6 +42,9 @@ class ProgramMarkers(Lowering):
 
     def activation(self, index: int, x: Tensor, grid: Grid) -> Tensor:
         return marked(x, "activation", index)
+
+    def activation_at(self, node: Any) -> int | None:
+        return node.args[2] if is_marker(node, "activation") else None
 
     def weight(self, index: int) -> Tensor:
         return marked(self.values[index], "weight", index)

@@ -5,18 +5,18 @@ computed on the way.
 """
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from qatkit.deploy.writers.program.coded import Coded, ConverterDialect, FxBuilder, Weight
-from qatkit.deploy.writers.program.markers import ProgramMarkers
+from qatkit.deploy.writers.program.markers import MARKED, ProgramMarkers, is_marker
 from qatkit.deploy.writers.program.substitutes import SUBSTITUTES, QdqGroup
 from qatkit.deploy.writers.standard_ops import AffineArguments
 from qatkit.recording.calls import op_name
 
-aten, _MARKED = torch.ops.aten, torch.ops.qatkit.marked.default
+aten = torch.ops.aten
 
 NEXT_TO_NOTHING = 1e-30
 _MOVES = frozenset({
@@ -27,18 +27,13 @@ _MOVES = frozenset({
 _LAYERS = ("conv", "linear", "addmm", "matmul")
 
 
-class Program(NamedTuple):
-    """A graph from a frozen model's input tensors to its outputs, and then to the ``taps``.
+def rebuilt(
+    marked: fx.GraphModule, markers: ProgramMarkers, dialect: ConverterDialect, *, tapped: bool
+) -> tuple[fx.GraphModule, dict[int, int]]:
+    """Return the new graph and, by the index of a use, the place of its values among that graph's results.
 
-    Attributes:
-        taps: for the index of a use, the place of its values among the graph's results.
+    The model's outputs come first. Only a ``tapped`` graph has further results.
     """
-
-    module: fx.GraphModule
-    taps: dict[int, int]
-
-
-def rebuilt(marked: fx.GraphModule, markers: ProgramMarkers, dialect: ConverterDialect, *, tapped: bool) -> Program:
     rebuilder = _Rebuilder(marked, markers, dialect)
     with torch.no_grad():
         results = list(rebuilder.run(enable_io_processing=False))
@@ -46,7 +41,7 @@ def rebuilt(marked: fx.GraphModule, markers: ProgramMarkers, dialect: ConverterD
     for index, value in rebuilder.shown.items() if tapped else ():
         taps[index] = places.setdefault(id(value), len(results))
         results += [value] * (taps[index] == len(results))
-    return Program(rebuilder.build.module(results), taps)
+    return rebuilder.build.module(results), taps
 
 
 class _Rebuilder(fx.Interpreter):
@@ -67,7 +62,7 @@ class _Rebuilder(fx.Interpreter):
             return super().run_node(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         name = op_name(node)
-        if node.target is _MARKED:
+        if node.target is MARKED:
             return self.marker(*args)
         if name.startswith(("_assert", "sym_constrain")):
             return None
@@ -124,12 +119,12 @@ class _Rebuilder(fx.Interpreter):
         return SUBSTITUTES[name](QdqGroup(self.build, *shapes, self.grids[index], clip, weight), *args, **kwargs)
 
     def is_per_token(self, node: Any) -> bool:
-        return _is_marker(node, "activation") and node.args[2] not in self.grids
+        return is_marker(node, "activation") and node.args[2] not in self.grids
 
     def index_after(self, node: Any) -> int | None:
         """Return the static activation that a result becomes, if nothing else reads it."""
         users = [user for user in node.users if not (user.target is aten.copy.default and user.args[0] is node)]
-        is_only = len(users) == 1 and _is_marker(users[0], "activation")
+        is_only = len(users) == 1 and is_marker(users[0], "activation")
         return users[0].args[2] if is_only and users[0].args[2] in self.grids else None
 
     def kept_in_float(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -147,10 +142,6 @@ class _Rebuilder(fx.Interpreter):
         if not isinstance(value, Coded) or value.values is None:
             return value
         return self.build.coded(value.values[(None,) * (rank - value.values.dim())], value.grid)
-
-
-def _is_marker(node: Any, role: str) -> bool:
-    return getattr(node, "target", None) is _MARKED and node.args[1] == role
 
 
 def _value(node: Any) -> Any:

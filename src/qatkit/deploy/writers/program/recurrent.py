@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, fx
 
 from qatkit.deploy.writers.program.coded import ConverterDialect
-from qatkit.deploy.writers.program.markers import ProgramMarkers
+from qatkit.deploy.writers.program.markers import MARKED, ProgramMarkers, is_marker
 from qatkit.deploy.writers.program.qdq_groups import NEXT_TO_NOTHING
+from qatkit.formats.tensor import QuantizedTensor
 from qatkit.recording.calls import CELLS, RECURRENT, TRACED_MOVES, op_name
 
-aten, _MARKED = torch.ops.aten, torch.ops.qatkit.marked.default
+aten = torch.ops.aten
 
 
 class Matrix(NamedTuple):
@@ -154,20 +155,19 @@ class _Roller:
         return None
 
     def _key(self, cell: Any) -> list[Any]:
-        return [self.markers.weights[node.args[2]].name if _is_weight(node) else node for node in cell.args[2:]]
+        return [weight.name if (weight := self._weight(node)) else node for node in cell.args[2:]]
+
+    def _weight(self, node: Any) -> QuantizedTensor | None:
+        return self.markers.weights[node.args[2]] if is_marker(node, "weight") else None
 
     def _coded(self, parameters: Sequence[Any]) -> list[tuple[Tensor, Tensor] | None]:
         """Return the codes and the scales of each parameter that is quantized."""
-        weights = (self.markers.weights[node.args[2]] if _is_weight(node) else None for node in parameters)
+        weights = map(self._weight, parameters)
         return [weight and (weight.codes, weight.scale.expand(len(weight.codes)).contiguous()) for weight in weights]
 
 
-def _is_weight(node: Any) -> bool:
-    return getattr(node, "target", None) is _MARKED
-
-
 def _floats(parameters: Sequence[Any]) -> list[Any]:
-    return [None if _is_weight(node) else node for node in parameters]
+    return [None if is_marker(node, "weight") else node for node in parameters]
 
 
 def _listed(state: Any) -> list[Any]:
@@ -187,9 +187,9 @@ def _matrices(parameters: list[Any], has_bias: bool) -> list[Matrix]:
 
 def _show(result: fx.Node, parameters: Sequence[Any]) -> None:
     """Mark a result, so that verification compares it."""
-    if weight := next(filter(_is_weight, parameters), None):
+    if weight := next((node for node in parameters if is_marker(node, "weight")), None):
         with result.graph.inserting_after(result):
-            result.graph.call_function(_MARKED, (result, "result", weight.args[2]))
+            result.graph.call_function(MARKED, (result, "result", weight.args[2]))
 
 
 def _descendants(*nodes: fx.Node) -> dict[fx.Node, None]:
@@ -252,7 +252,7 @@ def _hide_grids(graph: fx.Graph) -> None:
         is_fed = not moved.isdisjoint(node.all_input_nodes)
         if op_name(node).startswith("recurrent_") or (is_fed and op_name(node) in TRACED_MOVES):
             moved.add(node)
-        elif is_fed and node.target is _MARKED and node.args[1] == "activation":
+        elif is_fed and is_marker(node, "activation"):
             with graph.inserting_before(node):
                 hidden = graph.call_function(aten.add.Tensor, (node.args[0], NEXT_TO_NOTHING))
             hidden.meta["val"] = node.meta["val"]

@@ -1,39 +1,43 @@
 """The part of a writer that is the same for every converter which takes such a program."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import fx
 from torch.export import ExportedProgram
 
 from qatkit.deploy.freeze.frozen import FrozenModel
 from qatkit.deploy.quiet import silenced
-from qatkit.deploy.runtimes.runtime import KernelChoice, VendorRuntime, output_name
+from qatkit.deploy.runtimes.runtime import VendorRuntime, output_name
 from qatkit.deploy.writers.program.coded import ConverterDialect
 from qatkit.deploy.writers.program.markers import ProgramMarkers
-from qatkit.deploy.writers.program.qdq_groups import Program, rebuilt
+from qatkit.deploy.writers.program.qdq_groups import rebuilt
 from qatkit.deploy.writers.program.recurrent import Loop, roll_up, scan
 from qatkit.deploy.writers.writer import GraphWriter
 from qatkit.deploy.writers.written import Tap, TappedFile, Written
+from qatkit.formats.format import Format
+from qatkit.recording.calls import ROLES
 from qatkit.support.errors import QuantizationError, explained
 
 
 class ProgramWriter(GraphWriter):
-    """A subclass defines ``convert`` and ``describe_inputs``. The converter comes with the ``vendor``'s runtime."""
+    """A subclass defines ``convert`` and ``packs``. The converter comes with the ``vendor``'s runtime."""
 
     vendor: VendorRuntime
     dialect: ConverterDialect
 
-    def convert(
-        self, frozen: FrozenModel, module: fx.GraphModule, outputs: list[str], path: Path
-    ) -> KernelChoice | None:
-        """Write the file. Return what it computes in float, if the runtime can't tell that from the file."""
+    def convert(self, frozen: FrozenModel, module: fx.GraphModule, outputs: list[str], path: Path) -> Written:
+        """Write the file. Say how it takes its inputs, and what it computes in float if its runtime can't tell."""
         raise NotImplementedError
 
-    def describe_inputs(self, frozen: FrozenModel, written: Written) -> None:
-        """Note in ``written`` how the file takes its inputs."""
+    def packs(self, kind: str, format: Format) -> bool:
+        """Whether a layer of this kind may have two codes in a byte."""
         raise NotImplementedError
+
+    def weight_bytes(self, kind: str, count: int, scales: int, format: Format) -> int:
+        """A code takes a byte or half of one. A recurrent layer's always takes a byte."""
+        is_packed = format.bits <= 4 and kind in ROLES and self.packs(kind, format)
+        return super().weight_bytes(kind, count, scales, replace(format, bits=4 if is_packed else 8))
 
     def loop(self) -> Loop:
         """Return what a recurrent layer becomes."""
@@ -45,10 +49,6 @@ class ProgramWriter(GraphWriter):
             raise QuantizationError(f"{use.name} is a hand-placed quantizer, and only files for ONNX can hold those")
         return ProgramMarkers(frozen)
 
-    def activation_at(self, node: Any) -> int | None:
-        is_marker = node.target is torch.ops.qatkit.marked.default and node.args[1] == "activation"
-        return node.args[2] if is_marker else None
-
     def write_trace(
         self, frozen: FrozenModel, program: ExportedProgram, lowering: ProgramMarkers, path: Path
     ) -> Written:
@@ -56,31 +56,23 @@ class ProgramWriter(GraphWriter):
             marked = program.run_decompositions({}).module(check_guards=False)
         roll_up(marked, lowering, self.loop(), self.dialect)
 
+        def write(file: Path, *, tapped: bool) -> tuple[Written, dict[int, int]]:
+            module, taps = rebuilt(marked, lowering, self.dialect, tapped=tapped)
+            further = sorted({place for place in taps.values() if place >= len(frozen.outputs)})
+            outputs = [*frozen.outputs, *(f"qatkit_tap_{place}" for place in further)]
+            with explained(f"{self.vendor.name}'s converter failed on the model"), silenced():
+                return self.convert(frozen, module, outputs, file), taps
+
         def tapped_copy() -> TappedFile:
-            tapped = rebuilt(marked, lowering, self.dialect, tapped=True)
-            self._converted(frozen, tapped, copy := path.with_name(f"tapped.{path.name}"))
-            return TappedFile(copy, {index: Tap(output_name(place)) for index, place in tapped.taps.items()})
+            _, taps = write(copy := path.with_name(f"tapped.{path.name}"), tapped=True)
+            return TappedFile(copy, {index: Tap(output_name(place)) for index, place in taps.items()})
 
-        kernels = self._converted(frozen, rebuilt(marked, lowering, self.dialect, tapped=False), path)
-        written = Written(
-            [path],
-            _input_shapes(frozen),
-            output_keys=tuple(map(output_name, range(len(frozen.outputs)))),
-            tapped=tapped_copy,
-            shown_by=frozen.results(),
-            kernels=kernels,
-        )
-        self.describe_inputs(frozen, written)
-        return written
-
-    def _converted(self, frozen: FrozenModel, program: Program, path: Path) -> KernelChoice | None:
-        taps = sorted({place for place in program.taps.values() if place >= len(frozen.outputs)})
-        outputs = [*frozen.outputs, *(f"qatkit_tap_{place}" for place in taps)]
-        with explained(f"{self.vendor.name}'s converter failed on the model"), silenced():
-            return self.convert(frozen, program.module, outputs, path)
+        written, _ = write(path, tapped=False)
+        keys = tuple(map(output_name, range(len(frozen.outputs))))
+        return replace(written, output_keys=keys, tapped=tapped_copy, shown_by=frozen.results())
 
 
-def _input_shapes(frozen: FrozenModel) -> dict[str, tuple[int | str, ...]]:
+def input_shapes(frozen: FrozenModel) -> dict[str, tuple[int | str, ...]]:
     assert frozen.traced is not None
     dims = {axis: dim for axis, dim in frozen.offered_axes().items() if axis in frozen.traced.formulas}
     return {

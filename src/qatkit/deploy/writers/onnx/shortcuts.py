@@ -1,10 +1,18 @@
-"""Sparing the exporter its second trace, which only decomposes, where a graph has no op that needs decomposing."""
+"""Two shortcuts through PyTorch's ONNX exporter.
+
+It is spared its second trace, which only decomposes, where a graph has no op that needs decomposing. And its optimizer
+tries each rule only on the op that the rule starts from.
+"""
 
 import copy
+import functools
 import operator
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
+from onnxscript import rewriter
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
@@ -22,6 +30,7 @@ _HAS_ONNX_FORM = frozenset({
     "_assert_tensor_metadata.default",
 })  # fmt: skip
 _MARKERS = "onnx_symbolic._symbolic.default"
+_RULES = "_DEFAULT_REWRITE_RULES"
 _SIZES = (operator.add, operator.sub, operator.mul, operator.floordiv)
 
 
@@ -65,3 +74,28 @@ def without_decomposing(program: ExportedProgram) -> ExportedProgram:
             node.meta["val"] = x.new_empty([int(size) if is_concrete_int(size) else size for size in x.shape])
     parts = program.graph_signature, program.state_dict, program.range_constraints, program.module_call_graph
     return _Decomposed(program.graph_module, graph, *parts, constants=program.constants)
+
+
+@functools.cache
+def _indexed_rules() -> tuple[Any, ...]:
+    """A rule with several results is left out. It searches the whole graph from each node, and only merges slices."""
+    patterns = ((rule, vars(rule)["_target_pattern"]) for rule in getattr(rewriter, _RULES))
+    return tuple(
+        _only_on(rule, pattern.output_node.op_identifier())
+        for rule, pattern in patterns
+        if pattern.has_single_output_node
+    )
+
+
+def _only_on(rule: Any, op: tuple[str, str, str] | None) -> Any:
+    def try_rewrite(model: Any, graph: Any, node: Any, **options: Any) -> Any:
+        return rule.try_rewrite(model, graph, node, **options) if op is None or node.op_type == op[1] else None
+
+    quick = copy.copy(rule)
+    quick.try_rewrite = try_rewrite
+    return quick
+
+
+def indexed_rules() -> AbstractContextManager[Any]:
+    """Otherwise a third of a language model's export goes into trying rules. No parameter chooses them."""
+    return mock.patch.object(rewriter, _RULES, _indexed_rules())
