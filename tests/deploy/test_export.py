@@ -11,6 +11,7 @@ from qatkit.deploy.freeze import freezing
 from qatkit.deploy.writers.onnx import writer
 from tests.support import (
     ConvNet,
+    Net,
     TextNet,
     assert_same_state,
     calibrated,
@@ -170,3 +171,23 @@ def test_bad_calls_write_nothing(path):
     with pytest.raises(QuantizationError, match=r"head\.weight holds NaN"):
         qatkit.export(model, images(), path)
     assert not list(path.parent.iterdir()) and model.training
+
+
+def test_a_tensor_that_is_returned_twice_has_both_names(tmp_path):
+    model = Net(lambda net, x: dict.fromkeys(("last", "again"), net.layer(x)), layer=nn.Linear(8, 4))
+    result = qatkit.export(calibrated(model, x := torch.randn(3, 8)), x, tmp_path / "model.onnx")
+    assert [value.name for value in onnx.load(result.path).graph.output] == ["last", "again"]
+
+
+@pytest.mark.parametrize("ids", [torch.tensor(3), torch.tensor([[5, 2**63 - 1], [0, 1]])], ids=["scalar", "hashes"])
+def test_a_table_takes_any_ids(ids, tmp_path):
+    model = Net(lambda net, x: net.table(x % 9), table=nn.Embedding(9, 8))
+    assert qatkit.export(qatkit.prepare(model, ids), ids, tmp_path / "model.onnx").verified
+
+
+def test_an_empty_axis_is_fixed_with_a_warning_and_the_others_are_tried(tmp_path):
+    model = Net(lambda net, x: net.layer(torch.cat(x, 1)), layer=nn.Linear(8, 4))
+    example = ([torch.randn(2, 0, 8), torch.randn(2, 3, 8)],)
+    with pytest.warns(qatkit.QuantizationWarning, match="axis 1 of x_0 has a fixed size .* empty in the example"):
+        result = qatkit.export(calibrated(model, example), example, tmp_path / "model.onnx")
+    assert result.verified and not result.untried

@@ -50,7 +50,7 @@ def measure(frozen: FrozenModel) -> Quality:
     divergence = None if divergences is None else float(divergences.mean())
     scores = [pair for pair in pairs.values() if pair[0].is_floating_point()]
     # A placeholder such as torch.zeros says nothing about the model.
-    is_data = any(x.numel() == 1 or bool((x != x.flatten()[:1]).any()) for x in frozen.example.tensors())
+    is_data = any(len(x) == 1 or bool((x != x[:1]).any()) for x in map(Tensor.flatten, frozen.example.tensors()))
     # The user's own training has fitted the weights to their rounding, so at few bits they are worse without it.
     own_training = frozen.engine.steps > 0 and not float_weights(frozen.engine)
     # In a short text, one or two erratic tokens must not condemn a model that is right on the others.

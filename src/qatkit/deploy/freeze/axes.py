@@ -16,6 +16,7 @@ Shapes = list[tuple[int, ...]]
 
 CONSTANT = "forward takes its size for a constant, as len(x) does and x.shape[0] does not"
 DECIDED = f"a weight or another input decides its size, or {CONSTANT}"
+EMPTY = "it is empty in the example, and a trace takes a size of 0 for a constant"
 
 _SCANNED, _DOUBLINGS = 1024, 24
 # A trace leaves these out at the sizes at which they change nothing.

@@ -189,8 +189,9 @@ class FrozenModel:
         """Whether these lie within the bounds of ``dynamic_shapes``, with one size for each of its names."""
         dims = [
             (shape[axis], dim)
-            for shape, own in zip(shapes, self.dynamic_axes(), strict=True)
+            for x, shape, own in zip(self.inputs.values(), shapes, self.dynamic_axes(), strict=True)
             for axis, dim in own.items()
+            if x.shape[axis]  # An empty axis is never dynamic.
         ]
         named = {(dim.__name__, n) for n, dim in dims if hasattr(dim, "__name__")}
         within = all((getattr(dim, "min", 0) or 1) <= n <= (getattr(dim, "max", 0) or n) for n, dim in dims)

@@ -22,6 +22,8 @@ def variants(inputs: Tensors, shapes: Sequence[Sequence[int]] | None = None) -> 
 
 def _resized(x: Tensor, shape: Sequence[int], *, from_end: bool) -> Tensor:
     """Repeat or drop evenly spaced slices, so that what was sorted or padded at one end still is."""
+    if not x.numel():
+        return x.new_zeros(tuple(shape))
     for axis, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
         if new != old:
             picks = torch.arange(new) * old // new
@@ -42,5 +44,6 @@ def _varied(x: Tensor, low: float, high: float, generator: torch.Generator) -> T
     share = torch.rand(x.shape, generator=generator, dtype=torch.float32)
     if x.is_floating_point():
         return torch.lerp(x, low + share * (high - low or 1), 0.25)
-    others = torch.randint(int(low if low < high else min(low, 0)), int(high) + 1, x.shape, generator=generator)
+    end = min(int(high) + 1, torch.iinfo(torch.int64).max)
+    others = torch.randint(int(low if low < high else min(low, 0)), end, x.shape, generator=generator)
     return torch.where(share < 0.5, x, others.to(x.dtype))

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any, Literal
 
 from qatkit.deploy.freeze import signature, state
-from qatkit.deploy.freeze.axes import CONSTANT, DECIDED, Axis, Group, Shapes, Traced
+from qatkit.deploy.freeze.axes import CONSTANT, DECIDED, EMPTY, Axis, Group, Shapes, Traced
 from qatkit.deploy.freeze.frozen import FrozenModel, OtherPathError
 from qatkit.deploy.freeze.variants import Tensors, variants
 from qatkit.deploy.verify.graphs import GraphRun, Outputs
@@ -30,11 +30,11 @@ def constant_axes(frozen: FrozenModel) -> dict[Axis, str]:
     found: dict[Axis, str] = {}
     for (_, size), dims in groups.items():
         shapes = [
-            tuple(2 * size if (index, axis) in dims else n for axis, n in enumerate(shape))
+            tuple(max(2 * size, 2) if (index, axis) in dims else n for axis, n in enumerate(shape))
             for index, shape in enumerate(traced.shapes)
         ]
-        if size and _model_accepts(frozen, shapes):
-            found |= dict.fromkeys(dims, CONSTANT)
+        if _model_accepts(frozen, shapes):
+            found |= dict.fromkeys(dims, CONSTANT if size else EMPTY)
         else:
             found |= {axis: DECIDED for axis, dim in dims.items() if not signature.is_optional(dim)}
     return found

@@ -108,6 +108,8 @@ class OnnxMarkers(Lowering):
     def layer(self, index: int, call: Call, input: int | None) -> Any:
         layer, roles = self.layers[index], ROLES[call.kind]
         x, bias, shape, axis = call.get(roles.input), call.get(roles.bias), layer.weight.codes.shape, layer.site.axis
+        if call.kind == "embedding" and not x.dim():  # ONNX Runtime takes the scale of a lone row for a tensor's.
+            return marker("Lookup", (x.unsqueeze(0),), (1, shape[1]), use=index).squeeze(0)
         if call.kind == "embedding":
             return marker("Lookup", (x,), (*x.shape, shape[1]), use=index)
         if layer.own_bias:

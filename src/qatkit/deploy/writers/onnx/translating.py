@@ -48,6 +48,8 @@ def to_onnx(frozen: FrozenModel, program: torch.export.ExportedProgram) -> ir.Mo
         while cause.__cause__ is not None:
             cause = cause.__cause__
         raise QuantizationError(f"the model uses an op that has no ONNX form ({first_line(cause)})") from error
+    for value, name in zip(model.graph.outputs, frozen.outputs, strict=True):
+        value.name = name  # The exporter gives a tensor that is returned twice only its last name.
     return model
 
 
