@@ -173,3 +173,15 @@ def test_a_batch_that_may_be_misread_is_warned_of(form):
     }[form]
     with pytest.warns(QuantizationWarning, match=said):
         qatkit.calibrate(qatkit.prepare(Two(8, 4), example), [batch])
+
+
+@pytest.mark.filterwarnings("error::qatkit.QuantizationWarning")
+@pytest.mark.parametrize("product", [torch.inner, torch.linalg.matmul, lambda x, w: torch.mv(w, x[0]) * x])
+def test_a_product_that_stays_in_float_is_named_until_its_module_is_skipped(product):
+    def build():
+        odd = Net(lambda m, x: product(x, m.weight), weight=nn.Parameter(torch.randn(8, 8)))
+        return nn.Sequential(nn.Linear(8, 8), odd, odd)
+
+    with pytest.warns(QuantizationWarning, match="these stay in float: 1:.*1@1:.*List them in skip"):
+        qatkit.prepare(build(), torch.randn(2, 8))
+    qatkit.prepare(build(), torch.randn(2, 8), skip="1")

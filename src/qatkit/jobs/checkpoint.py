@@ -231,7 +231,7 @@ def recipe_for(settings: Settings, checkpoint: Checkpoint, model: nn.Module, exa
         return asked
     if block_size != target.named_block_size:
         return as_recipe(name, dataclasses.replace(target, named_block_size=block_size))
-    if asked is None and name != defaults.default_recipe(qatkit.capture(model, example), target)[0]:
+    if asked is None and name != defaults.default_recipe(model, target, lambda: qatkit.capture(model, example))[0]:
         return name
     return asked
 

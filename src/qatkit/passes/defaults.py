@@ -2,6 +2,9 @@
 
 import dataclasses
 import glob
+from collections.abc import Callable
+
+from torch import nn
 
 from qatkit.formats.format import Format
 from qatkit.models.pretrained import generates_text
@@ -20,12 +23,16 @@ _FOR_VISION = Recipe(activation=Format(granularity="token", symmetric=False))
 _SMALLEST_VOCABULARY = 256  # Bytes. With fewer rows, a table may match a layer's width by chance.
 
 
-def default_recipe(graph: Graph, target: Target) -> tuple[str, Recipe]:
-    """Return the named recipe that keeps the recorded model's accuracy on a target, and its content for this model."""
+def default_recipe(model: nn.Module, target: Target, recorded: Callable[[], Graph]) -> tuple[str, Recipe]:
+    """Return the named recipe that keeps a model's accuracy on a target, and its content for this model.
+
+    ``recorded`` gives the model's graph, which a runtime of language models does not need.
+    """
     if target.is_for_language_models:
-        shipped = shipped_of(graph.engine.root)
+        shipped = shipped_of(model)
         keeps_codes = "e4m3" in target.keeps and shipped and "e4m3" in shipped.types
         return (name := "fp8" if keeps_codes else target.recipes[0]), as_recipe(name, target)
+    graph = recorded()
     # A phone's runtime also rounds each layer's result, and there even a text encoder's outliers do harm.
     if has_outliers(graph) or (target.all_integer and is_transformer(graph)):
         name = outlier_recipe(target) or target.recipes[0]

@@ -28,7 +28,8 @@ from qatkit.targets import target_named
 
 _PRODUCTS = frozenset({
     "matmul", "rmatmul", "addmm", "baddbmm", "einsum", "tensordot", "bilinear", "convolution", "conv", "conv_transpose",
-    "linear", "embedding", "embedding_bag", "grouped_mm", "deform_conv2d",
+    "linear", "embedding", "embedding_bag", "grouped_mm", "deform_conv2d", "linalg_matmul", "linalg_multi_dot", "inner",
+    "mv", "addmv", "addbmm", "conv_tbc",
 })  # fmt: skip
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from qatkit.passes.graph import Graph, capture, capture_with
 from qatkit.passes.placement import Placement, adopt_policy
 from qatkit.passes.policy import Policy, joined_layers
 from qatkit.passes.recipe import Recipe, Rule, as_data, as_recipe, as_rules, is_file, matches, target_of
-from qatkit.plan import TEMPLATE_MATCH
+from qatkit.plan import TEMPLATE_MATCH, module_of
 from qatkit.recording.calls import ATTENTION
 from qatkit.recording.inputs import on_cpu
 from qatkit.run.engine import check_module
@@ -78,32 +78,18 @@ def _prepare(
     skipped = [Rule(pattern, weight=None, activation=None) for pattern in patterns]
     if (match := _matched_template(model, template, runtime)) is not None:
         runtime = llama_cpp.with_template(match)
-    if runtime.layer_formats:
-        runtime.layer_formats(model)  # It refuses an architecture without running it.
-    graph = capture(model, example_inputs)
-    recipe, chosen = defaults.default_recipe(graph, runtime) if recipe is None else (recipe, as_recipe(recipe, runtime))
+    # The model runs as late as possible, since the policy refuses an unknown architecture without that.
+    recorded = cache(partial(capture, model, example_inputs))
+    if recipe is None:
+        recipe, chosen = defaults.default_recipe(model, runtime, recorded)
+    else:
+        chosen = as_recipe(recipe, runtime)
     if chosen.float_type and not runtime.ggml:
         raise QuantizationError(f"{chosen.float_type} is a type of GGUF files, which {target} does not read")
-    policy = Policy(chosen, runtime, (*rules, *skipped), model=model)
+    policy, graph = Policy(chosen, runtime, (*rules, *skipped), model=model), recorded()
     if decomposed := _ops_to_decompose(graph, policy):
         graph = capture_with(model, example_inputs, decomposed)
-    adopt_policy(graph, policy)
-    joined = joined_layers(graph.nodes, policy) if policy.target.fuses else []
-    placement = Placement(graph)
-    layers, ops = partial(placement.quantize_layer, policy=policy), partial(placement.quantize_op, policy=policy)
-    for step in (layers, placement.fold, placement.quantize_result, ops, placement.hoist):
-        for node in graph.nodes:
-            step(node)
-    placement.share_ranges()
-    in_float = float_ops.find_float_ops(placement, policy)
-    graph.engine.plan.float_ops = float_ops.reasons(in_float)
-    graph.engine.plan.fused = [[node.site.weight for node in layers] for layers in joined if len(layers) > 1]
-    plan = graph.settle().engine.plan
-    if not plan.quantizers and not chosen.float_type:
-        raise QuantizationError(
-            "there is nothing to quantize: the example ran no convolution, linear, embedding or recurrent layer that "
-            "the recipe, skip and rules leave in"
-        )
+    warnings, plan = _place_quantizers(graph, policy), graph.engine.plan
     content = as_data(chosen) or "int8"
     plan.request = {
         "recipe": recipe if isinstance(recipe, str) and not is_file(recipe) else content,
@@ -114,11 +100,7 @@ def _prepare(
     } | ({"by_default": True} if by_default else {})
     plan.request |= {} if match is None else match.as_request()
     _warn_of_surprises(graph, skipped)
-    rounded = [node for node, *_ in joined if node not in policy.kept]
-    formats = dict.fromkeys((policy.format(node, "weight"), policy.format(node, "activation")) for node in rounded)
-    messages = [runtime.warning(*pair) for pair in formats]
-    messages += _static_with_outliers(graph, runtime), float_ops.warning(in_float, placement, policy)
-    for message in filter(None, dict.fromkeys(messages)):
+    for message in filter(None, dict.fromkeys(warnings)):
         warn(message)
     fixed = [] if match is None else [p for name, p in model.named_parameters() if not match.lets_train(name)]
     fixed += [model.get_parameter(node.weights[0].path or "") for node in policy.kept]
@@ -126,6 +108,31 @@ def _prepare(
     plan.floats = plan.floats if plan.quantizers else {}  # Where all is in float, there are no exceptions to list.
     for parameter in fixed:
         parameter.requires_grad_(False)
+
+
+def _place_quantizers(graph: Graph, policy: Policy) -> list[str | None]:
+    """Write the graph's plan, and return the warnings about its formats and its float ops."""
+    adopt_policy(graph, policy)
+    joined = joined_layers(graph.nodes, policy) if policy.target.fuses else []
+    placement, plan = Placement(graph), graph.engine.plan
+    layers, ops = partial(placement.quantize_layer, policy=policy), partial(placement.quantize_op, policy=policy)
+    for step in (layers, placement.fold, placement.quantize_result, ops, placement.hoist):
+        for node in graph.nodes:
+            step(node)
+    placement.share_ranges()
+    in_float = float_ops.find_float_ops(placement, policy)
+    plan.float_ops = float_ops.reasons(in_float)
+    plan.fused = [[node.site.weight for node in layers] for layers in joined if len(layers) > 1]
+    graph.settle()
+    if not plan.quantizers and not policy.recipe.float_type:
+        raise QuantizationError(
+            "there is nothing to quantize: the example ran no convolution, linear, embedding or recurrent layer that "
+            "the recipe, skip and rules leave in"
+        )
+    rounded = [node for node, *_ in joined if node not in policy.kept]
+    formats = dict.fromkeys((policy.format(node, "weight"), policy.format(node, "activation")) for node in rounded)
+    warnings = [policy.target.warning(*pair) for pair in formats]
+    return [*warnings, _static_with_outliers(graph, policy.target), float_ops.warning(in_float, placement, policy)]
 
 
 def _matched_template(model: torch.nn.Module, template: Any, target: Target) -> Template | None:
@@ -171,10 +178,11 @@ def _warn_of_surprises(graph: Graph, skipped: list[Rule]) -> None:
     if TEMPLATE_MATCH in graph.engine.plan.request:  # No row has vouched for the kinds of its layers.
         products = (node for node in graph.nodes if node.kind == "matmul" and node.weights)
         reasons |= {node.name: "it is a plain product, and no linear layer" for node in products}
+    paths = dict(graph.engine.root.named_modules())
     left = {
         name: reason
         for name, reason in reasons.items()
-        if not any(matches(rule.pattern, name.partition(":")[0]) for rule in skipped)
+        if not any(matches(rule.pattern, module_of(name.partition(":")[0], paths)) for rule in skipped)
     }
     if isinstance(graph.engine.root, torch.fx.GraphModule):
         warn("a copy or a pickle of a torch.fx.GraphModule loses what prepare adds; keep to its state_dict")

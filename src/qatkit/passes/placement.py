@@ -297,7 +297,7 @@ class Placement:
         axis = {"tensor": None, "channel": node.site.axis, "block": 1 - node.site.axis}[format.granularity or ""]
         name = flow.weight_name(node, value)
         if node.kind == STACK:  # A channel of one expert is a block as long as its row.
-            name, axis = plain_name(value.path or name), node.options["summed"]
+            name, axis = plain_name(value.path or name), node.summed_axis
             format = dataclasses.replace(format, granularity="block", block_size=format.block_size or value.shape[axis])
         earlier = self.graph.engine.quantizers.get(name)
         if earlier is not None and (earlier.format, earlier.groups.axis) == (format, axis):

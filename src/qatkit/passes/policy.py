@@ -9,7 +9,7 @@ from qatkit.formats.format import Format, Role, resolve, type_of
 from qatkit.models.shipped import KeptScales, Shipped, kept_scales, shipped_of
 from qatkit.passes.flow import is_edge, is_router
 from qatkit.passes.recipe import Recipe, Rule, matches
-from qatkit.recording.calls import CELLS, RECURRENT, STACK, output_axis
+from qatkit.recording.calls import CELLS, RECURRENT, STACK
 from qatkit.recording.dataflow import Node
 from qatkit.support.errors import QuantizationError
 from qatkit.targets.decoders import plain_path
@@ -54,7 +54,7 @@ class Policy:
         has_adapter = ".base_layer." in f".{node.weights[0].path}"
         if parameter is None or parameter.is_meta or has_adapter or resolve(weight, "weight").bits < 4:
             return None
-        found = kept_scales(parameter, node.options.get("summed", 1 - output_axis(node.kind)), shipped)
+        found = kept_scales(parameter, node.summed_axis, shipped)
         if found is None or found.type not in self.target.keeps:
             return None
         return found if found.type in ("mxfp4", weight.type) and self.layer_format(node, found.format, False) else None
@@ -88,35 +88,37 @@ class Policy:
         return activation is not None and activation.granularity == "token"
 
     def format(self, node: Node, role: Role) -> Format | None:
-        if node not in self._answers and node in self.kept:
-            self._answers[node] = self._kept_formats(node)
         if node not in self._answers:
-            weight, activation, from_recipe = self._asked(node)
-            if node.weights and not self.target.has_layer(node):
-                weight = activation = None
-            if self.layer_format and weight and node.weights:
-                weight = None if is_router(node) else self.layer_format(node, weight, from_recipe)
-            if (self.layer_format or (self.target.all_integer and node.weights)) and weight is None:
-                # These runtimes quantize an input only for a quantized weight.
-                activation = None
-            activation = None if node.kind == STACK else activation
-            has_tokens = node.weights and not node.kind.startswith("conv")
-            if activation and activation.granularity == "token" and not has_tokens:
-                # A convolution sums over its last axis among others, so a scale per row would not factor out.
-                activation = dataclasses.replace(activation, granularity="tensor", range=None)
-            if self.target.all_integer and node.kind in RECURRENT | CELLS and weight:
-                # A phone's file has a byte for each of these codes, and at most a scale for each row.
-                weight = _widened(weight, 8) if from_recipe else weight
-                if weight and weight.block_size:
-                    weight = dataclasses.replace(weight, granularity="channel", block_size=None)
-            if self.target.whole_blocks and node.weights and weight and not _has_whole_blocks(node, weight):
-                weight = dataclasses.replace(weight, granularity="channel", block_size=None)
-            formats = self.target.formats(weight if node.weights else None, activation, node.name)
-            weight, activation = formats["weight"], formats["activation"]
-            if self.target.paired_weights and weight and activation and _can_be_paired(node, weight, activation):
-                formats["weight"] = dataclasses.replace(weight, range="paired")
-            self._answers[node] = formats
+            self._answers[node] = self._kept_formats(node) if node in self.kept else self._formats(node)
         return self._answers[node][role]
+
+    def _formats(self, node: Node) -> dict[Role, Format | None]:
+        """Return the formats that were asked for, fitted to what the target can run at this op."""
+        (weight, activation, from_recipe), target = self._asked(node), self.target
+        if node.weights and not target.has_layer(node):
+            weight = activation = None
+        if self.layer_format and weight and node.weights:
+            weight = None if is_router(node) else self.layer_format(node, weight, from_recipe)
+        if (self.layer_format or (target.all_integer and node.weights)) and weight is None:
+            # These runtimes quantize an input only for a quantized weight.
+            activation = None
+        activation = None if node.kind == STACK else activation
+        has_tokens = node.weights and not node.kind.startswith("conv")
+        if activation and activation.granularity == "token" and not has_tokens:
+            # A convolution sums over its last axis among others, so a scale per row would not factor out.
+            activation = dataclasses.replace(activation, granularity="tensor", range=None)
+        if target.all_integer and node.kind in RECURRENT | CELLS and weight:
+            # A phone's file has a byte for each of these codes, and at most a scale for each row.
+            weight = _widened(weight, 8) if from_recipe else weight
+            if weight and weight.block_size:
+                weight = dataclasses.replace(weight, granularity="channel", block_size=None)
+        if target.whole_blocks and node.weights and weight and not _has_whole_blocks(node, weight):
+            weight = dataclasses.replace(weight, granularity="channel", block_size=None)
+        formats = target.formats(weight if node.weights else None, activation, node.name)
+        weight, activation = formats["weight"], formats["activation"]
+        if target.paired_weights and weight and activation and _can_be_paired(node, weight, activation):
+            formats["weight"] = dataclasses.replace(weight, range="paired")
+        return formats
 
 
 def _has_whole_blocks(node: Node, weight: Format) -> bool:

@@ -58,7 +58,7 @@ class Node:
         weights: the operands that are weights, in the places where this kind of op takes them.
         data: the index in ``inputs`` of what a weighted op multiplies its weight by.
         mask: the operand that says which scores attention leaves out.
-        options: the few other arguments that passes ask about.
+        options: the few other arguments that passes ask about. ``Recorder._describe`` notes them, by the op's kind.
         attributes: what passes have noted about it.
     """
 
@@ -85,9 +85,14 @@ class Node:
         return self.site.kind
 
     @property
+    def summed_axis(self) -> int:
+        """The axis of a linear layer's, a table's or an expert's weights along which those of one output lie."""
+        return self.options.get("summed", 1 - output_axis(self.kind))
+
+    @property
     def row_length(self) -> int:
-        """How many of a linear layer's, a table's or an expert's weights belong to one output."""
-        return self.weights[0].shape[self.options.get("summed", 1 - output_axis(self.kind))]
+        """How many weights belong to one output."""
+        return self.weights[0].shape[self.summed_axis]
 
     @property
     def activations(self) -> list[int]:

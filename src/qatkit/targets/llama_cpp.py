@@ -8,7 +8,7 @@ from torch import nn
 from qatkit.formats.format import Format
 from qatkit.formats.types import GGML_TYPES
 from qatkit.models.pretrained import own_preprocessor
-from qatkit.recording.calls import STACK, output_axis
+from qatkit.recording.calls import STACK
 from qatkit.recording.dataflow import Node
 from qatkit.targets.architectures import ARCHITECTURES
 from qatkit.targets.decoders import LanguageModel
@@ -52,8 +52,7 @@ def _layer_formats(root: nn.Module, template: Template | None = None, variant: s
             return None
         if format.type not in GGML_TYPES and (from_recipe or format.type not in TARGET.keeps):
             return format  # ``Target.formats`` refuses it, with advice.
-        origins, summed = sharing[path], node.options.get("summed", 1 - output_axis(node.kind))
-        is_turned = summed < len(node.weights[0].shape) - 1
+        origins, is_turned = sharing[path], node.summed_axis < len(node.weights[0].shape) - 1
         if any(part.turned != is_turned for origin in origins for part in origin.parts if part.path == path):
             return None  # Its blocks would run across the file's rows.
         name = mix.mix_named(format.type, variant) if from_recipe else None
