@@ -102,7 +102,6 @@ class Target:
         static_shapes: whether its files take only the example's shapes.
         writer: the ``Writer`` of its files, or where that is, as ``"module:name"``, so that only an export imports it.
         runtime: likewise the ``Runtime`` that runs its files.
-        arithmetic: likewise the module that says how it requantizes, which ``convert`` follows.
         suffix: that of its files, or "" if it takes a folder.
         types: the number types of the weights that it runs; None for all that fix no blocks.
         recipes: the named ones to suggest, the usual one first.
@@ -146,7 +145,6 @@ class Target:
     all_integer: bool = False
     static_shapes: bool = False
     token_zero_points: bool = False
-    arithmetic: str = "qatkit.deploy.integer.arithmetic"
     suffix: str = ".onnx"
     types: Collection[str] | None = None
     recipes: tuple[str, ...] = ("int8", "w8a8", "w4")

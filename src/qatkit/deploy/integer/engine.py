@@ -1,7 +1,6 @@
 """The engine of a converted model: it holds the integers, and refuses whatever needs the float weights."""
 
 import dataclasses
-import pkgutil
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +17,6 @@ from qatkit.run.engine import Engine, child_name
 from qatkit.support.errors import QuantizationError
 from qatkit.support.pickling import State
 from qatkit.support.torch_internals import is_exporting
-from qatkit.targets import target_named
 
 _CONVERTED = (
     "this model is converted, so its float weights are gone and its ranges are final; "
@@ -57,9 +55,7 @@ class IntegerEngine(Engine):
         self.store(IntegerStore(*state["integers"]))
 
     def usual_handler(self) -> IntegerHandler | ExportHandler:
-        if is_exporting():
-            return ExportHandler(self.integers, self.numbers)
-        return IntegerHandler(self.integers, pkgutil.resolve_name(target_named(self.plan.target).arithmetic))
+        return ExportHandler(self.integers, self.numbers) if is_exporting() else IntegerHandler(self.integers)
 
     def _loaded(self) -> None:
         self.numbers = ExportConstants.of(self.activations(), self.integers)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from qatkit.deploy.integer import arithmetic
 from qatkit.deploy.integer.arithmetic import Requantize, as_int32, codes_of, values_of
 from qatkit.deploy.integer.storage import IntegerBias, IntegerStore, IntegerWeight, is_placeholder
 from qatkit.formats.format import type_of
@@ -33,12 +34,12 @@ _ANOTHER_PATH = "the float weights are gone; prepare and convert with an example
 
 
 class IntegerHandler(Handler):
-    """Runs one outermost call of a converted model. ``arithmetic`` is the module that the target names."""
+    """Runs one outermost call of a converted model."""
 
     requantizes = True
 
-    def __init__(self, integers: IntegerStore, arithmetic: Any) -> None:
-        self.integers, self.arithmetic, self.layers_run = integers, arithmetic, 0
+    def __init__(self, integers: IntegerStore) -> None:
+        self.integers, self.layers_run = integers, 0
         self.results, self.grids = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
     def forward(self, run: Runner, call: Callable[[], Any]) -> Any:
@@ -88,7 +89,7 @@ class IntegerHandler(Handler):
         first, second = grids.get(0), grids.get(1)
         if site.kind == "add" and site.result is not None and first is not None and second is not None:
             a, b = call.operands()[:2]
-            requantize = self.arithmetic.of_sum(codes_of(a, first), first, codes_of(b, second), second)
+            requantize = arithmetic.of_sum(codes_of(a, first), first, codes_of(b, second), second)
             return self._offer(call.run(), requantize)
         if any(site.weights) and site.kind not in ROLES:
             replace_weights(
@@ -119,8 +120,8 @@ class IntegerHandler(Handler):
         call, count = Call(func, kind, args, kwargs), math.prod(x.shape[2:])
         if x.dim() > 2 and means.shape == (*x.shape[:2], *[1] * (x.dim() - 2)) and _covers_the_image(call, x):
             sums = codes.flatten(2).sum(2).view(means.shape)
-            return self._offer(means, self.arithmetic.of_global_average(sums, count, grid))
-        return self._offer(means, self.arithmetic.of_window_average(means.clone())) if kind == "avg_pool" else means
+            return self._offer(means, arithmetic.of_global_average(sums, count, grid))
+        return self._offer(means, arithmetic.of_window_average(means.clone())) if kind == "avg_pool" else means
 
     def _multiply(self, call: Call, weight: QuantizedTensor, own: IntegerBias | None, grid: Grid | None) -> Tensor:
         x = call.get(ROLES[call.kind].input)
@@ -142,7 +143,7 @@ class IntegerHandler(Handler):
                 step = channel_steps(grid.scale * weight.scale, sums, weight.codes.dim())
                 y = sums.float() * step
                 if bias is None and alpha == 1:
-                    return self._offer(y, self.arithmetic.of_products(sums, step))
+                    return self._offer(y, arithmetic.of_products(sums, step))
         y = y if alpha == 1 else y * alpha
         return y if bias is None else y + beta * (bias.view(-1, *spatial) if spatial else bias)
 
