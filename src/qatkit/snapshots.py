@@ -62,7 +62,7 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def is_mapped(tensor: Tensor) -> bool:
     """Whether a tensor lies in a file. It may be one that a tracer or a transform has made, and that lies nowhere."""
-    return tensor.layout == torch.strided and has_memory(tensor) and scratch.is_mapped(tensor)
+    return has_memory(tensor) and scratch.is_mapped(tensor)
 
 
 def is_on_disk(model: nn.Module) -> bool:

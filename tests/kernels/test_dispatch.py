@@ -64,7 +64,7 @@ def test_the_gpu_kernels_take_tensors_that_share_one_gpu(monkeypatch, on_gpu):
     gpu = dispatch._load("gpu")
     monkeypatch.setattr(gpu, "unsupported_reason", lambda index: None)
     assert dispatch.backend_for(on_gpu(1), on_gpu(1), None) is gpu
-    assert dispatch.backend_for(on_gpu(dtype=torch.uint8), dtype=torch.float16) is gpu
+    assert dispatch.backend_for(on_gpu(dtype=torch.float16)) is gpu
     assert dispatch.backend_for(on_gpu(0), on_gpu(1)) is reference
     assert dispatch.backend_for(on_gpu(), torch.tensor(0.1)) is reference
     assert dispatch.backend_for(on_gpu(dtype=torch.float64)) is reference

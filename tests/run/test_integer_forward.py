@@ -103,7 +103,7 @@ def test_eight_bits_need_a_cpu_whose_pairs_do_not_overflow(pairs, runs, on_codes
 def test_sums_are_exact_at_the_greatest_codes_that_this_cpu_takes():
     limit, one = 127 if products.exact_pairs() == torch.inf else 64, torch.ones(())
     x, weight = torch.full((40, 512), 255.0), torch.tensor([[limit], [-limit]]).float().repeat(16, 512)
-    found = products.multiply(x, Grid(one, 0 * one, 0, 255), weight, WeightGrid(one, limit), None, None)
+    found = products.multiply(x, Grid(one, 0 * one, 0, 255), weight, WeightGrid(one, -limit, limit), None, None)
     assert found.double().equal(x.double() @ weight.double().T)
 
 
@@ -164,7 +164,7 @@ def test_the_gpus_product_is_exact_and_keeps_nan(zero, device):
         x = (torch.randint(256, (4, 8, 24)) - (128 if zero is None else zero)) * rows
         weight, bias = torch.randint(-127, 128, (16, 24)) * columns[:, None], torch.randn(16)
     x[1, 2, 3] = weight[5, 6] = torch.nan
-    found = products.on_any_device(x, grid, weight, WeightGrid(columns, 127), bias)
+    found = products.on_any_device(x, grid, weight, WeightGrid(columns, -127, 127), bias)
     assert_close(
         found, F.linear(x.double(), weight.double(), bias.double()).float(), rtol=1e-5, atol=1e-2, equal_nan=True
     )

@@ -3,7 +3,7 @@
 from qatkit.kernels.dispatch import fused_kernels
 from qatkit.kernels.functional import checksum, divide, fake_quantize, gradients, min_max, observe
 from qatkit.kernels.grid import Codes, Gradients, Grid
-from qatkit.kernels.reference import arithmetic_dtype, narrow, round_by, round_to, widen
+from qatkit.kernels.reference import arithmetic_dtype, narrow, round_by, widen
 
 __all__ = [
     "Codes",
@@ -19,6 +19,5 @@ __all__ = [
     "narrow",
     "observe",
     "round_by",
-    "round_to",
     "widen",
 ]

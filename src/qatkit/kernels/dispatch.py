@@ -76,8 +76,8 @@ def has_memory(x: Tensor) -> bool:
     )
 
 
-def backend_for(x: Tensor, *others: Tensor | None, dtype: torch.dtype | None = None) -> Any:
-    """Return the module whose kernels take ``x`` along with ``others``, for values of ``dtype`` (default: x's)."""
+def backend_for(x: Tensor, *others: Tensor | None) -> Any:
+    """Return the module whose kernels take ``x`` along with ``others``."""
     on_cpu = x.is_cpu
     if not (_fused and (on_cpu or x.is_cuda) and has_memory(x) and x.numel()) or in_transform():
         return reference
@@ -87,7 +87,7 @@ def backend_for(x: Tensor, *others: Tensor | None, dtype: torch.dtype | None = N
             if not (beside and has_memory(other)):
                 return reference
     backend = _load("cpu") if on_cpu else _load_for_gpu(x.get_device())
-    return backend if backend is not None and (dtype or x.dtype) in backend.DTYPES else reference
+    return backend if backend is not None and x.dtype in backend.DTYPES else reference
 
 
 def rounding_loop(x: Tensor) -> Any:

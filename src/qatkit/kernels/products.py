@@ -38,13 +38,13 @@ class WeightGrid(NamedTuple):
 
     Attributes:
         scale: one, or one for each output.
-        limit: the greatest size of a code.
         paired: whether the scale covers the weight's ``pair_sums`` too.
         packed: where to keep the codes in the kernel's own layout, for as long as the weight stays as it is.
     """
 
     scale: Tensor
-    limit: int
+    qmin: float
+    qmax: float
     paired: bool = False
     packed: dict[Any, Tensor] | None = None
 
@@ -96,7 +96,8 @@ def multiply(
     operands lie on their grids, which NaN never does. A GPU would have to wait for that, so there the caller must know.
     """
     per_row = geometry is None and grid.zero_point is None and grid.scale.shape == (*x.shape[:-1], 1)
-    if not (fits_a_byte(grid) and (per_row or grid.scale.numel() == 1)) or codes.limit > 128 or is_traced():
+    limit = max(-codes.qmin, codes.qmax)
+    if not (fits_a_byte(grid) and (per_row or grid.scale.numel() == 1)) or limit > 128 or is_traced():
         return None
     if backend_for(x, weight, bias, grid.scale) is reference or torch.is_autocast_enabled(x.device.type):
         return None
@@ -107,7 +108,7 @@ def multiply(
     with torch.no_grad():
         if x.is_cuda:
             return on_any_device(x, grid, weight, codes, bias) if _gpu_gains(x.device) else None
-        pair = codes.limit + 1 if codes.paired else 2 * codes.limit
+        pair = limit + 1 if codes.paired else 2 * limit
         fits = torch.backends.mkldnn.enabled and (grid.qmax - grid.qmin) * pair <= exact_pairs()
         return _on_cpu(x, grid, weight, codes, bias, geometry) if fits else None
 
@@ -121,8 +122,8 @@ def exact_pairs() -> float:
     one, x = torch.ones((), **options), torch.full((2, 64, 8, 64), 252, **options)
 
     def is_exact(filters: Tensor) -> bool:
-        grid, codes, padded = Grid(one, 3 * one, 0, 255), WeightGrid(one, 127), Geometry((1, 1), (1, 1), (1, 1), 1)
-        matrix = filters[..., 0, 0]
+        grid, codes = Grid(one, 3 * one, 0, 255), WeightGrid(one, -127, 127)
+        matrix, padded = filters[..., 0, 0], Geometry((1, 1), (1, 1), (1, 1), 1)
         product, image = _on_cpu(x, grid, matrix, codes, None, None), _on_cpu(x, grid, filters, codes, None, padded)
         wanted = F.linear(x.double(), matrix.double()), F.conv2d(x.double(), filters.double(), None, *padded)
         return all(y is not None and y.equal(right.float()) for y, right in zip((product, image), wanted, strict=True))
@@ -147,7 +148,7 @@ def _on_cpu(
     steps = (codes.scale.flatten() * (1 if per_row else grid.scale.reshape(()))).expand(len(weight)).contiguous()
     kept, key = {} if codes.packed is None else codes.packed, (geometry, geometry and (x.shape, offset == 0))
     if (packed := kept.get(key)) is None:
-        if (levels := exact_codes(weight.contiguous(), codes.scale, -codes.limit, min(codes.limit, 127), 0)) is None:
+        if (levels := exact_codes(weight.contiguous(), codes.scale, codes.qmin, min(codes.qmax, 127), 0)) is None:
             return None
         packed = onednn_pack(levels.view(torch.int8), x.shape, int(offset), geometry)
         kept.clear()

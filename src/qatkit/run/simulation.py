@@ -141,8 +141,7 @@ def _start_fast_step(run: Runner) -> None:
     """Put this forward on the fast path, if it is an ordinary simulation outside any checkpoint."""
     engine, hooks = run.engine, saved_tensor_hooks()
     if (
-        type(run.handler) is Simulate
-        and run.handler == SIMULATE
+        run.handler == SIMULATE
         and fused_kernels_allowed()
         and not (run.training and engine.delaying)
         and not (hooks and are_checkpoints(hooks))

@@ -76,8 +76,8 @@ def _rounded(
     is_symmetric = grid.is_affine and grid.levels == "int" and grid.zero_point is None
     if torch.compiler.is_compiling() or not is_symmetric or quantizer.groups not in ((axis, None), (None, None)):
         return SimulatedWeight(values, scale)
-    limit, paired = int(max(-grid.qmin, grid.qmax)), isinstance(quantizer.groups, Pairs)
-    return SimulatedWeight(values, scale, None, WeightGrid(scale, limit, paired, {}))
+    paired = isinstance(quantizer.groups, Pairs)
+    return SimulatedWeight(values, scale, None, WeightGrid(scale, float(grid.qmin), float(grid.qmax), paired, {}))
 
 
 def _is_on_disk(run: Runner, weight: Tensor) -> bool:

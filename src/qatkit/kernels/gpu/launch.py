@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from triton import next_power_of_2
 
 from qatkit.kernels.layout import Layout
 from qatkit.support.errors import first_line, is_out_of_memory
@@ -47,18 +48,14 @@ class Tiling(NamedTuple):
         return self.slabs * self.height * -(-self.length // 8)
 
 
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 @functools.lru_cache(maxsize=4096)
 def tiling(layout: Layout) -> Tiling:
     outer, repeats, channels, length = layout.outer, layout.repeats, layout.channels, layout.length
-    columns = min(max(_power_of_two(length), 8), _TILE)
+    columns = min(max(next_power_of_2(length), 8), _TILE)
     if layout.across:
         # Tall tiles, since each leaves a partial result for every column.
-        columns = min(columns, max(_TILE // _power_of_two(repeats), 64))
-        rows = max(min(_power_of_two(repeats), _TILE // columns), _SMALLEST_TILE // columns)
+        columns = min(columns, max(_TILE // next_power_of_2(repeats), 64))
+        rows = max(min(next_power_of_2(repeats), _TILE // columns), _SMALLEST_TILE // columns)
         bands, chunks = -(-repeats // rows), -(-length // columns)
         return Tiling("across", outer, repeats, length, bands, chunks, rows, columns, (outer, bands, channels, 1))
     while layout.rows > 1 and columns > 128 and -length % columns > length // 8:

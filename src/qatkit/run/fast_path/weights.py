@@ -213,7 +213,7 @@ class _Group:
         for index, (layer, scale) in enumerate(zip(layers, work.scales.split(self.rows.counts), strict=True)):
             if not self.learns:
                 layer.quantizer.show(scale)
-            grid = WeightGrid(scale, max(-layer.settings[0], layer.settings[1]), self.rows.paired[index])
+            grid = WeightGrid(scale, *self.rows.limits[index], self.rows.paired[index])
             again = None if self.keeps else partial(_round_again, work, index)
             weight = SimulatedWeight(results[index], scale, again, grid)
             found[layer.site.name] = RoundedLayer(weight, moved.get(layer, layer.bias), _versions(layer))
