@@ -36,8 +36,8 @@ if platform.machine().lower() in ("x86_64", "amd64") and not binding.get_host_cp
 _UNCACHED = 8 << 20
 
 
-def _empty(size: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.empty(size, dtype=dtype, device="cpu")
+def _empty(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.float32, device="cpu")
 
 
 def _tables(grid: Grid, layout: Layout) -> tuple[Tensor, Tensor | None, tuple[float, float, float, float]]:
@@ -126,7 +126,7 @@ def advance(
 ) -> bool:
     """``numbers`` are the least share of a new range, the first weight of an average, qmin and qmax."""
     spans = (seen, own, *kept, anchors, None)
-    job.run(ranges.advance(moves, symmetric), job.Tiling(*[1] * 7), 1, spans, (*numbers[2:], *numbers[:2]))
+    job.run(ranges.advance(moves, symmetric), job.Tiling(1), 1, spans, (*numbers[2:], *numbers[:2]))
     return True
 
 
@@ -134,7 +134,7 @@ def quantize_rows(rows: Rows, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     first, count = rows.weights[0], len(rows.table)
     y, table = first.new_empty(rows.size), _empty(count) if scales is None else scales
     spans = (first, None, y, None, rows.table, table, None, None, None)
-    job.run(row_loops.quantize(DTYPES[first.dtype], scales is None), job.Tiling(count, *[1] * 6), rows.size, spans)
+    job.run(row_loops.quantize(DTYPES[first.dtype], scales is None), job.Tiling(count), rows.size, spans)
     return y, table
 
 
@@ -146,7 +146,7 @@ def exact_codes(x: Tensor, scale: Tensor, low: float, high: float, offset: float
     length = job.CHUNK if scale.numel() == 1 else x.numel() // scale.numel()
     codes, missed = torch.empty_like(x, dtype=torch.uint8), x.new_zeros(1)
     spans = (x, None, None, None, codes, scale.contiguous(), None, None, missed)
-    cut = job.Tiling(-(-x.numel() // length), length, *[1] * 5)
+    cut = job.Tiling(-(-x.numel() // length), length)
     job.run(row_loops.exact_codes(), cut, x.numel(), spans, (low, high, offset, 0.0))
     return None if missed.item() else codes
 
@@ -154,7 +154,7 @@ def exact_codes(x: Tensor, scale: Tensor, low: float, high: float, offset: float
 def row_gradients(rows: Rows, g: Tensor, scales: Tensor) -> Tensor:
     first, sums = rows.weights[0], torch.empty_like(scales)
     spans = (first, None, g, None, rows.table, scales, None, None, sums)
-    job.run(row_loops.gradients(DTYPES[first.dtype]), job.Tiling(len(sums), *[1] * 6), rows.size, spans)
+    job.run(row_loops.gradients(DTYPES[first.dtype]), job.Tiling(len(sums)), rows.size, spans)
     return sums
 
 

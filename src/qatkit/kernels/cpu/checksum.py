@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qatkit.kernels.cpu import job
-from qatkit.kernels.cpu.compiling import compile_loop, fingerprint
+from qatkit.kernels.cpu.compiling import compile_loop
 from qatkit.kernels.cpu.job import JOB
 from qatkit.kernels.cpu.lanes import record, view
 from qatkit.kernels.cpu.loops import claim_share
@@ -26,10 +26,8 @@ _KEYS = torch.frombuffer(bytearray(os.urandom(8 * (_BLOCK + _SHIFT))), dtype=tor
 
 @functools.cache
 def _loop() -> Any:
-    version = fingerprint()
 
     def loop(address: Any) -> None:
-        _ = version
         task = record(address, JOB)
         words, keys = view(task.x, task.length, np.uint64), view(task.table, task.table_size, np.uint64)
         sums = view(task.partial, task.partial_size, np.uint64)
@@ -53,6 +51,6 @@ def checksum(x: Tensor) -> bytes:
     words, rest = divmod(x.nbytes, 8)
     blocks = -(-words // _BLOCK)
     sums = torch.empty(2 * blocks, dtype=torch.int64, device="cpu")
-    cut = job.Tiling(blocks, words, blocks, 1, 1, 1, 1)
+    cut = job.Tiling(blocks, words)
     job.run(_loop(), cut, x.numel(), (x, None, None, None, None, _KEYS, None, sums, None))
     return sums.numpy().tobytes() + ctypes.string_at(x.data_ptr() + 8 * words, rest)

@@ -15,7 +15,7 @@ OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 
 
 @functools.cache
-def fingerprint() -> str:
+def _fingerprint() -> str:
     # Numba's disk cache notices changes to a loop's own file only, and not whether bounds are checked.
     here = Path(__file__).parent
     constants = [here.parent / "grid.py", here.parent / "rows.py"]  # The loops have their tables compiled in.
@@ -26,7 +26,7 @@ def fingerprint() -> str:
 def compile_loop(loop: Any) -> Any:
     # Numba numbers a function's cached variants without a lock, so processes that compile two of them at once can each
     # load the other's. A name for each variant gives it files of its own.
-    variant = repr([loop.__qualname__, *(cell.cell_contents for cell in loop.__closure__)])
+    variant = repr([_fingerprint(), loop.__qualname__, *(cell.cell_contents for cell in loop.__closure__ or ())])
     name = hashlib.sha256(variant.encode()).hexdigest()[:16]
     loop.__qualname__ += f"_{name}"
     signature = types.void(types.voidptr)

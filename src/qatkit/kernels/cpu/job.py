@@ -27,12 +27,12 @@ class Tiling(NamedTuple):
     """A layout cut into items: ``chunks`` per row, and ``tile`` rows each (more than one only if ``across``)."""
 
     items: int
-    length: int
-    chunks: int
-    repeats: int
-    channels: int
-    tile: int
-    tiles: int
+    length: int = 1
+    chunks: int = 1
+    repeats: int = 1
+    channels: int = 1
+    tile: int = 1
+    tiles: int = 1
 
 
 JOB = np.dtype(

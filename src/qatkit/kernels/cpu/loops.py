@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from qatkit.kernels.cpu.compiling import OPTIONS, compile_loop, fingerprint
+from qatkit.kernels.cpu.compiling import OPTIONS, compile_loop
 from qatkit.kernels.cpu.job import CHUNK, JOB
 from qatkit.kernels.cpu.lanes import (
     WIDTH,
@@ -209,10 +209,9 @@ def quantize(
 
     What it ``keeps`` goes into g: the residuals, or the mask as float32 ones and zeros.
     """
-    storage, version = STORAGE[dtype], fingerprint()
+    storage = STORAGE[dtype]
 
     def loop(address: Any) -> None:
-        _ = version
         job = record(address, JOB)
         x, y = view(job.x, job.x_size, storage), view(job.y, job.y_size, storage)
         mask, residuals = view(job.mask, job.mask_size, WORD), view(job.g, job.g_size, np.int16)
@@ -265,10 +264,9 @@ def quantize(
 @functools.cache
 def gradients(dtype: str, across: bool, affine: bool, rules: tuple[int, ...], clip: bool, streams: bool) -> Any:
     """x and g → the gradient of x in y, and each item's three sums."""
-    storage, version = STORAGE[dtype], fingerprint()
+    storage = STORAGE[dtype]
 
     def loop(address: Any) -> None:
-        _ = version
         job = record(address, JOB)
         x, y = view(job.x, job.x_size, storage), view(job.y, job.y_size, storage)
         incoming, partial = view(job.g, job.g_size, storage), view(job.partial, job.partial_size, np.float32)
@@ -322,10 +320,9 @@ def gradients(dtype: str, across: bool, affine: bool, rules: tuple[int, ...], cl
 @functools.cache
 def statistics(dtype: str, across: bool) -> Any:
     """x → each item's least and greatest finite value, and its count of other values."""
-    storage, version = STORAGE[dtype], fingerprint()
+    storage = STORAGE[dtype]
 
     def loop(address: Any) -> None:
-        _ = version
         job = record(address, JOB)
         x, partial = view(job.x, job.x_size, storage), view(job.partial, job.partial_size, np.float32)
         length, third, empty = job.length, partial.size // 3, (splat(np.inf), splat(-np.inf), splat(0.0))
@@ -358,10 +355,9 @@ def statistics(dtype: str, across: bool) -> Any:
 @functools.cache
 def masked(dtype: str, streams: bool) -> Any:
     """g and a bit mask → their product in y."""
-    storage, version = STORAGE[dtype], fingerprint()
+    storage = STORAGE[dtype]
 
     def loop(address: Any) -> None:
-        _ = version
         job = record(address, JOB)
         g, y = view(job.g, job.g_size, storage), view(job.y, job.y_size, storage)
         mask = view(job.mask, job.mask_size, WORD)
@@ -386,10 +382,9 @@ def masked(dtype: str, streams: bool) -> Any:
 @functools.cache
 def from_residuals(dtype: str) -> Any:
     """g, a bit mask and the residuals in x, all one row → the masked g in y, and each item's part of the scale's."""
-    storage, version = STORAGE[dtype], fingerprint()
+    storage = STORAGE[dtype]
 
     def loop(address: Any) -> None:
-        _ = version
         job = record(address, JOB)
         incoming, y = view(job.g, job.g_size, storage), view(job.y, job.y_size, storage)
         mask, residuals = view(job.mask, job.mask_size, WORD), view(job.x, job.x_size, np.int16)
@@ -413,10 +408,9 @@ def from_residuals(dtype: str) -> Any:
 @functools.cache
 def dequantize(dtype: str, across: bool, affine: bool) -> Any:
     """codes → y."""
-    storage, version = STORAGE[dtype], fingerprint()
+    storage = STORAGE[dtype]
 
     def loop(address: Any) -> None:
-        _ = version
         job = record(address, JOB)
         codes, y = view(job.codes, job.codes_size, np.uint8), view(job.y, job.y_size, storage)
         length = job.length
@@ -439,10 +433,8 @@ def dequantize(dtype: str, across: bool, affine: bool) -> Any:
 @functools.cache
 def combine(extremes: bool, accumulate: bool) -> Any:
     """The items' partial results → three per group: three sums, or a minimum, a maximum and a sum. One thread."""
-    version = fingerprint()
 
     def loop(address: Any) -> None:
-        _ = version
         job = record(address, JOB)
         partial, results = (
             view(job.partial, job.partial_size, np.float32),

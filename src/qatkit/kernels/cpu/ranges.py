@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qatkit.kernels.cpu.compiling import compile_loop, fingerprint
+from qatkit.kernels.cpu.compiling import compile_loop
 from qatkit.kernels.cpu.job import JOB
 from qatkit.kernels.cpu.lanes import record, view
 from qatkit.kernels.cpu.loops import inline
@@ -39,10 +39,8 @@ def _shown(anchors: Any, at: Any, bottom: Any, top: Any) -> Any:
 @functools.cache
 def advance(moves: bool, symmetric: bool) -> Any:
     """The spans are the statistics, the rank's own, the ends, scales, zero points, counts, weights and anchors."""
-    version = fingerprint()
 
     def loop(address: Any) -> None:
-        _ = version
         job = record(address, JOB)
         seen, own, ends = view(job.x, job.x_size, f32), view(job.g, job.g_size, f32), view(job.y, job.y_size, f32)
         scales, zeros = view(job.mask, job.mask_size, f32), view(job.codes, job.codes_size, np.int32)

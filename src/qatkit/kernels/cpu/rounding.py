@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from qatkit.kernels.cpu import job
-from qatkit.kernels.cpu.compiling import compile_loop, fingerprint
+from qatkit.kernels.cpu.compiling import compile_loop
 from qatkit.kernels.cpu.lanes import (
     WIDTH,
     copysign,
@@ -257,10 +257,8 @@ def _round_row(task: Any, room: Any, at: Any, levels: int, group: int, row: int,
 
 @functools.cache
 def _loop(levels: int) -> Any:
-    version = fingerprint()
 
     def loop(address: Any) -> None:
-        _ = version
         task = record(address, _JOB)
         own, codes = view(task.own, task.own_size, np.float32), view(task.codes, task.codes_size, np.float32)
         inputs, outputs = (

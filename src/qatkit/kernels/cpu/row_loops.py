@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qatkit.kernels.cpu.compiling import compile_loop, fingerprint
+from qatkit.kernels.cpu.compiling import compile_loop
 from qatkit.kernels.cpu.job import JOB
 from qatkit.kernels.cpu.lanes import (
     WIDTH,
@@ -55,10 +55,9 @@ def _fold_pairs(x: Any, distance: int, low: Any, high: Any) -> Any:
 @functools.cache
 def quantize(dtype: str, fits: bool) -> Any:
     """The weights from x on → y. If it ``fits`` the scales to the rows' extremes, it writes them to the table."""
-    storage, width, version = STORAGE[dtype], np.dtype(STORAGE[dtype]).itemsize, fingerprint()
+    storage, width = STORAGE[dtype], np.dtype(STORAGE[dtype]).itemsize
 
     def loop(address: Any) -> None:
-        _ = version
         job = record(address, JOB)
         rows, scales = view(job.codes, job.codes_size, np.int64), view(job.table, job.table_size, np.float32)
         y = view(job.y, job.y_size, storage)
@@ -95,10 +94,9 @@ def quantize(dtype: str, fits: bool) -> Any:
 @functools.cache
 def gradients(dtype: str) -> Any:
     """The weights from x on, and their gradients in y → those masked in place, and each scale's in the results."""
-    storage, width, version = STORAGE[dtype], np.dtype(STORAGE[dtype]).itemsize, fingerprint()
+    storage, width = STORAGE[dtype], np.dtype(STORAGE[dtype]).itemsize
 
     def loop(address: Any) -> None:
-        _ = version
         job = record(address, JOB)
         rows, scales = view(job.codes, job.codes_size, np.int64), view(job.table, job.table_size, np.float32)
         y, results = view(job.y, job.y_size, storage), view(job.results, job.results_size, np.float32)
@@ -127,10 +125,8 @@ def exact_codes() -> Any:
 
     The first of the results becomes 1 if a value is no level of its grid.
     """
-    version = fingerprint()
 
     def loop(address: Any) -> None:
-        _ = version
         job = record(address, JOB)
         x, codes = view(job.x, job.x_size, np.float32), view(job.codes, job.codes_size, np.uint8)
         scales, results = view(job.table, job.table_size, np.float32), view(job.results, job.results_size, np.float32)
