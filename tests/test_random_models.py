@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import qatkit
 from qatkit import kernels
-from qatkit.kernels import products, whole
+from qatkit.kernels import per_tensor, products
 from qatkit.run import simulation
 from tests.support import calibrated, needs_integer_kernels, run_file, snr
 
@@ -162,8 +162,8 @@ def test_the_fast_path_trains_as_the_plain_path_does(seed, monkeypatch):
     )
     if seed % 2:  # As in a large model, backward rounds the weights again and reads a mask of bits.
         monkeypatch.setattr("qatkit.run.fast_path.weights._FEW_WEIGHTS", 0)
-        monkeypatch.setattr(whole, "_TINY", 0)
-        monkeypatch.setattr(whole, "_kernels", {})
+        monkeypatch.setattr(per_tensor, "_TINY", 0)
+        monkeypatch.setattr(per_tensor, "_kernels", {})
     found = steps(model)
     monkeypatch.setattr(simulation, "_start_fast_step", lambda run: None)
     torch.testing.assert_close(found, steps(plain))

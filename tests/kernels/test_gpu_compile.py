@@ -9,7 +9,7 @@ import torch
 from qatkit.formats.types import NUMBER_TYPES
 from qatkit.kernels import Grid
 from qatkit.kernels.layout import find_layout
-from qatkit.kernels.rows import Rows
+from qatkit.kernels.rows import RowTable
 from qatkit.quantizers.gptq import Cholesky, FixedGrid, ScaleSearch, gptq
 
 triton = pytest.importorskip("triton")
@@ -110,7 +110,7 @@ def test_the_kernels_of_a_step_compile_to_exact_arithmetic(compilers, monkeypatc
     for name, compiler in found.items():
         monkeypatch.setattr(step_programs, name, compiler)
     x, grid = CASES["2^33 elements"]
-    loops, rows = gpu.whole_loops(find_layout(x.shape, x.stride(), ()), x, grid), Rows([meta(4, 9)], [(-8, 7)])
+    loops, rows = gpu.per_tensor_loops(find_layout(x.shape, x.stride(), ()), x, grid), RowTable([meta(4, 9)], [(-8, 7)])
     _, bits, codes, residuals = loops.quantize(x, grid, False, meta(3), True, True, True)
     loops.from_residuals(x, bits, residuals, grid, False)
     loops.dequantize(codes, grid, torch.bfloat16)

@@ -14,7 +14,7 @@ from qatkit.formats.groups import Pairs
 from qatkit.formats.types import cover
 from qatkit.kernels import Grid, dispatch, reference
 from qatkit.kernels.layout import find_layout
-from qatkit.kernels.rows import Rows
+from qatkit.kernels.rows import RowTable
 from qatkit.quantizers import bank as banks
 from qatkit.quantizers.bank import Bank, advance
 from qatkit.quantizers.quantizer import Quantizer
@@ -59,7 +59,7 @@ def test_one_scale_for_a_whole_tensor(place, shape, zero, clip):
     )
     x, g = (t.contiguous(memory_format=torch.channels_last) if t.dim() == 4 else t for t in (x, g))
     seen, there = torch.tensor([-0.5, 0.25, 2.0]), grid.map(lambda field: field.to(device))
-    found, loops = seen.to(device, copy=True), backend.whole_loops(find_layout(x.shape, x.stride(), ()), x, grid)
+    found, loops = seen.to(device, copy=True), backend.per_tensor_loops(find_layout(x.shape, x.stride(), ()), x, grid)
     y, bits, codes, _ = loops.quantize(x.to(device), there, False, found, True, True, False)
     expected = reference.quantize(x, grid, mask=True, codes=True, seen=seen)
     assert_equal((y, codes, found), (expected.values, expected.codes, seen))
@@ -84,7 +84,7 @@ def test_the_scales_of_paired_rows_cover_the_sums_of_their_pairs(place):
     weights.append(weights[-2].contiguous(memory_format=torch.channels_last))
     weights.append(weights[1].contiguous(memory_format=torch.channels_last))
     weights += [torch.randn_like(weight) for weight in weights]
-    rows = Rows([weight.to(device) for weight in weights], [(-127, 127)] * len(weights), [True] * len(weights))
+    rows = RowTable([weight.to(device) for weight in weights], [(-127, 127)] * len(weights), [True] * len(weights))
     for weight, scale in zip(weights, backend.quantize_rows(rows, None)[1].split(rows.counts), strict=True):
         assert_equal((scale,), (cover(*Pairs(0).min_max(weight), -127, 127, True)[0],))
 
@@ -93,7 +93,7 @@ def test_the_rows_of_many_weights(place):
     backend, device = place
     weights = [hostile(5, 1, 3, 3), hostile(3, 1100), hostile(4, 6, 2, 2).contiguous(memory_format=torch.channels_last)]
     weights[0][1], weights[0][2], limits = 0, math.nan, [(-127, 127), (-8, 7), (-2, 1)]
-    rows = Rows([weight.to(device) for weight in weights], limits)
+    rows = RowTable([weight.to(device) for weight in weights], limits)
     flat, scales = backend.quantize_rows(rows, None)
     for weight, ends, values, scale in zip(weights, limits, rows.split(flat), scales.split(rows.counts), strict=True):
         expected = cover(*reference.min_max(weight, (len(weight), *[1] * (weight.dim() - 1))), *ends, True)[0]
@@ -102,7 +102,7 @@ def test_the_rows_of_many_weights(place):
         )
 
     weights = [weight.nan_to_num(0, 0, 0).clamp(-9, 9) for weight in weights]
-    rows = Rows([weight.to(device) for weight in weights], limits)
+    rows = RowTable([weight.to(device) for weight in weights], limits)
     scales, g = torch.rand(len(rows.table)) * 0.3 + 0.01, torch.randn(rows.size)
     flat, masked = backend.quantize_rows(rows, scales.to(device))[0], g.to(device, copy=True)
     sums = backend.row_gradients(rows, masked, scales.to(device))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from qatkit.kernels import library, reference, whole
+from qatkit.kernels import library, per_tensor, reference
 from qatkit.kernels.dispatch import backend_for, has_memory, is_traced
 from qatkit.kernels.grid import Codes, Gradients, Grid, Quantized, fits_a_byte
 from qatkit.kernels.layout import BitMask, check_seen
@@ -44,13 +44,13 @@ def fake_quantize(
             y = reference.straight_through(given, grid)
         return x.copy_(y) if inplace else y
     backend = backend_for(x, *grid.tensors())
-    kernel = None if backend is reference else whole.kernel_for(x, grid, backend)
+    kernel = None if backend is reference else per_tensor.kernel_for(x, grid, backend)
     if kernel is not None and (
         (compact and kernel.learns) or not (grid.scale.requires_grad and torch.is_grad_enabled())
     ):
         if seen is not None:
             check_seen(seen, x)
-        return whole.fake_quantize(kernel, x, grid, inplace, seen, codes)
+        return per_tensor.fake_quantize(kernel, x, grid, inplace, seen, codes)
     work = _Work(backend, grid, inplace, seen, codes)
     if torch.is_grad_enabled():
         scale, zero, shift = grid.scale, grid.zero_point, grid.shift

@@ -59,7 +59,7 @@ def _layout_of(weight: Tensor) -> tuple[object, ...]:
     return weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
 
 
-class Rows:
+class RowTable:
     """Where the rows of some weights of one type and device lie. A kernel trusts it, so check ``is_current`` first.
 
     Attributes:
@@ -97,7 +97,7 @@ class Rows:
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Rows, backend: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, rows: RowTable, backend: Any) -> Tensor:
         y = backend.quantize_rows(rows, None)[0]
         return y.set_(y.untyped_storage(), 0, x.shape)  # No view, which the model could not write to.
 
@@ -120,7 +120,7 @@ def round_rows(x: Tensor, qmin: int, qmax: int, paired: bool) -> Tensor | None:
 
 @functools.lru_cache(maxsize=64)
 @torch.inference_mode(False)
-def _rows_of(shape: torch.Size, device: torch.device, qmin: int, qmax: int, paired: bool) -> Rows:
-    rows = Rows([torch.empty(shape, dtype=torch.uint8, device=device)], [(qmin, qmax)], [paired])
+def _rows_of(shape: torch.Size, device: torch.device, qmin: int, qmax: int, paired: bool) -> RowTable:
+    rows = RowTable([torch.empty(shape, dtype=torch.uint8, device=device)], [(qmin, qmax)], [paired])
     rows.weights = []
     return rows

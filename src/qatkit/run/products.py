@@ -9,7 +9,7 @@ from torch import Tensor
 from qatkit.kernels import Codes, Grid, products
 from qatkit.kernels.products import Geometry
 from qatkit.recording.calls import ROLES, Call
-from qatkit.run.saving import run_saving_codes
+from qatkit.run.saved_tensors import run_saving_codes
 from qatkit.run.weights import SimulatedWeight
 
 

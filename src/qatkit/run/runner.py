@@ -21,7 +21,7 @@ from qatkit.recording.frames import Frame, Interceptor, ScopedForward, lookup, n
 from qatkit.run import padding
 from qatkit.run.engine import Engine
 from qatkit.run.leaves import leaf_for
-from qatkit.run.saving import run_max_pool
+from qatkit.run.saved_tensors import run_max_pool
 from qatkit.support import torch_internals
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.support.torch_internals import (

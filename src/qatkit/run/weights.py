@@ -18,7 +18,7 @@ from qatkit.recording.calls import ROLES, Call
 from qatkit.run import compiled, folding
 from qatkit.run.folding import Affine
 from qatkit.run.runner import Runner
-from qatkit.run.saving import Recompute, unchanged
+from qatkit.run.saved_tensors import Recompute, unchanged
 from qatkit.snapshots import is_mapped, is_on_disk
 from qatkit.support.collectives import is_distributed
 from qatkit.support.sharding import beside

@@ -15,7 +15,7 @@ from qatkit.kernels import reference
 from qatkit.kernels.cpu import job, loops, ranges, row_loops
 from qatkit.kernels.cpu.lanes import WIDTH
 from qatkit.kernels.cpu.memory import empty_like
-from qatkit.kernels.cpu.whole import Whole
+from qatkit.kernels.cpu.per_tensor import PerTensorLoops
 from qatkit.kernels.grid import Gradients, Grid, Quantized, checked_rules
 from qatkit.kernels.layout import (
     BitMask,
@@ -27,7 +27,7 @@ from qatkit.kernels.layout import (
     table_fields,
     with_strides,
 )
-from qatkit.kernels.rows import Rows
+from qatkit.kernels.rows import RowTable
 
 DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 if platform.machine().lower() in ("x86_64", "amd64") and not binding.get_host_cpu_features().get("f16c"):
@@ -116,9 +116,9 @@ def masked(g: Tensor, mask: BitMask, *, overwrite: bool = False) -> Tensor:
     return y
 
 
-def whole_loops(layout: Layout, x: Tensor, grid: Grid) -> Whole:
+def per_tensor_loops(layout: Layout, x: Tensor, grid: Grid) -> PerTensorLoops:
     streams = x.nbytes >= _UNCACHED and layout.length % WIDTH == 0
-    return Whole(_variant(x, grid, layout), job.tiling(layout), x, grid, _mask_bytes(layout), streams)
+    return PerTensorLoops(_variant(x, grid, layout), job.tiling(layout), x, grid, _mask_bytes(layout), streams)
 
 
 def advance(
@@ -130,7 +130,7 @@ def advance(
     return True
 
 
-def quantize_rows(rows: Rows, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+def quantize_rows(rows: RowTable, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     first, count = rows.weights[0], len(rows.table)
     y, table = first.new_empty(rows.size), _empty(count) if scales is None else scales
     spans = (first, None, y, None, rows.table, table, None, None, None)
@@ -151,7 +151,7 @@ def exact_codes(x: Tensor, scale: Tensor, low: float, high: float, offset: float
     return None if missed.item() else codes
 
 
-def row_gradients(rows: Rows, g: Tensor, scales: Tensor) -> Tensor:
+def row_gradients(rows: RowTable, g: Tensor, scales: Tensor) -> Tensor:
     first, sums = rows.weights[0], torch.empty_like(scales)
     spans = (first, None, g, None, rows.table, scales, None, None, sums)
     job.run(row_loops.gradients(DTYPES[first.dtype]), job.Tiling(len(sums)), rows.size, spans)

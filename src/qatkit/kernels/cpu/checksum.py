@@ -26,7 +26,6 @@ _KEYS = torch.frombuffer(bytearray(os.urandom(8 * (_BLOCK + _SHIFT))), dtype=tor
 
 @functools.cache
 def _loop() -> Any:
-
     def loop(address: Any) -> None:
         task = record(address, JOB)
         words, keys = view(task.x, task.length, np.uint64), view(task.table, task.table_size, np.uint64)

@@ -257,7 +257,6 @@ def _round_row(task: Any, room: Any, at: Any, levels: int, group: int, row: int,
 
 @functools.cache
 def _loop(levels: int) -> Any:
-
     def loop(address: Any) -> None:
         task = record(address, _JOB)
         own, codes = view(task.own, task.own_size, np.float32), view(task.codes, task.codes_size, np.float32)

@@ -26,7 +26,8 @@ from qatkit.kernels.layout import (
 from qatkit.support.errors import first_line
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
-whole_loops, quantize_rows, row_gradients, advance = step.Whole, step.quantize_rows, step.row_gradients, step.advance
+per_tensor_loops, advance = step.PerTensorLoops, step.advance
+quantize_rows, row_gradients = step.quantize_rows, step.row_gradients
 
 
 def unsupported_reason(device: int) -> str | None:

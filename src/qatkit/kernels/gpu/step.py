@@ -13,15 +13,15 @@ from qatkit.kernels.gpu.fallback import or_else
 from qatkit.kernels.gpu.launch import launch
 from qatkit.kernels.grid import ABOVE, BELOW, RESIDUAL_UNIT, Grid, checked_rules
 from qatkit.kernels.layout import BitMask, Layout
-from qatkit.kernels.rows import LARGEST_BOUND, SMALLEST_SCALE, Rows, pair_sums
+from qatkit.kernels.rows import LARGEST_BOUND, SMALLEST_SCALE, RowTable, pair_sums
 
 _BLOCK, _ROW_BLOCK = 2048, 512
 
 
 def _plain_quantize(
-    whole: "Whole", x: Tensor, grid: Grid, inplace: bool, seen: Any, mask: bool, codes: bool, keeps: bool
+    loops: "PerTensorLoops", x: Tensor, grid: Grid, inplace: bool, seen: Any, mask: bool, codes: bool, keeps: bool
 ) -> tuple[Any, ...]:
-    grid, residuals = grid._replace(clip=whole.clip), None
+    grid, residuals = grid._replace(clip=loops.clip), None
     if keeps:
         terms = reference.evaluate(x.as_strided((x.numel(),), (1,)), grid.map(lambda field: field.reshape(())))
         outside = torch.where(terms.below, BELOW, ABOVE)
@@ -30,19 +30,18 @@ def _plain_quantize(
     return y, bits and bits.bits, indices, residuals
 
 
-def _plain_masked(whole: "Whole", g: Tensor, bits: Tensor, overwrite: bool) -> Tensor:
-    return fallback.masked(g, BitMask(bits, whole.layout, g.shape, g.stride()))
+def _plain_masked(loops: "PerTensorLoops", g: Tensor, bits: Tensor, overwrite: bool) -> Tensor:
+    return fallback.masked(g, BitMask(bits, loops.layout, g.shape, g.stride()))
 
 
 def _plain_from_residuals(
-    whole: "Whole", g: Tensor, bits: Tensor, residuals: Tensor, grid: Grid, overwrite: bool
+    loops: "PerTensorLoops", g: Tensor, bits: Tensor, residuals: Tensor, grid: Grid, overwrite: bool
 ) -> tuple[Tensor, Tensor]:
-    return _plain_masked(whole, g, bits, False), (
-        g * reference.slopes(residuals, grid).as_strided(g.shape, g.stride())
-    ).sum()
+    slopes = reference.slopes(residuals, grid).as_strided(g.shape, g.stride())
+    return _plain_masked(loops, g, bits, False), (g * slopes).sum()
 
 
-class Whole:
+class PerTensorLoops:
     """The kernels for dense tensors of one shape on a grid with one scale."""
 
     def __init__(self, layout: Layout, x: Tensor, grid: Grid) -> None:
@@ -83,7 +82,7 @@ class Whole:
         self._launch(step_programs.masked, g, y, bits, residuals, partial, grid.zero_point)
         return y, partial.sum()
 
-    @or_else(lambda whole, codes, grid, dtype: reference.dequantize(codes, grid, dtype))
+    @or_else(lambda loops, codes, grid, dtype: reference.dequantize(codes, grid, dtype))
     def dequantize(self, codes: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
         self._launch(
             step_programs.dequantize, codes, y := torch.empty_like(codes, dtype=dtype), grid.scale, grid.zero_point
@@ -91,12 +90,12 @@ class Whole:
         return y
 
 
-def _grids(rows: Rows, scales: Tensor) -> list[Grid]:
+def _grids(rows: RowTable, scales: Tensor) -> list[Grid]:
     parts = zip(rows.weights, scales.split(rows.counts), rows.limits, strict=True)
     return [Grid(scale.view(-1, *[1] * (weight.dim() - 1)), None, *limits) for weight, scale, limits in parts]
 
 
-def _plain_rows(rows: Rows, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+def _plain_rows(rows: RowTable, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     if scales is None:
         fitted = []
         for weight, (_, qmax), paired in zip(rows.weights, rows.limits, rows.paired, strict=True):
@@ -113,7 +112,7 @@ def _plain_rows(rows: Rows, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     return flat, scales
 
 
-def _plain_row_gradients(rows: Rows, g: Tensor, scales: Tensor) -> Tensor:
+def _plain_row_gradients(rows: RowTable, g: Tensor, scales: Tensor) -> Tensor:
     sums = []
     for weight, grid, own in zip(rows.weights, _grids(rows, scales), rows.split(g), strict=True):
         found = reference.gradients(own, weight.detach(), grid)
@@ -123,7 +122,7 @@ def _plain_row_gradients(rows: Rows, g: Tensor, scales: Tensor) -> Tensor:
 
 
 @or_else(_plain_rows)
-def quantize_rows(rows: Rows, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+def quantize_rows(rows: RowTable, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     first, count = rows.weights[0], len(rows.table)
     flat, table = first.new_empty(rows.size), first.new_empty(count, dtype=torch.float32) if scales is None else scales
     launch(
@@ -141,7 +140,7 @@ def quantize_rows(rows: Rows, scales: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 @or_else(_plain_row_gradients)
-def row_gradients(rows: Rows, g: Tensor, scales: Tensor) -> Tensor:
+def row_gradients(rows: RowTable, g: Tensor, scales: Tensor) -> Tensor:
     first, sums = rows.weights[0].detach(), torch.empty_like(scales)
     launch(step_programs.row_gradients, len(sums), first, g, rows.table, scales, sums, BLOCK=_ROW_BLOCK, num_warps=4)
     return sums

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qatkit.formats.format import rule_of, type_of
 from qatkit.formats.ranges import LOG_LIMIT, bounded
-from qatkit.kernels import Codes, Grid, reference, whole
+from qatkit.kernels import Codes, Grid, per_tensor, reference
 from qatkit.kernels.dispatch import backend_for, has_memory, is_traced
 from qatkit.quantizers.bank import Bank
 from qatkit.quantizers.quantizer import Clip, Quantizer
@@ -116,7 +116,7 @@ class FastStep:
             return None
         key = backend, x.shape, x.stride(), x.dtype, clip
         if (kept := run.engine.fast_path.kernels.get(name)) is None or kept[0] != key or kept[1] != grid[2:4]:
-            kernel = whole.kernel_for(x, grid._replace(clip=clip), backend)
+            kernel = per_tensor.kernel_for(x, grid._replace(clip=clip), backend)
             kept = run.engine.fast_path.kernels[name] = key, grid[2:4], kernel
         if (kernel := kept[2]) is None or (scale.requires_grad and not kernel.learns):
             return None
@@ -124,5 +124,5 @@ class FastStep:
         inplace = write == "must" or (write == "may" and base(x) is None)
         seen = quantizer.statistics() if run.training else None
         if kernel.is_tiny and x.requires_grad and not scale.requires_grad and saved_tensor_hooks() is None:
-            return OnGrid(whole.fake_quantize_tiny(kernel, x, grid, inplace, seen), grid)
-        return OnGrid(whole.fake_quantize(kernel, x, grid, inplace, seen, codes), grid, codes)
+            return OnGrid(per_tensor.fake_quantize_tiny(kernel, x, grid, inplace, seen), grid)
+        return OnGrid(per_tensor.fake_quantize(kernel, x, grid, inplace, seen, codes), grid, codes)

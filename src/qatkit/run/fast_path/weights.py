@@ -16,13 +16,13 @@ from qatkit.formats.groups import Pairs
 from qatkit.kernels import Grid, reference
 from qatkit.kernels.dispatch import backend_for, has_memory
 from qatkit.kernels.products import WeightGrid
-from qatkit.kernels.rows import Rows, has_pairs_in_rows, has_rows
+from qatkit.kernels.rows import RowTable, has_pairs_in_rows, has_rows
 from qatkit.plan import Site
 from qatkit.quantizers.quantizer import Quantizer
 from qatkit.run import folding
 from qatkit.run.engine import Engine
 from qatkit.run.fast_path.step import FastStep, learned_scales, with_derivative
-from qatkit.run.saving import unchanged
+from qatkit.run.saved_tensors import unchanged
 from qatkit.run.weights import SimulatedWeight
 from qatkit.support.sharding import is_sharded
 from qatkit.support.torch_internals import bare_apply, copy_each, version
@@ -180,7 +180,7 @@ class _Group:
     def __init__(self, layers: list[_Layer], *, keeps: bool = False) -> None:
         self.layers, self.learns, self.keeps = layers, not layers[0].quantizer.dynamic, keeps
         paired = [isinstance(layer.quantizer.groups, Pairs) for layer in layers]
-        self.rows = Rows([layer.weight for layer in layers], [layer.settings[:2] for layer in layers], paired)
+        self.rows = RowTable([layer.weight for layer in layers], [layer.settings[:2] for layer in layers], paired)
         rounded = [layer for layer in layers if layer.source and (layer.bias is not None or layer.site.fold)]
         self.rounded = sorted(rounded, key=lambda layer: layer.site.fold is not None)
         self.lengths = [len(layer.weight) for layer in self.rounded]
@@ -249,7 +249,7 @@ class _GroupStep:
     def check(self, index: int) -> None:
         unchanged(self.group.rows.weights[index], self.versions[index])
 
-    def rows(self) -> Rows:
+    def rows(self) -> RowTable:
         """Return the rows to read in backward. Like autograd, this follows a weight that has moved in memory."""
         group = self.group
         if group.rows.is_current():
@@ -259,7 +259,7 @@ class _GroupStep:
             w.device == self.scales.device and has_memory(w) for w in group.rows.weights
         ):
             raise RuntimeError("a weight needed for gradient computation has changed its layout since the forward")
-        return Rows(group.rows.weights, group.rows.limits, group.rows.paired)
+        return RowTable(group.rows.weights, group.rows.limits, group.rows.paired)
 
 
 def _round_again(work: _GroupStep, index: int) -> Tensor:

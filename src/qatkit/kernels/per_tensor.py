@@ -17,11 +17,11 @@ _WORTH_RESIDUALS = 4096  # Elements. For fewer, a learned scale's backward keeps
 _TINY = 1 << 14  # Up to so many elements, a backward in Python takes longer than all of the kernels.
 
 
-class WholeKernel(NamedTuple):
+class PerTensorKernel(NamedTuple):
     """The kernels for one shape, type and kind of grid.
 
     Attributes:
-        loops: what the backend's ``whole_loops`` returns.
+        loops: what the backend's ``per_tensor_loops`` returns.
         has_codes: whether the grid's codes fit a byte.
         learns: whether it can compute the gradient of a learned scale.
         needs_mask: whether some elements may pass no gradient.
@@ -39,10 +39,10 @@ class WholeKernel(NamedTuple):
     is_tiny: bool
 
 
-_kernels: dict[tuple[Any, ...], WholeKernel | None] = {}
+_kernels: dict[tuple[Any, ...], PerTensorKernel | None] = {}
 
 
-def kernel_for(x: Tensor, grid: Grid, backend: Any) -> WholeKernel | None:
+def kernel_for(x: Tensor, grid: Grid, backend: Any) -> PerTensorKernel | None:
     """Return the kernel for ``x``, or None if this is not the case. ``backend`` must take ``x`` and the grid."""
     if not grid.is_affine:
         return None
@@ -57,8 +57,8 @@ def kernel_for(x: Tensor, grid: Grid, backend: Any) -> WholeKernel | None:
             _kernels.clear()
         layout = None if inside == "bounds" else find_layout(x.shape, x.stride(), ())
         learns = (levels, inside) == ("int", "code") and x.numel() >= _WORTH_RESIDUALS
-        loops = layout and backend.whole_loops(layout, x, grid)
-        kernel = _kernels[key] = layout and WholeKernel(
+        loops = layout and backend.per_tensor_loops(layout, x, grid)
+        kernel = _kernels[key] = layout and PerTensorKernel(
             loops,
             backend,
             *key[1:4],
@@ -71,7 +71,7 @@ def kernel_for(x: Tensor, grid: Grid, backend: Any) -> WholeKernel | None:
 
 
 def fake_quantize(
-    kernel: WholeKernel, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None, codes: Codes | None
+    kernel: PerTensorKernel, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None, codes: Codes | None
 ) -> Tensor:
     """Quantize with the clip that ``kernel`` was made for. A scale that needs a gradient needs one that ``learns``."""
     if torch.is_grad_enabled():
@@ -82,7 +82,7 @@ def fake_quantize(
     return _run(x, kernel, grid, inplace, seen, codes, False, False)[0]
 
 
-def fake_quantize_tiny(kernel: WholeKernel, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None) -> Tensor:
+def fake_quantize_tiny(kernel: PerTensorKernel, x: Tensor, grid: Grid, inplace: bool, seen: Tensor | None) -> Tensor:
     """Quantize on a fixed grid, with a backward that PyTorch runs by itself: the product with ones and zeros.
 
     Autograd saves the ones, and the kernel clears some afterwards. So no ``saved_tensors_hooks`` may copy them.
@@ -95,7 +95,7 @@ def fake_quantize_tiny(kernel: WholeKernel, x: Tensor, grid: Grid, inplace: bool
 
 def _run(
     x: Tensor,
-    kernel: WholeKernel,
+    kernel: PerTensorKernel,
     grid: Grid,
     inplace: bool,
     seen: Tensor | None,
@@ -112,12 +112,12 @@ def _run(
     return result
 
 
-def _is_plain(kernel: WholeKernel, g: Tensor) -> bool:
+def _is_plain(kernel: PerTensorKernel, g: Tensor) -> bool:
     """Whether a kernel can compute this gradient. A second derivative or a batch of gradients needs PyTorch's ops."""
     return not torch.is_grad_enabled() and g.dtype == kernel.dtype and backend_for(g) is kernel.backend
 
 
-def _flags(kernel: WholeKernel, bits: Tensor) -> Tensor:
+def _flags(kernel: PerTensorKernel, bits: Tensor) -> Tensor:
     ones = torch.empty_strided(kernel.shape, kernel.strides, dtype=kernel.dtype, device=bits.device).fill_(1)
     return kernel.loops.masked(ones, bits, True)
 
@@ -172,10 +172,8 @@ class _Learned(torch.autograd.Function):
                 source, bits, residuals, grid, source is not g or is_sole_holder(counts)
             )
         else:
-            dx, total = (
-                g * _flags(kernel, bits),
-                (g * reference.slopes(residuals, grid).as_strided(kernel.shape, kernel.strides)).sum(),
-            )
+            slopes = reference.slopes(residuals, grid).as_strided(kernel.shape, kernel.strides)
+            dx, total = g * _flags(kernel, bits), (g * slopes).sum()
         return dx, total.view(grid.scale.shape), None
 
 

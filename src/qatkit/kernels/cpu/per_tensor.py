@@ -15,7 +15,7 @@ from qatkit.kernels.grid import Grid
 _NO_MORE = (0,) * 14  # The spans after the mask, and the numbers.
 
 
-class Whole:
+class PerTensorLoops:
     """``streams`` says whether a result that starts on a cache line is written past the caches."""
 
     def __init__(
