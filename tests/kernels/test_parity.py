@@ -182,6 +182,13 @@ def test_python_threads_serve_where_openmp_is_missing(threads, monkeypatch):
     assert len(started) <= os.cpu_count()
 
 
+def test_one_thread_does_all_the_work_if_no_other_starts(threads, monkeypatch):
+    threads(5)
+    monkeypatch.setattr(job, "_team", lambda: lambda loop, task, count: loop.ctypes(task))
+    x, grid = torch.randn(32, 8192), Grid(torch.rand(8192) + 0.1, None, -8, 7)  # These make only two items.
+    assert_equal(cpu.quantize(x, grid).values, reference.quantize(x, grid).values)
+
+
 def _quantize_in_child(x, grid, expected):
     raise SystemExit(int((cpu.quantize(x, grid).values.numpy() != expected.numpy()).any()))
 

@@ -74,7 +74,8 @@ def run(
 
 def run_on_addresses(loop: Any, cut: Tiling, size: int, fields: tuple[float, ...], then: Any = None) -> None:
     """Like ``run``, with each span as its address and its size already, and the four numbers after them."""
-    job, threads = _Buffer(), 1 if size < 2 * _GRAIN else threads_for(size)
+    # A thread stops at its first empty share, and may be the only one to start. So no share may be empty.
+    job, threads = _Buffer(), 1 if size < 2 * _GRAIN else min(threads_for(size), cut.items)
     _PACKING.pack_into(job, 0, 0, threads, *cut, *fields)
     if threads == 1:
         loop.ctypes(job)
