@@ -141,24 +141,19 @@ def is_edge(layer: Node) -> bool:
 
 def is_router(layer: Node) -> bool:
     """Whether the layer's scores choose among experts. A small error in those changes a token's whole result."""
-    return any(_reaches_choice(value) for value in layer.outputs)
-
-
-def _reaches_choice(value: Value, within: int = 8) -> bool:
-    users = [node for node in value.consumers if not node.weights] if within else []
-    return any(node.kind == "topk" or any(_reaches_choice(v, within - 1) for v in node.outputs) for node in users)
+    return _leads_to(layer, lambda node: node.kind == "topk", lambda node: not node.weights, within=8)
 
 
 def applies_mask(node: Node) -> bool:
     """Whether the op puts an attention mask on scores that go on to a softmax."""
-    return bool(node.options.get("masks")) and any(_reaches_softmax(value) for value in node.outputs)
+    has_mask = bool(node.options.get("masks"))
+    return has_mask and _leads_to(node, lambda user: "softmax" in user.kind, _carries_mask, within=6)
 
 
-def _reaches_softmax(value: Value, within: int = 6) -> bool:
-    return within > 0 and any(
-        "softmax" in node.kind or (_carries_mask(node) and any(_reaches_softmax(v, within - 1) for v in node.outputs))
-        for node in value.consumers
-    )
+def _leads_to(node: Node, is_goal: Callable[[Node], bool], through: Callable[[Node], bool], within: int) -> bool:
+    """Whether a goal is at most ``within`` ops after ``node``, along a chain of ops that pass ``through``."""
+    users = [user for value in node.outputs for user in value.consumers] if within else []
+    return any(is_goal(user) or (through(user) and _leads_to(user, is_goal, through, within - 1)) for user in users)
 
 
 def _carries_mask(node: Node) -> bool:
