@@ -185,3 +185,17 @@ def test_a_product_that_stays_in_float_is_named_until_its_module_is_skipped(prod
     with pytest.warns(QuantizationWarning, match="these stay in float: 1:.*1@1:.*List them in skip"):
         qatkit.prepare(build(), torch.randn(2, 8))
     qatkit.prepare(build(), torch.randn(2, 8), skip="1")
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+@pytest.mark.parametrize("fields", [{}, {"range": "learned"}, {"granularity": "tensor"}])
+def test_a_sparse_table_gets_the_gradient_of_a_dense_one_and_keeps_it_sparse(kind, fields):
+    recipe, ids = qatkit.Recipe(weight=qatkit.Format(bits=4, **fields), dampening=0.1), torch.randint(20, (4, 3))
+    gradients = []
+    for sparse in (False, True):
+        torch.manual_seed(0)
+        model = qatkit.prepare(nn.Sequential(kind(20, 8, sparse=sparse), nn.Linear(8, 2)), ids, recipe)
+        model(ids).square().sum().backward()
+        gradients.append(model[0].weight.grad)
+    assert gradients[1].is_sparse
+    torch.testing.assert_close(gradients[1].to_dense(), gradients[0])

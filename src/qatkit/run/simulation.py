@@ -26,7 +26,7 @@ from qatkit.run.fast_path.step import FastStep
 from qatkit.run.fast_path.weights import FastPath, rounds_as_rows
 from qatkit.run.products import run_layer
 from qatkit.run.runner import FLOAT, Grids, Handler, OnGrid, Runner, Write, clamp
-from qatkit.run.weights import multiply_codes, simulate_bias, simulate_weight, within_norm
+from qatkit.run.weights import multiply_codes, simulate_bias, simulate_weight, table_to_round
 from qatkit.snapshots import is_mapped
 from qatkit.support.collectives import is_distributed
 from qatkit.support.errors import QuantizationError, warn
@@ -277,9 +277,8 @@ def _layer(run: Runner, site: Site, call: Call, input_grid: Grid | None) -> Any:
             return rounded.view(result.shape)
         grid = quantizer.covering(*quantizer.groups.min_max(rows))._replace(inside="all")
         return quantizer.quantize(rows, grid).view(result.shape)
-    elif site.kind == "embedding" and call.option(3, "max_norm") is not None:
-        stored = within_norm(call, stored)
-        call.set(Argument(3, ("max_norm",)), None)
+    elif site.kind == "embedding":
+        stored = table_to_round(call, stored)
     if quantizer.multiplies_codes and input_grid is not None:
         return multiply_codes(call, input_grid, quantizer.to_codes(stored))
     # While a batch norm uses the batch's statistics, the op's bias is not the deployed one.

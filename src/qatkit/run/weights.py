@@ -1,6 +1,6 @@
 """A weighted op's weight and bias as the deployed model has them, in floats and with gradients."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from qatkit.kernels.dispatch import has_memory
 from qatkit.kernels.products import WeightGrid
 from qatkit.quantizers.oscillation import dampened
 from qatkit.quantizers.quantizer import Quantizer
-from qatkit.recording.calls import ROLES, Call
+from qatkit.recording.calls import ROLES, Argument, Call
 from qatkit.run import compiled, folding
 from qatkit.run.folding import Affine
 from qatkit.run.runner import Runner
@@ -129,6 +129,29 @@ def within_norm(call: Call, table: Tensor) -> Tensor:
         return table
     norms = torch.linalg.vector_norm(table.detach(), call.option(4, "norm_type", 2.0), 1, keepdim=True)
     return table * torch.where(norms > limit, limit / (norms + 1e-7), 1.0)
+
+
+def table_to_round(call: Call, table: Tensor) -> Tensor:
+    """Return an embedding's table, having taken from the call the two options that must act before the rounding."""
+    if call.option(6, "sparse") and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        table = _SparseGradient.apply(table)
+        call.set(Argument(6, ("sparse",)), False)
+    if call.option(3, "max_norm") is not None:
+        table = within_norm(call, table)
+        call.set(Argument(3, ("max_norm",)), None)
+    return table
+
+
+class _SparseGradient(torch.autograd.Function):
+    """The identity. The kernels take only dense gradients, and an optimizer such as ``SparseAdam`` only sparse ones."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor) -> Tensor:
+        return table.view_as(table)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Tensor:  # type: ignore[override]
+        return g.to_sparse(1)
 
 
 def multiply_codes(call: Call, grid: Grid, weight: QuantizedTensor) -> Tensor:
