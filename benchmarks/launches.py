@@ -44,7 +44,7 @@ def interpreted(variants: set[Any], *, runs: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(dispatch, "_load", lambda device: backend))
         stack.enter_context(mock.patch.object(weights, "_CPU_GROUP", weights._GPU_GROUP))
-        stack.enter_context(mock.patch.object(ownership, "_references", lambda g: None))
+        stack.enter_context(mock.patch.object(ownership, "_references", lambda *_: None))
         for module in (backend, launch, step):
             stack.enter_context(mock.patch.object(module, "launch", counted))
         yield

@@ -286,10 +286,18 @@ def test_a_gradient_is_overwritten_only_if_nothing_else_holds_it(holder, learned
     assert held[0] == held[1] if holder == "nobody" else (torch.as_tensor(kept) == 2).all()
 
 
+def test_counts_that_were_measured_under_the_compiler_overwrite_no_held_gradient_later():
+    check = test_a_gradient_is_overwritten_only_if_nothing_else_holds_it
+    ownership._unshared.cache_clear()
+    torch._dynamo.run(check)("nobody", False)
+    check("hook", False)
+    check("nobody", False)
+
+
 def test_the_counts_of_a_sole_holder_do_not_depend_on_a_mode_that_is_on():
     with FlopCounterMode(display=False), torch.inference_mode():
-        under_mode = ownership._unshared.__wrapped__()
-    assert under_mode == ownership._unshared.__wrapped__() is not None
+        under_mode = ownership._unshared.__wrapped__(0)
+    assert under_mode == ownership._unshared.__wrapped__(0) is not None
 
 
 def test_no_two_variants_of_a_loop_share_a_cache_file():
