@@ -141,6 +141,22 @@ def test_a_tflite_file_is_described_in_full(examine, run, saved):
 
 
 @phones
+def test_inputs_and_outputs_are_listed_by_their_places_and_not_by_their_names(examine):
+    file = Tflite()
+    ids, mask, logits, boxes = (file.tensor(name, (1, 4)) for name in "abcd")
+    file.op("ADD", [ids, mask], logits)
+    file.op("MUL", [ids, mask], boxes)
+    file.graph.inputs, file.graph.outputs = [ids, mask], [logits, boxes]
+    entry = file.schema.TensorMapT
+    inputs = [entry("attention_mask", mask), entry("input_ids", ids)]
+    outputs = [entry("boxes", boxes), entry("logits", logits)]
+    file.model.signatureDefs = [file.schema.SignatureDefT(inputs, outputs, "serve")]
+    (method,) = examine(file.content())["methods"]
+    names = [x["name"] for x in (*method["inputs"], *method["outputs"])]
+    assert names == ["input_ids", "attention_mask", "logits", "boxes"]
+
+
+@phones
 @pytest.mark.parametrize(
     ("changes", "kind"),
     [

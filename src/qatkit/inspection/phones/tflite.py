@@ -33,9 +33,9 @@ def read(content: bytes) -> tuple[str, list[Method]]:
     ]
     for signature in file.model.signatureDefs or ():
         method, values = methods[signature.subgraphIndex], graphs[signature.subgraphIndex]
-        method.name = _text(signature.signatureKey)
-        method.inputs = {_text(entry.name): values[entry.tensorIndex] for entry in signature.inputs or ()}
-        method.outputs = {_text(entry.name): values[entry.tensorIndex] for entry in signature.outputs or ()}
+        method.name, graph = _text(signature.signatureKey), file.model.subgraphs[signature.subgraphIndex]
+        method.inputs = _by_place(signature.inputs, graph.inputs, values)
+        method.outputs = _by_place(signature.outputs, graph.outputs, values)
     if not methods[0].outputs:
         first = file.model.subgraphs[0]
         methods[0].inputs, methods[0].outputs = (
@@ -43,6 +43,13 @@ def read(content: bytes) -> tuple[str, list[Method]]:
             for indices in (first.inputs, first.outputs)
         )
     return _text(file.model.description).rstrip("."), methods
+
+
+def _by_place(entries: Any, order: Any, values: list[Value]) -> dict[str, Value]:
+    """A signature sorts its tensors by name, but an app that knows no names goes by the subgraph's order."""
+    places = {index: place for place, index in enumerate(order or ())}
+    ordered = sorted(entries or (), key=lambda entry: places.get(entry.tensorIndex, len(places)))
+    return {_text(entry.name): values[entry.tensorIndex] for entry in ordered}
 
 
 def _text(name: bytes | None) -> str:
