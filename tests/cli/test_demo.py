@@ -1,6 +1,8 @@
+import os
 import re
 import subprocess
 import sys
+import warnings
 
 import onnx
 import pytest
@@ -9,6 +11,7 @@ import qatkit
 from qatkit.cli import main
 from qatkit.jobs import demo
 from qatkit.jobs.scoring import sessions
+from qatkit.support.errors import warn
 
 
 @pytest.mark.slow
@@ -49,6 +52,20 @@ def test_a_refusal_is_one_line(monkeypatch, capsys):
         main(["demo"])
     assert stopped.value.code == 1
     assert capsys.readouterr().err == "error: no data; give it some\n"
+
+
+def test_a_warning_is_shown_once_and_the_converter_s_log_is_off(monkeypatch, capsys):
+    def repeat():
+        for message in ("an op is in float", "a layer is too", "an op is in float"):
+            with warnings.catch_warnings(action="default"):
+                warn(message)
+        raise qatkit.QuantizationError(f"level {os.environ['TF_CPP_MIN_LOG_LEVEL']}")
+
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
+    monkeypatch.setattr(demo, "load_digits", repeat)
+    with pytest.raises(SystemExit):
+        main(["demo"])
+    assert capsys.readouterr().err == "warning: an op is in float\nwarning: a layer is too\nerror: level 2\n"
 
 
 def test_a_folder_that_cannot_be_made_is_one_line(tmp_path, capsys):

@@ -1,6 +1,8 @@
 """The list of subcommands, and how their errors and warnings reach the user."""
 
+import functools
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -36,9 +38,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the terminal's encoding.
+    # LiteRT's converter would log counts and warnings that are untrue of the finished file. Its errors still show.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     with warnings.catch_warnings():
         warnings.simplefilter("default", QuantizationWarning)
-        warnings.showwarning = _show_warning
+        warnings.showwarning = functools.partial(_show_warning, set())
         try:
             with shortages.named("close other programs, or use a larger machine"):
                 sys.exit(app(args=arguments, prog_name="qatkit", standalone_mode=False) or 0)
@@ -54,9 +58,13 @@ def _one_line(message: object) -> str:
     return printable(" ".join(str(message).split()))
 
 
-def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
-    """Other libraries' warnings are about their Python interfaces, which the user is not calling."""
-    if issubclass(category, QuantizationWarning) and is_first_process():
+def _show_warning(shown: set[str], message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    """Other libraries' warnings are about their Python interfaces, which the user is not calling.
+
+    A run may prepare its model many times, and Python forgets what it has shown whenever a filter changes.
+    """
+    if issubclass(category, QuantizationWarning) and is_first_process() and str(message) not in shown:
+        shown.add(str(message))
         sys.stderr.write(f"warning: {_one_line(message)}\n")  # A progress bar has put its own stream there.
 
 
