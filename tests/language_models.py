@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import subprocess
 
 import pytest
 import torch
@@ -127,6 +128,16 @@ def saved_as_smollm(folder):
     with pretrained.edited(folder / "tokenizer_config.json") as config:
         config["tokenizer_class"] = "GPT2Tokenizer"
     return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def whole_log(command, last, **options):
+    """Run a program of llama.cpp until its log gets as far as ``last``. On a busy machine it may exit before that."""
+    for _ in range(10):
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", **options)
+        assert not done.returncode, done.stderr[-2000:]
+        if last in done.stdout + done.stderr:
+            return done
+    pytest.fail(f"{command[0]} never printed {last!r}: {done.stderr[-2000:]}")
 
 
 def batches(count=9, rows=2, length=32):

@@ -32,6 +32,7 @@ from tests.language_models import (
     saved_as_smollm,
     tokenizers,
     transformers,
+    whole_log,
     with_marks,
 )
 from tests.support import ConvNet, images
@@ -66,7 +67,7 @@ def key(path, name):
 
 def completion(path, *options):
     command = ["llama-completion", "-m", path, "-p", "The", "-no-cnv", "-t", "1", "-n", "6", "--special", *options]
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=True)
+    return whole_log(command, "total time")
 
 
 def values(tensor):

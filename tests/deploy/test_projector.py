@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import subprocess
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ import qatkit
 from qatkit import QuantizationError, QuantizationWarning
 from qatkit.deploy.runtimes import llama_cpp
 from tests import families
-from tests.language_models import VOCABULARY, tokenizer, transformers, with_marks
+from tests.language_models import VOCABULARY, tokenizer, transformers, whole_log, with_marks
 
 gguf, Image = pytest.importorskip("gguf"), pytest.importorskip("PIL.Image")
 pytestmark = pytest.mark.filterwarnings("error::qatkit.QuantizationWarning", "ignore:.*never reached it")
@@ -83,9 +82,7 @@ def assert_same_features(model, result):
         "--jinja",
     ]
     command += ["-n", "1", "-t", "1", "-c", "512", "--no-warmup", "--verbose"]
-    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "errors": "replace"}
-    done = subprocess.run(command, env=os.environ | {"MTMD_DEBUG_EMBEDDINGS": "1"}, **options)
-    assert not done.returncode, done.stderr[-2000:]
+    done = whole_log(command, "END MTMD_DEBUG_EMBEDDINGS", env=os.environ | {"MTMD_DEBUG_EMBEDDINGS": "1"})
     shown = (done.stdout + done.stderr).partition("END MTMD_DEBUG_EMBEDDINGS")[0].partition("Shape: ")[2]
     found = torch.tensor([float(number) for number in re.findall(r"-?\d+\.\d{6}\b", shown)])
     rows = features(model, photo)
