@@ -166,6 +166,15 @@ def evaluating(model: nn.Module, *, keep_buffers: bool = True) -> Iterator[None]
 
 
 @contextlib.contextmanager
+def with_autocast(enabled: bool) -> Iterator[None]:
+    """Leave the caller's autocast, or keep it without its cache, which would hide changed weights."""
+    with contextlib.ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            stack.enter_context(torch.autocast(device, enabled=enabled, cache_enabled=False))
+        yield
+
+
+@contextlib.contextmanager
 def swapped(changes: list[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
     """Set each ``table[key] = value`` for a while."""
     before = [(table, key, table.get(key, _MISSING)) for table, key, _ in changes]

@@ -1,4 +1,4 @@
-"""Tuning inside the caller's inference mode or autocast."""
+"""Tuning and export inside the caller's inference mode or autocast."""
 
 import contextlib
 import functools
@@ -54,3 +54,24 @@ def test_a_language_model_gets_the_same_in_every_mode():
             qatkit.finetune(model, data, steps=1)
         found.append((layers, rules, [parameter.tolist() for parameter in model.parameters()]))
     assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize(("recipe", "target"), [("q4_0", "llama.cpp"), ("nvfp4", "vllm")])
+def test_a_first_step_under_autocast_searches_the_same_scales(recipe, target):
+    found = []
+    for mode in (contextlib.nullcontext, AUTOCAST):
+        model, (batch,) = language_models.build(num_hidden_layers=1)[0], language_models.batches(1)
+        qatkit.prepare(model, batch, recipe, target=target)
+        with mode():
+            logits = model.train()(**batch).logits
+        logits.float().sum().backward()
+        found.append(model.eval()(**batch).logits)
+    assert torch.equal(*found)
+
+
+def test_a_file_written_under_autocast_is_the_same(tmp_path):
+    model = calibrated(nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)), x := torch.randn(8, 32))
+    plain = qatkit.export(model, x, tmp_path / "model.onnx")
+    with AUTOCAST():
+        result = qatkit.export(model, x, tmp_path / "model.onnx")
+    assert result.verified and (result.snr, result.quality) == (plain.snr, plain.quality)

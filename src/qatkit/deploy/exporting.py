@@ -32,6 +32,7 @@ from qatkit.models import pretrained, saving
 from qatkit.plan import POST_PROCESSING, PRE_PROCESSING, Plan
 from qatkit.recording.inputs import as_inputs
 from qatkit.run.engine import Engine, find_engine, is_peft_of
+from qatkit.snapshots import with_autocast
 from qatkit.support import files, folders
 from qatkit.support.errors import QuantizationError, warn
 from qatkit.targets import target_named
@@ -55,6 +56,7 @@ def in_job(device: torch.device, description: Description | None = None) -> Iter
         job_description.reset(tokens[1])
 
 
+@with_autocast(False)  # A file computes the same whatever the caller's precision is.
 def export(
     model: nn.Module,
     example_inputs: Any,

@@ -11,7 +11,7 @@ from qatkit.recording.frames import positional_names
 from qatkit.recording.inputs import Inputs, check_batches, from_batch
 from qatkit.run.engine import Engine
 from qatkit.run.runner import Handler
-from qatkit.snapshots import device_of
+from qatkit.snapshots import device_of, with_autocast
 from qatkit.support.errors import QuantizationError
 
 
@@ -19,13 +19,12 @@ from qatkit.support.errors import QuantizationError
 def tuning_modes(engine: Engine, *, in_float32: bool) -> Iterator[None]:
     """Leave the caller's inference mode, since tuning takes gradients, unless the model itself was made in it.
 
-    Work ``in_float32`` leaves autocast too. Other work keeps it without its cache, which would hide changed weights.
+    Work ``in_float32`` leaves autocast too.
     """
     with contextlib.ExitStack() as stack:
         if torch.is_inference_mode_enabled() and not any(map(torch.is_inference, engine.root.parameters())):
             stack.enter_context(torch.inference_mode(False))
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
-            stack.enter_context(torch.autocast(device, enabled=not in_float32, cache_enabled=False))
+        stack.enter_context(with_autocast(not in_float32))
         yield
 
 

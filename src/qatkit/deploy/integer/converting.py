@@ -13,7 +13,7 @@ from qatkit.deploy.integer.engine import IntegerEngine
 from qatkit.deploy.integer.storage import placeholder
 from qatkit.recording.calls import tensors_in
 from qatkit.run.engine import find_engine
-from qatkit.snapshots import Model, copy_model, evaluating
+from qatkit.snapshots import Model, copy_model, evaluating, with_autocast
 from qatkit.support.errors import QuantizationError
 from qatkit.support.torch_internals import BatchNorm, children, refresh_recurrent, remove_hooks, tensor_tables
 from qatkit.targets import target_named
@@ -32,7 +32,7 @@ def convert(model: Model, example_inputs: Any) -> Model:
         example_inputs: as for ``prepare``. They must reach every quantized layer; their values don't matter.
     """
     _check(model)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), with_autocast(False):
         converted = float32_copy(unwrapped(model))[0].eval().requires_grad_(False)
         _bake_parametrizations(converted)
         with freeze(converted, example_inputs) as frozen:
