@@ -24,6 +24,7 @@ from qatkit.deploy.runtimes.runtime import (
     LanguageSession,
     Predictions,
     Tensors,
+    as_generated,
     steps_per_second,
 )
 from qatkit.formats.pieces import row_pieces
@@ -79,7 +80,8 @@ class MlxSession(LanguageSession):
 
     def predict(self, text: str, length: int) -> Predictions:
         tokens = self.row_of(text, length)
-        return Predictions(tokens, self._run(tokens)[0], tuple(tuple(piece.shape) for piece in _pieces(tokens)))
+        calls = tuple(tuple(piece.shape) for piece in as_generated(tokens, _CACHED_STEPS))
+        return Predictions(tokens, self._run(tokens)[0], calls)
 
     def logits(self, tokens: Tensor) -> Tensor:
         """This runs in the folder's own float type, as a user's program does."""
@@ -95,7 +97,7 @@ class MlxSession(LanguageSession):
             self._widen(model)
             cache, logits = mlx_lm.models.cache.make_prompt_cache(model), []
             with _watching(model) as results, _uncompiled():
-                for piece in _pieces(tokens):
+                for piece in as_generated(tokens, _CACHED_STEPS):
                     with self._releasing(model, mx.float32):
                         logits.append(_tensor(model(mx.array(piece.numpy()), cache=cache)))
             joined = {name: scratch.copy(torch.cat(results.pop(name), 1)) for name in list(results)}
@@ -175,12 +177,6 @@ def libraries() -> tuple[Any, Any]:
 
 def _tensor(array: Any) -> Tensor:
     return torch.from_numpy(np.array(array))
-
-
-def _pieces(tokens: Tensor) -> list[Tensor]:
-    """Return the prompt, and then each further token by itself."""
-    steps = min(_CACHED_STEPS, tokens.shape[1] - 1)
-    return list(tokens.split([tokens.shape[1] - steps, *[1] * steps], 1))
 
 
 def _dequantized(words: Tensor, scales: Tensor, biases: Tensor | None, format: dict[str, Any]) -> Tensor:

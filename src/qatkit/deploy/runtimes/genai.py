@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from qatkit.deploy.runtimes import ort
-from qatkit.deploy.runtimes.runtime import LanguageRuntime, LanguageSession, Predictions, Tensors, steps_per_second
+from qatkit.deploy.runtimes.runtime import (
+    LanguageRuntime,
+    LanguageSession,
+    Predictions,
+    Tensors,
+    as_generated,
+    steps_per_second,
+)
 from qatkit.support import scratch
 from qatkit.support.errors import explained, import_extra
 from qatkit.targets.genai import GENAI
@@ -40,16 +47,16 @@ class GenaiSession(LanguageSession):
         shapes = {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in past}
         cache = {name: torch.zeros(1, *shape[1:], dtype=torch.float32, device="cpu") for name, shape in shapes.items()}
         run, steps, mask = ort.RUNTIME.load(tapped, float_inputs=True), [], tokens[:, :0]
-        for piece in _pieces(tokens, _prompt_length(tokens)):
+        for piece in as_generated(tokens, _CACHED_STEPS):
             mask = torch.cat([mask, torch.ones_like(piece)], 1)
             steps.append(run({"input_ids": piece, "attention_mask": mask, **cache}))
             cache = {name: steps[-1].pop(f"present.{name.partition('.')[2]}") for name in cache}
         return {name: scratch.copy(torch.cat([step.pop(name) for step in steps], 1)) for name in list(steps[0])}
 
     def predict(self, text: str, length: int) -> Predictions:
-        prompt = _prompt_length(tokens := self.row_of(text, length))
-        calls = tuple(tuple(piece.shape) for piece in _pieces(tokens, prompt))
-        found = logits(self.model, tokens, prompt)
+        tokens = self.row_of(text, length)
+        calls = tuple(tuple(piece.shape) for piece in as_generated(tokens, _CACHED_STEPS))
+        found = logits(self.model, tokens, prompt=calls[0][1])
         for held in ("model", "own_tokenizer"):  # What runs next needs the memory. They are loaded again on demand.
             vars(self).pop(held, None)
         return Predictions(tokens, found, calls)
@@ -99,19 +106,10 @@ def _generator(model: Any, length: int) -> Any:
     return library().Generator(model, settings)
 
 
-def _prompt_length(tokens: Tensor) -> int:
-    return max(tokens.shape[1] - _CACHED_STEPS, 1)
-
-
-def _pieces(tokens: Tensor, prompt: int) -> list[Tensor]:
-    """Return the prompt, and then each further token by itself."""
-    return [tokens[:, :prompt], *(tokens[:, place : place + 1] for place in range(prompt, tokens.shape[1]))]
-
-
 def logits(model: Any, tokens: Tensor, prompt: int) -> Tensor:
     """Return those of one row of tokens, of which all after the ``prompt`` are cached steps."""
     generator, found = _generator(model, tokens.shape[1] + 1), []
-    for piece in _pieces(tokens, prompt):
+    for piece in as_generated(tokens, tokens.shape[1] - prompt):
         generator.append_tokens(piece[0].numpy().astype(np.int32))
         found.append(torch.tensor(generator.get_output("logits")))
     return torch.cat(found, 1)

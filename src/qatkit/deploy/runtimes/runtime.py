@@ -155,6 +155,12 @@ def scored_places(length: int) -> slice:
     return slice(length // 2, length - 1)
 
 
+def as_generated(tokens: Tensor, steps: int) -> tuple[Tensor, ...]:
+    """Split rows into a prompt of at least one token, and up to so many ``steps`` of one token each."""
+    steps = max(min(steps, tokens.shape[1] - 1), 0)
+    return tokens.split([tokens.shape[1] - steps, *[1] * steps], 1)
+
+
 class LanguageSession:
     """A language model's file in a runtime. A subclass defines ``predict``, and what else its runtime offers.
 
