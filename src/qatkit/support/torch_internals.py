@@ -21,6 +21,7 @@ from torch.utils import checkpoint
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten  # noqa: F401
 
 from qatkit.support.errors import QuantizationError
+from qatkit.support.overriding import overridden
 
 AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 
@@ -321,8 +322,6 @@ def onnx_exporter_without_rework() -> Iterator[None]:
     It parses the source of all its translations for each export, and it runs every op of a trace once more to promote
     the types of a few. Within this context it must not get a ``custom_translation_table``, which would stay.
     """
-    from unittest.mock import patch
-
     from torch.onnx._internal.exporter._registration import ONNXRegistry
     from torch.onnx._internal.fx.passes import type_promotion
 
@@ -336,8 +335,8 @@ def onnx_exporter_without_rework() -> Iterator[None]:
         return promoting(self, node)
 
     with (
-        patch.object(ONNXRegistry, "from_torchlib", staticmethod(registry)),
-        patch.object(interpreter, "run_node", run_node),
+        overridden(ONNXRegistry, "from_torchlib", staticmethod(registry)),
+        overridden(interpreter, "run_node", run_node),
     ):
         yield
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -32,6 +31,7 @@ from qatkit.formats.types import E2M1
 from qatkit.kernels.cpu import memory
 from qatkit.support import scratch
 from qatkit.support.errors import explained
+from qatkit.support.overriding import overridden
 
 AS_HEAD = ":as_linear"  # After an embedding's path, this names its result as the output head.
 _CACHED_STEPS = 4  # The last tokens of a text are run one by one, so that the cache is tried too.
@@ -171,8 +171,11 @@ def installed() -> bool:
 @functools.cache
 def libraries() -> tuple[Any, Any]:
     """Return ``mlx.core`` and ``mlx_lm``, whose import would lower this process's limit on open files for good."""
-    with explained("MLX does not load; run pip install 'qatkit[mlx]'"), silenced(), mock.patch("resource.setrlimit"):
-        return importlib.import_module("mlx.core"), importlib.import_module("mlx_lm")
+    with explained("MLX does not load; run pip install 'qatkit[mlx]'"), silenced():
+        import resource  # Windows has neither this nor MLX.
+
+        with overridden(resource, "setrlimit", lambda *_: None):
+            return importlib.import_module("mlx.core"), importlib.import_module("mlx_lm")
 
 
 def _tensor(array: Any) -> Tensor:

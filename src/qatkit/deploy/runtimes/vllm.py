@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -21,6 +20,7 @@ from qatkit.deploy.runtimes.float32 import Float32
 from qatkit.deploy.runtimes.runtime import FileRejectedError, LanguageRuntime, LanguageSession, Predictions, Tensors
 from qatkit.formats.pieces import row_pieces
 from qatkit.support import scratch
+from qatkit.support.overriding import overridden
 
 Readers = dict[str, Callable[[], Tensor]]
 """By name, the functions that unpack compressed weights."""
@@ -164,7 +164,7 @@ def _without_initializing_packed(model: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for kind in {type(module) for module in model.modules() if hasattr(module, "_init_weights")}:
             method = functools.partialmethod(initialize, kind._init_weights)  # noqa: SLF001
-            stack.enter_context(mock.patch.object(kind, "_init_weights", method))
+            stack.enter_context(overridden(kind, "_init_weights", method))
         yield
 
 

@@ -9,12 +9,13 @@ import functools
 import operator
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from onnxscript import rewriter
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+from qatkit.support.overriding import overridden
 
 aten = torch.ops.aten
 
@@ -98,4 +99,4 @@ def _only_on(rule: Any, op: tuple[str, str, str] | None) -> Any:
 
 def indexed_rules() -> AbstractContextManager[Any]:
     """Otherwise a third of a language model's export goes into trying rules. No parameter chooses them."""
-    return mock.patch.object(rewriter, _RULES, _indexed_rules())
+    return overridden(rewriter, _RULES, _indexed_rules())
