@@ -24,7 +24,8 @@ _NOT_DELEGATED = Risk(
     "not_delegated",
     "speed",
     "Ops run outside any delegate, in kernels that are often slower and that the app has to link.",
-    "Lower the program with a partitioner, such as XNNPACK's, and replace the costly ops that it leaves.",
+    "If the layers with weights run outside too, lower the program with a partitioner, such as XNNPACK's. Otherwise "
+    "these are the ops that it leaves, so replace those that take much time.",
 )
 _FLOAT_WEIGHTS = Risk(
     "float_weights",
