@@ -1,5 +1,6 @@
 """How the scales of a weight's blocks are stored. Each is a float16, which may use fewer of its bits."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +71,12 @@ class BlockScales(NamedTuple):
 
     super_scales: Tensor
     multipliers: Tensor | None = None
+
+    @classmethod
+    def concatenated(cls, parts: Iterable["BlockScales"]) -> "BlockScales":
+        """Return the scales of matrices that lie one below another."""
+        super_scales, multipliers = zip(*parts, strict=True)
+        return cls(torch.cat(super_scales), None if multipliers[0] is None else torch.cat(multipliers))
 
     def moved(self, offsets: Tensor, mantissa: int, tensor_scale: Tensor | None = None) -> "BlockScales":
         """Multiply each super-scale by ``exp(offsets)`` and round it as stored. The gradient ignores the rounding."""

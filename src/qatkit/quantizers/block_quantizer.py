@@ -160,10 +160,7 @@ class BlockQuantizer(Quantizer):
             weight = whole(x.detach())
             pieces = (self.groups.take_rows(weight, some) for some in self._pieces())
             with torch.autocast(x.device.type, enabled=False):  # The search needs float32, and its scales are float16.
-                found = (round_blocks(rows, self.number).scales for rows in pieces)
-                units, multipliers = zip(*found, strict=True)
-                scales = BlockScales(torch.cat(units), None if multipliers[0] is None else torch.cat(multipliers))
-            self.set_scales(scales)
+                self.set_scales(BlockScales.concatenated(round_blocks(rows, self.number).scales for rows in pieces))
 
     def _pieces(self) -> list[Rows]:
         return row_pieces(self.groups.matrix_shape(self.size))

@@ -59,9 +59,7 @@ def _of_rows(factors: Cholesky | None, rows: slice, each: int) -> Cholesky | Non
 
 def concatenated(parts: list[Rounded]) -> Rounded:
     """Put rounded matrices one below another."""
-    super_scales, multipliers = zip(*(part.scales for part in parts), strict=True)
-    scales = BlockScales(torch.cat(super_scales), None if multipliers[0] is None else torch.cat(multipliers))
-    return Rounded(torch.cat([part.levels for part in parts]), scales)
+    return Rounded(torch.cat([part.levels for part in parts]), BlockScales.concatenated(part.scales for part in parts))
 
 
 def _round(

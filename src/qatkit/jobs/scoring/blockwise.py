@@ -56,9 +56,6 @@ class NextTokenScorer(Scorer):
         with waiting("Scoring the tuned model"):
             self.measured["tuned"] = self.text.score(weights, "tuned")
 
-    def quality(self, batches: Batches) -> dict[str, Scores]:
-        return self.measured
-
     def scores(self, export: ExportResult, batches: Batches) -> dict[str, Scores]:
         scores, runtime = super().scores(export, batches), runtime_of(TARGETS[export.target])
         if self.can_time:

@@ -42,17 +42,12 @@ class OutputScorer(Scorer):
     """Scores the outputs of each stage by the task's measure.
 
     Attributes:
-        measured: each stage's scores by name, once they are known.
-        predictions: likewise, what it predicts for each sample.
+        predictions: what each stage predicts for each sample, once that is known.
         rows: the fewest samples that a batch may have. If the model's code fixes their number, so does its file.
     """
 
-    measured: dict[str, Scores]
     predictions: dict[str, list[Any]]
     rows = 1
-
-    def quality(self, batches: Batches) -> dict[str, Scores]:
-        return self.measured
 
     def _encoded(self, batches: Batches, samples: list[Sample]) -> ScoredBatch:
         inputs = as_inputs(batches.encode(samples))

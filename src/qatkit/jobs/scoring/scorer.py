@@ -27,6 +27,7 @@ class Scorer:
         is_for_all_ranks: whether they all call ``before_tuning``, and divide its work. Otherwise the first one does.
         store: keeps what a run that is taken up again need not repeat.
         can_time: whether there is memory to time the file in its runtime.
+        measured: each stage's scores by name, once they are known.
     """
 
     is_for_all_ranks = False
@@ -34,6 +35,7 @@ class Scorer:
     def __init__(self, loaded: LoadedModel, settings: Settings, device: torch.device) -> None:
         self.loaded, self.settings, self.device = loaded, settings, device
         self.store, self.can_time = Store(), True
+        self.measured: dict[str, Scores] = {}
 
     @property
     def last_stage(self) -> str:
@@ -51,7 +53,7 @@ class Scorer:
 
     def quality(self, batches: Batches) -> dict[str, Scores]:
         """Return the scores without sizes and times. For a runtime of language models, they need no export."""
-        return {}
+        return self.measured
 
     def scores(self, export: ExportResult, batches: Batches) -> dict[str, Scores]:
         """Return the scores by stage, from "float" to the model that was written."""
